@@ -1,0 +1,3 @@
+from packtune.sweeps.cli import main
+
+main()

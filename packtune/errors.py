@@ -1,0 +1,44 @@
+"""The errors that reach users, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+MAX_PROBLEMS_SHOWN = 50
+
+
+class BadInput(ValueError):
+    """The request is wrong and nothing was started. `problems` holds every fault found."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        hidden = len(self.problems) - MAX_PROBLEMS_SHOWN
+        more = [f"... and {hidden} more"] if hidden > 0 else []
+        return "\n".join(self.problems[:MAX_PROBLEMS_SHOWN] + more)
+
+
+class SweepError(RuntimeError):
+    """A sweep that had started cannot go on. What its folder holds is intact."""
+
+
+def nearest(name: object, valid: Iterable[str]) -> str:
+    """A clause that names the valid name closest to `name`, or all of them if none is close."""
+    folded = {option.lower(): option for option in valid}
+    close = difflib.get_close_matches(str(name).lower()[:100], folded, n=1, cutoff=0.5)
+    if close:
+        return f"did you mean '{folded[close[0]]}'?"
+    names = sorted(folded.values())
+    return "valid names: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+
+def brief(value: object, width: int = 60) -> str:
+    """`repr(value)`, cut to fit a message."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def cause(error: BaseException) -> str:
+    """An exception as one line: its type and message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:1000]

@@ -1,0 +1,1 @@
+"""Spec file -> validated spec -> configs. Imports neither Ray nor torch."""

@@ -1,0 +1,173 @@
+"""A spec as plain data that remembers where each key was written."""
+
+import datetime
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scalarbool import ScalarBoolean
+from ruamel.yaml.scalarint import ScalarInt
+
+from packtune.errors import BadInput, brief
+
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 50_000
+
+KeyPath = tuple[str | int, ...]
+SpecSource = str | PurePath | Mapping[str, Any]
+
+
+@dataclass
+class Document:
+    """`origins` maps a key's path to 'file:line'. `folder` is where the spec's code lies."""
+
+    name: str
+    folder: Path
+    data: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    def complain(self, path: KeyPath, message: str) -> None:
+        self.problems.append(self.locate(path, message))
+
+    def locate(self, path: KeyPath, message: str) -> str:
+        """Prefix a message with the place of `path`, or of its closest parent that was written."""
+        parents = (path[:length] for length in range(len(path), 0, -1))
+        origin = next((self.origins[p] for p in parents if p in self.origins), self.name)
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+        return ": ".join(filter(None, [origin, key.lstrip("."), message]))
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise BadInput(*self.problems)
+
+
+def read_document(source: SpecSource) -> Document:
+    if isinstance(source, Mapping):
+        document, loaded = Document("spec", Path.cwd()), source
+    else:
+        path = Path(source).expanduser()
+        document = Document(str(source), path.resolve().parent)
+        try:
+            with path.open("rb") as file:
+                loaded = _parse(file.read(MAX_BYTES + 1), document.name)
+        except OSError as error:
+            raise BadInput(f"{source}: cannot read the spec: {error.strerror}") from None
+    if not isinstance(loaded, Mapping):
+        found = "nothing" if loaded is None else brief(loaded)
+        raise BadInput(f"{document.name}: a spec is a mapping of 'key: value' lines; found {found}")
+    document.data = _Flattener(document).plain(loaded, ())
+    return document
+
+
+def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iterable[str]) -> None:
+    """Apply `--set KEY=VALUE` options. A key that starts with no top-level key is a parameter."""
+    sections = set(top_keys)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        parts = key.strip().split(".")
+        if not equals or not all(parts):
+            document.problems.append(f"--set {brief(override)}: expected KEY=VALUE")
+            continue
+        if parts[0] not in sections:
+            parts.insert(0, "params")
+        if parts[0] == "params" and parts[1:2] in (["env_config"], ["rllib"]):
+            parts[1:3] = [".".join(parts[1:3])]
+        path = tuple(parts)
+        document.origins = {p: o for p, o in document.origins.items() if p[: len(path)] != path}
+        parent = document.data
+        for depth, part in enumerate(parts[:-1], start=1):
+            if not isinstance(parent.get(part), dict):
+                parent[part] = {}
+                document.origins[path[:depth]] = "--set"
+            parent = parent[part]
+        document.origins[path] = "--set"
+        value = _parse(text.encode(errors="surrogateescape"), f"--set {key}")
+        parent[parts[-1]] = _Flattener(document, record_lines=False).plain(value, path)
+
+
+def _parse(content: bytes, name: str) -> Any:
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"{name}: a spec may be at most {MAX_BYTES // 1024} KiB")
+    yaml = YAML()
+    yaml.max_depth = MAX_DEPTH + 1
+    try:
+        return yaml.load(content)
+    except MaxDepthExceededError:
+        raise BadInput(f"{name}: a spec may nest at most {MAX_DEPTH} levels") from None
+    except MarkedYAMLError as error:
+        problem = str(error.problem).split(" with value")[0][:200]
+        if "'\\t'" in problem:
+            problem = "YAML is indented with spaces, and this line has a tab"
+        opened = error.context_mark
+        began = f" (in what starts on line {opened.line + 1})" if opened else ""
+        line = error.problem_mark.line + 1
+        raise BadInput(f"{name}:{line}: not valid YAML: {problem}{began}") from None
+    except (YAMLError, ValueError, TypeError, LookupError) as error:
+        reason = str(error).splitlines()[0]
+        raise BadInput(f"{name}: not valid YAML in UTF-8: {reason}") from None
+
+
+class _Flattener:
+    """Copies loaded YAML or a caller's dict into JSON types, expanding aliases within limits."""
+
+    def __init__(self, document: Document, record_lines: bool = True) -> None:
+        self._document = document
+        self._record_lines = record_lines
+        self._left = MAX_VALUES
+
+    def plain(self, value: Any, path: KeyPath) -> Any:
+        self._left -= 1 + (len(value) // 100 if isinstance(value, str) else 0)
+        if self._left < 0:
+            rule = f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded"
+            raise BadInput(self._document.locate(path[:1], rule))
+        if len(path) > MAX_DEPTH:
+            rule = f"a spec may nest at most {MAX_DEPTH} levels"
+            raise BadInput(self._document.locate(path[:1], rule))
+        if hasattr(value, "tolist"):
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            return {str(key): self._child(value, key, (*path, str(key))) for key in value}
+        if isinstance(value, list | tuple | range):
+            return [self._child(value, index, (*path, index)) for index, _ in enumerate(value)]
+        return self._scalar(value, path)
+
+    def _child(self, parent: Any, key: Any, path: KeyPath) -> Any:
+        if self._record_lines and isinstance(parent, CommentedMap | CommentedSeq):
+            position = (parent.lc.data or {}).get(key)
+            if position:
+                self._document.origins[path] = f"{self._document.name}:{position[0] + 1}"
+        if isinstance(parent, Mapping) and not isinstance(key, str):
+            self._document.complain(
+                path,
+                "a key must be text, so quote it (in a number, group digits as 200_000, "
+                "and write decimals with a point)",
+            )
+        return self.plain(parent[key], path)
+
+    def _scalar(self, value: Any, path: KeyPath) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, bool | ScalarBoolean):
+            return bool(value)
+        if type(value) is ScalarInt and value._width:  # type: ignore[attr-defined]
+            self._document.complain(
+                path, "a number starts with 0; write 1,000 as 1_000 and 0,01 as 0.01"
+            )
+        if isinstance(value, numbers.Integral):
+            return int(value)
+        if isinstance(value, numbers.Real):
+            return float(value)
+        if isinstance(value, str | PurePath | datetime.date):
+            return str(value)
+        self._document.complain(
+            path, f"expected a number, text, a list or a mapping; found a {type(value).__name__}"
+        )
+        return None
