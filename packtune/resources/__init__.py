@@ -1,0 +1,1 @@
+"""Shares -> bundles -> a plan for a cluster. Imports neither Ray nor torch."""

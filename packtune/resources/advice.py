@@ -1,0 +1,53 @@
+"""Hints and warnings about a plan."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from packtune.resources.bundles import ONE
+from packtune.resources.occupancy import slots
+from packtune.resources.planner import Plan, Planner
+
+# A hint lowers a share by at most this part of it.
+_SMALL_CHANGE = 1 / 3
+
+
+def hint(planner: Planner, plan: Plan) -> str | None:
+    """A small change that would run more trials of the commonest kind at once."""
+    if not plan.trials or plan.limited_by == "trials":
+        return None
+    kinds = Counter((trial.config.shape, trial.share) for trial in plan.trials)
+    kind = kinds.most_common(1)[0][0]
+    sample = next(trial for trial in plan.trials if (trial.config.shape, trial.share) == kind)
+    runs = sum(len(trial.runs) for trial in plan.trials)
+
+    def at_once(share: int, **unlimited: Any) -> int:
+        bill = planner.trial(sample.runs, share).bill
+        return slots(planner.nodes, tuple(replace(b, **unlimited) for b in bill), runs)
+
+    now = at_once(sample.share)
+    if plan.limited_by == "GPU" and sample.share <= ONE:
+        lowest = round(sample.share * (1 - _SMALL_CHANGE))
+        shares = {ONE // parts for parts in range(2, 33)} | set(range(500, ONE, 500))
+        for share in sorted((s for s in shares if lowest <= s < sample.share), reverse=True):
+            if (more := at_once(share)) > now:
+                return f"num_gpus {share / ONE:g} would fit {more} trials at once instead of {now}"
+    if plan.limited_by == "CPU" and sample.share and (more := at_once(sample.share, cpus=0)) > now:
+        return (
+            f"the cards have room for {more} trials, the CPUs for {now}: lower "
+            "num_cpus_for_main_process or num_cpus_per_env_runner, or add CPUs"
+        )
+    if plan.limited_by == "memory" and len(sample.runs) > 1:
+        return "a lower packing.max_stack makes each trial reserve less memory"
+    return None
+
+
+def warnings(planner: Planner, plan: Plan) -> list[str]:
+    if not any(0 < bundle.gpus < ONE for trial in plan.trials for bundle in trial.bill):
+        return []
+    return [
+        f"a card of {node.name} is in an exclusive compute mode and no MPS server runs, so a "
+        "second process on it will fail: give each process a whole card, or start MPS"
+        for node in planner.nodes
+        if node.exclusive
+    ]

@@ -1,0 +1,90 @@
+"""A trial's bill: what each of its processes reserves."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.rules import EnvFacts
+from packtune.search_spaces.values import MIB
+
+# Ray counts resources in ten-thousandths. Counting in the same whole units avoids rounding.
+ONE = 10_000
+# Card memory that a process holds outside torch's allocator: CUDA context and library handles.
+CUDA_CONTEXT = 768 * MIB
+# Host memory of a process before it holds any data. A CUDA context adds its own libraries.
+_PROCESS = {"fused": 384 * MIB, "rllib": 448 * MIB}
+_CUDA_LIBRARIES = 1024 * MIB
+# Tune reuses an actor only for an equal bill, so memory is reserved in coarse steps.
+_MEMORY_STEP = 256 * MIB
+
+Role = Literal["main", "env runner", "evaluation runner", "learner"]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """`cpus` and `gpus` are in units of 1 / ONE, `memory` in bytes."""
+
+    role: Role
+    cpus: int
+    gpus: int
+    memory: int
+
+    def for_ray(self) -> dict[str, float]:
+        amounts = {"CPU": self.cpus / ONE, "GPU": self.gpus / ONE, "memory": self.memory}
+        return {name: amount for name, amount in amounts.items() if amount}
+
+
+Bill = tuple[Bundle, ...]
+
+
+def units(amount: float) -> int:
+    """Rounded down, so that three thirds fit one card."""
+    return math.floor(amount * ONE + 1e-6)
+
+
+def run_bytes(config: Config, env: EnvFacts) -> int:
+    """An estimate of the tensors and buffers of one run."""
+    params = config.params
+    widths = [env.observation_size, *params["fcnet_hiddens"], 2 * env.action_size]
+    weights = 2 * sum((before + 1) * after for before, after in itertools.pairwise(widths))
+    batch = params["train_batch_size"]
+    row = env.observation_size + 3 * env.action_size + 8 + 2 * params.get("num_epochs", 1)
+    activations = 6 * sum(widths) * (params.get("minibatch_size") or batch)
+    replay = params.get("replay_capacity", 0) * (env.observation_size + env.action_size + 64)
+    return 4 * (8 * weights + batch * (3 * row + 2 * max(widths[1:])) + activations + replay)
+
+
+def bill_for(config: Config, env: EnvFacts, share: int, stack: int, real_gpus: bool) -> Bill:
+    """Bundles in RLlib's order, on which its runners rely. `share` is each learner's."""
+    params = config.params
+
+    def bundle(role: Role, cpus: float, gpus: int, data: int = 0) -> Bundle:
+        memory = _PROCESS[config.engine] + data + (_CUDA_LIBRARIES if gpus and real_gpus else 0)
+        return Bundle(role, units(cpus), gpus, math.ceil(memory / _MEMORY_STEP) * _MEMORY_STEP)
+
+    data, learners = stack * run_bytes(config, env), params["num_learners"]
+    runner = params["num_cpus_per_env_runner"], units(params["num_gpus_per_env_runner"])
+    return (
+        bundle("main", params["num_cpus_for_main_process"], 0 if learners else share, data),
+        *[bundle("env runner", *runner)] * params["num_env_runners"],
+        *[bundle("evaluation runner", *runner)] * params["evaluation_num_env_runners"],
+        *[bundle("learner", 1, share)] * learners,
+    )
+
+
+def itemise(bill: Bill, resource: str) -> str:
+    """The sum that a bill asks of one resource, as in '0.4 main + 2 x 0.1 env runner = 0.6'."""
+    attribute, scale, unit = {
+        "CPU": ("cpus", ONE, "CPUs"),
+        "GPU": ("gpus", ONE, "GPUs"),
+        "memory": ("memory", 1024 * MIB, "GiB"),
+    }[resource]
+    terms, total = [], 0.0
+    for bundle, group in itertools.groupby(bill):
+        count, amount = len(list(group)), getattr(bundle, attribute) / scale
+        if amount:
+            terms.append(f"{f'{count} x ' if count > 1 else ''}{amount:g} {bundle.role}")
+            total += count * amount
+    return f"{' + '.join(terms)} = {total:g} {unit}"

@@ -1,0 +1,99 @@
+"""What a node holds: this machine's figures, or those of a node that a user describes."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from packtune.errors import BadInput, nearest
+from packtune.resources.cards import mps_runs, visible_cards
+from packtune.search_spaces.values import GIB, parse_size
+
+# The size of a simulated card, and of a described one whose size is not given.
+NOMINAL_CARD = 16 * GIB
+MAX_NODES, MAX_CARDS, MAX_CPUS = 1024, 64, 4096
+
+
+@dataclass(frozen=True)
+class Node:
+    """`memory` is what trials may reserve; None sets no limit. Card facts are the weakest's."""
+
+    name: str
+    cpus: float
+    gpus: int = 0
+    memory: int | None = None
+    gpu_memory: int = NOMINAL_CARD
+    capability: float | None = None
+    simulated: bool = False
+    exclusive: bool = False
+
+
+def with_local_cards(node: Node) -> Node:
+    """`node` with the facts of the cards that this process sees."""
+    cards = visible_cards()
+    if not cards or node.simulated:
+        return node
+    return replace(
+        node,
+        gpu_memory=min(card.memory for card in cards),
+        capability=min(card.capability for card in cards),
+        exclusive=any(card.exclusive for card in cards) and not mps_runs(),
+    )
+
+
+def this_machine(cpus: int | None = None, simulate_gpus: int = 0) -> Node:
+    """A tenth of the memory is left to Ray and the driver."""
+    quota = _cgroup_limit("cpu.max")
+    memory = min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min(cores or 1, math.ceil(quota[0] / quota[1]) if quota else MAX_CPUS)
+    node = Node(
+        name="this machine",
+        cpus=cpus or cores,
+        gpus=simulate_gpus or len(visible_cards()),
+        memory=int(memory * 0.9),
+        simulated=simulate_gpus > 0,
+    )
+    return with_local_cards(node)
+
+
+def _cgroup_limit(name: str) -> list[int]:
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else ["max"]
+    return [] if words[0] == "max" else [int(word) for word in words]
+
+
+def describe_nodes(descriptions: list[str]) -> list[Node]:
+    """Nodes from texts such as 'cpus=16,gpus=4,memory=64GiB,gpu_memory=80GiB,count=2'."""
+    limits = {"cpus": (1, MAX_CPUS), "gpus": (0, MAX_CARDS), "count": (1, MAX_NODES)}
+    nodes: list[Node] = []
+    for text in descriptions:
+        facts: dict[str, int] = {}
+        for pair in text.split(","):
+            key, _, value = (part.strip() for part in pair.partition("="))
+            try:
+                if key in ("memory", "gpu_memory"):
+                    facts[key] = max(parse_size(value), 1)
+                elif key not in limits:
+                    raise ValueError(nearest(key, [*limits, "memory", "gpu_memory"]))
+                elif value.isdecimal() and limits[key][0] <= int(value) <= limits[key][1]:
+                    facts[key] = int(value)
+                else:
+                    raise ValueError("expected a whole number from {} to {}".format(*limits[key]))
+            except ValueError as error:
+                raise BadInput(f"node '{text}': {key}: {error}") from None
+        if "cpus" not in facts:
+            raise BadInput(f"node '{text}': cpus is required")
+        for _ in range(facts.get("count", 1)):
+            nodes.append(
+                Node(
+                    name=f"node {len(nodes)}",
+                    cpus=facts["cpus"],
+                    gpus=facts.get("gpus", 0),
+                    memory=facts.get("memory"),
+                    gpu_memory=facts.get("gpu_memory", NOMINAL_CARD),
+                )
+            )
+    return nodes

@@ -1,0 +1,123 @@
+"""The learner's share and the largest stack, for the runs of one shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, bill_for, run_bytes, units
+from packtune.resources.nodes import Node
+from packtune.resources.occupancy import slots
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.rules import EnvFacts
+from packtune.search_spaces.values import MIB, parse_size
+
+CPU_STACK, GPU_STACK = 32, 1024
+# Processes take turns on a card, so past a few of them more add contexts and no throughput.
+MAX_AUTO_TRIALS_PER_CARD = 8
+# A stack is sized to this part of its cap: the allocator fragments.
+_FILL = 0.8
+# What torch's matrix libraries take from the allocator before any run does.
+_WORKSPACES = 96 * MIB
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A short trial of `stack` runs: its seconds an iteration and its peak of card memory."""
+
+    stack: int
+    seconds: float
+    peak_memory: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Time and card memory of a trial as straight lines in its stack size.
+
+    `load` is the part of the time that one trial keeps the card busy; 0 where unknown.
+    """
+
+    memory: float
+    memory_per_run: float
+    seconds: float = 1.0
+    seconds_per_run: float = 1.0
+    load: float = 0.0
+
+    @staticmethod
+    def fit(small: Sample, large: Sample, load: float) -> "Cost":
+        extra = max(large.stack - small.stack, 1)
+        memory = max(large.peak_memory - small.peak_memory, 0) / extra
+        seconds = max(large.seconds - small.seconds, 0) / extra
+        return Cost(
+            memory=max(small.peak_memory - memory * small.stack, 0),
+            memory_per_run=memory,
+            seconds=max(small.seconds - seconds * small.stack, 1e-9),
+            seconds_per_run=seconds,
+            load=load,
+        )
+
+    def stack_within(self, cap: float) -> int:
+        return int((cap * _FILL - self.memory) / max(self.memory_per_run, 1))
+
+
+@dataclass(frozen=True)
+class Sizing:
+    share: int
+    max_stack: int
+
+
+def memory_cap(share: int, card_memory: int) -> int:
+    """Bytes that torch may allocate on a card under a share."""
+    return min(share, ONE) * card_memory // ONE - CUDA_CONTEXT
+
+
+def has_real_gpus(nodes: Sequence[Node]) -> bool:
+    return any(node.gpus and not node.simulated for node in nodes)
+
+
+def smallest_card(nodes: Sequence[Node]) -> int:
+    return min((node.gpu_memory for node in nodes if node.gpus), default=nodes[0].gpu_memory)
+
+
+def is_auto(config: Config, nodes: Sequence[Node]) -> bool:
+    asked = config.params["num_gpus"] == "auto" and not config.params["gpu_memory"]
+    return asked and any(node.gpus for node in nodes)
+
+
+def size(
+    config: Config,
+    env: EnvFacts,
+    nodes: Sequence[Node],
+    runs: int,
+    max_stack: int | None,
+    measured: Cost | None = None,
+) -> Sizing:
+    """`runs` counts all runs that compete for the cluster. Unmeasured cost is estimated."""
+    params, card, real = config.params, smallest_card(nodes), has_real_gpus(nodes)
+    cost = measured or Cost(_WORKSPACES, run_bytes(config, env))
+    stackable = config.engine == "fused"
+
+    def largest_stack(share: int) -> int:
+        limit = (max_stack or (GPU_STACK if share and real else CPU_STACK)) if stackable else 1
+        return min(limit, cost.stack_within(memory_cap(share, card))) if share and real else limit
+
+    if params["gpu_memory"]:
+        share = math.ceil((parse_size(params["gpu_memory"]) + CUDA_CONTEXT) * ONE / card)
+    elif not is_auto(config, nodes):
+        share = 0 if params["num_gpus"] == "auto" else units(params["num_gpus"])
+    elif params["num_learners"] > 1 or any(node.exclusive for node in nodes):
+        share = ONE
+    else:
+        runners = params["num_env_runners"] + params["evaluation_num_env_runners"]
+        for_runners = runners * units(params["num_gpus_per_env_runner"]) % ONE
+        cards, share, best = sum(node.gpus for node in nodes), ONE - for_runners, 0.0
+        for per_card in range(1, MAX_AUTO_TRIALS_PER_CARD + 1):
+            candidate = ONE // per_card - for_runners
+            if candidate <= 0 or largest_stack(candidate) < 1:
+                break
+            trials = slots(nodes, bill_for(config, env, candidate, 1, real), runs)
+            stack = min(math.ceil(runs / max(trials, 1)), largest_stack(candidate))
+            working = min(trials, cards / cost.load) if cost.load else trials
+            throughput = working * stack / (cost.seconds + cost.seconds_per_run * stack)
+            if throughput > best * 1.02:
+                share, best = candidate, throughput
+    return Sizing(share, max(largest_stack(share), 1))
