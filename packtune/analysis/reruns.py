@@ -1,0 +1,98 @@
+"""Whether reruns repeat their originals, and where they first do not."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.verdicts import Verdict, plural
+from packtune.search_spaces.parameters import ASYNCHRONOUS
+
+# In the order in which an iteration produces them, so the first to differ is nearest the cause.
+_SAMPLED = {"steps": "steps", "returns_hash": "episode returns", "lengths_hash": "episode lengths"}
+_DERIVED = {"run_id", "rerun", "iteration", "score", "episodes", "episode_length", "fingerprint"}
+
+
+def not_comparable(algorithm: str, resumed: Any) -> str | None:
+    """Why no rerun can repeat a run."""
+    if algorithm in ASYNCHRONOUS:
+        return f"{algorithm} is asynchronous"
+    return "resumed inexactly" if resumed == "inexactly" else None
+
+
+def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
+    """Compare two histories, apart from timings and evaluation."""
+    statistics = [
+        name
+        for name in original.columns
+        if name not in (*_SAMPLED, *_DERIVED, "weights_hash")
+        and not name.endswith("seconds")
+        and not name.startswith("evaluation_")
+    ]
+    quantities = _SAMPLED | dict(zip(statistics, statistics, strict=True))
+    quantities["weights_hash"] = "weights"
+    common, found = min(len(original), len(rerun)), []
+    for order, (column, label) in enumerate(quantities.items()):
+        ours, theirs = original[column].to_numpy()[:common], rerun[column].to_numpy()[:common]
+        for row in np.flatnonzero((ours != theirs) & ~(pd.isna(ours) & pd.isna(theirs)))[:1]:
+            values = "" if column.endswith("_hash") else f" ({ours[row]} against {theirs[row]})"
+            found.append((row, order, f"iteration {row + 1}, in {label}{values}"))
+    if found:
+        return min(found)[2]
+    if len(original) != len(rerun):
+        return f"iteration {common + 1}, which only one of them reached"
+    return None
+
+
+def _surroundings(original: dict[str, Any], rerun: dict[str, Any]) -> str:
+    changed = [
+        f"{name} {original.get(name)} against {rerun.get(name)}"
+        for name in sorted(original.keys() | rerun.keys())
+        if original.get(name) != rerun.get(name)
+    ]
+    if changed:
+        return "they also differ in " + ", ".join(changed)
+    return "versions and hardware are the same, so look for unseeded randomness in the env"
+
+
+def judge_reruns(
+    algorithm: str, runs: pd.DataFrame, history: pd.DataFrame, numbers: Sequence[int]
+) -> Verdict:
+    """Each finished run needs a rerun of each of these numbers that matches it."""
+    rows = history.groupby(["run_id", "rerun"]).indices
+    by_key = {(run.run_id, run.rerun): run for run in runs.itertuples()}
+    originals = [run for run in by_key.values() if run.rerun == 0 and run.status == "finished"]
+    matched, mismatches = 0, []
+    missing: Counter[str] = Counter()
+    for original in originals:
+        for number in numbers:
+            rerun = by_key.get((original.run_id, number))
+            if reason := not_comparable(algorithm, original.resumed) or _unusable(original, rerun):
+                missing[reason] += 1
+                continue
+            assert rerun is not None
+            curves = (history.iloc[rows.get((original.run_id, n), [])] for n in (0, number))
+            if difference := first_difference(*curves):
+                mismatches.append(
+                    f"run {original.run_id} (seed {original.seed}) and its rerun first differ at "
+                    f"{difference}; {_surroundings(original.replay, rerun.replay)}"
+                )
+            else:
+                matched += 1
+    backing = f"{matched} of {plural(len(originals) * len(numbers), 'rerun')} match bit for bit"
+    if mismatches:
+        return Verdict("reruns", "fail", f"{backing}; {mismatches[0]}")
+    if missing or not matched:
+        reasons = ", ".join(f"{why} ({n})" for why, n in missing.items()) or "no run has finished"
+        return Verdict("reruns", "not compared", f"{backing}; not compared: {reasons}")
+    return Verdict("reruns", "pass", f"{backing}, each trained in another process")
+
+
+def _unusable(original: Any, rerun: Any) -> str | None:
+    if rerun is None or rerun.status == "running":
+        return "not rerun yet"
+    if rerun.status in ("failed", "skipped"):
+        return f"the rerun {'failed' if rerun.status == 'failed' else 'was skipped'}: {rerun.error}"
+    return "rerun in the original's process" if rerun.process == original.process else None

@@ -1,0 +1,47 @@
+"""A stored sweep, loaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from packtune.analysis.folder import Folder, Manifest
+from packtune.analysis.frames import build_frames
+from packtune.analysis.ranking import rank
+from packtune.analysis.storage import Location
+from packtune.search_spaces.spec import Spec
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """The frames of a sweep. docs/analysis.md lists their columns."""
+
+    location: str
+    runs: pd.DataFrame
+    history: pd.DataFrame
+    configs: pd.DataFrame
+    _manifest: Manifest
+    _spec: Spec
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The resolved spec of the latest launch."""
+        return self._manifest.spec
+
+    @property
+    def complete(self) -> bool:
+        """Whether all that the spec asks for has been done."""
+        return self._manifest.complete
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.location}: {len(self.configs)} configs, {len(self.runs)} runs>"
+
+
+def load(location: Location) -> Sweep:
+    """Open a sweep folder, finished or not, from a path or an object-store URI."""
+    folder = Folder(location)
+    manifest = folder.require_manifest()
+    spec = manifest.read_spec()
+    runs, history = build_frames(spec, folder.records())
+    configs = rank(spec, runs, history["score"].min())
+    return Sweep(folder.location, runs, history, configs, manifest, spec)

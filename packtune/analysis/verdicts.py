@@ -1,0 +1,24 @@
+"""The outcome of a check."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from packtune.analysis.display import printable
+
+
+@dataclass(frozen=True)
+class Verdict:
+    check: str
+    outcome: Literal["pass", "fail", "not compared"]
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "pass"
+
+    def __str__(self) -> str:
+        return f"{self.outcome.upper():<4}  {self.check}: {printable(self.detail)}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
