@@ -1,0 +1,135 @@
+"""Action distributions. Policy outputs are [runs, outputs, samples], actions [runs, A, samples]."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+LOG_STD_LIMIT = 20.0
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+class Assessment(NamedTuple):
+    """[runs, samples] each. `kl` is KL(old || new)."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    kl: Tensor
+
+
+class Distribution(Protocol):
+    outputs: int
+    noise_size: int
+
+    def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
+        """Fill `out` from a run's own stream."""
+
+    def shape_noise(self, noise: Tensor) -> Tensor:
+        """Turn what `draw_noise` gave into what `sample` takes."""
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor: ...
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        """Actions as an env takes them: [runs, samples] or [runs, samples, A]."""
+
+    def encode(self, actions: Tensor) -> Tensor:
+        """Sampled actions as the floats that `log_prob` takes."""
+
+    def canonical(self, outputs: Tensor) -> Tensor:
+        """The form of the outputs that `log_prob` and `assess` take."""
+
+    def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor: ...
+
+    def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment: ...
+
+
+class Categorical:
+    def __init__(self, choices: int) -> None:
+        self.outputs = self.noise_size = choices
+
+    def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
+        generator.random(dtype=np.float32, out=out)
+
+    def shape_noise(self, noise: Tensor) -> Tensor:
+        """Gumbel noise: the largest of logits + noise is a sample of softmax(logits)."""
+        return -(-noise.log()).log()
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return (outputs + noise).max(dim=1, keepdim=True).indices
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        return actions[:, 0]
+
+    def encode(self, actions: Tensor) -> Tensor:
+        return (actions == torch.arange(self.outputs, device=actions.device)[:, None]).float()
+
+    def canonical(self, outputs: Tensor) -> Tensor:
+        """Log probabilities."""
+        shifted = outputs - outputs.detach().amax(dim=1, keepdim=True)
+        return shifted - shifted.exp().sum(dim=1, keepdim=True).log()
+
+    def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
+        return (canonical * actions).sum(dim=1)
+
+    def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
+        entropy = -(canonical.exp() * canonical).sum(dim=1)
+        kl = (old.exp() * (old - canonical)).sum(dim=1)
+        return Assessment(self.log_prob(canonical, actions), entropy, kl)
+
+
+class DiagonalGaussian:
+    """Outputs are the means, then the log deviations. As in RLlib, [-1, 1] spans a bounded Box."""
+
+    def __init__(self, space: gym.spaces.Box, device: torch.device) -> None:
+        low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+        self.noise_size, self.outputs = len(low), 2 * len(low)
+        centre, radius = np.zeros(len(low)), np.ones(len(low))
+        if space.is_bounded():
+            centre, radius = (high + low) / 2, (high - low) / 2
+        self._low, self._high, self._centre, self._radius = torch.tensor(
+            np.array([low, high, centre, radius]), dtype=torch.float32, device=device
+        )
+
+    def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
+        generator.standard_normal(dtype=np.float32, out=out)
+
+    def shape_noise(self, noise: Tensor) -> Tensor:
+        return noise
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        mean, log_std = self.canonical(outputs).chunk(2, dim=1)
+        return mean + log_std.exp() * noise
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        """A diverging run may sample NaN; its loss will show that, and its env need not."""
+        scaled = actions.mT.nan_to_num() * self._radius + self._centre
+        return scaled.clamp(self._low, self._high)
+
+    def encode(self, actions: Tensor) -> Tensor:
+        return actions
+
+    def canonical(self, outputs: Tensor) -> Tensor:
+        mean, log_std = outputs.chunk(2, dim=1)
+        return torch.cat([mean, log_std.clamp(-LOG_STD_LIMIT, LOG_STD_LIMIT)], dim=1)
+
+    def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
+        mean, log_std = canonical.chunk(2, dim=1)
+        distance = (actions - mean) * (-log_std).exp()
+        return (-0.5 * distance * distance - log_std - _HALF_LOG_TAU).sum(dim=1)
+
+    def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
+        (mean, log_std), (old_mean, old_log_std) = canonical.chunk(2, dim=1), old.chunk(2, dim=1)
+        shift, narrowing = (old_mean - mean) * (-log_std).exp(), old_log_std - log_std
+        kl = (0.5 * ((2 * narrowing).exp() + shift * shift - 1) - narrowing).sum(dim=1)
+        entropy = (log_std + (0.5 + _HALF_LOG_TAU)).sum(dim=1)
+        return Assessment(self.log_prob(canonical, actions), entropy, kl)
+
+
+def distribution_for(space: gym.Space[object], device: torch.device) -> Distribution:
+    if isinstance(space, gym.spaces.Discrete):
+        return Categorical(int(space.n))
+    assert isinstance(space, gym.spaces.Box)
+    return DiagonalGaussian(space, device)

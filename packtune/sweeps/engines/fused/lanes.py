@@ -1,0 +1,25 @@
+"""What a run keeps on the host while its tensors sit in a stack."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from packtune.search_spaces.configs import Run
+from packtune.sweeps.envs.flat import FlatEnvs
+from packtune.sweeps.seeding import Stream, generator
+
+
+@dataclass
+class Lane:
+    """A lane that is not `active` is computed with the others, and nobody reads the result."""
+
+    run: Run
+    active: bool = True
+    steps: int = 0
+    envs: FlatEnvs | None = None
+    failure: str | None = None
+    streams: dict[Stream, np.random.Generator] = field(init=False)
+
+    def __post_init__(self) -> None:
+        drawn = (Stream.ACTIONS, Stream.SHUFFLE, Stream.ENVS)
+        self.streams = {stream: generator(self.run.seed, stream) for stream in drawn}

@@ -1,0 +1,147 @@
+"""RLlib's default policy and value MLPs, for a stack of runs in one flat weight matrix.
+
+A run's result must not depend on its stack-mates, down to the last bit. CPU kernels treat the
+tail of a tensor, a misaligned matrix and a batch of one differently from the rest, so no run is
+ever any of these: samples and weights are padded to whole vectors, and a lone matrix is doubled.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+VECTOR = 64
+Layers = list[tuple[Tensor, Tensor]]
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class _SigmoidTanh(torch.autograd.Function):
+    """tanh(x) = 2 sigmoid(2x) - 1, which a CPU computes four times faster."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor) -> Tensor:
+        outputs = inputs.mul(2).sigmoid_().mul_(2).sub_(1)
+        ctx.save_for_backward(outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+
+
+def _tanh(inputs: Tensor) -> Tensor:
+    if inputs.is_cuda or inputs.dtype != torch.float32:
+        return inputs.tanh()
+    if inputs.requires_grad:
+        return _SigmoidTanh.apply(inputs)
+    return inputs.mul_(2).sigmoid_().mul_(2).sub_(1)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": _tanh,
+    "relu": torch.relu,
+    "silu": functional.silu,
+}
+
+
+def _affine(weight: Tensor, bias: Tensor, inputs: Tensor) -> Tensor:
+    if len(weight) == 1 and weight.is_cpu:
+        return torch.baddbmm(*(each.expand(2, -1, -1) for each in (bias, weight, inputs)))[:1]
+    return torch.baddbmm(bias, weight, inputs)
+
+
+class StackedMlp:
+    """Weights are [runs, size]. Observations are [runs, samples, features].
+
+    Outputs are [runs, outputs, samples]: with samples last, a two-action softmax still fills the
+    CPU's vectors. Separate policy and value nets are two towers of equal shape, so that one
+    batched product serves both; the value is the first output of its tower, and the others idle.
+    Shared nets are one tower, with the value as its last output. `free_outputs` are learnt
+    constants that follow the policy's outputs: a log deviation that ignores the observation.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hiddens: Sequence[int],
+        outputs: int,
+        activation: str = "tanh",
+        shared: bool = False,
+        free_outputs: int = 0,
+    ) -> None:
+        self.outputs, self.shared, self.free_outputs = outputs, shared, free_outputs
+        self.towers = 1 if shared else 2
+        self._activate = ACTIVATIONS[activation]
+        self._shapes = [
+            (o, i) for i, o in itertools.pairwise([features, *hiddens, outputs + shared])
+        ]
+        used = [size for out, into in self._shapes for size in (out * into, out)] + [free_outputs]
+        # Each piece is followed by its padding.
+        self._pieces = [part for size in used for part in (size, -size % VECTOR)]
+        self._tower_size = sum(self._pieces)
+        self.size = self.towers * self._tower_size
+        self.widest = max(hiddens)
+        self.sample_multiple = 16 if all(width % 4 == 0 for width in hiddens) else VECTOR
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        """Uniform within 1 / sqrt(inputs), as torch's and so RLlib's linear layers start."""
+        weights = torch.zeros(1, self.size)
+        for weight, bias in self.split(weights)[0]:
+            bound = 1 / math.sqrt(weight.shape[2])
+            for part in (weight, bias):
+                part.copy_(torch.from_numpy(generator.uniform(-bound, bound, part.shape)))
+        return weights[0].numpy()
+
+    def split(self, weights: Tensor, tower: int | None = None) -> tuple[Layers, Tensor]:
+        """Views of each layer's [nets, out, in] and [nets, out, 1], and of the free outputs."""
+        nets = weights.view(-1, self._tower_size)
+        nets = nets if tower is None else nets[tower :: self.towers]
+        pieces = nets.split(self._pieces, dim=1)[::2]
+        layers = [
+            (pieces[2 * index].unflatten(1, shape), pieces[2 * index + 1].unsqueeze(2))
+            for index, shape in enumerate(self._shapes)
+        ]
+        return layers, pieces[-1].unsqueeze(2)
+
+    def forward(self, weights: Tensor, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """-> (policy outputs, values [runs, samples]), computed in the weights' dtype."""
+        layers, free = self.split(weights)
+        inputs = observations.to(weights.dtype)
+        if self.shared:
+            heads = self._run(layers, inputs)
+            return self._policy_outputs(heads, free), heads[:, -1]
+        both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
+        policy, value = self._run(layers, both).unflatten(0, (-1, 2)).unbind(1)
+        return self._policy_outputs(policy, free[::2]), value[:, 0]
+
+    def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """The policy alone, with its weights unpacked once for many calls."""
+        layers, free = self.split(weights, 0)
+        return lambda seen: self._policy_outputs(self._run(layers, seen.to(weights.dtype)), free)
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        layers, _ = self.split(weights, self.towers - 1)
+        return self._run(layers, observations.to(weights.dtype))[:, -1 if self.shared else 0]
+
+    def _run(self, layers: Layers, inputs: Tensor) -> Tensor:
+        samples = inputs.shape[1]
+        padding = -samples % self.sample_multiple
+        hidden = (functional.pad(inputs, (0, 0, 0, padding)) if padding else inputs).mT
+        for weight, bias in layers[:-1]:
+            hidden = self._activate(_affine(weight, bias, hidden))
+        heads = _affine(*layers[-1], hidden)
+        return heads[:, :, :samples] if padding else heads
+
+    def _policy_outputs(self, heads: Tensor, free: Tensor) -> Tensor:
+        outputs = heads[:, : self.outputs] if self.shared else heads
+        if not self.free_outputs:
+            return outputs
+        return torch.cat([outputs, free.expand(-1, -1, outputs.shape[2])], dim=1)

@@ -1,0 +1,1 @@
+"""One run a trial on RLlib's new API stack."""

@@ -1,0 +1,111 @@
+"""RLlib's env runner, on packtune's envs, seeds, devices and precision."""
+
+from typing import Any
+
+import numpy as np
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+from packtune.analysis.scores import Episode
+from packtune.resources.bundles import units
+from packtune.sweeps.devices import DTYPES, Claim, claim
+from packtune.sweeps.engines.rllib.precision import DtypeWitness, hold_in_half
+from packtune.sweeps.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
+from packtune.sweeps.envs.episodes import EpisodeTally
+from packtune.sweeps.envs.flat import FlatEnvs, guarded
+from packtune.sweeps.seeding import Stream
+from packtune.sweeps.stalls import StallWatch
+
+
+class TalliedEnvs(FlatEnvs):
+    """Keeps its own count of steps and episodes: RLlib reports only means of means."""
+
+    steps = 0
+    episodes: tuple[Episode, ...] = ()
+    finite = True
+    _pending: list[tuple[np.ndarray, ...]] | None = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.settle()
+        self._tally, self._pending = EpisodeTally.empty(1, self.num_envs), []
+        self._done = np.zeros(self.num_envs, bool)
+        return super().reset(seed=seed)
+
+    def step(self, actions: Any) -> Any:
+        results = super().step(actions)
+        real, self._done = ~self._done, np.logical_or(results[2], results[3])
+        assert self._pending is not None
+        self._pending.append((np.array(results[1], float), self._done, real))
+        return results
+
+    def settle(self) -> None:
+        if self._pending:
+            rewards, done, real = (np.stack(c)[:, None] for c in zip(*self._pending, strict=True))
+            self.episodes += tuple(self._tally.add(rewards, done, real)[0])
+            self.steps += int(real.sum())
+            self.finite &= bool(np.isfinite(rewards).all())
+            self._pending = []
+
+
+class Runner(SingleAgentEnvRunner):
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        self._setup = setup = RunSetup.of(config)
+        params, index = setup.run.config.params, kwargs.get("worker_index") or 0
+        self._claim: Claim | None = None
+        self._envs: TalliedEnvs | None = None
+        if index:
+            share = units(params["num_gpus_per_env_runner"])
+            self._claim = claim(share, setup.site.simulated, params["inference_precision"])
+        self._watch = StallWatch(setup.stall_seconds)
+        config = config.copy(copy_frozen=False)
+        config.gym_env_vectorize_mode = "vector_entry_point"
+        if setup.site.simulated:
+            config.num_gpus_per_env_runner = 0
+        super().__init__(config=config, **kwargs)
+        kind = EVALUATION_RUNNER if config.in_evaluation else TRAINING_RUNNER
+        self._seed = setup.seed(Stream.ENVS, kind, index)
+        if self._envs:
+            self._envs.action_space.seed(setup.seed(Stream.ACTIONS, kind, index))
+        if self._claim:
+            setup.seed_process(kind, index)
+            self._claim.confirm(next(self.module.parameters()))
+
+    def make_env(self) -> None:
+        """The config names the env's maker only meanwhile, because configs are copied and sent."""
+        name, self.config.env = self.config.env, self._build_envs
+        try:
+            super().make_env()
+        finally:
+            self.config.env = name
+
+    def _build_envs(self, context: dict[str, Any]) -> TalliedEnvs:
+        run, source = self._setup.run, self._setup.site.env
+        inner = guarded(self._watch, "", source.vector, run.config.env_config, context["num_envs"])
+        self._envs = TalliedEnvs(inner, self._watch, run.key)
+        return self._envs
+
+    def make_module(self) -> None:
+        """A restarted runner comes through here too. One that never samples stays in float32."""
+        super().make_module()
+        mode = self._setup.run.config.params["inference_precision"]
+        if mode != "fp32" and self._envs:
+            hold_in_half(self.module, DTYPES[mode])
+        self._witness = DtypeWitness(self.module)
+
+    def drain(self) -> dict[str, Any]:
+        """What the runner has done since it was last asked."""
+        envs, report = self._envs, {"steps": 0, "episodes": (), "finite": True}
+        if envs:
+            envs.settle()
+            report = {"steps": envs.steps, "episodes": envs.episodes, "finite": envs.finite}
+            envs.steps, envs.episodes = 0, ()
+        role = "evaluation runner" if self.config.in_evaluation else "env runner"
+        return report | {
+            "dtype": self._witness.seen,
+            "actor": self._claim and self._claim.facts(role),
+        }
+
+    def stop(self) -> None:
+        try:
+            super().stop()
+        finally:
+            self._watch.close()

@@ -1,0 +1,143 @@
+"""A config's parameters as an RLlib `AlgorithmConfig`, and which other settings may be passed."""
+
+import dataclasses
+import importlib
+import math
+import re
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+from packtune.errors import brief, cause, nearest
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.parameters import (
+    ALIASES,
+    ASYNCHRONOUS,
+    RLLIB_PREFIX,
+    SCHEDULES,
+    Params,
+    defaults,
+    section,
+)
+from packtune.search_spaces.rules import Refusal
+
+_SAME_NAME = """
+    lr gamma lambda_ clip_param vf_clip_param vf_loss_coeff entropy_coeff use_kl_loss kl_coeff
+    kl_target grad_clip minibatch_size num_epochs actor_lr critic_lr alpha_lr tau n_step
+    target_network_update_freq num_steps_sampled_before_learning_starts num_env_runners
+    num_envs_per_env_runner num_learners evaluation_interval evaluation_duration
+    evaluation_num_env_runners num_cpus_per_env_runner num_cpus_for_main_process
+""".split()  # noqa: SIM905
+_MODEL = ("fcnet_hiddens", "fcnet_activation", "vf_share_layers", "free_log_std")
+# Settings that decide a trial's bundles, its env, its seeds or its classes.
+_RESERVED = re.compile(
+    r"seed|env|env_config|(observation|action)_space|algo_class|env_runner_cls|framework_str"
+    r"|placement_strategy|custom_resources_.*|num_cpus_per_learner|local_gpu_idx|enable_.*"
+    r"|num_aggregator_actors_per_learner|gym_env_vectorize_mode|learner_config_dict"
+    r"|create_local_env_runner|create_env_on_local_worker|in_evaluation|min_time_s_per_iteration"
+)
+# Settings that the new API stack accepts and then ignores, or that need several agents or data.
+_IGNORED = re.compile(
+    r"model|optimizer|exploration_config|observation_(filter|fn)|preprocessor_pref|.*tf.*_args"
+    r"|eager_.*|remote_(worker_envs|env_batch_wait_ms)|sample_collector|sampler_.*|.*filter_stats"
+    r"|compress_observations|fake_sampler|render_env|polic(y|ies).*|.*offline.*|input_.*|output.*"
+    r"|prelearner_.*|materialize_.*|.*_batches_kwargs|dataset_.*|torch_compile_worker.*|use_gae"
+    r"|q_model_config|optimization|hiddens|noisy|adam_epsilon|opt_type|decay|momentum"
+    r"|replay_proportion|replay_buffer_num_slots|num_multi_gpu_tower_stacks|minibatch_buffer_size"
+)
+
+
+def blank_config(algorithm: str) -> AlgorithmConfig:
+    module = importlib.import_module(f"ray.rllib.algorithms.{algorithm.lower()}")
+    return getattr(module, f"{algorithm}Config")()
+
+
+def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
+    """Why `name: value` may not stand under `rllib`. RLlib itself accepts any name in silence."""
+    known = {
+        key: default
+        for key, default in vars(blank_config(algorithm)).items()
+        if not key.startswith("_") and not (isinstance(default, int) and default == -1)
+    }
+    known["model_config"] = dataclasses.asdict(DefaultModelConfig())
+    if ALIASES.get(name, name) in defaults(algorithm):
+        return f"is a parameter: set {ALIASES.get(name, name)} under params"
+    if name not in known:
+        usable = [
+            key for key in known if not _RESERVED.fullmatch(key) and not _IGNORED.fullmatch(key)
+        ]
+        return f"{algorithm} has no such RLlib setting; {nearest(name, usable)}"
+    if _RESERVED.fullmatch(name):
+        return "is set by packtune, from the rest of the spec"
+    if _IGNORED.fullmatch(name) or (name == "epsilon" and algorithm in ASYNCHRONOUS):
+        return "has no effect on a single-agent, online run of RLlib's new API stack"
+    if name == "model_config" and isinstance(value, dict):
+        for key in value:
+            if key in _MODEL:
+                return f"{key} is a parameter: set it under params"
+            if key not in known[name]:
+                return f"has no key '{key}'; {nearest(key, known[name])}"
+    if name == "replay_buffer_config" and isinstance(value, dict) and "capacity" in value:
+        return "the capacity is a parameter: set replay_capacity under params"
+    return _type_fault(known[name], value)
+
+
+def _type_fault(default: Any, value: Any) -> str | None:
+    if isinstance(default, bool) and not isinstance(value, bool):
+        return f"expected true or false; found {brief(value)}"
+    is_number = type(value) in (int, float) or value in (None, "auto")
+    if type(default) in (int, float) and not is_number:
+        return f"expected a number; found {brief(value)}"
+    if isinstance(default, dict) and not isinstance(value, dict):
+        return f"expected a mapping; found {brief(value)}"
+    return None
+
+
+def algorithm_config(algorithm: str, params: Params) -> AlgorithmConfig:
+    """What a plain RLlib script would set to learn the same. It has no env, seed or GPU yet."""
+    settings = {name: params[name] for name in _SAME_NAME if name in params}
+    settings["rollout_fragment_length"] = params["rollout_fragment_length"] or "auto"
+    if "vf_clip_param" in params and params["vf_clip_param"] is None:
+        settings["vf_clip_param"] = math.inf
+    for name in ("lr", "entropy_coeff"):
+        switch, final = SCHEDULES[name]
+        if params.get(switch) == "linear":
+            settings[name] = [[0, params[name]], [params["schedule_steps"], params[final]]]
+    # An iteration is bounded by steps alone. RLlib's own bounds on some algorithms are in seconds.
+    settings["min_time_s_per_iteration"] = None
+    if algorithm in ASYNCHRONOUS:
+        settings["min_sample_timesteps_per_iteration"] = params["train_batch_size"]
+    passed = section(params, RLLIB_PREFIX)
+    model = {name: params[name] for name in _MODEL if name in params} | passed.pop(
+        "model_config", {}
+    )
+    # One env, since of several the first to finish are the short episodes.
+    evaluation = {"explore": False, "num_envs_per_env_runner": 1}
+    settings["evaluation_config"] = evaluation | passed.pop("evaluation_config", {})
+    config = blank_config(algorithm)
+    if "replay_capacity" in params:
+        replay = config.replay_buffer_config | passed.pop("replay_buffer_config", {})
+        config.replay_buffer_config = replay | {"capacity": params["replay_capacity"]}
+    batch = params["train_batch_size"]
+    config.training(train_batch_size_per_learner=math.ceil(batch / max(params["num_learners"], 1)))
+    return config.update_from_dict(settings | passed).rl_module(model_config=model)
+
+
+def refused_by_rllib(configs: list[Config]) -> list[Config]:
+    """The configs, with what RLlib's own validation says against one of each shape."""
+    verdicts: dict[str, tuple[Refusal, ...]] = {}
+    for config in configs:
+        if config.shape in verdicts or config.refusals or config.engine != "rllib":
+            continue
+        try:
+            algorithm_config(config.algorithm, config.params).environment("env").validate()
+            verdicts[config.shape] = ()
+        except Exception as error:
+            keys = tuple(name for name in config.params if name.startswith(RLLIB_PREFIX))
+            reason = f"RLlib refuses it: {cause(error).partition(' To suppress')[0]}"
+            verdicts[config.shape] = (Refusal((*keys, "rllib"), reason),)
+    return [
+        dataclasses.replace(config, refusals=config.refusals or verdicts.get(config.shape, ()))
+        for config in configs
+    ]

@@ -1,0 +1,1 @@
+"""Env loading, and the forms in which engines step envs."""

@@ -1,0 +1,89 @@
+"""The one form in which both engines see a Gymnasium vector env."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from packtune.errors import cause
+from packtune.sweeps.stalls import Stalled, StallWatch
+
+Result = TypeVar("Result")
+
+
+class EnvFailure(Exception):
+    """The user's env raised or hung. It ends that run, and no retry would help."""
+
+
+def guarded(watch: StallWatch, owner: str, call: Callable[..., Result], *args: Any) -> Result:
+    """Run a piece of an env's code for the run `owner`."""
+    try:
+        watch.begin(owner)
+        result = call(*args)
+        watch.end()
+    except Stalled as error:
+        watch.end()
+        raise EnvFailure(str(error)) from None
+    except (Exception, SystemExit) as error:
+        watch.end()
+        traceback.print_exc()
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
+        raise EnvFailure(f"the env raised {cause(error)} ({place})") from error
+    return result
+
+
+class FlatEnvs(VectorEnv[Any, Any, Any]):
+    """Observations are float32 vectors, Discrete actions count from 0 and Box actions are flat.
+
+    Whatever goes wrong in the env comes out as an `EnvFailure`.
+    """
+
+    metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
+
+    def __init__(self, inner: VectorEnv[Any, Any, Any], watch: StallWatch, owner: str) -> None:
+        self.inner, self._watch, self._owner = inner, watch, owner
+        self.num_envs = inner.num_envs
+        observations, actions = inner.single_observation_space, inner.single_action_space
+        self._is_box = isinstance(observations, gym.spaces.Box)
+        self._first_action, self._action_box = 0, None
+        size = gym.spaces.flatdim(observations)
+        self.single_observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        if isinstance(actions, gym.spaces.Discrete):
+            self._first_action, actions = int(actions.start), gym.spaces.Discrete(int(actions.n))
+        elif isinstance(actions, gym.spaces.Box):
+            self._action_box, actions = actions, gym.spaces.flatten_space(actions)
+        self.single_action_space = actions
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(actions, self.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return guarded(self._watch, self._owner, self._reset, seed), {}
+
+    def step(self, actions: Any) -> Any:
+        return guarded(self._watch, self._owner, self._step, actions)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        guarded(self._watch, self._owner, self.inner.close)
+
+    def _reset(self, seed: int | None) -> np.ndarray:
+        return self._flatten(self.inner.reset(seed=seed)[0])
+
+    def _step(self, actions: Any) -> tuple[Any, ...]:
+        if self._first_action:
+            actions = np.asarray(actions) + self._first_action
+        elif (box := self._action_box) is not None:
+            actions = np.asarray(actions, box.dtype).reshape(self.num_envs, *box.shape)
+        observations, rewards, terminated, truncated, _ = self.inner.step(actions)
+        return self._flatten(observations), rewards, terminated, truncated, {}
+
+    def _flatten(self, observations: Any) -> np.ndarray:
+        if not self._is_box:
+            space = self.inner.single_observation_space
+            each = iterate(self.inner.observation_space, observations)
+            observations = [gym.spaces.flatten(space, observation) for observation in each]
+        return np.array(observations, np.float32).reshape(self.num_envs, -1)

@@ -1,0 +1,31 @@
+"""Every random stream of a run, derived from its seed so that no two overlap."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    """The numbers are part of every fingerprint: add streams, never renumber them."""
+
+    WEIGHTS = 0
+    ACTIONS = 1
+    SHUFFLE = 2
+    ENVS = 3
+    EVALUATION = 4
+    REPLAY = 5
+    PROCESS = 6
+
+
+def generator(seed: int, stream: Stream, *path: int) -> np.random.Generator:
+    """`path` tells apart several users of one stream, such as runners."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *path)))
+
+
+def derived_seed(seed: int, stream: Stream, *path: int) -> int:
+    """A seed for code that takes an integer.
+
+    Gymnasium seeds the envs of a vector with this plus 0, 1, 2, ..., so neighbouring run seeds
+    must land far apart. It stays below 2^31, the most that many simulators accept.
+    """
+    return int(generator(seed, stream, *path).integers(2**31 - 2**21))
