@@ -1,0 +1,79 @@
+"""A Ray on this machine alone: it listens on loopback and sends nothing out."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from unittest import mock
+
+from packtune.resources.nodes import Node
+from packtune.search_spaces.values import GIB
+from packtune.sweeps.environment import environment
+
+PRIVATE = {
+    # Despite its name, this makes a node's address 127.0.0.1 on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the working folder and build a fresh environment.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_WORKERS = {
+    "OMP_NUM_THREADS": "1",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+@contextlib.contextmanager
+def private_start() -> Iterator[None]:
+    """Within this, a Ray node that starts stays on the machine.
+
+    A head's API server asks the cloud metadata addresses which cloud it is on, and no setting
+    stops it, so that process is not started. Nor is the autoscaler's monitor, which has no work.
+    """
+    with environment(PRIVATE):
+        from ray._private import node, ray_constants
+
+        with (
+            # Ray reads these when it is imported, which may have been before.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            mock.patch.object(node.Node, "start_api_server"),
+            mock.patch.object(node.Node, "start_monitor"),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def embedded_ray(machine: Node) -> Iterator[None]:
+    settings = dict(_WORKERS)
+    if machine.simulated:
+        # Ray grants no more GPUs than this lists, and no real card is touched.
+        settings["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(machine.gpus)))
+    # Ray's sockets live here, and a socket's path may have only about a hundred bytes.
+    scratch = tempfile.mkdtemp(
+        prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
+    )
+    with environment(settings), private_start():
+        import ray
+
+        own_paths = [p for p in sys.path if not p.startswith((sys.prefix, sys.base_prefix))]
+        try:
+            ray.init(
+                address="local",
+                num_cpus=int(machine.cpus),
+                num_gpus=machine.gpus,
+                object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),
+                include_dashboard=False,
+                job_config=ray.job_config.JobConfig(
+                    _py_driver_sys_path=[os.path.abspath(path) for path in reversed(own_paths)]
+                ),
+                _memory=machine.memory,
+                _temp_dir=scratch,
+            )
+            yield
+        finally:
+            ray.shutdown()
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""Spec -> configs, with every fault of the input found before anything starts."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from packtune.errors import BadInput
+from packtune.resources.nodes import Node
+from packtune.resources.planner import Plan, Planner
+from packtune.search_spaces.configs import Config, Run, Space
+from packtune.search_spaces.document import Document, KeyPath, SpecSource
+from packtune.search_spaces.expansion import expand, idle_parameters, size_fault
+from packtune.search_spaces.parameters import ENV_PREFIX, RLLIB_PREFIX, section
+from packtune.search_spaces.reading import SpecReader
+from packtune.search_spaces.rules import EnvFacts, Refusal
+from packtune.search_spaces.spec import Spec
+from packtune.sweeps.envs.source import EnvSource
+from packtune.sweeps.user_code import load_attribute
+
+
+@dataclass(frozen=True)
+class Prepared:
+    spec: Spec
+    document: Document
+    env: EnvSource
+    facts: EnvFacts
+    configs: list[Config]
+    warnings: list[str]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [Run(config, seed) for config in self.configs for seed in self.spec.seeds]
+
+    @property
+    def most_runs(self) -> int:
+        """With reruns, and with the one that `verify` adds."""
+        return len(self.configs) * len(self.spec.seeds) * (2 + self.spec.checks.reruns)
+
+    def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:
+        """Refuses a sweep of which these nodes can train nothing."""
+        planner = Planner(nodes, self.facts, self.spec.packing)
+        plan = planner.plan(self.runs)
+        if not plan.trials:
+            refusals = dict.fromkeys(refusal for _, refusal in plan.skipped)
+            raise BadInput(*(_located(self.document, refusal) for refusal in refusals))
+        return planner, plan
+
+
+def prepare(source: SpecSource, overrides: Iterable[str] = ()) -> Prepared:
+    reader = SpecReader(source, overrides)
+    # What a user's module prints when it is imported is not the command's data.
+    with contextlib.redirect_stdout(sys.stderr):
+        return prepare_spec(reader.spec, reader.document, reader.faulty)
+
+
+def prepare_spec(spec: Spec, document: Document, faulty: set[str]) -> Prepared:
+    env = EnvSource.find(spec.env, spec.folder)
+    if too_large := size_fault(spec):
+        document.complain(("params",) if spec.searched else ("seeds",), too_large)
+        document.raise_problems()
+    facts = _examine_env(spec, env, document) if spec.env else None
+    if spec.setup:
+        try:
+            load_attribute(spec.setup, spec.folder)
+        except BadInput as error:
+            document.complain(("setup",), str(error))
+    configs = expand(Space(spec, facts)) if "algorithm" not in faulty else []
+    if not configs and not document.problems:
+        document.complain(("exclude",), "excludes every config")
+    if any(section(config.params, RLLIB_PREFIX) for config in configs):
+        configs = _with_rllibs_refusals(spec, configs, document)
+    # A refusal that involves a faulty entry is an echo: that entry has fallen to its default.
+    sound = [[r for r in config.refusals if not faulty & set(r.keys)] for config in configs]
+    if all(sound):
+        for refusal in dict.fromkeys(refusal for each in sound for refusal in each):
+            document.problems.append(_located(document, refusal))
+    document.raise_problems()
+    assert facts is not None
+    warnings = [
+        document.locate(("params", name), f"has no effect: it applies only where {condition}")
+        for name, condition in idle_parameters(spec, configs).items()
+    ]
+    return Prepared(spec, document, env, facts, configs, warnings)
+
+
+def _examine_env(spec: Spec, env: EnvSource, document: Document) -> EnvFacts | None:
+    """With the first value of each setting that is searched."""
+    first = {name: axis.values[0] for name, axis in spec.params.items()}
+    try:
+        return env.facts(spec.env_config | section(first, ENV_PREFIX))
+    except BadInput as error:
+        document.complain(("env",), str(error))
+        return None
+
+
+def _with_rllibs_refusals(spec: Spec, configs: list[Config], document: Document) -> list[Config]:
+    """Only RLlib knows its settings, so a spec that passes some pays for importing it."""
+    from packtune.sweeps.engines.rllib.settings import refused_by_rllib, setting_fault
+
+    before = len(document.problems)
+    written: list[tuple[KeyPath, str, object]] = [
+        (("rllib", name), name, value) for name, value in spec.rllib.items()
+    ]
+    for name, axis in section(spec.params, RLLIB_PREFIX).items():
+        written += [(("params", RLLIB_PREFIX + name), name, value) for value in axis.values]
+    for path, name, value in written:
+        if fault := setting_fault(spec.algorithm, name, value):
+            document.complain(path, fault)
+    return configs if len(document.problems) > before else refused_by_rllib(configs)
+
+
+def _located(document: Document, refusal: Refusal) -> str:
+    """The refusal, at the first of its keys that the spec spells out."""
+    params = document.data.get("params")
+    for key in refusal.keys:
+        if isinstance(params, dict) and key in params:
+            return document.locate(("params", key), refusal.reason)
+        if key.split(".")[0] in document.data:
+            return document.locate(tuple(key.split(".", 1)), refusal.reason)
+    return document.locate(("params", refusal.keys[0]), refusal.reason)

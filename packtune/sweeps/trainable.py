@@ -1,0 +1,85 @@
+"""The Tune trainable. One class serves both engines, so an actor can take any next trial."""
+
+import gc
+import pickle
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import tune
+
+from packtune.errors import SweepError, cause
+from packtune.sweeps.jobs import FaultKind, Order, TrialFault
+
+if TYPE_CHECKING:
+    from packtune.sweeps.training import Training
+
+# A trial idles while the driver takes in its result, so a step holds many iterations.
+STEP_SECONDS = 2.0
+
+
+class SweepTrial(tune.Trainable):
+    """The driver imports this too, so torch is imported only once an actor needs it."""
+
+    _training: "Training | None" = None
+
+    def setup(self, config: dict[str, Any]) -> None:
+        # Taken out, because Tune sends the config back with every result.
+        self._order: Order = pickle.loads(config.pop("order"))
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.setup(new_config)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        try:
+            return self._advance()
+        except Exception as error:
+            self._close(save=False)
+            root = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            kind = _kind_of(root)
+            raise TrialFault(kind, str(root) if kind == "storage" else cause(root)) from error
+
+    def _advance(self) -> dict[str, Any]:
+        from packtune.sweeps.measuring import measure
+        from packtune.sweeps.training import Training
+
+        if self._order.measure:
+            return {"done": True, "report": _Opaque({"cost": measure(self._order)})}
+        # The first step is short, so that the driver soon learns which cards the trial got.
+        seconds = STEP_SECONDS if self._training else 0
+        self._training = self._training or Training(self._order, self.trial_id)
+        self._training.advance(seconds)
+        result = {"done": self._training.done, "report": _Opaque(self._training.report())}
+        if self._training.done:
+            self._close(save=False)
+        return result
+
+    def cleanup(self) -> None:
+        """Tune calls this on a trial that it stops, between two steps."""
+        self._close(save=True)
+
+    def _close(self, save: bool) -> None:
+        training, self._training = self._training, None
+        if training:
+            training.close(save)
+            if self._order.gpus:
+                gc.collect()  # Hands the card's memory back before the next trial's cap is set.
+
+
+class _Opaque:
+    """Keeps Tune from flattening and copying a report key by key."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self._content = pickle.dumps(content)
+
+    def open(self) -> Any:
+        return pickle.loads(self._content)
+
+
+def _kind_of(error: BaseException) -> FaultKind:
+    if isinstance(error, SweepError):
+        return "storage"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return "memory"
+    return "death" if isinstance(error, ray.exceptions.RayError) else "error"

@@ -1,0 +1,109 @@
+"""Runs a dispatcher's trials as one Ray Tune experiment."""
+
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from packtune.sweeps.dispatch import Dispatcher
+from packtune.sweeps.environment import environment
+from packtune.sweeps.jobs import TrialFault
+from packtune.sweeps.trainable import SweepTrial
+
+# The sweep folder is the only state, so Tune's own logs and snapshots are switched off.
+_TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+class _Bound:
+    """Tune pickles and copies its searcher, stopper and callbacks; the dispatcher stays here."""
+
+    dispatcher: Dispatcher
+
+    def bind(self, dispatcher: Dispatcher) -> Any:
+        self.dispatcher = dispatcher
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "dispatcher"}
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+class _Feed(_Bound, Searcher):
+    def suggest(self, trial_id: str) -> Any:
+        if self.dispatcher.finished:
+            return Searcher.FINISHED
+        ticket = self.dispatcher.admit(trial_id)
+        return ticket and {
+            "order": cloudpickle.dumps(ticket.order),
+            "bundles": pickle.dumps([bundle.for_ray() for bundle in ticket.bill]),
+        }
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """`_Events` hears of it, with the cause."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """What is left to do follows from the sweep folder."""
+
+
+class _Events(_Bound, tune.Callback):
+    def on_step_end(self, **info: Any) -> None:
+        self.dispatcher.tick()
+
+    def on_trial_start(self, trial: Trial, **info: Any) -> None:
+        self.dispatcher.started(trial.trial_id)
+
+    def on_trial_result(self, trial: Trial, result: dict[str, Any], **info: Any) -> None:
+        self.dispatcher.reported(trial.trial_id, result["report"].open())
+
+    def on_trial_complete(self, trial: Trial, **info: Any) -> None:
+        self.dispatcher.ended(trial.trial_id, None)
+
+    def on_trial_error(self, trial: Trial, **info: Any) -> None:
+        stored = trial.pickled_error_file
+        fault = stored and getattr(pickle.loads(Path(stored).read_bytes()), "cause", None)
+        if not isinstance(fault, TrialFault):
+            fault = TrialFault("death", "its worker process died")
+        self.dispatcher.ended(trial.trial_id, fault)
+
+
+class _Halt(_Bound, tune.Stopper):
+    def __call__(self, trial_id: str, result: Any) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.dispatcher.halted
+
+
+def _placement_group(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    return tune.PlacementGroupFactory(pickle.loads(config["bundles"]), strategy="PACK")
+
+
+def run_trials(dispatcher: Dispatcher) -> None:
+    """Returns when the dispatcher has nothing left, or halts. No actor outlives the call."""
+    with tempfile.TemporaryDirectory(prefix="packtune-") as scratch, environment(_TUNE_SETTINGS):
+        tune.run(
+            tune.with_resources(SweepTrial, _placement_group),
+            name="sweep",
+            storage_path=scratch,
+            search_alg=_Feed().bind(dispatcher),
+            num_samples=-1,
+            stop=_Halt().bind(dispatcher),
+            callbacks=[_Events().bind(dispatcher)],
+            reuse_actors=True,
+            raise_on_failed_trial=False,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            verbose=0,
+        )

@@ -1,0 +1,7 @@
+#!/usr/bin/env python3
+"""The `packtune` command, from a checkout."""
+
+from packtune.sweeps.cli import main
+
+if __name__ == "__main__":
+    main()
