@@ -39,6 +39,11 @@ def brief(value: object, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """By name, so that asking does not import torch."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 def cause(error: BaseException) -> str:
     """An exception as one line: its type and message."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:1000]

@@ -157,7 +157,7 @@ class _Flattener:
             return None
         if isinstance(value, bool | ScalarBoolean):
             return bool(value)
-        if type(value) is ScalarInt and value._width:  # type: ignore[attr-defined]
+        if type(value) is ScalarInt and (value._width or 0) > 1:  # type: ignore[attr-defined]
             self._document.complain(
                 path, "a number starts with 0; write 1,000 as 1_000 and 0,01 as 0.01"
             )

@@ -164,8 +164,10 @@ PARAMETERS: dict[str, Parameter] = {
         OptionalCount, "shape", _every(None, APPO=50, IMPALA=50), only="rllib"
     ),
     "num_learners": Parameter(_Actors, "shape", _every(0), only="rllib"),
-    "evaluation_interval": Parameter(OptionalCount, "shape", _every(None), only="rllib"),
-    "evaluation_duration": Parameter(Count, "shape", _every(10), active=_EVALUATED),
+    "evaluation_interval": Parameter(OptionalCount, "shape", _every(None)),
+    "evaluation_duration": Parameter(
+        Annotated[Count, Field(le=1000)], "shape", _every(10), active=_EVALUATED
+    ),
     "evaluation_num_env_runners": Parameter(
         _Actors, "shape", _every(0), only="rllib", active=_EVALUATED
     ),

@@ -19,10 +19,10 @@ from packtune.sweeps.environment import Interruption, output_to
 from packtune.sweeps.jobs import Job
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.locking import locked
-from packtune.sweeps.preparation import Prepared
+from packtune.sweeps.preparation import Prepared, prepare_spec
 from packtune.sweeps.progress import Progress
 from packtune.sweeps.provenance import versions
-from packtune.sweeps.user_code import load_attribute
+from packtune.sweeps.user_code import load_attribute, load_module
 
 LOG = "ray.log"
 
@@ -38,10 +38,10 @@ class Session:
         launch = self.launch
         if jobs := source():
             if not all(job.run.config.refusals for job in jobs):
-                self._start()
+                self.start()
             dispatcher = Dispatcher(launch, jobs, source)
             if not dispatcher.finished:
-                self._start()
+                self.start()
                 from packtune.sweeps.tuning import run_trials
 
                 run_trials(dispatcher)
@@ -50,14 +50,18 @@ class Session:
         if launch.interruption.requested:
             raise KeyboardInterrupt
 
-    def _start(self) -> None:
+    def start(self) -> None:
         if self._started:
             return
         self._started, spec = True, self.launch.prepared.spec
         self.launch.cluster.start(self._lifetime)
         self.launch.interruption.listen()
         if spec.setup:
+            import ray.cloudpickle
+
             try:
+                # Other processes cannot import the file by name, so Ray must send its code.
+                ray.cloudpickle.register_pickle_by_value(load_module(spec.setup, spec.folder))
                 # Held until the end, since an actor lives only as long as a handle to it.
                 self._set_up = load_attribute(spec.setup, spec.folder)()
             except Exception as error:
@@ -82,7 +86,13 @@ def open_session(prepared: Prepared, folder: Folder, where: Where) -> Iterator[S
         )
         for warning in prepared.warnings + advice.warnings(planner, plan):
             progress.say(f"warning: {warning}")
-        yield Session(Launch(prepared, Ledger(folder), cluster, progress, interruption), lifetime)
+        session = Session(
+            Launch(prepared, Ledger(folder), cluster, progress, interruption), lifetime
+        )
+        if prepared.provisional:
+            session.start()
+            session.launch.prepared = prepare_spec(prepared.spec, prepared.document, is_set_up=True)
+        yield session
 
 
 def run_sweep(prepared: Prepared, out: Location, where: Where, retry_failed: bool = False) -> None:
@@ -90,7 +100,7 @@ def run_sweep(prepared: Prepared, out: Location, where: Where, retry_failed: boo
     folder, spec = Folder(out), prepared.spec
     with open_session(prepared, folder, where) as session:
         ledger = session.launch.ledger
-        agenda = Agenda(spec, prepared.runs, ledger, retry_failed)
+        agenda = Agenda(spec, session.launch.prepared.runs, ledger, retry_failed)
         previous = folder.manifest()
         if previous:
             refuse_contradictions(previous, ledger, spec, agenda.runs)

@@ -19,6 +19,7 @@ PRIVATE = {
     # Under `uv run`, Ray would upload the working folder and build a fresh environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+_STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
 _WORKERS = {
     "OMP_NUM_THREADS": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
@@ -44,6 +45,21 @@ def private_start() -> Iterator[None]:
             mock.patch.object(node.Node, "start_monitor"),
         ):
             yield
+
+
+@contextlib.contextmanager
+def no_implicit_start() -> Iterator[None]:
+    """Most Ray calls start a default Ray where none runs. Within this they raise instead."""
+    hook, setting = "ray._private.auto_init_hook", "RAY_ENABLE_AUTO_CONNECT"
+
+    def allow(allowed: bool) -> None:
+        if hook in sys.modules:
+            vars(sys.modules[hook])["enable_auto_connect"] = allowed
+
+    with environment({setting: "0"}), contextlib.ExitStack() as undo:
+        undo.callback(allow, _STARTS_IMPLICITLY)
+        allow(False)
+        yield
 
 
 @contextlib.contextmanager

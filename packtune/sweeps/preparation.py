@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from packtune.errors import BadInput
@@ -15,18 +15,24 @@ from packtune.search_spaces.parameters import ENV_PREFIX, RLLIB_PREFIX, section
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.rules import EnvFacts, Refusal
 from packtune.search_spaces.spec import Spec
-from packtune.sweeps.envs.source import EnvSource
+from packtune.sweeps.embedded_ray import no_implicit_start
+from packtune.sweeps.envs.source import EnvDoesNotBuild, EnvSource
 from packtune.sweeps.user_code import load_attribute
+
+_STAND_IN = EnvFacts(observation_size=1, actions="discrete", action_size=2)
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """`provisional` means that `facts` are a stand-in: the env needs the spec's `setup` first."""
+
     spec: Spec
     document: Document
     env: EnvSource
     facts: EnvFacts
     configs: list[Config]
     warnings: list[str]
+    provisional: bool = False
 
     @property
     def runs(self) -> list[Run]:
@@ -49,20 +55,22 @@ class Prepared:
 
 def prepare(source: SpecSource, overrides: Iterable[str] = ()) -> Prepared:
     reader = SpecReader(source, overrides)
-    # What a user's module prints when it is imported is not the command's data.
-    with contextlib.redirect_stdout(sys.stderr):
-        return prepare_spec(reader.spec, reader.document, reader.faulty)
+    return prepare_spec(reader.spec, reader.document, reader.faulty)
 
 
-def prepare_spec(spec: Spec, document: Document, faulty: set[str]) -> Prepared:
+def prepare_spec(
+    spec: Spec, document: Document, faulty: Set[str] = frozenset(), is_set_up: bool = False
+) -> Prepared:
     env = EnvSource.find(spec.env, spec.folder)
     if too_large := size_fault(spec):
         document.complain(("params",) if spec.searched else ("seeds",), too_large)
         document.raise_problems()
-    facts = _examine_env(spec, env, document) if spec.env else None
-    if spec.setup:
+    # What a user's module prints when it is imported is not the command's data.
+    with contextlib.redirect_stdout(sys.stderr), no_implicit_start():
+        facts = _examine_env(spec, env, document, is_set_up) if spec.env else None
         try:
-            load_attribute(spec.setup, spec.folder)
+            if spec.setup:
+                load_attribute(spec.setup, spec.folder)
         except BadInput as error:
             document.complain(("setup",), str(error))
     configs = expand(Space(spec, facts)) if "algorithm" not in faulty else []
@@ -76,21 +84,23 @@ def prepare_spec(spec: Spec, document: Document, faulty: set[str]) -> Prepared:
         for refusal in dict.fromkeys(refusal for each in sound for refusal in each):
             document.problems.append(_located(document, refusal))
     document.raise_problems()
-    assert facts is not None
     warnings = [
         document.locate(("params", name), f"has no effect: it applies only where {condition}")
         for name, condition in idle_parameters(spec, configs).items()
     ]
-    return Prepared(spec, document, env, facts, configs, warnings)
+    return Prepared(spec, document, env, facts or _STAND_IN, configs, warnings, facts is None)
 
 
-def _examine_env(spec: Spec, env: EnvSource, document: Document) -> EnvFacts | None:
+def _examine_env(
+    spec: Spec, env: EnvSource, document: Document, is_set_up: bool
+) -> EnvFacts | None:
     """With the first value of each setting that is searched."""
     first = {name: axis.values[0] for name, axis in spec.params.items()}
     try:
         return env.facts(spec.env_config | section(first, ENV_PREFIX))
     except BadInput as error:
-        document.complain(("env",), str(error))
+        if is_set_up or not spec.setup or not isinstance(error, EnvDoesNotBuild):
+            document.complain(("env",), str(error))
         return None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import tune
 
-from packtune.errors import SweepError, cause
+from packtune.errors import SweepError, cause, is_out_of_memory
 from packtune.sweeps.jobs import FaultKind, Order, TrialFault
 
 if TYPE_CHECKING:
@@ -80,6 +80,6 @@ class _Opaque:
 def _kind_of(error: BaseException) -> FaultKind:
     if isinstance(error, SweepError):
         return "storage"
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+    if is_out_of_memory(error):
         return "memory"
     return "death" if isinstance(error, ray.exceptions.RayError) else "error"

@@ -16,7 +16,7 @@ from packtune.resources.bundles import ONE
 from packtune.resources.cards import card_load
 from packtune.sweeps.checkpoints import Checkpoint, checkpoint_name, read_checkpoint
 from packtune.sweeps.engines.base import Broken, Engine, Progress, start_engine
-from packtune.sweeps.envs.flat import EnvFailure
+from packtune.sweeps.envs.flat import EnvFailure, EnvNotFinite
 from packtune.sweeps.jobs import Job, Order
 from packtune.sweeps.provenance import env_code_hash, processor, versions
 from packtune.sweeps.stalls import StallWatch
@@ -101,8 +101,10 @@ class Training:
                 if time.monotonic() >= until:
                     break
         except EnvFailure as failure:
+            # From a remote runner it comes wrapped in Ray's traceback.
             cause = str(getattr(failure, "cause", failure))
-            self._retire(dict.fromkeys(self._members, Broken("failed", cause)))
+            broken = Broken("diverged" if isinstance(failure, EnvNotFinite) else "failed", cause)
+            self._retire(dict.fromkeys(self._members, broken))
 
     def _start(self) -> Engine:
         runs = [member.job.run for member in self._members.values()]

@@ -29,14 +29,14 @@ def verify_sweep(
     folder = Folder(location)
     manifest = folder.require_manifest()
     spec = dataclasses.replace(manifest.read_spec(), folder=code or Path(manifest.spec_folder))
-    prepared = prepare_spec(spec, Document(f"{folder.location}/sweep.json", spec.folder), set())
+    prepared = prepare_spec(spec, Document(f"{folder.location}/sweep.json", spec.folder))
     if not where.simulate_gpus and not where.address:
         where = dataclasses.replace(where, simulate_gpus=manifest.launches[-1]["simulated_gpus"])
-    known = {run.run_id: run for run in prepared.runs}
-    if unknown := [run_id for run_id in run_ids if run_id not in known]:
-        raise BadInput(*(f"no run '{run_id}'; {nearest(run_id, known)}" for run_id in unknown))
-    runs, number = [known[run_id] for run_id in run_ids or known], spec.checks.reruns + 1
     with open_session(prepared, folder, where) as session:
+        known = {run.run_id: run for run in session.launch.prepared.runs}
+        if unknown := [run_id for run_id in run_ids if run_id not in known]:
+            raise BadInput(*(f"no run '{run_id}'; {nearest(run_id, known)}" for run_id in unknown))
+        runs, number = [known[run_id] for run_id in run_ids or known], spec.checks.reruns + 1
         ledger = session.launch.ledger
         for run in runs:
             key = Run(run.config, run.seed, number).key

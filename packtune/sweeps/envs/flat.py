@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
-from packtune.errors import cause
+from packtune.errors import cause, is_out_of_memory
 from packtune.sweeps.stalls import Stalled, StallWatch
 
 Result = TypeVar("Result")
@@ -17,6 +17,10 @@ Result = TypeVar("Result")
 
 class EnvFailure(Exception):
     """The user's env raised or hung. It ends that run, and no retry would help."""
+
+
+class EnvNotFinite(EnvFailure):
+    """The env gave NaN or an infinity: the run has diverged."""
 
 
 def guarded(watch: StallWatch, owner: str, call: Callable[..., Result], *args: Any) -> Result:
@@ -30,6 +34,8 @@ def guarded(watch: StallWatch, owner: str, call: Callable[..., Result], *args: A
         raise EnvFailure(str(error)) from None
     except (Exception, SystemExit) as error:
         watch.end()
+        if is_out_of_memory(error):
+            raise
         traceback.print_exc()
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"

@@ -31,6 +31,10 @@ for _id in ENV_CLASSES:
     )
 
 
+class EnvDoesNotBuild(BadInput):
+    """The env's code was found, and its constructor raised."""
+
+
 @dataclass(frozen=True)
 class EnvSource:
     """`registered` carries an env that the driver's program registered to workers that did not."""
@@ -118,7 +122,7 @@ class EnvSource:
         except BadInput:
             raise
         except Exception as error:
-            raise BadInput(f"building the env raised {cause(error)}") from error
+            raise EnvDoesNotBuild(f"building the env raised {cause(error)}") from error
         if not observations.is_np_flattenable:
             raise BadInput(f"its observations cannot be flattened to a vector: {observations}")
         size, needs_gpu = gym.spaces.flatdim(observations), getattr(env, "needs_gpu", False)

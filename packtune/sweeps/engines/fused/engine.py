@@ -1,6 +1,5 @@
 """The fused engine: the runs of a trial as lanes of one stack."""
 
-import contextlib
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from packtune.sweeps.devices import claim, dtype_name
 from packtune.sweeps.engines.base import Broken, Progress, Site, State
 from packtune.sweeps.engines.fused import normalisers
 from packtune.sweeps.engines.fused.distributions import distribution_for
+from packtune.sweeps.engines.fused.evaluation import Evaluator
 from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.learner import Learner
 from packtune.sweeps.engines.fused.loss import STATISTICS
@@ -23,7 +23,6 @@ from packtune.sweeps.engines.fused.numbers import numbers_at, value_at
 from packtune.sweeps.engines.fused.rollout import Rollout, Sampler
 from packtune.sweeps.engines.fused.stack_envs import stack_envs
 from packtune.sweeps.envs.episodes import EpisodeTally
-from packtune.sweeps.envs.flat import EnvFailure
 from packtune.sweeps.seeding import Stream, generator
 from packtune.sweeps.stalls import StallWatch
 
@@ -53,10 +52,14 @@ class FusedEngine:
         self._claim = claim(site.share, site.simulated, *modes)
         self._device = device = self._claim.device
         self.model = build_model(params, site.facts)
-        self._envs = stack_envs(config, site, device, watch)
+        self._envs = stack_envs(config, params["num_envs_per_env_runner"], site, device, watch)
         distribution = distribution_for(self._envs.action_space, device)
         self.sampler = Sampler(params, self.model, distribution, self._envs)
         self.learner = Learner(params, self.model, distribution)
+        self._evaluator = None
+        if params["evaluation_interval"]:
+            envs = stack_envs(config, params["evaluation_duration"], site, device, watch)
+            self._evaluator = Evaluator(params, self.model, distribution, envs)
         self.inexact: set[str] = set()
         self._lanes = [Lane(run) for run in runs]
         if self._claim.on_gpu:
@@ -90,7 +93,7 @@ class FusedEngine:
         return arrays
 
     def _restored(self, lane: Lane, saved: State) -> dict[str, np.ndarray]:
-        lane.steps = saved["steps"]
+        lane.steps, lane.iterations = saved["steps"], saved["iterations"]
         for stream, drawn in lane.streams.items():
             drawn.bit_generator.state = saved["streams"][stream.name]
         if self._envs.reopen(lane, saved["envs"]):
@@ -108,6 +111,7 @@ class FusedEngine:
         return {
             "exact": envs is not None,
             "steps": lane.steps,
+            "iterations": lane.iterations,
             "arrays": arrays,
             "streams": {name.name: each.bit_generator.state for name, each in lane.streams.items()},
             "envs": envs,
@@ -146,6 +150,7 @@ class FusedEngine:
         names = [*STATISTICS, "kl_coeff"] + ["loss_scale"] * (
             self._params["precision"] == "fp16-mixed"
         )
+        evaluations = self._evaluate()
         outcomes: dict[str, Progress | Broken] = {}
         for index, lane in enumerate(self._lanes):
             if not lane.active:
@@ -157,20 +162,39 @@ class FusedEngine:
             row["learning_rate"] = value_at(lane.run.config.params, "lr", lane.steps)
             lane.steps += steps[index]
             outcomes[lane.run.key] = (
-                Progress(steps[index], episodes[index], row | timings, weights[index])
+                Progress(
+                    steps[index],
+                    episodes[index],
+                    row | timings | evaluations[index],
+                    weights[index],
+                )
                 if np.isfinite(rewards[index]).all()
                 else Broken("diverged", "the env gave a reward that is not finite")
             )
         return outcomes
 
+    def _evaluate(self) -> list[dict[str, float]]:
+        interval, began = self._params["evaluation_interval"], time.perf_counter()
+        for lane in self._lanes:
+            lane.iterations += 1
+        due = [
+            bool(interval) and lane.active and not lane.iterations % interval
+            for lane in self._lanes
+        ]
+        if not self._evaluator or not any(due):
+            return [{} for _ in due]
+        scores = self._evaluator.scores(self._lanes, due, self.state)
+        timing = {"evaluation_seconds": time.perf_counter() - began}
+        return [
+            {"evaluation_score": score} | timing if wanted else {}
+            for score, wanted in zip(scores, due, strict=True)
+        ]
+
     def drop(self, keys: Collection[str]) -> None:
         """On a GPU the stack keeps its shape, because the choice of kernels follows it."""
         for lane in self._lanes:
             if lane.run.key in keys:
-                envs, lane.envs, lane.active = lane.envs, None, False
-                with contextlib.suppress(EnvFailure):
-                    if envs is not None:
-                        envs.close()
+                lane.close()
         if keys and not self._claim.on_gpu:
             kept = [index for index, lane in enumerate(self._lanes) if lane.active]
             self._lanes = [self._lanes[index] for index in kept]

@@ -31,7 +31,7 @@ class Learner:
     """`params` are those on which the stack agrees."""
 
     def __init__(self, params: Params, model: StackedMlp, distribution: Distribution) -> None:
-        self._params, self._model, self._distribution = params, model, distribution
+        self._params, self._model, self.distribution = params, model, distribution
         self._dtype = DTYPES[params["precision"]]
         self._scaled = self._dtype == torch.float16
         self.computed_in: torch.dtype | None = None
@@ -122,12 +122,12 @@ class Learner:
             rewards, values, rollout.terminated, done, numbers.gamma, numbers.lambda_
         )
         weight = real.flatten(1).float()
-        actions = self._distribution.encode(rollout.actions.flatten(2))
-        old = self._distribution.canonical(rollout.outputs.flatten(2))
+        actions = self.distribution.encode(rollout.actions.flatten(2))
+        old = self.distribution.canonical(rollout.outputs.flatten(2))
         return Targets(
             actions,
             old,
-            self._distribution.log_prob(old, actions)[:, None],
+            self.distribution.log_prob(old, actions)[:, None],
             standardised(advantage.flatten(1), weight)[:, None],
             (advantage + values[:, :-1]).flatten(1)[:, None],
             weight[:, None],
@@ -147,6 +147,6 @@ class Learner:
         outputs, values = self._model.forward(leaf.to(self._dtype), observations)
         self.computed_in = outputs.dtype
         loss, statistics = ppo_loss(
-            self._distribution, outputs.float(), values.float(), targets, numbers, kl_coeff
+            self.distribution, outputs.float(), values.float(), targets, numbers, kl_coeff
         )
         return torch.autograd.grad(loss, leaf, scale[:, 0])[0], statistics

@@ -2,7 +2,7 @@
 
 A run's result must not depend on its stack-mates, down to the last bit. CPU kernels treat the
 tail of a tensor, a misaligned matrix and a batch of one differently from the rest, so no run is
-ever any of these: samples and weights are padded to whole vectors, and a lone matrix is doubled.
+ever any of these: samples, widths and weights are padded, and a lone matrix is doubled.
 """
 
 import itertools
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-VECTOR = 64
+# Floats in a cache line, and in the longest stride of a vectorised loop.
+LINE, VECTOR = 16, 64
 Layers = list[tuple[Tensor, Tensor]]
 
 
@@ -80,21 +81,22 @@ class StackedMlp:
         self.outputs, self.shared, self.free_outputs = outputs, shared, free_outputs
         self.towers = 1 if shared else 2
         self._activate = ACTIVATIONS[activation]
-        self._shapes = [
-            (o, i) for i, o in itertools.pairwise([features, *hiddens, outputs + shared])
-        ]
+        padded = [round_up(width, LINE) for width in hiddens]
+        self._shapes, self._used_shapes = (
+            [(out, into) for into, out in itertools.pairwise([features, *widths, outputs + shared])]
+            for widths in (padded, hiddens)
+        )
         used = [size for out, into in self._shapes for size in (out * into, out)] + [free_outputs]
         # Each piece is followed by its padding.
         self._pieces = [part for size in used for part in (size, -size % VECTOR)]
         self._tower_size = sum(self._pieces)
         self.size = self.towers * self._tower_size
-        self.widest = max(hiddens)
-        self.sample_multiple = 16 if all(width % 4 == 0 for width in hiddens) else VECTOR
+        self.widest = max(padded)
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """Uniform within 1 / sqrt(inputs), as torch's and so RLlib's linear layers start."""
         weights = torch.zeros(1, self.size)
-        for weight, bias in self.split(weights)[0]:
+        for weight, bias in self.unpadded(weights):
             bound = 1 / math.sqrt(weight.shape[2])
             for part in (weight, bias):
                 part.copy_(torch.from_numpy(generator.uniform(-bound, bound, part.shape)))
@@ -110,6 +112,11 @@ class StackedMlp:
             for index, shape in enumerate(self._shapes)
         ]
         return layers, pieces[-1].unsqueeze(2)
+
+    def unpadded(self, weights: Tensor) -> Layers:
+        """The layers without their padding units, whose weights are 0 and get no gradient."""
+        pairs = zip(self.split(weights)[0], self._used_shapes, strict=True)
+        return [(weight[:, :out, :into], bias[:, :out]) for (weight, bias), (out, into) in pairs]
 
     def forward(self, weights: Tensor, observations: Tensor) -> tuple[Tensor, Tensor]:
         """-> (policy outputs, values [runs, samples]), computed in the weights' dtype."""
@@ -133,7 +140,7 @@ class StackedMlp:
 
     def _run(self, layers: Layers, inputs: Tensor) -> Tensor:
         samples = inputs.shape[1]
-        padding = -samples % self.sample_multiple
+        padding = -samples % LINE
         hidden = (functional.pad(inputs, (0, 0, 0, padding)) if padding else inputs).mT
         for weight, bias in layers[:-1]:
             hidden = self._activate(_affine(weight, bias, hidden))

@@ -20,7 +20,7 @@ from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.envs.flat import EnvFailure, FlatEnvs, guarded
 from packtune.sweeps.envs.torch_batch import Rows, start_rows, step_rows
 from packtune.sweeps.envs.torch_env import TorchEnv
-from packtune.sweeps.seeding import Stream, derived_seed
+from packtune.sweeps.seeding import derived_seed
 from packtune.sweeps.stalls import StallWatch
 
 Tensors = dict[str, Tensor]
@@ -49,12 +49,14 @@ class StackEnvs(Protocol):
         """-> rewards, terminated and done, [runs, steps, envs] each."""
 
 
-def stack_envs(config: Config, site: Site, device: torch.device, watch: StallWatch) -> StackEnvs:
-    count = config.params["num_envs_per_env_runner"]
+def stack_envs(
+    config: Config, count: int, site: Site, device: torch.device, watch: StallWatch
+) -> StackEnvs:
+    """`count` envs for each run."""
     if env := guarded(watch, "", site.env.torch_env, config.env_config):
         granted_device(env.needs_gpu)
         return DeviceEnvs(env, count, device, watch)
-    return HostEnvs(config, site, device, watch)
+    return HostEnvs(config, count, site, device, watch)
 
 
 class _StatePickler(cloudpickle.Pickler):
@@ -67,10 +69,12 @@ class _StatePickler(cloudpickle.Pickler):
 class HostEnvs:
     """A vector env for each run, so that its random stream and its faults are its own."""
 
-    def __init__(self, config: Config, site: Site, device: torch.device, watch: StallWatch) -> None:
+    def __init__(
+        self, config: Config, count: int, site: Site, device: torch.device, watch: StallWatch
+    ) -> None:
         self._site, self._device, self._watch = site, device, watch
         self._env_config = config.env_config
-        self._shape = config.params["num_envs_per_env_runner"], site.facts.observation_size
+        self._shape = count, site.facts.observation_size
         sample = guarded(watch, "", site.env.vector, self._env_config, 1)
         self.action_space = sample.single_action_space
         guarded(watch, "", sample.close)
@@ -82,7 +86,7 @@ class HostEnvs:
                 count = self._shape[0]
                 inner = guarded(self._watch, key, self._site.env.vector, self._env_config, count)
                 lane.envs = FlatEnvs(inner, self._watch, key)
-                seed = derived_seed(lane.run.seed, Stream.ENVS, lane.steps)
+                seed = derived_seed(lane.run.seed, lane.env_stream, lane.steps)
                 observation[:] = lane.envs.reset(seed=seed)[0]
         except EnvFailure as failure:
             lane.failure = str(failure)
@@ -184,5 +188,5 @@ class DeviceEnvs:
         """[steps, runs x envs, noise_size]."""
         noise = np.empty((len(lanes), steps, self._count, self._env.noise_size), np.float32)
         for lane, out in zip(lanes, noise, strict=True):
-            lane.streams[Stream.ENVS].random(dtype=np.float32, out=out)
+            lane.streams[lane.env_stream].random(dtype=np.float32, out=out)
         return torch.from_numpy(noise).to(self._device).transpose(0, 1).flatten(1, 2)

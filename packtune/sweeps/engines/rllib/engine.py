@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -30,6 +31,9 @@ _RENAMED = {
     "qf_mean": "qf_mean",
     "alpha_value": "alpha",
 }
+_NAN_IN_A_DISTRIBUTION = (
+    "found invalid values|tensor contains either `inf`|expects all elements of std"
+)
 _FOREVER = 365 * 24 * 3600.0
 # Left to RLlib, a late runner's samples are dropped and a failed one starts over, both in silence.
 _STRICT = {
@@ -91,13 +95,11 @@ class RLlibEngine:
     def iterate(self) -> dict[str, Progress | Broken]:
         try:
             result = self.algorithm.train()
-        except ValueError as error:
-            if "found invalid values" not in str(error):
+        except (ValueError, RuntimeError) as error:
+            if not re.search(_NAN_IN_A_DISTRIBUTION, str(error)):
                 raise
             return {self._run.key: Broken("diverged", "the policy's outputs are not finite")}
         self._gather()
-        if not all(report["finite"] for report in self._runners):
-            return {self._run.key: Broken("diverged", "the env gave a reward that is not finite")}
         if not all(report["finite"] for report in self._learners):
             return {self._run.key: Broken("diverged", "the loss is not finite")}
         steps = sum(report["steps"] for report in self._runners)

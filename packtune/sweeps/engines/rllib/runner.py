@@ -11,7 +11,7 @@ from packtune.sweeps.devices import DTYPES, Claim, claim
 from packtune.sweeps.engines.rllib.precision import DtypeWitness, hold_in_half
 from packtune.sweeps.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.sweeps.envs.episodes import EpisodeTally
-from packtune.sweeps.envs.flat import FlatEnvs, guarded
+from packtune.sweeps.envs.flat import EnvNotFinite, FlatEnvs, guarded
 from packtune.sweeps.seeding import Stream
 from packtune.sweeps.stalls import StallWatch
 
@@ -21,7 +21,6 @@ class TalliedEnvs(FlatEnvs):
 
     steps = 0
     episodes: tuple[Episode, ...] = ()
-    finite = True
     _pending: list[tuple[np.ndarray, ...]] | None = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -32,6 +31,8 @@ class TalliedEnvs(FlatEnvs):
 
     def step(self, actions: Any) -> Any:
         results = super().step(actions)
+        if not (np.isfinite(results[0]).all() and np.isfinite(results[1]).all()):
+            raise EnvNotFinite("the env gave a reward or an observation that is not finite")
         real, self._done = ~self._done, np.logical_or(results[2], results[3])
         assert self._pending is not None
         self._pending.append((np.array(results[1], float), self._done, real))
@@ -42,7 +43,6 @@ class TalliedEnvs(FlatEnvs):
             rewards, done, real = (np.stack(c)[:, None] for c in zip(*self._pending, strict=True))
             self.episodes += tuple(self._tally.add(rewards, done, real)[0])
             self.steps += int(real.sum())
-            self.finite &= bool(np.isfinite(rewards).all())
             self._pending = []
 
 
@@ -83,6 +83,19 @@ class Runner(SingleAgentEnvRunner):
         self._envs = TalliedEnvs(inner, self._watch, run.key)
         return self._envs
 
+    def _try_env_step(self, actions: Any) -> Any:
+        """RLlib would hide the env's failure behind an error with no message."""
+        try:
+            return super()._try_env_step(actions)
+        except RuntimeError as error:
+            raise (error.__cause__ or error) from None
+
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """RLlib's own ends the process on any error, and the cause is lost with it."""
+        if self.config.restart_failed_env_runners:
+            return super().apply(func, *args, **kwargs)
+        return func(self, *args, **kwargs)
+
     def make_module(self) -> None:
         """A restarted runner comes through here too. One that never samples stays in float32."""
         super().make_module()
@@ -93,10 +106,10 @@ class Runner(SingleAgentEnvRunner):
 
     def drain(self) -> dict[str, Any]:
         """What the runner has done since it was last asked."""
-        envs, report = self._envs, {"steps": 0, "episodes": (), "finite": True}
+        envs, report = self._envs, {"steps": 0, "episodes": ()}
         if envs:
             envs.settle()
-            report = {"steps": envs.steps, "episodes": envs.episodes, "finite": envs.finite}
+            report = {"steps": envs.steps, "episodes": envs.episodes}
             envs.steps, envs.episodes = 0, ()
         role = "evaluation runner" if self.config.in_evaluation else "env runner"
         return report | {

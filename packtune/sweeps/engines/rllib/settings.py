@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import math
 import re
 from typing import Any
@@ -80,7 +81,18 @@ def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
                 return f"has no key '{key}'; {nearest(key, known[name])}"
     if name == "replay_buffer_config" and isinstance(value, dict) and "capacity" in value:
         return "the capacity is a parameter: set replay_capacity under params"
-    return _type_fault(known[name], value)
+    return _type_fault(known[name], value) or _setter_fault(blank_config(algorithm), name, value)
+
+
+def _setter_fault(config: AlgorithmConfig, name: str, value: Any) -> str | None:
+    """Some values are checked only by the method that sets them."""
+    for setter in ("env_runners", "training", "evaluation"):
+        if name in inspect.signature(getattr(AlgorithmConfig, setter)).parameters:
+            try:
+                getattr(config, setter)(**{name: value})
+            except (ValueError, TypeError, AssertionError) as error:
+                return f"RLlib refuses it: {cause(error)}"
+    return None
 
 
 def _type_fault(default: Any, value: Any) -> str | None:

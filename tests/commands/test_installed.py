@@ -1,0 +1,58 @@
+"""packtune as users get it: installed, away from the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.helpers import ROOT, tiny
+
+USERS_ENV = """\
+import analysis
+from gymnasium.envs.classic_control import CartPoleEnv
+from resources import POLE
+
+class Mine(CartPoleEnv):
+    def __init__(self):
+        super().__init__()
+        self.length = POLE * analysis.MINE
+"""
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_from_a_folder_with_the_users_own_analysis_module(tmp_path, source):
+    """The new environment borrows this one's libraries, but not its packtune."""
+    repository, venv, work = tmp_path / "repository", tmp_path / "venv", tmp_path / "work"
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "results", "build"))
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    site = next(venv.glob("lib/*/site-packages"))
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    pip, offline = [venv / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
+    if source == "wheel":
+        call(*pip, "wheel", *offline, "--wheel-dir", tmp_path, repository)
+        requirement = next(tmp_path.glob("packtune-*.whl"))
+    else:
+        git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for arguments in (["init"], ["add", "."], ["commit", "-m", "Add everything"]):
+            call(*git, *arguments)
+        requirement = f"git+{repository.as_uri()}"
+    call(*pip, "install", *offline, "--ignore-installed", requirement)
+    shutil.rmtree(repository)
+
+    (work / "resources").mkdir(parents=True)
+    (work / "resources" / "__init__.py").write_text("POLE = 0.5\n")
+    (work / "analysis.py").write_text("MINE = 2\n")
+    (work / "mine.py").write_text(USERS_ENV)
+    (work / "spec.yaml").write_text(json.dumps(tiny(env="mine.py:Mine")))
+    assert "1 finished" in call(venv / "bin/packtune", "run", "spec.yaml", "--out", "out", cwd=work)
+    script = "import sweeps; print(sweeps.__file__, len(sweeps.run('spec.yaml', 'out').runs))"
+    assert call(venv / "bin/python", "-c", script, cwd=work) == f"{site}/sweeps/__init__.py 1\n"

@@ -1,0 +1,69 @@
+"""A run's bits do not depend on its stack."""
+
+import pytest
+import torch
+
+from packtune.sweeps.engines.base import Progress
+from tests.helpers import engine_for, fingerprints, probe, tiny, train
+
+AWKWARD = {"fcnet_hiddens": [7, 1, 5], "train_batch_size": 99, "minibatch_size": 10}
+AWKWARD |= {"num_envs_per_env_runner": 3, "num_epochs": 1, "grad_clip": 0.3, "entropy_coeff": 0.01}
+NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
+
+
+@pytest.mark.parametrize(
+    ("env", "params"),
+    [
+        ("CartPole-v1", {"fcnet_hiddens": [64, 64], "minibatch_size": 128}),
+        ("Acrobot-v1", AWKWARD | {"vf_share_layers": True, "fcnet_activation": "silu"}),
+        ("Pendulum-v1", AWKWARD | NORMALISED),
+        (probe("Drift"), {"vf_share_layers": True, "free_log_std": True, "evaluation_interval": 2}),
+        ("CartPole-v1", {"precision": "bf16-mixed", "inference_precision": "bf16"}),
+        ("CartPole-v1", AWKWARD | {"precision": "fp16-mixed", "inference_precision": "fp16"}),
+    ],
+)
+def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params):
+    def stack(seeds):
+        return fingerprints(train(tiny(params, env=env, seeds=seeds), tmp_path / str(len(seeds))))
+
+    sixteen = stack(list(range(1, 17)))
+    assert len(set(sixteen.values())) == 16
+    for seeds in ([7], [3, 7], [16, 7, 1, 9, 2]):
+        assert stack(seeds).items() <= sixteen.items()
+
+
+def test_stack_mates_with_other_numbers_change_nothing(tmp_path):
+    numbers = {"lr": [1e-3, 1e-2], "gamma": [0.99, 0.5], "grad_clip": [None, 0.1]}
+    numbers |= {"lambda_": [1, 0.5], "entropy_coeff": [0, 0.1], "clip_param": [0.3, 1e-4]}
+    together = fingerprints(
+        train(tiny({n: {"grid": v} for n, v in numbers.items()}), tmp_path / "a")
+    )
+    assert len(set(together.values())) == 64
+    assert fingerprints(train(tiny(), tmp_path / "b")).items() <= together.items()
+
+
+def test_a_run_that_reaches_its_target_or_diverges_leaves_and_the_others_go_on(tmp_path):
+    def sweep(rates, name):
+        stop = {"iterations": 25, "reward": 0.9}
+        return train(
+            tiny({"lr": {"grid": rates}}, env=probe("MatchTheSign"), stop=stop), tmp_path / name
+        )
+
+    together = sweep([1e30, 0.02, 1e-6], "together")
+    runs = together.runs.set_index("lr")
+    assert runs.loc[1e30, "status"] == "diverged"
+    assert runs.loc[0.02, "iterations"] < runs.loc[1e-6, "iterations"] == 25
+    assert list(together.configs["lr"]) == [0.02, 1e-6, 1e30]
+    assert fingerprints(sweep([1e-6], "alone")).items() <= fingerprints(together).items()
+
+
+def test_a_forced_overflow_skips_one_runs_steps_and_leaves_the_others_bit_identical():
+    calm, forced = (engine_for(tiny({"precision": "fp16-mixed"}, seeds=3)) for _ in range(2))
+    forced.state["scale"][1] = 2.0**60
+    before = forced.state["weights"].clone()
+    calm.iterate()
+    assert all(isinstance(outcome, Progress) for outcome in forced.iterate().values())
+    assert torch.equal(forced.state["weights"][[0, 2]], calm.state["weights"][[0, 2]])
+    assert torch.equal(forced.state["weights"][1], before[1])
+    assert not torch.equal(calm.state["weights"][1], before[1])
+    assert forced.state["scale"][1].item() == 2.0**56

@@ -1,0 +1,93 @@
+"""Tiny specs, and ways to train them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from packtune.analysis.folder import Folder, Manifest
+from packtune.analysis.records import RunRecord
+from packtune.analysis.sweep import load
+from packtune.search_spaces.values import GIB
+from packtune.sweeps.engines.base import Site, start_engine
+from packtune.sweeps.jobs import Job, Order
+from packtune.sweeps.preparation import prepare
+from packtune.sweeps.stalls import StallWatch
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+PACKTUNE = [sys.executable, "-m", "packtune"]
+TINY = {
+    "lr": 1e-3,
+    "num_gpus": 0,
+    "fcnet_hiddens": [16],
+    "num_envs_per_env_runner": 4,
+    "train_batch_size": 128,
+    "minibatch_size": 64,
+    "num_epochs": 2,
+}
+
+
+def probe(name):
+    return f"{ROOT / 'tests' / 'probe_envs.py'}:{name}"
+
+
+def tiny(params=None, **keys):
+    return {"env": "CartPole-v1", "stop": {"iterations": 3}, "params": TINY | (params or {})} | keys
+
+
+def packtune(*arguments, **options):
+    command = [*PACKTUNE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def engine_for(spec):
+    prepared = prepare(spec)
+    return start_engine(prepared.runs, Site(prepared.env, prepared.facts), {}, StallWatch(60))
+
+
+def training_for(spec, out, overrides=()):
+    """All of a spec's runs as one trial, in this process."""
+    from packtune.sweeps.training import Training
+
+    prepared = prepare(spec, overrides)
+    jobs = tuple(Job(run, prepared.spec.stop) for run in prepared.runs)
+    Folder(out).write_manifest(Manifest(prepared.spec.written(), "", len(jobs), complete=True))
+    site = Site(prepared.env, prepared.facts)
+    return Training(Order(jobs, site, str(out), prepared.spec.recovery, GIB), "trial")
+
+
+def train(spec, out, overrides=()):
+    training = training_for(spec, out, overrides)
+    try:
+        training.advance(float("inf"))
+    finally:
+        training.close(save=False)
+    return load(out)
+
+
+def fingerprints(sweep):
+    originals = sweep.runs[sweep.runs["rerun"] == 0]
+    return dict(zip(originals["run_id"], originals["fingerprint"], strict=True))
+
+
+def scripted(out, spec, curve, complete=True):
+    """A sweep folder with made-up results. `curve(run)` gives a run's scores, or its status."""
+    prepared, folder = prepare(spec), Folder(out)
+    folder.write_manifest(Manifest(prepared.spec.written(), "", len(prepared.runs), complete))
+    for run in prepared.runs:
+        folder.write_record(scripted_record(run, curve(run)))
+    return load(out)
+
+
+def scripted_record(run, scores):
+    if isinstance(scores, str):
+        return RunRecord.of(run, status=scores, error=f"scripted to be {scores}")
+    record = RunRecord.of(run, status="finished", process=f"process {run.rerun}", device="cpu")
+    for index, score in enumerate(scores, start=1):
+        counts = {"iteration": index, "steps": 1000 * index, "episodes": 60 * index}
+        record.append(counts | {"score": score, "seconds": index, "fingerprint": str(score)})
+    return record
+
+
+# Learner's share, env runners with 0.1 each, and the published trials at once on one card.
+RECIPE_1 = [(0.5, 0, 2), (0.3, 0, 3), (0.25, 0, 4), (0.2, 1, 3), (0.2, 2, 2), (0.4, 2, 1)]

@@ -1,0 +1,175 @@
+"""The RLlib engine, with this process as the trial's main one."""
+
+import numpy as np
+import pytest
+import ray
+import torch
+
+from packtune.analysis.reruns import first_difference
+from packtune.analysis.storage import Storage
+from packtune.search_spaces.parameters import ALGORITHMS, defaults
+from packtune.sweeps.checkpoints import read_checkpoint
+from packtune.sweeps.engines.rllib.precision import nets_of
+from packtune.sweeps.engines.rllib.settings import blank_config
+from tests.helpers import engine_for, probe, tiny, train
+
+REPLAYING = {
+    "params": {
+        "fcnet_hiddens": [16],
+        "train_batch_size": 8,
+        "num_steps_sampled_before_learning_starts": 20,
+        "replay_capacity": 500,
+    },
+    "rllib": {"min_sample_timesteps_per_iteration": 30},
+}
+ASYNCHRONOUS = {
+    "params": {"fcnet_hiddens": [16], "train_batch_size": 100},
+    "stop": {"iterations": 8},
+}
+SPECS = {
+    "PPO": tiny({"evaluation_interval": 2, "evaluation_duration": 2}, engine="rllib"),
+    "APPO": tiny(algorithm="APPO") | ASYNCHRONOUS,
+    "IMPALA": tiny(algorithm="IMPALA") | ASYNCHRONOUS,
+    "DQN": tiny(algorithm="DQN") | REPLAYING,
+    "SAC": tiny(algorithm="SAC", env="Pendulum-v1") | REPLAYING,
+}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_defaults_are_rllibs(algorithm):
+    config = blank_config(algorithm)
+    theirs = vars(config) | config.model_config
+    ours = {"num_gpus", "num_env_runners", "num_learners", "lr_schedule", "rollout_fragment_length"}
+    compared = {n: v for n, v in defaults(algorithm).items() if n in theirs and n not in ours}
+    assert len(compared) > 10
+    assert compared == {name: theirs[name] for name in compared}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_algorithm_trains_and_the_synchronous_ones_repeat(tmp_path, algorithm):
+    first = train(SPECS[algorithm], tmp_path / "first")
+    assert first.runs["status"].item() == "finished"
+    assert first.history["weights_hash"].nunique() > 1
+    assert first.history["total_loss"].notna().any()
+    if algorithm not in ("APPO", "IMPALA"):
+        assert (
+            first_difference(first.history, train(SPECS[algorithm], tmp_path / "a").history) is None
+        )
+        other = train(SPECS[algorithm], tmp_path / "b", ["seeds=[2]"])
+        assert first_difference(first.history, other.history)
+
+
+@pytest.mark.parametrize("engine", ["fused", "rllib"])
+def test_both_engines_score_the_same_episodes_alike(tmp_path, engine):
+    spec = tiny({"evaluation_interval": 3}, env=probe("Corridor"), env_config={"length": 5})
+    last = train(spec | {"engine": engine}, tmp_path).history.iloc[-1]
+    assert last[["score", "episode_length", "evaluation_score"]].tolist() == [1, 5, 1]
+    assert 0 <= last["steps"] - 5 * last["episodes"] < 4 * 5
+
+
+def test_a_passed_setting_reaches_rllib():
+    passed = {"batch_mode": "complete_episodes", "model_config": {"head_fcnet_hiddens": [5]}}
+    engine = engine_for(tiny(rllib=passed))
+    assert engine.algorithm.config.batch_mode == "complete_episodes"
+    assert nets_of(engine.algorithm.get_module().pi)[0].mlp[0].out_features == 5
+    engine.close()
+
+
+def test_counters_schedule_optimiser_and_kl_coefficient_carry_on(tmp_path):
+    spec = tiny({"lr_schedule": "linear", "schedule_steps": 1024}, engine="rllib")
+    before = train(spec, tmp_path).history
+    after = train(spec, tmp_path, ["stop.iterations=5"])
+    assert after.runs["resumed"].item() == "inexactly"
+    assert list(after.history["fingerprint"][:3]) == list(before["fingerprint"])
+    assert list(after.history["kl_coeff"]) == pytest.approx([0.1, 0.05, 0.025, 0.0125, 0.00625])
+    rates = after.history["learning_rate"]
+    assert list(rates) == pytest.approx(list(1e-3 * (1 - after.history["steps"] / 1024)), rel=0.01)
+
+    saved = read_checkpoint(Storage(tmp_path), f"{after.runs['run_id'].item()}-0").engine
+    optimiser = next(iter(saved["algorithm"]["learner_group"]["learner"]["optimizer"].values()))
+    assert optimiser["state"]["state"][0]["step"] >= 5 * 4
+
+
+def dtypes_in_forward(module):
+    """(weight, input, output) of the first layer at the module's next forward pass."""
+    seen = []
+    first = next(each for each in module.modules() if isinstance(each, torch.nn.Linear))
+    first.register_forward_hook(
+        lambda m, i, out: seen.append((m.weight.dtype, i[0].dtype, out.dtype))
+    )
+    return seen
+
+
+def sampled_dtypes(runner):
+    first = next(each for each in runner.module.modules() if isinstance(each, torch.nn.Linear))
+    seen = []
+    hook = first.register_forward_hook(lambda m, i, out: seen.append((m.weight.dtype, i[0].dtype)))
+    episodes = runner.sample(num_timesteps=8)
+    hook.remove()
+    return seen[0], episodes[0].get_observations(0).dtype
+
+
+def test_half_precision_in_learner_runner_evaluator_and_restarted_runner():
+    params = {"precision": "fp16-mixed", "inference_precision": "fp16", "num_env_runners": 1}
+    restarting = {"restart_failed_env_runners": True, "delay_between_env_runner_restarts_s": 0}
+    engine = engine_for(tiny(params | {"evaluation_interval": 1}, rllib=restarting))
+    algorithm, half = engine.algorithm, ((torch.float16, torch.float16), np.float32)
+    learning = dtypes_in_forward(algorithm.learner_group._learner.module["default_policy"])
+    engine.iterate()
+    assert set(learning) == {(torch.float32, torch.float32, torch.float16)}
+    assert sampled_dtypes(algorithm.eval_env_runner) == half
+
+    runners, first_pid = algorithm.env_runner_group, engine.actors()[1]["pid"]
+    ray.kill(runners._worker_manager.actors()[1], no_restart=False)
+    while len(engine.actors()) < 2 or engine.actors()[1]["pid"] == first_pid:
+        engine.iterate()
+    assert runners.foreach_env_runner(sampled_dtypes, local_env_runner=False) == [half]
+    assert (
+        engine.computed_in()["learner_dtype"]
+        == engine.computed_in()["inference_dtype"]
+        == "float16"
+    )
+    engine.close()
+
+
+def gradients_and_weights(precision, scale=None):
+    params = {"precision": precision, "grad_clip": 0.05, "num_epochs": 1, "minibatch_size": 128}
+    engine = engine_for(tiny(params, engine="rllib"))
+    learner = engine.algorithm.learner_group._learner
+    if learner._mixed:
+        learner._mixed.scale = scale
+    before = [each.detach().clone() for each in learner._params.values()]
+    engine.iterate()
+    after = list(learner._params.values())
+    moved = not all(map(torch.equal, before, after))
+    gradient = torch.cat([each.grad.flatten() for each in after])
+    engine.close()
+    return gradient, moved, learner._mixed and learner._mixed.scale
+
+
+def test_gradients_are_unscaled_before_clipping_and_an_overflow_skips_the_step():
+    exact, _, _ = gradients_and_weights("fp32")
+    scaled, moved, scale = gradients_and_weights("fp16-mixed", scale=256.0)
+    assert (moved, scale) == (True, 256)
+    assert scaled.norm().item() == pytest.approx(0.05, rel=1e-3)
+    torch.testing.assert_close(scaled, exact, atol=1e-3, rtol=0)
+    _, moved, scale = gradients_and_weights("fp16-mixed", scale=2.0**60)
+    assert not moved
+    assert scale < 2.0**60
+
+
+@pytest.mark.parametrize(
+    ("fault", "runners", "status", "error"),
+    [
+        ("raises", 0, "failed", "the pole snapped"),
+        ("hangs", 1, "failed", "did not answer"),
+        ("nan_reward", 0, "diverged", "not finite"),
+        ("nan_observation", 0, "diverged", "not finite"),
+    ],
+)
+def test_an_envs_fault_ends_the_run_with_its_cause(tmp_path, fault, runners, status, error):
+    config = {"env_config": {"fault": fault, "victim": None}, "recovery": {"stall_seconds": 1}}
+    spec = tiny({"num_env_runners": runners}, env=probe("Faulty"), engine="rllib", **config)
+    run = train(spec, tmp_path).runs.iloc[0]
+    assert run["status"] == status
+    assert error in run["error"]

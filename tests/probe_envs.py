@@ -1,0 +1,199 @@
+"""Envs with known answers, each of which isolates one thing, and envs that misbehave."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.utils import EzPickle
+
+from packtune.sweeps.envs.torch_env import TorchEnv
+from packtune.sweeps.seeding import Stream, derived_seed
+
+
+class Corridor(gym.Env):
+    """`length` steps with a one-hot clock as observation, and a reward of 1 on the last."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length=1):
+        self.length = length
+        self.observation_space = gym.spaces.Discrete(length + 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.clock = 0
+        return self.clock, {}
+
+    def step(self, action):
+        self.clock += 1
+        ended = self.clock == self.length
+        return self.clock, float(ended), ended, False, {}
+
+
+class CutShort(Corridor):
+    """One state for ever, with a reward of 1, truncated after each step: V = 1 / (1 - gamma)."""
+
+    def step(self, action):
+        return 0, 1.0, False, True, {}
+
+
+class MatchTheSign(gym.Env):
+    """The reward is 1 for the action, counted from 5, that names the observation."""
+
+    observation_space = gym.spaces.Dict({"sign": gym.spaces.Discrete(2)})
+    action_space = gym.spaces.Discrete(2, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign = int(self.np_random.integers(2))
+        return {"sign": self.sign}, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return {"sign": self.sign}, float(action - 5 == self.sign), True, False, {}
+
+
+class HitTheMark(gym.Env):
+    """The best action is (14, 17), in a Box that is not centred on 0."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Box(10, 20, (2, 1))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.ones(1, np.float32), -np.abs(action[:, 0] - (14, 17)).sum(), True, False, {}
+
+
+class ManyButtons(Corridor):
+    action_space = gym.spaces.MultiDiscrete([2, 3])
+
+
+class TakesOneDict(Corridor):
+    def __init__(self, config):
+        super().__init__(config["length"])
+
+
+class Unseeded(CartPoleEnv):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + np.random.default_rng().random(), *rest
+
+
+class ForgetsItsState(CartPoleEnv, EzPickle):
+    """Pickles as Box2D and MuJoCo envs do."""
+
+    def __init__(self):
+        CartPoleEnv.__init__(self)
+        EzPickle.__init__(self)
+
+
+class Slow(CartPoleEnv):
+    def __init__(self, pause=0.002):
+        super().__init__()
+        self.pause = pause
+
+    def step(self, action):
+        time.sleep(self.pause)
+        return super().step(action)
+
+
+class Gated(CartPoleEnv):
+    """Waits in its first step until the file `gate` exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def step(self, action):
+        while not self.gate.exists():
+            time.sleep(0.05)
+        return super().step(action)
+
+
+class Faulty(CartPoleEnv):
+    """Misbehaves at step `at` of the fused run with seed `victim`, or of any run if that is None.
+
+    With `while_exists`, only as long as that file exists.
+    """
+
+    def __init__(self, fault, victim=2, at=40, while_exists=None):
+        super().__init__()
+        self.fault, self.victim, self.at, self.while_exists = fault, victim, at, while_exists
+        self.steps, self.chosen = 0, victim is None
+
+    def reset(self, *, seed=None, options=None):
+        if self.victim is not None and seed == derived_seed(self.victim, Stream.ENVS, 0):
+            self.chosen = True
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        armed = self.while_exists is None or os.path.exists(self.while_exists)
+        if self.chosen and self.steps == self.at and armed:
+            observation, reward = getattr(self, self.fault)(observation, reward)
+        return observation, reward, *rest
+
+    def raises(self, *_):
+        raise RuntimeError("the pole snapped")
+
+    def hangs(self, *_):
+        while True:
+            try:
+                time.sleep(1)
+            except Exception:
+                continue
+
+    def hangs_deaf(self, *_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        time.sleep(600)
+
+    def nan_reward(self, observation, reward):
+        return observation, float("nan")
+
+    def nan_observation(self, observation, reward):
+        return observation * np.nan, reward
+
+    def dies(self, *_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def dies_once(self, *_):
+        os.remove(self.while_exists)
+        self.dies()
+
+
+class Drift(TorchEnv):
+    """A user's batched env: steer a noisy point to 0."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    max_episode_steps = 10
+
+    def reset(self, noise):
+        return 2 * noise - 1
+
+    def step(self, state, action, noise):
+        state = state + 0.5 * action + 0.01 * (noise - 0.5)
+        return state, -state[:, 0].abs(), state[:, 0].abs() > 100
+
+
+class Greedy(Drift):
+    """Runs out of memory, as torch does at its cap, when it steps more than `most` envs."""
+
+    def __init__(self, most):
+        self.most = most
+
+    def step(self, state, action, noise):
+        import torch
+
+        if len(state) > self.most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().step(state, action, noise)

@@ -1,0 +1,59 @@
+from types import SimpleNamespace
+
+import pytest
+
+from packtune.resources import cards, nodes
+from packtune.resources.nodes import Node
+from packtune.resources.sizing import Cost, Sample, Sizing, size
+from packtune.search_spaces.values import GIB, MIB
+from packtune.sweeps.preparation import prepare
+from tests.helpers import tiny
+
+
+def auto(cost, runs=64, cpus=16, gpus=1):
+    prepared = prepare(tiny({"num_gpus": "auto"}))
+    node = Node("node", cpus, gpus, gpu_memory=16 * GIB)
+    return size(prepared.configs[0], prepared.facts, [node], runs, None, cost)
+
+
+def test_a_cost_is_the_line_through_two_samples():
+    cost = Cost.fit(Sample(1, 1.5, 110), Sample(5, 3.5, 150), load=0.5)
+    assert cost == Cost(memory=100, memory_per_run=10, seconds=1, seconds_per_run=0.5, load=0.5)
+
+
+def test_auto_means_no_share_without_a_gpu():
+    assert auto(None, gpus=0).share == 0
+
+
+def test_auto_shares_a_card_among_as_many_trials_as_keep_it_busy():
+    assert auto(Cost(0, MIB, seconds=0.1, seconds_per_run=1, load=0.25)).share == 2500
+    assert auto(Cost(0, MIB, seconds=0.1, seconds_per_run=1, load=1.0)).share == 10000
+
+
+def test_auto_takes_no_smaller_share_than_the_cpus_can_use():
+    assert auto(Cost(0, MIB, load=0.01), cpus=2).share == 5000
+
+
+def test_auto_keeps_a_stack_within_its_share():
+    """Half of 16 GiB, less the context, filled to 80%, is 5.8 GiB: one run. A third holds none."""
+    assert auto(Cost(GIB, 3 * GIB, seconds=0.001, load=0.1)) == Sizing(share=5000, max_stack=1)
+
+
+@pytest.mark.parametrize(("mps", "exclusive"), [(False, True), (True, False)])
+def test_a_machine_has_the_facts_of_its_weakest_visible_card(monkeypatch, mps, exclusive):
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetName": lambda index: "card",
+        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(total=(index + 1) * GIB),
+        "nvmlDeviceGetCudaComputeCapability": lambda index: (7 + index, 5),
+        "nvmlDeviceGetComputeMode": lambda index: 3 * (index == 2),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(cards.pynvml, name, answer)
+    monkeypatch.setattr(nodes, "mps_runs", lambda: mps)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    machine = nodes.this_machine()
+    assert (machine.gpus, machine.gpu_memory, machine.capability) == (2, 2 * GIB, 8.5)
+    assert machine.exclusive == exclusive

@@ -1,0 +1,140 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtune.errors import BadInput
+from packtune.search_spaces.axes import Axis
+from packtune.sweeps.preparation import prepare
+from tests.helpers import probe, tiny
+
+
+def values(spec, *names):
+    return [tuple(config.params[name] for name in names) for config in prepare(spec).configs]
+
+
+def ids(spec):
+    return [run.run_id for run in prepare(spec).runs]
+
+
+def test_a_runner_share_counts_only_where_there_are_runners():
+    grid = {"num_env_runners": {"grid": [0, 2]}, "num_gpus_per_env_runner": {"grid": [0.1, 0.2]}}
+    assert values(tiny(grid), *grid) == [(0, 0.0), (2, 0.1), (2, 0.2)]
+
+
+def test_a_parameter_with_no_effect_anywhere_is_pointed_out():
+    assert "has no effect" in prepare(tiny({"num_gpus_per_env_runner": 0.1})).warnings[0]
+
+
+def test_conditions_and_exclusions():
+    params = {
+        "gamma": {"grid": [0.5, 0.9], "when": {"lr": {"min": 0.15}}},
+        "lr": {"grid": [0.1, 0.2, 0.3]},
+    }
+    spec = tiny(params, exclude=[{"lr": 0.3, "gamma": [0.5, 0.6]}])
+    assert set(values(spec, "lr", "gamma")) == {(0.1, 0.99), (0.2, 0.5), (0.2, 0.9), (0.3, 0.9)}
+    assert len(ids(spec)) == 4
+
+
+def test_a_condition_on_a_list_parameter():
+    params = {"fcnet_hiddens": {"grid": [[8], [8, 8]]}}
+    assert values(tiny(params, exclude=[{"fcnet_hiddens": [8, 8]}]), *params) == [([8],)]
+
+
+def test_circular_conditions_are_refused():
+    params = {"lr": {"value": 1, "when": {"gamma": 1}}, "gamma": {"value": 1, "when": {"lr": 1}}}
+    with pytest.raises(BadInput, match="circle"):
+        prepare(tiny(params))
+
+
+def test_only_the_impossible_points_are_refused():
+    configs = prepare(tiny({"minibatch_size": {"grid": [64, 256]}})).configs
+    assert [len(config.refusals) for config in configs] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("spec", "engine"),
+    [
+        (tiny(), "fused"),
+        (tiny({"num_env_runners": 1}), "rllib"),
+        (tiny(rllib={"batch_mode": "complete_episodes"}), "rllib"),
+        (tiny(env=probe("ManyButtons")), "rllib"),
+        (tiny(algorithm="DQN") | {"params": {}}, "rllib"),
+    ],
+)
+def test_auto_picks_the_fused_engine_wherever_it_applies(spec, engine):
+    assert prepare(spec).configs[0].engine == engine
+
+
+@pytest.mark.parametrize(
+    ("params", "engine"),
+    [({"num_env_runners": 1}, "fused"), ({"normalize_rewards": True}, "rllib")],
+)
+def test_an_engine_refuses_what_it_does_not_honour(params, engine):
+    with pytest.raises(BadInput, match="needs the"):
+        prepare(tiny(params, engine=engine))
+
+
+def test_an_id_covers_what_is_learnt_and_nothing_else():
+    same = [
+        tiny(stop={"steps": 5, "reward": 1}, name="other"),
+        tiny({"num_gpus": 0.5, "gamma": 0.99}),
+        tiny({"lr": {"grid": [0.001]}}),
+        tiny({"use_kl_loss": True, "final_lr": 0.1}),
+    ]
+    assert all(ids(spec) == ids(tiny()) for spec in same)
+    different = [
+        tiny(),
+        tiny(seeds=[2]),
+        tiny({"gamma": 0.9}),
+        tiny(engine="rllib"),
+        tiny(env_config={"sutton_barto_reward": True}),
+        tiny({"lr_schedule": "linear"}, stop={"steps": 100}),
+        tiny({"lr_schedule": "linear"}, stop={"steps": 200}),
+    ]
+    assert len({ids(spec)[0] for spec in different}) == len(different)
+
+
+def test_searched_shares_get_a_run_each():
+    assert len(set(ids(tiny({"num_gpus": {"grid": [0.25, "1/2"]}})))) == 2
+
+
+def random_search(samples, seed=0, **params):
+    return tiny(params, search={"method": "random", "samples": samples, "seed": seed})
+
+
+@given(st.integers(1, 8), st.integers(0, 2**40))
+def test_more_samples_extend_a_seeded_random_search(samples, seed):
+    space = {"lr": {"loguniform": [1e-5, 1e-1]}, "gamma": {"grid": [0.9, 0.99]}}
+    fewer, more = (ids(random_search(count, seed, **space)) for count in (samples, samples + 2))
+    assert len(fewer) == 2 * samples
+    assert more[: len(fewer)] == fewer
+    assert not set(fewer) & set(ids(random_search(samples, seed + 1, **space)))
+
+
+def test_a_small_space_ends_when_it_is_used_up():
+    spec = random_search(50, num_epochs={"int": [1, 3]}, minibatch_size={"pow2": [16, 32]})
+    found = values(spec, "num_epochs", "minibatch_size")
+    assert sorted(found) == [(epochs, size) for epochs in (1, 2, 3) for size in (16, 32)]
+
+
+@given(
+    st.sampled_from(
+        [
+            Axis("uniform", [-1.5, 2.0]),
+            Axis("loguniform", [1.2345678e-5, 0.1]),
+            Axis("one_minus_loguniform", [0.9, 0.9999]),
+            Axis("int", [-2, 7]),
+            Axis("logint", [1, 1000]),
+            Axis("pow2", [4, 64]),
+        ]
+    ),
+    st.lists(st.floats(0, 1, exclude_max=True), min_size=2, max_size=2).map(sorted),
+)
+def test_a_range_rises_with_its_quantile_and_keeps_its_bounds(axis, quantiles):
+    assert axis.values[0] <= axis.at(quantiles[0]) <= axis.at(quantiles[1]) <= axis.values[1]
+
+
+def test_the_middle_of_each_range():
+    assert Axis("loguniform", [1e-4, 1e-2]).at(0.5) == 1e-3
+    assert Axis("one_minus_loguniform", [0.9, 0.999]).at(0.5) == 0.99
+    assert Axis("pow2", [4, 64]).at(0.5) == 16

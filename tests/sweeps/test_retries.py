@@ -1,0 +1,59 @@
+from packtune.resources.nodes import Node
+from packtune.sweeps.admission import Admission, Ticket
+from packtune.sweeps.jobs import Job, TrialFault
+from packtune.sweeps.preparation import prepare
+from packtune.sweeps.retries import retries
+from tests.helpers import tiny
+
+MEMORY, DEATH = TrialFault("memory", "out of memory"), TrialFault("death", "died")
+
+
+def jobs(count, **params):
+    prepared = prepare(tiny(params, seeds=count))
+    return [Job(run, prepared.spec.stop) for run in prepared.runs]
+
+
+def sizes(found):
+    return [(len(retry.jobs), retry.share) for retry in found]
+
+
+def test_out_of_memory_halves_the_stack_then_doubles_the_share_then_fails():
+    assert sizes(retries(jobs(5), 2500, MEMORY, 3)) == [(3, 2500), (2, 2500)]
+    (again,) = retries(jobs(1), 6000, MEMORY, 3)
+    assert again.share == 10000
+    assert again.jobs[0].notes == ("ran out of memory; retried with num_gpus 0.6 -> 1",)
+    assert retries(again.jobs, again.share, MEMORY, 3) == []
+
+
+def test_a_runners_share_grows_too_and_the_run_keeps_its_id():
+    (job,) = jobs(1, num_env_runners=1, num_gpus_per_env_runner=0.1)
+    run = retries([job], 0, MEMORY, 3)[0].jobs[0].run
+    assert (run.config.params["num_gpus_per_env_runner"], run.key) == (0.2, job.run.key)
+
+
+def test_repeated_deaths_isolate_a_run_and_then_end_it():
+    trial, seen = jobs(4), []
+    while found := retries(trial, 0, DEATH, 2):
+        trial = found[0].jobs
+        seen.append(len(trial))
+    assert seen == [4, 2, 1, 1]
+
+
+def test_an_ordinary_error_is_not_retried():
+    assert retries(jobs(2), 0, TrialFault("error", "ValueError"), 3) == []
+
+
+def test_a_waiting_trial_says_why_and_the_cards_that_ray_chose_count():
+    node = Node("node", cpus=8, gpus=2)
+    planner, plan = prepare(tiny()).plan([node])
+    admission = Admission([node])
+    for share in (4000, 4000, 7000):
+        admission.add(Ticket(None, planner.trial(plan.trials[0].runs, share).bill))
+    assert all([admission.admit("first"), admission.admit("second")])
+    admission.correct("second", [{"node": "node", "cards": [1]}])
+    assert admission.admit("third") is None
+    assert admission.waits() == [
+        "1 waiting; each needs 0.7 main = 0.7 GPUs; free on each card: 0.6, 0.6"
+    ]
+    admission.release("first")
+    assert admission.admit("third")
