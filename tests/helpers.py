@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from packtune.analysis.folder import Folder, Manifest
@@ -53,7 +54,9 @@ def training_for(spec, out, overrides=()):
     jobs = tuple(Job(run, prepared.spec.stop) for run in prepared.runs)
     Folder(out).write_manifest(Manifest(prepared.spec.written(), "", len(jobs), complete=True))
     site = Site(prepared.env, prepared.facts)
-    return Training(Order(jobs, site, str(out), prepared.spec.recovery, GIB), "trial")
+    return Training(
+        Order(jobs, site, str(out), prepared.spec.recovery, GIB, tensorboard=True), "trial"
+    )
 
 
 def train(spec, out, overrides=()):
@@ -86,8 +89,21 @@ def scripted_record(run, scores):
     for index, score in enumerate(scores, start=1):
         counts = {"iteration": index, "steps": 1000 * index, "episodes": 60 * index}
         record.append(counts | {"score": score, "seconds": index, "fingerprint": str(score)})
+    record.trial_seconds = record.seconds
     return record
 
 
 # Learner's share, env runners with 0.1 each, and the published trials at once on one card.
 RECIPE_1 = [(0.5, 0, 2), (0.3, 0, 3), (0.25, 0, 4), (0.2, 1, 3), (0.2, 2, 2), (0.4, 2, 1)]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def most_at_once(runs):
+    trials = runs.groupby("trial_id").agg(started=("started", "min"), ended=("ended", "max"))
+    return max(((trials["started"] <= t) & (t < trials["ended"])).sum() for t in trials["started"])

@@ -105,11 +105,11 @@ class Slow(CartPoleEnv):
         return super().step(action)
 
 
-class Gated(CartPoleEnv):
-    """Waits in its first step until the file `gate` exists."""
+class Gated(Slow):
+    """Steps only while the file `gate` exists."""
 
-    def __init__(self, gate):
-        super().__init__()
+    def __init__(self, gate, pause=0):
+        super().__init__(pause)
         self.gate = Path(gate)
 
     def step(self, action):

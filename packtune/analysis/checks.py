@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.ranking import BROKEN
+from packtune.analysis.measures import BROKEN
 from packtune.analysis.reruns import judge_reruns
 from packtune.analysis.statistics import iqm
 from packtune.analysis.sweep import Sweep
@@ -25,7 +25,8 @@ def check(sweep: Sweep) -> list[Verdict]:
 def _judge_runs(sweep: Sweep) -> Verdict:
     originals = sweep.runs[sweep.runs["rerun"] == 0]
     counts = dict(originals["status"].value_counts())
-    if (unstarted := sweep._manifest.planned_runs - len(originals)) > 0 and not sweep.complete:
+    unstarted = sweep._manifest.planned_runs - (~originals["held_out"]).sum()
+    if unstarted > 0 and not sweep.complete:
         counts["not started"] = unstarted
     detail = ", ".join(f"{count} {status}" for status, count in counts.items())
     failed = sweep.runs[sweep.runs["status"] == "failed"]
@@ -41,6 +42,8 @@ def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
     configs = sweep.configs[~sweep.configs["status"].isin(["skipped", "pruned"])]
     judged = list(configs["config_id"][: 1 if reward.configs == "best" else None])
     runs = sweep.runs[(sweep.runs["rerun"] == 0) & sweep.runs["config_id"].isin(judged)]
+    confirmed = runs["config_id"].isin(configs["config_id"][configs["confirmed_seeds"] > 0])
+    runs = runs[runs["held_out"] == confirmed]
     scores = _eligible_scores(sweep, runs, reward.within_steps)
     by_config = scores.groupby(runs["config_id"]).agg(lambda seeds: float(iqm(seeds)))
     within = f" within {reward.within_steps:,} steps" if reward.within_steps else ""
@@ -50,8 +53,13 @@ def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
     config_id, score = by_config.idxmin(), by_config.min()
     seeds = scores[runs["config_id"] == config_id]
     which = "the best config" if reward.configs == "best" else f"the worst of {len(judged)} configs"
+    held_out = bool(runs["held_out"][seeds.index].all())
+    if sweep._spec.held_out_seeds and reward.configs == "best" and not held_out:
+        return Verdict("reward", "fail", f"the best config is not confirmed yet; {goal}")
     if np.isfinite(score):
-        result = f"scores {score:.6g} over {plural(len(seeds), 'seed')}"
+        result = (
+            f"scores {score:.6g} over {plural(len(seeds), 'held-out seed' if held_out else 'seed')}"
+        )
     else:
         result = (
             f"has no score in {int(np.isinf(seeds).sum())} of {plural(len(seeds), 'seed')}, "

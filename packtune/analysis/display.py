@@ -40,3 +40,16 @@ def table_of(header: Sequence[str], rows: Iterable[Sequence[str]]) -> "Table":
     for row in rows:
         table.add_row(*map(Text, row))
     return table
+
+
+def strict_json(value: Any) -> Any:
+    """`value` in JSON's own types, which have no array, NaN, infinity or date."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: strict_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(each) for each in value]
+    if value != value or value in (math.inf, -math.inf):
+        return None
+    return value.isoformat() if hasattr(value, "isoformat") else value

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,6 +16,9 @@ from packtune.search_spaces.spec import Spec
 
 FORMAT_VERSION = 1
 MANIFEST, LOCK = "sweep.json", "driver.lock"
+SUBFOLDERS = ("runs", "checkpoints", "policies", "search")
+# An object store answers slowly, and many requests at once.
+_READERS = 16
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Folder:
         self.location = self.storage.location
 
     def manifest(self) -> Manifest | None:
-        data = self._read_json(MANIFEST)
+        data = self.storage.read_json(MANIFEST)
         if data is None:
             return None
         version = data.get("format")
@@ -61,31 +65,25 @@ class Folder:
         self.storage.write(MANIFEST, json.dumps(asdict(manifest), indent=1).encode())
 
     def record(self, key: str) -> RunRecord | None:
-        data = self._read_json(f"runs/{key}.json")
+        data = self.storage.read_json(f"runs/{key}.json")
         return None if data is None else RunRecord(**data)
 
     def records(self) -> Iterator[RunRecord]:
-        for name in sorted(self.storage.sizes("runs")):
-            is_record = name.endswith(".json") and not name.startswith(".")
-            if is_record and (record := self.record(name.removesuffix(".json"))):
-                yield record
+        names = [name for name in sorted(self.storage.sizes("runs")) if not name.startswith(".")]
+        keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
+        if self.storage.local:
+            yield from filter(None, map(self.record, keys))
+            return
+        with ThreadPoolExecutor(_READERS) as pool:
+            for start in range(0, len(keys), 16 * _READERS):
+                yield from filter(None, pool.map(self.record, keys[start : start + 16 * _READERS]))
 
     def write_record(self, record: RunRecord) -> None:
         self.storage.write(f"runs/{record.key}.json", pydantic_core.to_json(vars(record)))
 
     def discard_drafts(self) -> None:
         """Remove what a killed writer left half done."""
-        for folder in ("", "runs/", "checkpoints/", "policies/"):
+        for folder in ("", *(f"{name}/" for name in SUBFOLDERS)):
             for name in self.storage.sizes(folder):
                 if name.endswith(PARTIAL):
                     self.storage.delete(folder + name)
-
-    def _read_json(self, name: str) -> dict[str, Any] | None:
-        content = self.storage.read(name)
-        try:
-            data = None if content is None else pydantic_core.from_json(content)
-            if content is not None and not isinstance(data, dict):
-                raise ValueError("not a JSON object")
-        except ValueError as error:
-            raise BadInput(f"{self.location}: {name} is damaged ({error})") from None
-        return data

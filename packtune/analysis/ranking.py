@@ -3,78 +3,98 @@
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.frames import RUN_COLUMNS, target_of
+from packtune.analysis.measures import BROKEN, counted, worth
 from packtune.analysis.statistics import interval, iqm
 from packtune.search_spaces.parameters import ENV_PREFIX, PARAMETERS, RLLIB_PREFIX
 from packtune.search_spaces.spec import Spec
 
-BROKEN = ("diverged", "failed")
 _COLUMNS = [
-    *("config_id", "score", "ci_low", "ci_high", "seeds", "broken", "status", "engine"),
-    *("steps", "reached", "steps_to_target", "seconds_to_target", "auc"),
+    *("config_id", "score", "ci_low", "ci_high", "seeds", "broken", "status", "steps", "reached"),
+    *(
+        "steps_to_target",
+        "seconds_to_target",
+        "auc",
+        "objective",
+        "objective_low",
+        "objective_high",
+    ),
+    "pruned_at",
 ]
+_CONFIRMED = ["score", "ci_low", "ci_high", "seeds", "reached", "steps_to_target"]
+_STATUS_ORDER = ("running", "pruned", "finished", "diverged", "failed", "skipped")
 
 
 def parameter_columns(runs: pd.DataFrame) -> list[str]:
-    return [
-        name
-        for name in runs.columns
-        if name not in RUN_COLUMNS
-        and (name in PARAMETERS or name.startswith((ENV_PREFIX, RLLIB_PREFIX)))
-    ]
+    prefixes = ENV_PREFIX, RLLIB_PREFIX
+    return [name for name in runs.columns if name in PARAMETERS or name.startswith(prefixes)]
 
 
-def counted(runs: pd.DataFrame, column: str, floor: float) -> np.ndarray:
-    """A measure as it counts for a config: a run that broke, or has none, gets `floor`."""
-    values = runs[column].to_numpy(float)
-    return np.where(runs["status"].isin(BROKEN).to_numpy() | ~np.isfinite(values), floor, values)
+def rank(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
+    """The search's order, with the finalists at its head in the order of their held-out seeds."""
+    runs = runs[runs["rerun"] == 0]
+    configs = _summarise(spec, runs[~runs["held_out"]])
+    configs["search_rank"] = configs.index + 1
+    ended = runs["held_out"] & runs["config_id"].isin(configs["config_id"][: spec.checks.finalists])
+    confirmed = _summarise(spec, runs[ended & (runs["status"] != "running")])
+    added = confirmed.set_index("config_id")[_CONFIRMED].add_prefix("confirmed_")
+    first = runs.drop_duplicates("config_id").set_index("config_id")
+    described = first[["engine", "simulated", *parameter_columns(runs)]]
+    configs = configs.join(added, on="config_id").join(described, on="config_id")
+    order = dict.fromkeys([*confirmed["config_id"], *configs["config_id"]])
+    configs = configs.set_index("config_id").loc[list(order)].reset_index()
+    # Judged on the same seeds for both: the held-out ones where there are some.
+    judged = confirmed if len(confirmed) else configs
+    close = judged["objective_high"] >= judged["objective_low"][:1].max()
+    tied = judged["config_id"][close & (judged["status"] != "pruned")][1:]
+    return configs.assign(tied_with_best=configs["config_id"].isin(tied))
 
 
-def rank(spec: Spec, runs: pd.DataFrame, floor: float) -> pd.DataFrame:
-    """`floor` is the lowest score that the sweep saw at any time."""
-    runs = runs[runs["rerun"] == 0].reset_index(drop=True)
-    status = runs["status"].to_numpy(object)
-    broken = np.isin(status, BROKEN)
+def _summarise(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
+    status, steps = runs["status"].to_numpy(object), runs["steps"].to_numpy(float)
+    broken, attempted = np.isin(status, BROKEN), status != "skipped"
     scored = ~broken & runs["score"].notna().to_numpy()
-    scores, areas = counted(runs, "score", floor), counted(runs, "auc", floor)
-    steps = runs["steps"].to_numpy(float)
+    scores, areas, values = counted(runs, "score"), counted(runs, "auc"), worth(spec, runs)
     to_target = runs[["steps_to_target", "seconds_to_target"]].to_numpy(float)
+    rungs = runs["pruned_at"].to_numpy(float)
     reached = ~broken & np.isfinite(to_target[:, 0])
     rows = []
     for config_id, seeds in runs.groupby("config_id").indices.items():
         row = {
             "config_id": config_id,
-            "seeds": int((status[seeds] != "skipped").sum()),
+            "seeds": int(attempted[seeds].sum()),
             "broken": int(broken[seeds].sum()),
-            "status": _status(set(status[seeds])),
+            "status": min(status[seeds], key=_STATUS_ORDER.index),
+            "pruned_at": np.fmax.reduce(rungs[seeds]),
         }
-        seeds = seeds[(status[seeds] != "skipped") & (steps[seeds] > 0) | broken[seeds]]
+        seeds = seeds[(steps[seeds] > 0) | broken[seeds]]
         if scored[seeds].any():
-            row["score"], row["auc"] = float(iqm(scores[seeds])), float(iqm(areas[seeds]))
-            row["ci_low"], row["ci_high"] = interval(scores[seeds])
-            row["steps"] = float(steps[seeds].mean())
-            row["reached"] = reached[seeds].mean() if target_of(spec) is not None else np.nan
+            row["score"], row["auc"], row["objective"] = iqm(
+                [scores[seeds], areas[seeds], values[seeds]]
+            )
+            row["ci_low"], row["ci_high"] = bounds = interval(scores[seeds])
+            own = bounds if spec.objective == "score" else interval(values[seeds])
+            row["objective_low"], row["objective_high"] = own
+            row["steps"] = steps[seeds].mean()
+            row["reached"] = np.nan if spec.target is None else reached[seeds].mean()
         if reached[seeds].any():
             row["steps_to_target"], row["seconds_to_target"] = iqm(
                 to_target[seeds][reached[seeds]].T
             )
         rows.append(row)
-    first = runs.drop_duplicates("config_id").set_index("config_id")
-    configs = pd.DataFrame(rows, columns=_COLUMNS).drop(columns="engine")
-    configs = configs.join(first[["engine", "simulated", *parameter_columns(runs)]], on="config_id")
+    whole = {"config_id": str, "status": str, "seeds": int, "broken": int}
+    configs = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS, float) | whole)
     return _ordered(spec, configs)
 
 
-def _status(of_runs: set[str]) -> str:
-    order = ("running", "pruned", "finished", "diverged", "failed", "skipped")
-    return next(status for status in order if status in of_runs)
-
-
 def _ordered(spec: Spec, configs: pd.DataFrame) -> pd.DataFrame:
-    """Runs that stop at a reward all end just above it, so there the score says nothing."""
-    keys = {"unscored": configs["score"].isna()}
-    if spec.stop.reward is not None:
+    """A pruned config was scored on fewer steps, so it follows all that went further."""
+    keys = {"unscored": configs["score"].isna(), "rung": -configs["pruned_at"].fillna(np.inf)}
+    if spec.objective == "steps_to_target":
         keys |= {"missed": -configs["reached"], "steps": configs["steps_to_target"]}
-    keys |= {"score": -configs["score"], "broken": configs["broken"], "id": configs["config_id"]}
+    keys |= {
+        "worth": -configs["objective"],
+        "broken": configs["broken"],
+        "id": configs["config_id"],
+    }
     order = pd.DataFrame(keys).sort_values(list(keys)).index
     return configs.loc[order].reset_index(drop=True)

@@ -24,6 +24,8 @@ class RunRecord:
     iterations: int = 0
     episodes: int = 0
     seconds: float = 0.0
+    trial_seconds: float = 0.0
+    pruned_at: int | None = None
     fingerprint: str | None = None
     device: str | None = None
     simulated: bool = False

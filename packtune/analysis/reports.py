@@ -1,9 +1,9 @@
-"""A sweep as a terminal table, CSV or JSON."""
+"""A sweep in each report format."""
 
 import dataclasses
 import io
 import json
-import math
+import re
 from typing import Any
 
 import pandas as pd
@@ -11,7 +11,8 @@ from rich.console import Console
 
 from packtune.analysis import summary
 from packtune.analysis.checks import check
-from packtune.analysis.display import table_of
+from packtune.analysis.comparisons import importances
+from packtune.analysis.display import printable, strict_json, table_of
 from packtune.analysis.sweep import Sweep
 from packtune.analysis.verdicts import Verdict
 
@@ -21,32 +22,77 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def render(sweep: Sweep, format: str, frame: str = "configs") -> bytes:
+    """CSV and Parquet hold the one frame that is named."""
     if format == "csv":
         return csv_report(getattr(sweep, frame)).encode()
+    if format == "parquet":
+        return parquet_report(getattr(sweep, frame))
     if format == "json":
         return json_report(sweep).encode()
-    return (terminal_report(sweep, check(sweep)) + "\n").encode()
+    if format == "html":
+        from packtune.analysis.page import html_report
+
+        return html_report(sweep).encode()
+    readable = markdown_report if format == "markdown" else terminal_report
+    return (readable(sweep, check(sweep)) + "\n").encode()
+
+
+def _more(sweep: Sweep) -> list[str]:
+    hidden = len(sweep.configs) - _TABLE_ROWS
+    return [f"... and {hidden:,} more; --format csv lists them all"] * (hidden > 0)
+
+
+def _joined(sections: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def terminal_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
-    table = io.StringIO()
-    console = Console(file=table, width=10_000, color_system=None)
-    console.print(table_of(*summary.ranking(sweep, _TABLE_ROWS)))
-    hidden = len(sweep.configs) - _TABLE_ROWS
-    more = [f"... and {hidden:,} more; --format csv lists them all"] * (hidden > 0)
-    sections = [
-        [summary.headline(sweep)],
-        [line.rstrip() for line in table.getvalue().splitlines()] + more,
-        summary.remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS],
-        [str(verdict) for verdict in verdicts],
-    ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    def drawn(grid: summary.Grid) -> list[str]:
+        text = io.StringIO()
+        Console(file=text, width=10_000, color_system=None).print(table_of(*grid))
+        return [line.rstrip() for line in text.getvalue().splitlines()]
+
+    return _joined(
+        [
+            [summary.headline(sweep)],
+            drawn(summary.ranking(sweep, _TABLE_ROWS)) + _more(sweep),
+            summary.remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS],
+            *(["On matched seeds:", *drawn(grid)] for grid in summary.comparisons(sweep).values()),
+            [str(verdict) for verdict in verdicts],
+        ]
+    )
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", printable(text))
+
+
+def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
+    def drawn(grid: summary.Grid) -> list[str]:
+        header, *rows = ([_escaped(value) for value in row] for row in (grid[0], *grid[1]))
+        return [f"| {' | '.join(row)} |" for row in (header, ["---:"] * len(header), *rows)]
+
+    def listed(lines: list[Any]) -> list[str]:
+        return [f"- {_escaped(str(line))}" for line in lines]
+
+    return _joined(
+        [
+            [f"# {_escaped(summary.headline(sweep))}"],
+            listed(verdicts),
+            drawn(summary.ranking(sweep, _TABLE_ROWS)),
+            listed(_more(sweep) + summary.remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS]),
+            *(["## On matched seeds\n", *drawn(g)] for g in summary.comparisons(sweep).values()),
+            [_escaped(summary.versions(sweep))],
+        ]
+    )
 
 
 def _inert(value: Any) -> Any:
     if isinstance(value, tuple | list | dict):
         return json.dumps(value)
-    return "'" + value if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+    if not isinstance(value, str):
+        return value
+    return "'" * value.startswith(_FORMULA_STARTS) + printable(value)
 
 
 def csv_report(frame: pd.DataFrame) -> str:
@@ -56,15 +102,13 @@ def csv_report(frame: pd.DataFrame) -> str:
     )
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN, infinity or date."""
-    if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(each) for each in value]
-    if value is pd.NaT or (isinstance(value, float) and not math.isfinite(value)):
-        return None
-    return value.isoformat() if isinstance(value, pd.Timestamp) else value
+def parquet_report(frame: pd.DataFrame) -> bytes:
+    """A Parquet column has one type, so one with lists, mappings or a mixture becomes JSON text."""
+    uniform = ("string", "boolean", "integer", "floating", "empty")
+    mixed = [n for n in frame.columns if frame[n].dtype == object]
+    mixed = [n for n in mixed if pd.api.types.infer_dtype(frame[n]) not in uniform]
+    as_json = {name: [json.dumps(strict_json(value)) for value in frame[name]] for name in mixed}
+    return bytes(frame.assign(**as_json).to_parquet(index=False))
 
 
 def json_report(sweep: Sweep) -> str:
@@ -75,7 +119,8 @@ def json_report(sweep: Sweep) -> str:
         "checks": [dataclasses.asdict(verdict) for verdict in check(sweep)],
         "spec": sweep.spec,
         "launches": sweep._manifest.launches,
+        "importances": importances(sweep).to_dict(),
         "configs": sweep.configs.to_dict("records"),
         "runs": sweep.runs.to_dict("records"),
     }
-    return json.dumps(_strict(data), indent=1) + "\n"
+    return json.dumps(strict_json(data), indent=1) + "\n"

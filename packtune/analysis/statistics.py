@@ -37,3 +37,25 @@ def interval(values: ArrayLike) -> tuple[float, float]:
     means = np.sort(_resampled_weights(len(ordered)) @ ordered).clip(ordered[0], ordered[-1])
     tail = RESAMPLES // 40
     return float(means[tail]), float(means[-1 - tail])
+
+
+def probability_above(first: ArrayLike, second: ArrayLike) -> float:
+    """P(x > y) for x from `first` and y from `second`, a tie counting half."""
+    signs = np.sign(np.subtract.outer(np.asarray(first, float), np.asarray(second, float)))
+    return float((signs.mean() + 1) / 2) if signs.size else np.nan
+
+
+def variance_explained(values: ArrayLike, groups: ArrayLike) -> float:
+    """Epsilon squared: the share of the variance that lies between groups, less what chance gives.
+
+    (SS_between - (k - 1) MS_within) / SS_total for k groups, at least 0. NaN where no group has
+    two members, as chance then cannot be told from effect.
+    """
+    values, (_, groups) = np.asarray(values, float), np.unique(groups, return_inverse=True)
+    counts = np.bincount(groups)
+    if len(values) <= len(counts):
+        return np.nan
+    total = ((values - values.mean()) ** 2).sum()
+    within = ((values - (np.bincount(groups, values) / counts)[groups]) ** 2).sum()
+    chance = (len(counts) - 1) * within / (len(values) - len(counts))
+    return float(max((total - within - chance) / total, 0)) if total else 0.0

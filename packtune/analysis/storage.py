@@ -3,10 +3,13 @@
 import contextlib
 import os
 import posixpath
+import re
 import uuid
 from pathlib import Path, PurePath
+from typing import Any
 
 import pyarrow
+import pydantic_core
 from pyarrow import fs
 
 from packtune.errors import BadInput, SweepError
@@ -17,19 +20,39 @@ PARTIAL = ".partial"
 
 class Storage:
     def __init__(self, location: Location) -> None:
-        self.local = "://" not in str(location) or str(location).startswith("file://")
+        text = str(location)
+        self.local = "://" not in text or text.startswith("file://")
         try:
-            if "://" in str(location):
-                self._fs, self.root = fs.FileSystem.from_uri(str(location))
+            if "://" in text:
+                self.check_uri(text)
+                self._fs, self.root = fs.FileSystem.from_uri(text)
             else:
-                self._fs = fs.LocalFileSystem()
-                self.root = str(Path(location).expanduser().absolute())
+                self._fs, self.root = fs.LocalFileSystem(), str(Path(text).expanduser().absolute())
         except (OSError, pyarrow.ArrowException) as error:
             raise BadInput(f"cannot open {location}: {error}") from None
-        self.location = self.root if self.local else str(location)
+        self.location = self.root if self.local else text
+
+    @staticmethod
+    def check_uri(uri: str) -> None:
+        """A location is printed, logged and stored, so it may hold no secret."""
+        if re.search(r"://[^?@]*:[^?]*@|[?&](\w*_key|\w*token|sig)=", uri):
+            raise BadInput(
+                "a sweep folder's URI may hold no credentials; put them in the environment, as "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.root, name)
+
+    def _failure(self, verb: str, name: str, error: OSError) -> SweepError:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        return SweepError(f"cannot {verb} {name} in {self.location}: {reason}")
+
+    def exists(self, name: str) -> bool:
+        try:
+            return bool(self._fs.get_file_info(self._path(name)).type != fs.FileType.NotFound)
+        except OSError as error:
+            raise self._failure("read", name, error) from None
 
     def read(self, name: str) -> bytes | None:
         """None where there is no such file."""
@@ -39,7 +62,19 @@ class Storage:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise SweepError(f"cannot read {name} in {self.location}: {_why(error)}") from None
+            raise self._failure("read", name, error) from None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        content = self.read(name)
+        try:
+            data = (
+                None if content is None else pydantic_core.from_json(content, cache_strings="keys")
+            )
+            if content is not None and not isinstance(data, dict):
+                raise ValueError("not a JSON object")
+        except ValueError as error:
+            raise BadInput(f"{self.location}: {name} is damaged ({error})") from None
+        return data
 
     def write(self, name: str, content: bytes) -> None:
         """An object store shows an object only once it is whole; a file system needs a rename."""
@@ -56,21 +91,21 @@ class Storage:
             if self.local:
                 with contextlib.suppress(OSError):
                     self._fs.delete_file(draft)
-            raise SweepError(f"cannot write {name} in {self.location}: {_why(error)}") from None
+            raise self._failure("write", name, error) from None
 
     def delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             self._fs.delete_file(self._path(name))
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise self._failure("delete", name, error) from None
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The entries of a folder, by name, with their sizes."""
-        selector = fs.FileSelector(self._path(folder).rstrip("/"), allow_not_found=True)
+        selector = fs.FileSelector(self._path(folder).rstrip("/") or "/", allow_not_found=True)
         try:
             entries = self._fs.get_file_info(selector)
         except OSError as error:
-            raise BadInput(f"cannot list {self.location}: {_why(error)}") from None
+            raise BadInput(str(self._failure("list", folder or "the files", error))) from None
         return {entry.base_name: entry.size or 0 for entry in entries}
-
-
-def _why(error: OSError) -> str:
-    return os.strerror(error.errno) if error.errno else str(error)

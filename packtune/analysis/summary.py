@@ -1,31 +1,52 @@
 """What every readable report says of a sweep, as plain text."""
 
+import shlex
 from collections import Counter
+from collections.abc import Iterable
 
 import pandas as pd
 
+from packtune.analysis.comparisons import compare, probability_better
 from packtune.analysis.display import cell, printable
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.sweep import Sweep
 from packtune.analysis.verdicts import plural
+from packtune.search_spaces.values import format_size
 
 Grid = tuple[list[str], list[list[str]]]
+_COMPARED = (
+    "precision",
+    "inference_precision",
+    "num_gpus",
+    "gpu_memory",
+    "num_gpus_per_env_runner",
+)
 
 
 def headline(sweep: Sweep) -> str:
     spec, runs = sweep._spec, sweep.runs[sweep.runs["rerun"] == 0]
     engines = " and ".join(sorted(set(runs["engine"]))) or "no"
     places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
+    simulated = " with simulated GPUs" if runs["simulated"].any() else ""
     return printable(
         f"{spec.name}: {spec.algorithm} on {spec.env}, {plural(len(sweep.configs), 'config')}, "
-        f"{plural(len(runs), 'run')}, {engines} engine, on {places}"
-        + " with simulated GPUs"
-        * bool(runs["simulated"].any())
+        f"{plural(len(runs), 'run')}, {engines} engine, on {places}{simulated}"
     )
 
 
-def _rounded(value: float) -> str:
-    return cell(value if abs(value) >= 1e4 else float(f"{value:.4g}"))
+def _figures(values: Iterable[float]) -> list[str]:
+    return [cell(value if abs(value) >= 1e4 else float(f"{value:.4g}")) for value in values]
+
+
+def _intervals(lows: pd.Series, highs: pd.Series) -> list[str]:
+    ends = zip(_figures(lows), _figures(highs), strict=True)
+    return ["-" if low == "-" else f"{low} to {high}" for low, high in ends]
+
+
+def _grid(columns: dict[str, list[str]]) -> Grid:
+    """Columns with nothing in them are left out."""
+    shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
+    return list(shown), [list(row) for row in zip(*shown.values(), strict=True)]
 
 
 def ranking(sweep: Sweep, most: int | None = None) -> Grid:
@@ -34,44 +55,99 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
     columns["config"] = list(configs["config_id"])
     for name in sweep._spec.searched:
         columns[name] = [cell(value) for value in configs.get(name, [None] * len(configs))]
-    columns["score"] = [_rounded(score) for score in configs["score"]]
-    columns["95% interval"] = [
-        "-" if pd.isna(low) else f"{_rounded(low)} to {_rounded(high)}"
-        for low, high in zip(configs["ci_low"], configs["ci_high"], strict=True)
-    ]
+    columns["confirmed"] = _figures(configs["confirmed_score"])
+    columns["its interval"] = _intervals(configs["confirmed_ci_low"], configs["confirmed_ci_high"])
+    columns["score"] = _figures(configs["score"])
+    columns["95% interval"] = _intervals(configs["ci_low"], configs["ci_high"])
+    if sweep._spec.objective == "auc":
+        columns["auc"] = _figures(configs["auc"])
     columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
-    if configs["reached"].notna().any():
-        columns["reached"] = [
-            "-" if pd.isna(share) else f"{share:.0%}" for share in configs["reached"]
-        ]
-        columns["steps to target"] = [cell(steps) for steps in configs["steps_to_target"].round()]
+    columns["reached"] = ["-" if pd.isna(share) else f"{share:.0%}" for share in configs["reached"]]
+    columns["steps to target"] = [cell(steps) for steps in configs["steps_to_target"].round()]
+    if sweep._spec.objective == "steps_to_target":
+        columns["confirmed steps"] = [cell(s) for s in configs["confirmed_steps_to_target"].round()]
     if (configs["status"] != "finished").any() or configs["broken"].any():
         columns["status"] = [
             status + f", {broken} broke" * (0 < broken < seeds)
             for status, broken, seeds in configs[["status", "broken", "seeds"]].to_numpy()
         ]
-    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+    return _grid(columns)
 
 
 def remarks(sweep: Sweep) -> list[str]:
     """How to read the ranking."""
-    lines = []
-    if sweep._spec.stop.reward is not None:
+    spec, configs, lines = sweep._spec, sweep.configs, []
+    if spec.objective == "steps_to_target":
         lines.append(
-            f"Runs stop at a score of {sweep._spec.stop.reward:g}, so configs rank by the share of "
-            "seeds that reach it, then by steps."
+            f"Configs rank by the share of seeds that reach {spec.target:g}, then by steps."
         )
-    if len(sweep._spec.seeds) < MIN_SEEDS_FOR_INTERVAL:
+    if configs["confirmed_score"].notna().any():
+        seeds = plural(len(spec.held_out_seeds), "seed")
+        lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
+    if len(spec.seeds) < MIN_SEEDS_FOR_INTERVAL:
         lines.append(f"Too few seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
+    if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
+        ranks = ", ".join(tied[:10]) + f" and {len(tied) - 10} more" * (len(tied) > 10)
+        lines.append(f"Rank 1 cannot be told apart from rank {ranks}: their intervals overlap.")
+    if len(configs) > 1 and (configs["status"][:2] == "finished").all() and len(spec.seeds) > 1:
+        chance = probability_better(sweep, *configs["config_id"][:2])
+        lines += [f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs."] * (
+            chance >= 0
+        )
     return lines
+
+
+def comparisons(sweep: Sweep) -> dict[str, Grid]:
+    """For each searched precision or share."""
+    grids = {}
+    for name in [name for name in _COMPARED if name in sweep._spec.searched]:
+        if len(rows := compare(sweep, name)) > 1:
+            columns = {
+                name: [cell(value) for value in rows[name]],
+                "runs": [cell(count) for count in rows["runs"]],
+                "score": _figures(rows["score"]),
+                "change": _figures(rows["score_change"]),
+                "95% interval": _intervals(rows["change_low"], rows["change_high"]),
+                "steps/s": _figures(rows["steps_per_second"]),
+                "GPU-seconds": _figures(rows["gpu_seconds"]),
+            }
+            for title, column in (("GPU", "peak_gpu_memory"), ("host", "peak_host_memory")):
+                sizes = ["-" if pd.isna(size) else format_size(size) for size in rows[column]]
+                columns[f"{title} memory"] = sizes
+            grids[name] = _grid(columns)
+    return grids
 
 
 def incidents(sweep: Sweep) -> list[str]:
     """Runs that did not simply finish, by cause."""
     found: Counter[str] = Counter()
-    for status, error, notes, resumed in sweep.runs[
-        ["status", "error", "notes", "resumed"]
-    ].to_numpy():
+    columns = ["status", "error", "notes", "resumed"]
+    for status, error, notes, resumed in sweep.runs[columns].to_numpy():
         found.update([f"{status}: {error}"] * isinstance(error, str) + list(notes))
         found.update(["resumed inexactly"] * (resumed == "inexactly"))
     return [printable(f"{plural(count, 'run')}: {text}") for text, count in found.most_common()]
+
+
+def command(sweep: Sweep) -> str:
+    """What repeats the sweep, once its spec is saved as spec.json beside its code."""
+    simulated = max((launch["simulated_gpus"] for launch in sweep._manifest.launches), default=0)
+    options = ["--simulate-gpus", str(simulated)] * bool(simulated)
+    return shlex.join(["packtune", "run", "spec.json", "--out", "repeated", *options])
+
+
+def versions(sweep: Sweep) -> str:
+    """Of the processes that trained, which on a cluster need not be the driver's."""
+    seen: dict[str, set[str]] = {}
+    for replay in sweep.runs["replay"]:
+        for name in (
+            "packtune",
+            "python",
+            "ray",
+            "torch",
+            "gymnasium",
+            "numpy",
+            "processor",
+            "card",
+        ):
+            seen.setdefault(name, set()).update(filter(None, [replay.get(name)]))
+    return ", ".join(f"{name} {' and '.join(sorted(each))}" for name, each in seen.items() if each)

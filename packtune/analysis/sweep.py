@@ -1,7 +1,8 @@
 """A stored sweep, loaded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -43,5 +44,16 @@ def load(location: Location) -> Sweep:
     manifest = folder.require_manifest()
     spec = manifest.read_spec()
     runs, history = build_frames(spec, folder.records())
-    configs = rank(spec, runs, history["score"].min())
+    configs = rank(spec, runs)
     return Sweep(folder.location, runs, history, configs, manifest, spec)
+
+
+def load_many(
+    locations: Iterable[Location], frame: Literal["runs", "history", "configs"] = "runs"
+) -> pd.DataFrame:
+    """One frame of several sweeps, with their names in `sweep` and their folders in `location`."""
+    frames = [
+        getattr(sweep, frame).assign(sweep=sweep.spec["name"], location=sweep.location)
+        for sweep in map(load, locations)
+    ]
+    return pd.concat(frames, ignore_index=True)

@@ -23,7 +23,9 @@ def hint(planner: Planner, plan: Plan) -> str | None:
 
     def at_once(share: int, **unlimited: Any) -> int:
         bill = planner.trial(sample.runs, share).bill
-        return slots(planner.nodes, tuple(replace(b, **unlimited) for b in bill), runs)
+        return slots(
+            planner.nodes, planner.packing, tuple(replace(b, **unlimited) for b in bill), runs
+        )
 
     now = at_once(sample.share)
     if plan.limited_by == "GPU" and sample.share <= ONE:
@@ -43,11 +45,11 @@ def hint(planner: Planner, plan: Plan) -> str | None:
 
 
 def warnings(planner: Planner, plan: Plan) -> list[str]:
-    if not any(0 < bundle.gpus < ONE for trial in plan.trials for bundle in trial.bill):
-        return []
-    return [
+    shares = {bundle.gpus for trial in plan.trials for bundle in trial.bill}
+    idle = "a process computes on one card, so the others that it reserves idle; see num_learners"
+    return [idle] * any(share > ONE for share in shares) + [
         f"a card of {node.name} is in an exclusive compute mode and no MPS server runs, so a "
         "second process on it will fail: give each process a whole card, or start MPS"
         for node in planner.nodes
-        if node.exclusive
+        if node.exclusive and any(0 < share < ONE for share in shares)
     ]

@@ -19,6 +19,9 @@ _CUDA_LIBRARIES = 1024 * MIB
 # Tune reuses an actor only for an equal bill, so memory is reserved in coarse steps.
 _MEMORY_STEP = 256 * MIB
 
+# The prefix of the resource by which Ray marks a node with its cards' type.
+ACCELERATOR = "accelerator_type:"
+
 Role = Literal["main", "env runner", "evaluation runner", "learner"]
 
 
@@ -31,8 +34,10 @@ class Bundle:
     gpus: int
     memory: int
 
-    def for_ray(self) -> dict[str, float]:
+    def for_ray(self, accelerator: str | None = None) -> dict[str, float]:
         amounts = {"CPU": self.cpus / ONE, "GPU": self.gpus / ONE, "memory": self.memory}
+        if accelerator and self.gpus:
+            amounts[ACCELERATOR + accelerator] = 0.001
         return {name: amount for name, amount in amounts.items() if amount}
 
 

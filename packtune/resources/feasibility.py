@@ -1,9 +1,6 @@
 """Configs that a given cluster can never train."""
 
-from collections.abc import Sequence
-
 from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bill
-from packtune.resources.nodes import Node
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.sizing import has_real_gpus, memory_cap, smallest_card
 from packtune.search_spaces.configs import Config
@@ -25,9 +22,10 @@ def mode_fault(mode: str, on_gpu: bool, capability: float | None) -> str | None:
 
 
 def obstacle(
-    config: Config, env: EnvFacts, share: int, bill: Bill, nodes: Sequence[Node]
+    config: Config, env: EnvFacts, share: int, bill: Bill, empty: Occupancy
 ) -> Refusal | None:
     """`bill` is that of a trial with a single run."""
+    nodes = empty.nodes
     params, card, real = config.params, smallest_card(nodes), has_real_gpus(nodes)
     no_gpu = not any(node.gpus for node in nodes)
     learner_key = "gpu_memory" if params["gpu_memory"] else "num_gpus"
@@ -37,7 +35,6 @@ def obstacle(
             f"{params['gpu_memory']} + {format_size(CUDA_CONTEXT)} of CUDA context is more than "
             f"a card's {format_size(card)}",
         )
-    empty = Occupancy(nodes)
     if not empty.fits(bill):
         keys = {
             "GPU": (learner_key,) * bool(share) + ("num_gpus_per_env_runner",),

@@ -2,8 +2,10 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -28,6 +30,24 @@ class Node:
     capability: float | None = None
     simulated: bool = False
     exclusive: bool = False
+    accelerator: str | None = None
+    expected: bool = False
+    """Not there yet: an autoscaler may add it."""
+
+
+def with_accelerator(nodes: list[Node], accelerator: str | None) -> list[Node]:
+    """The nodes, without the cards of other types than the one that a spec asks for."""
+    if accelerator is None:
+        return nodes
+    kinds = sorted({node.accelerator or "an unknown type" for node in nodes if node.gpus})
+    if accelerator not in kinds:
+        raise BadInput(
+            f"packing.accelerator: no node has {accelerator} cards; "
+            + (f"there are cards of {', '.join(kinds)}" if kinds else "there is no GPU")
+        )
+    return [
+        n if n.accelerator == accelerator else replace(n, gpus=0, capability=None) for n in nodes
+    ]
 
 
 def with_local_cards(node: Node) -> Node:
@@ -39,6 +59,8 @@ def with_local_cards(node: Node) -> Node:
         node,
         gpu_memory=min(card.memory for card in cards),
         capability=min(card.capability for card in cards),
+        accelerator=node.accelerator
+        or next(iter(re.findall(r"\w+\s+([A-Z0-9]+)", cards[0].name)), None),
         exclusive=any(card.exclusive for card in cards) and not mps_runs(),
     )
 
@@ -70,14 +92,16 @@ def describe_nodes(descriptions: list[str]) -> list[Node]:
     limits = {"cpus": (1, MAX_CPUS), "gpus": (0, MAX_CARDS), "count": (1, MAX_NODES)}
     nodes: list[Node] = []
     for text in descriptions:
-        facts: dict[str, int] = {}
+        facts: dict[str, Any] = {}
         for pair in text.split(","):
             key, _, value = (part.strip() for part in pair.partition("="))
             try:
                 if key in ("memory", "gpu_memory"):
                     facts[key] = max(parse_size(value), 1)
+                elif key == "accelerator":
+                    facts[key] = value
                 elif key not in limits:
-                    raise ValueError(nearest(key, [*limits, "memory", "gpu_memory"]))
+                    raise ValueError(nearest(key, [*limits, "memory", "gpu_memory", "accelerator"]))
                 elif value.isdecimal() and limits[key][0] <= int(value) <= limits[key][1]:
                     facts[key] = int(value)
                 else:
@@ -94,6 +118,7 @@ def describe_nodes(descriptions: list[str]) -> list[Node]:
                     gpus=facts.get("gpus", 0),
                     memory=facts.get("memory"),
                     gpu_memory=facts.get("gpu_memory", NOMINAL_CARD),
+                    accelerator=facts.get("accelerator"),
                 )
             )
     return nodes

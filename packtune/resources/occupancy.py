@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 
 from packtune.resources.bundles import ONE, Bill, Bundle, itemise, units
 from packtune.resources.nodes import Node
+from packtune.search_spaces.spec import Packing
 from packtune.search_spaces.values import format_size
-
-RESOURCES = ("GPU", "CPU", "memory")
 
 
 @dataclass(frozen=True)
@@ -43,22 +42,51 @@ class Free:
 
 
 class Occupancy:
-    def __init__(self, nodes: Sequence[Node], taken: Iterable[Seat] = ()) -> None:
-        self.nodes = list(nodes)
+    """`packing` sets a sweep's own caps. `taken` holds the seats of each trial that runs."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        packing: Packing | None = None,
+        taken: Iterable[list[Seat]] = (),
+    ) -> None:
+        self.nodes, self._packing = list(nodes), packing or Packing()
+        self._trials = self._gpus = 0
         self.free = {
             node.name: Free(units(node.cpus), node.memory or math.inf, [ONE] * node.gpus)
             for node in nodes
         }
-        for seat in taken:
-            if seat.node in self.free:
-                self.free[seat.node].change(seat, -1)
+        for seats in taken:
+            self._change(seats, -1)
+            self._count(seats, +1)
 
-    def release(self, seats: Iterable[Seat]) -> None:
+    def _change(self, seats: Iterable[Seat], sign: int) -> None:
         for seat in seats:
-            self.free[seat.node].change(seat, +1)
+            if seat.node in self.free:  # It may have left the cluster.
+                self.free[seat.node].change(seat, sign)
+
+    def _count(self, seats: list[Seat], sign: int) -> None:
+        self._trials += sign
+        self._gpus += sign * sum(seat.bundle.gpus for seat in seats)
+
+    def release(self, seats: list[Seat]) -> None:
+        self._change(seats, +1)
+        self._count(seats, -1)
+
+    def _cap_against(self, bill: Bill) -> str | None:
+        trials, gpus = self._packing.max_trials, self._packing.max_gpus
+        if trials and self._trials >= trials:
+            return "trials"
+        return "GPU" if gpus and self._gpus + sum(b.gpus for b in bill) > units(gpus) else None
 
     def place(self, bill: Bill) -> list[Seat] | None:
         """Take seats for a whole bill, in its order, or take nothing and return None."""
+        seats = None if self._cap_against(bill) else self._find(bill)
+        if seats:
+            self._count(seats, +1)
+        return seats
+
+    def _find(self, bill: Bill) -> list[Seat] | None:
         # Roomiest first, as Ray does.
         names = sorted(self.free, key=lambda n: (-sum(self.free[n].cards), -self.free[n].cpus))
         for name in names:
@@ -76,17 +104,20 @@ class Occupancy:
                     self.free[name].change(seats[index], -1)
                     break
             else:
-                self.release(seats.values())
+                self._change(seats.values(), +1)
                 return None
         return [seats[index] for index in range(len(bill))]
 
     def fits(self, bill: Bill) -> bool:
         seats = self.place(bill)
-        self.release(seats or ())
+        if seats:
+            self.release(seats)
         return seats is not None
 
     def lacking(self, bill: Bill) -> str:
         """The resource that keeps out a bill that does not fit."""
+        if capped := self._cap_against(bill):
+            return capped
         if not self.fits(tuple(replace(bundle, cpus=0, memory=0) for bundle in bill)):
             return "GPU"
         return "memory" if self.fits(tuple(replace(b, memory=0) for b in bill)) else "CPU"
@@ -94,6 +125,13 @@ class Occupancy:
     def shortfall(self, bill: Bill) -> str:
         """Why a bill does not fit, with the arithmetic."""
         resource, nodes = self.lacking(bill), list(self.free.values())
+        if resource == "trials":
+            return f"waits its turn under packing.max_trials, {self._packing.max_trials}"
+        if self._cap_against(bill):
+            cap = (
+                f"packing.max_gpus is {self._packing.max_gpus:g}, with {self._gpus / ONE:g} in use"
+            )
+            return f"needs {itemise(bill, resource)}; {cap}"
         if resource == "GPU":
             amounts = [f"{free / ONE:g}" for node in nodes for free in node.cards]
             place = "card" if amounts else ""
@@ -106,7 +144,7 @@ class Occupancy:
         return f"needs {itemise(bill, resource)}; {free}"
 
 
-def slots(nodes: Sequence[Node], bill: Bill, most: int) -> int:
+def slots(nodes: Sequence[Node], packing: Packing, bill: Bill, most: int) -> int:
     """How many trials with this bill an empty cluster holds, counting no further than `most`."""
-    occupancy = Occupancy(nodes)
+    occupancy = Occupancy(nodes, packing)
     return next((count for count in range(most) if not occupancy.place(bill)), most)

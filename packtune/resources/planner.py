@@ -70,7 +70,9 @@ class Planner:
         blocked = waiting or [t for t in trials if len(t.runs) > 1 and not occupancy.fits(t.bill)]
         limit = occupancy.lacking(blocked[0].bill) if blocked else "trials"
         plan = Plan(trials, seats, skipped, limit)
-        return self._spread(plan) if self.packing.spread else plan
+        # A capped sweep shares its cluster, and wider reservations would keep the others out.
+        capped = self.packing.max_trials or self.packing.max_gpus
+        return self._spread(plan) if self.packing.spread and not capped else plan
 
     def trial(self, runs: Sequence[Run], share: int) -> Trial:
         return Trial(tuple(runs), share, self._bill(runs[0].config, share, len(runs)))
@@ -85,14 +87,12 @@ class Planner:
         for run in runs:
             if not run.config.refusals:
                 by_shape.setdefault(run.config.shape, []).append(run)
-        groups, total, empty = [], len(runs) - len(skipped), Occupancy(self.nodes)
+        groups, total, empty = [], len(runs) - len(skipped), Occupancy(self.nodes, self.packing)
         for shape, members in by_shape.items():
             config, measured = members[0].config, self.costs.get(shape)
-            sizing = size(config, self.env, self.nodes, total, self.packing.max_stack, measured)
+            sizing = size(config, self.env, self.nodes, total, self.packing, measured)
             share, stack = sizing.share, min(sizing.max_stack, len(members))
-            if refusal := obstacle(
-                config, self.env, share, self._bill(config, share, 1), self.nodes
-            ):
+            if refusal := obstacle(config, self.env, share, self._bill(config, share, 1), empty):
                 skipped += [(run, refusal) for run in members]
                 continue
             while stack > 1 and not empty.fits(self._bill(config, share, stack)):
@@ -132,7 +132,7 @@ class Planner:
         return sorted(trials, key=lambda t: (-sum(b.gpus for b in t.bill), -len(t.runs)))
 
     def _first_wave(self, trials: list[Trial]) -> tuple[dict[int, list[Seat]], Occupancy]:
-        occupancy, seats, full = Occupancy(self.nodes), {}, set()
+        occupancy, seats, full = Occupancy(self.nodes, self.packing), {}, set()
         for index, trial in enumerate(trials):
             if trial.bill not in full and (placed := occupancy.place(trial.bill)):
                 seats[index] = placed
@@ -143,7 +143,7 @@ class Planner:
     def _spread(self, plan: Plan) -> Plan:
         """Ray fills one card before it touches the next, and takes no card index. But it cannot
         put three reservations of 1/2 on one card: so widen them, where no slot is lost."""
-        empty = Occupancy(self.nodes)
+        empty = Occupancy(self.nodes, self.packing)
         for per_card in range(1, _most_on_a_card(plan.seats)):
             width = ONE // per_card
             wider = {t.bill: _widened(t.bill, width) for t in plan.trials}

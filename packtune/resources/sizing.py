@@ -9,6 +9,7 @@ from packtune.resources.nodes import Node
 from packtune.resources.occupancy import slots
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.rules import EnvFacts
+from packtune.search_spaces.spec import Packing
 from packtune.search_spaces.values import MIB, parse_size
 
 CPU_STACK, GPU_STACK = 32, 1024
@@ -88,16 +89,19 @@ def size(
     env: EnvFacts,
     nodes: Sequence[Node],
     runs: int,
-    max_stack: int | None,
+    packing: Packing,
     measured: Cost | None = None,
 ) -> Sizing:
     """`runs` counts all runs that compete for the cluster. Unmeasured cost is estimated."""
     params, card, real = config.params, smallest_card(nodes), has_real_gpus(nodes)
     cost = measured or Cost(_WORKSPACES, run_bytes(config, env))
-    stackable = config.engine == "fused"
 
     def largest_stack(share: int) -> int:
-        limit = (max_stack or (GPU_STACK if share and real else CPU_STACK)) if stackable else 1
+        limit = (
+            (packing.max_stack or (GPU_STACK if share and real else CPU_STACK))
+            if config.stacks
+            else 1
+        )
         return min(limit, cost.stack_within(memory_cap(share, card))) if share and real else limit
 
     if params["gpu_memory"]:
@@ -114,7 +118,7 @@ def size(
             candidate = ONE // per_card - for_runners
             if candidate <= 0 or largest_stack(candidate) < 1:
                 break
-            trials = slots(nodes, bill_for(config, env, candidate, 1, real), runs)
+            trials = slots(nodes, packing, bill_for(config, env, candidate, 1, real), runs)
             stack = min(math.ceil(runs / max(trials, 1)), largest_stack(candidate))
             working = min(trials, cards / cost.load) if cost.load else trials
             throughput = working * stack / (cost.seconds + cost.seconds_per_run * stack)

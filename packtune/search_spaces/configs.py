@@ -36,6 +36,10 @@ class Config:
     def env_config(self) -> dict[str, Any]:
         return section(self.params, ENV_PREFIX)
 
+    @property
+    def stacks(self) -> bool:
+        return self.engine == "fused"
+
     @cached_property
     def shape(self) -> str:
         """Equal for configs whose runs can be trained as one stack."""

@@ -18,11 +18,15 @@ def grid_size(spec: Spec) -> int:
     return math.prod(len(axis.values) for axis in spec.params.values() if axis.form == "grid")
 
 
+def patience(spec: Spec) -> int:
+    return max(20, min(BARREN_DRAWS, MAX_RUNS // grid_size(spec)))
+
+
 def size_fault(spec: Spec) -> str | None:
     """Why the spec is too large, judged without expanding it."""
     grid = grid_size(spec)
     samples, seeds, repeats = spec.search.samples or 1, len(spec.seeds), 1 + spec.checks.reruns
-    total = grid * samples * seeds * repeats
+    total = (grid * samples * seeds + spec.checks.finalists * spec.checks.confirm_seeds) * repeats
     if total <= MAX_RUNS:
         return None
     return (
@@ -59,7 +63,6 @@ def expand(space: Space) -> list[Config]:
     spec = space.spec
     configs: dict[str, Config] = {}
     wanted, barren, seen = spec.search.samples or 1, 0, set()
-    patience = max(20, min(BARREN_DRAWS, MAX_RUNS // grid_size(spec)))
     for index in itertools.count():
         sample, before = draw(spec, index), len(configs)
         if repr(sample) not in seen:
@@ -67,7 +70,7 @@ def expand(space: Space) -> list[Config]:
             configs.update({config.config_id: config for config in cross_with_grid(space, sample)})
         barren = 0 if len(configs) > before else barren + 1
         wanted -= len(configs) > before
-        if not wanted or barren >= patience:
+        if not wanted or barren >= patience(spec):
             break
     return list(configs.values())
 

@@ -26,7 +26,7 @@ from packtune.search_spaces.parameters import (
     RLLIB_PREFIX,
     defaults,
 )
-from packtune.search_spaces.spec import KEYS, Section, Spec
+from packtune.search_spaces.spec import KEYS, Search, Section, Spec
 from packtune.search_spaces.values import explain
 
 
@@ -176,6 +176,18 @@ class SpecReader:
         if "search" in self.faulty:
             return
         method, sampled = spec.search.method, [n for n, a in spec.params.items() if a.sampled]
+        for key in ("sampler", "batch", "overlap", "halving"):
+            if method != "optuna" and getattr(spec.search, key) != getattr(Search(), key):
+                self.document.complain(("search", key), "needs 'method: optuna'")
+        if method == "optuna" and not sampled and not self.faulty:
+            self.document.complain(("search", "method"), "optuna needs a sampled parameter")
+        if not self.faulty & {"stop", "checks"}:
+            if spec.search.halving and not spec.stop.steps:
+                self.document.complain(("search", "halving"), "needs stop.steps to place its rungs")
+            if spec.objective == "steps_to_target" and spec.target is None:
+                self.document.complain(
+                    ("search", "objective"), "needs stop.reward or checks.reward"
+                )
         if method == "grid":
             for name in sampled:
                 self.document.complain(

@@ -1,5 +1,6 @@
 """The validated spec."""
 
+import itertools
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,10 +18,27 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+class Halving(Section):
+    """Prunes `rungs` times, each time keeping one config in `factor`."""
+
+    factor: Annotated[Number, Field(gt=1, le=100)] = 3.0
+    rungs: Annotated[Count, Field(le=10)] = 2
+
+
 class Search(Section):
-    method: Literal["grid", "random"] = "grid"
+    method: Literal["grid", "random", "optuna"] = "grid"
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
+    objective: Literal["score", "auc", "steps_to_target"] | None = None
+    sampler: Literal["tpe", "random", "gp", "nsga2"] = "tpe"
+    batch: Annotated[Count, Field(le=10_000)] = 8
+    overlap: Flag = False
+    halving: Halving | None = None
+
+    @field_validator("halving", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
 
 
 class Stop(Section):
@@ -42,6 +60,8 @@ class RewardCheck(Section):
 class Checks(Section):
     reward: RewardCheck | None = None
     reruns: Annotated[Whole, Field(le=100)] = 0
+    confirm_seeds: Annotated[Whole, Field(le=1000)] = 0
+    finalists: Annotated[Count, Field(le=1000)] = 3
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -52,6 +72,9 @@ class Checks(Section):
 class Packing(Section):
     max_stack: Annotated[Count, Field(le=4096)] | None = None
     spread: Flag = True
+    max_trials: Count | None = None
+    max_gpus: Positive | None = None
+    accelerator: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
 
 
 class Recovery(Section):
@@ -95,11 +118,45 @@ class Spec:
     packing: Packing = field(default_factory=Packing)
     recovery: Recovery = field(default_factory=Recovery)
     setup: Text | None = None
+    loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = field(
+        default_factory=lambda: ["tensorboard"]
+    )
     folder: Path = field(default=Path(), compare=False)
 
     @property
     def searched(self) -> list[str]:
         return [name for name, axis in self.params.items() if axis.searched]
+
+    @property
+    def code_references(self) -> list[str]:
+        """The entries that name a user's code."""
+        return [reference for reference in (self.env, self.setup) if reference and ":" in reference]
+
+    @property
+    def target(self) -> float | None:
+        """The reward that 'steps to target' refers to."""
+        if self.stop.reward is None and self.checks.reward:
+            return self.checks.reward.target
+        return self.stop.reward
+
+    @property
+    def objective(self) -> str:
+        """Runs that stop at a reward all end just above it, so there the score says nothing."""
+        return self.search.objective or ("score" if self.stop.reward is None else "steps_to_target")
+
+    @property
+    def rungs(self) -> list[int]:
+        """The step counts at which successive halving prunes."""
+        halving, steps = self.search.halving, self.stop.steps or 0
+        levels = range(halving.rungs, 0, -1) if halving else ()
+        return [max(round(steps / halving.factor**level), 1) for level in levels if halving]
+
+    @property
+    def held_out_seeds(self) -> list[int]:
+        """Far from the seeds that people pick, so that a sweep that gains some meets none."""
+        taken = set(self.seeds)
+        fresh = (seed for seed in itertools.count(1_000_001) if seed not in taken)
+        return list(itertools.islice(fresh, self.checks.confirm_seeds))
 
     def written(self) -> dict[str, Any]:
         """The spec as plain data that reads back to an equal spec."""

@@ -13,6 +13,7 @@ from typing import Any
 from packtune.resources.bundles import Bill
 from packtune.resources.nodes import Node
 from packtune.resources.occupancy import Occupancy, Seat
+from packtune.search_spaces.spec import Packing
 from packtune.sweeps.jobs import Order
 
 
@@ -22,18 +23,23 @@ class Ticket:
 
     order: Order
     bill: Bill
+    accelerator: str | None = None
 
 
 class Admission:
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], packing: Packing | None = None) -> None:
         self._waiting: dict[Bill, deque[Ticket]] = {}
         self.admitted: dict[str, Ticket] = {}
         self._seats: dict[str, list[Seat]] = {}
+        self._packing = packing
         self.set_nodes(nodes)
 
     def set_nodes(self, nodes: Sequence[Node]) -> None:
-        taken = (seat for seats in self._seats.values() for seat in seats)
-        self._occupancy, self._full = Occupancy(nodes, taken), False
+        self._occupancy, self._full = Occupancy(nodes, self._packing, self._seats.values()), False
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     @property
     def idle(self) -> bool:
@@ -70,9 +76,7 @@ class Admission:
             self.set_nodes(self._occupancy.nodes)
 
     def release(self, trial_id: str) -> Ticket:
-        self._occupancy.release(
-            s for s in self._seats.pop(trial_id) if s.node in self._occupancy.free
-        )
+        self._occupancy.release(self._seats.pop(trial_id))
         self._full = False
         return self.admitted.pop(trial_id)
 

@@ -1,55 +1,59 @@
-"""What is left to do: the runs that the spec asks for, less those that the folder holds.
+"""The stages of a sweep: the search, then its finalists on fresh seeds, then the reruns."""
 
-Starting, resuming, retrying and extending a sweep are all this one subtraction.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from packtune.analysis.reruns import not_comparable
-from packtune.analysis.scores import has_stopped
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Spec, Stop
+from packtune.search_spaces.spec import Stop
 from packtune.sweeps.jobs import Job
 from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.preparation import Prepared
+from packtune.sweeps.searches import search_for
 
 
 class Agenda:
-    """Hands out each job once. A skipped run is tried again: the cluster may have changed."""
+    def __init__(self, prepared: Prepared, ledger: Ledger) -> None:
+        self._spec, self._ledger = prepared.spec, ledger
+        self._search = search_for(prepared, ledger)
+        self._confirming = not self._spec.held_out_seeds
 
-    def __init__(self, spec: Spec, runs: list[Run], ledger: Ledger, retry_failed: bool) -> None:
-        self._spec, self.runs, self._ledger = spec, runs, ledger
-        self._settled = ("diverged",) if retry_failed else ("diverged", "failed")
-        self._issued: set[tuple[str, Stop]] = set()
+    @property
+    def runs(self) -> list[Run]:
+        """Those of the search so far."""
+        return [Run(config, seed) for config in self._search.configs for seed in self._spec.seeds]
 
-    def originals(self) -> list[Job]:
-        return self._unissued(Job(run, self._spec.stop) for run in self.runs)
+    @property
+    def stored_runs(self) -> list[Run]:
+        """Those of the search, and the held-out ones that have been trained."""
+        configs, seeds = self._search.configs, self._spec.held_out_seeds
+        held_out = (Run(config, seed) for config in configs for seed in seeds)
+        return self.runs + [run for run in held_out if run.key in self._ledger.records]
 
-    def reruns(self, numbers: Sequence[int]) -> list[Job]:
-        return self._unissued(self._repeats(numbers))
+    def next_jobs(self, busy: Set[str]) -> list[Job]:
+        jobs = self._search.jobs(busy)
+        if jobs or busy or self._confirming:
+            return jobs
+        self._confirming = True
+        return self._ledger.missing(Job(run, self._spec.stop) for run in self._held_out_runs())
 
-    def _repeats(self, numbers: Sequence[int]) -> Iterator[Job]:
+    def _held_out_runs(self) -> list[Run]:
+        from packtune.analysis.sweep import load
+
+        ranked = load(self._ledger.folder.location).configs
+        ranked = ranked[ranked["search_rank"] <= self._spec.checks.finalists]
+        finalists = set(ranked["config_id"][ranked["status"] == "finished"])
+        configs = [config for config in self._search.configs if config.config_id in finalists]
+        return [Run(config, seed) for config in configs for seed in self._spec.held_out_seeds]
+
+    def reruns(self, runs: Iterable[Run], numbers: Sequence[int]) -> list[Job]:
         """A rerun takes as many iterations as its original took, whatever stopped that."""
-        for run in self.runs if numbers else ():
+        jobs = []
+        for run in runs:
             original = self._ledger.records.get(run.key)
             if not original or original.status != "finished":
                 continue
             if not not_comparable(self._spec.algorithm, original.resumed):
                 stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
                 lanes = original.replay.get("stack_size") or 0
-                for number in numbers:
-                    yield Job(Run(run.config, run.seed, number), stop, lanes=lanes)
-
-    def _unissued(self, jobs: Iterable[Job]) -> list[Job]:
-        missing = []
-        for job in jobs:
-            if (job.run.key, job.stop) in self._issued:
-                continue
-            self._issued.add((job.run.key, job.stop))
-            record = self._ledger.records.get(job.run.key)
-            if record and record.status in self._settled:
-                continue
-            if record and record.status == "finished" and has_stopped(job.stop, record):
-                continue
-            lanes = job.lanes or (record and record.replay.get("stack_size")) or 0
-            missing.append(Job(job.run, job.stop, job.status_at_stop, lanes))
-        return missing
+                jobs += [Job(Run(run.config, run.seed, n), stop, lanes=lanes) for n in numbers]
+        return self._ledger.missing(jobs)

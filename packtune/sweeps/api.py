@@ -1,7 +1,7 @@
 """The functions that `import sweeps` offers."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from packtune.analysis.storage import Location
 from packtune.search_spaces.document import SpecSource
@@ -10,6 +10,8 @@ from packtune.sweeps.driver import run_sweep
 from packtune.sweeps.preparation import prepare
 
 if TYPE_CHECKING:
+    import gymnasium
+
     from packtune.analysis.sweep import Sweep
 
 
@@ -34,3 +36,22 @@ def run(
     where = Where(cpus, simulate_gpus, address)
     run_sweep(prepare(spec, overrides), out, where, retry_failed)
     return load(out)
+
+
+def export(folder: Location, output: Location, *, config_id: str | None = None) -> list[str]:
+    """Write a sweep's best config, or the one named, into the folder `output`.
+
+    It gets the config as a spec and as an RLlib script, the policy of its best seed, and the
+    sweep's Optuna study. Returns a remark on each thing that could not be carried over.
+    """
+    from packtune.sweeps.exporting import export_config
+
+    return export_config(folder, output, config_id)
+
+
+def load_policy(folder: Location, env: "gymnasium.Env[Any, Any]") -> Callable[[Any], Any]:
+    """The policy that `export` wrote to `folder`, as a function from an observation of `env` to
+    its greedy action."""
+    from packtune.sweeps.policies import greedy_policy
+
+    return greedy_policy(folder, env)

@@ -25,6 +25,10 @@ def checkpoint_name(key: str) -> str:
     return f"checkpoints/{key}.pickle"
 
 
+def policy_name(key: str) -> str:
+    return f"policies/{key}.safetensors"
+
+
 def read_checkpoint(storage: Storage, key: str) -> Checkpoint | None:
     """None where there is none that opens. The run then starts over, which costs only time."""
     content = storage.read(checkpoint_name(key))

@@ -5,16 +5,14 @@ import shlex
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import packtune
 from packtune.analysis.display import printable
 from packtune.errors import BadInput, SweepError
-
-if TYPE_CHECKING:
-    from packtune.analysis.verdicts import Verdict
+from packtune.sweeps.outcome import exit_status, report_and_judge, status_of
 
 app = typer.Typer(
     help="Fast, reproducible reinforcement-learning sweeps on Ray Tune.",
@@ -37,12 +35,22 @@ SimulateGpus = Annotated[
     int, typer.Option(help="Logical GPUs: Ray reserves them, and the CPU does the arithmetic.")
 ]
 Address = Annotated[str | None, typer.Option(help="Use the running Ray cluster at HOST:PORT.")]
+RetryFailed = Annotated[
+    bool, typer.Option("--retry-failed", help="Also retry the runs that failed.")
+]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
+JobsAddress = Annotated[
+    str, typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The Ray Jobs server.")
+]
 
 
 class Format(StrEnum):
     table = "table"
     csv = "csv"
     json = "json"
+    markdown = "markdown"
+    parquet = "parquet"
+    html = "html"
 
 
 class Frame(StrEnum):
@@ -88,7 +96,7 @@ def plan(
     """Show runs, trials and what limits them, here or on a described cluster. Trains nothing."""
     import contextlib
 
-    from packtune.resources.nodes import describe_nodes, this_machine
+    from packtune.resources.nodes import describe_nodes, this_machine, with_accelerator
     from packtune.sweeps.cluster import Cluster, Where
     from packtune.sweeps.plan_view import plan_data, plan_lines
     from packtune.sweeps.preparation import prepare
@@ -101,7 +109,8 @@ def plan(
         raise BadInput("describe a cluster, or pass --simulate-gpus or --address; not both")
     described, prepared = describe_nodes(descriptions), prepare(spec, overrides or ())
     with contextlib.ExitStack() as lifetime:
-        planned = prepared.plan(described or Cluster(where, lifetime).nodes())
+        chosen = described and with_accelerator(described, prepared.spec.packing.accelerator)
+        planned = prepared.plan(chosen or Cluster(where, prepared.spec, lifetime).nodes())
     if as_json:
         print(json.dumps(plan_data(prepared, *planned), indent=2))
     else:
@@ -116,9 +125,7 @@ def run(
     cpus: Cpus = None,
     simulate_gpus: SimulateGpus = 0,
     address: Address = None,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Also train again the runs that failed.")
-    ] = False,
+    retry_failed: RetryFailed = False,
 ) -> None:
     """Run, resume or extend a sweep; then print the ranking and the checks."""
     from packtune.sweeps.cluster import Where
@@ -132,15 +139,7 @@ def run(
         command = shlex.join(["packtune", *sys.argv[1:]])
         print(f"Stopped. To resume:\n  {printable(command)}", file=sys.stderr)
         raise typer.Exit(130) from None
-
-    from packtune.analysis.checks import check
-    from packtune.analysis.reports import terminal_report
-    from packtune.analysis.sweep import load
-
-    sweep = load(out)
-    verdicts = check(sweep)
-    print(terminal_report(sweep, verdicts))
-    _exit_by(verdicts)
+    raise typer.Exit(report_and_judge(out))
 
 
 @app.command()
@@ -151,7 +150,7 @@ def check(folder: SweepFolder) -> None:
 
     verdicts = checks.check(load(folder))
     print("\n".join(map(str, verdicts)))
-    _exit_by(verdicts)
+    raise typer.Exit(status_of(verdicts))
 
 
 @app.command()
@@ -174,7 +173,7 @@ def verify(
     where = Where(cpus, simulate_gpus, address)
     verdict = verify_sweep(folder, where, runs or (), code and code.absolute())
     print(verdict)
-    _exit_by([verdict])
+    raise typer.Exit(status_of([verdict]))
 
 
 @app.command()
@@ -183,7 +182,7 @@ def report(
     format: Annotated[
         Format, typer.Option(help="JSON holds both configs and runs.")
     ] = Format.table,
-    frame: Annotated[Frame, typer.Option(help="What a CSV file holds.")] = Frame.configs,
+    frame: Annotated[Frame, typer.Option(help="What CSV or Parquet holds.")] = Frame.configs,
     output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
 ) -> None:
     """Report on a sweep, also while it runs."""
@@ -191,6 +190,8 @@ def report(
     from packtune.analysis.storage import Storage
     from packtune.analysis.sweep import load
 
+    if format is Format.parquet and not output and sys.stdout.isatty():
+        raise BadInput("Parquet is not text: pass --output FILE")
     content = render(load(folder), format.value, frame.value)
     if output:
         try:
@@ -201,13 +202,92 @@ def report(
         sys.stdout.buffer.write(content)
 
 
-def _exit_by(verdicts: "list[Verdict]") -> None:
-    raise typer.Exit(0 if all(verdict.passed for verdict in verdicts) else 1)
+@app.command()
+def export(
+    folder: SweepFolder,
+    output: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
+    config: Annotated[str | None, typer.Option(help="A config id. Default: the best.")] = None,
+) -> None:
+    """Write the best config as a spec and as an RLlib script, with its policy and the study."""
+    from packtune.sweeps.exporting import export_config
+
+    for remark in export_config(folder, output, config):
+        print(f"note: {printable(remark)}", file=sys.stderr)
+
+
+@app.command()
+def submit(
+    spec: SpecFile,
+    address: JobsAddress,
+    out: Annotated[str, typer.Option(metavar="DIR", help="A shared path, or a URI such as s3://.")],
+    overrides: Overrides = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the job and exit as it does.")
+    ] = False,
+    pip: Annotated[
+        list[str] | None, typer.Option(help="A requirement to install for the job.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=VALUE]", help="A variable for the job; NAME passes this shell's."
+        ),
+    ] = None,
+    simulate_gpus: SimulateGpus = 0,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
+    from packtune.sweeps.cluster import Where
+    from packtune.sweeps.jobs_client import JobsClient, check_destination, job_variables
+    from packtune.sweeps.preparation import prepare
+
+    prepared, variables = prepare(spec, overrides or ()), job_variables(env or ())
+    check_destination(out)
+    simulated = Where(simulate_gpus=simulate_gpus).simulate_gpus
+    options = {"out": out, "simulate_gpus": simulated, "retry_failed": retry_failed}
+    client = JobsClient(address)
+    job = client.submit(prepared.spec, options, pip or (), variables)
+    print(job, flush=True)
+    if wait:
+        try:
+            for line in client.follow(job):
+                print(printable(line), file=sys.stderr)
+        except KeyboardInterrupt:
+            command = shlex.join(["packtune", "stop", job, "--address", address])
+            print(f"The job goes on. To stop it:\n  {command}", file=sys.stderr)
+            raise typer.Exit(130) from None
+        raise typer.Exit(client.exit_status(job))
+
+
+@app.command()
+def status(job: JobId, address: JobsAddress) -> None:
+    """Show a job's progress, its best config so far and what waits."""
+    from packtune.sweeps.jobs_client import JobsClient
+
+    print(printable(JobsClient(address).status(job), keep="\n"))
+
+
+@app.command()
+def logs(
+    job: JobId,
+    address: JobsAddress,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
+) -> None:
+    """Print a job's output."""
+    from packtune.sweeps.jobs_client import JobsClient
+
+    client = JobsClient(address)
+    for line in client.follow(job) if follow else client.logs(job).splitlines():
+        print(printable(line), flush=True)
+
+
+@app.command()
+def stop(job: JobId, address: JobsAddress) -> None:
+    """Stop a job cleanly. Submitting the same sweep again resumes it."""
+    from packtune.sweeps.jobs_client import JobsClient
+
+    JobsClient(address).stop(job)
 
 
 def main() -> None:
-    try:
-        app(prog_name="packtune")
-    except (BadInput, SweepError) as error:
-        print(printable(str(error), keep="\n"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInput) else 1)
+    sys.exit(exit_status(lambda: app(prog_name="packtune")))

@@ -1,13 +1,22 @@
 """The Ray that a sweep runs on: its own, the caller's, or a cluster at an address."""
 
 import contextlib
+import socket
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from packtune.errors import BadInput, cause
-from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine, with_local_cards
+from packtune.errors import BadInput
+from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine, with_accelerator
+from packtune.search_spaces.spec import Spec
 from packtune.sweeps.embedded_ray import embedded_ray
+from packtune.sweeps.envs.source import EnvSource
+from packtune.sweeps.live_nodes import LiveNodes
+from packtune.sweeps.shipping import staged
+
+WRONG_TOKEN = "refused the token: set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's"
 
 
 def ray_is_running() -> bool:
@@ -16,11 +25,15 @@ def ray_is_running() -> bool:
 
 @dataclass(frozen=True)
 class Where:
-    """On a Ray that packtune does not start, `simulate_gpus` says that its GPUs are logical."""
+    """On a Ray that packtune does not start, `simulate_gpus` says that its GPUs are logical.
+
+    `origin` is set in a Ray Job, whose code has been shipped: the folder that it came from.
+    """
 
     cpus: int | None = None
     simulate_gpus: int = 0
     address: str | None = None
+    origin: str | None = None
 
     def __post_init__(self) -> None:
         if self.cpus is not None and not 1 <= self.cpus <= MAX_CPUS:
@@ -32,84 +45,72 @@ class Where:
         if self.cpus and self.address:
             raise BadInput("--cpus sizes packtune's own Ray; a cluster at --address has its own")
 
-    @property
-    def embedded(self) -> bool:
-        return not self.address and not ray_is_running()
-
-    def machine(self) -> Node:
-        return this_machine(self.cpus, self.simulate_gpus)
-
 
 class Cluster:
     """`nodes` answers before the embedded Ray is started, so that bad input starts nothing."""
 
-    def __init__(self, where: Where, lifetime: contextlib.ExitStack) -> None:
-        self._where = where
-        self._machine = where.machine() if where.embedded else None
-        self._cards: dict[str, Node] = {}
-        if where.address and not ray_is_running():
-            lifetime.enter_context(_attached(where.address))
+    def __init__(self, where: Where, spec: Spec, lifetime: contextlib.ExitStack) -> None:
+        self._accelerator, self._live = spec.packing.accelerator, LiveNodes(where.simulate_gpus > 0)
+        self._machine: Node | None = None
+        self._shipped: Path | None = None
+        self.attached = bool(where.address) and not ray_is_running()
+        if ray_is_running():
+            return
+        if not where.address:
+            self._machine = this_machine(where.cpus, where.simulate_gpus)
+        elif where.origin:
+            lifetime.enter_context(_attached(where.address, None))
+        else:
+            upload, self._shipped = lifetime.enter_context(staged(spec))
+            lifetime.enter_context(_attached(where.address, {"working_dir": str(upload)}))
+
+    @property
+    def embedded(self) -> bool:
+        return self._machine is not None
 
     def start(self, lifetime: contextlib.ExitStack) -> None:
-        if self._machine and not ray_is_running():
+        if self._machine:
             lifetime.enter_context(embedded_ray(self._machine))
+            self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
 
     def nodes(self) -> list[Node]:
-        if self._machine and not ray_is_running():
-            return [self._machine]
-        import ray
+        nodes = [self._machine] if self._machine else self._live.nodes()
+        return with_accelerator(nodes, self._accelerator)
 
-        alive = [entry for entry in ray.nodes() if entry["Alive"]]
-        if self._machine:
-            return [replace(self._machine, name=alive[0]["NodeID"])]
-        nodes = [
-            Node(
-                name=entry["NodeID"],
-                cpus=entry["Resources"].get("CPU", 0),
-                gpus=int(entry["Resources"].get("GPU", 0)),
-                memory=int(entry["Resources"].get("memory", 1)),
-                simulated=self._where.simulate_gpus > 0,
-            )
-            for entry in alive
-        ]
-        self._ask_for_cards([n for n in nodes if n.gpus and not n.simulated])
-        return sorted((self._cards.get(node.name, node) for node in nodes), key=lambda n: n.name)
+    def as_workers_find(self, env: EnvSource) -> EnvSource:
+        return replace(env, folder=self._shipped) if self._shipped else env
 
     def free(self) -> str:
         """What no job holds, ours or another's."""
-        import ray
-
-        free = ray.available_resources()
+        free = sys.modules["ray"].available_resources()
         return f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
-
-    def _ask_for_cards(self, nodes: list[Node]) -> None:
-        """Ray knows how many cards a node has, and nothing of their memory."""
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        task = ray.remote(num_cpus=0)(with_local_cards)
-        answers = [
-            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n.name, False)).remote(
-                n
-            )
-            for n in nodes
-            if n.name not in self._cards
-        ]
-        for answer in answers:
-            with contextlib.suppress(ray.exceptions.RayError):
-                node = ray.get(answer, timeout=120)
-                self._cards[node.name] = node
 
 
 @contextlib.contextmanager
-def _attached(address: str) -> Iterator[None]:
+def _attached(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]:
     """Leaving only disconnects: the cluster is not ours."""
+    if "://" in address:
+        raise BadInput(
+            "--address takes the head's HOST:PORT (6379 by default), or 'auto' on one of the "
+            "cluster's nodes; for the Jobs server's URL, use `packtune submit`"
+        )
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:  # Ray itself would keep trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise BadInput(f"cannot reach a Ray head at {address}: {error}") from None
     import ray
 
     try:
-        ray.init(address=address, logging_level="ERROR")
+        ray.init(address=address, runtime_env=runtime_env, logging_level="ERROR")
+    except ray.exceptions.AuthenticationError:
+        raise BadInput(f"the Ray cluster at {address} {WRONG_TOKEN}") from None
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise BadInput(f"cannot attach to Ray at {address}: {cause(error)}") from None
+        ray.shutdown()
+        raise BadInput(
+            f"cannot attach to Ray at {address}: {' '.join(str(error).split())}"
+        ) from None
     try:
         yield
     finally:

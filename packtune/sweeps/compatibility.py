@@ -5,10 +5,10 @@ from typing import Any
 
 from packtune.analysis.folder import Manifest
 from packtune.errors import BadInput, brief
-from packtune.search_spaces.configs import Run
-from packtune.search_spaces.parameters import is_scheduled
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.preparation import Prepared
+from packtune.sweeps.searches import search_for
 
 _DECIDING = (
     "env",
@@ -24,35 +24,50 @@ _DECIDING = (
 _BUDGETS = ("steps", "iterations", "seconds", "reward")
 
 
-def refuse_contradictions(manifest: Manifest, ledger: Ledger, spec: Spec, runs: list[Run]) -> None:
+def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared) -> None:
     """Every stored run must still be asked for, and none may have gone past the new stop.
 
     Runs that never took a step hold nothing, so a spec that was wrong can be corrected in place.
     """
-    stored = [
-        record for record in ledger.records.values() if record.iterations and not record.rerun
-    ]
-    if not stored:
-        return
-    old, new = manifest.read_spec().written(), spec.written()
-    differences = list(_tighter_stop(old["stop"], new["stop"]))
-    asked = {run.run_id for run in runs}
-    if orphans := [record for record in stored if record.run_id not in asked]:
+    before, spec = manifest.read_spec(), prepared.spec
+    originals = (r for r in ledger.records.values() if r.iterations and not r.rerun)
+    stored = [record for record in originals if record.seed in before.seeds]
+    old, new = before.written(), spec.written()
+    differences = [*_tighter_stop(old["stop"], new["stop"]), *_another_search(before, spec)]
+    asked, seeds = (
+        {config.config_id for config in search_for(prepared, ledger).configs},
+        set(spec.seeds),
+    )
+    if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:
         differences.append(f"it no longer asks for {len(orphans)} of {len(stored)} stored runs")
         for key in _DECIDING:
             differences += _differences(key, old[key], new[key])
-        horizon = orphans[0].params.get("schedule_steps")
-        if is_scheduled(orphans[0].params) and old["stop"]["steps"] != new["stop"]["steps"]:
+        record = ledger.folder.record(orphans[0].key)
+        horizon = record and record.params.get("schedule_steps")
+        if horizon and old["stop"]["steps"] != new["stop"]["steps"]:
             differences.append(
                 f"a schedule's horizon is part of a run, and follows stop.steps; to extend these "
                 f"runs, set schedule_steps: {horizon} under params"
             )
     if differences:
-        listed = "".join(f"\n  {line}" for line in differences)
+        listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
         raise BadInput(
             f"the spec contradicts the sweep in {ledger.folder.location}:{listed}\n"
             "A sweep can only gain seeds, values, samples or budget. Choose another --out."
         )
+
+
+def _another_search(before: Spec, spec: Spec) -> Iterator[str]:
+    """Optuna's stored suggestions rest on its space and settings, so only `samples` may grow."""
+    if "optuna" not in (before.search.method, spec.search.method):
+        return
+    old, new = before.search.model_dump(), spec.search.model_dump()
+    if (new["samples"] or 0) > (old["samples"] or 0):
+        old["samples"] = new["samples"]
+    old["objective"], new["objective"] = before.objective, spec.objective
+    yield from _differences("search", old, new)
+    spaces = ({n: each.params[n].written() for n in each.searched} for each in (before, spec))
+    yield from _differences("params", *spaces)
 
 
 def _tighter_stop(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

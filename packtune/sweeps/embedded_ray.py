@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from unittest import mock
 
 from packtune.resources.nodes import Node
 from packtune.search_spaces.values import GIB
+from packtune.sweeps import undertaker
 from packtune.sweeps.environment import environment
 
 PRIVATE = {
@@ -23,7 +24,6 @@ _STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
 _WORKERS = {
     "OMP_NUM_THREADS": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
 
@@ -33,9 +33,10 @@ def private_start() -> Iterator[None]:
 
     A head's API server asks the cloud metadata addresses which cloud it is on, and no setting
     stops it, so that process is not started. Nor is the autoscaler's monitor, which has no work.
+    The node's agent runs in its minimal form, with no HTTP or metrics ports.
     """
     with environment(PRIVATE):
-        from ray._private import node, ray_constants
+        from ray._private import node, ray_constants, utils
 
         with (
             # Ray reads these when it is imported, which may have been before.
@@ -43,6 +44,7 @@ def private_start() -> Iterator[None]:
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             mock.patch.object(node.Node, "start_api_server"),
             mock.patch.object(node.Node, "start_monitor"),
+            mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         ):
             yield
 
@@ -72,7 +74,10 @@ def embedded_ray(machine: Node) -> Iterator[None]:
     scratch = tempfile.mkdtemp(
         prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
     )
-    with environment(settings), private_start():
+    # -P keeps this package's folder off the script's import path.
+    watcher = [sys.executable, "-P", undertaker.__file__, scratch]
+    watching = subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
+    with watching, environment(settings), private_start():
         import ray
 
         own_paths = [p for p in sys.path if not p.startswith((sys.prefix, sys.base_prefix))]
@@ -92,4 +97,3 @@ def embedded_ray(machine: Node) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
-            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,31 +1,85 @@
-"""The driver's summary of the folder: every run's record, without its history."""
+"""The driver's summary of the folder, and the work that it lacks.
 
+Starting, resuming, retrying and extending a sweep are all one subtraction: the runs that the spec
+asks for, less those that the folder holds.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from packtune.analysis.folder import Folder
+from packtune.analysis.measures import MEASURES, measures
 from packtune.analysis.records import RunRecord
+from packtune.analysis.scores import has_stopped
 from packtune.search_spaces.configs import Run
+from packtune.search_spaces.spec import Spec
+from packtune.sweeps.checkpoints import checkpoint_name, policy_name
+from packtune.sweeps.jobs import Job
 
 
 class Ledger:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    """`records` lack their bulk: histories, parameters and actors stay in the folder.
+
+    `retry` names the statuses that this launch tries once more. A skipped run is always among
+    them, since the cluster may have changed.
+    """
+
+    def __init__(self, folder: Folder, spec: Spec, retry_failed: bool = False) -> None:
+        self.folder, self._spec = folder, spec
         self.records: dict[str, RunRecord] = {}
+        self._measures: dict[str, dict[str, float]] = {}
         for record in folder.records():
             self._keep(record)
+        again = ("skipped", "failed") if retry_failed else ("skipped",)
+        self._retry = {key for key, record in self.records.items() if record.status in again}
+        self.touched: set[str] = set()
 
     def _keep(self, record: RunRecord) -> None:
-        self.records[record.key] = replace(record, history={}, actors=[])
+        self._measures[record.key] = measures(self._spec, record.history)
+        self.records[record.key] = replace(record, history={}, params={}, actors=[])
 
     def refresh(self, run: Run) -> RunRecord | None:
         """Read again what a trial has written."""
         if record := self.folder.record(run.key):
             self._keep(record)
+            self.touched.add(run.key)
         return record
 
-    def settle(self, run: Run, notes: tuple[str, ...] = (), **facts: object) -> None:
+    def settle(self, run: Run, notes: Sequence[str] = (), **facts: Any) -> None:
         """Record an end that no trial will write. What the run has done so far is kept."""
         record = self.folder.record(run.key) or RunRecord.of(run)
-        record = replace(record, notes=list(dict.fromkeys([*record.notes, *notes])), **facts)  # type: ignore[arg-type]
+        record = replace(record, notes=list(dict.fromkeys([*record.notes, *notes])), **facts)
         self.folder.write_record(record)
         self._keep(record)
+
+    def forget(self, key: str) -> None:
+        self.records.pop(key, None)
+        for name in (checkpoint_name(key), policy_name(key), f"runs/{key}.json"):
+            self.folder.storage.delete(name)
+
+    def missing(self, jobs: Iterable[Job]) -> list[Job]:
+        """The jobs that are still to do. Each must end before it is asked about again."""
+        missing = []
+        for job in jobs:
+            record = self.records.get(job.run.key)
+            if record and job.run.key not in self._retry and _is_done(job, record):
+                continue
+            self._retry.discard(job.run.key)
+            lanes = job.lanes or (record and record.replay.get("stack_size")) or 0
+            missing.append(replace(job, lanes=lanes))
+        return missing
+
+    def columns(self, runs: Sequence[Run]) -> dict[str, list[Any]]:
+        """These runs as the columns of the `runs` frame on which an objective rests."""
+        facts = {
+            name: [getattr(self.records[run.key], name) for run in runs]
+            for name in ("status", "score", "steps")
+        }
+        return facts | {name: [self._measures[run.key][name] for run in runs] for name in MEASURES}
+
+
+def _is_done(job: Job, record: RunRecord) -> bool:
+    if record.status in ("diverged", "failed", "skipped"):
+        return True
+    return (record.status == "finished" and has_stopped(job.stop, record)) or job.pauses(record)

@@ -1,34 +1,86 @@
-"""One driver to a folder."""
+"""One driver to a folder. A driver that dies leaves nothing to clear by hand."""
 
 import contextlib
 import fcntl
+import itertools
 import os
 import platform
+import threading
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from packtune.analysis.folder import LOCK, Folder
-from packtune.errors import BadInput
+from packtune.analysis.storage import Storage
+from packtune.errors import BadInput, SweepError
+
+RENEW_SECONDS, LEASE_SECONDS = 2.0, 15.0
+
+
+def locked(folder: Folder) -> contextlib.AbstractContextManager[None]:
+    holder = f"process {os.getpid()} on {platform.node()}"
+    return (_file_lock if folder.storage.local else _lease)(folder.storage, holder)
+
+
+def _in_use(storage: Storage, note: bytes) -> BadInput:
+    holder = note.decode().partition("\n")[0] or "another process"
+    return BadInput(f"{storage.location} is in use by {holder}; one driver at a time")
 
 
 @contextlib.contextmanager
-def locked(folder: Folder) -> Iterator[None]:
-    """The kernel holds the lock for the process, so a driver that dies leaves none behind."""
-    path = Path(folder.storage.root, LOCK)
+def _file_lock(storage: Storage, holder: str) -> Iterator[None]:
+    """The kernel holds it, for as long as the process lives."""
+    path = Path(storage.root, LOCK)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b", buffering=0)
     except OSError as error:
-        raise BadInput(f"cannot write to {folder.location}: {error.strerror}") from None
+        raise BadInput(f"cannot write to {storage.location}: {error.strerror}") from None
     with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            holder = path.read_text() or "another process"
-            raise BadInput(
-                f"{folder.location} is in use by {holder}; one driver at a time"
-            ) from None
+            raise _in_use(storage, path.read_bytes()) from None
         with contextlib.suppress(OSError):
             file.truncate(0)
-            file.write(f"process {os.getpid()} on {platform.node()}".encode())
+            file.write(holder.encode())
         yield
+
+
+@contextlib.contextmanager
+def _lease(storage: Storage, holder: str) -> Iterator[None]:
+    """An object that its holder keeps rewriting. One that stays the same has no holder any more;
+    watching for that needs no agreement between clocks."""
+    found, until = storage.read(LOCK), time.monotonic() + LEASE_SECONDS
+    while found and time.monotonic() < until:
+        time.sleep(RENEW_SECONDS / 4)
+        if (latest := storage.read(LOCK)) and latest != found:
+            raise _in_use(storage, latest)
+        found = latest
+    ours, released = f"{holder}\n{uuid.uuid4().hex}".encode(), threading.Event()
+    try:
+        storage.write(LOCK, ours)
+    except SweepError as error:
+        raise BadInput(str(error)) from None
+    # Of two drivers that start together, the later write wins and the other sees it here.
+    time.sleep(RENEW_SECONDS / 4)
+    if (latest := storage.read(LOCK)) != ours:
+        raise _in_use(storage, latest or b"")
+
+    def renew() -> None:
+        for count in itertools.takewhile(
+            lambda _: not released.wait(RENEW_SECONDS), itertools.count()
+        ):
+            with contextlib.suppress(SweepError):
+                storage.write(LOCK, ours + b" %d" % count)
+
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewing.join()
+        with contextlib.suppress(SweepError):
+            storage.delete(LOCK)

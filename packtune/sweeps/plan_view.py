@@ -71,6 +71,8 @@ def plan_lines(prepared: Prepared, planner: Planner, plan: Plan) -> Iterator[str
     notes = notes[:_SHOWN]
     if any(is_auto(trial.config, planner.nodes) for trial, _ in kinds):
         notes.append("num_gpus is auto: shares are estimates, which a run replaces by measuring")
+    if spec.search.method == "optuna":
+        notes.append("Optuna suggests a batch at a time; the trials above are those of one batch")
     if plan.widened_to:
         notes.append(
             f"smaller shares are reserved as {plan.widened_to / ONE:g}, so that Ray spreads them "

@@ -1,6 +1,7 @@
 """Spec -> configs, with every fault of the input found before anything starts."""
 
 import contextlib
+import importlib.util
 import sys
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from packtune.resources.nodes import Node
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run, Space
 from packtune.search_spaces.document import Document, KeyPath, SpecSource
-from packtune.search_spaces.expansion import expand, idle_parameters, size_fault
+from packtune.search_spaces.expansion import expand, grid_size, idle_parameters, size_fault
 from packtune.search_spaces.parameters import ENV_PREFIX, RLLIB_PREFIX, section
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.rules import EnvFacts, Refusal
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.embedded_ray import no_implicit_start
 from packtune.sweeps.envs.source import EnvDoesNotBuild, EnvSource
+from packtune.sweeps.trackers import TRACKERS
 from packtune.sweeps.user_code import load_attribute
 
 _STAND_IN = EnvFacts(observation_size=1, actions="discrete", action_size=2)
@@ -39,14 +41,28 @@ class Prepared:
         return [Run(config, seed) for config in self.configs for seed in self.spec.seeds]
 
     @property
-    def most_runs(self) -> int:
-        """With reruns, and with the one that `verify` adds."""
-        return len(self.configs) * len(self.spec.seeds) * (2 + self.spec.checks.reruns)
+    def most_files(self) -> int:
+        """A policy for each run, and a checkpoint for it, its reruns and `verify`'s."""
+        spec = self.spec
+        configs = max(len(self.configs), (spec.search.samples or 1) * grid_size(spec))
+        runs = configs * len(spec.seeds) + spec.checks.finalists * spec.checks.confirm_seeds
+        return runs * (3 + spec.checks.reruns)
 
     def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:
-        """Refuses a sweep of which these nodes can train nothing."""
-        planner = Planner(nodes, self.facts, self.spec.packing)
-        plan = planner.plan(self.runs)
+        """Refuses a sweep of which these nodes can train nothing.
+
+        Under Optuna, `configs` are random stand-ins, and the plan is that of one batch of them.
+        """
+        planner, runs, search = (
+            Planner(nodes, self.facts, self.spec.packing),
+            self.runs,
+            self.spec.search,
+        )
+        plan = planner.plan(runs)
+        if search.method == "optuna" and plan.trials:
+            possible = {run.key for trial in plan.trials for run in trial.runs}
+            size = search.batch * grid_size(self.spec) * len(self.spec.seeds)
+            plan = planner.plan([run for run in runs if run.key in possible][:size])
         if not plan.trials:
             refusals = dict.fromkeys(refusal for _, refusal in plan.skipped)
             raise BadInput(*(_located(self.document, refusal) for refusal in refusals))
@@ -73,6 +89,11 @@ def prepare_spec(
                 load_attribute(spec.setup, spec.folder)
         except BadInput as error:
             document.complain(("setup",), str(error))
+    for logger in spec.loggers:
+        if logger in TRACKERS and not importlib.util.find_spec(logger):
+            document.complain(
+                ("loggers",), f"{logger} is not installed: install packtune[{logger}]"
+            )
     configs = expand(Space(spec, facts)) if "algorithm" not in faulty else []
     if not configs and not document.problems:
         document.complain(("exclude",), "excludes every config")

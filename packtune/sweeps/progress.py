@@ -10,7 +10,8 @@ from rich.live import Live
 from rich.text import Text
 
 from packtune.analysis.display import cell, printable, table_of
-from packtune.search_spaces.configs import Config
+from packtune.analysis.records import RunRecord
+from packtune.search_spaces.configs import Config, Run
 from packtune.sweeps.jobs import Job
 
 _ROWS = 12
@@ -42,6 +43,13 @@ class Progress:
             state = self._runs.setdefault(job.run.key, {"steps": 0, "score": None})
             state["status"] = "waiting"
 
+    def recall(self, runs: Iterable[Run], records: Mapping[str, RunRecord]) -> None:
+        """Take in what earlier launches did."""
+        for run in runs:
+            if record := records.get(run.key):
+                self._configs[run.key] = run.config
+                self._runs[run.key] = {n: getattr(record, n) for n in ("status", "steps", "score")}
+
     def update(self, runs: Mapping[str, Mapping[str, Any]]) -> None:
         for key, state in runs.items():
             self._runs[key].update(state)
@@ -52,21 +60,26 @@ class Progress:
             return
         counts = Counter(state["status"] for state in self._runs.values())
         steps = sum(state["steps"] for state in self._runs.values())
-        scores = [state["score"] for state in self._runs.values() if state["score"] is not None]
+        rows = self._rows()
         summary = (
             f"[{now - self._began:4.0f} s] runs: {', '.join(f'{n} {s}' for s, n in counts.items())}"
             f"; trials at once: {trials}; steps: {steps:,}"
-        ) + (f"; best score: {max(scores):.5g}" if scores else "")
+        )
+        if rows and rows[0][-1] is not None:
+            values = zip(self._searched, rows[0][1:], strict=False)
+            settings = "".join(f", {name} {cell(value)}" for name, value in values)
+            summary += f"; best so far: {rows[0][0]}{printable(settings)}, score {rows[0][-1]:.5g}"
         lines = [Text(line) for line in (summary, *waits())]
         if self._live:
             self._live.start()
-            self._live.update(Group(self._table(), *lines), refresh=True)
+            self._live.update(Group(self._table(rows), *lines), refresh=True)
         else:
             self._console.print(*lines, sep="\n")
         pause = _TERMINAL_SECONDS if self._live else _PLAIN_SECONDS
         self._due = now + max(pause, 20 * (time.monotonic() - now))
 
-    def _table(self) -> Any:
+    def _rows(self) -> list[list[Any]]:
+        """A row for each config, by mean score."""
         by_config: dict[str, list[str]] = {}
         for key, config in self._configs.items():
             by_config.setdefault(config.config_id, []).append(key)
@@ -80,6 +93,9 @@ class Progress:
             steps = sum(state["steps"] for state in states)
             rows.append([config.config_id, *searched, f"{ended}/{len(keys)}", steps, mean])
         rows.sort(key=lambda row: (row[-1] is None, -(row[-1] or 0)))
+        return rows
+
+    def _table(self, rows: list[list[Any]]) -> Any:
         header = ["config", *self._searched, "runs ended", "steps", "mean score"]
         return table_of(header, [[cell(value) for value in row] for row in rows[:_ROWS]])
 

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import time
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from packtune.sweeps.training import Training
 
 # A trial idles while the driver takes in its result, so a step holds many iterations.
-STEP_SECONDS = 2.0
+STEP_SECONDS, IDLE_SECONDS = 2.0, 0.05
 
 
 class SweepTrial(tune.Trainable):
@@ -25,6 +26,7 @@ class SweepTrial(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         # Taken out, because Tune sends the config back with every result.
         self._order: Order = pickle.loads(config.pop("order"))
+        self._over = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -32,6 +34,10 @@ class SweepTrial(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
+        """The driver ends the trial: once its work is over, it idles until then."""
+        if self._over:
+            time.sleep(IDLE_SECONDS)
+            return {"over": True}
         try:
             return self._advance()
         except Exception as error:
@@ -45,13 +51,15 @@ class SweepTrial(tune.Trainable):
         from packtune.sweeps.training import Training
 
         if self._order.measure:
-            return {"done": True, "report": _Opaque({"cost": measure(self._order)})}
+            self._over = True
+            return {"over": True, "report": _Opaque({"cost": measure(self._order)})}
         # The first step is short, so that the driver soon learns which cards the trial got.
         seconds = STEP_SECONDS if self._training else 0
         self._training = self._training or Training(self._order, self.trial_id)
         self._training.advance(seconds)
-        result = {"done": self._training.done, "report": _Opaque(self._training.report())}
-        if self._training.done:
+        self._over = self._training.done
+        result = {"over": self._over, "report": _Opaque(self._training.report())}
+        if self._over:
             self._close(save=False)
         return result
 

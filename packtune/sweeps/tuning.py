@@ -22,6 +22,7 @@ _TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_MAX_PENDING_TRIALS_PG": "100000",
     "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
 
@@ -48,11 +49,11 @@ class _Feed(_Bound, Searcher):
         ticket = self.dispatcher.admit(trial_id)
         return ticket and {
             "order": cloudpickle.dumps(ticket.order),
-            "bundles": pickle.dumps([bundle.for_ray() for bundle in ticket.bill]),
+            "bundles": pickle.dumps([bundle.for_ray(ticket.accelerator) for bundle in ticket.bill]),
         }
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """`_Events` hears of it, with the cause."""
+        """`_Halt` and `_Events` have heard of it."""
 
     def save(self, checkpoint_path: str) -> None:
         """What is left to do follows from the sweep folder."""
@@ -65,12 +66,6 @@ class _Events(_Bound, tune.Callback):
     def on_trial_start(self, trial: Trial, **info: Any) -> None:
         self.dispatcher.started(trial.trial_id)
 
-    def on_trial_result(self, trial: Trial, result: dict[str, Any], **info: Any) -> None:
-        self.dispatcher.reported(trial.trial_id, result["report"].open())
-
-    def on_trial_complete(self, trial: Trial, **info: Any) -> None:
-        self.dispatcher.ended(trial.trial_id, None)
-
     def on_trial_error(self, trial: Trial, **info: Any) -> None:
         stored = trial.pickled_error_file
         fault = stored and getattr(pickle.loads(Path(stored).read_bytes()), "cause", None)
@@ -80,8 +75,14 @@ class _Events(_Bound, tune.Callback):
 
 
 class _Halt(_Bound, tune.Stopper):
+    """Tune asks this first about each result."""
+
     def __call__(self, trial_id: str, result: Any) -> bool:
-        return False
+        if "report" in result:
+            self.dispatcher.reported(trial_id, result["report"].open())
+        if result["over"]:
+            self.dispatcher.ended(trial_id, None)
+        return bool(result["over"]) and not self.dispatcher.keeps_idle_actors
 
     def stop_all(self) -> bool:
         return self.dispatcher.halted

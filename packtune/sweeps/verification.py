@@ -10,12 +10,12 @@ from packtune.analysis.storage import Location
 from packtune.analysis.sweep import load
 from packtune.analysis.verdicts import Verdict
 from packtune.errors import BadInput, nearest
-from packtune.search_spaces.configs import Run
+from packtune.search_spaces.configs import run_key
 from packtune.search_spaces.document import Document
 from packtune.sweeps.agenda import Agenda
-from packtune.sweeps.checkpoints import checkpoint_name
 from packtune.sweeps.cluster import Where
-from packtune.sweeps.driver import open_session
+from packtune.sweeps.driver import open_driver
+from packtune.sweeps.jobs import once
 from packtune.sweeps.preparation import prepare_spec
 
 
@@ -30,21 +30,20 @@ def verify_sweep(
     manifest = folder.require_manifest()
     spec = dataclasses.replace(manifest.read_spec(), folder=code or Path(manifest.spec_folder))
     prepared = prepare_spec(spec, Document(f"{folder.location}/sweep.json", spec.folder))
-    if not where.simulate_gpus and not where.address:
+    if not where.simulate_gpus and manifest.launches:
         where = dataclasses.replace(where, simulate_gpus=manifest.launches[-1]["simulated_gpus"])
-    with open_session(prepared, folder, where) as session:
-        known = {run.run_id: run for run in session.launch.prepared.runs}
+    with open_driver(prepared, folder, where, retry_failed=False) as driver:
+        agenda, number = (
+            Agenda(driver.launch.prepared, driver.launch.ledger),
+            spec.checks.reruns + 1,
+        )
+        known = {run.run_id: run for run in agenda.stored_runs}
         if unknown := [run_id for run_id in run_ids if run_id not in known]:
             raise BadInput(*(f"no run '{run_id}'; {nearest(run_id, known)}" for run_id in unknown))
-        runs, number = [known[run_id] for run_id in run_ids or known], spec.checks.reruns + 1
-        ledger = session.launch.ledger
-        for run in runs:
-            key = Run(run.config, run.seed, number).key
-            ledger.records.pop(key, None)
-            folder.storage.delete(checkpoint_name(key))
-            folder.storage.delete(f"runs/{key}.json")
-        agenda = Agenda(spec, runs, ledger, retry_failed=True)
-        session.train(lambda: agenda.reruns([number]))
+        chosen = list(dict.fromkeys(run_ids or known))
+        for run_id in chosen:
+            driver.launch.ledger.forget(run_key(run_id, number))
+        driver.train(once(agenda.reruns([known[run_id] for run_id in chosen], [number])))
     sweep = load(location)
-    chosen = sweep.runs[sweep.runs["run_id"].isin([run.run_id for run in runs])]
-    return judge_reruns(spec.algorithm, chosen, sweep.history, [number])
+    runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]
+    return judge_reruns(spec.algorithm, runs, sweep.history, [number])

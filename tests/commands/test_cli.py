@@ -7,26 +7,18 @@ import os
 import pty
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
 
 import analysis
-from tests.helpers import EXAMPLES, PACKTUNE, packtune, probe, tiny
+from tests.helpers import EXAMPLES, PACKTUNE, packtune, probe, tiny, wait_for
 
 
 def write(tmp_path, spec):
     path = tmp_path / "my spec.json"
     path.write_text(json.dumps(spec))
     return path
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_plan_for_a_described_cluster():

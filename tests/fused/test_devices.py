@@ -34,7 +34,7 @@ class Products(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16-mixed"])
-@pytest.mark.parametrize("env", [probe("Drift"), "packtune.sweeps.envs.gpu_cartpole:TorchCartPole"])
+@pytest.mark.parametrize("env", [probe("Drift"), "packtune/CartPole-v1"])
 def test_rollout_and_update_run_on_the_meta_device(env, precision):
     """A meta tensor holds no data: reading one raises, and so does mixing it with a CPU tensor."""
     spec = tiny(EVERYTHING | {"precision": precision, "train_batch_size": 64}, env=env, seeds=2)

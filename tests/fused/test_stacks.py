@@ -16,6 +16,8 @@ NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
     [
         ("CartPole-v1", {"fcnet_hiddens": [64, 64], "minibatch_size": 128}),
         ("Acrobot-v1", AWKWARD | {"vf_share_layers": True, "fcnet_activation": "silu"}),
+        ("packtune/Acrobot-v1", AWKWARD),
+        ("packtune/Pendulum-v1", AWKWARD),
         ("Pendulum-v1", AWKWARD | NORMALISED),
         (probe("Drift"), {"vf_share_layers": True, "free_log_std": True, "evaluation_interval": 2}),
         ("CartPole-v1", {"precision": "bf16-mixed", "inference_precision": "bf16"}),

@@ -8,12 +8,7 @@ import ray
 
 import sweeps
 from packtune.sweeps import dispatch, progress
-from tests.helpers import RECIPE_1, probe, tiny
-
-
-def most_at_once(runs):
-    trials = runs.groupby("trial_id").agg(started=("started", "min"), ended=("ended", "max"))
-    return max(((trials["started"] <= t) & (t < trials["ended"])).sum() for t in trials["started"])
+from tests.helpers import RECIPE_1, most_at_once, probe, tiny
 
 
 def open_when(gate, ready):

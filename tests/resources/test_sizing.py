@@ -5,6 +5,7 @@ import pytest
 from packtune.resources import cards, nodes
 from packtune.resources.nodes import Node
 from packtune.resources.sizing import Cost, Sample, Sizing, size
+from packtune.search_spaces.spec import Packing
 from packtune.search_spaces.values import GIB, MIB
 from packtune.sweeps.preparation import prepare
 from tests.helpers import tiny
@@ -13,7 +14,7 @@ from tests.helpers import tiny
 def auto(cost, runs=64, cpus=16, gpus=1):
     prepared = prepare(tiny({"num_gpus": "auto"}))
     node = Node("node", cpus, gpus, gpu_memory=16 * GIB)
-    return size(prepared.configs[0], prepared.facts, [node], runs, None, cost)
+    return size(prepared.configs[0], prepared.facts, [node], runs, Packing(), cost)
 
 
 def test_a_cost_is_the_line_through_two_samples():

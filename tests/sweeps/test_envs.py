@@ -52,6 +52,30 @@ def test_the_gpu_env_passes_gymnasiums_checker_and_has_a_vector_form():
     assert np.abs(observations[0]).max() <= 0.05
 
 
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Acrobot-v1"])
+def test_the_other_torch_envs_follow_gymnasium_step_for_step(name):
+    ours, theirs = gym.make(f"packtune/{name}"), gym.make(name)
+    assert (ours.observation_space, ours.action_space) == (
+        theirs.observation_space,
+        theirs.action_space,
+    )
+    ours.reset(seed=0), theirs.reset(seed=0)
+    ended = False
+    while not ended:
+        state = torch.tensor(theirs.unwrapped.state, dtype=torch.float32)[None]
+        theirs.unwrapped.state = state[0].double().numpy()
+        state[:, 0] = (state[:, 0] + np.pi) % (2 * np.pi) - np.pi
+        ours.unwrapped.rows = ours.unwrapped.rows._replace(state=state)
+        # Pushing along the swing pumps in energy, and so visits the whole range of states.
+        along = np.sign(theirs.unwrapped.state[-1])
+        action = int(1 + along) if name == "Acrobot-v1" else np.float32([1.5 * along])
+        found, expected = ours.step(action), theirs.step(action)
+        np.testing.assert_allclose([*found[0], found[1]], [*expected[0], expected[1]], atol=1e-4)
+        assert found[2:4] == expected[2:4]
+        ended = any(expected[2:4])
+    assert expected[2] == (name == "Acrobot-v1")
+
+
 def test_the_gpu_env_names_the_setting_that_it_lacks():
     with pytest.raises(devices.DeviceError, match="set num_gpus_per_env_runner above 0"):
         gym.make(GPU_ENV)

@@ -74,10 +74,10 @@ def test_an_env_that_cannot_be_saved_resumes_inexactly_with_its_counters(tmp_pat
 
 def test_a_checkpoint_over_its_allowance_is_not_kept(tmp_path):
     training = training_for(tiny(), tmp_path)
-    training._order = dataclasses.replace(training._order, checkpoint_allowance=1000)
+    training._store._order = dataclasses.replace(training._order, allowance=1000)
     training.advance(float("inf"))
     assert not (tmp_path / "checkpoints").exists()
-    assert "checkpoint_disk" in load(tmp_path).runs["notes"].item()[0]
+    assert "checkpoint_disk" in load(tmp_path).runs["notes"].item()[-1]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_fault_ends_one_run_of_a_stack(tmp_path, fault, status, error):
 def test_a_full_disk_is_a_clear_error_and_corrupts_nothing(tmp_path, monkeypatch):
     before = train(tiny(), tmp_path)
     training = training_for(tiny(stop={"iterations": 5}), tmp_path)
-    storage = training._folder.storage
+    storage = training._store.folder.storage
     real = storage._fs
 
     class Full:

@@ -56,6 +56,9 @@ class Engine(Protocol):
 
     def save(self, key: str) -> State: ...
 
+    def policy(self, key: str) -> dict[str, np.ndarray]:
+        """The weights that a run needs to act, by name."""
+
     def drop(self, keys: Collection[str]) -> None: ...
 
     def actors(self) -> list[dict[str, Any]]:

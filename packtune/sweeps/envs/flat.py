@@ -43,6 +43,17 @@ def guarded(watch: StallWatch, owner: str, call: Callable[..., Result], *args: A
     return result
 
 
+def flat_spaces(
+    observations: gym.Space[Any], actions: gym.Space[Any]
+) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    if isinstance(actions, gym.spaces.Discrete):
+        actions = gym.spaces.Discrete(int(actions.n))
+    elif isinstance(actions, gym.spaces.Box):
+        actions = gym.spaces.flatten_space(actions)
+    size = gym.spaces.flatdim(observations)
+    return gym.spaces.Box(-np.inf, np.inf, (size,), np.float32), actions
+
+
 class FlatEnvs(VectorEnv[Any, Any, Any]):
     """Observations are float32 vectors, Discrete actions count from 0 and Box actions are flat.
 
@@ -56,16 +67,11 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
         self.num_envs = inner.num_envs
         observations, actions = inner.single_observation_space, inner.single_action_space
         self._is_box = isinstance(observations, gym.spaces.Box)
-        self._first_action, self._action_box = 0, None
-        size = gym.spaces.flatdim(observations)
-        self.single_observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
-        if isinstance(actions, gym.spaces.Discrete):
-            self._first_action, actions = int(actions.start), gym.spaces.Discrete(int(actions.n))
-        elif isinstance(actions, gym.spaces.Box):
-            self._action_box, actions = actions, gym.spaces.flatten_space(actions)
-        self.single_action_space = actions
+        self._first_action = int(actions.start) if isinstance(actions, gym.spaces.Discrete) else 0
+        self._action_box = actions if isinstance(actions, gym.spaces.Box) else None
+        self.single_observation_space, self.single_action_space = flat_spaces(observations, actions)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(actions, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         return guarded(self._watch, self._owner, self._reset, seed), {}

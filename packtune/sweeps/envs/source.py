@@ -16,11 +16,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from packtune.errors import BadInput, cause, nearest
 from packtune.search_spaces.rules import EnvFacts
 from packtune.sweeps import user_code
-from packtune.sweeps.envs.gpu_cartpole import GpuCartPole
+from packtune.sweeps.envs import classic_control
 from packtune.sweeps.envs.torch_env import TorchEnv
 
 EnvConfig = Mapping[str, Any]
-ENV_CLASSES: dict[str, type[TorchEnv]] = {"packtune/GpuCartPole-v0": GpuCartPole}
+ENV_CLASSES: dict[str, type[TorchEnv]] = {
+    "packtune/GpuCartPole-v0": classic_control.GpuCartPole,
+    "packtune/CartPole-v1": classic_control.TorchCartPole,
+    "packtune/Pendulum-v1": classic_control.TorchPendulum,
+    "packtune/Acrobot-v1": classic_control.TorchAcrobot,
+}
 
 for _id in ENV_CLASSES:
     gym.register(
@@ -47,7 +52,7 @@ class EnvSource:
     def find(reference: str, folder: Path) -> "EnvSource":
         return EnvSource(reference, folder, gym.registry.get(reference))
 
-    def _maker(self) -> EnvSpec | Callable[..., Any]:
+    def maker(self) -> EnvSpec | Callable[..., Any]:
         if self.reference in ENV_CLASSES:
             return ENV_CLASSES[self.reference]
         if self.registered:
@@ -65,12 +70,12 @@ class EnvSource:
 
     def torch_env(self, env_config: EnvConfig) -> TorchEnv | None:
         """The env's batched torch form, if that is how it is written."""
-        maker = self._maker()
+        maker = self.maker()
         is_torch = isinstance(maker, type) and issubclass(maker, TorchEnv)
         return maker(**env_config) if is_torch else None  # type: ignore[operator]
 
     def single(self, env_config: EnvConfig) -> gym.Env[Any, Any]:
-        maker = self._maker()
+        maker = self.maker()
         if isinstance(maker, EnvSpec):
             return gym.make(maker, disable_env_checker=True, **env_config)
         names = list(inspect.signature(maker).parameters)
@@ -95,7 +100,7 @@ class EnvSource:
 
     def _native(self, env_config: EnvConfig, count: int) -> VectorEnv[Any, Any, Any] | None:
         """The env's own vector form, where it has one that takes these settings."""
-        spec = self._maker()
+        spec = self.maker()
         if not isinstance(spec, EnvSpec) or not spec.vector_entry_point or spec.additional_wrappers:
             return None
         try:

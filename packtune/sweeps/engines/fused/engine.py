@@ -101,8 +101,18 @@ class FusedEngine:
         self.inexact.add(lane.run.key)
         return dict(saved["arrays"]) | self._opened(lane)
 
+    def _index(self, key: str) -> int:
+        return next(i for i, lane in enumerate(self._lanes) if lane.active and lane.run.key == key)
+
+    def policy(self, key: str) -> dict[str, np.ndarray]:
+        index = self._index(key)
+        tensors = self.model.named_policy(self.state["weights"][index : index + 1])
+        if "observation_moments" in self.state:
+            tensors["observation_moments"] = self.state["observation_moments"][index]
+        return {name: np.ascontiguousarray(each.cpu()) for name, each in tensors.items()}
+
     def save(self, key: str) -> State:
-        index = next(i for i, lane in enumerate(self._lanes) if lane.active and lane.run.key == key)
+        index = self._index(key)
         lane = self._lanes[index]
         arrays = {name: tensor[index].cpu().numpy().copy() for name, tensor in self.state.items()}
         arrays["episode_returns"] = self._tally.returns[index].copy()

@@ -59,6 +59,18 @@ def _affine(weight: Tensor, bias: Tensor, inputs: Tensor) -> Tensor:
     return torch.baddbmm(bias, weight, inputs)
 
 
+def plain_mlp(tensors: dict[str, Tensor], activation: str) -> Callable[[Tensor], Tensor]:
+    """Observations [B, features] -> outputs, from '0.weight', '0.bias', '1.weight' and so on."""
+
+    def forward(hidden: Tensor) -> Tensor:
+        for layer in range(len(tensors) // 2):
+            hidden = ACTIVATIONS[activation](hidden) if layer else hidden
+            hidden = functional.linear(hidden, tensors[f"{layer}.weight"], tensors[f"{layer}.bias"])
+        return hidden
+
+    return forward
+
+
 class StackedMlp:
     """Weights are [runs, size]. Observations are [runs, samples, features].
 
@@ -133,6 +145,20 @@ class StackedMlp:
         """The policy alone, with its weights unpacked once for many calls."""
         layers, free = self.split(weights, 0)
         return lambda seen: self._policy_outputs(self._run(layers, seen.to(weights.dtype)), free)
+
+    def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
+        """One run's policy, as `plain_mlp` takes it. The last layer gives `_policy_outputs`."""
+        *hidden, (head, bias) = [
+            (weight[0], bias[0, :, 0]) for weight, bias in self.unpadded(weights)
+        ]
+        free = self.split(weights)[1][0, :, 0]
+        head = torch.cat([head[: self.outputs], head.new_zeros(len(free), head.shape[1])])
+        layers = enumerate([*hidden, (head, torch.cat([bias[: self.outputs], free]))])
+        return {
+            f"{i}.{n}": t
+            for i, pair in layers
+            for n, t in zip(("weight", "bias"), pair, strict=True)
+        }
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         layers, _ = self.split(weights, self.towers - 1)

@@ -140,6 +140,9 @@ class RLlibEngine:
         if saved["replay"] is not None:
             self._replay.set_state(saved["replay"])
 
+    def policy(self, key: str) -> dict[str, np.ndarray]:
+        return {name: np.ascontiguousarray(each) for name, each in self._weights().items()}
+
     def drop(self, keys: Collection[str]) -> None:
         if keys:
             self.close()

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import inspect
-import math
 import re
 from typing import Any
 
@@ -16,21 +15,12 @@ from packtune.search_spaces.parameters import (
     ALIASES,
     ASYNCHRONOUS,
     RLLIB_PREFIX,
-    SCHEDULES,
     Params,
     defaults,
-    section,
 )
 from packtune.search_spaces.rules import Refusal
+from packtune.sweeps.engines.rllib.translation import MODEL_PARAMETERS, model_config, rllib_settings
 
-_SAME_NAME = """
-    lr gamma lambda_ clip_param vf_clip_param vf_loss_coeff entropy_coeff use_kl_loss kl_coeff
-    kl_target grad_clip minibatch_size num_epochs actor_lr critic_lr alpha_lr tau n_step
-    target_network_update_freq num_steps_sampled_before_learning_starts num_env_runners
-    num_envs_per_env_runner num_learners evaluation_interval evaluation_duration
-    evaluation_num_env_runners num_cpus_per_env_runner num_cpus_for_main_process
-""".split()  # noqa: SIM905
-_MODEL = ("fcnet_hiddens", "fcnet_activation", "vf_share_layers", "free_log_std")
 # Settings that decide a trial's bundles, its env, its seeds or its classes.
 _RESERVED = re.compile(
     r"seed|env|env_config|(observation|action)_space|algo_class|env_runner_cls|framework_str"
@@ -75,7 +65,7 @@ def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
         return "has no effect on a single-agent, online run of RLlib's new API stack"
     if name == "model_config" and isinstance(value, dict):
         for key in value:
-            if key in _MODEL:
+            if key in MODEL_PARAMETERS:
                 return f"{key} is a parameter: set it under params"
             if key not in known[name]:
                 return f"has no key '{key}'; {nearest(key, known[name])}"
@@ -108,32 +98,8 @@ def _type_fault(default: Any, value: Any) -> str | None:
 
 def algorithm_config(algorithm: str, params: Params) -> AlgorithmConfig:
     """What a plain RLlib script would set to learn the same. It has no env, seed or GPU yet."""
-    settings = {name: params[name] for name in _SAME_NAME if name in params}
-    settings["rollout_fragment_length"] = params["rollout_fragment_length"] or "auto"
-    if "vf_clip_param" in params and params["vf_clip_param"] is None:
-        settings["vf_clip_param"] = math.inf
-    for name in ("lr", "entropy_coeff"):
-        switch, final = SCHEDULES[name]
-        if params.get(switch) == "linear":
-            settings[name] = [[0, params[name]], [params["schedule_steps"], params[final]]]
-    # An iteration is bounded by steps alone. RLlib's own bounds on some algorithms are in seconds.
-    settings["min_time_s_per_iteration"] = None
-    if algorithm in ASYNCHRONOUS:
-        settings["min_sample_timesteps_per_iteration"] = params["train_batch_size"]
-    passed = section(params, RLLIB_PREFIX)
-    model = {name: params[name] for name in _MODEL if name in params} | passed.pop(
-        "model_config", {}
-    )
-    # One env, since of several the first to finish are the short episodes.
-    evaluation = {"explore": False, "num_envs_per_env_runner": 1}
-    settings["evaluation_config"] = evaluation | passed.pop("evaluation_config", {})
-    config = blank_config(algorithm)
-    if "replay_capacity" in params:
-        replay = config.replay_buffer_config | passed.pop("replay_buffer_config", {})
-        config.replay_buffer_config = replay | {"capacity": params["replay_capacity"]}
-    batch = params["train_batch_size"]
-    config.training(train_batch_size_per_learner=math.ceil(batch / max(params["num_learners"], 1)))
-    return config.update_from_dict(settings | passed).rl_module(model_config=model)
+    config = blank_config(algorithm).update_from_dict(rllib_settings(algorithm, params))
+    return config.rl_module(model_config=model_config(params))
 
 
 def refused_by_rllib(configs: list[Config]) -> list[Config]:

@@ -1,0 +1,86 @@
+"""Questions across the configs of a sweep."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.measures import counted, worth
+from packtune.analysis.statistics import interval, iqm, probability_above, variance_explained
+from packtune.analysis.sweep import Sweep
+from packtune.errors import BadInput, nearest
+
+COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]
+
+
+def _trained(sweep: Sweep) -> pd.DataFrame:
+    """The original runs that have a result, with the values that they count as."""
+    runs = sweep.runs[(sweep.runs["rerun"] == 0) & (sweep.runs["status"] != "skipped")]
+    runs = runs.assign(worth=worth(sweep._spec, runs), counted=counted(runs, "score"))
+    return runs[(runs["status"] != "running") & runs["worth"].notna()]
+
+
+def probability_better(sweep: Sweep, first: str, second: str) -> float:
+    """The chance that a seed of config `first` beats a seed of `second` on the sweep's objective.
+
+    Where both have held-out seeds, those alone count: the search's seeds flatter its winners.
+    """
+    for config_id in (first, second):
+        if config_id not in (known := list(sweep.configs["config_id"])):
+            raise BadInput(f"no config '{config_id}'; {nearest(config_id, known)}")
+    runs = _trained(sweep)
+    both = {first, second} <= set(runs["config_id"][runs["held_out"]])
+    runs = runs[runs["held_out"] == both]
+    return probability_above(
+        *(runs["worth"][runs["config_id"] == each] for each in (first, second))
+    )
+
+
+def importances(sweep: Sweep) -> pd.Series:
+    """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
+
+    What the shares leave of 1 is seed noise and interactions. A sampled range is cut into
+    equally full bins. A pruned run ranks by its result when it was pruned.
+    """
+    runs = _trained(sweep)
+    runs, shares = runs[~runs["held_out"]], {}
+    bins = max(2, min(8, math.isqrt(runs["config_id"].nunique())))
+    for name in sweep._spec.searched if len(runs) else ():
+        values = runs[name]
+        if sweep._spec.params[name].form not in ("grid", "choice") and values.nunique() > bins:
+            values = pd.qcut(values.astype(float), bins, labels=False, duplicates="drop")
+        shares[name] = variance_explained(runs["worth"].rank(), values.map(repr).to_numpy(str))
+    return pd.Series(shares, dtype=float, name="importance").sort_values(ascending=False)
+
+
+def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
+    """A row for each value of a searched parameter, over matched runs.
+
+    Runs match when they differ in that parameter alone, and count only where every value has one.
+    `score_change` is against the first value, with its 95% interval.
+    """
+    searched = sweep._spec.searched
+    if parameter not in searched:
+        raise BadInput(f"'{parameter}' is not searched; {nearest(parameter, searched)}")
+    runs, rows = _trained(sweep), []
+    if len(runs := runs[runs["status"] != "pruned"]):
+        others = ["seed", *(name for name in searched if name != parameter)]
+        runs = runs.assign(match=[repr(row) for row in runs[others].to_numpy().tolist()])
+        labels = runs[parameter].map(repr)
+        runs = runs[labels.groupby(runs["match"]).transform("nunique") == labels.nunique()]
+    listed = [repr(value) for value in sweep._spec.params[parameter].values]
+    groups = list(runs.groupby(parameter, sort=False, dropna=False)) if len(runs) else []
+    groups.sort(key=lambda group: [*listed, repr(group[0])].index(repr(group[0])))
+    for value, group in groups:
+        group, base = (each.sort_values("match") for each in (group, groups[0][1]))
+        changes = group["counted"].to_numpy() - base["counted"].to_numpy()
+        row = [
+            value,
+            len(group),
+            float(iqm(group["counted"])),
+            float(iqm(changes)),
+            *interval(changes),
+        ]
+        rows.append(row + [group[cost].mean() if len(group) else np.nan for cost in COSTS])
+    columns = [parameter, "runs", "score", "score_change", "change_low", "change_high", *COSTS]
+    return pd.DataFrame(rows, columns=columns)

@@ -1,0 +1,161 @@
+"""A search space in Optuna's terms, and seeded suggestions from it."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna import distributions as ranges
+from optuna import samplers
+from optuna.trial import FrozenTrial, TrialState
+
+from packtune.search_spaces.axes import Axis
+from packtune.search_spaces.configs import Config, Space, digest
+from packtune.search_spaces.expansion import cross_with_grid, draw, patience
+from packtune.search_spaces.spec import Spec
+
+# How often the sampler may repeat itself before a random draw takes its place.
+_REPEATS = 10
+
+
+@dataclass(frozen=True)
+class Told:
+    """A config's one value. None where no seed gave a result; `pruned_at` is a step count."""
+
+    config: Config
+    sample: dict[str, Any]
+    value: float | None
+    pruned_at: int | None = None
+
+
+@dataclass(frozen=True)
+class _Dimension:
+    """An axis as Optuna sees it: some forms are searched in a transformed variable."""
+
+    name: str
+    axis: Axis
+
+    @property
+    def label(self) -> str:
+        labels = {"one_minus_loguniform": f"1 - {self.name}", "pow2": f"log2 {self.name}"}
+        return labels.get(self.axis.form, self.name)
+
+    @property
+    def range(self) -> ranges.BaseDistribution:
+        form, values = self.axis.form, [self.encode(value) for value in self.axis.values]
+        if form in ("grid", "choice"):
+            return ranges.CategoricalDistribution(values)
+        if form in ("int", "logint", "pow2"):
+            return ranges.IntDistribution(min(values), max(values), log=form == "logint")
+        return ranges.FloatDistribution(min(values), max(values), log=form != "uniform")
+
+    def encode(self, value: Any) -> Any:
+        if self.axis.form in ("grid", "choice"):
+            return json.dumps(value)
+        if self.axis.form == "pow2":
+            return round(math.log2(value))
+        return 1 - value if self.axis.form == "one_minus_loguniform" else value
+
+    def decode(self, value: Any) -> Any:
+        if self.axis.form == "choice":
+            return json.loads(value)
+        if self.axis.form == "pow2":
+            return 2**value
+        return self.axis.tidy(1 - value if self.axis.form == "one_minus_loguniform" else value)
+
+    def holds(self, value: Any) -> bool:
+        if self.axis.form in ("grid", "choice"):
+            return value in self.axis.values
+        return (
+            isinstance(value, int | float) and self.axis.values[0] <= value <= self.axis.values[1]
+        )
+
+
+def _dimensions(spec: Spec) -> list[_Dimension]:
+    return [_Dimension(name, spec.params[name]) for name in sorted(spec.searched)]
+
+
+def as_trials(spec: Spec, told: list[Told]) -> list[FrozenTrial]:
+    """A parameter is left out where it was inactive. A config with no value counts as the worst."""
+    values = [each.value for each in told if each.value is not None] or [0.0]
+    worst = min(values) - (max(values) - min(values) or 1.0) / 10
+    dimensions, trials = _dimensions(spec), []
+    for each in told:
+        params, value = each.config.params, worst if each.value is None else each.value
+        active = [
+            dimension
+            for dimension in dimensions
+            if dimension.holds(chosen := params.get(dimension.name))
+            and each.sample.get(dimension.name, chosen) == chosen
+        ]
+        # TPE puts a pruned trial below all complete ones, so a valueless one must be pruned too.
+        step = each.pruned_at or (0 if each.value is None and spec.rungs else None)
+        trials.append(
+            optuna.trial.create_trial(
+                state=TrialState.COMPLETE if step is None else TrialState.PRUNED,
+                value=value,
+                intermediate_values={} if step is None else {step: value},
+                params={d.label: d.encode(params[d.name]) for d in active},
+                distributions={d.label: d.range for d in active},
+                user_attrs={"config_id": each.config.config_id},
+            )
+        )
+    return trials
+
+
+def _sampler(spec: Spec, seed: int) -> samplers.BaseSampler:
+    first = spec.search.batch
+    if spec.search.sampler == "tpe":
+        return samplers.TPESampler(seed=seed, n_startup_trials=first, constant_liar=True)
+    if spec.search.sampler == "gp":
+        return samplers.GPSampler(seed=seed, n_startup_trials=first)
+    if spec.search.sampler == "nsga2":
+        return samplers.NSGAIISampler(seed=seed, population_size=max(first, 2))
+    return samplers.RandomSampler(seed=seed)
+
+
+def suggest(
+    space: Space, batch: int, count: int, told: list[Told], taken: Set[str]
+) -> list[dict[str, Any]]:
+    """Up to `count` samples that each add a config not in `taken`; fewer once the space is used up.
+
+    The result depends on the arguments alone: each batch has a fresh study and its own seed.
+    """
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    spec, taken = space.spec, set(taken)
+    samples: list[dict[str, Any]] = []
+    with warnings.catch_warnings(action="ignore"):
+        seed = int(digest([spec.search.seed, batch]), 16) % 2**32
+        study = optuna.create_study(direction="maximize", sampler=_sampler(spec, seed))
+        study.add_trials(as_trials(spec, told))
+        while len(samples) < count:
+            for sample in _candidates(spec, study, seed):
+                if new := {config.config_id for config in cross_with_grid(space, sample)} - taken:
+                    taken |= new
+                    samples.append(sample)
+                    break
+            else:
+                break
+    return samples
+
+
+def _candidates(spec: Spec, study: optuna.Study, seed: int) -> Iterator[dict[str, Any]]:
+    sampled = [dimension for dimension in _dimensions(spec) if dimension.axis.sampled]
+    for _ in range(_REPEATS):
+        trial = study.ask({dimension.label: dimension.range for dimension in sampled})
+        yield {each.name: each.decode(trial.params[each.label]) for each in sampled}
+        study.tell(trial, state=TrialState.FAIL)
+    first = seed + patience(spec) * len(study.trials)
+    yield from (draw(spec, index) for index in range(first, first + patience(spec)))
+
+
+def write_study(spec: Spec, told: Iterable[Told], path: str) -> None:
+    """An SQLite file that optuna-dashboard opens."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    storage = optuna.storages.RDBStorage(f"sqlite:///{path}")
+    study = optuna.create_study(storage=storage, study_name=spec.name, direction="maximize")
+    study.add_trials(as_trials(spec, list(told)))
+    storage.engine.dispose()

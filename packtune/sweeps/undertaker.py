@@ -1,0 +1,41 @@
+"""Ends what is left of an embedded Ray once its driver is gone, and removes its scratch folder.
+
+After a SIGKILL of the driver, Ray's agents would spend a minute trying to report it. This runs as
+a script of its own, and knows that the driver has gone when its standard input closes.
+"""
+
+import contextlib
+import select
+import shutil
+import sys
+import time
+
+import psutil
+
+
+def _rays_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]:
+    """The driver's children that were started for this Ray, and all of theirs."""
+    found = set()
+    with contextlib.suppress(psutil.Error):
+        for child in driver.children():
+            if child != psutil.Process() and scratch in " ".join(child.cmdline()):
+                found |= {child, *child.children(recursive=True)}
+    return found
+
+
+def main(scratch: str) -> None:
+    driver, began = psutil.Process().parent(), time.monotonic()
+    known: set[psutil.Process] = set()
+    while (
+        driver
+        and not select.select([sys.stdin], [], [], 0.2 if time.monotonic() < began + 10 else 2)[0]
+    ):
+        known = {each for each in known if each.is_running()} | _rays_processes(driver, scratch)
+    for process in known:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

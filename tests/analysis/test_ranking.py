@@ -1,0 +1,145 @@
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import analysis
+from packtune.analysis import summary
+from packtune.analysis.folder import Folder
+from packtune.analysis.statistics import interval, iqm, probability_above, variance_explained
+from packtune.errors import BadInput
+from packtune.search_spaces.configs import Run
+from packtune.sweeps.preparation import prepare
+from tests.helpers import scripted, scripted_record, tiny
+
+SAMPLES = st.lists(st.integers(-50, 50).map(float), min_size=1, max_size=20)
+RATES = {"lr": {"grid": [0.1, 0.2]}}
+
+
+def by_rate(curves):
+    """`curves` gives, for each rate, each seed's scores."""
+    return lambda run: curves[run.config.params["lr"]][run.seed - 1]
+
+
+def flat(*scores):
+    return [score if isinstance(score, str) else [0, score] for score in scores]
+
+
+@given(SAMPLES)
+def test_the_iqm_is_scipys_trimmed_mean(values):
+    assert iqm(values) == pytest.approx(scipy.stats.trim_mean(values, 0.25))
+
+
+def test_the_interval_is_scipys_percentile_bootstrap():
+    values = np.random.default_rng(0).normal(size=20)
+    theirs = scipy.stats.bootstrap(
+        [values], lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+    )
+    assert interval(values) == pytest.approx(tuple(theirs.confidence_interval), abs=0.04)
+    assert all(map(math.isnan, interval([1, 2])))
+
+
+@given(SAMPLES, SAMPLES)
+def test_the_probability_of_beating_is_mann_whitneys(first, second):
+    u = scipy.stats.mannwhitneyu(first, second).statistic
+    assert probability_above(first, second) == pytest.approx(u / len(first) / len(second))
+
+
+def test_variance_explained_by_hand():
+    """Between 16, within 4, total 20: (16 - 1 x 4 / 2) / 20."""
+    assert variance_explained([0, 2, 4, 6], list("aabb")) == pytest.approx(0.7)
+    assert variance_explained([0, 6, 2, 4], list("aabb")) == 0
+    assert math.isnan(variance_explained([0, 1], list("ab")))
+
+
+def test_a_config_with_one_lucky_seed_does_not_win(tmp_path):
+    curves = {0.1: flat(10, 11, 12, 13, 900), 0.2: flat(20, 21, 22, 23, 24)}
+    sweep = scripted(tmp_path, tiny(RATES, seeds=5), by_rate(curves))
+    assert sweep.configs[["lr", "score"]].to_numpy().tolist() == [[0.2, 22], [0.1, 12]]
+    assert analysis.probability_better(sweep, *sweep.configs["config_id"]) == 0.8
+    assert "cannot be told apart from rank 2" in " ".join(summary.remarks(sweep))
+
+
+def test_clearly_different_configs_are_told_apart(tmp_path):
+    sweep = scripted(
+        tmp_path, tiny(RATES, seeds=3), by_rate({0.1: flat(1, 2, 3), 0.2: flat(7, 8, 9)})
+    )
+    assert not sweep.configs["tied_with_best"].any()
+    assert sweep.configs.loc[0, ["ci_low", "ci_high"]].tolist() == [7, 9]
+
+
+def test_a_broken_seed_counts_as_the_lowest_score_seen(tmp_path):
+    curves = {0.1: flat(9, 9, "diverged"), 0.2: flat(7, 7, 7)}
+    configs = scripted(tmp_path, tiny(RATES, seeds=3), by_rate(curves)).configs
+    assert configs[["lr", "score", "broken"]].to_numpy().tolist() == [[0.2, 7, 0], [0.1, 6, 1]]
+
+
+def test_runs_that_stop_at_a_reward_rank_by_steps_and_not_by_overshoot(tmp_path):
+    curves = {
+        0.1: [[0, 1, 2, 99]] * 2,
+        0.2: [[0, 10], [0, 5, 10]],
+        0.3: [[0, 50], [0, 1, 1, 1]],
+        0.4: [[0, 1, 2, 9]] * 2,
+    }
+    spec = tiny({"lr": {"grid": list(curves)}}, seeds=2, stop={"steps": 4000, "reward": 10})
+    configs = scripted(tmp_path, spec, by_rate(curves)).configs
+    assert list(configs["lr"]) == [0.2, 0.1, 0.3, 0.4]
+    assert list(configs["reached"]) == [1, 1, 0.5, 0]
+    assert configs.loc[0, ["steps_to_target", "seconds_to_target"]].tolist() == [2500, 2.5]
+
+
+def test_the_area_objective_prefers_the_quick_learner(tmp_path):
+    spec = tiny(RATES, search={"objective": "auc"})
+    configs = scripted(tmp_path, spec, by_rate({0.1: [[0, 0, 9]], 0.2: [[4, 6, 8]]})).configs
+    assert configs[["lr", "auc"]].to_numpy().tolist() == [[0.2, 6], [0.1, 3]]
+
+
+@pytest.mark.parametrize(("target", "outcome"), [(6, "pass"), (6.5, "fail")])
+def test_held_out_seeds_choose_the_winner_and_face_the_reward_check(tmp_path, target, outcome):
+    spec = tiny(RATES, checks={"reward": target, "confirm_seeds": 2})
+    unconfirmed = scripted(tmp_path, spec, by_rate({0.1: flat(99), 0.2: flat(7)}))
+    assert "not confirmed yet" in analysis.check(unconfirmed)[1].detail
+    prepared = prepare(spec)
+    for config, score in zip(prepared.configs, (3, 6), strict=True):
+        for seed in prepared.spec.held_out_seeds:
+            Folder(tmp_path).write_record(scripted_record(Run(config, seed), [0, score]))
+    sweep = analysis.load(tmp_path)
+    shown = sweep.configs[["lr", "score", "confirmed_score", "search_rank"]]
+    assert shown.to_numpy().tolist() == [[0.2, 7, 6, 2], [0.1, 99, 3, 1]]
+    assert analysis.check(sweep)[1].outcome == outcome
+    assert analysis.probability_better(sweep, *sweep.configs["config_id"]) == 1
+
+
+def test_importances_find_the_parameter_that_matters(tmp_path):
+    space = {"lr": {"loguniform": [1e-5, 1]}, "gamma": {"uniform": [0, 1]}}
+    spec = tiny(space, search={"method": "random", "samples": 40})
+    sweep = scripted(tmp_path, spec, lambda run: [0, -abs(math.log(run.config.params["lr"]) + 6)])
+    shares = analysis.importances(sweep)
+    assert shares["lr"] > 0.7 > 0.2 > shares["gamma"]
+
+
+def test_precision_modes_are_compared_on_matched_runs(tmp_path):
+    def curve(run):
+        params = run.config.params
+        if (params["precision"], params["lr"], run.seed) == ("fp32", 0.2, 3):
+            return "skipped"
+        return [0, 1000 * params["lr"] + 10 * run.seed - 2 * (params["precision"] != "fp32")]
+
+    sweep = scripted(
+        tmp_path, tiny(RATES | {"precision": {"grid": ["fp32", "bf16-mixed"]}}, seeds=3), curve
+    )
+    rows = analysis.compare(sweep, "precision")
+    shown = rows[["precision", "runs", "score_change", "change_low", "steps_per_second"]]
+    assert shown.to_numpy().tolist() == [["fp32", 5, 0, 0, 1000], ["bf16-mixed", 5, -2, -2, 1000]]
+    with pytest.raises(BadInput, match="not searched"):
+        analysis.compare(sweep, "gamma")
+
+
+def test_several_sweeps_load_into_one_frame(tmp_path):
+    for name, params in (("a", RATES), ("b", {"gamma": 0.5})):
+        scripted(tmp_path / name, tiny(params, name=name), lambda run: [1])
+    runs = analysis.load_many([tmp_path / "a", tmp_path / "b"])
+    assert runs[["sweep", "gamma"]].to_numpy().tolist() == [["a", 0.99], ["a", 0.99], ["b", 0.5]]

@@ -1,0 +1,100 @@
+import runpy
+
+import gymnasium as gym
+import numpy as np
+import optuna
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import sweeps
+from packtune.sweeps.preparation import prepare
+from tests.helpers import engine_for, fingerprints, packtune, probe, tiny, train
+from tests.probe_envs import HitTheMark, MatchTheSign
+
+
+def test_the_exported_spec_repeats_the_best_config_and_the_study_opens(tmp_path):
+    params = {"lr": {"grid": [1e-3, 1e-2]}, "clip_schedule": "linear", "vf_clip_param": None}
+    sweep = train(tiny(params, seeds=2, stop={"steps": 300}), tmp_path / "sweep")
+    exported = packtune("export", tmp_path / "sweep", "--output", tmp_path / "best")
+    assert exported.returncode == 0
+    assert "RLlib has no setting for clip_schedule='linear'" in exported.stderr
+
+    again = train(tmp_path / "best" / "spec.yaml", tmp_path / "again")
+    assert list(again.configs["config_id"]) == [sweep.configs["config_id"][0]]
+    assert fingerprints(again).items() <= fingerprints(sweep).items()
+
+    config = runpy.run_path(tmp_path / "best" / "rllib_config.py")["config"]
+    assert (config.lr, config.vf_clip_param) == (sweep.configs["lr"][0], float("inf"))
+    algorithm = config.build_algo()
+    assert algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"] >= 128
+    algorithm.stop()
+
+    study = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/best/study.db")
+    assert (len(study.trials), study.best_value) == (2, sweep.configs["score"][0])
+    with pytest.raises(sweeps.BadInput, match="already holds"):
+        sweeps.export(tmp_path / "sweep", tmp_path / "best")
+
+
+@pytest.mark.parametrize(
+    ("engine", "params"),
+    [("fused", {"normalize_observations": True, "vf_share_layers": True}), ("rllib", {})],
+)
+def test_an_exported_policy_plays_what_it_learnt(tmp_path, engine, params):
+    stop = {"iterations": 30, "reward": 0.8}
+    train(
+        tiny(params | {"lr": 0.02}, env=probe("MatchTheSign"), engine=engine, stop=stop), tmp_path
+    )
+    sweeps.export(tmp_path, tmp_path / "best")
+    act = sweeps.load_policy(tmp_path / "best", MatchTheSign())
+    assert [act({"sign": 0}), act({"sign": 1})] == [5, 6]
+
+
+def test_an_exported_continuous_policy_gives_the_mean_action_within_the_bounds(tmp_path):
+    spec = tiny({"free_log_std": True, "fcnet_hiddens": [7, 5]}, env=probe("HitTheMark"))
+    train(spec, tmp_path)
+    sweeps.export(tmp_path, tmp_path / "best")
+    engine = engine_for(spec)
+    for _ in range(3):
+        engine.iterate()
+    mean = engine.model.policy(engine.state["weights"])(torch.ones(1, 1, 1))[0, :2]
+    action = sweeps.load_policy(tmp_path / "best", HitTheMark())(np.ones(1))
+    np.testing.assert_allclose(action, 15 + 5 * mean, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
+def test_replaying_algorithms_export_a_policy_too(tmp_path, algorithm, env):
+    spec = tiny(algorithm=algorithm, env=env, rllib={"min_sample_timesteps_per_iteration": 70})
+    train(spec | {"params": {"fcnet_hiddens": [8], "replay_capacity": 500}}, tmp_path)
+    sweeps.export(tmp_path, tmp_path / "best")
+    env = gym.make(env)
+    assert env.action_space.contains(sweeps.load_policy(tmp_path / "best", env)(env.reset()[0]))
+
+
+def test_tensorboard_wandb_and_mlflow_get_every_iteration_once(tmp_path, monkeypatch):
+    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+    settings |= {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")}
+    settings |= {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "DO_NOT_TRACK": "true"}
+    settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    import mlflow
+    import wandb
+
+    out, spec = tmp_path / "out", tiny(loggers=["tensorboard", "wandb", "mlflow"])
+    train(spec, out, ["stop.iterations=2"])
+    history = sweeps.run(spec, out, simulate_gpus=1).history
+    wandb.teardown()
+    steps, scores = list(history["steps"]), pytest.approx(list(history["score"]))
+
+    folder = out / "tensorboard" / prepare(spec).configs[0].config_id / "seed-1"
+    events = EventAccumulator(str(folder)).Reload().Scalars("score")
+    assert ([each.step for each in events], [each.value for each in events]) == (steps, scores)
+
+    (run,) = mlflow.search_runs(experiment_names=["sweep"], output_format="list")
+    logged = mlflow.MlflowClient().get_metric_history(run.info.run_id, "score")
+    assert ([each.step for each in logged], [each.value for each in logged]) == (steps, scores)
+    assert run.data.params["lr"] == "0.001"
+
+    (offline,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert all(repr(score).encode() in offline.read_bytes() for score in history["score"])

@@ -1,0 +1,144 @@
+"""The search's decisions, with made-up learning curves in place of trials."""
+
+import math
+import random
+
+import pytest
+
+import analysis
+from packtune.analysis.batches import read_batches
+from packtune.analysis.folder import Folder, Manifest
+from packtune.errors import BadInput
+from packtune.search_spaces.studies import Told, as_trials
+from packtune.sweeps.agenda import Agenda
+from packtune.sweeps.compatibility import refuse_contradictions
+from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.preparation import prepare
+from tests.helpers import scripted_record, tiny
+
+SPACE = {"lr": {"loguniform": [1e-6, 1]}, "gamma": {"one_minus_loguniform": [0.5, 0.999]}}
+
+
+def searching(params=SPACE, seeds=2, checks=None, **search):
+    search = {"method": "optuna", "samples": 12, "batch": 6} | search
+    return tiny(params, seeds=seeds, stop={"steps": 9000}, search=search, checks=checks)
+
+
+def quality(run):
+    return -abs(math.log10(run.config.params["lr"]) + 3) + run.seed % 7 / 100
+
+
+def play(spec, out, order=0, jobs_before_crash=math.inf, quality=quality):
+    """Answer the agenda's jobs one at a time, in a shuffled order. -> the sweep and the jobs."""
+    prepared, folder = prepare(spec), Folder(out)
+    folder.write_manifest(Manifest(prepared.spec.written(), "", 0, complete=True))
+    ledger, shuffle, waiting, done = Ledger(folder, prepared.spec), random.Random(order), [], []
+    agenda = Agenda(prepared, ledger)
+    while len(done) < jobs_before_crash:
+        waiting += agenda.next_jobs({job.run.key for job in waiting})
+        if not waiting:
+            break
+        done.append(job := waiting.pop(shuffle.randrange(len(waiting))))
+        value = "skipped" if job.run.config.refusals else quality(job.run)
+        iterations = (job.pause_at or job.stop.steps) // 1000
+        record = scripted_record(job.run, value if isinstance(value, str) else [value] * iterations)
+        record.status = "running" if job.pause_at and not record.error else record.status
+        folder.write_record(record)
+        ledger.refresh(job.run)
+    return analysis.load(out), done
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_order_of_results_and_a_crash_change_nothing(tmp_path, overlap):
+    spec = searching(samples=18, halving=True, overlap=overlap, checks={"confirm_seeds": 2})
+    calm, jobs = play(spec, tmp_path / "calm")
+    _, before = play(spec, tmp_path / "crashed", order=1, jobs_before_crash=27)
+    resumed, after = play(spec, tmp_path / "crashed", order=2)
+    assert resumed.configs.equals(calm.configs)
+    assert len(before + after) == len(jobs) == len({(job.run.key, job.pause_at) for job in jobs})
+    assert not play(spec, tmp_path / "calm")[1], "nothing is trained twice"
+    other, _ = play(searching(seed=1), tmp_path / "other")
+    assert not set(other.configs["config_id"]) & set(calm.configs["config_id"])
+
+
+def test_halving_prunes_whole_configs_and_keeps_the_best(tmp_path):
+    sweep, _ = play(searching(samples=9, batch=9, halving=True), tmp_path)
+    assert list(sweep.configs["steps"]) == [9000] + [3000] * 2 + [1000] * 6
+    assert list(sweep.configs["status"]) == ["finished"] + ["pruned"] * 8
+    assert sweep.configs["score"].is_monotonic_decreasing
+    assert (sweep.runs.groupby("config_id")["status"].nunique() == 1).all()
+
+
+def test_tpe_closes_in_on_the_optimum(tmp_path):
+    def late_distance(sampler):
+        play(searching(seeds=1, samples=48, sampler=sampler), tmp_path / sampler)
+        late = [b.values.values() for b in read_batches(Folder(tmp_path / sampler).storage)[4:]]
+        return -sum(map(sum, late)) / 24
+
+    assert late_distance("tpe") < 0.7 * late_distance("random")
+
+
+@pytest.mark.parametrize("sampler", ["gp", "nsga2"])
+def test_other_samplers_are_seeded_too(tmp_path, sampler):
+    spec = searching(seeds=1, samples=4, batch=3, sampler=sampler)
+    first, second = (play(spec, tmp_path / name)[0].configs for name in "ab")
+    assert len(first) == 4
+    assert first.equals(second)
+
+
+def test_optuna_is_told_one_value_a_config_with_broken_seeds_against_it(tmp_path):
+    def flaky(run):
+        return (
+            "diverged"
+            if run.config.params["lr"] > 0.5 and run.seed == 2
+            else run.config.params["lr"]
+        )
+
+    play(searching({"lr": {"choice": [0.25, 0.5, 0.75]}}), tmp_path, quality=flaky)
+    (batch,) = read_batches(Folder(tmp_path).storage)
+    assert sorted(batch.values.values()) == [0.25, (0.75 + 0.25) / 2, 0.5]
+
+
+def test_conditions_grids_exclusions_and_the_end_of_a_small_space(tmp_path):
+    params = {
+        "use_kl_loss": {"choice": [True, False]},
+        "kl_coeff": {"choice": [0.5, 1.0]},
+        "minibatch_size": {"pow2": [64, 256]},
+        "num_epochs": {"grid": [1, 2]},
+    }
+    spec = searching(params, seeds=1, samples=100) | {"exclude": [{"kl_coeff": 1, "num_epochs": 2}]}
+    sweep, jobs = play(spec, tmp_path)
+    assert len(jobs) == len(sweep.configs) == 3 * (3 * 2 - 1)
+    assert (sweep.configs["status"] == "skipped").sum() == 5
+
+    config = next(job.run.config for job in jobs if not job.run.config.params["use_kl_loss"])
+    (trial,) = as_trials(prepare(spec).spec, [Told(config, {"kl_coeff": 0.5}, 1.0)])
+    assert set(trial.params) == {"use_kl_loss", "log2 minibatch_size", "num_epochs"}
+
+
+def test_only_the_finalists_are_confirmed_on_seeds_that_the_search_never_saw(tmp_path):
+    sweep, _ = play(searching(checks={"confirm_seeds": 3, "finalists": 2}), tmp_path)
+    held_out = sweep.runs[sweep.runs["held_out"]]
+    assert (len(held_out), set(held_out["seed"]) & {1, 2}) == (6, set())
+    assert set(held_out["config_id"]) == set(sweep.configs["config_id"][:2])
+    assert list(sweep.configs["confirmed_score"].notna()) == [True] * 2 + [False] * 10
+
+
+def test_a_search_can_gain_samples_seeds_and_steps_but_not_another_space(tmp_path):
+    first, _ = play(searching(halving=True), tmp_path)
+
+    def check(spec):
+        prepared, folder = prepare(spec), Folder(tmp_path)
+        refuse_contradictions(folder.manifest(), Ledger(folder, prepared.spec), prepared)
+
+    for changed in (
+        searching(),
+        searching(SPACE | {"lr": {"loguniform": [1e-7, 1]}}, halving=True),
+    ):
+        with pytest.raises(BadInput, match="contradicts"):
+            check(changed)
+    check(more := searching(seeds=3, samples=18, halving=True) | {"stop": {"steps": 18_000}})
+    configs = play(more, tmp_path)[0].configs.set_index("config_id")
+    assert (len(configs), set(configs["seeds"])) == (18, {3})
+    assert list(configs["status"][first.configs["config_id"]]) == list(first.configs["status"])
+    assert set(configs["steps"][configs["status"] == "finished"]) == {18_000}
