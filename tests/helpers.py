@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -39,6 +40,14 @@ def tiny(params=None, **keys):
 def packtune(*arguments, **options):
     command = [*PACKTUNE, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def bare_environment(path):
+    """A virtual environment that borrows this one's libraries, but not its editable packtune."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", path], check=True)
+    site = next(path.glob("lib/*/site-packages"))
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return path
 
 
 def engine_for(spec):
@@ -97,7 +106,7 @@ def scripted_record(run, scores):
 RECIPE_1 = [(0.5, 0, 2), (0.3, 0, 3), (0.25, 0, 4), (0.2, 1, 3), (0.2, 2, 2), (0.4, 2, 1)]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

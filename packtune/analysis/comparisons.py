@@ -43,14 +43,32 @@ def importances(sweep: Sweep) -> pd.Series:
     equally full bins. A pruned run ranks by its result when it was pruned.
     """
     runs = _trained(sweep)
-    runs, shares = runs[~runs["held_out"]], {}
-    bins = max(2, min(8, math.isqrt(runs["config_id"].nunique())))
-    for name in sweep._spec.searched if len(runs) else ():
-        values = runs[name]
-        if sweep._spec.params[name].form not in ("grid", "choice") and values.nunique() > bins:
-            values = pd.qcut(values.astype(float), bins, labels=False, duplicates="drop")
-        shares[name] = variance_explained(runs["worth"].rank(), values.map(repr).to_numpy(str))
+    runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}
+    if len(runs):
+        ranks = runs["worth"].rank()
+        draws = _labels(runs[[name for name in spec.searched if spec.params[name].sampled]])
+        for name in spec.searched:
+            if spec.params[name].sampled:
+                shares[name] = _sampled_share(ranks, draws, runs[name], spec.params[name].form)
+            else:
+                shares[name] = variance_explained(ranks, _labels(runs[[name]]))
     return pd.Series(shares, dtype=float, name="importance").sort_values(ascending=False)
+
+
+def _labels(columns: pd.DataFrame) -> np.ndarray:
+    """A text for each row, equal where the rows are."""
+    return np.array([repr(row) for row in columns.to_numpy().tolist()], str)
+
+
+def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form: str) -> float:
+    """The runs of one draw agree on every sampled value, so they are one observation: counted
+    singly, they would lend each parameter the effect of the others."""
+    means, values = ranks.groupby(draws).mean(), values.groupby(draws).first()
+    bins = max(2, min(8, math.isqrt(len(means))))
+    if form != "choice" and values.nunique() > bins:
+        values = pd.qcut(values.astype(float), bins, labels=False, duplicates="drop")
+    parts = [variance_explained(ranks, draws), variance_explained(means, _labels(values.to_frame()))]
+    return np.nan if np.isnan(parts).all() else float(np.nanprod(parts))
 
 
 def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
@@ -65,7 +83,7 @@ def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
     runs, rows = _trained(sweep), []
     if len(runs := runs[runs["status"] != "pruned"]):
         others = ["seed", *(name for name in searched if name != parameter)]
-        runs = runs.assign(match=[repr(row) for row in runs[others].to_numpy().tolist()])
+        runs = runs.assign(match=_labels(runs[others]))
         labels = runs[parameter].map(repr)
         runs = runs[labels.groupby(runs["match"]).transform("nunique") == labels.nunique()]
     listed = [repr(value) for value in sweep._spec.params[parameter].values]

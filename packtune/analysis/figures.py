@@ -25,7 +25,7 @@ _POINTS = 120
 _OBJECTIVES = {
     "score": "score",
     "auc": "area under the curve",
-    "steps_to_target": "steps to target",
+    "steps_to_target": "steps to target, misses penalised",
 }
 
 
@@ -129,7 +129,8 @@ def parallel_coordinates(sweep: Sweep) -> Figure:
         height = ((raw - raw.min()) / (raw.max() - raw.min())).fillna(0.5)
         heights.append(height.to_numpy(float))
         ticks = height.drop_duplicates().sort_values().index
-        for row in ticks if len(ticks) <= 6 else ticks[[0, -1]]:
+        crowded = len(ticks) > 6 or height[ticks].diff().min() < 0.08
+        for row in ticks[[0, -1]] if crowded else ticks:
             label = {"text": _text(values[row]), "x": position, "y": height[row]}
             notes.append(label | {"showarrow": False, "bgcolor": "rgba(255, 255, 255, 0.85)"})
     lines, leading = np.array([*heights, np.full(len(configs), np.nan)]).T, -(-len(configs) // 10)

@@ -88,7 +88,8 @@ def remarks(sweep: Sweep) -> list[str]:
         lines.append(f"Too few seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
     if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
         ranks = ", ".join(tied[:10]) + f" and {len(tied) - 10} more" * (len(tied) > 10)
-        lines.append(f"Rank 1 cannot be told apart from rank {ranks}: their intervals overlap.")
+        overlap = f"their intervals of {spec.objective.replace('_', ' ')} overlap"
+        lines.append(f"Rank 1 cannot be told apart from rank {ranks}: {overlap}.")
     if len(configs) > 1 and (configs["status"][:2] == "finished").all() and len(spec.seeds) > 1:
         chance = probability_better(sweep, *configs["config_id"][:2])
         lines += [f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs."] * (

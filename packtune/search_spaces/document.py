@@ -106,6 +106,8 @@ def _parse(content: bytes, name: str) -> Any:
         problem = str(error.problem).split(" with value")[0][:200]
         if "'\\t'" in problem:
             problem = "YAML is indented with spaces, and this line has a tab"
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            problem += "; the file holds no-break spaces, which YAML does not take for spaces"
         opened = error.context_mark
         began = f" (in what starts on line {opened.line + 1})" if opened else ""
         line = error.problem_mark.line + 1

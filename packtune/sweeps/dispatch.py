@@ -136,6 +136,8 @@ class Dispatcher:
         if trial_id not in self._admission.admitted:
             return
         ticket = self._admission.release(trial_id)
+        if fault:
+            self._look_at_nodes()
         try:
             if ticket.order.measure:
                 # A shape whose measuring failed is sized by estimate; its runs will show the cause.
@@ -165,13 +167,15 @@ class Dispatcher:
         for job in () if tickets else unfinished:
             self._settle(job, status="failed", error=fault.message, ended=time.time())
 
+    def _look_at_nodes(self) -> None:
+        self._nodes_due = time.monotonic() + _NODES_SECONDS
+        if (nodes := self._launch.cluster.nodes()) != self._nodes:
+            self._nodes = nodes
+            self._admission.set_nodes(nodes)
+
     def tick(self) -> None:
-        now = time.monotonic()
-        if now >= self._nodes_due:
-            self._nodes_due = now + _NODES_SECONDS
-            if (nodes := self._launch.cluster.nodes()) != self._nodes:
-                self._nodes = nodes
-                self._admission.set_nodes(nodes)
+        if time.monotonic() >= self._nodes_due:
+            self._look_at_nodes()
         self._launch.progress.show(len(self._admission.admitted), self._waits)
 
     def _waits(self) -> list[str]:

@@ -1,6 +1,7 @@
 """A sweep as a Ray Job, from the submitting side."""
 
 import json
+import logging
 import os
 import re
 import time
@@ -53,6 +54,7 @@ class JobsClient:
         import ray
         from ray.job_submission import JobSubmissionClient
 
+        logging.getLogger("ray").setLevel(logging.ERROR)
         self.address = address.rstrip("/")
         try:
             self._client: Any = JobSubmissionClient(self.address)

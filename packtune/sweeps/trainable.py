@@ -53,7 +53,7 @@ class SweepTrial(tune.Trainable):
         if self._order.measure:
             self._over = True
             return {"over": True, "report": _Opaque({"cost": measure(self._order)})}
-        # The first step is short, so that the driver soon learns which cards the trial got.
+        # The first step only starts, so that the driver soon learns which cards the trial got.
         seconds = STEP_SECONDS if self._training else 0
         self._training = self._training or Training(self._order, self.trial_id)
         self._training.advance(seconds)

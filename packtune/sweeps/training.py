@@ -79,11 +79,13 @@ class Training:
         return not self._members
 
     def advance(self, seconds: float) -> None:
-        """Train whole iterations for about this long. The clock decides nothing that is learnt."""
-        until = time.monotonic() + seconds
+        """Start if need be, and train whole iterations for about this long; none for 0.
+
+        The clock decides nothing that is learnt.
+        """
         try:
-            engine = self._engine or self._start()
-            while self._members:
+            engine, until = self._engine or self._start(), time.monotonic() + seconds
+            while self._members and seconds:
                 self._iterate(engine)
                 if time.monotonic() >= until:
                     break

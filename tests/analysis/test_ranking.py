@@ -115,7 +115,7 @@ def test_held_out_seeds_choose_the_winner_and_face_the_reward_check(tmp_path, ta
 
 def test_importances_find_the_parameter_that_matters(tmp_path):
     space = {"lr": {"loguniform": [1e-5, 1]}, "gamma": {"uniform": [0, 1]}}
-    spec = tiny(space, search={"method": "random", "samples": 40})
+    spec = tiny(space, seeds=5, search={"method": "random", "samples": 40})
     sweep = scripted(tmp_path, spec, lambda run: [0, -abs(math.log(run.config.params["lr"]) + 6)])
     shares = analysis.importances(sweep)
     assert shares["lr"] > 0.7 > 0.2 > shares["gamma"]

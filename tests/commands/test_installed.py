@@ -3,12 +3,10 @@
 import json
 import shutil
 import subprocess
-import sys
-import sysconfig
 
 import pytest
 
-from tests.helpers import ROOT, tiny
+from tests.helpers import ROOT, bare_environment, tiny
 
 USERS_ENV = """\
 import analysis
@@ -30,12 +28,9 @@ def call(*command, **options):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_from_a_folder_with_the_users_own_analysis_module(tmp_path, source):
-    """The new environment borrows this one's libraries, but not its packtune."""
     repository, venv, work = tmp_path / "repository", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "results", "build"))
-    call(sys.executable, "-m", "venv", "--without-pip", venv)
-    site = next(venv.glob("lib/*/site-packages"))
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    site = next(bare_environment(venv).glob("lib/*/site-packages"))
     pip, offline = [venv / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
     if source == "wheel":
         call(*pip, "wheel", *offline, "--wheel-dir", tmp_path, repository)

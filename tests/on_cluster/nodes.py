@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from packtune.sweeps.embedded_ray import PRIVATE
-from tests.helpers import wait_for
+from tests.helpers import bare_environment, wait_for
 
 # Started through `ray.init`, a head posts no usage report; `ray start` would.
 HEAD = """
@@ -21,7 +21,23 @@ with mock.patch.object(ray._private.node.Node, "start_monitor"):
     ray.init(address="local", num_cpus=0, num_gpus=0, include_dashboard=True,
              dashboard_port=int(sys.argv[1]), object_store_memory=10**8, _temp_dir=sys.argv[2],
              _system_config={"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0})
-print(ray.get_runtime_context().gcs_address, flush=True)
+address = ray.get_runtime_context().gcs_address
+# Without this file, which `ray start` writes, a job would join any Ray on the machine.
+ray._private.utils.write_ray_address(address, sys.argv[2])
+print(address, flush=True)
+sys.stdin.read()
+"""
+# `ray start --address` refuses to keep a node on loopback.
+WORKER = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+address, gpus, accelerator, scratch = sys.argv[1:]
+node = Node(RayParams(
+    gcs_address=address, node_ip_address="127.0.0.1", num_cpus=4, num_gpus=int(gpus),
+    memory=8 * 2**30, object_store_memory=10**8, resources={"accelerator_type:" + accelerator: 1},
+    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0, temp_dir=scratch),
+    head=False)
 sys.stdin.read()
 """
 
@@ -49,12 +65,14 @@ class LoopbackCluster:
 
     def __init__(self, home):
         self.home, self.processes, self.workers = Path(home), [], []
+        # The nodes lack packtune, so jobs run on what was shipped.
+        self._python = bare_environment(self.home / "venv") / "bin" / "python"
         # With this file in its home, a head does not ask the cloud metadata addresses.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"} | PRIVATE
         self.env |= {
             "HOME": str(home),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{self._python.parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -68,7 +86,7 @@ class LoopbackCluster:
     def _start(self, *command, **options):
         log = (self.home / "log").open("a")
         options = {"stdout": log, "stderr": log, "cwd": self.home, "env": self.env} | options
-        self.processes.append(psutil.Popen([sys.executable, *map(str, command)], **options))
+        self.processes.append(psutil.Popen([self._python, *map(str, command)], **options))
         return self.processes[-1]
 
     def start(self):
@@ -84,19 +102,8 @@ class LoopbackCluster:
         wait_for(lambda: is_listening(self.s3_port))
 
     def add_worker(self, accelerator, gpus=2):
-        options = {
-            "address": self.address,
-            "num-cpus": 4,
-            "num-gpus": gpus,
-            "memory": 8 * 2**30,
-            "object-store-memory": 10**8,
-            "resources": f'{{"accelerator_type:{accelerator}": 1}}',
-            "dashboard-agent-listen-port": 0,
-            "min-worker-port": 0,
-            "max-worker-port": 0,
-        }
-        flags = [f"--{name}={value}" for name, value in options.items()]
-        self.workers.append(self._start("-m", "ray.scripts.scripts", "start", "--block", *flags))
+        arguments = self.address, gpus, accelerator, self.home / f"ray{len(self.processes)}"
+        self.workers.append(self._start("-c", WORKER, *arguments, stdin=subprocess.PIPE))
 
     def python(self, script):
         """Run a script that is attached to the cluster. -> what it prints."""
@@ -108,7 +115,7 @@ class LoopbackCluster:
             env=self.env,
             capture_output=True,
             text=True,
-            timeout=180,
+            timeout=90,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

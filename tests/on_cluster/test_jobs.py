@@ -79,7 +79,7 @@ def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client):
         lambda: set(stored(out)["trial_id"]).isdisjoint(before["trial_id"][before["ended"].isna()])
     )
     kill_tree(cluster.workers.pop())
-    wait_for(lambda: "waiting; each needs 1 main = 1 GPUs" in client("status", submitted).stdout)
+    wait_for(lambda: "1 main = 1 GPUs" in client("status", submitted).stdout)
     assert "best so far" in client("status", submitted).stdout
     cluster.add_worker("H100")
     gate.touch()

@@ -98,6 +98,7 @@ def test_a_faulty_value_causes_no_second_complaint(tmp_path):
         ("grid", "loguniform", "a grid search samples nothing"),
         ("grid: [1e-4, 0.001]", "grid: []", "at least one value"),
         ("  lr", "\tlr", "has a tab"),
+        ("env: ", "env:\N{NO-BREAK SPACE}", "no-break spaces"),
         ("  use_kl_loss: false", "  lr: 1", "duplicate key"),
         ("env:", "env: !!python/object/apply:os.system", "env"),
         ("CartPole-v1", "missing.py:Env", "there is no file"),

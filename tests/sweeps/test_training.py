@@ -57,7 +57,7 @@ def test_a_damaged_checkpoint_only_costs_time(tmp_path):
 
 def test_a_clean_stop_stores_the_very_last_iteration(tmp_path):
     training = training_for(tiny(), tmp_path)
-    training.advance(0)
+    training.advance(1e-9)
     training.close(save=True)
     assert load(tmp_path).runs[["status", "iterations"]].iloc[0].tolist() == ["running", 1]
     assert train(tiny(), tmp_path).runs["resumed"].item() == "exactly"
