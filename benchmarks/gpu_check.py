@@ -61,7 +61,9 @@ class Check:
 
     def a_resumed_run_is_exact(self) -> None:
         self.sweep("resumed", {}, seeds=8, env="CartPole-v1", stop={"iterations": 1})
-        resumed, whole = (self.sweep(n, {}, seeds=8, env="CartPole-v1") for n in ("resumed", "whole"))
+        resumed, whole = (
+            self.sweep(n, {}, seeds=8, env="CartPole-v1") for n in ("resumed", "whole")
+        )
         assert list(resumed["fingerprint"]) == list(whole["fingerprint"])
 
     def rllib_holds_shares_in_half_precision_and_repeats(self) -> None:

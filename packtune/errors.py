@@ -41,7 +41,12 @@ def brief(value: object, width: int = 60) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """By name, so that asking does not import torch."""
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    outside_torch = "CUDA error: out of memory" in str(error) or "_ALLOC_FAILED" in str(error)
+    return (
+        outside_torch
+        or isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+    )
 
 
 def cause(error: BaseException) -> str:

@@ -52,7 +52,7 @@ def bare_environment(path):
 
 def engine_for(spec):
     prepared = prepare(spec)
-    return start_engine(prepared.runs, Site(prepared.env, prepared.facts), {}, StallWatch(60))
+    return start_engine(prepared.runs, Site(prepared.env), {}, StallWatch(60))
 
 
 def training_for(spec, out, overrides=()):
@@ -62,7 +62,7 @@ def training_for(spec, out, overrides=()):
     prepared = prepare(spec, overrides)
     jobs = tuple(Job(run, prepared.spec.stop) for run in prepared.runs)
     Folder(out).write_manifest(Manifest(prepared.spec.written(), "", len(jobs), complete=True))
-    site = Site(prepared.env, prepared.facts)
+    site = Site(prepared.env)
     return Training(
         Order(jobs, site, str(out), prepared.spec.recovery, GIB, tensorboard=True), "trial"
     )

@@ -67,7 +67,10 @@ def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form:
     bins = max(2, min(8, math.isqrt(len(means))))
     if form != "choice" and values.nunique() > bins:
         values = pd.qcut(values.astype(float), bins, labels=False, duplicates="drop")
-    parts = [variance_explained(ranks, draws), variance_explained(means, _labels(values.to_frame()))]
+    parts = [
+        variance_explained(ranks, draws),
+        variance_explained(means, _labels(values.to_frame())),
+    ]
     return np.nan if np.isnan(parts).all() else float(np.nanprod(parts))
 
 

@@ -42,8 +42,8 @@ def rank(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
     configs = configs.join(added, on="config_id").join(described, on="config_id")
     order = dict.fromkeys([*confirmed["config_id"], *configs["config_id"]])
     configs = configs.set_index("config_id").loc[list(order)].reset_index()
-    # Judged on the same seeds for both: the held-out ones where there are some.
-    judged = confirmed if len(confirmed) else configs
+    # Both on the same seeds: the held-out ones, where they give two intervals to compare.
+    judged = confirmed if confirmed["objective_low"].count() > 1 else configs
     close = judged["objective_high"] >= judged["objective_low"][:1].max()
     tied = judged["config_id"][close & (judged["status"] != "pruned")][1:]
     return configs.assign(tied_with_best=configs["config_id"].isin(tied))

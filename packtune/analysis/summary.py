@@ -86,6 +86,8 @@ def remarks(sweep: Sweep) -> list[str]:
         lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
     if len(spec.seeds) < MIN_SEEDS_FOR_INTERVAL:
         lines.append(f"Too few seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
+    if 0 < spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
+        lines.append(f"Too few held-out seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
     if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
         ranks = ", ".join(tied[:10]) + f" and {len(tied) - 10} more" * (len(tied) > 10)
         overlap = f"their intervals of {spec.objective.replace('_', ' ')} overlap"

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,19 +36,21 @@ class Node:
     """Not there yet: an autoscaler may add it."""
 
 
-def with_accelerator(nodes: list[Node], accelerator: str | None) -> list[Node]:
+def with_accelerator(nodes: Sequence[Node], accelerator: str | None) -> list[Node]:
     """The nodes, without the cards of other types than the one that a spec asks for."""
-    if accelerator is None:
-        return nodes
+    return [
+        node if accelerator in (None, node.accelerator) else replace(node, gpus=0, capability=None)
+        for node in nodes
+    ]
+
+
+def require_accelerator(nodes: Sequence[Node], accelerator: str | None) -> None:
     kinds = sorted({node.accelerator or "an unknown type" for node in nodes if node.gpus})
-    if accelerator not in kinds:
+    if accelerator and accelerator not in kinds:
         raise BadInput(
             f"packing.accelerator: no node has {accelerator} cards; "
             + (f"there are cards of {', '.join(kinds)}" if kinds else "there is no GPU")
         )
-    return [
-        n if n.accelerator == accelerator else replace(n, gpus=0, capability=None) for n in nodes
-    ]
 
 
 def with_local_cards(node: Node) -> Node:

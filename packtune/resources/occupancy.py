@@ -33,6 +33,10 @@ class Free:
         for card in seat.cards:
             self.cards[card] += sign * min(seat.bundle.gpus, ONE)
 
+    def totals_hold(self, bill: Bill) -> bool:
+        cpus, gpus, memory = map(sum, zip(*((b.cpus, b.gpus, b.memory) for b in bill), strict=True))
+        return bool(cpus <= self.cpus and gpus <= sum(self.cards) and memory <= self.memory)
+
     def cards_for(self, bundle: Bundle) -> tuple[int, ...] | None:
         if bundle.cpus > self.cpus or bundle.memory > self.memory:
             return None
@@ -92,7 +96,9 @@ class Occupancy:
         for name in names:
             if seats := self._seat(bill, [name]):
                 return seats
-        return self._seat(bill, names) if len(bill) > 1 and len(names) > 1 else None
+        # Ray splits a bill over nodes only where no node's totals seem to hold it.
+        splits = len(bill) > 1 and not any(free.totals_hold(bill) for free in self.free.values())
+        return self._seat(bill, names) if splits else None
 
     def _seat(self, bill: Bill, names: list[str]) -> list[Seat] | None:
         seats: dict[int, Seat] = {}

@@ -54,16 +54,21 @@ class _Group:
 
 @dataclass(frozen=True)
 class Planner:
-    """`costs` holds the measured cost of each shape, where there is one."""
+    """`costs` holds the measured cost of each shape, where there is one.
+
+    With `lanes`, every stack is padded to that size, so splitting one would only repeat its work.
+    """
 
     nodes: Sequence[Node]
     env: EnvFacts
     packing: Packing = field(default_factory=Packing)
     costs: Mapping[str, Cost] = field(default_factory=dict)
+    lanes: int = 0
 
     def plan(self, runs: Sequence[Run]) -> Plan:
         groups, skipped = self._groups(runs)
-        self._split(groups)
+        if not self.lanes:
+            self._split(groups)
         trials = self._trials(groups)
         seats, occupancy = self._first_wave(trials)
         waiting = [t for index, t in enumerate(trials) if index not in seats]
@@ -72,10 +77,17 @@ class Planner:
         plan = Plan(trials, seats, skipped, limit)
         # A capped sweep shares its cluster, and wider reservations would keep the others out.
         capped = self.packing.max_trials or self.packing.max_gpus
-        return self._spread(plan) if self.packing.spread and not capped else plan
+        most = _most_on_a_card(seats)
+        spreads = range(1, most) if self.packing.spread and not capped else ()
+        # Ray picks a node by its total, and keeps retrying one whose cards' leftovers add up to a
+        # share that none of them holds. So among several nodes, reservations take the leftovers.
+        several = sum(node.gpus > 0 for node in self.nodes) > 1
+        return self._widen(plan, [*spreads, *[most] * (several and most > 0)])
 
     def trial(self, runs: Sequence[Run], share: int) -> Trial:
-        return Trial(tuple(runs), share, self._bill(runs[0].config, share, len(runs)))
+        return Trial(
+            tuple(runs), share, self._bill(runs[0].config, share, max(len(runs), self.lanes))
+        )
 
     def _bill(self, config: Config, share: int, stack: int) -> Bill:
         return bill_for(config, self.env, share, stack, has_real_gpus(self.nodes))
@@ -90,12 +102,12 @@ class Planner:
         groups, total, empty = [], len(runs) - len(skipped), Occupancy(self.nodes, self.packing)
         for shape, members in by_shape.items():
             config, measured = members[0].config, self.costs.get(shape)
-            sizing = size(config, self.env, self.nodes, total, self.packing, measured)
+            sizing = size(config, self.env, self.nodes, total, self.packing, measured, self.lanes)
             share, stack = sizing.share, min(sizing.max_stack, len(members))
             if refusal := obstacle(config, self.env, share, self._bill(config, share, 1), empty):
                 skipped += [(run, refusal) for run in members]
                 continue
-            while stack > 1 and not empty.fits(self._bill(config, share, stack)):
+            while stack > 1 and not self.lanes and not empty.fits(self._bill(config, share, stack)):
                 stack //= 2
             groups.append(_Group(members, share, math.ceil(len(members) / stack)))
         return groups, skipped
@@ -140,17 +152,18 @@ class Planner:
                 full.add(trial.bill)
         return seats, occupancy
 
-    def _spread(self, plan: Plan) -> Plan:
+    def _widen(self, plan: Plan, parts: list[int]) -> Plan:
         """Ray fills one card before it touches the next, and takes no card index. But it cannot
         put three reservations of 1/2 on one card: so widen them, where no slot is lost."""
         empty = Occupancy(self.nodes, self.packing)
-        for per_card in range(1, _most_on_a_card(plan.seats)):
+        for per_card in parts:
             width = ONE // per_card
             wider = {t.bill: _widened(t.bill, width) for t in plan.trials}
             trials = [replace(trial, bill=wider[trial.bill]) for trial in plan.trials]
             seats, _ = self._first_wave(trials)
             if seats.keys() == plan.seats.keys() and all(map(empty.fits, wider.values())):
-                return replace(plan, trials=trials, seats=seats, widened_to=width)
+                changed = any(bill != widened for bill, widened in wider.items())
+                return replace(plan, trials=trials, seats=seats, widened_to=width * changed)
         return plan
 
 

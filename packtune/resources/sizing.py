@@ -91,13 +91,14 @@ def size(
     runs: int,
     packing: Packing,
     measured: Cost | None = None,
+    lanes: int = 0,
 ) -> Sizing:
     """`runs` counts all runs that compete for the cluster. Unmeasured cost is estimated."""
     params, card, real = config.params, smallest_card(nodes), has_real_gpus(nodes)
     cost = measured or Cost(_WORKSPACES, run_bytes(config, env))
 
     def largest_stack(share: int) -> int:
-        limit = (
+        limit = lanes or (
             (packing.max_stack or (GPU_STACK if share and real else CPU_STACK))
             if config.stacks
             else 1
@@ -116,12 +117,13 @@ def size(
         cards, share, best = sum(node.gpus for node in nodes), ONE - for_runners, 0.0
         for per_card in range(1, MAX_AUTO_TRIALS_PER_CARD + 1):
             candidate = ONE // per_card - for_runners
-            if candidate <= 0 or largest_stack(candidate) < 1:
+            if candidate <= 0 or largest_stack(candidate) < max(lanes, 1):
                 break
             trials = slots(nodes, packing, bill_for(config, env, candidate, 1, real), runs)
+            trials = min(trials, math.ceil(runs / lanes)) if lanes else trials
             stack = min(math.ceil(runs / max(trials, 1)), largest_stack(candidate))
             working = min(trials, cards / cost.load) if cost.load else trials
             throughput = working * stack / (cost.seconds + cost.seconds_per_run * stack)
             if throughput > best * 1.02:
                 share, best = candidate, throughput
-    return Sizing(share, max(largest_stack(share), 1))
+    return Sizing(share, lanes or max(largest_stack(share), 1))

@@ -104,7 +104,7 @@ _Actors = Annotated[Whole, Field(le=4096)]
 PARAMETERS: dict[str, Parameter] = {
     "lr": Parameter(Positive, "number", _on_policy(5e-5, 5e-4) | {"DQN": 5e-4}),
     "gamma": Parameter(UnitInterval, "number", _every(0.99)),
-    "lambda_": Parameter(UnitInterval, "number", {"PPO": 1.0, "APPO": 1.0}),
+    "lambda_": Parameter(UnitInterval, "number", {"PPO": 1.0}),
     "clip_param": Parameter(Positive, "number", {"PPO": 0.3, "APPO": 0.4}),
     "vf_clip_param": Parameter(Limit, "number", {"PPO": 10.0}),
     "vf_loss_coeff": Parameter(NonNegative, "number", _on_policy(1.0, 0.5)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import graphlib
+import re
 import typing
 from collections.abc import Iterable
 from dataclasses import replace
@@ -43,7 +44,7 @@ class SpecReader:
         self.document = read_document(source)
         self.faulty: set[str] = set()
         self._rename_aliases()
-        apply_overrides(self.document, map(_unaliased, overrides), KEYS)
+        apply_overrides(self.document, [self._routed(_unaliased(o)) for o in overrides], KEYS)
         self.spec = self._read()
 
     def _rename_aliases(self) -> None:
@@ -57,6 +58,15 @@ class SpecReader:
             params[name] = params.pop(alias)
             for path in [path for path in origins if path[:2] == ("params", alias)]:
                 origins["params", name, *path[2:]] = origins[path]
+
+    def _routed(self, override: str) -> str:
+        """`env_config.x` and `rllib.x` go under params where they stand there, or are searched."""
+        key, _, value = (part.strip() for part in override.partition("="))
+        params = self.document.data.get("params")
+        is_form = re.match(rf"\{{\s*({'|'.join(axes.FORMS)})\s*:", value)
+        is_parameter = is_form or (isinstance(params, dict) and key in params)
+        passed = key.startswith((ENV_PREFIX, RLLIB_PREFIX))
+        return f"params.{override.strip()}" if passed and is_parameter else override
 
     def _read(self) -> Spec:
         data = {key: value for key, value in self.document.data.items() if value is not None}
@@ -179,11 +189,17 @@ class SpecReader:
         for key in ("sampler", "batch", "overlap", "halving"):
             if method != "optuna" and getattr(spec.search, key) != getattr(Search(), key):
                 self.document.complain(("search", key), "needs 'method: optuna'")
+        if spec.search.halving and spec.search.sampler == "gp":
+            self.document.complain(("search", "sampler"), "gp learns nothing from pruned configs")
         if method == "optuna" and not sampled and not self.faulty:
             self.document.complain(("search", "method"), "optuna needs a sampled parameter")
         if not self.faulty & {"stop", "checks"}:
             if spec.search.halving and not spec.stop.steps:
                 self.document.complain(("search", "halving"), "needs stop.steps to place its rungs")
+            if spec.objective == "auc" and spec.stop.reward is not None and not spec.stop.steps:
+                self.document.complain(
+                    ("search", "objective"), "needs stop.steps, to which a stopped run is held"
+                )
             if spec.objective == "steps_to_target" and spec.target is None:
                 self.document.complain(
                     ("search", "objective"), "needs stop.reward or checks.reward"

@@ -90,6 +90,11 @@ def _contradictions(algorithm: str, engine: str, params: Params) -> Iterator[Ref
             ("minibatch_size", "rollout_fragment_length"),
             f"{algorithm} needs a rollout_fragment_length that divides minibatch_size",
         )
+    if fragment and fragment < params.get("n_step", 1):
+        yield Refusal(
+            ("rollout_fragment_length", "n_step"),
+            f"rollout_fragment_length {fragment} is below n_step {params['n_step']}",
+        )
     if is_scheduled(params) and not params["schedule_steps"]:
         yield Refusal(
             ("lr_schedule", "clip_schedule", "entropy_schedule", "schedule_steps", "stop"),

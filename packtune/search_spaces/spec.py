@@ -30,7 +30,7 @@ class Search(Section):
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
     objective: Literal["score", "auc", "steps_to_target"] | None = None
-    sampler: Literal["tpe", "random", "gp", "nsga2"] = "tpe"
+    sampler: Literal["tpe", "random", "gp"] = "tpe"
     batch: Annotated[Count, Field(le=10_000)] = 8
     overlap: Flag = False
     halving: Halving | None = None

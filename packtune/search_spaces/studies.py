@@ -112,8 +112,6 @@ def _sampler(spec: Spec, seed: int) -> samplers.BaseSampler:
         return samplers.TPESampler(seed=seed, n_startup_trials=first, constant_liar=True)
     if spec.search.sampler == "gp":
         return samplers.GPSampler(seed=seed, n_startup_trials=first)
-    if spec.search.sampler == "nsga2":
-        return samplers.NSGAIISampler(seed=seed, population_size=max(first, 2))
     return samplers.RandomSampler(seed=seed)
 
 

@@ -96,7 +96,7 @@ def plan(
     """Show runs, trials and what limits them, here or on a described cluster. Trains nothing."""
     import contextlib
 
-    from packtune.resources.nodes import describe_nodes, this_machine, with_accelerator
+    from packtune.resources.nodes import describe_nodes, this_machine
     from packtune.sweeps.cluster import Cluster, Where
     from packtune.sweeps.plan_view import plan_data, plan_lines
     from packtune.sweeps.preparation import prepare
@@ -109,8 +109,7 @@ def plan(
         raise BadInput("describe a cluster, or pass --simulate-gpus or --address; not both")
     described, prepared = describe_nodes(descriptions), prepare(spec, overrides or ())
     with contextlib.ExitStack() as lifetime:
-        chosen = described and with_accelerator(described, prepared.spec.packing.accelerator)
-        planned = prepared.plan(chosen or Cluster(where, prepared.spec, lifetime).nodes())
+        planned = prepared.plan(described or Cluster(where, prepared.spec, lifetime).nodes())
     if as_json:
         print(json.dumps(plan_data(prepared, *planned), indent=2))
     else:

@@ -1,6 +1,7 @@
 """The Ray that a sweep runs on: its own, the caller's, or a cluster at an address."""
 
 import contextlib
+import os
 import socket
 import sys
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from packtune.errors import BadInput
-from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine, with_accelerator
+from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.embedded_ray import embedded_ray
+from packtune.sweeps.environment import output_to
 from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.live_nodes import LiveNodes
 from packtune.sweeps.shipping import staged
@@ -50,7 +52,8 @@ class Cluster:
     """`nodes` answers before the embedded Ray is started, so that bad input starts nothing."""
 
     def __init__(self, where: Where, spec: Spec, lifetime: contextlib.ExitStack) -> None:
-        self._accelerator, self._live = spec.packing.accelerator, LiveNodes(where.simulate_gpus > 0)
+        self._kinds: dict[tuple[float, int, str | None], Node] = {}
+        self._live = LiveNodes(where.simulate_gpus > 0)
         self._machine: Node | None = None
         self._shipped: Path | None = None
         self.attached = bool(where.address) and not ray_is_running()
@@ -75,7 +78,13 @@ class Cluster:
 
     def nodes(self) -> list[Node]:
         nodes = [self._machine] if self._machine else self._live.nodes()
-        return with_accelerator(nodes, self._accelerator)
+        self._kinds |= {(node.cpus, node.gpus, node.accelerator): node for node in nodes}
+        return nodes
+
+    def departed(self, nodes: list[Node]) -> list[Node]:
+        """One of each kind of node that this launch has seen and that is not among these."""
+        present = {(node.cpus, node.gpus, node.accelerator) for node in nodes}
+        return [node for kind, node in self._kinds.items() if kind not in present]
 
     def as_workers_find(self, env: EnvSource) -> EnvSource:
         return replace(env, folder=self._shipped) if self._shipped else env
@@ -103,7 +112,8 @@ def _attached(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None
     import ray
 
     try:
-        ray.init(address=address, runtime_env=runtime_env, logging_level="ERROR")
+        with output_to(Path(os.devnull)):  # Native code would add lines of its own to each error.
+            ray.init(address=address, runtime_env=runtime_env, logging_level="ERROR")
     except ray.exceptions.AuthenticationError:
         raise BadInput(f"the Ray cluster at {address} {WRONG_TOKEN}") from None
     except (ConnectionError, RuntimeError, ValueError) as error:

@@ -1,11 +1,14 @@
 """Whether a spec only adds to what a folder holds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from packtune.analysis.folder import Manifest
+from packtune.analysis.scores import has_stopped
 from packtune.errors import BadInput, brief
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.parameters import role
+from packtune.search_spaces.spec import Spec, Stop
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import Prepared
 from packtune.sweeps.searches import search_for
@@ -22,6 +25,9 @@ _DECIDING = (
     "search",
 )
 _BUDGETS = ("steps", "iterations", "seconds", "reward")
+# The columns of a history that a stop reads, and the same as fields of a record.
+_PROGRESS = ("iteration", "steps", "seconds", "episodes", "score")
+_FIELDS = ("iterations", *_PROGRESS[1:])
 
 
 def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared) -> None:
@@ -30,18 +36,22 @@ def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared
     Runs that never took a step hold nothing, so a spec that was wrong can be corrected in place.
     """
     before, spec = manifest.read_spec(), prepared.spec
-    originals = (r for r in ledger.records.values() if r.iterations and not r.rerun)
-    stored = [record for record in originals if record.seed in before.seeds]
+    stored = [
+        record for record in ledger.records.values() if record.iterations and not record.rerun
+    ]
     old, new = before.written(), spec.written()
-    differences = [*_tighter_stop(old["stop"], new["stop"]), *_another_search(before, spec)]
-    asked, seeds = (
-        {config.config_id for config in search_for(prepared, ledger).configs},
-        set(spec.seeds),
-    )
+    differences = [*_overshot_stop(before.stop, spec.stop, ledger), *_another_search(before, spec)]
+    asked = {config.config_id for config in search_for(prepared, ledger).configs}
+    seeds = {*spec.seeds, *spec.held_out_seeds}
     if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:
         differences.append(f"it no longer asks for {len(orphans)} of {len(stored)} stored runs")
         for key in _DECIDING:
             differences += _differences(key, old[key], new[key])
+        differences += _differences(
+            "checks.confirm_seeds", *(s.checks.confirm_seeds for s in (before, spec))
+        )
+        if {n for n in set(before.searched) ^ set(spec.searched) if role(n) == "place"}:
+            differences.append("a share tells configs apart where it is searched, and only there")
         record = ledger.folder.record(orphans[0].key)
         horizon = record and record.params.get("schedule_steps")
         if horizon and old["stop"]["steps"] != new["stop"]["steps"]:
@@ -70,12 +80,19 @@ def _another_search(before: Spec, spec: Spec) -> Iterator[str]:
     yield from _differences("params", *spaces)
 
 
-def _tighter_stop(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    if old["window"] != new["window"]:
-        yield from _differences("stop.window", old["window"], new["window"])
-    for name in _BUDGETS:
-        if new[name] is not None and (old[name] is None or new[name] < old[name]):
-            yield from _differences(f"stop.{name}", old[name], new[name])
+def _overshot_stop(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
+    """A stop may tighten as long as no run would have ended earlier than it has got."""
+    yield from _differences("stop.window", old.window, new.window)
+    changes = {name: (getattr(old, name), getattr(new, name)) for name in _BUDGETS}
+    tighter = {n: (a, b) for n, (a, b) in changes.items() if b is not None and (a is None or b < a)}
+    for record in ledger.folder.records() if tighter else ():
+        rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
+        earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
+        if not record.rerun and any(has_stopped(new, each) for each in earlier):
+            for name, change in tighter.items():
+                yield from _differences(f"stop.{name}", *change)
+            yield f"run {record.run_id} is past that, at {record.steps:,} steps"
+            return
 
 
 def _differences(path: str, old: Any, new: Any) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from packtune.errors import SweepError
 from packtune.resources.bundles import itemise
+from packtune.resources.nodes import Node, with_accelerator
 from packtune.resources.planner import Planner
 from packtune.resources.sizing import Cost
 from packtune.sweeps.admission import Admission, Ticket
@@ -40,7 +41,7 @@ class Dispatcher:
     def __init__(self, launch: Launch, jobs: list[Job], source: JobSource) -> None:
         self._launch, self._source, self._spec = launch, source, launch.prepared.spec
         self._nodes, self._nodes_due = launch.cluster.nodes(), time.monotonic() + _NODES_SECONDS
-        self._admission = Admission(self._nodes, self._spec.packing)
+        self._admission = Admission(self._usable(self._nodes), self._spec.packing)
         self._busy: set[str] = set()
         self._pending: dict[str, float] = {}
         self._held: list[Job] = []
@@ -71,9 +72,14 @@ class Dispatcher:
     @property
     def _ticketing(self) -> Ticketing:
         launch, prepared = self._launch, self._launch.prepared
-        planner = Planner(self._nodes, prepared.facts, self._spec.packing, launch.costs)
+        # Work waits for a kind of node that is away, rather than be skipped or go to the CPU.
+        nodes = self._usable(self._nodes + launch.cluster.departed(self._nodes))
+        planner = Planner(nodes, prepared.facts, self._spec.packing, launch.costs)
         env = launch.cluster.as_workers_find(prepared.env)
         return Ticketing(prepared, planner, env, launch.ledger.folder.location)
+
+    def _usable(self, nodes: list[Node]) -> list[Node]:
+        return with_accelerator(nodes, self._spec.packing.accelerator)
 
     def _accept(self, jobs: list[Job]) -> None:
         """Jobs are held while any shape is measured. A skipped one ends at once, which can call
@@ -171,7 +177,7 @@ class Dispatcher:
         self._nodes_due = time.monotonic() + _NODES_SECONDS
         if (nodes := self._launch.cluster.nodes()) != self._nodes:
             self._nodes = nodes
-            self._admission.set_nodes(nodes)
+            self._admission.set_nodes(self._usable(nodes))
 
     def tick(self) -> None:
         if time.monotonic() >= self._nodes_due:

@@ -30,10 +30,12 @@ _SCRIPT = '''\
 from math import inf
 
 from ray.rllib.algorithms.{module} import {algorithm}Config
+from ray.rllib.connectors.env_to_module import FlattenObservations
 {gaps}
 config = (
     {algorithm}Config()
     .environment({env!r}, env_config={env_config!r})
+    .env_runners(env_to_module_connector=lambda env, spaces, device: FlattenObservations())
     .update_from_dict(
 {settings}
     )

@@ -75,8 +75,8 @@ def plan_lines(prepared: Prepared, planner: Planner, plan: Plan) -> Iterator[str
         notes.append("Optuna suggests a batch at a time; the trials above are those of one batch")
     if plan.widened_to:
         notes.append(
-            f"smaller shares are reserved as {plan.widened_to / ONE:g}, so that Ray spreads them "
-            "over the cards (packing.spread)"
+            f"smaller shares are reserved as {plan.widened_to / ONE:g}, so that Ray uses every "
+            "card; each may still allocate only its own share"
         )
     notes += [f"hint: {data['hint']}"] * bool(data["hint"])
     notes += [f"warning: {warning}" for warning in data["warnings"]]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from packtune.errors import BadInput
-from packtune.resources.nodes import Node
+from packtune.resources.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run, Space
 from packtune.search_spaces.document import Document, KeyPath, SpecSource
@@ -53,6 +53,8 @@ class Prepared:
 
         Under Optuna, `configs` are random stand-ins, and the plan is that of one batch of them.
         """
+        require_accelerator(nodes, self.spec.packing.accelerator)
+        nodes = with_accelerator(nodes, self.spec.packing.accelerator)
         planner, runs, search = (
             Planner(nodes, self.facts, self.spec.packing),
             self.runs,
@@ -109,6 +111,9 @@ def prepare_spec(
         document.locate(("params", name), f"has no effect: it applies only where {condition}")
         for name, condition in idle_parameters(spec, configs).items()
     ]
+    if spec.search.halving and any(config.engine == "rllib" for config in configs):
+        caveat = "RLlib resumes inexactly after each rung, so such runs cannot be checked by reruns"
+        warnings.append(document.locate(("search", "halving"), caveat))
     return Prepared(spec, document, env, facts or _STAND_IN, configs, warnings, facts is None)
 
 

@@ -9,6 +9,7 @@ from packtune.analysis.measures import BROKEN, worth
 from packtune.analysis.statistics import iqm
 from packtune.search_spaces.configs import Config, Run, Space
 from packtune.search_spaces.expansion import cross_with_grid
+from packtune.search_spaces.parameters import RLLIB_PREFIX, section
 from packtune.sweeps.jobs import Job
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import Prepared
@@ -68,6 +69,11 @@ class BatchedSearch:
                 if config.config_id not in self._taken:
                     self._taken.add(config.config_id)
                     members.append((config, sample))
+        if any(section(config.params, RLLIB_PREFIX) for config, _ in members):
+            from packtune.sweeps.engines.rllib.settings import refused_by_rllib
+
+            checked = refused_by_rllib([config for config, _ in members])
+            members = list(zip(checked, (sample for _, sample in members), strict=True))
         self._batches.append(batch)
         self._members.append(members)
         self._active.append(batch)

@@ -13,6 +13,15 @@ class Stalled(BaseException):
     """Not an Exception, so that an env's own retry loop cannot swallow it."""
 
 
+_open: set["StallWatch"] = set()
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """One handler for all: a process has several watches where RLlib has several runners in it."""
+    for watch in _open:
+        watch.raise_if_overdue()
+
+
 class StallWatch:
     """A thread that interrupts the main thread where one watched call lasts too long.
 
@@ -27,7 +36,8 @@ class StallWatch:
         self._closed = threading.Event()
         self._interrupts = threading.current_thread() is threading.main_thread()
         if self._interrupts:
-            self._previous = signal.signal(signal.SIGUSR2, self._interrupt)
+            _open.add(self)
+            signal.signal(signal.SIGUSR2, _interrupt)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def begin(self, owner: str) -> None:
@@ -38,14 +48,13 @@ class StallWatch:
 
     def close(self) -> None:
         self._closed.set()
-        if self._interrupts and signal.getsignal(signal.SIGUSR2) == self._interrupt:
-            signal.signal(signal.SIGUSR2, self._previous)
+        _open.discard(self)
 
     @property
     def _reason(self) -> str:
         return f"the env did not answer for {self.seconds:g} s (recovery.stall_seconds)"
 
-    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+    def raise_if_overdue(self) -> None:
         if self.call is not None and self.call is self._overdue:
             raise Stalled(self._reason)
 

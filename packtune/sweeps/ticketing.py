@@ -40,8 +40,7 @@ class Ticketing:
             )
         tickets, skipped = [], []
         for lanes, group in by_lanes.items():
-            packing = self.planner.packing.model_copy(update={"max_stack": lanes} if lanes else {})
-            plan = replace(self.planner, packing=packing).plan([job.run for job in group.values()])
+            plan = replace(self.planner, lanes=lanes).plan([job.run for job in group.values()])
             skipped += [(group[run.key], refusal.reason) for run, refusal in plan.skipped]
             tickets += [self._ticket(t, [group[run.key] for run in t.runs]) for t in plan.trials]
         return tickets, skipped
@@ -74,9 +73,12 @@ class Ticketing:
 
     def _ticket(self, trial: Trial, jobs: Sequence[Job], measure: bool = False) -> Ticket:
         spec, asked = self.prepared.spec, self.planner.trial(trial.runs, trial.share).bill
+        if trial.share and has_real_gpus(self.planner.nodes) and not measure:
+            # So that a retry of some of these runs has the same shape.
+            jobs = [replace(job, lanes=max(job.lanes, len(jobs))) for job in jobs]
         order = Order(
             jobs=tuple(jobs),
-            site=Site(self.env, self.prepared.facts, trial.share, self.simulated, jobs[0].lanes),
+            site=Site(self.env, trial.share, self.simulated, jobs[0].lanes),
             location=self.location,
             recovery=spec.recovery,
             allowance=parse_size(spec.recovery.checkpoint_disk) // self.prepared.most_files,

@@ -143,3 +143,13 @@ def test_several_sweeps_load_into_one_frame(tmp_path):
         scripted(tmp_path / name, tiny(params, name=name), lambda run: [1])
     runs = analysis.load_many([tmp_path / "a", tmp_path / "b"])
     assert runs[["sweep", "gamma"]].to_numpy().tolist() == [["a", 0.99], ["a", 0.99], ["b", 0.5]]
+
+
+def test_too_few_held_out_seeds_are_said_and_hide_no_tie(tmp_path):
+    spec = tiny(RATES, seeds=3, checks={"confirm_seeds": 1})
+    scripted(tmp_path, spec, by_rate({0.1: flat(1, 2, 3), 0.2: flat(2, 3, 4)}))
+    for config in prepare(spec).configs:
+        Folder(tmp_path).write_record(scripted_record(Run(config, 1_000_001), [0, 2]))
+    remarks = " ".join(summary.remarks(analysis.load(tmp_path)))
+    assert "Too few held-out seeds" in remarks
+    assert "cannot be told apart" in remarks

@@ -26,7 +26,7 @@ for bills, extra in {plans}:
 def test_sampled_plans_agree_with_what_ray_places(cluster):
     """Ray places all that a plan starts at once, and not one trial more."""
     draw, plans = random.Random(0), []
-    for _ in range(12):
+    for _ in range(20):
         params = {
             "num_gpus": draw.choice([0.15, 0.25, 0.3, "1/3", 0.4, 0.6, 0.75, 1, 2]),
             "num_env_runners": draw.choice([0, 0, 1, 2]),

@@ -15,7 +15,9 @@ from tests.probe_envs import HitTheMark, MatchTheSign
 
 def test_the_exported_spec_repeats_the_best_config_and_the_study_opens(tmp_path):
     params = {"lr": {"grid": [1e-3, 1e-2]}, "clip_schedule": "linear", "vf_clip_param": None}
-    sweep = train(tiny(params, seeds=2, stop={"steps": 300}), tmp_path / "sweep")
+    sweep = train(
+        tiny(params, env="Blackjack-v1", seeds=2, stop={"steps": 300}), tmp_path / "sweep"
+    )
     exported = packtune("export", tmp_path / "sweep", "--output", tmp_path / "best")
     assert exported.returncode == 0
     assert "RLlib has no setting for clip_schedule='linear'" in exported.stderr

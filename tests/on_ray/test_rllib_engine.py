@@ -90,6 +90,25 @@ def test_counters_schedule_optimiser_and_kl_coefficient_carry_on(tmp_path):
     assert optimiser["state"]["state"][0]["step"] >= 5 * 4
 
 
+def test_sacs_temperature_carries_on(tmp_path):
+    before = train(SPECS["SAC"], tmp_path).history["alpha"].iloc[-1]
+    assert (
+        train(SPECS["SAC"], tmp_path, ["stop.iterations=4"]).history["alpha"].iloc[-1] < before < 1
+    )
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_error_in_the_learners_thread_is_raised_and_not_waited_for():
+    def run_out(**_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    engine = engine_for(SPECS["APPO"])
+    engine.algorithm.learner_group._learner.compute_losses = run_out
+    with pytest.raises(torch.OutOfMemoryError):
+        [engine.iterate() for _ in range(50)]
+    engine.close()
+
+
 def dtypes_in_forward(module):
     """(weight, input, output) of the first layer at the module's next forward pass."""
     seen = []
@@ -162,6 +181,7 @@ def test_gradients_are_unscaled_before_clipping_and_an_overflow_skips_the_step()
     ("fault", "runners", "status", "error"),
     [
         ("raises", 0, "failed", "the pole snapped"),
+        ("hangs", 0, "failed", "did not answer"),
         ("hangs", 1, "failed", "did not answer"),
         ("nan_reward", 0, "diverged", "not finite"),
         ("nan_observation", 0, "diverged", "not finite"),
@@ -169,7 +189,12 @@ def test_gradients_are_unscaled_before_clipping_and_an_overflow_skips_the_step()
 )
 def test_an_envs_fault_ends_the_run_with_its_cause(tmp_path, fault, runners, status, error):
     config = {"env_config": {"fault": fault, "victim": None}, "recovery": {"stall_seconds": 1}}
-    spec = tiny({"num_env_runners": runners}, env=probe("Faulty"), engine="rllib", **config)
+    spec = tiny(
+        {"num_env_runners": runners, "evaluation_interval": 9},
+        env=probe("Faulty"),
+        engine="rllib",
+        **config,
+    )
     run = train(spec, tmp_path).runs.iloc[0]
     assert run["status"] == status
     assert error in run["error"]

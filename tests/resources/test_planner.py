@@ -181,3 +181,20 @@ def test_no_card_or_node_is_oversubscribed(shares, runners, runner_share, seeds,
     assert sorted(run.key for run in placed) == sorted(run.key for run in prepared.runs)
     assert all(len({run.config.shape for run in trial.runs}) == 1 for trial in plan.trials)
     assert bool(plan.seats) == bool(plan.trials)
+
+
+def test_among_several_nodes_reservations_leave_no_leftovers_that_mislead_ray():
+    plan = planned({"num_gpus": 0.4}, node(gpus=2), node(gpus=2, name="b"), seeds=8)
+    assert (len(plan.seats), {(t.share, t.bill[0].gpus) for t in plan.trials}) == (
+        8,
+        {(4000, 5000)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("packing", "at_once"),
+    [({"max_trials": 3}, 3), ({"max_gpus": 1.2}, 2), ({"accelerator": "H100"}, 2)],
+)
+def test_caps_and_the_accelerator_type_limit_a_plan(packing, at_once):
+    nodes = describe_nodes(["cpus=8,gpus=1,accelerator=H100", "cpus=8,gpus=4,accelerator=A10"])
+    assert len(planned({"num_gpus": 0.5}, *nodes, seeds=20, packing=packing).seats) == at_once

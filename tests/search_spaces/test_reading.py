@@ -113,6 +113,7 @@ def test_a_faulty_value_causes_no_second_complaint(tmp_path):
         ("CartPole-v1", "CartPole-v1\nrllib: {observation_filter: x}", "has no effect"),
         ("CartPole-v1", "CartPole-v1\nrllib: {batch_mode: x}", "RLlib refuses it"),
         ("CartPole-v1", "CartPole-v1\nengine: fused\nrllib: {explore: true}", "needs the rllib"),
+        ("steps: 200_000}", "iterations: 1, reward: 1}\nsearch: {objective: auc}", "stop.steps"),
         (CLEAN, "", "found nothing"),
     ],
 )
@@ -182,3 +183,13 @@ def test_any_data_is_a_spec_or_bad_input(keys, params):
         assert prepare(tiny(params) | keys).configs
     except BadInput as error:
         assert str(error).startswith("spec")  # noqa: PT017
+
+
+def test_set_overrides_a_searched_setting_of_the_env_and_can_search_one():
+    spec = tiny({"env_config.length": {"grid": [2, 3]}}, env=probe("Corridor"))
+    for source, value, lengths in [
+        (spec, "7", [7]),
+        (spec | {"params": {}}, "{grid: [4, 5]}", [4, 5]),
+    ]:
+        configs = prepare(source, [f"env_config.length={value}"]).configs
+        assert [config.env_config["length"] for config in configs] == lengths

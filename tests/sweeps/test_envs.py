@@ -6,8 +6,10 @@ from gymnasium.utils.env_checker import check_env
 
 from packtune.errors import BadInput
 from packtune.sweeps import devices
+from packtune.sweeps.engines.base import Site, start_engine
 from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.preparation import prepare
+from packtune.sweeps.stalls import StallWatch
 from tests.helpers import ROOT, probe, tiny, train
 
 GPU_ENV = "packtune/GpuCartPole-v0"
@@ -109,3 +111,11 @@ def test_an_env_that_calls_ray_starts_none(tmp_path):
     (tmp_path / "eager.py").write_text("import ray\ndef make():\n    ray.get_actor('nobody')\n")
     with pytest.raises(BadInput, match="building the env raised"):
         prepare(tiny(env=f"{tmp_path}/eager.py:make"))
+
+
+def test_a_searched_setting_may_change_the_spaces():
+    spec = tiny({"env_config.length": {"grid": [2, 5]}}, env=probe("Corridor"))
+    prepared = prepare(spec)
+    for run in prepared.runs:
+        (progress,) = start_engine([run], Site(prepared.env), {}, StallWatch(60)).iterate().values()
+        assert set(progress.episodes) == {(1, run.config.env_config["length"])}

@@ -3,6 +3,7 @@ from packtune.sweeps.admission import Admission, Ticket
 from packtune.sweeps.jobs import Job, TrialFault
 from packtune.sweeps.preparation import prepare
 from packtune.sweeps.retries import retries
+from packtune.sweeps.ticketing import Ticketing
 from tests.helpers import tiny
 
 MEMORY, DEATH = TrialFault("memory", "out of memory"), TrialFault("death", "died")
@@ -57,3 +58,13 @@ def test_a_waiting_trial_says_why_and_the_cards_that_ray_chose_count():
     ]
     admission.release("first")
     assert admission.admit("third")
+
+
+def test_on_a_real_gpu_a_retried_or_resumed_stack_keeps_its_size():
+    prepared = prepare(tiny({"num_gpus": 0.5}, seeds=16))
+    planner, _ = prepared.plan([Node("node", cpus=8, gpus=1)])
+    ticketing = Ticketing(prepared, planner, prepared.env, "folder")
+    (ticket, _), _ = ticketing.for_training([Job(run, prepared.spec.stop) for run in prepared.runs])
+    (again,) = ticketing.for_retrying(ticket, ticket.order.jobs[:5], DEATH)
+    (resumed,), _ = ticketing.for_training(again.order.jobs)
+    assert [(len(t.order.jobs), t.order.site.lanes) for t in (again, resumed)] == [(5, 8)] * 2

@@ -78,9 +78,8 @@ def test_tpe_closes_in_on_the_optimum(tmp_path):
     assert late_distance("tpe") < 0.7 * late_distance("random")
 
 
-@pytest.mark.parametrize("sampler", ["gp", "nsga2"])
-def test_other_samplers_are_seeded_too(tmp_path, sampler):
-    spec = searching(seeds=1, samples=4, batch=3, sampler=sampler)
+def test_the_gp_sampler_is_seeded_too(tmp_path):
+    spec = searching(seeds=1, samples=4, batch=3, sampler="gp")
     first, second = (play(spec, tmp_path / name)[0].configs for name in "ab")
     assert len(first) == 4
     assert first.equals(second)
@@ -142,3 +141,19 @@ def test_a_search_can_gain_samples_seeds_and_steps_but_not_another_space(tmp_pat
     assert (len(configs), set(configs["seeds"])) == (18, {3})
     assert list(configs["status"][first.configs["config_id"]]) == list(first.configs["status"])
     assert set(configs["steps"][configs["status"] == "finished"]) == {18_000}
+
+
+def test_a_stop_may_tighten_until_a_run_is_past_it_and_held_out_runs_must_stay(tmp_path):
+    spec = tiny(stop={"steps": 3000}, checks={"confirm_seeds": 2})
+    play(spec, tmp_path)
+    play(spec | {"stop": {"steps": 10**8}}, tmp_path, jobs_before_crash=0)
+
+    def check(*overrides):
+        prepared, folder = prepare(spec, overrides), Folder(tmp_path)
+        refuse_contradictions(folder.manifest(), Ledger(folder, prepared.spec), prepared)
+
+    check()
+    with pytest.raises(BadInput, match="is past that, at 3,000 steps"):
+        check("stop.steps=2000")
+    with pytest.raises(BadInput, match="confirm_seeds: was 2, now 1"):
+        check("checks.confirm_seeds=1")

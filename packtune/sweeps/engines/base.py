@@ -8,7 +8,6 @@ import numpy as np
 
 from packtune.analysis.scores import Episode
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.rules import EnvFacts
 from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.stalls import StallWatch
 
@@ -24,7 +23,6 @@ class Site:
     """Where an engine trains. On a GPU a stack is padded to at least `lanes` runs."""
 
     env: EnvSource
-    facts: EnvFacts
     share: int = 0
     simulated: bool = False
     lanes: int = 0

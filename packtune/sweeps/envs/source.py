@@ -130,9 +130,15 @@ class EnvSource:
             raise EnvDoesNotBuild(f"building the env raised {cause(error)}") from error
         if not observations.is_np_flattenable:
             raise BadInput(f"its observations cannot be flattened to a vector: {observations}")
-        size, needs_gpu = gym.spaces.flatdim(observations), getattr(env, "needs_gpu", False)
-        if isinstance(actions, gym.spaces.Discrete):
-            return EnvFacts(size, "discrete", int(actions.n), needs_gpu)
-        if isinstance(actions, gym.spaces.Box) and actions.low.dtype.kind == "f":
-            return EnvFacts(size, "continuous", math.prod(actions.shape), needs_gpu)
-        return EnvFacts(size, "other", gym.spaces.flatdim(actions), needs_gpu)
+        return facts_of(observations, actions, getattr(env, "needs_gpu", False))
+
+
+def facts_of(
+    observations: gym.Space[Any], actions: gym.Space[Any], needs_gpu: bool = False
+) -> EnvFacts:
+    size = gym.spaces.flatdim(observations)
+    if isinstance(actions, gym.spaces.Discrete):
+        return EnvFacts(size, "discrete", int(actions.n), needs_gpu)
+    if isinstance(actions, gym.spaces.Box) and actions.low.dtype.kind == "f":
+        return EnvFacts(size, "continuous", math.prod(actions.shape), needs_gpu)
+    return EnvFacts(size, "other", gym.spaces.flatdim(actions), needs_gpu)

@@ -23,6 +23,7 @@ from packtune.sweeps.engines.fused.numbers import numbers_at, value_at
 from packtune.sweeps.engines.fused.rollout import Rollout, Sampler
 from packtune.sweeps.engines.fused.stack_envs import stack_envs
 from packtune.sweeps.envs.episodes import EpisodeTally
+from packtune.sweeps.envs.source import facts_of
 from packtune.sweeps.seeding import Stream, generator
 from packtune.sweeps.stalls import StallWatch
 
@@ -51,8 +52,10 @@ class FusedEngine:
         modes = params["precision"], params["inference_precision"]
         self._claim = claim(site.share, site.simulated, *modes)
         self._device = device = self._claim.device
-        self.model = build_model(params, site.facts)
         self._envs = stack_envs(config, params["num_envs_per_env_runner"], site, device, watch)
+        self.model = build_model(
+            params, facts_of(self._envs.observation_space, self._envs.action_space)
+        )
         distribution = distribution_for(self._envs.action_space, device)
         self.sampler = Sampler(params, self.model, distribution, self._envs)
         self.learner = Learner(params, self.model, distribution)

@@ -29,6 +29,7 @@ Tensors = dict[str, Tensor]
 class StackEnvs(Protocol):
     """Between rollouts, what an env keeps in tensors lies in the stack's state."""
 
+    observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
 
     def open(self, lane: Lane) -> dict[str, np.ndarray]:
@@ -74,9 +75,10 @@ class HostEnvs:
     ) -> None:
         self._site, self._device, self._watch = site, device, watch
         self._env_config = config.env_config
-        self._shape = count, site.facts.observation_size
         sample = guarded(watch, "", site.env.vector, self._env_config, 1)
+        self.observation_space = sample.single_observation_space
         self.action_space = sample.single_action_space
+        self._shape = count, gym.spaces.flatdim(self.observation_space)
         guarded(watch, "", sample.close)
 
     def open(self, lane: Lane) -> dict[str, np.ndarray]:
@@ -142,6 +144,7 @@ class DeviceEnvs:
 
     def __init__(self, env: TorchEnv, count: int, device: torch.device, watch: StallWatch) -> None:
         self._env, self._count, self._device, self._watch = env, count, device, watch
+        self.observation_space: gym.Space[Any] = env.observation_space
         self.action_space: gym.Space[Any] = env.action_space
 
     def open(self, lane: Lane) -> dict[str, np.ndarray]:

@@ -7,8 +7,12 @@ import torch
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from packtune.sweeps.devices import DTYPES, claim
+from packtune.sweeps.engines.rllib.learner_thread import WatchedEvent, drain_queues
 from packtune.sweeps.engines.rllib.precision import DtypeWitness, MixedPrecision
 from packtune.sweeps.engines.rllib.setup import LEARNER, RunSetup
+
+# The learner's tables of the KL coefficient and of SAC's temperature.
+_ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha")
 
 
 class LearnerAdditions(TorchLearner):
@@ -23,7 +27,10 @@ class LearnerAdditions(TorchLearner):
         self._finite: torch.Tensor | bool = True
         self._mixed: MixedPrecision | None = None
         self._overflowed = False
+        self._watched: WatchedEvent | None = None
         super().build()
+        if hasattr(self, "_learner_thread"):
+            self._agg_event = self._watched = WatchedEvent(self._learner_thread)
         self._claim.confirm(next(iter(self._params.values())))
         module = self.module["default_policy"]
         if DTYPES[params["precision"]] != torch.float32:
@@ -31,6 +38,19 @@ class LearnerAdditions(TorchLearner):
         self._witness = DtypeWitness(module)
         if remote:
             setup.seed_process(LEARNER, getattr(self, "_learner_index", 0))
+
+    def _update(self, batch: Any) -> Any:
+        try:
+            return super()._update(batch)
+        except Exception as error:
+            if self._watched:
+                self._watched.error = error
+            raise
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self._watched:
+            drain_queues(self)
 
     def compute_losses(self, **kwargs: Any) -> Any:
         losses = super().compute_losses(**kwargs)
@@ -48,6 +68,8 @@ class LearnerAdditions(TorchLearner):
             super().apply_gradients(gradients_dict)
 
     def report(self) -> dict[str, Any]:
+        if self._watched:
+            self._watched.raise_if_dead()
         scaled = self._mixed and self._mixed.scaled
         return {
             "finite": bool(self._finite),
@@ -58,15 +80,16 @@ class LearnerAdditions(TorchLearner):
 
     def unsaved_state(self) -> dict[str, Any]:
         """What RLlib's own checkpoints leave out."""
-        coefficients = getattr(self, "curr_kl_coeffs_per_module", {})
-        return {
-            "kl_coeffs": {name: float(value) for name, value in coefficients.items()},
-            "scale": self._mixed and (self._mixed.scale, self._mixed.streak),
+        adapted = {
+            table: {name: value.item() for name, value in getattr(self, table, {}).items()}
+            for table in _ADAPTED
         }
+        return adapted | {"scale": self._mixed and (self._mixed.scale, self._mixed.streak)}
 
     def restore_unsaved(self, state: dict[str, Any]) -> None:
-        for name, value in state["kl_coeffs"].items():
-            self.curr_kl_coeffs_per_module[name].data.fill_(value)
+        for table in _ADAPTED:
+            for name, value in state[table].items():
+                getattr(self, table)[name].data.fill_(value)
         if self._mixed:
             self._mixed.scale, self._mixed.streak = state["scale"]
 

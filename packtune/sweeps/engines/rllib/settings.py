@@ -33,7 +33,7 @@ _IGNORED = re.compile(
     r"model|optimizer|exploration_config|observation_(filter|fn)|preprocessor_pref|.*tf.*_args"
     r"|eager_.*|remote_(worker_envs|env_batch_wait_ms)|sample_collector|sampler_.*|.*filter_stats"
     r"|compress_observations|fake_sampler|render_env|polic(y|ies).*|.*offline.*|input_.*|output.*"
-    r"|prelearner_.*|materialize_.*|.*_batches_kwargs|dataset_.*|torch_compile_worker.*|use_gae"
+    r"|prelearner_.*|materialize_.*|.*_batches_kwargs|dataset_.*|torch_compile_worker.*|use_gae|lambda_"
     r"|q_model_config|optimization|hiddens|noisy|adam_epsilon|opt_type|decay|momentum"
     r"|replay_proportion|replay_buffer_num_slots|num_multi_gpu_tower_stacks|minibatch_buffer_size"
 )
