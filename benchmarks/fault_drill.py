@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -66,15 +67,17 @@ def until_training(driver: psutil.Popen, out: Path) -> None:
         time.sleep(0.05)
 
 
-def drill(spec: Path, out: Path, victim: str, delay: float, from_start: bool) -> str:
+def drill(spec: Path, out: Path, victim: str, delay: float, from_start: bool) -> str | None:
+    """None where the sweep had ended before the moment came."""
     driver = launch(spec, out)
     if not from_start:
         until_training(driver, out)
     time.sleep(delay)
     if victim == "worker":
         until_training(driver, out)
-    if driver.poll() is not None:
-        return "it had already ended"
+    if driver.poll() is not None or not (from_start or running(out)):
+        assert driver.wait() == 0
+        return None
     children, busy = driver.children(recursive=True), running(out)
     if victim == "worker":
         pids = {record["actors"][0]["pid"] for record in busy}
@@ -109,7 +112,9 @@ def main() -> None:
             victim, early = ("driver", "worker")[number % 2], number % 10 == 4
             delay = moments.uniform(0, start_up if early else 0.8 * training)
             out = Path(scratch, str(number))
-            outcome = drill(spec, out, victim, delay, early)
+            while not (outcome := drill(spec, out, victim, delay, early)):
+                shutil.rmtree(out)
+                delay /= 2
             if results(out) != expected:
                 sys.exit(f"drill {number}: the results differ from the undisturbed sweep's")
             phase = "start-up" if early else "training"
