@@ -2,9 +2,13 @@
 
 Every method trains configs on 2 seeds, and its winner is then trained on 5 seeds that it never saw.
 Halving is measured at under half of the others' env steps, and again at about as many.
+
+Usage: search_methods.py [PATTERN], where the pattern picks cases by 'ENV METHOD'.
 """
 
 import contextlib
+import itertools
+import re
 import sys
 import tempfile
 
@@ -36,39 +40,41 @@ PARAMS = {
     "num_epochs": 4,
     "fcnet_hiddens": [32, 32],
 }
-HALVING = {"method": "optuna", "halving": True}
-# By name: the folder and the search. The last extends the one before it.
+ONE_RUNG = {"method": "optuna", "halving": {"factor": 4, "rungs": 1}}
+TWO_RUNGS = {"method": "optuna", "halving": {"factor": 3, "rungs": 2}}
+# A method with equal steps extends the folder of the one with half.
 METHODS = {
-    "random": ("random", {"method": "random", "samples": 24}),
-    "Optuna": ("optuna", {"method": "optuna", "samples": 24}),
-    "halving, half the steps": ("halving", HALVING | {"samples": 32}),
-    "halving, equal steps": ("halving", HALVING | {"samples": 72}),
+    "random": {"method": "random", "samples": 24},
+    "Optuna": {"method": "optuna", "samples": 24},
+    "one rung, half the steps": ONE_RUNG | {"samples": 24},
+    "one rung, equal steps": ONE_RUNG | {"samples": 56},
+    "two rungs, half the steps": TWO_RUNGS | {"samples": 32},
+    "two rungs, equal steps": TWO_RUNGS | {"samples": 72},
 }
 SEARCH_SEEDS = (0, 1, 2)
 
 
-def trials(scratch: str) -> list[dict]:
+def trials(scratch: str, pattern: str) -> list[dict]:
     rows = []
-    for env, steps in STEPS.items():
-        for seed in SEARCH_SEEDS:
-            for method, (folder, search) in METHODS.items():
-                spec = {"env": env, "params": PARAMS, "seeds": 2, "search": search | {"seed": seed}}
-                spec |= {"stop": {"steps": steps, "window": 16}, "loggers": []}
-                spec |= {"checks": {"confirm_seeds": 5, "finalists": 1}}
-                sweep = sweeps.run(spec, f"{scratch}/{env}/{seed}/{folder}")
-                best, searched = sweep.configs.iloc[0], sweep.runs[~sweep.runs["held_out"]]
-                scores = {"searched": best["score"], "held_out": best["confirmed_score"]}
-                rows.append(
-                    {"env": env, "method": method, "steps": searched["steps"].sum()} | scores
-                )
-                print(rows[-1], file=sys.stderr, flush=True)
+    for env, seed, method in itertools.product(STEPS, SEARCH_SEEDS, METHODS):
+        # No Acrobot episode has ended by the first of two rungs, so nothing would be pruned there.
+        if re.search(pattern, case := f"{env} {method}") and "Acrobot-v1 two" not in case:
+            spec = {"env": env, "params": PARAMS, "search": METHODS[method] | {"seed": seed}}
+            spec |= {"seeds": 2, "stop": {"steps": STEPS[env], "window": 16}, "loggers": []}
+            spec |= {"checks": {"confirm_seeds": 5, "finalists": 1}}
+            sweep = sweeps.run(spec, f"{scratch}/{env}/{seed}/{method.partition(',')[0]}")
+            best, searched = sweep.configs.iloc[0], sweep.runs[~sweep.runs["held_out"]]
+            scores = {"searched": best["score"], "held_out": best["confirmed_score"]}
+            rows.append({"env": env, "method": method, "steps": searched["steps"].sum()} | scores)
+            print(rows[-1], file=sys.stderr, flush=True)
     return rows
 
 
 def main() -> None:
     with contextlib.ExitStack() as lifetime:
         lifetime.enter_context(embedded_ray(this_machine()))
-        results = pd.DataFrame(trials(lifetime.enter_context(tempfile.TemporaryDirectory())))
+        scratch = lifetime.enter_context(tempfile.TemporaryDirectory())
+        results = pd.DataFrame(trials(scratch, "".join(sys.argv[1:])))
     print(machine())
     print_table(
         ["env", "method", "env steps", "score in the search", "held out", "by search seed"],

@@ -96,25 +96,22 @@ class ForgetsItsState(CartPoleEnv, EzPickle):
 
 
 class Slow(CartPoleEnv):
-    def __init__(self, pause=0.002):
-        super().__init__()
-        self.pause = pause
-
     def step(self, action):
-        time.sleep(self.pause)
+        time.sleep(0.002)
         return super().step(action)
 
 
-class Gated(Slow):
-    """Steps only while the file `gate` exists."""
+class Gated(CartPoleEnv):
+    """Steps only while the file `gate` exists, and takes GATED_PAUSE seconds for a step."""
 
-    def __init__(self, gate, pause=0):
-        super().__init__(pause)
+    def __init__(self, gate):
+        super().__init__()
         self.gate = Path(gate)
 
     def step(self, action):
         while not self.gate.exists():
             time.sleep(0.05)
+        time.sleep(float(os.environ.get("GATED_PAUSE", 0)))
         return super().step(action)
 
 

@@ -21,8 +21,8 @@ class Section(BaseModel):
 class Halving(Section):
     """Prunes `rungs` times, each time keeping one config in `factor`."""
 
-    factor: Annotated[Number, Field(gt=1, le=100)] = 3.0
-    rungs: Annotated[Count, Field(le=10)] = 2
+    factor: Annotated[Number, Field(gt=1, le=100)] = 4.0
+    rungs: Annotated[Count, Field(le=10)] = 1
 
 
 class Search(Section):

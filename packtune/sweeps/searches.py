@@ -122,13 +122,19 @@ class BatchedSearch:
         batch.values |= self._values(alive)
         if batch.rungs:
             assert self._spec.search.halving is not None
-            rung, possible = batch.rungs.pop(0), [c.config_id for c in alive if not c.refusals]
+            rung = batch.rungs.pop(0)
+            possible = [c.config_id for c in alive if not c.refusals and not self._too_early(c)]
             possible.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
             kept = math.ceil(len(possible) / self._spec.search.halving.factor)
             batch.pruned |= dict.fromkeys(possible[kept:], rung)
         else:
             batch.over = True
         batch.write(self._ledger.folder.storage)
+
+    def _too_early(self, config: Config) -> bool:
+        """No seed has finished an episode or broken. That may be the best config of all."""
+        records = [self._ledger.records[run.key] for run in self._runs(config)]
+        return all(record.score is None and record.status not in BROKEN for record in records)
 
     def _values(self, configs: list[Config]) -> dict[str, float | None]:
         """Each config's objective over its seeds, in which a broken run counts against it."""

@@ -70,7 +70,7 @@ class _Events(_Bound, tune.Callback):
         stored = trial.pickled_error_file
         fault = stored and getattr(pickle.loads(Path(stored).read_bytes()), "cause", None)
         if not isinstance(fault, TrialFault):
-            fault = TrialFault("death", "its worker process died")
+            fault = TrialFault("death", "its worker process died or did not start; see ray.log")
         self.dispatcher.ended(trial.trial_id, fault)
 
 

@@ -7,7 +7,8 @@ from tests.helpers import PACKTUNE, packtune, tiny, wait_for
 
 def test_a_seeded_search_is_the_same_on_1_and_2_cores_and_after_a_kill(tmp_path):
     space = {"lr": {"loguniform": [1e-4, 1e-1]}, "lambda": {"one_minus_loguniform": [0.5, 0.99]}}
-    search = {"method": "optuna", "samples": 12, "batch": 4, "halving": {"factor": 2}}
+    search = {"method": "optuna", "samples": 12, "batch": 4}
+    search["halving"] = {"factor": 2, "rungs": 2}
     checks = {"confirm_seeds": 2, "finalists": 2}
     spec = tiny(space, seeds=2, search=search, stop={"steps": 2000, "window": 10}, checks=checks)
     (path := tmp_path / "spec.json").write_text(json.dumps(spec))

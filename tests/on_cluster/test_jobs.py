@@ -53,14 +53,14 @@ def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client):
         {"num_gpus": 1},
         name="$(touch pwned); 'name'",
         env="my_envs.py:Gated",
-        env_config={"gate": str(gate), "pause": 0.003},
+        env_config={"gate": str(gate)},
         seeds=8,
         stop={"iterations": 8},
         recovery={"checkpoint_seconds": 0},
     )
     path, out = project(tmp_path, spec), cluster.s3("long")
     submit = ["submit", path, "--out", out, "--simulate-gpus", 4, *CREDENTIALS]
-    job = client(*submit).stdout.strip()
+    job = client(*submit, "--env", "GATED_PAUSE=0.015").stdout.strip()
     wait_for(lambda: (runs := stored(out)) is not None and len(runs) == 8)
     places = {(run.node, run.gpu_ids) for run in stored(out).itertuples()}
     assert len(places) == 4, "all four cards"

@@ -17,6 +17,7 @@ from packtune.sweeps.preparation import prepare
 from tests.helpers import scripted_record, tiny
 
 SPACE = {"lr": {"loguniform": [1e-6, 1]}, "gamma": {"one_minus_loguniform": [0.5, 0.999]}}
+THIRDS = {"factor": 3, "rungs": 2}
 
 
 def searching(params=SPACE, seeds=2, checks=None, **search):
@@ -50,7 +51,7 @@ def play(spec, out, order=0, jobs_before_crash=math.inf, quality=quality):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_order_of_results_and_a_crash_change_nothing(tmp_path, overlap):
-    spec = searching(samples=18, halving=True, overlap=overlap, checks={"confirm_seeds": 2})
+    spec = searching(samples=18, halving=THIRDS, overlap=overlap, checks={"confirm_seeds": 2})
     calm, jobs = play(spec, tmp_path / "calm")
     _, before = play(spec, tmp_path / "crashed", order=1, jobs_before_crash=27)
     resumed, after = play(spec, tmp_path / "crashed", order=2)
@@ -62,11 +63,20 @@ def test_the_order_of_results_and_a_crash_change_nothing(tmp_path, overlap):
 
 
 def test_halving_prunes_whole_configs_and_keeps_the_best(tmp_path):
-    sweep, _ = play(searching(samples=9, batch=9, halving=True), tmp_path)
+    sweep, _ = play(searching(samples=9, batch=9, halving=THIRDS), tmp_path)
     assert list(sweep.configs["steps"]) == [9000] + [3000] * 2 + [1000] * 6
     assert list(sweep.configs["status"]) == ["finished"] + ["pruned"] * 8
     assert sweep.configs["score"].is_monotonic_decreasing
     assert (sweep.runs.groupby("config_id")["status"].nunique() == 1).all()
+
+
+def test_a_config_that_has_finished_no_episode_yet_is_not_pruned(tmp_path):
+    def late(run):
+        return None if run.config.params["lr"] == 0.5 else run.config.params["lr"]
+
+    spec = searching({"lr": {"choice": [0.1, 0.2, 0.3, 0.5]}}, halving=True)
+    configs = play(spec, tmp_path, quality=late)[0].configs
+    assert set(configs["lr"][configs["status"] == "finished"]) == {0.3, 0.5}
 
 
 def test_tpe_closes_in_on_the_optimum(tmp_path):
@@ -124,7 +134,7 @@ def test_only_the_finalists_are_confirmed_on_seeds_that_the_search_never_saw(tmp
 
 
 def test_a_search_can_gain_samples_seeds_and_steps_but_not_another_space(tmp_path):
-    first, _ = play(searching(halving=True), tmp_path)
+    first, _ = play(searching(halving=THIRDS), tmp_path)
 
     def check(spec):
         prepared, folder = prepare(spec), Folder(tmp_path)
@@ -132,11 +142,11 @@ def test_a_search_can_gain_samples_seeds_and_steps_but_not_another_space(tmp_pat
 
     for changed in (
         searching(),
-        searching(SPACE | {"lr": {"loguniform": [1e-7, 1]}}, halving=True),
+        searching(SPACE | {"lr": {"loguniform": [1e-7, 1]}}, halving=THIRDS),
     ):
         with pytest.raises(BadInput, match="contradicts"):
             check(changed)
-    check(more := searching(seeds=3, samples=18, halving=True) | {"stop": {"steps": 18_000}})
+    check(more := searching(seeds=3, samples=18, halving=THIRDS) | {"stop": {"steps": 18_000}})
     configs = play(more, tmp_path)[0].configs.set_index("config_id")
     assert (len(configs), set(configs["seeds"])) == (18, {3})
     assert list(configs["status"][first.configs["config_id"]]) == list(first.configs["status"])
