@@ -41,7 +41,7 @@ def play(spec, out, order=0, jobs_before_crash=math.inf, quality=quality):
             break
         done.append(job := waiting.pop(shuffle.randrange(len(waiting))))
         value = "skipped" if job.run.config.refusals else quality(job.run)
-        iterations = (job.pause_at or job.stop.steps) // 1000
+        iterations = math.ceil((job.pause_at or job.stop.steps) / 1000)
         record = scripted_record(job.run, value if isinstance(value, str) else [value] * iterations)
         record.status = "running" if job.pause_at and not record.error else record.status
         folder.write_record(record)
