@@ -17,6 +17,7 @@ from packtune.sweeps.stalls import StallWatch
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
+MODELS = ROOT / "tests" / "probe_models.py"
 PACKTUNE = [sys.executable, "-m", "packtune"]
 TINY = {
     "lr": 1e-3,
@@ -37,6 +38,20 @@ def tiny(params=None, **keys):
     return {"env": "CartPole-v1", "stop": {"iterations": 3}, "params": TINY | (params or {})} | keys
 
 
+def tiny_ppg(params=None, **keys):
+    """A phase follows iterations 3, 6, 9 and so on."""
+    phases = {
+        "updates_per_batch": 2,
+        "skips": 1,
+        "n_pi": 2,
+        "retune_epochs": 2,
+        "aux_minibatch_size": 64,
+    }
+    spec = tiny(phases | (params or {}), algorithm="PPG", **keys)
+    del spec["params"]["minibatch_size"]
+    return spec
+
+
 def packtune(*arguments, **options):
     command = [*PACKTUNE, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
@@ -50,8 +65,8 @@ def bare_environment(path):
     return path
 
 
-def engine_for(spec):
-    prepared = prepare(spec)
+def engine_for(spec, overrides=()):
+    prepared = prepare(spec, overrides)
     return start_engine(prepared.runs, Site(prepared.env), {}, StallWatch(60))
 
 
@@ -80,6 +95,11 @@ def train(spec, out, overrides=()):
 def fingerprints(sweep):
     originals = sweep.runs[sweep.runs["rerun"] == 0]
     return dict(zip(originals["run_id"], originals["fingerprint"], strict=True))
+
+
+def learnt(sweep):
+    history = sweep.history
+    return history[sorted(name for name in history.columns if not name.endswith("seconds"))]
 
 
 def scripted(out, spec, curve, complete=True):

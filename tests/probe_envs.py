@@ -194,3 +194,69 @@ class Greedy(Drift):
         if len(state) > self.most:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return super().step(state, action, noise)
+
+
+class Beacon(TorchEnv):
+    """An image with one bright quarter, which moves at each step. Naming it earns 1 of 2."""
+
+    action_space = gym.spaces.Discrete(4)
+    max_episode_steps = 2
+
+    def __init__(self, side=8, channels_first=False):
+        self.half, self.channels_first = side // 2, channels_first
+        shape = (3, side, side) if channels_first else (side, side, 3)
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+
+    def reset(self, noise):
+        return (4 * noise).floor()
+
+    def step(self, state, action, noise):
+        return self.reset(noise), (action == state[:, 0]).float(), action < 0
+
+    def observe(self, state):
+        import torch
+
+        quarters = (state == torch.arange(4, device=state.device)).view(-1, 2, 1, 2, 1, 1)
+        image = quarters.expand(-1, 2, self.half, 2, self.half, 3).flatten(3, 4).flatten(1, 2) * 255
+        return image.permute(0, 3, 1, 2) if self.channels_first else image
+
+
+class TwoLives(Corridor):
+    """Four steps. The second costs a life, and the last earns 5."""
+
+    def __init__(self):
+        super().__init__(length=4)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"lives": 2}
+
+    def step(self, action):
+        clock, reward, *ends, _ = super().step(action)
+        return clock, 5 * reward, *ends, {"lives": 2 - clock // 2}
+
+
+class Uneven(Corridor):
+    """The envs of a vector play 1 step or 7, by the parity of their seed. Each step earns 1."""
+
+    def __init__(self):
+        super().__init__(length=7)
+
+    def reset(self, *, seed=None, options=None):
+        self.length = self.length if seed is None else (1, 7)[seed % 2]
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        clock, _, *rest = super().step(action)
+        return clock, 1.0, *rest
+
+
+class Fading(Corridor):
+    """One step, in which action 1 earns 1 for an env's first `good` episodes, and later -1."""
+
+    def __init__(self, good):
+        super().__init__()
+        self.good = good
+
+    def step(self, action):
+        self.good -= 1
+        return 1, float(action if self.good >= 0 else -action), True, False, {}

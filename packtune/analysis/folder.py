@@ -16,7 +16,7 @@ from packtune.search_spaces.spec import Spec
 
 FORMAT_VERSION = 1
 MANIFEST, LOCK = "sweep.json", "driver.lock"
-SUBFOLDERS = ("runs", "checkpoints", "policies", "search")
+SUBFOLDERS = ("runs", "checkpoints", "policies", "search", "videos")
 # An object store answers slowly, and many requests at once.
 _READERS = 16
 

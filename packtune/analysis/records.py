@@ -41,6 +41,7 @@ class RunRecord:
     gpu_load: float | None = None
     peak_gpu_memory: int | None = None
     peak_host_memory: int | None = None
+    compiled: str | None = None
     learner_dtype: str | None = None
     inference_dtype: str | None = None
     resumed: Literal["exactly", "inexactly"] | None = None

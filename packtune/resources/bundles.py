@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from packtune.resources.footprint import host_bytes, run_bytes
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.rules import EnvFacts
+from packtune.search_spaces.env_facts import EnvFacts
 from packtune.search_spaces.values import MIB
 
 # Ray counts resources in ten-thousandths. Counting in the same whole units avoids rounding.
@@ -49,18 +50,6 @@ def units(amount: float) -> int:
     return math.floor(amount * ONE + 1e-6)
 
 
-def run_bytes(config: Config, env: EnvFacts) -> int:
-    """An estimate of the tensors and buffers of one run."""
-    params = config.params
-    widths = [env.observation_size, *params["fcnet_hiddens"], 2 * env.action_size]
-    weights = 2 * sum((before + 1) * after for before, after in itertools.pairwise(widths))
-    batch = params["train_batch_size"]
-    row = env.observation_size + 3 * env.action_size + 8 + 2 * params.get("num_epochs", 1)
-    activations = 6 * sum(widths) * (params.get("minibatch_size") or batch)
-    replay = params.get("replay_capacity", 0) * (env.observation_size + env.action_size + 64)
-    return 4 * (8 * weights + batch * (3 * row + 2 * max(widths[1:])) + activations + replay)
-
-
 def bill_for(config: Config, env: EnvFacts, share: int, stack: int, real_gpus: bool) -> Bill:
     """Bundles in RLlib's order, on which its runners rely. `share` is each learner's."""
     params = config.params
@@ -69,10 +58,18 @@ def bill_for(config: Config, env: EnvFacts, share: int, stack: int, real_gpus: b
         memory = _PROCESS[config.engine] + data + (_CUDA_LIBRARIES if gpus and real_gpus else 0)
         return Bundle(role, units(cpus), gpus, math.ceil(memory / _MEMORY_STEP) * _MEMORY_STEP)
 
-    data, learners = stack * run_bytes(config, env), params["num_learners"]
-    runner = params["num_cpus_per_env_runner"], units(params["num_gpus_per_env_runner"])
+    def stepping(name: str) -> float:
+        """A process waits while its env's threads work, so the larger need counts."""
+        threads = params["num_env_threads"]
+        return max(params[name], threads) if threads > 1 else params[name]
+
+    on_card = share and real_gpus and params.get("model", "mlp") != "mlp"
+    data = stack * (host_bytes(config, env) + (0 if on_card else run_bytes(config, env)))
+    learners, main = params["num_learners"], "num_cpus_for_main_process"
+    runner = stepping("num_cpus_per_env_runner"), units(params["num_gpus_per_env_runner"])
+    main_cpus = params[main] if params["num_env_runners"] else stepping(main)
     return (
-        bundle("main", params["num_cpus_for_main_process"], 0 if learners else share, data),
+        bundle("main", main_cpus, 0 if learners else share, data),
         *[bundle("env runner", *runner)] * params["num_env_runners"],
         *[bundle("evaluation runner", *runner)] * params["evaluation_num_env_runners"],
         *[bundle("learner", 1, share)] * learners,

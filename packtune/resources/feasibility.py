@@ -1,10 +1,12 @@
 """Configs that a given cluster can never train."""
 
 from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bill
+from packtune.resources.footprint import buffer_bytes
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.sizing import has_real_gpus, memory_cap, smallest_card
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.rules import EnvFacts, Refusal
+from packtune.search_spaces.env_facts import EnvFacts
+from packtune.search_spaces.rules import Refusal
 from packtune.search_spaces.values import format_size
 
 # The first CUDA compute capability with each mode in hardware.
@@ -38,10 +40,20 @@ def obstacle(
     if not empty.fits(bill):
         keys = {
             "GPU": (learner_key,) * bool(share) + ("num_gpus_per_env_runner",),
-            "CPU": ("num_env_runners", "num_learners", "num_cpus_for_main_process"),
-            "memory": ("replay_capacity", "train_batch_size", "num_env_runners"),
+            "CPU": (
+                "num_env_runners",
+                "num_learners",
+                "num_env_threads",
+                "num_cpus_for_main_process",
+            ),
+            "memory": ("replay_capacity", "n_pi", "train_batch_size", "num_env_runners"),
         }[resource := empty.lacking(bill)]
         advice = _NO_GPU if resource == "GPU" and no_gpu else ""
+        if resource == "memory" and (buffer := buffer_bytes(params, env)):
+            advice = (
+                f"; PPG's buffer of n_pi batches takes {format_size(buffer)}, and as much again "
+                "while a checkpoint is written"
+            )
         return Refusal(keys, f"a trial can never be placed: it {empty.shortfall(bill)}{advice}")
     if env.needs_gpu and not any(bundle.gpus for bundle in bill):
         return Refusal(("num_gpus", "env"), f"the env needs a GPU, and there is none{_NO_GPU}")
@@ -55,7 +67,10 @@ def obstacle(
             )
     capability = min((node.capability for node in nodes if node.capability), default=None)
     acts_on_gpu = share if config.engine == "fused" else params["num_gpus_per_env_runner"]
-    for name, holds in (("precision", share), ("inference_precision", acts_on_gpu)):
-        if fault := mode_fault(params[name], bool(holds) and real, capability):
+    modes = {"precision": share, "aux_precision": share, "inference_precision": acts_on_gpu}
+    for name, holds in modes.items():
+        if fault := mode_fault(params.get(name, "fp32"), bool(holds) and real, capability):
             return Refusal((name,), fault)
+    if params.get("cuda_graphs") and not (share and real):
+        return Refusal(("cuda_graphs",), "cuda_graphs needs a GPU; this would compute on the CPU")
     return None

@@ -12,7 +12,8 @@ from packtune.resources.nodes import Node
 from packtune.resources.occupancy import Occupancy, Seat
 from packtune.resources.sizing import Cost, has_real_gpus, size
 from packtune.search_spaces.configs import Config, Run
-from packtune.search_spaces.rules import EnvFacts, Refusal
+from packtune.search_spaces.env_facts import EnvFacts
+from packtune.search_spaces.rules import Refusal
 from packtune.search_spaces.spec import Packing
 
 

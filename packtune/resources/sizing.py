@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packtune.resources.bundles import CUDA_CONTEXT, ONE, bill_for, run_bytes, units
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, bill_for, units
+from packtune.resources.footprint import run_bytes
 from packtune.resources.nodes import Node
 from packtune.resources.occupancy import slots
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.rules import EnvFacts
+from packtune.search_spaces.env_facts import EnvFacts
 from packtune.search_spaces.spec import Packing
 from packtune.search_spaces.values import MIB, parse_size
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from packtune.search_spaces.axes import matches
+from packtune.search_spaces.env_facts import EnvFacts
 from packtune.search_spaces.parameters import (
     ENV_PREFIX,
     PARAMETERS,
@@ -18,7 +19,7 @@ from packtune.search_spaces.parameters import (
     role,
     section,
 )
-from packtune.search_spaces.rules import EnvFacts, Refusal, choose_engine, refusals
+from packtune.search_spaces.rules import Refusal, choose_engine, refusals
 from packtune.search_spaces.spec import Spec
 
 
@@ -38,7 +39,8 @@ class Config:
 
     @property
     def stacks(self) -> bool:
-        return self.engine == "fused"
+        """Grouped convolutions measure slower than one net after another, so only MLPs do."""
+        return self.engine == "fused" and self.params["model"] == "mlp"
 
     @cached_property
     def shape(self) -> str:
@@ -78,6 +80,8 @@ class Space:
     def __init__(self, spec: Spec, env: EnvFacts | None) -> None:
         self.spec, self.env = spec, env
         self._base = defaults(spec.algorithm)
+        if "model" in self._base and env and env.image and env.uint8 and env.fits_nature_cnn:
+            self._base["model"] = "nature_cnn"
         self._base |= {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
         self._base |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
         self._fixed = {n: axis.values[0] for n, axis in spec.params.items() if not axis.searched}

@@ -3,26 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
+from packtune.search_spaces.batches import rollout_length
+from packtune.search_spaces.env_facts import NATURE_SIDE, EnvFacts
 from packtune.search_spaces.parameters import (
     ASYNCHRONOUS,
+    CNNS,
+    FUSED_ALGORITHMS,
     PARAMETERS,
+    RLLIB_ALGORITHMS,
     RLLIB_PREFIX,
     Params,
     is_scheduled,
 )
 from packtune.search_spaces.spec import Spec
-
-
-@dataclass(frozen=True)
-class EnvFacts:
-    """What the rules and the planner need to know of an env."""
-
-    observation_size: int
-    actions: Literal["discrete", "continuous", "other"]
-    action_size: int
-    needs_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,23 +30,30 @@ class Refusal:
 def choose_engine(spec: Spec, params: Params, env: EnvFacts | None) -> str:
     if spec.engine != "auto":
         return spec.engine
+    if spec.algorithm not in RLLIB_ALGORITHMS:
+        return "fused"
     return "rllib" if any(_beyond("fused", spec.algorithm, params, env)) else "fused"
 
 
 def refusals(spec: Spec, engine: str, params: Params, env: EnvFacts | None) -> list[Refusal]:
     """`env` is None where the env could not be examined; its rules are then left out."""
     found = list(_beyond(engine, spec.algorithm, params, env))
-    if spec.engine == "auto" and found:
+    if spec.engine == "auto" and engine == "rllib" and found:
         why = next(_beyond("fused", spec.algorithm, params, env)).reason
         found = [Refusal(each.keys, f"{each.reason}, and {why}") for each in found]
     found += _contradictions(spec.algorithm, engine, params)
+    found += _phasic_contradictions(params) if spec.algorithm == "PPG" else ()
+    found += _model_misfits(params, env) if "model" in params else ()
     return found + (list(_env_misfits(spec.algorithm, params, env)) if env else [])
 
 
 def _beyond(engine: str, algorithm: str, params: Params, env: EnvFacts | None) -> Iterator[Refusal]:
-    if engine == "fused" and algorithm != "PPO":
-        yield Refusal(("algorithm",), f"{algorithm} needs the rllib engine")
+    if algorithm not in (FUSED_ALGORITHMS if engine == "fused" else RLLIB_ALGORITHMS):
+        other = "rllib" if engine == "fused" else "fused"
+        yield Refusal(("algorithm",), f"{algorithm} needs the {other} engine")
         return
+    if engine == "rllib" and params.get("lr_schedule") == "exponential":
+        yield Refusal(("lr_schedule",), "lr_schedule=exponential needs the fused engine")
     if engine == "fused" and env and env.actions == "other":
         yield Refusal(("env",), "actions other than Discrete and Box need the rllib engine")
     for name, value in params.items():
@@ -72,7 +73,7 @@ def _contradictions(algorithm: str, engine: str, params: Params) -> Iterator[Ref
             ("minibatch_size", "train_batch_size"),
             f"minibatch_size {minibatch} is above train_batch_size {batch}",
         )
-    if algorithm == "PPO" and envs > batch:
+    if algorithm in FUSED_ALGORITHMS and envs > batch:
         yield Refusal(
             ("num_envs_per_env_runner", "train_batch_size"),
             f"{envs} envs take more than train_batch_size {batch} steps at once",
@@ -121,6 +122,47 @@ def _contradictions(algorithm: str, engine: str, params: Params) -> Iterator[Ref
         )
 
 
+def _phasic_contradictions(params: Params) -> Iterator[Refusal]:
+    batch, updates = params["train_batch_size"], params["updates_per_batch"]
+    if updates > batch:
+        yield Refusal(
+            ("updates_per_batch", "train_batch_size"),
+            f"updates_per_batch {updates} is above train_batch_size {batch}",
+        )
+    size, length = params["aux_minibatch_size"], rollout_length(params)
+    if params["aux_sampling"] == "rollouts" and size % length:
+        yield Refusal(
+            ("aux_minibatch_size", "aux_sampling", "train_batch_size", "num_envs_per_env_runner"),
+            f"aux_minibatch_size {size} is no whole number of rollouts, which have {length} steps",
+        )
+
+
+def _model_misfits(params: Params, env: EnvFacts | None) -> Iterator[Refusal]:
+    model = params["model"]
+    if model == "nature_cnn" and len(params["cnn_channels"]) != 3:
+        yield Refusal(("cnn_channels",), "nature_cnn has three convolutions: give three channels")
+    if model != "mlp" and params["normalize_observations"]:
+        yield Refusal(("normalize_observations", "model"), "normalize_observations needs model mlp")
+    if env and not env.image:
+        wanting = ["model"] * (model in CNNS)
+        for name in wanting + [
+            name for name in ("augment", "evaluation_video") if params.get(name)
+        ]:
+            yield Refusal(
+                (name,),
+                f"{name}={params[name]} needs images, a Box with three axes; the env's "
+                f"observations have the shape {env.shape}",
+            )
+    elif env and model == "nature_cnn" and not env.fits_nature_cnn:
+        yield Refusal(
+            ("model",),
+            f"nature_cnn needs images of at least {NATURE_SIDE} x {NATURE_SIDE}; the env's have "
+            f"the shape {env.shape}, which impala_cnn takes",
+        )
+    if env and env.image and params.get("augment") and (model == "mlp" or not env.uint8):
+        yield Refusal(("augment", "model"), "augment needs uint8 images and a model other than mlp")
+
+
 def _env_misfits(algorithm: str, params: Params, env: EnvFacts) -> Iterator[Refusal]:
     if algorithm == "DQN" and env.actions != "discrete":
         yield Refusal(("algorithm",), "DQN needs an env with Discrete actions")
@@ -128,6 +170,13 @@ def _env_misfits(algorithm: str, params: Params, env: EnvFacts) -> Iterator[Refu
         yield Refusal(("algorithm",), "SAC needs an env with Box or Discrete actions")
     if params.get("free_log_std") and env.actions != "continuous":
         yield Refusal(("free_log_std",), "free_log_std needs an env with Box actions")
+    if params.get("terminal_on_life_loss") and not env.lives:
+        yield Refusal(
+            ("terminal_on_life_loss",),
+            "terminal_on_life_loss needs an env with 'lives' in its info",
+        )
+    if params["num_env_threads"] > 1 and not env.threaded:
+        yield Refusal(("num_env_threads",), "only Atari and Procgen envs step on several threads")
     if not env.needs_gpu:
         return
     remote = params["num_env_runners"] or params["evaluation_num_env_runners"]

@@ -130,7 +130,13 @@ class Spec:
     @property
     def code_references(self) -> list[str]:
         """The entries that name a user's code."""
-        return [reference for reference in (self.env, self.setup) if reference and ":" in reference]
+        named = self.env, self.setup, *self.user_models
+        return [reference for reference in named if reference and ":" in reference]
+
+    @property
+    def user_models(self) -> list[str]:
+        models = self.params["model"].values if "model" in self.params else []
+        return [model for model in models if ":" in model]
 
     @property
     def target(self) -> float | None:

@@ -69,6 +69,13 @@ def _size_text(value: Any) -> str:
     return str(value)
 
 
+def _model(value: Any) -> str:
+    names = ("mlp", "nature_cnn", "impala_cnn")
+    if value in names or (isinstance(value, str) and re.fullmatch(r".+:\w+", value)):
+        return str(value)
+    raise ValueError(f"expected {', '.join(names)} or file.py:Class")
+
+
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
@@ -77,6 +84,8 @@ Limit = Annotated[Positive | None, BeforeValidator(_off)]
 Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63), BeforeValidator(_whole)]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whole)]
 OptionalCount = Annotated[Count | None, BeforeValidator(_off)]
+OptionalNumber = Annotated[Number | None, BeforeValidator(_off)]
+Model = Annotated[str, PlainValidator(_model)]
 Flag = Annotated[bool, Field(strict=True), BeforeValidator(_flag)]
 Share = Annotated[float, PlainValidator(_share)]
 ShareOrAuto = Annotated[float | str, PlainValidator(_share_or_auto)]

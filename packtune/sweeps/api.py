@@ -41,17 +41,20 @@ def run(
 def export(folder: Location, output: Location, *, config_id: str | None = None) -> list[str]:
     """Write a sweep's best config, or the one named, into the folder `output`.
 
-    It gets the config as a spec and as an RLlib script, the policy of its best seed, and the
-    sweep's Optuna study. Returns a remark on each thing that could not be carried over.
+    It gets the config as a spec and as an RLlib script, the policy of its best seed, a video of
+    that where the env gives images, and the sweep's Optuna study. Returns a remark on each thing
+    that could not be carried over.
     """
     from packtune.sweeps.exporting import export_config
 
     return export_config(folder, output, config_id)
 
 
-def load_policy(folder: Location, env: "gymnasium.Env[Any, Any]") -> Callable[[Any], Any]:
+def load_policy(
+    folder: Location, env: "gymnasium.Env[Any, Any] | gymnasium.vector.VectorEnv[Any, Any, Any]"
+) -> Callable[[Any], Any]:
     """The policy that `export` wrote to `folder`, as a function from an observation of `env` to
-    its greedy action."""
-    from packtune.sweeps.policies import greedy_policy
+    its greedy action. For a vector env, it takes the observation of one of its envs."""
+    from packtune.sweeps.policies import exported_policy
 
-    return greedy_policy(folder, env)
+    return exported_policy(folder, env)

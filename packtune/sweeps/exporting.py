@@ -1,5 +1,6 @@
 """A sweep's winner as files that stand on their own."""
 
+import contextlib
 import dataclasses
 import io
 import math
@@ -13,17 +14,25 @@ from ruamel.yaml import YAML
 from packtune.analysis.folder import Folder
 from packtune.analysis.storage import Location, Storage
 from packtune.analysis.sweep import Sweep, load
-from packtune.errors import BadInput, nearest
+from packtune.errors import BadInput, cause, nearest
 from packtune.search_spaces.axes import Axis
 from packtune.search_spaces.configs import Config, run_key
-from packtune.search_spaces.parameters import ENV_PREFIX, PARAMETERS, RLLIB_PREFIX, section
+from packtune.search_spaces.parameters import (
+    ENV_PREFIX,
+    PARAMETERS,
+    RLLIB_ALGORITHMS,
+    RLLIB_PREFIX,
+    section,
+)
 from packtune.search_spaces.spec import Search
 from packtune.sweeps.checkpoints import policy_name
+from packtune.sweeps.embedded_ray import no_implicit_start
 from packtune.sweeps.engines.rllib.translation import inexpressible, model_config, rllib_settings
-from packtune.sweeps.envs.source import ENV_CLASSES
+from packtune.sweeps.envs.source import ENV_CLASSES, EnvSource, facts_of, spaces_of
 from packtune.sweeps.user_code import code_file
 
 SPEC, SCRIPT, POLICY, STUDY = "spec.yaml", "rllib_config.py", "policy.safetensors", "study.db"
+VIDEO = "policy.gif"
 _SCRIPT = '''\
 """Config {config_id} as an RLlib AlgorithmConfig. Run this file to train it."""
 
@@ -65,10 +74,13 @@ def export_config(location: Location, output: Location, config_id: str | None) -
     best = runs[runs["error"].isna()].sort_values("score", ascending=False).iloc[0]
     config = _config_of(sweep, folder, best["run_id"])
     files = {SPEC: _spec_text(sweep, config)}
-    remarks = _rllib_gaps(sweep, config)
-    files[SCRIPT] = _script_text(sweep, config, int(best["steps"]), remarks)
+    if config.algorithm in RLLIB_ALGORITHMS:
+        remarks = _rllib_gaps(sweep, config)
+        files[SCRIPT] = _script_text(sweep, config, int(best["steps"]), remarks)
+    else:
+        remarks = [f"RLlib has no {config.algorithm}, so there is no RLlib script"]
     if policy := folder.storage.read(policy_name(run_key(best["run_id"], 0))):
-        files[POLICY] = policy
+        files |= _policy_files(sweep, config, policy, remarks)
     else:
         remarks.append(
             "there is no policy: the run has not finished, or checkpoint_disk is too low"
@@ -88,20 +100,43 @@ def _config_of(sweep: Sweep, folder: Folder, run_id: str) -> Config:
     return Config(record.config_id, sweep._spec.algorithm, record.engine, record.params)
 
 
+def _located(sweep: Sweep, reference: str) -> str:
+    """A user's file is named by its full path."""
+    path = code_file(reference, Path(sweep._manifest.spec_folder))
+    return f"{path}:{reference.rpartition(':')[2]}" if path else reference
+
+
+def _policy_files(
+    sweep: Sweep, config: Config, policy: bytes, remarks: list[str]
+) -> dict[str, bytes]:
+    """The policy, and its video where it looks at images."""
+    model = config.params.get("model", "mlp")
+    if model == "mlp":
+        return {POLICY: policy}
+    from packtune.sweeps.policies import film, with_model
+
+    files = {POLICY: with_model(policy, _located(sweep, model))}
+    source = EnvSource.find(sweep._spec.env, Path(sweep._manifest.spec_folder))
+    try:
+        with no_implicit_start(), contextlib.closing(source.vector(config.env_config, 1)) as envs:
+            if facts_of(*spaces_of(envs)).image:
+                files[VIDEO] = film(files[POLICY], envs)
+    except Exception as error:
+        remarks.append(f"there is no video: {cause(error)}")
+    return files
+
+
 def _spec_text(sweep: Sweep, config: Config) -> bytes:
-    """Every parameter is spelt out. The user's files are named by their full paths."""
-    spec, folder = sweep._spec, Path(sweep._manifest.spec_folder)
-
-    def located(reference: str) -> str:
-        path = code_file(reference, folder)
-        return f"{path}:{reference.rpartition(':')[2]}" if path else reference
-
+    """Every parameter is spelt out."""
+    spec, params = sweep._spec, dict(config.params)
+    if "model" in params:
+        params["model"] = _located(sweep, params["model"])
     written = dataclasses.replace(
         spec,
-        env=located(spec.env),
-        setup=spec.setup and located(spec.setup),
+        env=_located(sweep, spec.env),
+        setup=spec.setup and _located(sweep, spec.setup),
         engine=config.engine,  # type: ignore[arg-type]
-        params={n: Axis("value", [v]) for n, v in config.params.items() if n in PARAMETERS},
+        params={n: Axis("value", [v]) for n, v in params.items() if n in PARAMETERS},
         env_config=section(config.params, ENV_PREFIX),
         rllib=section(config.params, RLLIB_PREFIX),
         exclude=[],

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -11,25 +12,48 @@ import torch
 
 from packtune.analysis.storage import Location, Storage
 from packtune.errors import BadInput
+from packtune.search_spaces.env_facts import EnvFacts
 from packtune.sweeps.engines.fused import normalisers
 from packtune.sweeps.engines.fused.distributions import distribution_for
 from packtune.sweeps.engines.fused.mlp import plain_mlp
+from packtune.sweeps.engines.fused.module_model import ActorCritic
+from packtune.sweeps.envs.flat import flat_spaces
+from packtune.sweeps.envs.source import facts_of, spaces_of
+from packtune.sweeps.videos import MAX_FRAMES, frame_of, gif
 
+POLICY = "policy.safetensors"
+Act = Callable[[Any], Any]
 Tensors = dict[str, torch.Tensor]
 
 
-def greedy_policy(folder: Location, env: gym.Env[Any, Any]) -> Callable[[Any], Any]:
-    content = Storage(folder).read("policy.safetensors")
+def exported_policy(folder: Location, env: Any) -> Act:
+    content = Storage(folder).read(POLICY)
     if content is None:
-        raise BadInput(f"{folder} holds no policy.safetensors")
+        raise BadInput(f"{folder} holds no {POLICY}")
+    return greedy_policy(content, env)
+
+
+def _about(content: bytes) -> dict[str, Any]:
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    about, tensors = json.loads(header["__metadata__"]["packtune"]), safetensors.torch.load(content)
-    build = _fused if about["engine"] == "fused" else _rllib
-    choose, space = build(about, tensors, env), env.action_space
+    return json.loads(header["__metadata__"]["packtune"])
+
+
+def with_model(content: bytes, model: str) -> bytes:
+    """The policy file, with its model named by another path."""
+    about = _about(content)
+    about["params"]["model"] = model
+    return safetensors.torch.save(safetensors.torch.load(content), {"packtune": json.dumps(about)})
+
+
+def greedy_policy(content: bytes, env: Any) -> Act:
+    """`env` may be a vector env; the policy takes the observation of one of its envs."""
+    about, (observations, space) = _about(content), spaces_of(env)
+    build, facts = _fused if about["engine"] == "fused" else _rllib, facts_of(observations, space)
+    choose = build(about, safetensors.torch.load(content), facts, observations, space)
 
     @torch.no_grad()
     def act(observation: Any) -> Any:
-        flat = np.asarray(gym.spaces.flatten(env.observation_space, observation), np.float32)
+        flat = np.asarray(gym.spaces.flatten(observations, observation), np.float32)
         action = choose(torch.from_numpy(flat)[None]).numpy()
         if isinstance(space, gym.spaces.Discrete):
             return int(action.item() + space.start)
@@ -38,10 +62,29 @@ def greedy_policy(folder: Location, env: gym.Env[Any, Any]) -> Callable[[Any], A
     return act
 
 
-def _fused(about: dict[str, Any], tensors: Tensors, env: gym.Env[Any, Any]) -> Any:
-    moments = tensors.pop("observation_moments", None)
-    net = plain_mlp(tensors, about["params"]["fcnet_activation"])
-    distribution = distribution_for(env.action_space, torch.device("cpu"))
+def film(content: bytes, envs: gym.vector.VectorEnv[Any, Any, Any]) -> bytes:
+    """One greedy episode of a vector of one env with images, or its first MAX_FRAMES steps."""
+    act, facts = greedy_policy(content, envs), facts_of(*spaces_of(envs))
+    seen = envs.reset(seed=0)[0][0]
+    frames, done = [frame_of(seen, facts)], False
+    while not done and len(frames) < MAX_FRAMES:
+        (seen,), _, (terminated,), (truncated,), _ = envs.step(np.array([act(seen)]))
+        frames.append(frame_of(seen, facts))
+        done = terminated or truncated
+    return gif(frames)
+
+
+def _fused(about: dict[str, Any], tensors: Tensors, facts: EnvFacts, *spaces: Any) -> Any:
+    params, moments = about["params"], tensors.pop("observation_moments", None)
+    distribution = distribution_for(spaces[1], torch.device("cpu"))
+    if params["model"] == "mlp":
+        net = plain_mlp(tensors, params["fcnet_activation"])
+    else:
+        module = ActorCritic(params, facts, Path()).eval()
+        module.load_state_dict(tensors, strict=False)
+
+        def net(seen: torch.Tensor, /) -> torch.Tensor:
+            return module(seen, value=False)[0].T
 
     def choose(observations: torch.Tensor) -> torch.Tensor:
         if moments is not None:
@@ -52,15 +95,16 @@ def _fused(about: dict[str, Any], tensors: Tensors, env: gym.Env[Any, Any]) -> A
     return choose
 
 
-def _rllib(about: dict[str, Any], tensors: Tensors, env: gym.Env[Any, Any]) -> Any:
+def _rllib(about: dict[str, Any], tensors: Tensors, facts: EnvFacts, *spaces: Any) -> Any:
     from ray.rllib.utils.spaces.space_utils import unsquash_action
 
+    from packtune.sweeps.engines.rllib.catalog import use_encoder
     from packtune.sweeps.engines.rllib.settings import algorithm_config
-    from packtune.sweeps.envs.flat import flat_spaces
 
-    config = algorithm_config(about["algorithm"], about["params"])
-    spaces = flat_spaces(env.observation_space, env.action_space)
-    module = config.get_rl_module_spec(spaces={"default_policy": spaces}).build()
+    config, flat = algorithm_config(about["algorithm"], about["params"]), flat_spaces(*spaces)
+    if about["params"].get("model", "mlp") != "mlp":
+        use_encoder(config, about["params"], facts, Path())
+    module = config.get_rl_module_spec(spaces={"default_policy": flat}).build()
     module.load_state_dict(tensors, strict=False)
 
     def choose(observations: torch.Tensor) -> torch.Tensor:
@@ -71,7 +115,7 @@ def _rllib(about: dict[str, Any], tensors: Tensors, env: gym.Env[Any, Any]) -> A
             outputs["actions"] = greedy.sample()
         action = outputs["actions"][0].numpy()
         return torch.as_tensor(
-            unsquash_action(action, spaces[1]) if config.normalize_actions else action
+            unsquash_action(action, flat[1]) if config.normalize_actions else action
         )
 
     return choose

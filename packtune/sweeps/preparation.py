@@ -11,10 +11,11 @@ from packtune.resources.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run, Space
 from packtune.search_spaces.document import Document, KeyPath, SpecSource
+from packtune.search_spaces.env_facts import EnvFacts
 from packtune.search_spaces.expansion import expand, grid_size, idle_parameters, size_fault
 from packtune.search_spaces.parameters import ENV_PREFIX, RLLIB_PREFIX, section
 from packtune.search_spaces.reading import SpecReader
-from packtune.search_spaces.rules import EnvFacts, Refusal
+from packtune.search_spaces.rules import Refusal
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.embedded_ray import no_implicit_start
 from packtune.sweeps.envs.source import EnvDoesNotBuild, EnvSource
@@ -86,6 +87,11 @@ def prepare_spec(
     # What a user's module prints when it is imported is not the command's data.
     with contextlib.redirect_stdout(sys.stderr), no_implicit_start():
         facts = _examine_env(spec, env, document, is_set_up) if spec.env else None
+        for reference in spec.user_models if facts else ():
+            from packtune.sweeps.engines.encoders import model_fault
+
+            if facts and (fault := model_fault(reference, facts, spec.folder)):
+                document.complain(("params", "model"), fault)
         try:
             if spec.setup:
                 load_attribute(spec.setup, spec.folder)
@@ -123,7 +129,8 @@ def _examine_env(
     """With the first value of each setting that is searched."""
     first = {name: axis.values[0] for name, axis in spec.params.items()}
     try:
-        return env.facts(spec.env_config | section(first, ENV_PREFIX))
+        settings = spec.env_config | section(first, ENV_PREFIX)
+        return env.facts(settings, ask_lives="terminal_on_life_loss" in spec.params)
     except BadInput as error:
         if is_set_up or not spec.setup or not isinstance(error, EnvDoesNotBuild):
             document.complain(("env",), str(error))

@@ -7,7 +7,6 @@ from importlib import metadata
 from pathlib import Path
 
 import packtune
-from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.user_code import code_file
 
 
@@ -25,6 +24,6 @@ def processor() -> str:
     return next(names, platform.machine())
 
 
-def env_code_hash(env: EnvSource) -> str | None:
-    path = code_file(env.reference, env.folder)
+def code_hash(reference: str, folder: Path) -> str | None:
+    path = code_file(reference, folder)
     return hashlib.sha256(path.read_bytes()).hexdigest()[:12] if path else None

@@ -2,7 +2,9 @@
 
 import json
 import time
+from collections.abc import Sequence
 
+import numpy as np
 import safetensors.numpy
 
 from packtune.analysis.folder import MANIFEST, Folder
@@ -12,6 +14,7 @@ from packtune.errors import SweepError
 from packtune.sweeps.checkpoints import Checkpoint, checkpoint_name, policy_name
 from packtune.sweeps.engines.base import Engine
 from packtune.sweeps.jobs import Order
+from packtune.sweeps.videos import gif
 
 # Writing may take at most one part in this many of a trial's time.
 _WRITE_RATIO = 20
@@ -58,6 +61,10 @@ class Store:
             metadata = {"packtune": json.dumps(about)}
             content = safetensors.numpy.save(engine.policy(record.key), metadata)
             self._within_allowance("policy", policy_name(record.key), content, record)
+
+    def video(self, record: RunRecord, frames: Sequence[np.ndarray]) -> None:
+        if not record.rerun:
+            self._within_allowance("video", f"videos/{record.key}.gif", gif(frames), record)
 
     def events(self, record: RunRecord) -> None:
         if self._order.tensorboard and not record.rerun:

@@ -48,7 +48,9 @@ class _Member:
 class Training:
     def __init__(self, order: Order, trial_id: str) -> None:
         self._order, self._store = order, Store(order)
-        self._whereabouts = Whereabouts(order.site.env)
+        self._whereabouts = Whereabouts(
+            order.site.env, order.jobs[0].run.config.params.get("model", "")
+        )
         self._engine: Engine | None = None
         self._saved: dict[str, State] = {}
         self._members = {job.run.key: self._member(job, trial_id) for job in order.jobs}
@@ -122,6 +124,8 @@ class Training:
                 ended[key] = outcome
                 continue
             member.take(outcome, seconds)
+            if outcome.frames:
+                self._store.video(member.record, outcome.frames)
             if member.is_through:
                 ended[key] = None
         records_due = self._record_pace.due()
@@ -191,7 +195,7 @@ class Training:
 
 
 def _divergence(progress: Progress) -> Broken | None:
-    if not math.isfinite(progress.statistics.get("total_loss", 0)):
+    if not all(math.isfinite(progress.statistics.get(n, 0)) for n in ("total_loss", "aux_loss")):
         return Broken("diverged", "the loss is not finite")
     if not np.isfinite(progress.weights).all():
         return Broken("diverged", "the weights are not finite")

@@ -9,20 +9,21 @@ from packtune.analysis.records import RunRecord
 from packtune.resources.cards import card_load
 from packtune.sweeps.engines.base import Engine
 from packtune.sweeps.envs.source import EnvSource
-from packtune.sweeps.provenance import env_code_hash, processor, versions
+from packtune.sweeps.provenance import code_hash, processor, versions
 
 # A run that goes on under other values of these has no uninterrupted twin.
-_ARITHMETIC = ("torch", "instructions", "card", "stack_size", "env_code")
+_ARITHMETIC = ("torch", "instructions", "card", "stack_size", "env_code", "model_code", "compiled")
 
 
 class Whereabouts:
-    def __init__(self, env: EnvSource) -> None:
+    def __init__(self, env: EnvSource, model: str) -> None:
         self.actors: list[dict[str, Any]] = []
         self._loads: list[float] = []
         self._machine = versions() | {
             "processor": processor(),
             "instructions": torch.backends.cpu.get_cpu_capability(),
-            "env_code": env_code_hash(env),
+            "env_code": code_hash(env.reference, env.folder),
+            "model_code": code_hash(model, env.folder),
         }
 
     def note(self, engine: Engine, records: Iterable[RunRecord]) -> None:
@@ -37,6 +38,7 @@ class Whereabouts:
             self._loads.append(load)
         stack = computed_in["stack_size"] if main["card"] else None
         replay = self._machine | {"card": holder["card"], "stack_size": stack}
+        replay["compiled"] = computed_in["compiled"]
         facts = computed_in | {
             "node": main["node"],
             "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -5,16 +7,13 @@ from torch.overrides import TorchFunctionMode
 from packtune.resources.bundles import CUDA_CONTEXT
 from packtune.search_spaces.values import GIB
 from packtune.sweeps import devices
-from packtune.sweeps.engines.fused.distributions import distribution_for
-from packtune.sweeps.engines.fused.engine import build_model
+from packtune.sweeps.engines.fused.assembly import assemble
+from packtune.sweeps.engines.fused.device_envs import DeviceEnvs
 from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.learner import Learner
-from packtune.sweeps.engines.fused.numbers import numbers_at
-from packtune.sweeps.engines.fused.rollout import Sampler
-from packtune.sweeps.engines.fused.stack_envs import DeviceEnvs
+from packtune.sweeps.engines.fused.numbers import numbers_of
 from packtune.sweeps.preparation import prepare
 from packtune.sweeps.stalls import StallWatch
-from tests.helpers import engine_for, probe, tiny, train
+from tests.helpers import engine_for, probe, tiny, tiny_ppg, train
 
 META = torch.device("meta")
 EVERYTHING = {"normalize_observations": True, "normalize_rewards": True, "grad_clip": 1}
@@ -34,28 +33,39 @@ class Products(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16-mixed"])
-@pytest.mark.parametrize("env", [probe("Drift"), "packtune/CartPole-v1"])
-def test_rollout_and_update_run_on_the_meta_device(env, precision):
+@pytest.mark.parametrize(
+    "spec",
+    [
+        tiny(EVERYTHING, env=probe("Drift")),
+        tiny(EVERYTHING, env="packtune/CartPole-v1"),
+        tiny_ppg(
+            {"model": "impala_cnn", "cnn_channels": [4], "max_minibatch_size": 20},
+            env=probe("Beacon"),
+        ),
+    ],
+)
+def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     """A meta tensor holds no data: reading one raises, and so does mixing it with a CPU tensor."""
-    spec = tiny(EVERYTHING | {"precision": precision, "train_batch_size": 64}, env=env, seeds=2)
+    spec = spec | {
+        "params": spec["params"] | {"precision": precision, "train_batch_size": 64},
+        "seeds": 2,
+    }
     prepared, state = prepare(spec), engine_for(spec).state
     state = {name: tensor.to(META) for name, tensor in state.items()}
-    params = prepared.configs[0].params
-    envs = DeviceEnvs(prepared.env.torch_env({}), 4, META, StallWatch(60))
-    model = build_model(params, prepared.facts)
-    distribution = distribution_for(envs.action_space, META)
-    learner = Learner(params, model, distribution)
+    params, lanes = prepared.configs[0].params, [Lane(run) for run in prepared.runs]
+    envs = DeviceEnvs(prepared.env.torch_env({}), params["model"], 4, META, StallWatch(60))
+    parts = assemble([params] * 2, envs, prepared.env.folder, META)
 
-    lanes = [Lane(run) for run in prepared.runs]
-    rollout = Sampler(params, model, distribution, envs).collect(lanes, state)
-    order = torch.zeros(2, *learner.order_shape, dtype=torch.int32, device=META)
-    statistics = learner.update(state, rollout, order, numbers_at([(params, 0)] * 2, META), True)
+    rollout = parts.sampler.collect(lanes, state)
+    order = torch.zeros(2, *parts.learner.order_shape, dtype=torch.int32, device=META)
+    update = functools.partial(parts.learner.update, state, parts.tiling, rollout, order)
+    statistics, _ = update(numbers_of(lanes, META))
 
     assert (statistics.device, statistics.shape) == (META, (2, 5))
     with pytest.raises(RuntimeError):
         statistics.sum().item()
     with pytest.raises(RuntimeError):
-        learner.update(state, rollout, order, numbers_at([(params, 0)] * 2, "cpu"), True)
+        update(numbers_of(lanes, torch.device("cpu")))
 
 
 @pytest.mark.parametrize(
@@ -69,10 +79,10 @@ def test_rollout_and_update_run_on_the_meta_device(env, precision):
 def test_forward_passes_use_the_dtypes_that_are_recorded(
     tmp_path, precision, inference, learns_in, acts_in
 ):
-    spec = tiny({"precision": precision, "inference_precision": inference})
+    spec = tiny({"precision": precision, "inference_precision": inference, "compile": "eager"})
     engine = engine_for(spec)
     with Products() as acting:
-        rollout = engine.sampler.collect([Lane(prepare(spec).runs[0])], engine.state)
+        rollout = engine.parts.sampler.collect([Lane(prepare(spec).runs[0])], engine.state)
     with Products() as learning:
         engine.iterate()
     assert set(acting.dtypes[False]) == {acts_in}

@@ -13,7 +13,7 @@ def values_after_training(env, states, gammas, **env_config):
     for _ in range(60):
         engine.iterate()
     one_hot = torch.eye(states).expand(len(gammas), -1, -1)
-    return engine.model.values(engine.state["weights"], one_hot)[:, :-1].tolist()
+    return engine.parts.model.values(engine.state["weights"], one_hot)[:, :-1].tolist()
 
 
 def test_the_value_of_a_certain_reward():
@@ -66,3 +66,9 @@ def test_greedy_evaluation_is_recorded_and_leaves_training_alone(tmp_path):
 def test_the_examples_reach_their_targets(tmp_path, example):
     sweep = train(EXAMPLES / example, tmp_path, ["lr=3e-3", "seeds=2"])
     assert [verdict.outcome for verdict in analysis.check(sweep)] == ["pass", "pass"]
+
+
+def test_ppg_reaches_450_on_cartpole(tmp_path):
+    sweep = train(EXAMPLES / "ppg_cartpole.yaml", tmp_path, ["seeds=2"])
+    assert (sweep.runs["score"] >= 450).all()
+    assert sweep.history["aux_loss"].notna().any()

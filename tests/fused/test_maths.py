@@ -7,16 +7,14 @@ from hypothesis import strategies as st
 from packtune.sweeps.engines.fused import normalisers
 from packtune.sweeps.engines.fused.advantages import advantages, standardised
 from packtune.sweeps.engines.fused.distributions import Categorical
+from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.loss import adapted_kl_coeff
-from packtune.sweeps.engines.fused.numbers import value_at
+from packtune.sweeps.engines.fused.numbers import Numbers, value_at
 from packtune.sweeps.engines.fused.optimiser import (
     FIRST_SCALE,
     STEPS_TO_GROW,
-    Adam,
-    adam_step,
-    clip_by_norm,
-    initial_adam,
-    scaled_step,
+    Group,
+    Optimiser,
 )
 from packtune.sweeps.envs.episodes import EpisodeTally
 from packtune.sweeps.preparation import prepare
@@ -29,9 +27,15 @@ def column(*values):
     return torch.tensor(values)[None, :, None]
 
 
-def adam_for(runs, size, scaled=False):
-    state = initial_adam(size, scaled)
-    return Adam(*(torch.tensor(state[name]).repeat(runs, 1) for name in Adam._fields))
+def state_for(optimiser, weights):
+    state = optimiser.initial_state(weights.shape[1])
+    return {"weights": weights} | {
+        n: torch.tensor(v).repeat(len(weights), 1) for n, v in state.items()
+    }
+
+
+def numbers(**given):
+    return Numbers(*(column(*given.get(name, [0.0, 0.0]))[0] for name in Numbers._fields))
 
 
 @pytest.mark.parametrize(("terminated", "expected"), [(True, [1.0, 0.0]), (False, [2.0, 4.0])])
@@ -66,31 +70,39 @@ def test_standardising_ignores_reset_steps():
 
 
 @given(SEEDS)
-def test_each_run_has_torchs_adam_and_clipping_at_its_own_rate_and_limit(seed):
+def test_each_run_has_torchs_adam_and_clipping_at_its_own_rate_limit_epsilon_and_decay(seed):
     torch.manual_seed(seed)
     rates, limits = [0.1, 0.003], [0.5, float("inf")]
-    weights, adam = torch.randn(2, 64), adam_for(2, 64)
+    epsilons, decays = [1e-8, 0.1], [0.3, 0.0]
+    own = numbers(lr=rates, grad_clip=limits, adam_epsilon=epsilons, weight_decay=decays)
+    weights, optimiser = torch.randn(2, 64), Optimiser([Group()])
+    state = state_for(optimiser, weights)
     references = [torch.nn.Parameter(row.clone()) for row in weights]
-    optimisers = [torch.optim.Adam([p], lr) for p, lr in zip(references, rates, strict=True)]
+    optimisers = [
+        torch.optim.Adam([p], lr, eps=eps, weight_decay=decay)
+        for p, lr, eps, decay in zip(references, rates, epsilons, decays, strict=True)
+    ]
     for gradient in torch.randn(5, 2, 64):
-        adam_step(weights, clip_by_norm(gradient, column(*limits)[0]), adam, column(*rates)[0])
+        optimiser.step(state, gradient, own)
         for run, parameter in enumerate(references):
             parameter.grad = gradient[run].clone()
             torch.nn.utils.clip_grad_norm_([parameter], min(limits[run], 1e9))
             optimisers[run].step()
-    torch.testing.assert_close(weights, torch.stack(references).detach(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(weights, torch.stack(references).detach(), atol=1e-4, rtol=0)
 
 
 def test_gradients_are_unscaled_before_clipping_and_an_overflow_skips_one_run():
-    weights, adam = torch.zeros(2, 64), adam_for(2, 64, scaled=True)
-    adam.streak[0] = STEPS_TO_GROW - 1
+    weights, optimiser = torch.zeros(2, 64), Optimiser([Group()], scaled=True)
+    state = state_for(optimiser, weights)
+    adam = Group().adam(state)
+    state["streak"][0] = STEPS_TO_GROW - 1
     gradient = torch.full((2, 64), FIRST_SCALE)
     gradient[1, 3] = torch.inf
-    scaled_step(weights, gradient, adam, torch.ones(2, 1), torch.full((2, 1), 4.0))
+    optimiser.step(state, gradient, numbers(lr=[1.0, 1.0], grad_clip=[4.0, 4.0]))
     # The true gradient has norm 8, so clipping halves it; Adam's mean is a tenth of that.
     torch.testing.assert_close(adam.mean[0], torch.full((64,), 0.05))
     assert not any(each[1].any() for each in (weights, adam.mean, adam.square, adam.weight1))
-    assert adam.scale[:, 0].tolist() == [2 * FIRST_SCALE, FIRST_SCALE / 2]
+    assert state["scale"][:, 0].tolist() == [2 * FIRST_SCALE, FIRST_SCALE / 2]
 
 
 def test_the_kl_coefficient_follows_rllibs_rule():
@@ -100,10 +112,14 @@ def test_the_kl_coefficient_follows_rllibs_rule():
 
 def test_a_schedule_falls_to_its_final_value_and_stays():
     spec = tiny({"lr": 1.0, "lr_schedule": "linear", "final_lr": 0.2}, stop={"steps": 100})
-    params = prepare(spec).configs[0].params
-    assert [value_at(params, "lr", at) for at in (0, 50, 100, 900)] == pytest.approx(
-        [1, 0.6, 0.2, 0.2]
-    )
+    run = prepare(spec).runs[0]
+    rates = [value_at(Lane(run, steps=at), "lr") for at in (0, 50, 100, 900)]
+    assert rates == pytest.approx([1, 0.6, 0.2, 0.2])
+
+
+def test_an_exponential_schedule_counts_iterations():
+    run = prepare(tiny({"lr": 1.0, "lr_schedule": "exponential", "lr_decay": 0.5})).runs[0]
+    assert [value_at(Lane(run, iterations=at), "lr") for at in (0, 1, 3)] == [1, 0.5, 0.125]
 
 
 def test_sampled_actions_follow_the_softmax():

@@ -5,8 +5,9 @@ import pytest
 import torch
 from ray.rllib.core.columns import Columns
 
+from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.loss import Targets
-from packtune.sweeps.engines.fused.numbers import numbers_at
+from packtune.sweeps.engines.fused.numbers import numbers_of
 from packtune.sweeps.engines.rllib.settings import algorithm_config
 from packtune.sweeps.preparation import prepare
 from tests.helpers import engine_for, tiny
@@ -55,7 +56,7 @@ def test_loss_and_gradients_match_rllibs_learner(env, params):
     )
     module, weights = learner.module["default_policy"], engine.state["weights"]
     with torch.no_grad():
-        for parameter, view in matching_parts(module, engine.model, weights):
+        for parameter, view in matching_parts(module, engine.parts.model, weights):
             parameter.copy_(view)
 
     torch.manual_seed(0)
@@ -78,7 +79,7 @@ def test_loss_and_gradients_match_rllibs_learner(env, params):
     losses = learner.compute_losses(fwd_out=learner.module.forward_train(batches), batch=batches)
     learner.compute_gradients(losses)
 
-    distribution = engine.learner.distribution
+    distribution = engine.parts.distribution
     encoded = distribution.encode(actions.reshape(SAMPLES, -1).T[None])
     canonical = distribution.canonical(old.T[None])
     rows = (Columns.ADVANTAGES, Columns.VALUE_TARGETS, Columns.LOSS_MASK)
@@ -88,13 +89,13 @@ def test_loss_and_gradients_match_rllibs_learner(env, params):
         distribution.log_prob(canonical, encoded)[:, None],
         *(batch[name].float()[None, None] for name in rows),
     )
-    numbers = numbers_at([(params, 0)], weights.device)
-    gradient, statistics = engine.learner.gradient(
-        weights, observations[None], targets, numbers, engine.state["kl_coeff"], torch.ones(1, 1)
+    numbers = numbers_of([Lane(prepared.runs[0])], weights.device)
+    gradient, statistics = engine.parts.learner.descent.gradient(
+        engine.state, observations[None], torch.cat(targets, dim=1), numbers, SAMPLES
     )
 
     assert statistics[0, 0].item() == pytest.approx(losses["default_policy"].item(), abs=1e-5)
-    for parameter, view in matching_parts(module, engine.model, gradient):
+    for parameter, view in matching_parts(module, engine.parts.model, gradient):
         assert parameter.grad.abs().max() > 1e-4
         np.testing.assert_allclose(view, parameter.grad, atol=1e-5, rtol=0)
         view.zero_()

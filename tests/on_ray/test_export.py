@@ -1,16 +1,19 @@
+import json
 import runpy
+import shutil
 
 import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sweeps
 from packtune.sweeps.preparation import prepare
-from tests.helpers import engine_for, fingerprints, packtune, probe, tiny, train
-from tests.probe_envs import HitTheMark, MatchTheSign
+from tests.helpers import MODELS, engine_for, fingerprints, packtune, probe, tiny, train
+from tests.probe_envs import Beacon, HitTheMark, MatchTheSign
 
 
 def test_the_exported_spec_repeats_the_best_config_and_the_study_opens(tmp_path):
@@ -100,3 +103,28 @@ def test_tensorboard_wandb_and_mlflow_get_every_iteration_once(tmp_path, monkeyp
 
     (offline,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(repr(score).encode() in offline.read_bytes() for score in history["score"])
+
+
+@pytest.mark.parametrize(
+    ("engine", "model"), [("fused", "impala_cnn"), ("rllib", "models.py:Small")]
+)
+def test_a_pixel_policy_is_exported_with_its_video(tmp_path, engine, model):
+    shutil.copy(MODELS, tmp_path / "models.py")
+    params = {"model": model, "cnn_channels": [8], "cnn_hidden": 32, "lr": 3e-3, "gamma": 0.5}
+    params |= {"num_envs_per_env_runner": 16}
+    params |= {"evaluation_interval": 5, "evaluation_video": True} if engine == "fused" else {}
+    spec = tiny(params, env=probe("Beacon"), engine=engine, stop={"steps": 8000, "reward": 1.8})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    train(tmp_path / "spec.yaml", tmp_path / "sweep")
+    sweeps.export(tmp_path / "sweep", tmp_path / "best")
+
+    act, images = (
+        sweeps.load_policy(tmp_path / "best", Beacon()),
+        Beacon().observe(torch.arange(4)[:, None]),
+    )
+    assert [act(image.numpy()) for image in images] == [0, 1, 2, 3]
+    videos = [tmp_path / "best" / "policy.gif", *tmp_path.glob("sweep/videos/*")]
+    assert len(videos) == (2 if engine == "fused" else 1)
+    for path in videos:
+        with Image.open(path) as video:
+            assert np.array(video.convert("L")).mean() == pytest.approx(255 / 4)

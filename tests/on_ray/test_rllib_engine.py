@@ -7,7 +7,7 @@ import torch
 
 from packtune.analysis.reruns import first_difference
 from packtune.analysis.storage import Storage
-from packtune.search_spaces.parameters import ALGORITHMS, defaults
+from packtune.search_spaces.parameters import RLLIB_ALGORITHMS, defaults
 from packtune.sweeps.checkpoints import read_checkpoint
 from packtune.sweeps.engines.rllib.precision import nets_of
 from packtune.sweeps.engines.rllib.settings import blank_config
@@ -35,17 +35,18 @@ SPECS = {
 }
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", RLLIB_ALGORITHMS)
 def test_the_defaults_are_rllibs(algorithm):
     config = blank_config(algorithm)
     theirs = vars(config) | config.model_config
     ours = {"num_gpus", "num_env_runners", "num_learners", "lr_schedule", "rollout_fragment_length"}
+    ours |= {"model", "clip_rewards"}
     compared = {n: v for n, v in defaults(algorithm).items() if n in theirs and n not in ours}
     assert len(compared) > 10
     assert compared == {name: theirs[name] for name in compared}
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", RLLIB_ALGORITHMS)
 def test_each_algorithm_trains_and_the_synchronous_ones_repeat(tmp_path, algorithm):
     first = train(SPECS[algorithm], tmp_path / "first")
     assert first.runs["status"].item() == "finished"
@@ -198,3 +199,32 @@ def test_an_envs_fault_ends_the_run_with_its_cause(tmp_path, fault, runners, sta
     run = train(spec, tmp_path).runs.iloc[0]
     assert run["status"] == status
     assert error in run["error"]
+
+
+def test_atari_ppo_runs_and_repeats(tmp_path):
+    params = {"cnn_channels": [4, 4, 4], "cnn_hidden": 16, "clip_rewards": True, "num_epochs": 1}
+    params |= {
+        "precision": "bf16-mixed",
+        "inference_precision": "bf16",
+        "num_envs_per_env_runner": 2,
+    }
+    spec = tiny(params, env="ALE/Pong-v5", engine="rllib", stop={"iterations": 2})
+    first, second = (train(spec, tmp_path / name) for name in "ab")
+    assert list(first.runs.loc[0, ["status", "model", "learner_dtype"]]) == [
+        "finished",
+        "nature_cnn",
+        "bfloat16",
+    ]
+    assert first.history["weights_hash"].is_unique
+    assert first_difference(first.history, second.history) is None
+
+
+def test_rllib_learns_from_clipped_rewards_and_scores_whole_ones(tmp_path):
+    params = {"vf_clip_param": None}
+    spec = tiny(params, env=probe("TwoLives"), engine="rllib", stop={"iterations": 1})
+    plain, clipped = (
+        train(spec, tmp_path / flag, [f"clip_rewards={flag}"]).history.iloc[0]
+        for flag in ("false", "true")
+    )
+    assert plain["score"] == clipped["score"] == 5
+    assert plain["vf_loss"] > 10 * clipped["vf_loss"]

@@ -8,15 +8,10 @@ from packtune.analysis.folder import Folder
 from packtune.analysis.storage import Storage
 from packtune.analysis.sweep import load
 from packtune.errors import SweepError
-from tests.helpers import fingerprints, probe, tiny, train, training_for
+from tests.helpers import fingerprints, learnt, probe, tiny, train, training_for
 
 STATEFUL = {"normalize_observations": True, "normalize_rewards": True, "precision": "fp16-mixed"}
 STATEFUL |= {"lr_schedule": "linear", "schedule_steps": 1000, "evaluation_interval": 2}
-
-
-def learnt(sweep):
-    history = sweep.history
-    return history[sorted(name for name in history.columns if not name.endswith("seconds"))]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", probe("Drift")])

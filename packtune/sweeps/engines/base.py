@@ -36,6 +36,8 @@ class Progress:
     episodes: Sequence[Episode]
     statistics: Mapping[str, float]
     weights: np.ndarray
+    frames: Sequence[np.ndarray] = ()
+    """The video of this iteration's evaluation."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Engine(Protocol):
         """`Claim.facts` of each process, in the order of the trial's bundles."""
 
     def computed_in(self) -> dict[str, Any]:
-        """`device`, `stack_size`, and the `learner_dtype` and `inference_dtype` that were seen."""
+        """`device`, `stack_size`, `compiled`, `learner_dtype` and `inference_dtype`, as seen."""
 
     def close(self) -> None: ...
 

@@ -44,37 +44,44 @@ def guarded(watch: StallWatch, owner: str, call: Callable[..., Result], *args: A
 
 
 def flat_spaces(
-    observations: gym.Space[Any], actions: gym.Space[Any]
+    observations: gym.Space[Any], actions: gym.Space[Any], uint8: bool = False
 ) -> tuple[gym.Space[Any], gym.Space[Any]]:
     if isinstance(actions, gym.spaces.Discrete):
         actions = gym.spaces.Discrete(int(actions.n))
     elif isinstance(actions, gym.spaces.Box):
         actions = gym.spaces.flatten_space(actions)
     size = gym.spaces.flatdim(observations)
+    if uint8:
+        return gym.spaces.Box(0, 255, (size,), np.uint8), actions
     return gym.spaces.Box(-np.inf, np.inf, (size,), np.float32), actions
 
 
 class FlatEnvs(VectorEnv[Any, Any, Any]):
-    """Observations are float32 vectors, Discrete actions count from 0 and Box actions are flat.
+    """Observations are vectors of float32, or of `uint8`. Discrete actions count from 0, and Box
+    actions are flat. Of the info only `lives` is passed on.
 
     Whatever goes wrong in the env comes out as an `EnvFailure`.
     """
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
 
-    def __init__(self, inner: VectorEnv[Any, Any, Any], watch: StallWatch, owner: str) -> None:
+    def __init__(
+        self, inner: VectorEnv[Any, Any, Any], watch: StallWatch, owner: str, uint8: bool
+    ) -> None:
         self.inner, self._watch, self._owner = inner, watch, owner
         self.num_envs = inner.num_envs
         observations, actions = inner.single_observation_space, inner.single_action_space
         self._is_box = isinstance(observations, gym.spaces.Box)
         self._first_action = int(actions.start) if isinstance(actions, gym.spaces.Discrete) else 0
         self._action_box = actions if isinstance(actions, gym.spaces.Box) else None
-        self.single_observation_space, self.single_action_space = flat_spaces(observations, actions)
+        self.single_observation_space, self.single_action_space = flat_spaces(
+            observations, actions, uint8
+        )
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return guarded(self._watch, self._owner, self._reset, seed), {}
+        return guarded(self._watch, self._owner, self._reset, seed)
 
     def step(self, actions: Any) -> Any:
         return guarded(self._watch, self._owner, self._step, actions)
@@ -82,20 +89,26 @@ class FlatEnvs(VectorEnv[Any, Any, Any]):
     def close_extras(self, **kwargs: Any) -> None:
         guarded(self._watch, self._owner, self.inner.close)
 
-    def _reset(self, seed: int | None) -> np.ndarray:
-        return self._flatten(self.inner.reset(seed=seed)[0])
+    def _reset(self, seed: int | None) -> tuple[np.ndarray, dict[str, Any]]:
+        observations, info = self.inner.reset(seed=seed)
+        return self._flatten(observations), _lives(info)
 
     def _step(self, actions: Any) -> tuple[Any, ...]:
         if self._first_action:
             actions = np.asarray(actions) + self._first_action
         elif (box := self._action_box) is not None:
             actions = np.asarray(actions, box.dtype).reshape(self.num_envs, *box.shape)
-        observations, rewards, terminated, truncated, _ = self.inner.step(actions)
-        return self._flatten(observations), rewards, terminated, truncated, {}
+        observations, rewards, terminated, truncated, info = self.inner.step(actions)
+        return self._flatten(observations), rewards, terminated, truncated, _lives(info)
 
     def _flatten(self, observations: Any) -> np.ndarray:
         if not self._is_box:
             space = self.inner.single_observation_space
             each = iterate(self.inner.observation_space, observations)
             observations = [gym.spaces.flatten(space, observation) for observation in each]
-        return np.array(observations, np.float32).reshape(self.num_envs, -1)
+        flat = np.array(observations, self.single_observation_space.dtype)
+        return flat.reshape(self.num_envs, -1)
+
+
+def _lives(info: dict[str, Any]) -> dict[str, Any]:
+    return {"lives": info["lives"]} if "lives" in info else {}

@@ -14,9 +14,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from packtune.errors import BadInput, cause, nearest
-from packtune.search_spaces.rules import EnvFacts
+from packtune.search_spaces.env_facts import EnvFacts
 from packtune.sweeps import user_code
-from packtune.sweeps.envs import classic_control
+from packtune.sweeps.envs import arcade, classic_control
 from packtune.sweeps.envs.torch_env import TorchEnv
 
 EnvConfig = Mapping[str, Any]
@@ -50,9 +50,13 @@ class EnvSource:
 
     @staticmethod
     def find(reference: str, folder: Path) -> "EnvSource":
-        return EnvSource(reference, folder, gym.registry.get(reference))
+        registered = None if arcade.is_arcade(reference) else gym.registry.get(reference)
+        return EnvSource(reference, folder, registered)
 
     def maker(self) -> EnvSpec | Callable[..., Any]:
+        if arcade.is_arcade(self.reference):
+            arcade.require(self.reference)
+            return arcade.ArcadeEnvs
         if self.reference in ENV_CLASSES:
             return ENV_CLASSES[self.reference]
         if self.registered:
@@ -86,8 +90,14 @@ class EnvSource:
             raise TypeError(f"expected a gymnasium.Env or a TorchEnv; got a {type(env).__name__}")
         return env
 
-    def vector(self, env_config: EnvConfig, count: int) -> VectorEnv[Any, Any, Any]:
+    def vector(
+        self, env_config: EnvConfig, count: int, threads: int = 1
+    ) -> VectorEnv[Any, Any, Any]:
         """`count` envs that reset on the step after an episode's last."""
+        if arcade.is_arcade(self.reference):
+            games = arcade.ArcadeEnvs(self.reference, env_config, count)
+            games.threads = threads
+            return games
         if torch_env := self.torch_env(env_config):
             from packtune.sweeps.envs.torch_batch import VectorTorchEnv
 
@@ -116,13 +126,16 @@ class EnvSource:
         envs.close()
         return None
 
-    def facts(self, env_config: EnvConfig) -> EnvFacts:
-        """Build the env once and read its spaces."""
+    def facts(self, env_config: EnvConfig, ask_lives: bool = False) -> EnvFacts:
+        """Build the env once and read its spaces. Only to ask for lives is it reset."""
+        threaded, lives = arcade.is_arcade(self.reference), False
         try:
             with warnings.catch_warnings(action="ignore"):
-                env = self.torch_env(env_config) or self.single(env_config)
-            observations, actions = env.observation_space, env.action_space
-            if isinstance(env, gym.Env):
+                env: Any = self.vector(env_config, 1) if threaded else self.torch_env(env_config)
+                env = env or self.single(env_config)
+            observations, actions = spaces_of(env)
+            if not isinstance(env, TorchEnv):
+                lives = ask_lives and "lives" in env.reset(seed=0)[1]
                 env.close()
         except BadInput:
             raise
@@ -130,15 +143,25 @@ class EnvSource:
             raise EnvDoesNotBuild(f"building the env raised {cause(error)}") from error
         if not observations.is_np_flattenable:
             raise BadInput(f"its observations cannot be flattened to a vector: {observations}")
-        return facts_of(observations, actions, getattr(env, "needs_gpu", False))
+        facts, needs_gpu = facts_of(observations, actions), getattr(env, "needs_gpu", False)
+        return dataclasses.replace(facts, needs_gpu=needs_gpu, lives=lives, threaded=threaded)
 
 
-def facts_of(
-    observations: gym.Space[Any], actions: gym.Space[Any], needs_gpu: bool = False
-) -> EnvFacts:
+def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """The observation and action space of one env, also where `env` is a vector of them."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def facts_of(observations: gym.Space[Any], actions: gym.Space[Any]) -> EnvFacts:
     size = gym.spaces.flatdim(observations)
+    box = observations if isinstance(observations, gym.spaces.Box) else None
+    seen: dict[str, Any] = {"shape": (size,)}
+    if box is not None:
+        seen = {"shape": box.shape or (size,), "uint8": bool(box.dtype == "uint8")}
     if isinstance(actions, gym.spaces.Discrete):
-        return EnvFacts(size, "discrete", int(actions.n), needs_gpu)
+        return EnvFacts(size, "discrete", int(actions.n), **seen)
     if isinstance(actions, gym.spaces.Box) and actions.low.dtype.kind == "f":
-        return EnvFacts(size, "continuous", math.prod(actions.shape), needs_gpu)
-    return EnvFacts(size, "other", gym.spaces.flatdim(actions), needs_gpu)
+        return EnvFacts(size, "continuous", math.prod(actions.shape), **seen)
+    return EnvFacts(size, "other", gym.spaces.flatdim(actions), **seen)

@@ -43,6 +43,8 @@ class Distribution(Protocol):
 
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor: ...
 
+    def kl(self, canonical: Tensor, old: Tensor) -> Tensor: ...
+
     def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment: ...
 
 
@@ -74,10 +76,12 @@ class Categorical:
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
         return (canonical * actions).sum(dim=1)
 
+    def kl(self, canonical: Tensor, old: Tensor) -> Tensor:
+        return (old.exp() * (old - canonical)).sum(dim=1)
+
     def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
         entropy = -(canonical.exp() * canonical).sum(dim=1)
-        kl = (old.exp() * (old - canonical)).sum(dim=1)
-        return Assessment(self.log_prob(canonical, actions), entropy, kl)
+        return Assessment(self.log_prob(canonical, actions), entropy, self.kl(canonical, old))
 
 
 class DiagonalGaussian:
@@ -120,12 +124,14 @@ class DiagonalGaussian:
         distance = (actions - mean) * (-log_std).exp()
         return (-0.5 * distance * distance - log_std - _HALF_LOG_TAU).sum(dim=1)
 
-    def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
+    def kl(self, canonical: Tensor, old: Tensor) -> Tensor:
         (mean, log_std), (old_mean, old_log_std) = canonical.chunk(2, dim=1), old.chunk(2, dim=1)
         shift, narrowing = (old_mean - mean) * (-log_std).exp(), old_log_std - log_std
-        kl = (0.5 * ((2 * narrowing).exp() + shift * shift - 1) - narrowing).sum(dim=1)
-        entropy = (log_std + (0.5 + _HALF_LOG_TAU)).sum(dim=1)
-        return Assessment(self.log_prob(canonical, actions), entropy, kl)
+        return (0.5 * ((2 * narrowing).exp() + shift * shift - 1) - narrowing).sum(dim=1)
+
+    def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
+        entropy = (canonical.chunk(2, dim=1)[1] + (0.5 + _HALF_LOG_TAU)).sum(dim=1)
+        return Assessment(self.log_prob(canonical, actions), entropy, self.kl(canonical, old))
 
 
 def distribution_for(space: gym.Space[object], device: torch.device) -> Distribution:

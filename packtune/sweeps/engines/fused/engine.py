@@ -1,44 +1,34 @@
 """The fused engine: the runs of a trial as lanes of one stack."""
 
+import functools
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from packtune.analysis.scores import Episode
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.parameters import Params
-from packtune.search_spaces.rules import EnvFacts
 from packtune.sweeps.devices import claim, dtype_name
 from packtune.sweeps.engines.base import Broken, Progress, Site, State
 from packtune.sweeps.engines.fused import normalisers
-from packtune.sweeps.engines.fused.distributions import distribution_for
-from packtune.sweeps.engines.fused.evaluation import Evaluator
+from packtune.sweeps.engines.fused.assembly import assemble
+from packtune.sweeps.engines.fused.capture import Replayed
+from packtune.sweeps.engines.fused.evaluation import Evaluation, Evaluator, quotas
 from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.learner import Learner
 from packtune.sweeps.engines.fused.loss import STATISTICS
-from packtune.sweeps.engines.fused.mlp import StackedMlp
-from packtune.sweeps.engines.fused.numbers import numbers_at, value_at
-from packtune.sweeps.engines.fused.rollout import Rollout, Sampler
+from packtune.sweeps.engines.fused.numbers import numbers_of, value_at
+from packtune.sweeps.engines.fused.optimiser import Tensors
 from packtune.sweeps.engines.fused.stack_envs import stack_envs
+from packtune.sweeps.engines.fused.transfers import PhaseClock, to_device, to_host
 from packtune.sweeps.envs.episodes import EpisodeTally
-from packtune.sweeps.envs.source import facts_of
 from packtune.sweeps.seeding import Stream, generator
 from packtune.sweeps.stalls import StallWatch
 
-
-def build_model(params: Params, env: EnvFacts) -> StackedMlp:
-    deviations = env.action_size if env.actions == "continuous" else 0
-    free = deviations if params["free_log_std"] else 0
-    return StackedMlp(
-        env.observation_size,
-        params["fcnet_hiddens"],
-        env.action_size + deviations - free,
-        params["fcnet_activation"],
-        params["vf_share_layers"],
-        free,
-    )
+# The entries of the state that make up a policy. `restore_best` keeps a copy of each.
+_ACTING, _BEST = ("weights", "observation_moments"), "best_"
+_MODES = ("precision", "aux_precision", "inference_precision")
 
 
 class FusedEngine:
@@ -49,25 +39,23 @@ class FusedEngine:
     ) -> None:
         config = runs[0].config
         self._params = params = config.params
-        modes = params["precision"], params["inference_precision"]
+        modes = [value for name, value in params.items() if name in _MODES]
         self._claim = claim(site.share, site.simulated, *modes)
         self._device = device = self._claim.device
-        self._envs = stack_envs(config, params["num_envs_per_env_runner"], site, device, watch)
-        self.model = build_model(
-            params, facts_of(self._envs.observation_space, self._envs.action_space)
-        )
-        distribution = distribution_for(self._envs.action_space, device)
-        self.sampler = Sampler(params, self.model, distribution, self._envs)
-        self.learner = Learner(params, self.model, distribution)
-        self._evaluator = None
-        if params["evaluation_interval"]:
-            envs = stack_envs(config, params["evaluation_duration"], site, device, watch)
-            self._evaluator = Evaluator(params, self.model, distribution, envs)
-        self.inexact: set[str] = set()
+        self._keeps_size = self._claim.on_gpu or params["cuda_graphs"]
         self._lanes = [Lane(run) for run in runs]
-        if self._claim.on_gpu:
+        if self._keeps_size:
             self._lanes += [Lane(runs[0], active=False) for _ in range(site.lanes - len(runs))]
         self._first_size = len(self._lanes)
+        self._envs = stack_envs(config, params["num_envs_per_env_runner"], site.env, device, watch)
+        stack = [lane.run.config.params for lane in self._lanes]
+        self.parts = parts = assemble(stack, self._envs, site.env.folder, device)
+        self._evaluator = None
+        if params["evaluation_interval"]:
+            envs = stack_envs(config, len(quotas(params)), site.env, device, watch)
+            self._evaluator = Evaluator(params, parts.model, parts.distribution, envs)
+        self._replayed: Replayed | None = None
+        self.inexact: set[str] = set()
         arrays = [
             self._restored(lane, saved[lane.run.key])
             if lane.active and lane.run.key in saved
@@ -76,7 +64,7 @@ class FusedEngine:
         ]
         stacked = {name: np.stack([each[name] for each in arrays]) for name in arrays[0]}
         self._tally = EpisodeTally(stacked.pop("episode_returns"), stacked.pop("episode_lengths"))
-        self.state = {name: torch.from_numpy(each).to(device) for name, each in stacked.items()}
+        self.state = {name: torch.tensor(each, device=device) for name, each in stacked.items()}
         self._claim.confirm(self.state["weights"])
 
     def _opened(self, lane: Lane) -> dict[str, np.ndarray]:
@@ -88,17 +76,20 @@ class FusedEngine:
         }
 
     def _fresh(self, lane: Lane) -> dict[str, np.ndarray]:
-        arrays = self._opened(lane) | self.learner.initial_state(lane.run.config.params)
-        arrays["weights"] = self.model.initial(generator(lane.run.seed, Stream.WEIGHTS))
+        parts = self.parts
+        arrays = self._opened(lane) | parts.learner.initial_state(lane.run.config.params)
+        if parts.auxiliary:
+            arrays |= parts.auxiliary.descent.optimiser.initial_state(parts.model.size)
+        arrays["weights"] = parts.model.initial(generator(lane.run.seed, Stream.WEIGHTS))
         if self._params["normalize_observations"]:
             features = arrays["observation"].shape[1]
             arrays["observation_moments"] = normalisers.initial_moments(features)
+        if self._params["restore_best"]:
+            arrays |= {_BEST + name: arrays[name] for name in _ACTING if name in arrays}
         return arrays
 
     def _restored(self, lane: Lane, saved: State) -> dict[str, np.ndarray]:
-        lane.steps, lane.iterations = saved["steps"], saved["iterations"]
-        for stream, drawn in lane.streams.items():
-            drawn.bit_generator.state = saved["streams"][stream.name]
+        lane.restore(saved)
         if self._envs.reopen(lane, saved["envs"]):
             return dict(saved["arrays"])
         self.inexact.add(lane.run.key)
@@ -109,10 +100,11 @@ class FusedEngine:
 
     def policy(self, key: str) -> dict[str, np.ndarray]:
         index = self._index(key)
-        tensors = self.model.named_policy(self.state["weights"][index : index + 1])
+        prefix = "" if self._lanes[index].experience.best_score is None else _BEST
+        tensors = self.parts.model.named_policy(self.state[f"{prefix}weights"][index : index + 1])
         if "observation_moments" in self.state:
-            tensors["observation_moments"] = self.state["observation_moments"][index]
-        return {name: np.ascontiguousarray(each.cpu()) for name, each in tensors.items()}
+            tensors["observation_moments"] = self.state[f"{prefix}observation_moments"][index]
+        return {name: np.ascontiguousarray(each.detach().cpu()) for name, each in tensors.items()}
 
     def save(self, key: str) -> State:
         index = self._index(key)
@@ -121,94 +113,104 @@ class FusedEngine:
         arrays["episode_returns"] = self._tally.returns[index].copy()
         arrays["episode_lengths"] = self._tally.lengths[index].copy()
         envs = self._envs.save(lane)
-        return {
-            "exact": envs is not None,
-            "steps": lane.steps,
-            "iterations": lane.iterations,
-            "arrays": arrays,
-            "streams": {name.name: each.bit_generator.state for name, each in lane.streams.items()},
-            "envs": envs,
-        }
+        return lane.saved() | {"exact": envs is not None, "arrays": arrays, "envs": envs}
 
     def iterate(self) -> dict[str, Progress | Broken]:
-        started = time.perf_counter()
-        rollout = self.sampler.collect(self._lanes, self.state)
-        sampled = time.perf_counter()
-        order = np.empty((len(self._lanes), *self.learner.order_shape), np.int32)
-        for lane, out in zip(self._lanes, order, strict=True):
-            self.learner.draw_order(lane.streams[Stream.SHUFFLE], out)
-        progress = [(lane.run.config.params, lane.steps) for lane in self._lanes]
-        statistics = self.learner.update(
-            self.state,
-            rollout,
-            torch.from_numpy(order).to(self._device),
-            numbers_at(progress, self._device),
-            clips=any(params["grad_clip"] for params, _ in progress),
+        parts, lanes, state = self.parts, self._lanes, self.state
+        clock = PhaseClock(self._device)
+        played = {name: state[name].clone() for name in _ACTING if _BEST + name in state}
+        rollout = parts.sampler.collect(lanes, state)
+        clock.ended("sample")
+        order = np.empty((len(lanes), *parts.learner.order_shape), np.int32)
+        for lane, out in zip(lanes, order, strict=True):
+            parts.learner.draw_order(lane.streams[Stream.SHUFFLE], out)
+        numbers = numbers_of(lanes, self._device)
+        statistics, value_targets = self._update(rollout, to_device(order, self._device), numbers)
+        clock.ended("learn")
+        phases = {}
+        if parts.auxiliary:
+            due = parts.auxiliary.keep(lanes, rollout, value_targets)
+            phases = parts.auxiliary.train(lanes, due, state, parts.tiling, numbers)
+            clock.ended("auxiliary")
+        statistics = torch.cat([statistics, state["kl_coeff"], state["scale"]], dim=1)
+        table, weights, *steps = to_host(
+            statistics, state["weights"], rollout.rewards, rollout.done, rollout.real
         )
-        statistics = torch.cat([statistics, self.state["kl_coeff"], self.state["scale"]], 1).cpu()
-        timings = {
-            "sample_seconds": sampled - started,
-            "learn_seconds": time.perf_counter() - sampled,
-        }
-        return self._outcomes(rollout, statistics.tolist(), timings)
+        timings = clock.seconds() | (
+            {} if self._envs.on_device else {"env_seconds": self._envs.seconds}
+        )
+        names = [*STATISTICS, "kl_coeff", "loss_scale"][
+            : 7 if parts.learner.descent.optimiser.scaled else 6
+        ]
+        rows = [
+            dict(zip(names, row, strict=False)) | phases.get(index, {}) | timings
+            for index, row in enumerate(table.tolist())
+        ]
+        return self._outcomes(rows, weights, played, *steps)
+
+    @property
+    def _update(self) -> Callable[..., Any]:
+        update = functools.partial(self.parts.learner.update, self.state, self.parts.tiling)
+        if self._params["cuda_graphs"]:
+            self._replayed = self._replayed or Replayed(update)
+        return self._replayed or update
 
     def _outcomes(
-        self, rollout: Rollout, statistics: list[list[float]], timings: dict[str, float]
+        self, rows: list[dict[str, float]], weights: np.ndarray, played: Tensors, *steps: np.ndarray
     ) -> dict[str, Progress | Broken]:
-        rewards, done, real = (
-            each.cpu().numpy() for each in (rollout.rewards, rollout.done, rollout.real)
-        )
-        episodes = self._tally.add(*(each.swapaxes(0, 1) for each in (rewards, done, real)))
-        weights, steps = self.state["weights"].cpu().numpy(), real.sum(axis=(1, 2)).tolist()
-        names = [*STATISTICS, "kl_coeff"] + ["loss_scale"] * (
-            self._params["precision"] == "fp16-mixed"
-        )
-        evaluations = self._evaluate()
+        rewards, _, real = steps
+        episodes = self._tally.add(*(each.swapaxes(0, 1) for each in steps))
+        counts, finite = real.sum(axis=(1, 2)).tolist(), np.isfinite(rewards).all(axis=(1, 2))
+        evaluations, seconds = self._evaluate()
         outcomes: dict[str, Progress | Broken] = {}
-        for index, lane in enumerate(self._lanes):
-            if not lane.active:
-                continue
-            if lane.failure:
-                outcomes[lane.run.key] = Broken("failed", lane.failure)
-                continue
-            row = dict(zip(names, statistics[index], strict=False))
-            row["learning_rate"] = value_at(lane.run.config.params, "lr", lane.steps)
-            lane.steps += steps[index]
-            outcomes[lane.run.key] = (
-                Progress(
-                    steps[index],
-                    episodes[index],
-                    row | timings | evaluations[index],
-                    weights[index],
+        for index, (lane, row) in enumerate(zip(self._lanes, rows, strict=True)):
+            key = lane.run.key
+            if lane.active and lane.failure:
+                outcomes[key] = Broken("failed", lane.failure)
+            elif lane.active and not finite[index]:
+                outcomes[key] = Broken("diverged", "the env gave a reward that is not finite")
+            elif lane.active:
+                row |= self._advance(index, counts[index], episodes[index], played)
+                score, frames = evaluations.get(index, (None, ()))
+                if score is not None:
+                    row |= {"evaluation_score": score, "evaluation_seconds": seconds}
+                outcomes[key] = Progress(
+                    counts[index], episodes[index], row, weights[index], frames
                 )
-                if np.isfinite(rewards[index]).all()
-                else Broken("diverged", "the env gave a reward that is not finite")
-            )
         return outcomes
 
-    def _evaluate(self) -> list[dict[str, float]]:
+    def _advance(
+        self, index: int, steps: int, episodes: Sequence[Episode], played: Tensors
+    ) -> dict[str, float]:
+        """Count a lane's iteration, and draw the conclusions. -> more columns of its history."""
+        lane = self._lanes[index]
+        params, experience = lane.run.config.params, lane.experience
+        row = {"learning_rate": value_at(lane, "lr")}
+        lane.steps, lane.iterations = lane.steps + steps, lane.iterations + 1
+        if params["adaptive_gamma"]:
+            row["discount"] = experience.gamma
+            experience.adapt_gamma(episodes, params["max_return"])
+        if played and experience.is_new_best(episodes):
+            for name, tensor in played.items():
+                self.state[_BEST + name][index] = tensor[index]
+        return row | (
+            {} if experience.best_score is None else {"best_score": experience.best_score}
+        )
+
+    def _evaluate(self) -> tuple[dict[int, Evaluation], float]:
         interval, began = self._params["evaluation_interval"], time.perf_counter()
-        for lane in self._lanes:
-            lane.iterations += 1
-        due = [
-            bool(interval) and lane.active and not lane.iterations % interval
-            for lane in self._lanes
-        ]
-        if not self._evaluator or not any(due):
-            return [{} for _ in due]
-        scores = self._evaluator.scores(self._lanes, due, self.state)
-        timing = {"evaluation_seconds": time.perf_counter() - began}
-        return [
-            {"evaluation_score": score} | timing if wanted else {}
-            for score, wanted in zip(scores, due, strict=True)
-        ]
+        if not self._evaluator:
+            return {}, 0
+        due = [lane.active and not (lane.iterations + 1) % interval for lane in self._lanes]
+        results = self._evaluator.evaluate(self._lanes, due, self.state) if any(due) else []
+        return {i: each for i, each in enumerate(results) if due[i]}, time.perf_counter() - began
 
     def drop(self, keys: Collection[str]) -> None:
         """On a GPU the stack keeps its shape, because the choice of kernels follows it."""
         for lane in self._lanes:
             if lane.run.key in keys:
                 lane.close()
-        if keys and not self._claim.on_gpu:
+        if keys and not self._keeps_size:
             kept = [index for index, lane in enumerate(self._lanes) if lane.active]
             self._lanes = [self._lanes[index] for index in kept]
             self.state = {name: tensor[kept] for name, tensor in self.state.items()}
@@ -219,11 +221,12 @@ class FusedEngine:
 
     def computed_in(self) -> dict[str, Any]:
         seen = {
-            "learner_dtype": self.learner.computed_in,
-            "inference_dtype": self.sampler.computed_in,
+            "learner_dtype": self.parts.learner.descent.computed_in,
+            "inference_dtype": self.parts.sampler.computed_in,
         }
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
-        return {"device": str(self._device), "stack_size": self._first_size} | dtypes
+        where = {"device": str(self._device), "stack_size": self._first_size}
+        return where | dtypes | {"compiled": self.parts.compiled}
 
     def close(self) -> None:
         self.drop({lane.run.key for lane in self._lanes})

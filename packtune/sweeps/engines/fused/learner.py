@@ -1,49 +1,50 @@
 """The PPO update of a stack: a rollout in, new weights out. Nothing here waits for the device."""
 
+import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.search_spaces.batches import batch_rows, minibatch_rows, piece_rows, updates_until
 from packtune.search_spaces.parameters import Params
-from packtune.sweeps.devices import DTYPES
 from packtune.sweeps.engines.fused import normalisers
 from packtune.sweeps.engines.fused.advantages import advantages, standardised
+from packtune.sweeps.engines.fused.descent import Descent
 from packtune.sweeps.engines.fused.distributions import Distribution
 from packtune.sweeps.engines.fused.loss import STATISTICS, Targets, adapted_kl_coeff, ppo_loss
-from packtune.sweeps.engines.fused.mlp import StackedMlp
+from packtune.sweeps.engines.fused.model import Model
 from packtune.sweeps.engines.fused.numbers import Numbers
-from packtune.sweeps.engines.fused.optimiser import (
-    Adam,
-    adam_step,
-    clip_by_norm,
-    initial_adam,
-    scaled_step,
-)
-from packtune.sweeps.engines.fused.rollout import Rollout, Tensors, rollout_length
-
-# On a CPU the update takes as many runs at a time as keep one layer's activations within this.
-TILE_BYTES = 2**20
+from packtune.sweeps.engines.fused.optimiser import Tensors
+from packtune.sweeps.engines.fused.rollout import Rollout
+from packtune.sweeps.engines.fused.tiling import Tiling
 
 
 class Learner:
-    """`params` are those on which the stack agrees."""
+    """`stack` holds the parameters of each run. This is also PPG's policy phase."""
 
-    def __init__(self, params: Params, model: StackedMlp, distribution: Distribution) -> None:
-        self._params, self._model, self.distribution = params, model, distribution
-        self._dtype = DTYPES[params["precision"]]
-        self._scaled = self._dtype == torch.float16
-        self.computed_in: torch.dtype | None = None
-        self._rows = rollout_length(params) * params["num_envs_per_env_runner"]
-        self._minibatch = params["minibatch_size"] or self._rows
-        self.order_shape = (
-            math.ceil(params["num_epochs"] * self._rows / self._minibatch),
-            self._minibatch,
-        )
+    def __init__(
+        self,
+        stack: Sequence[Params],
+        model: Model,
+        distribution: Distribution,
+        device: torch.device,
+    ) -> None:
+        self._params, self._model, self.distribution = stack[0], model, distribution
+        params, loss = stack[0], functools.partial(ppo_loss, distribution)
+        self.descent = Descent(stack, model, loss, "", device)
+        self._rows, self._piece = batch_rows(params), piece_rows(params)
+        self._value_piece = max(self._piece, 128)
+        epochs = params["num_epochs"]
+        self.order_shape = updates_until(params, epochs), minibatch_rows(params)
+        fresh_at = range(epochs + 1) if params["recompute_advantages"] else (0, epochs)
+        self._stretches = list(itertools.pairwise({updates_until(params, e): 0 for e in fresh_at}))
 
     def initial_state(self, params: Params) -> dict[str, np.ndarray]:
-        state = initial_adam(self._model.size, self._scaled)
+        state = self.descent.optimiser.initial_state(self._model.size)
         state["kl_coeff"] = np.array([params["kl_coeff"] * params["use_kl_loss"]], np.float32)
         if params["normalize_rewards"]:
             state["reward_moments"] = normalisers.initial_moments(1)
@@ -51,102 +52,88 @@ class Learner:
         return state
 
     def draw_order(self, generator: np.random.Generator, out: np.ndarray) -> None:
-        """Fill [minibatches, size] with shuffled rows. As in RLlib, they run across epochs."""
+        """Fill [minibatches, size] with shuffled rows."""
         epochs = [
             generator.permutation(self._rows) for _ in range(math.ceil(out.size / self._rows))
         ]
         out[:] = np.concatenate(epochs)[: out.size].reshape(out.shape)
 
     def update(
-        self, state: Tensors, rollout: Rollout, order: Tensor, numbers: Numbers, clips: bool
-    ) -> Tensor:
-        """Train in place. `order` is [runs, *order_shape]; `clips`, whether any run has a
-        `grad_clip`. -> the last minibatch's STATISTICS, [runs, 5]."""
-        runs = len(order)
-        per_run = 4 * self._model.towers * self._model.widest * self._minibatch
-        tiles = math.ceil(runs / max(TILE_BYTES // per_run, 1)) if order.is_cpu else 1
-        size, statistics = math.ceil(runs / tiles), []
-        for start in range(0, runs, size):
-            tile = slice(start, start + size)
-            part = {name: tensor[tile] for name, tensor in state.items()}
-            seen = Rollout(*(tensor[tile] for tensor in rollout))
-            statistics.append(self._update_tile(part, seen, order[tile], numbers.of(tile), clips))
-        return torch.cat(statistics)
+        self, state: Tensors, tiling: Tiling, rollout: Rollout, order: Tensor, numbers: Numbers
+    ) -> tuple[Tensor, Tensor]:
+        """Train in place. `order` is [runs, *order_shape].
+
+        -> (the last minibatch's STATISTICS [runs, 5], the last value targets [runs, rows]).
+        """
+        results = []
+        for tile in tiling.tiles(range(len(order))):
+            with tile.borrowed(state) as part:
+                seen, own = Rollout(*map(tile.of, rollout)), Numbers(*map(tile.of, numbers))
+                result = self._update_tile(part, seen, tile.of(order), own)
+            results.append([each[: len(tile.members)] for each in result])
+        statistics, value_targets = map(torch.cat, zip(*results, strict=True))
+        return statistics, value_targets
 
     def _update_tile(
-        self, state: Tensors, rollout: Rollout, order: Tensor, numbers: Numbers, clips: bool
-    ) -> Tensor:
-        weights, adam = state["weights"], Adam(*(state[name] for name in Adam._fields))
-        targets = self.targets(state, rollout, numbers)
-        widths = [column.shape[1] for column in targets]
-        observations = rollout.observations[:, :-1].flatten(0, 2)
-        table = torch.cat(targets, dim=1).mT.flatten(0, 1)
-        first_rows = torch.arange(len(order), device=order.device)[:, None, None] * self._rows
-        shape = len(order), self._minibatch
-        for rows in (order + first_rows).transpose(0, 1).flatten(1):
-            picked = table.index_select(0, rows).unflatten(0, shape).mT.contiguous()
-            gradient, statistics = self.gradient(
-                weights,
-                observations.index_select(0, rows).unflatten(0, shape),
-                Targets(*picked.split(widths, dim=1)),
-                numbers,
-                state["kl_coeff"],
-                adam.scale,
-            )
-            if self._scaled:
-                scaled_step(weights, gradient, adam, numbers.lr, numbers.grad_clip)
-            else:
-                gradient = clip_by_norm(gradient, numbers.grad_clip) if clips else gradient
-                adam_step(weights, gradient, adam, numbers.lr)
+        self, state: Tensors, rollout: Rollout, order: Tensor, numbers: Numbers
+    ) -> tuple[Tensor, Tensor]:
+        rewards = self.rewards(state, rollout, numbers)
+        observations = rollout.observations.flatten(1, 2)
+        for first, last in self._stretches:
+            targets = self.targets(state, rollout, rewards, numbers)
+            table = torch.cat(targets, dim=1).mT.contiguous()
+            statistics = self._descend(state, observations, table, order[:, first:last], numbers)
         kl = statistics[:, STATISTICS.index("kl"), None]
         state["kl_coeff"].copy_(adapted_kl_coeff(state["kl_coeff"], kl, numbers.kl_target))
+        return statistics, targets.value[:, 0]
+
+    def _descend(
+        self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
+    ) -> Tensor:
+        """A step for each minibatch of `order`. The other two are [runs, rows, columns]."""
+        lanes = torch.arange(len(order), device=order.device)[:, None]
+
+        def picked(source: Tensor, rows: Tensor) -> Tensor:
+            flat = (rows + lanes * source.shape[1]).flatten()
+            return source.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
+
+        for rows in order.unbind(1):
+            seen, columns = picked(observations, rows), picked(table, rows).mT.contiguous()
+            statistics = self.descent.step(state, seen, columns, numbers, self._piece)
         return statistics
 
-    @torch.no_grad()
-    def targets(self, state: Tensors, rollout: Rollout, numbers: Numbers) -> Targets:
-        rewards, done, real = rollout.rewards.float(), rollout.done, rollout.real
-        if self._params["normalize_rewards"]:
+    def rewards(self, state: Tensors, rollout: Rollout, numbers: Numbers) -> Tensor:
+        """What the runs learn from: signed, normalised, limited and scaled, in that order."""
+        params, rewards = self._params, rollout.rewards.float()
+        rewards = rewards.sign() if params["clip_rewards"] else rewards
+        if params["normalize_rewards"]:
             rewards = normalisers.normalised_rewards(
                 state["reward_moments"],
                 state["discounted_returns"],
                 rewards,
-                done,
-                real,
+                rollout.done & params["reset_returns"],
+                rollout.real,
                 numbers.gamma,
             )
-        weights, seen = state["weights"].to(self._dtype), rollout.observations.flatten(1, 2)
-        pieces = seen.split(max(self._minibatch, 128), dim=1)
+            limit = numbers.normalized_reward_limit[:, :, None]
+            rewards = rewards.clamp(-limit, limit)
+        return rewards * numbers.reward_scale[:, :, None]
+
+    @torch.no_grad()
+    def targets(
+        self, state: Tensors, rollout: Rollout, rewards: Tensor, numbers: Numbers
+    ) -> Targets:
+        weights, seen = state["weights"].to(self.descent.dtype), rollout.observations.flatten(1, 2)
+        pieces = seen.split(self._value_piece, dim=1)
         values = torch.cat([self._model.values(weights, piece) for piece in pieces], dim=1)
         values = values.float().view(rollout.observations.shape[:3])
-        advantage = advantages(
-            rewards, values, rollout.terminated, done, numbers.gamma, numbers.lambda_
-        )
-        weight = real.flatten(1).float()
+        terminated, ended = rollout.terminated, rollout.terminated | rollout.done
+        advantage = advantages(rewards, values, terminated, ended, numbers.gamma, numbers.lambda_)
+        value_targets, advantage = (advantage + values[:, :-1]).flatten(1), advantage.flatten(1)
+        weight = rollout.real.flatten(1).float()
+        if self._params["normalize_advantages"]:
+            advantage = standardised(advantage, weight)
         actions = self.distribution.encode(rollout.actions.flatten(2))
         old = self.distribution.canonical(rollout.outputs.flatten(2))
-        return Targets(
-            actions,
-            old,
-            self.distribution.log_prob(old, actions)[:, None],
-            standardised(advantage.flatten(1), weight)[:, None],
-            (advantage + values[:, :-1]).flatten(1)[:, None],
-            weight[:, None],
-        )
-
-    def gradient(
-        self,
-        weights: Tensor,
-        observations: Tensor,
-        targets: Targets,
-        numbers: Numbers,
-        kl_coeff: Tensor,
-        scale: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """-> (gradient of scale x loss, STATISTICS). The nets alone compute in half precision."""
-        leaf = weights.detach().requires_grad_()
-        outputs, values = self._model.forward(leaf.to(self._dtype), observations)
-        self.computed_in = outputs.dtype
-        loss, statistics = ppo_loss(
-            self.distribution, outputs.float(), values.float(), targets, numbers, kl_coeff
-        )
-        return torch.autograd.grad(loss, leaf, scale[:, 0])[0], statistics
+        columns = self.distribution.log_prob(old, actions), advantage, value_targets, weight
+        return Targets(actions, old, *(column[:, None] for column in columns))

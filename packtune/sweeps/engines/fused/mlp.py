@@ -15,8 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from packtune.sweeps.engines.fused.model import Heads, Layout
+
 # Floats in a cache line, and in the longest stride of a vectorised loop.
 LINE, VECTOR = 16, 64
+# On a CPU the update takes as many runs at a time as keep one layer's activations within this.
+_CACHE_BYTES = 2**20
 Layers = list[tuple[Tensor, Tensor]]
 
 
@@ -41,6 +45,8 @@ class _SigmoidTanh(torch.autograd.Function):
 def _tanh(inputs: Tensor) -> Tensor:
     if inputs.is_cuda or inputs.dtype != torch.float32:
         return inputs.tanh()
+    if torch.compiler.is_compiling():
+        return 2 * (2 * inputs).sigmoid() - 1
     if inputs.requires_grad:
         return _SigmoidTanh.apply(inputs)
     return inputs.mul_(2).sigmoid_().mul_(2).sub_(1)
@@ -57,6 +63,11 @@ def _affine(weight: Tensor, bias: Tensor, inputs: Tensor) -> Tensor:
     if len(weight) == 1 and weight.is_cpu:
         return torch.baddbmm(*(each.expand(2, -1, -1) for each in (bias, weight, inputs)))[:1]
     return torch.baddbmm(bias, weight, inputs)
+
+
+def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
+    heads = _affine(*layers[-1], features)
+    return heads[:, :, :samples] if heads.shape[2] > samples else heads
 
 
 def plain_mlp(tensors: dict[str, Tensor], activation: str) -> Callable[[Tensor], Tensor]:
@@ -77,33 +88,29 @@ class StackedMlp:
     Outputs are [runs, outputs, samples]: with samples last, a two-action softmax still fills the
     CPU's vectors. Separate policy and value nets are two towers of equal shape, so that one
     batched product serves both; the value is the first output of its tower, and the others idle.
-    Shared nets are one tower, with the value as its last output. `free_outputs` are learnt
-    constants that follow the policy's outputs: a log deviation that ignores the observation.
+    Shared nets are one tower, with the value as its last output. PPG's auxiliary value follows
+    the policy's outputs.
     """
 
     def __init__(
-        self,
-        features: int,
-        hiddens: Sequence[int],
-        outputs: int,
-        activation: str = "tanh",
-        shared: bool = False,
-        free_outputs: int = 0,
+        self, features: int, hiddens: Sequence[int], activation: str, layout: Layout
     ) -> None:
-        self.outputs, self.shared, self.free_outputs = outputs, shared, free_outputs
+        self.outputs, self.free_outputs, self.shared, self._phasic = layout
+        heads, shared = layout.outputs + layout.phasic + layout.shared, layout.shared
         self.towers = 1 if shared else 2
         self._activate = ACTIVATIONS[activation]
         padded = [round_up(width, LINE) for width in hiddens]
         self._shapes, self._used_shapes = (
-            [(out, into) for into, out in itertools.pairwise([features, *widths, outputs + shared])]
+            [(out, into) for into, out in itertools.pairwise([features, *widths, heads])]
             for widths in (padded, hiddens)
         )
-        used = [size for out, into in self._shapes for size in (out * into, out)] + [free_outputs]
+        used = [size for out, into in self._shapes for size in (out * into, out)]
+        used.append(layout.free_outputs)
         # Each piece is followed by its padding.
         self._pieces = [part for size in used for part in (size, -size % VECTOR)]
         self._tower_size = sum(self._pieces)
         self.size = self.towers * self._tower_size
-        self.widest = max(padded)
+        self._widest = max(padded)
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """Uniform within 1 / sqrt(inputs), as torch's and so RLlib's linear layers start."""
@@ -130,19 +137,22 @@ class StackedMlp:
         pairs = zip(self.split(weights)[0], self._used_shapes, strict=True)
         return [(weight[:, :out, :into], bias[:, :out]) for (weight, bias), (out, into) in pairs]
 
-    def forward(self, weights: Tensor, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """-> (policy outputs, values [runs, samples]), computed in the weights' dtype."""
+    def forward(self, weights: Tensor, observations: Tensor) -> Heads:
         layers, free = self.split(weights)
         inputs = observations.to(weights.dtype)
+        samples = inputs.shape[1]
         if self.shared:
-            heads = self._run(layers, inputs)
-            return self._policy_outputs(heads, free), heads[:, -1]
-        both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
-        policy, value = self._run(layers, both).unflatten(0, (-1, 2)).unbind(1)
-        return self._policy_outputs(policy, free[::2]), value[:, 0]
+            features = self._features(layers, inputs)
+            heads = _head(layers, features, samples)
+            value = (_head(layers, features.detach(), samples) if self._phasic else heads)[:, -1]
+        else:
+            both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
+            heads, value_heads = self._run(layers, both).unflatten(0, (-1, 2)).unbind(1)
+            value, free = value_heads[:, 0], free[::2]
+        auxiliary = heads[:, self.outputs] if self._phasic else None
+        return Heads(self._policy_outputs(heads, free), value, auxiliary)
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        """The policy alone, with its weights unpacked once for many calls."""
         layers, free = self.split(weights, 0)
         return lambda seen: self._policy_outputs(self._run(layers, seen.to(weights.dtype)), free)
 
@@ -164,17 +174,30 @@ class StackedMlp:
         layers, _ = self.split(weights, self.towers - 1)
         return self._run(layers, observations.to(weights.dtype))[:, -1 if self.shared else 0]
 
+    def value_weights(self) -> Tensor:
+        weights = torch.zeros(1, self.size)
+        if self.shared:
+            for part in self.split(weights)[0][-1]:
+                part[:, -1] = 1
+        else:
+            weights[:, self._tower_size :] = 1
+        return weights[0] > 0
+
+    def runs_in_cache(self, samples: int) -> int:
+        return max(_CACHE_BYTES // (4 * self.towers * self._widest * samples), 1)
+
     def _run(self, layers: Layers, inputs: Tensor) -> Tensor:
-        samples = inputs.shape[1]
-        padding = -samples % LINE
+        return _head(layers, self._features(layers, inputs), inputs.shape[1])
+
+    def _features(self, layers: Layers, inputs: Tensor) -> Tensor:
+        padding = -inputs.shape[1] % LINE
         hidden = (functional.pad(inputs, (0, 0, 0, padding)) if padding else inputs).mT
         for weight, bias in layers[:-1]:
             hidden = self._activate(_affine(weight, bias, hidden))
-        heads = _affine(*layers[-1], hidden)
-        return heads[:, :, :samples] if padding else heads
+        return hidden
 
     def _policy_outputs(self, heads: Tensor, free: Tensor) -> Tensor:
-        outputs = heads[:, : self.outputs] if self.shared else heads
+        outputs = heads[:, : self.outputs] if heads.shape[1] > self.outputs else heads
         if not self.free_outputs:
             return outputs
         return torch.cat([outputs, free.expand(-1, -1, outputs.shape[2])], dim=1)

@@ -39,12 +39,15 @@ def normalised_rewards(
 ) -> Tensor:
     """Rewards over the running deviation of the discounted return G[t] = gamma G[t-1] + r[t].
 
-    rewards, done, real: [runs, T, envs]. Updates `moments` and each env's G in `returns`.
+    rewards, done, real: [runs, T, envs]. Updates `moments` and each env's G in `returns`, which
+    starts anew after `done`.
     """
     seen, running = [], returns
-    for reward, ended in zip(rewards.unbind(1), done.unbind(1), strict=True):
-        seen.append(running * gamma + reward)
+    for reward, ended, counts in zip(
+        rewards.unbind(1), done.unbind(1), real.unbind(1), strict=True
+    ):
+        seen.append(torch.where(counts, running * gamma + reward, running))
         running = torch.where(ended, 0.0, seen[-1])
     returns.copy_(running)
     absorb(moments, torch.stack(seen, dim=1).flatten(1)[:, None], real.flatten(1)[:, None])
-    return (rewards / (moments[:, 2:3] + _EPSILON).sqrt()).clamp(-LIMIT, LIMIT).float()
+    return (rewards / (moments[:, 2:3] + _EPSILON).sqrt()).float()

@@ -4,16 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.search_spaces.parameters import SCHEDULES, Params
+from packtune.search_spaces.parameters import SCHEDULES
+from packtune.sweeps.engines.fused.lanes import Lane
+from packtune.sweeps.engines.fused.transfers import to_device
 
 
 class Numbers(NamedTuple):
     """[runs, 1] each. A limit that is switched off is infinite."""
 
     lr: Tensor
+    value_lr: Tensor
+    aux_lr: Tensor
+    adam_epsilon: Tensor
+    weight_decay: Tensor
     gamma: Tensor
     lambda_: Tensor
     clip_param: Tensor
@@ -22,23 +29,28 @@ class Numbers(NamedTuple):
     entropy_coeff: Tensor
     kl_target: Tensor
     grad_clip: Tensor
+    normalized_reward_limit: Tensor
+    reward_scale: Tensor
 
-    def of(self, runs: slice) -> "Numbers":
-        return Numbers(*(column[runs] for column in self))
 
-
-def value_at(params: Params, name: str, steps: int) -> float:
-    """A parameter's value once a run has taken `steps` steps."""
+def value_at(lane: Lane, name: str) -> float:
+    """A parameter's value for a run's next iteration."""
+    params = lane.run.config.params
+    if name in ("value_lr", "aux_lr") and params.get("optimizers") != "separate":
+        name = "lr"
+    if name == "gamma":
+        return lane.experience.gamma
     value = math.inf if params[name] is None else params[name]
-    if name in SCHEDULES and params[SCHEDULES[name][0]] == "linear":
-        final, progress = params[SCHEDULES[name][1]], min(steps / params["schedule_steps"], 1)
+    schedule = params[SCHEDULES[name][0]] if name in SCHEDULES else "none"
+    if schedule == "linear":
+        final, progress = params[SCHEDULES[name][1]], min(lane.steps / params["schedule_steps"], 1)
         value += (final - value) * progress
+    elif schedule == "exponential":
+        value *= params["lr_decay"] ** lane.iterations
     return float(value)
 
 
-def numbers_at(runs: Sequence[tuple[Params, int]], device: torch.device) -> Numbers:
-    """From each run's parameters and step count."""
-    table = [
-        [[value_at(params, name, steps)] for params, steps in runs] for name in Numbers._fields
-    ]
-    return Numbers(*torch.tensor(table, dtype=torch.float32, device=device))
+def numbers_of(lanes: Sequence[Lane], device: torch.device) -> Numbers:
+    table = [[[value_at(lane, name)] for lane in lanes] for name in Numbers._fields]
+    with np.errstate(over="ignore"):
+        return Numbers(*to_device(np.array(table, np.float32), device))

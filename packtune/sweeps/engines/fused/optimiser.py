@@ -1,34 +1,27 @@
 """Adam, gradient clipping and loss scaling, each with its own state for each run."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+from packtune.sweeps.engines.fused.numbers import Numbers
+
+BETA1, BETA2 = 0.9, 0.999
 FIRST_SCALE, STEPS_TO_GROW = 2.0**16, 2000
+Tensors = dict[str, Tensor]
 
 
 class Adam(NamedTuple):
-    """`mean` and `square` are [runs, size]; the rest [runs, 1].
-
-    `weight1` and `weight2` are the bias corrections 1 - beta^steps, kept by their recurrence.
-    `scale` multiplies the loss under float16, and `streak` counts steps since it overflowed.
-    """
+    """`mean` and `square` are [runs, size]. `weight1` and `weight2`, [runs, 1], are the bias
+    corrections 1 - beta^steps, kept by their recurrence."""
 
     mean: Tensor
     square: Tensor
     weight1: Tensor
     weight2: Tensor
-    scale: Tensor
-    streak: Tensor
-
-
-def initial_adam(size: int, scaled: bool) -> dict[str, np.ndarray]:
-    state = {name: np.zeros(1, np.float32) for name in Adam._fields}
-    state["scale"] += FIRST_SCALE if scaled else 1
-    return state | {name: np.zeros(size, np.float32) for name in ("mean", "square")}
 
 
 def clip_by_norm(gradient: Tensor, limit: Tensor) -> Tensor:
@@ -36,7 +29,7 @@ def clip_by_norm(gradient: Tensor, limit: Tensor) -> Tensor:
     return gradient * torch.where(limit.isinf(), 1.0, (limit / (norm + 1e-6)).clamp(max=1))
 
 
-def adam_step(weights: Tensor, gradient: Tensor, adam: Adam, lr: Tensor) -> None:
+def adam_step(weights: Tensor, gradient: Tensor, adam: Adam, lr: Tensor, epsilon: Tensor) -> None:
     """torch's Adam, in place."""
     adam.mean.lerp_(gradient, 1 - BETA1)
     adam.square.mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
@@ -44,22 +37,73 @@ def adam_step(weights: Tensor, gradient: Tensor, adam: Adam, lr: Tensor) -> None
     adam.weight2.mul_(BETA2).add_(1 - BETA2)
     root = adam.weight2.sqrt()
     weights.addcdiv_(
-        adam.mean * (-lr * root / adam.weight1), adam.square.sqrt().add_(EPSILON * root)
+        adam.mean * (-lr * root / adam.weight1), adam.square.sqrt().add_(epsilon * root)
     )
 
 
-def scaled_step(weights: Tensor, gradient: Tensor, adam: Adam, lr: Tensor, limit: Tensor) -> None:
-    """A step from the gradient of a scaled loss: unscale, then clip.
+class Group(NamedTuple):
+    """One Adam. `prefix` starts the names of its state and of its rate; it moves the weights that
+    `mask` picks, or all."""
 
-    A run whose gradient overflowed keeps its weights and moments, and halves its scale.
+    prefix: str = ""
+    mask: Tensor | None = None
+
+    def adam(self, state: Tensors) -> Adam:
+        return Adam(*(state[self.prefix + name] for name in Adam._fields))
+
+
+class Optimiser(NamedTuple):
+    """The steps of one phase, whose `prefix` starts the names of its `scale` and `streak`.
+
+    `scale` multiplies the loss where it is `scaled`, and `streak` counts the steps since it
+    overflowed. `clips` and `decays` say whether any run of the stack does.
     """
-    finite = gradient.isfinite().all(dim=1, keepdim=True)
-    kept = (weights, adam.mean, adam.square, adam.weight1, adam.weight2)
-    before = [tensor.clone() for tensor in kept]
-    adam_step(weights, clip_by_norm(gradient / adam.scale, limit), adam, lr)
-    for tensor, old in zip(kept, before, strict=True):
-        tensor.copy_(torch.where(finite, tensor, old))
-    streak = torch.where(finite, adam.streak + 1, 0.0)
-    grown = streak >= STEPS_TO_GROW
-    adam.scale.mul_(torch.where(finite, torch.where(grown, 2.0, 1.0), 0.5))
-    adam.streak.copy_(torch.where(grown, 0.0, streak))
+
+    groups: Sequence[Group]
+    prefix: str = ""
+    scaled: bool = False
+    clips: bool = True
+    decays: bool = True
+
+    def initial_state(self, size: int) -> dict[str, np.ndarray]:
+        state = {
+            f"{self.prefix}scale": [FIRST_SCALE if self.scaled else 1],
+            f"{self.prefix}streak": [0],
+        }
+        arrays = {name: np.array(value, np.float32) for name, value in state.items()}
+        for group in self.groups:
+            for name, length in zip(Adam._fields, (size, size, 1, 1), strict=True):
+                arrays[group.prefix + name] = np.zeros(length, np.float32)
+        return arrays
+
+    def scale(self, state: Tensors) -> Tensor:
+        return state[f"{self.prefix}scale"]
+
+    def step(self, state: Tensors, gradient: Tensor, numbers: Numbers) -> None:
+        """From the gradient of the scaled loss: unscale, clip, decay, and move.
+
+        A run whose gradient overflowed keeps its weights and moments, and halves its scale.
+        """
+        if not self.scaled:
+            self._move(state, gradient, numbers)
+            return
+        scale, streak = self.scale(state), state[f"{self.prefix}streak"]
+        finite = gradient.isfinite().all(dim=1, keepdim=True)
+        kept = [state["weights"], *(each for group in self.groups for each in group.adam(state))]
+        before = [tensor.clone() for tensor in kept]
+        self._move(state, gradient / scale, numbers)
+        for tensor, old in zip(kept, before, strict=True):
+            tensor.copy_(torch.where(finite, tensor, old))
+        longer = torch.where(finite, streak + 1, 0.0)
+        grown = longer >= STEPS_TO_GROW
+        scale.mul_(torch.where(finite, torch.where(grown, 2.0, 1.0), 0.5))
+        streak.copy_(torch.where(grown, 0.0, longer))
+
+    def _move(self, state: Tensors, gradient: Tensor, numbers: Numbers) -> None:
+        weights = state["weights"]
+        gradient = clip_by_norm(gradient, numbers.grad_clip) if self.clips else gradient
+        gradient = gradient + numbers.weight_decay * weights if self.decays else gradient
+        for group in self.groups:
+            own = gradient if group.mask is None else gradient * group.mask
+            rate = getattr(numbers, f"{group.prefix}lr")
+            adam_step(weights, own, group.adam(state), rate, numbers.adam_epsilon)

@@ -1,27 +1,34 @@
 """Collects one batch for every run of a stack."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.search_spaces.batches import rollout_length
 from packtune.search_spaces.parameters import Params
 from packtune.sweeps.devices import DTYPES
 from packtune.sweeps.engines.fused import normalisers
+from packtune.sweeps.engines.fused.capture import Replayed
 from packtune.sweeps.engines.fused.distributions import Distribution
 from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.mlp import StackedMlp
-from packtune.sweeps.engines.fused.stack_envs import StackEnvs, Tensors
+from packtune.sweeps.engines.fused.model import Model
+from packtune.sweeps.engines.fused.optimiser import Tensors
+from packtune.sweeps.engines.fused.stack_envs import StackEnvs
+from packtune.sweeps.engines.fused.transfers import to_device
 from packtune.sweeps.seeding import Stream
+
+Act = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 
 class Rollout(NamedTuple):
-    """T steps of N envs. `real` is false on the step that an env spends on its reset."""
+    """T steps of N envs. `terminated` ends the bootstrap, and `done` the episode. `real` is false
+    on the step that an env spends on its reset."""
 
-    observations: Tensor  # [runs, T + 1, N, features], float32
+    observations: Tensor  # [runs, T + 1, N, features], float32 or uint8
     outputs: Tensor  # [runs, outputs, T, N]
     actions: Tensor  # [runs, A, T, N]
     rewards: Tensor  # [runs, T, N], like the rest
@@ -30,38 +37,74 @@ class Rollout(NamedTuple):
     real: Tensor
 
 
-def rollout_length(params: Params) -> int:
-    return math.ceil(params["train_batch_size"] / params["num_envs_per_env_runner"])
-
-
 class Sampler:
     def __init__(
-        self, params: Params, model: StackedMlp, distribution: Distribution, envs: StackEnvs
+        self, params: Params, model: Model, distribution: Distribution, envs: StackEnvs
     ) -> None:
         self._model, self._distribution, self._envs = model, distribution, envs
         self._steps, self._count = rollout_length(params), params["num_envs_per_env_runner"]
-        self._dtype = DTYPES[params["inference_precision"]]
+        self._dtype, self._captures = DTYPES[params["inference_precision"]], params["cuda_graphs"]
+        self._replayed: Replayed | None = None
+        self._decide: Any = self._act
         self.computed_in: torch.dtype | None = None
+
+    def compile_with(self, compiler: Callable[[Any], Any]) -> None:
+        self._decide = compiler(self._act)
 
     @torch.no_grad()
     def collect(self, lanes: Sequence[Lane], state: Tensors) -> Rollout:
-        distribution, moments = self._distribution, state.get("observation_moments")
+        """A graph holds the whole rollout where the envs are on the device, and else one step."""
+        noise = self._noise(lanes, state["weights"].device), self._envs.noise(lanes, self._steps)
+
+        def play(*drawn: Tensor) -> Rollout:
+            return self._play(lanes, state, self._actor(state), *drawn)
+
+        if not self._captures:
+            rollout = play(*noise)
+        elif self._envs.on_device:
+            self._replayed = self._replayed or Replayed(play)
+            rollout = self._replayed(*noise)
+        else:
+            self._replayed = self._replayed or Replayed(lambda *given: self._actor(state)(*given))
+            rollout = self._play(lanes, state, self._replayed, *noise)
+        return rollout
+
+    def _actor(self, state: Tensors) -> Act:
         policy = self._model.policy(state["weights"].to(self._dtype))
-        current = state["observation"]
-        observations = current.new_empty(len(lanes), self._steps + 1, *current.shape[1:])
-        outputs, actions = [], []
-        self._envs.begin(lanes, state, self._steps)
-        for step, noise in enumerate(self._noise(lanes, current.device).unbind(1)):
-            if moments is not None:
-                normalisers.absorb(moments, current.mT)
-                current = normalisers.normalised_observations(moments, current)
-            observations[:, step] = current
-            outputs.append(policy(current))
-            actions.append(distribution.sample(outputs[-1].float(), noise))
-            current = self._envs.step(step, distribution.for_env(actions[-1]))
-        state["observation"].copy_(current)
+        return functools.partial(self._decide, policy, state.get("observation_moments"))
+
+    def _act(
+        self,
+        policy: Callable[[Tensor], Tensor],
+        moments: Tensor | None,
+        seen: Tensor,
+        noise: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """-> what the policy saw, its outputs, its actions, and those as the envs take them."""
         if moments is not None:
-            current = normalisers.normalised_observations(moments, current)
+            normalisers.absorb(moments, seen.mT)
+            seen = normalisers.normalised_observations(moments, seen)
+        outputs = policy(seen)
+        actions = self._distribution.sample(outputs.float(), noise)
+        return seen, outputs, actions, self._distribution.for_env(actions)
+
+    def _play(
+        self, lanes: Sequence[Lane], state: Tensors, act: Act, noise: Tensor, env_noise: Tensor
+    ) -> Rollout:
+        current = state["observation"]
+        observations = current.new_empty(len(current), self._steps + 1, *current.shape[1:])
+        outputs, actions = [], []
+        self._envs.begin(lanes, state, env_noise)
+        steps = zip(observations.unbind(1), noise.unbind(1), strict=False)
+        for step, (slot, drawn) in enumerate(steps):
+            seen, output, action, for_env = act(current, drawn)
+            slot.copy_(seen)
+            outputs.append(output)
+            actions.append(action)
+            current = self._envs.step(step, for_env)
+        state["observation"].copy_(current)
+        if "observation_moments" in state:
+            current = normalisers.normalised_observations(state["observation_moments"], current)
         observations[:, -1] = current
         self.computed_in = outputs[-1].dtype
         rewards, terminated, done = self._envs.finish(state)
@@ -83,4 +126,4 @@ class Sampler:
         noise = np.empty(shape, np.float32)
         for lane, out in zip(lanes, noise, strict=True):
             self._distribution.draw_noise(lane.streams[Stream.ACTIONS], out)
-        return self._distribution.shape_noise(torch.from_numpy(noise).to(device))
+        return self._distribution.shape_noise(to_device(noise, device))

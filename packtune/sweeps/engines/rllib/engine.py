@@ -14,6 +14,7 @@ from packtune.search_spaces.configs import Run
 from packtune.search_spaces.parameters import RLLIB_PREFIX
 from packtune.sweeps.devices import claim, dtype_name
 from packtune.sweeps.engines.base import Broken, Progress, Site, State
+from packtune.sweeps.engines.rllib.catalog import use_encoder
 from packtune.sweeps.engines.rllib.learner import learner_class
 from packtune.sweeps.engines.rllib.runner import Runner
 from packtune.sweeps.engines.rllib.settings import algorithm_config
@@ -49,6 +50,8 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
     run, site = setup.run, setup.site
     params = run.config.params
     config = algorithm_config(run.config.algorithm, params)
+    if params.get("model", "mlp") != "mlp":
+        use_encoder(config, params, site.env.facts(run.config.env_config), site.env.folder)
     config.update_from_dict({k: v for k, v in _STRICT.items() if RLLIB_PREFIX + k not in params})
     config.environment(run.config.config_id).debugging(seed=derived_seed(run.seed, Stream.WEIGHTS))
     runner_share = units(params["num_gpus_per_env_runner"]) / ONE
@@ -161,6 +164,7 @@ class RLlibEngine:
         return {
             "device": self._learners[0]["actor"]["device"],
             "stack_size": 1,
+            "compiled": "eager",
             "learner_dtype": seen(self._learners),
             "inference_dtype": seen(self._runners + self._evaluators),
         }

@@ -10,11 +10,12 @@ import torch
 from ray.rllib.core.models.torch.primitives import TorchCNN, TorchMLP
 from torch import Tensor, nn
 
+from packtune.sweeps.engines.encoders import Encoder
 from packtune.sweeps.engines.fused.optimiser import FIRST_SCALE, STEPS_TO_GROW
 
 
 def nets_of(module: nn.Module) -> list[nn.Module]:
-    return [net for net in module.modules() if isinstance(net, TorchMLP | TorchCNN)]
+    return [net for net in module.modules() if isinstance(net, TorchMLP | TorchCNN | Encoder)]
 
 
 class DtypeWitness:

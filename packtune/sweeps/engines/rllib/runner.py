@@ -12,6 +12,7 @@ from packtune.sweeps.engines.rllib.precision import DtypeWitness, hold_in_half
 from packtune.sweeps.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.sweeps.envs.episodes import EpisodeTally
 from packtune.sweeps.envs.flat import EnvNotFinite, FlatEnvs, guarded
+from packtune.sweeps.envs.source import facts_of, spaces_of
 from packtune.sweeps.seeding import Stream
 from packtune.sweeps.stalls import StallWatch
 
@@ -20,6 +21,7 @@ class TalliedEnvs(FlatEnvs):
     """Keeps its own count of steps and episodes: RLlib reports only means of means."""
 
     steps = 0
+    clips_rewards = False
     episodes: tuple[Episode, ...] = ()
     _pending: list[tuple[np.ndarray, ...]] | None = None
 
@@ -27,16 +29,18 @@ class TalliedEnvs(FlatEnvs):
         self.settle()
         self._tally, self._pending = EpisodeTally.empty(1, self.num_envs), []
         self._done = np.zeros(self.num_envs, bool)
-        return super().reset(seed=seed)
+        return super().reset(seed=seed)[0], {}
 
     def step(self, actions: Any) -> Any:
-        results = super().step(actions)
-        if not (np.isfinite(results[0]).all() and np.isfinite(results[1]).all()):
+        observations, rewards, terminated, truncated, _ = super().step(actions)
+        is_finite = observations.dtype == np.uint8 or np.isfinite(observations).all()
+        if not (is_finite and np.isfinite(rewards).all()):
             raise EnvNotFinite("the env gave a reward or an observation that is not finite")
-        real, self._done = ~self._done, np.logical_or(results[2], results[3])
+        real, self._done = ~self._done, np.logical_or(terminated, truncated)
         assert self._pending is not None
-        self._pending.append((np.array(results[1], float), self._done, real))
-        return results
+        self._pending.append((np.array(rewards, float), self._done, real))
+        rewards = np.sign(rewards) if self.clips_rewards else rewards
+        return observations, rewards, terminated, truncated, {}
 
     def settle(self) -> None:
         if self._pending:
@@ -79,8 +83,12 @@ class Runner(SingleAgentEnvRunner):
 
     def _build_envs(self, context: dict[str, Any]) -> TalliedEnvs:
         run, source = self._setup.run, self._setup.site.env
-        inner = guarded(self._watch, "", source.vector, run.config.env_config, context["num_envs"])
-        self._envs = TalliedEnvs(inner, self._watch, run.key)
+        params = run.config.params
+        sizes = context["num_envs"], params["num_env_threads"]
+        inner = guarded(self._watch, "", source.vector, run.config.env_config, *sizes)
+        uint8 = facts_of(*spaces_of(inner)).keeps_uint8(params.get("model", "mlp"))
+        self._envs = TalliedEnvs(inner, self._watch, run.key, uint8)
+        self._envs.clips_rewards = params.get("clip_rewards", False)
         return self._envs
 
     def _try_env_step(self, actions: Any) -> Any:

@@ -21,6 +21,8 @@ _SAME_NAME = """
     evaluation_num_env_runners num_cpus_per_env_runner num_cpus_for_main_process
 """.split()  # noqa: SIM905
 MODEL_PARAMETERS = ("fcnet_hiddens", "fcnet_activation", "vf_share_layers", "free_log_std")
+# What the RLlib engine adds to RLlib.
+_OURS = ("precision", "inference_precision", "model", "clip_rewards")
 _REPLAY = {"type": "PrioritizedEpisodeReplayBuffer", "alpha": 0.6, "beta": 0.4}
 
 
@@ -61,7 +63,9 @@ def inexpressible(config: Config) -> list[str]:
     gaps = []
     for name, value in config.params.items():
         parameter = PARAMETERS.get(name)
-        is_ours = parameter and (parameter.only == "fused" or name.endswith("precision"))
-        if parameter and is_ours and value != parameter.defaults[config.algorithm]:
+        if not parameter or parameter.role == "place":
+            continue
+        is_ours = parameter.only == "fused" or name in _OURS or value == "exponential"
+        if is_ours and value != parameter.defaults[config.algorithm]:
             gaps.append(f"{name}={value!r}")
     return gaps

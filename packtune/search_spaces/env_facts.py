@@ -1,0 +1,43 @@
+"""What the rules and the planner need to know of an env."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# The Nature CNN's three convolutions bring an image of this side down to one pixel.
+NATURE_SIDE = 36
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    """`shape` and `uint8` describe an observation. `lives` says whether the env's info counts
+    them, and `threaded` whether the env steps on threads of its own."""
+
+    observation_size: int
+    actions: Literal["discrete", "continuous", "other"]
+    action_size: int
+    needs_gpu: bool = False
+    shape: tuple[int, ...] = ()
+    uint8: bool = False
+    lives: bool = False
+    threaded: bool = False
+
+    @property
+    def channels_last(self) -> bool:
+        """The shorter of an image's outer axes holds its channels."""
+        return self.shape[-1] <= self.shape[0]
+
+    @property
+    def image(self) -> tuple[int, int, int] | None:
+        """Channels, height and width, where an observation has three axes."""
+        if len(self.shape) != 3:
+            return None
+        first, second, third = self.shape
+        return (third, first, second) if self.channels_last else (first, second, third)
+
+    @property
+    def fits_nature_cnn(self) -> bool:
+        return self.image is not None and min(self.image[1:]) >= NATURE_SIDE
+
+    def keeps_uint8(self, model: str) -> bool:
+        """Whether observations reach the model as bytes. An MLP gets float32."""
+        return self.uint8 and model != "mlp"

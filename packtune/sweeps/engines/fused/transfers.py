@@ -1,0 +1,49 @@
+"""Moves data between host and device, and times phases, without making the host wait."""
+
+import time
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """On the CPU, the tensor shares the array's memory."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def to_host(*tensors: Tensor) -> list[np.ndarray]:
+    """Waits for the device once, for all of them."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream().synchronize()
+    return [copy.numpy() for copy in copies]
+
+
+class PhaseClock:
+    """A GPU lags behind the host, so there the marks are events in its stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[tuple[str, Any]] = []
+        self.ended("")
+
+    def ended(self, phase: str) -> None:
+        mark = torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter()
+        if not isinstance(mark, float):
+            mark.record()
+        self._marks.append((phase, mark))
+
+    def seconds(self) -> dict[str, float]:
+        """Call this after `to_host`."""
+        spans: dict[str, float] = defaultdict(float)
+        for (_, start), (phase, end) in pairwise(self._marks):
+            span = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            spans[f"{phase}_seconds"] += span
+        return spans

@@ -1,0 +1,55 @@
+"""Steps the vector envs of several runs in one call, where the env's code allows it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector.utils import batch_space
+
+
+class JoinedCartPoles:
+    """Gymnasium's own `step` on the columns of all parts, with the same results as apart.
+
+    That env draws only to reset. This stands in for its generator, and hands each draw to the
+    generator of the part that resets.
+    """
+
+    def __init__(self, parts: Sequence[CartPoleVectorEnv]) -> None:
+        whole: Any = copy.copy(parts[0])
+        self._parts, self._whole, whole.np_random = parts, whole, self
+        whole.num_envs *= len(parts)
+        whole.action_space = batch_space(whole.single_action_space, whole.num_envs)
+        for name in _COLUMNS:
+            setattr(whole, name, np.concatenate([getattr(part, name) for part in parts], axis=-1))
+
+    def uniform(self, low: float, high: float, size: tuple[int, int]) -> np.ndarray:
+        if not size[1]:
+            return np.empty(size)
+        resets = self._whole.prev_done.reshape(len(self._parts), -1).sum(axis=1).tolist()
+        drawing = [(part, count) for part, count in zip(self._parts, resets, strict=True) if count]
+        drawn = [part.np_random.random((size[0], count)) for part, count in drawing]
+        return low + (high - low) * np.concatenate(drawn, axis=1)
+
+    def step(self, actions: np.ndarray) -> list[np.ndarray]:
+        """[parts, envs] -> observations, rewards, terminated and truncated, in that shape."""
+        results = self._whole.step(actions.ravel())[:4]
+        return [result.reshape(actions.shape + result.shape[1:]) for result in results]
+
+    def part(self) -> None:
+        """Hand each part its columns back."""
+        for name in _COLUMNS:
+            pieces = np.split(getattr(self._whole, name), len(self._parts), axis=-1)
+            for part, piece in zip(self._parts, pieces, strict=True):
+                setattr(part, name, piece.copy())
+        self._whole = None
+
+
+_COLUMNS = ("state", "steps", "prev_done")
+
+
+def joined(envs: Sequence[Any]) -> JoinedCartPoles | None:
+    """`envs` were built from the same settings."""
+    fits = envs and all(type(each) is CartPoleVectorEnv for each in envs)
+    return JoinedCartPoles(envs) if fits else None

@@ -1,0 +1,234 @@
+"""Phasic policy gradient, and the options that come with its recipe."""
+
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtune.search_spaces.env_facts import EnvFacts
+from packtune.sweeps.engines.fused.augmenting import augment
+from packtune.sweeps.engines.fused.auxiliary import buffer_slot
+from packtune.sweeps.engines.fused.experience import Experience
+from packtune.sweeps.engines.fused.lanes import Lane
+from packtune.sweeps.engines.fused.numbers import numbers_of, value_at
+from packtune.sweeps.preparation import prepare
+from tests.helpers import engine_for, fingerprints, learnt, probe, tiny, tiny_ppg, train
+
+CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 16}
+SPECS = {
+    "shared": tiny_ppg(),
+    "separate": tiny_ppg({"vf_share_layers": False}, env="Pendulum-v1"),
+    "CNN": tiny_ppg(CNN, env=probe("Beacon")),
+}
+
+
+def test_the_schedule_of_skips_and_phases(tmp_path):
+    params = {"skips": 2, "n_pi": 3, "num_retunes": 2}
+    slots = [buffer_slot(params, iteration) for iteration in range(15)]
+    assert slots == [None, None, 0, 1, 2] * 2 + [None] * 5
+    history = train(tiny_ppg(params, stop={"iterations": 15}), tmp_path).history
+    assert list(history["iteration"][history["aux_loss"].notna()]) == [5, 10]
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_the_auxiliary_phase_lowers_both_value_errors_and_keeps_the_policy(spec):
+    overrides = [
+        "n_pi=3",
+        "skips=0",
+        "retune_epochs=12",
+        "normalize_rewards=true",
+        "aux_lr=5e-3",
+        "value_lr=5e-3",
+    ]
+    engine, errors = engine_for(spec, overrides), []
+    descent = engine.parts.auxiliary.descent
+    step = descent.step
+    descent.step = lambda *given: errors.append(step(*given)) or errors[-1]
+    for _ in range(3):
+        (progress,) = engine.iterate().values()
+    _, first_kl, first_auxiliary, first_true = errors[0][0].tolist()
+    last = progress.statistics
+    assert len(errors) == 12 * 6
+    assert abs(first_kl) < 1e-6 < last["aux_kl"] < 0.02
+    assert last["aux_vf_loss"] < 0.7 * first_auxiliary
+    assert last["aux_true_vf_loss"] < 0.7 * first_true
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_the_true_value_trains_its_own_weights_alone(spec):
+    engine = engine_for(spec)
+    model, weights = engine.parts.model, engine.state["weights"].requires_grad_()
+    heads = model.forward(weights, engine.state["observation"])
+
+    def moved(output):
+        return torch.autograd.grad(output.sum(), weights, retain_graph=True)[0][0] != 0
+
+    own = model.value_weights()
+    assert moved(heads.values)[own].any()
+    assert not moved(heads.values)[~own].any()
+    assert not (moved(heads.outputs) | moved(heads.auxiliary_values))[own].any()
+    assert (moved(heads.outputs) & moved(heads.auxiliary_values)).any(), "they share features"
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "steps", "rates"),
+    [
+        ("separate", {"": 6, "value_": 14, "aux_": 8}, [1e-3, 0.02, 0.03]),
+        ("same_lr", {"": 6, "value_": 14, "aux_": 8}, [1e-3] * 3),
+        ("single", {"": 14}, [1e-3] * 3),
+    ],
+)
+def test_which_adam_takes_which_steps(optimizers, steps, rates):
+    params = {"optimizers": optimizers, "value_lr": 0.02, "aux_lr": 0.03, "num_epochs": 1}
+    engine, lane = engine_for(tiny_ppg(params)), Lane(prepare(tiny_ppg(params)).runs[0])
+    for _ in range(3):
+        engine.iterate()
+    corrections = {n[:-7]: each.item() for n, each in engine.state.items() if n.endswith("weight1")}
+    assert corrections == pytest.approx({name: 1 - 0.9**count for name, count in steps.items()})
+    assert [value_at(lane, name) for name in ("lr", "value_lr", "aux_lr")] == rates
+
+
+def test_each_adam_moves_its_weights_at_its_own_rate():
+    """Adam's first step moves every weight that has a gradient by its rate."""
+    engine = engine_for(tiny_ppg({"value_lr": 0.02, "num_epochs": 1, "updates_per_batch": 1}))
+    before, own = engine.state["weights"].clone(), engine.parts.model.value_weights()
+    engine.iterate()
+    moved = (engine.state["weights"] - before)[0].abs()
+    assert [moved[~own].max().item(), moved[own].max().item()] == pytest.approx([1e-3, 0.02], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["grad_clip", "vf_clip_param"])
+def test_gradient_and_value_clipping_are_applied(tmp_path, name):
+    assert train(tiny_ppg({name: {"grid": [None, 0.01]}}), tmp_path).runs["fingerprint"].is_unique
+
+
+def test_precision_is_switched_for_each_phase():
+    engine = engine_for(tiny_ppg({"aux_precision": "fp16-mixed"}))
+    for _ in range(3):
+        engine.iterate()
+    phases = engine.parts.learner, engine.parts.auxiliary
+    assert [each.descent.computed_in for each in phases] == [torch.float32, torch.float16]
+    assert engine.state["scale"].item() == 1 < engine.state["aux_scale"].item()
+
+
+def test_minibatches_of_whole_rollouts_and_their_accumulation():
+    spec = tiny_ppg({"aux_sampling": "rollouts", "aux_minibatch_size": 32, "aux_accumulation": 2})
+    steps = engine_for(spec).parts.auxiliary._minibatches(Lane(prepare(spec).runs[0]))
+    assert sorted(np.concatenate(steps)) == list(range(256))
+    assert [len(rows) for rows in steps] == [64] * 4
+    assert all((np.diff(rows.reshape(2, 32)) == 4).all() for rows in steps), "one env, in order"
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 3), (3, 16, 16)])
+def test_a_third_is_cropped_and_a_third_is_cut_out(shape):
+    images = np.full((900, 768), 7, np.uint8)
+    augment(images, EnvFacts(768, "discrete", 2, shape=shape, uint8=True), np.random.default_rng(0))
+    changed = (images != 7).any(axis=1)
+    cropped = changed & np.isin(images, (0, 7)).all(axis=1)
+    # One crop in nine is the middle one, which changes nothing.
+    assert [cropped.mean(), (changed & ~cropped).mean()] == pytest.approx([8 / 27, 1 / 3], abs=0.04)
+    assert (images == 7).mean(axis=1).min() >= 1 - (3 / 8) ** 2
+
+
+@pytest.mark.parametrize(
+    ("params", "returns", "rewards"),
+    [
+        ({}, [0, 1, 0, 1], [0, 2, 0, 0, 2]),
+        ({"reset_returns": False}, [0, 1, 0.5, 1.25], [0, 2.083, 0, 0, 2.083]),
+        ({"normalized_reward_limit": 1.5, "reward_scale": 3}, [0, 1, 0, 1], [0, 4.5, 0, 0, 4.5]),
+    ],
+)
+def test_the_reward_normaliser(params, returns, rewards):
+    """Two episodes with the rewards 0 and 1 and a reset between them, at gamma 0.5."""
+    shape = {"num_envs_per_env_runner": 1, "train_batch_size": 5, "normalize_rewards": True}
+    spec = tiny_ppg(
+        shape | {"gamma": 0.5} | params, env=probe("Corridor"), env_config={"length": 2}
+    )
+    engine, lanes = engine_for(spec), [Lane(prepare(spec).runs[0])]
+    rollout = engine.parts.sampler.collect(engine._lanes, engine.state)
+    found = engine.parts.learner.rewards(
+        engine.state, rollout, numbers_of(lanes, torch.device("cpu"))
+    )
+    assert engine.state["reward_moments"][0, 2].item() == pytest.approx(np.var(returns), 1e-3)
+    assert found.flatten().tolist() == pytest.approx(rewards, 1e-3)
+
+
+def test_gamma_moves_towards_the_horizon_of_the_best_episodes():
+    """The 80th percentile of 10, 20, ..., 60 is 50, so the target is 1 - 1 / 150."""
+    episodes = [(3.0, 999), *[(5.0, length) for length in range(10, 70, 10)], (4.0, 999)]
+    for max_return in (5.0, None):
+        experience = Experience(0.9)
+        experience.adapt_gamma(episodes, max_return)
+        assert experience.gamma == pytest.approx(0.98 * 0.9 + 0.02 * (1 - 1 / 150))
+    unreached = Experience(0.9)
+    unreached.adapt_gamma(episodes, 6.0)
+    assert unreached.gamma == 0.9
+
+
+@given(st.lists(st.lists(st.integers(-5, 5), max_size=120), max_size=6))
+def test_the_best_score_is_the_highest_mean_of_a_full_window(iterations):
+    experience, seen, means = Experience(0.9), [], []
+    for returns in iterations:
+        experience.is_new_best([(each, 1) for each in returns])
+        seen += returns
+        means += [sum(seen[-100:]) / 100] * (len(seen) >= 100)
+    assert experience.best_score == max(means, default=None)
+
+
+def test_the_adapted_gamma_is_the_one_that_trains(tmp_path):
+    spec = tiny_ppg(
+        {"gamma": 0.9, "adaptive_gamma": {"grid": [False, True]}},
+        env=probe("Corridor"),
+        env_config={"length": 2},
+    )
+    history = train(spec, tmp_path).history
+    first = 0.98 * 0.9 + 0.02 * 5 / 6
+    assert list(history["discount"].dropna()) == pytest.approx(
+        [0.9, first, 0.98 * first + 0.02 * 5 / 6]
+    )
+    assert list(history.groupby("iteration")["weights_hash"].nunique()) == [1, 2, 2]
+
+
+def test_the_weights_that_played_best_are_the_finished_runs_policy(tmp_path):
+    def finished(name, iterations, restore):
+        params = {"restore_best": restore, "lr": 0.01, "train_batch_size": 256}
+        spec = tiny(params, env=probe("Fading"), env_config={"good": 4 * 32})
+        sweep = train(spec, tmp_path / name, [f"stop.iterations={iterations}"])
+        policy = safetensors.numpy.load_file(next((tmp_path / name / "policies").iterdir()))
+        return sweep.history, {name: each.tolist() for name, each in policy.items()}
+
+    history, restored = finished("restored", 8, True)
+    assert history["score"].idxmax() == 3
+    assert history["best_score"].iloc[-1] == history["score"].max() > history["score"].iloc[-1]
+    assert restored == finished("third", 3, False)[1] != finished("last", 8, False)[1]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        tiny_ppg({"optimizers": "single", "aux_precision": "fp16-mixed"}),
+        tiny_ppg(CNN | {"augment": True, "aux_sampling": "rollouts"}, env=probe("Beacon")),
+    ],
+    ids=["MLP", "CNN"],
+)
+def test_a_checkpoint_taken_mid_buffer_resumes_exactly(tmp_path, spec):
+    stateful = [f"{name}=true" for name in ("normalize_rewards", "adaptive_gamma", "restore_best")]
+    stateful += ["lr_schedule=exponential", "train_batch_size=256"]
+    whole = train(spec, tmp_path / "whole", [*stateful, "seeds=2", "stop.iterations=7"])
+    train(spec, tmp_path / "cut", [*stateful, "seeds=[2]", "stop.iterations=5"])
+    (checkpoint,) = (tmp_path / "cut" / "checkpoints").iterdir()
+    assert len(pickle.loads(checkpoint.read_bytes())["engine"]["buffer"]) == 1
+    resumed = train(spec, tmp_path / "cut", [*stateful, "seeds=2", "stop.iterations=7"])
+    assert learnt(resumed).equals(learnt(whole))
+    for policy in (tmp_path / "whole" / "policies").iterdir():
+        assert policy.read_bytes() == (tmp_path / "cut" / "policies" / policy.name).read_bytes()
+
+
+def test_a_run_is_the_same_in_any_stack(tmp_path):
+    spec = tiny_ppg({"aux_minibatch_size": 50, "aux_accumulation": 2, "max_minibatch_size": 30})
+    five = fingerprints(train(spec, tmp_path / "five", ["seeds=5"]))
+    assert fingerprints(train(spec, tmp_path / "one", ["seeds=[4]"])).items() < five.items()
