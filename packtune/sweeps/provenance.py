@@ -17,10 +17,10 @@ def versions() -> dict[str, str]:
 
 
 @cache
-def processor() -> str:
+def processor(field: str = "model name") -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith(field))
     return next(names, platform.machine())
 
 

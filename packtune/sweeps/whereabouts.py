@@ -12,7 +12,7 @@ from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.provenance import code_hash, processor, versions
 
 # A run that goes on under other values of these has no uninterrupted twin.
-_ARITHMETIC = ("torch", "instructions", "card", "stack_size", "env_code", "model_code", "compiled")
+_ARITHMETIC = ("torch", "instructions", "card", "stack_size", "env_code", "model_code", "compiled", "compiler")
 
 
 class Whereabouts:
@@ -38,7 +38,7 @@ class Whereabouts:
             self._loads.append(load)
         stack = computed_in["stack_size"] if main["card"] else None
         replay = self._machine | {"card": holder["card"], "stack_size": stack}
-        replay["compiled"] = computed_in["compiled"]
+        replay |= {"compiled": computed_in["compiled"], "compiler": computed_in.pop("compiler", None)}
         facts = computed_in | {
             "node": main["node"],
             "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),
@@ -53,6 +53,7 @@ class Whereabouts:
                 record.replay.get(f) != replay.get(f) for f in _ARITHMETIC
             ):
                 record.resumed = "inexactly"
+            record.notes = list(dict.fromkeys(record.notes + engine.notes))
             vars(record).update({name: value for name, value in facts.items() if value is not None})
             record.peak_host_memory = max(record.peak_host_memory or 0, host_memory)
             record.peak_gpu_memory = max(record.peak_gpu_memory or 0, gpu_memory) or None

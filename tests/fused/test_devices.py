@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from packtune.resources.bundles import CUDA_CONTEXT
 from packtune.search_spaces.values import GIB
 from packtune.sweeps import devices
-from packtune.sweeps.engines.fused.assembly import assemble
+from packtune.sweeps.engines.fused.assembly import Parts
 from packtune.sweeps.engines.fused.device_envs import DeviceEnvs
 from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.numbers import numbers_of
@@ -54,7 +54,7 @@ def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     state = {name: tensor.to(META) for name, tensor in state.items()}
     params, lanes = prepared.configs[0].params, [Lane(run) for run in prepared.runs]
     envs = DeviceEnvs(prepared.env.torch_env({}), params["model"], 4, META, StallWatch(60))
-    parts = assemble([params] * 2, envs, prepared.env.folder, META)
+    parts = Parts([params] * 2, envs, prepared.env.folder, META)
 
     rollout = parts.sampler.collect(lanes, state)
     order = torch.zeros(2, *parts.learner.order_shape, dtype=torch.int32, device=META)

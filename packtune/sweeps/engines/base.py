@@ -51,6 +51,8 @@ class Engine(Protocol):
 
     inexact: set[str]
     """The runs that were resumed without some of their state."""
+    notes: list[str]
+    """What the user should know of every run."""
 
     def iterate(self) -> dict[str, Progress | Broken]: ...
 
@@ -65,7 +67,7 @@ class Engine(Protocol):
         """`Claim.facts` of each process, in the order of the trial's bundles."""
 
     def computed_in(self) -> dict[str, Any]:
-        """`device`, `stack_size`, `compiled`, `learner_dtype` and `inference_dtype`, as seen."""
+        """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`."""
 
     def close(self) -> None: ...
 

@@ -1,15 +1,22 @@
-"""Picks a stack's model and learner, and how they compute: in a C kernel, compiled, or eagerly."""
+"""Picks a stack's model and learner, and how they compute: in the kernel, compiled, or eagerly.
 
+The choice follows from the parameters, the device and the machine's compilers, never from a clock.
+"""
+
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal
 
 import torch
 
 from packtune.search_spaces.batches import piece_rows
 from packtune.search_spaces.parameters import Params
+from packtune.sweeps.compilers import NoCompiler, c_compiler, cache_folder
 from packtune.sweeps.engines.fused.auxiliary import AuxiliaryPhase
-from packtune.sweeps.engines.fused.distributions import Distribution, distribution_for
+from packtune.sweeps.engines.fused.distributions import distribution_for
+from packtune.sweeps.engines.fused.kernel.binding import KernelLearner, KernelMlp
 from packtune.sweeps.engines.fused.learner import Learner
 from packtune.sweeps.engines.fused.mlp import StackedMlp
 from packtune.sweeps.engines.fused.model import Layout, Model
@@ -18,33 +25,66 @@ from packtune.sweeps.engines.fused.rollout import Sampler
 from packtune.sweeps.engines.fused.stack_envs import StackEnvs
 from packtune.sweeps.engines.fused.tiling import Tiling
 
-
-class Parts(NamedTuple):
-    model: Model
-    distribution: Distribution
-    sampler: Sampler
-    learner: Learner
-    auxiliary: AuxiliaryPhase | None
-    tiling: Tiling
-    compiled: str
+# The most runs that torch's compiled code takes at a time on a CPU. A lone run pays for all.
+_COMPILED_TILE = 8
 
 
-def assemble(stack: Sequence[Params], envs: StackEnvs, folder: Path, device: torch.device) -> Parts:
-    params, env = stack[0], envs.facts
-    layout, distribution = Layout.of(params, env), distribution_for(envs.action_space, device)
-    model: Model
-    if params["model"] == "mlp":
-        model = StackedMlp(
-            env.observation_size, params["fcnet_hiddens"], params["fcnet_activation"], layout
-        )
-    else:
-        model = ModuleModel(params, env, folder, device)
-    learner = Learner(stack, model, distribution, device)
-    auxiliary = AuxiliaryPhase(stack, model, distribution, env, device) if layout.phasic else None
-    tiling = (
-        Tiling(len(stack), True)
-        if device.type != "cpu"
-        else Tiling(model.runs_in_cache(piece_rows(params)))
-    )
-    sampler = Sampler(params, model, distribution, envs)
-    return Parts(model, distribution, sampler, learner, auxiliary, tiling, "eager")
+@dataclass(frozen=True)
+class Mode:
+    """`note` says why nothing was compiled, where something should have been."""
+
+    name: Literal["kernel", "torch", "eager"] = "eager"
+    compiler: str | None = None
+    note: str | None = None
+
+
+class Parts:
+    """`stack` holds the parameters of each lane."""
+
+    def __init__(
+        self, stack: Sequence[Params], envs: StackEnvs, folder: Path, device: torch.device
+    ) -> None:
+        params, env, layout = stack[0], envs.facts, Layout.of(stack[0], envs.facts)
+        self.distribution = distribution = distribution_for(envs.action_space, device)
+        mlp = env.observation_size, params["fcnet_hiddens"], params["fcnet_activation"], layout
+        is_mlp, on_cpu = params["model"] == "mlp", device.type == "cpu"
+        self.model: Model = StackedMlp(*mlp) if is_mlp else ModuleModel(params, env, folder, device)
+        self.mode, learner_class = Mode(), Learner
+        self.tiling = Tiling(self.model.runs_in_cache(piece_rows(params)))
+        suits_kernel = is_mlp and on_cpu and params["precision"] == "fp32" and not layout.phasic
+        try:
+            if params["compile"] == "auto" and suits_kernel:
+                self.model = KernelMlp(*mlp, gaussian=env.actions == "continuous")
+                self.mode, learner_class = Mode("kernel", c_compiler().version), KernelLearner
+                self.tiling = Tiling(len(stack))
+            elif params["compile"] == "torch":
+                compiler = c_compiler("CXX", "g++") if on_cpu else c_compiler()
+                self.mode = Mode("torch", compiler.version)
+                self.tiling = Tiling(min(self.tiling.size, _COMPILED_TILE), fixed=True)
+        except NoCompiler as error:
+            self.mode = Mode(note=f"it ran eagerly, which is slower: {error}")
+        if not on_cpu or params["cuda_graphs"]:
+            self.tiling = Tiling(len(stack), fixed=True)
+        self.sampler = Sampler(params, self.model, distribution, envs)
+        self.learner = learner_class(stack, self.model, distribution, device)
+        self.auxiliary = None
+        if layout.phasic:
+            self.auxiliary = AuxiliaryPhase(stack, self.model, distribution, env, device)
+        if self.mode.name == "torch":
+            # On a CPU a stack of MLPs shrinks as its runs end, and its policy is not tiled.
+            self._compile(with_policy=not (on_cpu and is_mlp))
+
+    def _compile(self, with_policy: bool) -> None:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
+        # An actor serves trial after trial, and torch gives up on a function after a few shapes.
+        torch.compiler.reset()
+
+        def compiler(function: Any) -> Any:
+            # Left to itself, torch times several forms of a GPU reduction and keeps the fastest.
+            options: Any = {"deterministic": True, "compile_threads": 1}
+            return torch.compile(function, dynamic=False, options=options)
+
+        for phase in filter(None, (self.learner, self.auxiliary)):
+            phase.descent.compile_with(compiler)
+        if with_policy:
+            self.sampler.compile_with(compiler)

@@ -13,7 +13,7 @@ from packtune.search_spaces.configs import Run
 from packtune.sweeps.devices import claim, dtype_name
 from packtune.sweeps.engines.base import Broken, Progress, Site, State
 from packtune.sweeps.engines.fused import normalisers
-from packtune.sweeps.engines.fused.assembly import assemble
+from packtune.sweeps.engines.fused.assembly import Parts
 from packtune.sweeps.engines.fused.capture import Replayed
 from packtune.sweeps.engines.fused.evaluation import Evaluation, Evaluator, quotas
 from packtune.sweeps.engines.fused.lanes import Lane
@@ -49,13 +49,14 @@ class FusedEngine:
         self._first_size = len(self._lanes)
         self._envs = stack_envs(config, params["num_envs_per_env_runner"], site.env, device, watch)
         stack = [lane.run.config.params for lane in self._lanes]
-        self.parts = parts = assemble(stack, self._envs, site.env.folder, device)
+        self.parts = parts = Parts(stack, self._envs, site.env.folder, device)
         self._evaluator = None
         if params["evaluation_interval"]:
             envs = stack_envs(config, len(quotas(params)), site.env, device, watch)
             self._evaluator = Evaluator(params, parts.model, parts.distribution, envs)
         self._replayed: Replayed | None = None
         self.inexact: set[str] = set()
+        self.notes = [parts.mode.note] if parts.mode.note else []
         arrays = [
             self._restored(lane, saved[lane.run.key])
             if lane.active and lane.run.key in saved
@@ -225,8 +226,9 @@ class FusedEngine:
             "inference_dtype": self.parts.sampler.computed_in,
         }
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
+        mode = self.parts.mode
         where = {"device": str(self._device), "stack_size": self._first_size}
-        return where | dtypes | {"compiled": self.parts.compiled}
+        return where | dtypes | {"compiled": mode.name, "compiler": mode.compiler}
 
     def close(self) -> None:
         self.drop({lane.run.key for lane in self._lanes})

@@ -37,7 +37,6 @@ class Learner:
         params, loss = stack[0], functools.partial(ppo_loss, distribution)
         self.descent = Descent(stack, model, loss, "", device)
         self._rows, self._piece = batch_rows(params), piece_rows(params)
-        self._value_piece = max(self._piece, 128)
         epochs = params["num_epochs"]
         self.order_shape = updates_until(params, epochs), minibatch_rows(params)
         fresh_at = range(epochs + 1) if params["recompute_advantages"] else (0, epochs)
@@ -119,13 +118,16 @@ class Learner:
             rewards = rewards.clamp(-limit, limit)
         return rewards * numbers.reward_scale[:, :, None]
 
+    def _values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        pieces = observations.split(max(self._piece, 128), dim=1)
+        return torch.cat([self._model.values(weights, piece) for piece in pieces], dim=1)
+
     @torch.no_grad()
     def targets(
         self, state: Tensors, rollout: Rollout, rewards: Tensor, numbers: Numbers
     ) -> Targets:
         weights, seen = state["weights"].to(self.descent.dtype), rollout.observations.flatten(1, 2)
-        pieces = seen.split(self._value_piece, dim=1)
-        values = torch.cat([self._model.values(weights, piece) for piece in pieces], dim=1)
+        values = self._values(weights, seen)
         values = values.float().view(rollout.observations.shape[:3])
         terminated, ended = rollout.terminated, rollout.terminated | rollout.done
         advantage = advantages(rewards, values, terminated, ended, numbers.gamma, numbers.lambda_)

@@ -70,6 +70,7 @@ class RLlibEngine:
         self._evaluators: list[dict[str, Any]] = []
         self._run, self._steps = run, saved["steps"] if saved else 0
         self.inexact = {run.key} if saved else set()
+        self.notes: list[str] = []
         self._claim = claim(0 if run.config.params["num_learners"] else site.share, site.simulated)
         setup = RunSetup(run, site, watch.seconds, self._steps)
         self.algorithm: Any = engine_config(setup).build_algo()

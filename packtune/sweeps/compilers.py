@@ -1,0 +1,29 @@
+"""The machine's compilers, and the folder that keeps what they make. Imports no torch."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+
+class NoCompiler(Exception):
+    """Nothing can be compiled here."""
+
+
+class Compiler(NamedTuple):
+    command: list[str]
+    version: str
+
+
+def c_compiler(variable: str = "CC", default: str = "cc") -> Compiler:
+    command = shlex.split(os.environ.get(variable) or default)
+    try:
+        answer = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise NoCompiler(f"there is no compiler '{command[0]}' (install gcc, or set {variable})") from error
+    return Compiler(command, answer.stdout.partition("\n")[0])
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtune")
