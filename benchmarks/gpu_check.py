@@ -1,4 +1,5 @@
-"""Exercises on a real GPU what the tests cannot: CUDA arithmetic, the memory cap and `auto`.
+"""Exercises on a real GPU what the tests cannot: CUDA arithmetic and graphs, the memory cap,
+`auto`, and the pixel recipes. Those need packtune[atari,procgen].
 
 With --simulate it runs on a logical GPU, which checks this script and proves nothing about a card.
 """
@@ -24,6 +25,12 @@ PARAMS = {
     "num_epochs": 6,
     "vf_loss_coeff": 0.01,
     "fcnet_hiddens": [64, 64],
+}
+EXAMPLES = Path(__file__).parent.parent / "examples"
+CAPTURED = {
+    "rollout": {"env": "packtune/GpuCartPole-v0"},
+    "step": {"env": "CartPole-v1"},
+    "fp16": {"env": "packtune/Pendulum-v1", "params": {"precision": "fp16-mixed"}},
 }
 
 
@@ -82,14 +89,66 @@ class Check:
         columns = ["gpu_share", "stack_size", "peak_gpu_memory", "gpu_load", "steps_per_second"]
         print(runs[columns].mean().to_dict())
 
+    def captured_graphs_give_the_eager_results(self) -> None:
+        for name, keys in CAPTURED.items():
+            params = {"cuda_graphs": {"grid": [False, self.real]}, "normalize_observations": True}
+            runs = self.sweep(
+                f"graphs {name}",
+                params | keys.get("params", {}),
+                seeds=4,
+                stop={"iterations": 5},
+                env=keys["env"],
+            )
+            assert (runs.groupby("seed")["fingerprint"].nunique() == 1).all(), name
+
+    def torch_compile_learns_and_repeats(self) -> None:
+        keys = {"stop": {"steps": 100_000, "reward": 100}, "checks": {"reward": 100, "reruns": 1}}
+        runs = self.sweep(
+            "compiled", {"compile": "torch", "cuda_graphs": self.real}, seeds=2, **keys
+        )
+        assert set(runs["compiled"]) == {"torch"}
+
+    def ppo_on_atari_repeats(self) -> None:
+        self._recipe(
+            "atari/pong",
+            "stop={iterations: 3}",
+            "evaluation_interval=3",
+            "evaluation_max_steps=200",
+        )
+
+    def ppg_on_procgen_repeats(self) -> None:
+        self._recipe(
+            "procgen/miner", "stop={iterations: 3}", "skips=1", "n_pi=2", "retune_epochs=1"
+        )
+
+    def _recipe(self, name: str, *overrides: str) -> None:
+        """At its published sizes on a GPU, eagerly and captured, and reduced on a CPU."""
+        example = EXAMPLES / f"{name}{'' if self.real else '-reduced'}.yaml"
+        overrides += ("seeds=1", "checks.reruns=1", "num_gpus=0.5", "schedule_steps=1e6")
+        overrides += ("cuda_graphs={grid: [false, true]}", "num_env_threads=4") * self.real
+        sweep = sweeps.run(
+            example,
+            self.scratch / name,
+            overrides=overrides,
+            cpus=8,
+            simulate_gpus=int(not self.real),
+        )
+        assert all(verdict.passed for verdict in analysis.check(sweep)), analysis.check(sweep)
+        assert set(sweep.runs["status"]) == {"finished"}, sweep.runs["error"].tolist()
+        assert sweep.runs["fingerprint"].nunique() == 1
+        print(sweep.runs[["cuda_graphs", "peak_gpu_memory", "steps_per_second"]].to_dict("records"))
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulate", action="store_true")
-    simulate, failures = parser.parse_args().simulate, 0
+    parser.add_argument("--only", default="", help="run the checks whose names hold this")
+    arguments, failures = parser.parse_args(), 0
+    simulate = arguments.simulate
     print(versions())
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [name for name in vars(Check) if name != "sweep" and not name.startswith("_")]:
+        names = [name for name in vars(Check) if name != "sweep" and not name.startswith("_")]
+        for name in [name for name in names if arguments.only in name]:
             try:
                 getattr(Check(Path(scratch), simulate), name)()
                 print(f"{'simulated' if simulate else 'PASS'}  {name}", flush=True)

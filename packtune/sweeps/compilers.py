@@ -21,7 +21,9 @@ def c_compiler(variable: str = "CC", default: str = "cc") -> Compiler:
     try:
         answer = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise NoCompiler(f"there is no compiler '{command[0]}' (install gcc, or set {variable})") from error
+        raise NoCompiler(
+            f"there is no compiler '{command[0]}' (install gcc, or set {variable})"
+        ) from error
     return Compiler(command, answer.stdout.partition("\n")[0])
 
 

@@ -12,7 +12,16 @@ from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.provenance import code_hash, processor, versions
 
 # A run that goes on under other values of these has no uninterrupted twin.
-_ARITHMETIC = ("torch", "instructions", "card", "stack_size", "env_code", "model_code", "compiled", "compiler")
+_ARITHMETIC = (
+    "torch",
+    "instructions",
+    "card",
+    "stack_size",
+    "env_code",
+    "model_code",
+    "compiled",
+    "compiler",
+)
 
 
 class Whereabouts:
@@ -38,7 +47,10 @@ class Whereabouts:
             self._loads.append(load)
         stack = computed_in["stack_size"] if main["card"] else None
         replay = self._machine | {"card": holder["card"], "stack_size": stack}
-        replay |= {"compiled": computed_in["compiled"], "compiler": computed_in.pop("compiler", None)}
+        replay |= {
+            "compiled": computed_in["compiled"],
+            "compiler": computed_in.pop("compiler", None),
+        }
         facts = computed_in | {
             "node": main["node"],
             "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),

@@ -16,7 +16,9 @@ from packtune.sweeps.engines.fused.optimiser import Adam, Tensors
 
 # These two repeat layers.h and ppo.c.
 _MAX_LAYERS = 65
-_NUMBERS = "lr adam_epsilon weight_decay grad_clip clip_param vf_clip_param vf_loss_coeff entropy_coeff"
+_NUMBERS = (
+    "lr adam_epsilon weight_decay grad_clip clip_param vf_clip_param vf_loss_coeff entropy_coeff"
+)
 
 
 def _at(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -61,7 +63,9 @@ class KernelMlp(StackedMlp):
         if weights.dtype != torch.float32:
             return super().policy(weights)
         free = self.split(weights, 0)[1]
-        return lambda seen: self._policy_outputs(self._heads(weights, seen, 0, 0, self.outputs), free)
+        return lambda seen: self._policy_outputs(
+            self._heads(weights, seen, 0, 0, self.outputs), free
+        )
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         head = self.outputs if self.shared else 0
@@ -80,7 +84,9 @@ class KernelLearner(Learner):
         self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
     ) -> Tensor:
         model, (runs, minibatches, size) = self._model, order.shape
-        own = torch.cat([*(getattr(numbers, name) for name in _NUMBERS.split()), state["kl_coeff"]], 1)
+        own = torch.cat(
+            [*(getattr(numbers, name) for name in _NUMBERS.split()), state["kl_coeff"]], 1
+        )
         self.last_gradient, statistics = torch.empty(model.size), torch.empty(runs, len(STATISTICS))
         self.descent.computed_in = torch.float32
         for run in range(runs):
