@@ -76,7 +76,9 @@ def training_for(spec, out, overrides=()):
 
     prepared = prepare(spec, overrides)
     jobs = tuple(Job(run, prepared.spec.stop) for run in prepared.runs)
-    Folder(out).write_manifest(Manifest(prepared.spec.written(), "", len(jobs), complete=True))
+    Folder(out).write_manifest(
+        Manifest(prepared.spec.written(), str(prepared.spec.folder), len(jobs), complete=True)
+    )
     site = Site(prepared.env)
     return Training(
         Order(jobs, site, str(out), prepared.spec.recovery, GIB, tensorboard=True), "trial"

@@ -101,6 +101,22 @@ class Slow(CartPoleEnv):
         return super().step(action)
 
 
+class Lopsided(CartPoleEnv):
+    """Slow for the fused runs whose seeds are listed."""
+
+    def __init__(self, slow_seeds):
+        super().__init__()
+        self.slow, self.pause = [derived_seed(seed, Stream.ENVS, 0) for seed in slow_seeds], 0
+
+    def reset(self, *, seed=None, options=None):
+        self.pause = 0.002 if seed in self.slow else self.pause
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        time.sleep(self.pause)
+        return super().step(action)
+
+
 class Gated(CartPoleEnv):
     """Steps only while the file `gate` exists, and takes GATED_PAUSE seconds for a step."""
 

@@ -60,6 +60,9 @@ class Admission:
         self._full = True
         return None
 
+    def has_room_for(self, bill: Bill) -> bool:
+        return not self._waiting and self._occupancy.fits(bill)
+
     def correct(self, trial_id: str, actors: list[dict[str, Any]]) -> None:
         """Replace the predicted seats by those that the trial's processes report."""
         seats = self._seats[trial_id]

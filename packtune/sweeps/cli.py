@@ -12,6 +12,7 @@ import typer
 import packtune
 from packtune.analysis.display import printable
 from packtune.errors import BadInput, SweepError
+from packtune.sweeps.environment import importing
 from packtune.sweeps.outcome import exit_status, report_and_judge, status_of
 
 app = typer.Typer(
@@ -127,9 +128,10 @@ def run(
     retry_failed: RetryFailed = False,
 ) -> None:
     """Run, resume or extend a sweep; then print the ranking and the checks."""
-    from packtune.sweeps.cluster import Where
-    from packtune.sweeps.driver import run_sweep
-    from packtune.sweeps.preparation import prepare
+    with importing():
+        from packtune.sweeps.cluster import Where
+        from packtune.sweeps.driver import run_sweep
+        from packtune.sweeps.preparation import prepare
 
     where = Where(cpus, simulate_gpus, address)
     try:

@@ -58,6 +58,8 @@ class Cluster:
         self._shipped: Path | None = None
         self.attached = bool(where.address) and not ray_is_running()
         if ray_is_running():
+            if where.cpus:
+                raise BadInput("cpus sizes packtune's own Ray, and this program already runs one")
             return
         if not where.address:
             self._machine = this_machine(where.cpus, where.simulate_gpus)

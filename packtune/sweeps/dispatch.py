@@ -21,6 +21,8 @@ from packtune.sweeps.ticketing import Ticketing
 _NODES_SECONDS = 2.0
 # An actor takes a few seconds to start; longer than this, and Ray is likely short of something.
 _PENDING_SECONDS = 15.0
+# Dividing a trial costs a few tenths of a second, so it pays only with this long still to go.
+_DIVIDE_SECONDS = 2.0
 
 
 @dataclass
@@ -44,6 +46,9 @@ class Dispatcher:
         self._admission = Admission(self._usable(self._nodes), self._spec.packing)
         self._busy: set[str] = set()
         self._pending: dict[str, float] = {}
+        self._divisible: set[str] = set()
+        self._asked: set[str] = set()
+        self._ticketing = self._ticketing_now()
         self._held: list[Job] = []
         self._measuring: set[str] = set()
         self._tried = set(launch.costs)
@@ -63,14 +68,14 @@ class Dispatcher:
         """Whether a trial that has done its work should wait, rather than end.
 
         Tune hands an actor on only to a trial that already waits for one, and a new actor costs
-        seconds. So it waits while a next trial is queued, or may yet come of a later stage.
+        seconds. So it waits while a next trial is queued, or may yet come of a later stage or of
+        dividing a stack.
         """
         in_stages = self._spec.search.method == "optuna" or self._spec.held_out_seeds or self._held
-        expected = in_stages or self._admission.has_waiting
+        expected = in_stages or self._admission.has_waiting or self._divisible
         return bool(expected) and not self._pending and not self.finished
 
-    @property
-    def _ticketing(self) -> Ticketing:
+    def _ticketing_now(self) -> Ticketing:
         launch, prepared = self._launch, self._launch.prepared
         # Work waits for a kind of node that is away, rather than be skipped or go to the CPU.
         nodes = self._usable(self._nodes + launch.cluster.departed(self._nodes))
@@ -84,6 +89,7 @@ class Dispatcher:
     def _accept(self, jobs: list[Job]) -> None:
         """Jobs are held while any shape is measured. A skipped one ends at once, which can call
         for yet more."""
+        self._ticketing = self._ticketing_now()
         while not self.halted:
             self._launch.progress.expect(jobs)
             self._busy.update(job.run.key for job in jobs)
@@ -135,10 +141,28 @@ class Dispatcher:
         else:
             self._admission.correct(trial_id, report["actors"])
             self._launch.progress.update(report["runs"])
+            self._divisible.discard(trial_id)
+            # Only on one machine's CPUs is a run sure to be the same in any trial.
+            movable = len(self._nodes) == 1 and not self._admission.admitted[trial_id].order.gpus
+            if movable and report["divisible_seconds"] > _DIVIDE_SECONDS:
+                self._divisible |= {trial_id} - self._asked
+
+    def should_divide(self, trial_id: str) -> bool:
+        """Whether a stack should now hand its runs over, so that half of them get an idle core.
+
+        A trial is asked once: one that cannot resume exactly goes on as it is.
+        """
+        if trial_id not in self._divisible or self.halted:
+            return False
+        if not self._admission.has_room_for(self._admission.admitted[trial_id].bill):
+            return False
+        self._asked.add(trial_id)
+        return True
 
     def ended(self, trial_id: str, fault: TrialFault | None) -> None:
         """The trial's work is over. Its actor may die later, which is then of no concern."""
         self._pending.pop(trial_id, None)
+        self._divisible.discard(trial_id)
         if trial_id not in self._admission.admitted:
             return
         ticket = self._admission.release(trial_id)
@@ -164,7 +188,12 @@ class Dispatcher:
         launch.progress.update({key: {"status": record.status} for key, record in done.items()})
         self._busy -= done.keys()
         unfinished = [job for job in ticket.order.jobs if job.run.key not in done]
-        if not fault or not unfinished or self.halted:
+        if not unfinished or self.halted:
+            return
+        if not fault:
+            handed_over = unfinished if trial_id in self._asked else []
+            for half in self._ticketing.in_halves(ticket, handed_over):
+                self._admission.add(half)
             return
         tickets = self._ticketing.for_retrying(ticket, unfinished, fault)
         launch.progress.say(f"a trial stopped: {fault.message}" + "; retrying" * bool(tickets))
@@ -178,6 +207,7 @@ class Dispatcher:
         if (nodes := self._launch.cluster.nodes()) != self._nodes:
             self._nodes = nodes
             self._admission.set_nodes(self._usable(nodes))
+            self._ticketing = self._ticketing_now()
 
     def tick(self) -> None:
         if time.monotonic() >= self._nodes_due:

@@ -1,6 +1,8 @@
 """A Ray on this machine alone: it listens on loopback and sends nothing out."""
 
 import contextlib
+import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -23,6 +25,7 @@ PRIVATE = {
 _STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
 _WORKERS = {
     "OMP_NUM_THREADS": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
 }
 
@@ -65,6 +68,32 @@ def no_implicit_start() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _importing_tune_meanwhile() -> Iterator[None]:
+    """`ray.init` starts the node's processes and then sleeps until they are up."""
+    from ray._private.node import Node as RayNode
+
+    start = RayNode.start_ray_processes
+
+    def start_and_import(node: RayNode) -> None:
+        start(node)
+        importlib.import_module("ray.tune")
+
+    with mock.patch.object(RayNode, "start_ray_processes", start_and_import):
+        yield
+
+
+@contextlib.contextmanager
+def _trials_in_ready_workers() -> Iterator[None]:
+    """Tune gives its actors a runtime env to pass on some variables, so none can take a worker that
+    Ray has started in advance. These workers have inherited the variables anyway."""
+    import ray
+    from ray.tune.execution.class_cache import _ActorClassCache
+
+    with mock.patch.object(_ActorClassCache, "get", staticmethod(functools.cache(ray.remote))):
+        yield
+
+
+@contextlib.contextmanager
 def embedded_ray(machine: Node) -> Iterator[None]:
     settings = dict(_WORKERS)
     if machine.simulated:
@@ -82,18 +111,20 @@ def embedded_ray(machine: Node) -> Iterator[None]:
 
         own_paths = [p for p in sys.path if not p.startswith((sys.prefix, sys.base_prefix))]
         try:
-            ray.init(
-                address="local",
-                num_cpus=int(machine.cpus),
-                num_gpus=machine.gpus,
-                object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),
-                include_dashboard=False,
-                job_config=ray.job_config.JobConfig(
-                    _py_driver_sys_path=[os.path.abspath(path) for path in reversed(own_paths)]
-                ),
-                _memory=machine.memory,
-                _temp_dir=scratch,
-            )
-            yield
+            with _importing_tune_meanwhile():
+                ray.init(
+                    address="local",
+                    num_cpus=int(machine.cpus),
+                    num_gpus=machine.gpus,
+                    object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),
+                    include_dashboard=False,
+                    job_config=ray.job_config.JobConfig(
+                        _py_driver_sys_path=[os.path.abspath(path) for path in reversed(own_paths)]
+                    ),
+                    _memory=machine.memory,
+                    _temp_dir=scratch,
+                )
+            with _trials_in_ready_workers():
+                yield
         finally:
             ray.shutdown()

@@ -50,10 +50,13 @@ class Store:
         if not self.folder.storage.exists(MANIFEST):
             raise SweepError(f"a node that joined {not_shared(order.location)}")
 
-    def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, engine: Engine) -> None:
+    def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, engine: Engine) -> bool:
+        """-> whether the run can go on from it exactly."""
         self.events(record)
-        content = Checkpoint(record, scoreboard, engine.save(record.key)).encoded()
-        self._within_allowance("checkpoint", checkpoint_name(record.key), content, record)
+        state = engine.save(record.key)
+        content = Checkpoint(record, scoreboard, state).encoded()
+        kept = self._within_allowance("checkpoint", checkpoint_name(record.key), content, record)
+        return kept and bool(state["exact"])
 
     def policy(self, record: RunRecord, algorithm: str, engine: Engine) -> None:
         if not record.rerun:
@@ -73,9 +76,10 @@ class Store:
             write_events(self.folder.storage, record, self.logged.get(record.key, 0))
             self.logged[record.key] = record.iterations
 
-    def _within_allowance(self, what: str, name: str, content: bytes, record: RunRecord) -> None:
+    def _within_allowance(self, what: str, name: str, content: bytes, record: RunRecord) -> bool:
         note = f"its {what} outgrew its part of recovery.checkpoint_disk and was not kept"
         if len(content) <= self._order.allowance:
             self.folder.storage.write(name, content)
         elif note not in record.notes:
             record.notes.append(note)
+        return len(content) <= self._order.allowance

@@ -71,6 +71,11 @@ class Ticketing:
             tickets.append(self._ticket(trial, retry.jobs))
         return tickets
 
+    def in_halves(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Ticket]:
+        """With the same bill, so that they can take over its actor."""
+        halves = [tuple(half) for half in (jobs[::2], jobs[1::2]) if half]
+        return [replace(ticket, order=replace(ticket.order, jobs=half)) for half in halves]
+
     def _ticket(self, trial: Trial, jobs: Sequence[Job], measure: bool = False) -> Ticket:
         spec, asked = self.prepared.spec, self.planner.trial(trial.runs, trial.share).bill
         if trial.share and has_real_gpus(self.planner.nodes) and not measure:

@@ -9,6 +9,7 @@ import ray
 from ray import tune
 
 from packtune.errors import SweepError, cause, is_out_of_memory
+from packtune.sweeps.environment import importing
 from packtune.sweeps.jobs import FaultKind, Order, TrialFault
 
 if TYPE_CHECKING:
@@ -26,7 +27,11 @@ class SweepTrial(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         # Taken out, because Tune sends the config back with every result.
         self._order: Order = pickle.loads(config.pop("order"))
-        self._over = False
+        self._over = self._asked_to_hand_over = False
+
+    def hand_over(self) -> None:
+        """At its next step the trial stores its runs and ends, if they can go on exactly."""
+        self._asked_to_hand_over = True
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -47,8 +52,9 @@ class SweepTrial(tune.Trainable):
             raise TrialFault(kind, str(root) if kind == "storage" else cause(root)) from error
 
     def _advance(self) -> dict[str, Any]:
-        from packtune.sweeps.measuring import measure
-        from packtune.sweeps.training import Training
+        with importing():
+            from packtune.sweeps.measuring import measure
+            from packtune.sweeps.training import Training
 
         if self._order.measure:
             self._over = True
@@ -56,6 +62,9 @@ class SweepTrial(tune.Trainable):
         # The first step only starts, so that the driver soon learns which cards the trial got.
         seconds = STEP_SECONDS if self._training else 0
         self._training = self._training or Training(self._order, self.trial_id)
+        if self._asked_to_hand_over:
+            self._asked_to_hand_over = False
+            self._training.hand_over()
         self._training.advance(seconds)
         self._over = self._training.done
         result = {"over": self._over, "report": _Opaque(self._training.report())}

@@ -33,6 +33,15 @@ class _Member:
     def is_through(self) -> bool:
         return has_stopped(self.job.stop, self.record) or self.job.pauses(self.record)
 
+    @property
+    def seconds_left(self) -> float:
+        """At most, at its pace so far."""
+        record, stop = self.record, self.job.stop
+        budgets = (self.job.pause_at or stop.steps, stop.iterations, stop.seconds)
+        used = (record.steps, record.iterations, record.seconds)
+        pairs = zip(budgets, used, strict=True)
+        return record.seconds * min((b / u - 1 for b, u in pairs if b and u), default=0)
+
     def take(self, progress: Progress, seconds: float) -> None:
         record = self.record
         row = {
@@ -143,9 +152,17 @@ class Training:
         for member in self._members.values():
             self._store.folder.write_record(member.record)
 
-    def _write_checkpoints(self, engine: Engine) -> None:
-        for member in self._members.values():
-            self._store.checkpoint(member.record, member.scoreboard, engine)
+    def _write_checkpoints(self, engine: Engine) -> bool:
+        """-> whether all runs can go on from them exactly."""
+        members = self._members.values()
+        exact = [self._store.checkpoint(each.record, each.scoreboard, engine) for each in members]
+        return all(exact)
+
+    def hand_over(self) -> None:
+        """Leave the unfinished runs to other trials, unless that would change what they learn."""
+        if self._engine and self._write_checkpoints(self._engine):
+            self._write_records()
+            self._members = {}
 
     def _retire(self, ended: dict[str, Broken | None]) -> None:
         """None stands for a run that has reached its stop, or a rung at which it pauses."""
@@ -179,7 +196,10 @@ class Training:
         """What the driver shows, and needs to know, of the trial."""
         fields = ("status", "steps", "score")
         runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records}
-        return {"runs": runs, "actors": self._whereabouts.actors}
+        left = sorted(member.seconds_left for member in self._members.values())
+        # The time for which it may yet hold two runs or more.
+        divisible = left[-2] if len(left) > 1 else 0
+        return {"runs": runs, "actors": self._whereabouts.actors, "divisible_seconds": divisible}
 
     def close(self, save: bool) -> None:
         """With `save`, unfinished runs are stored so that they go on from here."""

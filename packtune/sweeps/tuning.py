@@ -66,6 +66,10 @@ class _Events(_Bound, tune.Callback):
     def on_trial_start(self, trial: Trial, **info: Any) -> None:
         self.dispatcher.started(trial.trial_id)
 
+    def on_trial_result(self, trial: Trial, **info: Any) -> None:
+        if self.dispatcher.should_divide(trial.trial_id):
+            trial.temporary_state.ray_actor.hand_over.remote()
+
     def on_trial_error(self, trial: Trial, **info: Any) -> None:
         stored = trial.pickled_error_file
         fault = stored and getattr(pickle.loads(Path(stored).read_bytes()), "cause", None)

@@ -46,7 +46,8 @@ def matching_parts(module, model, flat):
         ("Pendulum-v1", {"free_log_std": True, "fcnet_activation": "silu", "vf_clip_param": None}),
     ],
 )
-def test_loss_and_gradients_match_rllibs_learner(env, params):
+@pytest.mark.parametrize("mode", ["kernel", "eager"])
+def test_loss_and_gradients_match_rllibs_learner(env, params, mode):
     shared = {"fcnet_hiddens": [32, 24], "entropy_coeff": 0.03, "vf_loss_coeff": 0.7}
     spec = tiny(shared | {"clip_param": 0.2} | params, env=env)
     engine, prepared = engine_for(spec), prepare(spec)
@@ -90,9 +91,14 @@ def test_loss_and_gradients_match_rllibs_learner(env, params):
         *(batch[name].float()[None, None] for name in rows),
     )
     numbers = numbers_of([Lane(prepared.runs[0])], weights.device)
-    gradient, statistics = engine.parts.learner.descent.gradient(
-        engine.state, observations[None], torch.cat(targets, dim=1), numbers, SAMPLES
-    )
+    ours, seen, table = engine.parts.learner, observations[None], torch.cat(targets, dim=1)
+    if mode == "kernel":
+        order = torch.arange(SAMPLES, dtype=torch.int32).view(1, 1, -1)
+        statistics = ours._descend(engine.state, seen, table.mT.contiguous(), order, numbers)
+        # After its first step, Adam's mean is a tenth of the gradient.
+        gradient = 10 * engine.state["mean"]
+    else:
+        gradient, statistics = ours.descent.gradient(engine.state, seen, table, numbers, SAMPLES)
 
     assert statistics[0, 0].item() == pytest.approx(losses["default_policy"].item(), abs=1e-5)
     for parameter, view in matching_parts(module, engine.parts.model, gradient):

@@ -24,9 +24,11 @@ NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
         ("CartPole-v1", AWKWARD | {"precision": "fp16-mixed", "inference_precision": "fp16"}),
     ],
 )
-def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params):
+@pytest.mark.parametrize("mode", ["auto", "eager"])
+def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params, mode):
     def stack(seeds):
-        return fingerprints(train(tiny(params, env=env, seeds=seeds), tmp_path / str(len(seeds))))
+        spec = tiny(params | {"compile": mode}, env=env, seeds=seeds)
+        return fingerprints(train(spec, tmp_path / str(len(seeds))))
 
     sixteen = stack(list(range(1, 17)))
     assert len(set(sixteen.values())) == 16
@@ -34,14 +36,16 @@ def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params)
         assert stack(seeds).items() <= sixteen.items()
 
 
-def test_stack_mates_with_other_numbers_change_nothing(tmp_path):
+@pytest.mark.parametrize("mode", ["auto", "eager"])
+def test_stack_mates_with_other_numbers_change_nothing(tmp_path, mode):
     numbers = {"lr": [1e-3, 1e-2], "gamma": [0.99, 0.5], "grad_clip": [None, 0.1]}
     numbers |= {"lambda_": [1, 0.5], "entropy_coeff": [0, 0.1], "clip_param": [0.3, 1e-4]}
-    together = fingerprints(
-        train(tiny({n: {"grid": v} for n, v in numbers.items()}), tmp_path / "a")
-    )
-    assert len(set(together.values())) == 64
-    assert fingerprints(train(tiny(), tmp_path / "b")).items() <= together.items()
+    grid = {
+        name: {"grid": values} for name, values in (numbers | {"weight_decay": [0, 0.1]}).items()
+    }
+    together = fingerprints(train(tiny(grid | {"compile": mode}), tmp_path / "a"))
+    assert len(set(together.values())) == 128
+    assert fingerprints(train(tiny({"compile": mode}), tmp_path / "b")).items() <= together.items()
 
 
 def test_a_run_that_reaches_its_target_or_diverges_leaves_and_the_others_go_on(tmp_path):

@@ -8,7 +8,10 @@ import pytest
 import analysis
 import sweeps
 from packtune.analysis.reports import render
+from packtune.resources.nodes import Node
+from packtune.sweeps import dispatch
 from packtune.sweeps.cluster import Where
+from packtune.sweeps.preparation import prepare
 from packtune.sweeps.verification import verify_sweep
 from tests.helpers import EXAMPLES, fingerprints, probe, tiny, train
 
@@ -133,3 +136,24 @@ def test_auto_measures_each_shape_and_the_gpu_env_trains_on_the_fused_engine(tmp
     assert (runs["gpu_seconds"] > 0).all()
     (cost,) = json.loads((tmp_path / "sweep.json").read_text())["launches"][0]["measured"].values()
     assert cost["seconds"] + cost["seconds_per_run"] > 0
+
+
+def test_an_idle_core_takes_over_half_of_a_stack(tmp_path, monkeypatch):
+    """Two trials of two runs, of which one is slow."""
+    monkeypatch.setattr(dispatch, "_DIVIDE_SECONDS", 0.5)
+    spec = tiny(env=probe("Lopsided"), seeds=4, packing={"max_trials": 2}, stop={"iterations": 70})
+    slow = [
+        run.seed
+        for run in prepare(spec | {"env": "CartPole-v1"}).plan([Node("n", 2, 0)])[1].trials[0].runs
+    ]
+    runs = run(spec | {"env_config": {"slow_seeds": slow}}, tmp_path / "out").runs.set_index("seed")
+    assert list(runs.loc[slow, "stack_size"]) == [1, 1]
+    assert set(runs.loc[slow, "resumed"]) == {"exactly"}
+    assert runs["process"].nunique() == 2, "the halves took the actors that were there"
+    undivided = train(spec | {"env_config": {"slow_seeds": []}}, tmp_path / "whole").runs
+    assert list(runs["fingerprint"]) == list(undivided["fingerprint"])
+
+
+def test_cpus_cannot_size_a_ray_that_already_runs(tmp_path):
+    with pytest.raises(sweeps.BadInput, match="already runs one"):
+        run(tiny(), tmp_path, cpus=2)

@@ -119,3 +119,15 @@ def test_a_full_disk_is_a_clear_error_and_corrupts_nothing(tmp_path, monkeypatch
     training.close(save=False)
     assert load(tmp_path).history.equals(before.history)
     assert len(Storage(tmp_path).sizes("runs")) == len(list(Folder(tmp_path).records())) == 1
+
+
+@pytest.mark.parametrize(
+    ("env", "leaves"), [("CartPole-v1", True), (probe("ForgetsItsState"), False)]
+)
+def test_a_stack_hands_over_only_runs_that_go_on_exactly(tmp_path, env, leaves):
+    training = training_for(tiny(env=env, seeds=2), tmp_path)
+    training.advance(1e-9)
+    assert training.report()["divisible_seconds"] > 0
+    training.hand_over()
+    assert training.done == leaves
+    training.close(save=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from packtune.analysis.scores import Episode
 from packtune.search_spaces.configs import Run
+from packtune.sweeps.environment import importing
 from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.stalls import StallWatch
 
@@ -77,9 +78,11 @@ def start_engine(
 ) -> Engine:
     """Imports only the engine that is needed: RLlib takes a second."""
     if runs[0].config.engine == "fused":
-        from packtune.sweeps.engines.fused.engine import FusedEngine
+        with importing():
+            from packtune.sweeps.engines.fused.engine import FusedEngine
 
         return FusedEngine(runs, site, saved, watch)
-    from packtune.sweeps.engines.rllib.engine import RLlibEngine
+    with importing():
+        from packtune.sweeps.engines.rllib.engine import RLlibEngine
 
     return RLlibEngine(runs[0], site, saved.get(runs[0].key), watch)

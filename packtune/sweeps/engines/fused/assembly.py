@@ -84,7 +84,8 @@ class Parts:
             options: Any = {"deterministic": True, "compile_threads": 1}
             return torch.compile(function, dynamic=False, options=options)
 
-        for phase in filter(None, (self.learner, self.auxiliary)):
-            phase.descent.compile_with(compiler)
+        self.learner.descent.compile_with(compiler)
+        if self.auxiliary:
+            self.auxiliary.descent.compile_with(compiler)
         if with_policy:
             self.sampler.compile_with(compiler)

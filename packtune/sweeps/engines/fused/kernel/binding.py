@@ -87,14 +87,14 @@ class KernelLearner(Learner):
         own = torch.cat(
             [*(getattr(numbers, name) for name in _NUMBERS.split()), state["kl_coeff"]], 1
         )
-        self.last_gradient, statistics = torch.empty(model.size), torch.empty(runs, len(STATISTICS))
+        gradient, statistics = torch.empty(model.size), torch.empty(runs, len(STATISTICS))
         self.descent.computed_in = torch.float32
         for run in range(runs):
             model.kernel.descend(
                 *(model.net, _at(model.scratch), _at(state["weights"][run])),
                 _struct(_at(observations[run]), _at(table[run]), table.shape[2]),
                 *(_at(order[run], torch.int32), size, _at(own[run])),
-                *(_at(self.last_gradient), _at(statistics[run]), minibatches),
+                *(_at(gradient), _at(statistics[run]), minibatches),
                 _struct(*(_at(state[name][run]) for name in Adam._fields)),
             )
         return statistics

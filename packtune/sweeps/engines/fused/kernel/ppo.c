@@ -198,7 +198,7 @@ static void move(float *restrict weights, const float *restrict gradient, int64_
     }
 }
 
-/* A step for each row of `order` [minibatches, size]. Leaves the last gradient and statistics. */
+/* A step for each row of `order` [minibatches, size]. Leaves the last one's statistics. */
 void descend(const Net *net, Row *scratch, float *weights, const Batch *batch, const int32_t *order,
              int64_t size, const Numbers *numbers, float *gradient, float *statistics,
              int64_t minibatches, const Adam *adam) {

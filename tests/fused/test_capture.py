@@ -1,0 +1,107 @@
+"""CUDA graphs, played on the CPU by a stand-in that is as strict about replay as they are."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from packtune.errors import BadInput
+from packtune.resources.footprint import run_bytes
+from packtune.resources.nodes import Node
+from packtune.sweeps.engines.fused.capture import Replayed
+from packtune.sweeps.preparation import prepare
+from tests.helpers import learnt, probe, tiny, tiny_ppg, train
+
+
+class Tape(TorchDispatchMode):
+    """Recording leaves no trace and reads no value. A replay runs the same operations on the same
+    memory, and none of the Python that was around them."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.undo = [], []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert operation is not torch.ops.aten._local_scalar_dense.default, "this waits for the GPU"
+        if operation._schema.is_mutable:
+            self.undo.append((args[0], args[0].clone()))
+        result = operation(*args, **kwargs or {})
+        if not operation.is_view:
+            self.operations.append((operation, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        Tape.replays += 1
+        for operation, args, kwargs, result in self.operations:
+            fresh = operation(*args, **kwargs)
+            for held, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if held is not None and held.data_ptr() != new.data_ptr():
+                    held.data.copy_(new)
+
+
+@pytest.fixture(autouse=True)
+def _tapes_for_graphs(monkeypatch):
+    @contextlib.contextmanager
+    def record(tape, capture_error_mode):
+        with tape:
+            yield
+        for tensor, before in reversed(tape.undo):
+            tensor.data.copy_(before)
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+    monkeypatch.setattr(torch.cuda, "graph", record)
+    monkeypatch.setattr(Tape, "replays", 0)
+
+
+def test_a_replay_sees_new_tensors_and_no_new_python():
+    factor, total = [2], torch.zeros(1)
+    replayed = Replayed(lambda x: total.add_(x) * factor[0])
+    results = [replayed(torch.ones(1)), replayed(torch.ones(1))]
+    factor[0] = 100
+    assert [each.item() for each in (*results, replayed(torch.tensor([3.0])))] == [2, 4, 10]
+
+
+CHANGING = {
+    "lr_schedule": "exponential",
+    "lr_decay": 0.5,
+    "adaptive_gamma": True,
+    "compile": "eager",
+}
+CHANGING |= {"normalize_rewards": True, "restore_best": True, "evaluation_interval": 2}
+CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 8, "max_minibatch_size": 40}
+
+
+@pytest.mark.parametrize(
+    ("spec", "replays"),
+    [
+        (tiny(CHANGING | {"normalize_observations": True}, env="packtune/CartPole-v1"), 2 * 4),
+        (
+            tiny(
+                CHANGING | {"precision": "fp16-mixed", "inference_precision": "bf16"},
+                env=probe("Drift"),
+            ),
+            2 * 4,
+        ),
+        (tiny(CHANGING | {"terminal_on_life_loss": True}, env=probe("TwoLives")), 5 * 32 - 1 + 4),
+        (tiny_ppg(CHANGING | CNN, env=probe("Beacon")), 2 * 4),
+    ],
+    ids=["whole rollout", "half precision", "step by step", "PPG"],
+)
+def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
+    overrides = ["seeds=2", "stop.iterations=5"]
+    eager = train(spec, tmp_path / "eager", overrides)
+    captured = train(spec, tmp_path / "captured", [*overrides, "cuda_graphs=true"])
+    assert Tape.replays == replays
+    assert learnt(captured).equals(learnt(eager))
+
+
+def test_graphs_need_a_gpu_and_count_towards_its_memory():
+    plain, captured = (prepare(tiny({"cuda_graphs": flag})) for flag in (False, True))
+    assert run_bytes(captured.configs[0], plain.facts) > run_bytes(plain.configs[0], plain.facts)
+    with pytest.raises(BadInput, match="cuda_graphs needs a GPU"):
+        captured.plan([Node("node", 2, 0)])
