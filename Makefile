@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/packtune run examples/cartpole.yaml --out results/demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

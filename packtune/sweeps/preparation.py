@@ -5,8 +5,10 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 
 from packtune.errors import BadInput
+from packtune.resources.footprint import buffer_bytes
 from packtune.resources.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run, Space
@@ -17,6 +19,7 @@ from packtune.search_spaces.parameters import ENV_PREFIX, RLLIB_PREFIX, section
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.rules import Refusal
 from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.values import format_size, parse_size
 from packtune.sweeps.embedded_ray import no_implicit_start
 from packtune.sweeps.envs.source import EnvDoesNotBuild, EnvSource
 from packtune.sweeps.trackers import TRACKERS
@@ -43,11 +46,17 @@ class Prepared:
 
     @property
     def most_files(self) -> int:
-        """A policy for each run, and a checkpoint for it, its reruns and `verify`'s."""
+        """For each run a policy, maybe a video, and checkpoints: its own, its reruns', `verify`'s."""
         spec = self.spec
         configs = max(len(self.configs), (spec.search.samples or 1) * grid_size(spec))
         runs = configs * len(spec.seeds) + spec.checks.finalists * spec.checks.confirm_seeds
-        return runs * (3 + spec.checks.reruns)
+        videos = any(config.params.get("evaluation_video") for config in self.configs)
+        return runs * (3 + spec.checks.reruns + videos)
+
+    @cached_property
+    def allowance(self) -> int:
+        """The bytes that each of those files may take."""
+        return parse_size(self.spec.recovery.checkpoint_disk) // self.most_files
 
     def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:
         """Refuses a sweep of which these nodes can train nothing.
@@ -120,7 +129,15 @@ def prepare_spec(
     if spec.search.halving and any(config.engine == "rllib" for config in configs):
         caveat = "RLlib resumes inexactly after each rung, so such runs cannot be checked by reruns"
         warnings.append(document.locate(("search", "halving"), caveat))
-    return Prepared(spec, document, env, facts or _STAND_IN, configs, warnings, facts is None)
+    prepared = Prepared(spec, document, env, facts or _STAND_IN, configs, warnings, facts is None)
+    buffer = max(buffer_bytes(config.params, prepared.facts) for config in configs)
+    if buffer > prepared.allowance:
+        caveat = (
+            f"leaves {format_size(prepared.allowance)} for a checkpoint, and PPG's buffer takes up "
+            f"to {format_size(buffer)}: an interrupted run may lose its progress"
+        )
+        warnings.append(document.locate(("recovery", "checkpoint_disk"), caveat))
+    return prepared
 
 
 def _examine_env(

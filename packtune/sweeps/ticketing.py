@@ -7,7 +7,6 @@ from packtune.resources.bundles import ONE
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner, Trial
 from packtune.resources.sizing import has_real_gpus, is_auto
-from packtune.search_spaces.values import parse_size
 from packtune.sweeps.admission import Ticket
 from packtune.sweeps.engines.base import Site
 from packtune.sweeps.envs.source import EnvSource
@@ -86,7 +85,7 @@ class Ticketing:
             site=Site(self.env, trial.share, self.simulated, jobs[0].lanes),
             location=self.location,
             recovery=spec.recovery,
-            allowance=parse_size(spec.recovery.checkpoint_disk) // self.prepared.most_files,
+            allowance=self.prepared.allowance,
             gpus=sum(bundle.gpus for bundle in asked) / ONE,
             measure=measure,
             tensorboard="tensorboard" in spec.loggers,

@@ -72,6 +72,8 @@ def test_the_planner_counts_ppgs_buffer_and_refuses_what_does_not_fit():
     assert planned(20 * GIB).trials[0].bill[0].memory > 11e9
     with pytest.raises(BadInput, match=r"n_pi.*buffer of n_pi batches takes 5.3 GiB"):
         planned(10 * GIB)
+    assert "leaves 3.3 GiB for a checkpoint" in prepared.warnings[0]
+    assert not prepare(EXAMPLES / "procgen" / "miner.yaml").warnings
 
 
 @pytest.mark.parametrize(
