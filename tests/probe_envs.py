@@ -95,6 +95,11 @@ class ForgetsItsState(CartPoleEnv, EzPickle):
         EzPickle.__init__(self)
 
 
+class NeverLoads(CartPoleEnv):
+    def __setstate__(self, state):
+        raise RuntimeError("this pickles, and does not load")
+
+
 class Slow(CartPoleEnv):
     def step(self, action):
         time.sleep(0.002)

@@ -108,6 +108,7 @@ _RUNNERS = Condition(
     lambda p: p["num_env_runners"] + p["evaluation_num_env_runners"] > 0,
 )
 _Schedule = Literal["none", "linear"]
+_Precision = Literal["fp32", "tf32", "bf16-mixed", "fp16-mixed"]
 _Width = Annotated[Count, Field(le=65536)]
 _Widths = Annotated[list[_Width], Field(min_length=1, max_length=64)]
 _Actors = Annotated[Whole, Field(le=4096)]
@@ -184,9 +185,7 @@ PARAMETERS: dict[str, Parameter] = {
     "cnn_hidden": Parameter(_Width, "shape", _fused(512), active=_CNN),
     "vf_share_layers": Parameter(Flag, "shape", _on_policy(False, False, PPG=True, IMPALA=True)),
     "free_log_std": Parameter(Flag, "shape", _on_policy(False, False)),
-    "precision": Parameter(
-        Literal["fp32", "tf32", "bf16-mixed", "fp16-mixed"], "shape", _every("fp32")
-    ),
+    "precision": Parameter(_Precision, "shape", _every("fp32")),
     "inference_precision": Parameter(Literal["fp32", "bf16", "fp16"], "shape", _every("fp32")),
     # Phasic policy gradient
     "updates_per_batch": Parameter(Count, "shape", {"PPG": 8}),
@@ -197,9 +196,7 @@ PARAMETERS: dict[str, Parameter] = {
     "aux_sampling": Parameter(Literal["flat", "rollouts"], "shape", {"PPG": "flat"}),
     "aux_minibatch_size": Parameter(Count, "shape", {"PPG": 1024}),
     "aux_accumulation": Parameter(_Few, "shape", {"PPG": 1}),
-    "aux_precision": Parameter(
-        Literal["fp32", "bf16-mixed", "fp16-mixed"], "shape", {"PPG": "fp32"}
-    ),
+    "aux_precision": Parameter(_Precision, "shape", {"PPG": "fp32"}),
     "augment": Parameter(Flag, "shape", {"PPG": False}),
     "optimizers": Parameter(Literal["separate", "same_lr", "single"], "shape", {"PPG": "separate"}),
     "value_lr": Parameter(Positive, "number", {"PPG": 1e-3}, active=_SEPARATE),
@@ -227,7 +224,9 @@ PARAMETERS: dict[str, Parameter] = {
     "evaluation_interval": Parameter(OptionalCount, "shape", _every(None)),
     "evaluation_duration": Parameter(_Few, "shape", _every(10), active=_EVALUATED),
     "evaluation_num_envs": Parameter(OptionalCount, "shape", _fused(None), "fused", _EVALUATED),
-    "evaluation_max_steps": Parameter(Count, "shape", _fused(27_000), "fused", _EVALUATED),
+    "evaluation_max_steps": Parameter(
+        Annotated[Count, Field(le=10**9)], "shape", _fused(27_000), "fused", _EVALUATED
+    ),
     "evaluation_video": Parameter(Flag, "shape", _fused(False), "fused", _EVALUATED),
     "evaluation_num_env_runners": Parameter(
         _Actors, "shape", _every(0), only="rllib", active=_EVALUATED

@@ -29,3 +29,8 @@ def c_compiler(variable: str = "CC", default: str = "cc") -> Compiler:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtune")
+
+
+def keep_torchs_cache() -> None:
+    """Call this early: torch otherwise settles on a folder among the temporary files."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))

@@ -107,7 +107,7 @@ def claim(share: int, simulated: bool, *modes: str) -> Claim:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = "tf32" in modes
+        allow_tf32(*modes)
         card = torch.cuda.get_device_properties(device)
         capability = card.major + card.minor / 10
         torch.cuda.empty_cache()
@@ -117,6 +117,10 @@ def claim(share: int, simulated: bool, *modes: str) -> Claim:
         if fault := mode_fault(mode, device.type == "cuda", capability):
             raise DeviceError(fault)
     return Claim(device)
+
+
+def allow_tf32(*modes: str) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = "tf32" in modes
 
 
 def memory_fraction(share: int, card_memory: int) -> float:

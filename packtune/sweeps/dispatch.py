@@ -48,6 +48,7 @@ class Dispatcher:
         self._pending: dict[str, float] = {}
         self._divisible: set[str] = set()
         self._asked: set[str] = set()
+        self._dividing: str | None = None
         self._ticketing = self._ticketing_now()
         self._held: list[Job] = []
         self._measuring: set[str] = set()
@@ -142,6 +143,7 @@ class Dispatcher:
             self._admission.correct(trial_id, report["actors"])
             self._launch.progress.update(report["runs"])
             self._divisible.discard(trial_id)
+            self._dividing = None if self._dividing == trial_id else self._dividing
             # Only on one machine's CPUs is a run sure to be the same in any trial.
             movable = len(self._nodes) == 1 and not self._admission.admitted[trial_id].order.gpus
             if movable and report["divisible_seconds"] > _DIVIDE_SECONDS:
@@ -152,17 +154,19 @@ class Dispatcher:
 
         A trial is asked once: one that cannot resume exactly goes on as it is.
         """
-        if trial_id not in self._divisible or self.halted:
+        if trial_id not in self._divisible or self._dividing or self.halted:
             return False
         if not self._admission.has_room_for(self._admission.admitted[trial_id].bill):
             return False
         self._asked.add(trial_id)
+        self._dividing = trial_id
         return True
 
     def ended(self, trial_id: str, fault: TrialFault | None) -> None:
         """The trial's work is over. Its actor may die later, which is then of no concern."""
         self._pending.pop(trial_id, None)
         self._divisible.discard(trial_id)
+        self._dividing = None if self._dividing == trial_id else self._dividing
         if trial_id not in self._admission.admitted:
             return
         ticket = self._admission.release(trial_id)

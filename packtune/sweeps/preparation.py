@@ -46,7 +46,7 @@ class Prepared:
 
     @property
     def most_files(self) -> int:
-        """For each run a policy, maybe a video, and checkpoints: its own, its reruns', `verify`'s."""
+        """For each run a policy and maybe a video; a checkpoint for it, each rerun and `verify`."""
         spec = self.spec
         configs = max(len(self.configs), (spec.search.samples or 1) * grid_size(spec))
         runs = configs * len(spec.seeds) + spec.checks.finalists * spec.checks.confirm_seeds

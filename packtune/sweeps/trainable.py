@@ -80,8 +80,9 @@ class SweepTrial(tune.Trainable):
         training, self._training = self._training, None
         if training:
             training.close(save)
-            if self._order.gpus:
-                gc.collect()  # Hands the card's memory back before the next trial's cap is set.
+        del training
+        if self._order.gpus:
+            gc.collect()  # Hands the card's memory back before the next trial's cap is set.
 
 
 class _Opaque:

@@ -160,7 +160,7 @@ class Training:
 
     def hand_over(self) -> None:
         """Leave the unfinished runs to other trials, unless that would change what they learn."""
-        if self._engine and self._write_checkpoints(self._engine):
+        if self._engine and self._engine.is_movable() and self._write_checkpoints(self._engine):
             self._write_records()
             self._members = {}
 

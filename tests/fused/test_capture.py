@@ -1,6 +1,8 @@
 """CUDA graphs, played on the CPU by a stand-in that is as strict about replay as they are."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from packtune.resources.footprint import run_bytes
 from packtune.resources.nodes import Node
 from packtune.sweeps.engines.fused.capture import Replayed
 from packtune.sweeps.preparation import prepare
-from tests.helpers import learnt, probe, tiny, tiny_ppg, train
+from tests.helpers import engine_for, learnt, probe, tiny, tiny_ppg, train
 
 
 class Tape(TorchDispatchMode):
@@ -98,6 +100,25 @@ def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
     captured = train(spec, tmp_path / "captured", [*overrides, "cuda_graphs=true"])
     assert Tape.replays == replays
     assert learnt(captured).equals(learnt(eager))
+
+
+def test_the_warm_up_sees_the_very_tensors_that_are_recorded():
+    """Compiled code checks their strides, and would compile again during the recording."""
+    seen = []
+    replayed = Replayed(lambda x: seen.append(x) or x + 1)
+    for column in torch.zeros(3, 2).unbind(1):
+        replayed(column)
+    assert seen[0] is seen[1]
+
+
+def test_graphs_end_with_their_engine():
+    engine = engine_for(tiny({"cuda_graphs": True, "compile": "eager"}))
+    for _ in range(2):
+        engine.iterate()
+    graphs = [weakref.ref(each._replayed._graph) for each in (engine, engine.parts.sampler)]
+    engine.close()
+    gc.collect()
+    assert [graph() for graph in graphs] == [None, None]
 
 
 def test_graphs_need_a_gpu_and_count_towards_its_memory():

@@ -10,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtune.search_spaces.env_facts import EnvFacts
+from packtune.sweeps.engines.base import Site
 from packtune.sweeps.engines.fused.augmenting import augment
-from packtune.sweeps.engines.fused.auxiliary import buffer_slot
+from packtune.sweeps.engines.fused.auxiliary import AuxiliaryPhase, buffer_slot
 from packtune.sweeps.engines.fused.experience import Experience
 from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.numbers import numbers_of, value_at
+from packtune.sweeps.jobs import Job, Order
+from packtune.sweeps.measuring import measure
 from packtune.sweeps.preparation import prepare
 from tests.helpers import engine_for, fingerprints, learnt, probe, tiny, tiny_ppg, train
 
@@ -113,6 +116,17 @@ def test_precision_is_switched_for_each_phase():
     phases = engine.parts.learner, engine.parts.auxiliary
     assert [each.descent.computed_in for each in phases] == [torch.float32, torch.float16]
     assert engine.state["scale"].item() == 1 < engine.state["aux_scale"].item()
+
+
+def test_measuring_a_shape_includes_its_auxiliary_phase(monkeypatch):
+    phases, train_tile = [], AuxiliaryPhase._train_tile
+    monkeypatch.setattr(
+        AuxiliaryPhase, "_train_tile", lambda *a: phases.append(1) or train_tile(*a)
+    )
+    prepared = prepare(tiny_ppg({"n_pi": 16}))
+    job = Job(prepared.runs[0], prepared.spec.stop)
+    measure(Order((job,), Site(prepared.env), "", prepared.spec.recovery, 0))
+    assert len(phases) == 2
 
 
 def test_minibatches_of_whole_rollouts_and_their_accumulation():

@@ -122,7 +122,8 @@ def test_a_full_disk_is_a_clear_error_and_corrupts_nothing(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("env", "leaves"), [("CartPole-v1", True), (probe("ForgetsItsState"), False)]
+    ("env", "leaves"),
+    [("CartPole-v1", True), (probe("ForgetsItsState"), False), (probe("NeverLoads"), False)],
 )
 def test_a_stack_hands_over_only_runs_that_go_on_exactly(tmp_path, env, leaves):
     training = training_for(tiny(env=env, seeds=2), tmp_path)

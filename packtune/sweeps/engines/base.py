@@ -8,6 +8,7 @@ import numpy as np
 
 from packtune.analysis.scores import Episode
 from packtune.search_spaces.configs import Run
+from packtune.sweeps.compilers import keep_torchs_cache
 from packtune.sweeps.environment import importing
 from packtune.sweeps.envs.source import EnvSource
 from packtune.sweeps.stalls import StallWatch
@@ -59,6 +60,9 @@ class Engine(Protocol):
 
     def save(self, key: str) -> State: ...
 
+    def is_movable(self) -> bool:
+        """Whether its runs would go on elsewhere exactly, and at little cost."""
+
     def policy(self, key: str) -> dict[str, np.ndarray]:
         """The weights that a run needs to act, by name."""
 
@@ -77,6 +81,7 @@ def start_engine(
     runs: Sequence[Run], site: Site, saved: Mapping[str, State], watch: StallWatch
 ) -> Engine:
     """Imports only the engine that is needed: RLlib takes a second."""
+    keep_torchs_cache()
     if runs[0].config.engine == "fused":
         with importing():
             from packtune.sweeps.engines.fused.engine import FusedEngine

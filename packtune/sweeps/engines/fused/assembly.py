@@ -3,7 +3,6 @@
 The choice follows from the parameters, the device and the machine's compilers, never from a clock.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 
 from packtune.search_spaces.batches import piece_rows
 from packtune.search_spaces.parameters import Params
-from packtune.sweeps.compilers import NoCompiler, c_compiler, cache_folder
+from packtune.sweeps.compilers import NoCompiler, c_compiler
 from packtune.sweeps.engines.fused.auxiliary import AuxiliaryPhase
 from packtune.sweeps.engines.fused.distributions import distribution_for
 from packtune.sweeps.engines.fused.kernel.binding import KernelLearner, KernelMlp
@@ -75,7 +74,6 @@ class Parts:
             self._compile(with_policy=not (on_cpu and is_mlp))
 
     def _compile(self, with_policy: bool) -> None:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
         # An actor serves trial after trial, and torch gives up on a function after a few shapes.
         torch.compiler.reset()
 

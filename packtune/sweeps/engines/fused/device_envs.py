@@ -41,6 +41,9 @@ class DeviceEnvs:
     def save(self, lane: Lane) -> bytes | None:
         return b""
 
+    def is_movable(self, lane: Lane) -> bool:
+        return True
+
     def noise(self, lanes: Sequence[Lane], steps: int) -> Tensor:
         """[steps, runs x envs, noise_size]."""
         noise = np.empty((len(lanes), steps, self._count, self._env.noise_size), np.float32)

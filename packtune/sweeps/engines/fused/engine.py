@@ -10,7 +10,7 @@ import torch
 
 from packtune.analysis.scores import Episode
 from packtune.search_spaces.configs import Run
-from packtune.sweeps.devices import claim, dtype_name
+from packtune.sweeps.devices import allow_tf32, claim, dtype_name
 from packtune.sweeps.engines.base import Broken, Progress, Site, State
 from packtune.sweeps.engines.fused import normalisers
 from packtune.sweeps.engines.fused.assembly import Parts
@@ -41,6 +41,7 @@ class FusedEngine:
         self._params = params = config.params
         modes = [value for name, value in params.items() if name in _MODES]
         self._claim = claim(site.share, site.simulated, *modes)
+        allow_tf32(params["precision"])
         self._device = device = self._claim.device
         self._keeps_size = self._claim.on_gpu or params["cuda_graphs"]
         self._lanes = [Lane(run) for run in runs]
@@ -116,6 +117,10 @@ class FusedEngine:
         envs = self._envs.save(lane)
         return lane.saved() | {"exact": envs is not None, "arrays": arrays, "envs": envs}
 
+    def is_movable(self) -> bool:
+        """Under torch's compiler each half of a stack would compile again."""
+        return self.parts.mode.name != "torch" and all(map(self._envs.is_movable, self._lanes))
+
     def iterate(self) -> dict[str, Progress | Broken]:
         parts, lanes, state = self.parts, self._lanes, self.state
         clock = PhaseClock(self._device)
@@ -131,7 +136,9 @@ class FusedEngine:
         phases = {}
         if parts.auxiliary:
             due = parts.auxiliary.keep(lanes, rollout, value_targets)
+            allow_tf32(self._params["aux_precision"])
             phases = parts.auxiliary.train(lanes, due, state, parts.tiling, numbers)
+            allow_tf32(self._params["precision"])
             clock.ended("auxiliary")
         statistics = torch.cat([statistics, state["kl_coeff"], state["scale"]], dim=1)
         table, weights, *steps = to_host(
@@ -232,4 +239,5 @@ class FusedEngine:
 
     def close(self) -> None:
         self.drop({lane.run.key for lane in self._lanes})
-        self.state = {}
+        self.state, self._replayed = {}, None
+        self.parts.sampler.close()

@@ -17,6 +17,7 @@ from packtune.search_spaces.configs import Config
 from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.optimiser import Tensors
 from packtune.sweeps.engines.fused.transfers import to_device
+from packtune.sweeps.envs.arcade import is_arcade
 from packtune.sweeps.envs.flat import EnvFailure, FlatEnvs, guarded
 from packtune.sweeps.envs.joining import joined
 from packtune.sweeps.envs.source import EnvSource, facts_of
@@ -81,6 +82,12 @@ class HostEnvs:
         except Exception:
             return None
         return content.getvalue()
+
+    def is_movable(self, lane: Lane) -> bool:
+        twin = Lane(lane.run)
+        opens = not is_arcade(self._source.reference) and self.reopen(twin, self.save(lane))
+        twin.close()
+        return opens
 
     def noise(self, lanes: Sequence[Lane], steps: int) -> Tensor:
         """These envs draw for themselves."""

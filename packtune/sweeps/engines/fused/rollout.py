@@ -51,6 +51,9 @@ class Sampler:
     def compile_with(self, compiler: Callable[[Any], Any]) -> None:
         self._decide = compiler(self._act)
 
+    def close(self) -> None:
+        self._replayed = None
+
     @torch.no_grad()
     def collect(self, lanes: Sequence[Lane], state: Tensors) -> Rollout:
         """A graph holds the whole rollout where the envs are on the device, and else one step."""

@@ -38,6 +38,9 @@ class StackEnvs(Protocol):
     def save(self, lane: Lane) -> bytes | None:
         """What the state leaves out. None where the envs cannot be saved."""
 
+    def is_movable(self, lane: Lane) -> bool:
+        """Whether the lane's envs can be saved and reopened, and quickly."""
+
     def noise(self, lanes: Sequence[Lane], steps: int) -> Tensor:
         """What `begin` takes for a rollout: the envs' random numbers, with a row for each step."""
 

@@ -144,6 +144,9 @@ class RLlibEngine:
         if saved["replay"] is not None:
             self._replay.set_state(saved["replay"])
 
+    def is_movable(self) -> bool:
+        return False
+
     def policy(self, key: str) -> dict[str, np.ndarray]:
         return {name: np.ascontiguousarray(each) for name, each in self._weights().items()}
 
