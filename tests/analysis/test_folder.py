@@ -1,10 +1,12 @@
 import json
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
 
 import analysis
+import sweeps
 from packtune.analysis.scores import Scoreboard
 from packtune.errors import BadInput
 from tests.helpers import ROOT, fingerprints, scripted, tiny, train
@@ -27,6 +29,20 @@ def test_a_folder_of_format_1_is_extended_from_its_checkpoints(tmp_path):
     assert fingerprints(after).keys() == fingerprints(before).keys()
     assert after.runs["resumed"].notna().sum() == 2
     assert set(before.history["fingerprint"]) < set(after.history["fingerprint"])
+
+
+def test_a_ppg_run_of_format_1_goes_on_from_the_middle_of_its_buffer(tmp_path):
+    out = shutil.copytree(FORMAT_1.with_name("format-1-ppg"), tmp_path / "out")
+    before = analysis.load(out)
+    after = train(before.spec, out, ["stop.iterations=4"])
+    assert list(after.history["fingerprint"][:3]) == list(before.history["fingerprint"])
+    assert list(after.history["aux_loss"].notna()) == [False, True] * 2
+
+
+def test_a_policy_of_format_1_acts(tmp_path):
+    sweeps.export(FORMAT_1, tmp_path)
+    env = gymnasium.make("CartPole-v1")
+    assert sweeps.load_policy(tmp_path, env)(env.reset(seed=0)[0]) in (0, 1)
 
 
 def test_frames_have_the_promised_columns_even_when_empty(tmp_path):
