@@ -62,7 +62,7 @@ def test_an_exported_continuous_policy_gives_the_mean_action_within_the_bounds(t
     engine = engine_for(spec)
     for _ in range(3):
         engine.iterate()
-    mean = engine.model.policy(engine.state["weights"])(torch.ones(1, 1, 1))[0, :2]
+    mean = engine.parts.model.policy(engine.state["weights"])(torch.ones(1, 1, 1))[0, :2]
     action = sweeps.load_policy(tmp_path / "best", HitTheMark())(np.ones(1))
     np.testing.assert_allclose(action, 15 + 5 * mean, rtol=1e-5)
 
