@@ -129,6 +129,10 @@ def prepare_spec(
     if spec.search.halving and any(config.engine == "rllib" for config in configs):
         caveat = "RLlib resumes inexactly after each rung, so such runs cannot be checked by reruns"
         warnings.append(document.locate(("search", "halving"), caveat))
+    flattened = any(config.params.get("model", "mlp") == "mlp" for config in configs)
+    if facts and facts.uint8 and len(facts.shape) > 2 and flattened and "model" not in spec.params:
+        caveat = f"its images of shape {facts.shape} are flattened into an MLP; see docs/pixels.md"
+        warnings.append(document.locate(("env",), caveat))
     prepared = Prepared(spec, document, env, facts or _STAND_IN, configs, warnings, facts is None)
     buffer = max(buffer_bytes(config.params, prepared.facts) for config in configs)
     if buffer > prepared.allowance:

@@ -49,6 +49,22 @@ def test_atari_gives_whole_games_unclipped_and_counts_lives():
     assert max(rewards) >= 5
 
 
+@pytest.mark.parametrize(
+    ("env", "shape"), [("ale_py:ALE/Pong-v5", (4, 84, 84)), ("ale_py:Pong-v4", (210, 160, 3))]
+)
+def test_the_planner_and_the_engines_see_the_same_env(env, shape):
+    prepared = prepare(tiny(env=env))
+    assert (
+        prepared.facts.shape == prepared.env.vector({}, 1).single_observation_space.shape == shape
+    )
+
+
+def test_images_that_no_cnn_sees_draw_a_warning():
+    spec = {"env": "ALE/Pong-v5", "stop": {"iterations": 1}}
+    assert "flattened into an MLP" in prepare(spec | {"algorithm": "DQN"}).warnings[0]
+    assert not prepare(spec).warnings
+
+
 def test_procgens_levels_follow_the_seed():
     envs = arcade.ArcadeEnvs("Procgen/MinerEasy-v0", {}, 2)
     first, other, again = (envs.reset(seed=seed)[0].tobytes() for seed in (5, 50, 5))
@@ -80,6 +96,12 @@ def test_the_planner_counts_ppgs_buffer_and_refuses_what_does_not_fit():
     ("keys", "message"),
     [
         ({"env": "ALE/Pnog-v5"}, "did you mean 'ALE/Pong-v5'"),
+        ({"env": "procgen/MinerEasy-v0"}, "did you mean 'Procgen/MinerEasy-v0'"),
+        ({"env": "MinerEasy-v0"}, "games are named as in"),
+        (
+            {"env": "ALE/Pong-v5", "rllib": {"model_config": {"conv_activation": "relu"}}},
+            "no effect",
+        ),
         ({"env": "Procgen/Miner-v0"}, "Procgen/Miner"),
         ({"env": "ALE/Pong-v5", "env_config": {"episodic_life": True}}, "terminal_on_life_loss"),
         ({"env": "ALE/Pong-v5", "env_config": {"frame_skip": 4}}, "frame_skip"),

@@ -26,7 +26,14 @@ _RESERVED = {
 
 
 def is_arcade(reference: str) -> bool:
-    return reference.startswith((ATARI, PROCGEN)) and ":" not in reference
+    return bool(re.fullmatch(f"(ale_py:)?({ATARI}|{PROCGEN})[^:]*", reference, re.IGNORECASE))
+
+
+def naming_hint(name: str) -> str | None:
+    """For an unknown env that looks like a game."""
+    if re.search(r"(NoFrameskip|Deterministic|Easy|Hard)-v\d|procgen", name):
+        return f"games are named as in {ATARI}Pong-v5 and {PROCGEN}MinerEasy-v0"
+    return None
 
 
 def _library(name: str, extra: str) -> ModuleType:
@@ -44,7 +51,8 @@ def _no_qt() -> BadInput:
 
 def require(reference: str) -> None:
     """Raises BadInput unless this process has the game and its libraries."""
-    if reference.startswith(ATARI):
+    reference = reference.removeprefix("ale_py:")
+    if reference.upper().startswith(ATARI):
         _library("ale_py", "atari")
         games = [name for name in gym.registry if name.startswith(ATARI)]
     else:
@@ -69,7 +77,8 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
         require(reference)
         for name in sorted(settings.keys() & _RESERVED.keys()):
             raise BadInput(f"env_config.{name} {_RESERVED[name]}")
-        self._reference, self._settings, self.num_envs = reference, dict(settings), count
+        self._reference = reference.removeprefix("ale_py:")
+        self._settings, self.num_envs = dict(settings), count
         self.threads = 1
         """Read at the next reset."""
         self._seed = 0
@@ -110,6 +119,7 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "_inner"):
             self._inner.close()
+            del self._inner  # ale-py's threads end only with the object.
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._replayable:

@@ -69,7 +69,8 @@ class EnvSource:
         if where:
             user_code.load_module(self.reference, self.folder)
         if name not in gym.registry:
-            raise BadInput(f"unknown env '{name}'; {nearest(name, gym.registry)}")
+            hint = arcade.naming_hint(name) or nearest(name, gym.registry)
+            raise BadInput(f"unknown env '{name}'; {hint}")
         return gym.registry[name]
 
     def torch_env(self, env_config: EnvConfig) -> TorchEnv | None:
@@ -113,6 +114,8 @@ class EnvSource:
         spec = self.maker()
         if not isinstance(spec, EnvSpec) or not spec.vector_entry_point or spec.additional_wrappers:
             return None
+        if str(spec.vector_entry_point).startswith("ale_py"):
+            return None  # That one preprocesses, so it is another env than this id's single form.
         try:
             envs = gym.make_vec(
                 dataclasses.replace(spec), count, "vector_entry_point", **env_config

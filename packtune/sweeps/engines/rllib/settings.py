@@ -67,6 +67,8 @@ def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
         for key in value:
             if key in MODEL_PARAMETERS:
                 return f"{key} is a parameter: set it under params"
+            if key.startswith("conv_"):
+                return f"{key} has no effect: choose a CNN with model and cnn_channels under params"
             if key not in known[name]:
                 return f"has no key '{key}'; {nearest(key, known[name])}"
     if name == "replay_buffer_config" and isinstance(value, dict) and "capacity" in value:
