@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from unittest import mock
 
@@ -23,6 +24,8 @@ PRIVATE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
+# After this long, Ray is left to wait for its node and to say what went wrong.
+_START_SECONDS = 10
 _WORKERS = {
     "OMP_NUM_THREADS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -69,7 +72,7 @@ def no_implicit_start() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _importing_tune_meanwhile() -> Iterator[None]:
-    """`ray.init` starts the node's processes and then sleeps until they are up."""
+    """`ray.init` starts the node's processes and then looks once a second whether they are up."""
     from ray._private.node import Node as RayNode
 
     start = RayNode.start_ray_processes
@@ -77,6 +80,9 @@ def _importing_tune_meanwhile() -> Iterator[None]:
     def start_and_import(node: RayNode) -> None:
         start(node)
         importlib.import_module("ray.tune")
+        deadline = time.monotonic() + _START_SECONDS
+        while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     with mock.patch.object(RayNode, "start_ray_processes", start_and_import):
         yield

@@ -4,6 +4,7 @@ import pickle
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import cloudpickle
 from ray import tune
@@ -98,7 +99,12 @@ def _placement_group(config: dict[str, Any]) -> tune.PlacementGroupFactory:
 
 def run_trials(dispatcher: Dispatcher) -> None:
     """Returns when the dispatcher has nothing left, or halts. No actor outlives the call."""
-    with tempfile.TemporaryDirectory(prefix="packtune-") as scratch, environment(_TUNE_SETTINGS):
+    with (
+        tempfile.TemporaryDirectory(prefix="packtune-") as scratch,
+        environment(_TUNE_SETTINGS),
+        # For its usage statistics, Tune would spend over a second importing MLflow and W&B.
+        mock.patch("ray.air._internal.usage.tag_callbacks"),
+    ):
         tune.run(
             tune.with_resources(SweepTrial, _placement_group),
             name="sweep",
