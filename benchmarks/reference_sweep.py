@@ -39,8 +39,9 @@ def print_results(results: dict[str, Result]) -> None:
     )
 
 
-def print_profile(result: Result) -> None:
-    """Of the trial that ended last."""
+def profile() -> None:
+    """Of a sweep's trial that ended last."""
+    result = ours(REFERENCE)
     runs = result.runs[
         result.runs["trial_id"] == result.runs.loc[result.runs["ended"].idxmax(), "trial_id"]
     ]
@@ -50,7 +51,9 @@ def print_profile(result: Result) -> None:
         .max(numeric_only=True)
         .sum()
     )
-    started, ended = runs["started"].min() - result.began, runs["ended"].max() - result.began
+    started, ended = (
+        each.timestamp() - result.began for each in (runs["started"].min(), runs["ended"].max())
+    )
     parts = {
         "start: imports, Ray, the trial's actor": started,
         "update": spent["learn_seconds"],
@@ -84,7 +87,6 @@ def sweep() -> None:
     cold = results[RLLIB].timing.seconds / results[COLD].timing.seconds
     steady = results[WARM].rate / max(results[name].rate for name in ("Rejax", "Rejax, cold"))
     print(f"Cold, packtune is {cold:.1f}x {RLLIB}. Its steady rate is {steady:.2f}x Rejax's.")
-    print_profile(results[WARM])
 
 
 def rllib_engine() -> None:
@@ -95,7 +97,7 @@ def rllib_engine() -> None:
     print(f"8 short runs: `engine: rllib` {own:.1f} s, {RLLIB} {theirs:.1f} s, {theirs / own:.2f}x")
 
 
-PARTS = {"sweep": sweep, "rllib": rllib_engine, "stacks": stack_sizes.main}
+PARTS = {"sweep": sweep, "profile": profile, "rllib": rllib_engine, "stacks": stack_sizes.main}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

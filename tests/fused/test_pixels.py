@@ -102,9 +102,22 @@ def test_a_minibatch_above_its_limit_is_cut_into_equal_pieces():
     assert sizes == [22, 22, 20] * 4
 
 
-def test_advantages_are_recomputed_with_each_epochs_values():
+def test_the_values_that_a_shared_cnn_finds_in_play_are_the_learners():
+    spec = tiny(SMALL | {"model": "impala_cnn", "vf_share_layers": True}, env=probe("Beacon"))
+    engine = engine_for(spec)
+    rollout = engine.parts.sampler.collect([Lane(prepare(spec).runs[0])], engine.state)
+    seen = rollout.observations[:, :-1].flatten(1, 2)
+    torch.testing.assert_close(
+        rollout.values, engine.parts.model.values(engine.state["weights"], seen)
+    )
+
+
+@pytest.mark.parametrize("model", ["mlp", f"{MODELS}:Small"])
+def test_advantages_are_recomputed_with_each_epochs_values(model):
+    params = {"model": model, "vf_share_layers": True, "num_epochs": 3, "lambda_": 0, "gamma": 0}
+
     def targets_seen(recompute):
-        engine, seen = engine_for(tiny({"recompute_advantages": recompute, "num_epochs": 3})), []
+        engine, seen = engine_for(tiny(params | {"recompute_advantages": recompute})), []
         targets = engine.parts.learner.targets
         engine.parts.learner.targets = lambda *given: seen.append(targets(*given)) or seen[-1]
         engine.iterate()

@@ -82,6 +82,7 @@ class Learner:
             targets = self.targets(state, rollout, rewards, numbers)
             table = torch.cat(targets, dim=1).mT.contiguous()
             statistics = self._descend(state, observations, table, order[:, first:last], numbers)
+            rollout = rollout._replace(values=rollout.values[:, :0])  # They are out of date.
         kl = statistics[:, STATISTICS.index("kl"), None]
         state["kl_coeff"].copy_(adapted_kl_coeff(state["kl_coeff"], kl, numbers.kl_target))
         return statistics, targets.value[:, 0]
@@ -127,8 +128,8 @@ class Learner:
         self, state: Tensors, rollout: Rollout, rewards: Tensor, numbers: Numbers
     ) -> Targets:
         weights, seen = state["weights"].to(self.descent.dtype), rollout.observations.flatten(1, 2)
-        values = self._values(weights, seen)
-        values = values.float().view(rollout.observations.shape[:3])
+        unknown = self._values(weights, seen[:, rollout.values.shape[1] :]).float()
+        values = torch.cat([rollout.values, unknown], dim=1).view(rollout.observations.shape[:3])
         terminated, ended = rollout.terminated, rollout.terminated | rollout.done
         advantage = advantages(rewards, values, terminated, ended, numbers.gamma, numbers.lambda_)
         value_targets, advantage = (advantage + values[:, :-1]).flatten(1), advantage.flatten(1)

@@ -119,6 +119,16 @@ class ModuleModel:
         runs = [self._named(row) for row in weights]
         return lambda seen: self._each(runs, seen, value=False)[0]
 
+    def policy_and_values(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """As `policy`, with the value as one more output."""
+        runs = [self._named(row) for row in weights]
+
+        def both(seen: Tensor) -> Tensor:
+            outputs, values, *_ = self._each(runs, seen)
+            return torch.cat([outputs, values[:, None]], dim=1)
+
+        return both
+
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         return self._each([self._named(row) for row in weights], observations, policy=False)[0]
 

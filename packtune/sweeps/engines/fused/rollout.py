@@ -16,6 +16,7 @@ from packtune.sweeps.engines.fused.capture import Replayed
 from packtune.sweeps.engines.fused.distributions import Distribution
 from packtune.sweeps.engines.fused.lanes import Lane
 from packtune.sweeps.engines.fused.model import Model
+from packtune.sweeps.engines.fused.module_model import ModuleModel
 from packtune.sweeps.engines.fused.optimiser import Tensors
 from packtune.sweeps.engines.fused.stack_envs import StackEnvs
 from packtune.sweeps.engines.fused.transfers import to_device
@@ -26,11 +27,12 @@ Act = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 class Rollout(NamedTuple):
     """T steps of N envs. `terminated` ends the bootstrap, and `done` the episode. `real` is false
-    on the step that an env spends on its reset."""
+    on the step that an env spends on its reset. `values` are there where they came for free."""
 
     observations: Tensor  # [runs, T + 1, N, features], float32 or uint8
     outputs: Tensor  # [runs, outputs, T, N]
     actions: Tensor  # [runs, A, T, N]
+    values: Tensor  # [runs, T x N], or [runs, 0]
     rewards: Tensor  # [runs, T, N], like the rest
     terminated: Tensor
     done: Tensor
@@ -41,9 +43,14 @@ class Sampler:
     def __init__(
         self, params: Params, model: Model, distribution: Distribution, envs: StackEnvs
     ) -> None:
-        self._model, self._distribution, self._envs = model, distribution, envs
+        self._distribution, self._envs = distribution, envs
         self._steps, self._count = rollout_length(params), params["num_envs_per_env_runner"]
         self._dtype, self._captures = DTYPES[params["inference_precision"]], params["cuda_graphs"]
+        self._policy = model.policy
+        # A shared CNN's features cost nearly all, so the learner need not compute them again.
+        is_alike = params["vf_share_layers"] and self._dtype == DTYPES[params["precision"]]
+        if is_alike and isinstance(model, ModuleModel):
+            self._policy = model.policy_and_values
         self._replayed: Replayed | None = None
         self._decide: Any = self._act
         self.computed_in: torch.dtype | None = None
@@ -73,7 +80,7 @@ class Sampler:
         return rollout
 
     def _actor(self, state: Tensors) -> Act:
-        policy = self._model.policy(state["weights"].to(self._dtype))
+        policy = self._policy(state["weights"].to(self._dtype))
         return functools.partial(self._decide, policy, state.get("observation_moments"))
 
     def _act(
@@ -88,7 +95,7 @@ class Sampler:
             normalisers.absorb(moments, seen.mT)
             seen = normalisers.normalised_observations(moments, seen)
         outputs = policy(seen)
-        actions = self._distribution.sample(outputs.float(), noise)
+        actions = self._distribution.sample(outputs[:, : self._distribution.outputs].float(), noise)
         return seen, outputs, actions, self._distribution.for_env(actions)
 
     def _play(
@@ -113,10 +120,12 @@ class Sampler:
         rewards, terminated, done = self._envs.finish(state)
         real = ~torch.cat([state["done"][:, None], done[:, :-1]], dim=1)
         state["done"].copy_(done[:, -1])
+        heads, count = torch.stack(outputs, dim=2).float(), self._distribution.outputs
         return Rollout(
             observations,
-            torch.stack(outputs, dim=2).float(),
+            heads[:, :count].contiguous(),
             torch.stack(actions, dim=2),
+            heads[:, count:].flatten(1),
             torch.where(real, rewards, 0.0),
             terminated,
             done & real,
