@@ -21,7 +21,7 @@ from packtune.sweeps.ticketing import Ticketing
 _NODES_SECONDS = 2.0
 # An actor takes a few seconds to start; longer than this, and Ray is likely short of something.
 _PENDING_SECONDS = 15.0
-# Dividing a trial costs a few tenths of a second, so it pays only with this long still to go.
+# Dividing a trial costs checkpoints and two starts, so it pays only with this long still to go.
 _DIVIDE_SECONDS = 2.0
 
 

@@ -27,7 +27,7 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For a process of our own. Large libraries import a quarter faster with no garbage collection,
+    """For a process of our own. Large libraries import faster with no garbage collection,
     and what they leave behind never needs to be looked at again."""
     modules = len(sys.modules)
     gc.disable()

@@ -31,11 +31,8 @@ def _sample(order: Order, stack: int) -> tuple[Sample, float]:
     """The last iteration counts: one pays for start-up, and one records any CUDA graphs.
 
     -> (sample, card load)."""
-    runs, loads, finished = (
-        [_shortened(job.run) for job in order.jobs[:stack]],
-        [],
-        threading.Event(),
-    )
+    runs = [_shortened(job.run) for job in order.jobs[:stack]]
+    loads, finished = [], threading.Event()
     with contextlib.ExitStack() as cleanup:
         watch = cleanup.enter_context(contextlib.closing(StallWatch(order.recovery.stall_seconds)))
         engine = cleanup.enter_context(

@@ -144,12 +144,11 @@ class FusedEngine:
         table, weights, *steps = to_host(
             statistics, state["weights"], rollout.rewards, rollout.done, rollout.real
         )
-        timings = clock.seconds() | (
-            {} if self._envs.on_device else {"env_seconds": self._envs.seconds}
-        )
-        names = [*STATISTICS, "kl_coeff", "loss_scale"][
-            : 7 if parts.learner.descent.optimiser.scaled else 6
-        ]
+        timings, names = clock.seconds(), [*STATISTICS, "kl_coeff"]
+        if not self._envs.on_device:
+            timings["env_seconds"] = self._envs.seconds
+        if parts.learner.descent.optimiser.scaled:
+            names.append("loss_scale")
         rows = [
             dict(zip(names, row, strict=False)) | phases.get(index, {}) | timings
             for index, row in enumerate(table.tolist())
@@ -201,9 +200,9 @@ class FusedEngine:
         if played and experience.is_new_best(episodes):
             for name, tensor in played.items():
                 self.state[_BEST + name][index] = tensor[index]
-        return row | (
-            {} if experience.best_score is None else {"best_score": experience.best_score}
-        )
+        if experience.best_score is not None:
+            row["best_score"] = experience.best_score
+        return row
 
     def _evaluate(self) -> tuple[dict[int, Evaluation], float]:
         interval, began = self._params["evaluation_interval"], time.perf_counter()
