@@ -55,10 +55,18 @@ class Storage:
             raise self._failure("read", name, error) from None
 
     def read(self, name: str) -> bytes | None:
-        """None where there is no such file."""
+        """None where there is no such file.
+
+        An object store is asked for the size and then for that many bytes. An object that was
+        replaced in between comes back cut short, and is read again.
+        """
+        path = self._path(name)
         try:
-            with self._fs.open_input_file(self._path(name)) as file:
-                return bytes(file.read())
+            while True:
+                with self._fs.open_input_file(path) as file:
+                    content = bytes(file.read())
+                if self.local or self._fs.get_file_info(path).size == len(content):
+                    return content
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:

@@ -1,5 +1,7 @@
+import io
 import json
 import shutil
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import analysis
 import sweeps
 from packtune.analysis.scores import Scoreboard
+from packtune.analysis.storage import Storage
 from packtune.errors import BadInput
 from tests.helpers import ROOT, fingerprints, scripted, tiny, train
 
@@ -56,6 +59,18 @@ def test_frames_have_the_promised_columns_even_when_empty(tmp_path):
     assert {"run_id", "rerun", "iteration", "steps", "score", "fingerprint"} <= {*sweep.history}
     assert {"config_id", "score", "ci_low", "ci_high", "seeds", "lr"} <= {*sweep.configs}
     assert "1 not started" in analysis.check(sweep)[0].detail
+
+
+def test_an_object_that_grows_while_it_is_read_comes_back_whole(tmp_path):
+    storage = Storage(tmp_path)
+    storage.write("record.json", b'{"steps": 1000}')
+    disk, cut_short = storage._fs, [io.BytesIO(b'{"steps": 10')]
+    storage.local, storage._fs = False, mock.Mock(wraps=disk)
+    storage._fs.open_input_file = lambda p: (
+        cut_short.pop() if cut_short else disk.open_input_file(p)
+    )
+    assert storage.read_json("record.json") == {"steps": 1000}
+    assert not cut_short
 
 
 def test_what_cannot_be_opened_says_why(tmp_path):
