@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from packtune.search_spaces.batches import batch_rows, piece_rows
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.env_facts import EnvFacts
+from packtune.search_spaces.env_facts import NATURE_LAYERS, EnvFacts
 from packtune.search_spaces.parameters import Params
 from packtune.search_spaces.values import MIB
 
@@ -30,9 +30,7 @@ def _cnn(params: Params, image: tuple[int, int, int]) -> _Net:
     """A user's module is taken for an IMPALA CNN."""
     channels, *sides = image
     weights, activations = 0, 2 * math.prod(image)
-    for width, (kernel, stride) in zip(
-        params["cnn_channels"], itertools.cycle([(8, 4), (4, 2), (3, 1)])
-    ):
+    for width, (kernel, stride) in zip(params["cnn_channels"], itertools.cycle(NATURE_LAYERS)):
         if params["model"] == "nature_cnn":
             sides = [(side - kernel) // stride + 1 for side in sides]
             weights += channels * width * kernel**2

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# The Nature CNN's three convolutions bring an image of this side down to one pixel.
+# The Nature CNN's kernels and strides, which bring an image of this side down to one pixel.
+NATURE_LAYERS = ((8, 4), (4, 2), (3, 1))
 NATURE_SIDE = 36
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from packtune.search_spaces.values import (
+    CNNS,
     Count,
     Flag,
     Limit,
@@ -31,7 +32,6 @@ Params = Mapping[str, Any]
 Algorithm = Literal["PPO", "PPG", "APPO", "IMPALA", "DQN", "SAC"]
 FUSED_ALGORITHMS = ("PPO", "PPG")
 RLLIB_ALGORITHMS = ("PPO", "APPO", "IMPALA", "DQN", "SAC")
-CNNS = ("nature_cnn", "impala_cnn")
 ASYNCHRONOUS = ("APPO", "IMPALA")
 ALIASES = {
     "lambda": "lambda_",
@@ -78,7 +78,7 @@ class Parameter:
 
 
 def _every(default: Any, **exceptions: Any) -> dict[str, Any]:
-    return dict.fromkeys(("PPO", "PPG", *RLLIB_ALGORITHMS), default) | exceptions
+    return dict.fromkeys(FUSED_ALGORITHMS + RLLIB_ALGORITHMS, default) | exceptions
 
 
 def _fused(default: Any, **exceptions: Any) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from packtune.search_spaces.batches import rollout_length
 from packtune.search_spaces.env_facts import NATURE_SIDE, EnvFacts
 from packtune.search_spaces.parameters import (
     ASYNCHRONOUS,
-    CNNS,
     FUSED_ALGORITHMS,
     PARAMETERS,
     RLLIB_ALGORITHMS,
@@ -17,6 +16,7 @@ from packtune.search_spaces.parameters import (
     is_scheduled,
 )
 from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.values import CNNS
 
 
 @dataclass(frozen=True)
@@ -144,10 +144,9 @@ def _model_misfits(params: Params, env: EnvFacts | None) -> Iterator[Refusal]:
     if model != "mlp" and params["normalize_observations"]:
         yield Refusal(("normalize_observations", "model"), "normalize_observations needs model mlp")
     if env and not env.image:
-        wanting = ["model"] * (model in CNNS)
-        for name in wanting + [
-            name for name in ("augment", "evaluation_video") if params.get(name)
-        ]:
+        wanting = ["model"] if model in CNNS else []
+        wanting += [name for name in ("augment", "evaluation_video") if params.get(name)]
+        for name in wanting:
             yield Refusal(
                 (name,),
                 f"{name}={params[name]} needs images, a Box with three axes; the env's "

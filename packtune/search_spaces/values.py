@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 from packtune.errors import brief, nearest
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+CNNS = ("nature_cnn", "impala_cnn")
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40, "mi": MIB, "gi": GIB}
 _WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
@@ -70,7 +71,7 @@ def _size_text(value: Any) -> str:
 
 
 def _model(value: Any) -> str:
-    names = ("mlp", "nature_cnn", "impala_cnn")
+    names = ("mlp", *CNNS)
     if value in names or (isinstance(value, str) and re.fullmatch(r".+:\w+", value)):
         return str(value)
     raise ValueError(f"expected {', '.join(names)} or file.py:Class")

@@ -8,6 +8,8 @@ from packtune.analysis.scores import Scoreboard
 from packtune.analysis.storage import Storage
 from packtune.sweeps.engines.base import State
 
+EXPORTED_POLICY = "policy.safetensors"
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -49,7 +49,6 @@ class Dispatcher:
         self._divisible: set[str] = set()
         self._asked: set[str] = set()
         self._dividing: str | None = None
-        self._ticketing = self._ticketing_now()
         self._held: list[Job] = []
         self._measuring: set[str] = set()
         self._tried = set(launch.costs)
@@ -142,12 +141,17 @@ class Dispatcher:
         else:
             self._admission.correct(trial_id, report["actors"])
             self._launch.progress.update(report["runs"])
-            self._divisible.discard(trial_id)
-            self._dividing = None if self._dividing == trial_id else self._dividing
+            self._heard_from(trial_id)
             # Only on one machine's CPUs is a run sure to be the same in any trial.
             movable = len(self._nodes) == 1 and not self._admission.admitted[trial_id].order.gpus
             if movable and report["divisible_seconds"] > _DIVIDE_SECONDS:
                 self._divisible |= {trial_id} - self._asked
+
+    def _heard_from(self, trial_id: str) -> None:
+        """What it said last is out of date, and if it was asked to divide, it has answered."""
+        self._divisible.discard(trial_id)
+        if self._dividing == trial_id:
+            self._dividing = None
 
     def should_divide(self, trial_id: str) -> bool:
         """Whether a stack should now hand its runs over, so that half of them get an idle core.
@@ -165,8 +169,7 @@ class Dispatcher:
     def ended(self, trial_id: str, fault: TrialFault | None) -> None:
         """The trial's work is over. Its actor may die later, which is then of no concern."""
         self._pending.pop(trial_id, None)
-        self._divisible.discard(trial_id)
-        self._dividing = None if self._dividing == trial_id else self._dividing
+        self._heard_from(trial_id)
         if trial_id not in self._admission.admitted:
             return
         ticket = self._admission.release(trial_id)

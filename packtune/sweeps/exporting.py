@@ -25,14 +25,13 @@ from packtune.search_spaces.parameters import (
     section,
 )
 from packtune.search_spaces.spec import Search
-from packtune.sweeps.checkpoints import policy_name
+from packtune.sweeps.checkpoints import EXPORTED_POLICY, policy_name
 from packtune.sweeps.embedded_ray import no_implicit_start
 from packtune.sweeps.engines.rllib.translation import inexpressible, model_config, rllib_settings
 from packtune.sweeps.envs.source import ENV_CLASSES, EnvSource, facts_of, spaces_of
 from packtune.sweeps.user_code import code_file
 
-SPEC, SCRIPT, POLICY, STUDY = "spec.yaml", "rllib_config.py", "policy.safetensors", "study.db"
-VIDEO = "policy.gif"
+SPEC, SCRIPT, VIDEO, STUDY = "spec.yaml", "rllib_config.py", "policy.gif", "study.db"
 _SCRIPT = '''\
 """Config {config_id} as an RLlib AlgorithmConfig. Run this file to train it."""
 
@@ -112,15 +111,15 @@ def _policy_files(
     """The policy, and its video where it looks at images."""
     model = config.params.get("model", "mlp")
     if model == "mlp":
-        return {POLICY: policy}
+        return {EXPORTED_POLICY: policy}
     from packtune.sweeps.policies import film, with_model
 
-    files = {POLICY: with_model(policy, _located(sweep, model))}
+    files = {EXPORTED_POLICY: with_model(policy, _located(sweep, model))}
     source = EnvSource.find(sweep._spec.env, Path(sweep._manifest.spec_folder))
     try:
         with no_implicit_start(), contextlib.closing(source.vector(config.env_config, 1)) as envs:
             if facts_of(*spaces_of(envs)).image:
-                files[VIDEO] = film(files[POLICY], envs)
+                files[VIDEO] = film(files[EXPORTED_POLICY], envs)
     except Exception as error:
         remarks.append(f"there is no video: {cause(error)}")
     return files

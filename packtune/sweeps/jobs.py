@@ -1,6 +1,6 @@
 """What the driver asks of a trial, and the faults that come back."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +26,10 @@ class Job:
 
     def pauses(self, record: RunRecord) -> bool:
         return self.pause_at is not None and record.steps >= self.pause_at
+
+
+def halves(jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
+    return [tuple(half) for half in (jobs[::2], jobs[1::2]) if half]
 
 
 JobSource = Callable[[Set[str]], list[Job]]

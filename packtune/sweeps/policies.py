@@ -13,6 +13,7 @@ import torch
 from packtune.analysis.storage import Location, Storage
 from packtune.errors import BadInput
 from packtune.search_spaces.env_facts import EnvFacts
+from packtune.sweeps.checkpoints import EXPORTED_POLICY
 from packtune.sweeps.engines.fused import normalisers
 from packtune.sweeps.engines.fused.distributions import distribution_for
 from packtune.sweeps.engines.fused.mlp import plain_mlp
@@ -21,15 +22,14 @@ from packtune.sweeps.envs.flat import flat_spaces
 from packtune.sweeps.envs.source import facts_of, spaces_of
 from packtune.sweeps.videos import MAX_FRAMES, frame_of, gif
 
-POLICY = "policy.safetensors"
 Act = Callable[[Any], Any]
 Tensors = dict[str, torch.Tensor]
 
 
 def exported_policy(folder: Location, env: Any) -> Act:
-    content = Storage(folder).read(POLICY)
+    content = Storage(folder).read(EXPORTED_POLICY)
     if content is None:
-        raise BadInput(f"{folder} holds no {POLICY}")
+        raise BadInput(f"{folder} holds no {EXPORTED_POLICY}")
     return greedy_policy(content, env)
 
 

@@ -96,11 +96,12 @@ def prepare_spec(
     # What a user's module prints when it is imported is not the command's data.
     with contextlib.redirect_stdout(sys.stderr), no_implicit_start():
         facts = _examine_env(spec, env, document, is_set_up) if spec.env else None
-        for reference in spec.user_models if facts else ():
+        if facts and spec.user_models:
             from packtune.sweeps.engines.encoders import model_fault
 
-            if facts and (fault := model_fault(reference, facts, spec.folder)):
-                document.complain(("params", "model"), fault)
+            for reference in spec.user_models:
+                if fault := model_fault(reference, facts, spec.folder):
+                    document.complain(("params", "model"), fault)
         try:
             if spec.setup:
                 load_attribute(spec.setup, spec.folder)

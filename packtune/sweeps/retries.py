@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from packtune.resources.bundles import ONE
-from packtune.sweeps.jobs import Job, TrialFault
+from packtune.sweeps.jobs import Job, TrialFault, halves
 
 
 @dataclass(frozen=True)
@@ -46,4 +46,4 @@ def _noted(jobs: Sequence[Job], *notes: str, **changes: object) -> tuple[Job, ..
 
 
 def _halves(jobs: tuple[Job, ...], share: int) -> list[Retry]:
-    return [Retry(half, share) for half in (jobs[::2], jobs[1::2]) if half]
+    return [Retry(half, share) for half in halves(jobs)]

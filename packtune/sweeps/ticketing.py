@@ -10,7 +10,7 @@ from packtune.resources.sizing import has_real_gpus, is_auto
 from packtune.sweeps.admission import Ticket
 from packtune.sweeps.engines.base import Site
 from packtune.sweeps.envs.source import EnvSource
-from packtune.sweeps.jobs import Job, Order, TrialFault
+from packtune.sweeps.jobs import Job, Order, TrialFault, halves
 from packtune.sweeps.preparation import Prepared
 from packtune.sweeps.retries import retries
 
@@ -72,8 +72,7 @@ class Ticketing:
 
     def in_halves(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Ticket]:
         """With the same bill, so that they can take over its actor."""
-        halves = [tuple(half) for half in (jobs[::2], jobs[1::2]) if half]
-        return [replace(ticket, order=replace(ticket.order, jobs=half)) for half in halves]
+        return [replace(ticket, order=replace(ticket.order, jobs=half)) for half in halves(jobs)]
 
     def _ticket(self, trial: Trial, jobs: Sequence[Job], measure: bool = False) -> Ticket:
         spec, asked = self.prepared.spec, self.planner.trial(trial.runs, trial.share).bill

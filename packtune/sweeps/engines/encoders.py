@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from packtune.errors import BadInput, cause
-from packtune.search_spaces.env_facts import EnvFacts
+from packtune.search_spaces.env_facts import NATURE_LAYERS, EnvFacts
 from packtune.search_spaces.parameters import Params
 from packtune.sweeps.user_code import load_attribute
 
@@ -32,8 +32,11 @@ def _with_dense(layers: list[nn.Module], image: Sequence[int], hidden: int) -> n
 def nature_cnn(image: Sequence[int], channels: Sequence[int], hidden: int) -> nn.Module:
     """Mnih et al. 2015."""
     layers: list[nn.Module] = []
-    for sizes in zip([image[0], *channels], channels, (8, 4, 3), (4, 2, 1), strict=False):
-        layers += [orthogonal(nn.Conv2d(*sizes), math.sqrt(2)), nn.ReLU(inplace=True)]
+    for before, width, window in zip([image[0], *channels], channels, NATURE_LAYERS, strict=False):
+        layers += [
+            orthogonal(nn.Conv2d(before, width, *window), math.sqrt(2)),
+            nn.ReLU(inplace=True),
+        ]
     return _with_dense(layers, image, hidden)
 
 
@@ -58,7 +61,7 @@ def impala_cnn(image: Sequence[int], channels: Sequence[int], hidden: int) -> nn
 def _interleaved(images: Tensor, dtype: torch.dtype) -> Tensor:
     """[B, C, H, W] -> [B, H, W, C], in which layout convolutions run up to twice as fast.
 
-    A copy for each channel is several times faster than one permuting copy.
+    A copy for each channel is faster than one permuting copy.
     """
     result = images.new_empty(len(images), *images.shape[2:], images.shape[1], dtype=dtype)
     for channel, plane in enumerate(images.unbind(1)):

@@ -53,8 +53,9 @@ class Parts:
         suits_kernel = is_mlp and on_cpu and params["precision"] == "fp32" and not layout.phasic
         try:
             if params["compile"] == "auto" and suits_kernel:
-                self.model = KernelMlp(*mlp, gaussian=env.actions == "continuous")
-                self.mode, learner_class = Mode("kernel", c_compiler().version), KernelLearner
+                compiler = c_compiler()
+                self.model = KernelMlp(*mlp, env.actions == "continuous", compiler)
+                self.mode, learner_class = Mode("kernel", compiler.version), KernelLearner
                 self.tiling = Tiling(len(stack))
             elif params["compile"] == "torch":
                 compiler = c_compiler("CXX", "g++") if on_cpu else c_compiler()

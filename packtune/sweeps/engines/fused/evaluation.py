@@ -77,16 +77,17 @@ class Evaluator:
             state["done"], shown = to_device(resetting, device), []
             self._envs.begin(lanes, state, self._envs.noise(lanes, _STEPS_AT_A_TIME))
             for step in range(_STEPS_AT_A_TIME):
-                shown.append(current[:, 0].clone())
+                if self._films:
+                    shown.append(current[:, 0].clone())
                 if moments is not None:
                     current = normalisers.normalised_observations(moments, current)
                 actions = self._distribution.sample(policy(current).float(), greedy)
                 current = self._envs.step(step, self._distribution.for_env(actions))
-            rewards, _, done, seen = to_host(*self._envs.finish(state), torch.stack(shown, dim=1))
+            rewards, _, done, *seen = to_host(*self._envs.finish(state), *shown)
             for step in range(_STEPS_AT_A_TIME):
                 if self._films and first + step < min(MAX_FRAMES, self._limits[0]):
                     for lane in np.flatnonzero(finished[:, 0] == 0):
-                        frames[lane].append(frame_of(seen[lane, step], self._envs.facts))
+                        frames[lane].append(frame_of(seen[step][lane], self._envs.facts))
                 counts = (finished < self._quotas) & (first + step < self._limits) & ~resetting
                 totals += np.where(counts, rewards[:, step], 0)
                 begun = np.where(counts, finished + 1, begun)

@@ -36,7 +36,8 @@ class Experience:
         for episode_return, length in episodes:
             if max_return is None and (self.top_return is None or episode_return > self.top_return):
                 self.top_return, self.top_lengths = episode_return, []
-            if episode_return >= (self.top_return or 0.0 if max_return is None else max_return):
+            bar = self.top_return if max_return is None else max_return
+            if bar is not None and episode_return >= bar:
                 self.top_lengths.append(length)
         self.top_lengths = self.top_lengths[-WINDOW:]
         if self.top_lengths:

@@ -40,7 +40,7 @@ class Learner:
         epochs = params["num_epochs"]
         self.order_shape = updates_until(params, epochs), minibatch_rows(params)
         fresh_at = range(epochs + 1) if params["recompute_advantages"] else (0, epochs)
-        self._stretches = list(itertools.pairwise({updates_until(params, e): 0 for e in fresh_at}))
+        self._stretches = list(itertools.pairwise(updates_until(params, e) for e in fresh_at))
 
     def initial_state(self, params: Params) -> dict[str, np.ndarray]:
         state = self.descent.optimiser.initial_state(self._model.size)

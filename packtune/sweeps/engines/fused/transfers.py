@@ -1,7 +1,6 @@
 """Moves data between host and device, and times phases, without making the host wait."""
 
 import time
-from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
@@ -42,8 +41,8 @@ class PhaseClock:
 
     def seconds(self) -> dict[str, float]:
         """Call this after `to_host`."""
-        spans: dict[str, float] = defaultdict(float)
+        spans: dict[str, float] = {}
         for (_, start), (phase, end) in pairwise(self._marks):
             span = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-            spans[f"{phase}_seconds"] += span
+            spans[f"{phase}_seconds"] = span
         return spans

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from packtune.sweeps.compilers import Compiler
 from packtune.sweeps.engines.fused.kernel.building import load_kernel
 from packtune.sweeps.engines.fused.learner import Learner
 from packtune.sweeps.engines.fused.loss import STATISTICS
@@ -34,10 +35,16 @@ def _struct(*fields: int) -> ctypes.Array[ctypes.c_int64]:
 
 class KernelMlp(StackedMlp):
     def __init__(
-        self, features: int, hiddens: Sequence[int], activation: str, layout: Layout, gaussian: bool
+        self,
+        features: int,
+        hiddens: Sequence[int],
+        activation: str,
+        layout: Layout,
+        gaussian: bool,
+        compiler: Compiler,
     ) -> None:
         super().__init__(features, hiddens, activation, layout)
-        self.kernel = kernel = load_kernel(activation)
+        self.kernel = kernel = load_kernel(activation, compiler)
         kernel.evaluate.argtypes = [ctypes.c_void_p] * 10
         kernel.descend.argtypes = [ctypes.c_void_p] * 11
         kernel.scratch_bytes.restype = ctypes.c_int64

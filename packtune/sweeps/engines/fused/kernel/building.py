@@ -7,16 +7,15 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from packtune.sweeps.compilers import NoCompiler, c_compiler, cache_folder
+from packtune.sweeps.compilers import Compiler, NoCompiler, cache_folder
 from packtune.sweeps.provenance import processor
 
 _HERE = Path(__file__).parent
 FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
 
 
-def load_kernel(activation: str) -> ctypes.CDLL:
+def load_kernel(activation: str, compiler: Compiler) -> ctypes.CDLL:
     """Raises NoCompiler with the reason."""
-    compiler = c_compiler()
     command = [*compiler.command, *FLAGS, f"-DACTIVATION={activation.upper()}"]
     sources = [path.read_text() for path in sorted(_HERE.glob("*.[ch]"))]
     # Nodes with different processors may share a home folder.
