@@ -143,6 +143,13 @@ def _model_misfits(params: Params, env: EnvFacts | None) -> Iterator[Refusal]:
         yield Refusal(("cnn_channels",), "nature_cnn has three convolutions: give three channels")
     if model != "mlp" and params["normalize_observations"]:
         yield Refusal(("normalize_observations", "model"), "normalize_observations needs model mlp")
+    passed = RLLIB_PREFIX + "model_config"
+    settings = params.get(passed) if model != "mlp" else None
+    for key in settings if isinstance(settings, dict) else ():
+        if str(key).startswith(("fcnet_", "use_lstm", "lstm_", "max_seq_len")):
+            yield Refusal(
+                (passed, "model"), f"{key} shapes RLlib's encoder, which {model} replaces"
+            )
     if env and not env.image:
         wanting = ["model"] if model in CNNS else []
         wanting += [name for name in ("augment", "evaluation_video") if params.get(name)]

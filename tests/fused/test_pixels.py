@@ -180,6 +180,7 @@ def test_the_time_of_each_phase_is_recorded(tmp_path):
         (tiny({"model": f"{MODELS}:misfit"}), r"given the shape \(4,\), raised RuntimeError"),
         (tiny({"model": f"{MODELS}:unflattened"}, env=probe("Beacon")), r"\(2, 4, 6, 6\)"),
         (tiny({"terminal_on_life_loss": True}), "'lives' in its info"),
+        (tiny(rllib={"model_config": {"use_lstm": True}}, **LARGE_BEACON), "nature_cnn replaces"),
         (tiny({"num_env_threads": 2}), "only Atari and Procgen"),
         (tiny({"lr_schedule": "exponential"}, engine="rllib"), "needs the fused engine"),
         (tiny_ppg(engine="rllib"), "PPG needs the fused engine"),
