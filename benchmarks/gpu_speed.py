@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--simulate", action="store_true")
     real = not parser.parse_args().simulate
     spec = REFERENCE if real else REFERENCE | {"seeds": [1], "stop": {"steps": 8000}}
-    print(machine())
+    print(machine() if real else "Simulated: a few runs on the CPU. No figure below is a GPU's.")
     # A trial needs a core, so a share below one over the cores adds no trial.
     shares = [0.25, 1 / len(os.sched_getaffinity(0))] if real else [0]
     plain = min(
