@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The `packtune` command, from a checkout."""
 
-from packtune.sweeps.cli import main
+from packtune.cli.main import main
 
 if __name__ == "__main__":
     main()

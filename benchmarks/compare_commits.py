@@ -6,6 +6,7 @@ libraries, and are driven through the `packtune` command alone.
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import subprocess
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import machine, print_table, timed
+from timing import PACKTUNE, machine, print_table, timed
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = {"lr": 3e-3, "num_gpus": 0, "num_envs_per_env_runner": 4, "train_batch_size": 128}
@@ -76,9 +77,9 @@ SWEEPS = {
 
 def run_with(tree: Path, spec: Path, out: Path) -> float:
     """Run a sweep with the packtune in `tree`, and return its seconds."""
-    # -P keeps the working folder, which may be this checkout, off the import path.
-    command = [sys.executable, "-P", "-m", "packtune", "run", str(spec), "--out", str(out)]
-    return timed(command, {"PYTHONPATH": str(tree)}).seconds
+    # Python and Ray's workers both look in the working folder first.
+    with contextlib.chdir(tree):
+        return timed([*PACKTUNE, "run", str(spec), "--out", str(out)]).seconds
 
 
 def histories(out: Path) -> dict[str, dict]:

@@ -13,8 +13,8 @@ import pandas as pd
 
 import analysis
 import sweeps
-from packtune.sweeps.envs.classic_control import GpuCartPole
-from packtune.sweeps.provenance import versions
+from packtune.envs.classic_control import GpuCartPole
+from packtune.provenance import versions
 
 PARAMS = {
     "lr": 3e-3,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from packtune.analysis.folder import Folder, Manifest
-from packtune.analysis.records import RunRecord
+from packtune.store.folder import Folder, Manifest
+from packtune.store.records import RunRecord
 from packtune.sweeps.preparation import prepare
 
 SEEDS, ITERATIONS, STACK = 5, 100, 25
@@ -25,10 +25,12 @@ def write_made_up_sweep(out: Path, runs: int) -> None:
     spec = {"name": "made up", "env": "CartPole-v1", "params": params, "search": search}
     prepared = prepare(spec | {"seeds": SEEDS, "stop": {"steps": 4096 * ITERATIONS}})
     folder, random = Folder(out), np.random.default_rng(0)
-    folder.write_manifest(Manifest(prepared.spec.written(), ".", runs, complete=True))
+    folder.write_manifest(
+        Manifest(prepared.spec.written(), ".", runs, prepared.routing, complete=True)
+    )
     counts = np.arange(1, ITERATIONS + 1)
     for index, run in enumerate(prepared.runs):
-        rate = math.exp(-abs(math.log10(run.config.params["lr"]) + 3) + random.normal(0, 0.2))
+        rate = math.exp(-abs(math.log10(run.params.lr) + 3) + random.normal(0, 0.2))
         history = {name: random.random(ITERATIONS).tolist() for name in NUMBERS.split()}
         for name in ("fingerprint", "returns_hash", "lengths_hash", "weights_hash"):
             history[name] = [f"{n:016x}" for n in random.integers(2**63, size=ITERATIONS).tolist()]

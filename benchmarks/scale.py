@@ -13,8 +13,11 @@ SIZES = (1_000, 10_000)
 USAGE = "import resource; u = resource.getrusage(0); print(u.ru_utime + u.ru_stime, u.ru_maxrss)"
 LOAD = f"import analysis, sys; assert len(analysis.load(sys.argv[1]).configs); {USAGE}"
 DRIVE = f"""import sys
-from packtune.sweeps import cluster, driver, preparation
-driver.run_sweep(preparation.prepare(sys.argv[1]), sys.argv[2], cluster.Where())
+from packtune.cli.frontend import TERMINAL
+from packtune.cluster.connection import RayOptions
+from packtune.search_spaces.reading import SpecReader
+from packtune.sweeps.driver import run_sweep
+run_sweep(SpecReader(sys.argv[1]), sys.argv[2], RayOptions(), TERMINAL)
 {USAGE}"""
 
 

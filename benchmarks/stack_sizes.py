@@ -6,9 +6,9 @@ import time
 from contenders import REFERENCE
 from timing import print_table
 
-from packtune.sweeps.engines.base import Site, start_engine
+from packtune.engines.base import Allocation, start_trainer
+from packtune.envs.stalls import StallWatch
 from packtune.sweeps.preparation import prepare
-from packtune.sweeps.stalls import StallWatch
 
 CASES = {f"a stack of {runs}": [f"seeds={runs}"] for runs in (1, 2, 4, 16, 64, 256)} | {
     "16 runs, 256x256 nets": ["seeds=16", "fcnet_hiddens=[256, 256]"],
@@ -21,12 +21,12 @@ def rate(overrides: list[str]) -> float:
     """Over whole iterations after the first, for at least two seconds."""
     prepared = prepare(REFERENCE, ["lr=1e-3", *overrides])
     with contextlib.closing(StallWatch(600)) as watch:
-        engine = start_engine(prepared.runs, Site(prepared.env), {}, watch)
-        engine.iterate()
+        trainer = start_trainer(prepared.runs, Allocation(), {}, watch)
+        trainer.iterate()
         began, steps = time.perf_counter(), 0
         while (seconds := time.perf_counter() - began) < 2:
-            steps += sum(progress.steps for progress in engine.iterate().values())
-        engine.close()
+            steps += sum(progress.steps for progress in trainer.iterate().values())
+        trainer.close()
     return steps / seconds
 
 

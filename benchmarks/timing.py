@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from packtune.sweeps.provenance import processor, versions
+from packtune.provenance import processor, versions
 
 PACKTUNE = [sys.executable, "-m", "packtune"]
 

@@ -1,3 +1,58 @@
-"""Fast, reproducible reinforcement-learning sweeps on Ray Tune."""
+"""Fast, reproducible reinforcement-learning sweeps on Ray Tune.
+
+The names in `__all__` are the public interface. Each is imported when it is first used, so this
+import is instant. The modules below `packtune` are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from packtune.analysis.checks import check
+    from packtune.analysis.comparisons import compare, importances, probability_better
+    from packtune.analysis.sweep import Sweep, load, load_many
+    from packtune.analysis.verdicts import Verdict
+    from packtune.api import expand, export, load_policy, plan, run
+    from packtune.envs.torch_env import TorchEnv
+    from packtune.errors import BadInput, SweepError
+
+__all__ = [
+    "BadInput",
+    "Sweep",
+    "SweepError",
+    "TorchEnv",
+    "Verdict",
+    "check",
+    "compare",
+    "expand",
+    "export",
+    "importances",
+    "load",
+    "load_many",
+    "load_policy",
+    "plan",
+    "probability_better",
+    "run",
+]
+
+_NAMES_BY_MODULE = {
+    "analysis.checks": ("check",),
+    "analysis.comparisons": ("compare", "importances", "probability_better"),
+    "analysis.sweep": ("Sweep", "load", "load_many"),
+    "analysis.verdicts": ("Verdict",),
+    "api": ("TorchEnv", "expand", "export", "load_policy", "plan", "run"),
+    "errors": ("BadInput", "SweepError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module 'packtune' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

@@ -1,3 +1,3 @@
-from packtune.sweeps.cli import main
+from packtune.cli.main import main
 
 main()

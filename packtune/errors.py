@@ -1,7 +1,7 @@
 """The errors that reach users, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 MAX_PROBLEMS_SHOWN = 50
 
@@ -23,7 +23,7 @@ class SweepError(RuntimeError):
     """A sweep that had started cannot go on. What its folder holds is intact."""
 
 
-def nearest(name: object, valid: Iterable[str]) -> str:
+def suggestion(name: object, valid: Iterable[str]) -> str:
     """A clause that names the valid name closest to `name`, or all of them if none is close."""
     folded = {option.lower(): option for option in valid}
     close = difflib.get_close_matches(str(name).lower()[:100], folded, n=1, cutoff=0.5)
@@ -33,14 +33,21 @@ def nearest(name: object, valid: Iterable[str]) -> str:
     return "valid names: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
 
 
-def brief(value: object, width: int = 60) -> str:
+def not_one_of(value: object, options: Collection[str]) -> str:
+    """The message for a value that is none of the few valid ones."""
+    message = f"{short_repr(value)} is not one of {', '.join(options)}"
+    hint = suggestion(value, options)
+    return f"{message}; {hint}" if hint.endswith("?") else message
+
+
+def short_repr(value: object, width: int = 60) -> str:
     """`repr(value)`, cut to fit a message."""
     text = repr(value)
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """By name, so that asking does not import torch."""
+    """Whether an error means that memory ran out. Goes by names, so as not to import torch."""
     outside_torch = "CUDA error: out of memory" in str(error) or "_ALLOC_FAILED" in str(error)
     return (
         outside_torch
@@ -49,6 +56,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def cause(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """An exception as one line: its type and message."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:1000]

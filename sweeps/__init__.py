@@ -1,7 +1,5 @@
-"""Run packtune sweeps. These names are the public interface; `packtune.*` is internal."""
+"""Run packtune sweeps, and use their winners. `import packtune` offers the same names."""
 
-from packtune.errors import BadInput, SweepError
-from packtune.sweeps.api import export, load_policy, run
-from packtune.sweeps.envs.torch_env import TorchEnv
+from packtune import BadInput, SweepError, TorchEnv, export, load_policy, run
 
 __all__ = ["BadInput", "SweepError", "TorchEnv", "export", "load_policy", "run"]

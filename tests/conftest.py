@@ -1,4 +1,7 @@
+"""The tiers: `make quick` leaves out the marks `ray`, `slow` and `long`, and `make test` `long`."""
+
 import os
+import uuid
 
 # Before Ray is imported: a stray Ray call must raise, and not start a default Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
@@ -6,12 +9,25 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 import pytest
 from hypothesis import settings
 
+from packtune.algorithms.values import GIB
+from packtune.cluster.embedded_ray import embedded_ray
 from packtune.resources.nodes import Node
-from packtune.search_spaces.values import GIB
-from packtune.sweeps.embedded_ray import embedded_ray
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# Tests in these folders start Rays of their own, in other processes.
+OWN_RAY = ("commands", "on_cluster")
+LONG_TIMEOUT_SECONDS = 1800
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in OWN_RAY:
+        item.add_marker("own_ray")
+    elif item.path.parent.name == "on_ray":
+        item.add_marker("ray")
+    if item.get_closest_marker("long"):
+        item.add_marker(pytest.mark.timeout(LONG_TIMEOUT_SECONDS))
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +35,25 @@ def shared_ray():
     """One Ray in this process for all tests: 12 logical CPUs and one logical GPU."""
     with embedded_ray(Node("tests", cpus=12, gpus=1, memory=16 * GIB, simulated=True)):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _shared_ray_where_marked(request):
+    if request.node.get_closest_marker("ray"):
+        request.getfixturevalue("shared_ray")
+
+
+@pytest.fixture
+def trials_in_this_process(monkeypatch):
+    """Stands in for Tune, so that the whole driver runs without the seconds of an actor's start."""
+    from packtune.worker.training import Training
+
+    def run_trials(dispatcher):
+        while not dispatcher.finished:
+            trial_id = uuid.uuid4().hex[:8]
+            training = Training(dispatcher.admit(trial_id).trial_spec, trial_id)
+            training.advance(float("inf"))
+            training.close(save=False)
+            dispatcher.ended(trial_id, None)
+
+    monkeypatch.setattr("packtune.cluster.tune_experiment.run_trials", run_trials)

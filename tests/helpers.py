@@ -6,17 +6,18 @@ import sysconfig
 import time
 from pathlib import Path
 
-from packtune.analysis.folder import Folder, Manifest
-from packtune.analysis.records import RunRecord
+from packtune.algorithms.values import GIB
 from packtune.analysis.sweep import load
-from packtune.search_spaces.values import GIB
-from packtune.sweeps.engines.base import Site, start_engine
-from packtune.sweeps.jobs import Job, Order
+from packtune.engines.base import Allocation, start_trainer
+from packtune.envs.stalls import StallWatch
+from packtune.store.folder import Folder, Manifest
+from packtune.store.records import RunRecord
 from packtune.sweeps.preparation import prepare
-from packtune.sweeps.stalls import StallWatch
+from packtune.worker.jobs import Job, TrialSpec
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
+DATA = ROOT / "tests" / "data"
 MODELS = ROOT / "tests" / "probe_models.py"
 PACKTUNE = [sys.executable, "-m", "packtune"]
 TINY = {
@@ -65,28 +66,31 @@ def bare_environment(path):
     return path
 
 
-def engine_for(spec, overrides=()):
+def trainer_for(spec, overrides=()):
     prepared = prepare(spec, overrides)
-    return start_engine(prepared.runs, Site(prepared.env), {}, StallWatch(60))
+    return start_trainer(prepared.runs, Allocation(), {}, StallWatch(60))
 
 
-def training_for(spec, out, overrides=()):
+def training_for(spec, out, overrides=(), **job_options):
     """All of a spec's runs as one trial, in this process."""
-    from packtune.sweeps.training import Training
+    from packtune.worker.training import Training
 
     prepared = prepare(spec, overrides)
-    jobs = tuple(Job(run, prepared.spec.stop) for run in prepared.runs)
+    jobs = tuple(Job(run, prepared.spec.stop, **job_options) for run in prepared.runs)
+    write_manifest(out, prepared)
+    spec = TrialSpec(jobs, Allocation(), str(out), prepared.spec.recovery, GIB, tensorboard=True)
+    return Training(spec, "trial")
+
+
+def write_manifest(out, prepared, complete=True):
+    spec, runs = prepared.spec, len(prepared.runs)
     Folder(out).write_manifest(
-        Manifest(prepared.spec.written(), str(prepared.spec.folder), len(jobs), complete=True)
-    )
-    site = Site(prepared.env)
-    return Training(
-        Order(jobs, site, str(out), prepared.spec.recovery, GIB, tensorboard=True), "trial"
+        Manifest(spec.written(), str(spec.folder), runs, prepared.routing, complete)
     )
 
 
-def train(spec, out, overrides=()):
-    training = training_for(spec, out, overrides)
+def train(spec, out, overrides=(), **job_options):
+    training = training_for(spec, out, overrides, **job_options)
     try:
         training.advance(float("inf"))
     finally:
@@ -107,7 +111,7 @@ def learnt(sweep):
 def scripted(out, spec, curve, complete=True):
     """A sweep folder with made-up results. `curve(run)` gives a run's scores, or its status."""
     prepared, folder = prepare(spec), Folder(out)
-    folder.write_manifest(Manifest(prepared.spec.written(), "", len(prepared.runs), complete))
+    write_manifest(out, prepared, complete)
     for run in prepared.runs:
         folder.write_record(scripted_record(run, curve(run)))
     return load(out)

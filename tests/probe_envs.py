@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.utils import EzPickle
 
-from packtune.sweeps.envs.torch_env import TorchEnv
-from packtune.sweeps.seeding import Stream, derived_seed
+from packtune.engines.seeding import Stream, derived_seed
+from packtune.envs.torch_env import TorchEnv
 
 
 class Corridor(gym.Env):
@@ -269,6 +269,24 @@ class Uneven(Corridor):
     def step(self, action):
         clock, _, *rest = super().step(action)
         return clock, 1.0, *rest
+
+
+class InTurn(Corridor):
+    """Five steps, in which the actions 0, 1, 2, 0, 1 each earn 1. Only the mask shows which."""
+
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self):
+        super().__init__(length=5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {"action_mask": np.arange(3) == 0}
+
+    def step(self, action):
+        reward = float(action == self.clock % 3)
+        clock, _, *ends, _ = super().step(action)
+        return 0, reward, *ends, {"action_mask": np.arange(3) == clock % 3}
 
 
 class Fading(Corridor):

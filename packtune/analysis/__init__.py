@@ -1,1 +1,4 @@
-"""The sweep folder, and all that is read from it. Imports neither Ray nor torch."""
+"""What a stored sweep shows: objectives, statistics, checks and reports.
+
+Imports neither Ray nor torch, and loads no pickle.
+"""

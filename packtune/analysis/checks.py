@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.reruns import judge_reruns
 from packtune.analysis.statistics import iqm
 from packtune.analysis.sweep import Sweep
-from packtune.analysis.verdicts import Verdict, plural
+from packtune.analysis.verdicts import Verdict
 from packtune.search_spaces.spec import RewardCheck
 
 

@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import counted, worth
-from packtune.analysis.statistics import interval, iqm, probability_above, variance_explained
+from packtune.analysis.measures import with_broken_as_lowest
+from packtune.analysis.objectives.registry import objective_of
+from packtune.analysis.statistics import intervals, iqm, probability_above, variance_explained
 from packtune.analysis.sweep import Sweep
-from packtune.errors import BadInput, nearest
+from packtune.errors import BadInput, suggestion
 
 COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]
 
@@ -16,8 +17,9 @@ COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds
 def _trained(sweep: Sweep) -> pd.DataFrame:
     """The original runs that have a result, with the values that they count as."""
     runs = sweep.runs[(sweep.runs["rerun"] == 0) & (sweep.runs["status"] != "skipped")]
-    runs = runs.assign(worth=worth(sweep._spec, runs), counted=counted(runs, "score"))
-    return runs[(runs["status"] != "running") & runs["worth"].notna()]
+    utilities = objective_of(sweep._spec).utilities(sweep._spec, runs)
+    runs = runs.assign(utility=utilities, counted=with_broken_as_lowest(runs, "score"))
+    return runs[(runs["status"] != "running") & runs["utility"].notna()]
 
 
 def probability_better(sweep: Sweep, first: str, second: str) -> float:
@@ -27,12 +29,12 @@ def probability_better(sweep: Sweep, first: str, second: str) -> float:
     """
     for config_id in (first, second):
         if config_id not in (known := list(sweep.configs["config_id"])):
-            raise BadInput(f"no config '{config_id}'; {nearest(config_id, known)}")
+            raise BadInput(f"no config '{config_id}'; {suggestion(config_id, known)}")
     runs = _trained(sweep)
     both = {first, second} <= set(runs["config_id"][runs["held_out"]])
     runs = runs[runs["held_out"] == both]
     return probability_above(
-        *(runs["worth"][runs["config_id"] == each] for each in (first, second))
+        *(runs["utility"][runs["config_id"] == each].to_numpy() for each in (first, second))
     )
 
 
@@ -45,7 +47,7 @@ def importances(sweep: Sweep) -> pd.Series:
     runs = _trained(sweep)
     runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}
     if len(runs):
-        ranks = runs["worth"].rank()
+        ranks = runs["utility"].rank()
         draws = _labels(runs[[name for name in spec.searched if spec.params[name].sampled]])
         for name in spec.searched:
             if spec.params[name].sampled:
@@ -82,7 +84,7 @@ def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
     """
     searched = sweep._spec.searched
     if parameter not in searched:
-        raise BadInput(f"'{parameter}' is not searched; {nearest(parameter, searched)}")
+        raise BadInput(f"'{parameter}' is not searched; {suggestion(parameter, searched)}")
     runs, rows = _trained(sweep), []
     if len(runs := runs[runs["status"] != "pruned"]):
         others = ["seed", *(name for name in searched if name != parameter)]
@@ -100,7 +102,7 @@ def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
             len(group),
             float(iqm(group["counted"])),
             float(iqm(changes)),
-            *interval(changes),
+            *intervals([changes])[0],
         ]
         rows.append(row + [group[cost].mean() if len(group) else np.nan for cost in COSTS])
     columns = [parameter, "runs", "score", "score_change", "change_low", "change_high", *COSTS]

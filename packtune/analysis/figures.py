@@ -8,6 +8,7 @@ import pandas as pd
 
 from packtune.analysis.comparisons import importances
 from packtune.analysis.display import cell
+from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.statistics import iqm
 from packtune.analysis.sweep import Sweep
 
@@ -22,11 +23,6 @@ COLOURS = [
     (86, 180, 233),
 ]
 _POINTS = 120
-_OBJECTIVES = {
-    "score": "score",
-    "auc": "area under the curve",
-    "steps_to_target": "steps to target, misses penalised",
-}
 
 
 def _text(value: Any) -> str:
@@ -48,8 +44,8 @@ def _scored(sweep: Sweep) -> pd.DataFrame:
 
 def _outcome(sweep: Sweep, configs: pd.DataFrame) -> tuple[str, pd.Series]:
     """What the ranking goes by, in its natural direction."""
-    by_steps = sweep._spec.objective == "steps_to_target"
-    return _OBJECTIVES[sweep._spec.objective], configs["objective"] * (-1 if by_steps else 1)
+    objective = objective_of(sweep._spec)
+    return objective.label, configs["objective"] * objective.sign
 
 
 def learning_curves(sweep: Sweep) -> Figure:
@@ -104,9 +100,10 @@ def against_parameter(sweep: Sweep, name: str) -> Figure:
         marker = {"color": _colour(index, 0.7), "symbol": "x" if pruned else "circle", "size": 8}
         points = {"x": values[chosen], "y": outcome[chosen], "text": configs["config_id"][chosen]}
         label = "pruned" if pruned else "trained in full"
-        traces += [
-            {"type": "scatter", "mode": "markers", "marker": marker, "name": label} | points
-        ] * bool(chosen.any())
+        if chosen.any():
+            traces.append(
+                {"type": "scatter", "mode": "markers", "marker": marker, "name": label} | points
+            )
     scale = "log" if _is_logarithmic(values) else "linear" if _is_numeric(values) else "category"
     layout = {"xaxis": _axis(name, type=scale, exponentformat="e"), "yaxis": _axis(title)}
     return {
@@ -162,7 +159,7 @@ def importance_bars(sweep: Sweep) -> Figure:
     shares = importances(sweep).dropna()[::-1]
     bars = {"type": "bar", "orientation": "h", "x": shares, "y": [_text(n) for n in shares.index]}
     layout = {"xaxis": _axis("share of variance explained", range=[0, 1]), "yaxis": _axis("")}
-    data = [bars | {"marker": {"color": _colour(0)}}] * bool(len(shares))
+    data = [bars | {"marker": {"color": _colour(0)}}] if len(shares) else []
     return {"data": data, "layout": layout | {"height": 90 + 30 * len(shares)}}
 
 

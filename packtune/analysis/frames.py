@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.measures import MEASURES, measures
-from packtune.analysis.records import RunRecord
+from packtune.search_spaces.configs import Config
 from packtune.search_spaces.spec import Spec
+from packtune.store.records import RunRecord
 
 RUN_COLUMNS = [entry.name for entry in fields(RunRecord) if entry.name not in ("params", "history")]
 _WHOLE = ("iteration", "steps", "episodes")
@@ -28,6 +29,19 @@ _FLOATS = [
 def hashable(value: Any) -> Any:
     """Lists become tuples, so that frames can be grouped by them."""
     return tuple(map(hashable, value)) if isinstance(value, list) else value
+
+
+def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
+    """A row for each config of a sweep that has yet to run."""
+    return pd.DataFrame(
+        {
+            "config_id": config.config_id,
+            "engine": config.engine.name,
+            "skipped": config.refusals[0].reason if config.refusals else None,
+        }
+        | {name: hashable(value) for name, value in config.params.as_dict().items()}
+        for config in configs
+    )
 
 
 def build_frames(spec: Spec, records: Iterable[RunRecord]) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -1,4 +1,4 @@
-"""What a run's learning curve says beyond its last point, and what a run is worth to a search."""
+"""Numbers from a run's whole learning curve, and the score that a broken run counts as."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,11 @@ BROKEN = ("diverged", "failed")
 
 
 def measures(spec: Spec, history: Mapping[str, Any]) -> dict[str, float]:
-    """`auc` is the mean of the score over steps. A run that stopped at its reward is held at its
-    last score up to the step budget, so that stopping early costs it nothing."""
+    """The `MEASURES` of one run's history; NaN for those that it does not have.
+
+    `auc` is the mean of the score over steps. A run that stopped at its reward is held at its last
+    score up to the step budget, so that stopping early costs it nothing.
+    """
     found = dict.fromkeys(MEASURES, np.nan)
     if not len(history.get("steps", ())):
         return found
@@ -34,29 +37,18 @@ def measures(spec: Spec, history: Mapping[str, Any]) -> dict[str, float]:
     return found
 
 
-def counted(runs: Mapping[str, Any], column: str) -> np.ndarray:
-    """A score as it counts for a config. A run that broke, or finished no episode, gets the lowest
-    score that any of these runs had at any time. `runs` maps column names to sequences."""
-    values, lowest = np.asarray(runs[column], float), np.asarray(runs["lowest_score"], float)
-    floor = np.nanmin(lowest) if np.isfinite(lowest).any() else np.nan
-    return np.where(_broken(runs) | ~np.isfinite(values), floor, values)
-
-
-def _broken(runs: Mapping[str, Any]) -> np.ndarray:
+def is_broken(runs: Mapping[str, Any]) -> np.ndarray:
+    """Which runs diverged or failed. `runs` maps the names of columns to their values."""
     return np.array([status in BROKEN for status in runs["status"]], bool)
 
 
-def worth(spec: Spec, runs: Mapping[str, Any]) -> np.ndarray:
-    """Each run's value of the spec's objective; higher is better.
+def lowest_score_seen(runs: Mapping[str, Any]) -> float:
+    """The lowest score that any of these runs had at any time."""
+    lowest = np.asarray(runs["lowest_score"], float)
+    return float(np.nanmin(lowest)) if np.isfinite(lowest).any() else np.nan
 
-    Steps to the target count negatively. A run that misses it counts as one to two step budgets,
-    by how far it fell short, so that a search has a slope to follow before anything succeeds.
-    """
-    if spec.objective != "steps_to_target":
-        return counted(runs, spec.objective)
-    assert spec.target is not None
-    scores, steps = counted(runs, "score"), np.asarray(runs["steps_to_target"], float)
-    budget = max([spec.stop.steps or 0, *runs["steps"]])
-    span = max(spec.target - min(counted(runs, "lowest_score"), default=0), 1e-12)
-    missed = budget * (1 + np.clip((spec.target - scores) / span, 0, 1))
-    return -np.where(np.isfinite(steps) & ~_broken(runs), steps, missed)
+
+def with_broken_as_lowest(runs: Mapping[str, Any], column: str) -> np.ndarray:
+    """A column of scores, in which a run that broke or finished no episode has the lowest seen."""
+    values = np.asarray(runs[column], float)
+    return np.where(is_broken(runs) | ~np.isfinite(values), lowest_score_seen(runs), values)

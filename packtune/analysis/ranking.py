@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import BROKEN, counted, worth
-from packtune.analysis.statistics import interval, iqm
-from packtune.search_spaces.parameters import ENV_PREFIX, PARAMETERS, RLLIB_PREFIX
+from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.analysis.measures import BROKEN, with_broken_as_lowest
+from packtune.analysis.objectives.base import Objective
+from packtune.analysis.objectives.registry import objective_of
+from packtune.analysis.statistics import intervals, iqm
 from packtune.search_spaces.spec import Spec
 
 _COLUMNS = [
@@ -24,13 +26,16 @@ _CONFIRMED = ["score", "ci_low", "ci_high", "seeds", "reached", "steps_to_target
 _STATUS_ORDER = ("running", "pruned", "finished", "diverged", "failed", "skipped")
 
 
-def parameter_columns(runs: pd.DataFrame) -> list[str]:
-    prefixes = ENV_PREFIX, RLLIB_PREFIX
-    return [name for name in runs.columns if name in PARAMETERS or name.startswith(prefixes)]
+def parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
+    declared, prefixes = spec.params_class.declared, (ENV_PREFIX, RLLIB_PREFIX)
+    return [name for name in runs.columns if name in declared or name.startswith(prefixes)]
 
 
 def rank(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
-    """The search's order, with the finalists at its head in the order of their held-out seeds."""
+    """Build the `configs` frame from the `runs` frame.
+
+    Finalists come first, in the order of their held-out seeds. The rest keep the search's order.
+    """
     runs = runs[runs["rerun"] == 0]
     configs = _summarise(spec, runs[~runs["held_out"]])
     configs["search_rank"] = configs.index + 1
@@ -38,7 +43,7 @@ def rank(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
     confirmed = _summarise(spec, runs[ended & (runs["status"] != "running")])
     added = confirmed.set_index("config_id")[_CONFIRMED].add_prefix("confirmed_")
     first = runs.drop_duplicates("config_id").set_index("config_id")
-    described = first[["engine", "simulated", *parameter_columns(runs)]]
+    described = first[["engine", "simulated", *parameter_columns(spec, runs)]]
     configs = configs.join(added, on="config_id").join(described, on="config_id")
     order = dict.fromkeys([*confirmed["config_id"], *configs["config_id"]])
     configs = configs.set_index("config_id").loc[list(order)].reset_index()
@@ -53,11 +58,13 @@ def _summarise(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
     status, steps = runs["status"].to_numpy(object), runs["steps"].to_numpy(float)
     broken, attempted = np.isin(status, BROKEN), status != "skipped"
     scored = ~broken & runs["score"].notna().to_numpy()
-    scores, areas, values = counted(runs, "score"), counted(runs, "auc"), worth(spec, runs)
+    scores, areas = with_broken_as_lowest(runs, "score"), with_broken_as_lowest(runs, "auc")
+    objective = objective_of(spec)
+    utilities = objective.utilities(spec, runs)
     to_target = runs[["steps_to_target", "seconds_to_target"]].to_numpy(float)
     rungs = runs["pruned_at"].to_numpy(float)
     reached = ~broken & np.isfinite(to_target[:, 0])
-    rows = []
+    rows, samples = [], []
     for config_id, seeds in runs.groupby("config_id").indices.items():
         row = {
             "config_id": config_id,
@@ -67,13 +74,10 @@ def _summarise(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
             "pruned_at": np.fmax.reduce(rungs[seeds]),
         }
         seeds = seeds[(steps[seeds] > 0) | broken[seeds]]
+        samples.append(seeds if scored[seeds].any() else seeds[:0])
         if scored[seeds].any():
-            row["score"], row["auc"], row["objective"] = iqm(
-                [scores[seeds], areas[seeds], values[seeds]]
-            )
-            row["ci_low"], row["ci_high"] = bounds = interval(scores[seeds])
-            own = bounds if spec.objective == "score" else interval(values[seeds])
-            row["objective_low"], row["objective_high"] = own
+            row["score"], row["auc"] = iqm([scores[seeds], areas[seeds]])
+            row["objective"] = objective.aggregate(utilities[seeds])
             row["steps"] = steps[seeds].mean()
             row["reached"] = np.nan if spec.target is None else reached[seeds].mean()
         if reached[seeds].any():
@@ -83,16 +87,19 @@ def _summarise(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
         rows.append(row)
     whole = {"config_id": str, "status": str, "seeds": int, "broken": int}
     configs = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS, float) | whole)
-    return _ordered(spec, configs)
+    configs[["ci_low", "ci_high"]] = intervals([scores[seeds] for seeds in samples])
+    configs[["objective_low", "objective_high"]] = intervals(
+        [utilities[seeds] for seeds in samples], objective.aggregate
+    )
+    return _best_first(objective, configs)
 
 
-def _ordered(spec: Spec, configs: pd.DataFrame) -> pd.DataFrame:
+def _best_first(objective: Objective, configs: pd.DataFrame) -> pd.DataFrame:
     """A pruned config was scored on fewer steps, so it follows all that went further."""
     keys = {"unscored": configs["score"].isna(), "rung": -configs["pruned_at"].fillna(np.inf)}
-    if spec.objective == "steps_to_target":
-        keys |= {"missed": -configs["reached"], "steps": configs["steps_to_target"]}
+    keys |= objective.leading_sort_keys(configs)
     keys |= {
-        "worth": -configs["objective"],
+        "utility": -configs["objective"],
         "broken": configs["broken"],
         "id": configs["config_id"],
     }

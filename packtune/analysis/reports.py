@@ -39,7 +39,7 @@ def render(sweep: Sweep, format: str, frame: str = "configs") -> bytes:
 
 def _more(sweep: Sweep) -> list[str]:
     hidden = len(sweep.configs) - _TABLE_ROWS
-    return [f"... and {hidden:,} more; --format csv lists them all"] * (hidden > 0)
+    return [f"... and {hidden:,} more; --format csv lists them all"] if hidden > 0 else []
 
 
 def _joined(sections: list[list[str]]) -> str:
@@ -92,7 +92,7 @@ def _inert(value: Any) -> Any:
         return json.dumps(value)
     if not isinstance(value, str):
         return value
-    return "'" * value.startswith(_FORMULA_STARTS) + printable(value)
+    return f"'{printable(value)}" if value.startswith(_FORMULA_STARTS) else printable(value)
 
 
 def csv_report(frame: pd.DataFrame) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.verdicts import Verdict, plural
-from packtune.search_spaces.parameters import ASYNCHRONOUS
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.display import plural
+from packtune.analysis.verdicts import Verdict
 
 # In the order in which an iteration produces them, so the first to differ is nearest the cause.
 _SAMPLED = {"steps": "steps", "returns_hash": "episode returns", "lengths_hash": "episode lengths"}
@@ -17,7 +18,7 @@ _DERIVED = {"run_id", "rerun", "iteration", "score", "episodes", "episode_length
 
 def not_comparable(algorithm: str, resumed: Any) -> str | None:
     """Why no rerun can repeat a run."""
-    if algorithm in ASYNCHRONOUS:
+    if ALGORITHMS[algorithm].asynchronous:
         return f"{algorithm} is asynchronous"
     return "resumed inexactly" if resumed == "inexactly" else None
 

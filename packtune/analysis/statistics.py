@@ -1,48 +1,73 @@
-"""Statistics over the seeds of a config."""
+"""Statistics over the seeds of a config.
 
-from functools import cache
+scipy takes a second to import, so each function imports it only once it has work for it.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 MIN_SEEDS_FOR_INTERVAL = 3
 RESAMPLES = 2000
+# The most resampled values that are held at once.
+_BATCH_VALUES = 2**22
 
 
 def iqm(values: ArrayLike) -> np.ndarray:
-    """The interquartile mean along the last axis: of n values, n // 4 are cut from each end."""
+    """The interquartile mean along the last axis: of n values, n // 4 are cut from each end.
+
+    scipy's `trim_mean` adds them in an order that follows the processor. This value is what Optuna
+    is told, and a seeded search must be the same everywhere.
+    """
     ordered = np.sort(np.asarray(values, dtype=float), axis=-1)
     count = ordered.shape[-1]
     return np.asarray(ordered[..., count // 4 : count - count // 4].mean(axis=-1))
 
 
-@cache
-def _resampled_weights(count: int) -> np.ndarray:
-    """[RESAMPLES, count]: the weight of each sorted value in the IQM of each resample."""
-    picks = np.sort(np.random.default_rng(count).integers(count, size=(RESAMPLES, count)))
-    kept = picks[:, count // 4 : count - count // 4]
-    weights = np.zeros((RESAMPLES, count))
-    np.add.at(weights, (np.arange(RESAMPLES)[:, None], kept), 1 / kept.shape[1])
-    return weights
+def intervals(
+    samples: Sequence[np.ndarray], statistic: Callable[[np.ndarray], np.ndarray] = iqm
+) -> np.ndarray:
+    """The 95% percentile-bootstrap interval of each sample's statistic, as [samples, 2].
 
-
-def interval(values: ArrayLike) -> tuple[float, float]:
-    """The 95% percentile-bootstrap interval of the IQM; NaN with too few values.
-
-    The resamples are fixed, so a report gives the same interval each time.
+    NaN for a sample with too few values. The resamples are seeded by a sample's size alone, so a
+    report gives the same intervals each time.
     """
-    ordered = np.sort(np.asarray(values, dtype=float))
-    if len(ordered) < MIN_SEEDS_FOR_INTERVAL:
-        return np.nan, np.nan
-    means = np.sort(_resampled_weights(len(ordered)) @ ordered).clip(ordered[0], ordered[-1])
-    tail = RESAMPLES // 40
-    return float(means[tail]), float(means[-1 - tail])
+    bounds, sizes = np.full((len(samples), 2), np.nan), np.array([len(each) for each in samples])
+    for size in np.unique(sizes[sizes >= MIN_SEEDS_FOR_INTERVAL]).tolist():
+        rows, at_once = np.flatnonzero(sizes == size), max(_BATCH_VALUES // (RESAMPLES * size), 1)
+        for batch in np.split(rows, range(at_once, len(rows), at_once)):
+            bounds[batch] = _bootstrap(np.sort([samples[row] for row in batch]), statistic)
+    return bounds
 
 
-def probability_above(first: ArrayLike, second: ArrayLike) -> float:
+def _bootstrap(ordered: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    from scipy import stats
+
+    size = ordered.shape[1]
+    with warnings.catch_warnings(action="ignore"):  # A sample of NaN has no interval.
+        result = stats.bootstrap(
+            [ordered],
+            lambda resampled, axis: statistic(resampled),
+            n_resamples=RESAMPLES,
+            batch=max(_BATCH_VALUES // size, 1),
+            axis=-1,
+            method="percentile",
+            rng=np.random.default_rng(size),
+        )
+    # Rounding can put a mean of equal values beside them.
+    return np.transpose(result.confidence_interval).clip(ordered[:, :1], ordered[:, -1:])
+
+
+def probability_above(first: np.ndarray, second: np.ndarray) -> float:
     """P(x > y) for x from `first` and y from `second`, a tie counting half."""
-    signs = np.sign(np.subtract.outer(np.asarray(first, float), np.asarray(second, float)))
-    return float((signs.mean() + 1) / 2) if signs.size else np.nan
+    pairs = len(first) * len(second)
+    if not pairs:
+        return np.nan
+    from scipy import stats
+
+    return float(stats.mannwhitneyu(first, second, method="asymptotic").statistic / pairs)
 
 
 def variance_explained(values: ArrayLike, groups: ArrayLike) -> float:

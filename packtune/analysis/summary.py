@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from packtune.algorithms.values import format_size
 from packtune.analysis.comparisons import compare, probability_better
-from packtune.analysis.display import cell, printable
+from packtune.analysis.display import cell, plural, printable
+from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.sweep import Sweep
-from packtune.analysis.verdicts import plural
-from packtune.search_spaces.values import format_size
 
 Grid = tuple[list[str], list[list[str]]]
 _COMPARED = (
@@ -59,16 +59,14 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
     columns["its interval"] = _intervals(configs["confirmed_ci_low"], configs["confirmed_ci_high"])
     columns["score"] = _figures(configs["score"])
     columns["95% interval"] = _intervals(configs["ci_low"], configs["ci_high"])
-    if sweep._spec.objective == "auc":
-        columns["auc"] = _figures(configs["auc"])
     columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
     columns["reached"] = ["-" if pd.isna(share) else f"{share:.0%}" for share in configs["reached"]]
     columns["steps to target"] = [cell(steps) for steps in configs["steps_to_target"].round()]
-    if sweep._spec.objective == "steps_to_target":
-        columns["confirmed steps"] = [cell(s) for s in configs["confirmed_steps_to_target"].round()]
+    for title, column in objective_of(sweep._spec).report_columns.items():
+        columns[title] = _figures(configs[column])
     if (configs["status"] != "finished").any() or configs["broken"].any():
         columns["status"] = [
-            status + f", {broken} broke" * (0 < broken < seeds)
+            f"{status}, {broken} broke" if 0 < broken < seeds else status
             for status, broken, seeds in configs[["status", "broken", "seeds"]].to_numpy()
         ]
     return _grid(columns)
@@ -77,10 +75,8 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
 def remarks(sweep: Sweep) -> list[str]:
     """How to read the ranking."""
     spec, configs, lines = sweep._spec, sweep.configs, []
-    if spec.objective == "steps_to_target":
-        lines.append(
-            f"Configs rank by the share of seeds that reach {spec.target:g}, then by steps."
-        )
+    if remark := objective_of(spec).remark(spec):
+        lines.append(remark)
     if configs["confirmed_score"].notna().any():
         seeds = plural(len(spec.held_out_seeds), "seed")
         lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
@@ -89,14 +85,13 @@ def remarks(sweep: Sweep) -> list[str]:
     if 0 < spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
         lines.append(f"Too few held-out seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
     if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
-        ranks = ", ".join(tied[:10]) + f" and {len(tied) - 10} more" * (len(tied) > 10)
+        ranks = ", ".join(tied[:10]) + (f" and {len(tied) - 10} more" if len(tied) > 10 else "")
         overlap = f"their intervals of {spec.objective.replace('_', ' ')} overlap"
         lines.append(f"Rank 1 cannot be told apart from rank {ranks}: {overlap}.")
     if len(configs) > 1 and (configs["status"][:2] == "finished").all() and len(spec.seeds) > 1:
         chance = probability_better(sweep, *configs["config_id"][:2])
-        lines += [f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs."] * (
-            chance >= 0
-        )
+        if not pd.isna(chance):
+            lines.append(f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs.")
     return lines
 
 
@@ -126,15 +121,18 @@ def incidents(sweep: Sweep) -> list[str]:
     found: Counter[str] = Counter()
     columns = ["status", "error", "notes", "resumed"]
     for status, error, notes, resumed in sweep.runs[columns].to_numpy():
-        found.update([f"{status}: {error}"] * isinstance(error, str) + list(notes))
-        found.update(["resumed inexactly"] * (resumed == "inexactly"))
+        if isinstance(error, str):
+            found[f"{status}: {error}"] += 1
+        found.update(notes)
+        if resumed == "inexactly":
+            found["resumed inexactly"] += 1
     return [printable(f"{plural(count, 'run')}: {text}") for text, count in found.most_common()]
 
 
 def command(sweep: Sweep) -> str:
     """What repeats the sweep, once its spec is saved as spec.json beside its code."""
     simulated = max((launch["simulated_gpus"] for launch in sweep._manifest.launches), default=0)
-    options = ["--simulate-gpus", str(simulated)] * bool(simulated)
+    options = ["--simulate-gpus", str(simulated)] if simulated else []
     return shlex.join(["packtune", "run", "spec.json", "--out", "repeated", *options])
 
 

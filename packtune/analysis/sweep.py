@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import pandas as pd
 
-from packtune.analysis.folder import Folder, Manifest
 from packtune.analysis.frames import build_frames
 from packtune.analysis.ranking import rank
-from packtune.analysis.storage import Location
 from packtune.search_spaces.spec import Spec
+from packtune.store.folder import Folder, Manifest
+from packtune.store.storage import Location
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,9 +21,13 @@ class Sweep:
     location: str
     runs: pd.DataFrame
     history: pd.DataFrame
-    configs: pd.DataFrame
     _manifest: Manifest
     _spec: Spec
+
+    @cached_property
+    def configs(self) -> pd.DataFrame:
+        """A row for each config, best first."""
+        return rank(self._spec, self.runs)
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -44,8 +49,7 @@ def load(location: Location) -> Sweep:
     manifest = folder.require_manifest()
     spec = manifest.read_spec()
     runs, history = build_frames(spec, folder.records())
-    configs = rank(spec, runs)
-    return Sweep(folder.location, runs, history, configs, manifest, spec)
+    return Sweep(folder.location, runs, history, manifest, spec)
 
 
 def load_many(

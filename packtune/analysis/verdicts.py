@@ -18,7 +18,3 @@ class Verdict:
 
     def __str__(self) -> str:
         return f"{self.outcome.upper():<4}  {self.check}: {printable(self.detail)}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")

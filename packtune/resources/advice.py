@@ -16,15 +16,15 @@ def hint(planner: Planner, plan: Plan) -> str | None:
     """A small change that would run more trials of the commonest kind at once."""
     if not plan.trials or plan.limited_by == "trials":
         return None
-    kinds = Counter((trial.config.shape, trial.share) for trial in plan.trials)
+    kinds = Counter((trial.first_run.shape, trial.share) for trial in plan.trials)
     kind = kinds.most_common(1)[0][0]
-    sample = next(trial for trial in plan.trials if (trial.config.shape, trial.share) == kind)
+    sample = next(trial for trial in plan.trials if (trial.first_run.shape, trial.share) == kind)
     runs = sum(len(trial.runs) for trial in plan.trials)
 
     def at_once(share: int, **unlimited: Any) -> int:
-        bill = planner.trial(sample.runs, share).bill
+        bundles = planner.trial(sample.runs, share).bundles
         return slots(
-            planner.nodes, planner.packing, tuple(replace(b, **unlimited) for b in bill), runs
+            planner.nodes, planner.packing, tuple(replace(b, **unlimited) for b in bundles), runs
         )
 
     now = at_once(sample.share)
@@ -45,7 +45,7 @@ def hint(planner: Planner, plan: Plan) -> str | None:
 
 
 def warnings(planner: Planner, plan: Plan) -> list[str]:
-    shares = {bundle.gpus for trial in plan.trials for bundle in trial.bill}
+    shares = {bundle.gpus for trial in plan.trials for bundle in trial.bundles}
     idle = "a process computes on one card, so the others that it reserves idle; see num_learners"
     return [idle] * any(share > ONE for share in shares) + [
         f"a card of {node.name} is in an exclusive compute mode and no MPS server runs, so a "

@@ -5,17 +5,15 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from packtune.resources.footprint import host_bytes, run_bytes
-from packtune.search_spaces.configs import Config
-from packtune.search_spaces.env_facts import EnvFacts
-from packtune.search_spaces.values import MIB
+from packtune.algorithms.values import MIB
+from packtune.resources.footprint import engine_footprint, host_bytes
+from packtune.search_spaces.configs import Run
 
 # Ray counts resources in ten-thousandths. Counting in the same whole units avoids rounding.
 ONE = 10_000
 # Card memory that a process holds outside torch's allocator: CUDA context and library handles.
 CUDA_CONTEXT = 768 * MIB
-# Host memory of a process before it holds any data. A CUDA context adds its own libraries.
-_PROCESS = {"fused": 384 * MIB, "rllib": 448 * MIB}
+# Host memory that CUDA's libraries add to a process.
 _CUDA_LIBRARIES = 1024 * MIB
 # Tune reuses an actor only for an equal bill, so memory is reserved in coarse steps.
 _MEMORY_STEP = 256 * MIB
@@ -23,14 +21,14 @@ _MEMORY_STEP = 256 * MIB
 # The prefix of the resource by which Ray marks a node with its cards' type.
 ACCELERATOR = "accelerator_type:"
 
-Role = Literal["main", "env runner", "evaluation runner", "learner"]
+BundleRole = Literal["main", "env runner", "evaluation runner", "learner"]
 
 
 @dataclass(frozen=True)
 class Bundle:
     """`cpus` and `gpus` are in units of 1 / ONE, `memory` in bytes."""
 
-    role: Role
+    role: BundleRole
     cpus: int
     gpus: int
     memory: int
@@ -42,7 +40,7 @@ class Bundle:
         return {name: amount for name, amount in amounts.items() if amount}
 
 
-Bill = tuple[Bundle, ...]
+Bundles = tuple[Bundle, ...]
 
 
 def units(amount: float) -> int:
@@ -50,33 +48,36 @@ def units(amount: float) -> int:
     return math.floor(amount * ONE + 1e-6)
 
 
-def bill_for(config: Config, env: EnvFacts, share: int, stack: int, real_gpus: bool) -> Bill:
-    """Bundles in RLlib's order, on which its runners rely. `share` is each learner's."""
-    params = config.params
+def bundles_for(run: Run, share: int, stack: int, real_gpus: bool) -> Bundles:
+    """The bundles of a trial that trains `stack` runs like this one, with `share` for each learner.
 
-    def bundle(role: Role, cpus: float, gpus: int, data: int = 0) -> Bundle:
-        memory = _PROCESS[config.engine] + data + (_CUDA_LIBRARIES if gpus and real_gpus else 0)
+    They are in RLlib's order, on which its runners rely.
+    """
+    params, footprint = run.params, engine_footprint(run)
+
+    def bundle(role: BundleRole, cpus: float, gpus: int, data: int = 0) -> Bundle:
+        memory = footprint.process + data + (_CUDA_LIBRARIES if gpus and real_gpus else 0)
         return Bundle(role, units(cpus), gpus, math.ceil(memory / _MEMORY_STEP) * _MEMORY_STEP)
 
-    def stepping(name: str) -> float:
+    def with_env_threads(cpus: float) -> float:
         """A process waits while its env's threads work, so the larger need counts."""
-        threads = params["num_env_threads"]
-        return max(params[name], threads) if threads > 1 else params[name]
+        return max(cpus, params.num_env_threads) if params.num_env_threads > 1 else cpus
 
-    on_card = share and real_gpus and params.get("model", "mlp") != "mlp"
-    data = stack * (host_bytes(config, env) + (0 if on_card else run_bytes(config, env)))
-    learners, main = params["num_learners"], "num_cpus_for_main_process"
-    runner = stepping("num_cpus_per_env_runner"), units(params["num_gpus_per_env_runner"])
-    main_cpus = params[main] if params["num_env_runners"] else stepping(main)
+    on_card = share and real_gpus and params.model != "mlp"
+    data = stack * (host_bytes(run) + (0 if on_card else footprint.tensors))
+    runner = with_env_threads(params.num_cpus_per_env_runner), units(params.num_gpus_per_env_runner)
+    main_cpus = params.num_cpus_for_main_process
+    if not params.num_env_runners:
+        main_cpus = with_env_threads(main_cpus)
     return (
-        bundle("main", main_cpus, 0 if learners else share, data),
-        *[bundle("env runner", *runner)] * params["num_env_runners"],
-        *[bundle("evaluation runner", *runner)] * params["evaluation_num_env_runners"],
-        *[bundle("learner", 1, share)] * learners,
+        bundle("main", main_cpus, 0 if params.num_learners else share, data),
+        *[bundle("env runner", *runner)] * params.num_env_runners,
+        *[bundle("evaluation runner", *runner)] * params.evaluation_num_env_runners,
+        *[bundle("learner", 1, share)] * params.num_learners,
     )
 
 
-def itemise(bill: Bill, resource: str) -> str:
+def itemise(bundles: Bundles, resource: str) -> str:
     """The sum that a bill asks of one resource, as in '0.4 main + 2 x 0.1 env runner = 0.6'."""
     attribute, scale, unit = {
         "CPU": ("cpus", ONE, "CPUs"),
@@ -84,7 +85,7 @@ def itemise(bill: Bill, resource: str) -> str:
         "memory": ("memory", 1024 * MIB, "GiB"),
     }[resource]
     terms, total = [], 0.0
-    for bundle, group in itertools.groupby(bill):
+    for bundle, group in itertools.groupby(bundles):
         count, amount = len(list(group)), getattr(bundle, attribute) / scale
         if amount:
             terms.append(f"{f'{count} x ' if count > 1 else ''}{amount:g} {bundle.role}")

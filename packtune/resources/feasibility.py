@@ -1,16 +1,24 @@
 """Configs that a given cluster can never train."""
 
-from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bill
-from packtune.resources.footprint import buffer_bytes
+from collections.abc import Sequence
+
+from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.stackable import StackableParams
+from packtune.algorithms.values import format_size
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bundles
+from packtune.resources.nodes import Node
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.sizing import has_real_gpus, memory_cap, smallest_card
-from packtune.search_spaces.configs import Config
-from packtune.search_spaces.env_facts import EnvFacts
-from packtune.search_spaces.rules import Refusal
-from packtune.search_spaces.values import format_size
+from packtune.search_spaces.configs import Run
 
 # The first CUDA compute capability with each mode in hardware.
 _CAPABILITY = {"tf32": 8.0, "bf16-mixed": 8.0, "bf16": 8.0}
+_CPU_KEYS = (
+    "num_env_runners",
+    "num_learners",
+    "num_env_threads",
+    "num_cpus_for_main_process",
+)
 _NO_GPU = "; to try a plan without one, pass --simulate-gpus N"
 
 
@@ -23,54 +31,67 @@ def mode_fault(mode: str, on_gpu: bool, capability: float | None) -> str | None:
     return None
 
 
-def obstacle(
-    config: Config, env: EnvFacts, share: int, bill: Bill, empty: Occupancy
-) -> Refusal | None:
-    """`bill` is that of a trial with a single run."""
-    nodes = empty.nodes
-    params, card, real = config.params, smallest_card(nodes), has_real_gpus(nodes)
-    no_gpu = not any(node.gpus for node in nodes)
-    learner_key = "gpu_memory" if params["gpu_memory"] else "num_gpus"
-    if params["gpu_memory"] and share > ONE and not no_gpu:
+def placement_refusal(run: Run, share: int, bundles: Bundles, empty: Occupancy) -> Refusal | None:
+    """Why this cluster can never train `run`, even alone in a trial with these bundles."""
+    nodes, params = empty.nodes, run.params
+    card, real = smallest_card(nodes), has_real_gpus(nodes)
+    if params.gpu_memory and share > ONE and any(node.gpus for node in nodes):
         return Refusal(
             ("gpu_memory",),
-            f"{params['gpu_memory']} + {format_size(CUDA_CONTEXT)} of CUDA context is more than "
+            f"{params.gpu_memory} + {format_size(CUDA_CONTEXT)} of CUDA context is more than "
             f"a card's {format_size(card)}",
         )
-    if not empty.fits(bill):
-        keys = {
-            "GPU": (learner_key,) * bool(share) + ("num_gpus_per_env_runner",),
-            "CPU": (
-                "num_env_runners",
-                "num_learners",
-                "num_env_threads",
-                "num_cpus_for_main_process",
-            ),
-            "memory": ("replay_capacity", "n_pi", "train_batch_size", "num_env_runners"),
-        }[resource := empty.lacking(bill)]
-        advice = _NO_GPU if resource == "GPU" and no_gpu else ""
-        if resource == "memory" and (buffer := buffer_bytes(params, env)):
-            advice = (
-                f"; PPG's buffer of n_pi batches takes {format_size(buffer)}, and as much again "
-                "while a checkpoint is written"
-            )
-        return Refusal(keys, f"a trial can never be placed: it {empty.shortfall(bill)}{advice}")
-    if env.needs_gpu and not any(bundle.gpus for bundle in bill):
+    if not empty.fits(bundles):
+        return _too_large(run, share, bundles, empty)
+    if run.env.facts.needs_gpu and not any(bundle.gpus for bundle in bundles):
         return Refusal(("num_gpus", "env"), f"the env needs a GPU, and there is none{_NO_GPU}")
-    for bundle in bill:
+    for bundle in bundles:
         if real and bundle.gpus and memory_cap(bundle.gpus, card) <= 0:
             return Refusal(
-                ("num_gpus_per_env_runner" if "runner" in bundle.role else learner_key,),
+                ("num_gpus_per_env_runner" if "runner" in bundle.role else _share_key(run),),
                 f"{bundle.gpus / ONE:g} of a {format_size(card)} card is "
                 f"{format_size(bundle.gpus * card / ONE)}, and a CUDA context alone takes "
                 f"{format_size(CUDA_CONTEXT)}",
             )
+    return _device_refusal(run, share, nodes)
+
+
+def _share_key(run: Run) -> str:
+    return "gpu_memory" if run.params.gpu_memory else "num_gpus"
+
+
+def _too_large(run: Run, share: int, bundles: Bundles, empty: Occupancy) -> Refusal:
+    resource, advice = empty.lacking(bundles), ""
+    keys: tuple[str, ...]
+    if resource == "GPU":
+        keys = (
+            (_share_key(run), "num_gpus_per_env_runner") if share else ("num_gpus_per_env_runner",)
+        )
+        if not any(node.gpus for node in empty.nodes):
+            advice = _NO_GPU
+    elif resource == "CPU":
+        keys = _CPU_KEYS
+    else:
+        keys, buffer = run.params.memory_parameters, run.params.host_buffer(run.env.facts)
+        if buffer.size:
+            advice = (
+                f"; {buffer.name} takes {format_size(buffer.size)}, and as much again while a "
+                "checkpoint is written"
+            )
+    return Refusal(keys, f"a trial can never be placed: it {empty.shortfall(bundles)}{advice}")
+
+
+def _device_refusal(run: Run, share: int, nodes: Sequence[Node]) -> Refusal | None:
+    """Why the device that the run would get cannot compute as its parameters ask."""
+    params, real = run.params, has_real_gpus(nodes)
     capability = min((node.capability for node in nodes if node.capability), default=None)
-    acts_on_gpu = share if config.engine == "fused" else params["num_gpus_per_env_runner"]
-    modes = {"precision": share, "aux_precision": share, "inference_precision": acts_on_gpu}
-    for name, holds in modes.items():
-        if fault := mode_fault(params.get(name, "fp32"), bool(holds) and real, capability):
+    learns_on_gpu = real and share > 0
+    acts_on_gpu = real and run.config.engine.acts_on_gpu(params, share > 0)
+    modes = [(name, mode, learns_on_gpu) for name, mode in params.learner_precisions.items()]
+    modes.append(("inference_precision", params.inference_precision, acts_on_gpu))
+    for name, mode, on_gpu in modes:
+        if fault := mode_fault(mode, on_gpu, capability):
             return Refusal((name,), fault)
-    if params.get("cuda_graphs") and not (share and real):
+    if isinstance(params, StackableParams) and params.cuda_graphs and not learns_on_gpu:
         return Refusal(("cuda_graphs",), "cuda_graphs needs a GPU; this would compute on the CPU")
     return None

@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from packtune.errors import BadInput, nearest
+from packtune.algorithms.values import GIB, parse_size
+from packtune.errors import BadInput, suggestion
 from packtune.resources.cards import mps_runs, visible_cards
-from packtune.search_spaces.values import GIB, parse_size
 
 # The size of a simulated card, and of a described one whose size is not given.
 NOMINAL_CARD = 16 * GIB
@@ -104,7 +104,9 @@ def describe_nodes(descriptions: list[str]) -> list[Node]:
                 elif key == "accelerator":
                     facts[key] = value
                 elif key not in limits:
-                    raise ValueError(nearest(key, [*limits, "memory", "gpu_memory", "accelerator"]))
+                    raise ValueError(
+                        suggestion(key, [*limits, "memory", "gpu_memory", "accelerator"])
+                    )
                 elif value.isdecimal() and limits[key][0] <= int(value) <= limits[key][1]:
                     facts[key] = int(value)
                 else:

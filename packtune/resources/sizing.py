@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packtune.resources.bundles import CUDA_CONTEXT, ONE, bill_for, units
-from packtune.resources.footprint import run_bytes
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.values import MIB, parse_size
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, bundles_for, units
+from packtune.resources.footprint import engine_footprint
 from packtune.resources.nodes import Node
 from packtune.resources.occupancy import slots
-from packtune.search_spaces.configs import Config
-from packtune.search_spaces.env_facts import EnvFacts
+from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Packing
-from packtune.search_spaces.values import MIB, parse_size
 
 CPU_STACK, GPU_STACK = 32, 1024
 # Processes take turns on a card, so past a few of them more add contexts and no throughput.
@@ -23,7 +23,7 @@ _WORKSPACES = 96 * MIB
 
 
 @dataclass(frozen=True)
-class Sample:
+class Measurement:
     """A short trial of `stack` runs: its seconds an iteration and its peak of card memory."""
 
     stack: int
@@ -32,7 +32,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Cost:
+class TrialCost:
     """Time and card memory of a trial as straight lines in its stack size.
 
     `load` is the part of the time that one trial keeps the card busy; 0 where unknown.
@@ -45,11 +45,11 @@ class Cost:
     load: float = 0.0
 
     @staticmethod
-    def fit(small: Sample, large: Sample, load: float) -> "Cost":
+    def fit(small: Measurement, large: Measurement, load: float) -> "TrialCost":
         extra = max(large.stack - small.stack, 1)
         memory = max(large.peak_memory - small.peak_memory, 0) / extra
         seconds = max(large.seconds - small.seconds, 0) / extra
-        return Cost(
+        return TrialCost(
             memory=max(small.peak_memory - memory * small.stack, 0),
             memory_per_run=memory,
             seconds=max(small.seconds - seconds * small.stack, 1e-9),
@@ -80,51 +80,50 @@ def smallest_card(nodes: Sequence[Node]) -> int:
     return min((node.gpu_memory for node in nodes if node.gpus), default=nodes[0].gpu_memory)
 
 
-def is_auto(config: Config, nodes: Sequence[Node]) -> bool:
-    asked = config.params["num_gpus"] == "auto" and not config.params["gpu_memory"]
+def is_auto(params: AlgorithmParams, nodes: Sequence[Node]) -> bool:
+    """Whether packtune chooses the learner's share on these nodes."""
+    asked = params.fixed_share is None and not params.gpu_memory
     return asked and any(node.gpus for node in nodes)
 
 
-def size(
-    config: Config,
-    env: EnvFacts,
+def choose_sizing(
+    run: Run,
     nodes: Sequence[Node],
     runs: int,
     packing: Packing,
-    measured: Cost | None = None,
-    lanes: int = 0,
+    measured: TrialCost | None = None,
+    padded_size: int = 0,
 ) -> Sizing:
     """`runs` counts all runs that compete for the cluster. Unmeasured cost is estimated."""
-    params, card, real = config.params, smallest_card(nodes), has_real_gpus(nodes)
-    cost = measured or Cost(_WORKSPACES, run_bytes(config, env))
+    params, card, real = run.params, smallest_card(nodes), has_real_gpus(nodes)
+    cost = measured or TrialCost(_WORKSPACES, engine_footprint(run).tensors)
 
     def largest_stack(share: int) -> int:
-        limit = lanes or (
+        limit = padded_size or (
             (packing.max_stack or (GPU_STACK if share and real else CPU_STACK))
-            if config.stacks
+            if run.config.stacks
             else 1
         )
         return min(limit, cost.stack_within(memory_cap(share, card))) if share and real else limit
 
-    if params["gpu_memory"]:
-        share = math.ceil((parse_size(params["gpu_memory"]) + CUDA_CONTEXT) * ONE / card)
-    elif not is_auto(config, nodes):
-        share = 0 if params["num_gpus"] == "auto" else units(params["num_gpus"])
-    elif params["num_learners"] > 1 or any(node.exclusive for node in nodes):
+    if params.gpu_memory:
+        share = math.ceil((parse_size(params.gpu_memory) + CUDA_CONTEXT) * ONE / card)
+    elif not is_auto(params, nodes):
+        share = units(params.fixed_share or 0)
+    elif params.num_learners > 1 or any(node.exclusive for node in nodes):
         share = ONE
     else:
-        runners = params["num_env_runners"] + params["evaluation_num_env_runners"]
-        for_runners = runners * units(params["num_gpus_per_env_runner"]) % ONE
+        for_runners = params.remote_runners * units(params.num_gpus_per_env_runner) % ONE
         cards, share, best = sum(node.gpus for node in nodes), ONE - for_runners, 0.0
         for per_card in range(1, MAX_AUTO_TRIALS_PER_CARD + 1):
             candidate = ONE // per_card - for_runners
-            if candidate <= 0 or largest_stack(candidate) < max(lanes, 1):
+            if candidate <= 0 or largest_stack(candidate) < max(padded_size, 1):
                 break
-            trials = slots(nodes, packing, bill_for(config, env, candidate, 1, real), runs)
-            trials = min(trials, math.ceil(runs / lanes)) if lanes else trials
+            trials = slots(nodes, packing, bundles_for(run, candidate, 1, real), runs)
+            trials = min(trials, math.ceil(runs / padded_size)) if padded_size else trials
             stack = min(math.ceil(runs / max(trials, 1)), largest_stack(candidate))
             working = min(trials, cards / cost.load) if cost.load else trials
             throughput = working * stack / (cost.seconds + cost.seconds_per_run * stack)
             if throughput > best * 1.02:
                 share, best = candidate, throughput
-    return Sizing(share, lanes or max(largest_stack(share), 1))
+    return Sizing(share, padded_size or max(largest_stack(share), 1))

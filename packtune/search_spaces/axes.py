@@ -1,5 +1,6 @@
 """One entry under `params`: a fixed value or a searched form, and the condition on it."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,10 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from packtune.errors import brief, nearest
+from packtune.algorithms.parameter import Parameter
+from packtune.algorithms.values import explain
+from packtune.errors import short_repr, suggestion
 from packtune.search_spaces.document import Document, KeyPath
-from packtune.search_spaces.parameters import PARAMETERS, Params
-from packtune.search_spaces.values import explain
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "one_minus_loguniform", "int", "logint", "pow2")
@@ -73,9 +74,9 @@ def _geometric(low: float, high: float, quantile: float) -> float:
     return math.exp(math.log(low) + quantile * (math.log(high) - math.log(low)))
 
 
-def matches(conditions: Mapping[str, Any], params: Params) -> bool:
+def matches(conditions: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     """Whether every named parameter is one of its listed values, or within its bounds."""
-    return all(_fits(params.get(name), wanted) for name, wanted in conditions.items())
+    return all(_fits(values.get(name), wanted) for name, wanted in conditions.items())
 
 
 def _fits(value: Any, wanted: Any) -> bool:
@@ -85,80 +86,85 @@ def _fits(value: Any, wanted: Any) -> bool:
     return isinstance(value, int | float) and low <= value <= high
 
 
-class Refused(Exception):
+class InvalidEntry(Exception):
     """The entry is faulty, and the document has the complaint."""
 
 
-def checked(document: Document, path: KeyPath, name: str, value: Any) -> Any:
-    """`value` in the type of parameter `name`."""
-    if name not in PARAMETERS:
-        return value
-    try:
-        return PARAMETERS[name].adapter.validate_python(value)
-    except ValidationError as error:
-        hint = ""
-        if isinstance(value, list) and path[-1] == name and not takes_lists(name):
-            hint = " (to search it, write {grid: [...]})"
-        for where, message in explain(error):
-            document.complain((*path, *where), message + hint)
-        raise Refused from None
+@dataclass(frozen=True)
+class AxisReader:
+    """Validates what a spec writes for one name. A setting that is passed through to the env or to
+    RLlib has no `parameter`, and takes any value."""
 
+    document: Document
+    name: str
+    parameter: Parameter | None
 
-def takes_lists(name: str) -> bool:
-    defaults = PARAMETERS[name].defaults.values() if name in PARAMETERS else ()
-    return any(isinstance(default, list) for default in defaults)
+    @property
+    def takes_lists(self) -> bool:
+        return self.parameter is not None and isinstance(self.parameter.default, list)
 
+    def axis(self, path: KeyPath, entry: Any) -> Axis:
+        """Read an entry's form and values. Its `when` is left as written."""
+        if not isinstance(entry, dict):
+            return Axis("value", [self._value(path, entry)])
+        form, when = self._form(path, entry), entry.get("when", {})
+        body, path = entry[form], (*path, form)
+        if form == "value":
+            return Axis(form, [self._value(path, body)], when)
+        if not isinstance(body, list) or not body or (form in RANGES and len(body) != 2):
+            expected = "[low, high]" if form in RANGES else "a list of at least one value"
+            self.document.add_problem(path, f"expected {expected}; found {short_repr(body)}")
+            raise InvalidEntry
+        values = self.values(path, body)
+        if form in LISTS:
+            return Axis(form, list({repr(value): value for value in values}.values()), when)
+        if fault := _range_fault(form, self.name if self.parameter else None, *values):
+            self.document.add_problem(path, f"{fault}; found {short_repr(body)}")
+            raise InvalidEntry
+        return Axis(form, [int(end) if form in WHOLE_RANGES else end for end in values], when)
 
-def read_axis(document: Document, path: KeyPath, name: str, entry: Any) -> Axis:
-    """Validate an entry's form and values. Its `when` is left as written."""
-    if not isinstance(entry, dict):
-        return Axis("value", [checked(document, path, name, entry)])
-    forms = [key for key in entry if key != "when"]
-    unknown = [key for key in forms if key not in FORMS]
-    for key in unknown:
-        document.complain((*path, key), f"unknown form; {nearest(key, (*FORMS, 'when'))}")
-    if not unknown and len(forms) != 1:
-        document.complain(path, f"expected exactly one of {', '.join(FORMS)}")
-    if unknown or len(forms) != 1:
-        raise Refused
-    form, when = forms[0], entry.get("when", {})
-    body, path = entry[form], (*path, form)
-    if form == "value":
-        return Axis(form, [checked(document, path, name, body)], when)
-    if not isinstance(body, list) or not body or (form in RANGES and len(body) != 2):
-        expected = "[low, high]" if form in RANGES else "a list of at least one value"
-        document.complain(path, f"expected {expected}; found {brief(body)}")
-        raise Refused
-    values = checked_each(document, path, name, body)
-    if form in LISTS:
-        return Axis(form, list({repr(value): value for value in values}.values()), when)
-    if fault := _range_fault(form, name, *values):
-        document.complain(path, f"{fault}; found {brief(body)}")
-        raise Refused
-    return Axis(form, [int(end) if form in WHOLE_RANGES else end for end in values], when)
+    def values(self, path: KeyPath, written: list[Any]) -> list[Any]:
+        """Each value in the parameter's type. Every faulty one is reported."""
+        good = []
+        for index, value in enumerate(written):
+            with contextlib.suppress(InvalidEntry):
+                good.append(self._value((*path, index), value))
+        if len(good) < len(written):
+            raise InvalidEntry
+        return good
 
+    def _form(self, path: KeyPath, entry: dict[str, Any]) -> str:
+        forms = [key for key in entry if key != "when"]
+        unknown = [key for key in forms if key not in FORMS]
+        for key in unknown:
+            hint = suggestion(key, (*FORMS, "when"))
+            self.document.add_problem((*path, key), f"unknown form; {hint}")
+        if not unknown and len(forms) != 1:
+            self.document.add_problem(path, f"expected exactly one of {', '.join(FORMS)}")
+        if unknown or len(forms) != 1:
+            raise InvalidEntry
+        return forms[0]
 
-def checked_each(document: Document, path: KeyPath, name: str, values: list[Any]) -> list[Any]:
-    good = []
-    for index, value in enumerate(values):
+    def _value(self, path: KeyPath, value: Any) -> Any:
         try:
-            good.append(checked(document, (*path, index), name, value))
-        except Refused:
-            continue
-    if len(good) < len(values):
-        raise Refused
-    return good
+            return self.parameter.validated(value) if self.parameter else value
+        except ValidationError as error:
+            bare_list = isinstance(value, list) and path[-1] == self.name and not self.takes_lists
+            hint = " (to search it, write {grid: [...]})" if bare_list else ""
+            for where, message in explain(error):
+                self.document.add_problem((*path, *where), message + hint)
+            raise InvalidEntry from None
 
 
-def _range_fault(form: str, name: str, low: Any, high: Any) -> str | None:
+def _range_fault(form: str, parameter: str | None, low: Any, high: Any) -> str | None:
     if not all(type(end) in (int, float) and abs(end) < 1e300 for end in (low, high)):
         return "a range needs two numbers"
     if low > high:
         return "the low end comes first"
     if form in WHOLE_RANGES and (low % 1 or high % 1):
         return f"{form} needs whole numbers"
-    if form not in WHOLE_RANGES and name in PARAMETERS and isinstance(low, int):
-        return f"{name} is a whole number, so use {', '.join(WHOLE_RANGES)}"
+    if form not in WHOLE_RANGES and parameter and isinstance(low, int):
+        return f"{parameter} is a whole number, so use {', '.join(WHOLE_RANGES)}"
     if form in ("loguniform", "logint", "pow2") and low <= 0:
         return f"{form} needs ends above 0"
     if form == "one_minus_loguniform" and high >= 1:

@@ -14,7 +14,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.scalarint import ScalarInt
 
-from packtune.errors import BadInput, brief
+from packtune.algorithms.refusal import Refusal
+from packtune.errors import BadInput, short_repr
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
@@ -34,7 +35,7 @@ class Document:
     origins: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
-    def complain(self, path: KeyPath, message: str) -> None:
+    def add_problem(self, path: KeyPath, message: str) -> None:
         self.problems.append(self.locate(path, message))
 
     def locate(self, path: KeyPath, message: str) -> str:
@@ -43,6 +44,16 @@ class Document:
         origin = next((self.origins[p] for p in parents if p in self.origins), self.name)
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
         return ": ".join(filter(None, [origin, key.lstrip("."), message]))
+
+    def locate_refusal(self, refusal: Refusal) -> str:
+        """A refusal's reason, at the first of its keys that the spec spells out."""
+        params = self.data.get("params")
+        for key in refusal.keys:
+            if isinstance(params, dict) and key in params:
+                return self.locate(("params", key), refusal.reason)
+            if key.split(".")[0] in self.data:
+                return self.locate(tuple(key.split(".", 1)), refusal.reason)
+        return self.locate(("params", refusal.keys[0]), refusal.reason)
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -61,7 +72,7 @@ def read_document(source: SpecSource) -> Document:
         except OSError as error:
             raise BadInput(f"{source}: cannot read the spec: {error.strerror}") from None
     if not isinstance(loaded, Mapping):
-        found = "nothing" if loaded is None else brief(loaded)
+        found = "nothing" if loaded is None else short_repr(loaded)
         raise BadInput(f"{document.name}: a spec is a mapping of 'key: value' lines; found {found}")
     document.data = _Flattener(document).plain(loaded, ())
     return document
@@ -74,7 +85,7 @@ def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iter
         key, equals, text = override.partition("=")
         parts = key.strip().split(".")
         if not equals or not all(parts):
-            document.problems.append(f"--set {brief(override)}: expected KEY=VALUE")
+            document.problems.append(f"--set {short_repr(override)}: expected KEY=VALUE")
             continue
         if parts[0] not in sections:
             parts.insert(0, "params")
@@ -147,7 +158,7 @@ class _Flattener:
             if position:
                 self._document.origins[path] = f"{self._document.name}:{position[0] + 1}"
         if isinstance(parent, Mapping) and not isinstance(key, str):
-            self._document.complain(
+            self._document.add_problem(
                 path,
                 "a key must be text, so quote it (in a number, group digits as 200_000, "
                 "and write decimals with a point)",
@@ -160,7 +171,7 @@ class _Flattener:
         if isinstance(value, bool | ScalarBoolean):
             return bool(value)
         if type(value) is ScalarInt and (value._width or 0) > 1:  # type: ignore[attr-defined]
-            self._document.complain(
+            self._document.add_problem(
                 path, "a number starts with 0; write 1,000 as 1_000 and 0,01 as 0.01"
             )
         if isinstance(value, numbers.Integral):
@@ -169,7 +180,7 @@ class _Flattener:
             return float(value)
         if isinstance(value, str | PurePath | datetime.date):
             return str(value)
-        self._document.complain(
+        self._document.add_problem(
             path, f"expected a number, text, a list or a mapping; found a {type(value).__name__}"
         )
         return None

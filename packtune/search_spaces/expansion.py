@@ -2,24 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from packtune.search_spaces.configs import Config, Space, digest
-from packtune.search_spaces.parameters import PARAMETERS, Params
+from packtune.search_spaces.configs import Config, digest
+from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import MAX_RUNS, Spec
 
 # This many draws in a row that add nothing mean that the space is used up. Under a large grid
 # a draw is dear, and fewer are made.
-BARREN_DRAWS = 2000
+MAX_REPEATED_DRAWS = 2000
 
 
 def grid_size(spec: Spec) -> int:
     return math.prod(len(axis.values) for axis in spec.params.values() if axis.form == "grid")
 
 
-def patience(spec: Spec) -> int:
-    return max(20, min(BARREN_DRAWS, MAX_RUNS // grid_size(spec)))
+def draw_limit(spec: Spec) -> int:
+    return max(20, min(MAX_REPEATED_DRAWS, MAX_RUNS // grid_size(spec)))
 
 
 def size_fault(spec: Spec) -> str | None:
@@ -41,7 +41,7 @@ def grid_points(spec: Spec) -> Iterator[dict[str, Any]]:
         yield dict(zip(grids, values, strict=True))
 
 
-def cross_with_grid(space: Space, sample: Params) -> Iterator[Config]:
+def cross_with_grid(space: Space, sample: Mapping[str, Any]) -> Iterator[Config]:
     """The configs of one sample, one for each grid point that is not excluded."""
     for point in grid_points(space.spec):
         if config := space.config({**sample, **point}):
@@ -62,27 +62,26 @@ def expand(space: Space) -> list[Config]:
     """Distinct configs in a fixed order. A draw that adds none is not counted as a sample."""
     spec = space.spec
     configs: dict[str, Config] = {}
-    wanted, barren, seen = spec.search.samples or 1, 0, set()
+    wanted, repeats, seen = spec.search.samples or 1, 0, set()
     for index in itertools.count():
         sample, before = draw(spec, index), len(configs)
         if repr(sample) not in seen:
             seen.add(repr(sample))
             configs.update({config.config_id: config for config in cross_with_grid(space, sample)})
-        barren = 0 if len(configs) > before else barren + 1
+        repeats = 0 if len(configs) > before else repeats + 1
         wanted -= len(configs) > before
-        if not wanted or barren >= patience(spec):
+        if not wanted or repeats >= draw_limit(spec):
             break
     return list(configs.values())
 
 
-def idle_parameters(spec: Spec, configs: list[Config]) -> dict[str, str]:
+def unused_parameters(spec: Spec, configs: list[Config]) -> dict[str, str]:
     """Parameters that the spec sets and that have an effect in no config, each with its need."""
-    idle = {}
+    unused = {}
     for name, axis in spec.params.items():
-        parameter = PARAMETERS.get(name)
-        if not parameter or not parameter.active:
+        parameter = spec.params_class.declared.get(name)
+        if not parameter or not parameter.only_if or axis.values == [parameter.default]:
             continue
-        changed = axis.values != [parameter.defaults[spec.algorithm]]
-        if changed and not any(parameter.active.holds(config.params) for config in configs):
-            idle[name] = parameter.active.text
-    return idle
+        if not any(parameter.only_if.holds(config.params) for config in configs):
+            unused[name] = parameter.only_if.text
+    return unused

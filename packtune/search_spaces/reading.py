@@ -11,24 +11,19 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtune.errors import brief, nearest
+from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
+from packtune.algorithms.values import explain
+from packtune.errors import not_one_of, short_repr, suggestion
 from packtune.search_spaces import axes
-from packtune.search_spaces.axes import Axis, Refused
+from packtune.search_spaces.axes import Axis, AxisReader, InvalidEntry
 from packtune.search_spaces.document import (
     KeyPath,
     SpecSource,
     apply_overrides,
     read_document,
 )
-from packtune.search_spaces.parameters import (
-    ALIASES,
-    ENV_PREFIX,
-    PARAMETERS,
-    RLLIB_PREFIX,
-    defaults,
-)
-from packtune.search_spaces.spec import KEYS, Search, Section, Spec
-from packtune.search_spaces.values import explain
+from packtune.search_spaces.spec import KEYS, Section, Spec
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:
@@ -54,7 +49,9 @@ class SpecReader:
         for alias in [alias for alias in ALIASES if alias in params]:
             name = ALIASES[alias]
             if name in params:
-                self.document.complain(("params", alias), f"is another name for {name}; give one")
+                self.document.add_problem(
+                    ("params", alias), f"is another name for {name}; give one"
+                )
             params[name] = params.pop(alias)
             for path in [path for path in origins if path[:2] == ("params", alias)]:
                 origins["params", name, *path[2:]] = origins[path]
@@ -74,8 +71,8 @@ class SpecReader:
         if self.document.name != "spec":
             values["name"] = Path(self.document.name).stem
         for key in self.document.data.keys() - KEYS.keys():
-            hint = "it belongs under params" if key in PARAMETERS else nearest(key, KEYS)
-            self.document.complain((key,), f"unknown key; {hint}")
+            hint = "it belongs under params" if key in all_parameters() else suggestion(key, KEYS)
+            self.document.add_problem((key,), f"unknown key; {hint}")
         for key in [key for key in KEYS if key in data]:
             kind: Any = dict[str, Any] if key == "params" else KEYS[key]
             self._refuse_unknown_keys((key,), kind, data[key])
@@ -84,14 +81,18 @@ class SpecReader:
             except ValidationError as error:
                 self.faulty.add(key)
                 for where, message in explain(error):
-                    self.document.complain((key, *where), message)
+                    self.document.add_problem((key, *where), message)
         if "env" not in data:
-            self.document.complain(("env",), "is required, as in 'env: CartPole-v1'")
+            self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")
+        if values.get("algorithm", Spec.algorithm) not in ALGORITHMS:
+            self.faulty.add("algorithm")
+            self.document.add_problem(
+                ("algorithm",), not_one_of(values.pop("algorithm"), ALGORITHMS)
+            )
         spec = Spec(**values)
         spec = replace(spec, params=self._params(values.get("params", {}), spec))
         spec = replace(spec, exclude=self._exclusions(spec))
         self._check_budget(spec)
-        self._check_search(spec)
         return spec
 
     def _refuse_unknown_keys(self, path: KeyPath, kind: Any, value: Any) -> None:
@@ -102,75 +103,78 @@ class SpecReader:
                     if key in known:
                         self._refuse_unknown_keys((*path, key), known[key].annotation, value[key])
                     else:
-                        self.document.complain((*path, key), f"unknown key; {nearest(key, known)}")
+                        self.document.add_problem(
+                            (*path, key), f"unknown key; {suggestion(key, known)}"
+                        )
 
     def _params(self, entries: dict[str, Any], spec: Spec) -> dict[str, Axis]:
         params = {}
         for name, entry in entries.items():
             path = ("params", name)
             try:
-                self._check_name(path, name, spec)
-                axis = axes.read_axis(self.document, path, name, entry)
+                axis = self._axis_reader(path, name, spec).axis(path, entry)
                 when = self._conditions((*path, "when"), axis.when, spec) if axis.when else {}
                 params[name] = replace(axis, when=when)
-            except Refused:
+            except InvalidEntry:
                 self.faulty.add(name)
         try:
             graphlib.TopologicalSorter({n: axis.when for n, axis in params.items()}).prepare()
         except graphlib.CycleError as error:
             cycle = error.args[1]
-            self.document.complain(
+            self.document.add_problem(
                 ("params", cycle[0], "when"), f"conditions form a circle: {' -> '.join(cycle)}"
             )
             self.faulty.update(params)
             return {}
         return params
 
-    def _check_name(self, path: KeyPath, name: str, spec: Spec) -> None:
-        known = PARAMETERS if "algorithm" in self.faulty else defaults(spec.algorithm)
+    def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
+        """Raises InvalidEntry where the spec's algorithm has no such parameter."""
+        known = all_parameters() if "algorithm" in self.faulty else spec.params_class.declared
         if name in known or name.startswith((ENV_PREFIX, RLLIB_PREFIX)):
-            return
-        if name not in PARAMETERS:
-            message = f"unknown parameter; {nearest(name, known)}"
-            message += " (other RLlib settings go under 'rllib:')"
-        elif (name, spec.algorithm) == ("lr", "SAC"):
-            message = "SAC has no single rate; set actor_lr, critic_lr and alpha_lr"
-        else:
-            owners = ", ".join(PARAMETERS[name].defaults)
+            return AxisReader(self.document, name, known.get(name))
+        if name in spec.params_class.missing_parameter_hints:
+            message = spec.params_class.missing_parameter_hints[name]
+        elif owners := ", ".join(algorithms_with(name)):
             message = f"{spec.algorithm} has no such parameter; it belongs to {owners}"
-        self.document.complain(path, message)
-        raise Refused
+        else:
+            message = f"unknown parameter; {suggestion(name, known)}"
+            message += " (other RLlib settings go under 'rllib:')"
+        self.document.add_problem(path, message)
+        raise InvalidEntry
 
     def _conditions(self, path: KeyPath, entries: Any, spec: Spec) -> dict[str, Any]:
         """Conditions as {name: [values]} or {name: {min, max}}."""
         if not isinstance(entries, dict) or not entries:
-            self.document.complain(path, f"expected {{parameter: value}}; found {brief(entries)}")
-            raise Refused
+            self.document.add_problem(
+                path, f"expected {{parameter: value}}; found {short_repr(entries)}"
+            )
+            raise InvalidEntry
         conditions: dict[str, Any] = {}
         for written, wanted in entries.items():
             name, where = str(ALIASES.get(written, written)), (*path, written)
-            self._check_name(where, name, spec)
-            if name not in PARAMETERS and name not in self.document.data.get("params", ()):
-                self.document.complain(where, "is not under params")
-                raise Refused
+            reader = self._axis_reader(where, name, spec)
+            if not reader.parameter and name not in self.document.data.get("params", ()):
+                self.document.add_problem(where, "is not under params")
+                raise InvalidEntry
             if isinstance(wanted, dict):
                 numeric = all(type(end) in (int, float) for end in wanted.values())
                 if not wanted or wanted.keys() - {"min", "max"} or not numeric:
-                    self.document.complain(where, "a bound is {min: number, max: number}")
-                    raise Refused
+                    self.document.add_problem(where, "a bound is {min: number, max: number}")
+                    raise InvalidEntry
                 conditions[name] = wanted
                 continue
             several = isinstance(wanted, list)
-            if several and axes.takes_lists(name):
+            if several and reader.takes_lists:
                 several = all(isinstance(option, list) for option in wanted)
             options = wanted if several else [wanted]
-            conditions[name] = axes.checked_each(self.document, where, name, options)
+            conditions[name] = reader.values(where, options)
         return conditions
 
     def _exclusions(self, spec: Spec) -> list[dict[str, Any]]:
         exclusions = []
         for index, entry in enumerate(spec.exclude):
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(InvalidEntry):
                 exclusions.append(self._conditions(("exclude", index), entry, spec))
         return exclusions
 
@@ -178,43 +182,9 @@ class SpecReader:
         stop = spec.stop
         if "stop" not in self.faulty and not (stop.steps or stop.iterations or stop.seconds):
             self.faulty.add("stop")
-            self.document.complain(
+            self.document.add_problem(
                 ("stop",), "needs a hard budget: steps, iterations or seconds (a reward is not one)"
             )
-
-    def _check_search(self, spec: Spec) -> None:
-        if "search" in self.faulty:
-            return
-        method, sampled = spec.search.method, [n for n, a in spec.params.items() if a.sampled]
-        for key in ("sampler", "batch", "overlap", "halving"):
-            if method != "optuna" and getattr(spec.search, key) != getattr(Search(), key):
-                self.document.complain(("search", key), "needs 'method: optuna'")
-        if spec.search.halving and spec.search.sampler == "gp":
-            self.document.complain(("search", "sampler"), "gp learns nothing from pruned configs")
-        if method == "optuna" and not sampled and not self.faulty:
-            self.document.complain(("search", "method"), "optuna needs a sampled parameter")
-        if not self.faulty & {"stop", "checks"}:
-            if spec.search.halving and not spec.stop.steps:
-                self.document.complain(("search", "halving"), "needs stop.steps to place its rungs")
-            if spec.objective == "auc" and spec.stop.reward is not None and not spec.stop.steps:
-                self.document.complain(
-                    ("search", "objective"), "needs stop.steps, to which a stopped run is held"
-                )
-            if spec.objective == "steps_to_target" and spec.target is None:
-                self.document.complain(
-                    ("search", "objective"), "needs stop.reward or checks.reward"
-                )
-        if method == "grid":
-            for name in sampled:
-                self.document.complain(
-                    ("params", name),
-                    f"{spec.params[name].form} is sampled, and a grid search samples nothing; "
-                    "add 'search: {method: random, samples: N}' or use grid",
-                )
-            if spec.search.samples:
-                self.document.complain(("search", "samples"), "a grid search takes no samples")
-        elif not spec.search.samples:
-            self.document.complain(("search", "samples"), f"is required by method {method}")
 
 
 def _unaliased(override: str) -> str:

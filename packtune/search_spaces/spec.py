@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.values import Count, Flag, Number, Positive, Size, Whole
 from packtune.search_spaces.axes import Axis
-from packtune.search_spaces.parameters import Algorithm
-from packtune.search_spaces.values import Count, Flag, Number, Positive, Size, Whole
 
 MAX_RUNS = 100_000
 
@@ -26,10 +27,12 @@ class Halving(Section):
 
 
 class Search(Section):
-    method: Literal["grid", "random", "optuna"] = "grid"
+    """`method` and `objective` are checked against their registries when a sweep is prepared."""
+
+    method: str = "grid"
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
-    objective: Literal["score", "auc", "steps_to_target"] | None = None
+    objective: str | None = None
     sampler: Literal["tpe", "random", "gp"] = "tpe"
     batch: Annotated[Count, Field(le=10_000)] = 8
     overlap: Flag = False
@@ -106,8 +109,8 @@ class Spec:
     env: Text = ""
     name: Name = "sweep"
     env_config: dict[str, Any] = field(default_factory=dict)
-    algorithm: Algorithm = "PPO"
-    engine: Literal["auto", "fused", "rllib"] = "auto"
+    algorithm: str = "PPO"
+    engine: str = "auto"
     params: dict[str, Axis] = field(default_factory=dict)
     rllib: dict[str, Any] = field(default_factory=dict)
     exclude: list[dict[str, Any]] = field(default_factory=list)
@@ -122,6 +125,11 @@ class Spec:
         default_factory=lambda: ["tensorboard"]
     )
     folder: Path = field(default=Path(), compare=False)
+
+    @property
+    def params_class(self) -> type[AlgorithmParams]:
+        """The declaration of the spec's algorithm."""
+        return ALGORITHMS[self.algorithm]
 
     @property
     def searched(self) -> list[str]:

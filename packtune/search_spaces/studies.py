@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,9 @@ from optuna import samplers
 from optuna.trial import FrozenTrial, TrialState
 
 from packtune.search_spaces.axes import Axis
-from packtune.search_spaces.configs import Config, Space, digest
-from packtune.search_spaces.expansion import cross_with_grid, draw, patience
+from packtune.search_spaces.configs import digest
+from packtune.search_spaces.expansion import cross_with_grid, draw, draw_limit
+from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import Spec
 
 # How often the sampler may repeat itself before a random draw takes its place.
@@ -22,10 +23,11 @@ _REPEATS = 10
 
 
 @dataclass(frozen=True)
-class Told:
+class ConfigResult:
     """A config's one value. None where no seed gave a result; `pruned_at` is a step count."""
 
-    config: Config
+    config_id: str
+    params: Mapping[str, Any]
     sample: dict[str, Any]
     value: float | None
     pruned_at: int | None = None
@@ -78,13 +80,13 @@ def _dimensions(spec: Spec) -> list[_Dimension]:
     return [_Dimension(name, spec.params[name]) for name in sorted(spec.searched)]
 
 
-def as_trials(spec: Spec, told: list[Told]) -> list[FrozenTrial]:
+def as_trials(spec: Spec, results: list[ConfigResult]) -> list[FrozenTrial]:
     """A parameter is left out where it was inactive. A config with no value counts as the worst."""
-    values = [each.value for each in told if each.value is not None] or [0.0]
+    values = [each.value for each in results if each.value is not None] or [0.0]
     worst = min(values) - (max(values) - min(values) or 1.0) / 10
     dimensions, trials = _dimensions(spec), []
-    for each in told:
-        params, value = each.config.params, worst if each.value is None else each.value
+    for each in results:
+        params, value = each.params, worst if each.value is None else each.value
         active = [
             dimension
             for dimension in dimensions
@@ -100,7 +102,7 @@ def as_trials(spec: Spec, told: list[Told]) -> list[FrozenTrial]:
                 intermediate_values={} if step is None else {step: value},
                 params={d.label: d.encode(params[d.name]) for d in active},
                 distributions={d.label: d.range for d in active},
-                user_attrs={"config_id": each.config.config_id},
+                user_attrs={"config_id": each.config_id},
             )
         )
     return trials
@@ -116,7 +118,7 @@ def _sampler(spec: Spec, seed: int) -> samplers.BaseSampler:
 
 
 def suggest(
-    space: Space, batch: int, count: int, told: list[Told], taken: Set[str]
+    space: Space, batch: int, count: int, results: list[ConfigResult], taken: Set[str]
 ) -> list[dict[str, Any]]:
     """Up to `count` samples that each add a config not in `taken`; fewer once the space is used up.
 
@@ -128,7 +130,7 @@ def suggest(
     with warnings.catch_warnings(action="ignore"):
         seed = int(digest([spec.search.seed, batch]), 16) % 2**32
         study = optuna.create_study(direction="maximize", sampler=_sampler(spec, seed))
-        study.add_trials(as_trials(spec, told))
+        study.add_trials(as_trials(spec, results))
         while len(samples) < count:
             for sample in _candidates(spec, study, seed):
                 if new := {config.config_id for config in cross_with_grid(space, sample)} - taken:
@@ -146,14 +148,14 @@ def _candidates(spec: Spec, study: optuna.Study, seed: int) -> Iterator[dict[str
         trial = study.ask({dimension.label: dimension.range for dimension in sampled})
         yield {each.name: each.decode(trial.params[each.label]) for each in sampled}
         study.tell(trial, state=TrialState.FAIL)
-    first = seed + patience(spec) * len(study.trials)
-    yield from (draw(spec, index) for index in range(first, first + patience(spec)))
+    first = seed + draw_limit(spec) * len(study.trials)
+    yield from (draw(spec, index) for index in range(first, first + draw_limit(spec)))
 
 
-def write_study(spec: Spec, told: Iterable[Told], path: str) -> None:
+def write_study(spec: Spec, results: Iterable[ConfigResult], path: str) -> None:
     """An SQLite file that optuna-dashboard opens."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     storage = optuna.storages.RDBStorage(f"sqlite:///{path}")
     study = optuna.create_study(storage=storage, study_name=spec.name, direction="maximize")
-    study.add_trials(as_trials(spec, list(told)))
+    study.add_trials(as_trials(spec, list(results)))
     storage.engine.dispose()

@@ -1,1 +1,1 @@
-"""The command line, the driver and the engines."""
+"""The driver: it checks a spec, asks its search for runs, and schedules those that are missing."""

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from packtune.analysis.folder import Manifest
-from packtune.analysis.scores import has_stopped
-from packtune.errors import BadInput, brief
-from packtune.search_spaces.parameters import role
+from packtune.algorithms.parameter import Role
+from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.spec import Spec, Stop
+from packtune.store.folder import Manifest
+from packtune.store.scores import has_stopped
 from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.preparation import Prepared
-from packtune.sweeps.searches import search_for
+from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 
 _DECIDING = (
     "env",
@@ -30,10 +30,11 @@ _PROGRESS = ("iteration", "steps", "seconds", "episodes", "score")
 _FIELDS = ("iterations", *_PROGRESS[1:])
 
 
-def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared) -> None:
-    """Every stored run must still be asked for, and none may have gone past the new stop.
+def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: PreparedSweep) -> None:
+    """Raise BadInput where a spec would change or drop what the folder holds.
 
-    Runs that never took a step hold nothing, so a spec that was wrong can be corrected in place.
+    Every stored run must still be asked for, and none may have gone past the new stop. Runs that
+    never took a step hold nothing, so a spec that was wrong can be corrected in place.
     """
     before, spec = manifest.read_spec(), prepared.spec
     stored = [
@@ -50,14 +51,18 @@ def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared
         differences += _differences(
             "checks.confirm_seeds", *(s.checks.confirm_seeds for s in (before, spec))
         )
-        if {n for n in set(before.searched) ^ set(spec.searched) if role(n) == "place"}:
-            differences.append("a share tells configs apart where it is searched, and only there")
+        if {
+            n
+            for n in set(before.searched) ^ set(spec.searched)
+            if spec.params_class.role(n) == Role.RESERVATION
+        }:
+            differences.append("a searched share is part of a config's id, and a fixed one is not")
         record = ledger.folder.record(orphans[0].key)
         horizon = record and record.params.get("schedule_steps")
         if horizon and old["stop"]["steps"] != new["stop"]["steps"]:
             differences.append(
-                f"a schedule's horizon is part of a run, and follows stop.steps; to extend these "
-                f"runs, set schedule_steps: {horizon} under params"
+                f"a schedule's length is part of a run's id, and follows stop.steps; to extend "
+                f"these runs, set schedule_steps: {horizon} under params"
             )
     if differences:
         listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
@@ -68,8 +73,8 @@ def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared
 
 
 def _another_search(before: Spec, spec: Spec) -> Iterator[str]:
-    """Optuna's stored suggestions rest on its space and settings, so only `samples` may grow."""
-    if "optuna" not in (before.search.method, spec.search.method):
+    """An adaptive search's choices rest on its space and settings, so only `samples` may grow."""
+    if not any(SEARCH_METHODS[each.search.method].is_adaptive for each in (before, spec)):
         return
     old, new = before.search.model_dump(), spec.search.model_dump()
     if (new["samples"] or 0) > (old["samples"] or 0):
@@ -100,5 +105,5 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
         for key in old | new:
             yield from _differences(f"{path}.{key}", old.get(key), new.get(key))
     elif old != new:
-        was, now = ("not set" if value is None else brief(value, 100) for value in (old, new))
+        was, now = ("not set" if value is None else short_repr(value, 100) for value in (old, new))
         yield f"{path}: was {was}, now {now}"

@@ -7,37 +7,38 @@ import tempfile
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from packtune.analysis.batches import read_batches
-from packtune.analysis.folder import SUBFOLDERS, Folder, Manifest
-from packtune.analysis.storage import Location, Storage
-from packtune.errors import BadInput, SweepError, cause
+from packtune.cluster.connection import Cluster, RayOptions
+from packtune.cluster.preflight import check_nodes
+from packtune.errors import BadInput, SweepError, describe_error
+from packtune.process import Interruption, output_to
+from packtune.provenance import versions
 from packtune.resources import advice
-from packtune.sweeps.agenda import Agenda
-from packtune.sweeps.cluster import Cluster, Where
+from packtune.search_spaces.reading import SpecReader
+from packtune.store.batches import read_batches
+from packtune.store.folder import SUBFOLDERS, Folder, Manifest
+from packtune.store.locking import locked
+from packtune.store.storage import Location, Storage
 from packtune.sweeps.compatibility import refuse_contradictions
-from packtune.sweeps.dispatch import Dispatcher, Launch
-from packtune.sweeps.environment import Interruption, output_to
-from packtune.sweeps.jobs import JobSource, once
+from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.locking import locked
-from packtune.sweeps.preflight import check_nodes
-from packtune.sweeps.preparation import Prepared, prepare_spec
-from packtune.sweeps.progress import Progress
-from packtune.sweeps.provenance import versions
-from packtune.sweeps.trackers import publish
-from packtune.sweeps.user_code import load_attribute, load_module
+from packtune.sweeps.preparation import prepare_spec
+from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.scheduling.dispatch import Dispatcher
+from packtune.sweeps.stages import Stages
+from packtune.user_code import load_attribute, load_module
+from packtune.worker.jobs import JobSource, once
 
 LOG = "ray.log"
 
 
 class Driver:
-    """A locked folder and a cluster. Ray is started only once there is something to train."""
+    """Trains jobs into a locked folder. It starts Ray only once there is something to train."""
 
     def __init__(self, launch: Launch, lifetime: contextlib.ExitStack) -> None:
         self.launch, self._lifetime, self._started = launch, lifetime, False
 
     def train(self, source: JobSource) -> None:
-        """One round: `source`'s jobs until it has no more, in actors that no other round uses."""
+        """Train `source`'s jobs until it has no more, in actors that no other call uses."""
         launch = self.launch
         if jobs := source(set()):
             if not all(job.run.config.refusals for job in jobs):
@@ -45,7 +46,7 @@ class Driver:
             dispatcher = Dispatcher(launch, jobs, source)
             if not dispatcher.finished:
                 self.start()
-                from packtune.sweeps.tuning import run_trials
+                from packtune.cluster.tune_experiment import run_trials
 
                 run_trials(dispatcher)
             if dispatcher.error:
@@ -54,6 +55,7 @@ class Driver:
             raise KeyboardInterrupt
 
     def start(self) -> None:
+        """Start Ray if it is ours, and call the spec's `setup`."""
         if self._started:
             return
         self._started, spec = True, self.launch.prepared.spec
@@ -68,16 +70,21 @@ class Driver:
                 # Held until the end, since an actor lives only as long as a handle to it.
                 self._set_up = load_attribute(spec.setup, spec.folder)()
             except Exception as error:
-                raise SweepError(f"setup {spec.setup} raised {cause(error)}") from error
+                raise SweepError(f"setup {spec.setup} raised {describe_error(error)}") from error
 
 
 @contextlib.contextmanager
 def open_driver(
-    prepared: Prepared, folder: Folder, where: Where, retry_failed: bool
+    prepared: PreparedSweep,
+    folder: Folder,
+    ray_options: RayOptions,
+    frontend: Frontend,
+    retry_failed: bool = False,
 ) -> Iterator[Driver]:
+    """Check that the cluster can train the sweep, lock its folder, and send output to its log."""
     spec = prepared.spec
     with contextlib.ExitStack() as lifetime:
-        cluster = Cluster(where, spec, lifetime)
+        cluster = Cluster(ray_options, spec, lifetime)
         planner, plan = prepared.plan(cluster.nodes())
         ours = set(SUBFOLDERS) & folder.storage.sizes().keys()
         if ours and not folder.manifest():
@@ -89,21 +96,24 @@ def open_driver(
         screen = lifetime.enter_context(
             output_to(lifetime.enter_context(_log_file(folder.storage)))
         )
-        progress = lifetime.enter_context(contextlib.closing(Progress(screen, spec.searched)))
-        check_nodes(cluster, folder, prepared.env)
+        progress = frontend.open_progress(screen, spec.searched)
+        lifetime.callback(progress.close)
+        check_nodes(cluster, folder, prepared.configs[0].env)
         for warning in prepared.warnings + advice.warnings(planner, plan):
             progress.say(f"warning: {warning}")
         ledger = Ledger(folder, spec, retry_failed)
         driver = Driver(Launch(prepared, ledger, cluster, progress, interruption), lifetime)
-        if prepared.provisional:
+        if prepared.needs_setup:
             driver.start()
-            driver.launch.prepared = prepare_spec(spec, prepared.document, is_set_up=True)
+            driver.launch.prepared = prepare_spec(
+                spec, prepared.document, routing=prepared.routing, is_set_up=True
+            )
         yield driver
 
 
 @contextlib.contextmanager
 def _log_file(storage: Storage) -> Iterator[Path]:
-    """An object cannot be appended to, so it gets the launch's log at the end."""
+    """A local file for the launch's output. An object store gets it at the end."""
     if storage.local:
         yield Path(storage.root, LOG)
         return
@@ -115,34 +125,49 @@ def _log_file(storage: Storage) -> Iterator[Path]:
                 storage.write(LOG, file.read())
 
 
-def run_sweep(prepared: Prepared, out: Location, where: Where, retry_failed: bool = False) -> None:
-    """Raises KeyboardInterrupt after a clean stop."""
-    folder, spec = Folder(out), prepared.spec
-    with open_driver(prepared, folder, where, retry_failed) as driver:
+def run_sweep(
+    reader: SpecReader,
+    out: Location,
+    ray_options: RayOptions,
+    frontend: Frontend,
+    retry_failed: bool = False,
+) -> None:
+    """Train what the spec asks for and `out` lacks. Raises KeyboardInterrupt after a clean stop."""
+    folder, spec = Folder(out), reader.spec
+    stored = folder.manifest()
+    prepared = prepare_spec(
+        spec, reader.document, reader.faulty, stored.routing if stored else None
+    )
+    with open_driver(prepared, folder, ray_options, frontend, retry_failed) as driver:
         ledger, previous = driver.launch.ledger, folder.manifest()
         if not any(record.iterations for record in ledger.records.values()):
             for batch in read_batches(folder.storage):
                 folder.storage.delete(batch.name)
         elif previous:
             refuse_contradictions(previous, ledger, driver.launch.prepared)
-        agenda = Agenda(driver.launch.prepared, ledger)
+        stages = Stages(driver.launch.prepared, ledger)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        launch = {"started": now, "versions": versions(), "simulated_gpus": where.simulate_gpus}
-        manifest = Manifest(spec.written(), str(where.origin or spec.folder), len(prepared.runs))
+        launch = {
+            "started": now,
+            "versions": versions(),
+            "simulated_gpus": ray_options.simulate_gpus,
+        }
+        spec_folder = str(ray_options.origin or spec.folder)
+        manifest = Manifest(spec.written(), spec_folder, len(prepared.runs), prepared.routing)
         manifest.launches = [*(previous.launches if previous else []), launch]
         folder.write_manifest(manifest)
-        _tidy(ledger, {run.run_id for run in agenda.runs})
-        driver.launch.progress.recall(agenda.runs, ledger.records)
+        _tidy(ledger, {run.run_id for run in stages.runs})
+        driver.launch.progress.recall(stages.runs, ledger.records)
         try:
-            driver.train(agenda.next_jobs)
+            driver.train(stages.next_jobs)
             numbers = range(1, spec.checks.reruns + 1)
-            driver.train(once(agenda.reruns(agenda.stored_runs, numbers)))
+            driver.train(once(stages.reruns(stages.stored_runs, numbers)))
         finally:
-            for warning in publish(spec, folder, ledger.touched):
+            for warning in frontend.publish(spec, folder, ledger.touched):
                 driver.launch.progress.say(f"warning: {warning}")
         costs = driver.launch.costs
         launch["measured"] = {shape: dataclasses.asdict(cost) for shape, cost in costs.items()}
-        manifest.complete, manifest.planned_runs = True, len(agenda.runs)
+        manifest.complete, manifest.planned_runs = True, len(stages.runs)
         folder.write_manifest(manifest)
 
 

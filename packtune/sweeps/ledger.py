@@ -8,21 +8,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtune.analysis.folder import Folder
 from packtune.analysis.measures import MEASURES, measures
-from packtune.analysis.records import RunRecord
-from packtune.analysis.scores import has_stopped
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Spec
-from packtune.sweeps.checkpoints import checkpoint_name, policy_name
-from packtune.sweeps.jobs import Job
+from packtune.store.checkpoints import checkpoint_name
+from packtune.store.folder import Folder
+from packtune.store.policies import policy_name
+from packtune.store.records import RunRecord
+from packtune.store.scores import has_stopped
+from packtune.worker.jobs import Job
 
 
 class Ledger:
-    """`records` lack their bulk: histories, parameters and actors stay in the folder.
+    """Knows which runs the folder holds and how far each has come, and so which jobs are missing.
 
-    `retry` names the statuses that this launch tries once more. A skipped run is always among
-    them, since the cluster may have changed.
+    `records` leave out histories, parameters and actors, to save memory. `touched` holds the keys
+    of the runs that this launch has trained. A skipped run is always tried once more, since the
+    cluster may have changed.
     """
 
     def __init__(self, folder: Folder, spec: Spec, retry_failed: bool = False) -> None:
@@ -47,27 +49,28 @@ class Ledger:
         return record
 
     def settle(self, run: Run, notes: Sequence[str] = (), **facts: Any) -> None:
-        """Record an end that no trial will write. What the run has done so far is kept."""
+        """End a run that no trial will, as skipped, pruned or failed. Its history is kept."""
         record = self.folder.record(run.key) or RunRecord.of(run)
         record = replace(record, notes=list(dict.fromkeys([*record.notes, *notes])), **facts)
         self.folder.write_record(record)
         self._keep(record)
 
     def forget(self, key: str) -> None:
+        """Delete a run's files."""
         self.records.pop(key, None)
         for name in (checkpoint_name(key), policy_name(key), f"runs/{key}.json"):
             self.folder.storage.delete(name)
 
     def missing(self, jobs: Iterable[Job]) -> list[Job]:
-        """The jobs that are still to do. Each must end before it is asked about again."""
+        """Those of these jobs that are still to do. Do not ask about a job that is under way."""
         missing = []
         for job in jobs:
             record = self.records.get(job.run.key)
             if record and job.run.key not in self._retry and _is_done(job, record):
                 continue
             self._retry.discard(job.run.key)
-            lanes = job.lanes or (record and record.replay.get("stack_size")) or 0
-            missing.append(replace(job, lanes=lanes))
+            padded_size = job.padded_size or (record and record.replay.get("stack_size")) or 0
+            missing.append(replace(job, padded_size=padded_size))
         return missing
 
     def columns(self, runs: Sequence[Run]) -> dict[str, list[Any]]:

@@ -1,10 +1,10 @@
 import math
+from dataclasses import replace
 
 import pytest
 
 import analysis
-from packtune.analysis.folder import Folder
-from packtune.search_spaces.configs import Run
+from packtune.store.folder import Folder
 from packtune.sweeps.preparation import prepare
 from tests.helpers import scripted, scripted_record, tiny
 
@@ -16,7 +16,7 @@ def verdict(sweep, name):
 
 
 def curves(good, poor):
-    return lambda run: good if run.config.params["lr"] == 0.1 else poor
+    return lambda run: good if run.params.lr == 0.1 else poor
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def with_rerun(tmp_path, change, **keys):
     spec = tiny(checks={"reruns": 1}) | keys
     scripted(tmp_path, spec, lambda run: [1, 2, 3])
     run = prepare(spec).runs[0]
-    records = [scripted_record(Run(run.config, run.seed, number), [1, 2, 3]) for number in (0, 1)]
+    records = [scripted_record(replace(run, rerun=number), [1, 2, 3]) for number in (0, 1)]
     for record in records:
         record.replay = {"torch": "2.13.0"}
         record.history |= {name: ["a", "b", "c"] for name in ("weights_hash", "lengths_hash")}

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 import analysis
 from packtune.analysis import summary
-from packtune.analysis.folder import Folder
-from packtune.analysis.statistics import interval, iqm, probability_above, variance_explained
+from packtune.analysis.objectives.base import Objective
+from packtune.analysis.objectives.registry import OBJECTIVES
+from packtune.analysis.statistics import intervals, iqm, probability_above, variance_explained
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
+from packtune.store.folder import Folder
 from packtune.sweeps.preparation import prepare
 from tests.helpers import scripted, scripted_record, tiny
 
@@ -21,7 +23,7 @@ RATES = {"lr": {"grid": [0.1, 0.2]}}
 
 def by_rate(curves):
     """`curves` gives, for each rate, each seed's scores."""
-    return lambda run: curves[run.config.params["lr"]][run.seed - 1]
+    return lambda run: curves[run.params.lr][run.seed - 1]
 
 
 def flat(*scores):
@@ -33,19 +35,49 @@ def test_the_iqm_is_scipys_trimmed_mean(values):
     assert iqm(values) == pytest.approx(scipy.stats.trim_mean(values, 0.25))
 
 
-def test_the_interval_is_scipys_percentile_bootstrap():
-    values = np.random.default_rng(0).normal(size=20)
-    theirs = scipy.stats.bootstrap(
-        [values], lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+def test_the_interval_of_three_seeds_is_their_range_and_two_have_none():
+    """One resample in 27 is all the lowest seed, which is more than the 2.5% that is cut."""
+    found = intervals(
+        [np.array([9.0, 1, 2]), np.array([1.0, 2]), np.full(3, 0.1), np.full(3, np.nan)]
     )
-    assert interval(values) == pytest.approx(tuple(theirs.confidence_interval), abs=0.04)
-    assert all(map(math.isnan, interval([1, 2])))
+    np.testing.assert_array_equal(found, [[1, 9], [np.nan] * 2, [0.1, 0.1], [np.nan] * 2])
+
+
+def test_the_interval_of_a_mean_of_many_is_1_96_standard_errors_wide():
+    values = np.random.default_rng(0).normal(size=3000)
+    (found,) = intervals([values], lambda resampled: resampled.mean(axis=-1))
+    assert (found - values.mean()) * 3000**0.5 == pytest.approx([-1.96, 1.96], abs=0.15)
+
+
+@given(st.lists(SAMPLES, min_size=1, max_size=3))
+def test_an_interval_depends_on_its_own_sample_alone(samples):
+    alone = [intervals([np.array(each[::-1])])[0] for each in samples]
+    np.testing.assert_array_equal(intervals(list(map(np.array, samples))), alone)
 
 
 @given(SAMPLES, SAMPLES)
-def test_the_probability_of_beating_is_mann_whitneys(first, second):
-    u = scipy.stats.mannwhitneyu(first, second).statistic
-    assert probability_above(first, second) == pytest.approx(u / len(first) / len(second))
+def test_the_probability_of_beating_counts_all_pairs_and_half_of_the_ties(first, second):
+    wins = [(x > y) + (x == y) / 2 for x in first for y in second]
+    assert probability_above(first, second) == pytest.approx(sum(wins) / len(wins))
+
+
+class Slowness(Objective):
+    """An objective as a later one would be added: lower is better."""
+
+    label, direction = "seconds", "min"
+
+    def values(self, spec, runs):
+        return np.asarray(runs["seconds"], float)
+
+
+def test_a_new_objective_ranks_in_its_direction_and_a_broken_run_is_its_worst(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(OBJECTIVES, "slowness", Slowness())
+    curves = {0.1: [[9] * 4, [9] * 6], 0.2: [[1], "diverged"], 0.3: [[1] * 3] * 2}
+    spec = tiny({"lr": {"grid": list(curves)}}, seeds=2, search={"objective": "slowness"})
+    configs = scripted(tmp_path, spec, by_rate(curves)).configs
+    assert configs[["lr", "objective"]].to_numpy().tolist() == [[0.3, -3], [0.2, -3.5], [0.1, -5]]
 
 
 def test_variance_explained_by_hand():
@@ -105,7 +137,9 @@ def test_held_out_seeds_choose_the_winner_and_face_the_reward_check(tmp_path, ta
     prepared = prepare(spec)
     for config, score in zip(prepared.configs, (3, 6), strict=True):
         for seed in prepared.spec.held_out_seeds:
-            Folder(tmp_path).write_record(scripted_record(Run(config, seed), [0, score]))
+            Folder(tmp_path).write_record(
+                scripted_record(Run(config, config.env, seed), [0, score])
+            )
     sweep = analysis.load(tmp_path)
     shown = sweep.configs[["lr", "score", "confirmed_score", "search_rank"]]
     assert shown.to_numpy().tolist() == [[0.2, 7, 6, 2], [0.1, 99, 3, 1]]
@@ -116,17 +150,17 @@ def test_held_out_seeds_choose_the_winner_and_face_the_reward_check(tmp_path, ta
 def test_importances_find_the_parameter_that_matters(tmp_path):
     space = {"lr": {"loguniform": [1e-5, 1]}, "gamma": {"uniform": [0, 1]}}
     spec = tiny(space, seeds=5, search={"method": "random", "samples": 40})
-    sweep = scripted(tmp_path, spec, lambda run: [0, -abs(math.log(run.config.params["lr"]) + 6)])
+    sweep = scripted(tmp_path, spec, lambda run: [0, -abs(math.log(run.params.lr) + 6)])
     shares = analysis.importances(sweep)
     assert shares["lr"] > 0.7 > 0.2 > shares["gamma"]
 
 
 def test_precision_modes_are_compared_on_matched_runs(tmp_path):
     def curve(run):
-        params = run.config.params
-        if (params["precision"], params["lr"], run.seed) == ("fp32", 0.2, 3):
+        params = run.params
+        if (params.precision, params.lr, run.seed) == ("fp32", 0.2, 3):
             return "skipped"
-        return [0, 1000 * params["lr"] + 10 * run.seed - 2 * (params["precision"] != "fp32")]
+        return [0, 1000 * params.lr + 10 * run.seed - 2 * (params.precision != "fp32")]
 
     sweep = scripted(
         tmp_path, tiny(RATES | {"precision": {"grid": ["fp32", "bf16-mixed"]}}, seeds=3), curve
@@ -149,7 +183,7 @@ def test_too_few_held_out_seeds_are_said_and_hide_no_tie(tmp_path):
     spec = tiny(RATES, seeds=3, checks={"confirm_seeds": 1})
     scripted(tmp_path, spec, by_rate({0.1: flat(1, 2, 3), 0.2: flat(2, 3, 4)}))
     for config in prepare(spec).configs:
-        Folder(tmp_path).write_record(scripted_record(Run(config, 1_000_001), [0, 2]))
+        Folder(tmp_path).write_record(scripted_record(Run(config, config.env, 1_000_001), [0, 2]))
     remarks = " ".join(summary.remarks(analysis.load(tmp_path)))
     assert "Too few held-out seeds" in remarks
     assert "cannot be told apart" in remarks

@@ -32,7 +32,7 @@ def hostile(tmp_path_factory):
     }
 
     def curve(run):
-        return "failed" if run.seed == 3 and run.config.params["grad_clip"] else [-9, -run.seed]
+        return "failed" if run.seed == 3 and run.params.grad_clip else [-9, -run.seed]
 
     spec = tiny(params, env=probe("Faulty"), name=HOSTILE[1], seeds=3, checks={"reward": 0})
     return scripted(tmp_path_factory.mktemp("hostile"), spec, curve)

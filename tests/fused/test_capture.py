@@ -9,12 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from packtune.engines.fused.capture import CapturedGraph
 from packtune.errors import BadInput
-from packtune.resources.footprint import run_bytes
+from packtune.resources.footprint import engine_footprint
 from packtune.resources.nodes import Node
-from packtune.sweeps.engines.fused.capture import Replayed
 from packtune.sweeps.preparation import prepare
-from tests.helpers import engine_for, learnt, probe, tiny, tiny_ppg, train
+from tests.helpers import learnt, probe, tiny, tiny_ppg, train, trainer_for
 
 
 class Tape(TorchDispatchMode):
@@ -62,7 +62,7 @@ def _tapes_for_graphs(monkeypatch):
 
 def test_a_replay_sees_new_tensors_and_no_new_python():
     factor, total = [2], torch.zeros(1)
-    replayed = Replayed(lambda x: total.add_(x) * factor[0])
+    replayed = CapturedGraph(lambda x: total.add_(x) * factor[0])
     results = [replayed(torch.ones(1)), replayed(torch.ones(1))]
     factor[0] = 100
     assert [each.item() for each in (*results, replayed(torch.tensor([3.0])))] == [2, 4, 10]
@@ -105,24 +105,24 @@ def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
 def test_the_warm_up_sees_the_very_tensors_that_are_recorded():
     """Compiled code checks their strides, and would compile again during the recording."""
     seen = []
-    replayed = Replayed(lambda x: seen.append(x) or x + 1)
+    replayed = CapturedGraph(lambda x: seen.append(x) or x + 1)
     for column in torch.zeros(3, 2).unbind(1):
         replayed(column)
     assert seen[0] is seen[1]
 
 
 def test_graphs_end_with_their_engine():
-    engine = engine_for(tiny({"cuda_graphs": True, "compile": "eager"}))
+    trainer = trainer_for(tiny({"cuda_graphs": True, "compile": "eager"}))
     for _ in range(2):
-        engine.iterate()
-    graphs = [weakref.ref(each._replayed._graph) for each in (engine, engine.parts.sampler)]
-    engine.close()
+        trainer.iterate()
+    graphs = [weakref.ref(each._graph._graph) for each in (trainer.algorithm, trainer.sampler)]
+    trainer.close()
     gc.collect()
     assert [graph() for graph in graphs] == [None, None]
 
 
 def test_graphs_need_a_gpu_and_count_towards_its_memory():
     plain, captured = (prepare(tiny({"cuda_graphs": flag})) for flag in (False, True))
-    assert run_bytes(captured.configs[0], plain.facts) > run_bytes(plain.configs[0], plain.facts)
+    assert engine_footprint(captured.runs[0]).tensors > engine_footprint(plain.runs[0]).tensors
     with pytest.raises(BadInput, match="cuda_graphs needs a GPU"):
         captured.plan([Node("node", 2, 0)])

@@ -1,19 +1,27 @@
-import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from packtune.resources.bundles import CUDA_CONTEXT
-from packtune.search_spaces.values import GIB
-from packtune.sweeps import devices
-from packtune.sweeps.engines.fused.assembly import Parts
-from packtune.sweeps.engines.fused.device_envs import DeviceEnvs
-from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.numbers import numbers_of
+from packtune.algorithms.values import GIB
+from packtune.engines import devices
+from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.fused.algorithms.base import StackSetup
+from packtune.engines.fused.algorithms.ppg import PPG
+from packtune.engines.fused.algorithms.ppo import PPO
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.fused.sampling.device_envs import DeviceEnvs
+from packtune.engines.fused.sampling.rollout import Sampler
+from packtune.engines.precision import allow_tf32
+from packtune.envs import granted_gpu
+from packtune.envs.building import EnvBuilder
+from packtune.envs.granted_gpu import DeviceError
+from packtune.envs.stalls import StallWatch
 from packtune.sweeps.preparation import prepare
-from packtune.sweeps.stalls import StallWatch
-from tests.helpers import engine_for, probe, tiny, tiny_ppg, train
+from tests.helpers import probe, tiny, tiny_ppg, train, trainer_for
 
 META = torch.device("meta")
 EVERYTHING = {"normalize_observations": True, "normalize_rewards": True, "grad_clip": 1}
@@ -50,22 +58,21 @@ def test_rollout_and_update_run_on_the_meta_device(spec, precision):
         "params": spec["params"] | {"precision": precision, "train_batch_size": 64},
         "seeds": 2,
     }
-    prepared, state = prepare(spec), engine_for(spec).state
+    prepared, state = prepare(spec), trainer_for(spec).state
     state = {name: tensor.to(META) for name, tensor in state.items()}
-    params, lanes = prepared.configs[0].params, [Lane(run) for run in prepared.runs]
-    envs = DeviceEnvs(prepared.env.torch_env({}), params["model"], 4, META, StallWatch(60))
-    parts = Parts([params] * 2, envs, prepared.env.folder, META)
+    run, members = prepared.runs[0], [Member(run) for run in prepared.runs]
+    envs = DeviceEnvs(EnvBuilder(run.env).torch_env(), run.params.model, 4, META, StallWatch(60))
+    setup = StackSetup(envs.facts, envs.action_space, run.env.folder, META)
+    algorithm = {"PPO": PPO, "PPG": PPG}[run.params.algorithm]([run.params] * 2, setup)
 
-    rollout = parts.sampler.collect(lanes, state)
-    order = torch.zeros(2, *parts.learner.order_shape, dtype=torch.int32, device=META)
-    update = functools.partial(parts.learner.update, state, parts.tiling, rollout, order)
-    statistics, _ = update(numbers_of(lanes, META))
+    rollout = Sampler(run.params, algorithm, envs).collect(members, state)
+    statistics, _ = algorithm.learn_all(members, state, rollout, numbers_of(members, META))
 
-    assert (statistics.device, statistics.shape) == (META, (2, 5))
+    assert (statistics.device, statistics.shape) == (META, (2, 6))
     with pytest.raises(RuntimeError):
         statistics.sum().item()
     with pytest.raises(RuntimeError):
-        update(numbers_of(lanes, torch.device("cpu")))
+        algorithm.learn_all(members, state, rollout, numbers_of(members, torch.device("cpu")))
 
 
 @pytest.mark.parametrize(
@@ -80,14 +87,14 @@ def test_forward_passes_use_the_dtypes_that_are_recorded(
     tmp_path, precision, inference, learns_in, acts_in
 ):
     spec = tiny({"precision": precision, "inference_precision": inference, "compile": "eager"})
-    engine = engine_for(spec)
+    trainer = trainer_for(spec)
     with Products() as acting:
-        rollout = engine.parts.sampler.collect([Lane(prepare(spec).runs[0])], engine.state)
+        rollout = trainer.sampler.collect([Member(prepare(spec).runs[0])], trainer.state)
     with Products() as learning:
-        engine.iterate()
+        trainer.iterate()
     assert set(acting.dtypes[False]) == {acts_in}
     assert set(learning.dtypes[True]) == {learns_in}
-    assert engine.state["weights"].dtype == rollout.observations.dtype == torch.float32
+    assert trainer.state["weights"].dtype == rollout.observations.dtype == torch.float32
     run = train(spec, tmp_path).runs.iloc[0]
     assert [f"torch.{run[c]}" for c in ("learner_dtype", "inference_dtype")] == [
         str(learns_in),
@@ -95,31 +102,71 @@ def test_forward_passes_use_the_dtypes_that_are_recorded(
     ]
 
 
-def test_a_share_caps_memory_and_leaves_room_for_the_context():
-    assert devices.memory_fraction(2500, 16 * GIB) * 16 * GIB == 4 * GIB - CUDA_CONTEXT
+@pytest.fixture
+def card(monkeypatch):
+    """A granted card of 16 GiB. Gives the calls that torch gets about it."""
+    calls = mock.Mock()
+    calls.is_available.return_value = True
+    calls.get_device_properties.return_value = mock.Mock(major=9, minor=0, total_memory=16 * GIB)
+    for name in (
+        "is_available",
+        "get_device_properties",
+        "empty_cache",
+        "reset_peak_memory_stats",
+        "set_per_process_memory_fraction",
+    ):
+        monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", calls.use_deterministic_algorithms)
+
+    monkeypatch.setattr(granted_gpu, "granted_ids", lambda: [3])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
+    yield calls
+    allow_tf32()
+
+
+def test_a_share_caps_torchs_memory_and_leaves_room_for_the_context(card):
+    assert devices.set_up_device(2500, False).device == torch.device("cuda:0")
+    card.set_per_process_memory_fraction.assert_called_once_with((4096 - 768) / (16 * 1024))
     with pytest.raises(torch.OutOfMemoryError):
-        devices.memory_fraction(100, 16 * GIB)
+        devices.set_up_device(100, False)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_a_card_is_set_up_to_repeat_itself_and_uses_tf32_only_if_asked(card, precision):
+    devices.set_up_device(2500, False, precision)
+    card.use_deterministic_algorithms.assert_called_once_with(True)
+    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+    assert torch.backends.cuda.matmul.allow_tf32 == (precision == "tf32")
+
+
+@pytest.mark.parametrize("engine", ["fused", pytest.param("rllib", marks=pytest.mark.slow)])
+def test_each_engine_asks_for_the_cap_of_its_trials_share(card, engine):
+    card.set_per_process_memory_fraction.side_effect = InterruptedError
+    with pytest.raises(InterruptedError):
+        start_trainer(prepare(tiny(engine=engine)).runs, Allocation(5000), {}, StallWatch(60))
+    card.set_per_process_memory_fraction.assert_called_once_with((8192 - 768) / (16 * 1024))
 
 
 def test_a_process_never_falls_back_to_another_device(monkeypatch):
-    with pytest.raises(devices.DeviceError, match="Ray granted no GPU"):
-        devices.claim(2500, False)
-    with pytest.raises(devices.DeviceError, match="tf32 exists only on a GPU"):
-        devices.claim(0, False, "tf32")
-    with pytest.raises(devices.DeviceError, match="the weights are on meta"):
-        devices.claim(0, False).confirm(torch.zeros(1, device=META))
-    monkeypatch.setattr(devices, "granted_ids", lambda: [3])
+    with pytest.raises(DeviceError, match="Ray granted no GPU"):
+        devices.set_up_device(2500, False)
+    with pytest.raises(DeviceError, match="tf32 exists only on a GPU"):
+        devices.set_up_device(0, False, "tf32")
+    with pytest.raises(DeviceError, match="the weights are on meta"):
+        devices.set_up_device(0, False).confirm(torch.zeros(1, device=META))
+    monkeypatch.setattr(granted_gpu, "granted_ids", lambda: [3])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(devices.DeviceError, match="finds no CUDA device"):
-        devices.claim(2500, False)
+    with pytest.raises(DeviceError, match="finds no CUDA device"):
+        devices.set_up_device(2500, False)
 
 
 def test_any_granted_card_is_the_processes_first(monkeypatch):
-    monkeypatch.setattr(devices, "granted_ids", lambda: [3])
-    monkeypatch.setattr(devices, "_simulated", False)
+    monkeypatch.setattr(granted_gpu, "granted_ids", lambda: [3])
+    monkeypatch.setattr(granted_gpu, "_simulated", False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    assert devices.granted_device() == torch.device("cuda:0")
+    assert granted_gpu.granted_device() == torch.device("cuda:0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
-    with pytest.raises(devices.DeviceError, match="CUDA_VISIBLE_DEVICES"):
-        devices.granted_device()
+    with pytest.raises(DeviceError, match="CUDA_VISIBLE_DEVICES"):
+        granted_gpu.granted_device()

@@ -2,18 +2,18 @@ import pytest
 import torch
 
 import analysis
-from tests.helpers import EXAMPLES, engine_for, probe, tiny, train
+from tests.helpers import EXAMPLES, probe, tiny, train, trainer_for
 
 QUICK = {"lr": 0.01, "lr_schedule": "linear", "num_envs_per_env_runner": 8, "num_epochs": 4}
 
 
 def values_after_training(env, states, gammas, **env_config):
     params = QUICK | {"gamma": {"grid": gammas}, "schedule_steps": 6000}
-    engine = engine_for(tiny(params, env=probe(env), env_config=env_config))
+    trainer = trainer_for(tiny(params, env=probe(env), env_config=env_config))
     for _ in range(60):
-        engine.iterate()
+        trainer.iterate()
     one_hot = torch.eye(states).expand(len(gammas), -1, -1)
-    return engine.parts.model.values(engine.state["weights"], one_hot)[:, :-1].tolist()
+    return trainer.algorithm.net.values(trainer.state["weights"], one_hot)[:, :-1].tolist()
 
 
 def test_the_value_of_a_certain_reward():

@@ -4,19 +4,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.sweeps.engines.fused import normalisers
-from packtune.sweeps.engines.fused.advantages import advantages, standardised
-from packtune.sweeps.engines.fused.distributions import Categorical
-from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.loss import adapted_kl_coeff
-from packtune.sweeps.engines.fused.numbers import Numbers, value_at
-from packtune.sweeps.engines.fused.optimiser import (
-    FIRST_SCALE,
-    STEPS_TO_GROW,
-    Group,
-    Optimiser,
-)
-from packtune.sweeps.envs.episodes import EpisodeTally
+from packtune.algorithms.ppo import PPOParams
+from packtune.engines.fused import normalisers
+from packtune.engines.fused.algorithms.advantages import advantages, standardised
+from packtune.engines.fused.algorithms.ppo import adapted_kl_coeff
+from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.distributions import Categorical
+from packtune.engines.fused.numbers import numbers_class, numbers_of
+from packtune.engines.precision import FIRST_SCALE, STEPS_TO_GROW
+from packtune.envs.episodes import EpisodeTally
 from packtune.sweeps.preparation import prepare
 from tests.helpers import tiny
 
@@ -35,7 +32,12 @@ def state_for(optimiser, weights):
 
 
 def numbers(**given):
-    return Numbers(*(column(*given.get(name, [0.0, 0.0]))[0] for name in Numbers._fields))
+    kind = numbers_class(PPOParams)
+    return kind(*(column(*given.get(name, [0.0, 0.0]))[0] for name in kind._fields))
+
+
+def value_at(member, name):
+    return getattr(numbers_of([member], torch.device("cpu")), name).item()
 
 
 @pytest.mark.parametrize(("terminated", "expected"), [(True, [1.0, 0.0]), (False, [2.0, 4.0])])
@@ -75,7 +77,7 @@ def test_each_run_has_torchs_adam_and_clipping_at_its_own_rate_limit_epsilon_and
     rates, limits = [0.1, 0.003], [0.5, float("inf")]
     epsilons, decays = [1e-8, 0.1], [0.3, 0.0]
     own = numbers(lr=rates, grad_clip=limits, adam_epsilon=epsilons, weight_decay=decays)
-    weights, optimiser = torch.randn(2, 64), Optimiser([Group()])
+    weights, optimiser = torch.randn(2, 64), Optimiser([AdamGroup()])
     state = state_for(optimiser, weights)
     references = [torch.nn.Parameter(row.clone()) for row in weights]
     optimisers = [
@@ -92,9 +94,9 @@ def test_each_run_has_torchs_adam_and_clipping_at_its_own_rate_limit_epsilon_and
 
 
 def test_gradients_are_unscaled_before_clipping_and_an_overflow_skips_one_run():
-    weights, optimiser = torch.zeros(2, 64), Optimiser([Group()], scaled=True)
+    weights, optimiser = torch.zeros(2, 64), Optimiser([AdamGroup()], scaled=True)
     state = state_for(optimiser, weights)
-    adam = Group().adam(state)
+    adam = AdamGroup().adam(state)
     state["streak"][0] = STEPS_TO_GROW - 1
     gradient = torch.full((2, 64), FIRST_SCALE)
     gradient[1, 3] = torch.inf
@@ -113,13 +115,13 @@ def test_the_kl_coefficient_follows_rllibs_rule():
 def test_a_schedule_falls_to_its_final_value_and_stays():
     spec = tiny({"lr": 1.0, "lr_schedule": "linear", "final_lr": 0.2}, stop={"steps": 100})
     run = prepare(spec).runs[0]
-    rates = [value_at(Lane(run, steps=at), "lr") for at in (0, 50, 100, 900)]
+    rates = [value_at(Member(run, steps=at), "lr") for at in (0, 50, 100, 900)]
     assert rates == pytest.approx([1, 0.6, 0.2, 0.2])
 
 
 def test_an_exponential_schedule_counts_iterations():
     run = prepare(tiny({"lr": 1.0, "lr_schedule": "exponential", "lr_decay": 0.5})).runs[0]
-    assert [value_at(Lane(run, iterations=at), "lr") for at in (0, 1, 3)] == [1, 0.5, 0.125]
+    assert [value_at(Member(run, iterations=at), "lr") for at in (0, 1, 3)] == [1, 0.5, 0.125]
 
 
 def test_sampled_actions_follow_the_softmax():
@@ -135,7 +137,7 @@ def test_running_moments_equal_those_of_all_samples(seed, pieces):
     samples = np.random.default_rng(seed).normal(5, 3, size=(1, 2, 20 * pieces))
     moments = torch.tensor(normalisers.initial_moments(2))[None]
     for piece in torch.tensor(samples).chunk(pieces, dim=2):
-        normalisers.absorb(moments, piece)
+        normalisers.add_to_moments(moments, piece)
     np.testing.assert_allclose(moments[0, 1:], [samples[0].mean(1), samples[0].var(1)], rtol=1e-3)
 
 

@@ -1,17 +1,18 @@
 """On one batch with the same weights, the fused loss and gradients are RLlib's."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from ray.rllib.core.columns import Columns
 
-from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.loss import Targets
-from packtune.sweeps.engines.fused.numbers import numbers_of
-from packtune.sweeps.engines.rllib.settings import algorithm_config
+from packtune.engines.fused.algorithms.ppo import Targets
+from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.rllib.settings import algorithm_config
 from packtune.sweeps.preparation import prepare
-from tests.helpers import engine_for, tiny
+from tests.helpers import tiny, trainer_for
 
+pytestmark = pytest.mark.slow
 SAMPLES = 50
 
 
@@ -50,18 +51,16 @@ def matching_parts(module, model, flat):
 def test_loss_and_gradients_match_rllibs_learner(env, params, mode):
     shared = {"fcnet_hiddens": [32, 24], "entropy_coeff": 0.03, "vf_loss_coeff": 0.7}
     spec = tiny(shared | {"clip_param": 0.2} | params, env=env)
-    engine, prepared = engine_for(spec), prepare(spec)
+    trainer, prepared = trainer_for(spec), prepare(spec)
     params = prepared.configs[0].params
-    learner = (
-        algorithm_config("PPO", params).environment(env).build_learner(env=prepared.env.single({}))
-    )
-    module, weights = learner.module["default_policy"], engine.state["weights"]
+    learner = algorithm_config(params).environment(env).build_learner(env=gym.make(env))
+    module, weights = learner.module["default_policy"], trainer.state["weights"]
     with torch.no_grad():
-        for parameter, view in matching_parts(module, engine.parts.model, weights):
+        for parameter, view in matching_parts(module, trainer.algorithm.net, weights):
             parameter.copy_(view)
 
     torch.manual_seed(0)
-    observations = torch.randn(SAMPLES, prepared.facts.observation_size)
+    observations = torch.randn(SAMPLES, prepared.runs[0].env.facts.observation_size)
     with torch.no_grad():
         old = module.forward_train({Columns.OBS: observations})[Columns.ACTION_DIST_INPUTS]
     old = old + 0.4 * torch.randn_like(old)
@@ -80,7 +79,7 @@ def test_loss_and_gradients_match_rllibs_learner(env, params, mode):
     losses = learner.compute_losses(fwd_out=learner.module.forward_train(batches), batch=batches)
     learner.compute_gradients(losses)
 
-    distribution = engine.parts.distribution
+    distribution = trainer.algorithm.distribution
     encoded = distribution.encode(actions.reshape(SAMPLES, -1).T[None])
     canonical = distribution.canonical(old.T[None])
     rows = (Columns.ADVANTAGES, Columns.VALUE_TARGETS, Columns.LOSS_MASK)
@@ -90,18 +89,20 @@ def test_loss_and_gradients_match_rllibs_learner(env, params, mode):
         distribution.log_prob(canonical, encoded)[:, None],
         *(batch[name].float()[None, None] for name in rows),
     )
-    numbers = numbers_of([Lane(prepared.runs[0])], weights.device)
-    ours, seen, table = engine.parts.learner, observations[None], torch.cat(targets, dim=1)
+    numbers = numbers_of(trainer.members, weights.device)._replace(
+        kl_coeff=trainer.state["kl_coeff"]
+    )
+    ours, seen, table = trainer.algorithm, observations[None], torch.cat(targets, dim=1)
     if mode == "kernel":
         order = torch.arange(SAMPLES, dtype=torch.int32).view(1, 1, -1)
-        statistics = ours._descend(engine.state, seen, table.mT.contiguous(), order, numbers)
+        statistics = ours.descent.steps(trainer.state, seen, table.mT.contiguous(), order, numbers)
         # After its first step, Adam's mean is a tenth of the gradient.
-        gradient = 10 * engine.state["mean"]
+        gradient = 10 * trainer.state["mean"]
     else:
-        gradient, statistics = ours.descent.gradient(engine.state, seen, table, numbers, SAMPLES)
+        gradient, statistics = ours.descent.gradient(trainer.state, seen, table, numbers, SAMPLES)
 
     assert statistics[0, 0].item() == pytest.approx(losses["default_policy"].item(), abs=1e-5)
-    for parameter, view in matching_parts(module, engine.parts.model, gradient):
+    for parameter, view in matching_parts(module, trainer.algorithm.net, gradient):
         assert parameter.grad.abs().max() > 1e-4
         np.testing.assert_allclose(view, parameter.grad, atol=1e-5, rtol=0)
         view.zero_()

@@ -9,17 +9,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.search_spaces.env_facts import EnvFacts
-from packtune.sweeps.engines.base import Site
-from packtune.sweeps.engines.fused.augmenting import augment
-from packtune.sweeps.engines.fused.auxiliary import AuxiliaryPhase, buffer_slot
-from packtune.sweeps.engines.fused.experience import Experience
-from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.numbers import numbers_of, value_at
-from packtune.sweeps.jobs import Job, Order
-from packtune.sweeps.measuring import measure
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.ppg import PPGParams
+from packtune.engines.base import Allocation
+from packtune.engines.fused.algorithms.augmenting import augment
+from packtune.engines.fused.algorithms.ppg import PPG
+from packtune.engines.fused.algorithms.rewards import shaped_rewards
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.fused.recent_episodes import RecentEpisodes
 from packtune.sweeps.preparation import prepare
-from tests.helpers import engine_for, fingerprints, learnt, probe, tiny, tiny_ppg, train
+from packtune.worker.jobs import Job, TrialSpec
+from packtune.worker.measuring import measure
+from tests.helpers import fingerprints, learnt, probe, tiny, tiny_ppg, train, trainer_for
 
 CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 16}
 SPECS = {
@@ -31,8 +33,8 @@ SPECS = {
 
 def test_the_schedule_of_skips_and_phases(tmp_path):
     params = {"skips": 2, "n_pi": 3, "num_retunes": 2}
-    slots = [buffer_slot(params, iteration) for iteration in range(15)]
-    assert slots == [None, None, 0, 1, 2] * 2 + [None] * 5
+    kept = [i for i in range(15) if PPGParams(params).keeps_batch(i)]
+    assert kept == [2, 3, 4, 7, 8, 9]
     history = train(tiny_ppg(params, stop={"iterations": 15}), tmp_path).history
     assert list(history["iteration"][history["aux_loss"].notna()]) == [5, 10]
 
@@ -47,12 +49,12 @@ def test_the_auxiliary_phase_lowers_both_value_errors_and_keeps_the_policy(spec)
         "aux_lr=5e-3",
         "value_lr=5e-3",
     ]
-    engine, errors = engine_for(spec, overrides), []
-    descent = engine.parts.auxiliary.descent
+    trainer, errors = trainer_for(spec, overrides), []
+    descent = trainer.algorithm.auxiliary_descent
     step = descent.step
     descent.step = lambda *given: errors.append(step(*given)) or errors[-1]
     for _ in range(3):
-        (progress,) = engine.iterate().values()
+        (progress,) = trainer.iterate().values()
     _, first_kl, first_auxiliary, first_true = errors[0][0].tolist()
     last = progress.statistics
     assert len(errors) == 12 * 6
@@ -63,9 +65,9 @@ def test_the_auxiliary_phase_lowers_both_value_errors_and_keeps_the_policy(spec)
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 def test_the_true_value_trains_its_own_weights_alone(spec):
-    engine = engine_for(spec)
-    model, weights = engine.parts.model, engine.state["weights"].requires_grad_()
-    heads = model.forward(weights, engine.state["observation"])
+    trainer = trainer_for(spec)
+    model, weights = trainer.algorithm.net, trainer.state["weights"].requires_grad_()
+    heads = model.forward(weights, trainer.state["observation"])
 
     def moved(output):
         return torch.autograd.grad(output.sum(), weights, retain_graph=True)[0][0] != 0
@@ -80,58 +82,91 @@ def test_the_true_value_trains_its_own_weights_alone(spec):
 @pytest.mark.parametrize(
     ("optimizers", "steps", "rates"),
     [
-        ("separate", {"": 6, "value_": 14, "aux_": 8}, [1e-3, 0.02, 0.03]),
-        ("same_lr", {"": 6, "value_": 14, "aux_": 8}, [1e-3] * 3),
-        ("single", {"": 14}, [1e-3] * 3),
+        ("separate", {"": 6, "value_": 14, "aux_": 8}, {"": 1e-3, "value_": 0.02, "aux_": 0.03}),
+        ("same_lr", {"": 6, "value_": 14, "aux_": 8}, dict.fromkeys(["", "value_", "aux_"], 1e-3)),
+        ("single", {"": 14}, {"": 1e-3}),
     ],
 )
 def test_which_adam_takes_which_steps(optimizers, steps, rates):
     params = {"optimizers": optimizers, "value_lr": 0.02, "aux_lr": 0.03, "num_epochs": 1}
-    engine, lane = engine_for(tiny_ppg(params)), Lane(prepare(tiny_ppg(params)).runs[0])
+    trainer = trainer_for(tiny_ppg(params))
     for _ in range(3):
-        engine.iterate()
-    corrections = {n[:-7]: each.item() for n, each in engine.state.items() if n.endswith("weight1")}
+        trainer.iterate()
+    corrections = {
+        n[:-7]: each.item() for n, each in trainer.state.items() if n.endswith("weight1")
+    }
     assert corrections == pytest.approx({name: 1 - 0.9**count for name, count in steps.items()})
-    assert [value_at(lane, name) for name in ("lr", "value_lr", "aux_lr")] == rates
+    descents = trainer.algorithm.descent, trainer.algorithm.auxiliary_descent
+    groups = [group for descent in descents for group in descent.optimiser.groups]
+    assert {each.prefix: getattr(trainer.algorithm.params, each.rate) for each in groups} == rates
 
 
 def test_each_adam_moves_its_weights_at_its_own_rate():
     """Adam's first step moves every weight that has a gradient by its rate."""
-    engine = engine_for(tiny_ppg({"value_lr": 0.02, "num_epochs": 1, "updates_per_batch": 1}))
-    before, own = engine.state["weights"].clone(), engine.parts.model.value_weights()
-    engine.iterate()
-    moved = (engine.state["weights"] - before)[0].abs()
+    trainer = trainer_for(tiny_ppg({"value_lr": 0.02, "num_epochs": 1, "updates_per_batch": 1}))
+    before, own = trainer.state["weights"].clone(), trainer.algorithm.net.value_weights()
+    trainer.iterate()
+    moved = (trainer.state["weights"] - before)[0].abs()
     assert [moved[~own].max().item(), moved[own].max().item()] == pytest.approx([1e-3, 0.02], 1e-3)
 
 
-@pytest.mark.parametrize("name", ["grad_clip", "vf_clip_param"])
-def test_gradient_and_value_clipping_are_applied(tmp_path, name):
-    assert train(tiny_ppg({name: {"grid": [None, 0.01]}}), tmp_path).runs["fingerprint"].is_unique
+def gradients_of_each_phase(params):
+    """What Adam is given in the one step of each phase. Its first mean is a tenth of that."""
+    one_step = {"updates_per_batch": 1, "num_epochs": 1, "skips": 0, "n_pi": 1, "retune_epochs": 1}
+    trainer = trainer_for(tiny_ppg(one_step | {"aux_minibatch_size": 128} | params))
+    descent, value_means = trainer.algorithm.auxiliary_descent, []
+    step = descent.step
+    descent.step = lambda *given: (
+        value_means.append(trainer.state["value_mean"].clone()) or step(*given)
+    )
+    (result,) = trainer.iterate().values()
+    state, (first,) = trainer.state, value_means
+    means = state["mean"] + first, state["aux_mean"] + state["value_mean"] - 0.9 * first
+    return (
+        [10 * each[0] for each in means],
+        result.statistics,
+        trainer.algorithm.net.value_weights(),
+    )
+
+
+def test_gradient_clipping_is_applied_in_both_phases():
+    free, clipped = (gradients_of_each_phase({"grad_clip": limit})[0] for limit in (None, 0.01))
+    assert min(each.norm().item() for each in free) > 1
+    assert [each.norm().item() for each in clipped] == pytest.approx([0.01, 0.01], rel=1e-3)
+
+
+def test_value_clipping_is_applied_in_both_phases():
+    """Every error is above so low a cap, so each loss equals it and no value head learns."""
+    losses = ("vf_loss", "aux_vf_loss", "aux_true_vf_loss")
+    gradients, statistics, of_value = gradients_of_each_phase({"vf_clip_param": 1e-6})
+    assert [statistics[name] for name in losses] == pytest.approx([1e-6] * 3)
+    assert not any(each[of_value].any() for each in gradients)
+    gradients, statistics, _ = gradients_of_each_phase({"vf_clip_param": None})
+    assert min(statistics[name] for name in losses) > 1
+    assert all(each[of_value].any() for each in gradients)
 
 
 def test_precision_is_switched_for_each_phase():
-    engine = engine_for(tiny_ppg({"aux_precision": "fp16-mixed"}))
+    trainer = trainer_for(tiny_ppg({"aux_precision": "fp16-mixed"}))
     for _ in range(3):
-        engine.iterate()
-    phases = engine.parts.learner, engine.parts.auxiliary
-    assert [each.descent.computed_in for each in phases] == [torch.float32, torch.float16]
-    assert engine.state["scale"].item() == 1 < engine.state["aux_scale"].item()
+        trainer.iterate()
+    phases = trainer.algorithm.descent, trainer.algorithm.auxiliary_descent
+    assert [each.computed_in for each in phases] == [torch.float32, torch.float16]
+    assert trainer.state["scale"].item() == 1 < trainer.state["aux_scale"].item()
 
 
 def test_measuring_a_shape_includes_its_auxiliary_phase(monkeypatch):
-    phases, train_tile = [], AuxiliaryPhase._train_tile
-    monkeypatch.setattr(
-        AuxiliaryPhase, "_train_tile", lambda *a: phases.append(1) or train_tile(*a)
-    )
+    phases, retune = [], PPG._retune
+    monkeypatch.setattr(PPG, "_retune", lambda *given: phases.append(1) or retune(*given))
     prepared = prepare(tiny_ppg({"n_pi": 16}))
     job = Job(prepared.runs[0], prepared.spec.stop)
-    measure(Order((job,), Site(prepared.env), "", prepared.spec.recovery, 0))
+    measure(TrialSpec((job,), Allocation(), "", prepared.spec.recovery, 0))
     assert len(phases) == 2
 
 
 def test_minibatches_of_whole_rollouts_and_their_accumulation():
     spec = tiny_ppg({"aux_sampling": "rollouts", "aux_minibatch_size": 32, "aux_accumulation": 2})
-    steps = engine_for(spec).parts.auxiliary._minibatches(Lane(prepare(spec).runs[0]))
+    steps = trainer_for(spec).algorithm.auxiliary_minibatches(Member(prepare(spec).runs[0]))
     assert sorted(np.concatenate(steps)) == list(range(256))
     assert [len(rows) for rows in steps] == [64] * 4
     assert all((np.diff(rows.reshape(2, 32)) == 4).all() for rows in steps), "one env, in order"
@@ -162,12 +197,12 @@ def test_the_reward_normaliser(params, returns, rewards):
     spec = tiny_ppg(
         shape | {"gamma": 0.5} | params, env=probe("Corridor"), env_config={"length": 2}
     )
-    engine, lanes = engine_for(spec), [Lane(prepare(spec).runs[0])]
-    rollout = engine.parts.sampler.collect(engine._lanes, engine.state)
-    found = engine.parts.learner.rewards(
-        engine.state, rollout, numbers_of(lanes, torch.device("cpu"))
+    trainer, members = trainer_for(spec), [Member(prepare(spec).runs[0])]
+    rollout = trainer.sampler.collect(trainer.members, trainer.state)
+    found = shaped_rewards(
+        trainer.algorithm.params, trainer.state, rollout, numbers_of(members, torch.device("cpu"))
     )
-    assert engine.state["reward_moments"][0, 2].item() == pytest.approx(np.var(returns), 1e-3)
+    assert trainer.state["reward_moments"][0, 2].item() == pytest.approx(np.var(returns), 1e-3)
     assert found.flatten().tolist() == pytest.approx(rewards, 1e-3)
 
 
@@ -175,22 +210,22 @@ def test_gamma_moves_towards_the_horizon_of_the_best_episodes():
     """The 80th percentile of 10, 20, ..., 60 is 50, so the target is 1 - 1 / 150."""
     episodes = [(3.0, 999), *[(5.0, length) for length in range(10, 70, 10)], (4.0, 999)]
     for max_return in (5.0, None):
-        experience = Experience(0.9)
-        experience.adapt_gamma(episodes, max_return)
-        assert experience.gamma == pytest.approx(0.98 * 0.9 + 0.02 * (1 - 1 / 150))
-    unreached = Experience(0.9)
+        recent = RecentEpisodes(0.9)
+        recent.adapt_gamma(episodes, max_return)
+        assert recent.gamma == pytest.approx(0.98 * 0.9 + 0.02 * (1 - 1 / 150))
+    unreached = RecentEpisodes(0.9)
     unreached.adapt_gamma(episodes, 6.0)
     assert unreached.gamma == 0.9
 
 
 @given(st.lists(st.lists(st.integers(-5, 5), max_size=120), max_size=6))
 def test_the_best_score_is_the_highest_mean_of_a_full_window(iterations):
-    experience, seen, means = Experience(0.9), [], []
+    recent, seen, means = RecentEpisodes(0.9), [], []
     for returns in iterations:
-        experience.is_new_best([(each, 1) for each in returns])
+        recent.is_new_best([(each, 1) for each in returns])
         seen += returns
         means += [sum(seen[-100:]) / 100] * (len(seen) >= 100)
-    assert experience.best_score == max(means, default=None)
+    assert recent.best_score == max(means, default=None)
 
 
 def test_the_adapted_gamma_is_the_one_that_trains(tmp_path):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import numbers_of
 from packtune.errors import BadInput
-from packtune.sweeps.engines.fused.lanes import Lane
-from packtune.sweeps.engines.fused.numbers import numbers_of
 from packtune.sweeps.preparation import prepare
-from tests.helpers import MODELS, engine_for, fingerprints, probe, tiny, tiny_ppg, train
+from tests.helpers import MODELS, fingerprints, probe, tiny, tiny_ppg, train, trainer_for
 
 SMALL = {"cnn_channels": [8, 8, 8], "cnn_hidden": 32, "num_envs_per_env_runner": 16}
 LARGE_BEACON = {"env": probe("Beacon"), "env_config": {"side": 36, "channels_first": True}}
@@ -34,16 +34,16 @@ def test_a_pixel_task_is_solved(tmp_path, spec):
 
 def test_images_get_the_nature_cnn_unasked_and_stay_bytes():
     spec = tiny(SMALL, **LARGE_BEACON)
-    (run,), engine = prepare(spec).runs, engine_for(spec)
-    assert (run.config.params["model"], run.config.stacks) == ("nature_cnn", False)
-    assert engine.parts.sampler.collect([Lane(run)], engine.state).observations.dtype == torch.uint8
+    (run,), trainer = prepare(spec).runs, trainer_for(spec)
+    assert (run.params.model, run.config.stacks) == ("nature_cnn", False)
+    assert trainer.sampler.collect([Member(run)], trainer.state).observations.dtype == torch.uint8
 
 
 def test_the_nature_cnn_has_the_published_size():
     """8,224 + 32,832 + 36,928 in the convolutions, 1,606,144 dense, and 2,565 in the heads."""
     spec = tiny({"vf_share_layers": True}, env=probe("Beacon"), env_config={"side": 84})
-    engine = engine_for(spec)
-    named = engine.policy(prepare(spec).runs[0].key)
+    trainer = trainer_for(spec)
+    named = trainer.policy(prepare(spec).runs[0].key)
     one_channel, value_head = 32 * 8 * 8, 513
     assert sum(each.size for each in named.values()) + one_channel + value_head == 1_686_693
 
@@ -82,33 +82,33 @@ def test_accumulated_gradients_equal_whole_batch_ones(model):
     spec = tiny(
         SMALL | {"model": model, "entropy_coeff": 0.1, "compile": "eager"}, env=probe("Beacon")
     )
-    engine, lanes = engine_for(spec), [Lane(prepare(spec).runs[0])]
-    parts, state, numbers = engine.parts, engine.state, numbers_of(lanes, torch.device("cpu"))
-    rollout = parts.sampler.collect(lanes, state)
-    table = torch.cat(parts.learner.targets(state, rollout, rollout.rewards, numbers), dim=1)
+    trainer, members = trainer_for(spec), [Member(prepare(spec).runs[0])]
+    ppo, state, numbers = trainer.algorithm, trainer.state, numbers_of(members, torch.device("cpu"))
+    rollout = trainer.sampler.collect(members, state)
+    rollout = rollout._replace(rewards=rollout.rewards.float())
+    table = torch.cat(ppo.targets(state, rollout, torch.empty(1, 0), numbers), dim=1)
     seen = rollout.observations[:, :-1].flatten(1, 2)
-    whole, pieces = (
-        parts.learner.descent.gradient(state, seen, table, numbers, size) for size in (128, 50)
-    )
+    whole, pieces = (ppo.descent.gradient(state, seen, table, numbers, size) for size in (128, 50))
     assert whole[0].abs().max() > 0.01
     torch.testing.assert_close(pieces, whole, atol=1e-6, rtol=1e-4)
 
 
 def test_a_minibatch_above_its_limit_is_cut_into_equal_pieces():
-    engine, sizes = engine_for(tiny({"max_minibatch_size": 30, "compile": "eager"})), []
-    forward = engine.parts.model.forward
-    engine.parts.model.forward = lambda w, seen: sizes.append(seen.shape[1]) or forward(w, seen)
-    engine.iterate()
+    trainer, sizes = trainer_for(tiny({"max_minibatch_size": 30, "compile": "eager"})), []
+    forward = trainer.algorithm.net.forward
+    trainer.algorithm.net.forward = lambda w, seen: sizes.append(seen.shape[1]) or forward(w, seen)
+    trainer.iterate()
     assert sizes == [22, 22, 20] * 4
 
 
 def test_the_values_that_a_shared_cnn_finds_in_play_are_the_learners():
     spec = tiny(SMALL | {"model": "impala_cnn", "vf_share_layers": True}, env=probe("Beacon"))
-    engine = engine_for(spec)
-    rollout = engine.parts.sampler.collect([Lane(prepare(spec).runs[0])], engine.state)
+    trainer = trainer_for(spec)
+    rollout = trainer.sampler.collect([Member(prepare(spec).runs[0])], trainer.state)
     seen = rollout.observations[:, :-1].flatten(1, 2)
     torch.testing.assert_close(
-        rollout.values, engine.parts.model.values(engine.state["weights"], seen)
+        rollout.outputs[:, -1].flatten(1),
+        trainer.algorithm.net.values(trainer.state["weights"], seen),
     )
 
 
@@ -117,10 +117,10 @@ def test_advantages_are_recomputed_with_each_epochs_values(model):
     params = {"model": model, "vf_share_layers": True, "num_epochs": 3, "lambda_": 0, "gamma": 0}
 
     def targets_seen(recompute):
-        engine, seen = engine_for(tiny(params | {"recompute_advantages": recompute})), []
-        targets = engine.parts.learner.targets
-        engine.parts.learner.targets = lambda *given: seen.append(targets(*given)) or seen[-1]
-        engine.iterate()
+        trainer, seen = trainer_for(tiny(params | {"recompute_advantages": recompute})), []
+        targets = trainer.algorithm.targets
+        trainer.algorithm.targets = lambda *given: seen.append(targets(*given)) or seen[-1]
+        trainer.iterate()
         return seen
 
     assert len(targets_seen(False)) == 1
@@ -140,13 +140,13 @@ def test_advantages_are_recomputed_with_each_epochs_values(model):
 )
 def test_lives_and_clipping_change_the_values_and_not_the_scores(params, values):
     quick = {"lr": 0.02, "lr_schedule": "linear", "schedule_steps": 4000, "vf_clip_param": None}
-    engine = engine_for(
+    trainer = trainer_for(
         tiny(quick | {"gamma": 0.5, "num_epochs": 4} | params, env=probe("TwoLives"))
     )
     for _ in range(40):
-        (progress,) = engine.iterate().values()
+        (progress,) = trainer.iterate().values()
     assert set(progress.episodes) == {(5, 4)}
-    found = engine.parts.model.values(engine.state["weights"], torch.eye(5)[None])[0, :4]
+    found = trainer.algorithm.net.values(trainer.state["weights"], torch.eye(5)[None])[0, :4]
     assert found.tolist() == pytest.approx(values, abs=0.05)
 
 
@@ -184,7 +184,8 @@ def test_the_time_of_each_phase_is_recorded(tmp_path):
         (tiny({"num_env_threads": 2}), "only Atari and Procgen"),
         (tiny({"lr_schedule": "exponential"}, engine="rllib"), "needs the fused engine"),
         (tiny_ppg(engine="rllib"), "PPG needs the fused engine"),
-        (tiny_ppg({"num_env_runners": 1}), "needs the rllib engine"),
+        (tiny_ppg({"num_env_runners": 1}), "no engine that trains PPG supports num_env_runners=1"),
+        (tiny_ppg(rllib={"explore": True}), "no engine that trains PPG supports rllib.explore"),
         (tiny_ppg({"augment": True}), "needs images"),
         (tiny_ppg({"aux_sampling": "rollouts", "aux_minibatch_size": 50}), "which have 32 steps"),
     ],

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from packtune.sweeps.engines.base import Progress
-from tests.helpers import engine_for, fingerprints, probe, tiny, train
+from packtune.engines.base import Allocation, IterationResult, start_trainer
+from packtune.envs.stalls import StallWatch
+from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
+from tests.helpers import fingerprints, probe, tiny, tiny_ppg, train, trainer_for
 
 AWKWARD = {"fcnet_hiddens": [7, 1, 5], "train_batch_size": 99, "minibatch_size": 10}
 AWKWARD |= {"num_envs_per_env_runner": 3, "num_epochs": 1, "grad_clip": 0.3, "entropy_coeff": 0.01}
@@ -36,16 +38,31 @@ def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params,
         assert stack(seeds).items() <= sixteen.items()
 
 
-@pytest.mark.parametrize("mode", ["auto", "eager"])
-def test_stack_mates_with_other_numbers_change_nothing(tmp_path, mode):
-    numbers = {"lr": [1e-3, 1e-2], "gamma": [0.99, 0.5], "grad_clip": [None, 0.1]}
-    numbers |= {"lambda_": [1, 0.5], "entropy_coeff": [0, 0.1], "clip_param": [0.3, 1e-4]}
-    grid = {
-        name: {"grid": values} for name, values in (numbers | {"weight_decay": [0, 0.1]}).items()
-    }
-    together = fingerprints(train(tiny(grid | {"compile": mode}), tmp_path / "a"))
-    assert len(set(together.values())) == 128
-    assert fingerprints(train(tiny({"compile": mode}), tmp_path / "b")).items() <= together.items()
+def weights_after_training(runs):
+    trainer = start_trainer(runs, Allocation(), {}, StallWatch(60))
+    for _ in range(3):
+        results = trainer.iterate()
+    return [results[run.key].weights.tobytes() for run in runs]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        tiny(EVERY_NUMBER_ACTIVE),
+        tiny(EVERY_NUMBER_ACTIVE | {"compile": "eager"}),
+        tiny_ppg(EVERY_NUMBER_ACTIVE),
+    ],
+    ids=["kernel", "eager", "PPG"],
+)
+def test_every_declared_number_changes_its_own_run_and_no_other(spec):
+    runs = runs_that_each_change_a_number(spec)
+    assert len({run.shape for run in runs.values()}) == 1
+    together = dict(zip(runs, weights_after_training(list(runs.values())), strict=True))
+    alone = {name: weights_after_training([run])[0] for name, run in runs.items()}
+    assert [name for name in runs if together[name] != alone[name]] == []
+    numbers = [name for name in runs if name.isidentifier()]
+    assert len(numbers) >= 24
+    assert [n for n in numbers if alone[n] == alone.get(f"+{n}", alone[""])] == []
 
 
 def test_a_run_that_reaches_its_target_or_diverges_leaves_and_the_others_go_on(tmp_path):
@@ -64,11 +81,11 @@ def test_a_run_that_reaches_its_target_or_diverges_leaves_and_the_others_go_on(t
 
 
 def test_a_forced_overflow_skips_one_runs_steps_and_leaves_the_others_bit_identical():
-    calm, forced = (engine_for(tiny({"precision": "fp16-mixed"}, seeds=3)) for _ in range(2))
+    calm, forced = (trainer_for(tiny({"precision": "fp16-mixed"}, seeds=3)) for _ in range(2))
     forced.state["scale"][1] = 2.0**60
     before = forced.state["weights"].clone()
     calm.iterate()
-    assert all(isinstance(outcome, Progress) for outcome in forced.iterate().values())
+    assert all(isinstance(outcome, IterationResult) for outcome in forced.iterate().values())
     assert torch.equal(forced.state["weights"][[0, 2]], calm.state["weights"][[0, 2]])
     assert torch.equal(forced.state["weights"][1], before[1])
     assert not torch.equal(calm.state["weights"][1], before[1])

@@ -10,9 +10,9 @@ import pytest
 from pyarrow import fs
 
 import analysis
-from packtune.analysis.folder import Folder
 from packtune.errors import BadInput
-from packtune.sweeps import locking
+from packtune.store import locking
+from packtune.store.folder import Folder
 from tests.helpers import ROOT, fingerprints, packtune, tiny, train, wait_for
 from tests.on_cluster.nodes import free_port, kill_tree
 

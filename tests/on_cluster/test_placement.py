@@ -36,8 +36,8 @@ def test_sampled_plans_agree_with_what_ray_places(cluster):
         }
         prepared = prepare(tiny(params, engine="rllib", seeds=40))
         plan = prepared.plan(NODES)[1]
-        bill = [bundle.for_ray() for bundle in plan.trials[0].bill]
-        plans.append(([bill] * len(plan.seats), [bill]))
+        bundles = [bundle.for_ray() for bundle in plan.trials[0].bundles]
+        plans.append(([bundles] * len(plan.placements), [bundles]))
     placed = cluster.python(PLACE.format(plans=plans)).split()
     assert list(map(int, placed)) == [len(bills) for bills, _ in plans]
 

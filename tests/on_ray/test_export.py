@@ -1,6 +1,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -11,8 +12,18 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sweeps
+from packtune.store.policies import EXPORTED_POLICY, read_exported_policy
 from packtune.sweeps.preparation import prepare
-from tests.helpers import MODELS, engine_for, fingerprints, packtune, probe, tiny, train
+from tests.helpers import (
+    MODELS,
+    fingerprints,
+    packtune,
+    probe,
+    tiny,
+    train,
+    trainer_for,
+    training_for,
+)
 from tests.probe_envs import Beacon, HitTheMark, MatchTheSign
 
 
@@ -59,21 +70,66 @@ def test_an_exported_continuous_policy_gives_the_mean_action_within_the_bounds(t
     spec = tiny({"free_log_std": True, "fcnet_hiddens": [7, 5]}, env=probe("HitTheMark"))
     train(spec, tmp_path)
     sweeps.export(tmp_path, tmp_path / "best")
-    engine = engine_for(spec)
+    trainer = trainer_for(spec)
     for _ in range(3):
-        engine.iterate()
-    mean = engine.parts.model.policy(engine.state["weights"])(torch.ones(1, 1, 1))[0, :2]
+        trainer.iterate()
+    mean = trainer.algorithm.net.policy(trainer.state["weights"])(torch.ones(1, 1, 1))[0, :2]
     action = sweeps.load_policy(tmp_path / "best", HitTheMark())(np.ones(1))
     np.testing.assert_allclose(action, 15 + 5 * mean, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("algorithm", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
-def test_replaying_algorithms_export_a_policy_too(tmp_path, algorithm, env):
-    spec = tiny(algorithm=algorithm, env=env, rllib={"min_sample_timesteps_per_iteration": 70})
-    train(spec | {"params": {"fcnet_hiddens": [8], "replay_capacity": 500}}, tmp_path)
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [
+        ("DQN", "Acrobot-v1"),
+        ("SAC", "Pendulum-v1"),
+        ("APPO", "Acrobot-v1"),
+        ("IMPALA", "Pendulum-v1"),
+    ],
+)
+def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algorithm, env):
+    params = {"fcnet_hiddens": [16], "train_batch_size": 50}
+    if algorithm in ("DQN", "SAC"):
+        params |= {"replay_capacity": 500, "num_steps_sampled_before_learning_starts": 5}
+    spec = tiny(algorithm=algorithm, env=env, rllib={"min_sample_timesteps_per_iteration": 10})
+    training = training_for(spec | {"params": params}, tmp_path)
+    training.advance(0)
+    module = training._trainer.algorithm.learner_group._learner.module["default_policy"]
+    training.advance(float("inf"))
+    training.close(save=False)
     sweeps.export(tmp_path, tmp_path / "best")
+
     env = gym.make(env)
-    assert env.action_space.contains(sweeps.load_policy(tmp_path / "best", env)(env.reset()[0]))
+    seen = 5 * torch.randn(
+        50, *env.observation_space.shape, generator=torch.Generator().manual_seed(0)
+    )
+    with torch.no_grad():
+        outputs = module.forward_inference({"obs": seen})
+    if algorithm == "DQN":
+        expected = outputs["actions"]
+    elif algorithm == "APPO":
+        expected = outputs["action_dist_inputs"].argmax(dim=1)
+    else:
+        mean = outputs["action_dist_inputs"][:, :1]
+        expected = 2 * (mean.tanh() if algorithm == "SAC" else mean.clamp(-1, 1))
+    act = sweeps.load_policy(tmp_path / "best", env)
+    assert len(expected.unique()) > 1
+    np.testing.assert_allclose([act(each.numpy()) for each in seen], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["fused", "rllib"])
+@pytest.mark.parametrize("model", ["mlp", f"{MODELS}:Small"])
+def test_a_missing_an_extra_or_a_misshapen_weight_is_an_error(tmp_path, engine, model):
+    train(tiny({"model": model}, engine=engine, stop={"iterations": 1}), tmp_path)
+    sweeps.export(tmp_path, best := tmp_path / "best")
+    with pytest.raises(sweeps.BadInput, match=r"does not fit.*the shape"):
+        sweeps.load_policy(best, gym.make("Acrobot-v1"))
+    policy = read_exported_policy(best)
+    (first, weight), *rest = policy.weights.items()
+    for weights, name in [(dict(rest), first), (policy.weights | {"spare": weight}, "spare")]:
+        (best / EXPORTED_POLICY).write_bytes(replace(policy, weights=weights).encoded())
+        with pytest.raises(sweeps.BadInput, match=f"for '{name}'.*no such weight"):
+            sweeps.load_policy(best, gym.make("CartPole-v1"))
 
 
 def test_tensorboard_wandb_and_mlflow_get_every_iteration_once(tmp_path, monkeypatch):

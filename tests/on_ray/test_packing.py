@@ -7,7 +7,8 @@ import pytest
 import ray
 
 import sweeps
-from packtune.sweeps import dispatch, progress
+from packtune.cli import progress
+from packtune.sweeps.scheduling import dispatch
 from tests.helpers import RECIPE_1, most_at_once, probe, tiny
 
 

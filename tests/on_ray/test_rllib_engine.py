@@ -5,13 +5,13 @@ import pytest
 import ray
 import torch
 
+from packtune.algorithms.registry import ALGORITHMS
 from packtune.analysis.reruns import first_difference
-from packtune.analysis.storage import Storage
-from packtune.search_spaces.parameters import RLLIB_ALGORITHMS, defaults
-from packtune.sweeps.checkpoints import read_checkpoint
-from packtune.sweeps.engines.rllib.precision import nets_of
-from packtune.sweeps.engines.rllib.settings import blank_config
-from tests.helpers import engine_for, probe, tiny, train
+from packtune.engines.rllib.precision import nets_of
+from packtune.engines.rllib.settings import blank_config
+from packtune.store.checkpoints import read_checkpoint
+from packtune.store.storage import Storage
+from tests.helpers import probe, tiny, train, trainer_for
 
 REPLAYING = {
     "params": {
@@ -35,18 +35,20 @@ SPECS = {
 }
 
 
-@pytest.mark.parametrize("algorithm", RLLIB_ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SPECS)
 def test_the_defaults_are_rllibs(algorithm):
     config = blank_config(algorithm)
     theirs = vars(config) | config.model_config
     ours = {"num_gpus", "num_env_runners", "num_learners", "lr_schedule", "rollout_fragment_length"}
     ours |= {"model", "clip_rewards"}
-    compared = {n: v for n, v in defaults(algorithm).items() if n in theirs and n not in ours}
+    compared = {
+        n: v for n, v in ALGORITHMS[algorithm].defaults().items() if n in theirs and n not in ours
+    }
     assert len(compared) > 10
     assert compared == {name: theirs[name] for name in compared}
 
 
-@pytest.mark.parametrize("algorithm", RLLIB_ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SPECS)
 def test_each_algorithm_trains_and_the_synchronous_ones_repeat(tmp_path, algorithm):
     first = train(SPECS[algorithm], tmp_path / "first")
     assert first.runs["status"].item() == "finished"
@@ -70,10 +72,10 @@ def test_both_engines_score_the_same_episodes_alike(tmp_path, engine):
 
 def test_a_passed_setting_reaches_rllib():
     passed = {"batch_mode": "complete_episodes", "model_config": {"head_fcnet_hiddens": [5]}}
-    engine = engine_for(tiny(rllib=passed))
-    assert engine.algorithm.config.batch_mode == "complete_episodes"
-    assert nets_of(engine.algorithm.get_module().pi)[0].mlp[0].out_features == 5
-    engine.close()
+    trainer = trainer_for(tiny(rllib=passed))
+    assert trainer.algorithm.config.batch_mode == "complete_episodes"
+    assert nets_of(trainer.algorithm.get_module().pi)[0].mlp[0].out_features == 5
+    trainer.close()
 
 
 def test_counters_schedule_optimiser_and_kl_coefficient_carry_on(tmp_path):
@@ -103,11 +105,11 @@ def test_an_error_in_the_learners_thread_is_raised_and_not_waited_for():
     def run_out(**_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    engine = engine_for(SPECS["APPO"])
-    engine.algorithm.learner_group._learner.compute_losses = run_out
+    trainer = trainer_for(SPECS["APPO"])
+    trainer.algorithm.learner_group._learner.compute_losses = run_out
     with pytest.raises(torch.OutOfMemoryError):
-        [engine.iterate() for _ in range(50)]
-    engine.close()
+        [trainer.iterate() for _ in range(50)]
+    trainer.close()
 
 
 def dtypes_in_forward(module):
@@ -132,38 +134,38 @@ def sampled_dtypes(runner):
 def test_half_precision_in_learner_runner_evaluator_and_restarted_runner():
     params = {"precision": "fp16-mixed", "inference_precision": "fp16", "num_env_runners": 1}
     restarting = {"restart_failed_env_runners": True, "delay_between_env_runner_restarts_s": 0}
-    engine = engine_for(tiny(params | {"evaluation_interval": 1}, rllib=restarting))
-    algorithm, half = engine.algorithm, ((torch.float16, torch.float16), np.float32)
+    trainer = trainer_for(tiny(params | {"evaluation_interval": 1}, rllib=restarting))
+    algorithm, half = trainer.algorithm, ((torch.float16, torch.float16), np.float32)
     learning = dtypes_in_forward(algorithm.learner_group._learner.module["default_policy"])
-    engine.iterate()
+    trainer.iterate()
     assert set(learning) == {(torch.float32, torch.float32, torch.float16)}
     assert sampled_dtypes(algorithm.eval_env_runner) == half
 
-    runners, first_pid = algorithm.env_runner_group, engine.actors()[1]["pid"]
+    runners, first_pid = algorithm.env_runner_group, trainer.actors()[1]["pid"]
     ray.kill(runners._worker_manager.actors()[1], no_restart=False)
-    while len(engine.actors()) < 2 or engine.actors()[1]["pid"] == first_pid:
-        engine.iterate()
+    while len(trainer.actors()) < 2 or trainer.actors()[1]["pid"] == first_pid:
+        trainer.iterate()
     assert runners.foreach_env_runner(sampled_dtypes, local_env_runner=False) == [half]
     assert (
-        engine.computed_in()["learner_dtype"]
-        == engine.computed_in()["inference_dtype"]
+        trainer.computed_in()["learner_dtype"]
+        == trainer.computed_in()["inference_dtype"]
         == "float16"
     )
-    engine.close()
+    trainer.close()
 
 
 def gradients_and_weights(precision, scale=None):
     params = {"precision": precision, "grad_clip": 0.05, "num_epochs": 1, "minibatch_size": 128}
-    engine = engine_for(tiny(params, engine="rllib"))
-    learner = engine.algorithm.learner_group._learner
+    trainer = trainer_for(tiny(params, engine="rllib"))
+    learner = trainer.algorithm.learner_group._learner
     if learner._mixed:
         learner._mixed.scale = scale
     before = [each.detach().clone() for each in learner._params.values()]
-    engine.iterate()
+    trainer.iterate()
     after = list(learner._params.values())
     moved = not all(map(torch.equal, before, after))
     gradient = torch.cat([each.grad.flatten() for each in after])
-    engine.close()
+    trainer.close()
     return gradient, moved, learner._mixed and learner._mixed.scale
 
 

@@ -8,10 +8,11 @@ import pytest
 import analysis
 import sweeps
 from packtune.analysis.reports import render
+from packtune.cli.frontend import TERMINAL
+from packtune.cluster.connection import RayOptions
 from packtune.resources.nodes import Node
-from packtune.sweeps import dispatch
-from packtune.sweeps.cluster import Where
 from packtune.sweeps.preparation import prepare
+from packtune.sweeps.scheduling import dispatch
 from packtune.sweeps.verification import verify_sweep
 from tests.helpers import EXAMPLES, fingerprints, probe, tiny, train
 
@@ -35,7 +36,7 @@ def test_a_sweep_only_ever_trains_what_is_missing(tmp_path):
     assert first.runs["simulated"].all()
     assert outcomes(first) == {"runs": "pass"}
     manifest = json.loads((out / "sweep.json").read_text())
-    assert (manifest["format"], manifest["spec"]["stop"]["window"]) == (1, 100)
+    assert (manifest["format"], manifest["spec"]["stop"]["window"]) == (2, 100)
     assert manifest["launches"][0]["versions"]["ray"].startswith("2.61")
 
     assert run(spec, out).runs.equals(first.runs)
@@ -84,7 +85,7 @@ def test_one_actor_serves_both_engines_and_reruns_get_another(tmp_path):
 
 def test_an_unseeded_env_fails_the_check_and_verify(tmp_path):
     sweep = run(tiny(env=probe("Unseeded"), checks={"reruns": 1}), tmp_path)
-    for verdict in (analysis.check(sweep)[1], verify_sweep(tmp_path, Where())):
+    for verdict in (analysis.check(sweep)[1], verify_sweep(tmp_path, RayOptions(), TERMINAL)):
         assert verdict.outcome == "fail"
         assert "first differ at iteration 1, in episode returns" in verdict.detail
 

@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packtune.algorithms.values import GIB
+from packtune.cli.plan_view import summarise_plan
 from packtune.errors import BadInput
 from packtune.resources import advice
 from packtune.resources.bundles import ONE
 from packtune.resources.nodes import Node, describe_nodes
 from packtune.resources.planner import Planner
-from packtune.search_spaces.values import GIB
-from packtune.sweeps.plan_view import plan_lines
 from packtune.sweeps.preparation import prepare
-from tests.helpers import EXAMPLES, RECIPE_1, tiny
+from tests.helpers import EXAMPLES, RECIPE_1, probe, tiny
 
 
 def node(cpus=64, gpus=1, **facts):
@@ -28,13 +28,13 @@ def planned(params, *nodes, **keys):
 def test_the_published_numbers_of_the_partial_gpu_example(share, runners, at_once, envs):
     example = EXAMPLES / ("gpu_env_runners.yaml" if runners else "fractional_gpus.yaml")
     overrides = f"num_gpus={share}", f"num_env_runners={runners}", f"num_envs_per_env_runner={envs}"
-    assert len(prepare(example, overrides).plan([node()])[1].seats) == at_once
+    assert len(prepare(example, overrides).plan([node()])[1].placements) == at_once
 
 
 @pytest.mark.parametrize(("share", "gpus", "slots"), [(0.15, 8, 48), ("1/3", 2, 6), (2, 5, 2)])
 def test_slots_are_counted_card_by_card(share, gpus, slots):
     plan = planned({"num_gpus": share}, node(gpus=gpus), seeds=100)
-    assert (len(plan.seats), plan.limited_by) == (slots, "GPU")
+    assert (len(plan.placements), plan.limited_by) == (slots, "GPU")
 
 
 @pytest.mark.parametrize(("runs", "stacks"), [(4, [1] * 4), (32, [8] * 4), (6, [2, 2, 1, 1])])
@@ -55,8 +55,8 @@ def test_every_process_is_on_the_bill():
         "num_gpus_per_env_runner": 0.1,
     }
     params |= {"evaluation_interval": 1, "evaluation_num_env_runners": 1}
-    bill = planned(params, node(gpus=3)).trials[0].bill
-    assert [(bundle.role, bundle.cpus / ONE, bundle.gpus / ONE) for bundle in bill] == [
+    bundles = planned(params, node(gpus=3)).trials[0].bundles
+    assert [(bundle.role, bundle.cpus / ONE, bundle.gpus / ONE) for bundle in bundles] == [
         ("main", 1, 0),
         *[("env runner", 1, 0.1)] * 2,
         ("evaluation runner", 1, 0.1),
@@ -75,7 +75,7 @@ def test_every_process_is_on_the_bill():
 )
 def test_the_limiting_resource(cluster, at_once, limit):
     plan = planned({"num_gpus": 0.25}, *describe_nodes(cluster), seeds=20)
-    assert (len(plan.seats), plan.limited_by) == (at_once, limit)
+    assert (len(plan.placements), plan.limited_by) == (at_once, limit)
 
 
 @pytest.mark.parametrize(
@@ -111,24 +111,24 @@ def test_impossible_points_are_skipped_and_the_rest_planned():
 
 def test_a_small_trial_starts_beside_a_large_one_that_waits():
     plan = planned({"num_gpus": {"grid": [0.6, 0.4]}}, node(gpus=2), seeds=3, engine="rllib")
-    assert sorted(plan.trials[index].share for index in plan.seats) == [4000, 4000, 6000, 6000]
+    assert sorted(plan.trials[index].share for index in plan.placements) == [4000, 4000, 6000, 6000]
 
 
 @pytest.mark.parametrize(("spread", "cards"), [(True, [0, 0, 1, 1]), (False, [0, 0, 0, 0])])
 def test_trials_are_spread_over_cards(spread, cards):
     plan = planned({"num_gpus": 0.25}, node(gpus=2), seeds=4, packing={"spread": spread})
-    assert sorted(seats[0].cards[0] for seats in plan.seats.values()) == cards
+    assert sorted(placements[0].cards[0] for placements in plan.placements.values()) == cards
     assert {trial.share for trial in plan.trials} == {2500}
 
 
 def test_gpu_memory_becomes_a_share_with_room_for_the_context():
     plan = planned({"num_gpus": "auto", "gpu_memory": "4GiB"}, node(gpu_memory=19 * GIB), seeds=9)
-    assert (plan.trials[0].share, len(plan.seats)) == (2500, 4)
+    assert (plan.trials[0].share, len(plan.placements)) == (2500, 4)
 
 
 def test_the_printed_plan_has_bill_picture_limit_and_hint():
     prepared = prepare(tiny({"num_gpus": 0.3}, seeds=8))
-    text = "\n".join(plan_lines(prepared, *prepared.plan([node()])))
+    text = str(summarise_plan(prepared, *prepared.plan([node()])))
     assert "3 trials at once, limited by GPU" in text
     assert "0.3 main = 0.3 GPUs" in text
     assert f"[{'A' * 12}{'B' * 12}{'C' * 12}....] 0.9" in text
@@ -160,18 +160,18 @@ def test_no_card_or_node_is_oversubscribed(shares, runners, runner_share, seeds,
     params = {"num_gpus": {"grid": shares}, "num_env_runners": {"grid": runners}}
     prepared = prepare(tiny(params | {"num_gpus_per_env_runner": runner_share}, seeds=seeds))
     nodes = [Node(str(index), *facts) for index, facts in enumerate(described)]
-    plan = Planner(nodes, prepared.facts).plan(prepared.runs)
+    plan = Planner(nodes).plan(prepared.runs)
 
     used = Counter()
-    for index, seats in plan.seats.items():
-        assert tuple(seat.bundle for seat in seats) == plan.trials[index].bill
-        for seat in seats:
-            used[seat.node, "cpus"] += seat.bundle.cpus
-            used[seat.node, "memory"] += seat.bundle.memory
-            assert len(set(seat.cards)) == -(-seat.bundle.gpus // ONE)
-            for card in seat.cards:
-                assert card < nodes[int(seat.node)].gpus
-                used[seat.node, card] += min(seat.bundle.gpus, ONE)
+    for index, placements in plan.placements.items():
+        assert tuple(placement.bundle for placement in placements) == plan.trials[index].bundles
+        for placement in placements:
+            used[placement.node, "cpus"] += placement.bundle.cpus
+            used[placement.node, "memory"] += placement.bundle.memory
+            assert len(set(placement.cards)) == -(-placement.bundle.gpus // ONE)
+            for card in placement.cards:
+                assert card < nodes[int(placement.node)].gpus
+                used[placement.node, card] += min(placement.bundle.gpus, ONE)
     for each in nodes:
         assert used[each.name, "cpus"] <= each.cpus * ONE
         assert used[each.name, "memory"] <= (each.memory or float("inf"))
@@ -179,13 +179,20 @@ def test_no_card_or_node_is_oversubscribed(shares, runners, runner_share, seeds,
 
     placed = [run for trial in plan.trials for run in trial.runs] + [r for r, _ in plan.skipped]
     assert sorted(run.key for run in placed) == sorted(run.key for run in prepared.runs)
-    assert all(len({run.config.shape for run in trial.runs}) == 1 for trial in plan.trials)
-    assert bool(plan.seats) == bool(plan.trials)
+    assert all(len({run.shape for run in trial.runs}) == 1 for trial in plan.trials)
+    assert bool(plan.placements) == bool(plan.trials)
+
+
+def test_each_run_is_planned_with_the_env_under_its_own_settings():
+    params = {"env_config.length": {"grid": [2, 400_000]}}
+    plan = planned(params, node(gpus=0), env=probe("Corridor"))
+    memory = {t.first_run.env.facts.observation_size: t.bundles[0].memory for t in plan.trials}
+    assert memory[400_001] > memory[3] + GIB
 
 
 def test_among_several_nodes_reservations_leave_no_leftovers_that_mislead_ray():
     plan = planned({"num_gpus": 0.4}, node(gpus=2), node(gpus=2, name="b"), seeds=8)
-    assert (len(plan.seats), {(t.share, t.bill[0].gpus) for t in plan.trials}) == (
+    assert (len(plan.placements), {(t.share, t.bundles[0].gpus) for t in plan.trials}) == (
         8,
         {(4000, 5000)},
     )
@@ -197,4 +204,4 @@ def test_among_several_nodes_reservations_leave_no_leftovers_that_mislead_ray():
 )
 def test_caps_and_the_accelerator_type_limit_a_plan(packing, at_once):
     nodes = describe_nodes(["cpus=8,gpus=1,accelerator=H100", "cpus=8,gpus=4,accelerator=A10"])
-    assert len(planned({"num_gpus": 0.5}, *nodes, seeds=20, packing=packing).seats) == at_once
+    assert len(planned({"num_gpus": 0.5}, *nodes, seeds=20, packing=packing).placements) == at_once

@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from packtune.algorithms.values import GIB, MIB
 from packtune.resources import cards, nodes
 from packtune.resources.nodes import Node
-from packtune.resources.sizing import Cost, Sample, Sizing, size
+from packtune.resources.sizing import Measurement, Sizing, TrialCost, choose_sizing
 from packtune.search_spaces.spec import Packing
-from packtune.search_spaces.values import GIB, MIB
 from packtune.sweeps.preparation import prepare
 from tests.helpers import tiny
 
@@ -14,12 +14,14 @@ from tests.helpers import tiny
 def auto(cost, runs=64, cpus=16, gpus=1):
     prepared = prepare(tiny({"num_gpus": "auto"}))
     node = Node("node", cpus, gpus, gpu_memory=16 * GIB)
-    return size(prepared.configs[0], prepared.facts, [node], runs, Packing(), cost)
+    return choose_sizing(prepared.runs[0], [node], runs, Packing(), cost)
 
 
 def test_a_cost_is_the_line_through_two_samples():
-    cost = Cost.fit(Sample(1, 1.5, 110), Sample(5, 3.5, 150), load=0.5)
-    assert cost == Cost(memory=100, memory_per_run=10, seconds=1, seconds_per_run=0.5, load=0.5)
+    cost = TrialCost.fit(Measurement(1, 1.5, 110), Measurement(5, 3.5, 150), load=0.5)
+    assert cost == TrialCost(
+        memory=100, memory_per_run=10, seconds=1, seconds_per_run=0.5, load=0.5
+    )
 
 
 def test_auto_means_no_share_without_a_gpu():
@@ -27,17 +29,17 @@ def test_auto_means_no_share_without_a_gpu():
 
 
 def test_auto_shares_a_card_among_as_many_trials_as_keep_it_busy():
-    assert auto(Cost(0, MIB, seconds=0.1, seconds_per_run=1, load=0.25)).share == 2500
-    assert auto(Cost(0, MIB, seconds=0.1, seconds_per_run=1, load=1.0)).share == 10000
+    assert auto(TrialCost(0, MIB, seconds=0.1, seconds_per_run=1, load=0.25)).share == 2500
+    assert auto(TrialCost(0, MIB, seconds=0.1, seconds_per_run=1, load=1.0)).share == 10000
 
 
 def test_auto_takes_no_smaller_share_than_the_cpus_can_use():
-    assert auto(Cost(0, MIB, load=0.01), cpus=2).share == 5000
+    assert auto(TrialCost(0, MIB, load=0.01), cpus=2).share == 5000
 
 
 def test_auto_keeps_a_stack_within_its_share():
     """Half of 16 GiB, less the context, filled to 80%, is 5.8 GiB: one run. A third holds none."""
-    assert auto(Cost(GIB, 3 * GIB, seconds=0.001, load=0.1)) == Sizing(share=5000, max_stack=1)
+    assert auto(TrialCost(GIB, 3 * GIB, seconds=0.001, load=0.1)) == Sizing(share=5000, max_stack=1)
 
 
 @pytest.mark.parametrize(("mps", "exclusive"), [(False, True), (True, False)])

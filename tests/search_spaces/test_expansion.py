@@ -9,7 +9,9 @@ from tests.helpers import probe, tiny
 
 
 def values(spec, *names):
-    return [tuple(config.params[name] for name in names) for config in prepare(spec).configs]
+    return [
+        tuple(getattr(config.params, name) for name in names) for config in prepare(spec).configs
+    ]
 
 
 def ids(spec):
@@ -62,7 +64,7 @@ def test_only_the_impossible_points_are_refused():
     ],
 )
 def test_auto_picks_the_fused_engine_wherever_it_applies(spec, engine):
-    assert prepare(spec).configs[0].engine == engine
+    assert prepare(spec).configs[0].engine.name == engine
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,22 @@ def test_auto_picks_the_fused_engine_wherever_it_applies(spec, engine):
 def test_an_engine_refuses_what_it_does_not_honour(params, engine):
     with pytest.raises(BadInput, match="needs the"):
         prepare(tiny(params, engine=engine))
+
+
+def test_where_no_engine_has_all_that_a_config_sets_both_causes_are_named():
+    both = (
+        "normalize_rewards=True needs the fused engine, and num_learners=1 needs the rllib engine"
+    )
+    with pytest.raises(BadInput, match=both):
+        prepare(tiny({"normalize_rewards": True, "num_learners": 1}))
+
+
+def test_each_config_is_judged_by_the_env_under_its_own_settings():
+    params = {"model": "nature_cnn", "env_config.side": {"grid": [36, 8]}}
+    large, small = prepare(tiny(params, env=probe("Beacon"))).configs
+    assert (large.env.facts.shape, small.env.facts.shape) == ((36, 36, 3), (8, 8, 3))
+    assert not large.refusals
+    assert "at least 36 x 36" in small.refusals[0].reason
 
 
 def test_an_id_covers_what_is_learnt_and_nothing_else():

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packtune.algorithms.registry import all_parameters
 from packtune.errors import BadInput
-from packtune.search_spaces.parameters import PARAMETERS
 from packtune.search_spaces.reading import load_spec
 from packtune.search_spaces.spec import KEYS
 from packtune.sweeps.preparation import prepare
@@ -105,6 +105,12 @@ def test_a_faulty_value_causes_no_second_complaint(tmp_path):
         ("CartPole-v1", probe("Coridor"), "did you mean 'Corridor'?"),
         ("CartPole-v1", "CartPole-v1\nenv_config: {wind: 1}", "unexpected keyword argument 'wind'"),
         ("CartPole-v1", "CartPole-v1\nalgorithm: ppo", "did you mean 'PPO'?"),
+        ("CartPole-v1", "CartPole-v1\nengine: fussed", "did you mean 'fused'?"),
+        ("CartPole-v1", "CartPole-v1\nsearch: {method: optnua}", "did you mean 'optuna'?"),
+        ("CartPole-v1", "CartPole-v1\nsearch: {objective: AUC}", "did you mean 'auc'?"),
+        ("CartPole-v1", "CartPole-v1\nsearch: {halving: true}", "needs 'method: optuna'"),
+        ("CartPole-v1", "CartPole-v1\nsearch: {method: random}", "samples: is required"),
+        ("CartPole-v1", "CartPole-v1\nsearch: {objective: steps_to_target}", "needs stop.reward"),
         ("CartPole-v1", "CartPole-v1\nalgorithm: SAC", "set actor_lr"),
         ("CartPole-v1", "CartPole-v1\nseeds: [1, 1]", "only once"),
         ("CartPole-v1", "CartPole-v1\nexclude: [{lr: {min: 0}}]", "excludes every config"),
@@ -166,7 +172,9 @@ def test_a_written_spec_reads_back_the_same(path):
     assert load_spec(json.loads(json.dumps(spec.written()))) == spec
 
 
-WORDS = st.sampled_from([*KEYS, *PARAMETERS, "grid", "when", "int", "pow2", "steps", "min", "auto"])
+WORDS = st.sampled_from(
+    [*KEYS, *all_parameters(), "grid", "when", "int", "pow2", "steps", "min", "auto"]
+)
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
@@ -192,4 +200,4 @@ def test_set_overrides_a_searched_setting_of_the_env_and_can_search_one():
         (spec | {"params": {}}, "{grid: [4, 5]}", [4, 5]),
     ]:
         configs = prepare(source, [f"env_config.length={value}"]).configs
-        assert [config.env_config["length"] for config in configs] == lengths
+        assert [config.env.settings["length"] for config in configs] == lengths

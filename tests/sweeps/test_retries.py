@@ -1,9 +1,10 @@
+from packtune.cluster.requests import TrialRequest
 from packtune.resources.nodes import Node
-from packtune.sweeps.admission import Admission, Ticket
-from packtune.sweeps.jobs import Job, TrialFault
 from packtune.sweeps.preparation import prepare
-from packtune.sweeps.retries import retries
-from packtune.sweeps.ticketing import Ticketing
+from packtune.sweeps.scheduling.requests import RequestBuilder
+from packtune.sweeps.scheduling.retries import retries
+from packtune.sweeps.scheduling.trial_queue import TrialQueue
+from packtune.worker.jobs import Job, TrialFault
 from tests.helpers import tiny
 
 MEMORY, DEATH = TrialFault("memory", "out of memory"), TrialFault("death", "died")
@@ -29,7 +30,7 @@ def test_out_of_memory_halves_the_stack_then_doubles_the_share_then_fails():
 def test_a_runners_share_grows_too_and_the_run_keeps_its_id():
     (job,) = jobs(1, num_env_runners=1, num_gpus_per_env_runner=0.1)
     run = retries([job], 0, MEMORY, 3)[0].jobs[0].run
-    assert (run.config.params["num_gpus_per_env_runner"], run.key) == (0.2, job.run.key)
+    assert (run.params.num_gpus_per_env_runner, run.key) == (0.2, job.run.key)
 
 
 def test_repeated_deaths_isolate_a_run_and_then_end_it():
@@ -47,24 +48,26 @@ def test_an_ordinary_error_is_not_retried():
 def test_a_waiting_trial_says_why_and_the_cards_that_ray_chose_count():
     node = Node("node", cpus=8, gpus=2)
     planner, plan = prepare(tiny()).plan([node])
-    admission = Admission([node])
+    queue = TrialQueue([node])
     for share in (4000, 4000, 7000):
-        admission.add(Ticket(None, planner.trial(plan.trials[0].runs, share).bill))
-    assert all([admission.admit("first"), admission.admit("second")])
-    admission.correct("second", [{"node": "node", "cards": [1]}])
-    assert admission.admit("third") is None
-    assert admission.waits() == [
+        queue.add(TrialRequest(None, planner.trial(plan.trials[0].runs, share).bundles))
+    assert all([queue.admit("first"), queue.admit("second")])
+    queue.correct("second", [{"node": "node", "cards": [1]}])
+    assert queue.admit("third") is None
+    assert queue.waits() == [
         "1 waiting; each needs 0.7 main = 0.7 GPUs; free on each card: 0.6, 0.6"
     ]
-    admission.release("first")
-    assert admission.admit("third")
+    queue.release("first")
+    assert queue.admit("third")
 
 
 def test_on_a_real_gpu_a_retried_or_resumed_stack_keeps_its_size():
     prepared = prepare(tiny({"num_gpus": 0.5}, seeds=16))
     planner, _ = prepared.plan([Node("node", cpus=8, gpus=1)])
-    ticketing = Ticketing(prepared, planner, prepared.env, "folder")
-    (ticket, _), _ = ticketing.for_training([Job(run, prepared.spec.stop) for run in prepared.runs])
-    (again,) = ticketing.for_retrying(ticket, ticket.order.jobs[:5], DEATH)
-    (resumed,), _ = ticketing.for_training(again.order.jobs)
-    assert [(len(t.order.jobs), t.order.site.lanes) for t in (again, resumed)] == [(5, 8)] * 2
+    builder = RequestBuilder(prepared, planner, "folder", lambda env: env)
+    (request, _), _ = builder.for_training([Job(run, prepared.spec.stop) for run in prepared.runs])
+    (again,) = builder.for_retrying(request, request.trial_spec.jobs[:5], DEATH)
+    (resumed,), _ = builder.for_training(again.trial_spec.jobs)
+    assert [
+        (len(t.trial_spec.jobs), t.trial_spec.allocation.padded_size) for t in (again, resumed)
+    ] == [(5, 8)] * 2

@@ -6,15 +6,15 @@ import random
 import pytest
 
 import analysis
-from packtune.analysis.batches import read_batches
-from packtune.analysis.folder import Folder, Manifest
 from packtune.errors import BadInput
-from packtune.search_spaces.studies import Told, as_trials
-from packtune.sweeps.agenda import Agenda
+from packtune.search_spaces.studies import ConfigResult, as_trials
+from packtune.store.batches import read_batches
+from packtune.store.folder import Folder
 from packtune.sweeps.compatibility import refuse_contradictions
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import prepare
-from tests.helpers import scripted_record, tiny
+from packtune.sweeps.stages import Stages
+from tests.helpers import scripted_record, tiny, write_manifest
 
 SPACE = {"lr": {"loguniform": [1e-6, 1]}, "gamma": {"one_minus_loguniform": [0.5, 0.999]}}
 THIRDS = {"factor": 3, "rungs": 2}
@@ -26,17 +26,17 @@ def searching(params=SPACE, seeds=2, checks=None, **search):
 
 
 def quality(run):
-    return -abs(math.log10(run.config.params["lr"]) + 3) + run.seed % 7 / 100
+    return -abs(math.log10(run.params.lr) + 3) + run.seed % 7 / 100
 
 
 def play(spec, out, order=0, jobs_before_crash=math.inf, quality=quality):
     """Answer the agenda's jobs one at a time, in a shuffled order. -> the sweep and the jobs."""
     prepared, folder = prepare(spec), Folder(out)
-    folder.write_manifest(Manifest(prepared.spec.written(), "", 0, complete=True))
+    write_manifest(out, prepared)
     ledger, shuffle, waiting, done = Ledger(folder, prepared.spec), random.Random(order), [], []
-    agenda = Agenda(prepared, ledger)
+    stages = Stages(prepared, ledger)
     while len(done) < jobs_before_crash:
-        waiting += agenda.next_jobs({job.run.key for job in waiting})
+        waiting += stages.next_jobs({job.run.key for job in waiting})
         if not waiting:
             break
         done.append(job := waiting.pop(shuffle.randrange(len(waiting))))
@@ -72,7 +72,7 @@ def test_halving_prunes_whole_configs_and_keeps_the_best(tmp_path):
 
 def test_a_config_that_has_finished_no_episode_yet_is_not_pruned(tmp_path):
     def late(run):
-        return None if run.config.params["lr"] == 0.5 else run.config.params["lr"]
+        return None if run.params.lr == 0.5 else run.params.lr
 
     spec = searching({"lr": {"choice": [0.1, 0.2, 0.3, 0.5]}}, halving=True)
     configs = play(spec, tmp_path, quality=late)[0].configs
@@ -97,11 +97,7 @@ def test_the_gp_sampler_is_seeded_too(tmp_path):
 
 def test_optuna_is_told_one_value_a_config_with_broken_seeds_against_it(tmp_path):
     def flaky(run):
-        return (
-            "diverged"
-            if run.config.params["lr"] > 0.5 and run.seed == 2
-            else run.config.params["lr"]
-        )
+        return "diverged" if run.params.lr > 0.5 and run.seed == 2 else run.params.lr
 
     play(searching({"lr": {"choice": [0.25, 0.5, 0.75]}}), tmp_path, quality=flaky)
     (batch,) = read_batches(Folder(tmp_path).storage)
@@ -120,8 +116,11 @@ def test_conditions_grids_exclusions_and_the_end_of_a_small_space(tmp_path):
     assert len(jobs) == len(sweep.configs) == 3 * (3 * 2 - 1)
     assert (sweep.configs["status"] == "skipped").sum() == 5
 
-    config = next(job.run.config for job in jobs if not job.run.config.params["use_kl_loss"])
-    (trial,) = as_trials(prepare(spec).spec, [Told(config, {"kl_coeff": 0.5}, 1.0)])
+    config = next(job.run.config for job in jobs if not job.run.params.use_kl_loss)
+    (trial,) = as_trials(
+        prepare(spec).spec,
+        [ConfigResult(config.config_id, config.params.as_dict(), {"kl_coeff": 0.5}, 1.0)],
+    )
     assert set(trial.params) == {"use_kl_loss", "log2 minibatch_size", "num_epochs"}
 
 

@@ -1,0 +1,50 @@
+"""The parameters of algorithms with a single learning rate, and the schedules that come with it."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Literal, Self
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.parameter import Condition, Schedule, equals, number
+from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.values import NonNegative, OptionalCount, Positive
+
+_IS_SCHEDULED = Condition("a schedule is linear", lambda p: p.has_linear_schedule)
+
+
+class LearningRateParams(AlgorithmParams):
+    lr: Positive = number(5e-5, "The learning rate.", schedule=Schedule("lr_schedule", "final_lr"))
+    lr_schedule: Literal["none", "linear", "exponential"] = number(
+        "none",
+        "`linear` moves `lr` to `final_lr` and stays there. `exponential` needs the fused engine.",
+    )
+    final_lr: NonNegative = number(0.0, "Where `lr` ends.", equals("lr_schedule", "linear"))
+    schedule_steps: OptionalCount = number(
+        None,
+        "The length of every linear schedule; `stop.steps` if `null`. It is part of a run's id.",
+        _IS_SCHEDULED,
+    )
+
+    @classmethod
+    @cache
+    def schedules(cls) -> Mapping[str, Schedule]:
+        """By the name of the parameter that each one moves."""
+        return {name: each.schedule for name, each in cls.declared.items() if each.schedule}
+
+    @property
+    def has_linear_schedule(self) -> bool:
+        return any(getattr(self, each.kind) == "linear" for each in self.schedules().values())
+
+    def with_step_budget(self, steps: int | None) -> Self:
+        if self.has_linear_schedule and not self.schedule_steps:
+            return self.replace(schedule_steps=steps)
+        return self
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.has_linear_schedule and not self.schedule_steps:
+            yield Refusal(
+                (*(each.kind for each in self.schedules().values()), "schedule_steps", "stop"),
+                "a linear schedule needs a length: set stop.steps or schedule_steps",
+            )

@@ -1,0 +1,65 @@
+"""The parameters of the fused engine's on-policy algorithms."""
+
+import math
+from collections.abc import Iterator
+
+from packtune.algorithms.actor_critic import PolicyNetParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.footprint import NetSize
+from packtune.algorithms.parameter import equals, number, shape
+from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.stackable import StackableParams
+from packtune.algorithms.values import Flag, Limit, NonNegative, OptionalCount, Positive
+
+_NORMALISES = equals("normalize_rewards", True)
+
+
+class PolicyGradientParams(PolicyNetParams, StackableParams):
+    """For an algorithm that samples a batch with a stochastic policy, and then descends a loss."""
+
+    adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
+    weight_decay: NonNegative = number(0.0, "As in `torch.optim.Adam`.")
+    max_minibatch_size: OptionalCount = shape(
+        None, "The gradient of a larger minibatch is summed from equal pieces, to save memory."
+    )
+
+    clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
+    normalize_rewards: Flag = shape(
+        False, "Divide rewards by the running deviation of the discounted return."
+    )
+    normalized_reward_limit: Limit = number(10.0, "Clips normalised rewards.", _NORMALISES)
+    reset_returns: Flag = shape(
+        True, "Whether that discounted return starts anew with each episode.", _NORMALISES
+    )
+    reward_scale: Positive = number(1.0, "A factor on rewards, after all of the above.")
+
+    @property
+    def piece_rows(self) -> int:
+        """The samples that go through the nets at once: a minibatch, or an equal piece of one."""
+        rows = self.minibatch_rows
+        return math.ceil(rows / math.ceil(rows / (self.max_minibatch_size or rows)))
+
+    @property
+    def largest_pass(self) -> int:
+        return self.piece_rows
+
+    def updates_in(self, epochs: int) -> int:
+        """The optimiser's steps in a batch's first `epochs`.
+
+        As in RLlib, a minibatch may take rows from the end of one epoch and the start of the next.
+        """
+        return math.ceil(epochs * self.batch_rows / self.minibatch_rows)
+
+    def net_size(self, env: EnvFacts) -> NetSize:
+        size = super().net_size(env)
+        has_two_cnns = env.image and self.model != "mlp" and not self.vf_share_layers
+        return NetSize(2 * size.weights, 2 * size.activations) if has_two_cnns else size
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.num_envs_per_env_runner > self.train_batch_size:
+            yield Refusal(
+                ("num_envs_per_env_runner", "train_batch_size"),
+                f"one step of {self.num_envs_per_env_runner} envs is more than train_batch_size "
+                f"{self.train_batch_size}",
+            )

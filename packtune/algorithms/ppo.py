@@ -1,0 +1,51 @@
+"""Proximal policy optimisation (Schulman et al. 2017), with RLlib's names and defaults."""
+
+from collections.abc import Iterator
+
+from packtune.algorithms.actor_critic import (
+    CLIP_PARAM_DOC,
+    ActorCriticParams,
+    KlPenaltyParams,
+    LinearSchedule,
+    MinibatchParams,
+)
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.parameter import Schedule, equals, number, shape
+from packtune.algorithms.policy_gradient import PolicyGradientParams
+from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.values import Flag, Limit, NonNegative, Positive, UnitInterval
+
+
+class ProximalParams(PolicyGradientParams, KlPenaltyParams, ActorCriticParams):
+    """The parameters of PPO's loss, for PPO and the algorithms that build on it."""
+
+    lambda_: UnitInterval = number(1.0, "The lambda of generalised advantage estimation.")
+    clip_param: Positive = number(
+        0.3, CLIP_PARAM_DOC, schedule=Schedule("clip_schedule", "final_clip_param")
+    )
+    clip_schedule: LinearSchedule = number("none", "Whether `clip_param` moves.")
+    final_clip_param: NonNegative = number(
+        0.0, "Where `clip_param` ends.", equals("clip_schedule", "linear")
+    )
+    vf_clip_param: Limit = number(
+        10.0, "Caps the *squared* value error, as in RLlib; `null` for no cap."
+    )
+    normalize_advantages: Flag = shape(True, "Standardise the advantages over each batch.")
+    recompute_advantages: Flag = shape(False, "Estimate the advantages again before each epoch.")
+
+
+class PPOParams(ProximalParams, MinibatchParams):
+    algorithm = "PPO"
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if not self.rollout_fragment_length:
+            return
+        batch, envs = self.train_batch_size, self.num_envs_per_env_runner
+        sample = max(self.num_env_runners, 1) * envs * self.rollout_fragment_length
+        if min(batch % sample, -batch % sample) > 0.1 * batch or sample > 1.1 * batch:
+            yield Refusal(
+                ("rollout_fragment_length", "train_batch_size", "num_envs_per_env_runner"),
+                f"runners x envs x rollout_fragment_length is {sample} steps, and no multiple of "
+                f"that is within 10% of train_batch_size {batch}",
+            )

@@ -1,0 +1,35 @@
+"""The algorithms that a spec may name."""
+
+from packtune.algorithms.appo import APPOParams
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.dqn import DQNParams
+from packtune.algorithms.impala import IMPALAParams
+from packtune.algorithms.parameter import Parameter
+from packtune.algorithms.ppg import PPGParams
+from packtune.algorithms.ppo import PPOParams
+from packtune.algorithms.sac import SACParams
+
+ALGORITHMS: dict[str, type[AlgorithmParams]] = {
+    "PPO": PPOParams,
+    "PPG": PPGParams,
+    "APPO": APPOParams,
+    "IMPALA": IMPALAParams,
+    "DQN": DQNParams,
+    "SAC": SACParams,
+}
+
+ALIASES = {
+    "lambda": "lambda_",
+    "num_gpus_per_learner": "num_gpus",
+    "train_batch_size_per_learner": "train_batch_size",
+}
+"""Other names that a spec may use for a parameter."""
+
+
+def all_parameters() -> dict[str, Parameter]:
+    """The parameters of every algorithm, by name. Defaults are those of any one that has each."""
+    return {name: each for kind in ALGORITHMS.values() for name, each in kind.declared.items()}
+
+
+def algorithms_with(parameter: str) -> list[str]:
+    return [name for name, kind in ALGORITHMS.items() if parameter in kind.declared]

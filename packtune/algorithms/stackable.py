@@ -1,0 +1,139 @@
+"""The parameters that the fused engine's stack honours, whichever algorithm it trains."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from packtune.algorithms.common import IS_EVALUATED
+from packtune.algorithms.env_facts import NATURE_LAYERS, NATURE_SIDE, EnvFacts
+from packtune.algorithms.footprint import NetSize, cnn_size
+from packtune.algorithms.learning_rate import LearningRateParams
+from packtune.algorithms.parameter import equals, number, reservation, shape
+from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.values import (
+    CNNS,
+    Count,
+    Flag,
+    Model,
+    OptionalCount,
+    OptionalNumber,
+    UnitInterval,
+    Width,
+    Widths,
+)
+
+_IS_CNN = equals("model", *CNNS)
+
+
+class StackableParams(LearningRateParams):
+    """The base class of every algorithm that runs on the fused engine."""
+
+    lr_decay: UnitInterval = number(
+        0.997, "The factor on `lr` at each iteration.", equals("lr_schedule", "exponential")
+    )
+    adaptive_gamma: Flag = number(
+        False,
+        "Each iteration moves `gamma` 2% of the way to 1 - 1/(3h), where h is the 80th percentile "
+        "length of the last 100 episodes that reached `max_return`. `history.discount` follows it.",
+    )
+    max_return: OptionalNumber = number(
+        None,
+        "The return of a solved episode; the highest so far if `null`.",
+        equals("adaptive_gamma", True),
+    )
+    restore_best: Flag = shape(
+        False,
+        "A finished run's policy is the one that played when its 100-episode mean was highest. "
+        "`history.best_score` is that mean. The score and an extension use the latest weights.",
+    )
+    normalize_observations: Flag = shape(
+        False, "By their running mean and variance, clipped to ±10. Needs `model: mlp`."
+    )
+    terminal_on_life_loss: Flag = shape(False, "[A lost life ends the bootstrap](pixels.md#envs).")
+
+    model: Model = shape(
+        "mlp",
+        "`mlp`, `nature_cnn`, `impala_cnn` or `file.py:Class`. Large uint8 images get `nature_cnn` "
+        "by default; see [Models](pixels.md#models).",
+    )
+    cnn_channels: Widths = shape([32, 64, 64], "The channels of each stage of a CNN.", _IS_CNN)
+    cnn_hidden: Width = shape(512, "The units of a CNN's dense layer.", _IS_CNN)
+
+    evaluation_num_envs: OptionalCount = shape(
+        None, "The envs of an evaluation; one for each episode if `null`.", IS_EVALUATED
+    )
+    evaluation_max_steps: Annotated[Count, Field(le=10**9)] = shape(
+        27_000, "The steps allowed for each evaluation episode.", IS_EVALUATED
+    )
+    evaluation_video: Flag = shape(
+        False, "Keep a [video](pixels.md#evaluation-and-video) of the evaluation.", IS_EVALUATED
+    )
+
+    compile: Literal["auto", "torch", "eager"] = reservation(
+        "auto", "Which back end computes; see [Compiling](performance.md#compiling)."
+    )
+    cuda_graphs: Flag = reservation(
+        False, "Record acting and the update as [CUDA graphs](performance.md#on-a-gpu)."
+    )
+
+    @classmethod
+    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
+        return {"model": "nature_cnn"} if env.uint8 and env.fits_nature_cnn else {}
+
+    @property
+    def writes_videos(self) -> bool:
+        return self.evaluation_video
+
+    def scheduled(self, name: str, steps: int, iterations: int) -> float:
+        """The value of a parameter that has a schedule, once a run has come this far."""
+        first, schedule = float(getattr(self, name)), self.schedules()[name]
+        kind = getattr(self, schedule.kind)
+        if kind == "linear":
+            assert self.schedule_steps is not None
+            change = float(getattr(self, schedule.final_value)) - first
+            return first + change * min(steps / self.schedule_steps, 1)
+        return first * self.lr_decay**iterations if kind == "exponential" else first
+
+    def net_size(self, env: EnvFacts) -> NetSize:
+        if self.model == "mlp" or not env.image:
+            return super().net_size(env)
+        return cnn_size(self.model, env.image, self.cnn_channels, self.cnn_hidden)
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.model == "nature_cnn" and len(self.cnn_channels) != len(NATURE_LAYERS):
+            yield Refusal(
+                ("cnn_channels",), "nature_cnn has three convolutions: give three channels"
+            )
+        if self.model != "mlp" and self.normalize_observations:
+            yield Refusal(
+                ("normalize_observations", "model"), "normalize_observations needs model mlp"
+            )
+        if env:
+            yield from self._env_refusals(env)
+
+    def _env_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
+        if self.model in CNNS and not env.image:
+            yield needs_images("model", self.model, env)
+        elif self.model == "nature_cnn" and not env.fits_nature_cnn:
+            yield Refusal(
+                ("model",),
+                f"nature_cnn needs images of at least {NATURE_SIDE} x {NATURE_SIDE}, and the env's "
+                f"have the shape {env.shape}; impala_cnn takes any size",
+            )
+        if self.evaluation_video and not env.image:
+            yield needs_images("evaluation_video", True, env)
+        if self.terminal_on_life_loss and not env.lives:
+            yield Refusal(
+                ("terminal_on_life_loss",),
+                "terminal_on_life_loss needs an env with 'lives' in its info",
+            )
+
+
+def needs_images(name: str, value: Any, env: EnvFacts) -> Refusal:
+    return Refusal(
+        (name,),
+        f"{name}={value} needs images, a Box with three axes; the env's observations have the "
+        f"shape {env.shape}",
+    )

@@ -1,0 +1,27 @@
+"""`objective: auc`."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from packtune.analysis.measures import lowest_score_seen
+from packtune.analysis.objectives.base import Objective, Runs
+from packtune.search_spaces.spec import Spec
+
+
+class AreaUnderCurve(Objective):
+    """The mean of a run's score over its steps, which favours quick learners."""
+
+    label = "area under the curve"
+    report_columns: ClassVar = {"auc": "auc"}
+
+    def values(self, spec: Spec, runs: Runs) -> np.ndarray:
+        return np.asarray(runs["auc"], float)
+
+    def worst_value(self, spec: Spec, runs: Runs) -> float:
+        return lowest_score_seen(runs)
+
+    def spec_fault(self, spec: Spec) -> str | None:
+        if spec.stop.reward is not None and not spec.stop.steps:
+            return "needs stop.steps: a run that stops at its reward keeps its score up to there"
+        return None

@@ -1,0 +1,63 @@
+"""The contract of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from packtune.analysis.measures import is_broken
+from packtune.analysis.statistics import iqm
+from packtune.search_spaces.spec import Spec
+
+Runs = Mapping[str, Any]
+"""Columns of the `runs` frame by name: that frame itself, or a dict of lists."""
+
+
+class Objective(ABC):
+    """Turns runs into the number by which their configs are ranked.
+
+    The report calls it to rank, and a search calls it to prune and to guide its sampler. Both work
+    with *utilities*: values with their sign turned, if need be, so that higher is better.
+    """
+
+    label: str
+    """What a chart's axis calls it."""
+    direction: Literal["max", "min"] = "max"
+    report_columns: ClassVar[Mapping[str, str]] = {}
+    """Columns of the `configs` frame that the printed ranking adds for it, by their titles."""
+
+    @abstractmethod
+    def values(self, spec: Spec, runs: Runs) -> np.ndarray:
+        """Each run's value in its own unit, or NaN where it has none."""
+
+    def worst_value(self, spec: Spec, runs: Runs) -> float | np.ndarray:
+        """What a run counts as if it broke or has no value: by default the worst of these runs."""
+        values = self.values(spec, runs)
+        values = values[np.isfinite(values)]
+        return self.sign * (self.sign * values).min() if len(values) else np.nan
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.direction == "max" else -1
+
+    def utilities(self, spec: Spec, runs: Runs) -> np.ndarray:
+        values = self.values(spec, runs)
+        counts = np.isfinite(values) & ~is_broken(runs)
+        return self.sign * np.where(counts, values, self.worst_value(spec, runs))
+
+    def aggregate(self, utilities: np.ndarray) -> np.ndarray:
+        """A config's utility from those of its runs, which lie along the last axis."""
+        return iqm(utilities)
+
+    def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
+        """Columns by which configs are sorted, lowest first, before their utility counts."""
+        return {}
+
+    def remark(self, spec: Spec) -> str | None:
+        """A sentence for the report, where the ranking needs explaining."""
+        return None
+
+    def spec_fault(self, spec: Spec) -> str | None:
+        """What the spec lacks for this objective."""
+        return None

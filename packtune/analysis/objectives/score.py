@@ -1,0 +1,19 @@
+"""`objective: score`."""
+
+import numpy as np
+
+from packtune.analysis.measures import lowest_score_seen
+from packtune.analysis.objectives.base import Objective, Runs
+from packtune.search_spaces.spec import Spec
+
+
+class FinalScore(Objective):
+    """A run's score at its last iteration."""
+
+    label = "score"
+
+    def values(self, spec: Spec, runs: Runs) -> np.ndarray:
+        return np.asarray(runs["score"], float)
+
+    def worst_value(self, spec: Spec, runs: Runs) -> float:
+        return lowest_score_seen(runs)

@@ -1,0 +1,41 @@
+"""`objective: steps_to_target`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from packtune.analysis.measures import with_broken_as_lowest
+from packtune.analysis.objectives.base import Objective, Runs
+from packtune.search_spaces.spec import Spec
+
+
+class StepsToTarget(Objective):
+    """The env steps that a run took to reach the spec's target score."""
+
+    label = "steps to target, misses penalised"
+    direction = "min"
+    report_columns: ClassVar = {"confirmed steps": "confirmed_steps_to_target"}
+
+    def values(self, spec: Spec, runs: Runs) -> np.ndarray:
+        return np.asarray(runs["steps_to_target"], float)
+
+    def worst_value(self, spec: Spec, runs: Runs) -> np.ndarray:
+        """One to two step budgets, by how far each run fell short.
+
+        That gives a search a slope to follow before any run succeeds.
+        """
+        assert spec.target is not None
+        budget = max([spec.stop.steps or 0, *runs["steps"]])
+        span = max(spec.target - min(with_broken_as_lowest(runs, "lowest_score"), default=0), 1e-12)
+        shortfall = (spec.target - with_broken_as_lowest(runs, "score")) / span
+        return budget * (1 + np.clip(shortfall, 0, 1))
+
+    def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
+        return {"missed": -configs["reached"], "steps": configs["steps_to_target"]}
+
+    def remark(self, spec: Spec) -> str:
+        return f"Configs rank by the share of seeds that reach {spec.target:g}, then by steps."
+
+    def spec_fault(self, spec: Spec) -> str | None:
+        return "needs stop.reward or checks.reward" if spec.target is None else None

@@ -1,0 +1,115 @@
+"""The public functions that take a spec or write files. Importing this registers our env ids."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+
+from packtune.cli.plan_view import PlanSummary
+from packtune.cli.planning import described_nodes, plan_sweep
+from packtune.cluster.connection import RayOptions
+from packtune.envs.torch_env import TorchEnv
+from packtune.errors import BadInput
+from packtune.search_spaces.document import SpecSource
+from packtune.search_spaces.reading import SpecReader
+from packtune.store.storage import Location
+from packtune.sweeps.preparation import prepare
+from packtune.sweeps.searches.registry import SEARCH_METHODS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from packtune.analysis.sweep import Sweep
+
+__all__ = ["TorchEnv", "expand", "export", "load_policy", "plan", "run"]
+
+
+def run(
+    spec: SpecSource,
+    out: Location,
+    *,
+    overrides: Iterable[str] = (),
+    cpus: int | None = None,
+    simulate_gpus: int = 0,
+    address: str | None = None,
+    retry_failed: bool = False,
+) -> "Sweep":
+    """Run, resume or extend the sweep that `spec`, a path or a dict, describes.
+
+    `overrides` are 'KEY=VALUE' texts, as for `--set`. A Ray that the program has started is used,
+    and left running. Raises `BadInput` before anything starts, `SweepError` where the sweep cannot
+    go on, and KeyboardInterrupt once it has stopped cleanly. A failed run or check raises nothing.
+    """
+    from packtune.analysis.sweep import load
+    from packtune.cli.frontend import TERMINAL
+    from packtune.sweeps.driver import run_sweep
+
+    ray_options = RayOptions(cpus, simulate_gpus, address)
+    run_sweep(SpecReader(spec, overrides), out, ray_options, TERMINAL, retry_failed)
+    return load(out)
+
+
+def expand(spec: SpecSource, *, overrides: Iterable[str] = ()) -> "pd.DataFrame":
+    """List the configs that a new sweep of `spec` would train, a row for each. Starts no Ray.
+
+    The columns are `config_id`, `engine`, `skipped`, and every parameter. `skipped` holds the
+    reason where a config is impossible. Raises `BadInput` for a faulty spec, and for a search whose
+    configs depend on its results, such as Optuna's.
+    """
+    from packtune.analysis.frames import config_frame
+
+    prepared = prepare(spec, overrides)
+    method = prepared.spec.search.method
+    if SEARCH_METHODS[method].is_adaptive:
+        raise BadInput(
+            f"{method} chooses configs from the results so far, so they cannot be listed in advance"
+        )
+    return config_frame(prepared.configs)
+
+
+def plan(
+    spec: SpecSource,
+    *,
+    overrides: Iterable[str] = (),
+    gpus: int | None = None,
+    cpus: int | None = None,
+    nodes: int | None = None,
+    memory: str | None = None,
+    gpu_memory: str | None = None,
+    simulate_gpus: int = 0,
+) -> PlanSummary:
+    """Work out a sweep's trials, and how many would run at once. Starts no Ray and trains nothing.
+
+    It plans for this machine, or for `nodes` equal nodes as the other arguments describe them.
+    Sizes are texts such as '80GiB'. The result has the keys of `packtune plan --json` as
+    attributes, and prints as `packtune plan` does. Raises `BadInput` if nothing could be trained.
+    """
+    ray_options = RayOptions(cpus, simulate_gpus)
+    described = described_nodes(ray_options, [], gpus, nodes, memory, gpu_memory)
+    return plan_sweep(prepare(spec, overrides), described, ray_options)
+
+
+def export(folder: Location, output: Location, *, config_id: str | None = None) -> list[str]:
+    """Write a sweep's best config, or the one named, into the folder `output`.
+
+    It gets the config as a spec and as an RLlib script, the policy of its best seed, a video of
+    that where the env gives images, and the sweep's Optuna study. Returns a remark on each thing
+    that could not be carried over.
+    """
+    from packtune.interop.export import export_config
+
+    return export_config(folder, output, config_id)
+
+
+def load_policy(
+    folder: Location, env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]"
+) -> Callable[[Any], Any]:
+    """Load the policy that `export` wrote to `folder`, as a function from observation to action.
+
+    The action is the greedy one. For a vector env, it takes the observation of one of its envs.
+    Raises `BadInput` where the policy does not fit `env`.
+    """
+    from packtune.interop.policies import policy_for_env
+    from packtune.store.policies import read_exported_policy
+
+    return policy_for_env(read_exported_policy(folder), env)

@@ -1,0 +1,33 @@
+"""A sweep as a Ray Job, on the cluster. It starts in the folder that `submit` uploaded."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from packtune.cli.frontend import TERMINAL
+from packtune.cli.outcome import exit_status, report_and_judge
+from packtune.cluster.connection import RayOptions
+from packtune.cluster.jobs_client import REQUEST
+from packtune.search_spaces.reading import SpecReader
+from packtune.sweeps.driver import run_sweep
+
+
+def main() -> int:
+    request = json.loads(Path(REQUEST).read_text())
+    reader = SpecReader(request["spec"])
+    # Relative, since each node unpacks the upload in a place of its own.
+    reader.spec = dataclasses.replace(reader.spec, folder=Path(request["folder"]))
+    ray_options = RayOptions(
+        simulate_gpus=request["simulate_gpus"], address="auto", origin=request["origin"]
+    )
+    try:
+        run_sweep(reader, request["out"], ray_options, TERMINAL, request["retry_failed"])
+    except KeyboardInterrupt:
+        print("Stopped. To resume, submit the same sweep again.", file=sys.stderr)
+        return 130
+    return report_and_judge(request["out"])
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

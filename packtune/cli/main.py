@@ -1,0 +1,291 @@
+"""The `packtune` command. Each command imports what it needs, so `--help` answers at once."""
+
+import functools
+import json
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+import packtune
+from packtune.analysis.display import printable
+from packtune.cli.outcome import exit_status, report_and_judge, status_of
+from packtune.errors import BadInput, SweepError
+from packtune.process import importing
+
+app = typer.Typer(
+    help="Fast, reproducible reinforcement-learning sweeps on Ray Tune.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, in YAML or JSON.")]
+SweepFolder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep folder.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Override a key, as in lr=1e-3 or stop.steps=1e5."
+    ),
+]
+Cpus = Annotated[int | None, typer.Option(help="Logical CPUs. Default: this machine's.")]
+SimulateGpus = Annotated[
+    int, typer.Option(help="Logical GPUs: Ray reserves them, and the CPU does the arithmetic.")
+]
+Address = Annotated[str | None, typer.Option(help="Use the running Ray cluster at HOST:PORT.")]
+RetryFailed = Annotated[
+    bool, typer.Option("--retry-failed", help="Also retry the runs that failed.")
+]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
+JobsAddress = Annotated[
+    str, typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The Ray Jobs server.")
+]
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+    markdown = "markdown"
+    parquet = "parquet"
+    html = "html"
+
+
+class Frame(StrEnum):
+    configs = "configs"
+    runs = "runs"
+    history = "history"
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"packtune {packtune.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Exit status: 0 all is well, 1 a check or a run failed, 2 bad input, 130 interrupted."""
+
+
+@app.command()
+def plan(
+    spec: SpecFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int | None, typer.Option(help="GPUs of each described node.")] = None,
+    cpus: Cpus = None,
+    nodes: Annotated[int | None, typer.Option(help="How many such nodes.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Host memory of each, as in 64GiB.")] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(help="Memory of a card. Default: 16GiB.")
+    ] = None,
+    node: Annotated[
+        list[str] | None,
+        typer.Option(help="A kind of node, as in cpus=16,gpus=4,gpu_memory=80GiB,count=2."),
+    ] = None,
+    simulate_gpus: SimulateGpus = 0,
+    address: Address = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show runs, trials and what limits them, here or on a described cluster. Trains nothing."""
+    from packtune.cli.planning import described_nodes, plan_sweep
+    from packtune.cluster.connection import RayOptions
+    from packtune.sweeps.preparation import prepare
+
+    ray_options = RayOptions(cpus, simulate_gpus, address)
+    described = described_nodes(ray_options, node or (), gpus, nodes, memory, gpu_memory)
+    summary = plan_sweep(prepare(spec, overrides or ()), described, ray_options)
+    print(json.dumps(summary.as_dict(), indent=2) if as_json else summary)
+
+
+@app.command()
+def run(
+    spec: SpecFile,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The sweep folder.")],
+    overrides: Overrides = None,
+    cpus: Cpus = None,
+    simulate_gpus: SimulateGpus = 0,
+    address: Address = None,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Run, resume or extend a sweep; then print the ranking and the checks."""
+    with importing():
+        from packtune.cli.frontend import TERMINAL
+        from packtune.cluster.connection import RayOptions
+        from packtune.search_spaces.reading import SpecReader
+        from packtune.sweeps.driver import run_sweep
+
+    ray_options = RayOptions(cpus, simulate_gpus, address)
+    try:
+        run_sweep(SpecReader(spec, overrides or ()), out, ray_options, TERMINAL, retry_failed)
+    except KeyboardInterrupt:
+        command = shlex.join(["packtune", *sys.argv[1:]])
+        print(f"Stopped. To resume:\n  {printable(command)}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    raise typer.Exit(report_and_judge(out))
+
+
+@app.command()
+def check(folder: SweepFolder) -> None:
+    """Judge a stored sweep against its checks."""
+    from packtune.analysis import checks
+    from packtune.analysis.sweep import load
+
+    verdicts = checks.check(load(folder))
+    print("\n".join(map(str, verdicts)))
+    raise typer.Exit(status_of(verdicts))
+
+
+@app.command()
+def verify(
+    folder: SweepFolder,
+    runs: Annotated[
+        list[str] | None, typer.Option("--run", metavar="RUN_ID", help="Only this run.")
+    ] = None,
+    code: Annotated[
+        Path | None, typer.Option(help="The folder of the spec's env file, if it has moved.")
+    ] = None,
+    cpus: Cpus = None,
+    simulate_gpus: SimulateGpus = 0,
+    address: Address = None,
+) -> None:
+    """Train stored runs again in new processes, and compare them bit for bit."""
+    from packtune.cli.frontend import TERMINAL
+    from packtune.cluster.connection import RayOptions
+    from packtune.sweeps.verification import verify_sweep
+
+    ray_options = RayOptions(cpus, simulate_gpus, address)
+    verdict = verify_sweep(folder, ray_options, TERMINAL, runs or (), code and code.absolute())
+    print(verdict)
+    raise typer.Exit(status_of([verdict]))
+
+
+@app.command()
+def report(
+    folder: SweepFolder,
+    format: Annotated[
+        Format, typer.Option(help="JSON holds both configs and runs.")
+    ] = Format.table,
+    frame: Annotated[Frame, typer.Option(help="What CSV or Parquet holds.")] = Frame.configs,
+    output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+) -> None:
+    """Report on a sweep, also while it runs."""
+    from packtune.analysis.reports import render
+    from packtune.analysis.sweep import load
+    from packtune.store.storage import Storage
+
+    if format is Format.parquet and not output and sys.stdout.isatty():
+        raise BadInput("Parquet is not text: pass --output FILE")
+    content = render(load(folder), format.value, frame.value)
+    if output:
+        try:
+            Storage(output.parent).write(output.name, content)
+        except SweepError as error:
+            raise BadInput(str(error)) from None
+    else:
+        sys.stdout.buffer.write(content)
+
+
+@app.command()
+def export(
+    folder: SweepFolder,
+    output: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
+    config: Annotated[str | None, typer.Option(help="A config id. Default: the best.")] = None,
+) -> None:
+    """Write the best config as a spec and as an RLlib script, with its policy and the study."""
+    from packtune.interop.export import export_config
+
+    for remark in export_config(folder, output, config):
+        print(f"note: {printable(remark)}", file=sys.stderr)
+
+
+def _show_output(text: str, file: TextIO | None = None) -> None:
+    print(printable(text, keep="\n"), end="", file=file, flush=True)
+
+
+@app.command()
+def submit(
+    spec: SpecFile,
+    address: JobsAddress,
+    out: Annotated[str, typer.Option(metavar="DIR", help="A shared path, or a URI such as s3://.")],
+    overrides: Overrides = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the job and exit as it does.")
+    ] = False,
+    pip: Annotated[
+        list[str] | None, typer.Option(help="A requirement to install for the job.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=VALUE]", help="A variable for the job; NAME passes this shell's."
+        ),
+    ] = None,
+    simulate_gpus: SimulateGpus = 0,
+    retry_failed: RetryFailed = False,
+) -> None:
+    """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
+    from packtune.cluster.connection import RayOptions
+    from packtune.cluster.jobs_client import JobsClient, check_destination, job_variables
+    from packtune.sweeps.preparation import prepare
+
+    prepared, variables = prepare(spec, overrides or ()), job_variables(env or ())
+    check_destination(out)
+    simulated = RayOptions(simulate_gpus=simulate_gpus).simulate_gpus
+    options = {"out": out, "simulate_gpus": simulated, "retry_failed": retry_failed}
+    client = JobsClient(address)
+    job = client.submit(prepared.spec, options, pip or (), variables)
+    print(job, flush=True)
+    if wait:
+        try:
+            client.follow(job, functools.partial(_show_output, file=sys.stderr))
+        except KeyboardInterrupt:
+            command = shlex.join(["packtune", "stop", job, "--address", address])
+            print(f"The job goes on. To stop it:\n  {command}", file=sys.stderr)
+            raise typer.Exit(130) from None
+        raise typer.Exit(client.exit_status(job))
+
+
+@app.command()
+def status(job: JobId, address: JobsAddress) -> None:
+    """Show a job's progress, its best config so far and what waits."""
+    from packtune.cluster.jobs_client import JobsClient
+
+    print(printable(JobsClient(address).status(job), keep="\n"))
+
+
+@app.command()
+def logs(
+    job: JobId,
+    address: JobsAddress,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
+) -> None:
+    """Print a job's output."""
+    from packtune.cluster.jobs_client import JobsClient
+
+    client = JobsClient(address)
+    if follow:
+        client.follow(job, _show_output)
+    else:
+        _show_output(client.logs(job))
+
+
+@app.command()
+def stop(job: JobId, address: JobsAddress) -> None:
+    """Stop a job cleanly. Submitting the same sweep again resumes it."""
+    from packtune.cluster.jobs_client import JobsClient
+
+    JobsClient(address).stop(job)
+
+
+def main() -> None:
+    sys.exit(exit_status(lambda: app(prog_name="packtune")))

@@ -1,0 +1,157 @@
+"""A plan as data and as text."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from packtune.algorithms.values import format_size
+from packtune.analysis.display import plural, printable
+from packtune.resources import advice
+from packtune.resources.bundles import ONE, itemise
+from packtune.resources.planner import Plan, Planner, Trial
+from packtune.resources.sizing import is_auto
+from packtune.search_spaces.spec import Spec
+from packtune.sweeps.prepared import PreparedSweep
+
+_BAR, _SHOWN = 40, 16
+_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    """How a sweep would be run. It prints as the picture that `packtune plan` shows.
+
+    `limited_by` is 'GPU', 'CPU', 'memory' or 'trials'. docs/shares.md describes every field.
+    """
+
+    configs: int
+    runs: int
+    reruns: int
+    trials: int
+    concurrent_trials: int
+    limited_by: str
+    simulated: bool
+    trial_kinds: list[dict[str, Any]]
+    widened_to: float | None
+    skipped: list[dict[str, Any]]
+    hint: str | None
+    warnings: list[str]
+    _picture: str = field(default="", repr=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `packtune plan --json` prints."""
+        return {name: value for name, value in asdict(self).items() if name != "_picture"}
+
+    def __str__(self) -> str:
+        return self._picture
+
+
+def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> PlanSummary:
+    kinds, reasons = _kinds(planner, plan), Counter(refusal.reason for _, refusal in plan.skipped)
+    summary = PlanSummary(
+        configs=len(prepared.configs),
+        runs=len(prepared.configs) * len(prepared.spec.seeds),
+        reruns=sum(len(trial.runs) for trial in plan.trials) * prepared.spec.checks.reruns,
+        trials=len(plan.trials),
+        concurrent_trials=len(plan.placements),
+        limited_by=plan.limited_by,
+        simulated=any(node.simulated for node in planner.nodes),
+        trial_kinds=[
+            {
+                "trials": count,
+                "engine": _engine(trial),
+                "runs_each": len(trial.runs),
+                "bundles": [bundle.for_ray() for bundle in trial.bundles],
+            }
+            for trial, count in kinds
+        ],
+        widened_to=plan.widened_to / ONE or None,
+        skipped=[{"runs": count, "reason": reason} for reason, count in reasons.items()],
+        hint=advice.hint(planner, plan),
+        warnings=prepared.warnings + advice.warnings(planner, plan),
+    )
+    lines = [*_counts(prepared.spec, summary), *_reservations(kinds), *_occupancy(planner, plan)]
+    if notes := list(_notes(prepared, planner, kinds, summary)):
+        lines += ["", *notes]
+    return replace(summary, _picture=printable("\n".join(lines), keep="\n"))
+
+
+def _engine(trial: Trial) -> str:
+    return trial.first_run.config.engine.name
+
+
+def _kinds(planner: Planner, plan: Plan) -> list[tuple[Trial, int]]:
+    """One trial of each kind, as it asks before it is widened, with how many there are."""
+    alike: dict[Any, list[Trial]] = {}
+    for trial in plan.trials:
+        alike.setdefault((_engine(trial), trial.share, trial.bundles, len(trial.runs)), []).append(
+            trial
+        )
+    return [(planner.trial(each[-1].runs, each[-1].share), len(each)) for each in alike.values()]
+
+
+def _counts(spec: Spec, summary: PlanSummary) -> Iterator[str]:
+    reruns = f", then {plural(summary.reruns, 'rerun')}" if summary.reruns else ""
+    yield (
+        f"{spec.name}: {plural(summary.configs, 'config')} x {plural(len(spec.seeds), 'seed')} = "
+        f"{plural(summary.runs, 'run')} in {plural(summary.trials, 'trial')}{reruns}"
+    )
+    limit = "the number of trials" if summary.limited_by == "trials" else summary.limited_by
+    yield f"{plural(summary.concurrent_trials, 'trial')} at once, limited by {limit}"
+
+
+def _reservations(kinds: list[tuple[Trial, int]]) -> Iterator[str]:
+    for trial, count in kinds[:_SHOWN]:
+        yield f"\n{plural(count, f'{_engine(trial)} trial')} of {plural(len(trial.runs), 'run')}:"
+        has_gpus = any(bundle.gpus for bundle in trial.bundles)
+        for resource in ("GPU", "CPU", "memory") if has_gpus else ("CPU", "memory"):
+            yield f"  {resource:<7}{itemise(trial.bundles, resource)}"
+    if len(kinds) > _SHOWN:
+        yield f"... and {len(kinds) - _SHOWN} more kinds"
+
+
+def _notes(
+    prepared: PreparedSweep, planner: Planner, kinds: list[tuple[Trial, int]], summary: PlanSummary
+) -> Iterator[str]:
+    for each in summary.skipped[:_SHOWN]:
+        yield f"skipped: {plural(each['runs'], 'run')}: {each['reason']}"
+    if any(is_auto(trial.first_run.params, planner.nodes) for trial, _ in kinds):
+        yield "num_gpus is auto: shares are estimates, which a run replaces by measuring"
+    if prepared.runs_at_once:
+        method = prepared.spec.search.method
+        yield f"{method} suggests a batch at a time; the trials above are those of one batch"
+    if summary.widened_to:
+        yield (
+            f"smaller shares are reserved as {summary.widened_to:g}, so that Ray uses every card; "
+            "each may still allocate only its own share"
+        )
+    if summary.hint:
+        yield f"hint: {summary.hint}"
+    for warning in summary.warnings:
+        yield f"warning: {warning}"
+
+
+def _occupancy(planner: Planner, plan: Plan) -> Iterator[str]:
+    """A bar for each card, with a letter for each trial."""
+    for node in planner.nodes[:_SHOWN]:
+        placements = [
+            (_LETTERS[order % len(_LETTERS)], placement)
+            for order, trial in enumerate(plan.placements.values())
+            for placement in trial
+            if placement.node == node.name
+        ]
+        cpus = sum(placement.bundle.cpus for _, placement in placements) / ONE
+        memory = format_size(sum(placement.bundle.memory for _, placement in placements))
+        memory += f" of {format_size(node.memory)}" if node.memory else ""
+        simulated = "; its GPUs are simulated" if node.simulated else ""
+        yield f"\n{node.name[:16]}: {cpus:g} of {node.cpus:g} CPUs, {memory}{simulated}"
+        for card in range(node.gpus):
+            bar, used = "", 0
+            for letter, placement in placements:
+                if card in placement.cards:
+                    used += min(placement.bundle.gpus, ONE)
+                    bar = bar.ljust(round(used * _BAR / ONE), letter)
+            yield f"  GPU {card:<2} [{bar.ljust(_BAR, '.')}] {used / ONE:g}"
+    if len(planner.nodes) > _SHOWN:
+        yield f"\n... and {len(planner.nodes) - _SHOWN} more nodes"

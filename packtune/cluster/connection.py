@@ -1,0 +1,130 @@
+"""The Ray that a sweep runs on: its own, the caller's, or a cluster at an address."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from packtune.cluster.embedded_ray import embedded_ray
+from packtune.cluster.live_nodes import LiveNodes
+from packtune.cluster.shipping import staged
+from packtune.errors import BadInput
+from packtune.process import output_to
+from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
+from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.spec import Spec
+
+WRONG_TOKEN = "refused the token: set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's"
+
+
+def ray_is_running() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    """On a Ray that packtune does not start, `simulate_gpus` says that its GPUs are logical.
+
+    `origin` is set in a Ray Job, whose code has been shipped: the folder that it came from.
+    """
+
+    cpus: int | None = None
+    simulate_gpus: int = 0
+    address: str | None = None
+    origin: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.cpus is not None and not 1 <= self.cpus <= MAX_CPUS:
+            raise BadInput(f"--cpus: expected 1 to {MAX_CPUS}; found {self.cpus}")
+        if not 0 <= self.simulate_gpus <= MAX_CARDS:
+            raise BadInput(
+                f"--simulate-gpus: expected 0 to {MAX_CARDS}; found {self.simulate_gpus}"
+            )
+        if self.cpus and self.address:
+            raise BadInput("--cpus sizes packtune's own Ray; a cluster at --address has its own")
+
+
+class Cluster:
+    """`nodes` answers before the embedded Ray is started, so that bad input starts nothing."""
+
+    def __init__(self, ray_options: RayOptions, spec: Spec, lifetime: contextlib.ExitStack) -> None:
+        self._kinds: dict[tuple[float, int, str | None], Node] = {}
+        self._live = LiveNodes(ray_options.simulate_gpus > 0)
+        self._machine: Node | None = None
+        self._shipped: Path | None = None
+        self.attached = bool(ray_options.address) and not ray_is_running()
+        if ray_is_running():
+            if ray_options.cpus:
+                raise BadInput("cpus sizes packtune's own Ray, and this program already runs one")
+            return
+        if not ray_options.address:
+            self._machine = this_machine(ray_options.cpus, ray_options.simulate_gpus)
+        elif ray_options.origin:
+            lifetime.enter_context(_attached(ray_options.address, None))
+        else:
+            upload, self._shipped = lifetime.enter_context(staged(spec))
+            lifetime.enter_context(_attached(ray_options.address, {"working_dir": str(upload)}))
+
+    @property
+    def embedded(self) -> bool:
+        return self._machine is not None
+
+    def start(self, lifetime: contextlib.ExitStack) -> None:
+        if self._machine:
+            lifetime.enter_context(embedded_ray(self._machine))
+            self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
+
+    def nodes(self) -> list[Node]:
+        nodes = [self._machine] if self._machine else self._live.nodes()
+        self._kinds |= {(node.cpus, node.gpus, node.accelerator): node for node in nodes}
+        return nodes
+
+    def departed(self, nodes: list[Node]) -> list[Node]:
+        """One of each kind of node that this launch has seen and that is not among these."""
+        present = {(node.cpus, node.gpus, node.accelerator) for node in nodes}
+        return [node for kind, node in self._kinds.items() if kind not in present]
+
+    def as_workers_find(self, env: RunEnv) -> RunEnv:
+        """The env, with the folder in which the cluster's nodes have the user's code."""
+        return replace(env, folder=self._shipped) if self._shipped else env
+
+    def free(self) -> str:
+        """What no job holds, ours or another's."""
+        free = sys.modules["ray"].available_resources()
+        return f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
+
+
+@contextlib.contextmanager
+def _attached(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]:
+    """Leaving only disconnects: the cluster is not ours."""
+    if "://" in address:
+        raise BadInput(
+            "--address takes the head's HOST:PORT (6379 by default), or 'auto' on one of the "
+            "cluster's nodes; for the Jobs server's URL, use `packtune submit`"
+        )
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:  # Ray itself would keep trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise BadInput(f"cannot reach a Ray head at {address}: {error}") from None
+    import ray
+
+    try:
+        with output_to(Path(os.devnull)):  # Native code would add lines of its own to each error.
+            ray.init(address=address, runtime_env=runtime_env, logging_level="ERROR")
+    except ray.exceptions.AuthenticationError:
+        raise BadInput(f"the Ray cluster at {address} {WRONG_TOKEN}") from None
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        ray.shutdown()
+        raise BadInput(
+            f"cannot attach to Ray at {address}: {' '.join(str(error).split())}"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

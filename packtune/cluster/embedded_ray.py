@@ -1,0 +1,70 @@
+"""A Ray on this machine alone: it listens on loopback and sends nothing out."""
+
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from packtune import ray_compat
+from packtune.algorithms.values import GIB
+from packtune.cluster import cleanup
+from packtune.process import environment
+from packtune.resources.nodes import Node
+
+PRIVATE = {
+    # Despite its name, this makes a node's address 127.0.0.1 on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the working folder and build a fresh environment.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_WORKERS = {
+    "OMP_NUM_THREADS": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+}
+
+
+@contextlib.contextmanager
+def private_start() -> Iterator[None]:
+    """Within this, a Ray node that starts stays on the machine."""
+    with environment(PRIVATE), ray_compat.nodes_without_outward_services():
+        yield
+
+
+@contextlib.contextmanager
+def embedded_ray(machine: Node) -> Iterator[None]:
+    """Run a private Ray with this machine's resources, and end it on leaving."""
+    settings = dict(_WORKERS)
+    if machine.simulated:
+        # Ray grants no more GPUs than this lists, and no real card is touched.
+        settings["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(machine.gpus)))
+    # Ray's sockets live here, and a socket's path may have only about a hundred bytes.
+    scratch = tempfile.mkdtemp(
+        prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
+    )
+    # -P keeps this package's folder off the script's import path.
+    watcher = [sys.executable, "-P", cleanup.__file__, scratch]
+    watching = subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
+    with watching, environment(settings), private_start():
+        import ray
+
+        own_paths = [p for p in sys.path if not p.startswith((sys.prefix, sys.base_prefix))]
+        try:
+            ray_compat.start_local_ray(
+                machine.memory,
+                scratch,
+                [os.path.abspath(path) for path in own_paths],
+                meanwhile=lambda: importlib.import_module("ray.tune"),
+                num_cpus=int(machine.cpus),
+                num_gpus=machine.gpus,
+                object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),
+                include_dashboard=False,
+            )
+            with ray_compat.trials_without_runtime_env():
+                yield
+        finally:
+            ray.shutdown()

@@ -1,0 +1,157 @@
+"""A sweep as a Ray Job, from the submitting side."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from packtune.cluster.connection import WRONG_TOKEN
+from packtune.cluster.shipping import staged
+from packtune.errors import BadInput, describe_error, short_repr
+from packtune.provenance import versions
+from packtune.ray_compat import jobs_server_ray_version
+from packtune.search_spaces.spec import Spec
+from packtune.store.storage import Storage
+
+REQUEST = "request.json"
+# A constant: all that a user chose travels in REQUEST, as data.
+_ENTRYPOINT = "exec python -u -m packtune.cli.job_main"
+# Ray would otherwise kill a stopped job after three seconds, before its runs are saved.
+_CLEAN_STOP = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
+_PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
+
+
+def job_variables(settings: Sequence[str]) -> dict[str, str]:
+    """From NAME=VALUE, or from a bare NAME, whose value here stays off the command line."""
+    variables = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise BadInput("--env takes NAME or NAME=VALUE, with a name of letters, digits and _")
+        if not equals and name not in os.environ:
+            raise BadInput(f"--env {name}: that variable is not set here")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+def check_destination(out: str) -> None:
+    if "://" in out:
+        Storage.check_uri(out)
+    elif not os.path.isabs(out):
+        raise BadInput(
+            f"--out {short_repr(out)} would lie in the job's temporary folder and be lost; give an "
+            "absolute path that every node shares, or an object store such as s3://bucket/folder"
+        )
+
+
+class JobsClient:
+    def __init__(self, address: str) -> None:
+        if not re.fullmatch(r"https?://[^@\s]+", address):
+            raise BadInput("--address takes the Jobs server's URL, such as http://127.0.0.1:8265")
+        import ray
+        from ray.job_submission import JobSubmissionClient
+
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        self.address = address.rstrip("/")
+        try:
+            self._client: Any = JobSubmissionClient(self.address)
+            self._version = jobs_server_ray_version(self._client)
+        except ray.exceptions.AuthenticationError:
+            raise BadInput(f"the Jobs server at {address} {WRONG_TOKEN}") from None
+        except OSError:
+            raise BadInput(f"cannot reach a Ray Jobs server at {address}") from None
+        except (RuntimeError, KeyError, ValueError) as error:
+            missing = "ray[default]" in str(error)
+            reason = "install packtune[cluster]" if missing else describe_error(error)
+            raise BadInput(f"cannot use the Jobs server at {address}: {reason}") from None
+
+    def submit(
+        self, spec: Spec, options: dict[str, Any], pip: Sequence[str], variables: dict[str, str]
+    ) -> str:
+        """`options` are the job's `out`, `simulate_gpus` and `retry_failed`."""
+        ours = versions()["ray"]
+        if self._version.split(".")[:2] != ours.split(".")[:2]:
+            raise BadInput(f"the cluster runs Ray {self._version}, and packtune needs Ray {ours}")
+        with staged(spec) as (upload, folder):
+            request = {"spec": spec.written(), "folder": str(folder), "origin": str(spec.folder)}
+            (upload / REQUEST).write_text(json.dumps(request | options))
+            runtime_env = {"working_dir": str(upload), "env_vars": _CLEAN_STOP | variables}
+            return str(
+                self._client.submit_job(
+                    entrypoint=_ENTRYPOINT,
+                    submission_id=f"packtune-{uuid.uuid4().hex[:10]}",
+                    runtime_env=runtime_env | ({"pip": list(pip)} if pip else {}),
+                    metadata={"name": spec.name, "out": options["out"]},
+                )
+            )
+
+    @contextlib.contextmanager
+    def _about(self, job: str) -> Iterator[None]:
+        """Turns the errors of a request about this job into messages."""
+        import aiohttp
+
+        if not re.fullmatch(r"[\w-]+", job):
+            raise BadInput(f"{short_repr(job)} is not a job id")
+        try:
+            yield
+        except (OSError, aiohttp.ClientError):
+            raise BadInput(
+                f"lost the Jobs server at {self.address}; the job is not affected"
+            ) from None
+        except RuntimeError as error:
+            reason = (
+                f"has no job {job}" if "404" in str(error) else f"answered {describe_error(error)}"
+            )
+            raise BadInput(f"the Jobs server at {self.address} {reason}") from None
+
+    def _ask(self, method: str, job: str) -> Any:
+        with self._about(job):
+            return getattr(self._client, method)(job)
+
+    def logs(self, job: str) -> str:
+        return str(self._ask("get_job_logs", job))
+
+    def follow(self, job: str, show: Callable[[str], None]) -> None:
+        """Pass the job's output to `show` as it comes, until the job has ended."""
+
+        async def tail() -> None:
+            async for text in self._client.tail_job_logs(job):
+                show(text)
+
+        self._ask("get_job_status", job)  # Only this request says that a job is unknown.
+        with self._about(job):
+            asyncio.run(tail())
+        self._wait_for_end(job)
+
+    def _wait_for_end(self, job: str) -> None:
+        while not self._ask("get_job_status", job).is_terminal():
+            time.sleep(0.5)
+
+    def exit_status(self, job: str) -> int:
+        """As `run` would have exited."""
+        info = self._ask("get_job_info", job)
+        if info.status == "STOPPED":
+            return 130
+        return 0 if info.status == "SUCCEEDED" else 2 if info.driver_exit_code == 2 else 1
+
+    def status(self, job: str) -> str:
+        """The job's state and its latest word: the progress so far, or how it ended.
+
+        Read from the log, because the sweep folder may be out of this machine's reach.
+        """
+        info, log = self._ask("get_job_info", job), self.logs(job)
+        about = f"{info.metadata.get('name')} -> {info.metadata.get('out')}"
+        starts = [found.start() for found in _PROGRESS.finditer(log)]
+        latest = log[starts[-1] :] if starts else info.message or ""
+        return f"{job}: {str(info.status).lower()}; {about}\n{latest}".rstrip()
+
+    def stop(self, job: str) -> None:
+        """Returns once the job has saved its runs and ended."""
+        self._ask("stop_job", job)
+        self._wait_for_end(job)

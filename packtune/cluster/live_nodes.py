@@ -1,0 +1,68 @@
+"""The nodes of a running cluster, and those that its autoscaler may add."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from packtune.ray_compat import autoscaler_node_groups
+from packtune.resources.bundles import ACCELERATOR
+from packtune.resources.nodes import Node, with_local_cards
+
+# How many nodes to plan for in a group that has no upper limit.
+_UNLIMITED_GROUP = 64
+_ANSWER_SECONDS = 600
+
+
+def on_each(nodes: list[Node], function: Callable[..., Any], *args: Any) -> dict[str, Any]:
+    """`function(node, *args)` on each node, by name. One that leaves meanwhile has no answer."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+    task, answers = ray.remote(num_cpus=0, max_calls=1)(function), {}
+    calls = [
+        task.options(scheduling_strategy=OnNode(n.name, False)).remote(n, *args) for n in nodes
+    ]
+    gone = ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError
+    for node, call in zip(nodes, calls, strict=True):
+        with contextlib.suppress(*gone, ray.exceptions.WorkerCrashedError):
+            answers[node.name] = ray.get(call, timeout=_ANSWER_SECONDS)
+    return answers
+
+
+class LiveNodes:
+    def __init__(self, simulated: bool) -> None:
+        self._simulated = simulated
+        self._with_cards: dict[str, Node] = {}
+
+    def nodes(self) -> list[Node]:
+        import ray
+
+        alive = [self._node(n["NodeID"], n["Resources"]) for n in ray.nodes() if n["Alive"]]
+        # Ray knows how many cards a node has, and nothing of their memory.
+        new = [n for n in alive if n.gpus and not n.simulated and n.name not in self._with_cards]
+        self._with_cards |= on_each(new, with_local_cards) if new else {}
+        alive = sorted((self._with_cards.get(n.name, n) for n in alive), key=lambda n: n.name)
+        return alive + self._expected(alive)
+
+    def _node(self, name: str, resources: Mapping[str, float]) -> Node:
+        kinds = [key.removeprefix(ACCELERATOR) for key in resources if key.startswith(ACCELERATOR)]
+        return Node(
+            name=name,
+            cpus=resources.get("CPU", 0),
+            gpus=int(resources.get("GPU", 0)),
+            memory=int(resources["memory"]) if "memory" in resources else None,
+            accelerator=kinds[0] if kinds else None,
+            simulated=self._simulated,
+        )
+
+    def _expected(self, alive: list[Node]) -> list[Node]:
+        """Trials are planned for these too, because an autoscaler answers only to demand."""
+        expected = []
+        for index, (resources, most) in enumerate(autoscaler_node_groups()):
+            kind = replace(self._node("", resources), expected=True)
+            alike = [node for node in alive if (node.cpus, node.gpus) == (kind.cpus, kind.gpus)]
+            kind = replace(alike[0], expected=True) if alike else kind
+            most = most if most >= 0 else _UNLIMITED_GROUP
+            expected += [replace(kind, name=f"group {index} #{n}") for n in range(len(alike), most)]
+        return expected

@@ -1,0 +1,55 @@
+"""Before training, every node of a cluster proves that it shares the folder and has the env."""
+
+import uuid
+
+from packtune.cluster.connection import Cluster
+from packtune.cluster.live_nodes import on_each
+from packtune.envs.building import EnvBuilder
+from packtune.errors import BadInput, SweepError, describe_error
+from packtune.resources.nodes import Node
+from packtune.search_spaces.configs import RunEnv
+from packtune.store.folder import Folder
+from packtune.store.storage import PARTIAL, Storage
+from packtune.worker.saving import not_shared
+
+
+def check_nodes(cluster: Cluster, folder: Folder, env: RunEnv) -> None:
+    if cluster.embedded:
+        return
+    import ray
+
+    nodes = [node for node in cluster.nodes() if node.cpus and not node.expected]
+    # A Ray that this program started on this one machine has nothing to prove.
+    if [node.name for node in nodes] == [
+        ray.get_runtime_context().get_node_id()
+    ] and not cluster.attached:
+        return
+    marker = f"{uuid.uuid4().hex}{PARTIAL}"
+    folder.storage.write(marker, b"")
+    try:
+        faults = on_each(nodes, _try_node, folder.location, marker, cluster.as_workers_find(env))
+    except ray.exceptions.RayError as error:
+        reason = describe_error(getattr(error, "cause", None) or error)
+        raise BadInput(f"a node cannot run packtune: {reason}") from None
+    finally:
+        folder.storage.delete(marker)
+    by_fault: dict[str, list[str]] = {}
+    for name, fault in faults.items():
+        by_fault.setdefault(fault, []).append(name[:8])
+    if problems := [
+        f"node {', '.join(names)}: {fault}" for fault, names in by_fault.items() if fault
+    ]:
+        raise BadInput(*problems)
+
+
+def _try_node(node: Node, location: str, marker: str, env: RunEnv) -> str | None:
+    try:
+        storage, own = Storage(location), f"{node.name}{PARTIAL}"
+        if not storage.exists(marker):
+            return not_shared(location)
+        storage.write(own, b"")
+        storage.delete(own)
+        EnvBuilder(env).maker()
+    except (BadInput, SweepError) as error:
+        return str(error)
+    return None

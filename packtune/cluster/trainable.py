@@ -1,0 +1,105 @@
+"""The Tune trainable. One class serves every engine, so an actor can take any next trial."""
+
+import gc
+import pickle
+import time
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import tune
+
+from packtune.errors import SweepError, describe_error, is_out_of_memory
+from packtune.process import importing
+from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
+
+if TYPE_CHECKING:
+    from packtune.worker.training import Training
+
+# A trial idles while the driver takes in its result, so a step holds many iterations.
+STEP_SECONDS, IDLE_SECONDS = 2.0, 0.05
+
+
+class SweepTrial(tune.Trainable):
+    """The driver imports this too, so torch is imported only once an actor needs it."""
+
+    _training: "Training | None" = None
+
+    def setup(self, config: dict[str, Any]) -> None:
+        # Taken out, because Tune sends the config back with every result.
+        self._trial_spec: TrialSpec = pickle.loads(config.pop("trial_spec"))
+        self._over = self._asked_to_hand_over = False
+
+    def hand_over(self) -> None:
+        """At its next step the trial stores its runs and ends, if they can go on exactly."""
+        self._asked_to_hand_over = True
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.setup(new_config)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        """The driver ends the trial: once its work is over, it idles until then."""
+        if self._over:
+            time.sleep(IDLE_SECONDS)
+            return {"over": True}
+        try:
+            return self._advance()
+        except Exception as error:
+            self._close(save=False)
+            root = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            kind = _kind_of(root)
+            raise TrialFault(
+                kind, str(root) if kind == "storage" else describe_error(root)
+            ) from error
+
+    def _advance(self) -> dict[str, Any]:
+        with importing():
+            from packtune.worker.measuring import measure
+            from packtune.worker.training import Training
+
+        if self._trial_spec.measure:
+            self._over = True
+            return {"over": True, "report": _PickledReport({"cost": measure(self._trial_spec)})}
+        # The first step only starts, so that the driver soon learns which cards the trial got.
+        seconds = STEP_SECONDS if self._training else 0
+        self._training = self._training or Training(self._trial_spec, self.trial_id)
+        if self._asked_to_hand_over:
+            self._asked_to_hand_over = False
+            self._training.hand_over()
+        self._training.advance(seconds)
+        self._over = self._training.done
+        result = {"over": self._over, "report": _PickledReport(self._training.report())}
+        if self._over:
+            self._close(save=False)
+        return result
+
+    def cleanup(self) -> None:
+        """Tune calls this on a trial that it stops, between two steps."""
+        self._close(save=True)
+
+    def _close(self, save: bool) -> None:
+        training, self._training = self._training, None
+        if training:
+            training.close(save)
+        del training
+        if self._trial_spec.gpus:
+            gc.collect()  # Hands the card's memory back before the next trial's cap is set.
+
+
+class _PickledReport:
+    """Keeps Tune from flattening and copying a report key by key."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self._content = pickle.dumps(content)
+
+    def open(self) -> Any:
+        return pickle.loads(self._content)
+
+
+def _kind_of(error: BaseException) -> FaultKind:
+    if isinstance(error, SweepError):
+        return "storage"
+    if is_out_of_memory(error):
+        return "memory"
+    return "death" if isinstance(error, ray.exceptions.RayError) else "error"

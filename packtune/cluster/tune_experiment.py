@@ -1,0 +1,121 @@
+"""Runs a dispatcher's trials as one Ray Tune experiment."""
+
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from packtune import ray_compat
+from packtune.cluster.requests import TrialSource
+from packtune.cluster.trainable import SweepTrial
+from packtune.process import environment
+from packtune.worker.jobs import TrialFault
+
+# The sweep folder is the only state, so Tune's own logs and snapshots are switched off.
+_TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+class _WithDispatcher:
+    """Tune pickles and copies its searcher, stopper and callbacks; the dispatcher stays here."""
+
+    dispatcher: TrialSource
+
+    def bind(self, dispatcher: TrialSource) -> Any:
+        self.dispatcher = dispatcher
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "dispatcher"}
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+class _Searcher(_WithDispatcher, Searcher):
+    def suggest(self, trial_id: str) -> Any:
+        if self.dispatcher.finished:
+            return Searcher.FINISHED
+        request = self.dispatcher.admit(trial_id)
+        return request and {
+            "trial_spec": cloudpickle.dumps(request.trial_spec),
+            "bundles": pickle.dumps(
+                [bundle.for_ray(request.accelerator) for bundle in request.bundles]
+            ),
+        }
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """`_Stopper` and `_Callback` have heard of it."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """What is left to do follows from the sweep folder."""
+
+
+class _Callback(_WithDispatcher, tune.Callback):
+    def on_step_end(self, **info: Any) -> None:
+        self.dispatcher.tick()
+
+    def on_trial_start(self, trial: Trial, **info: Any) -> None:
+        self.dispatcher.started(trial.trial_id)
+
+    def on_trial_result(self, trial: Trial, **info: Any) -> None:
+        if self.dispatcher.should_divide(trial.trial_id):
+            ray_compat.actor_of(trial).hand_over.remote()
+
+    def on_trial_error(self, trial: Trial, **info: Any) -> None:
+        stored = trial.pickled_error_file
+        fault = stored and getattr(pickle.loads(Path(stored).read_bytes()), "cause", None)
+        if not isinstance(fault, TrialFault):
+            fault = TrialFault("death", "its worker process died or did not start; see ray.log")
+        self.dispatcher.ended(trial.trial_id, fault)
+
+
+class _Stopper(_WithDispatcher, tune.Stopper):
+    """Tune asks this first about each result."""
+
+    def __call__(self, trial_id: str, result: Any) -> bool:
+        if "report" in result:
+            self.dispatcher.reported(trial_id, result["report"].open())
+        if result["over"]:
+            self.dispatcher.ended(trial_id, None)
+        return bool(result["over"]) and not self.dispatcher.keeps_idle_actors
+
+    def stop_all(self) -> bool:
+        return self.dispatcher.halted
+
+
+def _placement_group(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    return tune.PlacementGroupFactory(pickle.loads(config["bundles"]), strategy="PACK")
+
+
+def run_trials(dispatcher: TrialSource) -> None:
+    """Returns when the dispatcher has nothing left, or halts. No actor outlives the call."""
+    with (
+        tempfile.TemporaryDirectory(prefix="packtune-") as scratch,
+        environment(_TUNE_SETTINGS),
+        ray_compat.tune_without_callback_tags(),
+    ):
+        tune.run(
+            tune.with_resources(SweepTrial, _placement_group),
+            name="sweep",
+            storage_path=scratch,
+            search_alg=_Searcher().bind(dispatcher),
+            num_samples=-1,
+            stop=_Stopper().bind(dispatcher),
+            callbacks=[_Callback().bind(dispatcher)],
+            reuse_actors=True,
+            raise_on_failed_trial=False,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            verbose=0,
+        )

@@ -1,0 +1,1 @@
+"""What trains the runs of a trial. `base.py` is the contract, and `registry.py` lists them."""

@@ -1,0 +1,192 @@
+"""The contract of an engine.
+
+An `Engine` is asked questions while a sweep is planned, so its module imports neither Ray nor
+torch. In a trial it starts a `Trainer`, which does the work.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.refusal import Refusal
+from packtune.engines.compilers import keep_torchs_cache
+from packtune.envs.stalls import StallWatch
+from packtune.errors import BadInput
+from packtune.search_spaces.configs import Footprint, Run
+from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.spec import Spec
+from packtune.store.checkpoints import EngineState
+from packtune.store.scores import Episode
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What a trial was given: each learner's GPU share, in units of 1 / ONE.
+
+    On a GPU a stack is padded to at least `padded_size` runs.
+    """
+
+    share: int = 0
+    simulated: bool = False
+    padded_size: int = 0
+
+
+@dataclass(frozen=True)
+class IterationResult:
+    """One iteration of one run. `steps` and `episodes` are those of this iteration alone."""
+
+    steps: int
+    episodes: Sequence[Episode]
+    statistics: Mapping[str, float]
+    weights: np.ndarray
+    frames: Sequence[np.ndarray] = ()
+    """The video of this iteration's evaluation."""
+
+
+@dataclass(frozen=True)
+class RunFailure:
+    """Ends one run. The others of its trial go on."""
+
+    status: Literal["diverged", "failed"]
+    error: str
+
+
+class Unsupported(NamedTuple):
+    """Something that a config asks for and an engine lacks. `key` is where the spec sets it."""
+
+    key: str
+    description: str
+
+
+PolicyWeights = dict[str, np.ndarray]
+"""The weights that a run needs to act, by name. docs/folder.md gives each engine's names."""
+
+
+class Trainer(Protocol):
+    """Trains the runs of one trial, an iteration at a time. Runs are named by their `key`."""
+
+    inexact: dict[str, str | None]
+    """The runs that were resumed without some of their state, with the cause if it is a fault."""
+    notes: list[str]
+    """What the report should say of every run."""
+    warm_up_iterations: int
+    """How many iterations pass before each takes its usual time."""
+
+    def iterate(self) -> dict[str, IterationResult | RunFailure]:
+        """Train every run for one iteration."""
+
+    def save(self, key: str) -> EngineState: ...
+
+    def is_movable(self) -> bool:
+        """Whether its runs would go on in another trial exactly, and at little cost."""
+
+    def policy(self, key: str) -> PolicyWeights: ...
+
+    def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
+        """Give a run the weights and optimiser of another with the same shape.
+
+        It keeps its own parameters, envs, random streams and counters.
+        """
+
+    def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
+        """Make a run act as this policy does. Raises BadInput if the nets differ."""
+
+    def drop(self, keys: Collection[str]) -> None:
+        """Stop training these runs."""
+
+    def actors(self) -> list[dict[str, Any]]:
+        """`ProcessDevice.facts` of each process, in the order of the trial's bundles."""
+
+    def computed_in(self) -> dict[str, Any]:
+        """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`."""
+
+    def close(self) -> None: ...
+
+
+class Engine(ABC):
+    """A way of training. Each config carries its engine to the worker, so an engine must pickle.
+
+    The planner's part of this contract is `EngineProfile`.
+    """
+
+    name: str
+    resumes_exactly: bool
+    """Whether a run that goes on from a checkpoint can equal one that never stopped."""
+
+    @abstractmethod
+    def trains(self, algorithm: str) -> bool: ...
+
+    @abstractmethod
+    def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
+        """What it would have to ignore of a config whose algorithm it trains."""
+
+    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+        """What is wrong in the spec's settings for this engine, whichever configs use it."""
+        return iter(())
+
+    def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
+        """Why it cannot train a config that breaks no other rule."""
+        return iter(())
+
+    @abstractmethod
+    def stacks(self, params: AlgorithmParams) -> bool: ...
+
+    @abstractmethod
+    def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint: ...
+
+    @abstractmethod
+    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool: ...
+
+    @abstractmethod
+    def start(
+        self,
+        runs: Sequence[Run],
+        allocation: Allocation,
+        saved: Mapping[str, EngineState],
+        watch: StallWatch,
+    ) -> Trainer:
+        """Set up a trial's runs in this process. Those in `saved` go on from there."""
+
+    @abstractmethod
+    def load_policy(
+        self,
+        params: AlgorithmParams,
+        weights: PolicyWeights,
+        observations: gym.Space[Any],
+        actions: gym.Space[Any],
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """A stored policy as a function from a flat float32 observation to its greedy action.
+
+        A Discrete action counts from 0, and a Box action is flat. Raises BadInput where the
+        weights do not fit the net.
+        """
+
+
+def start_trainer(
+    runs: Sequence[Run], allocation: Allocation, saved: Mapping[str, EngineState], watch: StallWatch
+) -> Trainer:
+    """Start the engine that these runs carry."""
+    keep_torchs_cache()
+    engine = runs[0].config.engine
+    assert isinstance(engine, Engine)
+    return engine.start(runs, allocation, saved, watch)
+
+
+def require_same_weights(found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    """Raise BadInput unless a stored policy has exactly a net's names and shapes."""
+    for name in sorted(found.keys() | expected.keys()):
+        stored, wanted = (
+            f"the shape {tuple(each[name].shape)}" if name in each else "no such weight"
+            for each in (found, expected)
+        )
+        if stored != wanted:
+            raise BadInput(
+                f"the policy does not fit this env and model: for '{name}' the file has {stored}, "
+                f"and the net has {wanted}"
+            )

@@ -1,0 +1,148 @@
+"""The contract between a stack and the algorithm that it trains with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.stackable import StackableParams
+from packtune.engines.fused.backends.base import Backend
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.sampling.steps import PolicyInput
+from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.fused.transfers import PhaseClock
+
+P = TypeVar("P", bound=StackableParams)
+
+
+class StackSetup(NamedTuple):
+    """What an algorithm is built for. `folder` is where a user's model lies."""
+
+    env: EnvFacts
+    action_space: gym.Space[Any]
+    folder: Path
+    device: torch.device
+
+
+class Decision(NamedTuple):
+    """One step of a policy in N envs."""
+
+    outputs: Tensor  # [runs, k, N]: whatever the update wants to know of the net's outputs
+    actions: Tensor  # [runs, A, N]: as the update wants them
+    env_actions: Tensor  # [runs, N] or [runs, N, A]: as the envs take them
+
+
+class Rollout(NamedTuple):
+    """What an update learns from: T steps of N envs.
+
+    `terminated` ends the bootstrap, and `done` ends the episode. `real` is false on the step that
+    an env spends on its reset, from which nothing may be learnt.
+    """
+
+    observations: Tensor  # [runs, T + 1, N, features], float32 or uint8
+    outputs: Tensor  # [runs, k, T, N]
+    actions: Tensor  # [runs, A, T, N]
+    rewards: Tensor  # [runs, T, N], like the next three
+    terminated: Tensor
+    done: Tensor
+    real: Tensor
+    info: Tensors  # [runs, T + 1, N, ...], beside each observation
+
+
+class Update(NamedTuple):
+    """The columns that an update adds to each run's history.
+
+    A run has diverged once a column whose name ends in `_loss` is not finite.
+    """
+
+    names: Sequence[str]
+    statistics: Tensor  # [runs, len(names)]
+    occasional: Mapping[int, dict[str, float]] = {}  # More columns, by the rows that have them.
+
+
+ActingNet = Callable[[Tensor], Tensor]
+"""A net with its weights bound: observations [runs, N, features] -> outputs [runs, k, N]."""
+
+
+class FusedAlgorithm(ABC, Generic[P]):
+    """Learns for every run of a stack at once: `initial_state`, then `act` and `update` in turn.
+
+    The stack owns the state and saves it, so an algorithm keeps nothing of a run in itself. Three
+    rules keep a run's bits the same in any stack and after a resume:
+
+    - Compute each row from that row alone.
+    - Draw random numbers only from a member's own streams.
+    - Change the state's tensors in place. Rows may leave between iterations.
+    """
+
+    backend: Backend
+    info_defaults: ClassVar[Mapping[str, np.ndarray]] = {}
+    """The keys of the env's `info` that it reads, such as an action mask. Each has the value of one
+    env that stands in where the env gives none."""
+
+    def __init__(self, stack: Sequence[P], setup: StackSetup) -> None:
+        """`stack` holds each run's parameters. They differ only in what `Numbers` will hold."""
+        self.params, self.setup = stack[0], setup
+
+    @abstractmethod
+    def initial_state(self, params: P, generator: np.random.Generator) -> Arrays:
+        """One run's state before training. Its fingerprint hashes the flat vector `weights`."""
+
+    def initial_memory(self, envs: int) -> Arrays:
+        """What one run's policy carries from step to step, for this many new envs."""
+        return {}
+
+    @abstractmethod
+    def acting_net(self, weights: Tensor) -> ActingNet:
+        """Bind the net for `act` to these weights. It is called once a rollout."""
+
+    @abstractmethod
+    def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
+        """The random numbers of `act` for a whole rollout, as [runs, steps, ...]."""
+
+    @abstractmethod
+    def act(
+        self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None
+    ) -> Decision:
+        """Choose each env's action, greedily if there is no noise. `memory` changes in place."""
+
+    @abstractmethod
+    def update(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        rollout: Rollout,
+        numbers: Numbers,
+        clock: PhaseClock,
+    ) -> Update:
+        """Learn from a rollout, and tell `clock` as each phase ends."""
+
+    @property
+    @abstractmethod
+    def learner_dtype(self) -> torch.dtype | None:
+        """What the nets put out in the latest update."""
+
+    @abstractmethod
+    def policy_weights(self, weights: Tensor) -> Tensors:
+        """What one run needs to act, by name, from its weights [1, size]."""
+
+    @abstractmethod
+    def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
+        """The reverse of `policy_weights`, in place."""
+
+    @classmethod
+    @abstractmethod
+    def load_policy(
+        cls, params: P, named: Tensors, setup: StackSetup
+    ) -> Callable[[Tensor], Tensor]:
+        """Load `policy_weights` as a function from [1, features] to the greedy action."""
+
+    def close(self) -> None:
+        """Let go of what holds device memory."""

@@ -1,0 +1,6 @@
+"""The algorithms of the fused engine, named as text so that planning does not import torch."""
+
+FUSED_ALGORITHMS = {
+    "PPO": "packtune.engines.fused.algorithms.ppo:PPO",
+    "PPG": "packtune.engines.fused.algorithms.ppg:PPG",
+}

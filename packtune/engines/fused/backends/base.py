@@ -1,0 +1,93 @@
+"""The contract of a back end, which is also the eager torch one that the others are held to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.policy_gradient import PolicyGradientParams
+from packtune.algorithms.stackable import StackableParams
+from packtune.engines.fused.backends.descent import GradientDescent, Loss
+from packtune.engines.fused.backends.optimiser import Optimiser
+from packtune.engines.fused.backends.tiling import Tiling
+from packtune.engines.fused.nets.base import HeadLayout, Net
+from packtune.engines.fused.nets.mlp import StackedMlp
+from packtune.engines.fused.nets.module import ModuleNet
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# Finding values keeps no activations, so it can take at least this many samples at once.
+_SMALLEST_VALUE_PASS = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a back end is asked to compute. `losses` are the algorithm's, by name."""
+
+    params: PolicyGradientParams
+    env: EnvFacts
+    heads: HeadLayout
+    losses: frozenset[str]
+    runs: int
+    folder: Path
+    device: torch.device
+
+
+def torch_net(
+    params: StackableParams, env: EnvFacts, heads: HeadLayout, folder: Path, device: torch.device
+) -> Net:
+    if params.model == "mlp":
+        return StackedMlp(
+            env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads
+        )
+    return ModuleNet(params, env, heads, folder, device)
+
+
+class Backend:
+    """Computes a stack in plain torch. A faster back end overrides the parts that it replaces.
+
+    tests/fused/test_backends.py holds each to this one. A constructor raises `NoCompiler` where the
+    machine cannot build the back end.
+    """
+
+    name: ClassVar[str] = "eager"
+    """As `runs.compiled` stores it."""
+    starts_quickly: ClassVar[bool] = True
+    """Whether it is cheap enough to start that a stack may be divided."""
+    compiler: str | None = None
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def suits(cls, workload: Workload) -> bool:
+        """Whether to use it. The answer never depends on a clock."""
+        return True
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.net = self.make_net()
+        has_one_shape = workload.device.type != "cpu" or workload.params.cuda_graphs
+        self.tiling = Tiling(workload.runs, fixed=True) if has_one_shape else self.cpu_tiling()
+
+    def make_net(self) -> Net:
+        work = self.workload
+        return torch_net(work.params, work.env, work.heads, work.folder, work.device)
+
+    def cpu_tiling(self) -> Tiling:
+        return Tiling(self.net.runs_in_cache(self.workload.params.piece_rows))
+
+    def compiled_for_acting(self, function: Function) -> Function:
+        """One step of the policy, as this back end wants it run."""
+        return function
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        """The values of a whole batch, [runs, samples], within the memory of a minibatch."""
+        size = max(self.workload.params.piece_rows, _SMALLEST_VALUE_PASS)
+        return torch.cat(
+            [self.net.values(weights, piece) for piece in observations.split(size, 1)], dim=1
+        )
+
+    def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
+        return GradientDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)

@@ -1,0 +1,47 @@
+"""The kernel's structs and function signatures. A test compares the fields with the C source."""
+
+import ctypes
+from ctypes import POINTER, c_float, c_int64, c_void_p
+from typing import Any
+
+MAX_LAYERS = 65
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class NetStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "layers towers outputs free_outputs gaussian tower_size free_at"),
+        ("width", c_int64 * (MAX_LAYERS + 1)),
+        *_fields(c_int64 * MAX_LAYERS, "weight_at bias_at"),
+    )
+
+
+class NumbersStruct(ctypes.Structure):
+    """Each field is the parameter of that name."""
+
+    _fields_ = (
+        *_fields(c_float, "lr adam_epsilon weight_decay grad_clip"),
+        *_fields(c_float, "clip_param vf_clip_param vf_loss_coeff entropy_coeff kl_coeff"),
+    )
+
+
+class BatchStruct(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "observations table"), ("columns", c_int64))
+
+
+class AdamStruct(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "mean square weight1 weight2")
+
+
+def declare_functions(kernel: ctypes.CDLL) -> None:
+    net, array, count = POINTER(NetStruct), c_void_p, c_int64
+    kernel.scratch_bytes.argtypes, kernel.scratch_bytes.restype = [net], c_int64
+    kernel.evaluate.argtypes = [net, array, array, count, count, count, count, array, count, array]
+    kernel.descend.argtypes = [
+        *(net, array, array, POINTER(BatchStruct), array, count, POINTER(NumbersStruct)),
+        *(array, array, count, POINTER(AdamStruct)),
+    ]
+    kernel.evaluate.restype = kernel.descend.restype = None

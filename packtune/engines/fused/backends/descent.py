@@ -1,0 +1,92 @@
+"""Takes optimiser steps down a loss, with gradient accumulation and loss scaling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.backends.optimiser import Optimiser
+from packtune.engines.fused.nets.base import Heads, Net
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.state import Tensors
+
+Loss = Callable[[Heads, Tensor, Numbers], tuple[Tensor, Tensor]]
+"""(heads, table, numbers) -> (loss [runs], statistics [runs, k]), both as weighted means.
+
+The table holds what the loss knows of each sample, as [runs, columns, samples]. Its last column
+holds the samples' weights.
+"""
+
+
+class GradientDescent:
+    """Trains a net on one loss. Only the net computes in `dtype`; the loss is float32.
+
+    `piece` is the most samples that `steps` passes through the net at once.
+    """
+
+    def __init__(
+        self, net: Net, loss: Loss, optimiser: Optimiser, dtype: torch.dtype, piece: int
+    ) -> None:
+        self.optimiser, self.dtype = optimiser, dtype
+        self._net, self._loss, self._piece = net, loss, piece
+        self._evaluate: Any = self._forward
+        self._move: Any = optimiser.step
+        self.computed_in: torch.dtype | None = None
+
+    def compile_with(self, compiler: Callable[[Any], Any]) -> None:
+        self._evaluate, self._move = compiler(self._evaluate), compiler(self._move)
+
+    def steps(
+        self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
+    ) -> Tensor:
+        """Take a step for each minibatch, and return the last one's statistics.
+
+        `observations` and `table` are [runs, rows, columns]. `order` picks the rows of each
+        minibatch, and is [runs, minibatches, size].
+        """
+        runs = torch.arange(len(order), device=order.device)[:, None]
+
+        def picked(source: Tensor, rows: Tensor) -> Tensor:
+            flat = (rows + runs * source.shape[1]).flatten()
+            return source.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
+
+        for rows in order.unbind(1):
+            seen, columns = picked(observations, rows), picked(table, rows).mT.contiguous()
+            statistics = self.step(state, seen, columns, numbers, self._piece)
+        return statistics
+
+    def step(
+        self, state: Tensors, observations: Tensor, table: Tensor, numbers: Numbers, piece: int
+    ) -> Tensor:
+        """Take one step on all these samples, and return their statistics."""
+        gradient, statistics = self.gradient(state, observations, table, numbers, piece)
+        self._move(state, gradient, numbers)
+        return statistics
+
+    def gradient(
+        self, state: Tensors, observations: Tensor, table: Tensor, numbers: Numbers, piece: int
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of the scaled loss and the statistics, from `piece` samples at a time."""
+        leaf, scale = state["weights"].detach().requires_grad_(), self.optimiser.scale(state)
+
+        def of(seen: Tensor, part: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+            loss, statistics, self.computed_in = self._evaluate(leaf, seen, part, numbers)
+            return torch.autograd.grad(loss, leaf, scale[:, 0])[0], statistics.detach()
+
+        if table.shape[2] <= piece:
+            return of(observations, table, scale)
+        total = table[:, -1].sum(dim=1, keepdim=True).clamp(min=1)
+        gradient, statistics = torch.zeros_like(leaf), torch.zeros_like(scale)
+        for seen, part in zip(observations.split(piece, 1), table.split(piece, 2), strict=True):
+            share = part[:, -1].sum(dim=1, keepdim=True) / total
+            more, means = of(seen.contiguous(), part.contiguous(), scale * share)
+            gradient, statistics = gradient.add_(more), statistics + share * means
+        return gradient, statistics
+
+    def _forward(
+        self, weights: Tensor, seen: Tensor, table: Tensor, numbers: Numbers
+    ) -> tuple[Tensor, Tensor, torch.dtype]:
+        heads = self._net.forward(weights.to(self.dtype), seen)
+        widened = Heads(*(each.float() for each in heads if each is not None))
+        return *self._loss(widened, table, numbers), heads.outputs.dtype

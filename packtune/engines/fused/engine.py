@@ -1,0 +1,97 @@
+"""What the fused engine supports and costs. torch is imported only once it trains or acts."""
+
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.parameter import RLLIB_PREFIX
+from packtune.algorithms.stackable import StackableParams
+from packtune.algorithms.values import MIB
+from packtune.engines.base import Allocation, Engine, PolicyWeights, Trainer, Unsupported
+from packtune.envs.stalls import StallWatch
+from packtune.process import importing
+from packtune.search_spaces.configs import Footprint, Run
+from packtune.store.checkpoints import EngineState
+
+if TYPE_CHECKING:
+    from packtune.engines.fused.algorithms.base import FusedAlgorithm
+
+_PROCESS_BYTES = 384 * MIB
+# One process samples and learns, a batch at a time.
+_UNSUPPORTED = (
+    "num_env_runners",
+    "rollout_fragment_length",
+    "num_learners",
+    "evaluation_num_env_runners",
+)
+
+
+class FusedEngine(Engine):
+    """`algorithms` gives each algorithm's `FusedAlgorithm` as 'module:Class'.
+
+    It travels with the engine, so a worker needs no registry of its own.
+    """
+
+    name = "fused"
+    resumes_exactly = True
+
+    def __init__(self, algorithms: Mapping[str, str]) -> None:
+        self._algorithms = algorithms
+
+    def trains(self, algorithm: str) -> bool:
+        return algorithm in self._algorithms
+
+    def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
+        if env and env.actions == "other":
+            yield Unsupported("env", "an action space other than Discrete or Box")
+        for name in _UNSUPPORTED:
+            if value := getattr(params, name):
+                yield Unsupported(name, f"{name}={value}")
+        for name in params.rllib:
+            yield Unsupported(RLLIB_PREFIX + name, RLLIB_PREFIX + name)
+
+    def stacks(self, params: AlgorithmParams) -> bool:
+        """Only MLPs do: grouped convolutions measure slower than one net after another."""
+        return params.model == "mlp"
+
+    def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
+        assert isinstance(params, StackableParams)
+        # A captured graph keeps its inputs and its intermediate tensors for good.
+        return Footprint(
+            _PROCESS_BYTES, params.tensor_bytes(env) * (2 if params.cuda_graphs else 1)
+        )
+
+    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
+        return learner_has_gpu
+
+    def start(
+        self,
+        runs: Sequence[Run],
+        allocation: Allocation,
+        saved: Mapping[str, EngineState],
+        watch: StallWatch,
+    ) -> Trainer:
+        with importing():
+            from packtune.engines.fused.stack import Stack
+
+            algorithm = self._implementation(runs[0].params)
+        return Stack(algorithm, runs, allocation, saved, watch)
+
+    def load_policy(
+        self,
+        params: AlgorithmParams,
+        weights: PolicyWeights,
+        observations: gym.Space[Any],
+        actions: gym.Space[Any],
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        from packtune.engines.fused.policy import greedy_policy
+
+        return greedy_policy(self._implementation(params), params, weights, observations, actions)
+
+    def _implementation(self, params: AlgorithmParams) -> "type[FusedAlgorithm[Any]]":
+        return pkgutil.resolve_name(self._algorithms[params.algorithm])

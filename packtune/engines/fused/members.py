@@ -1,0 +1,62 @@
+"""What a run keeps on the host while its tensors are rows of a stack."""
+
+import contextlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from packtune.algorithms.stackable import StackableParams
+from packtune.engines.fused.recent_episodes import RecentEpisodes
+from packtune.engines.seeding import Stream, generator
+from packtune.envs.flat import EnvFailure, FlatEnvs
+from packtune.search_spaces.configs import Run
+
+
+@dataclass
+class Member:
+    """One row of a stack. One that is not `active` is computed, and nobody reads the result."""
+
+    run: Run
+    active: bool = True
+    env_stream: Stream = Stream.ENVS
+    steps: int = 0
+    iterations: int = 0
+    envs: FlatEnvs | None = None
+    failure: str | None = None
+    streams: dict[Stream, np.random.Generator] = field(init=False)
+    recent: RecentEpisodes = field(init=False)
+    buffer: list[tuple[np.ndarray, ...]] = field(default_factory=list)
+    """Samples that the algorithm keeps in host memory. A checkpoint holds them."""
+
+    def __post_init__(self) -> None:
+        drawn = (Stream.ACTIONS, Stream.SHUFFLE, self.env_stream)
+        self.streams = {stream: generator(self.run.seed, stream) for stream in drawn}
+        self.recent = RecentEpisodes(self.params.gamma)
+
+    @property
+    def params(self) -> StackableParams:
+        assert isinstance(self.run.params, StackableParams)
+        return self.run.params
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "iterations": self.iterations,
+            "streams": {name.name: each.bit_generator.state for name, each in self.streams.items()},
+            "experience": asdict(self.recent),
+            "buffer": list(self.buffer),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.steps, self.iterations = saved["steps"], saved["iterations"]
+        for stream, drawn in self.streams.items():
+            drawn.bit_generator.state = saved["streams"][stream.name]
+        self.recent, self.buffer = RecentEpisodes(**saved["experience"]), list(saved["buffer"])
+
+    def close(self) -> None:
+        envs, self.envs, self.active = self.envs, None, False
+        self.buffer.clear()
+        with contextlib.suppress(EnvFailure):
+            if envs is not None:
+                envs.close()

@@ -1,0 +1,61 @@
+"""The contract of a stack's policy and value nets."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+
+class Heads(NamedTuple):
+    """The policy's outputs [runs, outputs, samples], and values [runs, samples]."""
+
+    outputs: Tensor
+    values: Tensor
+    auxiliary_values: Tensor | None = None
+
+
+class HeadLayout(NamedTuple):
+    """Which heads a net has.
+
+    `free_outputs` are learnt constants that follow the policy's `outputs`: a log deviation that
+    ignores the observation. With `shared`, policy and value have one encoder. `auxiliary_value`
+    adds a second value head to the policy's net, and keeps the first one's gradient out of it.
+    """
+
+    outputs: int
+    free_outputs: int = 0
+    shared: bool = False
+    auxiliary_value: bool = False
+
+
+class Net(Protocol):
+    """Computes the policy and value of every run of a stack.
+
+    It holds no weights: they are given as [runs, size], and it computes in their dtype.
+    Observations are [runs, samples, features].
+    """
+
+    size: int
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        """One run's first weights, [size]."""
+
+    def forward(self, weights: Tensor, observations: Tensor) -> Heads: ...
+
+    def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """The policy's outputs alone, with the weights unpacked once for many calls."""
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor: ...
+
+    def value_weights(self) -> Tensor:
+        """[size]: true for the weights on which only the true value depends."""
+
+    def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
+        """What one run needs to act, by name."""
+
+    def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
+        """The reverse of `named_policy`, in place."""
+
+    def runs_in_cache(self, samples: int) -> int:
+        """How many runs a CPU should train at a time."""

@@ -1,0 +1,204 @@
+"""RLlib's default policy and value MLPs, for a stack of runs in one flat weight matrix.
+
+A run's result must not depend on its stack-mates, down to the last bit. CPU kernels treat the
+tail of a tensor, a misaligned matrix and a batch of one differently from the rest, so no run is
+ever any of these: samples, widths and weights are padded, and a lone matrix is doubled.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from packtune.engines.fused.nets.base import HeadLayout, Heads
+
+# Floats in a cache line, and in the longest stride of a vectorised loop.
+LINE, VECTOR = 16, 64
+# On a CPU the update takes as many runs at a time as keep one layer's activations within this.
+_CACHE_BYTES = 2**20
+Layers = list[tuple[Tensor, Tensor]]
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class _SigmoidTanh(torch.autograd.Function):
+    """tanh(x) = 2 sigmoid(2x) - 1, which a CPU computes four times faster."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor) -> Tensor:
+        outputs = inputs.mul(2).sigmoid_().mul_(2).sub_(1)
+        ctx.save_for_backward(outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+
+
+def _tanh(inputs: Tensor) -> Tensor:
+    if inputs.is_cuda or inputs.dtype != torch.float32:
+        return inputs.tanh()
+    if torch.compiler.is_compiling():
+        return 2 * (2 * inputs).sigmoid() - 1
+    if inputs.requires_grad:
+        return _SigmoidTanh.apply(inputs)
+    return inputs.mul_(2).sigmoid_().mul_(2).sub_(1)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": _tanh,
+    "relu": torch.relu,
+    "silu": functional.silu,
+}
+
+
+def _affine(weight: Tensor, bias: Tensor, inputs: Tensor) -> Tensor:
+    if len(weight) == 1 and weight.is_cpu:
+        return torch.baddbmm(*(each.expand(2, -1, -1) for each in (bias, weight, inputs)))[:1]
+    return torch.baddbmm(bias, weight, inputs)
+
+
+def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
+    heads = _affine(*layers[-1], features)
+    return heads[:, :, :samples] if heads.shape[2] > samples else heads
+
+
+class StackedMlp:
+    """Weights are [runs, size]. Observations are [runs, samples, features].
+
+    Outputs are [runs, outputs, samples]: with samples last, a two-action softmax still fills the
+    CPU's vectors. Separate policy and value nets are two towers of equal shape, so that one
+    batched product serves both; the value is the first output of its tower, and the others idle.
+    Shared nets are one tower, with the value as its last output. An auxiliary value follows
+    the policy's outputs.
+    """
+
+    def __init__(
+        self, features: int, hiddens: Sequence[int], activation: str, layout: HeadLayout
+    ) -> None:
+        self.outputs, self.free_outputs, self.shared, self._has_auxiliary = layout
+        heads, shared = layout.outputs + layout.auxiliary_value + layout.shared, layout.shared
+        self.towers = 1 if shared else 2
+        self._activate = ACTIVATIONS[activation]
+        padded = [round_up(width, LINE) for width in hiddens]
+        self._shapes, self._used_shapes = (
+            [(out, into) for into, out in itertools.pairwise([features, *widths, heads])]
+            for widths in (padded, hiddens)
+        )
+        used = [size for out, into in self._shapes for size in (out * into, out)]
+        used.append(layout.free_outputs)
+        # Each piece is followed by its padding.
+        self._pieces = [part for size in used for part in (size, -size % VECTOR)]
+        self._tower_size = sum(self._pieces)
+        self.size = self.towers * self._tower_size
+        self._widest = max(padded)
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        """Uniform within 1 / sqrt(inputs), as torch's and so RLlib's linear layers start."""
+        weights = torch.zeros(1, self.size)
+        for weight, bias in self.unpadded(weights):
+            bound = 1 / math.sqrt(weight.shape[2])
+            for part in (weight, bias):
+                part.copy_(torch.from_numpy(generator.uniform(-bound, bound, part.shape)))
+        return weights[0].numpy()
+
+    def split(self, weights: Tensor, tower: int | None = None) -> tuple[Layers, Tensor]:
+        """Views of each layer's [nets, out, in] and [nets, out, 1], and of the free outputs."""
+        nets = weights.view(-1, self._tower_size)
+        nets = nets if tower is None else nets[tower :: self.towers]
+        pieces = nets.split(self._pieces, dim=1)[::2]
+        layers = [
+            (pieces[2 * index].unflatten(1, shape), pieces[2 * index + 1].unsqueeze(2))
+            for index, shape in enumerate(self._shapes)
+        ]
+        return layers, pieces[-1].unsqueeze(2)
+
+    def unpadded(self, weights: Tensor) -> Layers:
+        """The layers without their padding units, whose weights are 0 and get no gradient."""
+        pairs = zip(self.split(weights)[0], self._used_shapes, strict=True)
+        return [(weight[:, :out, :into], bias[:, :out]) for (weight, bias), (out, into) in pairs]
+
+    def forward(self, weights: Tensor, observations: Tensor) -> Heads:
+        layers, free = self.split(weights)
+        inputs = observations.to(weights.dtype)
+        samples = inputs.shape[1]
+        if self.shared:
+            features = self._features(layers, inputs)
+            heads = _head(layers, features, samples)
+            value = (_head(layers, features.detach(), samples) if self._has_auxiliary else heads)[
+                :, -1
+            ]
+        else:
+            both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
+            heads, value_heads = self._run(layers, both).unflatten(0, (-1, 2)).unbind(1)
+            value, free = value_heads[:, 0], free[::2]
+        auxiliary = heads[:, self.outputs] if self._has_auxiliary else None
+        return Heads(self._policy_outputs(heads, free), value, auxiliary)
+
+    def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        layers, free = self.split(weights, 0)
+        return lambda seen: self._policy_outputs(self._run(layers, seen.to(weights.dtype)), free)
+
+    def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
+        """One run's policy as a plain MLP: '0.weight', '0.bias', '1.weight' and so on.
+
+        Free outputs become biases of the last layer, with weights of 0.
+        """
+        *hidden, (head, bias) = [
+            (weight[0], bias[0, :, 0]) for weight, bias in self.unpadded(weights)
+        ]
+        free = self.split(weights)[1][0, :, 0]
+        head = torch.cat([head[: self.outputs], head.new_zeros(len(free), head.shape[1])])
+        layers = enumerate([*hidden, (head, torch.cat([bias[: self.outputs], free]))])
+        return {
+            f"{i}.{n}": t
+            for i, pair in layers
+            for n, t in zip(("weight", "bias"), pair, strict=True)
+        }
+
+    def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
+        layers = self.unpadded(weights)
+        for index, (weight, bias) in enumerate(layers):
+            rows = slice(self.outputs if index == len(layers) - 1 else None)
+            weight[0, rows] = named[f"{index}.weight"][rows]
+            bias[0, rows, 0] = named[f"{index}.bias"][rows]
+        self.split(weights)[1][0, :, 0] = named[f"{len(layers) - 1}.bias"][self.outputs :]
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        layers, _ = self.split(weights, self.towers - 1)
+        return self._run(layers, observations.to(weights.dtype))[:, -1 if self.shared else 0]
+
+    def value_weights(self) -> Tensor:
+        weights = torch.zeros(1, self.size)
+        if self.shared:
+            for part in self.split(weights)[0][-1]:
+                part[:, -1] = 1
+        else:
+            weights[:, self._tower_size :] = 1
+        return weights[0] > 0
+
+    def runs_in_cache(self, samples: int) -> int:
+        return max(_CACHE_BYTES // (4 * self.towers * self._widest * samples), 1)
+
+    def _run(self, layers: Layers, inputs: Tensor) -> Tensor:
+        return _head(layers, self._features(layers, inputs), inputs.shape[1])
+
+    def _features(self, layers: Layers, inputs: Tensor) -> Tensor:
+        padding = -inputs.shape[1] % LINE
+        hidden = (functional.pad(inputs, (0, 0, 0, padding)) if padding else inputs).mT
+        for weight, bias in layers[:-1]:
+            hidden = self._activate(_affine(weight, bias, hidden))
+        return hidden
+
+    def _policy_outputs(self, heads: Tensor, free: Tensor) -> Tensor:
+        outputs = heads[:, : self.outputs] if heads.shape[1] > self.outputs else heads
+        if not self.free_outputs:
+            return outputs
+        return torch.cat([outputs, free.expand(-1, -1, outputs.shape[2])], dim=1)

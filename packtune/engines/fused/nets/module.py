@@ -1,0 +1,168 @@
+"""Runs a CNN or a user's torch module on rows of a stack's weight matrix, one row after another."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.stackable import StackableParams
+from packtune.engines.encoders import Encoder, orthogonal
+from packtune.engines.fused.nets.base import HeadLayout, Heads
+from packtune.engines.fused.nets.mlp import VECTOR
+
+# The prefix of the weights on which only the true value depends.
+_VALUE = "value"
+
+
+class ActorCritic(nn.Module):
+    """Linear heads on an encoder's features."""
+
+    def __init__(
+        self, params: StackableParams, env: EnvFacts, layout: HeadLayout, folder: Path
+    ) -> None:
+        super().__init__()
+        self._layout = layout
+        self.encoder = Encoder(params, env, folder)
+        features = self.encoder.features
+        # Small, so that a new policy is close to uniform.
+        self.policy_head = orthogonal(nn.Linear(features, layout.outputs), 0.01)
+        if layout.free_outputs:
+            self.log_std = nn.Parameter(torch.zeros(layout.free_outputs))
+        if layout.auxiliary_value:
+            self.auxiliary_head = orthogonal(nn.Linear(features, 1), 0.1)
+        if not layout.shared:
+            self.value_encoder = Encoder(params, env, folder)
+        self.value_head = orthogonal(nn.Linear(features, 1), 0.1 if layout.auxiliary_value else 1)
+
+    def forward(self, seen: Tensor, policy: bool = True, value: bool = True) -> list[Tensor]:
+        """-> the fields of `Heads` that are asked for, without their first axis."""
+        layout, heads = self._layout, []
+        if policy or layout.shared:
+            features = self.encoder(seen)
+        if policy:
+            outputs = [self.policy_head(features)]
+            outputs += [self.log_std.expand(len(seen), -1)] if layout.free_outputs else []
+            heads.append(torch.cat(outputs, dim=1).T)
+        if value and not layout.shared:
+            heads.append(self.value_head(self.value_encoder(seen))[:, 0])
+        elif value:
+            heads.append(
+                self.value_head(features.detach() if layout.auxiliary_value else features)[:, 0]
+            )
+        if policy and value and layout.auxiliary_value:
+            heads.append(self.auxiliary_head(features)[:, 0])
+        return heads
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _stored(weight: Tensor) -> Tensor:
+    """A convolution's weights lie with channels last, as its inputs do."""
+    return weight.permute(0, 2, 3, 1) if weight.dim() == 4 else weight
+
+
+class ModuleNet:
+    """The `Net` of every model but `mlp`.
+
+    A module's buffers and frozen parameters are constants, the same in every run.
+    """
+
+    def __init__(
+        self,
+        params: StackableParams,
+        env: EnvFacts,
+        layout: HeadLayout,
+        folder: Path,
+        device: torch.device,
+    ) -> None:
+        self._build = lambda: ActorCritic(params, env, layout, folder)
+        with _seeded(0):
+            self._net = self._build().eval()
+        learnt = {name: each for name, each in self._net.named_parameters() if each.requires_grad}
+        tensors = dict(self._net.named_parameters()) | dict(self._net.named_buffers())
+        self._constants = {n: each.to(device) for n, each in tensors.items() if n not in learnt}
+        self._shapes = {name: _stored(each).shape for name, each in learnt.items()}
+        sizes = [shape.numel() for shape in self._shapes.values()]
+        # Each piece is followed by its padding.
+        self._pieces = [part for size in sizes for part in (size, -size % VECTOR)]
+        self.size = sum(self._pieces)
+
+    def _named(self, row: Tensor) -> dict[str, Tensor]:
+        named = {
+            name: each.to(row.dtype) if each.is_floating_point() else each
+            for name, each in self._constants.items()
+        }
+        pieces = row.split(self._pieces)[::2]
+        for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True):
+            view = piece.view(shape)
+            named[name] = view.permute(0, 3, 1, 2) if len(shape) == 4 else view
+        return named
+
+    def initial(self, generator: np.random.Generator) -> np.ndarray:
+        with _seeded(int(generator.integers(2**63))):
+            fresh = dict(self._build().named_parameters())
+        row = torch.zeros(self.size)
+        views = self._named(row)
+        for name in self._shapes:
+            views[name].copy_(fresh[name].detach())
+        return row.numpy()
+
+    def _each(
+        self, runs: list[dict[str, Tensor]], observations: Tensor, **wanted: bool
+    ) -> list[Tensor]:
+        results = [
+            functional_call(self._net, named, (seen,), wanted)
+            for named, seen in zip(runs, observations, strict=True)
+        ]
+        return [torch.stack(column) for column in zip(*results, strict=True)]
+
+    def forward(self, weights: Tensor, observations: Tensor) -> Heads:
+        return Heads(*self._each([self._named(row) for row in weights], observations))
+
+    def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        runs = [self._named(row) for row in weights]
+        return lambda seen: self._each(runs, seen, value=False)[0]
+
+    def policy_and_values(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """As `policy`, with the value as one more output."""
+        runs = [self._named(row) for row in weights]
+
+        def both(seen: Tensor) -> Tensor:
+            outputs, values, *_ = self._each(runs, seen)
+            return torch.cat([outputs, values[:, None]], dim=1)
+
+        return both
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        return self._each([self._named(row) for row in weights], observations, policy=False)[0]
+
+    def value_weights(self) -> Tensor:
+        row = torch.zeros(self.size)
+        for name, view in self._named(row).items():
+            if name.startswith(_VALUE) and name in self._shapes:
+                view.fill_(1)
+        return row > 0
+
+    def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
+        """The module's state dict, without what only the value needs."""
+        named = self._named(weights[0])
+        return {name: each for name, each in named.items() if not name.startswith(_VALUE)}
+
+    @torch.no_grad()
+    def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
+        """The constants are set too, for every run: a module may draw them at random."""
+        for name, view in self.named_policy(weights).items():
+            self._constants.get(name, view).copy_(named[name])
+
+    def runs_in_cache(self, samples: int) -> int:
+        return 1

@@ -1,0 +1,53 @@
+"""Running normalisation of observations and rewards, separate for each run."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LIMIT = 10.0
+_EPSILON = 1e-8
+
+
+def initial_moments(features: int) -> np.ndarray:
+    """[3, features]: count, mean and variance."""
+    return np.array([[1e-4], [0.0], [1.0]]).repeat(features, axis=1)
+
+
+def add_to_moments(moments: Tensor, samples: Tensor, weights: Tensor | None = None) -> None:
+    """Merge samples [runs, features, N] into moments [runs, 3, features] (Chan et al. 1979)."""
+    count, mean, variance = moments.unbind(1)
+    samples = samples.double().contiguous()
+    weights = torch.ones_like(samples) if weights is None else weights.double()
+    added = weights.sum(dim=2)
+    added_mean = (samples * weights).sum(dim=2) / added.clamp(min=1)
+    centred = (samples - added_mean[:, :, None]) * weights
+    total, shift = count + added, added_mean - mean
+    squares = (
+        variance * count + (centred * centred).sum(dim=2) + shift * shift * count * added / total
+    )
+    moments.copy_(torch.stack([total, mean + shift * added / total, squares / total], dim=1))
+
+
+def normalised_observations(moments: Tensor, observations: Tensor) -> Tensor:
+    """observations: [runs, envs, features]."""
+    scaled = (observations - moments[:, 1:2]) / (moments[:, 2:3] + _EPSILON).sqrt()
+    return scaled.clamp(-LIMIT, LIMIT).float()
+
+
+def normalised_rewards(
+    moments: Tensor, returns: Tensor, rewards: Tensor, done: Tensor, real: Tensor, gamma: Tensor
+) -> Tensor:
+    """Rewards over the running deviation of the discounted return G[t] = gamma G[t-1] + r[t].
+
+    rewards, done, real: [runs, T, envs]. Updates `moments` and each env's G in `returns`, which
+    starts anew after `done`.
+    """
+    seen, running = [], returns
+    for reward, ended, counts in zip(
+        rewards.unbind(1), done.unbind(1), real.unbind(1), strict=True
+    ):
+        seen.append(torch.where(counts, running * gamma + reward, running))
+        running = torch.where(ended, 0.0, seen[-1])
+    returns.copy_(running)
+    add_to_moments(moments, torch.stack(seen, dim=1).flatten(1)[:, None], real.flatten(1)[:, None])
+    return (rewards / (moments[:, 2:3] + _EPSILON).sqrt()).float()

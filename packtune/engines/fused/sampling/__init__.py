@@ -1,0 +1,1 @@
+"""Steps a stack's envs under its policy, for training and for evaluation."""

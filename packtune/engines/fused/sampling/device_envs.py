@@ -1,0 +1,96 @@
+"""A stack's `TorchEnv`: all envs of all runs in one call, with noise from each run's own stream."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
+from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.fused.transfers import to_device
+from packtune.envs.flat import call_env
+from packtune.envs.spaces import facts_of
+from packtune.envs.stalls import StallWatch
+from packtune.envs.torch_batch import Rows, start_rows, step_rows
+from packtune.envs.torch_env import TorchEnv
+
+
+class DeviceEnvs:
+    """`StackEnvs` for a `TorchEnv`. Such an env has no `info`, so each key has its default."""
+
+    on_device, seconds = True, 0.0
+
+    def __init__(
+        self, env: TorchEnv, model: str, count: int, device: torch.device, watch: StallWatch
+    ) -> None:
+        self._env, self._count, self._device, self._watch = env, count, device, watch
+        self.action_space: gym.Space[Any] = env.action_space
+        self.facts = facts_of(env.observation_space, env.action_space)
+        self._dtype = torch.uint8 if self.facts.keeps_uint8(model) else torch.float32
+        self._info: InfoDefaults = {}
+
+    def read_info(self, defaults: InfoDefaults) -> None:
+        self._info = defaults
+
+    def open(self, member: Member) -> Arrays:
+        rows = call_env(self._watch, "", start_rows, self._env, self.noise([member], 1)[0])
+        observation = call_env(self._watch, "", self._observe, rows)[0]
+        state = {"observation": observation, "env_state": rows.state, "env_age": rows.age}
+        arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
+        info = {name: np.stack([each] * self._count) for name, each in self._info.items()}
+        return arrays | info | {"done": np.zeros(self._count, bool)}
+
+    def reopen(self, member: Member, saved: bytes) -> None:
+        """The state holds all there is."""
+
+    def save(self, member: Member) -> bytes | None:
+        return b""
+
+    def is_movable(self, member: Member) -> bool:
+        return True
+
+    def noise(self, members: Sequence[Member], steps: int) -> Tensor:
+        """[steps, runs x envs, noise_size]."""
+        noise = np.empty((len(members), steps, self._count, self._env.noise_size), np.float32)
+        for member, out in zip(members, noise, strict=True):
+            member.streams[member.env_stream].random(dtype=np.float32, out=out)
+        return to_device(noise, self._device).transpose(0, 1).flatten(1, 2)
+
+    def begin(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> None:
+        self._rows = Rows(*(state[name].flatten(0, 1) for name in ("env_state", "env_age", "done")))
+        self._drawn, self._constant = noise, {name: state[name].clone() for name in self._info}
+        self._outcomes: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def step(self, step: int, actions: Tensor) -> Tensor:
+        return call_env(self._watch, "", self._step, actions.flatten(0, 1), self._drawn[step])
+
+    def signals(self, step: int, names: Sequence[str]) -> Tensors:
+        known = self._constant | {"done": self._rows.done.view(-1, self._count)}
+        return {name: known[name] for name in names}
+
+    def finish(self, state: Tensors) -> Steps:
+        state["env_state"].copy_(self._rows.state.unflatten(0, (-1, self._count)))
+        state["env_age"].copy_(self._rows.age.unflatten(0, (-1, self._count)))
+        rewards, terminated, done = (
+            torch.stack([each.view(-1, self._count) for each in column], dim=1)
+            for column in zip(*self._outcomes, strict=True)
+        )
+        info = {
+            n: torch.stack([each] * len(self._outcomes), 1) for n, each in self._constant.items()
+        }
+        return Steps.following(state, rewards, terminated, done & ~terminated, info)
+
+    def _step(self, actions: Tensor, noise: Tensor) -> Tensor:
+        if isinstance(self.action_space, gym.spaces.Discrete) and self.action_space.start:
+            actions = actions + int(self.action_space.start)
+        self._rows, reward, terminated = step_rows(self._env, self._rows, actions, noise)
+        self._outcomes.append((reward, terminated, self._rows.done))
+        return self._observe(self._rows)
+
+    def _observe(self, rows: Rows) -> Tensor:
+        observations = self._env.observe(rows.state).to(self._dtype)
+        return observations.reshape(len(observations) // self._count, self._count, -1)

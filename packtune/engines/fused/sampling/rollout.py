@@ -1,0 +1,113 @@
+"""Collects one batch for every run of a stack."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.algorithms.stackable import StackableParams
+from packtune.engines.fused.algorithms.base import ActingNet, Decision, FusedAlgorithm, Rollout
+from packtune.engines.fused.capture import CapturedGraph
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
+from packtune.engines.fused.sampling.acting import EnvsAndMemory
+from packtune.engines.fused.sampling.steps import PolicyInput, StackEnvs
+from packtune.engines.fused.state import MOMENTS, Tensors
+from packtune.engines.precision import DTYPES
+
+# One step of the policy: (its input, its noise) -> (the observation that it saw, its decision).
+Act = Callable[[PolicyInput, Tensor], tuple[Tensor, Decision]]
+_LIVES = "lives"
+
+
+class Sampler(EnvsAndMemory):
+    """Plays the training policy. It normalises observations, and keeps their running moments."""
+
+    def __init__(
+        self, params: StackableParams, algorithm: FusedAlgorithm[Any], envs: StackEnvs
+    ) -> None:
+        lives = {_LIVES: np.array(0, np.int64)} if params.terminal_on_life_loss else {}
+        super().__init__(algorithm, envs, lives)
+        self._params, self._info_names = params, [*algorithm.info_defaults, *lives]
+        self._compiled_act = algorithm.backend.compiled_for_acting(self._act)
+        self._graph: CapturedGraph | None = None
+        self.computed_in: torch.dtype | None = None
+
+    @torch.no_grad()
+    def collect(self, members: Sequence[Member], state: Tensors) -> Rollout:
+        """A CUDA graph holds the whole rollout if the envs are on the device, and else a step."""
+        steps = self._params.rollout_length
+        noise = self._algorithm.draw_noise(members, steps), self._envs.noise(members, steps)
+
+        def play(*drawn: Tensor) -> Rollout:
+            return self._play(members, state, self._policy(state), *drawn)
+
+        if not self._params.cuda_graphs:
+            return play(*noise)
+        if self._envs.on_device:
+            self._graph = self._graph or CapturedGraph(play)
+            return self._graph(*noise)
+        self._graph = self._graph or CapturedGraph(lambda *given: self._policy(state)(*given))
+        return self._play(members, state, self._graph, *noise)
+
+    def close(self) -> None:
+        self._graph = None
+
+    def _policy(self, state: Tensors) -> Act:
+        weights = state["weights"].to(DTYPES[self._params.inference_precision])
+        net = self._algorithm.acting_net(weights)
+        return functools.partial(self._compiled_act, net, state.get(MOMENTS), self.memory(state))
+
+    def _act(
+        self,
+        net: ActingNet,
+        moments: Tensor | None,
+        memory: Tensors,
+        seen: PolicyInput,
+        noise: Tensor,
+    ) -> tuple[Tensor, Decision]:
+        if moments is not None:
+            add_to_moments(moments, seen.observation.mT)
+            seen = PolicyInput(normalised_observations(moments, seen.observation), seen.signals)
+        return seen.observation, self._algorithm.act(net, seen, memory, noise)
+
+    def _play(
+        self, members: Sequence[Member], state: Tensors, act: Act, noise: Tensor, env_noise: Tensor
+    ) -> Rollout:
+        runs, *shape = state["observation"].shape
+        observations = state["observation"].new_empty(runs, noise.shape[1] + 1, *shape)
+        first_info = {name: state[name][:, None].clone() for name in self._info_names}
+        seen, decisions = self.begin(members, state, env_noise), []
+        for step, (slot, drawn) in enumerate(
+            zip(observations.unbind(1), noise.unbind(1), strict=False)
+        ):
+            observation, decision = act(seen, drawn)
+            slot.copy_(observation)
+            decisions.append(decision)
+            seen = self.step(step, decision.env_actions)
+        last = state["observation"].copy_(seen.observation)
+        observations[:, -1] = (
+            normalised_observations(state[MOMENTS], last) if MOMENTS in state else last
+        )
+        self.computed_in = decisions[-1].outputs.dtype
+
+        steps = self._envs.finish(state)
+        info = {
+            name: torch.cat([first_info[name], each], dim=1) for name, each in steps.info.items()
+        }
+        terminated, real = steps.terminated, ~steps.is_reset
+        if self._params.terminal_on_life_loss:
+            terminated = terminated | (info[_LIVES][:, 1:] < info[_LIVES][:, :-1])
+        return Rollout(
+            observations,
+            torch.stack([each.outputs for each in decisions], dim=2).float(),
+            torch.stack([each.actions for each in decisions], dim=2),
+            torch.where(real, steps.rewards, 0.0),
+            terminated,
+            steps.done & real,
+            real,
+            info,
+        )

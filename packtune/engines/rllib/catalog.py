@@ -1,0 +1,53 @@
+"""packtune's encoders in RLlib's PPO module, in place of its own MLP."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.models import base, configs
+from ray.rllib.core.models.torch.base import TorchModel
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.engines.encoders import Encoder
+from packtune.ray_compat import CatalogHooks, EncoderHooks
+
+_KEY = "packtune_encoder"
+
+
+class _Adapter(EncoderHooks, TorchModel, base.Encoder):
+    def __init__(self, config: "_EncoderConfig") -> None:
+        TorchModel.__init__(self, config)
+        base.Encoder.__init__(self, config)
+        self.net = Encoder(*config.arguments)
+
+    def encode(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return {base.ENCODER_OUT: self.net(inputs[Columns.OBS])}
+
+
+@dataclass
+class _EncoderConfig(configs.ModelConfig):
+    arguments: Any = None
+
+    @property
+    def output_dims(self) -> tuple[int]:
+        return (Encoder(*self.arguments).features,)
+
+    def build(self, framework: str = "torch") -> _Adapter:
+        return _Adapter(self)
+
+
+class _Catalog(CatalogHooks, PPOCatalog):
+    @staticmethod
+    def encoder_config(model_config: dict[str, Any]) -> Any:
+        return _EncoderConfig(arguments=model_config[_KEY])
+
+
+def use_encoder(config: Any, params: AlgorithmParams, env: EnvFacts, folder: Path) -> None:
+    """Make an `AlgorithmConfig` build the config's `model`, unless that is RLlib's own MLP."""
+    if params.model != "mlp":
+        model = config.model_config | {_KEY: (params, env, folder)}
+        config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(catalog_class=_Catalog))

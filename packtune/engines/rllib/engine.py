@@ -1,0 +1,104 @@
+"""What the RLlib engine supports and costs. RLlib is imported only where it must be asked."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.parameter import RLLIB_PREFIX, with_prefix
+from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.values import MIB
+from packtune.engines.base import Allocation, Engine, PolicyWeights, Trainer, Unsupported
+from packtune.engines.rllib.translation import ADDED_BY_PACKTUNE, untranslated
+from packtune.envs.stalls import StallWatch
+from packtune.process import importing
+from packtune.search_spaces.configs import Footprint, Run
+from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.spec import Spec
+from packtune.store.checkpoints import EngineState
+
+_ALGORITHMS = ("PPO", "APPO", "IMPALA", "DQN", "SAC")
+_PROCESS_BYTES = 448 * MIB
+_MODEL_CONFIG = RLLIB_PREFIX + "model_config"
+_ENCODER_SETTINGS = ("fcnet_", "use_lstm", "lstm_", "max_seq_len")
+
+
+class RLlibEngine(Engine):
+    name = "rllib"
+    resumes_exactly = False
+
+    def trains(self, algorithm: str) -> bool:
+        return algorithm in _ALGORITHMS
+
+    def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
+        for name, value in untranslated(params).items():
+            if name not in ADDED_BY_PACKTUNE:
+                yield Unsupported(name, f"{name}={value}")
+
+    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+        written: list[tuple[KeyPath, str, Any]] = [
+            (("rllib", name), name, value) for name, value in spec.rllib.items()
+        ]
+        for name, axis in with_prefix(spec.params, RLLIB_PREFIX).items():
+            written += [(("params", RLLIB_PREFIX + name), name, value) for value in axis.values]
+        if written and self.trains(spec.algorithm):
+            from packtune.engines.rllib.settings import setting_fault
+
+            for path, name, value in written:
+                if fault := setting_fault(spec.algorithm, name, value):
+                    yield path, fault
+
+    def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
+        """Only RLlib can judge its own settings, so a config that has some pays for the import."""
+        if not params.rllib:
+            return
+        model_settings = params.rllib.get("model_config")
+        if params.model != "mlp" and isinstance(model_settings, dict):
+            for key in filter(lambda key: key.startswith(_ENCODER_SETTINGS), model_settings):
+                yield Refusal(
+                    (_MODEL_CONFIG, "model"),
+                    f"{key} shapes RLlib's encoder, which {params.model} replaces",
+                )
+        from packtune.engines.rllib.settings import validation_refusal
+
+        if refusal := validation_refusal(params):
+            yield refusal
+
+    def stacks(self, params: AlgorithmParams) -> bool:
+        return False
+
+    def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
+        tensors = params.tensor_bytes(env)
+        if env.image and params.model != "mlp":
+            # RLlib finds the values of a whole batch in one pass.
+            tensors += 4 * params.train_batch_size * params.net_size(env).activations
+        return Footprint(_PROCESS_BYTES, tensors)
+
+    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
+        return params.num_gpus_per_env_runner > 0
+
+    def start(
+        self,
+        runs: Sequence[Run],
+        allocation: Allocation,
+        saved: Mapping[str, EngineState],
+        watch: StallWatch,
+    ) -> Trainer:
+        with importing():
+            from packtune.engines.rllib.trainer import RLlibTrainer
+
+        return RLlibTrainer(runs[0], allocation, saved.get(runs[0].key), watch)
+
+    def load_policy(
+        self,
+        params: AlgorithmParams,
+        weights: PolicyWeights,
+        observations: gym.Space[Any],
+        actions: gym.Space[Any],
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        from packtune.engines.rllib.policy import greedy_module
+
+        return greedy_module(params, weights, observations, actions)

@@ -1,0 +1,130 @@
+"""RLlib's env runner, on packtune's envs, seeds, devices and precision."""
+
+from typing import Any
+
+import numpy as np
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+from packtune.algorithms.policy_gradient import PolicyGradientParams
+from packtune.engines.devices import ProcessDevice, set_up_device
+from packtune.engines.precision import DTYPES
+from packtune.engines.rllib.precision import DtypeRecorder, hold_in_half
+from packtune.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
+from packtune.engines.seeding import Stream
+from packtune.envs.building import EnvBuilder
+from packtune.envs.episodes import EpisodeTally
+from packtune.envs.flat import EnvNotFinite, FlatEnvs, call_env
+from packtune.envs.spaces import facts_of, spaces_of
+from packtune.envs.stalls import StallWatch
+from packtune.ray_compat import EnvRunnerHooks
+from packtune.resources.bundles import units
+from packtune.store.scores import Episode
+
+
+class CountingEnvs(FlatEnvs):
+    """Keeps its own count of steps and episodes: RLlib reports only means of means."""
+
+    steps = 0
+    clips_rewards = False
+    episodes: tuple[Episode, ...] = ()
+    _pending: list[tuple[np.ndarray, ...]] | None = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.settle()
+        self._tally, self._pending = EpisodeTally.empty(1, self.num_envs), []
+        self._done = np.zeros(self.num_envs, bool)
+        return super().reset(seed=seed)[0], {}
+
+    def step(self, actions: Any) -> Any:
+        observations, rewards, terminated, truncated, _ = super().step(actions)
+        is_finite = observations.dtype == np.uint8 or np.isfinite(observations).all()
+        if not (is_finite and np.isfinite(rewards).all()):
+            raise EnvNotFinite("the env gave a reward or an observation that is not finite")
+        real, self._done = ~self._done, np.logical_or(terminated, truncated)
+        assert self._pending is not None
+        self._pending.append((np.array(rewards, float), self._done, real))
+        rewards = np.sign(rewards) if self.clips_rewards else rewards
+        return observations, rewards, terminated, truncated, {}
+
+    def settle(self) -> None:
+        if self._pending:
+            rewards, done, real = (np.stack(c)[:, None] for c in zip(*self._pending, strict=True))
+            self.episodes += tuple(self._tally.add(rewards, done, real)[0])
+            self.steps += int(real.sum())
+            self._pending = []
+
+
+class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        self._setup = setup = RunSetup.of(config)
+        params, index = setup.run.params, kwargs.get("worker_index") or 0
+        self._process: ProcessDevice | None = None
+        self._envs: CountingEnvs | None = None
+        if index:
+            share = units(params.num_gpus_per_env_runner)
+            self._process = set_up_device(
+                share, setup.allocation.simulated, params.inference_precision
+            )
+        self._watch = StallWatch(setup.stall_seconds)
+        config = config.copy(copy_frozen=False)
+        config.gym_env_vectorize_mode = "vector_entry_point"
+        if setup.allocation.simulated:
+            config.num_gpus_per_env_runner = 0
+        super().__init__(config=config, **kwargs)
+        kind = EVALUATION_RUNNER if config.in_evaluation else TRAINING_RUNNER
+        self.set_env_seed(setup.seed(Stream.ENVS, kind, index))
+        if self._envs:
+            self._envs.action_space.seed(setup.seed(Stream.ACTIONS, kind, index))
+        if self._process:
+            setup.seed_process(kind, index)
+            self._process.confirm(next(self.module.parameters()))
+
+    def make_env(self) -> None:
+        """The config names the env's maker only meanwhile, because configs are copied and sent."""
+        name, self.config.env = self.config.env, self._build_envs
+        try:
+            super().make_env()
+        finally:
+            self.config.env = name
+
+    def _build_envs(self, context: dict[str, Any]) -> CountingEnvs:
+        run, params = self._setup.run, self._setup.run.params
+        sizes = context["num_envs"], params.num_env_threads
+        inner = call_env(self._watch, "", EnvBuilder(run.env).vector, *sizes)
+        uint8 = facts_of(*spaces_of(inner)).keeps_uint8(params.model)
+        self._envs = CountingEnvs(inner, self._watch, run.key, uint8)
+        self._envs.clips_rewards = isinstance(params, PolicyGradientParams) and params.clip_rewards
+        return self._envs
+
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """RLlib's own ends the process on any error, and the cause is lost with it."""
+        if self.config.restart_failed_env_runners:
+            return super().apply(func, *args, **kwargs)
+        return func(self, *args, **kwargs)
+
+    def make_module(self) -> None:
+        """A restarted runner comes through here too. One that never samples stays in float32."""
+        super().make_module()
+        mode = self._setup.run.params.inference_precision
+        if mode != "fp32" and self._envs:
+            hold_in_half(self.module, DTYPES[mode])
+        self._dtype_recorder = DtypeRecorder(self.module)
+
+    def drain(self) -> dict[str, Any]:
+        """What the runner has done since it was last asked."""
+        envs, report = self._envs, {"steps": 0, "episodes": ()}
+        if envs:
+            envs.settle()
+            report = {"steps": envs.steps, "episodes": envs.episodes}
+            envs.steps, envs.episodes = 0, ()
+        role = "evaluation runner" if self.config.in_evaluation else "env runner"
+        return report | {
+            "dtype": self._dtype_recorder.seen,
+            "actor": self._process and self._process.facts(role),
+        }
+
+    def stop(self) -> None:
+        try:
+            super().stop()
+        finally:
+            self._watch.close()

@@ -1,0 +1,89 @@
+"""Chooses each config's engine under `engine: auto`, by a rule that has a version.
+
+A config's id hashes the engine that was chosen, while the folder stores `auto`. If the choice
+changed, a stored sweep would no longer find its own runs. So a folder keeps the version under which
+it began, and a released rule never changes, whatever the engines learn to support later. To route
+differently, add a rule.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.refusal import Refusal
+from packtune.engines.base import Engine, Unsupported
+from packtune.engines.registry import ENGINES
+from packtune.errors import BadInput
+
+
+class RoutingRule(NamedTuple):
+    """`choose` names a config's engine. Under `by_first_env`, that choice and the default model
+    follow the env with the first value of each searched setting, and not the config's own."""
+
+    choose: Callable[[AlgorithmParams, EnvFacts | None], str]
+    by_first_env: bool
+
+
+def _rule_1(params: AlgorithmParams, env: EnvFacts | None) -> str:
+    if params.algorithm == "PPO":
+        is_distributed = params.remote_runners or params.num_learners
+        has_other_actions = env and env.actions not in ("discrete", "continuous")
+        sets_rllib = params.rllib or params.rollout_fragment_length
+        return "rllib" if is_distributed or has_other_actions or sets_rllib else "fused"
+    if params.algorithm in ("APPO", "IMPALA", "DQN", "SAC"):
+        return "rllib"
+    able = (name for name, engine in ENGINES.items() if engine.trains(params.algorithm))
+    return next(able, "fused")
+
+
+ROUTING_RULES = {1: RoutingRule(_rule_1, by_first_env=True)}
+
+
+class Router:
+    """Gives each config of a sweep its engine, and says what that engine cannot do of it.
+
+    `wanted` is the spec's `engine`. `version` is the folder's rule; None takes the latest.
+    """
+
+    def __init__(self, wanted: str, version: int | None = None) -> None:
+        self._wanted, self.version = wanted, version or max(ROUTING_RULES)
+        if self.version not in ROUTING_RULES:
+            raise BadInput(
+                f"the sweep chooses its engines by rule {self.version}, which this packtune does "
+                "not have: upgrade packtune"
+            )
+        self._rule = ROUTING_RULES[self.version]
+
+    def deciding_facts(self, own: EnvFacts, first: EnvFacts) -> EnvFacts:
+        return first if self._rule.by_first_env else own
+
+    def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> Engine:
+        return ENGINES[self._rule.choose(params, env) if self._wanted == "auto" else self._wanted]
+
+    def unsupported(
+        self, engine: str, params: AlgorithmParams, env: EnvFacts | None
+    ) -> list[Refusal]:
+        gaps = _gaps(ENGINES[engine], params, env)
+        return [Refusal((gap.key,), self._reason(gap, engine, params, env)) for gap in gaps]
+
+    def _reason(
+        self, gap: Unsupported, chosen: str, params: AlgorithmParams, env: EnvFacts | None
+    ) -> str:
+        """Names an engine that has what the chosen one lacks, and why `auto` did not take it."""
+        for name, engine in ENGINES.items():
+            lacking = _gaps(engine, params, env)
+            if not {gap.key, "algorithm"} & {each.key for each in lacking}:
+                reason = f"{gap.description} needs the {name} engine"
+                if lacking and self._wanted == "auto":
+                    reason += f", and {lacking[0].description} needs the {chosen} engine"
+                return reason
+        if gap.key == "algorithm":
+            return f"no engine trains {params.algorithm}"
+        return f"no engine that trains {params.algorithm} supports {gap.description}"
+
+
+def _gaps(engine: Engine, params: AlgorithmParams, env: EnvFacts | None) -> list[Unsupported]:
+    if not engine.trains(params.algorithm):
+        return [Unsupported("algorithm", params.algorithm)]
+    return list(engine.unsupported(params, env))

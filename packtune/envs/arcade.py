@@ -1,0 +1,136 @@
+"""Atari through ale-py's vector env, and Procgen through envpool."""
+
+import importlib
+import re
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from packtune.errors import BadInput, suggestion
+
+ATARI, PROCGEN = "ALE/", "Procgen/"
+# Replaying this many steps takes a few minutes. Past it, a resumed run starts new episodes.
+MAX_LOGGED_STEPS = 500_000
+_OURS = "is set by packtune"
+_RESERVED = {
+    "reward_clipping": "would clip the scores too; set clip_rewards under params",
+    "episodic_life": "would cut the scores short; set terminal_on_life_loss under params",
+    "life_loss_info": "would cut the scores short; set terminal_on_life_loss under params",
+    "num_threads": "must be reserved; set num_env_threads under params",
+} | dict.fromkeys(("seed", "env_seed", "num_envs", "batch_size", "autoreset_mode"), _OURS)
+
+
+def is_arcade(reference: str) -> bool:
+    return bool(re.fullmatch(f"(ale_py:)?({ATARI}|{PROCGEN})[^:]*", reference, re.IGNORECASE))
+
+
+def naming_hint(name: str) -> str | None:
+    """For an unknown env that looks like a game."""
+    if re.search(r"(NoFrameskip|Deterministic|Easy|Hard)-v\d|procgen", name):
+        return f"games are named as in {ATARI}Pong-v5 and {PROCGEN}MinerEasy-v0"
+    return None
+
+
+def _library(name: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        if re.search("Qt ?5", str(error)):
+            raise _no_qt() from error
+        raise BadInput(f"this env needs {name}: install packtune[{extra}] ({error})") from error
+
+
+def _no_qt() -> BadInput:
+    return BadInput("Procgen needs the Qt 5 GUI library: on Debian or Ubuntu, install libqt5gui5")
+
+
+def require(reference: str) -> None:
+    """Raises BadInput unless this process has the game and its libraries."""
+    reference = reference.removeprefix("ale_py:")
+    if reference.upper().startswith(ATARI):
+        _library("ale_py", "atari")
+        games = [name for name in gym.registry if name.startswith(ATARI)]
+    else:
+        envpool, procgen = (_library(name, "procgen") for name in ("envpool", "envpool.procgen"))
+        try:
+            procgen.ProcgenEnvSpec  # noqa: B018 - envpool reports a missing Qt only here.
+        except ImportError as error:
+            raise _no_qt() from error
+        specs = envpool.registration.registry.specs
+        games = [PROCGEN + name for name, spec in specs.items() if spec[0] == procgen.__name__]
+    if reference not in games:
+        raise BadInput(f"unknown env '{reference}'; {suggestion(reference, games)}")
+
+
+class ArcadeEnvs(VectorEnv[Any, Any, Any]):
+    """Neither emulator gives out its state. Both repeat themselves, so this pickles as its seed
+    and its actions, and plays them again when it is loaded."""
+
+    metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
+
+    def __init__(self, reference: str, settings: Mapping[str, Any], count: int) -> None:
+        require(reference)
+        for name in sorted(settings.keys() & _RESERVED.keys()):
+            raise BadInput(f"env_config.{name} {_RESERVED[name]}")
+        self._reference = reference.removeprefix("ale_py:")
+        self._settings, self.num_envs = dict(settings), count
+        self.threads = 1
+        """Read at the next reset."""
+        self._seed = 0
+        self._actions: list[np.ndarray] = []
+        self._inner = self._emulators(1)
+        self.single_observation_space = self._inner.single_observation_space
+        self.single_action_space = self._inner.single_action_space
+        self.observation_space = batch_space(self.single_observation_space, count)
+        self.action_space = batch_space(self.single_action_space, count)
+
+    def _emulators(self, count: int) -> Any:
+        settings: Any = {"num_envs": count, "num_threads": min(self.threads, count)}
+        settings |= self._settings
+        if self._reference.startswith(ATARI):
+            return gym.make_vec(self._reference, reward_clipping=False, **settings)
+        import envpool
+
+        name = self._reference.removeprefix(PROCGEN)
+        return envpool.make_gymnasium(name, seed=self._seed, **settings)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """envpool takes its seed when it is built, so each reset builds the emulators anew."""
+        self._inner.close()
+        self._seed, self._actions = self._seed + self.num_envs if seed is None else seed, []
+        self._inner = self._emulators(self.num_envs)
+        is_atari = self._reference.startswith(ATARI)
+        return self._inner.reset(seed=self._seed) if is_atari else self._inner.reset()
+
+    @property
+    def _logs_actions(self) -> bool:
+        return len(self._actions) * self.num_envs <= MAX_LOGGED_STEPS
+
+    def step(self, actions: Any) -> Any:
+        if self._logs_actions:
+            self._actions.append(np.array(actions))
+        return self._inner.step(actions)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "_inner"):
+            self._inner.close()
+            del self._inner  # ale-py's threads end only with the object.
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._logs_actions:
+            raise TypeError("too many steps to replay")
+        made_from = self._reference, self._settings, self.num_envs
+        played = {"seed": self._seed, "actions": np.array(self._actions)}
+        return played | {"made_from": made_from, "threads": self.threads}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ArcadeEnvs.__init__(self, *state["made_from"])
+        self.threads = state["threads"]
+        self.reset(seed=state["seed"])
+        for actions in state["actions"]:
+            self.step(actions)

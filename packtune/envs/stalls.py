@@ -1,0 +1,74 @@
+"""Turns an env call that never returns into an exception."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+
+class Stalled(BaseException):
+    """Not an Exception, so that an env's own retry loop cannot swallow it."""
+
+
+_open: set["StallWatch"] = set()
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """One handler for all: a process has several watches where RLlib has several runners in it."""
+    for watch in _open:
+        watch.raise_if_overdue()
+
+
+class StallWatch:
+    """A thread that interrupts the main thread where one watched call lasts too long.
+
+    A call costs two assignments, where a timer would cost two system calls. Native code may
+    ignore the interruption: then, after as long again, `before_exit` runs and the process ends.
+    """
+
+    def __init__(self, seconds: float, before_exit: Callable[[str, str], None] | None = None):
+        self.seconds, self._before_exit = seconds, before_exit
+        self.call: tuple[str, float] | None = None
+        self._overdue: tuple[str, float] | None = None
+        self._closed = threading.Event()
+        self._interrupts = threading.current_thread() is threading.main_thread()
+        if self._interrupts:
+            _open.add(self)
+            signal.signal(signal.SIGUSR2, _interrupt)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def begin(self, owner: str) -> None:
+        self.call = owner, time.monotonic()
+
+    def end(self) -> None:
+        self.call = None
+
+    def close(self) -> None:
+        self._closed.set()
+        _open.discard(self)
+
+    @property
+    def _reason(self) -> str:
+        return f"the env did not answer for {self.seconds:g} s (recovery.stall_seconds)"
+
+    def raise_if_overdue(self) -> None:
+        if self.call is not None and self.call is self._overdue:
+            raise Stalled(self._reason)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(self.seconds / 4, 5)):
+            call = self.call
+            if call is None or time.monotonic() - call[1] < self.seconds:
+                continue
+            if call is not self._overdue:
+                self._overdue = call
+                if self._interrupts:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+            elif time.monotonic() - call[1] > 2 * self.seconds + 1:
+                print(self._reason, file=sys.stderr, flush=True)
+                if self._before_exit:
+                    self._before_exit(call[0], self._reason)
+                os._exit(1)

@@ -1,0 +1,70 @@
+"""Writes a config as a plain RLlib script."""
+
+import math
+import pprint
+import textwrap
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.parameter import Role
+from packtune.engines.rllib.engine import RLlibEngine
+from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
+from packtune.envs.builtin import ENV_CLASSES
+
+_SCRIPT = '''\
+"""Config {config_id} as an RLlib AlgorithmConfig. Run this file to train it."""
+
+{import_inf}from ray.rllib.algorithms.{module} import {algorithm}Config
+from ray.rllib.connectors.env_to_module import FlattenObservations
+{gaps}
+config = (
+    {algorithm}Config()
+    .environment({env!r}, env_config={env_config!r})
+    .env_runners(env_to_module_connector=lambda env, spaces, device: FlattenObservations())
+    .update_from_dict(
+{settings}
+    )
+    .rl_module(model_config={model!r})
+)
+
+if __name__ == "__main__":
+    algorithm, steps = config.build_algo(), 0
+    while steps < {steps}:
+        sampled = algorithm.train()["env_runners"]
+        steps = sampled["num_env_steps_sampled_lifetime"]
+        print(steps, sampled.get("episode_return_mean"))
+'''
+
+
+def rllib_has(algorithm: str) -> bool:
+    return RLlibEngine().trains(algorithm)
+
+
+def script_gaps(env: str, params: AlgorithmParams) -> list[str]:
+    """A remark on each thing that the script cannot do of this config."""
+    gaps = [
+        f"RLlib has no setting for {name}={value!r}"
+        for name, value in untranslated(params).items()
+        if params.role(name) != Role.RESERVATION
+    ]
+    if ":" in env or env in ENV_CLASSES:
+        gaps.append(f"RLlib must be given the env {env!r}: register it under that name")
+    return gaps
+
+
+def script_text(config_id: str, env: str, params: AlgorithmParams, steps: int) -> str:
+    """All that a user wrote goes in through repr, so it stays data."""
+    settings = textwrap.indent(pprint.pformat(rllib_settings(params), width=88), " " * 8)
+    uses_inf = repr(math.inf) in settings + repr(params.env_config)
+    comments = "".join(f"# {gap}.\n" for gap in script_gaps(env, params))
+    return _SCRIPT.format(
+        config_id=config_id,
+        import_inf="from math import inf\n\n" if uses_inf else "",
+        module=params.algorithm.lower(),
+        algorithm=params.algorithm,
+        gaps=f"\n{comments}" if comments else "",
+        env=env,
+        env_config=params.env_config,
+        settings=settings,
+        model=model_config(params),
+        steps=steps,
+    )

@@ -1,0 +1,236 @@
+"""Every use of a name that Ray does not promise to keep. The rest of packtune calls these instead.
+
+This is why Ray is pinned to one minor version. After an upgrade, tests/test_ray_compat.py says
+which entry of `PRIVATE_NAMES` has gone. Ray is imported only once a function needs it.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+PRIVATE_NAMES = {
+    "ray:init": ("_memory", "_temp_dir"),
+    "ray.job_config:JobConfig": ("_py_driver_sys_path",),
+    "ray._private.auto_init_hook": ("enable_auto_connect",),
+    "ray._private.node:Node": (
+        "start_api_server",
+        "start_monitor",
+        "start_ray_processes",
+        "get_gcs_client",
+    ),
+    "ray._raylet:InnerGcsClient": ("get_all_node_info",),
+    "ray._private.ray_constants": ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"),
+    "ray._private.utils": ("get_dashboard_dependency_error",),
+    "ray._private.state:GlobalState": ("get_cluster_config",),
+    "ray.runtime_context:RuntimeContext": ("worker",),
+    "ray._private.worker:Worker": ("mode",),
+    "ray._private.worker:connect": ("core_worker",),
+    "ray._raylet:CoreWorker": ("resource_ids",),
+    "ray.air._internal.usage": ("tag_callbacks",),
+    "ray.tune.execution.class_cache:_ActorClassCache": ("get",),
+    "ray.tune.experiment.trial:Trial": ("temporary_state",),
+    "ray.tune.experiment.trial:_TemporaryTrialState": ("ray_actor",),
+    "ray.job_submission:JobSubmissionClient": ("_do_request",),
+    "ray.rllib.core.learner.torch.torch_learner:TorchLearner": (
+        "_params",
+        "_update",
+        "_learner_index",
+    ),
+    "ray.rllib.algorithms.impala.impala_learner:IMPALALearner": (
+        "_agg_event",
+        "_learner_thread",
+        "_gpu_loader_in_queue",
+        "_learner_thread_in_queue",
+    ),
+    "ray.rllib.env.single_agent_env_runner:SingleAgentEnvRunner": ("_seed", "_try_env_step"),
+    "ray.rllib.core.models.base:Encoder": ("_forward",),
+    "ray.rllib.core.models.catalog:Catalog": ("_get_encoder_config",),
+}
+"""By the module, class or function that has them as attributes or arguments."""
+
+_AUTO_INIT_HOOK = "ray._private.auto_init_hook"
+# After this long, Ray is left to wait for its node and to say what went wrong.
+_NODE_START_SECONDS = 10
+
+
+@contextlib.contextmanager
+def nodes_without_outward_services() -> Iterator[None]:
+    """Within this, a node that starts binds loopback and leaves out what talks to other hosts.
+
+    A head's API server asks the cloud metadata addresses which cloud it is on, and no setting
+    stops it, so that process is not started. Nor is the autoscaler's monitor, which has no work.
+    The node's agent runs in its minimal form, with no HTTP or metrics ports.
+    """
+    from ray._private import node, ray_constants, utils
+
+    with (
+        # Ray reads these from the environment when it is imported, which may have been before.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        mock.patch.object(node.Node, "start_api_server"),
+        mock.patch.object(node.Node, "start_monitor"),
+        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
+    ):
+        yield
+
+
+def set_auto_init(allowed: bool) -> None:
+    """Say whether a Ray call may start a default Ray, if Ray has already read its setting."""
+    if _AUTO_INIT_HOOK in sys.modules:
+        vars(sys.modules[_AUTO_INIT_HOOK])["enable_auto_connect"] = allowed
+
+
+def start_local_ray(
+    memory: int | None,
+    scratch: str,
+    import_path: list[str],
+    meanwhile: Callable[[], object],
+    **public_options: Any,
+) -> None:
+    """`ray.init` for a new local Ray, whose workers search `import_path` for modules.
+
+    `ray.init` starts the node's processes and then looks once a second whether they are up. This
+    calls `meanwhile` in that gap, and then looks more often.
+    """
+    import ray
+    from ray._private.node import Node
+
+    start = Node.start_ray_processes
+
+    def start_and_wait(node: Node) -> None:
+        start(node)
+        meanwhile()
+        deadline = time.monotonic() + _NODE_START_SECONDS
+        while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    # Each entry is put in front of those before it.
+    job = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
+    with mock.patch.object(Node, "start_ray_processes", start_and_wait):
+        ray.init("local", job_config=job, _memory=memory, _temp_dir=scratch, **public_options)
+
+
+def trials_without_runtime_env() -> contextlib.AbstractContextManager[Any]:
+    """Lets Tune's actors take the workers that Ray has started in advance.
+
+    Tune gives its actors a runtime env to pass on some variables, and each then needs a new worker.
+    On a local Ray the workers have inherited those variables anyway.
+    """
+    import ray
+    from ray.tune.execution.class_cache import _ActorClassCache
+
+    return mock.patch.object(_ActorClassCache, "get", staticmethod(functools.cache(ray.remote)))
+
+
+def tune_without_callback_tags() -> contextlib.AbstractContextManager[Any]:
+    """For its usage statistics, Tune would spend over a second importing MLflow and W&B."""
+    return mock.patch("ray.air._internal.usage.tag_callbacks")
+
+
+def actor_of(trial: Any) -> Any:
+    """The handle of a running Tune trial's actor."""
+    return trial.temporary_state.ray_actor
+
+
+def is_worker() -> bool:
+    """Whether this process is a Ray worker, and not a driver."""
+    import ray
+
+    return bool(ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def held_gpu_positions() -> list[int]:
+    """This worker's cards, as positions in Ray's list of the node's GPUs."""
+    import ray
+
+    held = ray.get_runtime_context().worker.core_worker.resource_ids()
+    return sorted({index for name in held if name.startswith("GPU") for index, _ in held[name]})
+
+
+def autoscaler_node_groups() -> list[tuple[dict[str, float], int]]:
+    """Each announced group's resources and its most nodes, which is negative for no limit."""
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    groups = config.node_group_configs if config else ()
+    return [(dict(group.resources), group.max_count) for group in groups]
+
+
+def jobs_server_ray_version(client: Any) -> str:
+    return str(client._do_request("GET", "/api/version").json()["ray_version"])
+
+
+class LearnerHooks:
+    """A mixin for RLlib's `TorchLearner`. It stands before that among the bases."""
+
+    _params: dict[Any, Any]
+
+    @property
+    def trainable_weights(self) -> dict[Any, Any]:
+        """By the keys that a dict of gradients has."""
+        return self._params
+
+    @property
+    def index_in_group(self) -> int:
+        return getattr(self, "_learner_index", 0)
+
+    @property
+    def learning_thread(self) -> threading.Thread | None:
+        """The thread in which APPO and IMPALA learn."""
+        return getattr(self, "_learner_thread", None)
+
+    @property
+    def learning_thread_queues(self) -> list[Any]:
+        return [vars(self)["_gpu_loader_in_queue"], vars(self)["_learner_thread_in_queue"]]
+
+    def wait_for_thread_with(self, event: threading.Event) -> None:
+        """Replace the event on which `update` waits for the learning thread."""
+        self._agg_event = event
+
+    def on_update_error(self, error: Exception) -> None:
+        """Called in the thread that learns, before the error ends it."""
+
+    def _update(self, batch: Any) -> Any:
+        try:
+            return super()._update(batch)  # type: ignore[misc]
+        except Exception as error:
+            self.on_update_error(error)
+            raise
+
+
+class EnvRunnerHooks:
+    """A mixin for RLlib's `SingleAgentEnvRunner`. It stands before that among the bases."""
+
+    def set_env_seed(self, seed: int) -> None:
+        self._seed = seed
+
+    def _try_env_step(self, actions: Any) -> Any:
+        """Raise the env's own error, which RLlib hides behind one with no message."""
+        try:
+            return super()._try_env_step(actions)  # type: ignore[misc]
+        except RuntimeError as error:
+            raise (error.__cause__ or error) from None
+
+
+class EncoderHooks:
+    """A mixin for an RLlib encoder, which defines `encode`."""
+
+    encode: Callable[[dict[str, Any]], dict[str, Any]]
+
+    def _forward(self, inputs: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        return self.encode(inputs)
+
+
+class CatalogHooks:
+    """A mixin for an RLlib catalog, which defines `encoder_config` as a static method."""
+
+    encoder_config: Callable[[dict[str, Any]], Any]
+
+    @classmethod
+    def _get_encoder_config(cls, model_config_dict: dict[str, Any], **spaces: Any) -> Any:
+        return cls.encoder_config(model_config_dict)

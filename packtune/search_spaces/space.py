@@ -1,0 +1,99 @@
+"""Turns a point of the search space into a config: its values, its env, its engine and its id."""
+
+import graphlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX, Role
+from packtune.algorithms.refusal import Refusal
+from packtune.search_spaces.axes import matches
+from packtune.search_spaces.configs import Config, EngineProfile, RunEnv, digest
+from packtune.search_spaces.spec import Spec
+
+
+class EnvFinder(Protocol):
+    """Gives a `Space` its envs. `envs.catalog.EnvCatalog` builds them."""
+
+    first: EnvFacts | None
+    """Under the first value of each searched setting. None where that env could not be built."""
+
+    def env_for(self, settings: Mapping[str, Any]) -> RunEnv: ...
+
+
+class EngineChooser(Protocol):
+    """Gives a `Space` its engines. `engines.routing.Router` chooses them."""
+
+    def deciding_facts(self, own: EnvFacts, first: EnvFacts) -> EnvFacts:
+        """The facts that choose a config's engine and its default model, and so enter its id."""
+
+    def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> EngineProfile: ...
+
+    def unsupported(
+        self, engine: str, params: AlgorithmParams, env: EnvFacts | None
+    ) -> list[Refusal]:
+        """A refusal for each of these values that the chosen engine would have to ignore."""
+
+
+class Space:
+    """A spec's search space. A point of it is a value for each searched parameter."""
+
+    def __init__(self, spec: Spec, envs: EnvFinder, engines: EngineChooser) -> None:
+        self.spec, self._envs, self._engines = spec, envs, engines
+        self._passed = {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
+        self._passed |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
+        self._fixed = {n: axis.values[0] for n, axis in spec.params.items() if not axis.searched}
+        self._searched = set(spec.searched)
+        order = graphlib.TopologicalSorter({n: axis.when for n, axis in spec.params.items()})
+        self._order = [name for name in order.static_order() if name in spec.params]
+        self._conditions = {
+            name: parameter.only_if
+            for name, parameter in spec.params_class.declared.items()
+            if parameter.only_if and name in spec.params
+        }
+
+    def config(self, point: Mapping[str, Any]) -> Config | None:
+        """The config at `point`, or None where the spec excludes it."""
+        deciding = first = self._envs.first
+        params = self._params(point, first)
+        if any(matches(conditions, params.as_dict()) for conditions in self.spec.exclude):
+            return None
+        env = self._envs.env_for(params.env_config)
+        if first and (deciding := self._engines.deciding_facts(env.facts, first)) != first:
+            params = self._params(point, deciding)
+        engine, own = self._engines.choose(params, deciding), env.facts if first else None
+        refusals = *self._engines.unsupported(engine.name, params, own), *params.refusals(own)
+        refusals = refusals or tuple(engine.refusals(params))
+        identity = [self.spec.env, params.algorithm, engine.name, self._identifying(params)]
+        return Config(digest(identity), params, engine, env, refusals)
+
+    def _params(self, point: Mapping[str, Any], env: EnvFacts | None) -> AlgorithmParams:
+        """Every parameter's value. One whose condition does not hold takes its default."""
+        kind, chosen = self.spec.params_class, {**self._fixed, **point}
+        defaults = {**kind.defaults(), **(kind.defaults_for_env(env) if env else {})}
+        values = defaults | self._passed
+        for name in self._order:
+            if name in chosen and matches(self.spec.params[name].when, values):
+                value = chosen[name]
+                # 1 and 1.0 would hash differently.
+                is_float = isinstance(defaults.get(name), float) and type(value) is int
+                values[name] = float(value) if is_float else value
+        params = kind(values)
+        for name, condition in self._conditions.items():
+            if not condition.holds(params):
+                params = params.replace(**{name: defaults[name]})
+        return params.with_step_budget(self.spec.stop.steps)
+
+    def _identifying(self, params: AlgorithmParams) -> dict[str, Any]:
+        """The values that a config's id hashes: those that are passed through or not defaults.
+
+        A reservation does not change what a run learns. It counts only where the sweep searches
+        it, since each of its values then needs a row of its own.
+        """
+        passed = {n: value for n, value in params.as_dict().items() if n not in params.declared}
+        return passed | {
+            name: value
+            for name, value in params.changed().items()
+            if params.role(name) != Role.RESERVATION or name in self._searched
+        }

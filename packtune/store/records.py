@@ -1,0 +1,79 @@
+"""What the folder holds of one run."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from packtune.search_spaces.configs import Run, run_key
+
+Status = Literal["running", "finished", "pruned", "diverged", "failed", "skipped"]
+
+
+@dataclass
+class RunRecord:
+    """Each field up to `params` is a column of the `runs` frame; docs/folder.md explains them."""
+
+    run_id: str
+    config_id: str
+    seed: int
+    rerun: int
+    engine: str
+    status: Status = "running"
+    error: str | None = None
+    score: float | None = None
+    steps: int = 0
+    iterations: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    trial_seconds: float = 0.0
+    pruned_at: int | None = None
+    fingerprint: str | None = None
+    device: str | None = None
+    simulated: bool = False
+    node: str | None = None
+    gpu_ids: list[int | str] = field(default_factory=list)
+    trial_id: str | None = None
+    process: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    stack_size: int = 0
+    gpu_share: float = 0.0
+    gpu_seconds: float = 0.0
+    gpu_load: float | None = None
+    peak_gpu_memory: int | None = None
+    peak_host_memory: int | None = None
+    compiled: str | None = None
+    learner_dtype: str | None = None
+    inference_dtype: str | None = None
+    resumed: Literal["exactly", "inexactly"] | None = None
+    notes: list[str] = field(default_factory=list)
+    actors: list[dict[str, Any]] = field(default_factory=list)
+    replay: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    history: dict[str, list[Any]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(run: Run, **facts: Any) -> "RunRecord":
+        config = run.config
+        return RunRecord(
+            run.run_id,
+            config.config_id,
+            run.seed,
+            run.rerun,
+            config.engine.name,
+            params=config.params.as_dict(),
+            **facts,
+        )
+
+    @property
+    def key(self) -> str:
+        return run_key(self.run_id, self.rerun)
+
+    def append(self, row: dict[str, Any]) -> None:
+        """Add an iteration to the history, whose columns stay equally long."""
+        for column in [column for column in row if column not in self.history]:
+            self.history[column] = [None] * self.iterations
+        for column, values in self.history.items():
+            values.append(row.get(column))
+        self.iterations += 1
+        for column in ("score", "steps", "episodes", "seconds", "fingerprint"):
+            setattr(self, column, row[column])

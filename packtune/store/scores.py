@@ -1,0 +1,68 @@
+"""A run's score and fingerprint, from its finished episodes. Both engines use this alone."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from packtune.search_spaces.spec import Stop
+from packtune.store.records import RunRecord
+
+Episode = tuple[float, int]
+"""A finished episode's return and length."""
+
+
+def _hash(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]
+
+
+@dataclass
+class Scoreboard:
+    """`returns` and `lengths` are those of the last `window` episodes; the hashes cover all."""
+
+    window: int
+    episodes: int = 0
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    returns_hash: str = ""
+    lengths_hash: str = ""
+
+    def add(self, episodes: Sequence[Episode], weights: np.ndarray) -> dict[str, Any]:
+        """Take in an iteration, and give its columns of the history."""
+        returns, lengths = [each[0] for each in episodes], [each[1] for each in episodes]
+        self.episodes += len(episodes)
+        self.returns = (self.returns + returns)[-self.window :]
+        self.lengths = (self.lengths + lengths)[-self.window :]
+        self.returns_hash = _hash(self.returns_hash.encode(), np.array(returns, "<f8").tobytes())
+        self.lengths_hash = _hash(self.lengths_hash.encode(), np.array(lengths, "<i8").tobytes())
+        weights_hash = _hash(np.ascontiguousarray(weights, "<f4").data)
+        score = sum(self.returns) / len(self.returns) if self.returns else math.nan
+        return {
+            "score": score if math.isfinite(score) else None,
+            "episodes": self.episodes,
+            "episode_length": sum(self.lengths) / len(self.lengths) if self.lengths else None,
+            "fingerprint": _hash(weights_hash.encode(), self.returns_hash.encode()),
+            "returns_hash": self.returns_hash,
+            "lengths_hash": self.lengths_hash,
+            "weights_hash": weights_hash,
+        }
+
+
+def has_stopped(stop: Stop, record: RunRecord) -> bool:
+    """Whether a run has used a budget, or met the reward with a full window."""
+    budgets = [
+        (stop.steps, record.steps),
+        (stop.iterations, record.iterations),
+        (stop.seconds, record.seconds),
+    ]
+    if any(budget is not None and used >= budget for budget, used in budgets):
+        return True
+    if stop.reward is None or record.score is None:
+        return False
+    return record.episodes >= stop.window and record.score >= stop.reward

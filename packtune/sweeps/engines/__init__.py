@@ -1,1 +1,0 @@
-"""What trains the runs of a trial."""

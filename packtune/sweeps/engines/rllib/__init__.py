@@ -1,1 +1,0 @@
-"""One run a trial on RLlib's new API stack."""

@@ -1,1 +1,0 @@
-"""Env loading, and the forms in which engines step envs."""

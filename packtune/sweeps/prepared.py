@@ -1,0 +1,65 @@
+"""A sweep whose input has been checked and expanded, and which can be planned and run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from packtune.algorithms.values import parse_size
+from packtune.errors import BadInput
+from packtune.resources.nodes import Node, require_accelerator, with_accelerator
+from packtune.resources.planner import Plan, Planner
+from packtune.search_spaces.configs import Config, Run
+from packtune.search_spaces.document import Document
+from packtune.search_spaces.expansion import grid_size
+from packtune.search_spaces.space import Space
+from packtune.search_spaces.spec import Spec
+
+
+@dataclass(frozen=True)
+class PreparedSweep:
+    """What `prepare` makes of a spec.
+
+    Under an adaptive search, `configs` are random stand-ins, of which `runs_at_once` runs are
+    planned. `routing` is the version of the rule that chose their engines. `needs_setup` means that
+    the env could not be examined before the spec's `setup` has run; prepare it again then.
+    """
+
+    spec: Spec
+    document: Document
+    space: Space
+    configs: list[Config]
+    routing: int
+    runs_at_once: int | None = None
+    needs_setup: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for config in self.configs for run in config.runs(self.spec.seeds)]
+
+    @cached_property
+    def allowance(self) -> int:
+        """The bytes of `checkpoint_disk` that one checkpoint, policy or video may take.
+
+        A run has a policy, maybe a video, and a checkpoint for itself, each rerun and `verify`.
+        """
+        spec = self.spec
+        configs = max(len(self.configs), (spec.search.samples or 1) * grid_size(spec))
+        runs = configs * len(spec.seeds) + spec.checks.finalists * spec.checks.confirm_seeds
+        videos = any(config.params.writes_videos for config in self.configs)
+        files = runs * (3 + spec.checks.reruns + videos)
+        return parse_size(spec.recovery.checkpoint_disk) // files
+
+    def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:
+        """Plan the trials on these nodes. Raises BadInput if the nodes can train none."""
+        packing, runs = self.spec.packing, self.runs
+        require_accelerator(nodes, packing.accelerator)
+        planner = Planner(with_accelerator(nodes, packing.accelerator), packing)
+        plan = planner.plan(runs)
+        if self.runs_at_once and plan.trials:
+            possible = {run.key for trial in plan.trials for run in trial.runs}
+            plan = planner.plan([run for run in runs if run.key in possible][: self.runs_at_once])
+        if not plan.trials:
+            refusals = dict.fromkeys(refusal for _, refusal in plan.skipped)
+            raise BadInput(*map(self.document.locate_refusal, refusals))
+        return planner, plan

@@ -1,0 +1,228 @@
+"""Schedules one Tune experiment's trials. Tune calls this; this never calls Tune."""
+
+import time
+from typing import Any
+
+from packtune.cluster.requests import TrialRequest
+from packtune.errors import SweepError
+from packtune.resources.bundles import itemise
+from packtune.resources.nodes import Node, with_accelerator
+from packtune.resources.planner import Planner
+from packtune.sweeps.launch import Launch
+from packtune.sweeps.scheduling.requests import RequestBuilder
+from packtune.sweeps.scheduling.trial_queue import TrialQueue
+from packtune.sweeps.searches.registry import SEARCH_METHODS
+from packtune.worker.jobs import Job, JobSource, TrialFault
+
+_NODES_SECONDS = 2.0
+# An actor takes a few seconds to start; longer than this, and Ray is likely short of something.
+_PENDING_SECONDS = 15.0
+# Dividing a trial costs checkpoints and two starts, so it pays only with this long still to go.
+_DIVIDE_SECONDS = 2.0
+
+
+class Dispatcher:
+    """Decides which trial starts next and what follows when one ends.
+
+    It asks `source` for more jobs each time. `TrialSource` says when Tune calls each method.
+    """
+
+    def __init__(self, launch: Launch, jobs: list[Job], source: JobSource) -> None:
+        self._launch, self._source, self._spec = launch, source, launch.prepared.spec
+        self._nodes, self._nodes_due = launch.cluster.nodes(), time.monotonic() + _NODES_SECONDS
+        self._queue = TrialQueue(self._usable(self._nodes), self._spec.packing)
+        self._busy: set[str] = set()
+        self._pending: dict[str, float] = {}
+        self._divisible: set[str] = set()
+        self._asked: set[str] = set()
+        self._dividing: str | None = None
+        self._held: list[Job] = []
+        self._measuring: set[str] = set()
+        self._tried = set(launch.costs)
+        self.error: SweepError | None = None
+        self._accept(jobs)
+
+    @property
+    def halted(self) -> bool:
+        return self._launch.interruption.requested or self.error is not None
+
+    @property
+    def finished(self) -> bool:
+        return self.halted or self._queue.idle
+
+    @property
+    def keeps_idle_actors(self) -> bool:
+        """Whether a trial that has done its work should wait, rather than end.
+
+        Tune hands an actor on only to a trial that already waits for one, and a new actor costs
+        seconds. So it waits while a next trial is queued, or may yet come of a later stage or of
+        dividing a stack.
+        """
+        is_adaptive = SEARCH_METHODS[self._spec.search.method].is_adaptive
+        in_stages = is_adaptive or self._spec.held_out_seeds or self._held
+        expected = in_stages or self._queue.has_waiting or self._divisible
+        return bool(expected) and not self._pending and not self.finished
+
+    def _current_builder(self) -> RequestBuilder:
+        launch, prepared = self._launch, self._launch.prepared
+        # Work waits for a kind of node that is away, rather than be skipped or go to the CPU.
+        nodes = self._usable(self._nodes + launch.cluster.departed(self._nodes))
+        planner = Planner(nodes, self._spec.packing, launch.costs)
+        location = launch.ledger.folder.location
+        return RequestBuilder(prepared, planner, location, launch.cluster.as_workers_find)
+
+    def _usable(self, nodes: list[Node]) -> list[Node]:
+        return with_accelerator(nodes, self._spec.packing.accelerator)
+
+    def _accept(self, jobs: list[Job]) -> None:
+        """Queue trials for these jobs, and for any more that the source then has.
+
+        Jobs are held back while a shape is being measured. A job that cannot run ends at once.
+        """
+        self._builder = self._current_builder()
+        while not self.halted:
+            self._launch.progress.expect(jobs)
+            self._busy.update(job.run.key for job in jobs)
+            self._held += jobs
+            for shape, request in self._builder.for_measuring(jobs).items():
+                if shape not in self._tried:
+                    self._queue.add(request)
+                    self._measuring.add(shape)
+                    self._tried.add(shape)
+            if not self._measuring:
+                (requests, skipped), self._held = self._builder.for_training(self._held), []
+                for request in requests:
+                    self._queue.add(request)
+                for job, reason in skipped:
+                    self._skip(job, reason)
+            if self.halted or not (jobs := self._source(self._busy)):
+                return
+
+    def _skip(self, job: Job, reason: str) -> None:
+        """Record that a job cannot run here. If its run has results, stop the sweep instead."""
+        record = self._launch.ledger.records.get(job.run.key)
+        if record and record.iterations:
+            self.error = SweepError(f"run {job.run.run_id} cannot go on here: {reason}")
+        else:
+            self._settle(job, status="skipped", error=reason)
+
+    def _settle(self, job: Job, **facts: Any) -> None:
+        self._launch.ledger.settle(job.run, job.notes, simulated=self._builder.simulated, **facts)
+        self._launch.progress.update({job.run.key: {"status": facts["status"]}})
+        self._busy.discard(job.run.key)
+
+    def admit(self, trial_id: str) -> TrialRequest | None:
+        request = self._queue.admit(trial_id)
+        if request:
+            self._pending[trial_id] = time.monotonic()
+        elif not self._queue.admitted:
+            self.tick()  # Tune takes no steps while it has no trial.
+        return request
+
+    def started(self, trial_id: str) -> None:
+        self._pending.pop(trial_id, None)
+
+    def reported(self, trial_id: str, report: dict[str, Any]) -> None:
+        if trial_id not in self._queue.admitted:
+            return  # Tune shows a trial's last result once more.
+        if "cost" in report:
+            shape = self._queue.admitted[trial_id].trial_spec.jobs[0].run.shape
+            self._launch.costs[shape] = report["cost"]
+        else:
+            self._queue.correct(trial_id, report["actors"])
+            self._launch.progress.update(report["runs"])
+            self._heard_from(trial_id)
+            # Only on one machine's CPUs is a run sure to be the same in any trial.
+            movable = len(self._nodes) == 1 and not self._queue.admitted[trial_id].trial_spec.gpus
+            if movable and report["divisible_seconds"] > _DIVIDE_SECONDS:
+                self._divisible |= {trial_id} - self._asked
+
+    def _heard_from(self, trial_id: str) -> None:
+        """Forget a trial's earlier offer to be divided, and any open request that it divide."""
+        self._divisible.discard(trial_id)
+        if self._dividing == trial_id:
+            self._dividing = None
+
+    def should_divide(self, trial_id: str) -> bool:
+        """Whether a stack should now hand its runs over, so that half of them get an idle core.
+
+        A trial is asked once: one that cannot resume exactly goes on as it is.
+        """
+        if trial_id not in self._divisible or self._dividing or self.halted:
+            return False
+        if not self._queue.has_room_for(self._queue.admitted[trial_id].bundles):
+            return False
+        self._asked.add(trial_id)
+        self._dividing = trial_id
+        return True
+
+    def ended(self, trial_id: str, fault: TrialFault | None) -> None:
+        """Free a trial's room, and retry or settle its runs. Later calls for it do nothing."""
+        self._pending.pop(trial_id, None)
+        self._heard_from(trial_id)
+        if trial_id not in self._queue.admitted:
+            return
+        request = self._queue.release(trial_id)
+        if fault:
+            self._look_at_nodes()
+        try:
+            if request.trial_spec.measure:
+                # A shape whose measuring failed is sized by estimate; its runs will show the cause.
+                self._measuring.discard(request.trial_spec.jobs[0].run.shape)
+            elif fault and fault.kind == "storage":
+                raise SweepError(fault.message)
+            else:
+                self._follow_up(trial_id, request, fault)
+            self._accept([])
+        except SweepError as error:
+            self.error = self.error or error
+
+    def _follow_up(self, trial_id: str, request: TrialRequest, fault: TrialFault | None) -> None:
+        launch = self._launch
+        records = [launch.ledger.refresh(job.run) for job in request.trial_spec.jobs]
+        # A record that this trial did not write is from before, so its job is still to do.
+        done = {r.key: r for r in records if r and r.trial_id == trial_id and r.ended}
+        launch.progress.update({key: {"status": record.status} for key, record in done.items()})
+        self._busy -= done.keys()
+        unfinished = [job for job in request.trial_spec.jobs if job.run.key not in done]
+        if not unfinished or self.halted:
+            return
+        if not fault:
+            handed_over = unfinished if trial_id in self._asked else []
+            for half in self._builder.in_halves(request, handed_over):
+                self._queue.add(half)
+            return
+        requests = self._builder.for_retrying(request, unfinished, fault)
+        outlook = "; retrying" if requests else ""
+        launch.progress.say(f"a trial stopped: {fault.message}{outlook}")
+        for again in requests:
+            self._queue.add(again)
+        for job in () if requests else unfinished:
+            self._settle(job, status="failed", error=fault.message, ended=time.time())
+
+    def _look_at_nodes(self) -> None:
+        self._nodes_due = time.monotonic() + _NODES_SECONDS
+        if (nodes := self._launch.cluster.nodes()) != self._nodes:
+            self._nodes = nodes
+            self._queue.set_nodes(self._usable(nodes))
+            self._builder = self._current_builder()
+
+    def tick(self) -> None:
+        if time.monotonic() >= self._nodes_due:
+            self._look_at_nodes()
+        self._launch.progress.show(len(self._queue.admitted), self._waits)
+
+    def _waits(self) -> list[str]:
+        lines = self._queue.waits()
+        growing = any(node.expected for node in self._nodes)
+        for trial_id, since in list(self._pending.items())[:3]:
+            if time.monotonic() - since > _PENDING_SECONDS:
+                bundles = self._queue.admitted[trial_id].bundles
+                resources = ("CPU", "GPU") if any(b.gpus for b in bundles) else ("CPU",)
+                needs = [itemise(bundles, resource) for resource in resources]
+                what = "the autoscaler to add a node" if growing else "Ray to place or start it"
+                lines.append(
+                    f"trial {trial_id} waits for {what}: it needs {' and '.join(needs)}; "
+                    f"Ray has {self._launch.cluster.free()} free"
+                )
+        return lines

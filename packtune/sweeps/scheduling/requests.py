@@ -1,0 +1,105 @@
+"""Turns jobs into trial requests: the planner's trials, with all that their actors need."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from packtune.cluster.requests import TrialRequest
+from packtune.engines.base import Allocation
+from packtune.resources.bundles import ONE
+from packtune.resources.occupancy import Occupancy
+from packtune.resources.planner import Planner, Trial
+from packtune.resources.sizing import has_real_gpus, is_auto
+from packtune.search_spaces.configs import RunEnv
+from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.scheduling.retries import retries
+from packtune.worker.jobs import Job, TrialFault, TrialSpec, halves
+
+MEASURED_STACK = 16
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    """Plans trials for jobs on the cluster as it is now.
+
+    `location` is the sweep folder. `as_workers_find` points an env at the user's uploaded code.
+    """
+
+    prepared: PreparedSweep
+    planner: Planner
+    location: str
+    as_workers_find: Callable[[RunEnv], RunEnv]
+
+    @property
+    def simulated(self) -> bool:
+        return any(node.simulated for node in self.planner.nodes)
+
+    def for_training(self, jobs: Sequence[Job]) -> tuple[list[TrialRequest], list[tuple[Job, str]]]:
+        """Returns the trials, and the jobs that cannot run with the reason for each."""
+        by_size: dict[int, dict[str, Job]] = {}
+        is_padded = has_real_gpus(self.planner.nodes)
+        for job in jobs:
+            by_size.setdefault(job.padded_size if is_padded else 0, {})[job.run.key] = job
+        requests, skipped = [], []
+        for padded_size, group in by_size.items():
+            plan = replace(self.planner, padded_size=padded_size).plan(
+                [job.run for job in group.values()]
+            )
+            skipped += [(group[run.key], refusal.reason) for run, refusal in plan.skipped]
+            requests += [self._request(t, [group[run.key] for run in t.runs]) for t in plan.trials]
+        return requests, skipped
+
+    def for_measuring(self, jobs: Sequence[Job]) -> dict[str, TrialRequest]:
+        """A short trial for each shape whose share is `auto`. A lone run just gets a whole card."""
+        shapes: dict[str, list[Job]] = {}
+        for job in jobs if len(jobs) > 1 else ():
+            if is_auto(job.run.params, self.planner.nodes):
+                shapes.setdefault(job.run.shape, []).append(job)
+        return {
+            shape: self._request(
+                trial, members[: MEASURED_STACK if trial.first_run.config.stacks else 1], True
+            )
+            for shape, members in shapes.items()
+            for trial in self.planner.plan([members[0].run]).trials
+        }
+
+    def for_retrying(
+        self, request: TrialRequest, jobs: Sequence[Job], fault: TrialFault
+    ) -> list[TrialRequest]:
+        """The trials that take over after a fault. There are none where the jobs have failed."""
+        trial_spec, requests = request.trial_spec, []
+        for retry in retries(jobs, trial_spec.allocation.share, fault, trial_spec.recovery.retries):
+            trial = self.planner.trial([job.run for job in retry.jobs], retry.share)
+            if fault.kind == "death":
+                trial = replace(trial, bundles=request.bundles)
+            elif not Occupancy(self.planner.nodes, self.planner.packing).fits(trial.bundles):
+                return []
+            requests.append(self._request(trial, retry.jobs))
+        return requests
+
+    def in_halves(self, request: TrialRequest, jobs: Sequence[Job]) -> list[TrialRequest]:
+        """Two trials for these jobs, with the same bundles so that they can reuse actors."""
+        return [
+            replace(request, trial_spec=replace(request.trial_spec, jobs=half))
+            for half in halves(jobs)
+        ]
+
+    def _for_workers(self, job: Job) -> Job:
+        env = self.as_workers_find(job.run.env)
+        return job if env is job.run.env else replace(job, run=replace(job.run, env=env))
+
+    def _request(self, trial: Trial, jobs: Sequence[Job], measure: bool = False) -> TrialRequest:
+        spec, asked = self.prepared.spec, self.planner.trial(trial.runs, trial.share).bundles
+        if trial.share and has_real_gpus(self.planner.nodes) and not measure:
+            # So that a retry of some of these runs has the same shape.
+            jobs = [replace(job, padded_size=max(job.padded_size, len(jobs))) for job in jobs]
+        trial_spec = TrialSpec(
+            jobs=tuple(map(self._for_workers, jobs)),
+            allocation=Allocation(trial.share, self.simulated, jobs[0].padded_size),
+            location=self.location,
+            recovery=spec.recovery,
+            allowance=self.prepared.allowance,
+            gpus=sum(bundle.gpus for bundle in asked) / ONE,
+            measure=measure,
+            tensorboard="tensorboard" in spec.loggers,
+        )
+        return TrialRequest(trial_spec, trial.bundles, spec.packing.accelerator)

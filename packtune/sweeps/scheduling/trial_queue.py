@@ -1,0 +1,88 @@
+"""Holds trials back until a card has room for them.
+
+Ray judges a placement group by a node's totals, and keeps retrying one that fits the totals and
+no single card, while smaller ones that would fit wait behind it. So Ray is handed only trials
+that the planner's arithmetic can place. It still makes every placement.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from packtune.cluster.requests import TrialRequest
+from packtune.resources.bundles import Bundles
+from packtune.resources.nodes import Node
+from packtune.resources.occupancy import Occupancy, Placement
+from packtune.search_spaces.spec import Packing
+
+
+class TrialQueue:
+    """Holds the trials that wait, and tracks the room that the admitted ones take."""
+
+    def __init__(self, nodes: Sequence[Node], packing: Packing | None = None) -> None:
+        self._waiting: dict[Bundles, deque[TrialRequest]] = {}
+        self.admitted: dict[str, TrialRequest] = {}
+        self._placements: dict[str, list[Placement]] = {}
+        self._packing = packing
+        self.set_nodes(nodes)
+
+    def set_nodes(self, nodes: Sequence[Node]) -> None:
+        self._occupancy, self._full = (
+            Occupancy(nodes, self._packing, self._placements.values()),
+            False,
+        )
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting and not self.admitted
+
+    def add(self, request: TrialRequest) -> None:
+        self._waiting.setdefault(request.bundles, deque()).append(request)
+        self._full = False
+
+    def admit(self, trial_id: str) -> TrialRequest | None:
+        """Take the first waiting trial that fits now, even if others have waited longer."""
+        for bundles, queue in () if self._full else self._waiting.items():
+            if placements := self._occupancy.place(bundles):
+                self._placements[trial_id], self.admitted[trial_id] = placements, queue.popleft()
+                if not queue:
+                    del self._waiting[bundles]
+                return self.admitted[trial_id]
+        self._full = True
+        return None
+
+    def has_room_for(self, bundles: Bundles) -> bool:
+        return not self._waiting and self._occupancy.fits(bundles)
+
+    def correct(self, trial_id: str, actors: list[dict[str, Any]]) -> None:
+        """Replace the predicted placements by those that the trial's processes report."""
+        placements = self._placements[trial_id]
+        if len(actors) != len(placements):
+            return
+        reported = [
+            replace(placement, node=actor["node"], cards=tuple(actor["cards"]))
+            if len(actor["cards"]) == len(placement.cards)
+            else placement
+            for placement, actor in zip(placements, actors, strict=True)
+        ]
+        if reported != placements:
+            self._placements[trial_id] = reported
+            self.set_nodes(self._occupancy.nodes)
+
+    def release(self, trial_id: str) -> TrialRequest:
+        self._occupancy.release(self._placements.pop(trial_id))
+        self._full = False
+        return self.admitted.pop(trial_id)
+
+    def waits(self) -> list[str]:
+        """What each kind of waiting trial waits for."""
+        return [
+            f"{len(queue)} waiting; each {self._occupancy.shortfall(bundles)}"
+            for bundles, queue in list(self._waiting.items())[:3]
+            if not self._occupancy.fits(bundles)
+        ]

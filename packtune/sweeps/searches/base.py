@@ -1,0 +1,48 @@
+"""The contract of a search method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Set
+from typing import ClassVar
+
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.spec import Spec
+from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.prepared import PreparedSweep
+from packtune.worker.jobs import Job
+
+
+class SearchMethod(ABC):
+    """Decides which runs a sweep trains, given the results that its folder holds.
+
+    The driver asks for `jobs` at the start, and again whenever a trial has ended. A method keeps
+    its decisions in the folder, so that a resumed sweep takes the same ones.
+    """
+
+    is_adaptive: ClassVar[bool] = False
+    """Whether later configs depend on earlier results. A stored sweep's space is then fixed."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The keys under `search` that it reads, beyond those that every method has."""
+
+    def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
+        self.spec, self.ledger = prepared.spec, ledger
+
+    @classmethod
+    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:
+        """What the spec lacks for this method. `faulty` names entries that did not validate."""
+        if not spec.search.samples:
+            yield ("search", "samples"), f"is required by method {spec.search.method}"
+
+    @classmethod
+    def runs_at_once(cls, spec: Spec) -> int | None:
+        """The most runs that it asks for at a time, if that is not all of them."""
+        return None
+
+    @property
+    @abstractmethod
+    def configs(self) -> list[Config]:
+        """Those that it has asked for so far."""
+
+    @abstractmethod
+    def jobs(self, busy: Set[str]) -> list[Job]:
+        """New work. `busy` holds the keys of the runs that wait or train."""

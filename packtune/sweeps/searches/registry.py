@@ -1,0 +1,17 @@
+"""The search methods that a spec may name."""
+
+from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.searches.base import SearchMethod
+from packtune.sweeps.searches.listed import GridSearch, RandomSearch
+from packtune.sweeps.searches.optuna_search import OptunaSearch
+
+SEARCH_METHODS: dict[str, type[SearchMethod]] = {
+    "grid": GridSearch,
+    "random": RandomSearch,
+    "optuna": OptunaSearch,
+}
+
+
+def search_for(prepared: PreparedSweep, ledger: Ledger) -> SearchMethod:
+    return SEARCH_METHODS[prepared.spec.search.method](prepared, ledger)

@@ -1,0 +1,87 @@
+"""What the driver asks of a trial, and the faults that come back."""
+
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from packtune.engines.base import Allocation
+from packtune.search_spaces.configs import Run
+from packtune.search_spaces.spec import Recovery, Stop
+from packtune.store.records import RunRecord
+
+
+class FromCheckpoint(NamedTuple):
+    """Start with the weights and optimiser of the run with this key, in the same folder."""
+
+    key: str
+
+
+class FromPolicy(NamedTuple):
+    """Start with the policy that `export` wrote to this folder."""
+
+    location: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """Train `run` until `stop`, or until `pause_at` steps.
+
+    A run with a checkpoint goes on from there. One without begins at `start_from`, or untrained.
+    `padded_size` is the stack size in which it must go on, where it has begun on a GPU. `deaths`
+    counts the workers that have died under it.
+    """
+
+    run: Run
+    stop: Stop
+    pause_at: int | None = None
+    start_from: FromCheckpoint | FromPolicy | None = None
+    padded_size: int = 0
+    deaths: int = 0
+    notes: tuple[str, ...] = ()
+
+    def pauses(self, record: RunRecord) -> bool:
+        return self.pause_at is not None and record.steps >= self.pause_at
+
+
+def halves(jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
+    """Deal the jobs to two trials in turn."""
+    return [tuple(half) for half in (jobs[::2], jobs[1::2]) if half]
+
+
+JobSource = Callable[[Set[str]], list[Job]]
+"""Gives new jobs, when told which runs still wait or train."""
+
+
+def once(jobs: list[Job]) -> JobSource:
+    """A source that gives these jobs and then no more."""
+    left = [jobs]
+    return lambda busy: left.pop() if left else []
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    """All that a trial's actor is told: its jobs, its resources and where to save.
+
+    `allowance` bounds each checkpoint and policy, in bytes. `gpus` is the sum of the trial's
+    shares. With `measure`, the trial is only timed, and nothing is kept.
+    """
+
+    jobs: tuple[Job, ...]
+    allocation: Allocation
+    location: str
+    recovery: Recovery
+    allowance: int
+    gpus: float = 0.0
+    measure: bool = False
+    tensorboard: bool = False
+
+
+FaultKind = Literal["memory", "death", "storage", "error"]
+
+
+class TrialFault(Exception):
+    """Ends a whole trial early. Its `kind` decides whether the driver tries again."""
+
+    def __init__(self, kind: FaultKind, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message

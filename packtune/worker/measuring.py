@@ -1,0 +1,52 @@
+"""The short trial from which `num_gpus: auto` learns what a shape costs."""
+
+import contextlib
+import threading
+import time
+from dataclasses import replace
+
+from packtune.engines.base import start_trainer
+from packtune.envs.stalls import StallWatch
+from packtune.resources.cards import card_load
+from packtune.resources.sizing import Measurement, TrialCost
+from packtune.search_spaces.configs import Run
+from packtune.worker.jobs import TrialSpec
+
+
+def measure(trial_spec: TrialSpec) -> TrialCost:
+    """Time one run, then the order's whole stack."""
+    samples = [_sample(trial_spec, stack) for stack in sorted({1, len(trial_spec.jobs)})]
+    return TrialCost.fit(samples[0][0], *samples[-1])
+
+
+def _for_measuring(run: Run) -> Run:
+    return replace(run, config=replace(run.config, params=run.params.for_measuring()))
+
+
+def _sample(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
+    """Time one iteration of a stack after its warm-up. Also returns the card's load meanwhile."""
+    runs = [_for_measuring(job.run) for job in trial_spec.jobs[:stack]]
+    loads, finished = [], threading.Event()
+    with contextlib.ExitStack() as cleanup:
+        watch = cleanup.enter_context(
+            contextlib.closing(StallWatch(trial_spec.recovery.stall_seconds))
+        )
+        trainer = cleanup.enter_context(
+            contextlib.closing(start_trainer(runs, trial_spec.allocation, {}, watch))
+        )
+        for _ in range(trainer.warm_up_iterations):
+            trainer.iterate()
+        cards = [actor["gpu_ids"][0] for actor in trainer.actors() if actor["card"]]
+
+        def read_load() -> None:
+            while cards and not finished.wait(0.05):
+                loads.append(card_load(str(cards[0])) or 0.0)
+
+        threading.Thread(target=read_load, daemon=True).start()
+        cleanup.callback(finished.set)
+        began = time.perf_counter()
+        trainer.iterate()
+        seconds = time.perf_counter() - began
+        learners = [actor for actor in trainer.actors() if actor["role"] in ("main", "learner")]
+        peak = max(actor["peak_gpu_memory"] or 0 for actor in learners)
+    return Measurement(stack, seconds, peak), sum(loads) / max(len(loads), 1)

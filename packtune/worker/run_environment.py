@@ -1,0 +1,74 @@
+"""Writes into run records where and how their trial computes: hardware, versions and code."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from packtune.engines.base import Trainer
+from packtune.provenance import code_hash, processor, versions
+from packtune.resources.cards import card_load
+from packtune.search_spaces.configs import Run
+from packtune.store.records import RunRecord
+
+# A run that goes on under other values of these differs from one that never stopped.
+_ARITHMETIC = (
+    "torch",
+    "instructions",
+    "card",
+    "stack_size",
+    "env_code",
+    "model_code",
+    "compiled",
+    "compiler",
+)
+
+
+class RunEnvironment:
+    """Collects the facts of one trial that its runs' records hold."""
+
+    def __init__(self, run: Run) -> None:
+        self.actors: list[dict[str, Any]] = []
+        self._loads: list[float] = []
+        self._machine = versions() | {
+            "processor": processor(),
+            "instructions": torch.backends.cpu.get_cpu_capability(),
+            "env_code": code_hash(run.env.reference, run.env.folder),
+            "model_code": code_hash(run.params.model, run.env.folder),
+        }
+
+    def note(self, trainer: Trainer, records: Iterable[RunRecord]) -> None:
+        """Bring the records up to date, and mark a run that resumed under other arithmetic."""
+        first, self.actors, computed_in = not self.actors, trainer.actors(), trainer.computed_in()
+        main = self.actors[0]
+        holder = next((actor for actor in self.actors if actor["gpu_ids"]), main)
+        if (
+            holder["card"]
+            and not first
+            and (load := card_load(str(holder["gpu_ids"][0]))) is not None
+        ):
+            self._loads.append(load)
+        stack = computed_in["stack_size"] if main["card"] else None
+        replay = self._machine | {"card": holder["card"], "stack_size": stack}
+        replay |= {
+            "compiled": computed_in["compiled"],
+            "compiler": computed_in.pop("compiler", None),
+        }
+        facts = computed_in | {
+            "node": main["node"],
+            "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),
+            "gpu_load": sum(self._loads) / len(self._loads) if self._loads else None,
+            "actors": self.actors,
+            "replay": replay,
+        }
+        host_memory = sum(actor["host_memory"] for actor in self.actors)
+        gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
+        for record in records:
+            if record.iterations and any(
+                record.replay.get(f) != replay.get(f) for f in _ARITHMETIC
+            ):
+                record.resumed = "inexactly"
+            record.notes = list(dict.fromkeys(record.notes + trainer.notes))
+            vars(record).update({name: value for name, value in facts.items() if value is not None})
+            record.peak_host_memory = max(record.peak_host_memory or 0, host_memory)
+            record.peak_gpu_memory = max(record.peak_gpu_memory or 0, gpu_memory) or None

@@ -1,0 +1,88 @@
+"""What a trial writes for its runs: records, checkpoints, policies and TensorBoard events."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from packtune.engines.base import Trainer
+from packtune.envs.videos import gif
+from packtune.errors import SweepError
+from packtune.store.checkpoints import Checkpoint, checkpoint_name
+from packtune.store.folder import MANIFEST, Folder
+from packtune.store.policies import StoredPolicy, policy_name
+from packtune.store.records import RunRecord
+from packtune.store.scores import Scoreboard
+from packtune.worker.jobs import TrialSpec
+
+# Writing may take at most one part in this many of a trial's time.
+_WRITE_RATIO = 20
+
+
+def not_shared(location: str) -> str:
+    return (
+        f"does not see the driver's {location}; pass --out a path that every node mounts, or an "
+        "object store such as s3://bucket/folder"
+    )
+
+
+class WriteTimer:
+    """Says when a periodic write is due, and stretches the period where writing is slow.
+
+    With a period of 0 it is always due.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._due = seconds, time.monotonic() + seconds
+
+    def due(self) -> bool:
+        self._began = time.monotonic()
+        return self._began >= self._due
+
+    def done(self) -> None:
+        now = time.monotonic()
+        self._due = now + (self._seconds and max(self._seconds, _WRITE_RATIO * (now - self._began)))
+
+
+class RunSaver:
+    """Writes the files of a trial's runs, each within the trial's allowance."""
+
+    def __init__(self, trial_spec: TrialSpec) -> None:
+        self._trial_spec, self.folder = trial_spec, Folder(trial_spec.location)
+        self.logged: dict[str, int] = {}
+        """For each run, the iterations that TensorBoard already has."""
+        if not self.folder.storage.exists(MANIFEST):
+            raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
+
+    def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer) -> bool:
+        """Save a run, and say whether it can go on from there exactly."""
+        self.events(record)
+        state = trainer.save(record.key)
+        content = Checkpoint(record, scoreboard, state).encoded()
+        kept = self._within_allowance("checkpoint", checkpoint_name(record.key), content, record)
+        return kept and bool(state["exact"])
+
+    def policy(self, record: RunRecord, algorithm: str, trainer: Trainer) -> None:
+        if not record.rerun:
+            weights = trainer.policy(record.key)
+            content = StoredPolicy(record.engine, algorithm, record.params, weights).encoded()
+            self._within_allowance("policy", policy_name(record.key), content, record)
+
+    def video(self, record: RunRecord, frames: Sequence[np.ndarray]) -> None:
+        if not record.rerun:
+            self._within_allowance("video", f"videos/{record.key}.gif", gif(frames), record)
+
+    def events(self, record: RunRecord) -> None:
+        if self._trial_spec.tensorboard and not record.rerun:
+            from packtune.worker.tensorboard import write_events
+
+            write_events(self.folder.storage, record, self.logged.get(record.key, 0))
+            self.logged[record.key] = record.iterations
+
+    def _within_allowance(self, what: str, name: str, content: bytes, record: RunRecord) -> bool:
+        note = f"its {what} was not kept: it is larger than its part of recovery.checkpoint_disk"
+        if len(content) <= self._trial_spec.allowance:
+            self.folder.storage.write(name, content)
+        elif note not in record.notes:
+            record.notes.append(note)
+        return len(content) <= self._trial_spec.allowance

@@ -1,0 +1,43 @@
+"""A run's history as TensorBoard event files, written whole, a stretch of iterations at a time."""
+
+import contextlib
+import tempfile
+import time
+
+from tensorboardX import RecordWriter
+from tensorboardX.proto.event_pb2 import Event
+
+from packtune.store.records import RunRecord
+from packtune.store.storage import Storage
+
+
+def scalar_rows(record: RunRecord, first: int = 0) -> list[tuple[int, dict[str, float]]]:
+    """Each iteration from `first` on, as its step count and its numbers."""
+    columns = {
+        name: each for name, each in record.history.items() if name not in ("iteration", "steps")
+    }
+    return [
+        (steps, {n: each[row] for n, each in columns.items() if isinstance(each[row], int | float)})
+        for row, steps in enumerate(record.history.get("steps", []))
+        if row >= first
+    ]
+
+
+def write_events(storage: Storage, record: RunRecord, first: int) -> None:
+    """Write the iterations from `first` on.
+
+    The file is named by `first`, so a stretch that is trained again replaces itself. It goes
+    through a local draft, because the sweep folder may be an object store.
+    """
+    if not (rows := scalar_rows(record, first)):
+        return
+    started = (record.ended or time.time()) - record.seconds
+    with tempfile.NamedTemporaryFile() as draft:
+        with contextlib.closing(RecordWriter(draft.name)) as writer:
+            for steps, numbers in rows:
+                event = Event(step=steps, wall_time=started + numbers["seconds"])
+                for name, value in numbers.items():
+                    event.summary.value.add(tag=name, simple_value=value)
+                writer.write(event.SerializeToString())
+        folder = f"tensorboard/{record.config_id}/seed-{record.seed}"
+        storage.write(f"{folder}/events.out.tfevents.{first:010}", draft.read())

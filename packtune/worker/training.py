@@ -1,0 +1,248 @@
+"""Trains the runs of one trial, and says when each has ended. Needs no Ray."""
+
+import math
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packtune.engines.base import IterationResult, RunFailure, Trainer, start_trainer
+from packtune.envs.flat import EnvFailure, EnvNotFinite
+from packtune.envs.stalls import StallWatch
+from packtune.errors import BadInput
+from packtune.resources.bundles import ONE
+from packtune.store.checkpoints import EngineState, checkpoint_name, read_checkpoint
+from packtune.store.policies import read_exported_policy
+from packtune.store.records import RunRecord
+from packtune.store.scores import Scoreboard, has_stopped
+from packtune.worker.jobs import FromPolicy, Job, TrialSpec
+from packtune.worker.run_environment import RunEnvironment
+from packtune.worker.saving import RunSaver, WriteTimer
+
+_PROCESS = uuid.uuid4().hex[:8]
+RECORD_SECONDS = 2.0
+
+
+@dataclass
+class _ActiveRun:
+    """A job that the trial is training, with its results so far."""
+
+    job: Job
+    record: RunRecord
+    scoreboard: Scoreboard
+
+    @property
+    def should_stop(self) -> bool:
+        return has_stopped(self.job.stop, self.record) or self.job.pauses(self.record)
+
+    @property
+    def seconds_left(self) -> float:
+        """The longest that it may still train, at its speed so far."""
+        record, stop = self.record, self.job.stop
+        budgets = (self.job.pause_at or stop.steps, stop.iterations, stop.seconds)
+        used = (record.steps, record.iterations, record.seconds)
+        pairs = zip(budgets, used, strict=True)
+        return record.seconds * min((b / u - 1 for b, u in pairs if b and u), default=0)
+
+    def add_iteration(self, result: IterationResult, seconds: float) -> None:
+        record = self.record
+        row = {
+            "iteration": record.iterations + 1,
+            "steps": record.steps + result.steps,
+            "seconds": record.seconds + seconds,
+            "iteration_seconds": seconds,
+        }
+        row |= self.scoreboard.add(result.episodes, result.weights)
+        record.append(row | dict(result.statistics))
+
+
+class Training:
+    """The loop of one trial: it steps the engine's trainer, keeps each run's record, and saves."""
+
+    def __init__(self, trial_spec: TrialSpec, trial_id: str) -> None:
+        self._trial_spec, self._saver = trial_spec, RunSaver(trial_spec)
+        self._environment = RunEnvironment(trial_spec.jobs[0].run)
+        self._trainer: Trainer | None = None
+        self._saved: dict[str, EngineState] = {}
+        self._active = {job.run.key: self._activate(job, trial_id) for job in trial_spec.jobs}
+        self._records = [active.record for active in self._active.values()]
+        self._record_timer = WriteTimer(RECORD_SECONDS)
+        self._checkpoint_timer = WriteTimer(trial_spec.recovery.checkpoint_seconds)
+        self._watch = StallWatch(trial_spec.recovery.stall_seconds, self._give_up_on)
+
+    def _activate(self, job: Job, trial_id: str) -> _ActiveRun:
+        """Load a job's checkpoint. A rerun that cannot go on exactly starts over instead."""
+        active = _ActiveRun(job, RunRecord.of(job.run), Scoreboard(job.stop.window))
+        checkpoint = read_checkpoint(self._saver.folder.storage, job.run.key)
+        if checkpoint and (checkpoint.engine["exact"] or not job.run.rerun):
+            active = _ActiveRun(job, checkpoint.record, checkpoint.scoreboard)
+            active.record.resumed = active.record.resumed or "exactly"
+            self._saved[job.run.key] = checkpoint.engine
+        record, allocation = active.record, self._trial_spec.allocation
+        record.params = job.run.params.as_dict()
+        record.notes = list(dict.fromkeys([*record.notes, *job.notes]))
+        record.status, record.error, record.ended = "running", None, None
+        record.trial_id, record.process, record.started = trial_id, _PROCESS, time.time()
+        record.simulated, record.gpu_share = allocation.simulated, allocation.share / ONE
+        self._saver.logged[job.run.key] = record.iterations
+        return active
+
+    @property
+    def done(self) -> bool:
+        return not self._active
+
+    def advance(self, seconds: float) -> None:
+        """Train whole iterations for about this long. With 0, only start the trainer."""
+        try:
+            trainer, until = self._trainer or self._start(), time.monotonic() + seconds
+            while self._active and seconds:
+                self._iterate(trainer)
+                if time.monotonic() >= until:
+                    break
+        except EnvFailure as error:
+            # From a remote runner it comes wrapped in Ray's traceback.
+            cause = str(getattr(error, "cause", error))
+            failure = RunFailure("diverged" if isinstance(error, EnvNotFinite) else "failed", cause)
+            self._retire(dict.fromkeys(self._active, failure))
+
+    def _start(self) -> Trainer:
+        runs = [active.job.run for active in self._active.values()]
+        allocation = self._trial_spec.allocation
+        self._trainer = trainer = start_trainer(runs, allocation, self._saved, self._watch)
+        for key, fault in trainer.inexact.items():
+            record = self._active[key].record
+            record.resumed = "inexactly"
+            if fault and fault not in record.notes:
+                record.notes.append(fault)
+        fresh = [each.job for key, each in self._active.items() if key not in self._saved]
+        self._saved = {}
+        failures = {job.run.key: self._apply_start(job, trainer) for job in fresh}
+        self._retire({key: failure for key, failure in failures.items() if failure})
+        if not self._active:
+            return trainer
+        self._environment.note(trainer, self._records)
+        # A crash can fall between a run's last checkpoint and its record.
+        self._retire({key: None for key, active in self._active.items() if active.should_stop})
+        self._write_records()
+        return trainer
+
+    def _apply_start(self, job: Job, trainer: Trainer) -> RunFailure | None:
+        """Give a new run the weights that its job starts from."""
+        start, key = job.start_from, job.run.key
+        try:
+            if isinstance(start, FromPolicy):
+                trainer.start_from_policy(key, read_exported_policy(start.location).weights)
+            elif start:
+                checkpoint = read_checkpoint(self._saver.folder.storage, start.key)
+                if checkpoint is None:
+                    raise BadInput(f"there is no checkpoint of {start.key} to start from")
+                trainer.start_from_checkpoint(key, checkpoint.engine)
+        except BadInput as error:
+            return RunFailure("failed", str(error))
+        return None
+
+    def _iterate(self, trainer: Trainer) -> None:
+        began = time.perf_counter()
+        outcomes = trainer.iterate()
+        seconds = time.perf_counter() - began
+        ended: dict[str, RunFailure | None] = {}
+        for key, outcome in outcomes.items():
+            active = self._active[key]
+            active.record.trial_seconds += seconds / len(outcomes)
+            active.record.gpu_seconds += self._trial_spec.gpus * seconds / len(outcomes)
+            if isinstance(outcome, IterationResult):
+                outcome = _divergence(outcome) or outcome
+            if isinstance(outcome, RunFailure):
+                ended[key] = outcome
+                continue
+            active.add_iteration(outcome, seconds)
+            if outcome.frames:
+                self._saver.video(active.record, outcome.frames)
+            if active.should_stop:
+                ended[key] = None
+        records_due = self._record_timer.due()
+        if ended or records_due:
+            self._environment.note(trainer, (active.record for active in self._active.values()))
+        self._retire(ended)
+        if records_due:
+            self._write_records()
+            self._record_timer.done()
+        if self._checkpoint_timer.due():
+            self._write_checkpoints(trainer)
+            self._checkpoint_timer.done()
+
+    def _write_records(self) -> None:
+        for active in self._active.values():
+            self._saver.folder.write_record(active.record)
+
+    def _write_checkpoints(self, trainer: Trainer) -> bool:
+        """Save every run, and say whether all can go on from there exactly."""
+        runs = self._active.values()
+        exact = [self._saver.checkpoint(each.record, each.scoreboard, trainer) for each in runs]
+        return all(exact)
+
+    def hand_over(self) -> None:
+        """Leave the unfinished runs to other trials, unless that would change what they learn."""
+        if self._trainer and self._trainer.is_movable() and self._write_checkpoints(self._trainer):
+            self._write_records()
+            self._active = {}
+
+    def _retire(self, ended: dict[str, RunFailure | None]) -> None:
+        """Save these runs and stop training them. None means a stop or a rung, not a failure."""
+        for key, failure in ended.items():
+            active = self._active[key]
+            record, job = active.record, active.job
+            record.ended = time.time()
+            if failure:
+                record.status, record.error = failure.status, failure.error
+                self._saver.events(record)
+            elif self._trainer:
+                if has_stopped(job.stop, record):
+                    record.status = "finished"
+                    self._saver.policy(record, job.run.params.algorithm, self._trainer)
+                self._saver.checkpoint(record, active.scoreboard, self._trainer)
+            self._saver.folder.write_record(record)
+            if record.status == "diverged":
+                self._saver.folder.storage.delete(checkpoint_name(key))
+            del self._active[key]
+        if self._trainer:
+            self._trainer.drop(ended)
+
+    def _give_up_on(self, key: str, reason: str) -> None:
+        """Record a run as failed. Its env hangs beyond interruption, so the process will end."""
+        for active in [self._active[key]] if key in self._active else self._active.values():
+            record = active.record
+            record.status, record.error, record.ended = "failed", reason, time.time()
+            self._saver.folder.write_record(record)
+
+    def report(self) -> dict[str, Any]:
+        """The trial's progress, for the driver."""
+        fields = ("status", "steps", "score")
+        runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records}
+        left = sorted(active.seconds_left for active in self._active.values())
+        # Dividing the trial helps only while it holds two runs or more.
+        divisible = left[-2] if len(left) > 1 else 0
+        return {"runs": runs, "actors": self._environment.actors, "divisible_seconds": divisible}
+
+    def close(self, save: bool) -> None:
+        """With `save`, unfinished runs are stored so that they go on from here."""
+        try:
+            if save and self._trainer:
+                self._write_checkpoints(self._trainer)
+                self._write_records()
+        finally:
+            self._active = {}
+            if self._trainer:
+                self._trainer.close()
+            self._watch.close()
+
+
+def _divergence(result: IterationResult) -> RunFailure | None:
+    losses = (value for name, value in result.statistics.items() if name.endswith("_loss"))
+    if not all(map(math.isfinite, losses)):
+        return RunFailure("diverged", "the loss is not finite")
+    if not np.isfinite(result.weights).all():
+        return RunFailure("diverged", "the weights are not finite")
+    return None

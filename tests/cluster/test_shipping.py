@@ -1,0 +1,74 @@
+import subprocess
+
+import pytest
+
+from packtune.cluster.shipping import IGNORE_FILE, MAX_UPLOAD, staged, user_files
+from packtune.errors import BadInput
+from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.spec import Spec
+
+KEPT = ["envs/data/map.txt", "envs/maze.py", "specs/spec.yaml"]
+LEFT = [
+    *(".git/HEAD", ".env", "env/pyvenv.cfg", "env/lib.py", "old/sweep.json", "old/runs/a.json"),
+    *("results/table.csv", "__pycache__/maze.pyc", "movie.mp4"),
+]
+
+
+@pytest.fixture
+def spec(tmp_path):
+    for name in [*KEPT[:2], "elsewhere/big.bin", *(f"envs/{name}" for name in LEFT), KEPT[2]]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "specs" / ".packtuneignore").write_text("\ufeff*.mp4\r\n")
+    (tmp_path / KEPT[2]).write_text("env: ../envs/maze.py:Maze\nstop: {steps: 1}\n")
+    return load_spec(tmp_path / KEPT[2])
+
+
+def test_an_upload_holds_the_code_and_packtune_and_no_results_or_secrets(spec):
+    with staged(spec) as (upload, folder):
+        files = [path for path in (upload / "user").rglob("*") if path.is_file()]
+        assert sorted(str(path.relative_to(upload / "user")) for path in files) == [
+            *KEPT[:2],
+            "specs/spec-folder",
+        ]
+        assert (upload / folder / "../envs/maze.py").exists()
+        assert (upload / "packtune" / "cli" / "job_main.py").exists()
+        assert (upload / "packtune" / "engines/fused/backends/c/ppo.c").exists()
+        shipped = {path.parent.name for path in upload.glob("*/__init__.py")}
+        assert shipped == {"packtune", "sweeps", "search_spaces", "resources", "analysis"}
+
+
+TREE = ["env.py", "a.bin", "keep.bin", "data", "top.txt", "#note", "sub/top.txt", "sub/data/x.txt"]
+TREE += ["sub/b.bin", "sub/deep/er/c.txt", "logs/keep.bin", "other/logs"]
+
+
+@pytest.mark.parametrize(
+    "ignore_files",
+    [
+        {".": "*.bin\n!keep.bin\n"},
+        {".": "/top.txt\n#note\n\n"},
+        {".": "data/\nlogs/\n!logs/keep.bin\n"},
+        {".": "sub/*.txt\n**/er\n\\#note\n"},
+        {".": "sub/**\n!sub/b.bin\n"},
+        {".": "*\n!*/\n!*.py\n!*.txt\n"},
+        {".": "*.bin\n", "sub": "!b.bin\n/top.txt\n"},
+    ],
+)
+def test_an_ignore_file_means_what_gits_does(tmp_path, ignore_files):
+    for name in TREE:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for folder, patterns in ignore_files.items():
+        (tmp_path / folder / IGNORE_FILE).write_text(patterns)
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    git = ["git", "-C", tmp_path, "ls-files", "--others", f"--exclude-per-directory={IGNORE_FILE}"]
+    kept = set(subprocess.check_output(git, text=True).split()) & set(TREE)
+    _, files = user_files(Spec(env="env.py:Env", folder=tmp_path))
+    assert {str(path.relative_to(tmp_path)) for path in files} == kept != set(TREE)
+
+
+def test_an_upload_that_is_too_large_is_refused_with_its_biggest_paths(spec, tmp_path):
+    with (tmp_path / KEPT[0]).open("wb") as file:
+        file.truncate(MAX_UPLOAD + 1)
+    with pytest.raises(BadInput, match=r"biggest paths:\n +90 MiB  envs/data\n"):
+        staged(spec).__enter__()

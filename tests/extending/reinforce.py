@@ -1,0 +1,37 @@
+"""REINFORCE (Williams 1992), added from outside the package. docs/extending.md walks through it."""
+
+import torch
+
+from packtune.algorithms.parameter import number
+from packtune.algorithms.policy_gradient import PolicyGradientParams
+from packtune.algorithms.values import Number
+from packtune.engines.fused.algorithms.advantages import advantages
+from packtune.engines.fused.algorithms.losses import weighted_means
+from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
+
+
+class ReinforceParams(PolicyGradientParams):
+    algorithm = "REINFORCE"
+    lr = 1e-2
+
+    baseline: Number = number(0.0, "A constant that is subtracted from every return.")
+
+
+class Reinforce(PolicyGradient):
+    statistics = ("policy_loss",)
+
+    def learn(self, state, rollout, order, numbers):
+        # With values of 0 and a lambda of 1, an advantage is the discounted return.
+        zeros, one = torch.zeros(rollout.observations.shape[:3]), torch.ones_like(numbers.gamma)
+        returns = advantages(
+            rollout.rewards, zeros, rollout.terminated, rollout.done, numbers.gamma, one
+        )
+        actions = self.distribution.encode(rollout.actions.flatten(2)).mT
+        rest = torch.stack([returns.flatten(1), rollout.real.flatten(1).float()], dim=2)
+        table, observations = torch.cat([actions, rest], dim=2), rollout.observations.flatten(1, 2)
+        return (self.descent.steps(state, observations, table, order, numbers),)
+
+    def loss(self, heads, table, numbers):
+        actions, returns, weight = table[:, :-2], table[:, -2], table[:, -1]
+        log_prob = self.distribution.log_prob(self.distribution.canonical(heads.outputs), actions)
+        return weighted_means([-log_prob * (returns - numbers.baseline)], weight)

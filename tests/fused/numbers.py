@@ -1,0 +1,56 @@
+"""Runs that differ in one per-run number each, for every number that an algorithm declares."""
+
+import json
+
+from packtune.algorithms.parameter import Role
+from packtune.sweeps.preparation import prepare
+
+EVERY_NUMBER_ACTIVE = {
+    "lr": 0.01,
+    "adam_epsilon": 1e-3,
+    "clip_param": 0.02,
+    "vf_clip_param": 2,
+    "grad_clip": 0.3,
+    "entropy_coeff": 0.1,
+    "use_kl_loss": True,
+    "kl_coeff": 5,
+    "kl_target": 1e-9,
+    "normalize_rewards": True,
+    "normalized_reward_limit": 0.3,
+    "lr_schedule": "linear",
+    "clip_schedule": "linear",
+    "entropy_schedule": "linear",
+    "schedule_steps": 500,
+    "adaptive_gamma": True,
+}
+"""Values under which each limit is reached, and nearly every parameter has an effect."""
+
+# Where halving a number is not possible or would show nothing.
+_OTHER_VALUES = {"kl_target": 100, "max_return": 1e9}
+# A number that is inactive above, with what makes it active.
+_NEEDS = {"lr_decay": "lr_schedule=exponential"}
+
+
+def _other_value(name, value):
+    if name in _OTHER_VALUES:
+        return _OTHER_VALUES[name]
+    if isinstance(value, bool):
+        return not value
+    return "none" if isinstance(value, str) else value / 2 or 0.005
+
+
+def runs_that_each_change_a_number(spec, overrides=()):
+    """By the number's name. '' is the spec's own run, and '+NAME' stands in for it beside NAME."""
+
+    def run(*more):
+        return prepare(spec, [*overrides, *more]).runs[0]
+
+    runs = {"": run()}
+    for name, parameter in runs[""].params.declared.items():
+        if parameter.role == Role.NUMBER:
+            needs = [_NEEDS[name]] if name in _NEEDS else []
+            if needs:
+                runs[f"+{name}"] = run(*needs)
+            value = _other_value(name, getattr(runs[""].params, name))
+            runs[name] = run(*needs, f"{name}={json.dumps(value)}")
+    return runs

@@ -1,0 +1,184 @@
+"""The conformance suite: every back end gives what the eager torch one gives.
+
+A new back end needs an entry in `SELECTED_BY`, and is then held to all of it.
+"""
+
+import re
+import subprocess
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._dynamo.utils import counters
+
+from packtune.algorithms.ppo import PPOParams
+from packtune.analysis.reports import render
+from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.fused.backends.base import Backend
+from packtune.engines.fused.backends.c import building
+from packtune.engines.fused.backends.c.structs import (
+    MAX_LAYERS,
+    AdamStruct,
+    BatchStruct,
+    NetStruct,
+    NumbersStruct,
+)
+from packtune.engines.fused.backends.registry import BACKENDS
+from packtune.engines.fused.numbers import numbers_class
+from packtune.envs.joining import joined
+from packtune.envs.stalls import StallWatch
+from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
+from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
+
+BUSY = {"entropy_coeff": 0.02, "clip_param": 0.01, "lambda_": 0.9, "adam_epsilon": 1e-3, "lr": 0.01}
+
+
+# The parameters under which each back end is chosen.
+SELECTED_BY = {"kernel": {"compile": "auto"}, "torch": {"compile": "torch"}}
+EACH_BACKEND = [
+    pytest.param(each.name, marks=[] if each.starts_quickly else [pytest.mark.long])
+    for each in BACKENDS
+    if each is not Backend
+]
+
+
+def assert_like_eager(spec, mode):
+    """After an iteration's steps, in which the clips come into play."""
+    spec = spec | {"params": spec["params"] | SELECTED_BY[mode]}
+    compiled, eager = trainer_for(spec), trainer_for(spec, ["compile=eager"])
+    assert (compiled.algorithm.backend.name, eager.algorithm.backend.name) == (mode, "eager")
+    first = eager.state["weights"].clone()
+    for ours, theirs in zip(compiled.iterate().values(), eager.iterate().values(), strict=True):
+        for name in ("total_loss", "policy_loss", "vf_loss", "entropy", "kl"):
+            assert ours.statistics[name] == pytest.approx(theirs.statistics[name], 1e-3, 1e-5)
+    assert (eager.state["weights"] - first).abs().max() > 1e-3
+    for name in ("weights", "mean", "weight1", "weight2"):
+        torch.testing.assert_close(compiled.state[name], eager.state[name], atol=3e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("backend", EACH_BACKEND)
+@pytest.mark.parametrize("env", ["packtune/Acrobot-v1", "packtune/Pendulum-v1"])
+def test_a_back_end_honours_every_number_that_ppo_declares(backend, env):
+    """One stack, with a run for each number. test_stacks.py shows that each changes its run."""
+    spec = tiny(EVERY_NUMBER_ACTIVE | SELECTED_BY[backend], env=env)
+    runs = list(runs_that_each_change_a_number(spec).values())
+    eager_runs = list(runs_that_each_change_a_number(spec, ["compile=eager"]).values())
+    ours, eager = (
+        start_trainer(each, Allocation(), {}, StallWatch(60)) for each in (runs, eager_runs)
+    )
+    assert ours.algorithm.backend.name == backend
+    for _ in range(2):
+        ours.iterate(), eager.iterate()
+    torch.testing.assert_close(ours.state["weights"], eager.state["weights"], atol=1e-4, rtol=1e-3)
+
+
+def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_declared():
+    source = "".join(path.read_text() for path in Path(building.__file__).parent.glob("*.[ch]"))
+    in_c = {
+        name: re.findall(r"(\w+)(?:\[[^]]*\])?[,;]", body)
+        for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", source)
+    }
+    for struct in (NetStruct, NumbersStruct, BatchStruct, AdamStruct):
+        assert [name for name, _ in struct._fields_] == in_c[struct.__name__.removesuffix("Struct")]
+    assert f"#define MAX_LAYERS {MAX_LAYERS}\n" in source
+    assert set(in_c["Numbers"]) <= set(numbers_class(PPOParams)._fields)
+
+
+@settings(max_examples=25)
+@given(
+    env=st.sampled_from(["packtune/Acrobot-v1", "packtune/Pendulum-v1", probe("HitTheMark")]),
+    params=st.fixed_dictionaries(
+        {
+            "fcnet_hiddens": st.lists(st.sampled_from([3, 16, 40]), min_size=1, max_size=3),
+            "fcnet_activation": st.sampled_from(["tanh", "relu", "silu"]),
+            "minibatch_size": st.sampled_from([33, 64, 129, 300]),
+            "grad_clip": st.sampled_from([None, 0.05]),
+            "vf_clip_param": st.sampled_from([None, 30]),
+            "weight_decay": st.sampled_from([0, 0.1]),
+        }
+        | dict.fromkeys(["vf_share_layers", "use_kl_loss", "recompute_advantages"], st.booleans())
+    ),
+    free=st.booleans(),
+)
+def test_the_kernel_follows_the_eager_path(env, params, free):
+    shape = {"train_batch_size": 300, "num_envs_per_env_runner": 20}
+    shape["free_log_std"] = free and "Acrobot" not in env
+    assert_like_eager(tiny(BUSY | shape | params, env=env, seeds=2), "kernel")
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="x86 flags")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_so_does_it_with_narrower_vectors(monkeypatch, flag):
+    monkeypatch.setattr(building, "FLAGS", [*building.FLAGS, flag])
+    assert_like_eager(tiny(BUSY | {"fcnet_hiddens": [20, 20], "minibatch_size": 50}), "kernel")
+
+
+def test_the_kernels_tanh_is_exact_to_rounding():
+    """One hidden unit with a weight of 1 on the way in and out."""
+    trainer = trainer_for(tiny({"fcnet_hiddens": [1]}, env=probe("Drift")))
+    model, weights = trainer.algorithm.net, torch.zeros_like(trainer.state["weights"])
+    for weight, _ in model.unpadded(weights):
+        weight.fill_(1)
+    inputs = torch.cat([torch.linspace(-12, 12, 20_001), torch.tensor([-1e30, 1e30, torch.nan])])
+    found = model.values(weights, inputs.view(1, -1, 1))[0].double()
+    torch.testing.assert_close(found, inputs.double().tanh(), atol=2.5e-7, rtol=0, equal_nan=True)
+
+
+def test_the_kernel_is_compiled_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda c, **k: commands.append(c) or run(c, **k))
+    for _ in range(2):
+        trainer_for(tiny(seeds=2))
+    assert sum("-shared" in command for command in commands) == 1
+    assert [path.suffix for path in (tmp_path / "packtune").iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize(("mode", "variable"), [("auto", "CC"), ("torch", "CXX")])
+def test_with_no_compiler_a_run_is_eager_and_says_so(tmp_path, monkeypatch, mode, variable):
+    eager = train(tiny({"compile": "eager"}), tmp_path / "eager")
+    monkeypatch.setenv(variable, "no-such-compiler")
+    sweep = train(tiny({"compile": mode}), tmp_path / "none")
+    assert (sweep.runs["compiled"].item(), fingerprints(sweep)) == ("eager", fingerprints(eager))
+    assert b"ran eagerly, which is slower: there is no compiler" in render(sweep, "table")
+    assert eager.runs["notes"].item() == ()
+
+
+def test_a_run_that_goes_on_in_another_mode_is_marked_inexact(tmp_path):
+    assert train(tiny(), tmp_path).runs["compiled"].item() == "kernel"
+    runs = train(tiny({"compile": "eager"}), tmp_path, ["stop.iterations=4"]).runs
+    assert (runs["compiled"].item(), runs["resumed"].item()) == ("eager", "inexactly")
+
+
+@pytest.mark.long
+def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks(tmp_path):
+    spec = tiny(BUSY | {"compile": "torch", "minibatch_size": 60})
+    assert_like_eager(spec, "torch")
+    train(spec, tmp_path / "nine", ["seeds=[9, 2]", "stop.iterations=2"])
+    before = counters["stats"]["unique_graphs"]
+    nine = train(spec, tmp_path / "nine", ["seeds=9"])
+    assert counters["stats"]["unique_graphs"] - before == 2, "the loss, and Adam"
+    assert set(nine.runs["compiled"]) == {"torch"}
+    alone = train(spec, tmp_path / "alone", ["seeds=[9]"])
+    ninth = learnt(nine)[nine.history["run_id"] == alone.runs["run_id"].item()]
+    assert ninth.reset_index(drop=True).equals(learnt(alone))
+
+
+def test_joined_cartpoles_step_as_they_do_apart():
+    apart, parts = (
+        [gym.make_vec("CartPole-v1", 5, max_episode_steps=30) for _ in range(3)] for _ in range(2)
+    )
+    for seed, envs in [*enumerate(apart), *enumerate(parts)]:
+        envs.reset(seed=seed)
+    for actions in np.random.default_rng(0).integers(2, size=(4, 40, 3, 5)):
+        whole = joined(parts)
+        for step in actions:
+            results = [envs.step(own)[:4] for envs, own in zip(apart, step, strict=True)]
+            for found, expected in zip(whole.step(step), zip(*results, strict=True), strict=True):
+                np.testing.assert_array_equal(found, expected)
+        whole.part()
+    assert joined([gym.make_vec("CartPole-v1", 5, "sync")]) is None

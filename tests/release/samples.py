@@ -1,0 +1,36 @@
+"""The sample folders that the first release wrote, and what that release made of them."""
+
+import json
+import pickle
+import shutil
+
+import torch
+
+from packtune.engines.compilers import c_compiler
+from packtune.provenance import versions
+from tests.helpers import DATA
+
+
+def pinned(name):
+    return json.loads((DATA / "release-1" / f"{name}.json").read_text())
+
+
+SAMPLES = pinned("samples")
+
+
+def copy_of(name, tmp_path):
+    """A copy with its spec beside it, as if this machine had written it.
+
+    Under another torch, compiler or processor, a resumed run rightly says `inexactly`. That must
+    not hide a checkpoint that has stopped loading.
+    """
+    out = shutil.copytree(DATA / name, tmp_path / "out")
+    manifest = json.loads((out / "sweep.json").read_text())
+    (out / "spec.json").write_text(json.dumps(manifest["spec"]))
+    here = {"torch": versions()["torch"], "instructions": torch.backends.cpu.get_cpu_capability()}
+    for path in out.glob("checkpoints/*.pickle"):
+        checkpoint = pickle.loads(path.read_bytes())
+        facts = checkpoint["record"]["replay"]
+        facts.update(here, compiler=facts["compiler"] and c_compiler().version)
+        path.write_bytes(pickle.dumps(checkpoint))
+    return out

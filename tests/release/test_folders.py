@@ -1,0 +1,93 @@
+"""Every folder that a release wrote opens whole, acts, and goes on as that release took it on."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import analysis
+import sweeps
+from packtune.envs.building import EnvBuilder
+from packtune.store.migrations import FORMAT_VERSION, MOVED_MODULES
+from packtune.sweeps.preparation import prepare
+from tests.helpers import DATA, train
+from tests.release.samples import SAMPLES, copy_of, pinned
+
+SLOW_TO_LOAD = ("format-1-rllib", "format-1-dqn", "format-1-atari")
+
+
+def test_every_sample_is_pinned():
+    assert {path.name for path in DATA.glob("format-1*")} == SAMPLES.keys()
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_it_opens_whole(name):
+    sweep, pin = analysis.load(DATA / name), SAMPLES[name]
+    assert (len(sweep.runs), len(sweep.history)) == (pin["runs"], pin["history"])
+    assert list(sweep.configs["config_id"]) == pin["ranking"]
+    assert [verdict.outcome for verdict in analysis.check(sweep)] == pin["verdicts"]
+
+
+def test_the_frames_keep_their_columns():
+    sweep = analysis.load(DATA / "format-1")
+    for frame, columns in pinned("columns").items():
+        assert set(columns) <= set(getattr(sweep, frame).columns)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW_TO_LOAD else [])
+        for name, pin in SAMPLES.items()
+        if "actions" in pin
+    ],
+)
+def test_its_policy_takes_the_actions_that_it_took(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("packtune.interop.policies.MAX_FRAMES", 5)
+    out = copy_of(name, tmp_path)
+    sweeps.export(out, tmp_path / "best")
+    env = EnvBuilder(prepare(out / "spec.json").runs[0].env).vector(1)
+    space, act = env.single_observation_space, sweeps.load_policy(tmp_path / "best", env)
+    draws = np.random.default_rng(0).normal(size=(40, *space.shape))
+    seen = (draws * 100 + 128).clip(0, 255) if space.dtype == np.uint8 else 3 * draws
+    assert "".join(str(act(each)) for each in seen.astype(space.dtype)) == SAMPLES[name]["actions"]
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("trials_in_this_process")
+@pytest.mark.parametrize("name", SAMPLES)
+def test_it_is_extended_as_the_release_extended_it(tmp_path, name):
+    """`returns_hash` covers every episode, so it shows a lost weight, env or random stream."""
+    out, pin = copy_of(name, tmp_path), SAMPLES[name]
+    before = analysis.load(out)
+    after = sweeps.run(out / "spec.json", out, overrides=pin["overrides"], simulate_gpus=1)
+    assert set(before.history["fingerprint"]) < set(after.history["fingerprint"])
+    hashes = after.history.query("rerun == 0").groupby("run_id")["returns_hash"].last()
+    found = {
+        run.run_id: {
+            "status": run.status,
+            "resumed": None if pd.isna(run.resumed) else run.resumed,
+            "steps": run.steps,
+            "returns_hash": hashes[run.run_id],
+        }
+        for run in after.runs.query("rerun == 0 and steps > 0").itertuples()
+    }
+    assert found == pin["extended"]
+    manifest = json.loads((out / "sweep.json").read_text())
+    assert (manifest["format"], manifest["routing"]) == (FORMAT_VERSION, 1)
+
+
+def test_a_module_that_moves_without_a_migration_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.delitem(MOVED_MODULES, "packtune.sweeps.envs.torch_batch")
+    out = copy_of("format-1-wrapped-torch-env", tmp_path)
+    run = train(out / "spec.json", out, ["stop.iterations=3"]).runs.iloc[0]
+    assert run["resumed"] == "inexactly"
+    assert "No module named 'packtune.sweeps.envs" in run["notes"][0]
+
+
+def test_a_ppg_run_goes_on_from_the_middle_of_its_buffer(tmp_path):
+    out = copy_of("format-1-ppg", tmp_path)
+    after = train(out / "spec.json", out, ["stop.iterations=4"])
+    assert list(after.history["aux_loss"].notna()) == [False, True] * 2
+    assert after.runs["resumed"].item() == "exactly"

@@ -1,0 +1,77 @@
+"""Ids, defaults and accepted settings are those of the first release."""
+
+import json
+import re
+
+import pytest
+
+from packtune.algorithms.parameter import shape
+from packtune.algorithms.ppo import PPOParams
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.values import Flag
+from packtune.engines.routing import Router
+from packtune.envs.catalog import EnvCatalog
+from packtune.search_spaces.expansion import expand
+from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.space import Space
+from packtune.sweeps.preparation import prepare
+from tests.helpers import EXAMPLES, tiny
+from tests.release.samples import pinned
+
+
+@pytest.mark.parametrize(
+    ("example", "runs"), pinned("example-ids").items(), ids=pinned("example-ids")
+)
+def test_an_examples_ids(example, runs):
+    found = prepare(EXAMPLES / example).runs
+    assert [[r.config.config_id, r.config.engine.name, r.seed, r.run_id] for r in found] == runs
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "defaults"), pinned("defaults").items(), ids=pinned("defaults")
+)
+def test_no_parameter_has_gone_and_no_default_has_changed(algorithm, defaults):
+    """As text, since 1 and 1.0 would be hashed differently."""
+    assert repr({name: ALGORITHMS[algorithm].defaults()[name] for name in defaults}) == repr(
+        defaults
+    )
+
+
+def test_each_parameter_alone_gives_the_same_id_and_engine_and_is_not_newly_refused():
+    for case, (config_id, engine, was_refused) in pinned("parameter-ids").items():
+        algorithm, name, value = re.split("[ =]", case, maxsplit=2)
+        params = {name: {"grid": [json.loads(value)]}}
+        spec = load_spec(
+            {
+                "env": "Pendulum-v1",
+                "algorithm": algorithm,
+                "params": params,
+                "stop": {"steps": 1000},
+            }
+        )
+        (envs := EnvCatalog(spec)).examine_first()
+        (config,) = expand(Space(spec, envs, Router("auto", 1)))
+        assert (config.config_id, config.engine.name) == (config_id, engine), case
+        assert was_refused or not config.refusals, case
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "names"), pinned("rllib-settings").items(), ids=pinned("rllib-settings")
+)
+def test_every_rllib_setting_that_was_accepted_still_is(algorithm, names):
+    from packtune.engines.rllib.settings import blank_config, setting_fault
+
+    values = vars(blank_config(algorithm)) | {"model_config": {}, "replay_buffer_config": {}}
+    assert [name for name in names if setting_fault(algorithm, name, values[name])] == []
+
+
+@pytest.mark.slow
+def test_a_new_parameter_leaves_an_rllib_setting_of_its_name_valid(monkeypatch):
+    class Later(PPOParams):
+        shuffle_batch_per_epoch: Flag = shape(True, "A parameter that a later release adds.")
+
+    spec = tiny(rllib={"shuffle_batch_per_epoch": False})
+    before = prepare(spec).configs[0].config_id
+    monkeypatch.setitem(ALGORITHMS, "PPO", Later)
+    assert prepare(spec).configs[0].config_id == before

@@ -1,0 +1,80 @@
+import io
+import json
+import os
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import analysis
+from packtune.errors import BadInput
+from packtune.store.folder import Folder
+from packtune.store.locking import LOCK_HOLDER, locked
+from packtune.store.scores import Scoreboard
+from packtune.store.storage import Storage
+from tests.helpers import scripted, tiny
+
+
+def test_frames_have_the_promised_columns_even_when_empty(tmp_path):
+    scripted(tmp_path, tiny({"lr": {"grid": [1]}}), lambda run: [1], complete=False)
+    shutil.rmtree(tmp_path / "runs")
+    sweep = analysis.load(tmp_path)
+    runs = "run_id config_id seed rerun status engine score steps fingerprint device simulated node"
+    assert {*runs.split(), "gpu_ids", "trial_id", "started", "ended", "error", "lr"} <= {
+        *sweep.runs
+    }
+    assert {"run_id", "rerun", "iteration", "steps", "score", "fingerprint"} <= {*sweep.history}
+    assert {"config_id", "score", "ci_low", "ci_high", "seeds", "lr"} <= {*sweep.configs}
+    assert "1 not started" in analysis.check(sweep)[0].detail
+
+
+def test_an_object_that_grows_while_it_is_read_comes_back_whole(tmp_path):
+    storage = Storage(tmp_path)
+    storage.write("record.json", b'{"steps": 1000}')
+    disk, cut_short = storage._fs, [io.BytesIO(b'{"steps": 10')]
+    storage.local, storage._fs = False, mock.Mock(wraps=disk)
+    storage._fs.open_input_file = lambda p: (
+        cut_short.pop() if cut_short else disk.open_input_file(p)
+    )
+    assert storage.read_json("record.json") == {"steps": 1000}
+    assert not cut_short
+
+
+def test_what_cannot_be_opened_says_why(tmp_path):
+    with pytest.raises(BadInput, match="not a sweep folder"):
+        analysis.load(tmp_path / "nothing")
+    scripted(tmp_path, tiny(), lambda run: [1])
+    next((tmp_path / "runs").iterdir()).write_text("{")
+    with pytest.raises(BadInput, match=r"runs/.*json is damaged"):
+        analysis.load(tmp_path)
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(BadInput, match="upgrade packtune"):
+        analysis.load(tmp_path)
+
+
+def test_a_second_driver_is_told_who_holds_the_folder_until_that_one_leaves(tmp_path):
+    with locked(Folder(tmp_path)):
+        for _ in range(2):
+            with pytest.raises(BadInput, match=f"in use by process {os.getpid()}"):
+                locked(Folder(tmp_path)).__enter__()
+    with locked(Folder(tmp_path)):
+        assert (tmp_path / LOCK_HOLDER).exists()
+    assert not (tmp_path / LOCK_HOLDER).exists()
+
+
+def test_a_score_is_the_mean_of_the_last_window():
+    board, weights = Scoreboard(window=3), np.zeros(2)
+    assert board.add([], weights)["score"] is None
+    assert board.add([(10.0, 1), (20.0, 1)], weights)["score"] == 15
+    assert board.add([(100.0, 1), (3.0, 1)], weights)["score"] == 41
+    assert board.add([], weights)["score"] == 41
+
+
+def test_a_fingerprint_covers_weights_and_every_return():
+    def fingerprint(first, weight):
+        board = Scoreboard(window=1)
+        board.add([(first, 1)], np.zeros(1))
+        return board.add([(5.0, 1)], np.array([weight]))["fingerprint"]
+
+    assert len({fingerprint(1, 0), fingerprint(2, 0), fingerprint(1, 1e-30)}) == 3

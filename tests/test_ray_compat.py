@@ -1,0 +1,87 @@
+"""Ray's private names are used in one file, and each of them is still there."""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+from packtune import ray_compat
+from tests.test_architecture import SOURCES
+
+# These are ours, or belong to named tuples, ctypes, torch or ruamel.
+NOT_RAYS = {"_spec", "_manifest", "_picture", "_fields", "_fields_", "_replace", "_exit", "_pytree"}
+NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width"}
+LISTED = [(owner, name) for owner, names in ray_compat.PRIVATE_NAMES.items() for name in names]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def has(owner, name):
+    """As an attribute, as one that its methods set, or as a keyword argument."""
+    if hasattr(owner, name):
+        return True
+    parts = inspect.getmro(owner) if inspect.isclass(owner) else [inspect.unwrap(owner)]
+    source = "".join(inspect.getsource(each) for each in parts if is_rays_python(each))
+    return bool(
+        re.search(
+            rf"(self|worker)\.{name}\b[^=\n]*=|[ (]{name}: |kwargs\.pop\(\s*\"{name}\"", source
+        )
+    )
+
+
+def is_rays_python(thing):
+    module = inspect.getmodule(thing)
+    return module.__name__.startswith("ray.") and module.__file__.endswith(".py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("owner", "name"), LISTED)
+def test_ray_still_has(owner, name):
+    assert has(pkgutil.resolve_name(owner), name), f"{owner} has no {name}: mend ray_compat.py"
+    assert not has(pkgutil.resolve_name(owner), f"{name}_renamed")
+
+
+def private_names_in(source):
+    """Private names that are imported, passed as keywords, or used of another object than self."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) not in (
+            "self",
+            "cls",
+        ):
+            names.add(node.attr)
+        elif isinstance(node, ast.keyword):
+            names.add(node.arg or "")
+        elif isinstance(node, ast.alias | ast.ImportFrom):
+            names.update((node.name if isinstance(node, ast.alias) else node.module).split("."))
+        elif isinstance(node, ast.Constant) and str(node.value).startswith("ray."):
+            names.update(node.value.split("."))
+    return set(filter(is_private, names)) - NOT_RAYS
+
+
+def test_no_other_module_reaches_for_a_private_name():
+    found = {module: private_names_in(source) for module, source in SOURCES.items()}
+    assert {module for module, names in found.items() if names} == {"packtune.ray_compat"}
+    listed = set(re.findall(r"\w+", repr(ray_compat.PRIVATE_NAMES)))
+    assert found["packtune.ray_compat"] <= listed
+
+
+@pytest.mark.slow
+def test_no_subclass_of_rays_shares_a_private_name_with_its_base():
+    """That would be to use it, or to overwrite it by accident."""
+    checked = 0
+    for module in [
+        name for name, source in SOURCES.items() if re.search("^from ray", source, re.M)
+    ]:
+        for ours in vars(importlib.import_module(module)).values():
+            if inspect.isclass(ours) and ours.__module__ == module:
+                used = set(re.findall(r"(?:self\.|def |cls\.)(_[a-z]\w*)", inspect.getsource(ours)))
+                for base in filter(is_rays_python, ours.__bases__):
+                    checked += 1
+                    assert [name for name in used if has(base, name)] == [], ours
+    assert checked >= 8
