@@ -1,4 +1,4 @@
-"""The errors that reach users, and the wording that they share."""
+"""The exceptions that reach users, and helpers for wording their messages."""
 
 import difflib
 from collections.abc import Collection, Iterable
@@ -20,11 +20,11 @@ class BadInput(ValueError):
 
 
 class SweepError(RuntimeError):
-    """A sweep that had started cannot go on. What its folder holds is intact."""
+    """A sweep that had started cannot go on. The results in its folder are intact."""
 
 
 def suggestion(name: object, valid: Iterable[str]) -> str:
-    """A clause that names the valid name closest to `name`, or all of them if none is close."""
+    """A hint for a misspelt name: the closest valid one, or a list of them if none is close."""
     folded = {option.lower(): option for option in valid}
     close = difflib.get_close_matches(str(name).lower()[:100], folded, n=1, cutoff=0.5)
     if close:

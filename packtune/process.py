@@ -1,4 +1,4 @@
-"""Changes to a process that last only while a sweep runs."""
+"""Context managers that temporarily change process-wide state, such as output and signals."""
 
 import contextlib
 import gc
@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 @contextlib.contextmanager
 def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables, and restore their earlier values on exit."""
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:
@@ -27,8 +28,11 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For a process of our own. Large libraries import faster with no garbage collection,
-    and what they leave behind never needs to be looked at again."""
+    """Speed up the import of large libraries by pausing garbage collection.
+
+    What the imports allocate is then frozen, since it never needs to be collected. That lasts, so
+    use this only in a process that packtune owns.
+    """
     modules = len(sys.modules)
     gc.disable()
     try:
@@ -67,7 +71,10 @@ def _close_quietly(file: TextIO) -> None:
 
 
 class Interruption:
-    """The first Ctrl-C or SIGTERM asks for a clean stop; a second one does not wait for it."""
+    """Catches Ctrl-C and SIGTERM, so that a sweep can stop cleanly.
+
+    The first signal sets `requested`. A second one does not wait, and raises KeyboardInterrupt.
+    """
 
     _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -82,7 +89,7 @@ class Interruption:
         return self
 
     def listen(self) -> None:
-        """Call again once Ray has started: it installs a handler of its own."""
+        """Install the signal handlers. Call again once Ray has started: it installs its own."""
         for number in self._previous:
             signal.signal(number, self._handle)
 

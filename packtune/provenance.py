@@ -1,4 +1,4 @@
-"""The versions, hardware and code on which a result rests."""
+"""Identifies the package versions, hardware and user code that produced a result."""
 
 import hashlib
 import platform
@@ -18,6 +18,7 @@ def versions() -> dict[str, str]:
 
 @cache
 def processor(field: str = "model name") -> str:
+    """A field of /proc/cpuinfo, or the machine's architecture where there is no such field."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith(field))
@@ -25,5 +26,6 @@ def processor(field: str = "model name") -> str:
 
 
 def code_hash(reference: str, folder: Path) -> str | None:
+    """A short hash of the user's file that a reference names, or None if it names no file."""
     path = code_file(reference, folder)
     return hashlib.sha256(path.read_bytes()).hexdigest()[:12] if path else None

@@ -20,10 +20,10 @@ _RAY_STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
 
 @contextlib.contextmanager
 def trying_user_code() -> Iterator[None]:
-    """For running a user's code outside a trial, to check it or to look at it.
+    """Guard a block that runs a user's code outside a trial, to validate or inspect it.
 
-    What it prints goes to standard error, since standard output may be a command's data. A Ray
-    call raises where no Ray runs; otherwise it would start a default Ray, which is not private.
+    What it prints goes to standard error, since standard output may be a command's data. A Ray call
+    raises where no Ray runs; otherwise it would start a default Ray, which is not private.
     """
     with contextlib.ExitStack() as undo:
         undo.enter_context(contextlib.redirect_stdout(sys.stderr))
@@ -40,7 +40,10 @@ def code_file(reference: str, folder: Path) -> Path | None:
 
 
 def load_module(reference: str, folder: Path) -> ModuleType:
-    """As for a script, modules beside the code come first on the import path."""
+    """Import the module that a reference names. Raises BadInput where that fails.
+
+    As for a script, modules beside the code come first on the import path.
+    """
     path, where = code_file(reference, folder), reference.rpartition(":")[0]
     if not where:
         raise BadInput(f"expected file.py:name or package.module:name; found '{reference}'")
@@ -58,6 +61,7 @@ def load_module(reference: str, folder: Path) -> ModuleType:
 
 
 def load_attribute(reference: str, folder: Path) -> Any:
+    """Load the class or function that a reference names. Raises BadInput where that fails."""
     module, name = load_module(reference, folder), reference.rpartition(":")[2]
     if not callable(getattr(module, name, None)):
         names = [key for key, value in vars(module).items() if callable(value)]
@@ -67,8 +71,11 @@ def load_attribute(reference: str, folder: Path) -> Any:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """The module's name leaves out its folder, so that a pickled env opens after a move, and has
-    a prefix, so that a file called analysis.py or random.py hides nothing."""
+    """Import a file as a module, once for each modification time.
+
+    The module's name leaves out its folder, so that a pickled env opens after a move, and has a
+    prefix, so that a file called analysis.py or random.py hides nothing.
+    """
     name, version = f"packtune_user_{path.stem}", (path.resolve(), path.stat().st_mtime_ns)
     if version not in _loaded:
         spec = importlib.util.spec_from_file_location(name, path)

@@ -1,17 +1,21 @@
-"""What the rules and the planner need to know of an env."""
+"""What parameter validation and the planner need to know about an env."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-# The Nature CNN's kernels and strides, which bring an image of this side down to one pixel.
+# The Nature CNN's (kernel, stride) for each layer, and the smallest image side that it accepts:
+# the layers reduce that side to one pixel.
 NATURE_LAYERS = ((8, 4), (4, 2), (3, 1))
 NATURE_SIDE = 36
 
 
 @dataclass(frozen=True)
 class EnvFacts:
-    """`shape` and `uint8` describe an observation. `lives` says whether the env's info counts
-    them, and `threaded` whether the env steps on threads of its own."""
+    """An env's spaces and capabilities, found by building it once.
+
+    `shape` and `uint8` describe an observation. `lives` says whether the env's info counts lives,
+    as Atari's does, and `threaded` whether the env steps on threads of its own.
+    """
 
     observation_size: int
     actions: Literal["discrete", "continuous", "other"]
@@ -24,7 +28,7 @@ class EnvFacts:
 
     @property
     def channels_last(self) -> bool:
-        """The shorter of an image's outer axes holds its channels."""
+        """Whether an image's channels come last. The shorter outer axis is taken to hold them."""
         return self.shape[-1] <= self.shape[0]
 
     @property

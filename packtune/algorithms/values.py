@@ -13,7 +13,7 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 CNNS = ("nature_cnn", "impala_cnn")
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40, "mi": MIB, "gi": GIB}
-_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
@@ -32,10 +32,11 @@ def _whole(value: Any) -> Any:
 
 
 def _flag(value: Any) -> Any:
-    return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
+    return _FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _off(value: Any) -> Any:
+def _none_if_off(value: Any) -> Any:
+    """Read 'none' and infinity as None, which turns an optional setting off."""
     is_none = isinstance(value, str) and value.lower() == "none"
     return None if is_none or value == math.inf else value
 
@@ -54,7 +55,10 @@ def _share_or_auto(value: Any) -> float | str:
 
 
 def parse_size(value: Any) -> int:
-    """Bytes in a size such as '4GiB'. A bare number is refused: its unit would be a guess."""
+    """Convert a size such as '4GiB' to bytes.
+
+    A bare number is refused: its unit would be a guess.
+    """
     parts = re.fullmatch(r" *(\d{1,15}\.?\d*) *([a-z]+) *", str(value).lower())
     if not parts or parts[2] not in _UNITS:
         raise ValueError("expected a size with its unit, such as 512MiB or 4GiB")
@@ -81,11 +85,11 @@ Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidat
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 UnitInterval = Annotated[Number, Field(ge=0, le=1)]
-Limit = Annotated[Positive | None, BeforeValidator(_off)]
+Limit = Annotated[Positive | None, BeforeValidator(_none_if_off)]
 Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63), BeforeValidator(_whole)]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whole)]
-OptionalCount = Annotated[Count | None, BeforeValidator(_off)]
-OptionalNumber = Annotated[Number | None, BeforeValidator(_off)]
+OptionalCount = Annotated[Count | None, BeforeValidator(_none_if_off)]
+OptionalNumber = Annotated[Number | None, BeforeValidator(_none_if_off)]
 Model = Annotated[str, PlainValidator(_model)]
 Flag = Annotated[bool, Field(strict=True), BeforeValidator(_flag)]
 Share = Annotated[float, PlainValidator(_share)]

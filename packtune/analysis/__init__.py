@@ -1,4 +1,4 @@
-"""What a stored sweep shows: objectives, statistics, checks and reports.
+"""Analyses a stored sweep: objectives, statistics, checks and reports.
 
 Imports neither Ray nor torch, and loads no pickle.
 """

@@ -13,7 +13,10 @@ from packtune.search_spaces.spec import RewardCheck
 
 
 def check(sweep: Sweep) -> list[Verdict]:
-    """One verdict on the runs themselves, then one for each check that the spec sets."""
+    """Run a sweep's checks.
+
+    Returns a verdict on whether its runs completed, then one for each check that the spec sets.
+    """
     spec, verdicts = sweep._spec, [_judge_runs(sweep)]
     if spec.checks.reward:
         verdicts.append(_judge_reward(sweep, spec.checks.reward))
@@ -71,7 +74,10 @@ def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
 
 
 def _eligible_scores(sweep: Sweep, runs: pd.DataFrame, within: int | None) -> pd.Series:
-    """Each run's last score, or its best within a step budget; -inf without a full window."""
+    """The score that the reward check counts for each run.
+
+    That is its last, or its best within a step budget; -inf if it broke or has no full window.
+    """
     window, history = sweep._spec.stop.window, sweep.history
     scores = runs["score"].where(runs["episodes"] >= window)
     if within:

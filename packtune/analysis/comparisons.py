@@ -1,4 +1,4 @@
-"""Questions across the configs of a sweep."""
+"""Compares a sweep's configs: head to head, by parameter importance, and on matched runs."""
 
 import math
 
@@ -15,7 +15,10 @@ COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds
 
 
 def _trained(sweep: Sweep) -> pd.DataFrame:
-    """The original runs that have a result, with the values that they count as."""
+    """The original runs that have a result, with two columns added.
+
+    `utility` is the objective's, and `counted` is the score, with a broken run as the lowest seen.
+    """
     runs = sweep.runs[(sweep.runs["rerun"] == 0) & (sweep.runs["status"] != "skipped")]
     utilities = objective_of(sweep._spec).utilities(sweep._spec, runs)
     runs = runs.assign(utility=utilities, counted=with_broken_as_lowest(runs, "score"))
@@ -41,8 +44,8 @@ def probability_better(sweep: Sweep, first: str, second: str) -> float:
 def importances(sweep: Sweep) -> pd.Series:
     """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
 
-    What the shares leave of 1 is seed noise and interactions. A sampled range is cut into
-    equally full bins. A pruned run ranks by its result when it was pruned.
+    The remainder up to 1 is seed noise and interactions. A sampled range is cut into equally full
+    bins. A pruned run ranks by its result when it was pruned.
     """
     runs = _trained(sweep)
     runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}
@@ -58,13 +61,16 @@ def importances(sweep: Sweep) -> pd.Series:
 
 
 def _labels(columns: pd.DataFrame) -> np.ndarray:
-    """A text for each row, equal where the rows are."""
+    """A label to group by for each row: equal rows get equal labels."""
     return np.array([repr(row) for row in columns.to_numpy().tolist()], str)
 
 
 def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form: str) -> float:
-    """The runs of one draw agree on every sampled value, so they are one observation: counted
-    singly, they would lend each parameter the effect of the others."""
+    """The importance of one sampled parameter.
+
+    The runs of one draw agree on every sampled value, so they are one observation: counted singly,
+    they would lend each parameter the effect of the others.
+    """
     means, values = ranks.groupby(draws).mean(), values.groupby(draws).first()
     bins = max(2, min(8, math.isqrt(len(means))))
     if form != "choice" and values.nunique() > bins:
@@ -77,7 +83,7 @@ def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form:
 
 
 def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
-    """A row for each value of a searched parameter, over matched runs.
+    """Compare the values of one searched parameter on matched runs, with a row for each value.
 
     Runs match when they differ in that parameter alone, and count only where every value has one.
     `score_change` is against the first value, with its 95% interval.

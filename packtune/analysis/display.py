@@ -1,4 +1,4 @@
-"""Values as text. What users wrote is shown, and never interpreted."""
+"""Formats values for terminals and reports. Text from users is shown, never interpreted."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Control characters are spelt out, so that none reaches a terminal."""
+    """Escape control characters, except those in `keep`, so that none reaches a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
@@ -20,6 +20,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def cell(value: Any) -> str:
+    """Format a value for a table cell. A missing one is '-'."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
     if isinstance(value, bool):
@@ -34,6 +35,7 @@ def cell(value: Any) -> str:
 
 
 def table_of(header: Sequence[str], rows: Iterable[Sequence[str]]) -> "Table":
+    """A right-aligned Rich table whose text is never read as markup."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -47,7 +49,7 @@ def table_of(header: Sequence[str], rows: Iterable[Sequence[str]]) -> "Table":
 
 
 def strict_json(value: Any) -> Any:
-    """`value` in JSON's own types, which have no array, NaN, infinity or date."""
+    """Convert `value` to JSON's own types, which have no numpy array, NaN, infinity or date."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):

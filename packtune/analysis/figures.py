@@ -22,11 +22,11 @@ COLOURS = [
     (230, 159, 0),
     (86, 180, 233),
 ]
-_POINTS = 120
+_CURVE_POINTS = 120
 
 
 def _text(value: Any) -> str:
-    """Plotly reads tags in its labels, and %{...} in some."""
+    """Format a value as a label, escaped: Plotly reads HTML tags in labels, and %{...} in some."""
     return html.escape(cell(value), quote=False).replace("%{", "% {")
 
 
@@ -43,13 +43,16 @@ def _scored(sweep: Sweep) -> pd.DataFrame:
 
 
 def _outcome(sweep: Sweep, configs: pd.DataFrame) -> tuple[str, pd.Series]:
-    """What the ranking goes by, in its natural direction."""
+    """The objective's axis title, and each config's value of it with its natural sign."""
     objective = objective_of(sweep._spec)
     return objective.label, configs["objective"] * objective.sign
 
 
 def learning_curves(sweep: Sweep) -> Figure:
-    """The leading configs. A run that has ended is held at its last score."""
+    """Plot score over steps for the best configs: the seeds' interquartile mean and their range.
+
+    A run that has ended is held at its last score.
+    """
     runs = sweep.runs[(sweep.runs["rerun"] == 0) & ~sweep.runs["held_out"]]
     top = _scored(sweep)[: len(COLOURS)]
     history = sweep.history[(sweep.history["rerun"] == 0) & sweep.history["score"].notna()]
@@ -58,7 +61,7 @@ def learning_curves(sweep: Sweep) -> Figure:
         own = history[
             history["run_id"].isin(runs["run_id"][runs["config_id"] == config["config_id"]])
         ]
-        steps = np.linspace(own["steps"].min(), own["steps"].max(), _POINTS).round()
+        steps = np.linspace(own["steps"].min(), own["steps"].max(), _CURVE_POINTS).round()
         curves = np.array(
             [np.interp(steps, c["steps"], c["score"]) for _, c in own.groupby("run_id")]
         )
@@ -92,6 +95,7 @@ def _is_logarithmic(values: pd.Series) -> bool:
 
 
 def against_parameter(sweep: Sweep, name: str) -> Figure:
+    """A scatter plot of each config's objective against one searched parameter."""
     configs, traces = _scored(sweep), []
     values = configs[name] if _is_numeric(configs[name]) else configs[name].map(_text)
     title, outcome = _outcome(sweep, configs)
@@ -113,7 +117,11 @@ def against_parameter(sweep: Sweep, name: str) -> Figure:
 
 
 def parallel_coordinates(sweep: Sweep) -> Figure:
-    """Drawn as plain lines: Plotly's own needs WebGL, which a remote desktop may lack."""
+    """Plot each config as a line through its searched values and its objective.
+
+    Drawn as plain lines: Plotly's own parallel coordinates need WebGL, which a remote desktop may
+    lack.
+    """
     configs = _scored(sweep)
     title, outcome = _outcome(sweep, configs)
     columns = {name: configs[name] for name in sweep._spec.searched} | {title: outcome}
@@ -164,7 +172,10 @@ def importance_bars(sweep: Sweep) -> Figure:
 
 
 def timeline(sweep: Sweep) -> Figure:
-    """A bar for each trial on each card that it held; trials that overlap get rows of their own."""
+    """Plot when each trial ran, as a bar on each card that it held.
+
+    Trials that overlap get rows of their own.
+    """
     runs = sweep.runs[sweep.runs["started"].notna()]
     origin, bars = runs["started"].min(), []
     runs = runs.assign(

@@ -1,4 +1,4 @@
-"""Run records -> the `runs` and `history` frames."""
+"""Builds the `runs` and `history` data frames from run records."""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -27,7 +27,7 @@ _FLOATS = [
 
 
 def hashable(value: Any) -> Any:
-    """Lists become tuples, so that frames can be grouped by them."""
+    """Turn lists into tuples, so that frames can be grouped by them."""
     return tuple(map(hashable, value)) if isinstance(value, list) else value
 
 
@@ -45,6 +45,7 @@ def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
 
 
 def build_frames(spec: Spec, records: Iterable[RunRecord]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Build the `runs` frame, with a row per run, and `history`, with a row per iteration."""
     rows, curves = [], []
     for record in records:
         curve = {

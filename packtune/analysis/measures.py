@@ -1,4 +1,4 @@
-"""Numbers from a run's whole learning curve, and the score that a broken run counts as."""
+"""Summary measures of a run's learning curve, and the score that stands in for a broken run's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -49,6 +49,6 @@ def lowest_score_seen(runs: Mapping[str, Any]) -> float:
 
 
 def with_broken_as_lowest(runs: Mapping[str, Any], column: str) -> np.ndarray:
-    """A column of scores, in which a run that broke or finished no episode has the lowest seen."""
+    """A column of scores, with the lowest seen filled in for runs that broke or have no score."""
     values = np.asarray(runs[column], float)
     return np.where(is_broken(runs) | ~np.isfinite(values), lowest_score_seen(runs), values)

@@ -1,4 +1,4 @@
-"""The `configs` frame: each config's seeds in one row, best first."""
+"""Ranks configs: builds the `configs` frame, with each config's seeds summarised in one row."""
 
 import numpy as np
 import pandas as pd
@@ -32,22 +32,25 @@ def parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
 
 
 def rank(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
-    """Build the `configs` frame from the `runs` frame.
+    """Build the `configs` frame from the `runs` frame, best config first.
 
-    Finalists come first, in the order of their held-out seeds. The rest keep the search's order.
+    Finalists come first, ordered by their results on held-out seeds. The rest keep the order that
+    the search's seeds gave them.
     """
     runs = runs[runs["rerun"] == 0]
     configs = _summarise(spec, runs[~runs["held_out"]])
     configs["search_rank"] = configs.index + 1
-    ended = runs["held_out"] & runs["config_id"].isin(configs["config_id"][: spec.checks.finalists])
-    confirmed = _summarise(spec, runs[ended & (runs["status"] != "running")])
+    confirming = runs["held_out"] & runs["config_id"].isin(
+        configs["config_id"][: spec.checks.finalists]
+    )
+    confirmed = _summarise(spec, runs[confirming & (runs["status"] != "running")])
     added = confirmed.set_index("config_id")[_CONFIRMED].add_prefix("confirmed_")
     first = runs.drop_duplicates("config_id").set_index("config_id")
     described = first[["engine", "simulated", *parameter_columns(spec, runs)]]
     configs = configs.join(added, on="config_id").join(described, on="config_id")
     order = dict.fromkeys([*confirmed["config_id"], *configs["config_id"]])
     configs = configs.set_index("config_id").loc[list(order)].reset_index()
-    # Both on the same seeds: the held-out ones, where they give two intervals to compare.
+    # Ties are judged on one set of seeds: the held-out ones, if they give two intervals to compare.
     judged = confirmed if confirmed["objective_low"].count() > 1 else configs
     close = judged["objective_high"] >= judged["objective_low"][:1].max()
     tied = judged["config_id"][close & (judged["status"] != "pruned")][1:]
@@ -95,7 +98,7 @@ def _summarise(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _best_first(objective: Objective, configs: pd.DataFrame) -> pd.DataFrame:
-    """A pruned config was scored on fewer steps, so it follows all that went further."""
+    """Sort configs by rank. A pruned one saw fewer steps, so it follows all that went further."""
     keys = {"unscored": configs["score"].isna(), "rung": -configs["pruned_at"].fillna(np.inf)}
     keys |= objective.leading_sort_keys(configs)
     keys |= {

@@ -1,4 +1,4 @@
-"""A sweep in each report format."""
+"""Renders a sweep's report as terminal text, Markdown, HTML, JSON, CSV or Parquet."""
 
 import dataclasses
 import io
@@ -22,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def render(sweep: Sweep, format: str, frame: str = "configs") -> bytes:
-    """CSV and Parquet hold the one frame that is named."""
+    """Render a sweep's report in a format. CSV and Parquet hold only the frame that is named."""
     if format == "csv":
         return csv_report(getattr(sweep, frame)).encode()
     if format == "parquet":
@@ -37,7 +37,7 @@ def render(sweep: Sweep, format: str, frame: str = "configs") -> bytes:
     return (readable(sweep, check(sweep)) + "\n").encode()
 
 
-def _more(sweep: Sweep) -> list[str]:
+def _hidden_rows_note(sweep: Sweep) -> list[str]:
     hidden = len(sweep.configs) - _TABLE_ROWS
     return [f"... and {hidden:,} more; --format csv lists them all"] if hidden > 0 else []
 
@@ -55,7 +55,7 @@ def terminal_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
     return _joined(
         [
             [summary.headline(sweep)],
-            drawn(summary.ranking(sweep, _TABLE_ROWS)) + _more(sweep),
+            drawn(summary.ranking(sweep, _TABLE_ROWS)) + _hidden_rows_note(sweep),
             summary.remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS],
             *(["On matched seeds:", *drawn(grid)] for grid in summary.comparisons(sweep).values()),
             [str(verdict) for verdict in verdicts],
@@ -80,14 +80,19 @@ def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
             [f"# {_escaped(summary.headline(sweep))}"],
             listed(verdicts),
             drawn(summary.ranking(sweep, _TABLE_ROWS)),
-            listed(_more(sweep) + summary.remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS]),
+            listed(
+                _hidden_rows_note(sweep)
+                + summary.remarks(sweep)
+                + summary.incidents(sweep)[:_INCIDENTS]
+            ),
             *(["## On matched seeds\n", *drawn(g)] for g in summary.comparisons(sweep).values()),
             [_escaped(summary.versions(sweep))],
         ]
     )
 
 
-def _inert(value: Any) -> Any:
+def _csv_safe(value: Any) -> Any:
+    """Make a value safe for a CSV cell: no control characters, and no spreadsheet formula."""
     if isinstance(value, tuple | list | dict):
         return json.dumps(value)
     if not isinstance(value, str):
@@ -98,12 +103,15 @@ def _inert(value: Any) -> Any:
 def csv_report(frame: pd.DataFrame) -> str:
     texts = [name for name in frame.columns if frame[name].dtype.kind == "O"]
     return str(
-        frame.assign(**{name: frame[name].map(_inert) for name in texts}).to_csv(index=False)
+        frame.assign(**{name: frame[name].map(_csv_safe) for name in texts}).to_csv(index=False)
     )
 
 
 def parquet_report(frame: pd.DataFrame) -> bytes:
-    """A Parquet column has one type, so one with lists, mappings or a mixture becomes JSON text."""
+    """Encode a frame as Parquet.
+
+    A Parquet column has one type, so one with lists, mappings or a mixture becomes JSON text.
+    """
     uniform = ("string", "boolean", "integer", "floating", "empty")
     mixed = [n for n in frame.columns if frame[n].dtype == object]
     mixed = [n for n in mixed if pd.api.types.infer_dtype(frame[n]) not in uniform]

@@ -1,4 +1,4 @@
-"""Whether reruns repeat their originals, and where they first do not."""
+"""The reproducibility check: whether reruns match their originals, and where they first differ."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ _DERIVED = {"run_id", "rerun", "iteration", "score", "episodes", "episode_length
 
 
 def not_comparable(algorithm: str, resumed: Any) -> str | None:
-    """Why no rerun can repeat a run."""
+    """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
     if ALGORITHMS[algorithm].asynchronous:
         return f"{algorithm} is asynchronous"
     return "resumed inexactly" if resumed == "inexactly" else None
 
 
 def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
-    """Compare two histories, apart from timings and evaluation."""
+    """Describe where two histories first differ, apart from timings and evaluation; else None."""
     statistics = [
         name
         for name in original.columns
@@ -47,7 +47,8 @@ def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
     return None
 
 
-def _surroundings(original: dict[str, Any], rerun: dict[str, Any]) -> str:
+def _likely_cause(original: dict[str, Any], rerun: dict[str, Any]) -> str:
+    """Point to a likely cause of a mismatch, from what each run recorded of how it ran."""
     changed = [
         f"{name} {original.get(name)} against {rerun.get(name)}"
         for name in sorted(original.keys() | rerun.keys())
@@ -61,7 +62,7 @@ def _surroundings(original: dict[str, Any], rerun: dict[str, Any]) -> str:
 def judge_reruns(
     algorithm: str, runs: pd.DataFrame, history: pd.DataFrame, numbers: Sequence[int]
 ) -> Verdict:
-    """Each finished run needs a rerun of each of these numbers that matches it."""
+    """The verdict on reproducibility: each finished run needs a matching rerun of each number."""
     rows = history.groupby(["run_id", "rerun"]).indices
     by_key = {(run.run_id, run.rerun): run for run in runs.itertuples()}
     originals = [run for run in by_key.values() if run.rerun == 0 and run.status == "finished"]
@@ -70,7 +71,9 @@ def judge_reruns(
     for original in originals:
         for number in numbers:
             rerun = by_key.get((original.run_id, number))
-            if reason := not_comparable(algorithm, original.resumed) or _unusable(original, rerun):
+            if reason := not_comparable(algorithm, original.resumed) or _why_unusable(
+                original, rerun
+            ):
                 missing[reason] += 1
                 continue
             assert rerun is not None
@@ -78,20 +81,21 @@ def judge_reruns(
             if difference := first_difference(*curves):
                 mismatches.append(
                     f"run {original.run_id} (seed {original.seed}) and its rerun first differ at "
-                    f"{difference}; {_surroundings(original.replay, rerun.replay)}"
+                    f"{difference}; {_likely_cause(original.replay, rerun.replay)}"
                 )
             else:
                 matched += 1
-    backing = f"{matched} of {plural(len(originals) * len(numbers), 'rerun')} match bit for bit"
+    tally = f"{matched} of {plural(len(originals) * len(numbers), 'rerun')} match bit for bit"
     if mismatches:
-        return Verdict("reruns", "fail", f"{backing}; {mismatches[0]}")
+        return Verdict("reruns", "fail", f"{tally}; {mismatches[0]}")
     if missing or not matched:
         reasons = ", ".join(f"{why} ({n})" for why, n in missing.items()) or "no run has finished"
-        return Verdict("reruns", "not compared", f"{backing}; not compared: {reasons}")
-    return Verdict("reruns", "pass", f"{backing}, each trained in another process")
+        return Verdict("reruns", "not compared", f"{tally}; not compared: {reasons}")
+    return Verdict("reruns", "pass", f"{tally}, each trained in another process")
 
 
-def _unusable(original: Any, rerun: Any) -> str | None:
+def _why_unusable(original: Any, rerun: Any) -> str | None:
+    """Why a rerun cannot serve to check its original, or None if it can."""
     if rerun is None or rerun.status == "running":
         return "not rerun yet"
     if rerun.status in ("failed", "skipped"):

@@ -16,10 +16,12 @@ _BATCH_VALUES = 2**22
 
 
 def iqm(values: ArrayLike) -> np.ndarray:
-    """The interquartile mean along the last axis: of n values, n // 4 are cut from each end.
+    """The interquartile mean along the last axis: of n values, n
 
-    scipy's `trim_mean` adds them in an order that follows the processor. This value is what Optuna
-    is told, and a seeded search must be the same everywhere.
+    4 are cut from each end.
+
+    scipy's `trim_mean` is avoided because its order of summation depends on the processor. This
+    value is reported to Optuna, and a seeded search must be the same everywhere.
     """
     ordered = np.sort(np.asarray(values, dtype=float), axis=-1)
     count = ordered.shape[-1]
@@ -56,7 +58,7 @@ def _bootstrap(ordered: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray
             method="percentile",
             rng=np.random.default_rng(size),
         )
-    # Rounding can put a mean of equal values beside them.
+    # Rounding can put the mean of equal values just outside their range, so clip to it.
     return np.transpose(result.confidence_interval).clip(ordered[:, :1], ordered[:, -1:])
 
 

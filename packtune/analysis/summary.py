@@ -1,4 +1,4 @@
-"""What every readable report says of a sweep, as plain text."""
+"""The text and tables that the terminal, Markdown and HTML reports share."""
 
 import shlex
 from collections import Counter
@@ -24,6 +24,7 @@ _COMPARED = (
 
 
 def headline(sweep: Sweep) -> str:
+    """A report's first line: what was trained, how much of it, and where."""
     spec, runs = sweep._spec, sweep.runs[sweep.runs["rerun"] == 0]
     engines = " and ".join(sorted(set(runs["engine"]))) or "no"
     places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
@@ -34,36 +35,38 @@ def headline(sweep: Sweep) -> str:
     )
 
 
-def _figures(values: Iterable[float]) -> list[str]:
+def _format_numbers(values: Iterable[float]) -> list[str]:
+    """Format numbers to four significant digits, and large ones in full."""
     return [cell(value if abs(value) >= 1e4 else float(f"{value:.4g}")) for value in values]
 
 
 def _intervals(lows: pd.Series, highs: pd.Series) -> list[str]:
-    ends = zip(_figures(lows), _figures(highs), strict=True)
+    ends = zip(_format_numbers(lows), _format_numbers(highs), strict=True)
     return ["-" if low == "-" else f"{low} to {high}" for low, high in ends]
 
 
 def _grid(columns: dict[str, list[str]]) -> Grid:
-    """Columns with nothing in them are left out."""
+    """Turn titled columns into a header and rows. Columns with nothing in them are left out."""
     shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
     return list(shown), [list(row) for row in zip(*shown.values(), strict=True)]
 
 
 def ranking(sweep: Sweep, most: int | None = None) -> Grid:
+    """The table of configs, best first, with at most `most` rows."""
     configs = sweep.configs[:most]
     columns = {"rank": [str(rank + 1) for rank in range(len(configs))]}
     columns["config"] = list(configs["config_id"])
     for name in sweep._spec.searched:
         columns[name] = [cell(value) for value in configs.get(name, [None] * len(configs))]
-    columns["confirmed"] = _figures(configs["confirmed_score"])
+    columns["confirmed"] = _format_numbers(configs["confirmed_score"])
     columns["its interval"] = _intervals(configs["confirmed_ci_low"], configs["confirmed_ci_high"])
-    columns["score"] = _figures(configs["score"])
+    columns["score"] = _format_numbers(configs["score"])
     columns["95% interval"] = _intervals(configs["ci_low"], configs["ci_high"])
     columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
     columns["reached"] = ["-" if pd.isna(share) else f"{share:.0%}" for share in configs["reached"]]
     columns["steps to target"] = [cell(steps) for steps in configs["steps_to_target"].round()]
     for title, column in objective_of(sweep._spec).report_columns.items():
-        columns[title] = _figures(configs[column])
+        columns[title] = _format_numbers(configs[column])
     if (configs["status"] != "finished").any() or configs["broken"].any():
         columns["status"] = [
             f"{status}, {broken} broke" if 0 < broken < seeds else status
@@ -73,7 +76,7 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
 
 
 def remarks(sweep: Sweep) -> list[str]:
-    """How to read the ranking."""
+    """Notes on how to read the ranking, such as ties or too few seeds."""
     spec, configs, lines = sweep._spec, sweep.configs, []
     if remark := objective_of(spec).remark(spec):
         lines.append(remark)
@@ -81,9 +84,11 @@ def remarks(sweep: Sweep) -> list[str]:
         seeds = plural(len(spec.held_out_seeds), "seed")
         lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
     if len(spec.seeds) < MIN_SEEDS_FOR_INTERVAL:
-        lines.append(f"Too few seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
+        lines.append(f"Too few seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}.")
     if 0 < spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
-        lines.append(f"Too few held-out seeds for an interval: it takes {MIN_SEEDS_FOR_INTERVAL}.")
+        lines.append(
+            f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
+        )
     if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
         ranks = ", ".join(tied[:10]) + (f" and {len(tied) - 10} more" if len(tied) > 10 else "")
         overlap = f"their intervals of {spec.objective.replace('_', ' ')} overlap"
@@ -96,18 +101,18 @@ def remarks(sweep: Sweep) -> list[str]:
 
 
 def comparisons(sweep: Sweep) -> dict[str, Grid]:
-    """For each searched precision or share."""
+    """A table of matched runs for each precision or GPU share parameter that the sweep searches."""
     grids = {}
     for name in [name for name in _COMPARED if name in sweep._spec.searched]:
         if len(rows := compare(sweep, name)) > 1:
             columns = {
                 name: [cell(value) for value in rows[name]],
                 "runs": [cell(count) for count in rows["runs"]],
-                "score": _figures(rows["score"]),
-                "change": _figures(rows["score_change"]),
+                "score": _format_numbers(rows["score"]),
+                "change": _format_numbers(rows["score_change"]),
                 "95% interval": _intervals(rows["change_low"], rows["change_high"]),
-                "steps/s": _figures(rows["steps_per_second"]),
-                "GPU-seconds": _figures(rows["gpu_seconds"]),
+                "steps/s": _format_numbers(rows["steps_per_second"]),
+                "GPU-seconds": _format_numbers(rows["gpu_seconds"]),
             }
             for title, column in (("GPU", "peak_gpu_memory"), ("host", "peak_host_memory")):
                 sizes = ["-" if pd.isna(size) else format_size(size) for size in rows[column]]
@@ -117,7 +122,7 @@ def comparisons(sweep: Sweep) -> dict[str, Grid]:
 
 
 def incidents(sweep: Sweep) -> list[str]:
-    """Runs that did not simply finish, by cause."""
+    """A line for each error, note or inexact resume among the runs, the commonest first."""
     found: Counter[str] = Counter()
     columns = ["status", "error", "notes", "resumed"]
     for status, error, notes, resumed in sweep.runs[columns].to_numpy():
@@ -130,14 +135,17 @@ def incidents(sweep: Sweep) -> list[str]:
 
 
 def command(sweep: Sweep) -> str:
-    """What repeats the sweep, once its spec is saved as spec.json beside its code."""
+    """The command that repeats the sweep, once its spec is saved as spec.json beside its code."""
     simulated = max((launch["simulated_gpus"] for launch in sweep._manifest.launches), default=0)
     options = ["--simulate-gpus", str(simulated)] if simulated else []
     return shlex.join(["packtune", "run", "spec.json", "--out", "repeated", *options])
 
 
 def versions(sweep: Sweep) -> str:
-    """Of the processes that trained, which on a cluster need not be the driver's."""
+    """List the package versions and hardware of the processes that trained.
+
+    On a cluster, these need not be the driver's.
+    """
     seen: dict[str, set[str]] = {}
     for replay in sweep.runs["replay"]:
         for name in (

@@ -1,4 +1,4 @@
-"""A stored sweep, loaded."""
+"""Loads a sweep folder into data frames for analysis."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from packtune.store.storage import Location
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
-    """The frames of a sweep. docs/analysis.md lists their columns."""
+    """A loaded sweep: its `runs`, `history` and `configs` frames, and its spec.
+
+    docs/analysis.md lists the frames' columns.
+    """
 
     location: str
     runs: pd.DataFrame
@@ -55,7 +58,10 @@ def load(location: Location) -> Sweep:
 def load_many(
     locations: Iterable[Location], frame: Literal["runs", "history", "configs"] = "runs"
 ) -> pd.DataFrame:
-    """One frame of several sweeps, with their names in `sweep` and their folders in `location`."""
+    """Load several sweeps and concatenate one frame of each.
+
+    The added columns `sweep` and `location` hold each sweep's name and folder.
+    """
     frames = [
         getattr(sweep, frame).assign(sweep=sweep.spec["name"], location=sweep.location)
         for sweep in map(load, locations)

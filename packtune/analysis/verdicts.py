@@ -8,6 +8,8 @@ from packtune.analysis.display import printable
 
 @dataclass(frozen=True)
 class Verdict:
+    """One check's name and outcome, with a line of detail for the report."""
+
     check: str
     outcome: Literal["pass", "fail", "not compared"]
     detail: str

@@ -1,1 +1,4 @@
-"""Shares -> bundles -> a plan for a cluster. Imports neither Ray nor torch."""
+"""Plans how runs are packed into trials, and trials onto a cluster's CPUs, GPUs and memory.
+
+Imports neither Ray nor torch.
+"""

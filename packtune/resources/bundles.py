@@ -1,4 +1,4 @@
-"""A trial's bill: what each of its processes reserves."""
+"""Works out a trial's placement group bundles: what each of its processes reserves."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ ONE = 10_000
 CUDA_CONTEXT = 768 * MIB
 # Host memory that CUDA's libraries add to a process.
 _CUDA_LIBRARIES = 1024 * MIB
-# Tune reuses an actor only for an equal bill, so memory is reserved in coarse steps.
+# Tune reuses an actor only for equal bundles, so memory is reserved in coarse steps.
 _MEMORY_STEP = 256 * MIB
 
 # The prefix of the resource by which Ray marks a node with its cards' type.
@@ -26,7 +26,10 @@ BundleRole = Literal["main", "env runner", "evaluation runner", "learner"]
 
 @dataclass(frozen=True)
 class Bundle:
-    """`cpus` and `gpus` are in units of 1 / ONE, `memory` in bytes."""
+    """What one process of a trial reserves.
+
+    `cpus` and `gpus` are in units of 1 / ONE, `memory` in bytes.
+    """
 
     role: BundleRole
     cpus: int
@@ -34,6 +37,7 @@ class Bundle:
     memory: int
 
     def for_ray(self, accelerator: str | None = None) -> dict[str, float]:
+        """The bundle as a placement group takes it. `accelerator` ties its GPUs to a card type."""
         amounts = {"CPU": self.cpus / ONE, "GPU": self.gpus / ONE, "memory": self.memory}
         if accelerator and self.gpus:
             amounts[ACCELERATOR + accelerator] = 0.001
@@ -44,7 +48,7 @@ Bundles = tuple[Bundle, ...]
 
 
 def units(amount: float) -> int:
-    """Rounded down, so that three thirds fit one card."""
+    """Convert CPUs or GPUs to units of 1 / ONE. Rounds down, so that three thirds fit one card."""
     return math.floor(amount * ONE + 1e-6)
 
 
@@ -60,7 +64,10 @@ def bundles_for(run: Run, share: int, stack: int, real_gpus: bool) -> Bundles:
         return Bundle(role, units(cpus), gpus, math.ceil(memory / _MEMORY_STEP) * _MEMORY_STEP)
 
     def with_env_threads(cpus: float) -> float:
-        """A process waits while its env's threads work, so the larger need counts."""
+        """The CPUs of a process that steps envs: its own or its env threads', whichever is more.
+
+        They do not add up, since the process waits while the threads work.
+        """
         return max(cpus, params.num_env_threads) if params.num_env_threads > 1 else cpus
 
     on_card = share and real_gpus and params.model != "mlp"
@@ -78,7 +85,7 @@ def bundles_for(run: Run, share: int, stack: int, real_gpus: bool) -> Bundles:
 
 
 def itemise(bundles: Bundles, resource: str) -> str:
-    """The sum that a bill asks of one resource, as in '0.4 main + 2 x 0.1 env runner = 0.6'."""
+    """Add up one resource for a message, as in '0.4 main + 2 x 0.1 env runner = 0.6 GPUs'."""
     attribute, scale, unit = {
         "CPU": ("cpus", ONE, "CPUs"),
         "GPU": ("gpus", ONE, "GPUs"),

@@ -1,4 +1,4 @@
-"""What this machine's NVIDIA cards hold and do. Only reads: no device setting is changed."""
+"""Queries this machine's NVIDIA cards through NVML. Only reads: no device setting is changed."""
 
 import os
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ import pynvml
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU. `memory` is in bytes, and `exclusive` refers to its compute mode."""
+
     name: str
     memory: int
     capability: float
@@ -49,9 +51,9 @@ def visible_cards() -> list[Card]:
 
 
 def card_load(card_id: str) -> float | None:
-    """The fraction of the last moment in which the card ran a kernel, of any process.
+    """A card's utilisation: the fraction of NVML's last sample in which any process ran a kernel.
 
-    None where the card does not tell, as under MIG.
+    None where the card does not report it, as under MIG.
     """
     try:
         pynvml.nvmlInit()
@@ -61,6 +63,6 @@ def card_load(card_id: str) -> float | None:
 
 
 def mps_runs() -> bool:
-    """Whether an MPS daemon runs. CUDA processes join it by themselves."""
+    """Whether an NVIDIA MPS daemon is running. CUDA processes join it by themselves."""
     names = (process.info["name"] or "" for process in psutil.process_iter(["name"]))
     return any(name.startswith("nvidia-cuda-mps") for name in names)

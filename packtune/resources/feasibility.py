@@ -1,4 +1,4 @@
-"""Configs that a given cluster can never train."""
+"""Finds the configs that a given cluster can never train, and explains why."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from packtune.resources.occupancy import Occupancy
 from packtune.resources.sizing import has_real_gpus, memory_cap, smallest_card
 from packtune.search_spaces.configs import Run
 
-# The first CUDA compute capability with each mode in hardware.
+# The first CUDA compute capability that supports each mode in hardware.
 _CAPABILITY = {"tf32": 8.0, "bf16-mixed": 8.0, "bf16": 8.0}
 _CPU_KEYS = (
     "num_env_runners",
@@ -23,7 +23,7 @@ _NO_GPU = "; to try a plan without one, pass --simulate-gpus N"
 
 
 def mode_fault(mode: str, on_gpu: bool, capability: float | None) -> str | None:
-    """Why a device cannot compute in a precision mode."""
+    """Why a device cannot compute in a precision mode, or None if it can."""
     if mode == "tf32" and not on_gpu:
         return "tf32 exists only on a GPU, and this would compute on the CPU"
     if on_gpu and capability and capability < _CAPABILITY.get(mode, 0):
@@ -32,7 +32,10 @@ def mode_fault(mode: str, on_gpu: bool, capability: float | None) -> str | None:
 
 
 def placement_refusal(run: Run, share: int, bundles: Bundles, empty: Occupancy) -> Refusal | None:
-    """Why this cluster can never train `run`, even alone in a trial with these bundles."""
+    """Why this cluster can never train `run`, even alone in a trial; None if it can.
+
+    `bundles` are those of that trial, and `empty` is the cluster with nothing running.
+    """
     nodes, params = empty.nodes, run.params
     card, real = smallest_card(nodes), has_real_gpus(nodes)
     if params.gpu_memory and share > ONE and any(node.gpus for node in nodes):
@@ -42,7 +45,7 @@ def placement_refusal(run: Run, share: int, bundles: Bundles, empty: Occupancy) 
             f"a card's {format_size(card)}",
         )
     if not empty.fits(bundles):
-        return _too_large(run, share, bundles, empty)
+        return _does_not_fit_refusal(run, share, bundles, empty)
     if run.env.facts.needs_gpu and not any(bundle.gpus for bundle in bundles):
         return Refusal(("num_gpus", "env"), f"the env needs a GPU, and there is none{_NO_GPU}")
     for bundle in bundles:
@@ -60,7 +63,8 @@ def _share_key(run: Run) -> str:
     return "gpu_memory" if run.params.gpu_memory else "num_gpus"
 
 
-def _too_large(run: Run, share: int, bundles: Bundles, empty: Occupancy) -> Refusal:
+def _does_not_fit_refusal(run: Run, share: int, bundles: Bundles, empty: Occupancy) -> Refusal:
+    """The refusal for bundles that do not fit an empty cluster, with the spec keys to blame."""
     resource, advice = empty.lacking(bundles), ""
     keys: tuple[str, ...]
     if resource == "GPU":

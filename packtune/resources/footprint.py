@@ -1,9 +1,9 @@
-"""The memory that one run holds, by its engine's and its algorithm's estimates."""
+"""Estimates the memory that one run needs, from its engine's and its algorithm's figures."""
 
 from packtune.algorithms.values import MIB
 from packtune.search_spaces.configs import Footprint, Run
 
-_EMULATOR = 4 * MIB
+_EMULATOR_BYTES = 4 * MIB
 
 
 def engine_footprint(run: Run) -> Footprint:
@@ -11,7 +11,10 @@ def engine_footprint(run: Run) -> Footprint:
 
 
 def host_bytes(run: Run) -> int:
-    """What stays in host memory on any device. A buffer is there twice during a checkpoint."""
+    """The host memory that a run's buffer and emulators need, whichever device trains it.
+
+    The buffer counts twice, since it is copied while a checkpoint is written.
+    """
     env = run.env.facts
-    emulators = run.params.num_envs_per_env_runner * _EMULATOR if env.threaded else 0
+    emulators = run.params.num_envs_per_env_runner * _EMULATOR_BYTES if env.threaded else 0
     return 2 * run.params.host_buffer(env).size + emulators

@@ -1,4 +1,4 @@
-"""What a node holds: this machine's figures, or those of a node that a user describes."""
+"""The nodes that the planner plans for: detected on this machine, or described by a user."""
 
 import math
 import os
@@ -21,7 +21,11 @@ MAX_NODES, MAX_CARDS, MAX_CPUS = 1024, 64, 4096
 
 @dataclass(frozen=True)
 class Node:
-    """`memory` is what trials may reserve; None sets no limit. Card facts are the weakest's."""
+    """The resources of one node.
+
+    `memory` is what trials may reserve; None sets no limit. Where its cards differ, `gpu_memory`
+    and `capability` are the lowest among them.
+    """
 
     name: str
     cpus: float
@@ -33,11 +37,11 @@ class Node:
     exclusive: bool = False
     accelerator: str | None = None
     expected: bool = False
-    """Not there yet: an autoscaler may add it."""
+    """True for a node that does not exist yet, but that an autoscaler may add."""
 
 
 def with_accelerator(nodes: Sequence[Node], accelerator: str | None) -> list[Node]:
-    """The nodes, without the cards of other types than the one that a spec asks for."""
+    """The nodes, with their GPUs hidden unless they are of the type that a spec asks for."""
     return [
         node if accelerator in (None, node.accelerator) else replace(node, gpus=0, capability=None)
         for node in nodes
@@ -45,6 +49,7 @@ def with_accelerator(nodes: Sequence[Node], accelerator: str | None) -> list[Nod
 
 
 def require_accelerator(nodes: Sequence[Node], accelerator: str | None) -> None:
+    """Raise BadInput if a spec asks for a type of card that no node has."""
     kinds = sorted({node.accelerator or "an unknown type" for node in nodes if node.gpus})
     if accelerator and accelerator not in kinds:
         raise BadInput(
@@ -69,7 +74,10 @@ def with_local_cards(node: Node) -> Node:
 
 
 def this_machine(cpus: int | None = None, simulate_gpus: int = 0) -> Node:
-    """A tenth of the memory is left to Ray and the driver."""
+    """Describe this machine as a node, within its cgroup limits.
+
+    A tenth of the memory is left to Ray and the driver.
+    """
     quota = _cgroup_limit("cpu.max")
     memory = min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -85,13 +93,14 @@ def this_machine(cpus: int | None = None, simulate_gpus: int = 0) -> Node:
 
 
 def _cgroup_limit(name: str) -> list[int]:
+    """The numbers in a cgroup limit file; an empty list where there is no limit."""
     path = Path("/sys/fs/cgroup", name)
     words = path.read_text().split() if path.exists() else ["max"]
     return [] if words[0] == "max" else [int(word) for word in words]
 
 
 def describe_nodes(descriptions: list[str]) -> list[Node]:
-    """Nodes from texts such as 'cpus=16,gpus=4,memory=64GiB,gpu_memory=80GiB,count=2'."""
+    """Parse node descriptions such as 'cpus=16,gpus=4,memory=64GiB,gpu_memory=80GiB,count=2'."""
     limits = {"cpus": (1, MAX_CPUS), "gpus": (0, MAX_CARDS), "count": (1, MAX_NODES)}
     nodes: list[Node] = []
     for text in descriptions:

@@ -1,7 +1,7 @@
-"""What is free on each node and card, and where Ray would put a bill.
+"""Tracks what is free on each node and card, and predicts where Ray would put a trial.
 
-Ray keeps a trial's bundles on as few nodes as it can. It gives a fraction to the fullest card
-that still fits it, the lowest index on a tie, and whole GPUs to empty cards.
+Ray keeps a trial's bundles on as few nodes as it can. It gives a fraction to the fullest card that
+still fits it, the lowest index on a tie, and whole GPUs to empty cards.
 """
 
 import math
@@ -16,6 +16,8 @@ from packtune.search_spaces.spec import Packing
 
 @dataclass(frozen=True)
 class Placement:
+    """Where one bundle goes: a node, and the indices of the cards that it uses there."""
+
     bundle: Bundle
     node: str
     cards: tuple[int, ...]
@@ -23,23 +25,28 @@ class Placement:
 
 @dataclass
 class FreeResources:
+    """What is unreserved on one node: CPUs and each card in units of 1 / ONE, memory in bytes."""
+
     cpus: int
     memory: float
     cards: list[int]
 
     def change(self, placement: Placement, sign: int) -> None:
+        """Reserve a placement's resources (`sign` -1), or give them back (+1)."""
         self.cpus += sign * placement.bundle.cpus
         self.memory += sign * placement.bundle.memory
         for card in placement.cards:
             self.cards[card] += sign * min(placement.bundle.gpus, ONE)
 
     def totals_hold(self, bundles: Bundles) -> bool:
+        """Whether the node's totals cover the bundles, however its free GPU is split over cards."""
         cpus, gpus, memory = map(
             sum, zip(*((b.cpus, b.gpus, b.memory) for b in bundles), strict=True)
         )
         return bool(cpus <= self.cpus and gpus <= sum(self.cards) and memory <= self.memory)
 
     def cards_for(self, bundle: Bundle) -> tuple[int, ...] | None:
+        """The cards that a bundle would get here: () if it needs none, None if it does not fit."""
         if bundle.cpus > self.cpus or bundle.memory > self.memory:
             return None
         each, count = min(bundle.gpus, ONE), math.ceil(bundle.gpus / ONE)
@@ -48,7 +55,10 @@ class FreeResources:
 
 
 class Occupancy:
-    """`packing` sets a sweep's own caps. `taken` holds the seats of each trial that runs."""
+    """A model of a cluster's free resources, on which trials are placed as Ray would place them.
+
+    `packing` sets a sweep's own caps. `taken` holds the placements of each running trial.
+    """
 
     def __init__(
         self,
@@ -79,15 +89,19 @@ class Occupancy:
         self._change(placements, +1)
         self._count(placements, -1)
 
-    def _cap_against(self, bundles: Bundles) -> str | None:
+    def _exceeded_cap(self, bundles: Bundles) -> str | None:
+        """Which of the sweep's own caps one more trial would exceed: 'trials', 'GPU' or None."""
         trials, gpus = self._packing.max_trials, self._packing.max_gpus
         if trials and self._trials >= trials:
             return "trials"
         return "GPU" if gpus and self._gpus + sum(b.gpus for b in bundles) > units(gpus) else None
 
     def place(self, bundles: Bundles) -> list[Placement] | None:
-        """Take seats for a whole bill, in its order, or take nothing and return None."""
-        placements = None if self._cap_against(bundles) else self._find(bundles)
+        """Reserve all of a trial's bundles, and return their placements in the same order.
+
+        Where they do not all fit, reserves nothing and returns None.
+        """
+        placements = None if self._exceeded_cap(bundles) else self._find(bundles)
         if placements:
             self._count(placements, +1)
         return placements
@@ -98,7 +112,7 @@ class Occupancy:
         for name in names:
             if placements := self._place_on(bundles, [name]):
                 return placements
-        # Ray splits a bill over nodes only where no node's totals seem to hold it.
+        # Ray splits a trial over nodes only where no single node's totals cover its bundles.
         splits = len(bundles) > 1 and not any(
             free.totals_hold(bundles) for free in self.free.values()
         )
@@ -119,25 +133,26 @@ class Occupancy:
         return [placements[index] for index in range(len(bundles))]
 
     def fits(self, bundles: Bundles) -> bool:
+        """Whether `place` would succeed. Reserves nothing."""
         placements = self.place(bundles)
         if placements:
             self.release(placements)
         return placements is not None
 
     def lacking(self, bundles: Bundles) -> str:
-        """The resource that keeps out a bill that does not fit."""
-        if capped := self._cap_against(bundles):
+        """Name what keeps out bundles that do not fit: 'trials', 'GPU', 'CPU' or 'memory'."""
+        if capped := self._exceeded_cap(bundles):
             return capped
         if not self.fits(tuple(replace(bundle, cpus=0, memory=0) for bundle in bundles)):
             return "GPU"
         return "memory" if self.fits(tuple(replace(b, memory=0) for b in bundles)) else "CPU"
 
     def shortfall(self, bundles: Bundles) -> str:
-        """Why a bill does not fit, with the arithmetic."""
+        """Explain to a user why bundles do not fit: what they need, and what is free."""
         resource, nodes = self.lacking(bundles), list(self.free.values())
         if resource == "trials":
             return f"waits its turn under packing.max_trials, {self._packing.max_trials}"
-        if self._cap_against(bundles):
+        if self._exceeded_cap(bundles):
             cap = (
                 f"packing.max_gpus is {self._packing.max_gpus:g}, with {self._gpus / ONE:g} in use"
             )
@@ -155,6 +170,6 @@ class Occupancy:
 
 
 def slots(nodes: Sequence[Node], packing: Packing, bundles: Bundles, most: int) -> int:
-    """How many trials with this bill an empty cluster holds, counting no further than `most`."""
+    """How many trials with these bundles fit an empty cluster at once, counting up to `most`."""
     occupancy = Occupancy(nodes, packing)
     return next((count for count in range(most) if not occupancy.place(bundles)), most)

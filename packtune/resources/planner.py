@@ -1,4 +1,7 @@
-"""Runs -> trials for a given cluster. Pure arithmetic: free slots are filled, then runs stacked."""
+"""Packs runs into trials for a given cluster, by arithmetic alone: nothing is started.
+
+Runs first spread over as many trials as fit at once, and only then share a trial as a stack.
+"""
 
 import heapq
 import math
@@ -18,9 +21,10 @@ from packtune.search_spaces.spec import Packing
 
 @dataclass(frozen=True)
 class Trial:
-    """A stack of runs, and what Ray reserves for it.
+    """A planned trial: a stack of runs, and what Ray reserves for it.
 
-    `share` is what each learner may use. Spreading may widen its bundle beyond that.
+    `share` is the part of a GPU that each learner may use, in units of 1 / ONE. Its bundle may
+    reserve more than that, to spread trials over the cards.
     """
 
     runs: tuple[Run, ...]
@@ -29,13 +33,18 @@ class Trial:
 
     @property
     def first_run(self) -> Run:
-        """It stands for all of them, since they differ only in seed and per-run numbers."""
+        """A representative of the stack, whose runs differ only in seed and per-run numbers."""
         return self.runs[0]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`placements` holds, by position in `trials`, the places of those that start at once."""
+    """The trials that train a set of runs, and the runs that are skipped as untrainable.
+
+    `placements` holds, by position in `trials`, the placements of those that start at once.
+    `limited_by` names what keeps more from starting: 'GPU', 'CPU', 'memory' or 'trials'.
+    `widened_to` is the share up to which smaller GPU reservations were raised, or 0 if none was.
+    """
 
     trials: list[Trial]
     placements: dict[int, list[Placement]]
@@ -46,6 +55,8 @@ class Plan:
 
 @dataclass
 class _Group:
+    """Runs of one shape, and the number of trials over which they are divided."""
+
     runs: list[Run]
     share: int
     trials: int
@@ -57,7 +68,9 @@ class _Group:
 
 @dataclass(frozen=True)
 class Planner:
-    """`costs` holds the measured cost of each shape, where there is one.
+    """Decides which runs share a trial, and what each trial reserves on these nodes.
+
+    `costs` holds the measured cost of each shape, where there is one.
 
     With `padded_size`, every stack is padded to that size, so none is split to fill a free slot.
     """
@@ -82,13 +95,17 @@ class Planner:
         # A capped sweep shares its cluster, and wider reservations would keep the others out.
         capped = self.packing.max_trials or self.packing.max_gpus
         most = _most_on_a_card(placements)
-        spreads = range(1, most) if self.packing.spread and not capped else ()
-        # Ray picks a node by its total, and keeps retrying one whose cards' leftovers add up to a
-        # share that none of them holds. So among several nodes, reservations take the leftovers.
-        several = sum(node.gpus > 0 for node in self.nodes) > 1
-        return self._widen(plan, [*spreads, *[most] * (several and most > 0)])
+        parts = list(range(1, most)) if self.packing.spread and not capped else []
+        # Ray picks a node by its total free GPU, and keeps retrying one whose cards' leftovers add
+        # up to a share that no single card has free. So with several GPU nodes, reservations are
+        # widened to use up the leftovers.
+        several_gpu_nodes = sum(node.gpus > 0 for node in self.nodes) > 1
+        if several_gpu_nodes and most > 0:
+            parts.append(most)
+        return self._widen(plan, parts)
 
     def trial(self, runs: Sequence[Run], share: int) -> Trial:
+        """One trial that trains exactly these runs, with `share` for each learner."""
         return Trial(
             tuple(runs), share, self._bundles(runs[0], share, max(len(runs), self.padded_size))
         )
@@ -97,7 +114,7 @@ class Planner:
         return bundles_for(run, share, stack, has_real_gpus(self.nodes))
 
     def _groups(self, runs: Sequence[Run]) -> tuple[list[_Group], list[tuple[Run, Refusal]]]:
-        """The runs by shape, each group in as few trials as memory allows."""
+        """Group the runs by shape, in as few trials as memory allows. Also returns the skipped."""
         by_shape: dict[str, list[Run]] = {}
         skipped = [(run, run.config.refusals[0]) for run in runs if run.config.refusals]
         for run in runs:
@@ -123,29 +140,35 @@ class Planner:
         return groups, skipped
 
     def _split(self, groups: list[_Group]) -> None:
-        """Add trials to the groups with the largest stacks, until the last wave is full."""
+        """Add trials to the groups with the largest stacks, until the last wave is full.
+
+        A wave is as many trials as run at once.
+        """
         while True:
             trials = self._trials(groups)
             placements, occupancy = self._first_wave(trials)
-            waves = len(placements) < len(trials)
-            spare = -len(trials) % len(placements) if waves else math.inf
+            several_waves = len(placements) < len(trials)
+            free_in_last_wave = -len(trials) % len(placements) if several_waves else math.inf
             heap = [(-group.stack, index) for index, group in enumerate(groups)]
             heapq.heapify(heap)
             added = 0
-            while heap and added < spare:
+            while heap and added < free_in_last_wave:
                 group = groups[(index := heapq.heappop(heap)[1])]
                 stack = math.ceil(len(group.runs) / (group.trials + 1))
                 bundles = self._bundles(group.runs[0], group.share, stack)
-                if group.stack > 1 and (waves or occupancy.place(bundles)):
+                if group.stack > 1 and (several_waves or occupancy.place(bundles)):
                     group.trials += 1
                     added += 1
                     heapq.heappush(heap, (-group.stack, index))
             # Smaller stacks reserve less memory, which can make room for yet more trials.
-            if waves or not added:
+            if several_waves or not added:
                 return
 
     def _trials(self, groups: list[_Group]) -> list[Trial]:
-        """Runs are dealt in turn, so each stack gets fast and slow configs. Large bills lead."""
+        """Divide each group into its trials, and order them with the largest GPU need first.
+
+        Runs are dealt round-robin, so that each stack gets both fast and slow configs.
+        """
         trials = [
             self.trial(group.runs[index :: group.trials], group.share)
             for group in groups
@@ -154,6 +177,7 @@ class Planner:
         return sorted(trials, key=lambda t: (-sum(b.gpus for b in t.bundles), -len(t.runs)))
 
     def _first_wave(self, trials: list[Trial]) -> tuple[dict[int, list[Placement]], Occupancy]:
+        """Place trials on an empty cluster. Returns the placements by index, and the occupancy."""
         occupancy, placements, full = Occupancy(self.nodes, self.packing), {}, set()
         for index, trial in enumerate(trials):
             if trial.bundles not in full and (placed := occupancy.place(trial.bundles)):
@@ -163,8 +187,12 @@ class Planner:
         return placements, occupancy
 
     def _widen(self, plan: Plan, parts: list[int]) -> Plan:
-        """Ray fills one card before it touches the next, and takes no card index. But it cannot
-        put three reservations of 1/2 on one card: so widen them, where no slot is lost."""
+        """Spread trials over the cards by raising their GPU reservations.
+
+        Ray fills one card before it touches the next, and takes no card index. But it cannot put
+        three reservations of 1/2 on one card. So reservations are raised to 1/n, for the first n in
+        `parts` with which the same trials still start at once.
+        """
         empty = Occupancy(self.nodes, self.packing)
         for per_card in parts:
             width = ONE // per_card
@@ -174,7 +202,7 @@ class Planner:
             if placements.keys() == plan.placements.keys() and all(map(empty.fits, wider.values())):
                 changed = any(bundles != widened for bundles, widened in wider.items())
                 return replace(
-                    plan, trials=trials, placements=placements, widened_to=width * changed
+                    plan, trials=trials, placements=placements, widened_to=width if changed else 0
                 )
         return plan
 
@@ -185,6 +213,9 @@ def _widened(bundles: Bundles, width: int) -> Bundles:
 
 def _most_on_a_card(placements: dict[int, list[Placement]]) -> int:
     cards = Counter(
-        (s.node, card) for trial in placements.values() for s in trial for card in s.cards
+        (placement.node, card)
+        for trial in placements.values()
+        for placement in trial
+        for card in placement.cards
     )
     return max(cards.values(), default=0)

@@ -1,4 +1,4 @@
-"""The learner's share and the largest stack, for the runs of one shape."""
+"""Chooses the learner's GPU share and the largest stack size, for the runs of one shape."""
 
 import math
 from collections.abc import Sequence
@@ -14,17 +14,17 @@ from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Packing
 
 CPU_STACK, GPU_STACK = 32, 1024
-# Processes take turns on a card, so past a few of them more add contexts and no throughput.
+# Processes take turns on a card, so beyond a few, more add CUDA contexts but no throughput.
 MAX_AUTO_TRIALS_PER_CARD = 8
-# A stack is sized to this part of its cap: the allocator fragments.
-_FILL = 0.8
+# A stack is sized to this fraction of its memory cap, since the allocator fragments.
+_USABLE_FRACTION = 0.8
 # What torch's matrix libraries take from the allocator before any run does.
 _WORKSPACES = 96 * MIB
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """A short trial of `stack` runs: its seconds an iteration and its peak of card memory."""
+    """What a short trial of `stack` runs measured: seconds per iteration and peak GPU memory."""
 
     stack: int
     seconds: float
@@ -33,7 +33,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class TrialCost:
-    """Time and card memory of a trial as straight lines in its stack size.
+    """A linear model of a trial's time per iteration and its GPU memory, by stack size.
 
     `load` is the part of the time that one trial keeps the card busy; 0 where unknown.
     """
@@ -46,6 +46,7 @@ class TrialCost:
 
     @staticmethod
     def fit(small: Measurement, large: Measurement, load: float) -> "TrialCost":
+        """Fit the model through the measurements of a small and a large stack."""
         extra = max(large.stack - small.stack, 1)
         memory = max(large.peak_memory - small.peak_memory, 0) / extra
         seconds = max(large.seconds - small.seconds, 0) / extra
@@ -58,11 +59,14 @@ class TrialCost:
         )
 
     def stack_within(self, cap: float) -> int:
-        return int((cap * _FILL - self.memory) / max(self.memory_per_run, 1))
+        """The largest stack that fits `cap` bytes of GPU memory, with room for fragmentation."""
+        return int((cap * _USABLE_FRACTION - self.memory) / max(self.memory_per_run, 1))
 
 
 @dataclass(frozen=True)
 class Sizing:
+    """A learner's GPU share, in units of 1 / ONE, and the most runs that one trial may stack."""
+
     share: int
     max_stack: int
 
@@ -77,13 +81,14 @@ def has_real_gpus(nodes: Sequence[Node]) -> bool:
 
 
 def smallest_card(nodes: Sequence[Node]) -> int:
+    """The memory of the smallest card, in bytes."""
     return min((node.gpu_memory for node in nodes if node.gpus), default=nodes[0].gpu_memory)
 
 
 def is_auto(params: AlgorithmParams, nodes: Sequence[Node]) -> bool:
     """Whether packtune chooses the learner's share on these nodes."""
-    asked = params.fixed_share is None and not params.gpu_memory
-    return asked and any(node.gpus for node in nodes)
+    left_open = params.fixed_share is None and not params.gpu_memory
+    return left_open and any(node.gpus for node in nodes)
 
 
 def choose_sizing(
@@ -94,7 +99,11 @@ def choose_sizing(
     measured: TrialCost | None = None,
     padded_size: int = 0,
 ) -> Sizing:
-    """`runs` counts all runs that compete for the cluster. Unmeasured cost is estimated."""
+    """Choose the GPU share and the stack limit for runs of the same shape as `run`.
+
+    Where the spec leaves the share open, it is the one with the best predicted throughput. `runs`
+    counts all runs that compete for the cluster. Without `measured`, the cost is estimated.
+    """
     params, card, real = run.params, smallest_card(nodes), has_real_gpus(nodes)
     cost = measured or TrialCost(_WORKSPACES, engine_footprint(run).tensors)
 

@@ -1,1 +1,1 @@
-"""Spec file -> validated spec -> configs. Imports neither Ray nor torch."""
+"""Reads a spec file, validates it and expands it into configs. Imports neither Ray nor torch."""

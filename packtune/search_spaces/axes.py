@@ -1,4 +1,4 @@
-"""One entry under `params`: a fixed value or a searched form, and the condition on it."""
+"""Axes of the search space: reads, validates and samples each entry under a spec's `params`."""
 
 import contextlib
 import math
@@ -21,7 +21,11 @@ WHOLE_RANGES = ("int", "logint", "pow2")
 
 @dataclass(frozen=True)
 class Axis:
-    """`values` holds the one value, the options of a list form, or the two ends of a range."""
+    """One entry under `params`: a fixed value, or the options or range to search.
+
+    `form` is one of `FORMS`. `values` holds the one value, the options of a list form, or the two
+    ends of a range. The entry applies only where the conditions in `when` hold.
+    """
 
     form: str
     values: list[Any]
@@ -33,10 +37,11 @@ class Axis:
 
     @property
     def sampled(self) -> bool:
+        """Whether values are drawn by a sampler, as opposed to fixed or enumerated in a grid."""
         return self.form not in ("value", "grid")
 
     def at(self, quantile: float) -> Any:
-        """The value that a uniform draw from [0, 1) stands for."""
+        """Map a uniform draw from [0, 1) to a value of this sampled axis."""
         if self.form == "choice":
             return self.values[int(quantile * len(self.values))]
         low, high = self.values
@@ -55,7 +60,10 @@ class Axis:
         return self.tidy(value)
 
     def tidy(self, value: float) -> float:
-        """Six digits, so that a value survives being printed, and another machine's libm."""
+        """Round a sampled value to six significant digits, and clamp it to the range.
+
+        Rounded, it stays the same when it is printed, or computed by another machine's libm.
+        """
         if self.form == "one_minus_loguniform":
             value = round(1 - float(f"{1 - value:.6g}"), 15)
         elif self.form not in WHOLE_RANGES:
@@ -63,7 +71,7 @@ class Axis:
         return min(max(value, self.values[0]), self.values[1])
 
     def written(self) -> Any:
-        """The entry as a spec spells it."""
+        """The entry as plain data, as it would be written in a spec."""
         body = self.values if self.searched else self.values[0]
         if not self.searched and not self.when and not isinstance(body, dict):
             return body
@@ -75,11 +83,14 @@ def _geometric(low: float, high: float, quantile: float) -> float:
 
 
 def matches(conditions: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
-    """Whether every named parameter is one of its listed values, or within its bounds."""
-    return all(_fits(values.get(name), wanted) for name, wanted in conditions.items())
+    """Whether `values` meets the conditions of a `when` or `exclude` entry.
+
+    Every named parameter must be one of its listed values, or within its bounds.
+    """
+    return all(_meets_condition(values.get(name), wanted) for name, wanted in conditions.items())
 
 
-def _fits(value: Any, wanted: Any) -> bool:
+def _meets_condition(value: Any, wanted: Any) -> bool:
     if isinstance(wanted, list):
         return value in wanted
     low, high = wanted.get("min", -math.inf), wanted.get("max", math.inf)
@@ -87,13 +98,15 @@ def _fits(value: Any, wanted: Any) -> bool:
 
 
 class InvalidEntry(Exception):
-    """The entry is faulty, and the document has the complaint."""
+    """Abandons an invalid spec entry, whose problem has already been added to the document."""
 
 
 @dataclass(frozen=True)
 class AxisReader:
-    """Validates what a spec writes for one name. A setting that is passed through to the env or to
-    RLlib has no `parameter`, and takes any value."""
+    """Validates what a spec gives for one parameter, and builds its `Axis`.
+
+    A setting that is passed through to the env or to RLlib has no `parameter`, and takes any value.
+    """
 
     document: Document
     name: str
@@ -101,6 +114,7 @@ class AxisReader:
 
     @property
     def takes_lists(self) -> bool:
+        """Whether a single value of this parameter is itself a list, such as layer widths."""
         return self.parameter is not None and isinstance(self.parameter.default, list)
 
     def axis(self, path: KeyPath, entry: Any) -> Axis:
@@ -124,7 +138,7 @@ class AxisReader:
         return Axis(form, [int(end) if form in WHOLE_RANGES else end for end in values], when)
 
     def values(self, path: KeyPath, written: list[Any]) -> list[Any]:
-        """Each value in the parameter's type. Every faulty one is reported."""
+        """Convert each value to the parameter's type. Reports every invalid one, then raises."""
         good = []
         for index, value in enumerate(written):
             with contextlib.suppress(InvalidEntry):

@@ -19,7 +19,7 @@ UNEXAMINED = EnvFacts(observation_size=1, actions="discrete", action_size=2)
 
 @dataclass(frozen=True)
 class RunEnv:
-    """The env of a run: all that a process needs to build it, and what is known of it.
+    """Describes a run's env: all that a process needs to build it, and the facts known about it.
 
     `reference` is the spec's `env`, `folder` is where the spec's code lies, and `settings` is the
     run's own `env_config`. `registered` is Gymnasium's entry for the id, which workers lack if the
@@ -39,17 +39,17 @@ class Footprint(NamedTuple):
     process: int
     """Host memory of each process before it holds any data."""
     tensors: int
-    """Of each run, on whichever device trains it."""
+    """Memory of each run's tensors, on whichever device trains it."""
 
 
 class EngineProfile(Protocol):
-    """What ids and the planner need to know of an engine. `engines.base.Engine` is the whole."""
+    """The part of `engines.base.Engine` that config ids and the planner depend on."""
 
     name: str
     resumes_exactly: bool
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
-        """Why it cannot train a config that breaks no other rule."""
+        """Reasons why this engine cannot train a config that is otherwise valid."""
 
     def stacks(self, params: AlgorithmParams) -> bool:
         """Whether one trial can train several runs with these parameters."""
@@ -72,11 +72,16 @@ class Config:
 
     @property
     def stacks(self) -> bool:
+        """Whether its runs can be stacked: trained together in one trial, as a batched model."""
         return self.engine.stacks(self.params)
 
     @cached_property
     def shape(self) -> str:
-        """A hash of the algorithm, the engine and all parameters but the per-run numbers."""
+        """A hash of what stacked configs must have in common.
+
+        It covers the algorithm, the engine and all parameters but the numbers that may differ per
+        run.
+        """
         return digest([self.params.algorithm, self.engine.name, self.params.shared_values()])
 
     def runs(self, seeds: Iterable[int]) -> "list[Run]":
@@ -85,7 +90,10 @@ class Config:
 
 @dataclass(frozen=True)
 class Run:
-    """A config, an env and a seed. `rerun` counts from 1 for the repeats that check a run."""
+    """One config trained on one env with one seed.
+
+    `rerun` is 0 for the original, and counts from 1 for the repeats that check its reproducibility.
+    """
 
     config: Config
     env: RunEnv
@@ -106,7 +114,7 @@ class Run:
 
     @property
     def shape(self) -> str:
-        """Equal for runs that can be trained as one stack."""
+        """The key by which runs are grouped: those of equal shape can be trained as one stack."""
         return _shape(self.config.shape, self.env.reference)
 
 
@@ -121,4 +129,5 @@ def run_key(run_id: str, rerun: int) -> str:
 
 
 def digest(data: Any) -> str:
+    """A short, stable hash of JSON data, used for ids and for deriving seeds."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""A spec as plain data that remembers where each key was written."""
+"""Parses a spec into plain data, and tracks where each key was written for error messages."""
 
 import datetime
 import numbers
@@ -27,7 +27,10 @@ SpecSource = str | PurePath | Mapping[str, Any]
 
 @dataclass
 class Document:
-    """`origins` maps a key's path to 'file:line'. `folder` is where the spec's code lies."""
+    """A parsed spec before validation, and the problems found in it so far.
+
+    `origins` maps a key's path to 'file:line'. `folder` is where the spec's code lies.
+    """
 
     name: str
     folder: Path
@@ -39,14 +42,17 @@ class Document:
         self.problems.append(self.locate(path, message))
 
     def locate(self, path: KeyPath, message: str) -> str:
-        """Prefix a message with the place of `path`, or of its closest parent that was written."""
+        """Prefix a message with the file, line and key that it is about.
+
+        Where the spec leaves `path` out, the line is that of its closest parent.
+        """
         parents = (path[:length] for length in range(len(path), 0, -1))
         origin = next((self.origins[p] for p in parents if p in self.origins), self.name)
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
         return ": ".join(filter(None, [origin, key.lstrip("."), message]))
 
     def locate_refusal(self, refusal: Refusal) -> str:
-        """A refusal's reason, at the first of its keys that the spec spells out."""
+        """Prefix a refusal's reason with the place of the first of its keys that the spec sets."""
         params = self.data.get("params")
         for key in refusal.keys:
             if isinstance(params, dict) and key in params:
@@ -61,6 +67,7 @@ class Document:
 
 
 def read_document(source: SpecSource) -> Document:
+    """Parse a spec from a YAML file or a mapping. Raises BadInput where it cannot be read."""
     if isinstance(source, Mapping):
         document, loaded = Document("spec", Path.cwd()), source
     else:
@@ -74,12 +81,12 @@ def read_document(source: SpecSource) -> Document:
     if not isinstance(loaded, Mapping):
         found = "nothing" if loaded is None else short_repr(loaded)
         raise BadInput(f"{document.name}: a spec is a mapping of 'key: value' lines; found {found}")
-    document.data = _Flattener(document).plain(loaded, ())
+    document.data = _PlainCopier(document).plain(loaded, ())
     return document
 
 
 def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iterable[str]) -> None:
-    """Apply `--set KEY=VALUE` options. A key that starts with no top-level key is a parameter."""
+    """Apply `--set KEY=VALUE` options. A key outside `top_keys` is taken to be under `params`."""
     sections = set(top_keys)
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -101,7 +108,7 @@ def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iter
             parent = parent[part]
         document.origins[path] = "--set"
         value = _parse(text.encode(errors="surrogateescape"), f"--set {key}")
-        parent[parts[-1]] = _Flattener(document, record_lines=False).plain(value, path)
+        parent[parts[-1]] = _PlainCopier(document, record_lines=False).plain(value, path)
 
 
 def _parse(content: bytes, name: str) -> Any:
@@ -120,7 +127,7 @@ def _parse(content: bytes, name: str) -> Any:
         if "\N{NO-BREAK SPACE}".encode() in content:
             problem += "; the file holds no-break spaces, which YAML does not take for spaces"
         opened = error.context_mark
-        began = f" (in what starts on line {opened.line + 1})" if opened else ""
+        began = f" (in the block or value that starts on line {opened.line + 1})" if opened else ""
         line = error.problem_mark.line + 1
         raise BadInput(f"{name}:{line}: not valid YAML: {problem}{began}") from None
     except (YAMLError, ValueError, TypeError, LookupError) as error:
@@ -128,17 +135,17 @@ def _parse(content: bytes, name: str) -> Any:
         raise BadInput(f"{name}: not valid YAML in UTF-8: {reason}") from None
 
 
-class _Flattener:
+class _PlainCopier:
     """Copies loaded YAML or a caller's dict into JSON types, expanding aliases within limits."""
 
     def __init__(self, document: Document, record_lines: bool = True) -> None:
         self._document = document
         self._record_lines = record_lines
-        self._left = MAX_VALUES
+        self._values_left = MAX_VALUES
 
     def plain(self, value: Any, path: KeyPath) -> Any:
-        self._left -= 1 + (len(value) // 100 if isinstance(value, str) else 0)
-        if self._left < 0:
+        self._values_left -= 1 + (len(value) // 100 if isinstance(value, str) else 0)
+        if self._values_left < 0:
             rule = f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded"
             raise BadInput(self._document.locate(path[:1], rule))
         if len(path) > MAX_DEPTH:

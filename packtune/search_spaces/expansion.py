@@ -1,4 +1,4 @@
-"""Grid and seeded random search: all the configs that a spec asks for."""
+"""Expands a spec into its configs, by grid search and seeded random search."""
 
 import itertools
 import math
@@ -9,8 +9,8 @@ from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import MAX_RUNS, Spec
 
-# This many draws in a row that add nothing mean that the space is used up. Under a large grid
-# a draw is dear, and fewer are made.
+# After this many draws in a row that add no config, the space counts as exhausted. Each draw is
+# crossed with the whole grid, so a large grid lowers the limit.
 MAX_REPEATED_DRAWS = 2000
 
 
@@ -19,11 +19,12 @@ def grid_size(spec: Spec) -> int:
 
 
 def draw_limit(spec: Spec) -> int:
+    """How many draws in a row may add no config before the space counts as exhausted."""
     return max(20, min(MAX_REPEATED_DRAWS, MAX_RUNS // grid_size(spec)))
 
 
 def size_fault(spec: Spec) -> str | None:
-    """Why the spec is too large, judged without expanding it."""
+    """An error message if the spec asks for too many runs, judged without expanding it."""
     grid = grid_size(spec)
     samples, seeds, repeats = spec.search.samples or 1, len(spec.seeds), 1 + spec.checks.reruns
     total = (grid * samples * seeds + spec.checks.finalists * spec.checks.confirm_seeds) * repeats
@@ -49,8 +50,11 @@ def cross_with_grid(space: Space, sample: Mapping[str, Any]) -> Iterator[Config]
 
 
 def draw(spec: Spec, index: int) -> dict[str, Any]:
-    """Sample number `index`. Each value hangs on its own name alone, so that a sweep keeps its
-    configs when it gains samples or when its spec is reordered."""
+    """Draw random sample number `index`: a value for each sampled parameter.
+
+    A value depends on the search's seed, the index and its own name alone, so that a sweep keeps
+    its configs when it gains samples or when its spec is reordered.
+    """
     return {
         name: axis.at(int(digest([spec.search.seed, index, name]), 16) / 16**12)
         for name, axis in spec.params.items()
@@ -59,7 +63,10 @@ def draw(spec: Spec, index: int) -> dict[str, Any]:
 
 
 def expand(space: Space) -> list[Config]:
-    """Distinct configs in a fixed order. A draw that adds none is not counted as a sample."""
+    """List the distinct configs of a grid or random search, in a fixed order.
+
+    A draw that adds no config does not count towards `search.samples`.
+    """
     spec = space.spec
     configs: dict[str, Config] = {}
     wanted, repeats, seen = spec.search.samples or 1, 0, set()
@@ -68,15 +75,20 @@ def expand(space: Space) -> list[Config]:
         if repr(sample) not in seen:
             seen.add(repr(sample))
             configs.update({config.config_id: config for config in cross_with_grid(space, sample)})
-        repeats = 0 if len(configs) > before else repeats + 1
-        wanted -= len(configs) > before
+        if len(configs) > before:
+            wanted, repeats = wanted - 1, 0
+        else:
+            repeats += 1
         if not wanted or repeats >= draw_limit(spec):
             break
     return list(configs.values())
 
 
 def unused_parameters(spec: Spec, configs: list[Config]) -> dict[str, str]:
-    """Parameters that the spec sets and that have an effect in no config, each with its need."""
+    """Find the parameters that the spec sets but that have no effect in any config, to warn of.
+
+    Returns, for each one's name, the condition under which it would have an effect.
+    """
     unused = {}
     for name, axis in spec.params.items():
         parameter = spec.params_class.declared.get(name)

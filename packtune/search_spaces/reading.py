@@ -1,4 +1,7 @@
-"""Document -> spec. A faulty part is reported and left out, so one pass finds every fault."""
+"""Validates a parsed document and builds the `Spec`.
+
+An invalid part is reported and left out, so that one pass finds every problem.
+"""
 
 import contextlib
 import graphlib
@@ -27,19 +30,28 @@ from packtune.search_spaces.spec import KEYS, Section, Spec
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:
+    """Read and validate a spec, with any `--set` overrides. Raises BadInput with all problems."""
     reader = SpecReader(source, overrides)
     reader.document.raise_problems()
     return reader.spec
 
 
 class SpecReader:
-    """`spec` holds the sound parts, `document` the complaints, `faulty` the names left out."""
+    """Reads a spec and collects its problems, so that a caller can add more before raising them.
+
+    `spec` holds the valid parts, `document` the problems, and `faulty` the names that were left
+    out.
+    """
 
     def __init__(self, source: SpecSource, overrides: Iterable[str] = ()) -> None:
         self.document = read_document(source)
         self.faulty: set[str] = set()
         self._rename_aliases()
-        apply_overrides(self.document, [self._routed(_unaliased(o)) for o in overrides], KEYS)
+        apply_overrides(
+            self.document,
+            [self._with_params_prefix(_with_alias_resolved(o)) for o in overrides],
+            KEYS,
+        )
         self.spec = self._read()
 
     def _rename_aliases(self) -> None:
@@ -50,14 +62,18 @@ class SpecReader:
             name = ALIASES[alias]
             if name in params:
                 self.document.add_problem(
-                    ("params", alias), f"is another name for {name}; give one"
+                    ("params", alias), f"is another name for {name}; give only one of them"
                 )
             params[name] = params.pop(alias)
             for path in [path for path in origins if path[:2] == ("params", alias)]:
                 origins["params", name, *path[2:]] = origins[path]
 
-    def _routed(self, override: str) -> str:
-        """`env_config.x` and `rllib.x` go under params where they stand there, or are searched."""
+    def _with_params_prefix(self, override: str) -> str:
+        """Move an `env_config.x` or `rllib.x` override under `params`, where it belongs there.
+
+        It does if the spec already has the key under `params`, or if the value is a form such as a
+        grid.
+        """
         key, _, value = (part.strip() for part in override.partition("="))
         params = self.document.data.get("params")
         is_form = re.match(rf"\{{\s*({'|'.join(axes.FORMS)})\s*:", value)
@@ -129,7 +145,7 @@ class SpecReader:
         return params
 
     def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
-        """Raises InvalidEntry where the spec's algorithm has no such parameter."""
+        """The reader for one parameter. Raises InvalidEntry where the algorithm lacks it."""
         known = all_parameters() if "algorithm" in self.faulty else spec.params_class.declared
         if name in known or name.startswith((ENV_PREFIX, RLLIB_PREFIX)):
             return AxisReader(self.document, name, known.get(name))
@@ -144,7 +160,7 @@ class SpecReader:
         raise InvalidEntry
 
     def _conditions(self, path: KeyPath, entries: Any, spec: Spec) -> dict[str, Any]:
-        """Conditions as {name: [values]} or {name: {min, max}}."""
+        """Validate a `when` or `exclude` entry. Returns {name: [values]} or {name: {min, max}}."""
         if not isinstance(entries, dict) or not entries:
             self.document.add_problem(
                 path, f"expected {{parameter: value}}; found {short_repr(entries)}"
@@ -160,7 +176,9 @@ class SpecReader:
             if isinstance(wanted, dict):
                 numeric = all(type(end) in (int, float) for end in wanted.values())
                 if not wanted or wanted.keys() - {"min", "max"} or not numeric:
-                    self.document.add_problem(where, "a bound is {min: number, max: number}")
+                    self.document.add_problem(
+                        where, "expected bounds as {min: number, max: number}"
+                    )
                     raise InvalidEntry
                 conditions[name] = wanted
                 continue
@@ -183,11 +201,12 @@ class SpecReader:
         if "stop" not in self.faulty and not (stop.steps or stop.iterations or stop.seconds):
             self.faulty.add("stop")
             self.document.add_problem(
-                ("stop",), "needs a hard budget: steps, iterations or seconds (a reward is not one)"
+                ("stop",),
+                "needs a hard budget: steps, iterations or seconds (a reward may never be reached)",
             )
 
 
-def _unaliased(override: str) -> str:
+def _with_alias_resolved(override: str) -> str:
     key, equals, value = override.partition("=")
     name, dot, rest = key.strip().removeprefix("params.").partition(".")
     return f"{ALIASES[name]}{dot}{rest}{equals}{value}" if name in ALIASES else override

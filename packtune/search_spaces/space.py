@@ -14,19 +14,22 @@ from packtune.search_spaces.spec import Spec
 
 
 class EnvFinder(Protocol):
-    """Gives a `Space` its envs. `envs.catalog.EnvCatalog` builds them."""
+    """Gives a `Space` the env of each config. Implemented by `envs.catalog.EnvCatalog`."""
 
     first: EnvFacts | None
-    """Under the first value of each searched setting. None where that env could not be built."""
+    """The env's facts with each searched setting at its first value; None if it failed to build."""
 
     def env_for(self, settings: Mapping[str, Any]) -> RunEnv: ...
 
 
 class EngineChooser(Protocol):
-    """Gives a `Space` its engines. `engines.routing.Router` chooses them."""
+    """Gives a `Space` the engine of each config. Implemented by `engines.routing.Router`."""
 
     def deciding_facts(self, own: EnvFacts, first: EnvFacts) -> EnvFacts:
-        """The facts that choose a config's engine and its default model, and so enter its id."""
+        """Pick the env facts that decide a config's engine and default model, and so its id.
+
+        `own` are those of the config's own env, and `first` those of `EnvFinder.first`.
+        """
 
     def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> EngineProfile: ...
 
@@ -41,8 +44,8 @@ class Space:
 
     def __init__(self, spec: Spec, envs: EnvFinder, engines: EngineChooser) -> None:
         self.spec, self._envs, self._engines = spec, envs, engines
-        self._passed = {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
-        self._passed |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
+        self._passed_through = {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
+        self._passed_through |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
         self._fixed = {n: axis.values[0] for n, axis in spec.params.items() if not axis.searched}
         self._searched = set(spec.searched)
         order = graphlib.TopologicalSorter({n: axis.when for n, axis in spec.params.items()})
@@ -65,14 +68,14 @@ class Space:
         engine, own = self._engines.choose(params, deciding), env.facts if first else None
         refusals = *self._engines.unsupported(engine.name, params, own), *params.refusals(own)
         refusals = refusals or tuple(engine.refusals(params))
-        identity = [self.spec.env, params.algorithm, engine.name, self._identifying(params)]
+        identity = [self.spec.env, params.algorithm, engine.name, self._id_values(params)]
         return Config(digest(identity), params, engine, env, refusals)
 
     def _params(self, point: Mapping[str, Any], env: EnvFacts | None) -> AlgorithmParams:
-        """Every parameter's value. One whose condition does not hold takes its default."""
+        """Resolve every parameter at `point`. One whose condition fails takes its default."""
         kind, chosen = self.spec.params_class, {**self._fixed, **point}
         defaults = {**kind.defaults(), **(kind.defaults_for_env(env) if env else {})}
-        values = defaults | self._passed
+        values = defaults | self._passed_through
         for name in self._order:
             if name in chosen and matches(self.spec.params[name].when, values):
                 value = chosen[name]
@@ -85,11 +88,11 @@ class Space:
                 params = params.replace(**{name: defaults[name]})
         return params.with_step_budget(self.spec.stop.steps)
 
-    def _identifying(self, params: AlgorithmParams) -> dict[str, Any]:
+    def _id_values(self, params: AlgorithmParams) -> dict[str, Any]:
         """The values that a config's id hashes: those that are passed through or not defaults.
 
-        A reservation does not change what a run learns. It counts only where the sweep searches
-        it, since each of its values then needs a row of its own.
+        A resource reservation does not change what a run learns. It counts only where the sweep
+        searches it, since each of its values then needs a config of its own.
         """
         passed = {n: value for n, value in params.as_dict().items() if n not in params.declared}
         return passed | {

@@ -1,4 +1,4 @@
-"""The validated spec."""
+"""The schema of a spec file: `Spec` and its sections. docs/spec.md describes each key."""
 
 import itertools
 from dataclasses import dataclass, field, fields
@@ -16,18 +16,23 @@ MAX_RUNS = 100_000
 
 
 class Section(BaseModel):
+    """Base class of a spec's nested mappings, such as `search` and `stop`."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Halving(Section):
-    """Prunes `rungs` times, each time keeping one config in `factor`."""
+    """Successive halving: prunes `rungs` times, each time keeping one config in `factor`."""
 
     factor: Annotated[Number, Field(gt=1, le=100)] = 4.0
     rungs: Annotated[Count, Field(le=10)] = 1
 
 
 class Search(Section):
-    """`method` and `objective` are checked against their registries when a sweep is prepared."""
+    """How configs are chosen, and the objective by which they are ranked.
+
+    `method` and `objective` are checked against their registries when a sweep is prepared.
+    """
 
     method: str = "grid"
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
@@ -40,12 +45,12 @@ class Search(Section):
 
     @field_validator("halving", mode="before")
     @classmethod
-    def _switch(cls, value: Any) -> Any:
+    def _halving_from_flag(cls, value: Any) -> Any:
         return ({} if value else None) if isinstance(value, bool) else value
 
 
 class Stop(Section):
-    """A run ends after the first iteration that meets any of these."""
+    """The stopping conditions. A run ends after the first iteration that meets any of them."""
 
     steps: Count | None = None
     iterations: Count | None = None
@@ -55,12 +60,16 @@ class Stop(Section):
 
 
 class RewardCheck(Section):
+    """The score that the best config, or every config, must reach for the check to pass."""
+
     target: Number
     configs: Literal["best", "all"] = "best"
     within_steps: Count | None = None
 
 
 class Checks(Section):
+    """What a sweep verifies: a target reward, exact reruns, and finalists on held-out seeds."""
+
     reward: RewardCheck | None = None
     reruns: Annotated[Whole, Field(le=100)] = 0
     confirm_seeds: Annotated[Whole, Field(le=1000)] = 0
@@ -73,6 +82,8 @@ class Checks(Section):
 
 
 class Packing(Section):
+    """How runs are stacked and spread over GPUs, and how much of a cluster a sweep may take."""
+
     max_stack: Annotated[Count, Field(le=4096)] | None = None
     spread: Flag = True
     max_trials: Count | None = None
@@ -81,6 +92,8 @@ class Packing(Section):
 
 
 class Recovery(Section):
+    """How a sweep survives failures: retries, stall detection and checkpoints."""
+
     retries: Annotated[Whole, Field(le=100)] = 3
     stall_seconds: Positive = 600.0
     checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30.0
@@ -90,7 +103,7 @@ class Recovery(Section):
 def _seed_list(value: Any) -> Any:
     if isinstance(value, list):
         if len(set(map(repr, value))) < len(value):
-            raise ValueError("each seed may stand only once")
+            raise ValueError("each seed may be listed only once")
         return value
     if type(value) not in (int, float) or not 1 <= value <= MAX_RUNS or value % 1:
         raise ValueError(f"expected a list of seeds, or a count from 1 to {MAX_RUNS:,}")
@@ -104,7 +117,7 @@ Seeds = Annotated[list[Whole], Field(min_length=1), BeforeValidator(_seed_list)]
 
 @dataclass(frozen=True)
 class Spec:
-    """Each field but `folder` is a key of the spec file."""
+    """The validated description of a sweep. Each field but `folder` is a key of the spec file."""
 
     env: Text = ""
     name: Name = "sweep"
@@ -128,7 +141,7 @@ class Spec:
 
     @property
     def params_class(self) -> type[AlgorithmParams]:
-        """The declaration of the spec's algorithm."""
+        """The class that declares the parameters of the spec's algorithm."""
         return ALGORITHMS[self.algorithm]
 
     @property
@@ -137,7 +150,7 @@ class Spec:
 
     @property
     def code_references(self) -> list[str]:
-        """The entries that name a user's code."""
+        """The spec's references to user code: its env, setup and models, as in `file.py:name`."""
         named = self.env, self.setup, *self.user_models
         return [reference for reference in named if reference and ":" in reference]
 
@@ -155,7 +168,11 @@ class Spec:
 
     @property
     def objective(self) -> str:
-        """Runs that stop at a reward all end just above it, so there the score says nothing."""
+        """The name of the objective by which configs are ranked.
+
+        The default is the score, unless runs stop at a reward: they then all end just above it, so
+        their scores say nothing.
+        """
         return self.search.objective or ("score" if self.stop.reward is None else "steps_to_target")
 
     @property
@@ -167,7 +184,10 @@ class Spec:
 
     @property
     def held_out_seeds(self) -> list[int]:
-        """Far from the seeds that people pick, so that a sweep that gains some meets none."""
+        """The seeds on which finalists are confirmed, none of which the search uses.
+
+        They lie far from the seeds that people pick, so that seeds added to a sweep do not collide.
+        """
         taken = set(self.seeds)
         fresh = (seed for seed in itertools.count(1_000_001) if seed not in taken)
         return list(itertools.islice(fresh, self.checks.confirm_seeds))

@@ -1,4 +1,4 @@
-"""A search space in Optuna's terms, and seeded suggestions from it."""
+"""Translates a search space for Optuna, and asks it for reproducible suggestions."""
 
 import json
 import math
@@ -19,12 +19,15 @@ from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import Spec
 
 # How often the sampler may repeat itself before a random draw takes its place.
-_REPEATS = 10
+_SAMPLER_TRIES = 10
 
 
 @dataclass(frozen=True)
 class ConfigResult:
-    """A config's one value. None where no seed gave a result; `pruned_at` is a step count."""
+    """The outcome of one config, as it is reported to Optuna.
+
+    `value` is None where no seed gave a result. `pruned_at` is a step count.
+    """
 
     config_id: str
     params: Mapping[str, Any]
@@ -81,7 +84,10 @@ def _dimensions(spec: Spec) -> list[_Dimension]:
 
 
 def as_trials(spec: Spec, results: list[ConfigResult]) -> list[FrozenTrial]:
-    """A parameter is left out where it was inactive. A config with no value counts as the worst."""
+    """Convert config results to finished Optuna trials.
+
+    A parameter is left out where it was inactive. A config with no value counts as the worst.
+    """
     values = [each.value for each in results if each.value is not None] or [0.0]
     worst = min(values) - (max(values) - min(values) or 1.0) / 10
     dimensions, trials = _dimensions(spec), []
@@ -93,7 +99,7 @@ def as_trials(spec: Spec, results: list[ConfigResult]) -> list[FrozenTrial]:
             if dimension.holds(chosen := params.get(dimension.name))
             and each.sample.get(dimension.name, chosen) == chosen
         ]
-        # TPE puts a pruned trial below all complete ones, so a valueless one must be pruned too.
+        # TPE puts a pruned trial below all complete ones, so one with no value is pruned too.
         step = each.pruned_at or (0 if each.value is None and spec.rungs else None)
         trials.append(
             optuna.trial.create_trial(
@@ -120,9 +126,10 @@ def _sampler(spec: Spec, seed: int) -> samplers.BaseSampler:
 def suggest(
     space: Space, batch: int, count: int, results: list[ConfigResult], taken: Set[str]
 ) -> list[dict[str, Any]]:
-    """Up to `count` samples that each add a config not in `taken`; fewer once the space is used up.
+    """Ask Optuna for the next batch of samples, given the results so far.
 
-    The result depends on the arguments alone: each batch has a fresh study and its own seed.
+    Returns up to `count` samples that each add a config not in `taken`; fewer once the space is
+    exhausted. They depend on the arguments alone: each batch has a fresh study and its own seed.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     spec, taken = space.spec, set(taken)
@@ -143,8 +150,9 @@ def suggest(
 
 
 def _candidates(spec: Spec, study: optuna.Study, seed: int) -> Iterator[dict[str, Any]]:
+    """Proposals for one sample: the sampler's first, then random draws in case it repeats."""
     sampled = [dimension for dimension in _dimensions(spec) if dimension.axis.sampled]
-    for _ in range(_REPEATS):
+    for _ in range(_SAMPLER_TRIES):
         trial = study.ask({dimension.label: dimension.range for dimension in sampled})
         yield {each.name: each.decode(trial.params[each.label]) for each in sampled}
         study.tell(trial, state=TrialState.FAIL)
@@ -153,7 +161,7 @@ def _candidates(spec: Spec, study: optuna.Study, seed: int) -> Iterator[dict[str
 
 
 def write_study(spec: Spec, results: Iterable[ConfigResult], path: str) -> None:
-    """An SQLite file that optuna-dashboard opens."""
+    """Export results as an Optuna study, in an SQLite file that optuna-dashboard opens."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     storage = optuna.storages.RDBStorage(f"sqlite:///{path}")
     study = optuna.create_study(storage=storage, study_name=spec.name, direction="maximize")

@@ -1,4 +1,4 @@
-"""What an Optuna search has decided, as the folder keeps it."""
+"""Stores the decisions of an Optuna search in the sweep folder, one file for each batch."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,7 +12,7 @@ class Batch:
     """One batch of suggestions. Stored, so that a resumed search cannot take another path.
 
     `rungs` are the step counts at which pruning has yet to happen. `pruned` gives the rung at which
-    a config stopped, and `values` what Optuna is told of each, once the batch is over.
+    a config stopped, and `values` each config's value for Optuna, once the batch is over.
     """
 
     index: int

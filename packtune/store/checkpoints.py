@@ -11,20 +11,25 @@ from packtune.store.scores import Scoreboard
 from packtune.store.storage import Storage
 
 EngineState = dict[str, Any]
-"""All of a run that an engine needs to go on, in built-in types and numpy arrays.
+"""What an engine needs to resume a run, in built-in types and numpy arrays.
 
-Its `exact` says whether going on from it equals never having stopped.
+Its `exact` entry says whether resuming gives the same results as never having stopped.
 """
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that is needed to resume one run, in whichever trial trains it next."""
+
     record: RunRecord
     scoreboard: Scoreboard
     engine: EngineState
 
     def encoded(self) -> bytes:
-        """Built-in types and arrays, so that it outlives our classes and loads with no GPU."""
+        """Serialise the checkpoint as a pickle of built-in types and arrays.
+
+        That way it survives changes to packtune's classes, and loads without a GPU.
+        """
         parts = {"record": vars(self.record), "scoreboard": vars(self.scoreboard)}
         return pickle.dumps(parts | {"engine": self.engine}, protocol=5)
 
@@ -44,14 +49,17 @@ def checkpoint_name(key: str) -> str:
 
 
 def read_checkpoint(storage: Storage, key: str) -> Checkpoint | None:
-    """None where there is none that opens. The run then starts over, which costs only time."""
+    """Load a run's checkpoint, or return None where it is missing or unreadable.
+
+    The run then starts over, which costs only time.
+    """
     content = storage.read(checkpoint_name(key))
     if content is None:
         return None
     try:
         parts = unpickled(content)
     except Exception as error:
-        print(f"the checkpoint of {key} does not open: {error!r}")
+        print(f"the checkpoint of {key} cannot be loaded: {error!r}")
         return None
     return Checkpoint(
         RunRecord(**parts["record"]), Scoreboard(**parts["scoreboard"]), parts["engine"]

@@ -1,4 +1,4 @@
-"""The sweep folder's format, as docs/folder.md describes it."""
+"""Reads and writes a sweep folder's manifest and run records. docs/folder.md has the format."""
 
 import json
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from packtune.store.storage import PARTIAL, Location, Storage
 
 MANIFEST, LOCK = "sweep.json", "driver.lock"
 SUBFOLDERS = ("runs", "checkpoints", "policies", "search", "videos")
-# An object store answers slowly, and many requests at once.
+# Threads that read records from an object store, which is slow but serves many requests at once.
 _READERS = 16
 
 
@@ -38,15 +38,19 @@ class Manifest:
     format: int = FORMAT_VERSION
 
     def read_spec(self) -> Spec:
+        """Validate the stored spec and return it as a `Spec`."""
         return load_spec(self.spec)
 
 
 class Folder:
+    """Access to the manifest and run records of one sweep, on a disk or in an object store."""
+
     def __init__(self, location: Location) -> None:
         self.storage = Storage(location)
         self.location = self.storage.location
 
     def manifest(self) -> Manifest | None:
+        """Read the manifest, upgraded to the current format. None where there is none."""
         data = self.storage.read_json(MANIFEST)
         if data is None:
             return None
@@ -87,7 +91,7 @@ class Folder:
         self.storage.write(f"runs/{record.key}.json", pydantic_core.to_json(vars(record)))
 
     def discard_drafts(self) -> None:
-        """Remove what a killed writer left half done."""
+        """Delete the temporary files that a killed writer left behind."""
         for folder in ("", *(f"{name}/" for name in SUBFOLDERS)):
             for name in self.storage.sizes(folder):
                 if name.endswith(PARTIAL):

@@ -1,4 +1,7 @@
-"""One driver to a folder. A driver that dies leaves nothing to clear by hand."""
+"""Locks a sweep folder, so that one driver at a time writes to it.
+
+A driver that dies leaves no lock to clear by hand.
+"""
 
 import contextlib
 import itertools
@@ -16,12 +19,13 @@ from packtune.errors import BadInput, SweepError
 from packtune.store.folder import LOCK, Folder
 from packtune.store.storage import Storage
 
-# The lock file on a disk belongs to filelock, so the holder's name lies beside it.
+# The lock file on a disk belongs to filelock, so the holder's name goes in a file beside it.
 LOCK_HOLDER = f"{LOCK}.holder"
 RENEW_SECONDS, LEASE_SECONDS = 2.0, 15.0
 
 
 def locked(folder: Folder) -> contextlib.AbstractContextManager[None]:
+    """A context that holds the folder's lock. Entering raises BadInput if another driver has it."""
     holder = f"process {os.getpid()} on {platform.node()}"
     return (_file_lock if folder.storage.local else _lease)(folder.storage, holder)
 
@@ -53,8 +57,11 @@ def _file_lock(storage: Storage, holder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(storage: Storage, holder: str) -> Iterator[None]:
-    """An object that its holder keeps rewriting. One that stays the same has no holder any more;
-    watching for that needs no agreement between clocks."""
+    """Lock a folder in an object store, with an object that the holder keeps rewriting.
+
+    One that stays the same for `LEASE_SECONDS` has lost its holder, and is taken over. Watching for
+    that needs no agreement between clocks.
+    """
     found, until = storage.read(LOCK), time.monotonic() + LEASE_SECONDS
     while found and time.monotonic() < until:
         time.sleep(RENEW_SECONDS / 4)

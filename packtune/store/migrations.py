@@ -1,7 +1,7 @@
-"""Reads what earlier releases wrote as today's format.
+"""Upgrades what earlier releases wrote in a sweep folder to the current format.
 
-A folder is never converted in place. Each file is upgraded as it is read, and is written in today's
-format when a launch next changes it.
+A folder is never converted in place. Each file is upgraded as it is read, and is written in the
+current format when a launch next changes it.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ def _add_routing_rule(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"routing": 1}
 
 
-# By the format that each one reads. It gives the next.
+# Each step upgrades a manifest from the format that is its key to the next one.
 _MANIFEST_STEPS = {1: _add_routing_rule}
 
 # Envs are pickled, so a checkpoint names the modules of any classes of ours that they hold.
@@ -24,7 +24,7 @@ MOVED_MODULES = {
 
 
 def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """`manifest` has a known format."""
+    """Bring a manifest up to the current format. Its own format must be a known one."""
     for version in range(manifest["format"], FORMAT_VERSION):
         manifest = _MANIFEST_STEPS[version](manifest)
     return manifest | {"format": FORMAT_VERSION}

@@ -1,4 +1,4 @@
-"""A policy file: safetensors, with what is needed to rebuild the net as JSON in its metadata."""
+"""The policy file format: safetensors, with JSON metadata from which to rebuild the network."""
 
 import json
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _METADATA_KEY = "packtune"
 
 @dataclass(frozen=True)
 class StoredPolicy:
+    """A trained policy's weights, with the engine, algorithm and parameters that produced them."""
+
     engine: str
     algorithm: str
     params: dict[str, Any]
@@ -38,6 +40,7 @@ def policy_name(key: str) -> str:
 
 
 def read_exported_policy(folder: Location) -> StoredPolicy:
+    """Read the policy in a folder that `packtune export` wrote."""
     content = Storage(folder).read(EXPORTED_POLICY)
     if content is None:
         raise BadInput(f"{folder} holds no {EXPORTED_POLICY}")

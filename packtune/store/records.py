@@ -1,4 +1,4 @@
-"""What the folder holds of one run."""
+"""The record that the sweep folder keeps of each run."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,10 @@ Status = Literal["running", "finished", "pruned", "diverged", "failed", "skipped
 
 @dataclass
 class RunRecord:
-    """Each field up to `params` is a column of the `runs` frame; docs/folder.md explains them."""
+    """One run's status, results, resource use and per-iteration history.
+
+    Each field up to `params` is a column of the `runs` frame; docs/folder.md explains them.
+    """
 
     run_id: str
     config_id: str
@@ -53,6 +56,7 @@ class RunRecord:
 
     @staticmethod
     def of(run: Run, **facts: Any) -> "RunRecord":
+        """Start a record for `run`. `facts` sets further fields."""
         config = run.config
         return RunRecord(
             run.run_id,

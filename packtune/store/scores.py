@@ -1,4 +1,4 @@
-"""A run's score and fingerprint, from its finished episodes. Both engines use this alone."""
+"""Computes a run's score and fingerprint, in the same way for every engine."""
 
 import hashlib
 import math
@@ -24,7 +24,10 @@ def _hash(*parts: bytes | memoryview) -> str:
 
 @dataclass
 class Scoreboard:
-    """`returns` and `lengths` are those of the last `window` episodes; the hashes cover all."""
+    """Tracks a run's moving-average score, and the hashes by which reruns are compared.
+
+    `returns` and `lengths` are those of the last `window` episodes; the hashes cover all.
+    """
 
     window: int
     episodes: int = 0
@@ -34,7 +37,7 @@ class Scoreboard:
     lengths_hash: str = ""
 
     def add(self, episodes: Sequence[Episode], weights: np.ndarray) -> dict[str, Any]:
-        """Take in an iteration, and give its columns of the history."""
+        """Record an iteration's episodes and weights. Returns its entries for the run's history."""
         returns, lengths = [each[0] for each in episodes], [each[1] for each in episodes]
         self.episodes += len(episodes)
         self.returns = (self.returns + returns)[-self.window :]
@@ -55,7 +58,7 @@ class Scoreboard:
 
 
 def has_stopped(stop: Stop, record: RunRecord) -> bool:
-    """Whether a run has used a budget, or met the reward with a full window."""
+    """Whether a run is done: it has used up a budget, or met the reward over a full window."""
     budgets = [
         (stop.steps, record.steps),
         (stop.iterations, record.iterations),

@@ -1,4 +1,4 @@
-"""Files under a local path or an object-store URI, each written whole or not at all."""
+"""Reads and atomically writes files under a local path or an object-store URI."""
 
 import contextlib
 import os
@@ -19,6 +19,8 @@ PARTIAL = ".partial"
 
 
 class Storage:
+    """The files under one location. Each `name` is a path relative to it."""
+
     def __init__(self, location: Location) -> None:
         text = str(location)
         self.local = "://" not in text or text.startswith("file://")
@@ -34,7 +36,7 @@ class Storage:
 
     @staticmethod
     def check_uri(uri: str) -> None:
-        """A location is printed, logged and stored, so it may hold no secret."""
+        """Refuse a URI that holds credentials, since a location is printed, logged and stored."""
         if re.search(r"://[^?@]*:[^?]*@|[?&](\w*_key|\w*token|sig)=", uri):
             raise BadInput(
                 "a sweep folder's URI may hold no credentials; put them in the environment, as "
@@ -55,7 +57,7 @@ class Storage:
             raise self._failure("read", name, error) from None
 
     def read(self, name: str) -> bytes | None:
-        """None where there is no such file.
+        """A file's content, or None where there is no such file.
 
         An object store is asked for the size and then for that many bytes. An object that was
         replaced in between comes back cut short, and is read again.
@@ -73,6 +75,7 @@ class Storage:
             raise self._failure("read", name, error) from None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
+        """A file's JSON object, or None where there is no such file. Raises BadInput if damaged."""
         content = self.read(name)
         try:
             data = (
@@ -85,7 +88,10 @@ class Storage:
         return data
 
     def write(self, name: str, content: bytes) -> None:
-        """An object store shows an object only once it is whole; a file system needs a rename."""
+        """Write a file so that readers see all of it or none.
+
+        An object store shows an object only once it is whole; a file system needs a rename.
+        """
         path = self._path(name)
         draft = f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}" if self.local else path
         try:

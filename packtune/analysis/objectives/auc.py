@@ -1,4 +1,4 @@
-"""`objective: auc`."""
+"""`objective: auc` ranks configs by the area under their learning curves."""
 
 from typing import ClassVar
 
@@ -23,5 +23,8 @@ class AreaUnderCurve(Objective):
 
     def spec_fault(self, spec: Spec) -> str | None:
         if spec.stop.reward is not None and not spec.stop.steps:
-            return "needs stop.steps: a run that stops at its reward keeps its score up to there"
+            return (
+                "needs stop.steps: a run that ends early at stop.reward is credited with its last "
+                "score up to that many steps"
+            )
         return None

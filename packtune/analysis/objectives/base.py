@@ -1,4 +1,4 @@
-"""The contract of an objective."""
+"""The base class that every objective implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class Objective(ABC):
     """Turns runs into the number by which their configs are ranked.
 
     The report calls it to rank, and a search calls it to prune and to guide its sampler. Both work
-    with *utilities*: values with their sign turned, if need be, so that higher is better.
+    with *utilities*: values, negated if need be, so that higher is better.
     """
 
     label: str
@@ -42,6 +42,7 @@ class Objective(ABC):
         return 1 if self.direction == "max" else -1
 
     def utilities(self, spec: Spec, runs: Runs) -> np.ndarray:
+        """Each run's utility. A run that broke or has no value counts as `worst_value`."""
         values = self.values(spec, runs)
         counts = np.isfinite(values) & ~is_broken(runs)
         return self.sign * np.where(counts, values, self.worst_value(spec, runs))
@@ -51,7 +52,7 @@ class Objective(ABC):
         return iqm(utilities)
 
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
-        """Columns by which configs are sorted, lowest first, before their utility counts."""
+        """Sort keys that take precedence over utility when configs are ranked, lowest first."""
         return {}
 
     def remark(self, spec: Spec) -> str | None:
@@ -59,5 +60,5 @@ class Objective(ABC):
         return None
 
     def spec_fault(self, spec: Spec) -> str | None:
-        """What the spec lacks for this objective."""
+        """An error message if the spec lacks something that this objective needs."""
         return None

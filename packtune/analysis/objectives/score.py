@@ -1,4 +1,4 @@
-"""`objective: score`."""
+"""`objective: score` ranks configs by their final score."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""`objective: steps_to_target`."""
+"""`objective: steps_to_target` ranks configs by how soon they reach a target score."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -21,7 +21,7 @@ class StepsToTarget(Objective):
         return np.asarray(runs["steps_to_target"], float)
 
     def worst_value(self, spec: Spec, runs: Runs) -> np.ndarray:
-        """One to two step budgets, by how far each run fell short.
+        """The penalty for a run that missed the target: one to two step budgets, by its shortfall.
 
         That gives a search a slope to follow before any run succeeds.
         """
