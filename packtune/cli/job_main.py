@@ -1,4 +1,4 @@
-"""A sweep as a Ray Job, on the cluster. It starts in the folder that `submit` uploaded."""
+"""The entry point of a sweep's Ray Job. It starts in the folder that `submit` uploaded."""
 
 import dataclasses
 import json
@@ -14,6 +14,7 @@ from packtune.sweeps.driver import run_sweep
 
 
 def main() -> int:
+    """Run the submitted sweep on the cluster, and return the job's exit status."""
     request = json.loads(Path(REQUEST).read_text())
     reader = SpecReader(request["spec"])
     # Relative, since each node unpacks the upload in a place of its own.

@@ -32,9 +32,9 @@ Overrides = Annotated[
         "--set", metavar="KEY=VALUE", help="Override a key, as in lr=1e-3 or stop.steps=1e5."
     ),
 ]
-Cpus = Annotated[int | None, typer.Option(help="Logical CPUs. Default: this machine's.")]
+Cpus = Annotated[int | None, typer.Option(help="How many CPUs to use. Default: this machine's.")]
 SimulateGpus = Annotated[
-    int, typer.Option(help="Logical GPUs: Ray reserves them, and the CPU does the arithmetic.")
+    int, typer.Option(help="Pretend to have this many GPUs: Ray reserves them, the CPU computes.")
 ]
 Address = Annotated[str | None, typer.Option(help="Use the running Ray cluster at HOST:PORT.")]
 RetryFailed = Annotated[
@@ -81,22 +81,25 @@ def _options(
 def plan(
     spec: SpecFile,
     overrides: Overrides = None,
-    gpus: Annotated[int | None, typer.Option(help="GPUs of each described node.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="Plan for nodes with this many GPUs.")] = None,
     cpus: Cpus = None,
-    nodes: Annotated[int | None, typer.Option(help="How many such nodes.")] = None,
-    memory: Annotated[str | None, typer.Option(help="Host memory of each, as in 64GiB.")] = None,
+    nodes: Annotated[int | None, typer.Option(help="Plan for this many nodes.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Each node's memory, as in 64GiB.")] = None,
     gpu_memory: Annotated[
-        str | None, typer.Option(help="Memory of a card. Default: 16GiB.")
+        str | None, typer.Option(help="Each GPU's memory. Default: 16GiB.")
     ] = None,
     node: Annotated[
         list[str] | None,
-        typer.Option(help="A kind of node, as in cpus=16,gpus=4,gpu_memory=80GiB,count=2."),
+        typer.Option(help="Plan for such nodes, as in cpus=16,gpus=4,gpu_memory=80GiB,count=2."),
     ] = None,
     simulate_gpus: SimulateGpus = 0,
     address: Address = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show runs, trials and what limits them, here or on a described cluster. Trains nothing."""
+    """Show how a sweep would be packed into trials, and what limits them.
+
+    It plans for this machine, a running cluster or the nodes that you describe. Trains nothing.
+    """
     from packtune.cli.planning import described_nodes, plan_sweep
     from packtune.cluster.connection import RayOptions
     from packtune.sweeps.preparation import prepare
@@ -149,7 +152,7 @@ def check(folder: SweepFolder) -> None:
 def verify(
     folder: SweepFolder,
     runs: Annotated[
-        list[str] | None, typer.Option("--run", metavar="RUN_ID", help="Only this run.")
+        list[str] | None, typer.Option("--run", metavar="RUN_ID", help="Verify only this run.")
     ] = None,
     code: Annotated[
         Path | None, typer.Option(help="The folder of the spec's env file, if it has moved.")
@@ -173,9 +176,9 @@ def verify(
 def report(
     folder: SweepFolder,
     format: Annotated[
-        Format, typer.Option(help="JSON holds both configs and runs.")
+        Format, typer.Option(help="The output format. JSON holds both configs and runs.")
     ] = Format.table,
-    frame: Annotated[Frame, typer.Option(help="What CSV or Parquet holds.")] = Frame.configs,
+    frame: Annotated[Frame, typer.Option(help="The table for CSV or Parquet.")] = Frame.configs,
     output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
 ) -> None:
     """Report on a sweep, also while it runs."""
@@ -201,7 +204,7 @@ def export(
     output: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     config: Annotated[str | None, typer.Option(help="A config id. Default: the best.")] = None,
 ) -> None:
-    """Write the best config as a spec and as an RLlib script, with its policy and the study."""
+    """Write the best config as a spec and an RLlib script, with its policy and Optuna study."""
     from packtune.interop.export import export_config
 
     for remark in export_config(folder, output, config):
@@ -216,10 +219,16 @@ def _show_output(text: str, file: TextIO | None = None) -> None:
 def submit(
     spec: SpecFile,
     address: JobsAddress,
-    out: Annotated[str, typer.Option(metavar="DIR", help="A shared path, or a URI such as s3://.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="DIR",
+            help="The sweep folder: a path that all nodes share, or a URI such as s3://bucket/dir.",
+        ),
+    ],
     overrides: Overrides = None,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Follow the job and exit as it does.")
+        bool, typer.Option("--wait", help="Show the job's output, and exit with its status.")
     ] = False,
     pip: Annotated[
         list[str] | None, typer.Option(help="A requirement to install for the job.")
@@ -227,7 +236,8 @@ def submit(
     env: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME[=VALUE]", help="A variable for the job; NAME passes this shell's."
+            metavar="NAME[=VALUE]",
+            help="An environment variable for the job. NAME alone passes its value in this shell.",
         ),
     ] = None,
     simulate_gpus: SimulateGpus = 0,
@@ -257,7 +267,10 @@ def submit(
 
 @app.command()
 def status(job: JobId, address: JobsAddress) -> None:
-    """Show a job's progress, its best config so far and what waits."""
+    """Show a job's progress and its best config so far.
+
+    Also shows what its queued trials are waiting for.
+    """
     from packtune.cluster.jobs_client import JobsClient
 
     print(printable(JobsClient(address).status(job), keep="\n"))
@@ -267,7 +280,9 @@ def status(job: JobId, address: JobsAddress) -> None:
 def logs(
     job: JobId,
     address: JobsAddress,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep printing until the job ends.")
+    ] = False,
 ) -> None:
     """Print a job's output."""
     from packtune.cluster.jobs_client import JobsClient

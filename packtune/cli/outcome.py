@@ -9,10 +9,12 @@ from packtune.errors import BadInput, SweepError
 
 
 def status_of(verdicts: Iterable[Verdict]) -> int:
+    """The exit status for these verdicts: 0 if all passed, else 1."""
     return 0 if all(verdict.passed for verdict in verdicts) else 1
 
 
 def report_and_judge(location: str) -> int:
+    """Print a sweep's ranking and checks, and return the exit status that the checks give."""
     from packtune.analysis.checks import check
     from packtune.analysis.reports import terminal_report
     from packtune.analysis.sweep import load
@@ -24,6 +26,7 @@ def report_and_judge(location: str) -> int:
 
 
 def exit_status(command: Callable[[], int]) -> int:
+    """Run a command and return its exit status. An expected error is printed with no traceback."""
     try:
         return command()
     except (BadInput, SweepError) as error:

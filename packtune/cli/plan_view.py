@@ -1,4 +1,4 @@
-"""A plan as data and as text."""
+"""Presents a plan for `packtune plan`, as JSON data and as text."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from packtune.resources.sizing import is_auto
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.prepared import PreparedSweep
 
-_BAR, _SHOWN = 40, 16
+_BAR_WIDTH, _MAX_SHOWN = 40, 16
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
@@ -66,7 +66,7 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
             }
             for trial, count in kinds
         ],
-        widened_to=plan.widened_to / ONE or None,
+        widened_to=plan.widened_to / ONE if plan.widened_to else None,
         skipped=[{"runs": count, "reason": reason} for reason, count in reasons.items()],
         hint=advice.hint(planner, plan),
         warnings=prepared.warnings + advice.warnings(planner, plan),
@@ -82,12 +82,11 @@ def _engine(trial: Trial) -> str:
 
 
 def _kinds(planner: Planner, plan: Plan) -> list[tuple[Trial, int]]:
-    """One trial of each kind, as it asks before it is widened, with how many there are."""
+    """One example of each kind of trial, with its count. Shares are shown before any widening."""
     alike: dict[Any, list[Trial]] = {}
     for trial in plan.trials:
-        alike.setdefault((_engine(trial), trial.share, trial.bundles, len(trial.runs)), []).append(
-            trial
-        )
+        kind = _engine(trial), trial.share, trial.bundles, len(trial.runs)
+        alike.setdefault(kind, []).append(trial)
     return [(planner.trial(each[-1].runs, each[-1].share), len(each)) for each in alike.values()]
 
 
@@ -102,19 +101,19 @@ def _counts(spec: Spec, summary: PlanSummary) -> Iterator[str]:
 
 
 def _reservations(kinds: list[tuple[Trial, int]]) -> Iterator[str]:
-    for trial, count in kinds[:_SHOWN]:
+    for trial, count in kinds[:_MAX_SHOWN]:
         yield f"\n{plural(count, f'{_engine(trial)} trial')} of {plural(len(trial.runs), 'run')}:"
         has_gpus = any(bundle.gpus for bundle in trial.bundles)
         for resource in ("GPU", "CPU", "memory") if has_gpus else ("CPU", "memory"):
             yield f"  {resource:<7}{itemise(trial.bundles, resource)}"
-    if len(kinds) > _SHOWN:
-        yield f"... and {len(kinds) - _SHOWN} more kinds"
+    if len(kinds) > _MAX_SHOWN:
+        yield f"... and {len(kinds) - _MAX_SHOWN} more kinds"
 
 
 def _notes(
     prepared: PreparedSweep, planner: Planner, kinds: list[tuple[Trial, int]], summary: PlanSummary
 ) -> Iterator[str]:
-    for each in summary.skipped[:_SHOWN]:
+    for each in summary.skipped[:_MAX_SHOWN]:
         yield f"skipped: {plural(each['runs'], 'run')}: {each['reason']}"
     if any(is_auto(trial.first_run.params, planner.nodes) for trial, _ in kinds):
         yield "num_gpus is auto: shares are estimates, which a run replaces by measuring"
@@ -134,10 +133,10 @@ def _notes(
 
 def _occupancy(planner: Planner, plan: Plan) -> Iterator[str]:
     """A bar for each card, with a letter for each trial."""
-    for node in planner.nodes[:_SHOWN]:
+    for node in planner.nodes[:_MAX_SHOWN]:
         placements = [
-            (_LETTERS[order % len(_LETTERS)], placement)
-            for order, trial in enumerate(plan.placements.values())
+            (_LETTERS[index % len(_LETTERS)], placement)
+            for index, trial in enumerate(plan.placements.values())
             for placement in trial
             if placement.node == node.name
         ]
@@ -151,7 +150,7 @@ def _occupancy(planner: Planner, plan: Plan) -> Iterator[str]:
             for letter, placement in placements:
                 if card in placement.cards:
                     used += min(placement.bundle.gpus, ONE)
-                    bar = bar.ljust(round(used * _BAR / ONE), letter)
-            yield f"  GPU {card:<2} [{bar.ljust(_BAR, '.')}] {used / ONE:g}"
-    if len(planner.nodes) > _SHOWN:
-        yield f"\n... and {len(planner.nodes) - _SHOWN} more nodes"
+                    bar = bar.ljust(round(used * _BAR_WIDTH / ONE), letter)
+            yield f"  GPU {card:<2} [{bar.ljust(_BAR_WIDTH, '.')}] {used / ONE:g}"
+    if len(planner.nodes) > _MAX_SHOWN:
+        yield f"\n... and {len(planner.nodes) - _MAX_SHOWN} more nodes"

@@ -18,7 +18,10 @@ def described_nodes(
     memory: str | None,
     gpu_memory: str | None,
 ) -> list[Node]:
-    """The nodes that a user has described, if any. The last four arguments describe one kind."""
+    """Build the hypothetical nodes that `plan`'s options describe, if any.
+
+    Each of `descriptions` is one kind of node. The last four arguments together describe another.
+    """
     facts = {"gpus": gpus, "count": count, "memory": memory, "gpu_memory": gpu_memory}
     if given := [f"{key}={value}" for key, value in facts.items() if value is not None]:
         cpus = ray_options.cpus or this_machine().cpus
@@ -31,6 +34,7 @@ def described_nodes(
 def plan_sweep(
     prepared: PreparedSweep, described: list[Node], ray_options: RayOptions
 ) -> PlanSummary:
+    """Plan on the `described` nodes or, with none, on the Ray that `ray_options` selects."""
     with contextlib.ExitStack() as lifetime:
         nodes = described or Cluster(ray_options, prepared.spec, lifetime).nodes()
         return summarise_plan(prepared, *prepared.plan(nodes))

@@ -1,4 +1,4 @@
-"""A live table on a terminal; a plain line now and then elsewhere."""
+"""Shows a sweep's progress: a live table on a terminal, and a periodic plain line elsewhere."""
 
 import time
 from collections import Counter
@@ -46,7 +46,6 @@ class Progress:
             state["status"] = "waiting"
 
     def recall(self, runs: Iterable[Run], records: Mapping[str, RunRecord]) -> None:
-
         for run in runs:
             if record := records.get(run.key):
                 self._configs[run.key] = run.config
@@ -78,10 +77,11 @@ class Progress:
         else:
             self._console.print(*lines, sep="\n")
         pause = _TERMINAL_SECONDS if self._live else _PLAIN_SECONDS
+        # Drawing may take at most a twentieth of the driver's time.
         self._due = now + max(pause, 20 * (time.monotonic() - now))
 
     def _rows(self) -> list[list[Any]]:
-        """A row for each config, by mean score."""
+        """A table row for each config, with the best mean score first."""
         by_config: dict[str, list[str]] = {}
         for key, config in self._configs.items():
             by_config.setdefault(config.config_id, []).append(key)

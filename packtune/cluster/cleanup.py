@@ -13,7 +13,7 @@ import time
 import psutil
 
 
-def _rays_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]:
+def _ray_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]:
     """The driver's children that were started for this Ray, and all of theirs."""
     found = set()
     with contextlib.suppress(psutil.Error):
@@ -24,13 +24,16 @@ def _rays_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]
 
 
 def main(scratch: str) -> None:
+    """Track Ray's processes until the driver has gone; then kill them and remove `scratch`."""
     driver, began = psutil.Process().parent(), time.monotonic()
     known: set[psutil.Process] = set()
-    while (
-        driver
-        and not select.select([sys.stdin], [], [], 0.2 if time.monotonic() < began + 10 else 2)[0]
-    ):
-        known = {each for each in known if each.is_running()} | _rays_processes(driver, scratch)
+    while driver:
+        # Look often at first, while Ray is starting its processes.
+        wait_seconds = 0.2 if time.monotonic() < began + 10 else 2
+        stdin_closed, _, _ = select.select([sys.stdin], [], [], wait_seconds)
+        if stdin_closed:
+            break
+        known = {each for each in known if each.is_running()} | _ray_processes(driver, scratch)
     for process in known:
         with contextlib.suppress(psutil.Error):
             process.kill()

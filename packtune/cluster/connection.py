@@ -1,4 +1,4 @@
-"""The Ray that a sweep runs on: its own, the caller's, or a cluster at an address."""
+"""Connects a sweep to Ray: an embedded one, the calling program's, or a cluster at an address."""
 
 import contextlib
 import os
@@ -22,14 +22,18 @@ WRONG_TOKEN = "refused the token: set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to t
 
 
 def ray_is_running() -> bool:
+    """Whether this process is already connected to a Ray. Does not import Ray."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 @dataclass(frozen=True)
 class RayOptions:
-    """On a Ray that packtune does not start, `simulate_gpus` says that its GPUs are logical.
+    """The user's choice of which Ray to run on, and of the embedded Ray's size.
 
-    `origin` is set in a Ray Job, whose code has been shipped: the folder that it came from.
+    On a Ray that packtune does not start, `simulate_gpus` says that its GPUs are logical.
+
+    `origin` is set only in a Ray Job, whose code has already been uploaded. It is the spec's folder
+    on the machine that submitted the job.
     """
 
     cpus: int | None = None
@@ -45,11 +49,15 @@ class RayOptions:
                 f"--simulate-gpus: expected 0 to {MAX_CARDS}; found {self.simulate_gpus}"
             )
         if self.cpus and self.address:
-            raise BadInput("--cpus sizes packtune's own Ray; a cluster at --address has its own")
+            raise BadInput("--cpus sizes packtune's own Ray, so it cannot be used with --address")
 
 
 class Cluster:
-    """`nodes` answers before the embedded Ray is started, so that bad input starts nothing."""
+    """The Ray that one launch runs on, and its nodes.
+
+    A remote cluster is attached at once, but the embedded Ray starts only in `start`. `nodes`
+    answers before that, so a sweep can be planned first and bad input starts nothing.
+    """
 
     def __init__(self, ray_options: RayOptions, spec: Spec, lifetime: contextlib.ExitStack) -> None:
         self._kinds: dict[tuple[float, int, str | None], Node] = {}
@@ -74,11 +82,13 @@ class Cluster:
         return self._machine is not None
 
     def start(self, lifetime: contextlib.ExitStack) -> None:
+        """Start the embedded Ray, if this launch uses one. It ends when `lifetime` closes."""
         if self._machine:
             lifetime.enter_context(embedded_ray(self._machine))
             self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
 
     def nodes(self) -> list[Node]:
+        """The nodes to plan for: those alive, and those that an autoscaler may add."""
         nodes = [self._machine] if self._machine else self._live.nodes()
         self._kinds |= {(node.cpus, node.gpus, node.accelerator): node for node in nodes}
         return nodes
@@ -89,18 +99,18 @@ class Cluster:
         return [node for kind, node in self._kinds.items() if kind not in present]
 
     def as_workers_find(self, env: RunEnv) -> RunEnv:
-        """The env, with the folder in which the cluster's nodes have the user's code."""
+        """Point an env at the uploaded copy of the user's code, if there is one."""
         return replace(env, folder=self._shipped) if self._shipped else env
 
     def free(self) -> str:
-        """What no job holds, ours or another's."""
+        """The CPUs and GPUs that no job holds, ours or another's, as text for a message."""
         free = sys.modules["ray"].available_resources()
         return f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
 
 
 @contextlib.contextmanager
 def _attached(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]:
-    """Leaving only disconnects: the cluster is not ours."""
+    """Connect to a running cluster. Leaving only disconnects, since the cluster is not ours."""
     if "://" in address:
         raise BadInput(
             "--address takes the head's HOST:PORT (6379 by default), or 'auto' on one of the "

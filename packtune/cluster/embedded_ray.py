@@ -1,4 +1,4 @@
-"""A Ray on this machine alone: it listens on loopback and sends nothing out."""
+"""Starts packtune's own Ray on this machine. It listens on loopback and sends nothing out."""
 
 import contextlib
 import importlib
@@ -21,7 +21,7 @@ PRIVATE = {
     # Under `uv run`, Ray would upload the working folder and build a fresh environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-_WORKERS = {
+_WORKER_VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
@@ -30,7 +30,7 @@ _WORKERS = {
 
 @contextlib.contextmanager
 def private_start() -> Iterator[None]:
-    """Within this, a Ray node that starts stays on the machine."""
+    """Make any Ray node that starts in this block bind to loopback and send nothing out."""
     with environment(PRIVATE), ray_compat.nodes_without_outward_services():
         yield
 
@@ -38,7 +38,7 @@ def private_start() -> Iterator[None]:
 @contextlib.contextmanager
 def embedded_ray(machine: Node) -> Iterator[None]:
     """Run a private Ray with this machine's resources, and end it on leaving."""
-    settings = dict(_WORKERS)
+    settings = dict(_WORKER_VARIABLES)
     if machine.simulated:
         # Ray grants no more GPUs than this lists, and no real card is touched.
         settings["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(machine.gpus)))

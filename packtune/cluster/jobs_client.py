@@ -1,4 +1,4 @@
-"""A sweep as a Ray Job, from the submitting side."""
+"""Submits a sweep as a Ray Job, and follows or stops it, through Ray's Jobs server."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from packtune.search_spaces.spec import Spec
 from packtune.store.storage import Storage
 
 REQUEST = "request.json"
-# A constant: all that a user chose travels in REQUEST, as data.
+# No user input enters this shell command: all that a user chose travels in REQUEST, as data.
 _ENTRYPOINT = "exec python -u -m packtune.cli.job_main"
 # Ray would otherwise kill a stopped job after three seconds, before its runs are saved.
 _CLEAN_STOP = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
@@ -28,7 +28,11 @@ _PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
 
 
 def job_variables(settings: Sequence[str]) -> dict[str, str]:
-    """From NAME=VALUE, or from a bare NAME, whose value here stays off the command line."""
+    """Parse the `--env` options into the job's environment variables.
+
+    Each is NAME=VALUE, or a bare NAME, which takes this process's value and so keeps it off the
+    command line.
+    """
     variables = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
@@ -41,6 +45,7 @@ def job_variables(settings: Sequence[str]) -> dict[str, str]:
 
 
 def check_destination(out: str) -> None:
+    """Raise BadInput unless `out` will outlast the job: an absolute path or a storage URI."""
     if "://" in out:
         Storage.check_uri(out)
     elif not os.path.isabs(out):
@@ -51,6 +56,8 @@ def check_destination(out: str) -> None:
 
 
 class JobsClient:
+    """Talks to a Ray Jobs server for `packtune submit`, `status`, `logs` and `stop`."""
+
     def __init__(self, address: str) -> None:
         if not re.fullmatch(r"https?://[^@\s]+", address):
             raise BadInput("--address takes the Jobs server's URL, such as http://127.0.0.1:8265")
@@ -74,7 +81,10 @@ class JobsClient:
     def submit(
         self, spec: Spec, options: dict[str, Any], pip: Sequence[str], variables: dict[str, str]
     ) -> str:
-        """`options` are the job's `out`, `simulate_gpus` and `retry_failed`."""
+        """Upload the sweep's code and start it as a job. Returns the job's id.
+
+        `options` are the job's `out`, `simulate_gpus` and `retry_failed`.
+        """
         ours = versions()["ray"]
         if self._version.split(".")[:2] != ours.split(".")[:2]:
             raise BadInput(f"the cluster runs Ray {self._version}, and packtune needs Ray {ours}")
@@ -92,8 +102,8 @@ class JobsClient:
             )
 
     @contextlib.contextmanager
-    def _about(self, job: str) -> Iterator[None]:
-        """Turns the errors of a request about this job into messages."""
+    def _errors_as_messages(self, job: str) -> Iterator[None]:
+        """Check the job's id, and turn the errors of a request about the job into BadInput."""
         import aiohttp
 
         if not re.fullmatch(r"[\w-]+", job):
@@ -111,7 +121,7 @@ class JobsClient:
             raise BadInput(f"the Jobs server at {self.address} {reason}") from None
 
     def _ask(self, method: str, job: str) -> Any:
-        with self._about(job):
+        with self._errors_as_messages(job):
             return getattr(self._client, method)(job)
 
     def logs(self, job: str) -> str:
@@ -125,7 +135,7 @@ class JobsClient:
                 show(text)
 
         self._ask("get_job_status", job)  # Only this request says that a job is unknown.
-        with self._about(job):
+        with self._errors_as_messages(job):
             asyncio.run(tail())
         self._wait_for_end(job)
 
@@ -134,14 +144,16 @@ class JobsClient:
             time.sleep(0.5)
 
     def exit_status(self, job: str) -> int:
-        """As `run` would have exited."""
+        """The exit status of an ended job, as `packtune run` would have given it."""
         info = self._ask("get_job_info", job)
         if info.status == "STOPPED":
             return 130
-        return 0 if info.status == "SUCCEEDED" else 2 if info.driver_exit_code == 2 else 1
+        if info.status == "SUCCEEDED":
+            return 0
+        return 2 if info.driver_exit_code == 2 else 1
 
     def status(self, job: str) -> str:
-        """The job's state and its latest word: the progress so far, or how it ended.
+        """Describe the job's state, with its latest progress or how it ended.
 
         Read from the log, because the sweep folder may be out of this machine's reach.
         """
@@ -152,6 +164,6 @@ class JobsClient:
         return f"{job}: {str(info.status).lower()}; {about}\n{latest}".rstrip()
 
     def stop(self, job: str) -> None:
-        """Returns once the job has saved its runs and ended."""
+        """Stop a job, and wait until it has saved its runs and ended."""
         self._ask("stop_job", job)
         self._wait_for_end(job)

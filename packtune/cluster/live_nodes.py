@@ -15,7 +15,10 @@ _ANSWER_SECONDS = 600
 
 
 def on_each(nodes: list[Node], function: Callable[..., Any], *args: Any) -> dict[str, Any]:
-    """`function(node, *args)` on each node, by name. One that leaves meanwhile has no answer."""
+    """Run `function(node, *args)` on each node. Returns the results by node name.
+
+    A node that leaves the cluster meanwhile has no result.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
@@ -31,6 +34,8 @@ def on_each(nodes: list[Node], function: Callable[..., Any], *args: Any) -> dict
 
 
 class LiveNodes:
+    """Lists a running cluster's nodes for the planner. Each node's cards are examined once."""
+
     def __init__(self, simulated: bool) -> None:
         self._simulated = simulated
         self._with_cards: dict[str, Node] = {}
@@ -57,7 +62,10 @@ class LiveNodes:
         )
 
     def _expected(self, alive: list[Node]) -> list[Node]:
-        """Trials are planned for these too, because an autoscaler answers only to demand."""
+        """The nodes that the autoscaler may still add.
+
+        Trials are planned for these too, because an autoscaler answers only to demand.
+        """
         expected = []
         for index, (resources, most) in enumerate(autoscaler_node_groups()):
             kind = replace(self._node("", resources), expected=True)

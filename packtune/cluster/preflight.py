@@ -1,4 +1,4 @@
-"""Before training, every node of a cluster proves that it shares the folder and has the env."""
+"""Checks, before training, that each node of a cluster shares the sweep folder and has the env."""
 
 import uuid
 
@@ -14,15 +14,15 @@ from packtune.worker.saving import not_shared
 
 
 def check_nodes(cluster: Cluster, folder: Folder, env: RunEnv) -> None:
+    """Raise BadInput unless every node can read and write the folder and find the env's code."""
     if cluster.embedded:
         return
     import ray
 
     nodes = [node for node in cluster.nodes() if node.cpus and not node.expected]
-    # A Ray that this program started on this one machine has nothing to prove.
-    if [node.name for node in nodes] == [
-        ray.get_runtime_context().get_node_id()
-    ] and not cluster.attached:
+    # A Ray that this program started on this one machine needs no check.
+    only_this_node = [node.name for node in nodes] == [ray.get_runtime_context().get_node_id()]
+    if only_this_node and not cluster.attached:
         return
     marker = f"{uuid.uuid4().hex}{PARTIAL}"
     folder.storage.write(marker, b"")
@@ -43,6 +43,7 @@ def check_nodes(cluster: Cluster, folder: Folder, env: RunEnv) -> None:
 
 
 def _try_node(node: Node, location: str, marker: str, env: RunEnv) -> str | None:
+    """Runs on a node. Returns what is wrong there, if anything."""
     try:
         storage, own = Storage(location), f"{node.name}{PARTIAL}"
         if not storage.exists(marker):

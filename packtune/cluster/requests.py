@@ -1,4 +1,4 @@
-"""What the driver asks Ray to run, and the contract by which Tune's loop asks for it."""
+"""The interface between the driver and Tune's loop: trial requests, and who supplies them."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from packtune.worker.jobs import TrialFault, TrialSpec
 
 @dataclass(frozen=True)
 class TrialRequest:
-    """A trial that has not started: what its actor will be told, and what Ray must reserve."""
+    """A trial that has not started: the spec for its actor, and the bundles to reserve."""
 
     trial_spec: TrialSpec
     bundles: Bundles
@@ -17,7 +17,7 @@ class TrialRequest:
 
 
 class TrialSource(Protocol):
-    """Gives Tune its trials, and hears what becomes of them. `Dispatcher` is the one there is."""
+    """Gives Tune its trials, and is told what becomes of them. `Dispatcher` implements it."""
 
     @property
     def halted(self) -> bool:
@@ -34,14 +34,17 @@ class TrialSource(Protocol):
     def admit(self, trial_id: str) -> TrialRequest | None:
         """The trial to start under this id, if one fits now."""
 
-    def started(self, trial_id: str) -> None: ...
+    def started(self, trial_id: str) -> None:
+        """Called when Ray has placed the trial and its actor has started."""
 
-    def reported(self, trial_id: str, report: dict[str, Any]) -> None: ...
+    def reported(self, trial_id: str, report: dict[str, Any]) -> None:
+        """Called with the progress, or the measured cost, that a trial sends after a step."""
 
     def should_divide(self, trial_id: str) -> bool:
         """Whether a trial should hand its runs back, so that they can be split over two."""
 
-    def ended(self, trial_id: str, fault: TrialFault | None) -> None: ...
+    def ended(self, trial_id: str, fault: TrialFault | None) -> None:
+        """Called when a trial has done its work, or with the `fault` that ended it early."""
 
     def tick(self) -> None:
         """Called at each turn of Tune's loop."""

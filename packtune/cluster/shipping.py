@@ -1,4 +1,4 @@
-"""What goes to a cluster: packtune itself, and the folders of the user's code."""
+"""Gathers the code to upload to a cluster: packtune itself, and the folders of the user's code."""
 
 import contextlib
 import os
@@ -23,21 +23,21 @@ MAX_UPLOAD = 90 * MIB
 IGNORE_FILE = ".packtuneignore"
 PACKAGES = ("packtune", "sweeps", "search_spaces", "resources", "analysis")
 # No ignore file brings these back, since hidden files often hold secrets.
-_NEVER = GitIgnoreSpec.from_lines(
+_NEVER_UPLOADED = GitIgnoreSpec.from_lines(
     [".*", "__pycache__", "node_modules", "*.pyc", "*.egg-info", "results", "wandb", "mlruns"]
 )
 # A folder that holds one of these is a sweep's results, or a Python environment.
-_MARKS = (MANIFEST, "pyvenv.cfg", "conda-meta")
+_SKIPPED_FOLDER_MARKS = (MANIFEST, "pyvenv.cfg", "conda-meta")
 
 
 class _IgnoreFile:
-    """The patterns that lie in `folder`, taken as relative to `base`."""
+    """The patterns of the ignore file in `folder`, matched against paths relative to `base`."""
 
     def __init__(self, folder: Path, base: Path | None = None) -> None:
         path, self._base = folder / IGNORE_FILE, base or folder
         lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
         self._for_files = GitIgnoreSpec.from_lines(lines)
-        # pathspec judges only files as git does, so a folder is put to it as a file.
+        # pathspec follows git only for files, so a folder is matched as if it were a file.
         self._for_folders = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in lines)
 
     def verdict(self, path: Path) -> bool | None:
@@ -57,17 +57,24 @@ def _is_ignored(path: Path, ignore_files: list[_IgnoreFile]) -> bool:
 def _files_in(folder: Path, ignore_files: list[_IgnoreFile]) -> Iterator[Path]:
     """The files to upload from a folder and all below it, under the ignore files above it."""
     ignore_files = [*ignore_files, _IgnoreFile(folder)]
-    for path in folder.iterdir() if folder.is_dir() else ():
-        if _NEVER.match_file(path.name) or _is_ignored(path, ignore_files):
+    if not folder.is_dir():
+        return
+    for path in folder.iterdir():
+        if _NEVER_UPLOADED.match_file(path.name) or _is_ignored(path, ignore_files):
             continue
         if path.is_file():
             yield path
-        elif not path.is_symlink() and not any((path / mark).exists() for mark in _MARKS):
+        elif not path.is_symlink() and not any(
+            (path / mark).exists() for mark in _SKIPPED_FOLDER_MARKS
+        ):
             yield from _files_in(path, ignore_files)
 
 
 def _ignore_files_above(folder: Path, spec: Spec) -> list[_IgnoreFile]:
-    """The spec's ignore file also serves a code folder that does not lie below it."""
+    """The ignore files that apply to a code folder from outside it.
+
+    The spec's ignore file also applies to a code folder that does not lie below it.
+    """
     if not folder.is_relative_to(spec.folder):
         return [_IgnoreFile(spec.folder, base=folder)]
     above = [parent for parent in folder.parents[::-1] if parent.is_relative_to(spec.folder)]
@@ -89,12 +96,11 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
             folders.add(spec.folder)
     root = Path(os.path.commonpath([spec.folder, *folders]))
     files, sizes = {}, Counter[str]()
-    for path in (
-        path for folder in folders for path in _files_in(folder, _ignore_files_above(folder, spec))
-    ):
-        if path not in files:
-            files[path] = path.stat().st_size
-            sizes["/".join(path.relative_to(root).parts[:2])] += files[path]
+    for folder in folders:
+        for path in _files_in(folder, _ignore_files_above(folder, spec)):
+            if path not in files:
+                files[path] = path.stat().st_size
+                sizes["/".join(path.relative_to(root).parts[:2])] += files[path]
     if sizes.total() > MAX_UPLOAD:
         biggest = "".join(f"\n  {format_size(n):>9}  {name}" for name, n in sizes.most_common(5))
         raise BadInput(
@@ -107,7 +113,10 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
 
 @contextlib.contextmanager
 def staged(spec: Spec) -> Iterator[tuple[Path, Path]]:
-    """Gather an upload. Yields Ray's working_dir, and where the spec's folder lies within it."""
+    """Copy all that is to be uploaded into a temporary folder.
+
+    Yields that folder, which is Ray's working_dir, and where the spec's folder lies within it.
+    """
     root, files = user_files(spec)
     with tempfile.TemporaryDirectory(prefix="packtune-upload-") as scratch:
         upload, ours = Path(scratch), Path(packtune.__file__).parent.parent

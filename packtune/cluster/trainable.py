@@ -20,7 +20,10 @@ STEP_SECONDS, IDLE_SECONDS = 2.0, 0.05
 
 
 class SweepTrial(tune.Trainable):
-    """The driver imports this too, so torch is imported only once an actor needs it."""
+    """The actor of one trial: it trains or measures the runs of its `TrialSpec`.
+
+    The driver imports this too, so torch is imported only once an actor needs it.
+    """
 
     _training: "Training | None" = None
 
@@ -30,7 +33,10 @@ class SweepTrial(tune.Trainable):
         self._over = self._asked_to_hand_over = False
 
     def hand_over(self) -> None:
-        """At its next step the trial stores its runs and ends, if they can go on exactly."""
+        """Ask the trial to give up its runs, so that the driver can split them over two trials.
+
+        At its next step it saves them and ends, provided that they can resume exactly.
+        """
         self._asked_to_hand_over = True
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -39,7 +45,10 @@ class SweepTrial(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        """The driver ends the trial: once its work is over, it idles until then."""
+        """Train for a while, and report progress. Any error comes out as a `TrialFault`.
+
+        Only the driver ends a trial, so one whose work is over idles until then.
+        """
         if self._over:
             time.sleep(IDLE_SECONDS)
             return {"over": True}
@@ -75,7 +84,7 @@ class SweepTrial(tune.Trainable):
         return result
 
     def cleanup(self) -> None:
-        """Tune calls this on a trial that it stops, between two steps."""
+        """Save the unfinished runs. Tune calls this between two steps, on a trial that it stops."""
         self._close(save=True)
 
     def _close(self, save: bool) -> None:
@@ -88,7 +97,7 @@ class SweepTrial(tune.Trainable):
 
 
 class _PickledReport:
-    """Keeps Tune from flattening and copying a report key by key."""
+    """A report as opaque bytes, which keeps Tune from flattening and copying it key by key."""
 
     def __init__(self, content: dict[str, Any]) -> None:
         self._content = pickle.dumps(content)

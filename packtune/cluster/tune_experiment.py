@@ -28,7 +28,11 @@ _TUNE_SETTINGS = {
 
 
 class _WithDispatcher:
-    """Tune pickles and copies its searcher, stopper and callbacks; the dispatcher stays here."""
+    """Gives Tune's searcher, stopper and callback access to the dispatcher.
+
+    Tune pickles and copies these objects, so a pickle leaves the dispatcher out and a deep copy is
+    the object itself.
+    """
 
     dispatcher: TrialSource
 
@@ -48,7 +52,9 @@ class _Searcher(_WithDispatcher, Searcher):
         if self.dispatcher.finished:
             return Searcher.FINISHED
         request = self.dispatcher.admit(trial_id)
-        return request and {
+        if request is None:
+            return None
+        return {
             "trial_spec": cloudpickle.dumps(request.trial_spec),
             "bundles": pickle.dumps(
                 [bundle.for_ray(request.accelerator) for bundle in request.bundles]
@@ -56,10 +62,10 @@ class _Searcher(_WithDispatcher, Searcher):
         }
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """`_Stopper` and `_Callback` have heard of it."""
+        """Does nothing: `_Stopper` or `_Callback` has already told the dispatcher."""
 
     def save(self, checkpoint_path: str) -> None:
-        """What is left to do follows from the sweep folder."""
+        """Saves nothing: what is left to do follows from the sweep folder."""
 
 
 class _Callback(_WithDispatcher, tune.Callback):
@@ -82,7 +88,7 @@ class _Callback(_WithDispatcher, tune.Callback):
 
 
 class _Stopper(_WithDispatcher, tune.Stopper):
-    """Tune asks this first about each result."""
+    """Passes results to the dispatcher and ends trials. Tune shows it each result first."""
 
     def __call__(self, trial_id: str, result: Any) -> bool:
         if "report" in result:
@@ -100,7 +106,7 @@ def _placement_group(config: dict[str, Any]) -> tune.PlacementGroupFactory:
 
 
 def run_trials(dispatcher: TrialSource) -> None:
-    """Returns when the dispatcher has nothing left, or halts. No actor outlives the call."""
+    """Run the dispatcher's trials until it has none left or halts. No actor outlives the call."""
     with (
         tempfile.TemporaryDirectory(prefix="packtune-") as scratch,
         environment(_TUNE_SETTINGS),

@@ -1,4 +1,4 @@
-"""The machine's compilers, and the folder that keeps what they make. Imports no torch."""
+"""Finds the machine's compilers, and the folder that caches their output. Imports no torch."""
 
 import os
 import shlex
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class NoCompiler(Exception):
-    """Nothing can be compiled here."""
+    """Nothing can be compiled here: no compiler works, or its output cannot be stored."""
 
 
 class Compiler(NamedTuple):
@@ -17,6 +17,7 @@ class Compiler(NamedTuple):
 
 
 def c_compiler(variable: str = "CC", default: str = "cc") -> Compiler:
+    """Find the compiler that an environment variable names. Raises NoCompiler if it fails."""
     command = shlex.split(os.environ.get(variable) or default)
     try:
         answer = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
@@ -32,5 +33,8 @@ def cache_folder() -> Path:
 
 
 def keep_torchs_cache() -> None:
-    """Call this early: torch otherwise settles on a folder among the temporary files."""
+    """Put `torch.compile`'s cache in packtune's cache folder, unless the user has set one.
+
+    Call this early: torch otherwise settles on a folder among the temporary files.
+    """
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))

@@ -17,6 +17,7 @@ _TRAIN_ONLY_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._Dropo
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
+    """Give a layer orthogonal weights and a zero bias, and return it."""
     nn.init.orthogonal_(layer.weight, gain)
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
@@ -30,7 +31,7 @@ def _with_dense(layers: list[nn.Module], image: Sequence[int], hidden: int) -> n
 
 
 def nature_cnn(image: Sequence[int], channels: Sequence[int], hidden: int) -> nn.Module:
-    """Mnih et al. 2015."""
+    """The convolutional encoder of the DQN paper in Nature (Mnih et al. 2015)."""
     layers: list[nn.Module] = []
     for before, width, window in zip([image[0], *channels], channels, NATURE_LAYERS, strict=False):
         layers += [
@@ -50,7 +51,10 @@ class _Residual(nn.Module):
 
 
 def impala_cnn(image: Sequence[int], channels: Sequence[int], hidden: int) -> nn.Module:
-    """Espeholt et al. 2018: for each width a convolution, a pooling and two residual blocks."""
+    """IMPALA's residual encoder (Espeholt et al. 2018).
+
+    For each of `channels` it has a convolution, a pooling and two residual blocks.
+    """
     layers: list[nn.Module] = []
     for before, width in zip([image[0], *channels], channels, strict=False):
         layers += [nn.Conv2d(before, width, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
@@ -59,7 +63,7 @@ def impala_cnn(image: Sequence[int], channels: Sequence[int], hidden: int) -> nn
 
 
 def _interleaved(images: Tensor, dtype: torch.dtype) -> Tensor:
-    """[B, C, H, W] -> [B, H, W, C], in which layout convolutions run up to twice as fast.
+    """Copy [B, C, H, W] to [B, H, W, C], in which layout convolutions run up to twice as fast.
 
     A copy for each channel is faster than one permuting copy.
     """
@@ -70,9 +74,10 @@ def _interleaved(images: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Encoder(nn.Module):
-    """Flat observations [B, size] -> [B, features], in the dtype of the weights.
+    """Wraps a built-in CNN or a user's module, so that it takes flat observations.
 
-    The net gets an image as [B, channels, height, width], and uint8 as 0 to 1.
+    It maps [B, size] -> [B, features], in the dtype of the weights. The wrapped net gets an image
+    as [B, channels, height, width], and uint8 scaled to 0 to 1.
     """
 
     def __init__(self, params: StackableParams, env: EnvFacts, folder: Path) -> None:
@@ -85,6 +90,7 @@ class Encoder(nn.Module):
         self.features = self._examined()
 
     def _examined(self) -> int:
+        """Check that the net is usable, and return its number of features."""
         if not isinstance(self.net, nn.Module) or not list(self.net.parameters()):
             raise BadInput("expected a torch.nn.Module with parameters")
         for layer in self.net.modules():

@@ -6,7 +6,10 @@ import numpy as np
 
 
 class Stream(IntEnum):
-    """The numbers are part of every fingerprint: add streams, never renumber them."""
+    """The separate uses of randomness in a run.
+
+    The numbers are part of every fingerprint: add streams, never renumber them.
+    """
 
     WEIGHTS = 0
     ACTIONS = 1
@@ -18,14 +21,14 @@ class Stream(IntEnum):
 
 
 def generator(seed: int, stream: Stream, *path: int) -> np.random.Generator:
-    """`path` tells apart several users of one stream, such as runners."""
+    """The generator of one stream of a run. `path` tells apart its users, such as env runners."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *path)))
 
 
 def derived_seed(seed: int, stream: Stream, *path: int) -> int:
-    """A seed for code that takes an integer.
+    """An integer seed from one stream of a run, for code that takes no generator.
 
-    Gymnasium seeds the envs of a vector with this plus 0, 1, 2, ..., so neighbouring run seeds
-    must land far apart. It stays below 2^31, the most that many simulators accept.
+    Gymnasium seeds the envs of a vector with this plus 0, 1, 2, ..., so neighbouring run seeds must
+    land far apart. It stays below 2^31, the most that many simulators accept.
     """
     return int(generator(seed, stream, *path).integers(2**31 - 2**21))

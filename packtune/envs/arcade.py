@@ -14,23 +14,26 @@ from gymnasium.vector.utils import batch_space
 from packtune.errors import BadInput, suggestion
 
 ATARI, PROCGEN = "ALE/", "Procgen/"
-# Replaying this many steps takes a few minutes. Past it, a resumed run starts new episodes.
+# A game resumes by playing its logged actions again, which takes a few minutes for this many steps.
+# Past it, a resumed run starts new episodes.
 MAX_LOGGED_STEPS = 500_000
 _OURS = "is set by packtune"
+# The emulator settings that `env_config` may not hold, each with the reason that the user is given.
 _RESERVED = {
     "reward_clipping": "would clip the scores too; set clip_rewards under params",
     "episodic_life": "would cut the scores short; set terminal_on_life_loss under params",
     "life_loss_info": "would cut the scores short; set terminal_on_life_loss under params",
-    "num_threads": "must be reserved; set num_env_threads under params",
+    "num_threads": "would use CPUs that Ray has not reserved; set num_env_threads under params",
 } | dict.fromkeys(("seed", "env_seed", "num_envs", "batch_size", "autoreset_mode"), _OURS)
 
 
 def is_arcade(reference: str) -> bool:
+    """Whether a spec's `env` names an Atari or a Procgen game."""
     return bool(re.fullmatch(f"(ale_py:)?({ATARI}|{PROCGEN})[^:]*", reference, re.IGNORECASE))
 
 
 def naming_hint(name: str) -> str | None:
-    """For an unknown env that looks like a game."""
+    """Advice on how games are named, for an unknown env name that looks like a game's."""
     if re.search(r"(NoFrameskip|Deterministic|Easy|Hard)-v\d|procgen", name):
         return f"games are named as in {ATARI}Pong-v5 and {PROCGEN}MinerEasy-v0"
     return None
@@ -68,19 +71,23 @@ def require(reference: str) -> None:
 
 
 class ArcadeEnvs(VectorEnv[Any, Any, Any]):
-    """Neither emulator gives out its state. Both repeat themselves, so this pickles as its seed
-    and its actions, and plays them again when it is loaded."""
+    """A vector env of one Atari or Procgen game that can be pickled into a checkpoint.
+
+    Neither emulator gives out its state, but both are deterministic. So this pickles as its seed
+    and its logged actions, and plays them again when it is loaded.
+    """
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
 
     def __init__(self, reference: str, settings: Mapping[str, Any], count: int) -> None:
         require(reference)
-        for name in sorted(settings.keys() & _RESERVED.keys()):
+        if reserved := settings.keys() & _RESERVED.keys():
+            name = min(reserved)
             raise BadInput(f"env_config.{name} {_RESERVED[name]}")
         self._reference = reference.removeprefix("ale_py:")
         self._settings, self.num_envs = dict(settings), count
         self.threads = 1
-        """Read at the next reset."""
+        """How many threads step the emulators. A change takes effect at the next reset."""
         self._seed = 0
         self._actions: list[np.ndarray] = []
         self._inner = self._emulators(1)
@@ -100,9 +107,10 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
         return envpool.make_gymnasium(name, seed=self._seed, **settings)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """envpool takes its seed when it is built, so each reset builds the emulators anew."""
+        """Start new episodes on new emulators, because envpool takes a seed only when built."""
         self._inner.close()
-        self._seed, self._actions = self._seed + self.num_envs if seed is None else seed, []
+        self._seed = self._seed + self.num_envs if seed is None else seed
+        self._actions = []
         self._inner = self._emulators(self.num_envs)
         is_atari = self._reference.startswith(ATARI)
         return self._inner.reset(seed=self._seed) if is_atari else self._inner.reset()
@@ -123,7 +131,7 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._logs_actions:
-            raise TypeError("too many steps to replay")
+            raise TypeError("too many steps to resume by playing the logged actions again")
         made_from = self._reference, self._settings, self.num_envs
         played = {"seed": self._seed, "actions": np.array(self._actions)}
         return played | {"made_from": made_from, "threads": self.threads}

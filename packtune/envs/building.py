@@ -26,7 +26,7 @@ class EnvDoesNotBuild(BadInput):
 
 
 def find_env(reference: str, folder: Path, settings: Mapping[str, Any] | None = None) -> RunEnv:
-    """The env that a spec names, not yet built or examined."""
+    """Turn a spec's `env` into a `RunEnv`, without building or examining the env."""
     registered = None if arcade.is_arcade(reference) else gym.registry.get(reference)
     return RunEnv(reference, folder, settings or {}, registered=registered)
 
@@ -60,12 +60,13 @@ class EnvBuilder:
         return gym.registry[name]
 
     def torch_env(self) -> TorchEnv | None:
-        """The env's batched torch form, if that is how it is written."""
+        """Build the env if it is a `TorchEnv`. Returns None for any other kind."""
         maker = self.maker()
         is_torch = isinstance(maker, type) and issubclass(maker, TorchEnv)
         return maker(**self.settings) if is_torch else None  # type: ignore[operator]
 
     def single(self) -> gym.Env[Any, Any]:
+        """Build one Gymnasium env."""
         maker = self.maker()
         if isinstance(maker, EnvSpec):
             return gym.make(maker, disable_env_checker=True, **self.settings)
@@ -78,7 +79,7 @@ class EnvBuilder:
         return env
 
     def vector(self, count: int, threads: int = 1) -> VectorEnv[Any, Any, Any]:
-        """`count` envs that reset on the step after an episode's last."""
+        """Build a vector of `count` envs. Each resets on the step after its episode ends."""
         if arcade.is_arcade(self.reference):
             games = arcade.ArcadeEnvs(self.reference, self.settings, count)
             games.threads = threads
@@ -99,7 +100,8 @@ class EnvBuilder:
         if not isinstance(spec, EnvSpec) or not spec.vector_entry_point or spec.additional_wrappers:
             return None
         if str(spec.vector_entry_point).startswith("ale_py"):
-            return None  # That one preprocesses, so it is another env than this id's single form.
+            # ale-py's vector env preprocesses frames, so it differs from this id's single env.
+            return None
         try:
             envs = gym.make_vec(
                 dataclasses.replace(spec), count, "vector_entry_point", **self.settings
@@ -114,7 +116,10 @@ class EnvBuilder:
         return None
 
     def examine(self, ask_lives: bool = False) -> EnvFacts:
-        """Build the env once and read its spaces. It is reset only to ask for its lives."""
+        """Find the `EnvFacts` that planning needs, by building the env once.
+
+        The env is reset only with `ask_lives`, to see whether its `info` counts lives.
+        """
         threaded, lives = arcade.is_arcade(self.reference), False
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -30,14 +30,18 @@ class EnvCatalog:
         self.first: EnvFacts | None = None
 
     def examine_first(self) -> None:
-        """Raises BadInput where the env cannot be found or built."""
+        """Examine the env under the first value of each searched setting, and set `first`.
+
+        Raises BadInput where the env cannot be found or built.
+        """
         self.first = self._facts(self._first_env)
         self._known[digest(self._first_env.settings)] = replace(self._first_env, facts=self.first)
 
     def env_for(self, settings: Mapping[str, Any]) -> RunEnv:
-        """Where only these settings do not build, their runs will fail with the env's error.
+        """The env for a config with this `env_config`, examined when it is first asked for.
 
-        They are planned with the first env's facts.
+        If it does not build under these settings, it gets the first env's facts. Its runs can then
+        be planned, and will fail with the env's own error.
         """
         if self.first is None:
             return replace(self._first_env, settings=settings)

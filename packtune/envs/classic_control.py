@@ -18,8 +18,10 @@ MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
 
 
 class TorchCartPole(TorchEnv):
-    """A state is position, velocity, angle and angular velocity, as in CartPole-v1
-    (Barto, Sutton and Anderson 1983)."""
+    """Gymnasium's CartPole-v1 (Barto, Sutton and Anderson 1983).
+
+    A state is position, velocity, angle and angular velocity.
+    """
 
     noise_size = 4
     max_episode_steps = 500
@@ -46,11 +48,16 @@ class TorchCartPole(TorchEnv):
 
 
 class GpuCartPole(TorchCartPole):
+    """A CartPole that can be built only in a process that holds a GPU share."""
+
     needs_gpu = True
 
 
 def _sin_cos(angle: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a contiguous copy: a strided row would be rounded by where it lies in the batch."""
+    """The sine and cosine, rounded the same wherever a row lies in the batch.
+
+    That takes a contiguous copy: in a strided tensor, rounding depends on the position.
+    """
     angle = angle.contiguous()
     return angle.sin(), angle.cos()
 
@@ -62,12 +69,15 @@ def _columns(*columns: Tensor) -> Tensor:
 
 
 def _wrapped(angle: Tensor) -> Tensor:
-    """Into [-pi, pi]."""
+    """The same angle within [-pi, pi]."""
     return angle - math.tau * (angle / math.tau).round()
 
 
 class TorchPendulum(TorchEnv):
-    """A state is angle and angular velocity, as in Pendulum-v1: a rod of 1 m and 1 kg, g = 10."""
+    """Gymnasium's Pendulum-v1: a rod of 1 m and 1 kg, with g = 10.
+
+    A state is angle and angular velocity.
+    """
 
     observation_space = gym.spaces.Box(
         -np.array([1, 1, 8], np.float32), np.array([1, 1, 8], np.float32)
@@ -83,6 +93,7 @@ class TorchPendulum(TorchEnv):
         (angle, spin), torque = state.unbind(1), action[:, 0].clamp(-2, 2)
         cost = angle * angle + 0.1 * spin * spin + 0.001 * torque * torque
         spin = (spin + 0.05 * (15 * _sin_cos(angle)[0] + 3 * torque)).clamp(-8, 8)
+        # The task never terminates: a cost is never negative, so `cost < 0` is all false.
         return _columns(_wrapped(angle + 0.05 * spin), spin), -cost, cost < 0
 
     def observe(self, state: Tensor) -> Tensor:
@@ -91,8 +102,11 @@ class TorchPendulum(TorchEnv):
 
 
 class TorchAcrobot(TorchEnv):
-    """A state is two angles and their velocities, as in Acrobot-v1 (Sutton and Barto's equations):
-    links of 1 m and 1 kg, each with its mass at its middle and a moment of inertia of 1."""
+    """Gymnasium's Acrobot-v1, by Sutton and Barto's equations.
+
+    A state is two angles and their velocities. The links are of 1 m and 1 kg, each with its mass at
+    its middle and a moment of inertia of 1.
+    """
 
     _BOUND = np.array([1, 1, 1, 1, 4 * math.pi, 9 * math.pi], np.float32)
     observation_space = gym.spaces.Box(-_BOUND, _BOUND)

@@ -6,7 +6,7 @@ from packtune.store.scores import Episode
 
 
 class EpisodeTally:
-    """The episodes under way in an array of envs, of shape [runs, envs]."""
+    """Tracks the return and length so far of each env's episode, in arrays of [runs, envs]."""
 
     def __init__(self, returns: np.ndarray, lengths: np.ndarray) -> None:
         self.returns, self.lengths = returns, lengths
@@ -16,7 +16,7 @@ class EpisodeTally:
         return EpisodeTally(np.zeros((runs, envs)), np.zeros((runs, envs), np.int64))
 
     def add(self, rewards: np.ndarray, done: np.ndarray, real: np.ndarray) -> list[list[Episode]]:
-        """Each run's episodes that end in these steps, by time and then by env.
+        """Count a stretch of steps. Returns each run's finished episodes, by time and then by env.
 
         All arguments are [steps, runs, envs]. `real` is false on a step that only resets an env.
         """

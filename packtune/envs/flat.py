@@ -1,4 +1,4 @@
-"""The one form in which both engines see a Gymnasium vector env."""
+"""Wraps a Gymnasium vector env in the flat form that both engines use, and catches its errors."""
 
 import traceback
 from collections.abc import Callable
@@ -24,7 +24,10 @@ class EnvNotFinite(EnvFailure):
 
 
 def call_env(watch: StallWatch, owner: str, call: Callable[..., Result], *args: Any) -> Result:
-    """Run a piece of an env's code for the run `owner`."""
+    """Call into an env's code, and turn an error or a hang into an `EnvFailure`.
+
+    `owner` is the key of the run to blame for a hang. An out-of-memory error passes unchanged.
+    """
     try:
         watch.begin(owner)
         result = call(*args)
@@ -46,6 +49,7 @@ def call_env(watch: StallWatch, owner: str, call: Callable[..., Result], *args: 
 def flat_spaces(
     observations: gym.Space[Any], actions: gym.Space[Any], uint8: bool = False
 ) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """The observation and action space that an env has once `FlatEnvs` wraps it."""
     if isinstance(actions, gym.spaces.Discrete):
         actions = gym.spaces.Discrete(int(actions.n))
     elif isinstance(actions, gym.spaces.Box):
@@ -57,7 +61,9 @@ def flat_spaces(
 
 
 class FlatEnvs(VectorEnv[Any, Any, Any]):
-    """Observations are vectors of float32, or of `uint8`. Discrete actions count from 0, and Box
+    """Wraps a vector env so that an engine sees flat observations and actions.
+
+    Observations are vectors of float32, or of `uint8`. Discrete actions count from 0, and Box
     actions are flat.
 
     Whatever goes wrong in the env comes out as an `EnvFailure`.

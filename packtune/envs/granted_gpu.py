@@ -1,4 +1,4 @@
-"""The GPU that Ray has granted this process. Torch envs and engines both compute on it."""
+"""Finds the GPU that Ray has granted this process. Torch envs and engines both compute on it."""
 
 import os
 

@@ -10,9 +10,10 @@ from gymnasium.vector.utils import batch_space
 
 
 class JoinedCartPoles:
-    """Gymnasium's own `step` on the columns of all parts, with the same results as apart.
+    """Steps several of Gymnasium's vector CartPoles as one, with the same results as apart.
 
-    That env draws only to reset. This stands in for its generator, and hands each draw to the
+    It runs Gymnasium's own `step` on the concatenated arrays of all `parts`. That env draws random
+    numbers only to reset. This object stands in for its generator, and hands each draw to the
     generator of the part that resets.
     """
 
@@ -25,6 +26,7 @@ class JoinedCartPoles:
             setattr(whole, name, np.concatenate([getattr(part, name) for part in parts], axis=-1))
 
     def uniform(self, low: float, high: float, size: tuple[int, int]) -> np.ndarray:
+        """Draw the start states of the envs that reset. The joined env's `step` calls this."""
         if not size[1]:
             return np.empty(size)
         resets = self._whole.prev_done.reshape(len(self._parts), -1).sum(axis=1).tolist()
@@ -33,12 +35,15 @@ class JoinedCartPoles:
         return low + (high - low) * np.concatenate(drawn, axis=1)
 
     def step(self, actions: np.ndarray) -> list[np.ndarray]:
-        """[parts, envs] -> observations, rewards, terminated and truncated, in that shape."""
+        """Step all envs with actions [parts, envs].
+
+        Returns observations, rewards, terminated and truncated, each with the same first two axes.
+        """
         results = self._whole.step(actions.ravel())[:4]
         return [result.reshape(actions.shape + result.shape[1:]) for result in results]
 
     def part(self) -> None:
-        """Hand each part its columns back."""
+        """Undo the joining: copy each part's state back into it."""
         for name in _COLUMNS:
             pieces = np.split(getattr(self._whole, name), len(self._parts), axis=-1)
             for part, piece in zip(self._parts, pieces, strict=True):
@@ -50,6 +55,9 @@ _COLUMNS = ("state", "steps", "prev_done")
 
 
 def joined(envs: Sequence[Any]) -> JoinedCartPoles | None:
-    """`envs` were built from the same settings."""
+    """Join these vector envs, or return None if they are not of a kind that can be joined.
+
+    They must have been built from the same settings.
+    """
     fits = envs and all(type(each) is CartPoleVectorEnv for each in envs)
     return JoinedCartPoles(envs) if fits else None

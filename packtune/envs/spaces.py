@@ -1,4 +1,4 @@
-"""Reads Gymnasium's spaces."""
+"""Reads from Gymnasium's spaces what planning and the engines need to know of an env."""
 
 import math
 from typing import Any
@@ -19,14 +19,14 @@ def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
 def facts_of(observations: gym.Space[Any], actions: gym.Space[Any]) -> EnvFacts:
     """The facts that follow from an env's spaces alone."""
     size = gym.spaces.flatdim(observations)
-    seen: dict[str, Any] = {"shape": (size,)}
+    observation_facts: dict[str, Any] = {"shape": (size,)}
     if isinstance(observations, gym.spaces.Box):
-        seen = {
+        observation_facts = {
             "shape": observations.shape or (size,),
             "uint8": bool(observations.dtype == "uint8"),
         }
     if isinstance(actions, gym.spaces.Discrete):
-        return EnvFacts(size, "discrete", int(actions.n), **seen)
+        return EnvFacts(size, "discrete", int(actions.n), **observation_facts)
     if isinstance(actions, gym.spaces.Box) and actions.low.dtype.kind == "f":
-        return EnvFacts(size, "continuous", math.prod(actions.shape), **seen)
-    return EnvFacts(size, "other", gym.spaces.flatdim(actions), **seen)
+        return EnvFacts(size, "continuous", math.prod(actions.shape), **observation_facts)
+    return EnvFacts(size, "other", gym.spaces.flatdim(actions), **observation_facts)

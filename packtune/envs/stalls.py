@@ -10,23 +10,27 @@ from types import FrameType
 
 
 class Stalled(BaseException):
-    """Not an Exception, so that an env's own retry loop cannot swallow it."""
+    """Raised inside an env call that has lasted too long.
+
+    It is not an Exception, so that an env's own retry loop cannot swallow it.
+    """
 
 
 _open: set["StallWatch"] = set()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """One handler for all: a process has several watches where RLlib has several runners in it."""
+    """The signal handler of all watches. A process has several if it holds several env runners."""
     for watch in _open:
         watch.raise_if_overdue()
 
 
 class StallWatch:
-    """A thread that interrupts the main thread where one watched call lasts too long.
+    """A watchdog that raises `Stalled` in the main thread when an env call lasts too long.
 
-    A call costs two assignments, where a timer would cost two system calls. Native code may
-    ignore the interruption: then, after as long again, `before_exit` runs and the process ends.
+    It is a thread, so a watched call costs two assignments, where a timer would cost two system
+    calls. Native code may ignore the interruption: then, after as long again, `before_exit` is
+    called with the call's owner and the reason, and the process ends.
     """
 
     def __init__(self, seconds: float, before_exit: Callable[[str, str], None] | None = None):
@@ -41,6 +45,7 @@ class StallWatch:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def begin(self, owner: str) -> None:
+        """Start timing a call made for the run with the key `owner`."""
         self.call = owner, time.monotonic()
 
     def end(self) -> None:

@@ -15,7 +15,11 @@ from packtune.envs.torch_env import TorchEnv
 
 
 class Rows(NamedTuple):
-    """A batch of envs: states [B, S], steps into the episode [B], and who has just finished [B]."""
+    """The state of a batch of envs, one row each.
+
+    `state` is [B, S]. `age` [B] counts the steps into the episode, and `done` [B] marks the envs
+    whose episode has just ended.
+    """
 
     state: Tensor
     age: Tensor
@@ -23,6 +27,7 @@ class Rows(NamedTuple):
 
 
 def start_rows(env: TorchEnv, noise: Tensor) -> Rows:
+    """Start an episode in one env for each row of `noise`."""
     state = env.reset(noise)
     age = state.new_zeros(len(state), dtype=torch.int64)
     return Rows(state, age, age > 0)
@@ -31,7 +36,10 @@ def start_rows(env: TorchEnv, noise: Tensor) -> Rows:
 def step_rows(
     env: TorchEnv, rows: Rows, action: Tensor, noise: Tensor
 ) -> tuple[Rows, Tensor, Tensor]:
-    """-> (rows, rewards, terminated). As in Gymnasium, a finished row only resets."""
+    """Step a batch of envs. Returns the new rows, the rewards and which envs terminated.
+
+    As in Gymnasium, an env whose episode has just ended ignores its action and only resets.
+    """
     state, reward, terminated = env.step(rows.state, action, noise)
     state = torch.where(rows.done[:, None], env.reset(noise), state)
     age, terminated = torch.where(rows.done, 0, rows.age + 1), terminated & ~rows.done
@@ -70,6 +78,8 @@ class _OnDevice:
 
 
 class SingleTorchEnv(gym.Env[Any, Any], _OnDevice):
+    """A `TorchEnv` as one Gymnasium env."""
+
     def __init__(self, env: TorchEnv) -> None:
         self._attach(env, 1)
         self.observation_space, self.action_space = env.observation_space, env.action_space
@@ -84,6 +94,8 @@ class SingleTorchEnv(gym.Env[Any, Any], _OnDevice):
 
 
 class VectorTorchEnv(VectorEnv[Any, Any, Any], _OnDevice):
+    """A `TorchEnv` as a Gymnasium vector env."""
+
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
 
     def __init__(self, env: TorchEnv, num_envs: int) -> None:
@@ -103,8 +115,10 @@ class VectorTorchEnv(VectorEnv[Any, Any, Any], _OnDevice):
 
 
 def make_single(env_id: str, **env_config: Any) -> SingleTorchEnv:
+    """The entry point by which `gymnasium.make` builds a built-in env."""
     return SingleTorchEnv(ENV_CLASSES[env_id](**env_config))
 
 
 def make_vector(env_id: str, num_envs: int, **env_config: Any) -> VectorTorchEnv:
+    """The entry point by which `gymnasium.make_vec` builds a built-in env."""
     return VectorTorchEnv(ENV_CLASSES[env_id](**env_config), num_envs)

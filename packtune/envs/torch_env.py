@@ -31,15 +31,15 @@ class TorchEnv(ABC):
 
     @abstractmethod
     def reset(self, noise: Tensor) -> Tensor:
-        """noise [B, noise_size] -> states [B, S]."""
+        """Returns the start states [B, S] of new episodes, made from noise [B, noise_size]."""
 
     @abstractmethod
     def step(self, state: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """-> (next states [B, S], rewards [B], terminated [B], bool).
+        """Take one step. Returns next states [B, S], rewards [B] and a bool `terminated` [B].
 
         `action` is [B] int64 for a Discrete space and [B, A] within the bounds for a Box.
         """
 
     def observe(self, state: Tensor) -> Tensor:
-        """states [B, S] -> observations [B, ...]."""
+        """Returns the observations [B, ...] of states [B, S]: by default the states themselves."""
         return state

@@ -1,4 +1,4 @@
-"""What a policy saw, as an animated GIF."""
+"""Turns the image observations of an episode into an animated GIF."""
 
 import io
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ _FRAME_MILLISECONDS, _SMALLEST_SIDE = 70, 160
 
 
 def frame_of(observation: np.ndarray, env: EnvFacts) -> np.ndarray:
-    """Three channels are colours. Of any other number the last is shown: the newest of a stack."""
+    """Turn an image observation into a uint8 video frame.
+
+    Three channels are taken as colours. Of any other number only the last is shown, which is the
+    newest of a frame stack.
+    """
     image = observation.reshape(env.shape)
     image = image if env.channels_last else image.transpose(1, 2, 0)
     image = image if image.shape[2] == 3 else image[:, :, -1]
@@ -21,6 +25,7 @@ def frame_of(observation: np.ndarray, env: EnvFacts) -> np.ndarray:
 
 
 def gif(frames: Sequence[np.ndarray]) -> bytes:
+    """Encode frames as a looping GIF. Small frames are enlarged."""
     from PIL import Image
 
     zoom = max(_SMALLEST_SIDE // min(frames[0].shape[:2]), 1)

@@ -1,4 +1,4 @@
-"""A sweep's winner as files that stand on their own."""
+"""`packtune export`: writes one config as files that can be used without the sweep folder."""
 
 import contextlib
 import dataclasses
@@ -67,7 +67,7 @@ def _params_of(sweep: Sweep, folder: Folder, run_id: str) -> AlgorithmParams:
     return sweep._spec.params_class(record.params)
 
 
-def _located(sweep: Sweep, reference: str) -> str:
+def _with_full_path(sweep: Sweep, reference: str) -> str:
     """A reference to a user's file by its full path, so that it works from the export's folder."""
     path = code_file(reference, Path(sweep._manifest.spec_folder))
     return f"{path}:{reference.rpartition(':')[2]}" if path else reference
@@ -76,11 +76,11 @@ def _located(sweep: Sweep, reference: str) -> str:
 def _policy_files(
     sweep: Sweep, params: AlgorithmParams, content: bytes, remarks: list[str]
 ) -> dict[str, bytes]:
-    """The policy, and its video where it looks at images."""
+    """The policy file, and a video if it sees images. Adds to `remarks` if filming fails."""
     if params.model == "mlp":
         return {EXPORTED_POLICY: content}
     policy = StoredPolicy.decoded(content)
-    policy.params["model"] = _located(sweep, params.model)
+    policy.params["model"] = _with_full_path(sweep, params.model)
     files = {EXPORTED_POLICY: policy.encoded()}
     env = find_env(sweep._spec.env, Path(sweep._manifest.spec_folder), params.env_config)
     try:
@@ -94,11 +94,11 @@ def _policy_files(
 
 def _spec_text(sweep: Sweep, params: AlgorithmParams, engine: str) -> bytes:
     """A spec for this config alone, with every parameter spelt out."""
-    spec, params = sweep._spec, params.replace(model=_located(sweep, params.model))
+    spec, params = sweep._spec, params.replace(model=_with_full_path(sweep, params.model))
     written = dataclasses.replace(
         spec,
-        env=_located(sweep, spec.env),
-        setup=spec.setup and _located(sweep, spec.setup),
+        env=_with_full_path(sweep, spec.env),
+        setup=spec.setup and _with_full_path(sweep, spec.setup),
         engine=engine,
         params={name: Axis("value", [getattr(params, name)]) for name in params.declared},
         env_config=params.env_config,

@@ -32,7 +32,7 @@ def policy_for_env(policy: StoredPolicy, env: Any) -> Callable[[Any], Any]:
 
 
 def film(policy: StoredPolicy, envs: gym.vector.VectorEnv[Any, Any, Any]) -> bytes:
-    """A GIF of one greedy episode, or of its first MAX_FRAMES steps, in a vector of one env."""
+    """Record one greedy episode as a GIF, of at most MAX_FRAMES frames. `envs` holds one env."""
     act, facts = policy_for_env(policy, envs), facts_of(*spaces_of(envs))
     seen = envs.reset(seed=0)[0][0]
     frames, done = [frame_of(seen, facts)], False

@@ -36,11 +36,12 @@ if __name__ == "__main__":
 
 
 def rllib_has(algorithm: str) -> bool:
+    """Whether RLlib implements this algorithm, so that a script can be written for it."""
     return RLlibEngine().trains(algorithm)
 
 
 def script_gaps(env: str, params: AlgorithmParams) -> list[str]:
-    """A remark on each thing that the script cannot do of this config."""
+    """Remarks on the parts of this config that a plain RLlib script cannot reproduce."""
     gaps = [
         f"RLlib has no setting for {name}={value!r}"
         for name, value in untranslated(params).items()
@@ -52,7 +53,10 @@ def script_gaps(env: str, params: AlgorithmParams) -> list[str]:
 
 
 def script_text(config_id: str, env: str, params: AlgorithmParams, steps: int) -> str:
-    """All that a user wrote goes in through repr, so it stays data."""
+    """The source of a script that trains this config for `steps` env steps.
+
+    Every value that a user wrote goes in through repr, so it cannot become code.
+    """
     settings = textwrap.indent(pprint.pformat(rllib_settings(params), width=88), " " * 8)
     uses_inf = repr(math.inf) in settings + repr(params.env_config)
     comments = "".join(f"# {gap}.\n" for gap in script_gaps(env, params))

@@ -52,7 +52,11 @@ TRACKERS: dict[str, Callable[[str, RunRecord], None]] = {"wandb": _to_wandb, "ml
 
 
 def publish(spec: Spec, folder: "Folder", keys: Iterable[str]) -> list[str]:
-    """-> warnings. A tracker that is down must not fail a sweep whose results are safe."""
+    """Send the runs with these keys to the spec's trackers, at the end of a launch.
+
+    Errors are returned as warnings: a tracker that is down must not fail a sweep whose results are
+    safe.
+    """
     warnings, keys = [], sorted(keys)
     for tracker in [name for name in spec.loggers if name in TRACKERS]:
         try:

@@ -1,4 +1,4 @@
-"""Whether a spec only adds to what a folder holds."""
+"""Checks that a spec only adds to what a folder holds, before the sweep is resumed or extended."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 
-_DECIDING = (
+_RUN_DEFINING_KEYS = (
     "env",
     "env_config",
     "algorithm",
@@ -41,21 +41,18 @@ def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared
         record for record in ledger.records.values() if record.iterations and not record.rerun
     ]
     old, new = before.written(), spec.written()
-    differences = [*_overshot_stop(before.stop, spec.stop, ledger), *_another_search(before, spec)]
+    differences = [*_stop_conflicts(before.stop, spec.stop, ledger), *_search_changes(before, spec)]
     asked = {config.config_id for config in search_for(prepared, ledger).configs}
     seeds = {*spec.seeds, *spec.held_out_seeds}
     if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:
         differences.append(f"it no longer asks for {len(orphans)} of {len(stored)} stored runs")
-        for key in _DECIDING:
+        for key in _RUN_DEFINING_KEYS:
             differences += _differences(key, old[key], new[key])
         differences += _differences(
             "checks.confirm_seeds", *(s.checks.confirm_seeds for s in (before, spec))
         )
-        if {
-            n
-            for n in set(before.searched) ^ set(spec.searched)
-            if spec.params_class.role(n) == Role.RESERVATION
-        }:
+        searched_in_one = set(before.searched) ^ set(spec.searched)
+        if Role.RESERVATION in {spec.params_class.role(name) for name in searched_in_one}:
             differences.append("a searched share is part of a config's id, and a fixed one is not")
         record = ledger.folder.record(orphans[0].key)
         horizon = record and record.params.get("schedule_steps")
@@ -72,8 +69,11 @@ def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: Prepared
         )
 
 
-def _another_search(before: Spec, spec: Spec) -> Iterator[str]:
-    """An adaptive search's choices rest on its space and settings, so only `samples` may grow."""
+def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
+    """Describe the forbidden changes to an adaptive search.
+
+    Its earlier choices rest on its space and settings, so only `samples` may grow.
+    """
     if not any(SEARCH_METHODS[each.search.method].is_adaptive for each in (before, spec)):
         return
     old, new = before.search.model_dump(), spec.search.model_dump()
@@ -85,12 +85,17 @@ def _another_search(before: Spec, spec: Spec) -> Iterator[str]:
     yield from _differences("params", *spaces)
 
 
-def _overshot_stop(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
-    """A stop may tighten as long as no run would have ended earlier than it has got."""
+def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
+    """Describe the changes to `stop` that contradict the stored runs.
+
+    A stop may tighten as long as no stored run has trained past the point where it would end.
+    """
     yield from _differences("stop.window", old.window, new.window)
     changes = {name: (getattr(old, name), getattr(new, name)) for name in _BUDGETS}
     tighter = {n: (a, b) for n, (a, b) in changes.items() if b is not None and (a is None or b < a)}
-    for record in ledger.folder.records() if tighter else ():
+    if not tighter:
+        return
+    for record in ledger.folder.records():
         rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
         earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
         if not record.rerun and any(has_stopped(new, each) for each in earlier):

@@ -1,4 +1,4 @@
-"""One launch of a sweep, from a checked spec to a filled folder."""
+"""Runs one launch of a sweep: locks its folder, and trains the runs that the folder lacks."""
 
 import contextlib
 import dataclasses
@@ -81,15 +81,19 @@ def open_driver(
     frontend: Frontend,
     retry_failed: bool = False,
 ) -> Iterator[Driver]:
-    """Check that the cluster can train the sweep, lock its folder, and send output to its log."""
+    """Set up a launch, and yield its `Driver`.
+
+    This checks that the cluster can train the sweep, locks the folder, and sends the process's
+    output to the folder's log.
+    """
     spec = prepared.spec
     with contextlib.ExitStack() as lifetime:
         cluster = Cluster(ray_options, spec, lifetime)
         planner, plan = prepared.plan(cluster.nodes())
-        ours = set(SUBFOLDERS) & folder.storage.sizes().keys()
-        if ours and not folder.manifest():
+        taken = set(SUBFOLDERS) & folder.storage.sizes().keys()
+        if taken and not folder.manifest():
             raise BadInput(
-                f"{folder.location} holds '{min(ours)}' and is not a sweep folder; choose another"
+                f"{folder.location} holds '{min(taken)}' and is not a sweep folder; choose another"
             )
         lifetime.enter_context(locked(folder))
         interruption = lifetime.enter_context(Interruption())
@@ -113,7 +117,7 @@ def open_driver(
 
 @contextlib.contextmanager
 def _log_file(storage: Storage) -> Iterator[Path]:
-    """A local file for the launch's output. An object store gets it at the end."""
+    """Yields a local file for the launch's output, uploaded at the end to an object store."""
     if storage.local:
         yield Path(storage.root, LOG)
         return
@@ -141,6 +145,7 @@ def run_sweep(
     with open_driver(prepared, folder, ray_options, frontend, retry_failed) as driver:
         ledger, previous = driver.launch.ledger, folder.manifest()
         if not any(record.iterations for record in ledger.records.values()):
+            # Nothing has been trained, so an earlier spec's suggestions need not be kept.
             for batch in read_batches(folder.storage):
                 folder.storage.delete(batch.name)
         elif previous:

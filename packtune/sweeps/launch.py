@@ -19,36 +19,40 @@ from packtune.worker.jobs import Job
 class ProgressDisplay(Protocol):
     """Shows a launch's progress. `cli.progress.Progress` draws it on a terminal."""
 
-    def say(self, message: str) -> None: ...
+    def say(self, message: str) -> None:
+        """Print a message for the user at once."""
 
     def recall(self, runs: Iterable[Run], records: Mapping[str, RunRecord]) -> None:
-        """Take in what earlier launches did."""
+        """Add the runs that earlier launches trained, from their stored records."""
 
     def expect(self, jobs: Iterable[Job]) -> None:
-        """These jobs now wait."""
+        """Mark the runs of these jobs as waiting."""
 
     def update(self, runs: Mapping[str, Mapping[str, Any]]) -> None:
-        """Take in runs' `status`, `steps` and `score`, by their keys."""
+        """Set the `status`, `steps` or `score` of the runs with these keys."""
 
     def show(self, trials: int, waits: Callable[[], list[str]]) -> None:
-        """Draw, if that is due. `waits` says what the waiting trials wait for."""
+        """Redraw if it is time to. `waits` describes what the queued trials are waiting for."""
 
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Frontend:
-    """How a launch reaches the user. Given this, the driver knows no terminal or tracker."""
+    """The callbacks by which a launch reports, so that the driver knows no terminal or tracker."""
 
     open_progress: Callable[[TextIO, list[str]], ProgressDisplay]
-    """From the screen and the names of the searched parameters."""
+    """Creates the display, given the screen and the names of the searched parameters."""
     publish: Callable[[Spec, Folder, Iterable[str]], list[str]]
-    """Called at the end with the keys of the runs that were trained. Returns warnings."""
+    """Sends the trained runs, given by key, to the trackers at the end. Returns warnings."""
 
 
 @dataclass
 class Launch:
-    """One `run` of a folder, from lock to exit. `costs` gathers each shape's measured cost."""
+    """The state of one `run` of a folder, from lock to exit.
+
+    `costs` gathers the measured cost of each shape of run, for `num_gpus: auto`.
+    """
 
     prepared: PreparedSweep
     ledger: Ledger

@@ -1,4 +1,4 @@
-"""The driver's summary of the folder, and the work that it lacks.
+"""Tracks which runs a sweep folder holds, so that the driver trains only the missing ones.
 
 Starting, resuming, retrying and extending a sweep are all one subtraction: the runs that the spec
 asks for, less those that the folder holds.
@@ -42,14 +42,14 @@ class Ledger:
         self.records[record.key] = replace(record, history={}, params={}, actors=[])
 
     def refresh(self, run: Run) -> RunRecord | None:
-        """Read again what a trial has written."""
+        """Reload a run's record from the folder, after a trial has written it."""
         if record := self.folder.record(run.key):
             self._keep(record)
             self.touched.add(run.key)
         return record
 
     def settle(self, run: Run, notes: Sequence[str] = (), **facts: Any) -> None:
-        """End a run that no trial will, as skipped, pruned or failed. Its history is kept."""
+        """Record from the driver that a run is skipped, pruned or failed. Its history is kept."""
         record = self.folder.record(run.key) or RunRecord.of(run)
         record = replace(record, notes=list(dict.fromkeys([*record.notes, *notes])), **facts)
         self.folder.write_record(record)
@@ -62,7 +62,7 @@ class Ledger:
             self.folder.storage.delete(name)
 
     def missing(self, jobs: Iterable[Job]) -> list[Job]:
-        """Those of these jobs that are still to do. Do not ask about a job that is under way."""
+        """Select the jobs that are still to do. Do not pass a job that is under way."""
         missing = []
         for job in jobs:
             record = self.records.get(job.run.key)
@@ -74,7 +74,7 @@ class Ledger:
         return missing
 
     def columns(self, runs: Sequence[Run]) -> dict[str, list[Any]]:
-        """These runs as the columns of the `runs` frame on which an objective rests."""
+        """The results of these runs that an objective reads, as columns of the `runs` frame."""
         facts = {
             name: [getattr(self.records[run.key], name) for run in runs]
             for name in ("status", "score", "steps")

@@ -35,9 +35,11 @@ def prepare_spec(
     routing: int | None = None,
     is_set_up: bool = False,
 ) -> PreparedSweep:
-    """`faulty` names the entries that the reader left out, and whose faults `document` holds.
+    """Check a spec that has been read, and expand it. Raises BadInput with all of its faults.
 
-    `routing` is the rule that the sweep's folder keeps, if it exists.
+    `faulty` names the entries that the reader left out, and whose faults `document` holds.
+    `routing` is the version of the engine-choosing rule that an existing sweep folder keeps.
+    `is_set_up` says that the spec's `setup` has run.
     """
     _check_search(spec, document, faulty)
     if too_large := size_fault(spec):
@@ -86,7 +88,10 @@ def _check_search(spec: Spec, document: Document, faulty: Set[str]) -> None:
 
 
 def _examined_envs(spec: Spec, document: Document, is_set_up: bool) -> EnvCatalog:
-    """An env that does not build is no fault yet where it may be waiting for the spec's `setup`."""
+    """Examine the spec's env, and add any fault to `document`.
+
+    An env that does not build is no fault yet if the spec has a `setup` that has still to run.
+    """
     envs = EnvCatalog(spec)
     try:
         if spec.env:
@@ -113,8 +118,9 @@ def _check_user_code(spec: Spec, document: Document, env: EnvFacts | None) -> No
 
 
 def _check_loggers(spec: Spec, document: Document) -> None:
-    """Each logger but TensorBoard is an optional library of the same name."""
+    """Check that each logger is installed. All but TensorBoard are optional libraries."""
     for logger in spec.loggers:
+        # A logger is named after its library.
         if logger != "tensorboard" and not importlib.util.find_spec(logger):
             document.add_problem(
                 ("loggers",), f"{logger} is not installed: install packtune[{logger}]"
@@ -122,7 +128,10 @@ def _check_loggers(spec: Spec, document: Document) -> None:
 
 
 def _check_engines(spec: Spec, document: Document) -> set[str]:
-    """Returns the spec's keys that are at fault. An engine's own settings stand under its name."""
+    """Check `engine` and each engine's own settings. Returns the spec's keys that are at fault.
+
+    An engine's settings stand in the spec under the engine's name.
+    """
     faulty = set()
     if spec.engine not in (valid := ["auto", *ENGINES]):
         document.add_problem(("engine",), not_one_of(spec.engine, valid))

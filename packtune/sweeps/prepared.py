@@ -17,7 +17,7 @@ from packtune.search_spaces.spec import Spec
 
 @dataclass(frozen=True)
 class PreparedSweep:
-    """What `prepare` makes of a spec.
+    """A checked spec with its configs, as `prepare` returns it.
 
     Under an adaptive search, `configs` are random stand-ins, of which `runs_at_once` runs are
     planned. `routing` is the version of the rule that chose their engines. `needs_setup` means that
@@ -47,7 +47,7 @@ class PreparedSweep:
         configs = max(len(self.configs), (spec.search.samples or 1) * grid_size(spec))
         runs = configs * len(spec.seeds) + spec.checks.finalists * spec.checks.confirm_seeds
         videos = any(config.params.writes_videos for config in self.configs)
-        files = runs * (3 + spec.checks.reruns + videos)
+        files = runs * (3 + spec.checks.reruns + (1 if videos else 0))
         return parse_size(spec.recovery.checkpoint_disk) // files
 
     def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:

@@ -1,4 +1,4 @@
-"""What a valid spec asks for that its author may not have meant."""
+"""Warns of what a valid spec asks for that its author may not have meant."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from packtune.sweeps.prepared import PreparedSweep
 
 
 def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
-    """Each warning, with the key that it is about."""
+    """Yields the spec key that each warning is about, and its text."""
     spec, configs = prepared.spec, prepared.configs
     for name, condition in unused_parameters(spec, configs).items():
         yield ("params", name), f"has no effect: it applies only where {condition}"

@@ -18,7 +18,7 @@ class Stages:
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         self._spec, self._ledger = prepared.spec, ledger
         self._search = search_for(prepared, ledger)
-        self._confirming = not self._spec.held_out_seeds
+        self._nothing_left_to_confirm = not self._spec.held_out_seeds
 
     @property
     def runs(self) -> list[Run]:
@@ -33,11 +33,11 @@ class Stages:
         return self.runs + [run for run in held_out if run.key in self._ledger.records]
 
     def next_jobs(self, busy: Set[str]) -> list[Job]:
-        """The `JobSource` of the search, and after it of the finalists."""
+        """The sweep's `JobSource`: the search's jobs, then the finalists on held-out seeds."""
         jobs = self._search.jobs(busy)
-        if jobs or busy or self._confirming:
+        if jobs or busy or self._nothing_left_to_confirm:
             return jobs
-        self._confirming = True
+        self._nothing_left_to_confirm = True
         return self._ledger.missing(Job(run, self._spec.stop) for run in self._held_out_runs())
 
     def _held_out_runs(self) -> list[Run]:

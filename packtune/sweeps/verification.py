@@ -1,4 +1,4 @@
-"""Trains stored runs again, and compares."""
+"""`packtune verify`: trains stored runs again, and checks that their results repeat."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -43,10 +43,8 @@ def verify_sweep(
             ray_options, simulate_gpus=manifest.launches[-1]["simulated_gpus"]
         )
     with open_driver(prepared, folder, ray_options, frontend) as driver:
-        stages, number = (
-            Stages(driver.launch.prepared, driver.launch.ledger),
-            spec.checks.reruns + 1,
-        )
+        stages = Stages(driver.launch.prepared, driver.launch.ledger)
+        number = spec.checks.reruns + 1
         known = {run.run_id: run for run in stages.stored_runs}
         if unknown := [run_id for run_id in run_ids if run_id not in known]:
             raise BadInput(

@@ -24,11 +24,11 @@ class FromPolicy(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """Train `run` until `stop`, or until `pause_at` steps.
+    """A request to train `run` until `stop`, or until `pause_at` steps.
 
-    A run with a checkpoint goes on from there. One without begins at `start_from`, or untrained.
-    `padded_size` is the stack size in which it must go on, where it has begun on a GPU. `deaths`
-    counts the workers that have died under it.
+    A run with a checkpoint resumes from it. One without begins at `start_from`, or untrained.
+    `padded_size` is the stack size that a run must keep once it has begun on a GPU. `deaths` counts
+    the workers that have died while training it.
     """
 
     run: Run
@@ -40,16 +40,17 @@ class Job:
     notes: tuple[str, ...] = ()
 
     def pauses(self, record: RunRecord) -> bool:
+        """Whether the run has reached `pause_at`."""
         return self.pause_at is not None and record.steps >= self.pause_at
 
 
 def halves(jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
-    """Deal the jobs to two trials in turn."""
+    """Split jobs alternately into two groups, one for each trial. An empty group is left out."""
     return [tuple(half) for half in (jobs[::2], jobs[1::2]) if half]
 
 
 JobSource = Callable[[Set[str]], list[Job]]
-"""Gives new jobs, when told which runs still wait or train."""
+"""Returns new jobs, given the keys of the runs that are still queued or training."""
 
 
 def once(jobs: list[Job]) -> JobSource:
@@ -60,7 +61,7 @@ def once(jobs: list[Job]) -> JobSource:
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """All that a trial's actor is told: its jobs, its resources and where to save.
+    """All that a trial's actor needs to know: its jobs, its resources and where to save.
 
     `allowance` bounds each checkpoint and policy, in bytes. `gpus` is the sum of the trial's
     shares. With `measure`, the trial is only timed, and nothing is kept.

@@ -1,4 +1,4 @@
-"""The short trial from which `num_gpus: auto` learns what a shape costs."""
+"""Measures the time and GPU memory that a stack takes, so that `num_gpus: auto` can size it."""
 
 import contextlib
 import threading
@@ -14,8 +14,8 @@ from packtune.worker.jobs import TrialSpec
 
 
 def measure(trial_spec: TrialSpec) -> TrialCost:
-    """Time one run, then the order's whole stack."""
-    samples = [_sample(trial_spec, stack) for stack in sorted({1, len(trial_spec.jobs)})]
+    """Time one run alone and then the trial's whole stack, and fit a cost to the two."""
+    samples = [_time_stack(trial_spec, stack) for stack in sorted({1, len(trial_spec.jobs)})]
     return TrialCost.fit(samples[0][0], *samples[-1])
 
 
@@ -23,7 +23,7 @@ def _for_measuring(run: Run) -> Run:
     return replace(run, config=replace(run.config, params=run.params.for_measuring()))
 
 
-def _sample(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
+def _time_stack(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
     """Time one iteration of a stack after its warm-up. Also returns the card's load meanwhile."""
     runs = [_for_measuring(job.run) for job in trial_spec.jobs[:stack]]
     loads, finished = [], threading.Event()

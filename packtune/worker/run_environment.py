@@ -11,8 +11,9 @@ from packtune.resources.cards import card_load
 from packtune.search_spaces.configs import Run
 from packtune.store.records import RunRecord
 
-# A run that goes on under other values of these differs from one that never stopped.
-_ARITHMETIC = (
+# Keys of a record's `replay`. If one changes when a run resumes, its results may differ from those
+# of a run that never stopped.
+_AFFECTS_ARITHMETIC = (
     "torch",
     "instructions",
     "card",
@@ -25,7 +26,7 @@ _ARITHMETIC = (
 
 
 class RunEnvironment:
-    """Collects the facts of one trial that its runs' records hold."""
+    """Collects a trial's hardware, versions and resource use for the records of its runs."""
 
     def __init__(self, run: Run) -> None:
         self.actors: list[dict[str, Any]] = []
@@ -38,8 +39,12 @@ class RunEnvironment:
         }
 
     def note(self, trainer: Trainer, records: Iterable[RunRecord]) -> None:
-        """Bring the records up to date, and mark a run that resumed under other arithmetic."""
-        first, self.actors, computed_in = not self.actors, trainer.actors(), trainer.computed_in()
+        """Write the trial's current facts into these records.
+
+        A run that resumed under conditions that affect its arithmetic is marked as inexact.
+        """
+        first = not self.actors
+        self.actors, computed_in = trainer.actors(), trainer.computed_in()
         main = self.actors[0]
         holder = next((actor for actor in self.actors if actor["gpu_ids"]), main)
         if (
@@ -49,8 +54,8 @@ class RunEnvironment:
         ):
             self._loads.append(load)
         stack = computed_in["stack_size"] if main["card"] else None
-        replay = self._machine | {"card": holder["card"], "stack_size": stack}
-        replay |= {
+        conditions = self._machine | {"card": holder["card"], "stack_size": stack}
+        conditions |= {
             "compiled": computed_in["compiled"],
             "compiler": computed_in.pop("compiler", None),
         }
@@ -59,13 +64,13 @@ class RunEnvironment:
             "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),
             "gpu_load": sum(self._loads) / len(self._loads) if self._loads else None,
             "actors": self.actors,
-            "replay": replay,
+            "replay": conditions,
         }
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
         for record in records:
             if record.iterations and any(
-                record.replay.get(f) != replay.get(f) for f in _ARITHMETIC
+                record.replay.get(key) != conditions.get(key) for key in _AFFECTS_ARITHMETIC
             ):
                 record.resumed = "inexactly"
             record.notes = list(dict.fromkeys(record.notes + trainer.notes))

@@ -20,6 +20,7 @@ _WRITE_RATIO = 20
 
 
 def not_shared(location: str) -> str:
+    """The end of the error message for a node that cannot see the sweep folder."""
     return (
         f"does not see the driver's {location}; pass --out a path that every node mounts, or an "
         "object store such as s3://bucket/folder"
@@ -40,12 +41,14 @@ class WriteTimer:
         return self._began >= self._due
 
     def done(self) -> None:
+        """Schedule the next write. Call this after the write that `due` asked for."""
         now = time.monotonic()
-        self._due = now + (self._seconds and max(self._seconds, _WRITE_RATIO * (now - self._began)))
+        period = max(self._seconds, _WRITE_RATIO * (now - self._began)) if self._seconds else 0
+        self._due = now + period
 
 
 class RunSaver:
-    """Writes the files of a trial's runs, each within the trial's allowance."""
+    """Writes the files of a trial's runs. One that is over the size allowance is left out."""
 
     def __init__(self, trial_spec: TrialSpec) -> None:
         self._trial_spec, self.folder = trial_spec, Folder(trial_spec.location)
@@ -55,31 +58,36 @@ class RunSaver:
             raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
 
     def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer) -> bool:
-        """Save a run, and say whether it can go on from there exactly."""
+        """Save a run's checkpoint. Returns whether the run can resume from it exactly."""
         self.events(record)
         state = trainer.save(record.key)
         content = Checkpoint(record, scoreboard, state).encoded()
-        kept = self._within_allowance("checkpoint", checkpoint_name(record.key), content, record)
+        kept = self._write_if_small_enough(
+            "checkpoint", checkpoint_name(record.key), content, record
+        )
         return kept and bool(state["exact"])
 
     def policy(self, record: RunRecord, algorithm: str, trainer: Trainer) -> None:
         if not record.rerun:
             weights = trainer.policy(record.key)
             content = StoredPolicy(record.engine, algorithm, record.params, weights).encoded()
-            self._within_allowance("policy", policy_name(record.key), content, record)
+            self._write_if_small_enough("policy", policy_name(record.key), content, record)
 
     def video(self, record: RunRecord, frames: Sequence[np.ndarray]) -> None:
         if not record.rerun:
-            self._within_allowance("video", f"videos/{record.key}.gif", gif(frames), record)
+            self._write_if_small_enough("video", f"videos/{record.key}.gif", gif(frames), record)
 
     def events(self, record: RunRecord) -> None:
+        """Write the iterations that TensorBoard lacks, if the spec asks for TensorBoard."""
         if self._trial_spec.tensorboard and not record.rerun:
             from packtune.worker.tensorboard import write_events
 
             write_events(self.folder.storage, record, self.logged.get(record.key, 0))
             self.logged[record.key] = record.iterations
 
-    def _within_allowance(self, what: str, name: str, content: bytes, record: RunRecord) -> bool:
+    def _write_if_small_enough(
+        self, what: str, name: str, content: bytes, record: RunRecord
+    ) -> bool:
         note = f"its {what} was not kept: it is larger than its part of recovery.checkpoint_disk"
         if len(content) <= self._trial_spec.allowance:
             self.folder.storage.write(name, content)

@@ -1,4 +1,4 @@
-"""A run's history as TensorBoard event files, written whole, a stretch of iterations at a time."""
+"""Writes a run's history as TensorBoard event files, a whole file per stretch of iterations."""
 
 import contextlib
 import tempfile
@@ -12,7 +12,7 @@ from packtune.store.storage import Storage
 
 
 def scalar_rows(record: RunRecord, first: int = 0) -> list[tuple[int, dict[str, float]]]:
-    """Each iteration from `first` on, as its step count and its numbers."""
+    """A run's history for a logger: the step count and metrics of each iteration from `first`."""
     columns = {
         name: each for name, each in record.history.items() if name not in ("iteration", "steps")
     }

@@ -44,7 +44,8 @@ class _ActiveRun:
         budgets = (self.job.pause_at or stop.steps, stop.iterations, stop.seconds)
         used = (record.steps, record.iterations, record.seconds)
         pairs = zip(budgets, used, strict=True)
-        return record.seconds * min((b / u - 1 for b, u in pairs if b and u), default=0)
+        ratios_left = (budget / spent - 1 for budget, spent in pairs if budget and spent)
+        return record.seconds * min(ratios_left, default=0)
 
     def add_iteration(self, result: IterationResult, seconds: float) -> None:
         record = self.record
@@ -123,13 +124,13 @@ class Training:
         if not self._active:
             return trainer
         self._environment.note(trainer, self._records)
-        # A crash can fall between a run's last checkpoint and its record.
+        # A resumed run may be at its stop already, after a crash between checkpoint and record.
         self._retire({key: None for key, active in self._active.items() if active.should_stop})
         self._write_records()
         return trainer
 
     def _apply_start(self, job: Job, trainer: Trainer) -> RunFailure | None:
-        """Give a new run the weights that its job starts from."""
+        """Give a new run the weights that its job's `start_from` names, if any."""
         start, key = job.start_from, job.run.key
         try:
             if isinstance(start, FromPolicy):
@@ -190,7 +191,10 @@ class Training:
             self._active = {}
 
     def _retire(self, ended: dict[str, RunFailure | None]) -> None:
-        """Save these runs and stop training them. None means a stop or a rung, not a failure."""
+        """Save these runs and stop training them.
+
+        A run with None has not failed: it has reached its stop, or the step at which it pauses.
+        """
         for key, failure in ended.items():
             active = self._active[key]
             record, job = active.record, active.job
@@ -218,7 +222,10 @@ class Training:
             self._saver.folder.write_record(record)
 
     def report(self) -> dict[str, Any]:
-        """The trial's progress, for the driver."""
+        """The trial's progress, for the driver.
+
+        `divisible_seconds` is how long the trial will still hold two runs or more.
+        """
         fields = ("status", "steps", "score")
         runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records}
         left = sorted(active.seconds_left for active in self._active.values())
@@ -227,7 +234,7 @@ class Training:
         return {"runs": runs, "actors": self._environment.actors, "divisible_seconds": divisible}
 
     def close(self, save: bool) -> None:
-        """With `save`, unfinished runs are stored so that they go on from here."""
+        """Release the trainer. With `save`, first store the unfinished runs so they can resume."""
         try:
             if save and self._trainer:
                 self._write_checkpoints(self._trainer)

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 class CapturedGraph:
     """Calls a function of tensors as a CUDA graph. Its shapes and control flow must never change.
 
-    The first call runs as usual, on the tensors that the graph will read, so that compiling and
-    the libraries' lazy allocations are done with. The second is recorded.
-    Other tensors that the function reads or writes must stay where they are.
+    The first call runs as usual, on the tensors that the graph will read, so that compiling and the
+    libraries' lazy allocations are over before the second call is recorded. Other tensors that the
+    function reads or writes must stay at the same addresses.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -9,7 +9,7 @@ _EPSILON = 1e-8
 
 
 def initial_moments(features: int) -> np.ndarray:
-    """[3, features]: count, mean and variance."""
+    """The running statistics before any sample, as [3, features]: count, mean and variance."""
     return np.array([[1e-4], [0.0], [1.0]]).repeat(features, axis=1)
 
 
@@ -29,7 +29,7 @@ def add_to_moments(moments: Tensor, samples: Tensor, weights: Tensor | None = No
 
 
 def normalised_observations(moments: Tensor, observations: Tensor) -> Tensor:
-    """observations: [runs, envs, features]."""
+    """Standardise observations [runs, envs, features] by each run's moments, and clip them."""
     scaled = (observations - moments[:, 1:2]) / (moments[:, 2:3] + _EPSILON).sqrt()
     return scaled.clamp(-LIMIT, LIMIT).float()
 
@@ -37,10 +37,10 @@ def normalised_observations(moments: Tensor, observations: Tensor) -> Tensor:
 def normalised_rewards(
     moments: Tensor, returns: Tensor, rewards: Tensor, done: Tensor, real: Tensor, gamma: Tensor
 ) -> Tensor:
-    """Rewards over the running deviation of the discounted return G[t] = gamma G[t-1] + r[t].
+    """Divide rewards by the running standard deviation of the discounted return.
 
-    rewards, done, real: [runs, T, envs]. Updates `moments` and each env's G in `returns`, which
-    starts anew after `done`.
+    That return is G[t] = gamma G[t-1] + r[t]. `rewards`, `done` and `real` are [runs, T, envs].
+    Updates `moments` and each env's G in `returns`, which starts anew after `done`.
     """
     seen, running = [], returns
     for reward, ended, counts in zip(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """On the CPU, the tensor shares the array's memory."""
+    """Copy an array to the device without waiting. On the CPU, the tensor shares its memory."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -18,7 +18,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def to_host(*tensors: Tensor) -> list[np.ndarray]:
-    """Waits for the device once, for all of them."""
+    """Copy tensors into numpy arrays, waiting for the device only once for all of them."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     if tensors[0].is_cuda:
         torch.cuda.current_stream().synchronize()
@@ -26,7 +26,10 @@ def to_host(*tensors: Tensor) -> list[np.ndarray]:
 
 
 class PhaseClock:
-    """A GPU lags behind the host, so there the marks are events in its stream."""
+    """Times the phases of an iteration.
+
+    A GPU lags behind the host, so there the marks are CUDA events in its stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -34,13 +37,14 @@ class PhaseClock:
         self.ended("")
 
     def ended(self, phase: str) -> None:
+        """Mark the end of `phase`, which began at the previous mark."""
         mark = torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter()
         if not isinstance(mark, float):
             mark.record()
         self._marks.append((phase, mark))
 
     def seconds(self) -> dict[str, float]:
-        """Call this after `to_host`."""
+        """Each phase's duration. Call this after `to_host`, which waits for the device."""
         spans: dict[str, float] = {}
         for (_, start), (phase, end) in pairwise(self._marks):
             span = start.elapsed_time(end) / 1000 if self._on_gpu else end - start

@@ -1,4 +1,4 @@
-"""packtune's encoders in RLlib's PPO module, in place of its own MLP."""
+"""Puts packtune's encoders into RLlib's PPO module, in place of RLlib's own MLP."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -71,6 +71,7 @@ class LearnerAdditions(LearnerHooks, TorchLearner):
             super().apply_gradients(gradients_dict)
 
     def report(self) -> dict[str, Any]:
+        """Tell the trainer whether this learner's losses were finite, and how it ran."""
         if self._watched:
             self._watched.raise_if_dead()
         scaled = self._mixed and self._mixed.scaled
@@ -82,7 +83,7 @@ class LearnerAdditions(LearnerHooks, TorchLearner):
         }
 
     def unsaved_state(self) -> dict[str, Any]:
-        """What RLlib's own checkpoints leave out."""
+        """The state that RLlib's own checkpoints leave out: adapted coefficients and loss scale."""
         adapted = {
             table: {name: value.item() for name, value in getattr(self, table, {}).items()}
             for table in _ADAPTED
@@ -99,6 +100,7 @@ class LearnerAdditions(LearnerHooks, TorchLearner):
                 group["lr"] = rate
 
     def restore_unsaved(self, state: dict[str, Any]) -> None:
+        """Load what `unsaved_state` returned."""
         for table in _ADAPTED:
             for name, value in state[table].items():
                 getattr(self, table)[name].data.fill_(value)
@@ -108,4 +110,5 @@ class LearnerAdditions(LearnerHooks, TorchLearner):
 
 @cache
 def learner_class(base: type) -> type:
+    """A subclass of an algorithm's RLlib learner with `LearnerAdditions` mixed in."""
     return type(base.__name__, (LearnerAdditions, base), {})

@@ -1,4 +1,4 @@
-"""APPO and IMPALA learn in a thread that RLlib neither watches nor fully cleans up after."""
+"""Watches and cleans up after the learner thread of APPO and IMPALA, which RLlib leaves undone."""
 
 import contextlib
 import queue
@@ -8,7 +8,10 @@ from typing import Any
 
 
 class WatchedEvent(threading.Event):
-    """What `update` waits on. It raises the learner thread's error rather than wait for ever."""
+    """The event on which a learner's `update` waits for its thread.
+
+    If the thread has died, `wait` raises its error rather than block for ever.
+    """
 
     def __init__(self, thread: threading.Thread) -> None:
         super().__init__()

@@ -15,11 +15,12 @@ from packtune.engines.precision import FIRST_SCALE, STEPS_TO_GROW
 
 
 def nets_of(module: nn.Module) -> list[nn.Module]:
+    """The dense and convolutional nets within a module, which are what runs in half precision."""
     return [net for net in module.modules() if isinstance(net, TorchMLP | TorchCNN | Encoder)]
 
 
 class DtypeRecorder:
-    """Notes the dtype that a module's layers first put out."""
+    """Records the dtype in which a module really computes, from a linear layer's first output."""
 
     def __init__(self, module: nn.Module) -> None:
         self.seen: torch.dtype | None = None
@@ -33,7 +34,7 @@ class DtypeRecorder:
 
 
 def hold_in_half(module: nn.Module, dtype: torch.dtype) -> None:
-    """Make a module for inference hold half weights and see half inputs."""
+    """Convert an inference module's nets to half precision. Their outputs stay in float32."""
 
     def widen_state(net: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
         state.update({name: each.float() for name, each in state.items() if each.dtype == dtype})
@@ -76,7 +77,10 @@ class MixedPrecision:
         return in_half
 
     def unscale(self, weights: dict[Any, Tensor], gradients: dict[Any, Tensor | None]) -> bool:
-        """Unscale in place and adapt the scale. False if they overflowed: skip the step then."""
+        """Unscale the gradients in place, and adapt the scale.
+
+        Returns False if they overflowed, in which case the step must be skipped.
+        """
         present = {key: each for key, each in gradients.items() if each is not None}
         for key, gradient in present.items():
             if weights[key] in self._weights:

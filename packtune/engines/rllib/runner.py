@@ -22,7 +22,7 @@ from packtune.store.scores import Episode
 
 
 class CountingEnvs(FlatEnvs):
-    """Keeps its own count of steps and episodes: RLlib reports only means of means."""
+    """`FlatEnvs` that count their own steps and episodes, as RLlib reports only means of means."""
 
     steps = 0
     clips_rewards = False
@@ -47,6 +47,7 @@ class CountingEnvs(FlatEnvs):
         return observations, rewards, terminated, truncated, {}
 
     def settle(self) -> None:
+        """Add the steps taken since the last call to `steps` and `episodes`."""
         if self._pending:
             rewards, done, real = (np.stack(c)[:, None] for c in zip(*self._pending, strict=True))
             self.episodes += tuple(self._tally.add(rewards, done, real)[0])
@@ -55,6 +56,8 @@ class CountingEnvs(FlatEnvs):
 
 
 class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
+    """The env runner of every RLlib run, local or remote, for training or for evaluation."""
+
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
         self._setup = setup = RunSetup.of(config)
         params, index = setup.run.params, kwargs.get("worker_index") or 0
@@ -80,7 +83,10 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
             self._process.confirm(next(self.module.parameters()))
 
     def make_env(self) -> None:
-        """The config names the env's maker only meanwhile, because configs are copied and sent."""
+        """Build packtune's envs in place of the one that the config names.
+
+        The config holds the builder only during this call, because configs are copied and sent.
+        """
         name, self.config.env = self.config.env, self._build_envs
         try:
             super().make_env()
@@ -97,13 +103,20 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
         return self._envs
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """RLlib's own ends the process on any error, and the cause is lost with it."""
+        """Call `func` on this runner, and let its errors reach the caller.
+
+        RLlib's own version ends the process on any error, and the cause is lost with it. That is
+        used only where failed runners are to be restarted.
+        """
         if self.config.restart_failed_env_runners:
             return super().apply(func, *args, **kwargs)
         return func(self, *args, **kwargs)
 
     def make_module(self) -> None:
-        """A restarted runner comes through here too. One that never samples stays in float32."""
+        """Build the module in the run's inference precision. Also called when a runner restarts.
+
+        A runner that never samples stays in float32.
+        """
         super().make_module()
         mode = self._setup.run.params.inference_precision
         if mode != "fp32" and self._envs:
@@ -111,7 +124,7 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
         self._dtype_recorder = DtypeRecorder(self.module)
 
     def drain(self) -> dict[str, Any]:
-        """What the runner has done since it was last asked."""
+        """Returns the steps and episodes since the last call, and the runner's dtype and facts."""
         envs, report = self._envs, {"steps": 0, "episodes": ()}
         if envs:
             envs.settle()

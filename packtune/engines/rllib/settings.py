@@ -1,4 +1,4 @@
-"""A config's parameters as an RLlib `AlgorithmConfig`, and which other settings may be passed."""
+"""Turns a config's parameters into an `AlgorithmConfig`, and checks a spec's RLlib settings."""
 
 import dataclasses
 import importlib
@@ -35,19 +35,23 @@ _IGNORED = re.compile(
     r"model|optimizer|exploration_config|observation_(filter|fn)|preprocessor_pref|.*tf.*_args"
     r"|eager_.*|remote_(worker_envs|env_batch_wait_ms)|sample_collector|sampler_.*|.*filter_stats"
     r"|compress_observations|fake_sampler|render_env|polic(y|ies).*|.*offline.*|input_.*|output.*"
-    r"|prelearner_.*|materialize_.*|.*_batches_kwargs|dataset_.*|torch_compile_worker.*|use_gae|lambda_"
-    r"|q_model_config|optimization|hiddens|noisy|adam_epsilon|opt_type|decay|momentum"
+    r"|prelearner_.*|materialize_.*|.*_batches_kwargs|dataset_.*|torch_compile_worker.*|use_gae"
+    r"|lambda_|q_model_config|optimization|hiddens|noisy|adam_epsilon|opt_type|decay|momentum"
     r"|replay_proportion|replay_buffer_num_slots|num_multi_gpu_tower_stacks|minibatch_buffer_size"
 )
 
 
 def blank_config(algorithm: str) -> AlgorithmConfig:
+    """RLlib's default config for an algorithm."""
     module = importlib.import_module(f"ray.rllib.algorithms.{algorithm.lower()}")
     return getattr(module, f"{algorithm}Config")()
 
 
 def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
-    """Why `name: value` may not stand under `rllib`. RLlib itself accepts any name in silence."""
+    """Check one entry of a spec's `rllib` section. Returns what is wrong with it, if anything.
+
+    RLlib itself accepts any name in silence.
+    """
     known = {
         key: default
         for key, default in vars(blank_config(algorithm)).items()
@@ -83,7 +87,7 @@ def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
 
 
 def _setter_fault(config: AlgorithmConfig, name: str, value: Any) -> str | None:
-    """Some values are checked only by the method that sets them."""
+    """Try a value on the config method that sets it, since only that checks some values."""
     for setter in ("env_runners", "training", "evaluation"):
         if name in inspect.signature(getattr(AlgorithmConfig, setter)).parameters:
             try:
@@ -105,7 +109,10 @@ def _type_fault(default: Any, value: Any) -> str | None:
 
 
 def algorithm_config(params: AlgorithmParams) -> AlgorithmConfig:
-    """What a plain RLlib script would set to learn the same. It has no env, seed or GPU yet."""
+    """The config that a plain RLlib script would build for these parameters.
+
+    It has no env, seed or GPU yet.
+    """
     config = blank_config(params.algorithm).update_from_dict(rllib_settings(params))
     return config.rl_module(model_config=model_config(params))
 
@@ -114,7 +121,10 @@ _validated: dict[str, Refusal | None] = {}
 
 
 def validation_refusal(params: AlgorithmParams) -> Refusal | None:
-    """What RLlib's own validation says against a config. It is asked once for each shape."""
+    """Run RLlib's own validation on a config, and return its objection, if any.
+
+    The answer is cached for configs that differ only in their per-run numbers.
+    """
     if (shape := digest([params.algorithm, params.shared_values()])) not in _validated:
         try:
             algorithm_config(params).environment("env").validate()

@@ -17,7 +17,11 @@ LEARNER, TRAINING_RUNNER, EVALUATION_RUNNER = range(3)
 
 @dataclass(frozen=True)
 class RunSetup:
-    """`resumed_at` is the run's step count at the start, so that a resumed run draws afresh."""
+    """The run, allocation and seeds with which each learner and env runner sets itself up.
+
+    `resumed_at` is the run's step count at the start. It enters every seed, so that a resumed run
+    does not draw the same random numbers again.
+    """
 
     run: Run
     allocation: Allocation
@@ -26,6 +30,7 @@ class RunSetup:
 
     @staticmethod
     def of(config: Any) -> "RunSetup":
+        """The setup that an `AlgorithmConfig` carries."""
         setup: RunSetup = config.learner_config_dict[KEY]
         return setup
 
@@ -33,7 +38,10 @@ class RunSetup:
         return derived_seed(self.run.seed, stream, self.resumed_at, *path)
 
     def seed_process(self, *path: int) -> None:
-        """RLlib draws from the global generators, and gives neighbouring runs the same seeds."""
+        """Seed this process's global generators, from which RLlib draws.
+
+        RLlib's own seeding would give runs with neighbouring seeds the same streams.
+        """
         seed = self.seed(Stream.PROCESS, *path)
         random.seed(seed)
         np.random.seed(seed)

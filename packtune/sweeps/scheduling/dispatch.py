@@ -34,11 +34,11 @@ class Dispatcher:
         self._busy: set[str] = set()
         self._pending: dict[str, float] = {}
         self._divisible: set[str] = set()
-        self._asked: set[str] = set()
+        self._asked_to_divide: set[str] = set()
         self._dividing: str | None = None
         self._held: list[Job] = []
         self._measuring: set[str] = set()
-        self._tried = set(launch.costs)
+        self._shapes_tried = set(launch.costs)
         self.error: SweepError | None = None
         self._accept(jobs)
 
@@ -55,8 +55,8 @@ class Dispatcher:
         """Whether a trial that has done its work should wait, rather than end.
 
         Tune hands an actor on only to a trial that already waits for one, and a new actor costs
-        seconds. So it waits while a next trial is queued, or may yet come of a later stage or of
-        dividing a stack.
+        seconds. So a finished trial waits while another is queued, or while a later stage or the
+        dividing of a stack may still produce one.
         """
         is_adaptive = SEARCH_METHODS[self._spec.search.method].is_adaptive
         in_stages = is_adaptive or self._spec.held_out_seeds or self._held
@@ -65,7 +65,8 @@ class Dispatcher:
 
     def _current_builder(self) -> RequestBuilder:
         launch, prepared = self._launch, self._launch.prepared
-        # Work waits for a kind of node that is away, rather than be skipped or go to the CPU.
+        # Plan for nodes that have left too, so that their work waits for them to come back rather
+        # than be skipped or go to the CPU.
         nodes = self._usable(self._nodes + launch.cluster.departed(self._nodes))
         planner = Planner(nodes, self._spec.packing, launch.costs)
         location = launch.ledger.folder.location
@@ -85,12 +86,13 @@ class Dispatcher:
             self._busy.update(job.run.key for job in jobs)
             self._held += jobs
             for shape, request in self._builder.for_measuring(jobs).items():
-                if shape not in self._tried:
+                if shape not in self._shapes_tried:
                     self._queue.add(request)
                     self._measuring.add(shape)
-                    self._tried.add(shape)
+                    self._shapes_tried.add(shape)
             if not self._measuring:
-                (requests, skipped), self._held = self._builder.for_training(self._held), []
+                requests, skipped = self._builder.for_training(self._held)
+                self._held = []
                 for request in requests:
                     self._queue.add(request)
                 for job, reason in skipped:
@@ -131,20 +133,20 @@ class Dispatcher:
         else:
             self._queue.correct(trial_id, report["actors"])
             self._launch.progress.update(report["runs"])
-            self._heard_from(trial_id)
-            # Only on one machine's CPUs is a run sure to be the same in any trial.
+            self._clear_dividing(trial_id)
+            # Only on one machine's CPUs is a run sure to give the same results in any trial.
             movable = len(self._nodes) == 1 and not self._queue.admitted[trial_id].trial_spec.gpus
             if movable and report["divisible_seconds"] > _DIVIDE_SECONDS:
-                self._divisible |= {trial_id} - self._asked
+                self._divisible |= {trial_id} - self._asked_to_divide
 
-    def _heard_from(self, trial_id: str) -> None:
+    def _clear_dividing(self, trial_id: str) -> None:
         """Forget a trial's earlier offer to be divided, and any open request that it divide."""
         self._divisible.discard(trial_id)
         if self._dividing == trial_id:
             self._dividing = None
 
     def should_divide(self, trial_id: str) -> bool:
-        """Whether a stack should now hand its runs over, so that half of them get an idle core.
+        """Whether a trial should give up its runs now, so that half of them get an idle core.
 
         A trial is asked once: one that cannot resume exactly goes on as it is.
         """
@@ -152,19 +154,19 @@ class Dispatcher:
             return False
         if not self._queue.has_room_for(self._queue.admitted[trial_id].bundles):
             return False
-        self._asked.add(trial_id)
+        self._asked_to_divide.add(trial_id)
         self._dividing = trial_id
         return True
 
     def ended(self, trial_id: str, fault: TrialFault | None) -> None:
         """Free a trial's room, and retry or settle its runs. Later calls for it do nothing."""
         self._pending.pop(trial_id, None)
-        self._heard_from(trial_id)
+        self._clear_dividing(trial_id)
         if trial_id not in self._queue.admitted:
             return
         request = self._queue.release(trial_id)
         if fault:
-            self._look_at_nodes()
+            self._refresh_nodes()
         try:
             if request.trial_spec.measure:
                 # A shape whose measuring failed is sized by estimate; its runs will show the cause.
@@ -178,6 +180,7 @@ class Dispatcher:
             self.error = self.error or error
 
     def _follow_up(self, trial_id: str, request: TrialRequest, fault: TrialFault | None) -> None:
+        """Read what an ended trial wrote, and requeue or fail the runs that it left unfinished."""
         launch = self._launch
         records = [launch.ledger.refresh(job.run) for job in request.trial_spec.jobs]
         # A record that this trial did not write is from before, so its job is still to do.
@@ -188,7 +191,7 @@ class Dispatcher:
         if not unfinished or self.halted:
             return
         if not fault:
-            handed_over = unfinished if trial_id in self._asked else []
+            handed_over = unfinished if trial_id in self._asked_to_divide else []
             for half in self._builder.in_halves(request, handed_over):
                 self._queue.add(half)
             return
@@ -197,10 +200,11 @@ class Dispatcher:
         launch.progress.say(f"a trial stopped: {fault.message}{outlook}")
         for again in requests:
             self._queue.add(again)
-        for job in () if requests else unfinished:
-            self._settle(job, status="failed", error=fault.message, ended=time.time())
+        if not requests:
+            for job in unfinished:
+                self._settle(job, status="failed", error=fault.message, ended=time.time())
 
-    def _look_at_nodes(self) -> None:
+    def _refresh_nodes(self) -> None:
         self._nodes_due = time.monotonic() + _NODES_SECONDS
         if (nodes := self._launch.cluster.nodes()) != self._nodes:
             self._nodes = nodes
@@ -209,7 +213,7 @@ class Dispatcher:
 
     def tick(self) -> None:
         if time.monotonic() >= self._nodes_due:
-            self._look_at_nodes()
+            self._refresh_nodes()
         self._launch.progress.show(len(self._queue.admitted), self._waits)
 
     def _waits(self) -> list[str]:

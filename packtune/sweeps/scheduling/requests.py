@@ -34,7 +34,7 @@ class RequestBuilder:
         return any(node.simulated for node in self.planner.nodes)
 
     def for_training(self, jobs: Sequence[Job]) -> tuple[list[TrialRequest], list[tuple[Job, str]]]:
-        """Returns the trials, and the jobs that cannot run with the reason for each."""
+        """Pack jobs into trials. Returns them, and each job that cannot run with its reason."""
         by_size: dict[int, dict[str, Job]] = {}
         is_padded = has_real_gpus(self.planner.nodes)
         for job in jobs:
@@ -49,14 +49,21 @@ class RequestBuilder:
         return requests, skipped
 
     def for_measuring(self, jobs: Sequence[Job]) -> dict[str, TrialRequest]:
-        """A short trial for each shape whose share is `auto`. A lone run just gets a whole card."""
+        """A short measuring trial for each shape of run whose share is `auto`, by shape.
+
+        A lone run is not measured: it just gets a whole card.
+        """
+        if len(jobs) <= 1:
+            return {}
         shapes: dict[str, list[Job]] = {}
-        for job in jobs if len(jobs) > 1 else ():
+        for job in jobs:
             if is_auto(job.run.params, self.planner.nodes):
                 shapes.setdefault(job.run.shape, []).append(job)
         return {
             shape: self._request(
-                trial, members[: MEASURED_STACK if trial.first_run.config.stacks else 1], True
+                trial,
+                members[: MEASURED_STACK if trial.first_run.config.stacks else 1],
+                measure=True,
             )
             for shape, members in shapes.items()
             for trial in self.planner.plan([members[0].run]).trials
@@ -90,7 +97,7 @@ class RequestBuilder:
     def _request(self, trial: Trial, jobs: Sequence[Job], measure: bool = False) -> TrialRequest:
         spec, asked = self.prepared.spec, self.planner.trial(trial.runs, trial.share).bundles
         if trial.share and has_real_gpus(self.planner.nodes) and not measure:
-            # So that a retry of some of these runs has the same shape.
+            # Fix the stack's size, so that a retry of only some of these runs is padded to it.
             jobs = [replace(job, padded_size=max(job.padded_size, len(jobs))) for job in jobs]
         trial_spec = TrialSpec(
             jobs=tuple(map(self._for_workers, jobs)),

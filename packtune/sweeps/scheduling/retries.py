@@ -1,4 +1,4 @@
-"""What becomes of a trial's unfinished runs when it ends with a fault."""
+"""Decides how a trial's unfinished runs are retried when it dies or runs out of memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,8 @@ from packtune.worker.jobs import Job, TrialFault, halves
 
 @dataclass(frozen=True)
 class Retry:
+    """One new trial: its jobs, and its GPU share in units of 1 / ONE."""
+
     jobs: tuple[Job, ...]
     share: int
 
@@ -19,15 +21,17 @@ def retries(jobs: Sequence[Job], share: int, fault: TrialFault, allowed: int) ->
         return []
     if fault.kind == "death":
         deaths = max(job.deaths for job in jobs) + 1
-        again = _noted(jobs, "retried after its worker died", deaths=deaths)
+        again = _with_notes(jobs, "retried after its worker died", deaths=deaths)
         if len(jobs) == 1:
             return [Retry(again, share)] if deaths <= allowed else []
-        # A second death points at a run and not at the machine: halve until it stands alone.
-        return [Retry(again, share)] if deaths == 1 else _halves(_noted(again, deaths=1), share)
+        if deaths == 1:
+            return [Retry(again, share)]
+        # A second death points at a run and not at the machine: halve until that run is alone.
+        return _halves(_with_notes(again, deaths=1), share)
     if len(jobs) > 1 or jobs[0].padded_size > 1:
         size = max(len(jobs), jobs[0].padded_size)
         note = f"ran out of memory in a stack of {size}; retried in halves"
-        return _halves(_noted(jobs, note, padded_size=0), share)
+        return _halves(_with_notes(jobs, note, padded_size=0), share)
     config = jobs[0].run.config
     runner_share = config.params.num_gpus_per_env_runner
     shares = {"num_gpus": share / ONE, "num_gpus_per_env_runner": runner_share}
@@ -38,11 +42,11 @@ def retries(jobs: Sequence[Job], share: int, fault: TrialFault, allowed: int) ->
     runner_share = doubled.get("num_gpus_per_env_runner", runner_share)
     config = replace(config, params=config.params.replace(num_gpus_per_env_runner=runner_share))
     run = replace(jobs[0].run, config=config)
-    again = _noted(jobs, f"ran out of memory; retried with {changes}", run=run)
+    again = _with_notes(jobs, f"ran out of memory; retried with {changes}", run=run)
     return [Retry(again, min(2 * share, ONE) if share < ONE else share)]
 
 
-def _noted(jobs: Sequence[Job], *notes: str, **changes: object) -> tuple[Job, ...]:
+def _with_notes(jobs: Sequence[Job], *notes: str, **changes: object) -> tuple[Job, ...]:
     return tuple(replace(job, notes=job.notes + notes, **changes) for job in jobs)  # type: ignore[arg-type]
 
 

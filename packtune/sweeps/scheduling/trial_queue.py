@@ -28,10 +28,9 @@ class TrialQueue:
         self.set_nodes(nodes)
 
     def set_nodes(self, nodes: Sequence[Node]) -> None:
-        self._occupancy, self._full = (
-            Occupancy(nodes, self._packing, self._placements.values()),
-            False,
-        )
+        """Take a changed list of nodes. Admitted trials keep their placements."""
+        self._occupancy = Occupancy(nodes, self._packing, self._placements.values())
+        self._full = False
 
     @property
     def has_waiting(self) -> bool:
@@ -47,7 +46,9 @@ class TrialQueue:
 
     def admit(self, trial_id: str) -> TrialRequest | None:
         """Take the first waiting trial that fits now, even if others have waited longer."""
-        for bundles, queue in () if self._full else self._waiting.items():
+        if self._full:
+            return None
+        for bundles, queue in self._waiting.items():
             if placements := self._occupancy.place(bundles):
                 self._placements[trial_id], self.admitted[trial_id] = placements, queue.popleft()
                 if not queue:
@@ -57,6 +58,7 @@ class TrialQueue:
         return None
 
     def has_room_for(self, bundles: Bundles) -> bool:
+        """Whether no trial is waiting, and one more with these bundles would fit."""
         return not self._waiting and self._occupancy.fits(bundles)
 
     def correct(self, trial_id: str, actors: list[dict[str, Any]]) -> None:
@@ -75,12 +77,13 @@ class TrialQueue:
             self.set_nodes(self._occupancy.nodes)
 
     def release(self, trial_id: str) -> TrialRequest:
+        """Free the resources of a trial that has ended, and return its request."""
         self._occupancy.release(self._placements.pop(trial_id))
         self._full = False
         return self.admitted.pop(trial_id)
 
     def waits(self) -> list[str]:
-        """What each kind of waiting trial waits for."""
+        """Lines for the progress display on what each kind of queued trial is waiting for."""
         return [
             f"{len(queue)} waiting; each {self._occupancy.shortfall(bundles)}"
             for bundles, queue in list(self._waiting.items())[:3]

@@ -1,4 +1,4 @@
-"""The contract of a search method."""
+"""The base class that every search method implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Set
@@ -29,7 +29,10 @@ class SearchMethod(ABC):
 
     @classmethod
     def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:
-        """What the spec lacks for this method. `faulty` names entries that did not validate."""
+        """Yield the key and message of each fault that the spec has under this method.
+
+        `faulty` names the entries that did not validate.
+        """
         if not spec.search.samples:
             yield ("search", "samples"), f"is required by method {spec.search.method}"
 
@@ -41,8 +44,8 @@ class SearchMethod(ABC):
     @property
     @abstractmethod
     def configs(self) -> list[Config]:
-        """Those that it has asked for so far."""
+        """The configs that the search has asked for so far."""
 
     @abstractmethod
     def jobs(self, busy: Set[str]) -> list[Job]:
-        """New work. `busy` holds the keys of the runs that wait or train."""
+        """Returns the jobs to start now. `busy` holds the keys of the queued and training runs."""

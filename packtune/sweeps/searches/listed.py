@@ -12,6 +12,8 @@ from packtune.worker.jobs import Job
 
 
 class RandomSearch(SearchMethod):
+    """Asks at once for every run of the configs that the spec was expanded into."""
+
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
         self._configs = prepared.configs
@@ -27,7 +29,7 @@ class RandomSearch(SearchMethod):
 
 
 class GridSearch(RandomSearch):
-    """The same, with nothing to sample."""
+    """Asks for all its runs at once, as `RandomSearch` does, but allows no sampled parameter."""
 
     @classmethod
     def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:

@@ -1,4 +1,4 @@
-"""`method: optuna`. Optuna itself is imported only once a batch is suggested."""
+"""The search of `method: optuna`. Optuna itself is imported only once a batch is suggested."""
 
 import math
 from collections.abc import Iterator, Set
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 
 class OptunaSearch(SearchMethod):
-    """Optuna, a batch at a time, with successive halving within each batch.
+    """Asks Optuna for a batch of configs at a time, with successive halving within each batch.
 
-    Every decision waits for all the results that it may see, and sees no others. So the order in
-    which trials end, and with it the number of cores, changes nothing.
+    Each decision waits for a fixed set of results, and uses no others. So the order in which trials
+    end, and with it the number of cores, changes nothing.
     """
 
     is_adaptive = True
@@ -85,7 +85,7 @@ class OptunaSearch(SearchMethod):
         return jobs
 
     def _advance(self, batch: Batch) -> list[Job]:
-        """The batch's missing work, taking each decision whose results are all in."""
+        """Returns a batch's missing jobs, after taking each decision whose results are all in."""
         configs = [config for config, _ in self._members[batch.index]]
         while True:
             rung = batch.rungs[0] if batch.rungs else None
@@ -107,12 +107,15 @@ class OptunaSearch(SearchMethod):
                 return []
 
     def _decide(self, batch: Batch, configs: list[Config]) -> None:
+        """Score a batch's surviving configs. Prune the worst at a rung, or else end the batch."""
         alive = [config for config in configs if config.config_id not in batch.pruned]
         batch.values |= self._values(alive)
         if batch.rungs:
             assert self.spec.search.halving is not None
             rung = batch.rungs.pop(0)
-            possible = [c.config_id for c in alive if not c.refusals and not self._too_early(c)]
+            possible = [
+                c.config_id for c in alive if not c.refusals and not self._too_early_to_judge(c)
+            ]
             possible.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
             kept = math.ceil(len(possible) / self.spec.search.halving.factor)
             batch.pruned |= dict.fromkeys(possible[kept:], rung)
@@ -120,8 +123,11 @@ class OptunaSearch(SearchMethod):
             batch.over = True
         batch.write(self.ledger.folder.storage)
 
-    def _too_early(self, config: Config) -> bool:
-        """No seed has finished an episode or broken. That may be the best config of all."""
+    def _too_early_to_judge(self, config: Config) -> bool:
+        """Whether no seed of a config has finished an episode or broken yet.
+
+        Such a config is not pruned, since it may be the best of all.
+        """
         records = [self.ledger.records[run.key] for run in self._runs(config)]
         return all(record.score is None and record.status not in BROKEN for record in records)
 
@@ -157,6 +163,7 @@ class OptunaSearch(SearchMethod):
         return batch
 
     def results(self, batches: list[Batch]) -> "list[ConfigResult]":
+        """The scored configs of these batches, in the form in which Optuna is told of them."""
         from packtune.search_spaces.studies import ConfigResult
 
         return [

@@ -14,4 +14,5 @@ SEARCH_METHODS: dict[str, type[SearchMethod]] = {
 
 
 def search_for(prepared: PreparedSweep, ledger: Ledger) -> SearchMethod:
+    """Create the search that the spec's `search.method` names."""
     return SEARCH_METHODS[prepared.spec.search.method](prepared, ledger)

@@ -1,4 +1,4 @@
-"""The contract of a stack's policy and value nets."""
+"""The interface that a stack's policy and value nets implement."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """The policy's outputs [runs, outputs, samples], and values [runs, samples]."""
+    """What a net computes: the policy's outputs [runs, outputs, samples], and the values.
+
+    Values are [runs, samples].
+    """
 
     outputs: Tensor
     values: Tensor
@@ -39,23 +42,26 @@ class Net(Protocol):
     size: int
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
-        """One run's first weights, [size]."""
+        """Draw one run's initial weights, [size]."""
 
     def forward(self, weights: Tensor, observations: Tensor) -> Heads: ...
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        """The policy's outputs alone, with the weights unpacked once for many calls."""
+        """Returns a function from observations to the policy's outputs alone.
+
+        The weights are unpacked once, for many calls.
+        """
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor: ...
 
     def value_weights(self) -> Tensor:
-        """[size]: true for the weights on which only the true value depends."""
+        """A mask [size] of the weights that affect the main value head and nothing else."""
 
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
-        """What one run needs to act, by name."""
+        """The weights that one run needs to act, by name, for its policy file."""
 
     def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
         """The reverse of `named_policy`, in place."""
 
     def runs_in_cache(self, samples: int) -> int:
-        """How many runs a CPU should train at a time."""
+        """How many runs a CPU should train at a time, so that their activations fit its cache."""

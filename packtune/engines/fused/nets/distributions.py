@@ -13,7 +13,10 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Assessment(NamedTuple):
-    """[runs, samples] each. `kl` is KL(old || new)."""
+    """What a loss needs to know of a policy on a batch, as [runs, samples] each.
+
+    `kl` is KL(old || new).
+    """
 
     log_prob: Tensor
     entropy: Tensor
@@ -21,11 +24,16 @@ class Assessment(NamedTuple):
 
 
 class Distribution(Protocol):
+    """Turns a policy's outputs into actions and probabilities, for all runs of a stack.
+
+    Its noise is drawn beforehand, from each run's own random stream.
+    """
+
     outputs: int
     noise_size: int
 
     def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
-        """Fill `out` from a run's own stream."""
+        """Fill `out` with raw noise from a run's own generator."""
 
     def shape_noise(self, noise: Tensor) -> Tensor:
         """Turn what `draw_noise` gave into what `sample` takes."""
@@ -33,13 +41,13 @@ class Distribution(Protocol):
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor: ...
 
     def for_env(self, actions: Tensor) -> Tensor:
-        """Actions as an env takes them: [runs, samples] or [runs, samples, A]."""
+        """Convert sampled actions to an env's form: [runs, samples] or [runs, samples, A]."""
 
     def encode(self, actions: Tensor) -> Tensor:
-        """Sampled actions as the floats that `log_prob` takes."""
+        """Convert sampled actions to the floats that `log_prob` takes."""
 
     def canonical(self, outputs: Tensor) -> Tensor:
-        """The form of the outputs that `log_prob` and `assess` take."""
+        """Convert the policy's outputs to the form that `log_prob`, `kl` and `assess` take."""
 
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor: ...
 
@@ -49,6 +57,8 @@ class Distribution(Protocol):
 
 
 class Categorical:
+    """The distribution of a Discrete space. Outputs are logits, and encoded actions one-hot."""
+
     def __init__(self, choices: int) -> None:
         self.outputs = self.noise_size = choices
 
@@ -85,7 +95,10 @@ class Categorical:
 
 
 class DiagonalGaussian:
-    """Outputs are the means, then the log deviations. As in RLlib, [-1, 1] spans a bounded Box."""
+    """The distribution of a Box space. Outputs are the means, then the log deviations.
+
+    As in RLlib, [-1, 1] spans a bounded Box.
+    """
 
     def __init__(self, space: gym.spaces.Box, device: torch.device) -> None:
         low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
@@ -108,7 +121,10 @@ class DiagonalGaussian:
         return mean + log_std.exp() * noise
 
     def for_env(self, actions: Tensor) -> Tensor:
-        """A diverging run may sample NaN; its loss will show that, and its env need not."""
+        """Scale and clip actions to the Box.
+
+        A diverging run may sample NaN. Its loss will show that, so its env is spared it.
+        """
         scaled = actions.mT.nan_to_num() * self._radius + self._centre
         return scaled.clamp(self._low, self._high)
 

@@ -1,8 +1,8 @@
 """RLlib's default policy and value MLPs, for a stack of runs in one flat weight matrix.
 
-A run's result must not depend on its stack-mates, down to the last bit. CPU kernels treat the
-tail of a tensor, a misaligned matrix and a batch of one differently from the rest, so no run is
-ever any of these: samples, widths and weights are padded, and a lone matrix is doubled.
+A run's result must not depend on the other runs of its stack, down to the last bit. CPU kernels
+round differently in the tail of a tensor, in a misaligned matrix and in a batch of one, so no run
+is ever any of these: samples, widths and weights are padded, and a lone matrix is doubled.
 """
 
 import itertools
@@ -71,21 +71,23 @@ def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
 
 
 class StackedMlp:
-    """Weights are [runs, size]. Observations are [runs, samples, features].
+    """The `Net` of `model: mlp`. It computes a layer of all runs in one batched product.
+
+    Weights are [runs, size]. Observations are [runs, samples, features].
 
     Outputs are [runs, outputs, samples]: with samples last, a two-action softmax still fills the
-    CPU's vectors. Separate policy and value nets are two towers of equal shape, so that one
-    batched product serves both; the value is the first output of its tower, and the others idle.
-    Shared nets are one tower, with the value as its last output. An auxiliary value follows
-    the policy's outputs.
+    CPU's vectors. Separate policy and value nets are two towers of equal shape, so that one batched
+    product serves both; the value is the first output of its tower, and the others idle. Shared
+    nets are one tower, with the value as its last output. An auxiliary value follows the policy's
+    outputs.
     """
 
     def __init__(
         self, features: int, hiddens: Sequence[int], activation: str, layout: HeadLayout
     ) -> None:
         self.outputs, self.free_outputs, self.shared, self._has_auxiliary = layout
-        heads, shared = layout.outputs + layout.auxiliary_value + layout.shared, layout.shared
-        self.towers = 1 if shared else 2
+        heads = layout.outputs + (1 if layout.auxiliary_value else 0) + (1 if layout.shared else 0)
+        self.towers = 1 if layout.shared else 2
         self._activate = ACTIVATIONS[activation]
         padded = [round_up(width, LINE) for width in hiddens]
         self._shapes, self._used_shapes = (
@@ -101,7 +103,7 @@ class StackedMlp:
         self._widest = max(padded)
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
-        """Uniform within 1 / sqrt(inputs), as torch's and so RLlib's linear layers start."""
+        """Draw weights uniformly within 1 / sqrt(inputs), as torch's and so RLlib's layers do."""
         weights = torch.zeros(1, self.size)
         for weight, bias in self.unpadded(weights):
             bound = 1 / math.sqrt(weight.shape[2])
@@ -110,7 +112,11 @@ class StackedMlp:
         return weights[0].numpy()
 
     def split(self, weights: Tensor, tower: int | None = None) -> tuple[Layers, Tensor]:
-        """Views of each layer's [nets, out, in] and [nets, out, 1], and of the free outputs."""
+        """Cut the flat weights into views of the layers and of the free outputs.
+
+        A layer is a weight [nets, out, in] and a bias [nets, out, 1]. The nets are every run's
+        towers, or only the given `tower` of each.
+        """
         nets = weights.view(-1, self._tower_size)
         nets = nets if tower is None else nets[tower :: self.towers]
         pieces = nets.split(self._pieces, dim=1)[::2]
@@ -132,9 +138,10 @@ class StackedMlp:
         if self.shared:
             features = self._features(layers, inputs)
             heads = _head(layers, features, samples)
-            value = (_head(layers, features.detach(), samples) if self._has_auxiliary else heads)[
-                :, -1
-            ]
+            if self._has_auxiliary:
+                value = _head(layers, features.detach(), samples)[:, -1]
+            else:
+                value = heads[:, -1]
         else:
             both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
             heads, value_heads = self._run(layers, both).unflatten(0, (-1, 2)).unbind(1)
@@ -158,9 +165,9 @@ class StackedMlp:
         head = torch.cat([head[: self.outputs], head.new_zeros(len(free), head.shape[1])])
         layers = enumerate([*hidden, (head, torch.cat([bias[: self.outputs], free]))])
         return {
-            f"{i}.{n}": t
-            for i, pair in layers
-            for n, t in zip(("weight", "bias"), pair, strict=True)
+            f"{index}.{name}": tensor
+            for index, pair in layers
+            for name, tensor in zip(("weight", "bias"), pair, strict=True)
         }
 
     def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:

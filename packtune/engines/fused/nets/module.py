@@ -20,7 +20,7 @@ _VALUE = "value"
 
 
 class ActorCritic(nn.Module):
-    """Linear heads on an encoder's features."""
+    """One run's policy and value net: linear heads on an encoder's features."""
 
     def __init__(
         self, params: StackableParams, env: EnvFacts, layout: HeadLayout, folder: Path
@@ -40,13 +40,14 @@ class ActorCritic(nn.Module):
         self.value_head = orthogonal(nn.Linear(features, 1), 0.1 if layout.auxiliary_value else 1)
 
     def forward(self, seen: Tensor, policy: bool = True, value: bool = True) -> list[Tensor]:
-        """-> the fields of `Heads` that are asked for, without their first axis."""
+        """Returns the fields of `Heads` that are asked for, without their axis of runs."""
         layout, heads = self._layout, []
         if policy or layout.shared:
             features = self.encoder(seen)
         if policy:
             outputs = [self.policy_head(features)]
-            outputs += [self.log_std.expand(len(seen), -1)] if layout.free_outputs else []
+            if layout.free_outputs:
+                outputs.append(self.log_std.expand(len(seen), -1))
             heads.append(torch.cat(outputs, dim=1).T)
         if value and not layout.shared:
             heads.append(self.value_head(self.value_encoder(seen))[:, 0])
@@ -66,13 +67,13 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _stored(weight: Tensor) -> Tensor:
-    """A convolution's weights lie with channels last, as its inputs do."""
+def _as_stored(weight: Tensor) -> Tensor:
+    """A weight as the flat row holds it: a convolution's has channels last, as its inputs do."""
     return weight.permute(0, 2, 3, 1) if weight.dim() == 4 else weight
 
 
 class ModuleNet:
-    """The `Net` of every model but `mlp`.
+    """The `Net` of every model but `mlp`. It calls one torch module with each run's weights.
 
     A module's buffers and frozen parameters are constants, the same in every run.
     """
@@ -91,7 +92,7 @@ class ModuleNet:
         learnt = {name: each for name, each in self._net.named_parameters() if each.requires_grad}
         tensors = dict(self._net.named_parameters()) | dict(self._net.named_buffers())
         self._constants = {n: each.to(device) for n, each in tensors.items() if n not in learnt}
-        self._shapes = {name: _stored(each).shape for name, each in learnt.items()}
+        self._shapes = {name: _as_stored(each).shape for name, each in learnt.items()}
         sizes = [shape.numel() for shape in self._shapes.values()]
         # Each piece is followed by its padding.
         self._pieces = [part for size in sizes for part in (size, -size % VECTOR)]
@@ -117,7 +118,7 @@ class ModuleNet:
             views[name].copy_(fresh[name].detach())
         return row.numpy()
 
-    def _each(
+    def _call_each_run(
         self, runs: list[dict[str, Tensor]], observations: Tensor, **wanted: bool
     ) -> list[Tensor]:
         results = [
@@ -127,24 +128,26 @@ class ModuleNet:
         return [torch.stack(column) for column in zip(*results, strict=True)]
 
     def forward(self, weights: Tensor, observations: Tensor) -> Heads:
-        return Heads(*self._each([self._named(row) for row in weights], observations))
+        return Heads(*self._call_each_run([self._named(row) for row in weights], observations))
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         runs = [self._named(row) for row in weights]
-        return lambda seen: self._each(runs, seen, value=False)[0]
+        return lambda seen: self._call_each_run(runs, seen, value=False)[0]
 
     def policy_and_values(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         """As `policy`, with the value as one more output."""
         runs = [self._named(row) for row in weights]
 
         def both(seen: Tensor) -> Tensor:
-            outputs, values, *_ = self._each(runs, seen)
+            outputs, values, *_ = self._call_each_run(runs, seen)
             return torch.cat([outputs, values[:, None]], dim=1)
 
         return both
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
-        return self._each([self._named(row) for row in weights], observations, policy=False)[0]
+        return self._call_each_run(
+            [self._named(row) for row in weights], observations, policy=False
+        )[0]
 
     def value_weights(self) -> Tensor:
         row = torch.zeros(self.size)
@@ -160,7 +163,10 @@ class ModuleNet:
 
     @torch.no_grad()
     def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
-        """The constants are set too, for every run: a module may draw them at random."""
+        """Load what `named_policy` returned into one run's weights.
+
+        The constants are set too, for every run, since a module may draw them at random.
+        """
         for name, view in self.named_policy(weights).items():
             self._constants.get(name, view).copy_(named[name])
 

@@ -1,4 +1,4 @@
-"""A stack's `TorchEnv`: all envs of all runs in one call, with noise from each run's own stream."""
+"""Steps a `TorchEnv` for all runs of a stack in one call, with noise from each run's own stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,10 @@ from packtune.envs.torch_env import TorchEnv
 
 
 class DeviceEnvs:
-    """`StackEnvs` for a `TorchEnv`. Such an env has no `info`, so each key has its default."""
+    """The `StackEnvs` of a `TorchEnv`, which stay on the training device.
+
+    Such an env has no `info`, so each key has its default.
+    """
 
     on_device, seconds = True, 0.0
 
@@ -45,7 +48,7 @@ class DeviceEnvs:
         return arrays | info | {"done": np.zeros(self._count, bool)}
 
     def reopen(self, member: Member, saved: bytes) -> None:
-        """The state holds all there is."""
+        """Does nothing: the stack's state tensors hold all there is to restore."""
 
     def save(self, member: Member) -> bytes | None:
         return b""
@@ -54,7 +57,7 @@ class DeviceEnvs:
         return True
 
     def noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """[steps, runs x envs, noise_size]."""
+        """Draw the envs' noise from each run's own stream, as [steps, runs x envs, noise_size]."""
         noise = np.empty((len(members), steps, self._count, self._env.noise_size), np.float32)
         for member, out in zip(members, noise, strict=True):
             member.streams[member.env_stream].random(dtype=np.float32, out=out)

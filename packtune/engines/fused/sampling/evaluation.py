@@ -1,4 +1,4 @@
-"""Greedy evaluation on envs of its own."""
+"""Evaluates the greedy policies of a stack's runs, on envs that training does not use."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,14 +22,20 @@ _STEPS_AT_A_TIME = 32
 
 
 class Evaluation(NamedTuple):
-    """`frames` show the first episode of the first env, where a video is wanted."""
+    """One run's mean evaluation return, and its video if one is wanted.
+
+    `frames` show the first episode of the first env.
+    """
 
     score: float
     frames: Sequence[np.ndarray]
 
 
 def episode_quotas(params: StackableParams) -> np.ndarray:
-    """The episodes that each env plays. Taking the first to finish would favour short ones."""
+    """How many episodes each evaluation env plays.
+
+    The numbers are fixed beforehand, since taking the first to finish would favour short episodes.
+    """
     episodes = params.evaluation_duration
     envs = min(params.evaluation_num_envs or episodes, episodes)
     return (episodes + np.arange(envs)) // envs
@@ -56,9 +62,10 @@ class Evaluator(EnvsAndMemory):
     def evaluate(
         self, trained: list[Member], due: list[bool], training: Tensors
     ) -> list[Evaluation]:
-        """A result for each row, which means something only where it is `due`.
+        """Evaluate the runs that are `due`.
 
-        A run whose evaluation env fails has failed.
+        Returns a result for each row, which means something only where it is `due`. A run whose
+        evaluation env fails is marked as failed.
         """
         members = [
             Member(member.run, active=wanted, env_stream=Stream.EVALUATION)
@@ -96,8 +103,8 @@ class Evaluator(EnvsAndMemory):
             rewards, done, *seen = to_host(steps.rewards, steps.done, *shown)
             for step in range(_STEPS_AT_A_TIME):
                 if self._films and first + step < min(MAX_FRAMES, self._limits[0]):
-                    for member in np.flatnonzero(finished[:, 0] == 0):
-                        frames[member].append(frame_of(seen[step][member], self._envs.facts))
+                    for row in np.flatnonzero(finished[:, 0] == 0):
+                        frames[row].append(frame_of(seen[step][row], self._envs.facts))
                 counts = (finished < self._quotas) & (first + step < self._limits) & ~resetting
                 totals += np.where(counts, rewards[:, step], 0)
                 begun = np.where(counts, finished + 1, begun)
