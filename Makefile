@@ -1,19 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test lint install
+.PHONY: demo quick test long lint docs install
 
 demo: install
 	$(BIN)/packtune run examples/cartpole.yaml --out results/demo
 
+quick: install
+	$(PYTEST) -m 'not (ray or own_ray or slow or long)' --ignore tests/on_ray
+
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not long'
+
+# In one process: a drill's timing means little beside another one.
+long: install
+	$(BIN)/pytest -m long
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python docs/write_parameters.py
 
 install: $(VENV)/installed
 

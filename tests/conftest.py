@@ -1,7 +1,11 @@
-"""The tiers: `make quick` leaves out the marks `ray`, `slow` and `long`, and `make test` `long`."""
+"""Marks tests by their folders, and starts the shared Ray. pyproject.toml explains the marks."""
 
+import inspect
 import os
+import sys
 import uuid
+from types import SimpleNamespace
+from unittest import mock
 
 # Before Ray is imported: a stray Ray call must raise, and not start a default Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
@@ -22,10 +26,16 @@ LONG_TIMEOUT_SECONDS = 1800
 
 
 def pytest_itemcollected(item):
+
     if item.path.parent.name in OWN_RAY:
         item.add_marker("own_ray")
     elif item.path.parent.name == "on_ray":
         item.add_marker("ray")
+    # A group runs in one process, so each Ray that tests share is started once.
+    if item.get_closest_marker("ray"):
+        item.add_marker(pytest.mark.xdist_group("ray"))
+    elif item.path.parent.name == "on_cluster":
+        item.add_marker(pytest.mark.xdist_group("cluster"))
     if item.get_closest_marker("long"):
         item.add_marker(pytest.mark.timeout(LONG_TIMEOUT_SECONDS))
 
@@ -33,8 +43,22 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def shared_ray():
     """One Ray in this process for all tests: 12 logical CPUs and one logical GPU."""
-    with embedded_ray(Node("tests", cpus=12, gpus=1, memory=16 * GIB, simulated=True)):
+    with (
+        embedded_ray(Node("tests", cpus=12, gpus=1, memory=16 * GIB, simulated=True)),
+        _quick_connectors(),
+    ):
         yield
+
+
+def _quick_connectors():
+    """Each RLlib connector reads the whole call stack to find its caller, which under pytest takes
+    seconds for an algorithm. This gives it the caller alone."""
+
+    def stack():
+        return [None, SimpleNamespace(frame=sys._getframe(2))]
+
+    quick = SimpleNamespace(stack=stack, getargvalues=inspect.getargvalues)
+    return mock.patch("ray.rllib.connectors.connector_v2.inspect", quick)
 
 
 @pytest.fixture(autouse=True)

@@ -76,6 +76,21 @@ class ManyButtons(Corridor):
     action_space = gym.spaces.MultiDiscrete([2, 3])
 
 
+class Switchable(HitTheMark):
+    """Counts its builds, and changes the `options` that it is given."""
+
+    builds = 0
+
+    def __init__(self, discrete=False, options=None, wind=0.0):
+        Switchable.builds += 1
+        if discrete == "exit":
+            raise SystemExit(3)
+        if discrete:
+            self.action_space = gym.spaces.Discrete(2)
+        if options is not None:
+            options.setdefault("speed", 1)
+
+
 class TakesOneDict(Corridor):
     def __init__(self, config):
         super().__init__(config["length"])

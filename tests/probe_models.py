@@ -9,12 +9,13 @@ from torch import nn
 class Small(nn.Module):
     def __init__(self, shape):
         super().__init__()
-        self.register_buffer("offset", torch.full((1,), 0.5))
+        self.register_buffer("offset", torch.tensor(0.5))
+        self.gain = nn.Parameter(torch.tensor(1.0))
         self.frozen = nn.Parameter(torch.rand(16) + 1, requires_grad=False)
         self.layers = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 16), nn.LayerNorm(16))
 
     def forward(self, observations):
-        return (self.layers(observations - self.offset) * self.frozen).tanh()
+        return (self.layers(observations - self.offset) * self.frozen * self.gain).tanh()
 
 
 def with_batch_norm(shape):

@@ -149,7 +149,7 @@ def modules_loaded_by(*arguments):
 def test_quick_commands_load_neither_ray_nor_torch(arguments):
     loaded = modules_loaded_by("-m", "packtune", *arguments)
     assert "typer" in loaded
-    assert not loaded & {"ray", "torch"}
+    assert not loaded & {"ray", "torch", "optuna", "pathspec"}
 
 
 def test_planning_from_python_loads_neither_ray_nor_torch():

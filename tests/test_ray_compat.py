@@ -60,7 +60,7 @@ def private_names_in(source):
         elif isinstance(node, ast.alias | ast.ImportFrom):
             names.update((node.name if isinstance(node, ast.alias) else node.module).split("."))
         elif isinstance(node, ast.Constant) and str(node.value).startswith("ray."):
-            names.update(node.value.split("."))
+            names.update(re.split("[.:]", node.value))
     return set(filter(is_private, names)) - NOT_RAYS
 
 

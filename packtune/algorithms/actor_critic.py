@@ -26,7 +26,9 @@ class PolicyNetParams(AlgorithmParams):
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
         if env and self.free_log_std and env.actions != "continuous":
-            yield Refusal(("free_log_std",), "free_log_std needs an env with Box actions")
+            yield Refusal(
+                ("free_log_std",), "free_log_std needs an env with Box actions", is_harmless=True
+            )
 
 
 class ActorCriticParams(PolicyNetParams, LearningRateParams):

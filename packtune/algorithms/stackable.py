@@ -128,6 +128,7 @@ class StackableParams(LearningRateParams):
             yield Refusal(
                 ("terminal_on_life_loss",),
                 "terminal_on_life_loss needs an env with 'lives' in its info",
+                is_harmless=True,
             )
 
 

@@ -18,6 +18,7 @@ from packtune.process import importing
 
 app = typer.Typer(
     help="Fast, reproducible reinforcement-learning sweeps on Ray Tune.",
+    epilog="Exit status: 0 all is well, 1 a check or a run failed, 2 bad input, 130 interrupted.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -74,7 +75,7 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Exit status: 0 all is well, 1 a check or a run failed, 2 bad input, 130 interrupted."""
+    """Takes the options that come before a command."""
 
 
 @app.command()

@@ -2,83 +2,22 @@
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 import packtune
 from packtune.algorithms.values import MIB, format_size
 from packtune.errors import BadInput
 from packtune.search_spaces.spec import Spec
-from packtune.store.folder import MANIFEST
 from packtune.user_code import code_file
 
 # Ray's Jobs server takes a request of at most 100 MiB.
 MAX_UPLOAD = 90 * MIB
-IGNORE_FILE = ".packtuneignore"
+
 PACKAGES = ("packtune", "sweeps", "search_spaces", "resources", "analysis")
-# No ignore file brings these back, since hidden files often hold secrets.
-_NEVER_UPLOADED = GitIgnoreSpec.from_lines(
-    [".*", "__pycache__", "node_modules", "*.pyc", "*.egg-info", "results", "wandb", "mlruns"]
-)
-# A folder that holds one of these is a sweep's results, or a Python environment.
-_SKIPPED_FOLDER_MARKS = (MANIFEST, "pyvenv.cfg", "conda-meta")
-
-
-class _IgnoreFile:
-    """The patterns of the ignore file in `folder`, matched against paths relative to `base`."""
-
-    def __init__(self, folder: Path, base: Path | None = None) -> None:
-        path, self._base = folder / IGNORE_FILE, base or folder
-        lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
-        self._for_files = GitIgnoreSpec.from_lines(lines)
-        # pathspec follows git only for files, so a folder is matched as if it were a file.
-        self._for_folders = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in lines)
-
-    def verdict(self, path: Path) -> bool | None:
-        """Whether `path` is ignored, or None if no pattern matches it."""
-        patterns = self._for_folders if path.is_dir() else self._for_files
-        return patterns.check_file(path.relative_to(self._base)).include
-
-
-def _is_ignored(path: Path, ignore_files: list[_IgnoreFile]) -> bool:
-    """As in git, the nearest file with a matching pattern decides."""
-    for ignore_file in reversed(ignore_files):
-        if (verdict := ignore_file.verdict(path)) is not None:
-            return verdict
-    return False
-
-
-def _files_in(folder: Path, ignore_files: list[_IgnoreFile]) -> Iterator[Path]:
-    """The files to upload from a folder and all below it, under the ignore files above it."""
-    ignore_files = [*ignore_files, _IgnoreFile(folder)]
-    if not folder.is_dir():
-        return
-    for path in folder.iterdir():
-        if _NEVER_UPLOADED.match_file(path.name) or _is_ignored(path, ignore_files):
-            continue
-        if path.is_file():
-            yield path
-        elif not path.is_symlink() and not any(
-            (path / mark).exists() for mark in _SKIPPED_FOLDER_MARKS
-        ):
-            yield from _files_in(path, ignore_files)
-
-
-def _ignore_files_above(folder: Path, spec: Spec) -> list[_IgnoreFile]:
-    """The ignore files that apply to a code folder from outside it.
-
-    The spec's ignore file also applies to a code folder that does not lie below it.
-    """
-    if not folder.is_relative_to(spec.folder):
-        return [_IgnoreFile(spec.folder, base=folder)]
-    above = [parent for parent in folder.parents[::-1] if parent.is_relative_to(spec.folder)]
-    return [_IgnoreFile(parent) for parent in above]
 
 
 def user_files(spec: Spec) -> tuple[Path, list[Path]]:
@@ -86,6 +25,9 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
 
     There are none for a spec that names no code of its own, or names it by an absolute path.
     """
+    # Nodes import this module too, and need not have pathspec.
+    from packtune.cluster.ignore_files import IGNORE_FILE, files_to_upload
+
     folders = set()
     for reference in spec.code_references:
         path = code_file(reference, Path())
@@ -97,7 +39,7 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
     root = Path(os.path.commonpath([spec.folder, *folders]))
     files, sizes = {}, Counter[str]()
     for folder in folders:
-        for path in _files_in(folder, _ignore_files_above(folder, spec)):
+        for path in files_to_upload(folder, spec.folder):
             if path not in files:
                 files[path] = path.stat().st_size
                 sizes["/".join(path.relative_to(root).parts[:2])] += files[path]

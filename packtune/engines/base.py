@@ -179,10 +179,13 @@ def start_trainer(
 
 
 def require_same_weights(found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
-    """Raise BadInput unless a stored policy has exactly a net's names and shapes."""
+    """Raise BadInput unless a stored policy has exactly a net's names and shapes.
+
+    A scalar is stored with the shape (1,).
+    """
     for name in sorted(found.keys() | expected.keys()):
         stored, wanted = (
-            f"the shape {tuple(each[name].shape)}" if name in each else "no such weight"
+            f"the shape {tuple(each[name].shape) or (1,)}" if name in each else "no such weight"
             for each in (found, expected)
         )
         if stored != wanted:

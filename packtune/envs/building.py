@@ -131,7 +131,7 @@ class EnvBuilder:
                 env.close()
         except BadInput:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise EnvDoesNotBuild(f"building the env raised {describe_error(error)}") from error
         if not observations.is_np_flattenable:
             raise BadInput(f"its observations cannot be flattened to a vector: {observations}")

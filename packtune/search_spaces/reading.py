@@ -170,7 +170,7 @@ class SpecReader:
         for written, wanted in entries.items():
             name, where = str(ALIASES.get(written, written)), (*path, written)
             reader = self._axis_reader(where, name, spec)
-            if not reader.parameter and name not in self.document.data.get("params", ()):
+            if not reader.parameter and name not in (self.document.data.get("params") or ()):
                 self.document.add_problem(where, "is not under params")
                 raise InvalidEntry
             if isinstance(wanted, dict):

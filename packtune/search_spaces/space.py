@@ -66,7 +66,10 @@ class Space:
         if first and (deciding := self._engines.deciding_facts(env.facts, first)) != first:
             params = self._params(point, deciding)
         engine, own = self._engines.choose(params, deciding), env.facts if first else None
-        refusals = *self._engines.unsupported(engine.name, params, own), *params.refusals(own)
+        refusals = (
+            *self._engines.unsupported(engine.name, params, own),
+            *_broken_rules(params, own, deciding),
+        )
         refusals = refusals or tuple(engine.refusals(params))
         identity = [self.spec.env, params.algorithm, engine.name, self._id_values(params)]
         return Config(digest(identity), params, engine, env, refusals)
@@ -100,3 +103,10 @@ class Space:
             for name, value in params.changed().items()
             if params.role(name) != Role.RESERVATION or name in self._searched
         }
+
+
+def _broken_rules(
+    params: AlgorithmParams, own: EnvFacts | None, deciding: EnvFacts | None
+) -> list[Refusal]:
+    """A harmless setting is refused only by the deciding env, so that stored runs can go on."""
+    return [r for r in params.refusals(own) if not r.is_harmless or r in params.refusals(deciding)]

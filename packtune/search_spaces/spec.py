@@ -37,7 +37,7 @@ class Search(Section):
     method: str = "grid"
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
-    objective: str | None = None
+    objective: Annotated[str, Field(min_length=1)] | None = None
     sampler: Literal["tpe", "random", "gp"] = "tpe"
     batch: Annotated[Count, Field(le=10_000)] = 8
     overlap: Flag = False

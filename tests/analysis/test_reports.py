@@ -97,6 +97,7 @@ def in_chromium(tmp_path, page):
     ]
 
 
+@pytest.mark.slow
 def test_the_page_draws_sorts_and_keeps_text_as_text_with_no_console_error(tmp_path, hostile):
     click = b"<script>const h = document.querySelector('th'); h.click(); h.click()</script></body>"
     page, console = in_chromium(tmp_path, render(hostile, "html").removesuffix(b"</html>") + click)
@@ -107,6 +108,7 @@ def test_the_page_draws_sorts_and_keeps_text_as_text_with_no_console_error(tmp_p
     assert page.index("FAIL reward") < page.index("<h2>Ranking") < page.index("Learning curves")
 
 
+@pytest.mark.slow
 def test_the_page_of_a_real_sweep_has_a_timeline_and_the_console_check_can_fail(tmp_path):
     page = render(analysis.load(ROOT / "tests" / "data" / "format-1"), "html")
     page, console = in_chromium(tmp_path, page + b"<img src='http://127.0.0.1:1/outside.png'>")

@@ -2,7 +2,8 @@ import subprocess
 
 import pytest
 
-from packtune.cluster.shipping import IGNORE_FILE, MAX_UPLOAD, staged, user_files
+from packtune.cluster.ignore_files import IGNORE_FILE
+from packtune.cluster.shipping import MAX_UPLOAD, staged, user_files
 from packtune.errors import BadInput
 from packtune.search_spaces.reading import load_spec
 from packtune.search_spaces.spec import Spec
@@ -65,6 +66,13 @@ def test_an_ignore_file_means_what_gits_does(tmp_path, ignore_files):
     kept = set(subprocess.check_output(git, text=True).split()) & set(TREE)
     _, files = user_files(Spec(env="env.py:Env", folder=tmp_path))
     assert {str(path.relative_to(tmp_path)) for path in files} == kept != set(TREE)
+
+
+@pytest.mark.parametrize("content", [b"data\\\n", "*.mp4".encode("utf-16")])
+def test_an_ignore_file_that_cannot_be_read_is_named(spec, content):
+    (spec.folder / IGNORE_FILE).write_bytes(content)
+    with pytest.raises(BadInput, match=r"\.packtuneignore: expected \.gitignore patterns"):
+        user_files(spec)
 
 
 def test_an_upload_that_is_too_large_is_refused_with_its_biggest_paths(spec, tmp_path):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import analysis
-from tests.helpers import EXAMPLES, PACKTUNE, packtune, probe, tiny, wait_for
+from tests.helpers import EXAMPLES, PACKTUNE, packtune, probe, tiny, train, wait_for
 
 
 def write(tmp_path, spec):
@@ -65,7 +65,7 @@ def test_bad_input_exits_2_and_starts_nothing(tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_run_check_report_and_verify(tmp_path):
+def test_run_check_and_report(tmp_path):
     spec = tiny({"lr": {"grid": [1e-3, 1e-2]}, "num_gpus": 0.25}, checks={"reward": 1e6})
     spec, out = write(tmp_path, spec | {"stop": {"iterations": 3, "window": 5}}), tmp_path / "out"
     options = ["--out", out, "--simulate-gpus", 2]
@@ -83,6 +83,11 @@ def test_run_check_report_and_verify(tmp_path):
     assert [row["config_id"] for row in rows] == [each["config_id"] for each in data["configs"]]
     assert (len(rows), data["simulated"]) == (2, True)
 
+
+@pytest.mark.long
+def test_verify_on_a_folder_that_has_moved(tmp_path):
+    out = tmp_path / "out"
+    train(tiny(seeds=2), out)
     verified = packtune("verify", out.rename(tmp_path / "moved"), "--cpus", 1)
     assert (verified.returncode, verified.stdout[:20]) == (0, "PASS  reruns: 2 of 2")
 
@@ -92,7 +97,9 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+)
 def test_a_live_sweep_stays_private_refuses_a_second_driver_and_stops_cleanly(tmp_path, stop):
     spec = write(tmp_path, tiny(env=probe("Slow"), stop={"iterations": 10_000}))
     out, (reader, terminal) = tmp_path / "out", pty.openpty()

@@ -26,10 +26,12 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_it_runs_from_a_folder_with_the_users_own_analysis_module(tmp_path, source):
     repository, venv, work = tmp_path / "repository", tmp_path / "venv", tmp_path / "work"
-    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "results", "build"))
+    shutil.copytree(
+        ROOT, repository, ignore=shutil.ignore_patterns(".*", "results", "build", "tests")
+    )
     site = next(bare_environment(venv).glob("lib/*/site-packages"))
     pip, offline = [venv / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
     if source == "wheel":
@@ -51,3 +53,5 @@ def test_it_runs_from_a_folder_with_the_users_own_analysis_module(tmp_path, sour
     assert "1 finished" in call(venv / "bin/packtune", "run", "spec.yaml", "--out", "out", cwd=work)
     script = "import sweeps; print(sweeps.__file__, len(sweeps.run('spec.yaml', 'out').runs))"
     assert call(venv / "bin/python", "-c", script, cwd=work) == f"{site}/sweeps/__init__.py 1\n"
+    script = "import analysis, resources, search_spaces; print(resources.plan.__module__)"
+    assert call(venv / "bin/python", "-c", script, cwd=tmp_path) == "packtune.api\n"

@@ -21,6 +21,7 @@ TINY = {PONG: [*SHRUNK, "minibatch_size=32"], MINER: [*SHRUNK, "aux_minibatch_si
 
 
 @pytest.mark.parametrize("example", TINY, ids=["Pong", "miner"])
+@pytest.mark.slow
 def test_a_game_repeats_on_other_threads_and_resumes_exactly(tmp_path, example):
     whole = train(example, tmp_path / "whole", [*TINY[example], "stop={iterations: 4}"])
     for iterations in (2, 4):
@@ -31,6 +32,7 @@ def test_a_game_repeats_on_other_threads_and_resumes_exactly(tmp_path, example):
     assert whole.history["weights_hash"].is_unique
 
 
+@pytest.mark.slow
 def test_past_the_replay_limit_a_run_goes_on_inexactly(tmp_path, monkeypatch):
     monkeypatch.setattr(arcade, "MAX_LOGGED_STEPS", 50)
     for iterations in (1, 2):

@@ -104,6 +104,7 @@ def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_decla
     ),
     free=st.booleans(),
 )
+@pytest.mark.slow
 def test_the_kernel_follows_the_eager_path(env, params, free):
     shape = {"train_batch_size": 300, "num_envs_per_env_runner": 20}
     shape["free_log_std"] = free and "Acrobot" not in env
@@ -112,6 +113,7 @@ def test_the_kernel_follows_the_eager_path(env, params, free):
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="x86 flags")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+@pytest.mark.slow
 def test_so_does_it_with_narrower_vectors(monkeypatch, flag):
     monkeypatch.setattr(building, "FLAGS", [*building.FLAGS, flag])
     assert_like_eager(tiny(BUSY | {"fcnet_hiddens": [20, 20], "minibatch_size": 50}), "kernel")
@@ -128,6 +130,7 @@ def test_the_kernels_tanh_is_exact_to_rounding():
     torch.testing.assert_close(found, inputs.double().tanh(), atol=2.5e-7, rtol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_the_kernel_is_compiled_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     commands, run = [], subprocess.run

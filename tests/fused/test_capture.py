@@ -94,6 +94,7 @@ CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 8, "max_minibat
     ],
     ids=["whole rollout", "half precision", "step by step", "PPG"],
 )
+@pytest.mark.slow
 def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
     overrides = ["seeds=2", "stop.iterations=5"]
     eager = train(spec, tmp_path / "eager", overrides)

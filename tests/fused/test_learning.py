@@ -63,11 +63,13 @@ def test_greedy_evaluation_is_recorded_and_leaves_training_alone(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["cartpole.yaml", "pendulum.yaml"])
+@pytest.mark.long
 def test_the_examples_reach_their_targets(tmp_path, example):
     sweep = train(EXAMPLES / example, tmp_path, ["lr=3e-3", "seeds=2"])
     assert [verdict.outcome for verdict in analysis.check(sweep)] == ["pass", "pass"]
 
 
+@pytest.mark.long
 def test_ppg_reaches_450_on_cartpole(tmp_path):
     sweep = train(EXAMPLES / "ppg_cartpole.yaml", tmp_path, ["seeds=2"])
     assert (sweep.runs["score"] >= 450).all()

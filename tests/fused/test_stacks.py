@@ -27,6 +27,7 @@ NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
     ],
 )
 @pytest.mark.parametrize("mode", ["auto", "eager"])
+@pytest.mark.slow
 def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params, mode):
     def stack(seeds):
         spec = tiny(params | {"compile": mode}, env=env, seeds=seeds)

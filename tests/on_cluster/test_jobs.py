@@ -2,6 +2,8 @@ import contextlib
 import http.server
 import json
 import shutil
+import subprocess
+import sys
 import threading
 import zipfile
 
@@ -13,7 +15,7 @@ import analysis
 from packtune.errors import BadInput
 from packtune.store import locking
 from packtune.store.folder import Folder
-from tests.helpers import ROOT, fingerprints, packtune, tiny, train, wait_for
+from tests.helpers import DATA, ROOT, fingerprints, packtune, tiny, train, wait_for
 from tests.on_cluster.nodes import free_port, kill_tree
 
 CREDENTIALS = ["--env", "AWS_ACCESS_KEY_ID", "--env", "AWS_SECRET_ACCESS_KEY"]
@@ -46,6 +48,7 @@ def one_line(done):
     return done.stderr
 
 
+@pytest.mark.long
 def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client):
     """Each env waits while the gate is missing, so that the test chooses the moments."""
     gate = tmp_path / "gate"
@@ -105,7 +108,29 @@ def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client):
     cluster.wait_for_nodes(3)
 
 
-def test_wait_exits_as_the_sweep_does_and_requirements_and_variables_arrive(tmp_path, client):
+def test_wait_shows_the_output_and_exits_as_the_sweep_does(tmp_path, client):
+    path = project(tmp_path, tiny(env="my_envs.py:Corridor", checks={"reward": 2}))
+    done = client("submit", path, "--out", tmp_path / "out", "--simulate-gpus", 4, "--wait")
+    assert "PASS  runs: 1 finished\nFAIL  reward" in done.stderr
+    assert done.returncode == 1
+
+
+@pytest.mark.long
+def test_the_first_releases_program_runs(tmp_path, cluster):
+    command = [
+        sys.executable,
+        "-B",
+        DATA / "release-1" / "program.py",
+        "cluster",
+        cluster.address,
+        cluster.url,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=cluster.env)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.long
+def test_requirements_and_variables_arrive(tmp_path, client):
     with zipfile.ZipFile(wheel := tmp_path / "extra-1-py3-none-any.whl", "w") as archive:
         archive.writestr("extra.py", "")
         archive.writestr(
@@ -186,8 +211,9 @@ def test_what_submit_refuses_at_once(tmp_path, client, options, message):
     assert "hunter" not in refused
 
 
-def test_an_unknown_job(client):
-    assert "has no job nobody" in one_line(client("status", "nobody"))
+@pytest.mark.parametrize("command", [["status"], ["logs", "--follow"]])
+def test_an_unknown_job(client, command):
+    assert "has no job nobody" in one_line(client(*command, "nobody"))
 
 
 def test_a_lease_keeps_out_a_second_driver_and_lapses_with_its_holder(cluster, monkeypatch):

@@ -4,6 +4,8 @@ import json
 import random
 import subprocess
 
+import pytest
+
 import analysis
 from packtune.resources.nodes import Node
 from packtune.sweeps.preparation import prepare
@@ -58,6 +60,7 @@ def started(tmp_path):
     return len(list(tmp_path.glob("*/runs/*.json")))
 
 
+@pytest.mark.long
 def test_a_large_waiting_trial_holds_back_no_small_one(tmp_path, cluster):
     """On the two H100s, two of 0.6 run and a third waits. Both of 0.4 must run beside them."""
     packing = {"accelerator": "H100", "max_stack": 1}
@@ -73,6 +76,7 @@ def test_a_large_waiting_trial_holds_back_no_small_one(tmp_path, cluster):
     assert cluster.python("print(len(ray.nodes()))"), "the cluster is still up"
 
 
+@pytest.mark.long
 def test_two_sweeps_share_the_cluster_under_their_caps(tmp_path, cluster):
     caps = {"by_gpus": {"max_gpus": 1}, "by_trials": {"max_trials": 1}}
     specs = {
@@ -101,6 +105,7 @@ _internal_kv_put(key, config.SerializeToString(), namespace=space)
 """
 
 
+@pytest.mark.long
 def test_on_an_autoscaling_cluster_a_sweep_waits_and_says_for_what(tmp_path, cluster):
     """The test plays the autoscaler: it announces a group of nodes, and later starts one."""
     (path := tmp_path / "spec.json").write_text(

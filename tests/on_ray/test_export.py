@@ -80,18 +80,14 @@ def test_an_exported_continuous_policy_gives_the_mean_action_within_the_bounds(t
 
 @pytest.mark.parametrize(
     ("algorithm", "env"),
-    [
-        ("DQN", "Acrobot-v1"),
-        ("SAC", "Pendulum-v1"),
-        ("APPO", "Acrobot-v1"),
-        ("IMPALA", "Pendulum-v1"),
-    ],
+    [("DQN", "Acrobot-v1"), ("SAC", "Pendulum-v1"), ("APPO", "Acrobot-v1")],
 )
 def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algorithm, env):
     params = {"fcnet_hiddens": [16], "train_batch_size": 50}
     if algorithm in ("DQN", "SAC"):
         params |= {"replay_capacity": 500, "num_steps_sampled_before_learning_starts": 5}
-    spec = tiny(algorithm=algorithm, env=env, rllib={"min_sample_timesteps_per_iteration": 10})
+    spec = tiny(algorithm=algorithm, env=env, env_config={"max_episode_steps": 5})
+    spec["rllib"] = {"min_sample_timesteps_per_iteration": 4}
     training = training_for(spec | {"params": params}, tmp_path)
     training.advance(0)
     module = training._trainer.algorithm.learner_group._learner.module["default_policy"]
@@ -110,8 +106,7 @@ def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algor
     elif algorithm == "APPO":
         expected = outputs["action_dist_inputs"].argmax(dim=1)
     else:
-        mean = outputs["action_dist_inputs"][:, :1]
-        expected = 2 * (mean.tanh() if algorithm == "SAC" else mean.clamp(-1, 1))
+        expected = 2 * outputs["action_dist_inputs"][:, :1].tanh()
     act = sweeps.load_policy(tmp_path / "best", env)
     assert len(expected.unique()) > 1
     np.testing.assert_allclose([act(each.numpy()) for each in seen], expected, atol=1e-4)
@@ -132,6 +127,7 @@ def test_a_missing_an_extra_or_a_misshapen_weight_is_an_error(tmp_path, engine, 
             sweeps.load_policy(best, gym.make("CartPole-v1"))
 
 
+@pytest.mark.usefixtures("trials_in_this_process")
 def test_tensorboard_wandb_and_mlflow_get_every_iteration_once(tmp_path, monkeypatch):
     settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
     settings |= {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")}

@@ -23,7 +23,10 @@ def open_when(gate, ready):
     threading.Thread(target=watch, daemon=True).start()
 
 
-@pytest.mark.parametrize(("share", "runners", "at_once"), RECIPE_1)
+@pytest.mark.parametrize(
+    ("share", "runners", "at_once"),
+    [RECIPE_1[0], *(pytest.param(*row, marks=pytest.mark.long) for row in RECIPE_1[1:])],
+)
 def test_the_published_number_of_trials_overlap_and_never_more(tmp_path, share, runners, at_once):
     """No trial can end before that many have started, and one more is always waiting."""
     gate, out = tmp_path / "gate", tmp_path / "out"
@@ -38,6 +41,7 @@ def test_the_published_number_of_trials_overlap_and_never_more(tmp_path, share, 
         assert [actor["gpu_ids"] for actor in actors] == [[0]] * (1 + runners)
 
 
+@pytest.mark.long
 def test_the_gpu_env_trains_in_a_runner_with_a_share(tmp_path):
     params = {"num_env_runners": 1, "num_gpus_per_env_runner": 0.1}
     run = sweeps.run(tiny(params, env="packtune/GpuCartPole-v0"), tmp_path, simulate_gpus=1).runs

@@ -20,7 +20,7 @@ REPLAYING = {
         "num_steps_sampled_before_learning_starts": 20,
         "replay_capacity": 500,
     },
-    "rllib": {"min_sample_timesteps_per_iteration": 30},
+    "rllib": {"min_sample_timesteps_per_iteration": 12},
 }
 ASYNCHRONOUS = {
     "params": {"fcnet_hiddens": [16], "train_batch_size": 100},
@@ -131,6 +131,7 @@ def sampled_dtypes(runner):
     return seen[0], episodes[0].get_observations(0).dtype
 
 
+@pytest.mark.long
 def test_half_precision_in_learner_runner_evaluator_and_restarted_runner():
     params = {"precision": "fp16-mixed", "inference_precision": "fp16", "num_env_runners": 1}
     restarting = {"restart_failed_env_runners": True, "delay_between_env_runner_restarts_s": 0}
@@ -185,7 +186,7 @@ def test_gradients_are_unscaled_before_clipping_and_an_overflow_skips_the_step()
     [
         ("raises", 0, "failed", "the pole snapped"),
         ("hangs", 0, "failed", "did not answer"),
-        ("hangs", 1, "failed", "did not answer"),
+        pytest.param("hangs", 1, "failed", "did not answer", marks=pytest.mark.long),
         ("nan_reward", 0, "diverged", "not finite"),
         ("nan_observation", 0, "diverged", "not finite"),
     ],

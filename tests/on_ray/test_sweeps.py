@@ -27,8 +27,9 @@ def outcomes(sweep):
     return {verdict.check: verdict.outcome for verdict in analysis.check(sweep)}
 
 
+@pytest.mark.usefixtures("trials_in_this_process")
 def test_a_sweep_only_ever_trains_what_is_missing(tmp_path):
-    params = ONE_AT_A_TIME | {"lr": {"grid": [1e-3]}, "minibatch_size": {"grid": [64, 999]}}
+    params = {"lr": {"grid": [1e-3]}, "minibatch_size": {"grid": [64, 999]}}
     spec, out = tiny(params), tmp_path / "out"
     first = run(spec, out)
     assert dict(first.runs["status"].value_counts()) == {"finished": 1, "skipped": 1}
@@ -83,6 +84,7 @@ def test_one_actor_serves_both_engines_and_reruns_get_another(tmp_path):
     assert analysis.check(sweep)[1].detail.startswith("4 of 4 reruns match")
 
 
+@pytest.mark.long
 def test_an_unseeded_env_fails_the_check_and_verify(tmp_path):
     sweep = run(tiny(env=probe("Unseeded"), checks={"reruns": 1}), tmp_path)
     for verdict in (analysis.check(sweep)[1], verify_sweep(tmp_path, RayOptions(), TERMINAL)):
@@ -90,11 +92,13 @@ def test_an_unseeded_env_fails_the_check_and_verify(tmp_path):
         assert "first differ at iteration 1, in episode returns" in verdict.detail
 
 
-def test_the_deterministic_example_passes_with_gpu_shares(tmp_path):
-    shares = ["num_gpus=0.5", "num_gpus_per_env_runner=0.25"]
-    sweep = run(EXAMPLES / "deterministic" / "sweep.yaml", tmp_path, overrides=shares)
-    assert outcomes(sweep) == {"runs": "pass", "reruns": "pass"}
-    assert list(sweep.history["steps"] // 100) == [1, 2] * 2
+@pytest.mark.parametrize("reruns", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_the_deterministic_example_passes_with_gpu_shares(tmp_path, reruns):
+    overrides = ["num_gpus=0.5", "num_gpus_per_env_runner=0.25", f"checks.reruns={reruns}"]
+    sweep = run(EXAMPLES / "deterministic" / "sweep.yaml", tmp_path, overrides=overrides)
+    assert list(outcomes(sweep).values()) == ["pass"] * (1 + reruns)
+    assert list(sweep.history["steps"] // 100) == [1, 2] * (1 + reruns)
+    assert [actor["gpu_ids"] for actor in sweep.runs["actors"][0]] == [[0], [0]]
 
 
 def test_a_killed_worker_is_retried_to_the_same_bits(tmp_path):
@@ -108,6 +112,7 @@ def test_a_killed_worker_is_retried_to_the_same_bits(tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "error"), [("dies", "died"), ("hangs_deaf", "did not answer")])
+@pytest.mark.long
 def test_a_run_that_takes_its_process_down_fails_alone_and_can_be_retried(tmp_path, fault, error):
     (armed := tmp_path / "armed").touch()
     config = {"fault": fault, "while_exists": str(armed)}
@@ -139,6 +144,7 @@ def test_auto_measures_each_shape_and_the_gpu_env_trains_on_the_fused_engine(tmp
     assert cost["seconds"] + cost["seconds_per_run"] > 0
 
 
+@pytest.mark.long
 def test_an_idle_core_takes_over_half_of_a_stack(tmp_path, monkeypatch):
     """Two trials of two runs, of which one is slow."""
     monkeypatch.setattr(dispatch, "_DIVIDE_SECONDS", 0.5)

@@ -6,6 +6,7 @@ from packtune.errors import BadInput
 from packtune.search_spaces.axes import Axis
 from packtune.sweeps.preparation import prepare
 from tests.helpers import probe, tiny
+from tests.probe_envs import Switchable
 
 
 def values(spec, *names):
@@ -90,6 +91,33 @@ def test_each_config_is_judged_by_the_env_under_its_own_settings():
     assert (large.env.facts.shape, small.env.facts.shape) == ((36, 36, 3), (8, 8, 3))
     assert not large.refusals
     assert "at least 36 x 36" in small.refusals[0].reason
+
+
+def switchable(params, **keys):
+    return prepare(tiny(params, env="tests.probe_envs:Switchable", **keys)).configs
+
+
+def test_a_setting_that_is_only_idle_on_a_later_env_is_not_refused():
+    params = {"free_log_std": True, "env_config.discrete": {"grid": [False, True]}}
+    assert [config.refusals for config in switchable(params)] == [(), ()]
+    with pytest.raises(BadInput, match="free_log_std needs an env with Box actions"):
+        switchable(params | {"env_config.discrete": True})
+
+
+def test_an_env_is_built_for_each_listed_value_and_not_for_each_sampled_float(monkeypatch):
+    monkeypatch.setattr(Switchable, "builds", 0)
+    params = {
+        "env_config.wind": {"uniform": [0, 1]},
+        "env_config.discrete": {"grid": [False, True]},
+    }
+    configs = switchable(params, search={"method": "random", "samples": 9})
+    assert (len({config.env.settings["wind"] for config in configs}), Switchable.builds) == (9, 2)
+
+
+def test_a_later_env_that_exits_or_changes_its_settings_leaves_the_configs_alone():
+    assert len(switchable({"env_config.discrete": {"grid": [False, "exit"]}})) == 2
+    later = switchable({"env_config.options": {"grid": [None, {"a": 2}]}})[1]
+    assert later.params.env_config == {"options": {"a": 2}}
 
 
 def test_an_id_covers_what_is_learnt_and_nothing_else():

@@ -121,6 +121,7 @@ def test_a_faulty_value_causes_no_second_complaint(tmp_path):
         ("CartPole-v1", "CartPole-v1\nengine: fused\nrllib: {explore: true}", "needs the rllib"),
         ("steps: 200_000}", "iterations: 1, reward: 1}\nsearch: {objective: auc}", "stop.steps"),
         (CLEAN, "", "found nothing"),
+        (CLEAN, "params:\nexclude: [{env_config.x: 1}]", "is not under params"),
     ],
 )
 def test_bad_input_names_its_cause(tmp_path, old, new, message):

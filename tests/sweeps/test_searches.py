@@ -79,6 +79,7 @@ def test_a_config_that_has_finished_no_episode_yet_is_not_pruned(tmp_path):
     assert set(configs["lr"][configs["status"] == "finished"]) == {0.3, 0.5}
 
 
+@pytest.mark.slow
 def test_tpe_closes_in_on_the_optimum(tmp_path):
     def late_distance(sampler):
         play(searching(seeds=1, samples=48, sampler=sampler), tmp_path / sampler)
@@ -88,6 +89,7 @@ def test_tpe_closes_in_on_the_optimum(tmp_path):
     assert late_distance("tpe") < 0.7 * late_distance("random")
 
 
+@pytest.mark.slow
 def test_the_gp_sampler_is_seeded_too(tmp_path):
     spec = searching(seeds=1, samples=4, batch=3, sampler="gp")
     first, second = (play(spec, tmp_path / name)[0].configs for name in "ab")

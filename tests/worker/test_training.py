@@ -15,6 +15,7 @@ STATEFUL |= {"lr_schedule": "linear", "schedule_steps": 1000, "evaluation_interv
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", probe("Drift")])
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one_in_another_stack_and_folder(tmp_path, env):
     whole = train(tiny(STATEFUL, env=env, seeds=3, stop={"iterations": 7}), tmp_path / "whole")
     train(tiny(STATEFUL, env=env, seeds=[3, 1], stop={"iterations": 3}), tmp_path / "first")
@@ -24,6 +25,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_in_another_stack_and_folder(t
     assert list(resumed.runs["resumed"].fillna("no")) == ["exactly", "no", "exactly"]
 
 
+@pytest.mark.long
 def test_extending_50_000_steps_to_100_000_equals_running_them_at_once(tmp_path):
     params = {"num_envs_per_env_runner": 64, "train_batch_size": 4096, "minibatch_size": 1024}
     train(tiny(params, stop={"steps": 50_000}), tmp_path / "extended")
@@ -91,6 +93,7 @@ def test_a_checkpoint_over_its_allowance_is_not_kept(tmp_path):
         ("nan_observation", "diverged", "not finite"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_ends_one_run_of_a_stack(tmp_path, fault, status, error):
     def sweep(victim):
         config = {"fault": fault, "victim": victim}

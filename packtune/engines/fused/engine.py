@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _PROCESS_BYTES = 384 * MIB
 # One process samples and learns, a batch at a time.
-_UNSUPPORTED = (
+UNSUPPORTED_PARAMETERS = (
     "num_env_runners",
     "rollout_fragment_length",
     "num_learners",
@@ -49,7 +49,7 @@ class FusedEngine(Engine):
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
         if env and env.actions == "other":
             yield Unsupported("env", "an action space other than Discrete or Box")
-        for name in _UNSUPPORTED:
+        for name in UNSUPPORTED_PARAMETERS:
             if value := getattr(params, name):
                 yield Unsupported(name, f"{name}={value}")
         for name in params.rllib:

@@ -47,7 +47,6 @@ class _Catalog(CatalogHooks, PPOCatalog):
 
 
 def use_encoder(config: Any, params: AlgorithmParams, env: EnvFacts, folder: Path) -> None:
-    """Make an `AlgorithmConfig` build the config's `model`, unless that is RLlib's own MLP."""
-    if params.model != "mlp":
-        model = config.model_config | {_KEY: (params, env, folder)}
-        config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(catalog_class=_Catalog))
+    """Make an `AlgorithmConfig` build the config's `model` in place of RLlib's own MLP."""
+    model = config.model_config | {_KEY: (params, env, folder)}
+    config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(catalog_class=_Catalog))

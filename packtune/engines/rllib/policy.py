@@ -26,7 +26,8 @@ def greedy_module(
     actions: gym.Space[Any],
 ) -> Callable[[np.ndarray], np.ndarray]:
     config, flat = algorithm_config(params), flat_spaces(observations, actions)
-    use_encoder(config, params, facts_of(observations, actions), Path())
+    if params.model != "mlp":
+        use_encoder(config, params, facts_of(observations, actions), Path())
     module = config.get_rl_module_spec(spaces={DEFAULT_MODULE_ID: flat}).build()
     if isinstance(module, TargetNetworkAPI):
         module.make_target_networks()  # The learner had them, so the file does.

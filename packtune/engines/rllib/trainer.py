@@ -25,6 +25,7 @@ from packtune.engines.rllib.runner import Runner
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.engines.rllib.setup import KEY, LEARNER, RunSetup
 from packtune.engines.seeding import Stream, derived_seed, generator
+from packtune.envs.building import EnvBuilder
 from packtune.envs.flat import EnvFailure
 from packtune.envs.stalls import StallWatch
 from packtune.resources.bundles import ONE, units
@@ -57,7 +58,9 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
     """The run's `AlgorithmConfig`, with packtune's runner, learner, seed and shares."""
     run, allocation, params = setup.run, setup.allocation, setup.run.params
     config = algorithm_config(params)
-    use_encoder(config, params, run.env.facts, run.env.folder)
+    if params.model != "mlp":
+        # Examined again, since the driver only guesses the facts of an env that it cannot build.
+        use_encoder(config, params, EnvBuilder(run.env).examine(), run.env.folder)
     config.update_from_dict({k: v for k, v in _STRICT.items() if k not in params.rllib})
     config.environment(run.config.config_id).debugging(seed=derived_seed(run.seed, Stream.WEIGHTS))
     runner_share = units(params.num_gpus_per_env_runner) / ONE

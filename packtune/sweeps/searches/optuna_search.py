@@ -10,7 +10,6 @@ from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import cross_with_grid, grid_size
 from packtune.search_spaces.spec import Spec
-from packtune.search_spaces.studies import ConfigResult
 from packtune.store.batches import Batch, read_batches
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
@@ -18,7 +17,7 @@ from packtune.sweeps.searches.base import SearchMethod
 from packtune.worker.jobs import Job
 
 if TYPE_CHECKING:
-    pass
+    from packtune.search_spaces.studies import ConfigResult
 
 
 class OptunaSearch(SearchMethod):

@@ -168,7 +168,7 @@ class ModuleNet:
         The constants are set too, for every run, since a module may draw them at random.
         """
         for name, view in self.named_policy(weights).items():
-            self._constants.get(name, view).copy_(named[name])
+            self._constants.get(name, view).copy_(named[name].reshape(view.shape))
 
     def runs_in_cache(self, samples: int) -> int:
         return 1
