@@ -80,7 +80,9 @@ def plan(
 ) -> PlanSummary:
     """Work out a sweep's trials, and how many would run at once. Starts no Ray and trains nothing.
 
-    It plans for this machine, or for `nodes` equal nodes as the other arguments describe them.
+    It plans for `nodes` equal nodes as the other arguments describe them. With no description, it
+    plans for where `run` would train: this machine, or a Ray that the program has started.
+
     Sizes are texts such as '80GiB'. The result has the keys of `packtune plan --json` as
     attributes, and prints as `packtune plan` does. Raises `BadInput` if nothing could be trained.
     """

@@ -35,6 +35,8 @@ def plan_sweep(
     prepared: PreparedSweep, described: list[Node], ray_options: RayOptions
 ) -> PlanSummary:
     """Plan on the `described` nodes or, with none, on the Ray that `ray_options` selects."""
+    if not described and ray_options.cpus:
+        described = [this_machine(ray_options.cpus, ray_options.simulate_gpus)]
     with contextlib.ExitStack() as lifetime:
         nodes = described or Cluster(ray_options, prepared.spec, lifetime).nodes()
         return summarise_plan(prepared, *prepared.plan(nodes))

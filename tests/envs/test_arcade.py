@@ -40,6 +40,7 @@ def test_past_the_replay_limit_a_run_goes_on_inexactly(tmp_path, monkeypatch):
     assert (runs["resumed"].item(), runs["iterations"].item()) == ("inexactly", 2)
 
 
+@pytest.mark.slow
 def test_atari_gives_whole_games_unclipped_and_counts_lives():
     envs, actions = arcade.ArcadeEnvs("ALE/SpaceInvaders-v5", {}, 1), np.random.default_rng(0)
     lives, rewards, over = {envs.reset(seed=0)[1]["lives"].item()}, set(), False
@@ -65,6 +66,7 @@ def test_images_that_no_cnn_sees_draw_a_warning():
     assert not prepare(spec).warnings
 
 
+@pytest.mark.slow
 def test_procgens_levels_follow_the_seed():
     envs = arcade.ArcadeEnvs("Procgen/MinerEasy-v0", {}, 2)
     first, other, again = (envs.reset(seed=seed)[0].tobytes() for seed in (5, 50, 5))

@@ -13,7 +13,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._dynamo.utils import counters
 
 from packtune.algorithms.ppo import PPOParams
 from packtune.analysis.reports import render
@@ -159,6 +158,8 @@ def test_a_run_that_goes_on_in_another_mode_is_marked_inexact(tmp_path):
 
 @pytest.mark.long
 def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks(tmp_path):
+    from torch._dynamo.utils import counters
+
     spec = tiny(BUSY | {"compile": "torch", "minibatch_size": 60})
     assert_like_eager(spec, "torch")
     train(spec, tmp_path / "nine", ["seeds=[9, 2]", "stop.iterations=2"])

@@ -52,6 +52,7 @@ class Products(TorchFunctionMode):
         ),
     ],
 )
+@pytest.mark.slow
 def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     """A meta tensor holds no data: reading one raises, and so does mixing it with a CPU tensor."""
     spec = spec | {

@@ -41,6 +41,7 @@ def test_a_truncated_episode_is_bootstrapped():
         ("Drift", {"gamma": 0.8, "use_kl_loss": False}, -2.0),
     ],
 )
+@pytest.mark.slow
 def test_the_policy_finds_the_best_action(tmp_path, env, params, score):
     spec = tiny(QUICK | params, env=probe(env), stop={"steps": 8000, "reward": score})
     sweep = train(spec, tmp_path)

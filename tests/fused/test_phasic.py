@@ -40,6 +40,7 @@ def test_the_schedule_of_skips_and_phases(tmp_path):
 
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.slow
 def test_the_auxiliary_phase_lowers_both_value_errors_and_keeps_the_policy(spec):
     overrides = [
         "n_pi=3",

@@ -49,6 +49,7 @@ def test_the_nature_cnn_has_the_published_size():
     assert sum(each.size for each in named.values()) + one_channel + value_head == 1_686_693
 
 
+@pytest.mark.slow
 def test_both_layouts_of_an_image_train_alike(tmp_path):
     def weights(first):
         spec = tiny(
@@ -65,6 +66,7 @@ def test_both_layouts_of_an_image_train_alike(tmp_path):
 @pytest.mark.parametrize(
     ("precision", "inference"), [("bf16-mixed", "fp16"), ("fp16-mixed", "bf16")]
 )
+@pytest.mark.slow
 def test_half_precision_repeats_alone_and_beside_another_run(tmp_path, model, precision, inference):
     params = {"model": model, "cnn_channels": [4], "cnn_hidden": 8, "train_batch_size": 64}
     params |= {"precision": precision, "inference_precision": inference}

@@ -50,8 +50,8 @@ def weights_after_training(runs):
     "spec",
     [
         tiny(EVERY_NUMBER_ACTIVE),
-        tiny(EVERY_NUMBER_ACTIVE | {"compile": "eager"}),
-        tiny_ppg(EVERY_NUMBER_ACTIVE),
+        pytest.param(tiny(EVERY_NUMBER_ACTIVE | {"compile": "eager"}), marks=pytest.mark.slow),
+        pytest.param(tiny_ppg(EVERY_NUMBER_ACTIVE), marks=pytest.mark.slow),
     ],
     ids=["kernel", "eager", "PPG"],
 )
@@ -66,6 +66,7 @@ def test_every_declared_number_changes_its_own_run_and_no_other(spec):
     assert [n for n in numbers if alone[n] == alone.get(f"+{n}", alone[""])] == []
 
 
+@pytest.mark.slow
 def test_a_run_that_reaches_its_target_or_diverges_leaves_and_the_others_go_on(tmp_path):
     def sweep(rates, name):
         stop = {"iterations": 25, "reward": 0.9}

@@ -130,7 +130,8 @@ class RLlibTrainer:
         return {self._run.key: IterationResult(steps, episodes, self._statistics(result), weights)}
 
     def _weights(self) -> dict[str, np.ndarray]:
-        return dict(sorted(self.algorithm.learner_group.get_weights()[DEFAULT_MODULE_ID].items()))
+        weights = self.algorithm.learner_group.get_weights()[DEFAULT_MODULE_ID]
+        return {name: np.asarray(weights[name]) for name in sorted(weights)}
 
     def _statistics(self, result: dict[str, Any]) -> dict[str, float]:
         """RLlib gives NaN for an iteration with no update; the learner reports real NaNs itself."""

@@ -12,7 +12,6 @@ from packtune.engines.rllib.settings import algorithm_config
 from packtune.sweeps.preparation import prepare
 from tests.helpers import tiny, trainer_for
 
-pytestmark = pytest.mark.slow
 SAMPLES = 50
 
 
