@@ -34,13 +34,22 @@ def importing() -> Iterator[None]:
     use this only in a process that packtune owns.
     """
     modules = len(sys.modules)
+    with collection_paused():
+        yield
+        if len(sys.modules) > modules:
+            gc.freeze()
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """Pause garbage collection. Unlike `importing`, this leaves no trace in a user's process."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules:
-            gc.freeze()
-        gc.enable()
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """The `packtune` command. Each command imports what it needs, so `--help` answers at once."""
 
+import atexit
 import functools
+import gc
 import json
 import shlex
 import sys
@@ -304,4 +306,6 @@ def stop(job: JobId, address: JobsAddress) -> None:
 
 
 def main() -> None:
+    # Python's last collections would spend half a second on what the process is about to drop.
+    atexit.register(gc.freeze)
     sys.exit(exit_status(lambda: app(prog_name="packtune")))

@@ -5,6 +5,7 @@ a script of its own, and knows that the driver has gone when its standard input 
 """
 
 import contextlib
+import os
 import select
 import shutil
 import sys
@@ -15,12 +16,16 @@ import psutil
 
 def _ray_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]:
     """The driver's children that were started for this Ray, and all of theirs."""
-    found = set()
+    found: dict[int, psutil.Process] = {}
     with contextlib.suppress(psutil.Error):
-        for child in driver.children():
-            if child != psutil.Process() and scratch in " ".join(child.cmdline()):
-                found |= {child, *child.children(recursive=True)}
-    return found
+        # One call, since each reads every process of the machine. Parents come before children.
+        for process in driver.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                parent = process.ppid()
+                is_rays_own = parent == driver.pid and scratch in " ".join(process.cmdline())
+                if parent in found or (is_rays_own and process.pid != os.getpid()):
+                    found[process.pid] = process
+    return set(found.values())
 
 
 def main(scratch: str) -> None:

@@ -64,6 +64,8 @@ class Cluster:
         self._live = LiveNodes(ray_options.simulate_gpus > 0)
         self._machine: Node | None = None
         self._shipped: Path | None = None
+        # The report of a sweep with several seeds has statistics.
+        self._needed_later = ["scipy.stats"] if len(spec.seeds) > 1 else []
         self.attached = bool(ray_options.address) and not ray_is_running()
         if ray_is_running():
             if ray_options.cpus:
@@ -84,7 +86,7 @@ class Cluster:
     def start(self, lifetime: contextlib.ExitStack) -> None:
         """Start the embedded Ray, if this launch uses one. It ends when `lifetime` closes."""
         if self._machine:
-            lifetime.enter_context(embedded_ray(self._machine))
+            lifetime.enter_context(embedded_ray(self._machine, self._needed_later))
             self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
 
     def nodes(self) -> list[Node]:

@@ -6,12 +6,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from packtune import ray_compat
 from packtune.algorithms.values import GIB
 from packtune.cluster import cleanup
-from packtune.process import environment
+from packtune.process import collection_paused, environment
 from packtune.resources.nodes import Node
 
 PRIVATE = {
@@ -36,8 +36,17 @@ def private_start() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded_ray(machine: Node) -> Iterator[None]:
-    """Run a private Ray with this machine's resources, and end it on leaving."""
+def embedded_ray(machine: Node, needed_later: Sequence[str] = ()) -> Iterator[None]:
+    """Run a private Ray with this machine's resources, and end it on leaving.
+
+    This process idles for seconds while Ray starts, so it imports the modules `needed_later` then.
+    """
+
+    def import_modules() -> None:
+        with collection_paused():
+            for name in ("ray.tune", *needed_later):
+                importlib.import_module(name)
+
     settings = dict(_WORKER_VARIABLES)
     if machine.simulated:
         # Ray grants no more GPUs than this lists, and no real card is touched.
@@ -58,7 +67,7 @@ def embedded_ray(machine: Node) -> Iterator[None]:
                 machine.memory,
                 scratch,
                 [os.path.abspath(path) for path in own_paths],
-                meanwhile=lambda: importlib.import_module("ray.tune"),
+                meanwhile=import_modules,
                 num_cpus=int(machine.cpus),
                 num_gpus=machine.gpus,
                 object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),

@@ -6,11 +6,14 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray import tune
 
 from packtune.errors import SweepError, describe_error, is_out_of_memory
-from packtune.process import importing
+from packtune.process import collection_paused, importing
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
+
+# A new actor imports Tune here, which is a fifth of its start-up.
+with collection_paused():
+    from ray import tune
 
 if TYPE_CHECKING:
     from packtune.worker.training import Training
@@ -27,9 +30,14 @@ class SweepTrial(tune.Trainable):
 
     _training: "Training | None" = None
 
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        return tune.PlacementGroupFactory(pickle.loads(config["bundles"]), strategy="PACK")
+
     def setup(self, config: dict[str, Any]) -> None:
         # Taken out, because Tune sends the config back with every result.
-        self._trial_spec: TrialSpec = pickle.loads(config.pop("trial_spec"))
+        with importing():
+            self._trial_spec: TrialSpec = pickle.loads(config.pop("trial_spec"))
         self._over = self._asked_to_hand_over = False
 
     def hand_over(self) -> None:

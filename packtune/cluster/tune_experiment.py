@@ -101,10 +101,6 @@ class _Stopper(_WithDispatcher, tune.Stopper):
         return self.dispatcher.halted
 
 
-def _placement_group(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-    return tune.PlacementGroupFactory(pickle.loads(config["bundles"]), strategy="PACK")
-
-
 def run_trials(dispatcher: TrialSource) -> None:
     """Run the dispatcher's trials until it has none left or halts. No actor outlives the call."""
     with (
@@ -113,7 +109,7 @@ def run_trials(dispatcher: TrialSource) -> None:
         ray_compat.tune_without_callback_tags(),
     ):
         tune.run(
-            tune.with_resources(SweepTrial, _placement_group),
+            SweepTrial,
             name="sweep",
             storage_path=scratch,
             search_alg=_Searcher().bind(dispatcher),

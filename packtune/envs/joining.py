@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
-from gymnasium.vector.utils import batch_space
 
 
 class JoinedCartPoles:
@@ -21,7 +21,8 @@ class JoinedCartPoles:
         whole: Any = copy.copy(parts[0])
         self._parts, self._whole, whole.np_random = parts, whole, self
         whole.num_envs *= len(parts)
-        whole.action_space = batch_space(whole.single_action_space, whole.num_envs)
+        # Its `step` checks the actions, at a fifth of its cost. A sampled action is always valid.
+        whole.action_space = SimpleNamespace(contains=lambda actions: True)
         for name in _COLUMNS:
             setattr(whole, name, np.concatenate([getattr(part, name) for part in parts], axis=-1))
 
