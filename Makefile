@@ -14,9 +14,8 @@ quick: install
 test: lint
 	$(PYTEST) -m 'not long'
 
-# In one process: a drill's timing means little beside another one.
 long: install
-	$(BIN)/pytest -m long
+	$(PYTEST) -m long
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,20 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from packtune.algorithms.registry import ALGORITHMS
 from packtune.analysis.display import plural
-from packtune.analysis.verdicts import Verdict
+from packtune.analysis.verdicts import Verdict, not_comparable
 
 # In the order in which an iteration produces them, so the first to differ is nearest the cause.
 _SAMPLED = {"steps": "steps", "returns_hash": "episode returns", "lengths_hash": "episode lengths"}
 _DERIVED = {"run_id", "rerun", "iteration", "score", "episodes", "episode_length", "fingerprint"}
-
-
-def not_comparable(algorithm: str, resumed: Any) -> str | None:
-    """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
-    if ALGORITHMS[algorithm].asynchronous:
-        return f"{algorithm} is asynchronous"
-    return "resumed inexactly" if resumed == "inexactly" else None
 
 
 def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:

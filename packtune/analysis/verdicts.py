@@ -1,8 +1,9 @@
 """The outcome of a check."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from packtune.algorithms.registry import ALGORITHMS
 from packtune.analysis.display import printable
 
 
@@ -20,3 +21,10 @@ class Verdict:
 
     def __str__(self) -> str:
         return f"{self.outcome.upper():<4}  {self.check}: {printable(self.detail)}"
+
+
+def not_comparable(algorithm: str, resumed: Any) -> str | None:
+    """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
+    if ALGORITHMS[algorithm].asynchronous:
+        return f"{algorithm} is asynchronous"
+    return "resumed inexactly" if resumed == "inexactly" else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
-from packtune.analysis.reruns import not_comparable
+from packtune.analysis.verdicts import not_comparable
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Stop
 from packtune.sweeps.ledger import Ledger

@@ -19,7 +19,7 @@ SOLVED = {"steps": 12_000, "reward": 1.9}
     [
         tiny(SMALL | {"lr": 3e-3, "vf_share_layers": True, "gamma": 0.5}, **LARGE_BEACON),
         tiny_ppg(
-            SMALL | {"lr": 3e-3, "model": "impala_cnn", "cnn_channels": [8], "gamma": 0.5},
+            SMALL | {"lr": 1e-3, "model": "impala_cnn", "cnn_channels": [8], "gamma": 0.5},
             env=probe("Beacon"),
         ),
         tiny({"model": f"{MODELS}:Small", "lr": 3e-3, "gamma": 0.5}, env=probe("Beacon")),
