@@ -14,10 +14,12 @@ from tests.helpers import PACKTUNE, most_at_once, packtune, probe, tiny, wait_fo
 NODES = [Node(name, cpus=4, gpus=2, memory=8 * 2**30, simulated=True) for name in "ab"]
 PLACE = """
 from ray.util.placement_group import placement_group, remove_placement_group
-for bills, extra in {plans}:
-    groups = [placement_group(bill) for bill in bills + extra]
-    placed = [group.wait(10 if index < len(bills) else 0.5) for index, group in enumerate(groups)]
-    print(sum(placed))
+for bundles, planned in {plans}:
+    groups, placed = [], 0
+    for patience in [30] * planned + [0.5]:
+        groups.append(placement_group(bundles))
+        placed += groups[-1].wait(patience)
+    print(placed)
     for group in groups:
         remove_placement_group(group)
     while ray.available_resources().get("CPU") != 8 or ray.available_resources().get("GPU") != 4:
@@ -39,9 +41,9 @@ def test_sampled_plans_agree_with_what_ray_places(cluster):
         prepared = prepare(tiny(params, engine="rllib", seeds=40))
         plan = prepared.plan(NODES)[1]
         bundles = [bundle.for_ray() for bundle in plan.trials[0].bundles]
-        plans.append(([bundles] * len(plan.placements), [bundles]))
+        plans.append((bundles, len(plan.placements)))
     placed = cluster.python(PLACE.format(plans=plans)).split()
-    assert list(map(int, placed)) == [len(bills) for bills, _ in plans]
+    assert list(map(int, placed)) == [planned for _, planned in plans]
 
 
 def attached(tmp_path, cluster, name, spec):
