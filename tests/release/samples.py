@@ -1,4 +1,4 @@
-"""The sample folders that the first release wrote, and what that release made of them."""
+"""Sample folders of each format, and what the first release made of them."""
 
 import json
 import pickle
@@ -16,6 +16,7 @@ def pinned(name):
 
 
 SAMPLES = pinned("samples")
+SAMPLES["format-2"] = SAMPLES["format-1-own-env"]  # the same sweep, so the same results
 
 
 def copy_of(name, tmp_path):

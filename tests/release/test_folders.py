@@ -18,7 +18,12 @@ SLOW_TO_LOAD = ("format-1-rllib", "format-1-dqn", "format-1-atari")
 
 
 def test_every_sample_is_pinned():
-    assert {path.name for path in DATA.glob("format-1*")} == SAMPLES.keys()
+    assert {path.name for path in DATA.glob("format-*")} == SAMPLES.keys()
+
+
+def test_every_format_has_a_sample():
+    stored = {json.loads((DATA / name / "sweep.json").read_text())["format"] for name in SAMPLES}
+    assert stored == set(range(1, FORMAT_VERSION + 1))
 
 
 @pytest.mark.parametrize("name", SAMPLES)
