@@ -314,3 +314,18 @@ class Fading(Corridor):
     def step(self, action):
         self.good -= 1
         return 1, float(action if self.good >= 0 else -action), True, False, {}
+
+
+class FarFromZero(gym.Env):
+    """The observation is 1000 or 1001, and the reward is 1 for the action that says which."""
+
+    observation_space = gym.spaces.Box(0, 2000, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign = int(self.np_random.integers(2))
+        return np.float32([1000 + self.sign]), {}
+
+    def step(self, action):
+        return np.float32([1000 + self.sign]), float(action == self.sign), True, False, {}

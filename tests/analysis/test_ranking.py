@@ -187,3 +187,13 @@ def test_too_few_held_out_seeds_are_said_and_hide_no_tie(tmp_path):
     remarks = " ".join(summary.remarks(analysis.load(tmp_path)))
     assert "Too few held-out seeds" in remarks
     assert "cannot be told apart" in remarks
+
+
+def test_a_pruned_config_ranks_below_all_that_went_further_whatever_its_score(tmp_path):
+    spec = tiny({"lr": {"grid": [0.1, 0.2, 0.3]}})
+    scripted(tmp_path, spec, lambda run: [-run.params.lr])
+    for run, rung in zip(prepare(spec).runs, [1000, 2000], strict=False):
+        record = scripted_record(run, [-run.params.lr])
+        record.status, record.pruned_at = "pruned", rung
+        Folder(tmp_path).write_record(record)
+    assert list(analysis.load(tmp_path).configs["lr"]) == [0.3, 0.2, 0.1]

@@ -171,3 +171,28 @@ def test_any_granted_card_is_the_processes_first(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     with pytest.raises(DeviceError, match="CUDA_VISIBLE_DEVICES"):
         granted_gpu.granted_device()
+
+
+@pytest.mark.parametrize("in_tf32", ["precision", "aux_precision"])
+def test_tf32_is_on_only_in_the_phase_that_asks_for_it(monkeypatch, in_tf32):
+    monkeypatch.setattr(devices, "mode_fault", lambda *given: None)  # the CPU stands in for a GPU
+    params = {"skips": 0, "n_pi": 1, "precision": "fp32", "aux_precision": "fp32", in_tf32: "tf32"}
+    trainer, seen = trainer_for(tiny_ppg(params)), {"precision": set(), "aux_precision": set()}
+
+    def watch(name, descent):
+        step = descent.step
+
+        def watched(*given):
+            seen[name].add(torch.backends.cuda.matmul.allow_tf32)
+            return step(*given)
+
+        monkeypatch.setattr(descent, "step", watched)
+
+    watch("precision", trainer.algorithm.descent)
+    watch("aux_precision", trainer.algorithm.auxiliary_descent)
+    try:
+        for _ in range(2):
+            trainer.iterate()
+    finally:
+        allow_tf32()
+    assert seen == {name: {name == in_tf32} for name in seen}

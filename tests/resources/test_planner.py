@@ -97,6 +97,7 @@ def test_the_limiting_resource(cluster, at_once, limit):
         ({"precision": "tf32"}, [node()], "tf32 exists only on a GPU"),
         ({"precision": "tf32", "num_gpus": 1}, [node(simulated=True)], "only on a GPU"),
         ({"precision": "bf16-mixed", "num_gpus": 1}, [node(capability=7.5)], "capability 8.0"),
+        ({"inference_precision": "bf16", "num_gpus": 1}, [node(capability=7.5)], "capability 8.0"),
     ],
 )
 def test_a_trial_that_can_never_run_is_refused_with_the_arithmetic(params, nodes, message):

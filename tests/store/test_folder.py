@@ -11,8 +11,10 @@ import analysis
 from packtune.errors import BadInput
 from packtune.store.folder import Folder
 from packtune.store.locking import LOCK_HOLDER, locked
-from packtune.store.scores import Scoreboard
+from packtune.store.records import RunRecord
+from packtune.store.scores import Scoreboard, has_stopped
 from packtune.store.storage import Storage
+from packtune.sweeps.preparation import prepare
 from tests.helpers import scripted, tiny
 
 
@@ -78,3 +80,18 @@ def test_a_fingerprint_covers_weights_and_every_return():
         return board.add([(5.0, 1)], np.array([weight]))["fingerprint"]
 
     assert len({fingerprint(1, 0), fingerprint(2, 0), fingerprint(1, 1e-30)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("stop", "progress", "stopped"),
+    [
+        ({"seconds": 5}, {"seconds": 4.9}, False),
+        ({"seconds": 5}, {"seconds": 5}, True),
+        ({"steps": 99, "reward": 7, "window": 10}, {"score": 7, "episodes": 9}, False),
+        ({"steps": 99, "reward": 7, "window": 10}, {"score": 7, "episodes": 10}, True),
+        ({"steps": 99, "reward": 7, "window": 10}, {"score": 6.9, "episodes": 10}, False),
+    ],
+)
+def test_a_run_stops_at_its_time_limit_or_at_its_reward_over_a_full_window(stop, progress, stopped):
+    prepared = prepare(tiny(stop=stop))
+    assert has_stopped(prepared.spec.stop, RunRecord.of(prepared.runs[0], **progress)) == stopped

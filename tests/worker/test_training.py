@@ -2,13 +2,20 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
+from packtune.algorithms.values import GIB
 from packtune.analysis.sweep import load
+from packtune.engines.base import Allocation, IterationResult
+from packtune.engines.fused.stack import Stack
 from packtune.errors import SweepError
 from packtune.store.folder import Folder
 from packtune.store.storage import Storage
-from tests.helpers import fingerprints, learnt, probe, tiny, train, training_for
+from packtune.sweeps.preparation import prepare
+from packtune.worker.jobs import Job, TrialSpec
+from packtune.worker.training import Training
+from tests.helpers import fingerprints, learnt, probe, tiny, train, training_for, write_manifest
 
 STATEFUL = {"normalize_observations": True, "normalize_rewards": True, "precision": "fp16-mixed"}
 STATEFUL |= {"lr_schedule": "linear", "schedule_steps": 1000, "evaluation_interval": 2}
@@ -142,3 +149,41 @@ def test_a_stack_hands_over_only_runs_that_go_on_exactly(tmp_path, env, leaves):
     training.hand_over()
     assert training.done == leaves
     training.close(save=False)
+
+
+def test_a_run_whose_env_file_was_edited_resumes_inexactly(tmp_path):
+    code = tmp_path / "edited_env.py"
+    code.write_text("from gymnasium.envs.classic_control import CartPoleEnv\n")
+    spec = tiny(env=f"{code}:CartPoleEnv")
+
+    def resumed(iterations):
+        return train(spec, tmp_path / "out", [f"stop.iterations={iterations}"]).runs["resumed"][0]
+
+    resumed(1)
+    assert resumed(2) == "exactly"
+    code.write_text(code.read_text() + "GRAVITY = 1.6\n")
+    assert resumed(3) == "inexactly"
+
+
+def test_a_rerun_that_cannot_resume_exactly_starts_over(tmp_path):
+    def rerun(out, iterations):
+        prepared = prepare(tiny(env=probe("ForgetsItsState"), stop={"iterations": iterations}))
+        job = Job(dataclasses.replace(prepared.runs[0], rerun=1), prepared.spec.stop)
+        write_manifest(out, prepared)
+        training = Training(
+            TrialSpec((job,), Allocation(), str(out), prepared.spec.recovery, GIB), "trial"
+        )
+        training.advance(float("inf"))
+        training.close(save=False)
+        return Folder(out).record(job.run.key)
+
+    rerun(tmp_path / "stopped", 1)
+    stopped, at_once = rerun(tmp_path / "stopped", 2), rerun(tmp_path / "at once", 2)
+    assert (stopped.resumed, stopped.fingerprint) == (None, at_once.fingerprint)
+
+
+def test_weights_that_are_not_finite_end_a_run_though_its_loss_is(tmp_path, monkeypatch):
+    broken = IterationResult(1, [], {"policy_loss": 0.0}, np.array([0.0, np.inf]))
+    monkeypatch.setattr(Stack, "iterate", lambda stack: {stack.members[0].run.key: broken})
+    run = train(tiny(), tmp_path).runs.iloc[0]
+    assert (run["status"], run["error"]) == ("diverged", "the weights are not finite")
