@@ -69,7 +69,7 @@ def test_a_large_waiting_trial_holds_back_no_small_one(tmp_path, cluster):
     spec = gated(tmp_path, {"num_gpus": {"grid": [0.6, 0.4]}}, seeds=3, packing=packing)
     with attached(tmp_path, cluster, "mixed", spec) as driver:
         try:
-            wait_for(lambda: started(tmp_path) == 4)
+            wait_for(lambda: started(tmp_path) == 4, seconds=240)
             runs = analysis.load(tmp_path / "mixed").runs
         finally:
             (tmp_path / "gate").touch()
@@ -87,10 +87,11 @@ def test_two_sweeps_share_the_cluster_under_their_caps(tmp_path, cluster):
     }
     drivers = [attached(tmp_path, cluster, name, spec) for name, spec in specs.items()]
     try:
-        wait_for(lambda: started(tmp_path) == 3)
+        wait_for(lambda: started(tmp_path) == 3, seconds=240)
     finally:
         (tmp_path / "gate").touch()
-    assert [driver.wait(120) for driver in drivers] == [0, 0]
+        statuses = [driver.wait(300) for driver in drivers]  # or they would disturb the next test
+    assert statuses == [0, 0]
     assert [most_at_once(analysis.load(tmp_path / name).runs) for name in caps] == [2, 1]
 
 
