@@ -16,9 +16,7 @@ _BATCH_VALUES = 2**22
 
 
 def iqm(values: ArrayLike) -> np.ndarray:
-    """The interquartile mean along the last axis: of n values, n
-
-    4 are cut from each end.
+    """The interquartile mean along the last axis: of n values, n // 4 are cut from each end.
 
     scipy's `trim_mean` is avoided because its order of summation depends on the processor. This
     value is reported to Optuna, and a seeded search must be the same everywhere.
