@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from packtune.store.folder import Folder, Manifest
+from packtune.store.folder import Folder
+from packtune.store.manifest import Manifest
 from packtune.store.records import RunRecord
 from packtune.sweeps.preparation import prepare
 

@@ -10,6 +10,7 @@ from packtune.cli.planning import described_nodes, plan_sweep
 from packtune.cluster.connection import RayOptions
 from packtune.envs.torch_env import TorchEnv
 from packtune.errors import BadInput
+from packtune.process import interruptible
 from packtune.search_spaces.document import SpecSource
 from packtune.search_spaces.reading import SpecReader
 from packtune.store.storage import Location
@@ -33,6 +34,7 @@ def run(
     simulate_gpus: int = 0,
     address: str | None = None,
     retry_failed: bool = False,
+    accept_code_change: bool = False,
 ) -> "Sweep":
     """Run, resume or extend the sweep that `spec`, a path or a dict, describes.
 
@@ -40,12 +42,14 @@ def run(
     and left running. Raises `BadInput` before anything starts, `SweepError` where the sweep cannot
     go on, and KeyboardInterrupt once it has stopped cleanly. A failed run or check raises nothing.
     """
-    from packtune.analysis.sweep import load
-    from packtune.cli.frontend import TERMINAL
-    from packtune.sweeps.driver import run_sweep
+    with interruptible():
+        from packtune.analysis.sweep import load
+        from packtune.cli.frontend import TERMINAL
+        from packtune.sweeps.driver import run_sweep
 
-    ray_options = RayOptions(cpus, simulate_gpus, address)
-    run_sweep(SpecReader(spec, overrides), out, ray_options, TERMINAL, retry_failed)
+        ray_options = RayOptions(cpus, simulate_gpus, address)
+        reader = SpecReader(spec, overrides)
+        run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change)
     return load(out)
 
 

@@ -1,4 +1,4 @@
-"""Context managers that temporarily change process-wide state, such as output and signals."""
+"""Context managers that temporarily change process-wide state, such as signal handlers."""
 
 import contextlib
 import gc
@@ -8,7 +8,11 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
+
+from packtune.errors import SweepError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -53,60 +57,53 @@ def collection_paused() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def output_to(log: Path) -> Iterator[TextIO]:
-    """Send all output, that of native code too, to a file. Yields what was standard error."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    with contextlib.ExitStack() as undo:
-        screen = sys.stderr
-        if screen is sys.__stderr__:
-            screen = undo.enter_context(open(os.dup(2), "w", errors="backslashreplace"))
-        # A full disk must surface as the sweep's own error, not as the log's.
-        file = log.open("a", buffering=1, errors="backslashreplace")
-        undo.callback(_close_quietly, file)
-        for descriptor in (1, 2):
-            saved = os.dup(descriptor)
-            undo.callback(os.close, saved)
-            undo.callback(os.dup2, saved, descriptor)
-            os.dup2(file.fileno(), descriptor)
-        undo.enter_context(contextlib.redirect_stdout(file))
-        undo.enter_context(contextlib.redirect_stderr(file))
-        yield screen
+def output_to(log: Path) -> Iterator[None]:
+    """Append this thread's output to the file at a path."""
+    from packtune import output
 
-
-def _close_quietly(file: TextIO) -> None:
-    with contextlib.suppress(OSError):
-        file.close()
+    with log.open("a") as file, output.output_to(file):
+        yield
 
 
 class Interruption:
-    """Catches Ctrl-C and SIGTERM, so that a sweep can stop cleanly.
+    """Whether Ctrl-C or SIGTERM has asked a sweep to stop. `interruptible` gives one.
 
-    The first signal sets `requested`. A second one does not wait, and raises KeyboardInterrupt.
+    The first signal only sets `requested`, so that the sweep stops where it safely can. A second
+    one does not wait, and raises KeyboardInterrupt.
     """
-
-    _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
     def __init__(self) -> None:
         self.requested = False
-        self._previous: dict[int, Any] = {}
 
-    def __enter__(self) -> "Interruption":
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.getsignal(number) for number in self._SIGNALS}
-        self.listen()
-        return self
-
-    def listen(self) -> None:
-        """Install the signal handlers. Call again once Ray has started: it installs its own."""
-        for number in self._previous:
-            signal.signal(number, self._handle)
-
-    def _handle(self, *_: Any) -> None:
+    def raise_if_requested(self) -> None:
         if self.requested:
             raise KeyboardInterrupt
+
+    def __call__(self, *_: Any) -> None:
+        self.raise_if_requested()
         self.requested = True
 
-    def __exit__(self, *_: Any) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[Interruption]:
+    """Catch Ctrl-C and SIGTERM in this block. A block within another shares its `Interruption`.
+
+    Only the main thread can catch signals. In any other, nothing is ever requested.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield Interruption()
+        return
+    previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    outer = previous[signal.SIGINT]
+    interruption = outer if isinstance(outer, Interruption) else Interruption()
+    try:
+        for number in previous:
+            signal.signal(number, interruption)
+        yield interruption
+    except SweepError:
+        # A scheduler's signal reaches Ray's processes too, and their end is then no fault.
+        interruption.raise_if_requested()
+        raise
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

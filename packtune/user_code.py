@@ -1,6 +1,7 @@
 """Loads a user's class or function from `file.py:name` or `package.module:name`."""
 
 import contextlib
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -11,10 +12,17 @@ from types import ModuleType
 from typing import Any
 
 from packtune.errors import BadInput, describe_error, suggestion
+from packtune.output import current, redirected
 from packtune.process import environment
 from packtune.ray_compat import set_auto_init
 
+MODULE_PREFIX = "packtune_user_"
+
 _loaded: dict[tuple[Path, int], ModuleType] = {}
+loaded_versions: dict[Path, str] = {}
+"""The hash that each of the user's files had when it was last run, by its full path."""
+imported_by: dict[str, set[str]] = {}
+"""For each file or module that a reference has named, the modules that came in with it."""
 _RAY_STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
 
 
@@ -26,17 +34,33 @@ def trying_user_code() -> Iterator[None]:
     raises where no Ray runs; otherwise it would start a default Ray, which is not private.
     """
     with contextlib.ExitStack() as undo:
-        undo.enter_context(contextlib.redirect_stdout(sys.stderr))
+        undo.enter_context(redirected("stdout", current("stderr")))
         undo.enter_context(environment({"RAY_ENABLE_AUTO_CONNECT": "0"}))
         undo.callback(set_auto_init, _RAY_STARTS_IMPLICITLY)
         set_auto_init(False)
         yield
 
 
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+
+
+def file_part(reference: str) -> str | None:
+    """The path in a reference such as `envs/maze.py:Maze`, as it was written."""
+    where = reference.rpartition(":")[0]
+    return where if where.endswith(".py") else None
+
+
 def code_file(reference: str, folder: Path) -> Path | None:
     """The file that a reference names, if it names a file."""
-    where = reference.rpartition(":")[0]
-    return folder / Path(where).expanduser() if where.endswith(".py") else None
+    where = file_part(reference)
+    return folder / Path(where).expanduser() if where else None
+
+
+def import_folders(reference: str, folder: Path) -> list[Path]:
+    """The folders in which a reference's imports are looked for first."""
+    path = code_file(reference, folder)
+    return [path.parent] if path else [folder, Path.cwd()]
 
 
 def load_module(reference: str, folder: Path) -> ModuleType:
@@ -51,13 +75,16 @@ def load_module(reference: str, folder: Path) -> ModuleType:
         files = [file.name for file in path.parent.glob("*.py")]
         hint = f"; {suggestion(path.name, files)}" if files else ""
         raise BadInput(f"there is no file {path}{hint}")
-    for place in [path.parent] if path else [Path.cwd(), folder]:
-        if str(place) not in sys.path:
-            sys.path.insert(0, str(place))
+    # Always to the front, since another sweep of this program may have modules of the same names.
+    first = list(dict.fromkeys(map(str, import_folders(reference, folder))))
+    sys.path[:] = first + [place for place in sys.path if place not in first]
+    before = set(sys.modules)
     try:
-        return _run_file(path) if path else importlib.import_module(where)
+        module = _run_file(path) if path else importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise BadInput(f"importing {where} raised {describe_error(error)}") from error
+    imported_by.setdefault(where, {module.__name__}).update(sys.modules.keys() - before)
+    return module
 
 
 def load_attribute(reference: str, folder: Path) -> Any:
@@ -76,11 +103,12 @@ def _run_file(path: Path) -> ModuleType:
     The module's name leaves out its folder, so that a pickled env opens after a move, and has a
     prefix, so that a file called analysis.py or random.py hides nothing.
     """
-    name, version = f"packtune_user_{path.stem}", (path.resolve(), path.stat().st_mtime_ns)
+    name, version = MODULE_PREFIX + path.stem, (path.resolve(), path.stat().st_mtime_ns)
     if version not in _loaded:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
+        loaded_versions[version[0]] = file_hash(path)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         _loaded[version] = module

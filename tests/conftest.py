@@ -70,14 +70,36 @@ def _shared_ray_where_marked(request):
 @pytest.fixture
 def trials_in_this_process(monkeypatch):
     """Stands in for Tune, so that the whole driver runs without the seconds of an actor's start."""
+    monkeypatch.setattr("packtune.cluster.tune_experiment.run_trials", _run_trials)
+
+
+@pytest.fixture
+def without_ray(monkeypatch, trials_in_this_process):
+    """Lets the whole driver run on this machine's CPUs, and starts no Ray for it."""
+    monkeypatch.setattr("packtune.cluster.connection.ray_is_running", lambda: False)
+    monkeypatch.setattr("packtune.cluster.connection.Cluster.start", lambda *_: None)
+
+
+def _run_trials(dispatcher):
     from packtune.worker.training import Training
 
-    def run_trials(dispatcher):
-        while not dispatcher.finished:
-            trial_id = uuid.uuid4().hex[:8]
+    while not dispatcher.finished:
+        trial_id = uuid.uuid4().hex[:8]
+        # The rerun check asks for another process.
+        with mock.patch("packtune.worker.training._PROCESS", trial_id):
             training = Training(dispatcher.admit(trial_id).trial_spec, trial_id)
-            training.advance(float("inf"))
-            training.close(save=False)
-            dispatcher.ended(trial_id, None)
+        training.advance(float("inf"))
+        training.close(save=False)
+        dispatcher.ended(trial_id, None)
 
-    monkeypatch.setattr("packtune.cluster.tune_experiment.run_trials", run_trials)
+
+@pytest.fixture(autouse=True)
+def _forget_a_tests_own_modules(tmp_path_factory):
+    """A worker is a new process. This one would count an earlier test's files as a run's code."""
+    path, known = list(sys.path), set(sys.modules)
+    yield
+    temporary = str(tmp_path_factory.getbasetemp())
+    for name in sys.modules.keys() - known:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(temporary):
+            del sys.modules[name]
+    sys.path[:] = [place for place in sys.path if place in path or not place.startswith(temporary)]

@@ -10,7 +10,8 @@ from packtune.algorithms.values import GIB
 from packtune.analysis.sweep import load
 from packtune.engines.base import Allocation, start_trainer
 from packtune.envs.stalls import StallWatch
-from packtune.store.folder import Folder, Manifest
+from packtune.store.folder import Folder
+from packtune.store.manifest import Manifest, read_manifest
 from packtune.store.records import RunRecord
 from packtune.sweeps.preparation import prepare
 from packtune.worker.jobs import Job, TrialSpec
@@ -83,10 +84,13 @@ def training_for(spec, out, overrides=(), **job_options):
 
 
 def write_manifest(out, prepared, complete=True):
-    spec, runs = prepared.spec, len(prepared.runs)
-    Folder(out).write_manifest(
-        Manifest(spec.written(), str(spec.folder), runs, prepared.routing, complete)
+    spec, folder = prepared.spec, Folder(out)
+    before = read_manifest(folder.storage)
+    manifest = Manifest(
+        spec.written(), str(spec.folder), len(prepared.runs), prepared.routing, complete
     )
+    manifest.sweep_id = before and before.sweep_id
+    folder.write_manifest(manifest)
 
 
 def train(spec, out, overrides=(), **job_options):

@@ -41,6 +41,16 @@ class CutShort(Corridor):
         return 0, 1.0, False, True, {}
 
 
+class Ageing(Corridor):
+    """Episodes of one step, each of which earns the number of steps that this env has taken."""
+
+    age = 0
+
+    def step(self, action):
+        self.age += 1
+        return 1, float(self.age), True, False, {}
+
+
 class MatchTheSign(gym.Env):
     """The reward is 1 for the action, counted from 5, that names the observation."""
 

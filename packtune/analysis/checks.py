@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.code_versions import judge_code
+from packtune.analysis.completeness import is_running, judge_files, judge_runs
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.reruns import judge_reruns
@@ -15,31 +17,23 @@ from packtune.search_spaces.spec import RewardCheck
 def check(sweep: Sweep) -> list[Verdict]:
     """Run a sweep's checks.
 
-    Returns a verdict on whether its runs completed, then one for each check that the spec sets.
+    Returns a verdict on whether its runs completed, then one for each check that the spec sets. One
+    on `files` follows if any is damaged, and one on `code` if the runs differ in the user's code.
+    While the sweep is running, a check that may yet pass has the outcome 'running'.
     """
-    spec, verdicts = sweep._spec, [_judge_runs(sweep)]
+    spec, running, verdicts = sweep._spec, is_running(sweep), [judge_runs(sweep)]
     if spec.checks.reward:
-        verdicts.append(_judge_reward(sweep, spec.checks.reward))
+        reward = _judge_reward(sweep, spec.checks.reward)
+        verdicts.append(_undecided(reward) if running else reward)
     if spec.checks.reruns:
         numbers = range(1, spec.checks.reruns + 1)
-        verdicts.append(judge_reruns(spec.algorithm, sweep.runs, sweep.history, numbers))
-    return verdicts
+        reruns = judge_reruns(spec.algorithm, sweep.runs, sweep.history, numbers)
+        verdicts.append(_undecided(reruns) if running and reruns.outcome != "fail" else reruns)
+    return verdicts + [each for each in (judge_files(sweep), judge_code(sweep)) if each]
 
 
-def _judge_runs(sweep: Sweep) -> Verdict:
-    originals = sweep.runs[sweep.runs["rerun"] == 0]
-    counts = dict(originals["status"].value_counts())
-    unstarted = sweep._manifest.planned_runs - (~originals["held_out"]).sum()
-    if unstarted > 0 and not sweep.complete:
-        counts["not started"] = unstarted
-    detail = ", ".join(f"{count} {status}" for status, count in counts.items())
-    failed = sweep.runs[sweep.runs["status"] == "failed"]
-    if len(failed):
-        first = failed.iloc[0]
-        return Verdict("runs", "fail", f"{detail}; run {first['run_id']}: {first['error']}")
-    if not sweep.complete:
-        return Verdict("runs", "fail", f"{detail}; the sweep is running or was interrupted")
-    return Verdict("runs", "pass", detail)
+def _undecided(verdict: Verdict) -> Verdict:
+    return Verdict(verdict.check, "running", f"so far, {verdict.detail}")
 
 
 def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
@@ -79,7 +73,7 @@ def _eligible_scores(sweep: Sweep, runs: pd.DataFrame, within: int | None) -> pd
     That is its last, or its best within a step budget; -inf if it broke or has no full window.
     """
     window, history = sweep._spec.stop.window, sweep.history
-    scores = runs["score"].where(runs["episodes"] >= window)
+    scores = runs["compared_score"].where(runs["episodes"] >= window)
     if within:
         eligible = (history["steps"] <= within) & (history["episodes"] >= window)
         early = history[eligible & (history["rerun"] == 0)]

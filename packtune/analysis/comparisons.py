@@ -21,7 +21,7 @@ def _trained(sweep: Sweep) -> pd.DataFrame:
     """
     runs = sweep.runs[(sweep.runs["rerun"] == 0) & (sweep.runs["status"] != "skipped")]
     utilities = objective_of(sweep._spec).utilities(sweep._spec, runs)
-    runs = runs.assign(utility=utilities, counted=with_broken_as_lowest(runs, "score"))
+    runs = runs.assign(utility=utilities, counted=with_broken_as_lowest(runs, "compared_score"))
     return runs[(runs["status"] != "running") & runs["utility"].notna()]
 
 

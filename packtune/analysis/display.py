@@ -19,6 +19,13 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
+def first_few(items: Sequence[str], most: int = 5) -> str:
+    """List the first items, and count the rest."""
+    return ", ".join(items[:most]) + (
+        f" and {len(items) - most:,} more" if len(items) > most else ""
+    )
+
+
 def cell(value: Any) -> str:
     """Format a value for a table cell. A missing one is '-'."""
     if value is None or (isinstance(value, float) and math.isnan(value)):

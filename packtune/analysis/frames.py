@@ -55,7 +55,7 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> tuple[pd.DataFrame
         curves.append(curve)
         row = {column: hashable(getattr(record, column)) for column in RUN_COLUMNS}
         params = {name: hashable(value) for name, value in record.params.items()}
-        rows.append(row | measures(spec, curve) | params)
+        rows.append(row | measures(spec, curve, record.pruned_at) | params)
     runs = pd.DataFrame(rows, columns=None if rows else [*RUN_COLUMNS, *MEASURES, *spec.params])
     runs = runs.astype(dict.fromkeys(_FLOATS, float))
     held_out = ~runs["seed"].isin(spec.seeds).astype(bool)

@@ -7,22 +7,46 @@ import numpy as np
 
 from packtune.search_spaces.spec import Spec
 
-MEASURES = ["auc", "steps_to_target", "seconds_to_target", "lowest_score"]
+MEASURES = [
+    *("compared_score", "compared_steps", "auc"),
+    *("steps_to_target", "seconds_to_target", "lowest_score"),
+]
 BROKEN = ("diverged", "failed")
+_CURVE = ("steps", "seconds", "score", "episodes")
 
 
-def measures(spec: Spec, history: Mapping[str, Any]) -> dict[str, float]:
+def cut_at(curve: np.ndarray, step: int) -> np.ndarray:
+    """End a curve exactly at a step. Its first row holds the steps, and each column is a point.
+
+    The last point lies on the line between the iterations on either side. That gives the run no
+    unearned credit, since a batch's episodes are played by the policy from before that batch.
+    """
+    crossing = int(np.searchsorted(curve[0], step))
+    if crossing == curve.shape[1]:
+        return curve
+    after = curve[:, crossing]
+    before = curve[:, crossing - 1] if crossing else np.array([0, 0, np.nan, 0])
+    point = after + (before - after) * (after[0] - step) / (after[0] - before[0])
+    point[0] = step
+    return np.column_stack([curve[:, :crossing], np.where(np.isnan(point), after, point)])
+
+
+def measures(spec: Spec, history: Mapping[str, Any], rung: int | None = None) -> dict[str, float]:
     """The `MEASURES` of one run's history; NaN for those that it does not have.
+
+    Where batch sizes differ, the history counts only up to `stop.steps`, or up to the run's `rung`.
 
     `auc` is the mean of the score over steps. A run that stopped at its reward is held at its last
     score up to the step budget, so that stopping early costs it nothing.
     """
-    found = dict.fromkeys(MEASURES, np.nan)
+    found = dict.fromkeys(MEASURES, np.nan) | {"compared_steps": 0.0}
     if not len(history.get("steps", ())):
         return found
-    steps, seconds, scores, episodes = (
-        np.asarray(history[column], float) for column in ("steps", "seconds", "score", "episodes")
-    )
+    curve = np.array([history[column] for column in _CURVE], float)
+    if (budget := rung or spec.stop.steps) and spec.searches_batch_size:
+        curve = cut_at(curve, budget)
+    steps, seconds, scores, episodes = curve
+    found["compared_score"], found["compared_steps"] = scores[-1], steps[-1]
     met = (episodes >= spec.stop.window) & (
         scores >= (np.inf if spec.target is None else spec.target)
     )

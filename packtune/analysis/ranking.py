@@ -58,10 +58,13 @@ def rank(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _summarise(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
-    status, steps = runs["status"].to_numpy(object), runs["steps"].to_numpy(float)
+    status, steps = runs["status"].to_numpy(object), runs["compared_steps"].to_numpy(float)
     broken, attempted = np.isin(status, BROKEN), status != "skipped"
-    scored = ~broken & runs["score"].notna().to_numpy()
-    scores, areas = with_broken_as_lowest(runs, "score"), with_broken_as_lowest(runs, "auc")
+    scored = ~broken & runs["compared_score"].notna().to_numpy()
+    scores, areas = (
+        with_broken_as_lowest(runs, "compared_score"),
+        with_broken_as_lowest(runs, "auc"),
+    )
     objective = objective_of(spec)
     utilities = objective.utilities(spec, runs)
     to_target = runs[["steps_to_target", "seconds_to_target"]].to_numpy(float)

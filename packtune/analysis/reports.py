@@ -16,7 +16,7 @@ from packtune.analysis.display import printable, strict_json, table_of
 from packtune.analysis.sweep import Sweep
 from packtune.analysis.verdicts import Verdict
 
-_TABLE_ROWS, _INCIDENTS = 40, 10
+_TABLE_ROWS, _INCIDENTS = 40, 16
 # A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -125,6 +125,8 @@ def json_report(sweep: Sweep) -> str:
         "complete": sweep.complete,
         "simulated": bool(sweep.runs["simulated"].any()),
         "checks": [dataclasses.asdict(verdict) for verdict in check(sweep)],
+        "remarks": summary.remarks(sweep),
+        "incidents": summary.incidents(sweep),
         "spec": sweep.spec,
         "launches": sweep._manifest.launches,
         "importances": importances(sweep).to_dict(),

@@ -39,12 +39,20 @@ def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
     return None
 
 
+def _conditions(run: Any) -> dict[str, Any]:
+    """How a run was trained: its `replay`, with an entry for each file and each env package."""
+    grouped = ("env_code", "model_code", "env_packages")
+    facts = {name: value for name, value in run.replay.items() if name not in grouped}
+    code = {name: " then ".join(versions) for name, versions in run.code.items()}
+    return facts | run.replay.get("env_packages", {}) | code
+
+
 def _likely_cause(original: dict[str, Any], rerun: dict[str, Any]) -> str:
     """Point to a likely cause of a mismatch, from what each run recorded of how it ran."""
     changed = [
-        f"{name} {original.get(name)} against {rerun.get(name)}"
-        for name in sorted(original.keys() | rerun.keys())
-        if original.get(name) != rerun.get(name)
+        f"{name} {original[name]} against {rerun[name]}"
+        for name in sorted(original.keys() & rerun.keys())
+        if original[name] != rerun[name]
     ]
     if changed:
         return "they also differ in " + ", ".join(changed)
@@ -73,7 +81,7 @@ def judge_reruns(
             if difference := first_difference(*curves):
                 mismatches.append(
                     f"run {original.run_id} (seed {original.seed}) and its rerun first differ at "
-                    f"{difference}; {_likely_cause(original.replay, rerun.replay)}"
+                    f"{difference}; {_likely_cause(_conditions(original), _conditions(rerun))}"
                 )
             else:
                 matched += 1

@@ -1,19 +1,24 @@
 """The text and tables that the terminal, Markdown and HTML reports share."""
 
+import math
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
 from packtune.algorithms.values import format_size
+from packtune.analysis.code_versions import version_remarks
 from packtune.analysis.comparisons import compare, probability_better
-from packtune.analysis.display import cell, plural, printable
+from packtune.analysis.display import cell, first_few, plural, printable
 from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.sweep import Sweep
 
 Grid = tuple[list[str], list[list[str]]]
+_FILE_LINES = 5
+# Runs whose shares of a time budget differ by more than this factor were not treated alike.
+_UNEQUAL = 1.05
 _COMPARED = (
     "precision",
     "inference_precision",
@@ -77,7 +82,8 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
 
 def remarks(sweep: Sweep) -> list[str]:
     """Notes on how to read the ranking, such as ties or too few seeds."""
-    spec, configs, lines = sweep._spec, sweep.configs, []
+    spec, configs = sweep._spec, sweep.configs
+    lines = [*map(printable, version_remarks(sweep)), *_budget_remarks(sweep)]
     if remark := objective_of(spec).remark(spec):
         lines.append(remark)
     if configs["confirmed_score"].notna().any():
@@ -90,7 +96,7 @@ def remarks(sweep: Sweep) -> list[str]:
             f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
         )
     if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
-        ranks = ", ".join(tied[:10]) + (f" and {len(tied) - 10} more" if len(tied) > 10 else "")
+        ranks = first_few(tied, 10)
         overlap = f"their intervals of {spec.objective.replace('_', ' ')} overlap"
         lines.append(f"Rank 1 cannot be told apart from rank {ranks}: {overlap}.")
     if len(configs) > 1 and (configs["status"][:2] == "finished").all() and len(spec.seeds) > 1:
@@ -98,6 +104,24 @@ def remarks(sweep: Sweep) -> list[str]:
         if not pd.isna(chance):
             lines.append(f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs.")
     return lines
+
+
+def _budget_remarks(sweep: Sweep) -> Iterator[str]:
+    """Sentences on budgets that did not give every run the same."""
+    stop, runs = sweep._spec.stop, sweep._originals
+    if (runs["compared_steps"] < runs["steps"]).any():
+        pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
+        yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
+    timed = runs[runs["seconds"] >= (stop.seconds or math.inf)]
+    # The mean size of the stacks in which a run trained.
+    sharing = timed["seconds"] / timed["trial_seconds"]
+    if sharing.max() > _UNEQUAL * sharing.min():
+        yield (
+            f"The budgets were unequal: stop.seconds counts a whole stack's time, which "
+            f"{sharing.min():.3g} to {sharing.max():.3g} runs shared. They took "
+            f"{timed['steps'].min():,} to {timed['steps'].max():,} steps. For a fair ranking, use "
+            "stop.steps, or set packing.max_stack to 1."
+        )
 
 
 def comparisons(sweep: Sweep) -> dict[str, Grid]:
@@ -122,7 +146,11 @@ def comparisons(sweep: Sweep) -> dict[str, Grid]:
 
 
 def incidents(sweep: Sweep) -> list[str]:
-    """A line for each error, note or inexact resume among the runs, the commonest first."""
+    """Lines on repaired and stray files, then on the runs' errors and notes, commonest first."""
+    lines = [line for launch in sweep._manifest.launches for line in launch.get("repairs", ())]
+    lines += [f"{name} is not counted: {why}" for name, why in sweep._inventory.strays.items()]
+    if len(lines) > _FILE_LINES:
+        lines[_FILE_LINES:] = [f"... and {len(lines) - _FILE_LINES:,} more such files"]
     found: Counter[str] = Counter()
     columns = ["status", "error", "notes", "resumed"]
     for status, error, notes, resumed in sweep.runs[columns].to_numpy():
@@ -131,7 +159,8 @@ def incidents(sweep: Sweep) -> list[str]:
         found.update(notes)
         if resumed == "inexactly":
             found["resumed inexactly"] += 1
-    return [printable(f"{plural(count, 'run')}: {text}") for text, count in found.most_common()]
+    lines += [f"{plural(count, 'run')}: {text}" for text, count in found.most_common()]
+    return list(map(printable, lines))
 
 
 def command(sweep: Sweep) -> str:

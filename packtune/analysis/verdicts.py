@@ -12,7 +12,7 @@ class Verdict:
     """One check's name and outcome, with a line of detail for the report."""
 
     check: str
-    outcome: Literal["pass", "fail", "not compared"]
+    outcome: Literal["pass", "fail", "not compared", "running"]
     detail: str
 
     @property

@@ -1,8 +1,6 @@
 """The `packtune` command. Each command imports what it needs, so `--help` answers at once."""
 
-import atexit
 import functools
-import gc
 import json
 import shlex
 import sys
@@ -16,7 +14,7 @@ import packtune
 from packtune.analysis.display import printable
 from packtune.cli.outcome import exit_status, report_and_judge, status_of
 from packtune.errors import BadInput, SweepError
-from packtune.process import importing
+from packtune.process import importing, interruptible
 
 app = typer.Typer(
     help="Fast, reproducible reinforcement-learning sweeps on Ray Tune.",
@@ -42,6 +40,13 @@ SimulateGpus = Annotated[
 Address = Annotated[str | None, typer.Option(help="Use the running Ray cluster at HOST:PORT.")]
 RetryFailed = Annotated[
     bool, typer.Option("--retry-failed", help="Also retry the runs that failed.")
+]
+AcceptCodeChange = Annotated[
+    bool,
+    typer.Option(
+        "--accept-code-change",
+        help="Go on though your code has changed. Reports say which runs had which code.",
+    ),
 ]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
 JobsAddress = Annotated[
@@ -122,17 +127,20 @@ def run(
     simulate_gpus: SimulateGpus = 0,
     address: Address = None,
     retry_failed: RetryFailed = False,
+    accept_code_change: AcceptCodeChange = False,
 ) -> None:
     """Run, resume or extend a sweep; then print the ranking and the checks."""
-    with importing():
-        from packtune.cli.frontend import TERMINAL
-        from packtune.cluster.connection import RayOptions
-        from packtune.search_spaces.reading import SpecReader
-        from packtune.sweeps.driver import run_sweep
-
-    ray_options = RayOptions(cpus, simulate_gpus, address)
     try:
-        run_sweep(SpecReader(spec, overrides or ()), out, ray_options, TERMINAL, retry_failed)
+        with interruptible():
+            with importing():
+                from packtune.cli.frontend import TERMINAL
+                from packtune.cluster.connection import RayOptions
+                from packtune.search_spaces.reading import SpecReader
+                from packtune.sweeps.driver import run_sweep
+
+            ray_options = RayOptions(cpus, simulate_gpus, address)
+            reader = SpecReader(spec, overrides or ())
+            run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change)
     except KeyboardInterrupt:
         command = shlex.join(["packtune", *sys.argv[1:]])
         print(f"Stopped. To resume:\n  {printable(command)}", file=sys.stderr)
@@ -245,6 +253,7 @@ def submit(
     ] = None,
     simulate_gpus: SimulateGpus = 0,
     retry_failed: RetryFailed = False,
+    accept_code_change: AcceptCodeChange = False,
 ) -> None:
     """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
     from packtune.cluster.connection import RayOptions
@@ -255,6 +264,7 @@ def submit(
     check_destination(out)
     simulated = RayOptions(simulate_gpus=simulate_gpus).simulate_gpus
     options = {"out": out, "simulate_gpus": simulated, "retry_failed": retry_failed}
+    options["accept_code_change"] = accept_code_change
     client = JobsClient(address)
     job = client.submit(prepared.spec, options, pip or (), variables)
     print(job, flush=True)
@@ -306,6 +316,4 @@ def stop(job: JobId, address: JobsAddress) -> None:
 
 
 def main() -> None:
-    # Python's last collections would spend half a second on what the process is about to drop.
-    atexit.register(gc.freeze)
     sys.exit(exit_status(lambda: app(prog_name="packtune")))

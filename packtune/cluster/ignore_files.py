@@ -7,7 +7,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from packtune.errors import BadInput
-from packtune.store.folder import MANIFEST
+from packtune.store.layout import MANIFEST
 
 IGNORE_FILE = ".packtuneignore"
 # No ignore file brings these back, since hidden files often hold secrets.

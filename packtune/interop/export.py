@@ -7,9 +7,11 @@ import math
 import tempfile
 from pathlib import Path
 
+import pandas as pd
 from ruamel.yaml import YAML
 
 from packtune.algorithms.common import AlgorithmParams
+from packtune.analysis.checks import check
 from packtune.analysis.sweep import Sweep, load
 from packtune.envs.building import EnvBuilder, find_env
 from packtune.envs.spaces import facts_of, spaces_of
@@ -19,12 +21,15 @@ from packtune.interop.rllib_script import rllib_has, script_gaps, script_text
 from packtune.search_spaces.axes import Axis
 from packtune.search_spaces.configs import run_key
 from packtune.search_spaces.spec import Search
-from packtune.store.folder import Folder
-from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, policy_name
+from packtune.store.checksums import Damaged
+from packtune.store.folder import REPAIR, Folder
+from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, read_policy
 from packtune.store.storage import Location, Storage
 from packtune.user_code import code_file, trying_user_code
 
 SPEC, SCRIPT, VIDEO, STUDY = "spec.yaml", "rllib_config.py", "policy.gif", "study.db"
+# The checks whose failure puts the choice of the winner in doubt.
+_DOUBTS = ("runs", "code")
 
 
 def export_config(location: Location, output: Location, config_id: str | None) -> list[str]:
@@ -46,12 +51,14 @@ def export_config(location: Location, output: Location, config_id: str | None) -
         files[SCRIPT] = script_text(best["config_id"], spec.env, params, steps).encode()
     else:
         remarks = [f"RLlib has no {spec.algorithm}, so there is no RLlib script"]
-    if policy := folder.storage.read(policy_name(run_key(best["run_id"], 0))):
+    if policy := _policy_of(folder, best):
         files |= _policy_files(sweep, params, policy, remarks)
     else:
         remarks.append(
-            "there is no policy: the run has not finished, or checkpoint_disk is too low"
+            "there is no policy: the run has not finished, checkpoint_disk is too low, or its "
+            "file was deleted"
         )
+    remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]
     if sweep._spec.searched:
         files[STUDY] = _study(sweep, folder)
     if taken := sorted(files.keys() & target.sizes().keys()):
@@ -59,6 +66,16 @@ def export_config(location: Location, output: Location, config_id: str | None) -
     for name, content in files.items():
         target.write(name, content)
     return remarks
+
+
+def _policy_of(folder: Folder, run: pd.Series) -> StoredPolicy | None:
+    """A run that is being extended still has the policy of its earlier stop, which is not taken."""
+    if run["status"] != "finished":
+        return None
+    try:
+        return read_policy(folder.storage, run_key(run["run_id"], 0), run["fingerprint"])
+    except Damaged as damage:
+        raise BadInput(f"{folder.location}: {damage}; {REPAIR}") from None
 
 
 def _params_of(sweep: Sweep, folder: Folder, run_id: str) -> AlgorithmParams:
@@ -74,12 +91,11 @@ def _with_full_path(sweep: Sweep, reference: str) -> str:
 
 
 def _policy_files(
-    sweep: Sweep, params: AlgorithmParams, content: bytes, remarks: list[str]
+    sweep: Sweep, params: AlgorithmParams, policy: StoredPolicy, remarks: list[str]
 ) -> dict[str, bytes]:
     """The policy file, and a video if it sees images. Adds to `remarks` if filming fails."""
     if params.model == "mlp":
-        return {EXPORTED_POLICY: content}
-    policy = StoredPolicy.decoded(content)
+        return {EXPORTED_POLICY: policy.encoded()}
     policy.params["model"] = _with_full_path(sweep, params.model)
     files = {EXPORTED_POLICY: policy.encoded()}
     env = find_env(sweep._spec.env, Path(sweep._manifest.spec_folder), params.env_config)

@@ -8,11 +8,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.parameter import RLLIB_PREFIX
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.algorithms.values import Count, Flag, Number, Positive, Size, Whole
 from packtune.search_spaces.axes import Axis
 
 MAX_RUNS = 100_000
+# The parameters that decide how many steps an iteration takes. So can any of RLlib's own settings.
+_BATCH_SIZES = (
+    "train_batch_size",
+    "num_envs_per_env_runner",
+    "num_env_runners",
+    "num_learners",
+    "rollout_fragment_length",
+)
 
 
 class Section(BaseModel):
@@ -147,6 +156,11 @@ class Spec:
     @property
     def searched(self) -> list[str]:
         return [name for name, axis in self.params.items() if axis.searched]
+
+    @property
+    def searches_batch_size(self) -> bool:
+        """Whether its configs may overshoot a step budget by different amounts."""
+        return any(n in _BATCH_SIZES or n.startswith(RLLIB_PREFIX) for n in self.searched)
 
     @property
     def code_references(self) -> list[str]:

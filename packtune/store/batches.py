@@ -1,10 +1,11 @@
 """Stores the decisions of an Optuna search in the sweep folder, one file for each batch."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from packtune.store.storage import Storage
+from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
+from packtune.store.folder import Folder
+from packtune.store.layout import BATCH
 
 
 @dataclass
@@ -26,12 +27,23 @@ class Batch:
     def name(self) -> str:
         return f"search/batch-{self.index:05}.json"
 
-    def write(self, storage: Storage) -> None:
-        storage.write(self.name, json.dumps(asdict(self), indent=1).encode())
+    def write(self, folder: Folder) -> None:
+        data = {"sweep_id": folder.sweep_id} | vars(self)
+        folder.storage.write(self.name, sealed_json(data, readable=True))
 
 
-def read_batches(storage: Storage) -> list[Batch]:
-    names = sorted(
-        n for n in storage.sizes("search") if n.startswith("batch-") and n.endswith(".json")
-    )
-    return [Batch(**storage.read_json(f"search/{name}") or {}) for name in names]
+def read_batches(folder: Folder) -> tuple[dict[int, Batch], list[Damaged]]:
+    """The batches that are whole, by index, and what is wrong with each of the others."""
+    batches, damaged = {}, []
+    for file in sorted(filter(BATCH.fullmatch, folder.storage.sizes("search"))):
+        name = f"search/{file}"
+        try:
+            data, is_sealed = unsealed_json(name, folder.storage.read(name) or b"")
+            owner = data.pop("sweep_id", folder.sweep_id)
+            batch = build(Batch, name, data, is_verified=False)
+            if batch.name != name or (is_sealed and owner != folder.sweep_id):
+                raise Damaged(name, "it holds another batch")
+            batches[batch.index] = batch
+        except Damaged as damage:
+            damaged.append(damage)
+    return batches, damaged

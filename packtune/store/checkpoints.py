@@ -5,15 +5,21 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
+from packtune.errors import describe_error
+from packtune.store.checksums import Damaged
+from packtune.store.folder import Folder
+from packtune.store.journal import History, Journal
+from packtune.store.layout import checkpoint_name
 from packtune.store.migrations import MOVED_MODULES
+from packtune.store.pickle_seal import check_pickle, sealed_pickle
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard
-from packtune.store.storage import Storage
 
 EngineState = dict[str, Any]
 """What an engine needs to resume a run, in built-in types and numpy arrays.
 
-Its `exact` entry says whether resuming gives the same results as never having stopped.
+Its `exact` entry says whether resuming gives the same results as never having stopped. An engine
+that saves its envs does so under `envs`, and builds new ones where that is None.
 """
 
 
@@ -25,13 +31,15 @@ class Checkpoint:
     scoreboard: Scoreboard
     engine: EngineState
 
-    def encoded(self) -> bytes:
+    def encoded(self, sweep_id: str | None, with_history: bool = True) -> bytes:
         """Serialise the checkpoint as a pickle of built-in types and arrays.
 
-        That way it survives changes to packtune's classes, and loads without a GPU.
+        That way it survives changes to packtune's classes, and loads without a GPU. Leave out the
+        history only where the run's journal has it.
         """
-        parts = {"record": vars(self.record), "scoreboard": vars(self.scoreboard)}
-        return pickle.dumps(parts | {"engine": self.engine}, protocol=5)
+        record = vars(self.record) | {"history": self.record.history if with_history else {}}
+        parts = {"record": record, "scoreboard": vars(self.scoreboard), "engine": self.engine}
+        return sealed_pickle(pickle.dumps(parts, protocol=5), sweep_id, self.record.key)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -44,23 +52,34 @@ def unpickled(content: bytes) -> Any:
     return _Unpickler(io.BytesIO(content)).load()
 
 
-def checkpoint_name(key: str) -> str:
-    return f"checkpoints/{key}.pickle"
-
-
-def read_checkpoint(storage: Storage, key: str) -> Checkpoint | None:
-    """Load a run's checkpoint, or return None where it is missing or unreadable.
-
-    The run then starts over, which costs only time.
-    """
-    content = storage.read(checkpoint_name(key))
+def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
+    """Load a run's checkpoint, or return None where it has none. Raises Damaged."""
+    name = checkpoint_name(key)
+    content = folder.storage.read(name)
     if content is None:
         return None
+    check_pickle(name, content, folder.sweep_id, key)
     try:
         parts = unpickled(content)
+        record = RunRecord(**parts["record"])
+        checkpoint = Checkpoint(record, Scoreboard(**parts["scoreboard"]), parts["engine"])
     except Exception as error:
-        print(f"the checkpoint of {key} cannot be loaded: {error!r}")
-        return None
-    return Checkpoint(
-        RunRecord(**parts["record"]), Scoreboard(**parts["scoreboard"]), parts["engine"]
-    )
+        raise Damaged(name, f"loading it raised {describe_error(error)}") from None
+    if record.key != key:
+        raise Damaged(name, f"it is that of run {record.key}")
+    if record.iterations and not record.history:
+        record.set_history(_history_up_to(record, folder))
+    return checkpoint
+
+
+def _history_up_to(record: RunRecord, folder: Folder) -> History:
+    """Find the history that a checkpoint left out, in the run's journal or else in its record."""
+
+    def leads_to_checkpoint(history: History) -> bool:
+        return history.get("fingerprint", [])[record.iterations - 1 :][:1] == [record.fingerprint]
+
+    if leads_to_checkpoint(history := Journal(folder.storage, record.key).read()):
+        return history
+    if (stored := folder.record(record.key)) and leads_to_checkpoint(stored.history):
+        return stored.history
+    raise Damaged(checkpoint_name(record.key), "the history that leads up to it is lost")

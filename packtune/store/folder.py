@@ -1,45 +1,18 @@
 """Reads and writes a sweep folder's manifest and run records. docs/folder.md has the format."""
 
-import json
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
-from typing import Any
-
-import pydantic_core
+import uuid
+from functools import cached_property
 
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import load_spec
-from packtune.search_spaces.spec import Spec
-from packtune.store.migrations import FORMAT_VERSION, upgraded_manifest
+from packtune.search_spaces.configs import digest
+from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
+from packtune.store.journal import Journal, length_of
+from packtune.store.layout import MANIFEST, MANIFEST_COPY, record_name
+from packtune.store.manifest import Manifest, read_manifest, write_manifest
 from packtune.store.records import RunRecord
-from packtune.store.storage import PARTIAL, Location, Storage
+from packtune.store.storage import Location, Storage
 
-MANIFEST, LOCK = "sweep.json", "driver.lock"
-SUBFOLDERS = ("runs", "checkpoints", "policies", "search", "videos")
-# Threads that read records from an object store, which is slow but serves many requests at once.
-_READERS = 16
-
-
-@dataclass
-class Manifest:
-    """The content of sweep.json: what the sweep is, and each launch that has worked on it.
-
-    `routing` is the version of the rule by which `engine: auto` chooses; see engines/routing.py.
-    `complete` is false from the start of a launch until it has done all that its spec asks.
-    """
-
-    spec: dict[str, Any]
-    spec_folder: str
-    planned_runs: int
-    routing: int
-    complete: bool = False
-    launches: list[dict[str, Any]] = field(default_factory=list)
-    format: int = FORMAT_VERSION
-
-    def read_spec(self) -> Spec:
-        """Validate the stored spec and return it as a `Spec`."""
-        return load_spec(self.spec)
+REPAIR = "`packtune run` with the same spec repairs the folder"
 
 
 class Folder:
@@ -49,50 +22,73 @@ class Folder:
         self.storage = Storage(location)
         self.location = self.storage.location
 
-    def manifest(self) -> Manifest | None:
-        """Read the manifest, upgraded to the current format. None where there is none."""
-        data = self.storage.read_json(MANIFEST)
-        if data is None:
-            return None
-        version = data.get("format")
-        if not isinstance(version, int) or version < 1:
-            raise BadInput(f"{self.location}: {MANIFEST} was not written by packtune")
-        if version > FORMAT_VERSION:
-            raise BadInput(
-                f"{self.location} has format {version}, and this packtune reads up to "
-                f"{FORMAT_VERSION}: upgrade packtune"
-            )
-        return Manifest(**upgraded_manifest(data))
+    @cached_property
+    def sweep_id(self) -> str | None:
+        """The id that marks this sweep's files. It is the manifest's, unless it has been set."""
+        return self.require_manifest().sweep_id
 
     def require_manifest(self) -> Manifest:
-        manifest = self.manifest()
+        """Read the manifest. Raises BadInput where it is missing or damaged."""
+        try:
+            manifest = read_manifest(self.storage)
+        except Damaged as damage:
+            raise BadInput(f"{self.location}: {damage}; {REPAIR}") from None
+        if manifest is None and self.storage.exists(MANIFEST_COPY):
+            raise BadInput(f"{self.location}: {MANIFEST} is missing; {REPAIR}")
         if manifest is None:
             raise BadInput(f"{self.location} is not a sweep folder: it has no {MANIFEST}")
+        self.sweep_id = manifest.sweep_id
         return manifest
 
     def write_manifest(self, manifest: Manifest) -> None:
-        self.storage.write(MANIFEST, json.dumps(asdict(manifest), indent=1).encode())
+        """Write the manifest in the current format. One that has no id yet is given one."""
+        self.sweep_id = manifest.sweep_id = manifest.sweep_id or uuid.uuid4().hex[:12]
+        write_manifest(self.storage, manifest)
 
     def record(self, key: str) -> RunRecord | None:
-        data = self.storage.read_json(f"runs/{key}.json")
-        return None if data is None else RunRecord(**data)
+        """A run's record with its history, or None if it has none. Raises Damaged."""
+        return self.record_and_owner(key)[0]
 
-    def records(self) -> Iterator[RunRecord]:
-        names = [name for name in sorted(self.storage.sizes("runs")) if not name.startswith(".")]
-        keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
-        if self.storage.local:
-            yield from filter(None, map(self.record, keys))
-            return
-        with ThreadPoolExecutor(_READERS) as pool:
-            for start in range(0, len(keys), 16 * _READERS):
-                yield from filter(None, pool.map(self.record, keys[start : start + 16 * _READERS]))
+    def record_and_owner(self, key: str) -> tuple[RunRecord | None, str | None]:
+        """The record that is stored under a key, and the id of the sweep that wrote it."""
+        name = record_name(key)
+        content = self.storage.read(name)
+        while content is not None:
+            data, is_sealed = unsealed_json(name, content)
+            owner = data.pop("sweep_id", None)
+            record = build(RunRecord, name, data, is_sealed)
+            if not is_sealed:
+                _check_consistent(name, record)
+            if record.history or not record.iterations:
+                return record, owner
+            history = Journal(self.storage, key).read()
+            # A journal goes when its run ends, which may have happened since the record was read.
+            is_short = length_of(history) < record.iterations
+            if not is_short or (latest := self.storage.read(name)) == content:
+                record.set_history(history)
+                return record, owner
+            content = latest
+        return None, None
 
     def write_record(self, record: RunRecord) -> None:
-        self.storage.write(f"runs/{record.key}.json", pydantic_core.to_json(vars(record)))
+        """Write a record with its whole history. Do so only when its run ends or leaves a trial."""
+        self._write(record, vars(record))
+        Journal(self.storage, record.key).delete()
 
-    def discard_drafts(self) -> None:
-        """Delete the temporary files that a killed writer left behind."""
-        for folder in ("", *(f"{name}/" for name in SUBFOLDERS)):
-            for name in self.storage.sizes(folder):
-                if name.endswith(PARTIAL):
-                    self.storage.delete(folder + name)
+    def write_progress(self, record: RunRecord, journal: Journal, flush: bool = False) -> None:
+        """Write the record of a run that is training. Its history goes into its journal."""
+        journal.add(record, flush)
+        self._write(record, vars(record) | {"history": {}})
+
+    def _write(self, record: RunRecord, data: dict[str, object]) -> None:
+        self.storage.write(record_name(record.key), sealed_json({"sweep_id": self.sweep_id} | data))
+
+
+def _check_consistent(name: str, record: RunRecord) -> None:
+    """Catch what damage can be seen in a record that has no checksum."""
+    needed = {"steps", "seconds", "score", "episodes"} if record.iterations else set()
+    lengths = {len(values) for values in record.history.values()}
+    if lengths - {record.iterations} or not needed <= record.history.keys():
+        raise Damaged(name, "its history does not have a row for each iteration")
+    if record.run_id != digest([record.config_id, record.seed]):
+        raise Damaged(name, "its id does not follow from its config and seed")

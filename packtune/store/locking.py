@@ -1,10 +1,17 @@
 """Locks a sweep folder, so that one driver at a time writes to it.
 
-A driver that dies leaves no lock to clear by hand.
+The driver holds a *lease*: a file with a token of its own, which it keeps rewriting. One that stays
+the same for `LEASE_SECONDS` has lost its holder, and is taken over; watching for that needs no
+agreement between clocks. Where the file system has `flock`, that spares the wait: it shows at once
+whether a holder on this machine lives.
+
+A holder that was only paused may wake up. So the driver and its trials check before each write
+that the lease still has their token.
 """
 
 import contextlib
-import itertools
+import fcntl
+import json
 import os
 import platform
 import threading
@@ -12,85 +19,166 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import filelock
+import psutil
 
 from packtune.errors import BadInput, SweepError
-from packtune.store.folder import LOCK, Folder
+from packtune.process import Interruption
+from packtune.store.folder import Folder
+from packtune.store.layout import LOCK, LOCK_HOLDER
 from packtune.store.storage import Storage
 
-# The lock file on a disk belongs to filelock, so the holder's name goes in a file beside it.
-LOCK_HOLDER = f"{LOCK}.holder"
 RENEW_SECONDS, LEASE_SECONDS = 2.0, 15.0
 
 
-def locked(folder: Folder) -> contextlib.AbstractContextManager[None]:
-    """A context that holds the folder's lock. Entering raises BadInput if another driver has it."""
-    holder = f"process {os.getpid()} on {platform.node()}"
-    return (_file_lock if folder.storage.local else _lease)(folder.storage, holder)
+class LeaseLost(SweepError):
+    """Another driver has taken the folder over, so this one and its trials may write no more."""
 
 
-def _in_use(storage: Storage, note: bytes) -> BadInput:
-    holder = note.decode().partition("\n")[0] or "another process"
-    return BadInput(f"{storage.location} is in use by {holder}; one driver at a time")
+def _lease_name(storage: Storage) -> str:
+    """On a disk `LOCK` is the file of `flock`, which must never be replaced."""
+    return LOCK_HOLDER if storage.local else LOCK
+
+
+def _holder_in(lease: bytes | None) -> dict[str, Any]:
+    """What a lease says of its holder. Empty for one that an earlier release wrote."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(lease or b""))
+    return {}
+
+
+def _describe(lease: bytes | None) -> str:
+    holder = _holder_in(lease)
+    return f"process {holder.get('pid')} on {holder.get('host')}" if holder else "another process"
+
+
+class Lease:
+    """One driver's claim on a folder. A trial gets the `token`, and checks it in the same way."""
+
+    def __init__(self, location: str, token: str) -> None:
+        self._storage, self.token = Storage(location), token
+        self._confirmed, self._lost = 0.0, ""
+
+    def confirm(self, now: bool = False) -> None:
+        """Raise LeaseLost unless the folder is still ours.
+
+        An answer is trusted for less time than a new holder waits before it starts. The wall clock
+        measures that, because it goes on while a machine sleeps.
+        """
+        began = time.time()
+        if not self._lost and (now or abs(began - self._confirmed) > RENEW_SECONDS / 2):
+            lease = self._storage.read(_lease_name(self._storage))
+            if _holder_in(lease).get("token") == self.token:
+                self._confirmed = began
+            else:
+                self._lost = f"{_describe(lease)} took it over" if lease else "its lock is gone"
+        if self._lost:
+            raise LeaseLost(
+                f"this driver no longer holds {self._storage.location}: {self._lost}. "
+                "It has stopped, and writes nothing more there."
+            )
+
+    def write(self, has_flock: bool) -> None:
+        holder = {"pid": os.getpid(), "host": platform.node(), "flock": has_flock}
+        content = json.dumps(holder | {"token": self.token, "renewed": time.time()})
+        self._storage.write(_lease_name(self._storage), content.encode(), flush=False)
+
+    def keep(self, has_flock: bool, released: threading.Event) -> None:
+        """Renew the lease until it is released or lost."""
+        self._storage.guard = lambda: self.confirm(now=True)
+        while not released.wait(RENEW_SECONDS) and not self._lost:
+            with contextlib.suppress(SweepError):
+                self.write(has_flock)
+                if not has_flock and time.time() - self._confirmed > LEASE_SECONDS:
+                    # Paused between the check and the write, which may have hit a new holder's.
+                    self._lost = "it was paused past its lease"
+
+    def release(self) -> None:
+        with contextlib.suppress(SweepError):
+            self.confirm(now=True)
+            self._storage.delete(_lease_name(self._storage))
 
 
 @contextlib.contextmanager
-def _file_lock(storage: Storage, holder: str) -> Iterator[None]:
-    """Lock a folder on a disk. The operating system releases it when the process ends."""
-    lock = filelock.FileLock(Path(storage.root, LOCK), blocking=False)
+def locked(folder: Folder, interruption: Interruption | None = None) -> Iterator[Lease]:
+    """Hold the folder, and guard its writes. Raises BadInput if another driver has it."""
+    storage, lease = folder.storage, Lease(folder.location, uuid.uuid4().hex)
+    with contextlib.ExitStack() as held:
+        has_flock = storage.local and held.enter_context(_flock(storage))
+        took_over = _wait_until_free(storage, has_flock, interruption or Interruption())
+        try:
+            lease.write(has_flock)
+        except SweepError as error:
+            raise BadInput(str(error)) from None
+        held.callback(lease.release)
+        # Of two drivers that start together, the later write wins and the other sees it here.
+        # After a takeover, the old holder's trials must first stop trusting their last check.
+        time.sleep(RENEW_SECONDS if took_over else 0 if has_flock else RENEW_SECONDS / 4)
+        if _holder_in(found := storage.read(_lease_name(storage))).get("token") != lease.token:
+            raise _in_use(storage, found)
+        released = threading.Event()
+        renewing = threading.Thread(target=lease.keep, args=(has_flock, released), daemon=True)
+        renewing.start()
+        held.callback(renewing.join)
+        held.callback(released.set)
+        held.callback(setattr, storage, "guard", storage.guard)
+        storage.guard = lease.confirm
+        yield lease
+
+
+def _in_use(storage: Storage, lease: bytes | None) -> BadInput:
+    return BadInput(f"{storage.location} is in use by {_describe(lease)}; one driver at a time")
+
+
+@contextlib.contextmanager
+def _flock(storage: Storage) -> Iterator[bool]:
+    """Take the operating system's lock. Yields whether this file system has such locks."""
     try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise _in_use(storage, storage.read(LOCK_HOLDER) or b"") from None
+        Path(storage.root).mkdir(parents=True, exist_ok=True)
+        file = Path(storage.root, LOCK).open("a")  # noqa: SIM115
     except OSError as error:
         raise BadInput(f"cannot write to {storage.location}: {error.strerror}") from None
-    try:
-        with contextlib.suppress(SweepError):
-            storage.write(LOCK_HOLDER, holder.encode())
-        yield
-    finally:
-        with contextlib.suppress(SweepError):
-            storage.delete(LOCK_HOLDER)
-        lock.release()
+    with file:
+        has_flock = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _in_use(storage, storage.read(LOCK_HOLDER)) from None
+        except OSError:
+            has_flock = False
+        yield has_flock
 
 
-@contextlib.contextmanager
-def _lease(storage: Storage, holder: str) -> Iterator[None]:
-    """Lock a folder in an object store, with an object that the holder keeps rewriting.
+def _wait_until_free(storage: Storage, has_flock: bool, interruption: Interruption) -> bool:
+    """Wait until the lease has no living holder. Returns whether it had to run out for that.
 
-    One that stays the same for `LEASE_SECONDS` has lost its holder, and is taken over. Watching for
-    that needs no agreement between clocks.
+    Some file systems keep `flock` within one machine, so it says nothing of a holder elsewhere.
     """
-    found, until = storage.read(LOCK), time.monotonic() + LEASE_SECONDS
+    found, until = storage.read(_lease_name(storage)), time.monotonic() + LEASE_SECONDS
+    holder = _holder_in(found)
+    if has_flock and (not holder or (holder.get("flock") and _is_on_this_machine(holder))):
+        return False
     while found and time.monotonic() < until:
         time.sleep(RENEW_SECONDS / 4)
-        if (latest := storage.read(LOCK)) and latest != found:
+        interruption.raise_if_requested()
+        if (latest := storage.read(_lease_name(storage))) and latest != found:
             raise _in_use(storage, latest)
         found = latest
-    ours, released = f"{holder}\n{uuid.uuid4().hex}".encode(), threading.Event()
-    try:
-        storage.write(LOCK, ours)
-    except SweepError as error:
-        raise BadInput(str(error)) from None
-    # Of two drivers that start together, the later write wins and the other sees it here.
-    time.sleep(RENEW_SECONDS / 4)
-    if (latest := storage.read(LOCK)) != ours:
-        raise _in_use(storage, latest or b"")
+    return bool(found)
 
-    def renew() -> None:
-        for count in itertools.takewhile(
-            lambda _: not released.wait(RENEW_SECONDS), itertools.count()
-        ):
-            with contextlib.suppress(SweepError):
-                storage.write(LOCK, ours + b" %d" % count)
 
-    renewing = threading.Thread(target=renew, daemon=True)
-    renewing.start()
+def _is_on_this_machine(holder: dict[str, Any]) -> bool:
+    return holder.get("host") == platform.node()
+
+
+def has_live_driver(storage: Storage) -> bool:
+    """Whether a driver is at work in the folder. For one on another machine, the clocks tell."""
+    holder = _holder_in(storage.read(_lease_name(storage)))
+    if abs(time.time() - holder.get("renewed", 0)) > 2 * LEASE_SECONDS:
+        return False
     try:
-        yield
-    finally:
-        released.set()
-        renewing.join()
-        with contextlib.suppress(SweepError):
-            storage.delete(LOCK)
+        is_here = _is_on_this_machine(holder)
+        return not is_here or psutil.Process(holder["pid"]).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -6,15 +6,24 @@ current format when a launch next changes it.
 
 from typing import Any
 
-FORMAT_VERSION = 2
+from packtune.store.records import RunRecord
+from packtune.user_code import file_part
+
+FORMAT_VERSION = 3
+FIRST_WITH_CHECKSUMS = 3
 
 
 def _add_routing_rule(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"routing": 1}
 
 
+def _add_empty_inventory(manifest: dict[str, Any]) -> dict[str, Any]:
+    """With no id and no list of runs, each record that names no sweep counts as this sweep's."""
+    return manifest | {"sweep_id": None, "runs": None}
+
+
 # Each step upgrades a manifest from the format that is its key to the next one.
-_MANIFEST_STEPS = {1: _add_routing_rule}
+_MANIFEST_STEPS = {1: _add_routing_rule, 2: _add_empty_inventory}
 
 # Envs are pickled, so a checkpoint names the modules of any classes of ours that they hold.
 MOVED_MODULES = {
@@ -28,3 +37,13 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     for version in range(manifest["format"], FORMAT_VERSION):
         manifest = _MANIFEST_STEPS[version](manifest)
     return manifest | {"format": FORMAT_VERSION}
+
+
+def upgrade_code_hashes(record: RunRecord, env: str) -> None:
+    """Give a record of format 1 or 2 the hashes that it has: of its env's and its model's file."""
+    references = {"env_code": env, "model_code": record.params.get("model", "")}
+    record.code = record.code or {
+        file: [record.replay[entry]]
+        for entry, reference in references.items()
+        if record.replay.get(entry) and (file := file_part(reference))
+    }

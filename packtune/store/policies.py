@@ -5,38 +5,78 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import safetensors
 import safetensors.numpy
 
 from packtune.errors import BadInput
+from packtune.store.checksums import MISMATCH, Damaged, checksum
+from packtune.store.layout import policy_name
 from packtune.store.storage import Location, Storage
 
 EXPORTED_POLICY = "policy.safetensors"
-_METADATA_KEY = "packtune"
+# The entries of the metadata.
+_ABOUT, _FINGERPRINT, _CHECKSUMS = "packtune", "fingerprint", "checksums"
 
 
 @dataclass(frozen=True)
 class StoredPolicy:
-    """A trained policy's weights, with the engine, algorithm and parameters that produced them."""
+    """A trained policy's weights, with the engine, algorithm and parameters that produced them.
+
+    `fingerprint` is that of its run when it was saved. A file of format 1 or 2 has none.
+    """
 
     engine: str
     algorithm: str
     params: dict[str, Any]
     weights: dict[str, np.ndarray]
+    fingerprint: str | None = None
 
     def encoded(self) -> bytes:
         about = {"engine": self.engine, "algorithm": self.algorithm, "params": self.params}
-        return safetensors.numpy.save(self.weights, {_METADATA_KEY: json.dumps(about)})
+        metadata = {_ABOUT: json.dumps(about), _FINGERPRINT: self.fingerprint or ""}
+        metadata[_CHECKSUMS] = json.dumps(_checksums(metadata, self.weights))
+        return safetensors.numpy.save(self.weights, metadata)
 
     @staticmethod
-    def decoded(content: bytes) -> "StoredPolicy":
-        # safetensors gives the metadata only of a file on a disk.
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        about = json.loads(header["__metadata__"][_METADATA_KEY])
-        return StoredPolicy(**about, weights=safetensors.numpy.load(content))
+    def decoded(content: bytes, name: str = EXPORTED_POLICY) -> "StoredPolicy":
+        """Decode and verify the file `name`. Raises Damaged."""
+        try:
+            weights = safetensors.numpy.load(content)
+            # safetensors gives the metadata only of a file on a disk.
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            metadata = header["__metadata__"]
+            about, found = json.loads(metadata[_ABOUT]), _checksums(metadata, weights)
+            stored = dict(json.loads(metadata[_CHECKSUMS])) if _CHECKSUMS in metadata else found
+            policy = StoredPolicy(**about, weights=weights, fingerprint=metadata.get(_FINGERPRINT))
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
+            raise Damaged(name, "it is not a whole policy file of packtune") from None
+        if missing := stored.keys() - found.keys():
+            raise Damaged(name, f"the weight '{min(missing)}' is missing")
+        if unexpected := found.keys() - stored.keys():
+            raise Damaged(name, f"the weight '{min(unexpected)}' is unexpected")
+        if stored != found:
+            raise Damaged(name, MISMATCH)
+        return policy
 
 
-def policy_name(key: str) -> str:
-    return f"policies/{key}.safetensors"
+def _checksums(metadata: dict[str, str], weights: dict[str, np.ndarray]) -> dict[str, str]:
+    """One for each weight by its name, and one for the metadata under the empty name."""
+    return {"": checksum((metadata[_ABOUT] + metadata.get(_FINGERPRINT, "")).encode())} | {
+        name: checksum(f"{each.dtype} {each.shape}".encode(), each.tobytes())
+        for name, each in weights.items()
+    }
+
+
+def read_policy(storage: Storage, key: str, fingerprint: str | None) -> StoredPolicy | None:
+    """The policy of a finished run with this fingerprint, if it has one. Raises Damaged."""
+    name = policy_name(key)
+    content = storage.read(name)
+    if content is None:
+        return None
+    policy = StoredPolicy.decoded(content, name)
+    if policy.fingerprint and policy.fingerprint != fingerprint:
+        raise Damaged(name, "it is not the one with which its run ended")
+    return policy
 
 
 def read_exported_policy(folder: Location) -> StoredPolicy:
@@ -44,4 +84,4 @@ def read_exported_policy(folder: Location) -> StoredPolicy:
     content = Storage(folder).read(EXPORTED_POLICY)
     if content is None:
         raise BadInput(f"{folder} holds no {EXPORTED_POLICY}")
-    return StoredPolicy.decoded(content)
+    return StoredPolicy.decoded(content, f"{folder}/{EXPORTED_POLICY}")

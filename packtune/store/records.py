@@ -6,6 +6,8 @@ from typing import Any, Literal
 from packtune.search_spaces.configs import Run, run_key
 
 Status = Literal["running", "finished", "pruned", "diverged", "failed", "skipped"]
+# The fields that repeat the last row of the history, with their values before there is one.
+_LATEST = {"score": None, "steps": 0, "episodes": 0, "seconds": 0.0, "fingerprint": None}
 
 
 @dataclass
@@ -51,6 +53,7 @@ class RunRecord:
     notes: list[str] = field(default_factory=list)
     actors: list[dict[str, Any]] = field(default_factory=list)
     replay: dict[str, Any] = field(default_factory=dict)
+    code: dict[str, list[str]] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     history: dict[str, list[Any]] = field(default_factory=dict)
 
@@ -72,6 +75,28 @@ class RunRecord:
     def key(self) -> str:
         return run_key(self.run_id, self.rerun)
 
+    @property
+    def has_result(self) -> bool:
+        """Whether it is an original that has trained, or has diverged at once."""
+        return not self.rerun and (self.iterations > 0 or self.status == "diverged")
+
+    @property
+    def failed_in_env(self) -> bool:
+        """Whether its env raised or hung, and not its process or its memory that gave out."""
+        return self.status == "failed" and (self.error or "").startswith("the env ")
+
+    def add_notes(self, *notes: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
+    def set_history(self, history: dict[str, list[Any]]) -> None:
+        """Take a history, up to this record's last iteration. A shorter one sets the run back."""
+        self.iterations = min(self.iterations, len(history.get("steps", ())))
+        self.history = {name: values[: self.iterations] for name, values in history.items()}
+        if not self.iterations:
+            self.history = {}
+        for column, untrained in _LATEST.items():
+            setattr(self, column, self.history[column][-1] if self.iterations else untrained)
+
     def append(self, row: dict[str, Any]) -> None:
         """Add an iteration to the history, whose columns stay equally long."""
         for column in [column for column in row if column not in self.history]:
@@ -79,5 +104,5 @@ class RunRecord:
         for column, values in self.history.items():
             values.append(row.get(column))
         self.iterations += 1
-        for column in ("score", "steps", "episodes", "seconds", "fingerprint"):
+        for column in _LATEST:
             setattr(self, column, row[column])

@@ -5,24 +5,29 @@ import os
 import posixpath
 import re
 import uuid
+from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import Any
 
 import pyarrow
-import pydantic_core
 from pyarrow import fs
 
 from packtune.errors import BadInput, SweepError
 
 Location = str | PurePath
 PARTIAL = ".partial"
+# Threads that read from an object store, which is slow but serves many requests at once.
+READERS = 16
 
 
 class Storage:
-    """The files under one location. Each `name` is a path relative to it."""
+    """The files under one location. Each `name` is a path relative to it.
+
+    `guard` is called at the last moment before any change, and raises to forbid it.
+    """
 
     def __init__(self, location: Location) -> None:
         text = str(location)
+        self.guard: Callable[[], None] = lambda: None
         self.local = "://" not in text or text.startswith("file://")
         try:
             if "://" in text:
@@ -74,46 +79,62 @@ class Storage:
         except OSError as error:
             raise self._failure("read", name, error) from None
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        """A file's JSON object, or None where there is no such file. Raises BadInput if damaged."""
-        content = self.read(name)
-        try:
-            data = (
-                None if content is None else pydantic_core.from_json(content, cache_strings="keys")
-            )
-            if content is not None and not isinstance(data, dict):
-                raise ValueError("not a JSON object")
-        except ValueError as error:
-            raise BadInput(f"{self.location}: {name} is damaged ({error})") from None
-        return data
-
-    def write(self, name: str, content: bytes) -> None:
-        """Write a file so that readers see all of it or none.
+    def write(self, name: str, content: bytes, flush: bool = True) -> None:
+        """Write a file so that readers see all of it or none, with `flush` also after a power cut.
 
         An object store shows an object only once it is whole; a file system needs a rename.
         """
-        path = self._path(name)
-        draft = f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}" if self.local else path
         try:
             if self.local:
-                self._fs.create_dir(posixpath.dirname(path))
-            with self._fs.open_output_stream(draft, compression=None) as file:
-                file.write(content)
-            if self.local:
-                self._fs.move(draft, path)
+                self._write_to_disk(Path(self._path(name)), content, flush)
+            else:
+                self.guard()
+                with self._fs.open_output_stream(self._path(name), compression=None) as file:
+                    file.write(content)
         except OSError as error:
-            if self.local:
-                with contextlib.suppress(OSError):
-                    self._fs.delete_file(draft)
             raise self._failure("write", name, error) from None
 
+    def _write_to_disk(self, path: Path, content: bytes, flush: bool) -> None:
+        draft = Path(f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            _put(draft, "wb", content, flush)
+            self.guard()
+            os.replace(draft, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise
+
+    def append(self, name: str, content: bytes, flush: bool) -> None:
+        """Add to the end of a file. Only a file system can: see `local`."""
+        self.guard()
+        try:
+            _put(Path(self._path(name)), "ab", content, flush)
+        except OSError as error:
+            raise self._failure("write", name, error) from None
+
+    def move(self, name: str, new_name: str) -> None:
+        self.guard()
+        try:
+            self._fs.create_dir(posixpath.dirname(self._path(new_name)))
+            self._fs.move(self._path(name), self._path(new_name))
+        except OSError as error:
+            raise self._failure("move", name, error) from None
+
     def delete(self, name: str) -> None:
+        self.guard()
         try:
             self._fs.delete_file(self._path(name))
         except FileNotFoundError:
             return
         except OSError as error:
             raise self._failure("delete", name, error) from None
+
+    def delete_if_empty(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            if not self.sizes(folder):
+                self._fs.delete_dir(self._path(folder))
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The entries of a folder, by name, with their sizes."""
@@ -123,3 +144,11 @@ class Storage:
         except OSError as error:
             raise BadInput(str(self._failure("list", folder or "the files", error))) from None
         return {entry.base_name: entry.size or 0 for entry in entries}
+
+
+def _put(path: Path, mode: str, content: bytes, flush: bool) -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        if flush:
+            file.flush()
+            os.fsync(file.fileno())

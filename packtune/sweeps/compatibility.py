@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from packtune.algorithms.parameter import Role
+from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.spec import Spec, Stop
-from packtune.store.folder import Manifest
+from packtune.store.layout import MANIFEST, record_name
+from packtune.store.manifest import Manifest
 from packtune.store.scores import has_stopped
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
@@ -30,22 +32,33 @@ _PROGRESS = ("iteration", "steps", "seconds", "episodes", "score")
 _FIELDS = ("iterations", *_PROGRESS[1:])
 
 
-def refuse_contradictions(manifest: Manifest, ledger: Ledger, prepared: PreparedSweep) -> None:
+def refuse_contradictions(
+    manifest: Manifest, ledger: Ledger, prepared: PreparedSweep, is_rebuilt: bool = False
+) -> None:
     """Raise BadInput where a spec would change or drop what the folder holds.
 
     Every stored run must still be asked for, and none may have gone past the new stop. Runs that
-    never took a step hold nothing, so a spec that was wrong can be corrected in place.
+    never took a step hold nothing, so a spec that was wrong can be corrected in place. A manifest
+    that `is_rebuilt` does not know the old spec, so only the runs are checked.
     """
     before, spec = manifest.read_spec(), prepared.spec
     stored = [
         record for record in ledger.records.values() if record.iterations and not record.rerun
     ]
     old, new = before.written(), spec.written()
-    differences = [*_stop_conflicts(before.stop, spec.stop, ledger), *_search_changes(before, spec)]
+    old_stop = Stop(window=spec.stop.window) if is_rebuilt else before.stop
+    differences = [*_stop_conflicts(old_stop, spec.stop, ledger), *_search_changes(before, spec)]
     asked = {config.config_id for config in search_for(prepared, ledger).configs}
     seeds = {*spec.seeds, *spec.held_out_seeds}
     if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:
-        differences.append(f"it no longer asks for {len(orphans)} of {len(stored)} stored runs")
+        names = first_few([record_name(record.key) for record in orphans], 3)
+        differences.append(
+            f"it does not ask for {len(orphans)} of {len(stored)} stored runs: {names}"
+        )
+        if is_rebuilt:
+            differences.append(f"{MANIFEST} is lost, and only the sweep's own spec can rebuild it")
+        elif old == new:
+            differences.append("if those were copied from another sweep, move them out")
         for key in _RUN_DEFINING_KEYS:
             differences += _differences(key, old[key], new[key])
         differences += _differences(
@@ -95,7 +108,7 @@ def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
     tighter = {n: (a, b) for n, (a, b) in changes.items() if b is not None and (a is None or b < a)}
     if not tighter:
         return
-    for record in ledger.folder.records():
+    for record in filter(None, map(ledger.folder.record, ledger.records)):
         rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
         earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
         if not record.rerun and any(has_stopped(new, each) for each in earlier):

@@ -3,43 +3,51 @@
 import contextlib
 import dataclasses
 import datetime
-import tempfile
+import os
 from collections.abc import Iterator, Set
-from pathlib import Path
 
 from packtune.cluster.connection import Cluster, RayOptions
 from packtune.cluster.preflight import check_nodes
-from packtune.errors import BadInput, SweepError, describe_error
-from packtune.process import Interruption, output_to
+from packtune.cluster.watchdog import watching_ray
+from packtune.code_hashes import UserCode
+from packtune.errors import SweepError, describe_error
+from packtune.output import output_to, owns_process
+from packtune.process import interruptible
 from packtune.provenance import versions
 from packtune.resources import advice
 from packtune.search_spaces.reading import SpecReader
 from packtune.store.batches import read_batches
-from packtune.store.folder import SUBFOLDERS, Folder, Manifest
+from packtune.store.folder import Folder
+from packtune.store.layout import discard_drafts
 from packtune.store.locking import locked
-from packtune.store.storage import Location, Storage
+from packtune.store.log import open_log
+from packtune.store.manifest import Manifest
+from packtune.store.storage import Location
+from packtune.sweeps.code_changes import accepted_code, driver_code
 from packtune.sweeps.compatibility import refuse_contradictions
 from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import prepare_spec
 from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.repair import StoredManifest, find_manifest, repair
 from packtune.sweeps.scheduling.dispatch import Dispatcher
 from packtune.sweeps.stages import Stages
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import JobSource, once
 
-LOG = "ray.log"
-
 
 class Driver:
     """Trains jobs into a locked folder. It starts Ray only once there is something to train."""
 
-    def __init__(self, launch: Launch, lifetime: contextlib.ExitStack) -> None:
-        self.launch, self._lifetime, self._started = launch, lifetime, False
+    def __init__(
+        self, launch: Launch, stored: StoredManifest, lifetime: contextlib.ExitStack
+    ) -> None:
+        self.launch, self.stored, self._lifetime, self._started = launch, stored, lifetime, False
 
     def train(self, source: JobSource) -> None:
         """Train `source`'s jobs until it has no more, in actors that no other call uses."""
         launch = self.launch
+        launch.interruption.raise_if_requested()
         if jobs := source(set()):
             if not all(job.run.config.refusals for job in jobs):
                 self.start()
@@ -51,16 +59,17 @@ class Driver:
                 run_trials(dispatcher)
             if dispatcher.error:
                 raise dispatcher.error
-        if launch.interruption.requested:
-            raise KeyboardInterrupt
+        launch.interruption.raise_if_requested()
 
     def start(self) -> None:
         """Start Ray if it is ours, and call the spec's `setup`."""
         if self._started:
             return
         self._started, spec = True, self.launch.prepared.spec
-        self.launch.cluster.start(self._lifetime)
-        self.launch.interruption.listen()
+        self.launch.interruption.raise_if_requested()
+        if self.launch.cluster.embedded:
+            self._start_embedded_ray()
+        self.launch.interruption.raise_if_requested()
         if spec.setup:
             import ray.cloudpickle
 
@@ -71,6 +80,23 @@ class Driver:
                 self._set_up = load_attribute(spec.setup, spec.folder)()
             except Exception as error:
                 raise SweepError(f"setup {spec.setup} raised {describe_error(error)}") from error
+
+    def _start_embedded_ray(self) -> None:
+        launch = self.launch
+        launch.ray_watch = watch = self._lifetime.enter_context(watching_ray(self._give_up))
+        try:
+            launch.cluster.start(self._lifetime)
+        finally:
+            watch.find_processes()
+            self._lifetime.callback(watch.shutting_down)
+
+    def _give_up(self, cause: str) -> None:
+        """Called from another thread, where the driver is blocked on a Ray that has died."""
+        self.launch.progress.close()
+        self.launch.progress.say(cause)
+        if owns_process():
+            self.launch.lease.release()
+            os._exit(130 if self.launch.interruption.requested else 1)
 
 
 @contextlib.contextmanager
@@ -83,30 +109,33 @@ def open_driver(
 ) -> Iterator[Driver]:
     """Set up a launch, and yield its `Driver`.
 
-    This checks that the cluster can train the sweep, locks the folder, and sends the process's
+    This checks that the cluster can train the sweep, locks the folder, and sends the launch's
     output to the folder's log.
     """
     spec = prepared.spec
     with contextlib.ExitStack() as lifetime:
+        interruption = lifetime.enter_context(interruptible())
+        interruption.raise_if_requested()
         cluster = Cluster(ray_options, spec, lifetime)
         planner, plan = prepared.plan(cluster.nodes())
-        taken = set(SUBFOLDERS) & folder.storage.sizes().keys()
-        if taken and not folder.manifest():
-            raise BadInput(
-                f"{folder.location} holds '{min(taken)}' and is not a sweep folder; choose another"
-            )
-        lifetime.enter_context(locked(folder))
-        interruption = lifetime.enter_context(Interruption())
-        screen = lifetime.enter_context(
-            output_to(lifetime.enter_context(_log_file(folder.storage)))
-        )
+        interruption.raise_if_requested()
+        lease = lifetime.enter_context(locked(folder, interruption))
+        log = lifetime.enter_context(open_log(folder.storage))
+        # What the workers of the program's own Ray print is the program's output.
+        screen = lifetime.enter_context(output_to(log, cluster.embedded or cluster.attached))
         progress = frontend.open_progress(screen, spec.searched)
         lifetime.callback(progress.close)
         check_nodes(cluster, folder, prepared.configs[0].env)
         for warning in prepared.warnings + advice.warnings(planner, plan):
             progress.say(f"warning: {warning}")
-        ledger = Ledger(folder, spec, retry_failed)
-        driver = Driver(Launch(prepared, ledger, cluster, progress, interruption), lifetime)
+        stored = find_manifest(folder, spec)
+        manifest = stored.manifest or Manifest(spec.written(), "", 0, prepared.routing, runs={})
+        folder.sweep_id = manifest.sweep_id
+        ledger = Ledger(folder, spec, retry_failed, manifest)
+        launch = Launch(
+            prepared, ledger, cluster, progress, interruption, lease, driver_code(prepared)
+        )
+        driver = Driver(launch, stored, lifetime)
         if prepared.needs_setup:
             driver.start()
             driver.launch.prepared = prepare_spec(
@@ -115,70 +144,75 @@ def open_driver(
         yield driver
 
 
-@contextlib.contextmanager
-def _log_file(storage: Storage) -> Iterator[Path]:
-    """Yields a local file for the launch's output, uploaded at the end to an object store."""
-    if storage.local:
-        yield Path(storage.root, LOG)
-        return
-    with tempfile.NamedTemporaryFile() as file:
-        try:
-            yield Path(file.name)
-        finally:
-            with contextlib.suppress(SweepError):
-                storage.write(LOG, file.read())
-
-
 def run_sweep(
     reader: SpecReader,
     out: Location,
     ray_options: RayOptions,
     frontend: Frontend,
     retry_failed: bool = False,
+    accept_code_change: bool = False,
 ) -> None:
     """Train what the spec asks for and `out` lacks. Raises KeyboardInterrupt after a clean stop."""
     folder, spec = Folder(out), reader.spec
-    stored = folder.manifest()
+    stored = find_manifest(folder, spec).manifest
     prepared = prepare_spec(
         spec, reader.document, reader.faulty, stored.routing if stored else None
     )
     with open_driver(prepared, folder, ray_options, frontend, retry_failed) as driver:
-        ledger, previous = driver.launch.ledger, folder.manifest()
-        if not any(record.iterations for record in ledger.records.values()):
-            # Nothing has been trained, so an earlier spec's suggestions need not be kept.
-            for batch in read_batches(folder.storage):
-                folder.storage.delete(batch.name)
-        elif previous:
-            refuse_contradictions(previous, ledger, driver.launch.prepared)
-        stages = Stages(driver.launch.prepared, ledger)
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        launch = {
-            "started": now,
-            "versions": versions(),
-            "simulated_gpus": ray_options.simulate_gpus,
-        }
-        spec_folder = str(ray_options.origin or spec.folder)
-        manifest = Manifest(spec.written(), spec_folder, len(prepared.runs), prepared.routing)
-        manifest.launches = [*(previous.launches if previous else []), launch]
-        folder.write_manifest(manifest)
+        launch, ledger = driver.launch, driver.launch.ledger
+        manifest = _begin(driver, ray_options, accept_code_change)
+        stages = Stages(launch.prepared, ledger)
         _tidy(ledger, {run.run_id for run in stages.runs})
-        driver.launch.progress.recall(stages.runs, ledger.records)
+        manifest.runs = ledger.fingerprints()
+        folder.write_manifest(manifest)
+        launch.progress.recall(stages.runs, ledger.records)
         try:
             driver.train(stages.next_jobs)
             numbers = range(1, spec.checks.reruns + 1)
             driver.train(once(stages.reruns(stages.stored_runs, numbers)))
         finally:
             for warning in frontend.publish(spec, folder, ledger.touched):
-                driver.launch.progress.say(f"warning: {warning}")
-        costs = driver.launch.costs
-        launch["measured"] = {shape: dataclasses.asdict(cost) for shape, cost in costs.items()}
+                launch.progress.say(f"warning: {warning}")
+        costs = {shape: dataclasses.asdict(cost) for shape, cost in launch.costs.items()}
+        manifest.launches[-1]["measured"], manifest.runs = costs, ledger.fingerprints()
         manifest.complete, manifest.planned_runs = True, len(stages.runs)
         folder.write_manifest(manifest)
 
 
+def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) -> Manifest:
+    """Check that this launch may add to the folder, and repair that. Returns its new manifest."""
+    launch, previous = driver.launch, driver.stored.manifest
+    prepared, spec, ledger = launch.prepared, launch.prepared.spec, launch.ledger
+    if previous and any(record.iterations for record in ledger.records.values()):
+        refuse_contradictions(previous, ledger, prepared, driver.stored.is_rebuilt)
+    elif not (ledger.inventory.damaged or ledger.inventory.missing()):
+        # Nothing has been trained, so an earlier spec's suggestions need not be kept.
+        for batch in read_batches(ledger.folder)[0].values():
+            ledger.folder.storage.delete(batch.name)
+    code = UserCode(spec.code_references, spec.folder, launch.driver_code)
+    before = previous.accepted_code if previous else {}
+    this_launch = {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "versions": versions(),
+        "simulated_gpus": ray_options.simulate_gpus,
+        "accepted_code": accepted_code(code, ledger, before, accept_code_change),
+        "repairs": (repairs := repair(driver.stored, ledger)),
+    }
+    for line in repairs:
+        launch.progress.say(f"warning: {line}")
+    return Manifest(
+        spec.written(),
+        str(ray_options.origin or spec.folder),
+        len(prepared.runs),
+        prepared.routing,
+        launches=[*(previous.launches if previous else []), this_launch],
+        sweep_id=ledger.folder.sweep_id,
+    )
+
+
 def _tidy(ledger: Ledger, runs: Set[str]) -> None:
     """Drop half-written files, and the empty records of runs that a corrected spec has dropped."""
-    ledger.folder.discard_drafts()
+    discard_drafts(ledger.folder.storage)
     for key, record in list(ledger.records.items()):
         if not record.iterations and record.run_id not in runs:
             ledger.forget(key)

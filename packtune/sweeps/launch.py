@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TextIO
 
 from packtune.cluster.connection import Cluster
+from packtune.cluster.watchdog import RayWatch
 from packtune.process import Interruption
 from packtune.resources.sizing import TrialCost
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Spec
 from packtune.store.folder import Folder
+from packtune.store.locking import Lease
 from packtune.store.records import RunRecord
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
@@ -51,7 +53,9 @@ class Frontend:
 class Launch:
     """The state of one `run` of a folder, from lock to exit.
 
-    `costs` gathers the measured cost of each shape of run, for `num_gpus: auto`.
+    `costs` gathers the measured cost of each shape of run, for `num_gpus: auto`. `driver_code` has
+    the hashes of the user's code that only the driver loads. `ray_watch` is set once an embedded
+    Ray is started.
     """
 
     prepared: PreparedSweep
@@ -59,4 +63,11 @@ class Launch:
     cluster: Cluster
     progress: ProgressDisplay
     interruption: Interruption
+    lease: Lease
+    driver_code: dict[str, str]
     costs: dict[str, TrialCost] = field(default_factory=dict)
+    ray_watch: RayWatch | None = None
+
+    def raise_if_ray_died(self) -> None:
+        if self.ray_watch:
+            self.ray_watch.raise_if_dead()

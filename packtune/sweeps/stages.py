@@ -38,7 +38,13 @@ class Stages:
         if jobs or busy or self._nothing_left_to_confirm:
             return jobs
         self._nothing_left_to_confirm = True
-        return self._ledger.missing(Job(run, self._spec.stop) for run in self._held_out_runs())
+        jobs = [Job(run, self._spec.stop) for run in self._held_out_runs()]
+        wanted = {job.run.key for job in jobs}
+        for run in self.stored_runs:
+            record = self._ledger.records.get(run.key)
+            if record and record.status == "running" and run.key not in wanted:
+                self._ledger.settle(run, ["its config is no longer a finalist"], status="pruned")
+        return self._ledger.missing(jobs)
 
     def _held_out_runs(self) -> list[Run]:
         from packtune.analysis.sweep import load

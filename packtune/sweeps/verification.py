@@ -11,7 +11,8 @@ from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput, suggestion
 from packtune.search_spaces.configs import run_key
 from packtune.search_spaces.document import Document
-from packtune.store.folder import MANIFEST, Folder
+from packtune.store.folder import REPAIR, Folder
+from packtune.store.layout import MANIFEST
 from packtune.store.storage import Location
 from packtune.sweeps.driver import open_driver
 from packtune.sweeps.launch import Frontend
@@ -43,7 +44,14 @@ def verify_sweep(
             ray_options, simulate_gpus=manifest.launches[-1]["simulated_gpus"]
         )
     with open_driver(prepared, folder, ray_options, frontend) as driver:
-        stages = Stages(driver.launch.prepared, driver.launch.ledger)
+        ledger, manifest = driver.launch.ledger, folder.require_manifest()
+        missing = [f"{name} is missing" for name in ledger.inventory.missing()]
+        if faults := [*ledger.inventory.damaged, *missing]:
+            raise BadInput(*(f"{folder.location}: {fault}" for fault in faults), REPAIR)
+        if not manifest.sweep_id:
+            # The reruns will be in the current format, so the manifest must say so.
+            folder.write_manifest(dataclasses.replace(manifest, runs=ledger.fingerprints()))
+        stages = Stages(driver.launch.prepared, ledger)
         number = spec.checks.reruns + 1
         known = {run.run_id: run for run in stages.stored_runs}
         if unknown := [run_id for run_id in run_ids if run_id not in known]:
@@ -52,7 +60,7 @@ def verify_sweep(
             )
         chosen = list(dict.fromkeys(run_ids or known))
         for run_id in chosen:
-            driver.launch.ledger.forget(run_key(run_id, number))
+            ledger.forget(run_key(run_id, number))
         driver.train(once(stages.reruns([known[run_id] for run_id in chosen], [number])))
     sweep = load(location)
     runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]

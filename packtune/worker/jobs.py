@@ -1,7 +1,7 @@
 """What the driver asks of a trial, and the faults that come back."""
 
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from packtune.engines.base import Allocation
@@ -28,7 +28,8 @@ class Job:
 
     A run with a checkpoint resumes from it. One without begins at `start_from`, or untrained.
     `padded_size` is the stack size that a run must keep once it has begun on a GPU. `deaths` counts
-    the workers that have died while training it.
+    the workers that have died while training it. With `new_envs`, the envs are built afresh and not
+    taken from the checkpoint.
     """
 
     run: Run
@@ -38,6 +39,7 @@ class Job:
     padded_size: int = 0
     deaths: int = 0
     notes: tuple[str, ...] = ()
+    new_envs: bool = False
 
     def pauses(self, record: RunRecord) -> bool:
         """Whether the run has reached `pause_at`."""
@@ -64,7 +66,8 @@ class TrialSpec:
     """All that a trial's actor needs to know: its jobs, its resources and where to save.
 
     `allowance` bounds each checkpoint and policy, in bytes. `gpus` is the sum of the trial's
-    shares. With `measure`, the trial is only timed, and nothing is kept.
+    shares. With `measure`, the trial is only timed, and nothing is kept. `lease` is the token of
+    the driver's lease, and `driver_code` has the hashes of the user's code that only it has loaded.
     """
 
     jobs: tuple[Job, ...]
@@ -75,6 +78,8 @@ class TrialSpec:
     gpus: float = 0.0
     measure: bool = False
     tensorboard: bool = False
+    lease: str | None = None
+    driver_code: Mapping[str, str] = field(default_factory=dict)
 
 
 FaultKind = Literal["memory", "death", "storage", "error"]

@@ -1,11 +1,13 @@
 """Writes into run records where and how their trial computes: hardware, versions and code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from packtune.code_hashes import UserCode
 from packtune.engines.base import Trainer
+from packtune.envs.packages import env_packages
 from packtune.provenance import code_hash, processor, versions
 from packtune.resources.cards import card_load
 from packtune.search_spaces.configs import Run
@@ -14,12 +16,13 @@ from packtune.store.records import RunRecord
 # Keys of a record's `replay`. If one changes when a run resumes, its results may differ from those
 # of a run that never stopped.
 _AFFECTS_ARITHMETIC = (
+    "packtune",
     "torch",
+    "numpy",
+    "gymnasium",
     "instructions",
     "card",
     "stack_size",
-    "env_code",
-    "model_code",
     "compiled",
     "compiler",
 )
@@ -28,15 +31,26 @@ _AFFECTS_ARITHMETIC = (
 class RunEnvironment:
     """Collects a trial's hardware, versions and resource use for the records of its runs."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, driver_code: Mapping[str, str]) -> None:
+        references = [each for each in (run.env.reference, run.params.model) if ":" in each]
+        self._code = UserCode(references, run.env.folder, driver_code)
         self.actors: list[dict[str, Any]] = []
         self._loads: list[float] = []
-        self._machine = versions() | {
+        self._machine: dict[str, Any] = versions() | {
             "processor": processor(),
             "instructions": torch.backends.cpu.get_cpu_capability(),
             "env_code": code_hash(run.env.reference, run.env.folder),
             "model_code": code_hash(run.params.model, run.env.folder),
+            "env_packages": env_packages(run.env),
         }
+
+    def changed_since(self, record: RunRecord) -> list[str]:
+        """The user's files and the env's packages that are no longer as this run last had them."""
+        code = self._code.current(record.code) | self._code.imported()
+        changed = [name for name, was in record.code.items() if code.get(name, was[-1]) != was[-1]]
+        packages = self._machine["env_packages"]
+        before = record.replay.get("env_packages", {})
+        return changed + [name for name, was in before.items() if packages.get(name, was) != was]
 
     def note(self, trainer: Trainer, records: Iterable[RunRecord]) -> None:
         """Write the trial's current facts into these records.
@@ -68,12 +82,17 @@ class RunEnvironment:
         }
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
+        code = self._code.imported()
         for record in records:
             if record.iterations and any(
                 record.replay.get(key) != conditions.get(key) for key in _AFFECTS_ARITHMETIC
             ):
                 record.resumed = "inexactly"
-            record.notes = list(dict.fromkeys(record.notes + trainer.notes))
+            for name, version in code.items():
+                if record.code.setdefault(name, [version])[-1] != version:
+                    record.code[name].append(version)
+                    record.resumed = record.resumed and "inexactly"
+            record.add_notes(*trainer.notes)
             vars(record).update({name: value for name, value in facts.items() if value is not None})
             record.peak_host_memory = max(record.peak_host_memory or 0, host_memory)
             record.peak_gpu_memory = max(record.peak_gpu_memory or 0, gpu_memory) or None

@@ -7,10 +7,13 @@ import numpy as np
 
 from packtune.engines.base import Trainer
 from packtune.envs.videos import gif
-from packtune.errors import SweepError
-from packtune.store.checkpoints import Checkpoint, checkpoint_name
-from packtune.store.folder import MANIFEST, Folder
-from packtune.store.policies import StoredPolicy, policy_name
+from packtune.errors import BadInput, SweepError
+from packtune.store.checkpoints import Checkpoint
+from packtune.store.folder import Folder
+from packtune.store.journal import Journal
+from packtune.store.layout import MANIFEST, checkpoint_name, policy_name
+from packtune.store.locking import Lease
+from packtune.store.policies import StoredPolicy
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard
 from packtune.worker.jobs import TrialSpec
@@ -54,14 +57,33 @@ class RunSaver:
         self._trial_spec, self.folder = trial_spec, Folder(trial_spec.location)
         self.logged: dict[str, int] = {}
         """For each run, the iterations that TensorBoard already has."""
+        self._journals: dict[str, Journal] = {}
         if not self.folder.storage.exists(MANIFEST):
             raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
+        try:
+            self.folder.require_manifest()
+        except BadInput as error:
+            raise SweepError(str(error)) from None
+        if trial_spec.lease:
+            self.folder.storage.guard = Lease(trial_spec.location, trial_spec.lease).confirm
 
-    def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer) -> bool:
-        """Save a run's checkpoint. Returns whether the run can resume from it exactly."""
+    def progress(self, record: RunRecord, flush: bool = False) -> None:
+        """Write the record of a run that goes on, and only the new part of its history."""
+        journal = self._journals.setdefault(record.key, Journal(self.folder.storage, record.key))
+        self.folder.write_progress(record, journal, flush)
+
+    def checkpoint(
+        self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer, is_last: bool
+    ) -> bool:
+        """Save a run's checkpoint. Returns whether the run can resume from it exactly.
+
+        Only a trial's last one holds the history, or each would be larger than the one before.
+        """
         self.events(record)
+        if not is_last:
+            self.progress(record, flush=True)
         state = trainer.save(record.key)
-        content = Checkpoint(record, scoreboard, state).encoded()
+        content = Checkpoint(record, scoreboard, state).encoded(self.folder.sweep_id, is_last)
         kept = self._write_if_small_enough(
             "checkpoint", checkpoint_name(record.key), content, record
         )
@@ -70,8 +92,10 @@ class RunSaver:
     def policy(self, record: RunRecord, algorithm: str, trainer: Trainer) -> None:
         if not record.rerun:
             weights = trainer.policy(record.key)
-            content = StoredPolicy(record.engine, algorithm, record.params, weights).encoded()
-            self._write_if_small_enough("policy", policy_name(record.key), content, record)
+            policy = StoredPolicy(
+                record.engine, algorithm, record.params, weights, record.fingerprint
+            )
+            self._write_if_small_enough("policy", policy_name(record.key), policy.encoded(), record)
 
     def video(self, record: RunRecord, frames: Sequence[np.ndarray]) -> None:
         if not record.rerun:
@@ -91,6 +115,8 @@ class RunSaver:
         note = f"its {what} was not kept: it is larger than its part of recovery.checkpoint_disk"
         if len(content) <= self._trial_spec.allowance:
             self.folder.storage.write(name, content)
-        elif note not in record.notes:
-            record.notes.append(note)
+        else:
+            record.add_notes(note)
+            if what == "policy":
+                self.folder.storage.delete(name)  # One from an earlier stop would be stale.
         return len(content) <= self._trial_spec.allowance

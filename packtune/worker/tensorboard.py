@@ -40,4 +40,4 @@ def write_events(storage: Storage, record: RunRecord, first: int) -> None:
                     event.summary.value.add(tag=name, simple_value=value)
                 writer.write(event.SerializeToString())
         folder = f"tensorboard/{record.config_id}/seed-{record.seed}"
-        storage.write(f"{folder}/events.out.tfevents.{first:010}", draft.read())
+        storage.write(f"{folder}/events.out.tfevents.{first:010}", draft.read(), flush=False)

@@ -13,11 +13,13 @@ from packtune.envs.flat import EnvFailure, EnvNotFinite
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.resources.bundles import ONE
-from packtune.store.checkpoints import EngineState, checkpoint_name, read_checkpoint
+from packtune.store.checkpoints import EngineState, read_checkpoint
+from packtune.store.layout import checkpoint_name
 from packtune.store.policies import read_exported_policy
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard, has_stopped
 from packtune.worker.jobs import FromPolicy, Job, TrialSpec
+from packtune.worker.resuming import resume_point
 from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.saving import RunSaver, WriteTimer
 
@@ -64,7 +66,7 @@ class Training:
 
     def __init__(self, trial_spec: TrialSpec, trial_id: str) -> None:
         self._trial_spec, self._saver = trial_spec, RunSaver(trial_spec)
-        self._environment = RunEnvironment(trial_spec.jobs[0].run)
+        self._environment = RunEnvironment(trial_spec.jobs[0].run, trial_spec.driver_code)
         self._trainer: Trainer | None = None
         self._saved: dict[str, EngineState] = {}
         self._active = {job.run.key: self._activate(job, trial_id) for job in trial_spec.jobs}
@@ -74,16 +76,19 @@ class Training:
         self._watch = StallWatch(trial_spec.recovery.stall_seconds, self._give_up_on)
 
     def _activate(self, job: Job, trial_id: str) -> _ActiveRun:
-        """Load a job's checkpoint. A rerun that cannot go on exactly starts over instead."""
+        """Take up a job, from its checkpoint if it has one."""
         active = _ActiveRun(job, RunRecord.of(job.run), Scoreboard(job.stop.window))
-        checkpoint = read_checkpoint(self._saver.folder.storage, job.run.key)
-        if checkpoint and (checkpoint.engine["exact"] or not job.run.rerun):
+        checkpoint, notes = resume_point(job, self._saver.folder, self._environment)
+        if checkpoint:
             active = _ActiveRun(job, checkpoint.record, checkpoint.scoreboard)
-            active.record.resumed = active.record.resumed or "exactly"
             self._saved[job.run.key] = checkpoint.engine
         record, allocation = active.record, self._trial_spec.allocation
+        # A run may be at its stop already, after a crash or where its record was lost.
+        if not active.should_stop:
+            record.add_notes(*job.notes, *notes)
+            if checkpoint:
+                record.resumed = (record.resumed or "exactly") if not notes else "inexactly"
         record.params = job.run.params.as_dict()
-        record.notes = list(dict.fromkeys([*record.notes, *job.notes]))
         record.status, record.error, record.ended = "running", None, None
         record.trial_id, record.process, record.started = trial_id, _PROCESS, time.time()
         record.simulated, record.gpu_share = allocation.simulated, allocation.share / ONE
@@ -112,21 +117,19 @@ class Training:
         runs = [active.job.run for active in self._active.values()]
         allocation = self._trial_spec.allocation
         self._trainer = trainer = start_trainer(runs, allocation, self._saved, self._watch)
-        for key, fault in trainer.inexact.items():
+        arrived = [key for key, active in self._active.items() if active.should_stop]
+        self._retire(dict.fromkeys(arrived), has_checkpoint=True)
+        for key in trainer.inexact.keys() & self._active.keys():
             record = self._active[key].record
             record.resumed = "inexactly"
-            if fault and fault not in record.notes:
-                record.notes.append(fault)
+            record.add_notes(*filter(None, [trainer.inexact[key]]))
         fresh = [each.job for key, each in self._active.items() if key not in self._saved]
         self._saved = {}
         failures = {job.run.key: self._apply_start(job, trainer) for job in fresh}
         self._retire({key: failure for key, failure in failures.items() if failure})
-        if not self._active:
-            return trainer
-        self._environment.note(trainer, self._records)
-        # A resumed run may be at its stop already, after a crash between checkpoint and record.
-        self._retire({key: None for key, active in self._active.items() if active.should_stop})
-        self._write_records()
+        if self._active:
+            self._environment.note(trainer, (active.record for active in self._active.values()))
+            self._write_progress(flush=True)
         return trainer
 
     def _apply_start(self, job: Job, trainer: Trainer) -> RunFailure | None:
@@ -136,7 +139,7 @@ class Training:
             if isinstance(start, FromPolicy):
                 trainer.start_from_policy(key, read_exported_policy(start.location).weights)
             elif start:
-                checkpoint = read_checkpoint(self._saver.folder.storage, start.key)
+                checkpoint = read_checkpoint(self._saver.folder, start.key)
                 if checkpoint is None:
                     raise BadInput(f"there is no checkpoint of {start.key} to start from")
                 trainer.start_from_checkpoint(key, checkpoint.engine)
@@ -164,24 +167,30 @@ class Training:
             if active.should_stop:
                 ended[key] = None
         records_due = self._record_timer.due()
-        if ended or records_due:
+        if ended or records_due or self._checkpoint_timer.due():
             self._environment.note(trainer, (active.record for active in self._active.values()))
         self._retire(ended)
         if records_due:
-            self._write_records()
+            self._write_progress()
             self._record_timer.done()
         if self._checkpoint_timer.due():
-            self._write_checkpoints(trainer)
+            self._write_checkpoints(trainer, is_last=False)
             self._checkpoint_timer.done()
+
+    def _write_progress(self, flush: bool = False) -> None:
+        for active in self._active.values():
+            self._saver.progress(active.record, flush)
 
     def _write_records(self) -> None:
         for active in self._active.values():
             self._saver.folder.write_record(active.record)
 
-    def _write_checkpoints(self, trainer: Trainer) -> bool:
+    def _write_checkpoints(self, trainer: Trainer, is_last: bool = True) -> bool:
         """Save every run, and say whether all can go on from there exactly."""
-        runs = self._active.values()
-        exact = [self._saver.checkpoint(each.record, each.scoreboard, trainer) for each in runs]
+        exact = [
+            self._saver.checkpoint(each.record, each.scoreboard, trainer, is_last)
+            for each in self._active.values()
+        ]
         return all(exact)
 
     def hand_over(self) -> None:
@@ -190,7 +199,7 @@ class Training:
             self._write_records()
             self._active = {}
 
-    def _retire(self, ended: dict[str, RunFailure | None]) -> None:
+    def _retire(self, ended: dict[str, RunFailure | None], has_checkpoint: bool = False) -> None:
         """Save these runs and stop training them.
 
         A run with None has not failed: it has reached its stop, or the step at which it pauses.
@@ -206,7 +215,8 @@ class Training:
                 if has_stopped(job.stop, record):
                     record.status = "finished"
                     self._saver.policy(record, job.run.params.algorithm, self._trainer)
-                self._saver.checkpoint(record, active.scoreboard, self._trainer)
+                if not has_checkpoint:
+                    self._saver.checkpoint(record, active.scoreboard, self._trainer, is_last=True)
             self._saver.folder.write_record(record)
             if record.status == "diverged":
                 self._saver.folder.storage.delete(checkpoint_name(key))

@@ -4,7 +4,9 @@ from dataclasses import replace
 import pytest
 
 import analysis
+from packtune.analysis.reports import render
 from packtune.store.folder import Folder
+from packtune.store.locking import locked
 from packtune.sweeps.preparation import prepare
 from tests.helpers import scripted, scripted_record, tiny
 
@@ -62,6 +64,40 @@ def test_nan_never_wins_and_never_meets_a_target(tmp_path, broken):
 def test_the_runs_verdict(tmp_path, poor, complete, outcome):
     sweep = scripted(tmp_path, tiny(RATES), curves([1], poor), complete)
     assert verdict(sweep, "runs").outcome == outcome
+
+
+@pytest.mark.parametrize("poor", ["diverged", "skipped"])
+def test_a_sweep_in_which_no_run_finished_fails(tmp_path, poor):
+    found = verdict(scripted(tmp_path, tiny(RATES), curves("diverged", poor)), "runs")
+    assert (found.outcome, found.detail.split("; ")[1][:15]) == ("fail", "no run finished")
+
+
+def leave_one_running(out, spec):
+    record = scripted_record(prepare(spec).runs[0], [1])
+    Folder(out).write_record(replace(record, status="running"))
+    return record
+
+
+def test_a_run_that_is_left_running_never_passes(tmp_path):
+    scripted(tmp_path, tiny(RATES), lambda run: [1])
+    record, sweep = leave_one_running(tmp_path, tiny(RATES)), analysis.load(tmp_path)
+    assert (verdict(sweep, "runs").outcome, sweep.complete) == ("fail", False)
+    assert f"runs/{record.key}.json" in verdict(sweep, "runs").detail
+
+
+@pytest.mark.parametrize(("poor", "outcome"), [([1], "running"), ("failed", "fail")])
+def test_only_a_sweep_with_a_live_driver_is_running(tmp_path, poor, outcome):
+    spec = tiny(RATES, checks={"reward": 100, "reruns": 1})
+    scripted(tmp_path, spec, curves([1], poor), complete=False)
+    leave_one_running(tmp_path, spec)
+    with locked(Folder(tmp_path)):
+        live = analysis.load(tmp_path)
+    verdicts = analysis.check(live)
+    assert [each.outcome for each in verdicts] == [outcome, "running", "running"]
+    assert not any(each.passed for each in verdicts)
+    assert (b"FAIL" in render(live, "table")) == (outcome == "fail")
+    dead = verdict(analysis.load(tmp_path), "runs")
+    assert (dead.outcome, "interrupted" in dead.detail) == ("fail", True)
 
 
 def with_rerun(tmp_path, change, **keys):

@@ -8,6 +8,8 @@ import torch
 
 from packtune.engines.compilers import c_compiler
 from packtune.provenance import versions
+from packtune.store.migrations import FIRST_WITH_CHECKSUMS
+from packtune.store.pickle_seal import sealed_pickle
 from tests.helpers import DATA
 
 
@@ -22,16 +24,19 @@ SAMPLES["format-2"] = SAMPLES["format-1-own-env"]  # the same sweep, so the same
 def copy_of(name, tmp_path):
     """A copy with its spec beside it, as if this machine had written it.
 
-    Under another torch, compiler or processor, a resumed run rightly says `inexactly`. That must
-    not hide a checkpoint that has stopped loading.
+    Under other versions, another compiler or processor, a resumed run rightly says `inexactly`.
+    That must not hide a checkpoint that has stopped loading.
     """
     out = shutil.copytree(DATA / name, tmp_path / "out")
     manifest = json.loads((out / "sweep.json").read_text())
     (out / "spec.json").write_text(json.dumps(manifest["spec"]))
-    here = {"torch": versions()["torch"], "instructions": torch.backends.cpu.get_cpu_capability()}
+    here = versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
     for path in out.glob("checkpoints/*.pickle"):
         checkpoint = pickle.loads(path.read_bytes())
         facts = checkpoint["record"]["replay"]
         facts.update(here, compiler=facts["compiler"] and c_compiler().version)
-        path.write_bytes(pickle.dumps(checkpoint))
+        content = pickle.dumps(checkpoint)
+        if manifest["format"] >= FIRST_WITH_CHECKSUMS:
+            content = sealed_pickle(content, manifest["sweep_id"], path.stem)
+        path.write_bytes(content)
     return out

@@ -1,6 +1,5 @@
 import io
 import json
-import os
 import shutil
 from unittest import mock
 
@@ -9,8 +8,6 @@ import pytest
 
 import analysis
 from packtune.errors import BadInput
-from packtune.store.folder import Folder
-from packtune.store.locking import LOCK_HOLDER, locked
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard, has_stopped
 from packtune.store.storage import Storage
@@ -39,7 +36,7 @@ def test_an_object_that_grows_while_it_is_read_comes_back_whole(tmp_path):
     storage._fs.open_input_file = lambda p: (
         cut_short.pop() if cut_short else disk.open_input_file(p)
     )
-    assert storage.read_json("record.json") == {"steps": 1000}
+    assert storage.read("record.json") == b'{"steps": 1000}'
     assert not cut_short
 
 
@@ -53,16 +50,6 @@ def test_what_cannot_be_opened_says_why(tmp_path):
     (tmp_path / "sweep.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(BadInput, match="upgrade packtune"):
         analysis.load(tmp_path)
-
-
-def test_a_second_driver_is_told_who_holds_the_folder_until_that_one_leaves(tmp_path):
-    with locked(Folder(tmp_path)):
-        for _ in range(2):
-            with pytest.raises(BadInput, match=f"in use by process {os.getpid()}"):
-                locked(Folder(tmp_path)).__enter__()
-    with locked(Folder(tmp_path)):
-        assert (tmp_path / LOCK_HOLDER).exists()
-    assert not (tmp_path / LOCK_HOLDER).exists()
 
 
 def test_a_score_is_the_mean_of_the_last_window():

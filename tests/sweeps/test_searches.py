@@ -83,7 +83,10 @@ def test_a_config_that_has_finished_no_episode_yet_is_not_pruned(tmp_path):
 def test_tpe_closes_in_on_the_optimum(tmp_path):
     def late_distance(sampler):
         play(searching(seeds=1, samples=48, sampler=sampler), tmp_path / sampler)
-        late = [b.values.values() for b in read_batches(Folder(tmp_path / sampler).storage)[4:]]
+        late = [
+            b.values.values()
+            for b in list(read_batches(Folder(tmp_path / sampler))[0].values())[4:]
+        ]
         return -sum(map(sum, late)) / 24
 
     assert late_distance("tpe") < 0.7 * late_distance("random")
@@ -102,7 +105,7 @@ def test_optuna_is_told_one_value_a_config_with_broken_seeds_against_it(tmp_path
         return "diverged" if run.params.lr > 0.5 and run.seed == 2 else run.params.lr
 
     play(searching({"lr": {"choice": [0.25, 0.5, 0.75]}}), tmp_path, quality=flaky)
-    (batch,) = read_batches(Folder(tmp_path).storage)
+    (batch,) = read_batches(Folder(tmp_path))[0].values()
     assert sorted(batch.values.values()) == [0.25, (0.75 + 0.25) / 2, 0.5]
 
 
@@ -139,7 +142,7 @@ def test_a_search_can_gain_samples_seeds_and_steps_but_not_another_space(tmp_pat
 
     def check(spec):
         prepared, folder = prepare(spec), Folder(tmp_path)
-        refuse_contradictions(folder.manifest(), Ledger(folder, prepared.spec), prepared)
+        refuse_contradictions(folder.require_manifest(), Ledger(folder, prepared.spec), prepared)
 
     for changed in (
         searching(),
@@ -161,7 +164,7 @@ def test_a_stop_may_tighten_until_a_run_is_past_it_and_held_out_runs_must_stay(t
 
     def check(*overrides):
         prepared, folder = prepare(spec, overrides), Folder(tmp_path)
-        refuse_contradictions(folder.manifest(), Ledger(folder, prepared.spec), prepared)
+        refuse_contradictions(folder.require_manifest(), Ledger(folder, prepared.spec), prepared)
 
     check()
     with pytest.raises(BadInput, match="is past that, at 3,000 steps"):

@@ -5,8 +5,8 @@ import pytest
 
 import sweeps
 from packtune.store.checkpoints import read_checkpoint
+from packtune.store.folder import Folder
 from packtune.store.policies import StoredPolicy, policy_name
-from packtune.store.storage import Storage
 from packtune.worker.jobs import FromCheckpoint, FromPolicy
 from tests.helpers import MODELS, fingerprints, probe, tiny, train
 
@@ -43,7 +43,7 @@ def test_a_checkpoint_also_gives_its_optimiser_and_normaliser(tmp_path):
     donor = train(spec, tmp_path).runs["run_id"].item()
     runs = train(spec, tmp_path, FROZEN, start_from=FromCheckpoint(f"{donor}-0")).runs
     key = f"{runs.query('seed == 2')['run_id'].item()}-0"
-    arrays = read_checkpoint(Storage(tmp_path), key).engine["arrays"]
+    arrays = read_checkpoint(Folder(tmp_path), key).engine["arrays"]
     # Four iterations in all, of four steps and 128 observations each.
     assert arrays["weight1"].item() == pytest.approx(1 - 0.9**16)
     assert arrays["observation_moments"][0, 0] == pytest.approx(4 * 128)

@@ -1,17 +1,19 @@
 """Checkpoints, resuming and faults, within one trial."""
 
 import dataclasses
+import errno
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from packtune.algorithms.values import GIB
+from packtune.analysis.reports import render
 from packtune.analysis.sweep import load
 from packtune.engines.base import Allocation, IterationResult
 from packtune.engines.fused.stack import Stack
 from packtune.errors import SweepError
 from packtune.store.folder import Folder
-from packtune.store.storage import Storage
 from packtune.sweeps.preparation import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.training import Training
@@ -53,10 +55,16 @@ def test_a_record_that_is_ahead_of_its_checkpoint_repeats_no_row(tmp_path):
     assert learnt(sweeps[0]).equals(learnt(sweeps[1]))
 
 
-def test_a_damaged_checkpoint_only_costs_time(tmp_path):
+def test_a_damaged_checkpoint_only_costs_time_and_the_report_names_it(tmp_path):
     first = fingerprints(train(tiny(), tmp_path))
-    next((tmp_path / "checkpoints").iterdir()).write_bytes(b"")
-    assert fingerprints(train(tiny(), tmp_path)) == first
+    (checkpoint,) = (tmp_path / "checkpoints").iterdir()
+    content = bytearray(checkpoint.read_bytes())
+    content[content.index(b"weights") + 200] ^= 1  # A weight: the file still unpickles.
+    checkpoint.write_bytes(content)
+    again = train(tiny(), tmp_path)
+    assert fingerprints(again) == first
+    assert f"checkpoints/{checkpoint.name} is damaged" in render(again, "table").decode()
+    assert (tmp_path / "set-aside" / "checkpoints" / checkpoint.name).read_bytes() == content
 
 
 def test_a_clean_stop_stores_the_very_last_iteration(tmp_path):
@@ -117,25 +125,13 @@ def test_a_fault_ends_one_run_of_a_stack(tmp_path, fault, status, error):
 def test_a_full_disk_is_a_clear_error_and_corrupts_nothing(tmp_path, monkeypatch):
     before = train(tiny(), tmp_path)
     training = training_for(tiny(stop={"iterations": 5}), tmp_path)
-    storage = training._saver.folder.storage
-    real = storage._fs
-
-    class Full:
-        """Opens each new file as a link to /dev/full."""
-
-        def __getattr__(self, name):
-            return getattr(real, name)
-
-        def open_output_stream(self, path, **options):
-            (tmp_path / path).symlink_to("/dev/full")
-            return real.open_output_stream(path, **options)
-
-    monkeypatch.setattr(storage, "_fs", Full())
+    # Where space is allocated late, as on NFS, a full disk shows only at the flush.
+    monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "")))
     with pytest.raises(SweepError, match=r"cannot write .* No space left on device"):
         training.advance(float("inf"))
     training.close(save=False)
     assert load(tmp_path).history.equals(before.history)
-    assert len(Storage(tmp_path).sizes("runs")) == len(list(Folder(tmp_path).records())) == 1
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 @pytest.mark.parametrize(
@@ -149,20 +145,6 @@ def test_a_stack_hands_over_only_runs_that_go_on_exactly(tmp_path, env, leaves):
     training.hand_over()
     assert training.done == leaves
     training.close(save=False)
-
-
-def test_a_run_whose_env_file_was_edited_resumes_inexactly(tmp_path):
-    code = tmp_path / "edited_env.py"
-    code.write_text("from gymnasium.envs.classic_control import CartPoleEnv\n")
-    spec = tiny(env=f"{code}:CartPoleEnv")
-
-    def resumed(iterations):
-        return train(spec, tmp_path / "out", [f"stop.iterations={iterations}"]).runs["resumed"][0]
-
-    resumed(1)
-    assert resumed(2) == "exactly"
-    code.write_text(code.read_text() + "GRAVITY = 1.6\n")
-    assert resumed(3) == "inexactly"
 
 
 def test_a_rerun_that_cannot_resume_exactly_starts_over(tmp_path):

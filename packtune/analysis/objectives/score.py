@@ -8,12 +8,12 @@ from packtune.search_spaces.spec import Spec
 
 
 class FinalScore(Objective):
-    """A run's score at its last iteration."""
+    """A run's score at its last iteration, or at the step at which its sweep compares runs."""
 
     label = "score"
 
     def values(self, spec: Spec, runs: Runs) -> np.ndarray:
-        return np.asarray(runs["score"], float)
+        return np.asarray(runs["compared_score"], float)
 
     def worst_value(self, spec: Spec, runs: Runs) -> float:
         return lowest_score_seen(runs)

@@ -26,9 +26,9 @@ class StepsToTarget(Objective):
         That gives a search a slope to follow before any run succeeds.
         """
         assert spec.target is not None
-        budget = max([spec.stop.steps or 0, *runs["steps"]])
+        budget = max([spec.stop.steps or 0, *runs["compared_steps"]])
         span = max(spec.target - min(with_broken_as_lowest(runs, "lowest_score"), default=0), 1e-12)
-        shortfall = (spec.target - with_broken_as_lowest(runs, "score")) / span
+        shortfall = (spec.target - with_broken_as_lowest(runs, "compared_score")) / span
         return budget * (1 + np.clip(shortfall, 0, 1))
 
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:

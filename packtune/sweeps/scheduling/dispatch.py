@@ -1,6 +1,7 @@
 """Schedules one Tune experiment's trials. Tune calls this; this never calls Tune."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from packtune.cluster.requests import TrialRequest
@@ -8,6 +9,8 @@ from packtune.errors import SweepError
 from packtune.resources.bundles import itemise
 from packtune.resources.nodes import Node, with_accelerator
 from packtune.resources.planner import Planner
+from packtune.store.checksums import Damaged
+from packtune.store.locking import LeaseLost
 from packtune.sweeps.launch import Launch
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
@@ -119,7 +122,11 @@ class Dispatcher:
             self._pending[trial_id] = time.monotonic()
         elif not self._queue.admitted:
             self.tick()  # Tune takes no steps while it has no trial.
-        return request
+        if request is None:
+            return None
+        lease, code = self._launch.lease.token, self._launch.driver_code
+        trial_spec = replace(request.trial_spec, lease=lease, driver_code=code)
+        return replace(request, trial_spec=trial_spec)
 
     def started(self, trial_id: str) -> None:
         self._pending.pop(trial_id, None)
@@ -166,6 +173,7 @@ class Dispatcher:
             return
         request = self._queue.release(trial_id)
         if fault:
+            self._launch.raise_if_ray_died()
             self._refresh_nodes()
         try:
             if request.trial_spec.measure:
@@ -176,8 +184,8 @@ class Dispatcher:
             else:
                 self._follow_up(trial_id, request, fault)
             self._accept([])
-        except SweepError as error:
-            self.error = self.error or error
+        except (SweepError, Damaged) as error:
+            self.error = self.error or SweepError(str(error))
 
     def _follow_up(self, trial_id: str, request: TrialRequest, fault: TrialFault | None) -> None:
         """Read what an ended trial wrote, and requeue or fail the runs that it left unfinished."""
@@ -212,6 +220,13 @@ class Dispatcher:
             self._builder = self._current_builder()
 
     def tick(self) -> None:
+        self._launch.raise_if_ray_died()
+        try:
+            self._launch.lease.confirm()
+        except LeaseLost as error:
+            self.error = error
+        except SweepError:
+            pass  # The folder cannot be read just now. A write that needs it will say so.
         if time.monotonic() >= self._nodes_due:
             self._refresh_nodes()
         self._launch.progress.show(len(self._queue.admitted), self._waits)

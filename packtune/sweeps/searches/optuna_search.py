@@ -52,18 +52,43 @@ class OptunaSearch(SearchMethod):
         self._taken: set[str] = set()
         self._active: list[Batch] = []
         self._used_up = False
-        for batch in read_batches(ledger.folder.storage):
-            self._adopt(batch)
+        self._unsaved: list[Batch] = []
+        stored = read_batches(ledger.folder)[0]
+        trained = {record.config_id for record in ledger.records.values() if record.has_result}
+        while stored or trained - self._taken:
+            if batch := stored.pop(len(self._batches), None):
+                self._adopt(batch)
+            elif not self._make_again(list(stored.values()), trained):
+                break
 
-    def _adopt(self, batch: Batch) -> None:
-        members = []
+    def _make_again(self, later: list[Batch], trained: Set[str]) -> bool:
+        """Replace a batch whose file is lost. Returns whether the folder's runs bear it out.
+
+        Its suggestions follow from the batches before it, and its decisions from the records.
+        """
+        batch = self._suggested(reserved=sum(len(each.samples) for each in later))
+        if not batch or not (later or trained & self._new_members(batch).keys()):
+            return False
+        self._adopt(batch)
+        while not batch.over and all(map(self.ledger.is_done, self._wanted(batch))):
+            self._decide(batch)
+        self._unsaved.append(batch)
+        return True
+
+    def _new_members(self, batch: Batch) -> dict[str, tuple[Config, dict[str, object]]]:
+        """The configs that a batch adds, by id, each with the sample that gave it."""
+        members: dict[str, tuple[Config, dict[str, object]]] = {}
         for sample in batch.samples:
             for config in cross_with_grid(self._space, sample):
                 if config.config_id not in self._taken:
-                    self._taken.add(config.config_id)
-                    members.append((config, sample))
+                    members.setdefault(config.config_id, (config, sample))
+        return members
+
+    def _adopt(self, batch: Batch) -> None:
+        members = self._new_members(batch)
+        self._taken |= members.keys()
         self._batches.append(batch)
-        self._members.append(members)
+        self._members.append(list(members.values()))
         self._active.append(batch)
 
     @property
@@ -75,28 +100,36 @@ class OptunaSearch(SearchMethod):
 
     def jobs(self, busy: Set[str]) -> list[Job]:
         jobs: list[Job] = []
+        while self._unsaved:
+            self._unsaved.pop().write(self.ledger.folder)
         for batch in list(self._active):
             runs = (run for config, _ in self._members[batch.index] for run in self._runs(config))
             if not any(run.key in busy for run in runs):
                 jobs += self._advance(batch)
-        while new := self._next_batch():
+        while not self._used_up and (new := self._suggested()):
+            new.write(self.ledger.folder)
+            self._adopt(new)
             jobs += self._advance(new)
         return jobs
 
+    def _wanted(self, batch: Batch) -> list[Job]:
+        """The jobs whose results the batch's next decision needs."""
+        rung = batch.rungs[0] if batch.rungs else None
+        return [
+            Job(run, self.spec.stop, pause_at=batch.pruned.get(config.config_id, rung))
+            for config, _ in self._members[batch.index]
+            for run in self._runs(config)
+        ]
+
     def _advance(self, batch: Batch) -> list[Job]:
         """Returns a batch's missing jobs, after taking each decision whose results are all in."""
-        configs = [config for config, _ in self._members[batch.index]]
         while True:
-            rung = batch.rungs[0] if batch.rungs else None
-            wanted = [
-                Job(run, self.spec.stop, pause_at=batch.pruned.get(config.config_id, rung))
-                for config in configs
-                for run in self._runs(config)
-            ]
+            wanted = self._wanted(batch)
             if jobs := self.ledger.missing(wanted):
                 return jobs
             if not batch.over:
-                self._decide(batch, configs)
+                self._decide(batch)
+                batch.write(self.ledger.folder)
             for job in wanted:
                 record = self.ledger.records[job.run.key]
                 if job.run.config.config_id in batch.pruned and record.status == "running":
@@ -105,61 +138,45 @@ class OptunaSearch(SearchMethod):
                 self._active.remove(batch)
                 return []
 
-    def _decide(self, batch: Batch, configs: list[Config]) -> None:
+    def _decide(self, batch: Batch) -> None:
         """Score a batch's surviving configs. Prune the worst at a rung, or else end the batch."""
-        alive = [config for config in configs if config.config_id not in batch.pruned]
-        batch.values |= self._values(alive)
-        if batch.rungs:
-            assert self.spec.search.halving is not None
-            rung = batch.rungs.pop(0)
-            possible = [
-                c.config_id for c in alive if not c.refusals and not self._too_early_to_judge(c)
-            ]
-            possible.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
-            kept = math.ceil(len(possible) / self.spec.search.halving.factor)
-            batch.pruned |= dict.fromkeys(possible[kept:], rung)
-        else:
-            batch.over = True
-        batch.write(self.ledger.folder.storage)
-
-    def _too_early_to_judge(self, config: Config) -> bool:
-        """Whether no seed of a config has finished an episode or broken yet.
-
-        Such a config is not pruned, since it may be the best of all.
-        """
-        records = [self.ledger.records[run.key] for run in self._runs(config)]
-        return all(record.score is None and record.status not in BROKEN for record in records)
-
-    def _values(self, configs: list[Config]) -> dict[str, float | None]:
-        """Each config's objective over its seeds, in which a broken run counts against it."""
-        columns = self.ledger.columns([run for config in configs for run in self._runs(config)])
-        seeds = len(self.spec.seeds)
-        objective = objective_of(self.spec)
-        utilities, found = objective.utilities(self.spec, columns).reshape(-1, seeds), {}
-        for index, config in enumerate(configs):
-            statuses = set(columns["status"][index * seeds : (index + 1) * seeds])
-            value = float(objective.aggregate(utilities[index]))
+        alive = [c for c, _ in self._members[batch.index] if c.config_id not in batch.pruned]
+        rung = batch.rungs.pop(0) if batch.rungs else None
+        columns = self.ledger.columns([run for c in alive for run in self._runs(c)], rung)
+        objective, seeds = objective_of(self.spec), len(self.spec.seeds)
+        utilities, judged = objective.utilities(self.spec, columns).reshape(-1, seeds), []
+        for index, config in enumerate(alive):
+            own = slice(index * seeds, (index + 1) * seeds)
+            statuses, value = (
+                set(columns["status"][own]),
+                float(objective.aggregate(utilities[index])),
+            )
             has_result = statuses - {*BROKEN, "skipped"} and math.isfinite(value)
-            found[config.config_id] = value if has_result else None
-        return found
+            batch.values[config.config_id] = value if has_result else None
+            # A config that has neither finished an episode nor broken yet may be the best of all.
+            has_shown_itself = set(columns["score"][own]) != {None} or statuses & set(BROKEN)
+            if has_shown_itself and not config.refusals:
+                judged.append(config.config_id)
+        batch.over = rung is None
+        if rung is not None:
+            assert self.spec.search.halving is not None
+            judged.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
+            kept = math.ceil(len(judged) / self.spec.search.halving.factor)
+            batch.pruned |= dict.fromkeys(judged[kept:], rung)
 
-    def _next_batch(self) -> Batch | None:
+    def _suggested(self, reserved: int = 0) -> Batch | None:
+        """The next batch, if its time has come. Later batches have `reserved` of the samples."""
         search, index = self.spec.search, len(self._batches)
-        left = (search.samples or 0) - sum(len(batch.samples) for batch in self._batches)
+        left = (search.samples or 0) - reserved - sum(len(each.samples) for each in self._batches)
         seen = self._batches[: max(index - search.overlap, 0)]
-        if left <= 0 or self._used_up or not all(batch.over for batch in seen):
+        if left <= 0 or not all(batch.over for batch in seen):
             return None
         from packtune.search_spaces.studies import suggest
 
         count = min(search.batch, left)
         samples = suggest(self._space, index, count, self.results(seen), self._taken)
         self._used_up = len(samples) < count
-        if not samples:
-            return None
-        batch = Batch(index, samples, self.spec.rungs)
-        batch.write(self.ledger.folder.storage)
-        self._adopt(batch)
-        return batch
+        return Batch(index, samples, self.spec.rungs) if samples else None
 
     def results(self, batches: list[Batch]) -> "list[ConfigResult]":
         """The scored configs of these batches, in the form in which Optuna is told of them."""

@@ -1,0 +1,97 @@
+"""Redirects what a sweep prints, and leaves alone what the program's other threads print."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+_STREAMS = ("stdout", "stderr")
+_Rule = tuple[Callable[[threading.Thread], bool], Any]
+
+_changing = threading.Lock()
+_owns_process = False
+
+
+def own_process() -> None:
+    """Say that nothing but packtune runs in this process, as under the command line."""
+    global _owns_process
+    _owns_process = True
+
+
+def owns_process() -> bool:
+    return _owns_process
+
+
+class _ByThread:
+    """Stands in for a standard stream. The latest rule that covers a thread gives its target."""
+
+    def __init__(self, original: TextIO) -> None:
+        self.original = original
+        self.rules: list[_Rule] = []
+
+    @property
+    def target(self) -> Any:
+        thread = threading.current_thread()
+        return next((file for covers, file in self.rules[::-1] if covers(thread)), self.original)
+
+    def write(self, text: str) -> Any:
+        return self.target.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.target, name)
+
+
+def current(name: str) -> Any:
+    """Where this thread's 'stdout' or 'stderr' goes now, whatever is redirected later."""
+    stream = getattr(sys, name)
+    return stream.target if isinstance(stream, _ByThread) else stream
+
+
+@contextlib.contextmanager
+def redirected(name: str, file: Any, with_rays_threads: bool = False) -> Iterator[None]:
+    """Send this thread's 'stdout' or 'stderr' to a file.
+
+    Ray's threads are those that print what its workers print.
+    """
+    caller = threading.current_thread()
+
+    def covers(thread: threading.Thread) -> bool:
+        is_rays = with_rays_threads and thread.name.startswith("ray_")
+        return thread is caller or is_rays or _owns_process
+
+    with _changing:
+        if not isinstance(stream := getattr(sys, name), _ByThread):
+            setattr(sys, name, stream := _ByThread(stream))
+        stream.rules.append(rule := (covers, file))
+    try:
+        yield
+    finally:
+        with _changing:
+            stream.rules.remove(rule)
+            if not stream.rules and getattr(sys, name) is stream:
+                setattr(sys, name, stream.original)
+
+
+@contextlib.contextmanager
+def output_to(file: Any, with_rays_threads: bool = False) -> Iterator[TextIO]:
+    """Send this thread's output to an open file. Yields what was its standard error.
+
+    In a process that packtune owns, all output goes there, that of native code too.
+    """
+    with contextlib.ExitStack() as undo:
+        screen = current("stderr")
+        if _owns_process:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if screen is sys.__stderr__:
+                screen = undo.enter_context(open(os.dup(2), "w", errors="backslashreplace"))
+            for descriptor in (1, 2):
+                saved = os.dup(descriptor)
+                undo.callback(os.close, saved)
+                undo.callback(os.dup2, saved, descriptor)
+                os.dup2(file.fileno(), descriptor)
+        for name in _STREAMS:
+            undo.enter_context(redirected(name, file, with_rays_threads))
+        yield screen

@@ -1,0 +1,110 @@
+"""Takes stock of a sweep folder: which records count as its runs, and which files are amiss."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from packtune.store.batches import read_batches
+from packtune.store.checksums import Damaged
+from packtune.store.folder import Folder
+from packtune.store.layout import RECORD, checkpoint_name, record_name
+from packtune.store.manifest import Manifest
+from packtune.store.migrations import upgrade_code_hashes
+from packtune.store.pickle_seal import check_pickle
+from packtune.store.policies import read_policy
+from packtune.store.records import RunRecord
+from packtune.store.storage import READERS
+
+_Read = tuple[RunRecord | None, str | None] | Damaged
+
+
+class Inventory:
+    """What one pass over a folder's records finds. The attributes are whole once that has ended."""
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self._folder, self._manifest, self._listed = folder, manifest, manifest.runs
+        # Any later rerun is one of `verify`, which adds it to a sweep that is complete.
+        self._reruns = manifest.spec.get("checks", {}).get("reruns", 0)
+        self._policies: dict[str, str | None] = {}
+        self.keys: set[str] = set()
+        """The keys of the sweep's runs and reruns."""
+        self.damaged: list[Damaged] = []
+        """The records that cannot be read."""
+        self.strays: dict[str, str] = {}
+        """The files that look like records and are not counted, each with the reason."""
+
+    def records(self) -> Iterator[RunRecord]:
+        """Read the sweep's own records, in the order of their keys."""
+        keys = []
+        for file in sorted(self._folder.storage.sizes("runs")):
+            if named := RECORD.fullmatch(file):
+                keys.append(named[1])
+            elif file.endswith(".json") and not file.startswith("."):
+                self.strays[f"runs/{file}"] = "it does not have a run's name"
+        for key, read in zip(keys, self._read_all(keys), strict=True):
+            if isinstance(read, Damaged):
+                self.damaged.append(read)
+            elif record := read[0]:
+                if reason := self._why_foreign(key, record, read[1]):
+                    self.strays[record_name(key)] = reason
+                    continue
+                self.keys.add(key)
+                upgrade_code_hashes(record, self._manifest.spec.get("env", ""))
+                if record.status == "finished" and not record.rerun:
+                    self._policies[key] = record.fingerprint
+                yield record
+
+    def _read_all(self, keys: list[str]) -> Iterator[_Read]:
+        if self._folder.storage.local:
+            yield from map(self._read, keys)
+            return
+        with ThreadPoolExecutor(READERS) as pool:
+            for start in range(0, len(keys), 16 * READERS):
+                yield from pool.map(self._read, keys[start : start + 16 * READERS])
+
+    def _read(self, key: str) -> _Read:
+        try:
+            return self._folder.record_and_owner(key)
+        except Damaged as damage:
+            return damage
+
+    def _why_foreign(self, key: str, record: RunRecord, owner: str | None) -> str | None:
+        """A record of format 1 or 2 names no owner, so it must be in the manifest's list."""
+        if record.key != key:
+            return f"it holds run {record.key}"
+        if owner and owner != self._manifest.sweep_id:
+            return "it is from another sweep"
+        if self._listed is None:
+            return None
+        is_settled = self._manifest.complete and record.rerun <= self._reruns
+        if key not in self._listed:
+            return "it is from another sweep" if is_settled or not owner else None
+        if is_settled and record.fingerprint != self._listed[key]:
+            return "it is not the record with which the sweep ended"
+        return None
+
+    def missing(self) -> list[str]:
+        """The names of the records that the manifest lists and that are gone."""
+        unreadable = {damage.name for damage in self.damaged}
+        lost = (self._listed or {}).keys() - self.keys
+        lost = {key for key in lost if int(key.rpartition("-")[2]) <= self._reruns}
+        return sorted({record_name(key) for key in lost} - unreadable)
+
+    def damaged_files(self) -> list[Damaged]:
+        """Verify the batches and, on a disk, the checkpoints and policies. Loads no pickle.
+
+        In an object store that would download them all, so there each is verified when it is used.
+        """
+        storage, found = self._folder.storage, read_batches(self._folder)[1]
+        for key in sorted(self.keys) if storage.local else ():
+            name = checkpoint_name(key)
+            try:
+                if (content := storage.read(name)) is not None:
+                    check_pickle(name, content, self._manifest.sweep_id, key)
+            except Damaged as damage:
+                found.append(damage)
+            try:
+                if key in self._policies:
+                    read_policy(storage, key, self._policies[key])
+            except Damaged as damage:
+                found.append(damage)
+        return found

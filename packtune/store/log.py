@@ -1,0 +1,69 @@
+"""ray.log: what Ray, RLlib and the envs print during a launch. Only its latest part is kept."""
+
+import contextlib
+import io
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from packtune.algorithms.values import MIB
+from packtune.errors import SweepError
+from packtune.store.layout import LOG
+from packtune.store.storage import Storage
+
+MAX_LOG_BYTES = 4 * MIB
+_DROPPED = b"[earlier lines were dropped]\n"
+
+
+class Log(io.TextIOBase):
+    """A text file that drops its older half whenever it has grown past `MAX_LOG_BYTES`.
+
+    It is cut in place, since native code may be appending through a copy of its descriptor.
+    Writing never raises: a full disk or a lost lease must surface as the sweep's own error.
+    """
+
+    encoding = "utf-8"
+
+    def __init__(self, path: Path, storage: Storage) -> None:
+        self._file, self._storage = path.open("a+b", buffering=0), storage
+        self._lock, self.buffer = threading.RLock(), self._file
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        with self._lock, contextlib.suppress(OSError, ValueError, SweepError):
+            if self._storage.local:
+                self._storage.guard()
+            self._file.write(text.encode(errors="backslashreplace"))
+            if (size := os.fstat(self.fileno()).st_size) > MAX_LOG_BYTES:
+                kept = os.pread(self.fileno(), MAX_LOG_BYTES // 2, size - MAX_LOG_BYTES // 2)
+                self._file.truncate(0)
+                self._file.write(_DROPPED + kept[kept.find(b"\n") + 1 :])
+        return len(text)
+
+    def close(self) -> None:
+        self.write("")  # Cuts what native code has added since the last line.
+        self._file.close()
+        super().close()
+
+
+@contextlib.contextmanager
+def open_log(storage: Storage) -> Iterator[Log]:
+    """Open the folder's log. For an object store it is a local file, uploaded at the end."""
+    if storage.local:
+        with Log(Path(storage.root, LOG), storage) as log:
+            yield log
+        return
+    with tempfile.NamedTemporaryFile() as file:
+        try:
+            with Log(Path(file.name), storage) as log:
+                yield log
+        finally:
+            with contextlib.suppress(SweepError):
+                storage.write(LOG, file.read())

@@ -1,0 +1,34 @@
+"""A checkpoint's header, by which it is verified without being unpickled.
+
+The header is itself pickle code, which pushes a text and drops it. So the file stays a pickle.
+"""
+
+import pickle
+import re
+
+from packtune.store.checksums import MISMATCH, Damaged, checksum
+
+_START = pickle.PROTO + b"\x05"
+_HEADER = re.compile(re.escape(_START + pickle.UNICODE) + rb"packtune (\S+) (\S+) (\w{8})\n0")
+
+
+def sealed_pickle(content: bytes, sweep_id: str | None, key: str) -> bytes:
+    """Put the sweep's id, the run's key and a checksum in front of a pickle."""
+    text = f"packtune {sweep_id} {key} {checksum(content)}\n".encode()
+    return _START + pickle.UNICODE + text + pickle.POP + content
+
+
+def check_pickle(name: str, content: bytes, sweep_id: str | None, key: str) -> None:
+    """Raise Damaged unless this is the whole checkpoint of the run with this key.
+
+    One of format 1 or 2 has no header, and only its ends can be checked.
+    """
+    if not content:
+        raise Damaged(name, "it is empty")
+    if header := _HEADER.match(content):
+        if header[3].decode() != checksum(memoryview(content)[header.end() :]):
+            raise Damaged(name, MISMATCH)
+        if (header[1], header[2]) != (str(sweep_id).encode(), key.encode()):
+            raise Damaged(name, "it is that of another run")
+    elif (content[:1], content[2:3], content[-1:]) != (pickle.PROTO, pickle.FRAME, pickle.STOP):
+        raise Damaged(name, "it is not a whole checkpoint")

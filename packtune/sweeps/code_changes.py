@@ -1,0 +1,56 @@
+"""Refuses to add to a sweep whose runs were trained with other code than the user has now."""
+
+from collections.abc import Iterable
+
+from packtune.code_hashes import UserCode, hashes_of_program, hashes_of_setup
+from packtune.errors import BadInput
+from packtune.store.records import RunRecord
+from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.prepared import PreparedSweep
+
+Versions = dict[str, list[str]]
+
+
+def driver_code(prepared: PreparedSweep) -> dict[str, str]:
+    """The hashes of the user's code that reaches the workers by value, and not as a file."""
+    spec, registered = prepared.spec, prepared.configs[0].env.registered
+    setup = hashes_of_setup(spec.setup, spec.folder) if spec.setup else {}
+    return setup | hashes_of_program(registered and registered.entry_point)
+
+
+def accepted_code(code: UserCode, ledger: Ledger, before: Versions, accept: bool) -> Versions:
+    """The versions of each file that the sweep may mix from now on, the current one last.
+
+    `before` is that of the last launch. Raises BadInput for a further change, unless `accept`.
+    Mending the env of failed runs needs no acceptance, where all those runs are retried.
+    """
+    stored = [record for record in ledger.records.values() if record.has_result]
+    staying = [r for r in stored if not (r.status == "failed" and r.key in ledger.to_retry)]
+    changed = [
+        name
+        for name, versions in _mixed(code, staying).items()
+        if not (set(versions) <= set(before.get(name, ())) and versions[-1] == before[name][-1])
+    ]
+    if changed and not accept:
+        raise BadInput(
+            *(
+                f"{name} has changed since runs in {ledger.folder.location} used it"
+                for name in changed
+            ),
+            "Runs of different code would be ranked together. Undo the change, choose another "
+            "--out, or pass --accept-code-change (accept_code_change=True).",
+        )
+    return _mixed(code, stored)
+
+
+def _mixed(code: UserCode, records: Iterable[RunRecord]) -> Versions:
+    """The files that have several versions among these runs and the code as it is now."""
+    seen: dict[str, set[str]] = {}
+    for record in records:
+        for name, versions in record.code.items():
+            seen.setdefault(name, set()).update(versions)
+    now = code.current(seen)
+    found = {name: sorted(seen[name] - {now.get(name)}) for name in sorted(seen)}
+    for name, version in now.items():
+        found[name].append(version)
+    return {name: versions for name, versions in found.items() if len(versions) > 1}

@@ -1,0 +1,37 @@
+"""Decides whether a run goes on from its checkpoint, and which parts of that it can still use."""
+
+from dataclasses import replace
+
+from packtune.store.checkpoints import Checkpoint, read_checkpoint
+from packtune.store.checksums import Damaged
+from packtune.store.folder import Folder
+from packtune.store.layout import checkpoint_name, set_aside
+from packtune.store.migrations import upgrade_code_hashes
+from packtune.worker.jobs import Job
+from packtune.worker.run_environment import RunEnvironment
+
+
+def resume_point(
+    job: Job, folder: Folder, environment: RunEnvironment
+) -> tuple[Checkpoint | None, list[str]]:
+    """The checkpoint from which a job goes on, or None to start over; and notes for its record.
+
+    A saved env holds the old code's attributes, so it is dropped where that code has changed. A
+    rerun that cannot go on exactly starts over instead.
+    """
+    try:
+        checkpoint = read_checkpoint(folder, job.run.key)
+    except Damaged as damage:
+        set_aside(folder.storage, checkpoint_name(job.run.key))
+        return None, [f"{damage}, so it started over"]
+    if checkpoint is None:
+        return None, []
+    upgrade_code_hashes(checkpoint.record, job.run.env.reference)
+    changed = environment.changed_since(checkpoint.record)
+    if not changed and not job.new_envs:
+        return (checkpoint if checkpoint.engine["exact"] or not job.run.rerun else None), []
+    if job.run.rerun:
+        return None, []
+    cause = f"{', '.join(changed)} had changed" if changed else "its env had failed"
+    without_envs = replace(checkpoint, engine=checkpoint.engine | {"envs": None, "exact": False})
+    return without_envs, [f"went on with newly built envs, since {cause}"]

@@ -1,0 +1,87 @@
+"""Configs are compared on equal budgets, or the report says that they were not."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import analysis
+import packtune
+from packtune.analysis import summary
+from packtune.analysis.measures import cut_at
+from packtune.store.batches import read_batches
+from packtune.store.folder import Folder
+from packtune.store.records import RunRecord
+from packtune.sweeps.preparation import prepare
+from tests.helpers import probe, scripted_record, tiny, write_manifest
+
+BATCHES = {"train_batch_size": {"grid": [100, 900]}}
+
+
+def sweep_of(out, spec, score_at):
+    write_manifest(out, prepared := prepare(spec))
+    for run in prepared.runs:
+        record, batch = RunRecord.of(run, status="finished"), run.params.train_batch_size
+        for steps in range(batch, prepared.spec.stop.steps + batch, batch):
+            row = {"iteration": steps // batch, "steps": steps, "seconds": 1, "episodes": steps}
+            record.append(row | {"score": score_at(batch, steps), "fingerprint": ""})
+        Folder(out).write_record(record)
+    return analysis.load(out)
+
+
+def slower_with_large_batches(batch, steps):
+    return steps * (1 if batch == 100 else 0.8)
+
+
+@pytest.mark.parametrize("objective", ["score", "auc", "steps_to_target"])
+def test_a_large_batch_does_not_win_by_its_overshoot(tmp_path, objective):
+    keys = {"stop": {"steps": 1000}, "search": {"objective": objective}, "checks": {"reward": 1200}}
+    sweep = sweep_of(tmp_path, tiny(BATCHES, **keys), slower_with_large_batches)
+    assert sorted(sweep.runs["score"]) == [1000, 1440]
+    configs = sweep.configs.set_index("train_batch_size")
+    assert configs.loc[900, ["score", "steps", "reached"]].tolist() == pytest.approx([800, 1000, 0])
+    assert configs.loc[900, "auc"] == pytest.approx(0.9 * 720 + 0.1 * 800)
+    assert configs.index[0] == 100 or objective == "auc"
+    assert analysis.check(sweep)[1].outcome == "fail"
+    assert "scores are read at 1,000 steps" in " ".join(summary.remarks(sweep))
+
+
+def test_with_one_batch_size_a_run_counts_to_its_end(tmp_path):
+    spec = tiny({"train_batch_size": 900, "lr": {"grid": [0.1, 0.2]}}, stop={"steps": 1000})
+    sweep = sweep_of(tmp_path, spec, slower_with_large_batches)
+    assert list(sweep.configs["score"]) == [1440, 1440]
+    assert "scores are read" not in " ".join(summary.remarks(sweep))
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.integers(1, 300))
+def test_a_cut_curve_ends_at_the_step_on_the_same_line(batches, step):
+    steps = np.cumsum(batches, dtype=float)
+    cut = cut_at(np.array([steps, steps / 2, 3 * steps - 7, steps]), step)
+    end = min(step, steps[-1])
+    assert list(cut[0]) == [*steps[steps < end], end]
+    assert cut[1:3, -1] == pytest.approx([end / 2, 3 * max(end, steps[0]) - 7])
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_a_search_prunes_and_scores_at_the_same_step(tmp_path):
+    """The env pays its own age, whatever the policy does."""
+    params = {"lr": {"loguniform": [1e-4, 1e-3]}, "train_batch_size": {"grid": [64, 448]}}
+    search = {"method": "optuna", "samples": 1, "halving": {"factor": 2}}
+    spec = tiny(params, env=probe("Ageing"), search=search, stop={"steps": 1000, "window": 4})
+    sweep = packtune.run(spec, tmp_path)
+    (batch,) = read_batches(Folder(tmp_path))[0].values()
+    assert sorted(batch.values.values()) == pytest.approx([500 / 4, 1000 / 4])
+    assert list(sweep.configs["score"]) == pytest.approx([1000 / 4, 500 / 4])
+
+
+@pytest.mark.parametrize(("stacks", "is_said"), [((4, 4), False), ((1, 4), True)])
+def test_unequal_shares_of_a_time_budget_are_said_beside_the_ranking(tmp_path, stacks, is_said):
+    write_manifest(tmp_path, prepared := prepare(tiny(seeds=2, stop={"seconds": 3})))
+    for run, stack in zip(prepared.runs, stacks, strict=True):
+        record = scripted_record(run, [1, 2, math.pi])
+        record.trial_seconds /= stack
+        Folder(tmp_path).write_record(record)
+    remarks = " ".join(summary.remarks(analysis.load(tmp_path)))
+    assert ("unequal: stop.seconds" in remarks) == ("1 to 4 runs shared" in remarks) == is_said

@@ -1,0 +1,25 @@
+"""The first rounds of the drills in benchmarks/, which include each kind of fault."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.long
+
+
+def drill(name, *options):
+    command = [sys.executable, ROOT / "benchmarks" / name, *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1500)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_sweep_that_is_killed_paused_and_signalled_ends_in_the_same_bits():
+    assert "after 10 blows" in drill("fault_drill.py", "--drills", "10")
+
+
+def test_a_damaged_sweep_is_named_and_repaired():
+    assert "all 24 repaired" in drill("damage_drill.py", "--damages", "24")
