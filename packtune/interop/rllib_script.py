@@ -6,6 +6,7 @@ import textwrap
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.parameter import Role
+from packtune.algorithms.sac import SACParams
 from packtune.engines.rllib.engine import RLlibEngine
 from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
 from packtune.envs.builtin import ENV_CLASSES
@@ -47,6 +48,8 @@ def script_gaps(env: str, params: AlgorithmParams) -> list[str]:
         for name, value in untranslated(params).items()
         if params.role(name) != Role.RESERVATION
     ]
+    if isinstance(params, SACParams) and params.evaluation_interval:
+        gaps.append("RLlib evaluates SAC's Box actions without their tanh, so its scores differ")
     if ":" in env or env in ENV_CLASSES:
         gaps.append(f"RLlib must be given the env {env!r}: register it under that name")
     return gaps

@@ -8,15 +8,22 @@ import gymnasium as gym
 import numpy as np
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
-from ray.rllib.utils.spaces.space_utils import unsquash_action
+from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.spaces import space_utils
 
 from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.values import CNNS
 from packtune.engines.base import PolicyWeights, require_same_weights
+from packtune.engines.precision import DTYPES
 from packtune.engines.rllib.catalog import use_encoder
+from packtune.engines.rllib.greedy import squash_greedy_actions
+from packtune.engines.rllib.precision import hold_in_half
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.envs.flat import flat_spaces
 from packtune.envs.spaces import facts_of
+from packtune.errors import BadInput
 
 
 def greedy_module(
@@ -24,24 +31,57 @@ def greedy_module(
     weights: PolicyWeights,
     observations: gym.Space[Any],
     actions: gym.Space[Any],
-) -> Callable[[np.ndarray], np.ndarray]:
+) -> Callable[[np.ndarray], Any]:
+    """Acts as the run's evaluation does: in its precision, and with its scaling of actions."""
     config, flat = algorithm_config(params), flat_spaces(observations, actions)
+    if config.model_config.get("use_lstm"):
+        raise BadInput(
+            "a policy with use_lstm cannot be loaded: it carries state from step to step, and a "
+            "function of the observation is not told where an episode begins"
+        )
     if params.model != "mlp":
         use_encoder(config, params, facts_of(observations, actions), Path())
-    module = config.get_rl_module_spec(spaces={DEFAULT_MODULE_ID: flat}).build()
+    with torch.random.fork_rng(devices=[]):
+        module = _loaded(config, flat, weights)
+        if params.model not in ("mlp", *CNNS):
+            _require_same_outputs(params.model, module, _loaded(config, flat, weights))
+    squash_greedy_actions(module)
+    if params.inference_precision != "fp32":
+        hold_in_half(module, DTYPES[params.inference_precision])
+    acting = config.get_evaluation_config_object() if params.evaluation_interval else config
+    bounds = space_utils.get_base_struct_from_space(flat[1])
+
+    @torch.no_grad()
+    def act(observation: np.ndarray) -> Any:
+        outputs = module.forward_inference({Columns.OBS: torch.from_numpy(observation)[None]})
+        if Columns.ACTIONS not in outputs:
+            kind = module.get_inference_action_dist_cls()
+            greedy = kind.from_logits(outputs[Columns.ACTION_DIST_INPUTS]).to_deterministic()
+            outputs[Columns.ACTIONS] = greedy.sample()
+        (action,) = space_utils.unbatch(convert_to_numpy(outputs[Columns.ACTIONS]))
+        if acting.normalize_actions:
+            return space_utils.unsquash_action(action, bounds)
+        return space_utils.clip_action(action, bounds) if acting.clip_actions else action
+
+    return act
+
+
+def _loaded(config: Any, spaces: tuple[gym.Space[Any], ...], weights: PolicyWeights) -> Any:
+    module = config.get_rl_module_spec(spaces={DEFAULT_MODULE_ID: spaces}).build()
     if isinstance(module, TargetNetworkAPI):
         module.make_target_networks()  # The learner had them, so the file does.
     require_same_weights(weights, module.state_dict())
     module.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
+    return module
 
-    @torch.no_grad()
-    def act(observation: np.ndarray) -> np.ndarray:
-        outputs = module.forward_inference({"obs": torch.from_numpy(observation)[None]})
-        if "actions" not in outputs:
-            distribution = module.get_inference_action_dist_cls()
-            greedy = distribution.from_logits(outputs["action_dist_inputs"]).to_deterministic()
-            outputs["actions"] = greedy.sample()
-        action = outputs["actions"][0].numpy()
-        return np.asarray(unsquash_action(action, flat[1]) if config.normalize_actions else action)
 
-    return act
+@torch.no_grad()
+def _require_same_outputs(model: str, *copies: Any) -> None:
+    """Raise BadInput if the stored weights do not decide what a user's model computes."""
+    seen = {Columns.OBS: torch.rand(4, *copies[0].observation_space.shape)}
+    first, second = (each.forward_inference(seen)[Columns.ACTION_DIST_INPUTS] for each in copies)
+    if not torch.allclose(first, second, atol=1e-6, equal_nan=True):
+        raise BadInput(
+            f"{model} gives other outputs each time that it is built with the stored weights: it "
+            "has random values that are not in its state dict, so the trained policy is lost"
+        )

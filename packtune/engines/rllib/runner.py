@@ -8,6 +8,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from packtune.algorithms.policy_gradient import PolicyGradientParams
 from packtune.engines.devices import ProcessDevice, set_up_device
 from packtune.engines.precision import DTYPES
+from packtune.engines.rllib.greedy import squash_greedy_actions
 from packtune.engines.rllib.precision import DtypeRecorder, hold_in_half
 from packtune.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.engines.seeding import Stream
@@ -118,6 +119,8 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
         A runner that never samples stays in float32.
         """
         super().make_module()
+        if self.config.in_evaluation:
+            squash_greedy_actions(self.module)
         mode = self._setup.run.params.inference_precision
         if mode != "fp32" and self._envs:
             hold_in_half(self.module, DTYPES[mode])

@@ -37,6 +37,7 @@ from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock, to_device
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
+from packtune.errors import BadInput
 
 G = TypeVar("G", bound=PolicyGradientParams)
 
@@ -186,6 +187,11 @@ class PolicyGradient(FusedAlgorithm[G]):
     def load_policy(
         cls, params: G, named: Tensors, setup: StackSetup
     ) -> Callable[[Tensor], Tensor]:
+        if cls.info_defaults or cls.initial_memory is not FusedAlgorithm.initial_memory:
+            raise BadInput(
+                f"a policy of {params.algorithm} cannot be loaded: it acts on more than the "
+                "observation, since it reads the env's info or carries state from step to step"
+            )
         net = torch_net(
             params, setup.env, cls.head_layout(params, setup.env), setup.folder, setup.device
         )
@@ -195,8 +201,13 @@ class PolicyGradient(FusedAlgorithm[G]):
         )
         require_same_weights(named, net.named_policy(weights))
         net.set_named_policy(weights, named)
-        policy, greedy = net.policy(weights), torch.zeros(())
-        return lambda seen: distribution.for_env(distribution.sample(policy(seen[None]), greedy))
+        policy = net.policy(weights.to(DTYPES[params.inference_precision]))
+
+        def act(seen: Tensor) -> Tensor:
+            outputs = policy(seen[None]).float()
+            return distribution.for_env(distribution.sample(outputs, torch.zeros(())))
+
+        return act
 
     def close(self) -> None:
         self._graph = None
