@@ -18,7 +18,7 @@ from packtune.algorithms.refusal import Refusal
 from packtune.engines.compilers import keep_torchs_cache
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput
-from packtune.search_spaces.configs import Footprint, Run
+from packtune.search_spaces.configs import Config, Footprint, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
 from packtune.store.checkpoints import EngineState
@@ -130,6 +130,10 @@ class Engine(ABC):
         """What is wrong in the spec's settings for this engine, whichever configs use it."""
         return iter(())
 
+    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+        """Which of the spec's valid settings for this engine may not do what their author meant."""
+        return iter(())
+
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
         """Why it cannot train a config that breaks no other rule."""
         return iter(())
@@ -160,11 +164,12 @@ class Engine(ABC):
         weights: PolicyWeights,
         observations: gym.Space[Any],
         actions: gym.Space[Any],
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    ) -> Callable[[np.ndarray], Any]:
         """A stored policy as a function from a flat float32 observation to its greedy action.
 
-        A Discrete action counts from 0, and a Box action is flat. Raises BadInput where the
-        weights do not fit the net.
+        The action is the one that the run's evaluation would take. A Discrete action counts from
+        0, a Box action is flat, and any other has its space's structure. Raises BadInput where the
+        weights do not fit the net, or where no such function can play the policy.
         """
 
 

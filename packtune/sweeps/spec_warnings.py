@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from packtune.algorithms.values import format_size
+from packtune.engines.registry import ENGINES
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import unused_parameters
 from packtune.sweeps.prepared import PreparedSweep
@@ -13,6 +14,9 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
     spec, configs = prepared.spec, prepared.configs
     for name, condition in unused_parameters(spec, configs).items():
         yield ("params", name), f"has no effect: it applies only where {condition}"
+
+    for each in ENGINES.values():
+        yield from each.spec_warnings(spec, configs)
 
     inexact = (config.engine.name for config in configs if not config.engine.resumes_exactly)
     if spec.search.halving and (engine := next(inexact, None)):

@@ -75,3 +75,17 @@ def test_a_new_parameter_leaves_an_rllib_setting_of_its_name_valid(monkeypatch):
     before = prepare(spec).configs[0].config_id
     monkeypatch.setitem(ALGORITHMS, "PPO", Later)
     assert prepare(spec).configs[0].config_id == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "names"), pinned("rllib-settings").items(), ids=pinned("rllib-settings")
+)
+def test_every_rllib_setting_that_was_refused_still_is_and_none_of_them_is_listed(algorithm, names):
+    from packtune.engines.rllib.effects import EFFECTS
+    from packtune.engines.rllib.settings import blank_config, setting_fault
+
+    refused = {n: value for n, value in vars(blank_config(algorithm)).items() if n not in names}
+    assert [n for n, value in refused.items() if not setting_fault(algorithm, n, value)] == []
+    listed = {n.partition(".")[0] for n, each in EFFECTS.items() if algorithm in each.algorithms}
+    assert listed <= set(names)

@@ -1,5 +1,6 @@
 """What the RLlib engine supports and costs. RLlib is imported only where it must be asked."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,18 +13,28 @@ from packtune.algorithms.parameter import RLLIB_PREFIX, with_prefix
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.values import MIB
 from packtune.engines.base import Allocation, Engine, PolicyWeights, Trainer, Unsupported
+from packtune.engines.rllib.effects import ALL, effect_warning, flattened
 from packtune.engines.rllib.translation import ADDED_BY_PACKTUNE, untranslated
 from packtune.envs.stalls import StallWatch
 from packtune.process import importing
-from packtune.search_spaces.configs import Footprint, Run
+from packtune.search_spaces.configs import Config, Footprint, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
 from packtune.store.checkpoints import EngineState
 
-_ALGORITHMS = ("PPO", "APPO", "IMPALA", "DQN", "SAC")
 _PROCESS_BYTES = 448 * MIB
 _MODEL_CONFIG = RLLIB_PREFIX + "model_config"
 _ENCODER_SETTINGS = ("fcnet_", "use_lstm", "lstm_", "max_seq_len")
+
+
+def _written_settings(spec: Spec) -> list[tuple[KeyPath, str, Any]]:
+    """The place, name and value of each RLlib setting, and of each option of a searched one."""
+    written: list[tuple[KeyPath, str, Any]] = [
+        (("rllib", name), name, value) for name, value in spec.rllib.items()
+    ]
+    for name, axis in with_prefix(spec.params, RLLIB_PREFIX).items():
+        written += [(("params", RLLIB_PREFIX + name), name, value) for value in axis.values]
+    return written
 
 
 class RLlibEngine(Engine):
@@ -31,7 +42,7 @@ class RLlibEngine(Engine):
     resumes_exactly = False
 
     def trains(self, algorithm: str) -> bool:
-        return algorithm in _ALGORITHMS
+        return algorithm in ALL
 
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
         for name, value in untranslated(params).items():
@@ -39,17 +50,21 @@ class RLlibEngine(Engine):
                 yield Unsupported(name, f"{name}={value}")
 
     def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
-        written: list[tuple[KeyPath, str, Any]] = [
-            (("rllib", name), name, value) for name, value in spec.rllib.items()
-        ]
-        for name, axis in with_prefix(spec.params, RLLIB_PREFIX).items():
-            written += [(("params", RLLIB_PREFIX + name), name, value) for value in axis.values]
-        if written and self.trains(spec.algorithm):
+        if (written := _written_settings(spec)) and self.trains(spec.algorithm):
             from packtune.engines.rllib.settings import setting_fault
 
             for path, name, value in written:
                 if fault := setting_fault(spec.algorithm, name, value):
                     yield path, fault
+
+    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+        values = defaultdict(list)
+        for path, outer, written in _written_settings(spec):
+            for name, value in flattened({outer: written}):
+                values[(*path, *name.split(".", 1)[1:]), name].append(value)
+        for (path, name), options in values.items():
+            if warning := effect_warning(spec.algorithm, name, options, configs):
+                yield path, warning
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
         """Only RLlib can judge its own settings, so a config that has some pays for the import."""
@@ -98,7 +113,7 @@ class RLlibEngine(Engine):
         weights: PolicyWeights,
         observations: gym.Space[Any],
         actions: gym.Space[Any],
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    ) -> Callable[[np.ndarray], Any]:
         from packtune.engines.rllib.policy import greedy_module
 
         return greedy_module(params, weights, observations, actions)

@@ -1,0 +1,198 @@
+"""Which of RLlib's settings take effect in a run, as plain data. Imports no RLlib.
+
+RLlib accepts many settings that a single-agent, online run of its new API stack never reads. A key
+within a setting is named as 'model_config.use_lstm'. tests/on_ray/test_rllib_settings.py trains
+with and without every entry of both tables.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from packtune.algorithms.common import IS_EVALUATED
+from packtune.algorithms.parameter import Condition
+from packtune.search_spaces.configs import UNEXAMINED, Config
+
+ALL = ("PPO", "APPO", "IMPALA", "DQN", "SAC")
+_ON_POLICY, _ASYNCHRONOUS, _REPLAYING = ALL[:3], ("APPO", "IMPALA"), ("DQN", "SAC")
+_BUT_DQN, _BUT_SAC = (*_ON_POLICY, "SAC"), (*_ON_POLICY, "DQN")
+NESTED = ("model_config", "replay_buffer_config", "evaluation_config")
+
+
+class Effect(NamedTuple):
+    """The algorithms on which a setting takes effect, and what it needs of a `Config` for that."""
+
+    algorithms: tuple[str, ...]
+    only_if: Condition | None = None
+
+
+def flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A spec's RLlib settings, with each key of a nested one as an entry of its own."""
+    for name, value in settings.items():
+        if name in NESTED and isinstance(value, Mapping):
+            yield from ((f"{name}.{key}", each) for key, each in value.items())
+        else:
+            yield name, value
+
+
+def _value(config: Config, name: str, default: Any = None) -> Any:
+    return dict(flattened(config.params.rllib)).get(name, default)
+
+
+def _is_set(name: str) -> Condition:
+    return Condition(f"{name} is set", lambda config: bool(_value(config, name)))
+
+
+def _both(first: Condition, second: Condition) -> Condition:
+    text = f"{first.text} and {second.text}"
+    return Condition(text, lambda config: first.holds(config) and second.holds(config))
+
+
+def _may_have_box(config: Config) -> bool:
+    return config.env.facts.actions != "discrete" or config.env.facts == UNEXAMINED
+
+
+def _leaves_actions_unscaled(config: Config) -> bool:
+    names = "normalize_actions", "evaluation_config.normalize_actions"
+    return _may_have_box(config) and not all(_value(config, name, True) for name in names)
+
+
+def _initializers(
+    prefix: str, algorithms: tuple[str, ...], only_if: Condition | None
+) -> Iterator[tuple[str, Effect]]:
+    """The four keys of `model_config` that say how one part of the net is initialised."""
+    for part in ("kernel", "bias"):
+        name = f"model_config.{prefix}_{part}_initializer"
+        yield name, Effect(algorithms, only_if)
+        chosen = _both(only_if, _is_set(name)) if only_if else _is_set(name)
+        yield f"{name}_kwargs", Effect(algorithms, chosen)
+
+
+_HAS_BOX = Condition("the env has Box actions", _may_have_box)
+_UNSCALED = Condition(
+    "the env has Box actions and normalize_actions is false", _leaves_actions_unscaled
+)
+_EVALUATES = Condition(IS_EVALUATED.text, lambda config: IS_EVALUATED.holds(config.params))
+_CLIPS = Condition("grad_clip is set", lambda config: config.params.grad_clip is not None)
+_REPEATS = Condition("num_epochs is above 1", lambda config: config.params.num_epochs > 1)
+_HAS_RUNNERS = Condition(
+    "there are remote env runners", lambda config: config.params.remote_runners > 0
+)
+_HAS_ATOMS = Condition("num_atoms is above 1", lambda config: _value(config, "num_atoms", 1) != 1)
+_NO_ATOMS = Condition("num_atoms is 1", lambda config: not _HAS_ATOMS.holds(config))
+_CIRCULAR = Condition(
+    "use_circular_buffer is true", lambda config: _value(config, "use_circular_buffer", True)
+)
+_QUEUED = Condition("use_circular_buffer is false", lambda config: not _CIRCULAR.holds(config))
+_PRIORITISED = Condition(
+    "the replay buffer is prioritised",
+    lambda config: "Prioritized" in str(_value(config, "replay_buffer_config.type", "Prioritized")),
+)
+_HAS_HEAD, _RECURRENT = _is_set("model_config.head_fcnet_hiddens"), _is_set("model_config.use_lstm")
+
+EFFECTS: dict[str, Effect] = {
+    "batch_mode": Effect(ALL),
+    "explore": Effect(ALL),
+    "min_sample_timesteps_per_iteration": Effect(ALL),
+    "min_train_timesteps_per_iteration": Effect(ALL),
+    "normalize_actions": Effect(_BUT_DQN, _HAS_BOX),
+    "clip_actions": Effect(_BUT_DQN, _UNSCALED),
+    "grad_clip_by": Effect(ALL, _CLIPS),
+    "restart_failed_env_runners": Effect(("PPO",), _HAS_RUNNERS),
+    "shuffle_batch_per_epoch": Effect(_ON_POLICY, _REPEATS),
+    "use_critic": Effect(("PPO",)),
+    "broadcast_interval": Effect(_ASYNCHRONOUS),
+    "vtrace_clip_rho_threshold": Effect(_ASYNCHRONOUS),
+    "vtrace_clip_pg_rho_threshold": Effect(_ASYNCHRONOUS),
+    "learner_queue_size": Effect(("IMPALA",)),
+    "use_circular_buffer": Effect(("APPO",)),
+    "circular_buffer_num_batches": Effect(("APPO",), _CIRCULAR),
+    "circular_buffer_iterations_per_batch": Effect(("APPO",), _CIRCULAR),
+    "simple_queue_size": Effect(("APPO",), _QUEUED),
+    "double_q": Effect(("DQN",)),
+    "dueling": Effect(("DQN",)),
+    "epsilon": Effect(("DQN",)),
+    "num_atoms": Effect(("DQN",)),
+    "v_min": Effect(("DQN",), _HAS_ATOMS),
+    "v_max": Effect(("DQN",), _HAS_ATOMS),
+    "td_error_loss_fn": Effect(("DQN",), _NO_ATOMS),
+    "burn_in_len": Effect(("DQN",), _RECURRENT),
+    "twin_q": Effect(("SAC",)),
+    "initial_alpha": Effect(("SAC",)),
+    "target_entropy": Effect(("SAC",)),
+    "training_intensity": Effect(_REPLAYING),
+    "replay_buffer_config.type": Effect(_REPLAYING),
+    "replay_buffer_config.alpha": Effect(_REPLAYING, _PRIORITISED),
+    "replay_buffer_config.beta": Effect(_REPLAYING, _PRIORITISED),
+    "evaluation_duration_unit": Effect(ALL, _EVALUATES),
+    "evaluation_config.explore": Effect(ALL, _EVALUATES),
+    "evaluation_config.num_envs_per_env_runner": Effect(ALL, _EVALUATES),
+    "model_config.fcnet_use_layernorm": Effect(ALL),
+    **dict(_initializers("fcnet", ALL, None)),
+    "model_config.head_fcnet_hiddens": Effect(ALL),
+    "model_config.head_fcnet_activation": Effect(ALL, _HAS_HEAD),
+    "model_config.head_fcnet_use_layernorm": Effect(_ON_POLICY, _HAS_HEAD),
+    **dict(_initializers("head_fcnet", ("DQN",), None)),
+    "model_config.log_std_clip_param": Effect(_ON_POLICY, _HAS_BOX),
+    "model_config.use_lstm": Effect(_BUT_SAC),
+    "model_config.max_seq_len": Effect(_BUT_SAC, _RECURRENT),
+    "model_config.lstm_cell_size": Effect(_BUT_SAC, _RECURRENT),
+    **dict(_initializers("lstm", _BUT_SAC, _RECURRENT)),
+    "model_config.fusionnet_hiddens": Effect(("SAC",), _HAS_BOX),
+    "model_config.fusionnet_activation": Effect(("SAC",), _HAS_BOX),
+    **dict(_initializers("fusionnet", ("SAC",), _HAS_BOX)),
+}
+"""The settings that are shown to take effect."""
+
+# Read by the old API stack, by multi-agent or offline runs, or by nothing.
+_NEVER_READ = """
+    action_mask_key actions_in_input_normalized checkpoint_trainable_policies_only
+    disable_env_checking export_native_model_files extra_python_environs_for_driver
+    extra_python_environs_for_worker ignore_final_observation keep_per_episode_custom_metrics
+    postprocess_inputs replay_sequence_length shuffle_buffer_size model_config.lstm_use_prev_action
+    model_config.lstm_use_prev_reward
+""".split()  # noqa: SIM905
+
+WITHOUT_EFFECT: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_NEVER_READ, ALL),
+    "clip_rewards": (*_ASYNCHRONOUS, *_REPLAYING),
+    "normalize_actions": ("DQN",),
+    "clip_actions": ("DQN",),
+    "minibatch_size": _REPLAYING,
+    "num_epochs": _REPLAYING,
+    "shuffle_batch_per_epoch": _REPLAYING,
+    "store_buffer_in_checkpoints": _REPLAYING,
+    "learner_queue_timeout": _ASYNCHRONOUS,
+    "target_worker_clipping": ("APPO",),
+    "categorical_distribution_temperature": ("DQN",),
+    "sigma0": ("DQN",),
+    "replay_buffer_config.prioritized_replay_alpha": _REPLAYING,
+    "replay_buffer_config.prioritized_replay_beta": _REPLAYING,
+    "replay_buffer_config.prioritized_replay_eps": _REPLAYING,
+    # packtune builds the evaluation's envs, and RLlib overwrites the other two.
+    "evaluation_config.env_config": ALL,
+    "evaluation_config.batch_mode": ALL,
+    "evaluation_config.rollout_fragment_length": ALL,
+    "model_config.head_fcnet_use_layernorm": _REPLAYING,
+    "model_config.log_std_clip_param": _REPLAYING,
+    **{name: _BUT_DQN for name in EFFECTS if ".head_" in name and "initializer" in name},
+    **{name: _BUT_SAC for name in EFFECTS if ".fusionnet_" in name},
+}
+"""The settings that are known to do nothing, with the algorithms of which that holds."""
+
+
+def effect_warning(
+    algorithm: str, name: str, values: Sequence[Any], configs: Sequence[Config]
+) -> str | None:
+    """What to tell of a setting whose `values` may change nothing in a sweep of these configs."""
+    if algorithm in WITHOUT_EFFECT.get(name, ()):
+        return f"has no effect on {algorithm}; see docs/rllib.md"
+    if "." not in name and -1 in values:
+        return "-1 has no effect: RLlib reads it as 'not set'; write a number close to it"
+    effect = EFFECTS.get(name)
+    if effect is None or algorithm not in effect.algorithms:
+        return f"is passed to RLlib, but not shown to take effect on {algorithm}; see docs/rllib.md"
+    if effect.only_if:
+        having = [each for each in configs if name in dict(flattened(each.params.rllib))]
+        if having and not any(map(effect.only_if.holds, having)):
+            return f"has no effect: it applies only where {effect.only_if.text}"
+    return None
