@@ -106,8 +106,7 @@ def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algor
     elif algorithm == "APPO":
         expected = outputs["action_dist_inputs"].argmax(dim=1)
     else:
-        # RLlib's greedy action is the mean before its tanh, clipped to the bounds.
-        expected = 2 * outputs["action_dist_inputs"][:, :1].clamp(-1, 1)
+        expected = 2 * outputs["action_dist_inputs"][:, :1].tanh()
     act = sweeps.load_policy(tmp_path / "best", env)
     assert len(expected.unique()) > 1
     np.testing.assert_allclose([act(each.numpy()) for each in seen], expected, atol=1e-4)

@@ -173,6 +173,19 @@ def test_sacs_greedy_action_is_the_median_of_those_that_it_samples(tmp_path):
         np.testing.assert_allclose(unit.reshape(median.shape), median, atol=0.1)
 
 
+@pytest.mark.long
+def test_sacs_tanh_changes_its_evaluation_and_not_its_training(tmp_path, monkeypatch):
+    spec = spec_for("rllib SAC", does="box", params={"evaluation_interval": 1})
+    spec["rllib"]["explore"] = False
+    ours = train(spec, tmp_path / "ours").history
+    monkeypatch.setattr("packtune.engines.rllib.runner.squash_greedy_actions", lambda module: None)
+    stock = train(spec, tmp_path / "stock").history
+    assert list(ours["fingerprint"]) == list(stock["fingerprint"])
+    assert (ours["evaluation_score"] != stock["evaluation_score"]).all()
+    remarks = packtune.export(tmp_path / "ours", tmp_path / "best")
+    assert any("without their tanh" in each for each in remarks)
+
+
 @pytest.mark.parametrize(
     "algorithm", ["PPO", *(pytest.param(n, marks=pytest.mark.long) for n in ("IMPALA", "DQN"))]
 )

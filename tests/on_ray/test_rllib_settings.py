@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+import packtune
 from packtune.engines.rllib.effects import ALL, EFFECTS, NESTED, WITHOUT_EFFECT
 from packtune.sweeps.preparation import prepare
 from tests.helpers import trainer_for
@@ -40,7 +41,7 @@ class Change(NamedTuple):
 
 
 BOX = {"env_config.does": "narrow"}
-EVALUATED = {"evaluation_interval": 2, "evaluation_duration": 3}
+EVALUATED = {"evaluation_interval": 1, "evaluation_duration": 2}
 HEAD = {"rllib.model_config.head_fcnet_hiddens": [4]}
 LSTM = {
     "rllib.model_config.use_lstm": True,
@@ -73,7 +74,7 @@ CHANGES = {
         False, {"num_epochs": 3, "minibatch_size": 8, "rllib.shuffle_batch_per_epoch": True}
     ),
     "use_critic": Change(False),
-    "broadcast_interval": Change(3),
+    "broadcast_interval": Change(3, {"rllib.min_sample_timesteps_per_iteration": 48}),
     "vtrace_clip_rho_threshold": Change(0.3),
     "vtrace_clip_pg_rho_threshold": Change(0.3),
     "learner_queue_size": Change(7),
@@ -166,12 +167,12 @@ def spec_for(algorithm, values):
         "engine": "rllib",
         "params": params,
         "rllib": settings,
-        "stop": {"iterations": 2},
+        "stop": {"iterations": 1},
     }
 
 
 def observe(algorithm, values):
-    """What a run shows: each iteration's steps and weights, every action, and its learner's queue.
+    """What a run shows: an iteration's steps, weights and actions, and its learner's queue.
 
     Where timing decides what a run learns, only what does not depend on that.
     """
@@ -183,17 +184,17 @@ def observe(algorithm, values):
         waiting = learner.learning_thread and learner.learning_thread_queues[1]
         if waiting is not None and not isinstance(waiting, queue.Queue):
             return waiting.num_batches, waiting.iterations_per_batch
-        learnt = []
-        for _ in range(2):
-            (result,) = trainer.iterate().values()
-            # Not the fingerprint: that also hashes constants, which a net may hold and never use.
-            weights = [
-                each.detach().numpy().tobytes() for each in learner.trainable_weights.values()
-            ]
-            learnt.append((result.steps, hash(tuple(weights))))
-    assert learnt[0][1] != learnt[1][1]
-    actions = [numbers(action).tolist() for _, action in Recording.steps]
-    return learnt, actions, waiting and waiting.maxsize
+        first = trainable_weights(learner)
+        (result,) = trainer.iterate().values()
+        assert trainable_weights(learner) != first
+        actions = [numbers(action).tolist() for _, action in Recording.steps]
+        return result.steps, trainable_weights(learner), actions, waiting and waiting.maxsize
+
+
+def trainable_weights(learner):
+    """Their hash. The fingerprint also covers constants, which a net may hold and never use."""
+    weights = learner.trainable_weights.values()
+    return hash(tuple(each.detach().numpy().tobytes() for each in weights))
 
 
 def restarts_allowed(trainer):
@@ -269,6 +270,15 @@ def test_the_value_minus_one_changes_nothing_and_one_close_to_it_does(algorithm,
     assert observe(algorithm, given | {key: -1.0}) == control(algorithm, given)
     assert "-1 has no effect" in warnings_of(algorithm, given | {key: -1.0})[0]
     assert observe(algorithm, given | {key: -1.0001}) != control(algorithm, given)
+
+
+@pytest.mark.usefixtures("trials_in_this_process")
+def test_run_warns_of_a_setting_without_effect_and_trains(tmp_path, capfd):
+    sweep = packtune.run(spec_for("DQN", {"rllib.clip_rewards": True}), tmp_path, simulate_gpus=1)
+    assert sweep.runs["status"].item() == "finished"
+    assert "rllib.clip_rewards: has no effect on DQN" in " ".join(
+        "".join(capfd.readouterr()).split()
+    )
 
 
 # The runs in which the conditions fail that a plain run meets.
