@@ -85,7 +85,9 @@ def test_every_rllib_setting_that_was_refused_still_is_and_none_of_them_is_liste
     from packtune.engines.rllib.effects import EFFECTS
     from packtune.engines.rllib.settings import blank_config, setting_fault
 
-    refused = {n: value for n, value in vars(blank_config(algorithm)).items() if n not in names}
+    # The release accepted these two as well. Their defaults are classes, so the pin lacks them.
+    accepted = {*names, "callbacks_class", "stats_cls_lookup"}
+    refused = {n: value for n, value in vars(blank_config(algorithm)).items() if n not in accepted}
     assert [n for n, value in refused.items() if not setting_fault(algorithm, n, value)] == []
     listed = {n.partition(".")[0] for n, each in EFFECTS.items() if algorithm in each.algorithms}
     assert listed <= set(names)
