@@ -10,7 +10,7 @@ from packtune.analysis.reruns import first_difference
 from packtune.engines.rllib.precision import nets_of
 from packtune.engines.rllib.settings import blank_config
 from packtune.store.checkpoints import read_checkpoint
-from packtune.store.storage import Storage
+from packtune.store.folder import Folder
 from tests.helpers import probe, tiny, train, trainer_for
 
 REPLAYING = {
@@ -88,7 +88,7 @@ def test_counters_schedule_optimiser_and_kl_coefficient_carry_on(tmp_path):
     rates = after.history["learning_rate"]
     assert list(rates) == pytest.approx(list(1e-3 * (1 - after.history["steps"] / 1024)), rel=0.01)
 
-    saved = read_checkpoint(Storage(tmp_path), f"{after.runs['run_id'].item()}-0").engine
+    saved = read_checkpoint(Folder(tmp_path), f"{after.runs['run_id'].item()}-0").engine
     optimiser = next(iter(saved["algorithm"]["learner_group"]["learner"]["optimizer"].values()))
     assert optimiser["state"]["state"][0]["step"] >= 5 * 4
 
