@@ -6,11 +6,15 @@ which entry of `PRIVATE_NAMES` has gone. Ray is imported only once a function ne
 
 import contextlib
 import functools
+import json
+import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from unittest import mock
 
 PRIVATE_NAMES = {
@@ -23,15 +27,20 @@ PRIVATE_NAMES = {
         "start_ray_processes",
         "get_gcs_client",
     ),
-    "ray._raylet:InnerGcsClient": ("get_all_node_info",),
-    "ray._private.ray_constants": ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"),
+    "ray._raylet:InnerGcsClient": ("get_all_node_info", "get_cluster_status", "internal_kv_get"),
+    "ray._private.ray_constants": (
+        "ENABLE_RAY_CLUSTER",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+        "DEBUG_AUTOSCALING_STATUS",
+    ),
+    "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
     "ray._private.utils": ("get_dashboard_dependency_error",),
-    "ray._private.state:GlobalState": ("get_cluster_config",),
     "ray.runtime_context:RuntimeContext": ("worker",),
     "ray._private.worker:Worker": ("mode",),
-    "ray._private.worker:connect": ("core_worker",),
+    "ray._private.worker:connect": ("core_worker", "gcs_client"),
     "ray._raylet:CoreWorker": ("resource_ids",),
     "ray.air._internal.usage": ("tag_callbacks",),
+    "ray.tune.execution.class_cache": ("os",),
     "ray.tune.execution.class_cache:_ActorClassCache": ("get",),
     "ray.tune.experiment.trial:Trial": ("temporary_state",),
     "ray.tune.experiment.trial:_TemporaryTrialState": ("ray_actor",),
@@ -152,13 +161,71 @@ def held_gpu_positions() -> list[int]:
     return sorted({index for name in held if name.startswith("GPU") for index, _ in held[name]})
 
 
-def autoscaler_node_groups() -> list[tuple[dict[str, float], int]]:
-    """Each announced group's resources and its most nodes, which is negative for no limit."""
-    from ray._private.state import state
+class AutoscalerReport(NamedTuple):
+    """What the cluster's autoscaler, v1 or v2, last said. Neither tells its node groups.
 
-    config = state.get_cluster_config()
-    groups = config.node_group_configs if config else ()
-    return [(dict(group.resources), group.max_count) for group in groups]
+    `stamp` changes with each of its rounds, and is 0 before the first. `can_launch` is false on a
+    hand-started cluster, whose autoscaler only watches. `launching` counts the nodes on their way,
+    and `failing` says that some could not be started.
+    """
+
+    stamp: float
+    can_launch: bool
+    launching: int
+    failing: bool = False
+
+
+def autoscaler_report() -> AutoscalerReport:
+    import ray
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    gcs = ray.get_runtime_context().worker.gcs_client
+    status = GetClusterStatusReply.FromString(gcs.get_cluster_status())
+    # KubeRay gives each node an instance id, and so does any other provider under v2.
+    has_provider = any(node.instance_id for node in status.cluster_resource_state.node_states)
+    if written := gcs.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None):
+        v1 = json.loads(written)
+        nodes = v1.get("autoscaler_report", {})
+        # Where it only watches, v1 names a type after each node's id.
+        has_types = any(
+            not re.fullmatch("node_[0-9a-f]{56}", kind) for kind in nodes.get("active_nodes", ())
+        )
+        requested = sum(nodes.get("pending_launches", {}).values())
+        launching = requested + len(nodes.get("pending_nodes", ()))
+        groups = nodes.get("node_availability_summary", {}).get("node_availabilities", {})
+        unavailable = any(not group["is_available"] for group in groups.values())
+        failing = unavailable or bool(nodes.get("failed_nodes"))
+        return AutoscalerReport(v1["time"], has_provider or has_types, launching, failing)
+    v2 = status.autoscaling_state
+    launching = sum(each.count for each in v2.pending_instance_requests) + len(v2.pending_instances)
+    stamp = v2.last_seen_cluster_resource_state_version
+    return AutoscalerReport(stamp, has_provider, launching, bool(v2.failed_instance_requests))
+
+
+def literal_in_runtime_env(value: str) -> str:
+    """Escape the value of a runtime env's variable, so that it reaches each process unchanged.
+
+    Ray expands `$NAME` and `${NAME}`, and has no escape. But it then deletes each `${NAME}` that
+    is not set, in one pass, so such a reference can keep a `$` apart from what follows it.
+    """
+    return re.sub(r"\$(?=[\w{])", "$${PACKTUNE_NEVER_SET}", value)
+
+
+class _LiteralEnvironment:
+    """This process's variables, as a runtime env must hold them."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in os.environ
+
+    def __getitem__(self, name: str) -> str:
+        return literal_in_runtime_env(os.environ[name])
+
+
+def trials_with_literal_variables() -> contextlib.AbstractContextManager[Any]:
+    """Tune copies AWS's credentials into its actors' runtime env, where Ray would expand them."""
+    escaped = SimpleNamespace(environ=_LiteralEnvironment())
+    return mock.patch("ray.tune.execution.class_cache.os", escaped)
 
 
 def jobs_server_ray_version(client: Any) -> str:

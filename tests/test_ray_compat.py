@@ -3,10 +3,14 @@
 import ast
 import importlib
 import inspect
+import os
 import pkgutil
 import re
+from unittest import mock
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from packtune import ray_compat
 from tests.test_architecture import SOURCES
@@ -85,3 +89,16 @@ def test_no_subclass_of_rays_shares_a_private_name_with_its_base():
                     checked += 1
                     assert [name for name in used if has(base, name)] == [], ours
     assert checked >= 8
+
+
+@pytest.mark.slow
+@given(
+    st.lists(st.sampled_from([*"${}\\ \né_a", "SET", "UNSET", "${SET}", "${UNSET}"])).map("".join)
+)
+@example("$SET ${SET} ${UNSET} $${PACKTUNE_NEVER_SET} ${a$SET}")
+def test_an_escaped_value_survives_rays_expansion(value):
+    from ray._private.utils import update_envs
+
+    with mock.patch.dict(os.environ, SET="expanded"):
+        update_envs({"PLAIN": "$SET", "ESCAPED": ray_compat.literal_in_runtime_env(value)})
+        assert (os.environ["PLAIN"], os.environ["ESCAPED"]) == ("expanded", value)

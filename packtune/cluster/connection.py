@@ -14,6 +14,7 @@ from packtune.cluster.live_nodes import LiveNodes
 from packtune.cluster.shipping import staged
 from packtune.errors import BadInput
 from packtune.process import output_to
+from packtune.ray_compat import trials_with_literal_variables
 from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.spec import Spec
@@ -84,13 +85,15 @@ class Cluster:
         return self._machine is not None
 
     def start(self, lifetime: contextlib.ExitStack) -> None:
-        """Start the embedded Ray, if this launch uses one. It ends when `lifetime` closes."""
+        """Get ready for trials, until `lifetime` closes. This starts the embedded Ray."""
         if self._machine:
             lifetime.enter_context(embedded_ray(self._machine, self._needed_later))
             self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
+        else:
+            lifetime.enter_context(trials_with_literal_variables())
 
     def nodes(self) -> list[Node]:
-        """The nodes to plan for: those alive, and those that an autoscaler may add."""
+        """The nodes to plan for: those alive, and those that an autoscaler may bring back."""
         nodes = [self._machine] if self._machine else self._live.nodes()
         self._kinds |= {(node.cpus, node.gpus, node.accelerator): node for node in nodes}
         return nodes

@@ -8,14 +8,16 @@ import os
 import re
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from packtune.cluster.connection import WRONG_TOKEN
 from packtune.cluster.shipping import staged
 from packtune.errors import BadInput, describe_error, short_repr
+from packtune.process import environment
 from packtune.provenance import versions
-from packtune.ray_compat import jobs_server_ray_version
+from packtune.ray_compat import jobs_server_ray_version, literal_in_runtime_env
 from packtune.search_spaces.spec import Spec
 from packtune.store.storage import Storage
 
@@ -25,6 +27,8 @@ _ENTRYPOINT = "exec python -u -m packtune.cli.job_main"
 # Ray would otherwise kill a stopped job after three seconds, before its runs are saved.
 _CLEAN_STOP = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
 _PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
+# Enough of a followed log to hold Ray's reason for a failure.
+_KEPT_CHUNKS = 1000
 
 
 def job_variables(settings: Sequence[str]) -> dict[str, str]:
@@ -55,6 +59,16 @@ def check_destination(out: str) -> None:
         )
 
 
+def _missing_reason(info: Any, log: str) -> str:
+    """Ray's reason for a job that failed with no exit of its driver, unless the log has it.
+
+    The runtime env could not be built, say, or the driver's node died.
+    """
+    failed_in_ray = info.status == "FAILED" and info.driver_exit_code is None
+    reason = (info.message or "").strip() if failed_in_ray else ""
+    return "" if reason in log else f"{reason}\n"
+
+
 class JobsClient:
     """Talks to a Ray Jobs server for `packtune submit`, `status`, `logs` and `stop`."""
 
@@ -67,7 +81,9 @@ class JobsClient:
         logging.getLogger("ray").setLevel(logging.ERROR)
         self.address = address.rstrip("/")
         try:
-            self._client: Any = JobSubmissionClient(self.address)
+            # Ray's client prefers this variable, and then RAY_ADDRESS, to its argument.
+            with environment({"RAY_API_SERVER_ADDRESS": self.address}):
+                self._client: Any = JobSubmissionClient(self.address)
             self._version = jobs_server_ray_version(self._client)
         except ray.exceptions.AuthenticationError:
             raise BadInput(f"the Jobs server at {address} {WRONG_TOKEN}") from None
@@ -91,7 +107,8 @@ class JobsClient:
         with staged(spec) as (upload, folder):
             request = {"spec": spec.written(), "folder": str(folder), "origin": str(spec.folder)}
             (upload / REQUEST).write_text(json.dumps(request | options))
-            runtime_env = {"working_dir": str(upload), "env_vars": _CLEAN_STOP | variables}
+            literal = {name: literal_in_runtime_env(value) for name, value in variables.items()}
+            runtime_env = {"working_dir": str(upload), "env_vars": _CLEAN_STOP | literal}
             return str(
                 self._client.submit_job(
                     entrypoint=_ENTRYPOINT,
@@ -125,19 +142,25 @@ class JobsClient:
             return getattr(self._client, method)(job)
 
     def logs(self, job: str) -> str:
-        return str(self._ask("get_job_logs", job))
+        """The job's output, and Ray's reason if the job failed outside our code."""
+        log = str(self._ask("get_job_logs", job))
+        return log + _missing_reason(self._ask("get_job_info", job), log)
 
     def follow(self, job: str, show: Callable[[str], None]) -> None:
         """Pass the job's output to `show` as it comes, until the job has ended."""
+        latest: deque[str] = deque(maxlen=_KEPT_CHUNKS)
 
         async def tail() -> None:
             async for text in self._client.tail_job_logs(job):
+                latest.append(text)
                 show(text)
 
         self._ask("get_job_status", job)  # Only this request says that a job is unknown.
         with self._errors_as_messages(job):
             asyncio.run(tail())
         self._wait_for_end(job)
+        if reason := _missing_reason(self._ask("get_job_info", job), "".join(latest)):
+            show(reason)
 
     def _wait_for_end(self, job: str) -> None:
         while not self._ask("get_job_status", job).is_terminal():

@@ -1,16 +1,15 @@
-"""The nodes of a running cluster, and those that its autoscaler may add."""
+"""The nodes of a running cluster, and those that its autoscaler may bring back."""
 
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from packtune.ray_compat import autoscaler_node_groups
+from packtune.ray_compat import autoscaler_report
 from packtune.resources.bundles import ACCELERATOR
 from packtune.resources.nodes import Node, with_local_cards
 
-# How many nodes to plan for in a group that has no upper limit.
-_UNLIMITED_GROUP = 64
+_Kind = tuple[float, int, str | None]
 _ANSWER_SECONDS = 600
 
 
@@ -39,6 +38,7 @@ class LiveNodes:
     def __init__(self, simulated: bool) -> None:
         self._simulated = simulated
         self._with_cards: dict[str, Node] = {}
+        self._most: dict[_Kind, list[Node]] = {}
 
     def nodes(self) -> list[Node]:
         import ray
@@ -62,15 +62,18 @@ class LiveNodes:
         )
 
     def _expected(self, alive: list[Node]) -> list[Node]:
-        """The nodes that the autoscaler may still add.
+        """Stand-ins for the nodes that have left, where an autoscaler can bring them back.
 
         Trials are planned for these too, because an autoscaler answers only to demand.
         """
-        expected = []
-        for index, (resources, most) in enumerate(autoscaler_node_groups()):
-            kind = replace(self._node("", resources), expected=True)
-            alike = [node for node in alive if (node.cpus, node.gpus) == (kind.cpus, kind.gpus)]
-            kind = replace(alike[0], expected=True) if alike else kind
-            most = most if most >= 0 else _UNLIMITED_GROUP
-            expected += [replace(kind, name=f"group {index} #{n}") for n in range(len(alike), most)]
-        return expected
+        kinds: dict[_Kind, list[Node]] = {}
+        for node in alive:
+            kinds.setdefault((node.cpus, node.gpus, node.accelerator), []).append(node)
+        for kind, nodes in kinds.items():
+            self._most[kind] = max(self._most.get(kind, []), nodes, key=len)
+        missing = [
+            replace(node, name=f"kind {index} #{number}", expected=True)
+            for index, (kind, most) in enumerate(self._most.items())
+            for number, node in enumerate(most[len(kinds.get(kind, ())) :])
+        ]
+        return missing if missing and autoscaler_report().can_launch else []

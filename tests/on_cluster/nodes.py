@@ -127,6 +127,14 @@ class LoopbackCluster:
         options = "scheme=http&region=us-east-1&allow_bucket_creation=true"
         return f"s3://sweeps/{name}?endpoint_override=127.0.0.1:{self.s3_port}&{options}"
 
+    def listening_addresses(self):
+        alive = [process for process in self.processes if process.poll() is None]
+        listening = set()
+        for process in [each for root in alive for each in (root, *root.children(recursive=True))]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+        return {ip.removeprefix("::ffff:") for ip in listening} - {"::1"}
+
     def close(self):
         for process in reversed(self.processes):
             kill_tree(process)

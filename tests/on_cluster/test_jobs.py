@@ -7,7 +7,6 @@ import sys
 import threading
 import zipfile
 
-import psutil
 import pytest
 from pyarrow import fs
 
@@ -153,6 +152,58 @@ def test_requirements_and_variables_arrive(tmp_path, client):
     assert (done.returncode, "FAIL  reward" in done.stderr) == (1, True)
 
 
+CHECKS_ITS_VARIABLES = """
+import os
+from my_envs import Corridor
+for name, value in {values!r}.items():
+    assert os.environ[name] == value, (name, os.environ[name])
+"""
+
+
+def test_variables_arrive_byte_for_byte(tmp_path, client):
+    """The driver and the trial both import the env. Tune passes AWS's variables on a second way."""
+    secret = "a$HOME ${HOME} ${NOT_SET} $$ $ \\$PATH '\"`id`\n\u00e9=%s$"
+    values = {"SECRET": secret, "AWS_SESSION_TOKEN": secret, "EMPTY": "", "RAW": "\udcff$HOME"}
+    (tmp_path / "picky.py").write_text(CHECKS_ITS_VARIABLES.format(values=values))
+    options = [f"--env={name}" for name in values] + ["--simulate-gpus", 4, "--wait"]
+    path = project(tmp_path, tiny(env="picky.py:Corridor"))
+    done = client("submit", path, "--out", tmp_path / "out", *options, **values)
+    assert "PASS  runs: 1 finished" in done.stderr, done.stderr
+
+
+@pytest.mark.long
+def test_a_runtime_env_that_cannot_be_built_shows_rays_reason(tmp_path, client):
+    options = ["--pip", tmp_path / "absent-1-py3-none-any.whl", "--env", "PIP_NO_INDEX=1"]
+    options += ["--env", "SECRET=hunter2", "--wait"]
+    done = client("submit", project(tmp_path, tiny()), "--out", tmp_path / "out", *options)
+    job = done.stdout.strip()
+    shown = {
+        "submit": done.stderr,
+        "status": client("status", job).stdout,
+        "logs": client("logs", job).stdout,
+        "follow": client("logs", job, "--follow").stdout,
+    }
+    counts = {name: text.count("runtime_env setup failed") for name, text in shown.items()}
+    assert (done.returncode, counts) == (1, dict.fromkeys(shown, 1))
+    for text in shown.values():
+        assert "No such file or directory" in text
+        assert "hunter2" not in text
+
+
+@pytest.mark.parametrize("variable", ["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"])
+def test_the_address_option_outranks_rays_variables(client, variable):
+    elsewhere = {variable: f"http://127.0.0.1:{free_port()}"}
+    assert "has no job nobody" in one_line(client("status", "nobody", **elsewhere))
+
+
+def test_the_address_of_run_outranks_rays_variables(tmp_path, cluster):
+    closed = f"127.0.0.1:{free_port()}"
+    env = cluster.env | {"RAY_ADDRESS": closed, "RAY_API_SERVER_ADDRESS": f"http://{closed}"}
+    path = project(tmp_path, tiny({"num_gpus": 1}, packing={"accelerator": "B200"}))
+    options = ["--out", tmp_path / "out", "--address", cluster.address, "--simulate-gpus", 4]
+    assert "there are cards of A10, H100" in one_line(packtune("run", path, *options, env=env))
+
+
 def test_a_path_that_the_nodes_do_not_share_is_refused_with_the_remedy(tmp_path, cluster):
     """/proc/self/cwd is another folder in each process, as a local disk is on each node."""
     options = ["--out", "/proc/self/cwd/out", "--address", cluster.address, "--simulate-gpus", 4]
@@ -227,9 +278,4 @@ def test_a_lease_keeps_out_a_second_driver_and_lapses_with_its_holder(cluster, m
 
 
 def test_the_cluster_listens_on_loopback_alone(cluster):
-    alive = [process for process in cluster.processes if process.poll() is None]
-    listening = set()
-    for process in [each for root in alive for each in (root, *root.children(recursive=True))]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
-    assert {ip.removeprefix("::ffff:") for ip in listening} - {"::1"} == {"127.0.0.1"}
+    assert cluster.listening_addresses() == {"127.0.0.1"}

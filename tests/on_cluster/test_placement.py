@@ -9,7 +9,7 @@ import pytest
 import analysis
 from packtune.resources.nodes import Node
 from packtune.sweeps.preparation import prepare
-from tests.helpers import PACKTUNE, most_at_once, packtune, probe, tiny, wait_for
+from tests.helpers import PACKTUNE, most_at_once, probe, tiny, wait_for
 
 NODES = [Node(name, cpus=4, gpus=2, memory=8 * 2**30, simulated=True) for name in "ab"]
 PLACE = """
@@ -93,47 +93,3 @@ def test_two_sweeps_share_the_cluster_under_their_caps(tmp_path, cluster):
         statuses = [driver.wait(300) for driver in drivers]  # or they would disturb the next test
     assert statuses == [0, 0]
     assert [most_at_once(analysis.load(tmp_path / name).runs) for name in caps] == [2, 1]
-
-
-ANNOUNCE = """
-from ray.core.generated.autoscaler_pb2 import ClusterConfig
-from ray.experimental.internal_kv import _internal_kv_put
-config = ClusterConfig()
-for count in {counts}:
-    resources = {{"CPU": 4, "GPU": 4, "accelerator_type:B200": 1}}
-    config.node_group_configs.add(resources=resources, max_count=count)
-key = ray._raylet.GCS_AUTOSCALER_CLUSTER_CONFIG_KEY
-space = ray._raylet.GCS_AUTOSCALER_STATE_NAMESPACE
-_internal_kv_put(key, config.SerializeToString(), namespace=space)
-"""
-
-
-@pytest.mark.long
-def test_on_an_autoscaling_cluster_a_sweep_waits_and_says_for_what(tmp_path, cluster):
-    """The test plays the autoscaler: it announces a group of nodes, and later starts one."""
-    (path := tmp_path / "spec.json").write_text(
-        json.dumps(tiny({"num_gpus": 1}, packing={"accelerator": "B200"}))
-    )
-    command = [
-        "run",
-        str(path),
-        "--out",
-        str(tmp_path / "out"),
-        "--address",
-        cluster.address,
-        "--simulate-gpus",
-        "1",
-    ]
-    assert "there are cards of A10, H100" in packtune(*command, env=cluster.env).stderr
-    cluster.python(ANNOUNCE.format(counts=[1]))
-    driver = subprocess.Popen(
-        [*PACKTUNE, *command], env=cluster.env, stderr=subprocess.PIPE, text=True
-    )
-    try:
-        said = next(line for line in driver.stderr if "waits for" in line)
-        assert "the autoscaler to add a node: it needs 1 main = 1 CPUs and 1 main = 1 GPUs" in said
-        cluster.add_worker("B200", gpus=4)
-        assert driver.wait(120) == 0
-    finally:
-        driver.kill()
-        cluster.python(ANNOUNCE.format(counts=[]))
