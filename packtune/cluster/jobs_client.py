@@ -45,6 +45,11 @@ def job_variables(settings: Sequence[str]) -> dict[str, str]:
         if not equals and name not in os.environ:
             raise BadInput(f"--env {name}: that variable is not set here")
         variables[name] = value if equals else os.environ[name]
+        # Python holds each such byte as a lone surrogate, on which Ray's workers crash.
+        if re.search(r"[\ud800-\udfff]", variables[name]):
+            raise BadInput(
+                f"--env {name}: Ray can pass only UTF-8; encode the value, say in base64"
+            )
     return variables
 
 

@@ -163,7 +163,7 @@ for name, value in {values!r}.items():
 def test_variables_arrive_byte_for_byte(tmp_path, client):
     """The driver and the trial both import the env. Tune passes AWS's variables on a second way."""
     secret = "a$HOME ${HOME} ${NOT_SET} $$ $ \\$PATH '\"`id`\n\u00e9=%s$"
-    values = {"SECRET": secret, "AWS_SESSION_TOKEN": secret, "EMPTY": "", "RAW": "\udcff$HOME"}
+    values = {"SECRET": secret, "AWS_SESSION_TOKEN": secret, "EMPTY": ""}
     (tmp_path / "picky.py").write_text(CHECKS_ITS_VARIABLES.format(values=values))
     options = [f"--env={name}" for name in values] + ["--simulate-gpus", 4, "--wait"]
     path = project(tmp_path, tiny(env="picky.py:Corridor"))
