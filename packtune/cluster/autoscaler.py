@@ -6,6 +6,7 @@ put as placement groups. Ray removes those with the driver, should that die.
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from packtune.ray_compat import autoscaler_report
 
@@ -31,7 +32,7 @@ def ask_for_nodes(
     import ray
     from ray.util import placement_group, placement_group_table, remove_placement_group
 
-    groups = []
+    groups: list[Any] = []
 
     def is_met() -> bool:
         return all(placement_group_table(group)["state"] == "CREATED" for group in groups)

@@ -160,6 +160,7 @@ for name, value in {values!r}.items():
 """
 
 
+@pytest.mark.long
 def test_variables_arrive_byte_for_byte(tmp_path, client):
     """The driver and the trial both import the env. Tune passes AWS's variables on a second way."""
     secret = "a$HOME ${HOME} ${NOT_SET} $$ $ \\$PATH '\"`id`\n\u00e9=%s$"
