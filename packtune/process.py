@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from packtune.errors import SweepError
@@ -56,15 +55,6 @@ def collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def output_to(log: Path) -> Iterator[None]:
-    """Append this thread's output to the file at a path."""
-    from packtune import output
-
-    with log.open("a") as file, output.output_to(file):
-        yield
-
-
 class Interruption:
     """Whether Ctrl-C or SIGTERM has asked a sweep to stop. `interruptible` gives one.
 
@@ -73,15 +63,26 @@ class Interruption:
     """
 
     def __init__(self) -> None:
-        self.requested = False
+        self.requested = self._is_immediate = False
 
     def raise_if_requested(self) -> None:
         if self.requested:
             raise KeyboardInterrupt
 
+    @contextlib.contextmanager
+    def immediately(self) -> Iterator[None]:
+        """Within this the first signal raises too. It is for a long wait that leaves no trace."""
+        self._is_immediate = True
+        try:
+            self.raise_if_requested()
+            yield
+        finally:
+            self._is_immediate = False
+
     def __call__(self, *_: Any) -> None:
-        self.raise_if_requested()
-        self.requested = True
+        is_second, self.requested = self.requested, True
+        if is_second or self._is_immediate:
+            raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

@@ -34,7 +34,8 @@ PRIVATE_NAMES = {
         "DEBUG_AUTOSCALING_STATUS",
     ),
     "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
-    "ray._private.utils": ("get_dashboard_dependency_error",),
+    "ray._private.services": ("ConsolePopen",),
+    "ray._private.utils": ("get_dashboard_dependency_error", "set_sigterm_handler"),
     "ray.runtime_context:RuntimeContext": ("worker",),
     "ray._private.worker:Worker": ("mode",),
     "ray._private.worker:connect": ("core_worker", "gcs_client"),
@@ -94,6 +95,11 @@ def set_auto_init(allowed: bool) -> None:
         vars(sys.modules[_AUTO_INIT_HOOK])["enable_auto_connect"] = allowed
 
 
+def without_rays_signal_handlers() -> contextlib.AbstractContextManager[Any]:
+    """Keeps `ray.init` from answering SIGTERM with an exit of its own, in the middle of a start."""
+    return mock.patch("ray._private.utils.set_sigterm_handler")
+
+
 def start_local_ray(
     memory: int | None,
     scratch: str,
@@ -105,8 +111,12 @@ def start_local_ray(
 
     `ray.init` starts the node's processes and then looks once a second whether they are up. This
     calls `meanwhile` in that gap, and then looks more often.
+
+    Ray's processes get process groups of their own. A signal to the driver's group, as `timeout`
+    sends, then leaves the trials alive until they have saved.
     """
     import ray
+    from ray._private import services
     from ray._private.node import Node
 
     start = Node.start_ray_processes
@@ -120,7 +130,12 @@ def start_local_ray(
 
     # Each entry is put in front of those before it.
     job = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
-    with mock.patch.object(Node, "start_ray_processes", start_and_wait):
+    in_own_group = functools.partial(services.ConsolePopen, process_group=0)
+    with (
+        mock.patch.object(Node, "start_ray_processes", start_and_wait),
+        mock.patch.object(services, "ConsolePopen", in_own_group),
+        without_rays_signal_handlers(),
+    ):
         ray.init("local", job_config=job, _memory=memory, _temp_dir=scratch, **public_options)
 
 

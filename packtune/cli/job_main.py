@@ -9,6 +9,7 @@ from packtune.cli.frontend import TERMINAL
 from packtune.cli.outcome import exit_status, report_and_judge
 from packtune.cluster.connection import RayOptions
 from packtune.cluster.jobs_client import REQUEST
+from packtune.output import own_process
 from packtune.search_spaces.reading import SpecReader
 from packtune.sweeps.driver import run_sweep
 
@@ -23,7 +24,8 @@ def main() -> int:
         simulate_gpus=request["simulate_gpus"], address="auto", origin=request["origin"]
     )
     try:
-        run_sweep(reader, request["out"], ray_options, TERMINAL, request["retry_failed"])
+        choices = request["retry_failed"], request["accept_code_change"]
+        run_sweep(reader, request["out"], ray_options, TERMINAL, *choices)
     except KeyboardInterrupt:
         print("Stopped. To resume, submit the same sweep again.", file=sys.stderr)
         return 130
@@ -31,4 +33,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    own_process()
     sys.exit(exit_status(main))

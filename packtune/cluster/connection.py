@@ -13,8 +13,8 @@ from packtune.cluster.embedded_ray import embedded_ray
 from packtune.cluster.live_nodes import LiveNodes
 from packtune.cluster.shipping import staged
 from packtune.errors import BadInput
-from packtune.process import output_to
-from packtune.ray_compat import trials_with_literal_variables
+from packtune.output import output_to
+from packtune.ray_compat import trials_with_literal_variables, without_rays_signal_handlers
 from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.spec import Spec
@@ -130,7 +130,8 @@ def _attached(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None
     import ray
 
     try:
-        with output_to(Path(os.devnull)):  # Native code would add lines of its own to each error.
+        # Native code would add lines of its own to each error.
+        with open(os.devnull, "w") as nowhere, output_to(nowhere), without_rays_signal_handlers():
             ray.init(address=address, runtime_env=runtime_env, logging_level="ERROR")
     except ray.exceptions.AuthenticationError:
         raise BadInput(f"the Ray cluster at {address} {WRONG_TOKEN}") from None

@@ -104,7 +104,7 @@ class JobsClient:
     ) -> str:
         """Upload the sweep's code and start it as a job. Returns the job's id.
 
-        `options` are the job's `out`, `simulate_gpus` and `retry_failed`.
+        `options` are the job's `out`, `simulate_gpus`, `retry_failed` and `accept_code_change`.
         """
         ours = versions()["ray"]
         if self._version.split(".")[:2] != ours.split(".")[:2]:

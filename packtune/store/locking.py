@@ -106,7 +106,8 @@ def locked(folder: Folder, interruption: Interruption | None = None) -> Iterator
     storage, lease = folder.storage, Lease(folder.location, uuid.uuid4().hex)
     with contextlib.ExitStack() as held:
         has_flock = storage.local and held.enter_context(_flock(storage))
-        took_over = _wait_until_free(storage, has_flock, interruption or Interruption())
+        with (interruption or Interruption()).immediately():
+            took_over = _wait_until_free(storage, has_flock)
         try:
             lease.write(has_flock)
         except SweepError as error:
@@ -150,7 +151,7 @@ def _flock(storage: Storage) -> Iterator[bool]:
         yield has_flock
 
 
-def _wait_until_free(storage: Storage, has_flock: bool, interruption: Interruption) -> bool:
+def _wait_until_free(storage: Storage, has_flock: bool) -> bool:
     """Wait until the lease has no living holder. Returns whether it had to run out for that.
 
     Some file systems keep `flock` within one machine, so it says nothing of a holder elsewhere.
@@ -161,7 +162,6 @@ def _wait_until_free(storage: Storage, has_flock: bool, interruption: Interrupti
         return False
     while found and time.monotonic() < until:
         time.sleep(RENEW_SECONDS / 4)
-        interruption.raise_if_requested()
         if (latest := storage.read(_lease_name(storage))) and latest != found:
             raise _in_use(storage, latest)
         found = latest

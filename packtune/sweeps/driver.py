@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import os
+import sys
 from collections.abc import Iterator, Set
 
 from packtune.cluster.connection import Cluster, RayOptions
@@ -16,12 +18,15 @@ from packtune.process import interruptible
 from packtune.provenance import versions
 from packtune.resources import advice
 from packtune.search_spaces.reading import SpecReader
+from packtune.search_spaces.spec import Spec
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
+from packtune.store.inventory import Inventory
 from packtune.store.layout import discard_drafts
 from packtune.store.locking import locked
 from packtune.store.log import open_log
 from packtune.store.manifest import Manifest
+from packtune.store.records import RunRecord
 from packtune.store.storage import Location
 from packtune.sweeps.code_changes import accepted_code, driver_code
 from packtune.sweeps.compatibility import refuse_contradictions
@@ -30,6 +35,7 @@ from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import prepare_spec
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.repair import StoredManifest, find_manifest, repair
+from packtune.sweeps.scaling import scale_up
 from packtune.sweeps.scheduling.dispatch import Dispatcher
 from packtune.sweeps.stages import Stages
 from packtune.user_code import load_attribute, load_module
@@ -69,6 +75,8 @@ class Driver:
         self.launch.interruption.raise_if_requested()
         if self.launch.cluster.embedded:
             self._start_embedded_ray()
+        else:
+            self.launch.cluster.start(self._lifetime)
         self.launch.interruption.raise_if_requested()
         if spec.setup:
             import ray.cloudpickle
@@ -117,8 +125,10 @@ def open_driver(
         interruption = lifetime.enter_context(interruptible())
         interruption.raise_if_requested()
         cluster = Cluster(ray_options, spec, lifetime)
-        planner, plan = prepared.plan(cluster.nodes())
-        interruption.raise_if_requested()
+        with interruption.immediately():
+            say = functools.partial(print, file=sys.stderr, flush=True)
+            scale_up(cluster, prepared, _stored_records(folder, spec), say)
+            planner, plan = prepared.plan(cluster.nodes())
         lease = lifetime.enter_context(locked(folder, interruption))
         log = lifetime.enter_context(open_log(folder.storage))
         # What the workers of the program's own Ray print is the program's output.
@@ -142,6 +152,11 @@ def open_driver(
                 spec, prepared.document, routing=prepared.routing, is_set_up=True
             )
         yield driver
+
+
+def _stored_records(folder: Folder, spec: Spec) -> Iterator[RunRecord]:
+    if manifest := find_manifest(folder, spec).manifest:
+        yield from Inventory(folder, manifest).records()
 
 
 def run_sweep(

@@ -1,6 +1,6 @@
 """Grows an autoscaling cluster for a sweep, so that the sweep is planned on nodes that exist."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from packtune.algorithms.values import GIB
@@ -13,7 +13,7 @@ from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Packing
-from packtune.store.folder import Folder
+from packtune.store.records import RunRecord
 from packtune.sweeps.prepared import PreparedSweep
 
 # The most runs for which room is asked. A larger sweep stacks its runs on what that brings.
@@ -23,7 +23,10 @@ _LARGE_CARD = 192 * GIB
 
 
 def scale_up(
-    cluster: Cluster, prepared: PreparedSweep, folder: Folder, say: Callable[[str], None]
+    cluster: Cluster,
+    prepared: PreparedSweep,
+    stored: Iterable[RunRecord],
+    say: Callable[[str], None],
 ) -> None:
     """Ask the autoscaler, if there is one, for room to train each unfinished run in its own trial.
 
@@ -32,7 +35,7 @@ def scale_up(
     if cluster.embedded or not autoscaler_report().can_launch:
         return
     packing = prepared.spec.packing
-    finished = {record.key for record in folder.records() if record.status == "finished"}
+    finished = {record.key for record in stored if record.status == "finished"}
     runs = runs_to_make_room_for(prepared.runs, finished, prepared.runs_at_once)
 
     def empty() -> Occupancy:
