@@ -42,6 +42,7 @@ class ProcessDevice:
             "cards": ray_compat.held_gpu_positions() if ids else [],
             "device": str(self.device),
             "card": torch.cuda.get_device_name(self.device) if self.on_gpu else None,
+            "card_uuid": self._card_uuid() if self.on_gpu else None,
             "peak_gpu_memory": torch.cuda.max_memory_reserved() if self.on_gpu else None,
             "host_memory": psutil.Process().memory_info().rss,
         }
@@ -49,6 +50,10 @@ class ProcessDevice:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def _card_uuid(self) -> str:
+        """As NVML writes it. Unlike a number, it means the same card to CUDA and on every node."""
+        return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
 
 
 def set_up_device(share: int, simulated: bool, *modes: str) -> ProcessDevice:

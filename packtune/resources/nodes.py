@@ -5,16 +5,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from packtune.algorithms.values import GIB, parse_size
 from packtune.errors import BadInput, suggestion
-from packtune.resources.cards import mps_runs, visible_cards
+from packtune.resources.cards import first_product_name, mps_runs, visible_cards, weakest
+from packtune.resources.cgroups import cpu_limits, memory_limits
 
-# The size of a simulated card, and of a described one whose size is not given.
+# The size of a simulated card, and of one whose size is neither described nor reported.
 NOMINAL_CARD = 16 * GIB
 MAX_NODES, MAX_CARDS, MAX_CPUS = 1024, 64, 4096
 
@@ -58,18 +58,32 @@ def require_accelerator(nodes: Sequence[Node], accelerator: str | None) -> None:
         )
 
 
+def accelerator_type(product: str) -> str | None:
+    """Ray's name for a card, such as `A100`, `RTX-A6000` or `GeForce-RTX-4090`.
+
+    After the brand, it takes words in capitals up to the model number. A product that has no such
+    form keeps its whole name.
+    """
+    words = product.split()
+    for count, word in enumerate(words[1:] if words and words[0].isalnum() else [], start=1):
+        capitals = re.split("[^A-Z0-9]", word)[0]
+        if re.search("[0-9]", capitals):
+            return "-".join([*words[1:count], capitals])
+        if capitals != word:
+            break
+    return "-".join(product.removeprefix("NVIDIA ").split()) or None
+
+
 def with_local_cards(node: Node) -> Node:
-    """`node` with the facts of the cards that this process sees."""
-    cards = visible_cards()
-    if not cards or node.simulated:
+    """`node` with the facts of the cards that this process sees, as far as they are known."""
+    if node.simulated:
         return node
+    card = weakest(visible_cards())
     return replace(
         node,
-        gpu_memory=min(card.memory for card in cards),
-        capability=min(card.capability for card in cards),
-        accelerator=node.accelerator
-        or next(iter(re.findall(r"\w+\s+([A-Z0-9]+)", cards[0].name)), None),
-        exclusive=any(card.exclusive for card in cards) and not mps_runs(),
+        gpu_memory=card.memory or node.gpu_memory,
+        capability=card.capability or node.capability,
+        exclusive=card.exclusive and not mps_runs(),
     )
 
 
@@ -78,25 +92,20 @@ def this_machine(cpus: int | None = None, simulate_gpus: int = 0) -> Node:
 
     A tenth of the memory is left to Ray and the driver.
     """
-    quota = _cgroup_limit("cpu.max")
-    memory = min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
+    memory = min([psutil.virtual_memory().total, *memory_limits()])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(cores or 1, math.ceil(quota[0] / quota[1]) if quota else MAX_CPUS)
+    cores = min(cores or 1, math.ceil(min(cpu_limits(), default=MAX_CPUS)))
+    real_gpus = 0 if simulate_gpus else len(visible_cards())
     node = Node(
         name="this machine",
         cpus=cpus or cores,
-        gpus=simulate_gpus or len(visible_cards()),
+        gpus=simulate_gpus or real_gpus,
         memory=int(memory * 0.9),
         simulated=simulate_gpus > 0,
+        # Ray labels a node by its first card, even a hidden one, and places trials by that label.
+        accelerator=accelerator_type(first_product_name() or "") if real_gpus else None,
     )
     return with_local_cards(node)
-
-
-def _cgroup_limit(name: str) -> list[int]:
-    """The numbers in a cgroup limit file; an empty list where there is no limit."""
-    path = Path("/sys/fs/cgroup", name)
-    words = path.read_text().split() if path.exists() else ["max"]
-    return [] if words[0] == "max" else [int(word) for word in words]
 
 
 def describe_nodes(descriptions: list[str]) -> list[Node]:

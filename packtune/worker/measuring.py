@@ -36,11 +36,12 @@ def _time_stack(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
         )
         for _ in range(trainer.warm_up_iterations):
             trainer.iterate()
-        cards = [actor["gpu_ids"][0] for actor in trainer.actors() if actor["card"]]
+        cards = [actor["card_uuid"] for actor in trainer.actors() if actor["card"]]
 
         def read_load() -> None:
             while cards and not finished.wait(0.05):
-                loads.append(card_load(str(cards[0])) or 0.0)
+                if (load := card_load(cards[0])) is not None:
+                    loads.append(load)
 
         threading.Thread(target=read_load, daemon=True).start()
         cleanup.callback(finished.set)

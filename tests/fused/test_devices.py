@@ -1,4 +1,5 @@
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -21,7 +22,10 @@ from packtune.envs.building import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError
 from packtune.envs.stalls import StallWatch
 from packtune.sweeps.preparation import prepare
+from packtune.worker import measuring
+from packtune.worker.jobs import Job, TrialSpec
 from tests.helpers import probe, tiny, tiny_ppg, train, trainer_for
+from tests.resources import nvml
 
 META = torch.device("meta")
 EVERYTHING = {"normalize_observations": True, "normalize_rewards": True, "grad_clip": 1}
@@ -147,6 +151,23 @@ def test_each_engine_asks_for_the_cap_of_its_trials_share(card, engine):
     with pytest.raises(InterruptedError):
         start_trainer(prepare(tiny(engine=engine)).runs, Allocation(5000), {}, StallWatch(60))
     card.set_per_process_memory_fraction.assert_called_once_with((8192 - 768) / (16 * 1024))
+
+
+def test_a_measurement_reads_the_load_of_the_card_that_torch_computes_on(card, monkeypatch):
+    """Ray calls it card 3, and NVML has it first."""
+    nvml.install(monkeypatch, [nvml.Device(f"GPU-{n}", load=90 - 20 * n) for n in range(4)])
+    card.get_device_properties.return_value.uuid = "0"
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: GIB)
+    monkeypatch.setattr(devices.ray_compat, "held_gpu_positions", lambda: [3])
+    facts = devices.set_up_device(2500, False).facts("main")
+    trainer = mock.Mock(warm_up_iterations=0, actors=lambda: [facts])
+    trainer.iterate = lambda: time.sleep(0.3)
+    monkeypatch.setattr(measuring, "start_trainer", lambda *given: trainer)
+    prepared = prepare(tiny())
+    jobs, recovery = (Job(prepared.runs[0], prepared.spec.stop),), prepared.spec.recovery
+    trial_spec = TrialSpec(jobs, Allocation(2500), "", recovery, GIB, tensorboard=False)
+    assert measuring.measure(trial_spec).load == pytest.approx(0.9)
 
 
 def test_a_process_never_falls_back_to_another_device(monkeypatch):

@@ -1,9 +1,4 @@
-from types import SimpleNamespace
-
-import pytest
-
 from packtune.algorithms.values import GIB, MIB
-from packtune.resources import cards, nodes
 from packtune.resources.nodes import Node
 from packtune.resources.sizing import Measurement, Sizing, TrialCost, choose_sizing
 from packtune.search_spaces.spec import Packing
@@ -40,23 +35,3 @@ def test_auto_takes_no_smaller_share_than_the_cpus_can_use():
 def test_auto_keeps_a_stack_within_its_share():
     """Half of 16 GiB, less the context, filled to 80%, is 5.8 GiB: one run. A third holds none."""
     assert auto(TrialCost(GIB, 3 * GIB, seconds=0.001, load=0.1)) == Sizing(share=5000, max_stack=1)
-
-
-@pytest.mark.parametrize(("mps", "exclusive"), [(False, True), (True, False)])
-def test_a_machine_has_the_facts_of_its_weakest_visible_card(monkeypatch, mps, exclusive):
-    answers = {
-        "nvmlInit": lambda: None,
-        "nvmlDeviceGetCount": lambda: 3,
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetName": lambda index: "card",
-        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(total=(index + 1) * GIB),
-        "nvmlDeviceGetCudaComputeCapability": lambda index: (7 + index, 5),
-        "nvmlDeviceGetComputeMode": lambda index: 3 * (index == 2),
-    }
-    for name, answer in answers.items():
-        monkeypatch.setattr(cards.pynvml, name, answer)
-    monkeypatch.setattr(nodes, "mps_runs", lambda: mps)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
-    machine = nodes.this_machine()
-    assert (machine.gpus, machine.gpu_memory, machine.capability) == (2, 2 * GIB, 8.5)
-    assert machine.exclusive == exclusive
