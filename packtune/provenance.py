@@ -9,6 +9,13 @@ from pathlib import Path
 import packtune
 from packtune.user_code import code_file
 
+_CPU_INFO = Path("/proc/cpuinfo")
+# What Arm, POWER and RISC-V have for x86's fields. An Arm `model name`, if any, is too vague.
+_OFF_X86 = {
+    "model name": ("CPU implementer", "CPU part", "CPU variant", "cpu", "uarch"),
+    "flags": ("Features", "isa"),
+}
+
 
 @cache
 def versions() -> dict[str, str]:
@@ -18,11 +25,17 @@ def versions() -> dict[str, str]:
 
 @cache
 def processor(field: str = "model name") -> str:
-    """A field of /proc/cpuinfo, or the machine's architecture where there is no such field."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith(field))
-    return next(names, platform.machine())
+    """A field of /proc/cpuinfo, by its name on x86.
+
+    Elsewhere it is the machine's architecture, and then the fields that stand for that one. These
+    hold each kind of core, since one chip may have several.
+    """
+    lines = _CPU_INFO.read_text().splitlines() if _CPU_INFO.exists() else []
+    pairs = [(key.strip(), value.strip()) for key, _, value in (x.partition(":") for x in lines)]
+    stand_ins = sorted({f"{key} {value}" for key, value in pairs if key in _OFF_X86.get(field, ())})
+    if stand_ins:
+        return ", ".join([platform.machine(), *stand_ins])
+    return next((value for key, value in pairs if key.startswith(field)), platform.machine())
 
 
 def code_hash(reference: str, folder: Path) -> str | None:
