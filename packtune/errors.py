@@ -1,9 +1,33 @@
 """The exceptions that reach users, and helpers for wording their messages."""
 
 import difflib
+import errno
+import re
+import traceback
 from collections.abc import Collection, Iterable
 
 MAX_PROBLEMS_SHOWN = 50
+# Most libraries raise a plain RuntimeError, and a chain that has crossed processes is only text.
+_OUT_OF_MEMORY = re.compile(
+    "|".join(
+        [
+            # The classes of Python, numpy, Arrow, torch and Ray, as a traceback names them.
+            r"MemoryError(: |$)",
+            # The system, C++ and torch on the host.
+            r"\[Errno 12\]|Cannot allocate memory|std::bad_alloc|unable to mmap memory",
+            r"DefaultCPUAllocator: |C10 Out of Memory|Could not allocate memory",
+            # CUDA's runtime and driver, through torch, Triton or NCCL. Also for pinned memory.
+            r"(?i:cuda).{0,20}out of memory|_ERROR_OUT_OF_MEMORY|failed to allocate pinned",
+            # cuBLAS, cuDNN and their kin.
+            r"_ALLOC(ATION)?_FAILED|Not enough memory for workspace",
+            # NCCL.
+            r"Failed to (CUDA (calloc|malloc|host alloc)|malloc)",
+            # Ray's memory monitor and its object store.
+            r"killed due to the node running low on memory|local object store is full",
+        ]
+    ),
+    re.MULTILINE,
+)
 
 
 class BadInput(ValueError):
@@ -47,13 +71,36 @@ def short_repr(value: object, width: int = 60) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error means that memory ran out. Goes by names, so as not to import torch."""
-    outside_torch = "CUDA error: out of memory" in str(error) or "_ALLOC_FAILED" in str(error)
-    return (
-        outside_torch
-        or isinstance(error, MemoryError)
-        or type(error).__name__ == "OutOfMemoryError"
-    )
+    """Whether an error, or one that led to it, means that host or GPU memory ran out."""
+    return out_of_memory_cause(error) is not None
+
+
+def out_of_memory_cause(error: BaseException) -> BaseException | None:
+    """The innermost error behind this one that says that memory ran out, if there is any."""
+    for each in reversed(_with_causes(error)):
+        if isinstance(each, MemoryError) or (
+            isinstance(each, OSError) and each.errno == errno.ENOMEM
+        ):
+            return each
+        if says_out_of_memory("".join(traceback.format_exception_only(each))):
+            return each
+    return None
+
+
+def says_out_of_memory(text: str) -> bool:
+    """Whether an error's message or traceback says that memory ran out."""
+    return bool(_OUT_OF_MEMORY.search(text))
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    """An error, and then all that its traceback would show or that Ray has wrapped in it."""
+    chain = [error]
+    for each in chain:
+        links = [each.__cause__ if each.__suppress_context__ else each.__context__]
+        links.append(vars(each).get("cause"))
+        links += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        chain += [link for link in links if isinstance(link, BaseException) and link not in chain]
+    return chain
 
 
 def describe_error(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from packtune.errors import SweepError, describe_error, is_out_of_memory
+from packtune.errors import SweepError, describe_error, out_of_memory_cause
 from packtune.process import collection_paused, importing
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
 
@@ -64,11 +64,7 @@ class SweepTrial(tune.Trainable):
             return self._advance()
         except Exception as error:
             self._close(save=False)
-            root = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-            kind = _kind_of(root)
-            raise TrialFault(
-                kind, str(root) if kind == "storage" else describe_error(root)
-            ) from error
+            raise _as_fault(error) from error
 
     def _advance(self) -> dict[str, Any]:
         with importing():
@@ -114,9 +110,11 @@ class _PickledReport:
         return pickle.loads(self._content)
 
 
-def _kind_of(error: BaseException) -> FaultKind:
-    if isinstance(error, SweepError):
-        return "storage"
-    if is_out_of_memory(error):
-        return "memory"
-    return "death" if isinstance(error, ray.exceptions.RayError) else "error"
+def _as_fault(error: Exception) -> TrialFault:
+    root = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+    if isinstance(root, SweepError):
+        return TrialFault("storage", str(root))
+    if cause := out_of_memory_cause(error):
+        return TrialFault("memory", describe_error(cause))
+    kind: FaultKind = "death" if isinstance(root, ray.exceptions.RayError) else "error"
+    return TrialFault(kind, describe_error(root))

@@ -13,6 +13,7 @@ from ray.tune.search import Searcher
 from packtune import ray_compat
 from packtune.cluster.requests import TrialSource
 from packtune.cluster.trainable import SweepTrial
+from packtune.errors import says_out_of_memory
 from packtune.process import environment
 from packtune.worker.jobs import TrialFault
 
@@ -80,11 +81,18 @@ class _Callback(_WithDispatcher, tune.Callback):
             ray_compat.actor_of(trial).hand_over.remote()
 
     def on_trial_error(self, trial: Trial, **info: Any) -> None:
-        stored = trial.pickled_error_file
-        fault = stored and getattr(pickle.loads(Path(stored).read_bytes()), "cause", None)
-        if not isinstance(fault, TrialFault):
-            fault = TrialFault("death", "its worker process died or did not start; see ray.log")
-        self.dispatcher.ended(trial.trial_id, fault)
+        self.dispatcher.ended(trial.trial_id, _fault_of(trial))
+
+
+def _fault_of(trial: Trial) -> TrialFault:
+    """Why a trial ended. Tune keeps each error as text, and pickles those of tasks and actors."""
+    pickled, text = trial.pickled_error_file, trial.error_file
+    fault = pickled and getattr(pickle.loads(Path(pickled).read_bytes()), "cause", None)
+    if isinstance(fault, TrialFault):
+        return fault
+    if text and says_out_of_memory(Path(text).read_text()):
+        return TrialFault("memory", "its worker process ran out of memory; see ray.log")
+    return TrialFault("death", "its worker process died or did not start; see ray.log")
 
 
 class _Stopper(_WithDispatcher, tune.Stopper):
