@@ -1,15 +1,23 @@
 """Sends ended runs to Weights & Biases and MLflow. Each reads its own environment variables."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from packtune.errors import describe_error
+from packtune.process import environment
 from packtune.search_spaces.spec import Spec
 from packtune.store.records import RunRecord
 
 if TYPE_CHECKING:
     from packtune.store.folder import Folder
+
+MLFLOW_DEFAULTS = {
+    # MLflow otherwise refuses a file store, even an `mlruns` that it has picked by itself.
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
 
 
 def _labels(record: RunRecord) -> dict[str, str]:
@@ -30,6 +38,11 @@ def _to_wandb(name: str, record: RunRecord) -> None:
 
 
 def _to_mlflow(name: str, record: RunRecord) -> None:
+    with environment({key: os.environ.get(key, value) for key, value in MLFLOW_DEFAULTS.items()}):
+        _log_mlflow_run(name, record)
+
+
+def _log_mlflow_run(name: str, record: RunRecord) -> None:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
 
