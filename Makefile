@@ -1,21 +1,38 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+WORKERS ?= 2
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
+PYTEST := $(BIN)/pytest $(IN_PARALLEL)
+QUICK := -m 'not (ray or own_ray or slow or long)' --ignore tests/on_ray
+# A second environment, with each dependency at its lower bound. It does not hold packtune itself.
+OLDEST ?= .venv-oldest
+# uv compiles no bytecode, so Python must be free to keep that of the modules in use.
+OLDEST_PYTEST := PYTHONDONTWRITEBYTECODE= PYTHONPATH='$(CURDIR)' $(OLDEST)/bin/python -m pytest $(IN_PARALLEL)
+# Beside the quick tier, the tests that lean most on other libraries.
+OLDEST_TESTS := tests/analysis tests/envs/test_arcade.py tests/release/test_folders.py tests/store \
+	tests/sweeps/test_searches.py tests/worker/test_trackers.py \
+	tests/on_ray/test_export.py::test_the_exported_spec_repeats_the_best_config_and_the_study_opens \
+	tests/on_ray/test_export.py::test_a_pixel_policy_is_exported_with_its_video \
+	tests/commands/test_cli.py::test_run_check_and_report
 
-.PHONY: demo quick test long lint docs install
+.PHONY: demo quick test long oldest lint docs install
 
 demo: install
 	$(BIN)/packtune run examples/cartpole.yaml --out results/demo
 
 quick: install
-	$(PYTEST) -m 'not (ray or own_ray or slow or long)' --ignore tests/on_ray
+	$(PYTEST) $(QUICK)
 
 test: lint
 	$(PYTEST) -m 'not long'
 
-long: install
+long: install oldest
 	$(PYTEST) -m long
+
+oldest: $(OLDEST)/installed
+	$(OLDEST_PYTEST) $(QUICK)
+	$(OLDEST_PYTEST) -m '(ray or own_ray or slow) and not long' $(OLDEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -30,4 +47,12 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml tests/lower_bounds.py
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet uv
+	$(OLDEST)/bin/python tests/lower_bounds.py > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/python -m uv pip install --quiet --python $(OLDEST) --only-binary :all: \
+		--constraint $(OLDEST)/pins.txt --requirement pyproject.toml --all-extras
 	touch $@
