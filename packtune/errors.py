@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Collection, Iterable
 
 MAX_PROBLEMS_SHOWN = 50
+# How Ray's memory monitor says that it has ended a worker.
+EVICTED = "killed due to the node running low on memory"
 # Most libraries raise a plain RuntimeError, and a chain that has crossed processes is only text.
 _OUT_OF_MEMORY = re.compile(
     "|".join(
@@ -23,7 +25,7 @@ _OUT_OF_MEMORY = re.compile(
             # NCCL.
             r"Failed to (CUDA (calloc|malloc|host alloc)|malloc)",
             # Ray's memory monitor and its object store.
-            r"killed due to the node running low on memory|local object store is full",
+            f"{EVICTED}|local object store is full",
         ]
     ),
     re.MULTILINE,

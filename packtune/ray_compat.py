@@ -32,6 +32,7 @@ PRIVATE_NAMES = {
         "ENABLE_RAY_CLUSTER",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
         "DEBUG_AUTOSCALING_STATUS",
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
     ),
     "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
     "ray._private.services": ("ConsolePopen",),
@@ -42,6 +43,7 @@ PRIVATE_NAMES = {
     "ray._raylet:CoreWorker": ("resource_ids",),
     "ray.air._internal.usage": ("tag_callbacks",),
     "ray.tune.execution.class_cache": ("os",),
+    "ray.air.execution._internal.actor_manager:RayActorManager": ("_actor_task_failed",),
     "ray.tune.execution.class_cache:_ActorClassCache": ("get",),
     "ray.tune.experiment.trial:Trial": ("temporary_state",),
     "ray.tune.experiment.trial:_TemporaryTrialState": ("ray_actor",),
@@ -95,9 +97,14 @@ def set_auto_init(allowed: bool) -> None:
         vars(sys.modules[_AUTO_INIT_HOOK])["enable_auto_connect"] = allowed
 
 
-def without_rays_signal_handlers() -> contextlib.AbstractContextManager[Any]:
-    """Keeps `ray.init` from answering SIGTERM with an exit of its own, in the middle of a start."""
-    return mock.patch("ray._private.utils.set_sigterm_handler")
+@contextlib.contextmanager
+def without_rays_signal_handlers() -> Iterator[None]:
+    """Keeps `ray.init` from taking over SIGTERM, on which its handlers exit or abort."""
+    with (
+        mock.patch("ray._private.utils.set_sigterm_handler"),
+        mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
 
 
 def start_local_ray(
@@ -154,6 +161,26 @@ def trials_without_runtime_env() -> contextlib.AbstractContextManager[Any]:
 def tune_without_callback_tags() -> contextlib.AbstractContextManager[Any]:
     """For its usage statistics, Tune would spend over a second importing MLflow and W&B."""
     return mock.patch("ray.air._internal.usage.tag_callbacks")
+
+
+def tune_surviving_any_ray_error() -> contextlib.AbstractContextManager[Any]:
+    """Makes any error of Ray's end one trial, as the death of its actor.
+
+    Tune ends the whole experiment on one that is neither a task's nor an actor's, such as a kill
+    by the memory monitor.
+    """
+    from ray.air.execution._internal.actor_manager import RayActorManager
+    from ray.exceptions import RayActorError, RayError, RayTaskError
+
+    handle = RayActorManager._actor_task_failed
+
+    def as_death(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:
+        expected = isinstance(exception, RayActorError | RayTaskError)
+        if isinstance(exception, RayError) and not expected:
+            exception = RayActorError(error_msg=f"{type(exception).__name__}: {exception}")
+        handle(manager, tracked_actor_task, exception)
+
+    return mock.patch.object(RayActorManager, "_actor_task_failed", as_death)
 
 
 def actor_of(trial: Any) -> Any:

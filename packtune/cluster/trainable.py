@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from packtune.errors import SweepError, describe_error, out_of_memory_cause
+from packtune.errors import EVICTED, SweepError, describe_error, out_of_memory_cause
 from packtune.process import collection_paused, importing
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
 
@@ -115,6 +115,6 @@ def _as_fault(error: Exception) -> TrialFault:
     if isinstance(root, SweepError):
         return TrialFault("storage", str(root))
     if cause := out_of_memory_cause(error):
-        return TrialFault("memory", describe_error(cause))
+        return TrialFault("eviction" if EVICTED in str(cause) else "memory", describe_error(cause))
     kind: FaultKind = "death" if isinstance(root, ray.exceptions.RayError) else "error"
     return TrialFault(kind, describe_error(root))

@@ -13,7 +13,7 @@ from ray.tune.search import Searcher
 from packtune import ray_compat
 from packtune.cluster.requests import TrialSource
 from packtune.cluster.trainable import SweepTrial
-from packtune.errors import says_out_of_memory
+from packtune.errors import EVICTED, says_out_of_memory
 from packtune.process import environment
 from packtune.worker.jobs import TrialFault
 
@@ -90,7 +90,10 @@ def _fault_of(trial: Trial) -> TrialFault:
     fault = pickled and getattr(pickle.loads(Path(pickled).read_bytes()), "cause", None)
     if isinstance(fault, TrialFault):
         return fault
-    if text and says_out_of_memory(Path(text).read_text()):
+    said = Path(text).read_text() if text else ""
+    if EVICTED in said:
+        return TrialFault("eviction", "Ray killed its worker because the node ran out of memory")
+    if says_out_of_memory(said):
         return TrialFault("memory", "its worker process ran out of memory; see ray.log")
     return TrialFault("death", "its worker process died or did not start; see ray.log")
 
@@ -115,6 +118,7 @@ def run_trials(dispatcher: TrialSource) -> None:
         tempfile.TemporaryDirectory(prefix="packtune-") as scratch,
         environment(_TUNE_SETTINGS),
         ray_compat.tune_without_callback_tags(),
+        ray_compat.tune_surviving_any_ray_error(),
     ):
         tune.run(
             SweepTrial,

@@ -82,7 +82,7 @@ class TrialSpec:
     driver_code: Mapping[str, str] = field(default_factory=dict)
 
 
-FaultKind = Literal["memory", "death", "storage", "error"]
+FaultKind = Literal["memory", "eviction", "death", "storage", "error"]
 
 
 class TrialFault(Exception):

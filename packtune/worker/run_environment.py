@@ -61,11 +61,7 @@ class RunEnvironment:
         self.actors, computed_in = trainer.actors(), trainer.computed_in()
         main = self.actors[0]
         holder = next((actor for actor in self.actors if actor["gpu_ids"]), main)
-        if (
-            holder["card"]
-            and not first
-            and (load := card_load(str(holder["gpu_ids"][0]))) is not None
-        ):
+        if holder["card"] and not first and (load := card_load(holder["card_uuid"])) is not None:
             self._loads.append(load)
         stack = computed_in["stack_size"] if main["card"] else None
         conditions = self._machine | {"card": holder["card"], "stack_size": stack}

@@ -7,6 +7,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -92,6 +93,39 @@ def test_verify_on_a_folder_that_has_moved(tmp_path):
     assert (verified.returncode, verified.stdout[:20]) == (0, "PASS  reruns: 2 of 2")
 
 
+PROGRAM = """
+import json, sys, threading, time, psutil, packtune
+from pathlib import Path
+spec, out = json.loads(sys.argv[1]), Path(sys.argv[2])
+
+def kill_the_raylet():
+    while not any(out.glob("runs/*.json")):
+        time.sleep(0.05)
+    print("a thread speaks")
+    next(each for each in psutil.Process().children() if each.name() == "raylet").kill()
+
+threading.Thread(target=kill_the_raylet).start()
+try:
+    packtune.run(spec, out, cpus=1, overrides=["stop.iterations=100000"])
+except packtune.SweepError as error:
+    print(error)
+print(packtune.run(spec, out, cpus=1, overrides=["stop.iterations=1000"]).complete)
+"""
+
+
+@pytest.mark.long
+def test_a_program_whose_raylet_dies_gets_the_cause_and_can_resume(tmp_path):
+    command = [sys.executable, "-c", PROGRAM, json.dumps(tiny()), tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    thread, cause, complete = done.stdout.splitlines()
+    assert (thread, cause[:34], complete) == (
+        "a thread speaks",
+        "Ray's raylet was killed by SIGKILL",
+        "True",
+    )
+    assert all(line.startswith("[") for line in done.stderr.splitlines()), done.stderr
+
+
 def is_loopback(address):
     ip = ipaddress.ip_address(address.ip)
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
@@ -124,7 +158,8 @@ def test_a_live_sweep_stays_private_refuses_a_second_driver_and_stops_cleanly(tm
 
         second = packtune("run", spec, "--out", out)
         assert (second.returncode, f"in use by process {driver.pid}" in second.stderr) == (2, True)
-        assert "running" in packtune("report", out).stdout
+        report = packtune("report", out).stdout
+        assert ("RUNNING  runs: 1 running" in report, "FAIL" in report) == (True, False)
         # A terminal sends Ctrl-C to the whole group.
         (os.killpg if stop == signal.SIGINT else os.kill)(driver.pid, stop)
         assert driver.wait(60) == 130

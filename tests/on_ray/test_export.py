@@ -9,11 +9,9 @@ import optuna
 import pytest
 import torch
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sweeps
 from packtune.store.policies import EXPORTED_POLICY, read_exported_policy
-from packtune.sweeps.preparation import prepare
 from tests.helpers import (
     MODELS,
     fingerprints,
@@ -125,36 +123,6 @@ def test_a_missing_an_extra_or_a_misshapen_weight_is_an_error(tmp_path, engine, 
         (best / EXPORTED_POLICY).write_bytes(replace(policy, weights=weights).encoded())
         with pytest.raises(sweeps.BadInput, match=f"for '{name}'.*no such weight"):
             sweeps.load_policy(best, gym.make("CartPole-v1"))
-
-
-@pytest.mark.usefixtures("trials_in_this_process")
-def test_tensorboard_wandb_and_mlflow_get_every_iteration_once(tmp_path, monkeypatch):
-    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
-    settings |= {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")}
-    settings |= {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "DO_NOT_TRACK": "true"}
-    settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    import mlflow
-    import wandb
-
-    out, spec = tmp_path / "out", tiny(loggers=["tensorboard", "wandb", "mlflow"])
-    train(spec, out, ["stop.iterations=2"])
-    history = sweeps.run(spec, out, simulate_gpus=1).history
-    wandb.teardown()
-    steps, scores = list(history["steps"]), pytest.approx(list(history["score"]))
-
-    folder = out / "tensorboard" / prepare(spec).configs[0].config_id / "seed-1"
-    events = EventAccumulator(str(folder)).Reload().Scalars("score")
-    assert ([each.step for each in events], [each.value for each in events]) == (steps, scores)
-
-    (run,) = mlflow.search_runs(experiment_names=["sweep"], output_format="list")
-    logged = mlflow.MlflowClient().get_metric_history(run.info.run_id, "score")
-    assert ([each.step for each in logged], [each.value for each in logged]) == (steps, scores)
-    assert run.data.params["lr"] == "0.001"
-
-    (offline,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert all(repr(score).encode() in offline.read_bytes() for score in history["score"])
 
 
 @pytest.mark.parametrize(

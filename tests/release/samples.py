@@ -18,7 +18,8 @@ def pinned(name):
 
 
 SAMPLES = pinned("samples")
-SAMPLES["format-2"] = SAMPLES["format-1-own-env"]  # the same sweep, so the same results
+# The same sweep, so the same results.
+SAMPLES["format-2"] = SAMPLES["format-3"] = SAMPLES["format-1-own-env"]
 
 
 def copy_of(name, tmp_path):

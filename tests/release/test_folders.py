@@ -1,6 +1,7 @@
 """Every folder that a release wrote opens whole, acts, and goes on as that release took it on."""
 
 import json
+from importlib import metadata
 
 import numpy as np
 import pandas as pd
@@ -64,6 +65,8 @@ def test_its_policy_takes_the_actions_that_it_took(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_it_is_extended_as_the_release_extended_it(tmp_path, name):
     """`returns_hash` covers every episode, so it shows a lost weight, env or random stream."""
+    if "optuna" in name and metadata.version("optuna").startswith("4."):
+        pytest.skip("its later samples are pinned as Optuna 5 draws them")
     out, pin = copy_of(name, tmp_path), SAMPLES[name]
     before = analysis.load(out)
     after = sweeps.run(out / "spec.json", out, overrides=pin["overrides"], simulate_gpus=1)

@@ -27,6 +27,14 @@ def test_out_of_memory_halves_the_stack_then_doubles_the_share_then_fails():
     assert retries(again.jobs, again.share, MEMORY, 3) == []
 
 
+def test_an_eviction_halves_a_stack_and_retries_a_lone_run_with_its_share():
+    eviction = TrialFault("eviction", "the node ran out of memory")
+    assert sizes(retries(jobs(4), 2500, eviction, 1)) == [(2, 2500), (2, 2500)]
+    (again,) = retries(jobs(1), 2500, eviction, 1)
+    assert again.share == 2500
+    assert retries(again.jobs, again.share, eviction, 1) == []
+
+
 def test_a_runners_share_grows_too_and_the_run_keeps_its_id():
     (job,) = jobs(1, num_env_runners=1, num_gpus_per_env_runner=0.1)
     run = retries([job], 0, MEMORY, 3)[0].jobs[0].run

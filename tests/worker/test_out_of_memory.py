@@ -143,8 +143,8 @@ def test_a_trial_reports_it_behind_another_error(wrap):
 @pytest.mark.parametrize(
     ("error", "kind"),
     [
-        (exceptions.OutOfMemoryError(KILLED), "memory"),
-        (exceptions.RayActorError(error_msg=KILLED), "memory"),
+        (exceptions.OutOfMemoryError(KILLED), "eviction"),
+        (exceptions.RayActorError(error_msg=KILLED), "eviction"),
         (from_a_task(MemoryError()), "memory"),
         (from_a_task(TrialFault("storage", "Cannot allocate memory")), "storage"),
         (exceptions.ActorDiedError(), "death"),

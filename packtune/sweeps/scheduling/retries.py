@@ -17,9 +17,11 @@ class Retry:
 
 def retries(jobs: Sequence[Job], share: int, fault: TrialFault, allowed: int) -> list[Retry]:
     """The trials that replace one that ended in a fault. With none, its runs have failed."""
-    if not jobs or not allowed or fault.kind not in ("memory", "death"):
+    if not jobs or not allowed or fault.kind not in ("memory", "eviction", "death"):
         return []
-    if fault.kind == "death":
+    stacked = len(jobs) > 1 or jobs[0].padded_size > 1
+    # A larger share frees no host memory, and the worker that Ray evicts may be a bystander.
+    if fault.kind == "death" or (fault.kind == "eviction" and not stacked):
         deaths = max(job.deaths for job in jobs) + 1
         again = _with_notes(jobs, "retried after its worker died", deaths=deaths)
         if len(jobs) == 1:
@@ -28,7 +30,7 @@ def retries(jobs: Sequence[Job], share: int, fault: TrialFault, allowed: int) ->
             return [Retry(again, share)]
         # A second death points at a run and not at the machine: halve until that run is alone.
         return _halves(_with_notes(again, deaths=1), share)
-    if len(jobs) > 1 or jobs[0].padded_size > 1:
+    if stacked:
         size = max(len(jobs), jobs[0].padded_size)
         note = f"ran out of memory in a stack of {size}; retried in halves"
         return _halves(_with_notes(jobs, note, padded_size=0), share)
