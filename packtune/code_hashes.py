@@ -7,6 +7,7 @@ goes by the name under which it is imported, such as `physics/wind.py`, so its f
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import inspect
 import sys
 import sysconfig
@@ -18,8 +19,11 @@ from typing import Any, NamedTuple
 
 from packtune import user_code
 
+GONE = "none"
+"""The version of a file that no longer exists."""
+
 _OUR_FOLDER = Path(__file__).parent.parent
-_OUR_PACKAGES = ("packtune", "sweeps", "search_spaces", "resources", "analysis")
+OUR_PACKAGES = ("packtune", "sweeps", "search_spaces", "resources", "analysis")
 _PYTHONS_FOLDERS = {Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")}
 # The last two also keep modules that they generate, outside their own folders.
 _NEVER_THE_USERS = ("__main__", "__mp_main__", "sitecustomize", "usercustomize", "ray", "torch")
@@ -57,7 +61,9 @@ def _users_file(name: str, module: Any) -> _File | None:
     if name.startswith(user_code.MODULE_PREFIX) or depth >= len(path.parents):
         return None
     root = path.parents[depth]
-    if (root == _OUR_FOLDER and package in _OUR_PACKAGES) or _holds_installed_packages(root):
+    if (root == _OUR_FOLDER and package in OUR_PACKAGES) or (
+        root not in user_code.code_folders and _holds_installed_packages(root)
+    ):
         return None
     try:
         return _File(str(path.relative_to(root)), path, user_code.file_hash(path))
@@ -119,6 +125,11 @@ class UserCode:
             yield from (each / name for each in user_code.import_folders(reference, self.folder))
         yield from (file.path for file in users_modules().values() if file.name == name)
         yield from (Path(each, name) for each in sys.path)
+        # An editable install may be found by a hook, and not through sys.path.
+        package, *rest = Path(name).with_suffix("").parts
+        with contextlib.suppress(ImportError, ValueError):
+            if (found := importlib.util.find_spec(package)) and found.origin:
+                yield Path(found.origin).parents[1 if rest else 0] / name
 
 
 def hashes_of_setup(reference: str, folder: Path) -> dict[str, str]:
@@ -133,15 +144,28 @@ def hashes_of_setup(reference: str, folder: Path) -> dict[str, str]:
 def hashes_of_program(maker: Any) -> dict[str, str]:
     """The hash of an env's class or function, if the running script or notebook defines it.
 
-    Only its own source counts, because the rest of that program holds the spec too.
+    It covers the classes and functions of that program which it uses, and not the rest, because
+    that holds the spec too.
     """
+    while isinstance(maker, functools.partial):
+        maker = maker.func
     if getattr(maker, "__module__", None) != "__main__":
         return {}
-    kinds = [kind for kind in getattr(maker, "__mro__", ()) if kind.__module__ == "__main__"]
-    # A notebook keeps the source of functions, and not of classes.
-    methods = [each for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)]
-    digest = hashlib.sha256()
-    for part in [maker, *kinds, *methods]:
+    parts, digest = [maker], hashlib.sha256()
+    for part in parts:
+        # A notebook keeps the source of functions, and not of classes.
         with contextlib.suppress(OSError, TypeError):
             digest.update(inspect.getsource(part).encode())
+        for used in _used_by(part):
+            is_code = inspect.isclass(used) or inspect.isfunction(used)
+            if is_code and used.__module__ == "__main__" and used not in parts:
+                parts.append(used)
     return {f"__main__:{maker.__name__}": digest.hexdigest()[:12]}
+
+
+def _used_by(part: Any) -> list[Any]:
+    """A class's bases and attributes, or the globals that a function names."""
+    if inspect.isclass(part):
+        return [*part.__bases__, *vars(part).values()]
+    names = part.__code__.co_names if inspect.isfunction(part) else ()
+    return [part.__globals__.get(name) for name in names]

@@ -21,6 +21,8 @@ MODULE_PREFIX = "packtune_user_"
 _loaded: dict[tuple[Path, int], ModuleType] = {}
 loaded_versions: dict[Path, str] = {}
 """The hash that each of the user's files had when it was last run, by its full path."""
+code_folders: set[Path] = set()
+"""The folders of the user's files that have been run."""
 imported_by: dict[str, set[str]] = {}
 """For each file or module that a reference has named, the modules that came in with it."""
 _RAY_STARTS_IMPLICITLY = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
@@ -109,6 +111,7 @@ def _run_file(path: Path) -> ModuleType:
         assert spec is not None
         assert spec.loader is not None
         loaded_versions[version[0]] = file_hash(path)
+        code_folders.add(path.parent.absolute())
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         _loaded[version] = module

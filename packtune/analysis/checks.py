@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.code_versions import judge_code
-from packtune.analysis.completeness import is_running, judge_files, judge_runs
+from packtune.analysis.completeness import judge_files, judge_runs
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.reruns import judge_reruns
@@ -21,7 +21,7 @@ def check(sweep: Sweep) -> list[Verdict]:
     on `files` follows if any is damaged, and one on `code` if the runs differ in the user's code.
     While the sweep is running, a check that may yet pass has the outcome 'running'.
     """
-    spec, running, verdicts = sweep._spec, is_running(sweep), [judge_runs(sweep)]
+    spec, running, verdicts = sweep._spec, sweep._holdings.is_running, [judge_runs(sweep)]
     if spec.checks.reward:
         reward = _judge_reward(sweep, spec.checks.reward)
         verdicts.append(_undecided(reward) if running else reward)

@@ -7,6 +7,7 @@ import pandas as pd
 from packtune.analysis.display import first_few, plural
 from packtune.analysis.sweep import Sweep
 from packtune.analysis.verdicts import Verdict
+from packtune.code_hashes import GONE
 
 _PACKAGES = ("packtune", "torch", "gymnasium", "numpy")
 
@@ -14,7 +15,7 @@ _RunsByVersion = dict[str, list[str]]
 
 
 def _with_results(sweep: Sweep) -> pd.DataFrame:
-    runs = sweep._originals
+    runs = sweep._holdings.originals
     return runs[(runs["iterations"] > 0) | (runs["status"] == "diverged")].sort_values("started")
 
 
@@ -27,10 +28,11 @@ def _mixed(found: Iterator[tuple[str, str, str]]) -> dict[str, _RunsByVersion]:
 
 
 def _mixed_files(sweep: Sweep) -> dict[str, _RunsByVersion]:
+    removed = {name: [GONE] for name, each in sweep._manifest.accepted_code.items() if GONE in each}
     return _mixed(
         (name, version, run_id)
         for run_id, code in _with_results(sweep)[["run_id", "code"]].to_numpy()
-        for name, versions in code.items()
+        for name, versions in (removed | code).items()
         for version in dict.fromkeys(versions)
     )
 

@@ -1,58 +1,55 @@
 """Judges whether a sweep has all its runs, and whether its files are whole."""
 
 from packtune.analysis.display import first_few, plural
+from packtune.analysis.holdings import Holdings
 from packtune.analysis.sweep import Sweep
 from packtune.analysis.verdicts import Verdict
-from packtune.search_spaces.configs import run_key
 from packtune.store.folder import REPAIR
-from packtune.store.layout import record_name
-
-
-def is_running(sweep: Sweep) -> bool:
-    return sweep._has_driver and not sweep.complete
+from packtune.store.layout import MANIFEST
 
 
 def judge_runs(sweep: Sweep) -> Verdict:
     """It passes where every run has ended, none has failed, and at least one has finished."""
-    counts = dict(sweep._originals["status"].value_counts())
-    if sweep._unrecorded > 0 and not sweep._manifest.complete:
-        counts["not started"] = sweep._unrecorded
+    holdings = sweep._holdings
+    counts = dict(holdings.originals["status"].value_counts())
+    if holdings.unrecorded > 0 and not holdings.manifest.complete:
+        counts["not started"] = holdings.unrecorded
     tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
     faults = [
         f"run {run.run_id}: {run.error}"
         for run in sweep.runs[sweep.runs["status"] == "failed"][:1].itertuples()
     ]
-    if is_running(sweep):
+    if holdings.is_running:
         detail = "; ".join([tally, *faults, "the sweep is running"])
         return Verdict("runs", "fail" if faults else "running", detail)
-    if gap := _gap(sweep):
-        faults.append(gap)
+    if not holdings.is_complete:
+        faults.append(_gap(holdings))
     elif not faults and "finished" not in counts:
         faults.append("no run finished, so there is no winner")
     return Verdict("runs", "fail" if faults else "pass", "; ".join([tally, *faults]))
 
 
-def _gap(sweep: Sweep) -> str | None:
+def _gap(holdings: Holdings) -> str:
     """Why a sweep that no driver works on is not complete."""
-    if sweep._unrecorded < 0:
-        surplus = plural(-sweep._unrecorded, "record")
+    if holdings.unrecorded < 0 and holdings.manifest.complete:
+        surplus = plural(-holdings.unrecorded, "record")
         return f"runs/ holds {surplus} more than the sweep planned; `packtune run` names them"
-    if sweep._missing:
-        reasons = sweep._inventory.strays
-        names = [f"{n} ({reasons[n]})" if n in reasons else n for n in sweep._missing]
+    if holdings.missing:
+        reasons = holdings.inventory.strays
+        names = [f"{n} ({reasons[n]})" if n in reasons else n for n in holdings.missing]
         return f"missing: {first_few(names)}; {REPAIR}"
-    if not sweep._manifest.complete:
+    if holdings.unlisted:
+        return f"{MANIFEST} does not list {first_few(holdings.unlisted)}; {REPAIR}"
+    if not holdings.manifest.complete:
         return "the sweep was interrupted; run it again to resume"
-    if sweep._unrecorded:
-        return f"runs/ lacks {plural(sweep._unrecorded, 'record')}; {REPAIR}"
-    if unended := [record_name(run_key(each, 0)) for each in sweep._left_running["run_id"]]:
-        return f"not ended: {first_few(unended)}; run the sweep again to resume"
-    return None
+    if holdings.unrecorded:
+        return f"runs/ lacks {plural(holdings.unrecorded, 'record')}; {REPAIR}"
+    return f"not ended: {first_few(holdings.unended)}; run the sweep again to resume"
 
 
 def judge_files(sweep: Sweep) -> Verdict | None:
     """A failing verdict that names the damaged checkpoints, policies and batches, if any."""
     # A running sweep replaces its files while they are read, and verifies each before it uses it.
-    if is_running(sweep) or not sweep._damaged:
+    if sweep._holdings.is_running or not (damaged := sweep._holdings.damaged):
         return None
-    return Verdict("files", "fail", f"{first_few(list(map(str, sweep._damaged)))}; {REPAIR}")
+    return Verdict("files", "fail", f"{first_few(list(map(str, damaged)))}; {REPAIR}")

@@ -126,7 +126,7 @@ def json_report(sweep: Sweep) -> str:
         "simulated": bool(sweep.runs["simulated"].any()),
         "checks": [dataclasses.asdict(verdict) for verdict in check(sweep)],
         "remarks": summary.remarks(sweep),
-        "incidents": summary.incidents(sweep),
+        "incidents": summary.incidents(sweep, most_files=None),
         "spec": sweep.spec,
         "launches": sweep._manifest.launches,
         "importances": importances(sweep).to_dict(),

@@ -98,6 +98,8 @@ def _why_unusable(original: Any, rerun: Any) -> str | None:
     """Why a rerun cannot serve to check its original, or None if it can."""
     if rerun is None or rerun.status == "running":
         return "not rerun yet"
+    if rerun.status == "finished" and rerun.iterations < original.iterations:
+        return "not rerun since it was extended"
     if rerun.status in ("failed", "skipped"):
         return f"the rerun {'failed' if rerun.status == 'failed' else 'was skipped'}: {rerun.error}"
     return "rerun in the original's process" if rerun.process == original.process else None

@@ -16,7 +16,6 @@ from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.sweep import Sweep
 
 Grid = tuple[list[str], list[list[str]]]
-_FILE_LINES = 5
 # Runs whose shares of a time budget differ by more than this factor were not treated alike.
 _UNEQUAL = 1.05
 _COMPARED = (
@@ -108,7 +107,7 @@ def remarks(sweep: Sweep) -> list[str]:
 
 def _budget_remarks(sweep: Sweep) -> Iterator[str]:
     """Sentences on budgets that did not give every run the same."""
-    stop, runs = sweep._spec.stop, sweep._originals
+    stop, runs = sweep._spec.stop, sweep._holdings.originals
     if (runs["compared_steps"] < runs["steps"]).any():
         pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
         yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
@@ -145,12 +144,15 @@ def comparisons(sweep: Sweep) -> dict[str, Grid]:
     return grids
 
 
-def incidents(sweep: Sweep) -> list[str]:
-    """Lines on repaired and stray files, then on the runs' errors and notes, commonest first."""
-    lines = [line for launch in sweep._manifest.launches for line in launch.get("repairs", ())]
-    lines += [f"{name} is not counted: {why}" for name, why in sweep._inventory.strays.items()]
-    if len(lines) > _FILE_LINES:
-        lines[_FILE_LINES:] = [f"... and {len(lines) - _FILE_LINES:,} more such files"]
+def incidents(sweep: Sweep, most_files: int | None = 5) -> list[str]:
+    """Lines on stray files and the latest repairs, then on errors and notes, commonest first."""
+    lines = [
+        f"{name} is not counted: {why}" for name, why in sweep._holdings.inventory.strays.items()
+    ]
+    lines += [line for each in sweep._manifest.launches[::-1] for line in each.get("repairs", ())]
+    if most_files and len(lines) > most_files:
+        more = len(lines) - most_files
+        lines[most_files:] = [f"... and {more:,} more such files; --format json lists them all"]
     found: Counter[str] = Counter()
     columns = ["status", "error", "notes", "resumed"]
     for status, error, notes, resumed in sweep.runs[columns].to_numpy():

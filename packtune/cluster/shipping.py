@@ -10,14 +10,13 @@ from pathlib import Path
 
 import packtune
 from packtune.algorithms.values import MIB, format_size
+from packtune.code_hashes import OUR_PACKAGES
 from packtune.errors import BadInput
 from packtune.search_spaces.spec import Spec
 from packtune.user_code import code_file
 
 # Ray's Jobs server takes a request of at most 100 MiB.
 MAX_UPLOAD = 90 * MIB
-
-PACKAGES = ("packtune", "sweeps", "search_spaces", "resources", "analysis")
 
 
 def user_files(spec: Spec) -> tuple[Path, list[Path]]:
@@ -62,7 +61,7 @@ def staged(spec: Spec) -> Iterator[tuple[Path, Path]]:
     root, files = user_files(spec)
     with tempfile.TemporaryDirectory(prefix="packtune-upload-") as scratch:
         upload, ours = Path(scratch), Path(packtune.__file__).parent.parent
-        for package in PACKAGES:
+        for package in OUR_PACKAGES:
             skipped = shutil.ignore_patterns("__pycache__")
             shutil.copytree(ours / package, upload / package, ignore=skipped)
         inside = "user" / spec.folder.relative_to(root)

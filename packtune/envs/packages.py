@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 
 from gymnasium.envs.registration import EnvSpec
 
-from packtune.code_hashes import users_modules
+from packtune.code_hashes import OUR_PACKAGES, users_modules
 from packtune.envs import arcade
 from packtune.envs.building import EnvBuilder
 from packtune.errors import BadInput
@@ -31,7 +31,14 @@ def env_packages(env: RunEnv) -> dict[str, str]:
         modules |= {base for module in modules for base in _modules_of_base_classes(module)}
         used = {home, *(name for module in modules for name in _names_used_by(module))}
         names = {name.partition(".")[0] for name in used - own.keys()}
-    names -= {"", "__main__", "typing_extensions", *sys.stdlib_module_names, *versions()}
+    names -= {
+        "",
+        "__main__",
+        "typing_extensions",
+        *OUR_PACKAGES,
+        *sys.stdlib_module_names,
+        *versions(),
+    }
     found = {name: _version(name) for name in sorted(names) if not name.startswith(MODULE_PREFIX)}
     return {name: version for name, version in found.items() if version}
 
@@ -70,7 +77,7 @@ def _version(package: str) -> str | None:
     """Asks by the package's own name first, since listing all distributions takes a second."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
-    return ", ".join(map(metadata.version, _distributions().get(package, []))) or None
+    return ", ".join(sorted(set(map(metadata.version, _distributions().get(package, []))))) or None
 
 
 _distributions = functools.cache(metadata.packages_distributions)

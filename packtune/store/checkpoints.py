@@ -5,7 +5,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-from packtune.errors import describe_error
+from packtune.errors import describe_error, is_out_of_memory
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.journal import History, Journal
@@ -58,12 +58,14 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
     content = folder.storage.read(name)
     if content is None:
         return None
-    check_pickle(name, content, folder.sweep_id, key)
+    is_verified = check_pickle(name, content, folder.sweep_id, key)
     try:
         parts = unpickled(content)
         record = RunRecord(**parts["record"])
         checkpoint = Checkpoint(record, Scoreboard(**parts["scoreboard"]), parts["engine"])
     except Exception as error:
+        if is_verified or is_out_of_memory(error):
+            raise  # The fault is this process's, and the file may well load in another.
         raise Damaged(name, f"loading it raised {describe_error(error)}") from None
     if record.key != key:
         raise Damaged(name, f"it is that of run {record.key}")

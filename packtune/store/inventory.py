@@ -6,13 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from packtune.store.batches import read_batches
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
-from packtune.store.layout import RECORD, checkpoint_name, record_name
+from packtune.store.layout import MANIFEST, RECORD, checkpoint_name, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.migrations import upgrade_code_hashes
 from packtune.store.pickle_seal import check_pickle
 from packtune.store.policies import read_policy
 from packtune.store.records import RunRecord
 from packtune.store.storage import READERS
+
+UNLISTED = f"{MANIFEST} does not list it"
+"""The reason for a record of this sweep, or of a copy of it, that is newer than the manifest."""
 
 _Read = tuple[RunRecord | None, str | None] | Damaged
 
@@ -77,7 +80,9 @@ class Inventory:
             return None
         is_settled = self._manifest.complete and record.rerun <= self._reruns
         if key not in self._listed:
-            return "it is from another sweep" if is_settled or not owner else None
+            if not owner:
+                return "it is from another sweep"
+            return UNLISTED if is_settled else None
         if is_settled and record.fingerprint != self._listed[key]:
             return "it is not the record with which the sweep ended"
         return None

@@ -69,8 +69,8 @@ class Journal:
     def _delete_parts(self, keep: str | None = None) -> bool:
         names = filter(_PART_OR_DRAFT.fullmatch, self._storage.sizes(self._folder))
         parts = {f"{self._folder}/{name}" for name in names} - {keep or ""}
-        for part in parts:
-            self._storage.delete(part)
+        with ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(self._storage.delete, parts))
         return bool(parts)
 
 

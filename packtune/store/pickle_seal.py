@@ -18,10 +18,10 @@ def sealed_pickle(content: bytes, sweep_id: str | None, key: str) -> bytes:
     return _START + pickle.UNICODE + text + pickle.POP + content
 
 
-def check_pickle(name: str, content: bytes, sweep_id: str | None, key: str) -> None:
+def check_pickle(name: str, content: bytes, sweep_id: str | None, key: str) -> bool:
     """Raise Damaged unless this is the whole checkpoint of the run with this key.
 
-    One of format 1 or 2 has no header, and only its ends can be checked.
+    Returns whether it has a header. One of format 1 or 2 has none, and only its ends are checked.
     """
     if not content:
         raise Damaged(name, "it is empty")
@@ -32,3 +32,4 @@ def check_pickle(name: str, content: bytes, sweep_id: str | None, key: str) -> N
             raise Damaged(name, "it is that of another run")
     elif (content[:1], content[2:3], content[-1:]) != (pickle.PROTO, pickle.FRAME, pickle.STOP):
         raise Damaged(name, "it is not a whole checkpoint")
+    return header is not None

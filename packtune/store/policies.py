@@ -14,8 +14,8 @@ from packtune.store.layout import policy_name
 from packtune.store.storage import Location, Storage
 
 EXPORTED_POLICY = "policy.safetensors"
-# The entries of the metadata.
-_ABOUT, _FINGERPRINT, _CHECKSUMS = "packtune", "fingerprint", "checksums"
+# One entry holds all, because safetensors writes several in a random order.
+_METADATA_KEY = "packtune"
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,14 @@ class StoredPolicy:
     fingerprint: str | None = None
 
     def encoded(self) -> bytes:
-        about = {"engine": self.engine, "algorithm": self.algorithm, "params": self.params}
-        metadata = {_ABOUT: json.dumps(about), _FINGERPRINT: self.fingerprint or ""}
-        metadata[_CHECKSUMS] = json.dumps(_checksums(metadata, self.weights))
-        return safetensors.numpy.save(self.weights, metadata)
+        about: dict[str, Any] = {
+            "engine": self.engine,
+            "algorithm": self.algorithm,
+            "params": self.params,
+        }
+        about["fingerprint"] = self.fingerprint
+        about["checksums"] = _checksums(about, self.weights)
+        return safetensors.numpy.save(self.weights, {_METADATA_KEY: json.dumps(about)})
 
     @staticmethod
     def decoded(content: bytes, name: str = EXPORTED_POLICY) -> "StoredPolicy":
@@ -44,10 +48,9 @@ class StoredPolicy:
             weights = safetensors.numpy.load(content)
             # safetensors gives the metadata only of a file on a disk.
             header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            metadata = header["__metadata__"]
-            about, found = json.loads(metadata[_ABOUT]), _checksums(metadata, weights)
-            stored = dict(json.loads(metadata[_CHECKSUMS])) if _CHECKSUMS in metadata else found
-            policy = StoredPolicy(**about, weights=weights, fingerprint=metadata.get(_FINGERPRINT))
+            about = dict(json.loads(header["__metadata__"][_METADATA_KEY]))
+            listed, found = about.pop("checksums", None), _checksums(about, weights)
+            stored, policy = dict(listed or found), StoredPolicy(**about, weights=weights)
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
             raise Damaged(name, "it is not a whole policy file of packtune") from None
         if missing := stored.keys() - found.keys():
@@ -59,9 +62,9 @@ class StoredPolicy:
         return policy
 
 
-def _checksums(metadata: dict[str, str], weights: dict[str, np.ndarray]) -> dict[str, str]:
+def _checksums(about: dict[str, Any], weights: dict[str, np.ndarray]) -> dict[str, str]:
     """One for each weight by its name, and one for the metadata under the empty name."""
-    return {"": checksum((metadata[_ABOUT] + metadata.get(_FINGERPRINT, "")).encode())} | {
+    return {"": checksum(json.dumps(about).encode())} | {
         name: checksum(f"{each.dtype} {each.shape}".encode(), each.tobytes())
         for name, each in weights.items()
     }

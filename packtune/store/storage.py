@@ -1,6 +1,7 @@
 """Reads and atomically writes files under a local path or an object-store URI."""
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
@@ -70,14 +71,23 @@ class Storage:
         path = self._path(name)
         try:
             while True:
-                with self._fs.open_input_file(path) as file:
-                    content = bytes(file.read())
+                content = self._read_once(path)
                 if self.local or self._fs.get_file_info(path).size == len(content):
                     return content
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             raise self._failure("read", name, error) from None
+
+    def _read_once(self, path: str, tries: int = 5) -> bytes:
+        """NFS fails a read with ESTALE if another machine replaces the file meanwhile."""
+        try:
+            with self._fs.open_input_file(path) as file:
+                return bytes(file.read())
+        except OSError as error:
+            if error.errno != errno.ESTALE or tries == 1:
+                raise
+        return self._read_once(path, tries - 1)
 
     def write(self, name: str, content: bytes, flush: bool = True) -> None:
         """Write a file so that readers see all of it or none, with `flush` also after a power cut.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from packtune.code_hashes import UserCode, hashes_of_program, hashes_of_setup
+from packtune.code_hashes import GONE, UserCode, hashes_of_program, hashes_of_setup
 from packtune.errors import BadInput
 from packtune.store.records import RunRecord
 from packtune.sweeps.ledger import Ledger
@@ -49,8 +49,6 @@ def _mixed(code: UserCode, records: Iterable[RunRecord]) -> Versions:
     for record in records:
         for name, versions in record.code.items():
             seen.setdefault(name, set()).update(versions)
-    now = code.current(seen)
-    found = {name: sorted(seen[name] - {now.get(name)}) for name in sorted(seen)}
-    for name, version in now.items():
-        found[name].append(version)
+    now = dict.fromkeys(seen, GONE) | code.current(seen)
+    found = {name: [*sorted(seen[name] - {now[name]}), now[name]] for name in sorted(seen)}
     return {name: versions for name, versions in found.items() if len(versions) > 1}

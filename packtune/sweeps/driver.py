@@ -177,6 +177,9 @@ def run_sweep(
         launch, ledger = driver.launch, driver.launch.ledger
         manifest = _begin(driver, ray_options, accept_code_change)
         stages = Stages(launch.prepared, ledger)
+        manifest.launches[-1]["repairs"] += stages.repairs
+        for line in manifest.launches[-1]["repairs"]:
+            launch.progress.say(f"warning: {line}")
         _tidy(ledger, {run.run_id for run in stages.runs})
         manifest.runs = ledger.fingerprints()
         folder.write_manifest(manifest)
@@ -211,10 +214,8 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         "versions": versions(),
         "simulated_gpus": ray_options.simulate_gpus,
         "accepted_code": accepted_code(code, ledger, before, accept_code_change),
-        "repairs": (repairs := repair(driver.stored, ledger)),
+        "repairs": repair(driver.stored, ledger),
     }
-    for line in repairs:
-        launch.progress.say(f"warning: {line}")
     return Manifest(
         spec.written(),
         str(ray_options.origin or spec.folder),

@@ -78,14 +78,15 @@ class Ledger:
         Journal(self.folder.storage, key).delete()
 
     def is_done(self, job: Job) -> bool:
+        """Whether the folder holds the job's result, even if that run is to be retried."""
         record = self.records.get(job.run.key)
-        return record is not None and job.run.key not in self.to_retry and _is_done(job, record)
+        return record is not None and _is_done(job, record)
 
     def missing(self, jobs: Iterable[Job]) -> list[Job]:
         """Select the jobs that are still to do. Do not pass a job that is under way."""
         missing = []
         for job in jobs:
-            if self.is_done(job):
+            if self.is_done(job) and job.run.key not in self.to_retry:
                 continue
             self.to_retry.discard(job.run.key)
             if record := self.records.get(job.run.key):

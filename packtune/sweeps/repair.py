@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from packtune.errors import BadInput
 from packtune.search_spaces.spec import Spec
+from packtune.store.checkpoints import read_checkpoint
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.layout import (
@@ -24,6 +25,7 @@ from packtune.store.layout import (
     set_aside,
 )
 from packtune.store.manifest import Manifest, NotAManifest, read_manifest
+from packtune.store.records import RunRecord
 from packtune.sweeps.ledger import Ledger
 
 # The rule of a folder that has lost both manifests. Under a wrong one its runs are refused.
@@ -51,9 +53,20 @@ def find_manifest(folder: Folder, spec: Spec) -> StoredManifest:
             found[name] = read_manifest(folder.storage, name)
         except Damaged as damage:
             damaged[name] = damage
+        except BadInput:
+            if not found.get(MANIFEST):
+                raise  # A later format, which the copy cannot have if the manifest has not.
+            damaged[name] = Damaged(name, "its format is not the manifest's")
     first, copy = found.get(MANIFEST), found.get(MANIFEST_COPY)
     if first and copy and first.sweep_id != copy.sweep_id and _owners(folder)[copy.sweep_id]:
         first, damaged[MANIFEST] = None, Damaged(MANIFEST, "it is another sweep's")
+    if (
+        first
+        and copy
+        and first.sweep_id == copy.sweep_id
+        and len(first.launches) < len(copy.launches)
+    ):
+        first, damaged[MANIFEST] = None, Damaged(MANIFEST, "it is an older version")
     if first:
         return StoredManifest(first, list(damaged.values()))
     lost = str(damaged.get(MANIFEST, f"{MANIFEST} is missing"))
@@ -119,8 +132,8 @@ def _repair_other_files(ledger: Ledger) -> Iterator[str]:
     moved = {
         damage.name: f"{damage}; moved to {set_aside(storage, damage.name)}" for damage in damaged
     }
-    kept = {f"checkpoints/{name}" for name in storage.sizes("checkpoints")}
-    kept |= {f"policies/{name}" for name in storage.sizes("policies")}
+    kept = {f"policies/{name}" for name in storage.sizes("policies")}
+    has_policies = storage.exists("policies")
     for key, record in ledger.records.items():
         checkpoint, policy = checkpoint_name(key), policy_name(key)
         if checkpoint in moved:
@@ -128,12 +141,19 @@ def _repair_other_files(ledger: Ledger) -> Iterator[str]:
         was_too_large = any(note.startswith("its policy was not kept") for note in record.notes)
         if record.status != "finished" or record.rerun or policy in kept or was_too_large:
             continue
-        if checkpoint in kept:
+        # Whoever deletes the whole folder means it.
+        if has_policies and _has_final_checkpoint(ledger.folder, record):
             ledger.to_retry.add(key)
             moved[policy] = (
                 moved.get(policy, f"{policy} is missing") + "; restored from its checkpoint"
             )
         elif policy in moved:
             moved[policy] += "; that policy is lost"
-    for name, line in moved.items():
-        yield line + ("; the batch is worked out again" if name.startswith("search/") else "")
+    yield from moved.values()
+
+
+def _has_final_checkpoint(folder: Folder, record: RunRecord) -> bool:
+    with contextlib.suppress(Damaged):
+        checkpoint = read_checkpoint(folder, record.key)
+        return checkpoint is not None and checkpoint.record.fingerprint == record.fingerprint
+    return False

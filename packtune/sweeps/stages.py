@@ -18,6 +18,7 @@ class Stages:
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         self._spec, self._ledger = prepared.spec, ledger
         self._search = search_for(prepared, ledger)
+        self.repairs = self._search.repairs
         self._nothing_left_to_confirm = not self._spec.held_out_seeds
 
     @property

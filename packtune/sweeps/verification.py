@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from packtune.analysis.completeness import judge_runs
 from packtune.analysis.reruns import judge_reruns
 from packtune.analysis.sweep import load
 from packtune.analysis.verdicts import Verdict
@@ -11,8 +12,9 @@ from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput, suggestion
 from packtune.search_spaces.configs import run_key
 from packtune.search_spaces.document import Document
-from packtune.store.folder import REPAIR, Folder
+from packtune.store.folder import Folder
 from packtune.store.layout import MANIFEST
+from packtune.store.manifest import Manifest
 from packtune.store.storage import Location
 from packtune.sweeps.driver import open_driver
 from packtune.sweeps.launch import Frontend
@@ -35,7 +37,7 @@ def verify_sweep(
     `code` is the folder of the spec's env and setup files, where they have moved.
     """
     folder = Folder(location)
-    manifest = folder.require_manifest()
+    manifest = _manifest_if_whole(folder)
     spec = dataclasses.replace(manifest.read_spec(), folder=code or Path(manifest.spec_folder))
     document = Document(f"{folder.location}/{MANIFEST}", spec.folder)
     prepared = prepare_spec(spec, document, routing=manifest.routing)
@@ -45,9 +47,6 @@ def verify_sweep(
         )
     with open_driver(prepared, folder, ray_options, frontend) as driver:
         ledger, manifest = driver.launch.ledger, folder.require_manifest()
-        missing = [f"{name} is missing" for name in ledger.inventory.missing()]
-        if faults := [*ledger.inventory.damaged, *missing]:
-            raise BadInput(*(f"{folder.location}: {fault}" for fault in faults), REPAIR)
         if not manifest.sweep_id:
             # The reruns will be in the current format, so the manifest must say so.
             folder.write_manifest(dataclasses.replace(manifest, runs=ledger.fingerprints()))
@@ -65,3 +64,11 @@ def verify_sweep(
     sweep = load(location)
     runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]
     return judge_reruns(spec.algorithm, runs, sweep.history, [number])
+
+
+def _manifest_if_whole(folder: Folder) -> Manifest:
+    """Raises BadInput if a finished sweep has lost a run, which a passing verdict would hide."""
+    sweep = load(folder.location)
+    if sweep._manifest.complete and not sweep.complete:
+        raise BadInput(f"{folder.location}: {judge_runs(sweep).detail}")
+    return sweep._manifest

@@ -78,6 +78,7 @@ class TrialSpec:
     gpus: float = 0.0
     measure: bool = False
     tensorboard: bool = False
+    sweep_id: str | None = None
     lease: str | None = None
     driver_code: Mapping[str, str] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from packtune.engines.base import Trainer
 from packtune.envs.videos import gif
-from packtune.errors import BadInput, SweepError
+from packtune.errors import SweepError
 from packtune.store.checkpoints import Checkpoint
 from packtune.store.folder import Folder
 from packtune.store.journal import Journal
@@ -33,11 +33,12 @@ def not_shared(location: str) -> str:
 class WriteTimer:
     """Says when a periodic write is due, and stretches the period where writing is slow.
 
-    With a period of 0 it is always due.
+    With a period of 0 it is always due. The period is at least `ageing` times the timer's age.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._due = seconds, time.monotonic() + seconds
+    def __init__(self, seconds: float, ageing: float = 0.0) -> None:
+        self._seconds, self._ageing, self._created = seconds, ageing, time.monotonic()
+        self._due = self._created + seconds
 
     def due(self) -> bool:
         self._began = time.monotonic()
@@ -47,7 +48,7 @@ class WriteTimer:
         """Schedule the next write. Call this after the write that `due` asked for."""
         now = time.monotonic()
         period = max(self._seconds, _WRITE_RATIO * (now - self._began)) if self._seconds else 0
-        self._due = now + period
+        self._due = now + max(period, self._ageing * (now - self._created))
 
 
 class RunSaver:
@@ -60,10 +61,8 @@ class RunSaver:
         self._journals: dict[str, Journal] = {}
         if not self.folder.storage.exists(MANIFEST):
             raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
-        try:
-            self.folder.require_manifest()
-        except BadInput as error:
-            raise SweepError(str(error)) from None
+        if trial_spec.sweep_id:
+            self.folder.sweep_id = trial_spec.sweep_id  # A large sweep's manifest is slow to read.
         if trial_spec.lease:
             self.folder.storage.guard = Lease(trial_spec.location, trial_spec.lease).confirm
 

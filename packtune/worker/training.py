@@ -25,6 +25,8 @@ from packtune.worker.saving import RunSaver, WriteTimer
 
 _PROCESS = uuid.uuid4().hex[:8]
 RECORD_SECONDS = 2.0
+# In an object store each write of a record adds a file, so an old trial writes less often.
+_AGEING = 0.01
 
 
 @dataclass
@@ -71,7 +73,9 @@ class Training:
         self._saved: dict[str, EngineState] = {}
         self._active = {job.run.key: self._activate(job, trial_id) for job in trial_spec.jobs}
         self._records = [active.record for active in self._active.values()]
-        self._record_timer = WriteTimer(RECORD_SECONDS)
+        self._record_timer = WriteTimer(
+            RECORD_SECONDS, 0 if self._saver.folder.storage.local else _AGEING
+        )
         self._checkpoint_timer = WriteTimer(trial_spec.recovery.checkpoint_seconds)
         self._watch = StallWatch(trial_spec.recovery.stall_seconds, self._give_up_on)
 
@@ -89,9 +93,11 @@ class Training:
             if checkpoint:
                 record.resumed = (record.resumed or "exactly") if not notes else "inexactly"
         record.params = job.run.params.as_dict()
-        record.status, record.error, record.ended = "running", None, None
-        record.trial_id, record.process, record.started = trial_id, _PROCESS, time.time()
-        record.simulated, record.gpu_share = allocation.simulated, allocation.share / ONE
+        record.trial_id = trial_id
+        if not (record.status == "finished" and has_stopped(job.stop, record)):
+            record.status, record.error, record.ended = "running", None, None
+            record.process, record.started = _PROCESS, time.time()
+            record.simulated, record.gpu_share = allocation.simulated, allocation.share / ONE
         self._saver.logged[job.run.key] = record.iterations
         return active
 
@@ -207,8 +213,8 @@ class Training:
         for key, failure in ended.items():
             active = self._active[key]
             record, job = active.record, active.job
-            record.ended = time.time()
-            if failure:
+            record.ended = record.ended or time.time()
+            if failure and record.status != "finished":
                 record.status, record.error = failure.status, failure.error
                 self._saver.events(record)
             elif self._trainer:

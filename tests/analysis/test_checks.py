@@ -143,6 +143,11 @@ def test_a_mismatch_names_the_first_difference_and_the_versions(tmp_path, column
     [
         (lambda _, rerun: setattr(rerun, "process", "process 0"), {}, "the original's process"),
         (lambda _, rerun: setattr(rerun, "status", "running"), {}, "not rerun yet"),
+        (
+            lambda _, rerun: rerun.set_history({n: v[:2] for n, v in rerun.history.items()}),
+            {},
+            "extended",
+        ),
         (lambda first, _: setattr(first, "resumed", "inexactly"), {}, "resumed inexactly"),
         (lambda *_: None, {"algorithm": "APPO", "params": {}}, "APPO is asynchronous"),
     ],

@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 import shutil
@@ -38,6 +39,13 @@ def test_an_object_that_grows_while_it_is_read_comes_back_whole(tmp_path):
     )
     assert storage.read("record.json") == b'{"steps": 1000}'
     assert not cut_short
+
+
+def test_a_file_that_is_replaced_on_nfs_while_it_is_read_is_read_again(tmp_path):
+    storage = Storage(tmp_path)
+    storage._fs = mock.Mock()
+    storage._fs.open_input_file.side_effect = [OSError(errno.ESTALE, ""), io.BytesIO(b"lease")]
+    assert storage.read("driver.lock.holder") == b"lease"
 
 
 def test_what_cannot_be_opened_says_why(tmp_path):

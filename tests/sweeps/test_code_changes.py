@@ -106,6 +106,17 @@ def test_the_setup_hook_and_its_imports_count_too(project, name):
         project.run("seeds=2", "setup=hook.py:set_up")
 
 
+def test_a_module_that_has_moved_counts_as_changed(project):
+    (project.folder / "stray-1.dist-info").mkdir()
+    project.run()
+    (project.folder / "late.py").unlink()
+    project.write("late/__init__.py", "MOVED = 1\n")
+    with pytest.raises(packtune.BadInput, match=r"^late\.py has changed"):
+        project.run("seeds=2")
+    project.run("seeds=2", accept_code_change=True)
+    assert b"version none in 2 runs" in render(project.run("seeds=3"), "table")
+
+
 def test_a_file_that_no_run_imported_may_change_and_the_project_may_move(project, tmp_path):
     code = project.run().runs["code"][0]
     assert {"my_env.py", "physics/__init__.py", "physics/rewards.py", "late.py"} <= code.keys()
@@ -178,25 +189,25 @@ def test_a_folder_of_the_first_release_is_held_to_the_one_hash_that_it_has(tmp_p
         packtune.run(out / "spec.json", out, overrides=["seeds=3"])
 
 
-def test_an_env_that_the_running_script_defines_counts_and_the_rest_of_it_does_not(
-    tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("maker", ["Mine", "lambda: Mine()", "functools.partial(Mine)"])
+def test_an_env_that_the_running_script_defines_counts_and_no_more(tmp_path, monkeypatch, maker):
     def run(gravity, seeds):
         script = tmp_path / f"script_{seeds}.py"
         script.write_text(
             "from gymnasium.envs.classic_control import CartPoleEnv\n"
             f"SEEDS = {seeds}\nclass Mine(CartPoleEnv):\n    GRAVITY = {gravity}\n"
+            f"import functools\nmaker = {maker}\n"
         )
         monkeypatch.setitem(sys.modules, "__main__", program := ModuleType("__main__"))
         program.__file__ = str(script)
         exec(compile(script.read_text(), script, "exec"), vars(program))
         monkeypatch.setitem(
-            gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", program.Mine)
+            gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", program.maker)
         )
         return packtune.run(tiny(env="Mine-v0", seeds=seeds), tmp_path / "out")
 
     assert fingerprints(run(9.8, 1)).items() < fingerprints(run(9.8, 2)).items()
-    with pytest.raises(packtune.BadInput, match="__main__:Mine has changed"):
+    with pytest.raises(packtune.BadInput, match=r"__main__:\S+ has changed"):
         run(1.6, 3)
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ import packtune
 from packtune.analysis.reports import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
+from packtune.envs.flat import EnvFailure
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.sweeps.verification import verify_sweep
@@ -58,7 +60,7 @@ def test_a_damaged_file_is_named_and_run_repairs_it(tmp_path, pattern, how):
     assert answer(tmp_path) == "PASS  runs: 2 finished" if is_optional else name in answer(tmp_path)
     repaired = packtune.run(SPEC, tmp_path)
     assert learnt(repaired).equals(learnt(whole))
-    assert repaired.runs[["seconds", "resumed"]].equals(whole.runs[["seconds", "resumed"]])
+    assert repaired.runs.drop(columns="trial_id").equals(whole.runs.drop(columns="trial_id"))
     assert answer(tmp_path) == "PASS  runs: 2 finished"
     assert path.exists() == (pattern != "checkpoints/*")
     assert (tmp_path / "set-aside" / name).exists() == (how != "deleted")
@@ -72,7 +74,7 @@ def test_a_run_that_lost_record_and_checkpoint_starts_over_and_that_is_said(tmp_
     for pattern in ("runs/*", "checkpoints/*"):
         first(tmp_path, pattern)[0].unlink()
     assert not packtune.load(tmp_path).complete
-    with pytest.raises(packtune.BadInput, match=r"runs/.* is missing"):
+    with pytest.raises(packtune.BadInput, match="missing: runs/"):
         verify_sweep(tmp_path, RayOptions(), TERMINAL)
     assert fingerprints(packtune.run(SPEC, tmp_path)) == fingerprints(whole)
     assert ".json is missing; its run starts over" in capsys.readouterr().err
@@ -121,6 +123,36 @@ def test_an_older_record_of_the_same_run_does_not_pass(tmp_path):
     assert fingerprints(again) == fingerprints(longer)
 
 
+def test_an_older_manifest_does_not_pass_on_the_runs_that_it_knows(tmp_path):
+    packtune.run(SPEC, tmp_path)
+    older = (tmp_path / "sweep.json").read_bytes()
+    wider = packtune.run(SPEC | {"seeds": 3}, tmp_path)
+    (tmp_path / "sweep.json").write_bytes(older)
+    assert answer(tmp_path).startswith("FAIL  runs: 2 finished; sweep.json does not list runs/")
+    assert packtune.run(SPEC | {"seeds": 3}, tmp_path).runs.equals(wider.runs)
+
+
+def test_a_policy_that_cannot_be_restored_leaves_its_run_finished(tmp_path):
+    whole = packtune.run(SPEC, tmp_path)
+    first(tmp_path, "policies/*")[0].unlink()
+    with mock.patch("packtune.worker.training.start_trainer", side_effect=EnvFailure("it broke")):
+        assert fingerprints(packtune.run(SPEC, tmp_path)) == fingerprints(whole)
+    assert answer(tmp_path) == "PASS  runs: 2 finished"
+    shutil.rmtree(tmp_path / "policies")
+    packtune.run(SPEC, tmp_path)
+    assert not (tmp_path / "policies").exists()
+
+
+def test_a_whole_checkpoint_that_this_process_cannot_load_is_kept(tmp_path):
+    packtune.run(SPEC, tmp_path)
+    with (
+        mock.patch("packtune.store.checkpoints.unpickled", side_effect=ImportError),
+        pytest.raises(ImportError),
+    ):
+        packtune.run(SPEC, tmp_path, overrides=["stop.iterations=3"])
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 2
+
+
 def test_another_sweeps_manifest_does_not_displace_the_runs(tmp_path):
     whole = packtune.run(SPEC, out := tmp_path / "out")
     packtune.run(SPEC, tmp_path / "other")
@@ -162,6 +194,11 @@ def test_lost_batches_are_worked_out_again_and_nothing_is_trained(tmp_path):
             damage(tmp_path / batches[0][index].name, how)
         assert packtune.run(SEARCH, tmp_path).runs.equals(whole.runs)
         assert read_batches(Folder(tmp_path)) == batches
+    longer = packtune.run(SEARCH, tmp_path, overrides=["stop.steps=600"])
+    (tmp_path / "search" / "batch-00000.json").unlink()
+    again = packtune.run(SEARCH, tmp_path, overrides=["stop.steps=600"])
+    assert again.runs.equals(longer.runs)
+    assert b"search/batch-00000.json was worked out again" in render(again, "table")
 
 
 def test_a_folder_of_the_first_release_fails_without_a_record_or_with_one_too_many(tmp_path):
@@ -169,6 +206,8 @@ def test_a_folder_of_the_first_release_fails_without_a_record_or_with_one_too_ma
     record, name = first(out, "runs/*")
     record.rename(record.with_name("moved.json"))
     assert f"missing: {name}" in answer(out)
+    with pytest.raises(packtune.BadInput, match=name):
+        verify_sweep(out, RayOptions(), TERMINAL, code=out)
     record.with_name("moved.json").rename(record)
     shutil.copy(first(copy_of("format-1-ppg", tmp_path / "ppg"), "runs/*")[0], out / "runs")
     assert answer(out).startswith("FAIL  runs: 3 finished; runs/ holds 1 record more")

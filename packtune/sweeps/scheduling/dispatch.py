@@ -106,14 +106,21 @@ class Dispatcher:
     def _skip(self, job: Job, reason: str) -> None:
         """Record that a job cannot run here. If its run has results, stop the sweep instead."""
         record = self._launch.ledger.records.get(job.run.key)
-        if record and record.iterations:
+        if record and record.iterations and not self._has_finished(job):
             self.error = SweepError(f"run {job.run.run_id} cannot go on here: {reason}")
         else:
             self._settle(job, status="skipped", error=reason)
 
+    def _has_finished(self, job: Job) -> bool:
+        """True for a job that only restores a lost policy. Its failure must not undo the run."""
+        ledger = self._launch.ledger
+        return ledger.is_done(job) and ledger.records[job.run.key].status == "finished"
+
     def _settle(self, job: Job, **facts: Any) -> None:
-        self._launch.ledger.settle(job.run, job.notes, simulated=self._builder.simulated, **facts)
-        self._launch.progress.update({job.run.key: {"status": facts["status"]}})
+        ledger = self._launch.ledger
+        if not self._has_finished(job):
+            ledger.settle(job.run, job.notes, simulated=self._builder.simulated, **facts)
+        self._launch.progress.update({job.run.key: {"status": ledger.records[job.run.key].status}})
         self._busy.discard(job.run.key)
 
     def admit(self, trial_id: str) -> TrialRequest | None:
@@ -125,7 +132,8 @@ class Dispatcher:
         if request is None:
             return None
         lease, code = self._launch.lease.token, self._launch.driver_code
-        trial_spec = replace(request.trial_spec, lease=lease, driver_code=code)
+        sweep_id = self._launch.ledger.folder.sweep_id
+        trial_spec = replace(request.trial_spec, sweep_id=sweep_id, lease=lease, driver_code=code)
         return replace(request, trial_spec=trial_spec)
 
     def started(self, trial_id: str) -> None:

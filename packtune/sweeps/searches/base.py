@@ -26,6 +26,8 @@ class SearchMethod(ABC):
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         self.spec, self.ledger = prepared.spec, ledger
+        self.repairs: list[str] = []
+        """A line on each of its stored decisions that was lost, and has been taken again."""
 
     @classmethod
     def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:

@@ -70,6 +70,11 @@ class OptunaSearch(SearchMethod):
         if not batch or not (later or trained & self._new_members(batch).keys()):
             return False
         self._adopt(batch)
+        records = (self.ledger.records.get(job.run.key) for job in self._wanted(batch))
+        # The budget may have been raised since, which moves the rungs of later batches.
+        rungs = {record.pruned_at for record in records if record and record.pruned_at}
+        batch.rungs = batch.rungs if rungs <= set(batch.rungs) else sorted(rungs)
+        self.repairs.append(f"{batch.name} was worked out again from the records")
         while not batch.over and all(map(self.ledger.is_done, self._wanted(batch))):
             self._decide(batch)
         self._unsaved.append(batch)
