@@ -44,9 +44,12 @@ docs: install
 
 install: $(VENV)/installed
 
+# uv installs in a third of pip's time. torch comes through pip, whose settings may name a CPU build.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --constraint constraints.txt torch uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --compile-bytecode --constraint constraints.txt \
+		--editable '.[dev]'
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml tests/lower_bounds.py
