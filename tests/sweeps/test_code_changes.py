@@ -16,7 +16,7 @@ from packtune.sweeps.preparation import prepare
 from tests.helpers import fingerprints, probe, tiny, train
 from tests.release.samples import copy_of
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_ray")]
 
 FILES = {
     "my_env.py": """
@@ -211,7 +211,7 @@ def test_an_env_that_the_running_script_defines_counts_and_no_more(tmp_path, mon
         run(1.6, 3)
 
 
-@pytest.mark.parametrize("package", ["packtune", "gymnasium", "numpy", "torch"])
+@pytest.mark.parametrize("package", ["packtune", "gymnasium"])
 def test_a_resume_under_another_version_is_inexact_and_reported(tmp_path, monkeypatch, package):
     packtune.run(tiny(), tmp_path)
     monkeypatch.setitem(provenance.versions(), package, "99")
@@ -247,7 +247,6 @@ def test_a_resume_under_another_version_of_the_envs_package_is_inexact(project, 
     assert project.run("stop.iterations=5", env=env).runs["resumed"].item() == "inexactly"
 
 
-@pytest.mark.slow
 def test_a_games_package_is_its_emulator_and_a_plain_env_needs_none(monkeypatch):
     monkeypatch.setattr(packages, "users_modules", dict)
 

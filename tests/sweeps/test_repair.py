@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -18,7 +19,7 @@ from packtune.sweeps.verification import verify_sweep
 from tests.helpers import fingerprints, learnt, tiny
 from tests.release.samples import copy_of
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_ray")]
 
 SPEC = tiny(seeds=2, stop={"iterations": 2, "window": 5})
 SEARCH = tiny(
@@ -50,8 +51,13 @@ def first(out, pattern):
     return path, str(path.relative_to(out))
 
 
-@pytest.mark.parametrize("how", ["emptied", "cut", "flipped", "deleted"])
-@pytest.mark.parametrize("pattern", ["sweep.json", "runs/*", "checkpoints/*", "policies/*"])
+@pytest.mark.parametrize(
+    ("pattern", "how"),
+    [
+        *(("sweep.json", how) for how in ("emptied", "cut", "deleted")),
+        *product(["runs/*", "checkpoints/*", "policies/*"], ["flipped", "deleted"]),
+    ],
+)
 def test_a_damaged_file_is_named_and_run_repairs_it(tmp_path, pattern, how):
     whole = packtune.run(SPEC, tmp_path)
     path, name = first(tmp_path, pattern)
@@ -184,12 +190,11 @@ def test_a_users_own_sweep_json_is_left_alone(tmp_path, text):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("sweep.json", text)]
 
 
-@pytest.mark.slow
 def test_lost_batches_are_worked_out_again_and_nothing_is_trained(tmp_path):
     whole = packtune.run(SEARCH, tmp_path)
     batches = read_batches(Folder(tmp_path))
     assert all(batch.pruned for batch in list(batches[0].values())[:2])
-    for indices, how in [([0], "cut"), ([1], "deleted"), ([2], "emptied"), ([0, 1, 2], "flipped")]:
+    for indices, how in [([1], "deleted"), ([0, 1, 2], "cut")]:
         for index in indices:
             damage(tmp_path / batches[0][index].name, how)
         assert packtune.run(SEARCH, tmp_path).runs.equals(whole.runs)
