@@ -14,7 +14,6 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from packtune import user_code
@@ -52,8 +51,8 @@ def _users_file(name: str, module: Any) -> _File | None:
     package = name.partition(".")[0]
     if package in _NEVER_THE_USERS or package in sys.stdlib_module_names:
         return None
-    # Not getattr, which would make a lazy module load.
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    # Plain getattr would make a lazy module load.
+    file = inspect.getattr_static(module, "__file__", None)
     if not isinstance(file, str) or "site-packages" in file:
         return None
     path = Path(file)

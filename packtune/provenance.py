@@ -1,13 +1,12 @@
 """Identifies the package versions, hardware and user code that produced a result."""
 
-import hashlib
 import platform
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import packtune
-from packtune.user_code import code_file
+from packtune.user_code import code_file, file_hash
 
 _CPU_INFO = Path("/proc/cpuinfo")
 # What Arm, POWER and RISC-V have for x86's fields. An Arm `model name`, if any, is too vague.
@@ -41,4 +40,4 @@ def processor(field: str = "model name") -> str:
 def code_hash(reference: str, folder: Path) -> str | None:
     """A short hash of the user's file that a reference names, or None if it names no file."""
     path = code_file(reference, folder)
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:12] if path else None
+    return file_hash(path) if path else None

@@ -179,6 +179,6 @@ def has_live_driver(storage: Storage) -> bool:
         return False
     try:
         is_here = _is_on_this_machine(holder)
-        return not is_here or psutil.Process(holder["pid"]).status() != psutil.STATUS_ZOMBIE
+        return not is_here or psutil.Process(holder.get("pid", 0)).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False

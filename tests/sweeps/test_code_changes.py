@@ -1,5 +1,6 @@
 """Runs of different code, or of different package versions, are never mixed in silence."""
 
+import importlib.util
 import json
 import sys
 import textwrap
@@ -11,6 +12,7 @@ import pytest
 import packtune
 from packtune import provenance, user_code
 from packtune.analysis.reports import render
+from packtune.code_hashes import users_modules
 from packtune.envs import packages
 from packtune.sweeps.preparation import prepare
 from tests.helpers import fingerprints, probe, tiny, train
@@ -115,6 +117,17 @@ def test_a_module_that_has_moved_counts_as_changed(project):
         project.run("seeds=2")
     project.run("seeds=2", accept_code_change=True)
     assert b"version none in 2 runs" in render(project.run("seeds=3"), "table")
+
+
+def test_hashing_loads_no_lazy_module(tmp_path, monkeypatch):
+    (path := tmp_path / "lazy.py").write_text("raise RuntimeError('it was loaded')")
+    spec = importlib.util.spec_from_file_location("lazy", path)
+    importlib.util.LazyLoader(spec.loader).exec_module(
+        module := importlib.util.module_from_spec(spec)
+    )
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lazy", module)
+        assert users_modules()["lazy"].name == "lazy.py"
 
 
 def test_a_file_that_no_run_imported_may_change_and_the_project_may_move(project, tmp_path):
