@@ -12,6 +12,8 @@ _Rule = tuple[Callable[[threading.Thread], bool], Any]
 
 _changing = threading.Lock()
 _owns_process = False
+# Kept apart from the stand-ins, since a logging handler may hold on to an earlier one.
+_rules: dict[str, list[_Rule]] = {name: [] for name in _STREAMS}
 
 
 def own_process() -> None:
@@ -27,9 +29,8 @@ def owns_process() -> bool:
 class _ByThread:
     """Stands in for a standard stream. The latest rule that covers a thread gives its target."""
 
-    def __init__(self, original: TextIO) -> None:
-        self.original = original
-        self.rules: list[_Rule] = []
+    def __init__(self, name: str) -> None:
+        self.original, self.rules = getattr(sys, name), _rules[name]
 
     @property
     def target(self) -> Any:
@@ -63,7 +64,7 @@ def redirected(name: str, file: Any, with_rays_threads: bool = False) -> Iterato
 
     with _changing:
         if not isinstance(stream := getattr(sys, name), _ByThread):
-            setattr(sys, name, stream := _ByThread(stream))
+            setattr(sys, name, stream := _ByThread(name))
         stream.rules.append(rule := (covers, file))
     try:
         yield

@@ -109,7 +109,8 @@ try:
     packtune.run(spec, out, cpus=1, overrides=["stop.iterations=100000"])
 except packtune.SweepError as error:
     print(error)
-print(packtune.run(spec, out, cpus=1, overrides=["stop.iterations=1000"]).complete)
+stop = f"stop.iterations={packtune.load(out).runs['iterations'].item() + 2}"
+print(packtune.run(spec, out, cpus=1, overrides=[stop]).complete)
 """
 
 

@@ -41,6 +41,14 @@ def test_other_threads_keep_their_output(tmp_path, capfd):
     assert (sys.stdout, sys.stderr) == streams
 
 
+def test_a_logger_that_one_sweep_set_up_writes_to_the_next_ones_log(tmp_path):
+    with (tmp_path / "first").open("w") as file, output_to(file):
+        handlers_stream = sys.stderr
+    with (tmp_path / "second").open("w") as file, output_to(file):
+        handlers_stream.write("a line")
+    assert (tmp_path / "second").read_text() == "a line"
+
+
 def test_two_sweeps_in_two_threads_keep_their_logs_apart_in_any_order(tmp_path, capfd):
     stdout, entered, left = sys.stdout, threading.Event(), threading.Event()
 
