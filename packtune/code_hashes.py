@@ -6,7 +6,6 @@ goes by the name under which it is imported, such as `physics/wind.py`, so its f
 
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import inspect
 import sys
@@ -138,33 +137,3 @@ def hashes_of_setup(reference: str, folder: Path) -> dict[str, str]:
     return UserCode([reference], folder, {}).current(
         filter(None, [user_code.file_part(reference), *names])
     )
-
-
-def hashes_of_program(maker: Any) -> dict[str, str]:
-    """The hash of an env's class or function, if the running script or notebook defines it.
-
-    It covers the classes and functions of that program which it uses, and not the rest, because
-    that holds the spec too.
-    """
-    while isinstance(maker, functools.partial):
-        maker = maker.func
-    if getattr(maker, "__module__", None) != "__main__":
-        return {}
-    parts, digest = [maker], hashlib.sha256()
-    for part in parts:
-        # A notebook keeps the source of functions, and not of classes.
-        with contextlib.suppress(OSError, TypeError):
-            digest.update(inspect.getsource(part).encode())
-        for used in _used_by(part):
-            is_code = inspect.isclass(used) or inspect.isfunction(used)
-            if is_code and used.__module__ == "__main__" and used not in parts:
-                parts.append(used)
-    return {f"__main__:{maker.__name__}": digest.hexdigest()[:12]}
-
-
-def _used_by(part: Any) -> list[Any]:
-    """A class's bases and attributes, or the globals that a function names."""
-    if inspect.isclass(part):
-        return [*part.__bases__, *vars(part).values()]
-    names = part.__code__.co_names if inspect.isfunction(part) else ()
-    return [part.__globals__.get(name) for name in names]

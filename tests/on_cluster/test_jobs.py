@@ -48,9 +48,10 @@ def one_line(done):
 
 
 @pytest.mark.long
-def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client):
+def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client, request):
     """Each env waits while the gate is missing, so that the test chooses the moments."""
     gate = tmp_path / "gate"
+    request.addfinalizer(gate.touch)  # A job that went on waiting would hold the shared cluster.
     spec = tiny(
         {"num_gpus": 1},
         name="$(touch pwned); 'name'",
