@@ -1,6 +1,7 @@
 """Redirects what a sweep prints, and leaves alone what the program's other threads print."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -29,8 +30,8 @@ def owns_process() -> bool:
 class _ByThread:
     """Stands in for a standard stream. The latest rule that covers a thread gives its target."""
 
-    def __init__(self, name: str) -> None:
-        self.original, self.rules = getattr(sys, name), _rules[name]
+    def __init__(self, name: str, original: Any) -> None:
+        self.original, self.rules = original, _rules[name]
 
     @property
     def target(self) -> Any:
@@ -64,7 +65,7 @@ def redirected(name: str, file: Any, with_rays_threads: bool = False) -> Iterato
 
     with _changing:
         if not isinstance(stream := getattr(sys, name), _ByThread):
-            setattr(sys, name, stream := _ByThread(name))
+            setattr(sys, name, stream := _ByThread(name, stream))
         stream.rules.append(rule := (covers, file))
     try:
         yield
@@ -95,4 +96,13 @@ def output_to(file: Any, with_rays_threads: bool = False) -> Iterator[TextIO]:
                 os.dup2(file.fileno(), descriptor)
         for name in _STREAMS:
             undo.enter_context(redirected(name, file, with_rays_threads))
+        _let_rays_logger_follow()
         yield screen
+
+
+def _let_rays_logger_follow() -> None:
+    """Ray's handler keeps the stream that it found when Ray was imported. Give it a stand-in."""
+    for handler in logging.getLogger("ray").handlers:
+        stream = vars(handler).get("stream")
+        if stream and handler.__module__.startswith("ray.") and not isinstance(stream, _ByThread):
+            vars(handler)["stream"] = _ByThread("stderr", stream)

@@ -1,6 +1,7 @@
 """A sweep that a program runs takes its own output, and none of the program's."""
 
 import os
+import subprocess
 import sys
 import threading
 
@@ -47,6 +48,18 @@ def test_a_logger_that_one_sweep_set_up_writes_to_the_next_ones_log(tmp_path):
     with (tmp_path / "second").open("w") as file, output_to(file):
         handlers_stream.write("a line")
     assert (tmp_path / "second").read_text() == "a line"
+
+
+def test_rays_logger_follows_though_the_program_imported_ray_first(tmp_path):
+    script = (
+        "import logging, ray\nfrom packtune.output import output_to\n"
+        "warn = logging.getLogger('ray.tune').warning\n"
+        "with open('log', 'w') as file, output_to(file):\n    warn('during')\n"
+        "warn('after')"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    lines = [text.splitlines() for text in ((tmp_path / "log").read_bytes(), done.stderr)]
+    assert [[line.split()[-1] for line in each] for each in lines] == [[b"during"], [b"after"]]
 
 
 def test_two_sweeps_in_two_threads_keep_their_logs_apart_in_any_order(tmp_path, capfd):
