@@ -1,13 +1,15 @@
 """Reads and writes a sweep folder's manifest and run records. docs/folder.md has the format."""
 
+import contextlib
 import uuid
+from collections import Counter
 from functools import cached_property
 
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import digest
 from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
 from packtune.store.journal import Journal, length_of
-from packtune.store.layout import MANIFEST, MANIFEST_COPY, record_name
+from packtune.store.layout import MANIFEST, MANIFEST_COPY, RECORD, record_name
 from packtune.store.manifest import Manifest, read_manifest, write_manifest
 from packtune.store.records import RunRecord
 from packtune.store.storage import Location, Storage
@@ -29,8 +31,13 @@ class Folder:
 
     def require_manifest(self) -> Manifest:
         """Read the manifest. Raises BadInput where it is missing or damaged."""
+        copy = None
+        # The copy is read first, since a driver writes it last.
+        with contextlib.suppress(BadInput):
+            copy = read_manifest(self.storage, MANIFEST_COPY)
         try:
             manifest = read_manifest(self.storage)
+            self.check_against_copy(manifest, copy)
         except Damaged as damage:
             raise BadInput(f"{self.location}: {damage}; {REPAIR}") from None
         if manifest is None and self.storage.exists(MANIFEST_COPY):
@@ -39,6 +46,23 @@ class Folder:
             raise BadInput(f"{self.location} is not a sweep folder: it has no {MANIFEST}")
         self.sweep_id = manifest.sweep_id
         return manifest
+
+    def check_against_copy(self, manifest: Manifest | None, copy: Manifest | None) -> None:
+        """Raise Damaged if the manifest is whole, but not the one that this sweep last wrote."""
+        if not manifest or not copy:
+            return
+        if manifest.sweep_id != copy.sweep_id and self.owners()[copy.sweep_id]:
+            raise Damaged(MANIFEST, "it is another sweep's")
+        if manifest.sweep_id == copy.sweep_id and len(manifest.launches) < len(copy.launches):
+            raise Damaged(MANIFEST, "it is an older version")
+
+    def owners(self) -> Counter[str | None]:
+        """How many of the records that can be read name each sweep."""
+        owners: Counter[str | None] = Counter()
+        for named in filter(None, map(RECORD.fullmatch, self.storage.sizes("runs"))):
+            with contextlib.suppress(Damaged):
+                owners[self.record_and_owner(named[1])[1]] += 1
+        return owners
 
     def write_manifest(self, manifest: Manifest) -> None:
         """Write the manifest in the current format. One that has no id yet is given one."""

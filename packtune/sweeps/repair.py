@@ -5,7 +5,6 @@ each from its checkpoint or trains it again.
 """
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -58,21 +57,16 @@ def find_manifest(folder: Folder, spec: Spec) -> StoredManifest:
                 raise  # A later format, which the copy cannot have if the manifest has not.
             damaged[name] = Damaged(name, "its format is not the manifest's")
     first, copy = found.get(MANIFEST), found.get(MANIFEST_COPY)
-    if first and copy and first.sweep_id != copy.sweep_id and _owners(folder)[copy.sweep_id]:
-        first, damaged[MANIFEST] = None, Damaged(MANIFEST, "it is another sweep's")
-    if (
-        first
-        and copy
-        and first.sweep_id == copy.sweep_id
-        and len(first.launches) < len(copy.launches)
-    ):
-        first, damaged[MANIFEST] = None, Damaged(MANIFEST, "it is an older version")
+    try:
+        folder.check_against_copy(first, copy)
+    except Damaged as damage:
+        first, damaged[MANIFEST] = None, damage
     if first:
         return StoredManifest(first, list(damaged.values()))
     lost = str(damaged.get(MANIFEST, f"{MANIFEST} is missing"))
     if copy:
         return StoredManifest(copy, list(damaged.values()), f"{lost}; restored from its copy")
-    if owners := _owners(folder):
+    if owners := folder.owners():
         manifest = Manifest(spec.written(), str(spec.folder), 0, _FIRST_ROUTING_RULE)
         manifest.sweep_id = next((owner for owner, _ in owners.most_common() if owner), None)
         remark = f"{lost}; rebuilt from the spec, without its list of launches"
@@ -86,15 +80,6 @@ def find_manifest(folder: Folder, spec: Spec) -> StoredManifest:
             f"{folder.location} holds '{taken[0]}' and is not a sweep folder; choose another"
         )
     return StoredManifest(None)
-
-
-def _owners(folder: Folder) -> Counter[str | None]:
-    """How many of the records that can be read name each sweep."""
-    owners: Counter[str | None] = Counter()
-    for named in filter(None, map(RECORD.fullmatch, folder.storage.sizes("runs"))):
-        with contextlib.suppress(Damaged):
-            owners[folder.record_and_owner(named[1])[1]] += 1
-    return owners
 
 
 def repair(stored: StoredManifest, ledger: Ledger) -> list[str]:

@@ -134,8 +134,12 @@ def test_an_older_manifest_does_not_pass_on_the_runs_that_it_knows(tmp_path):
     older = (tmp_path / "sweep.json").read_bytes()
     wider = packtune.run(SPEC | {"seeds": 3}, tmp_path)
     (tmp_path / "sweep.json").write_bytes(older)
-    assert answer(tmp_path).startswith("FAIL  runs: 2 finished; sweep.json does not list runs/")
+    assert "sweep.json is damaged (it is an older version)" in answer(tmp_path)
     assert packtune.run(SPEC | {"seeds": 3}, tmp_path).runs.equals(wider.runs)
+    for name in ("sweep.json", "sweep.backup.json"):
+        (tmp_path / name).write_bytes(older)
+    assert answer(tmp_path).startswith("FAIL  runs: 2 finished; sweep.json does not list runs/")
+    assert learnt(packtune.run(SPEC | {"seeds": 3}, tmp_path)).equals(learnt(wider))
 
 
 def test_a_policy_that_cannot_be_restored_leaves_its_run_finished(tmp_path):
@@ -163,7 +167,7 @@ def test_another_sweeps_manifest_does_not_displace_the_runs(tmp_path):
     whole = packtune.run(SPEC, out := tmp_path / "out")
     packtune.run(SPEC, tmp_path / "other")
     shutil.copy(tmp_path / "other" / "sweep.json", out)
-    assert answer(out).startswith("FAIL")
+    assert "sweep.json is damaged (it is another sweep's)" in answer(out)
     assert packtune.run(SPEC, out).runs.equals(whole.runs)
 
 
