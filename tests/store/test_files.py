@@ -80,7 +80,10 @@ def test_no_flipped_bit_or_cut_changes_a_policy():
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [({}, "'0.bias' is missing"), (POLICY.weights | {"x": np.zeros(1)}, "'x' is unexpected")],
+    [
+        ({"x": np.zeros(1)}, "'0.bias' is missing"),
+        (POLICY.weights | {"x": np.zeros(1)}, "'x' is unexpected"),
+    ],
 )
 def test_a_policy_names_a_weight_that_went_or_came(weights, message):
     content = POLICY.encoded()
