@@ -9,6 +9,8 @@ from unittest import mock
 
 # Before Ray is imported: a stray Ray call must raise, and not start a default Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# Before Triton is imported, which torch may do: its kernels then run on the CPU.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 from hypothesis import settings
@@ -65,6 +67,12 @@ def _quick_connectors():
 def _shared_ray_where_marked(request):
     if request.node.get_closest_marker("ray"):
         request.getfixturevalue("shared_ray")
+
+
+@pytest.fixture
+def gpu_path(monkeypatch):
+    """Trials in this process run a GPU's code on the CPU, with Triton's kernels interpreted."""
+    monkeypatch.setenv("PACKTUNE_GPU_PATH", "1")
 
 
 @pytest.fixture

@@ -228,6 +228,13 @@ class Drift(TorchEnv):
         return state, -state[:, 0].abs(), state[:, 0].abs() > 100
 
 
+class Branching(Drift):
+    """Reads a tensor's value, which no CUDA graph can hold."""
+
+    def step(self, state, action, noise):
+        return super().step(state, action if state.sum() > 0 else -action, noise)
+
+
 class Greedy(Drift):
     """Runs out of memory, as torch does at its cap, when it steps more than `most` envs."""
 

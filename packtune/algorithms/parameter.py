@@ -9,7 +9,7 @@ and its line in the manual. Validation, ids, stacking, the stack's tensors and d
 all follow from that line.
 
 Ids hash only the values that differ from their defaults, so a new parameter leaves old ids alone.
-For the same reason a default never changes.
+For the same reason a default never changes, unless `first_defaults` keeps the old one for ids.
 """
 
 import typing
@@ -110,6 +110,8 @@ class Params:
 
     declared: ClassVar[dict[str, Parameter]] = {}
     """By name, with those of the base classes first."""
+    first_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The released defaults of reservations that now have others. Ids go on leaving these out."""
 
     def __init_subclass__(cls) -> None:
         cls.declared = {}
@@ -130,6 +132,13 @@ class Params:
         return {name: parameter.default for name, parameter in cls.declared.items()}
 
     @classmethod
+    @cache
+    def float_numbers(cls) -> tuple[str, ...]:
+        """The names of the floats in which the runs of a stack may differ."""
+        declared = cls.declared.items()
+        return tuple(n for n, each in declared if each.role == Role.NUMBER and each.is_float)
+
+    @classmethod
     def role(cls, name: str) -> Role:
         """A setting that is passed through counts as a shape."""
         return cls.declared[name].role if name in cls.declared else Role.SHAPE
@@ -143,6 +152,11 @@ class Params:
         return {
             name: values[name] for name, usual in self.defaults().items() if values[name] != usual
         }
+
+    def id_values(self) -> dict[str, Any]:
+        """The parameters that differ from the defaults with which they were released."""
+        values, released = vars(self), {**self.defaults(), **self.first_defaults}
+        return {name: values[name] for name, usual in released.items() if values[name] != usual}
 
     def shared_values(self) -> dict[str, Any]:
         """All but the per-run numbers: what the runs of a stack must agree on."""

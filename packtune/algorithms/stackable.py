@@ -1,7 +1,7 @@
 """The parameters that the fused engine's stack honours, whichever algorithm it trains."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ from packtune.algorithms.values import (
     CNNS,
     Count,
     Flag,
+    FlagOrAuto,
     Model,
     OptionalCount,
     OptionalNumber,
@@ -24,6 +25,8 @@ from packtune.algorithms.values import (
 )
 
 _IS_CNN = equals("model", *CNNS)
+# A core does this many multiplications in about the time of a round trip to a GPU.
+_SMALL_STEP = 2**19
 
 
 class StackableParams(LearningRateParams):
@@ -73,9 +76,13 @@ class StackableParams(LearningRateParams):
     compile: Literal["auto", "torch", "eager"] = reservation(
         "auto", "Which back end computes; see [Compiling](performance.md#compiling)."
     )
-    cuda_graphs: Flag = reservation(
-        False, "Record acting and the update as [CUDA graphs](performance.md#on-a-gpu)."
+    cuda_graphs: FlagOrAuto = reservation(
+        "auto",
+        "Record acting and the update as [CUDA graphs](gpu.md#cuda-graphs). `auto` does so on "
+        "a GPU, and `true` insists on one.",
     )
+
+    first_defaults: ClassVar[Mapping[str, Any]] = {"cuda_graphs": False}
 
     @classmethod
     def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
@@ -84,6 +91,15 @@ class StackableParams(LearningRateParams):
     @property
     def writes_videos(self) -> bool:
         return self.evaluation_video
+
+    def captures_graphs(self, on_gpu: bool) -> bool:
+        return on_gpu if self.cuda_graphs == "auto" else bool(self.cuda_graphs)
+
+    def acts_faster_on_cpu(self, env: EnvFacts) -> bool:
+        """Whether, with envs on the host, a step of the policy is not worth sending to a GPU."""
+        products = self.net_size(env).weights // 2 * self.num_envs_per_env_runner
+        is_plain_mlp = self.model == "mlp" and self.inference_precision == "fp32"
+        return is_plain_mlp and products <= _SMALL_STEP
 
     def scheduled(self, name: str, steps: int, iterations: int) -> float:
         """The value of a parameter that has a schedule, once a run has come this far."""

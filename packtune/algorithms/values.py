@@ -54,6 +54,12 @@ def _share_or_auto(value: Any) -> float | str:
     return value if value == "auto" else _share(value)
 
 
+def _flag_or_auto(value: Any) -> bool | str:
+    if value != "auto" and not isinstance(value := _flag(value), bool):
+        raise ValueError("expected true, false or auto")
+    return value
+
+
 def parse_size(value: Any) -> int:
     """Convert a size such as '4GiB' to bytes.
 
@@ -92,6 +98,7 @@ OptionalCount = Annotated[Count | None, BeforeValidator(_none_if_off)]
 OptionalNumber = Annotated[Number | None, BeforeValidator(_none_if_off)]
 Model = Annotated[str, PlainValidator(_model)]
 Flag = Annotated[bool, Field(strict=True), BeforeValidator(_flag)]
+FlagOrAuto = Annotated[bool | str, PlainValidator(_flag_or_auto)]
 Share = Annotated[float, PlainValidator(_share)]
 ShareOrAuto = Annotated[float | str, PlainValidator(_share_or_auto)]
 Size = Annotated[str, BeforeValidator(_size_text)]

@@ -71,9 +71,8 @@ def judge_reruns(
     for original in originals:
         for number in numbers:
             rerun = by_key.get((original.run_id, number))
-            if reason := not_comparable(algorithm, original.resumed) or _why_unusable(
-                original, rerun
-            ):
+            reason = not_comparable(algorithm, original)
+            if reason := reason or _why_unusable(original, rerun):
                 missing[reason] += 1
                 continue
             assert rerun is not None

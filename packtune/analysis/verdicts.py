@@ -23,8 +23,10 @@ class Verdict:
         return f"{self.outcome.upper():<4}  {self.check}: {printable(self.detail)}"
 
 
-def not_comparable(algorithm: str, resumed: Any) -> str | None:
+def not_comparable(algorithm: str, run: Any) -> str | None:
     """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
     if ALGORITHMS[algorithm].asynchronous:
         return f"{algorithm} is asynchronous"
-    return "resumed inexactly" if resumed == "inexactly" else None
+    if kernels := run.replay.get("unrepeatable"):
+        return f"a GPU has no repeatable {kernels}"
+    return "resumed inexactly" if run.resumed == "inexactly" else None

@@ -1,7 +1,10 @@
 """The Tune trainable. One class serves every engine, so an actor can take any next trial."""
 
+import contextlib
 import gc
 import pickle
+import re
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +12,7 @@ import ray
 
 from packtune.errors import EVICTED, SweepError, describe_error, out_of_memory_cause
 from packtune.process import collection_paused, importing
+from packtune.worker.gpu_memory import describe_shortage
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
 
 # A new actor imports Tune here, which is a fifth of its start-up.
@@ -63,7 +67,8 @@ class SweepTrial(tune.Trainable):
         try:
             return self._advance()
         except Exception as error:
-            self._close(save=False)
+            with contextlib.suppress(Exception):
+                self._close(save=False)
             raise _as_fault(error) from error
 
     def _advance(self) -> dict[str, Any]:
@@ -85,6 +90,9 @@ class SweepTrial(tune.Trainable):
         result = {"over": self._over, "report": _PickledReport(self._training.report())}
         if self._over:
             self._close(save=False)
+            if _is_poisoned():
+                # Tune never reuses the actor of a trial that has raised.
+                raise RuntimeError("a CUDA error has left its process unable to compute")
         return result
 
     def cleanup(self) -> None:
@@ -115,6 +123,18 @@ def _as_fault(error: Exception) -> TrialFault:
     if isinstance(root, SweepError):
         return TrialFault("storage", str(root))
     if cause := out_of_memory_cause(error):
-        return TrialFault("eviction" if EVICTED in str(cause) else "memory", describe_error(cause))
-    kind: FaultKind = "death" if isinstance(root, ray.exceptions.RayError) else "error"
-    return TrialFault(kind, describe_error(root))
+        kind: FaultKind = "eviction" if EVICTED in str(cause) else "memory"
+        return TrialFault(kind, describe_shortage(cause))
+    # A process that cannot compute any more is as good as dead.
+    has_died = isinstance(root, ray.exceptions.RayError) or _is_poisoned()
+    # What follows a CUDA error's name is torch's general advice.
+    message = re.split(" Search for `| CUDA kernel errors might", describe_error(root))[0]
+    return TrialFault("death" if has_died else "error", message)
+
+
+def _is_poisoned() -> bool:
+    if "torch" not in sys.modules:
+        return False
+    from packtune.engines.devices import is_poisoned
+
+    return is_poisoned()

@@ -18,11 +18,11 @@ from packtune.algorithms.refusal import Refusal
 from packtune.engines.compilers import keep_torchs_cache
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput
-from packtune.search_spaces.configs import Config, Footprint, Run
+from packtune.search_spaces.configs import Config, Footprint, Overhead, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
 from packtune.store.checkpoints import EngineState
-from packtune.store.scores import Episode
+from packtune.store.scores import Episodes
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,10 @@ class IterationResult:
     """One iteration of one run. `steps` and `episodes` are those of this iteration alone."""
 
     steps: int
-    episodes: Sequence[Episode]
+    episodes: Episodes
     statistics: Mapping[str, float]
     weights: np.ndarray
+    """The flat weights, or a hash of them as floats that are finite only if the weights are."""
     frames: Sequence[np.ndarray] = ()
     """The video of this iteration's evaluation."""
 
@@ -77,9 +78,17 @@ class Trainer(Protocol):
     """What the report should say of every run."""
     warm_up_iterations: int
     """How many iterations pass before each takes its usual time."""
+    works_ahead: bool
+    """Whether its device is already on the next iteration when `iterate` returns."""
+    reports_tables: bool
+    """Whether `iterate` gives an `IterationTable` whose runs keep their rows. The trial then keeps
+    its books in arrays too, which gives other hashes."""
 
-    def iterate(self) -> dict[str, IterationResult | RunFailure]:
+    def iterate(self) -> Mapping[str, IterationResult | RunFailure]:
         """Train every run for one iteration."""
+
+    def roll_back(self) -> bool:
+        """After `iterate` has raised, get ready to `save` what was learnt before, if it can."""
 
     def save(self, key: str) -> EngineState: ...
 
@@ -104,7 +113,10 @@ class Trainer(Protocol):
         """`ProcessDevice.facts` of each process, in the order of the trial's bundles."""
 
     def computed_in(self) -> dict[str, Any]:
-        """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`."""
+        """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`.
+
+        Where they apply, also `needs_one_size`, as in a back end, and the kind of `streams`.
+        """
 
     def close(self) -> None: ...
 
@@ -118,6 +130,8 @@ class Engine(ABC):
     name: str
     resumes_exactly: bool
     """Whether a run that goes on from a checkpoint can equal one that never stopped."""
+    overhead = Overhead(step=1e-3, sample=1e-4, update=4e-3)
+    """For estimates. The default is that of RLlib."""
 
     @abstractmethod
     def trains(self, algorithm: str) -> bool: ...

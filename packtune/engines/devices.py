@@ -2,6 +2,8 @@
 
 import os
 import platform
+import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +19,22 @@ from packtune.resources.bundles import CUDA_CONTEXT, ONE
 from packtune.resources.feasibility import mode_fault
 from packtune.resources.sizing import memory_cap
 
+GPU_PATH = "PACKTUNE_GPU_PATH"
+"""Set to 1, this variable makes a CPU run the code of a GPU. It is for tests and benchmarks."""
+_NOT_REPEATABLE = r"(\S+) does not have a deterministic implementation"
+
+# The operations of the current trial for which a GPU has no repeatable kernel.
+_unrepeatable: set[str] = set()
+_show_warning = warnings.showwarning
+
 
 @dataclass(frozen=True)
 class ProcessDevice:
     """The device on which this process computes, once `set_up_device` has prepared it."""
 
     device: torch.device
+    on_gpu_path: bool
+    """Whether it draws, counts episodes and chooses a back end as a GPU does."""
 
     def confirm(self, tensor: torch.Tensor) -> None:
         """Raise DeviceError unless the tensor lies on this device."""
@@ -45,7 +57,7 @@ class ProcessDevice:
             "card_uuid": self._card_uuid() if self.on_gpu else None,
             "peak_gpu_memory": torch.cuda.max_memory_reserved() if self.on_gpu else None,
             "host_memory": psutil.Process().memory_info().rss,
-        }
+        } | ({"unrepeatable": sorted(_unrepeatable)} if _unrepeatable else {})
 
     @property
     def on_gpu(self) -> bool:
@@ -54,6 +66,27 @@ class ProcessDevice:
     def _card_uuid(self) -> str:
         """As NVML writes it. Unlike a number, it means the same card to CUDA and on every node."""
         return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+
+
+def takes_gpu_path(has_gpu: bool) -> bool:
+    return has_gpu or os.environ.get(GPU_PATH) == "1"
+
+
+def is_poisoned() -> bool:
+    """Whether a CUDA error, such as a failed assertion, has left this process unable to compute."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _note_if_unrepeatable(message: Any, *place: Any, **more: Any) -> None:
+    if found := re.match(_NOT_REPEATABLE, str(message)):
+        _unrepeatable.add(found[1])
+    else:
+        _show_warning(message, *place, **more)
 
 
 def set_up_device(share: int, simulated: bool, *modes: str) -> ProcessDevice:
@@ -67,9 +100,13 @@ def set_up_device(share: int, simulated: bool, *modes: str) -> ProcessDevice:
     device, capability = granted_gpu.granted_device(), None
     # One thread, because the order of a parallel sum follows the thread count.
     torch.set_num_threads(1)
+    _unrepeatable.clear()
     if device.type == "cuda":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True)
+        # Some ordinary layers have no such kernel. They train all the same, and that is recorded.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        warnings.filterwarnings("always", _NOT_REPEATABLE)
+        warnings.showwarning = _note_if_unrepeatable
         torch.backends.cudnn.benchmark = False
         allow_tf32(*modes)
         card = torch.cuda.get_device_properties(device)
@@ -80,7 +117,7 @@ def set_up_device(share: int, simulated: bool, *modes: str) -> ProcessDevice:
     for mode in modes:
         if fault := mode_fault(mode, device.type == "cuda", capability):
             raise DeviceError(fault)
-    return ProcessDevice(device)
+    return ProcessDevice(device, takes_gpu_path(device.type == "cuda"))
 
 
 def memory_fraction(share: int, card_memory: int) -> float:

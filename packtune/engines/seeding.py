@@ -18,6 +18,8 @@ class Stream(IntEnum):
     EVALUATION = 4
     REPLAY = 5
     PROCESS = 6
+    OTHER_ENVS = 7
+    COUNTED = 8
 
 
 def generator(seed: int, stream: Stream, *path: int) -> np.random.Generator:

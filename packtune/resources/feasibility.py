@@ -96,6 +96,6 @@ def _device_refusal(run: Run, share: int, nodes: Sequence[Node]) -> Refusal | No
     for name, mode, on_gpu in modes:
         if fault := mode_fault(mode, on_gpu, capability):
             return Refusal((name,), fault)
-    if isinstance(params, StackableParams) and params.cuda_graphs and not learns_on_gpu:
+    if isinstance(params, StackableParams) and params.cuda_graphs is True and not learns_on_gpu:
         return Refusal(("cuda_graphs",), "cuda_graphs needs a GPU; this would compute on the CPU")
     return None

@@ -42,11 +42,22 @@ class Footprint(NamedTuple):
     """Memory of each run's tensors, on whichever device trains it."""
 
 
+class Overhead(NamedTuple):
+    """Roughly the seconds that an engine's own code takes on the host, apart from arithmetic."""
+
+    step: float
+    """For each step of a trial's envs, however many they are."""
+    sample: float
+    update: float
+    """For each of a run's minibatches."""
+
+
 class EngineProfile(Protocol):
     """The part of `engines.base.Engine` that config ids and the planner depend on."""
 
     name: str
     resumes_exactly: bool
+    overhead: Overhead
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
         """Reasons why this engine cannot train a config that is otherwise valid."""
@@ -93,12 +104,14 @@ class Run:
     """One config trained on one env with one seed.
 
     `rerun` is 0 for the original, and counts from 1 for the repeats that check its reproducibility.
+    `on_cpu` is set once `num_gpus: auto` has chosen the CPUs for it, though there are cards.
     """
 
     config: Config
     env: RunEnv
     seed: int
     rerun: int = 0
+    on_cpu: bool = False
 
     @property
     def params(self) -> AlgorithmParams:
@@ -115,7 +128,8 @@ class Run:
     @property
     def shape(self) -> str:
         """The key by which runs are grouped: those of equal shape can be trained as one stack."""
-        return _shape(self.config.shape, self.env.reference)
+        shape = _shape(self.config.shape, self.env.reference)
+        return f"{shape}-cpu" if self.on_cpu else shape
 
 
 @functools.lru_cache(4096)

@@ -100,7 +100,7 @@ class Space:
         passed = {n: value for n, value in params.as_dict().items() if n not in params.declared}
         return passed | {
             name: value
-            for name, value in params.changed().items()
+            for name, value in params.id_values().items()
             if params.role(name) != Role.RESERVATION or name in self._searched
         }
 

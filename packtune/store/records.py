@@ -98,11 +98,16 @@ class RunRecord:
             setattr(self, column, self.history[column][-1] if self.iterations else untrained)
 
     def append(self, row: dict[str, Any]) -> None:
-        """Add an iteration to the history, whose columns stay equally long."""
-        for column in [column for column in row if column not in self.history]:
+        """Add an iteration to the history."""
+        self.extend({column: [value] for column, value in row.items()})
+
+    def extend(self, columns: dict[str, list[Any]]) -> None:
+        """Add iterations to the history, whose columns stay equally long."""
+        blank = [None] * len(columns["steps"])
+        for column in [column for column in columns if column not in self.history]:
             self.history[column] = [None] * self.iterations
         for column, values in self.history.items():
-            values.append(row.get(column))
-        self.iterations += 1
+            values.extend(columns.get(column, blank))
+        self.iterations += len(blank)
         for column in _LATEST:
-            setattr(self, column, row[column])
+            setattr(self, column, columns[column][-1])

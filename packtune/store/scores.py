@@ -13,6 +13,13 @@ from packtune.store.records import RunRecord
 
 Episode = tuple[float, int]
 """A finished episode's return and length."""
+EPISODE = np.dtype([("return", "<f8"), ("length", "<i8")])
+Episodes = Sequence[Episode] | np.ndarray
+"""In the order in which they ended. An array of `EPISODE` spares a large stack the tuples."""
+
+
+def as_array(episodes: Episodes) -> np.ndarray:
+    return episodes if isinstance(episodes, np.ndarray) else np.array(list(episodes), EPISODE)
 
 
 def _hash(*parts: bytes | memoryview) -> str:
@@ -36,14 +43,15 @@ class Scoreboard:
     returns_hash: str = ""
     lengths_hash: str = ""
 
-    def add(self, episodes: Sequence[Episode], weights: np.ndarray) -> dict[str, Any]:
+    def add(self, episodes: Episodes, weights: np.ndarray) -> dict[str, Any]:
         """Record an iteration's episodes and weights. Returns its entries for the run's history."""
-        returns, lengths = [each[0] for each in episodes], [each[1] for each in episodes]
-        self.episodes += len(episodes)
-        self.returns = (self.returns + returns)[-self.window :]
-        self.lengths = (self.lengths + lengths)[-self.window :]
-        self.returns_hash = _hash(self.returns_hash.encode(), np.array(returns, "<f8").tobytes())
-        self.lengths_hash = _hash(self.lengths_hash.encode(), np.array(lengths, "<i8").tobytes())
+        ended, latest = as_array(episodes), slice(-self.window, None)
+        returns, lengths = ended["return"], ended["length"]
+        self.episodes += len(ended)
+        self.returns = (self.returns + returns[latest].tolist())[latest]
+        self.lengths = (self.lengths + lengths[latest].tolist())[latest]
+        self.returns_hash = _hash(self.returns_hash.encode(), returns.tobytes())
+        self.lengths_hash = _hash(self.lengths_hash.encode(), lengths.tobytes())
         weights_hash = _hash(np.ascontiguousarray(weights, "<f4").data)
         score = sum(self.returns) / len(self.returns) if self.returns else math.nan
         return {

@@ -63,7 +63,7 @@ class Stages:
             original = self._ledger.records.get(run.key)
             if not original or original.status != "finished":
                 continue
-            if not not_comparable(self._spec.algorithm, original.resumed):
+            if not not_comparable(self._spec.algorithm, original):
                 stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
                 padded_size = original.replay.get("stack_size") or 0
                 jobs += [Job(replace(run, rerun=n), stop, padded_size=padded_size) for n in numbers]

@@ -25,6 +25,7 @@ _AFFECTS_ARITHMETIC = (
     "stack_size",
     "compiled",
     "compiler",
+    "streams",
 )
 
 
@@ -63,12 +64,19 @@ class RunEnvironment:
         holder = next((actor for actor in self.actors if actor["gpu_ids"]), main)
         if holder["card"] and not first and (load := card_load(holder["card_uuid"])) is not None:
             self._loads.append(load)
-        stack = computed_in["stack_size"] if main["card"] else None
+        is_padded = computed_in.pop("needs_one_size", True) and main["card"]
+        stack = computed_in["stack_size"] if is_padded else None
         conditions = self._machine | {"card": holder["card"], "stack_size": stack}
         conditions |= {
             "compiled": computed_in["compiled"],
             "compiler": computed_in.pop("compiler", None),
         }
+        if streams := computed_in.pop("streams", None):
+            conditions["streams"] = streams
+        notes = list(trainer.notes)
+        if kernels := sorted({each for a in self.actors for each in a.get("unrepeatable", ())}):
+            conditions["unrepeatable"] = ", ".join(kernels)
+            notes.append(f"it does not repeat: a GPU has no repeatable {', '.join(kernels)}")
         facts = computed_in | {
             "node": main["node"],
             "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),
@@ -76,19 +84,26 @@ class RunEnvironment:
             "actors": self.actors,
             "replay": conditions,
         }
+        facts = {name: value for name, value in facts.items() if value is not None}
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
         code = self._code.imported()
         for record in records:
-            if record.iterations and any(
-                record.replay.get(key) != conditions.get(key) for key in _AFFECTS_ARITHMETIC
+            if (
+                first
+                and record.iterations
+                and any(
+                    record.replay.get(key) != conditions.get(key) for key in _AFFECTS_ARITHMETIC
+                )
             ):
+                record.resumed = "inexactly"
+            if kernels and record.resumed:
                 record.resumed = "inexactly"
             for name, version in code.items():
                 if record.code.setdefault(name, [version])[-1] != version:
                     record.code[name].append(version)
                     record.resumed = record.resumed and "inexactly"
-            record.add_notes(*trainer.notes)
-            vars(record).update({name: value for name, value in facts.items() if value is not None})
+            record.add_notes(*notes)
+            vars(record).update(facts)
             record.peak_host_memory = max(record.peak_host_memory or 0, host_memory)
             record.peak_gpu_memory = max(record.peak_gpu_memory or 0, gpu_memory) or None

@@ -1,11 +1,15 @@
 """What a trial writes for its runs: records, checkpoints, policies and TensorBoard events."""
 
+import contextlib
+import copy
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from packtune.engines.base import Trainer
+from packtune.engines.devices import takes_gpu_path
 from packtune.envs.videos import gif
 from packtune.errors import SweepError
 from packtune.store.checkpoints import Checkpoint
@@ -17,6 +21,7 @@ from packtune.store.policies import StoredPolicy
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard
 from packtune.worker.jobs import TrialSpec
+from packtune.worker.writers import BackgroundWriter, Writer
 
 # Writing may take at most one part in this many of a trial's time.
 _WRITE_RATIO = 20
@@ -41,24 +46,32 @@ class WriteTimer:
         self._due = self._created + seconds
 
     def due(self) -> bool:
-        self._began = time.monotonic()
-        return self._began >= self._due
+        return time.monotonic() >= self._due
+
+    def begin(self) -> None:
+        """Call this before the write that `due` asked for, and `done` once it is written."""
+        self._began, self._due = time.monotonic(), math.inf
 
     def done(self) -> None:
-        """Schedule the next write. Call this after the write that `due` asked for."""
         now = time.monotonic()
         period = max(self._seconds, _WRITE_RATIO * (now - self._began)) if self._seconds else 0
         self._due = now + max(period, self._ageing * (now - self._created))
 
 
 class RunSaver:
-    """Writes the files of a trial's runs. One that is over the size allowance is left out."""
+    """Writes the files of a trial's runs. One that is over the size allowance is left out.
+
+    Beside a GPU it writes in the background, from copies: `wait` before reading the folder.
+    """
 
     def __init__(self, trial_spec: TrialSpec) -> None:
         self._trial_spec, self.folder = trial_spec, Folder(trial_spec.location)
         self.logged: dict[str, int] = {}
         """For each run, the iterations that TensorBoard already has."""
         self._journals: dict[str, Journal] = {}
+        has_gpu = bool(trial_spec.gpus) and not trial_spec.allocation.simulated
+        self._in_background = takes_gpu_path(has_gpu)
+        self._writer = BackgroundWriter() if self._in_background else Writer()
         if not self.folder.storage.exists(MANIFEST):
             raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
         if trial_spec.sweep_id:
@@ -66,27 +79,64 @@ class RunSaver:
         if trial_spec.lease:
             self.folder.storage.guard = Lease(trial_spec.location, trial_spec.lease).confirm
 
+    def wait(self) -> None:
+        self._writer.wait()
+
+    @contextlib.contextmanager
+    def timed(self, timer: WriteTimer) -> Iterator[None]:
+        """The writes in this block are the periodic ones of `timer`."""
+        timer.begin()
+        yield
+        self._writer.submit(timer.done)
+
+    def _submit(self, write: Callable[[RunRecord], None], record: RunRecord) -> None:
+        """Write a record as it is now. Its history only grows, so the writer can cut that back."""
+        if not self._in_background:
+            write(record)
+            return
+        frozen, history = copy.copy(record), dict(record.history)
+        frozen.code = {name: list(versions) for name, versions in record.code.items()}
+
+        def cut_and_write() -> None:
+            frozen.set_history(history)
+            write(frozen)
+
+        self._writer.submit(cut_and_write)
+
     def progress(self, record: RunRecord, flush: bool = False) -> None:
         """Write the record of a run that goes on, and only the new part of its history."""
-        journal = self._journals.setdefault(record.key, Journal(self.folder.storage, record.key))
-        self.folder.write_progress(record, journal, flush)
+        if record.key not in self._journals:
+            self._journals[record.key] = Journal(self.folder.storage, record.key)
+        journal = self._journals[record.key]
+        self._submit(lambda each: self.folder.write_progress(each, journal, flush), record)
 
-    def checkpoint(
-        self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer, is_last: bool
-    ) -> bool:
-        """Save a run's checkpoint. Returns whether the run can resume from it exactly.
+    def record(self, record: RunRecord) -> None:
+        """Write the whole record of a run that ends or leaves the trial."""
+        self._submit(self.folder.write_record, record)
+        if record.status == "diverged":
+            self._writer.submit(self.folder.storage.delete, checkpoint_name(record.key))
 
-        Only a trial's last one holds the history, or each would be larger than the one before.
-        """
+    def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer) -> bool:
+        """Save a run that ends or leaves the trial. Returns whether it can resume exactly."""
         self.events(record)
-        if not is_last:
-            self.progress(record, flush=True)
-        state = trainer.save(record.key)
-        content = Checkpoint(record, scoreboard, state).encoded(self.folder.sweep_id, is_last)
-        kept = self._write_if_small_enough(
-            "checkpoint", checkpoint_name(record.key), content, record
-        )
-        return kept and bool(state["exact"])
+        state, name = trainer.save(record.key), checkpoint_name(record.key)
+        content = Checkpoint(record, scoreboard, state).encoded(self.folder.sweep_id)
+        return self._write_if_small_enough("checkpoint", name, content, record) and state["exact"]
+
+    def periodic_checkpoint(
+        self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer
+    ) -> None:
+        """It leaves the history to the journal, or each would be larger than the one before."""
+        self.events(record)
+        self.progress(record, flush=True)
+        state, board = trainer.save(record.key), copy.copy(scoreboard)
+
+        def write(frozen: RunRecord) -> None:
+            content = Checkpoint(frozen, board, state).encoded(self.folder.sweep_id, False)
+            if self._fits("checkpoint", content, record):
+                self.folder.storage.write(checkpoint_name(record.key), content)
+
+        self._submit(write, record)
 
     def policy(self, record: RunRecord, algorithm: str, trainer: Trainer) -> None:
         if not record.rerun:
@@ -105,17 +155,23 @@ class RunSaver:
         if self._trial_spec.tensorboard and not record.rerun:
             from packtune.worker.tensorboard import write_events
 
-            write_events(self.folder.storage, record, self.logged.get(record.key, 0))
+            first = self.logged.get(record.key, 0)
+            self._submit(lambda each: write_events(self.folder.storage, each, first), record)
             self.logged[record.key] = record.iterations
 
     def _write_if_small_enough(
         self, what: str, name: str, content: bytes, record: RunRecord
     ) -> bool:
-        note = f"its {what} was not kept: it is larger than its part of recovery.checkpoint_disk"
-        if len(content) <= self._trial_spec.allowance:
-            self.folder.storage.write(name, content)
-        else:
-            record.add_notes(note)
-            if what == "policy":
-                self.folder.storage.delete(name)  # One from an earlier stop would be stale.
+        if fits := self._fits(what, content, record):
+            self._writer.submit(self.folder.storage.write, name, content)
+        elif what == "policy":
+            # One from an earlier stop would be stale.
+            self._writer.submit(self.folder.storage.delete, name)
+        return fits
+
+    def _fits(self, what: str, content: bytes, record: RunRecord) -> bool:
+        if len(content) > self._trial_spec.allowance:
+            record.add_notes(
+                f"its {what} was not kept: it is larger than its part of recovery.checkpoint_disk"
+            )
         return len(content) <= self._trial_spec.allowance

@@ -1,66 +1,31 @@
 """Trains the runs of one trial, and says when each has ended. Needs no Ray."""
 
-import math
+import contextlib
 import time
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from packtune.engines.base import IterationResult, RunFailure, Trainer, start_trainer
+from packtune.engines.base import RunFailure, Trainer, start_trainer
+from packtune.engines.devices import is_poisoned
 from packtune.envs.flat import EnvFailure, EnvNotFinite
 from packtune.envs.stalls import StallWatch
-from packtune.errors import BadInput
+from packtune.errors import BadInput, is_out_of_memory
 from packtune.resources.bundles import ONE
 from packtune.store.checkpoints import EngineState, read_checkpoint
-from packtune.store.layout import checkpoint_name
 from packtune.store.policies import read_exported_policy
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard, has_stopped
+from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
 from packtune.worker.jobs import FromPolicy, Job, TrialSpec
 from packtune.worker.resuming import resume_point
 from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.saving import RunSaver, WriteTimer
+from packtune.worker.table_bookkeeping import TableBookkeeper
 
 _PROCESS = uuid.uuid4().hex[:8]
 RECORD_SECONDS = 2.0
 # In an object store each write of a record adds a file, so an old trial writes less often.
 _AGEING = 0.01
-
-
-@dataclass
-class _ActiveRun:
-    """A job that the trial is training, with its results so far."""
-
-    job: Job
-    record: RunRecord
-    scoreboard: Scoreboard
-
-    @property
-    def should_stop(self) -> bool:
-        return has_stopped(self.job.stop, self.record) or self.job.pauses(self.record)
-
-    @property
-    def seconds_left(self) -> float:
-        """The longest that it may still train, at its speed so far."""
-        record, stop = self.record, self.job.stop
-        budgets = (self.job.pause_at or stop.steps, stop.iterations, stop.seconds)
-        used = (record.steps, record.iterations, record.seconds)
-        pairs = zip(budgets, used, strict=True)
-        ratios_left = (budget / spent - 1 for budget, spent in pairs if budget and spent)
-        return record.seconds * min(ratios_left, default=0)
-
-    def add_iteration(self, result: IterationResult, seconds: float) -> None:
-        record = self.record
-        row = {
-            "iteration": record.iterations + 1,
-            "steps": record.steps + result.steps,
-            "seconds": record.seconds + seconds,
-            "iteration_seconds": seconds,
-        }
-        row |= self.scoreboard.add(result.episodes, result.weights)
-        record.append(row | dict(result.statistics))
 
 
 class Training:
@@ -70,21 +35,23 @@ class Training:
         self._trial_spec, self._saver = trial_spec, RunSaver(trial_spec)
         self._environment = RunEnvironment(trial_spec.jobs[0].run, trial_spec.driver_code)
         self._trainer: Trainer | None = None
+        self._working_since: float | None = None
         self._saved: dict[str, EngineState] = {}
         self._active = {job.run.key: self._activate(job, trial_id) for job in trial_spec.jobs}
         self._records = [active.record for active in self._active.values()]
+        self._books = Bookkeeper(self._active, trial_spec.gpus, self._saver.video)
         self._record_timer = WriteTimer(
             RECORD_SECONDS, 0 if self._saver.folder.storage.local else _AGEING
         )
         self._checkpoint_timer = WriteTimer(trial_spec.recovery.checkpoint_seconds)
         self._watch = StallWatch(trial_spec.recovery.stall_seconds, self._give_up_on)
 
-    def _activate(self, job: Job, trial_id: str) -> _ActiveRun:
+    def _activate(self, job: Job, trial_id: str) -> ActiveRun:
         """Take up a job, from its checkpoint if it has one."""
-        active = _ActiveRun(job, RunRecord.of(job.run), Scoreboard(job.stop.window))
+        active = ActiveRun(job, RunRecord.of(job.run), Scoreboard(job.stop.window))
         checkpoint, notes = resume_point(job, self._saver.folder, self._environment)
         if checkpoint:
-            active = _ActiveRun(job, checkpoint.record, checkpoint.scoreboard)
+            active = ActiveRun(job, checkpoint.record, checkpoint.scoreboard)
             self._saved[job.run.key] = checkpoint.engine
         record, allocation = active.record, self._trial_spec.allocation
         # A run may be at its stop already, after a crash or where its record was lost.
@@ -114,15 +81,21 @@ class Training:
                 if time.monotonic() >= until:
                     break
         except EnvFailure as error:
+            if is_poisoned():
+                raise  # CUDA reports an error late, so the env may not be at fault.
             # From a remote runner it comes wrapped in Ray's traceback.
             cause = str(getattr(error, "cause", error))
             failure = RunFailure("diverged" if isinstance(error, EnvNotFinite) else "failed", cause)
             self._retire(dict.fromkeys(self._active, failure))
+        if self.done:
+            self._saver.wait()
 
     def _start(self) -> Trainer:
         runs = [active.job.run for active in self._active.values()]
         allocation = self._trial_spec.allocation
         self._trainer = trainer = start_trainer(runs, allocation, self._saved, self._watch)
+        if trainer.reports_tables:
+            self._books = TableBookkeeper(self._active, self._trial_spec.gpus, self._saver.video)
         arrived = [key for key, active in self._active.items() if active.should_stop]
         self._retire(dict.fromkeys(arrived), has_checkpoint=True)
         for key in trainer.inexact.keys() & self._active.keys():
@@ -154,34 +127,39 @@ class Training:
         return None
 
     def _iterate(self, trainer: Trainer) -> None:
-        began = time.perf_counter()
-        outcomes = trainer.iterate()
+        began = self._working_since or time.perf_counter()
+        try:
+            outcomes = trainer.iterate()
+        except Exception as error:
+            self._books.catch_up()
+            if is_out_of_memory(error):
+                self._keep_progress(trainer)
+            raise
         seconds = time.perf_counter() - began
-        ended: dict[str, RunFailure | None] = {}
-        for key, outcome in outcomes.items():
-            active = self._active[key]
-            active.record.trial_seconds += seconds / len(outcomes)
-            active.record.gpu_seconds += self._trial_spec.gpus * seconds / len(outcomes)
-            if isinstance(outcome, IterationResult):
-                outcome = _divergence(outcome) or outcome
-            if isinstance(outcome, RunFailure):
-                ended[key] = outcome
-                continue
-            active.add_iteration(outcome, seconds)
-            if outcome.frames:
-                self._saver.video(active.record, outcome.frames)
-            if active.should_stop:
-                ended[key] = None
-        records_due = self._record_timer.due()
-        if ended or records_due or self._checkpoint_timer.due():
-            self._environment.note(trainer, (active.record for active in self._active.values()))
+        self._working_since = began + seconds if trainer.works_ahead else None
+        ended = self._books.add(outcomes, seconds)
+        records_due, checkpoints_due = self._record_timer.due(), self._checkpoint_timer.due()
+        if records_due or checkpoints_due:
+            self._books.catch_up()
+        if noted := self._active if records_due or checkpoints_due else ended:
+            self._environment.note(trainer, (self._active[key].record for key in noted))
         self._retire(ended)
         if records_due:
-            self._write_progress()
-            self._record_timer.done()
-        if self._checkpoint_timer.due():
-            self._write_checkpoints(trainer, is_last=False)
-            self._checkpoint_timer.done()
+            with self._saver.timed(self._record_timer):
+                self._write_progress()
+        if checkpoints_due:
+            with self._saver.timed(self._checkpoint_timer):
+                for active in self._active.values():
+                    self._saver.periodic_checkpoint(active.record, active.scoreboard, trainer)
+
+    def _keep_progress(self, trainer: Trainer) -> None:
+        """Save the runs of a trial that has run out of memory, for the one that retries them."""
+        has_learnt = any(active.record.iterations for active in self._active.values())
+        # Whatever goes wrong here, the shortage is the error to report.
+        with contextlib.suppress(Exception):
+            if has_learnt and trainer.roll_back():
+                self._write_checkpoints(trainer)
+                self._write_records()
 
     def _write_progress(self, flush: bool = False) -> None:
         for active in self._active.values():
@@ -189,27 +167,25 @@ class Training:
 
     def _write_records(self) -> None:
         for active in self._active.values():
-            self._saver.folder.write_record(active.record)
+            self._saver.record(active.record)
 
-    def _write_checkpoints(self, trainer: Trainer, is_last: bool = True) -> bool:
+    def _write_checkpoints(self, trainer: Trainer) -> bool:
         """Save every run, and say whether all can go on from there exactly."""
         exact = [
-            self._saver.checkpoint(each.record, each.scoreboard, trainer, is_last)
+            self._saver.checkpoint(each.record, each.scoreboard, trainer)
             for each in self._active.values()
         ]
         return all(exact)
 
     def hand_over(self) -> None:
         """Leave the unfinished runs to other trials, unless that would change what they learn."""
+        self._books.catch_up()
         if self._trainer and self._trainer.is_movable() and self._write_checkpoints(self._trainer):
             self._write_records()
             self._active = {}
 
-    def _retire(self, ended: dict[str, RunFailure | None], has_checkpoint: bool = False) -> None:
-        """Save these runs and stop training them.
-
-        A run with None has not failed: it has reached its stop, or the step at which it pauses.
-        """
+    def _retire(self, ended: Ended, has_checkpoint: bool = False) -> None:
+        """Save these runs and stop training them."""
         for key, failure in ended.items():
             active = self._active[key]
             record, job = active.record, active.job
@@ -222,26 +198,27 @@ class Training:
                     record.status = "finished"
                     self._saver.policy(record, job.run.params.algorithm, self._trainer)
                 if not has_checkpoint:
-                    self._saver.checkpoint(record, active.scoreboard, self._trainer, is_last=True)
-            self._saver.folder.write_record(record)
-            if record.status == "diverged":
-                self._saver.folder.storage.delete(checkpoint_name(key))
+                    self._saver.checkpoint(record, active.scoreboard, self._trainer)
+            self._saver.record(record)
             del self._active[key]
         if self._trainer:
             self._trainer.drop(ended)
 
     def _give_up_on(self, key: str, reason: str) -> None:
         """Record a run as failed. Its env hangs beyond interruption, so the process will end."""
+        self._books.catch_up()
         for active in [self._active[key]] if key in self._active else self._active.values():
             record = active.record
             record.status, record.error, record.ended = "failed", reason, time.time()
-            self._saver.folder.write_record(record)
+            self._saver.record(record)
+        self._saver.wait()
 
     def report(self) -> dict[str, Any]:
         """The trial's progress, for the driver.
 
         `divisible_seconds` is how long the trial will still hold two runs or more.
         """
+        self._books.catch_up()
         fields = ("status", "steps", "score")
         runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records}
         left = sorted(active.seconds_left for active in self._active.values())
@@ -253,6 +230,7 @@ class Training:
         """Release the trainer. With `save`, first store the unfinished runs so they can resume."""
         try:
             if save and self._trainer:
+                self._books.catch_up()
                 self._write_checkpoints(self._trainer)
                 self._write_records()
         finally:
@@ -260,12 +238,4 @@ class Training:
             if self._trainer:
                 self._trainer.close()
             self._watch.close()
-
-
-def _divergence(result: IterationResult) -> RunFailure | None:
-    losses = (value for name, value in result.statistics.items() if name.endswith("_loss"))
-    if not all(map(math.isfinite, losses)):
-        return RunFailure("diverged", "the loss is not finite")
-    if not np.isfinite(result.weights).all():
-        return RunFailure("diverged", "the weights are not finite")
-    return None
+            self._saver.wait()

@@ -119,4 +119,4 @@ def test_a_searched_setting_may_change_the_spaces():
     prepared = prepare(spec)
     for run in prepared.runs:
         (progress,) = start_trainer([run], Allocation(), {}, StallWatch(60)).iterate().values()
-        assert set(progress.episodes) == {(1, run.env.settings["length"])}
+        assert set(progress.episodes.tolist()) == {(1, run.env.settings["length"])}

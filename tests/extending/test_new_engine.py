@@ -20,7 +20,7 @@ from tests.helpers import tiny
 class RandomPlay:
     """A trainer that learns nothing. Its episodes score the run's learning rate."""
 
-    warm_up_iterations = 0
+    warm_up_iterations, works_ahead, reports_tables = 0, False, False
 
     def __init__(self, run):
         self.run, self.inexact, self.notes = run, {}, ["it only pretended"]

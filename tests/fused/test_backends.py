@@ -3,9 +3,11 @@
 A new back end needs an entry in `SELECTED_BY`, and is then held to all of it.
 """
 
+import os
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +19,7 @@ from hypothesis import strategies as st
 from packtune.algorithms.ppo import PPOParams
 from packtune.analysis.reports import render
 from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.devices import GPU_PATH
 from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.c import building
 from packtune.engines.fused.backends.c.structs import (
@@ -37,18 +40,31 @@ BUSY = {"entropy_coeff": 0.02, "clip_param": 0.01, "lambda_": 0.9, "adam_epsilon
 
 
 # The parameters under which each back end is chosen.
-SELECTED_BY = {"kernel": {"compile": "auto"}, "torch": {"compile": "torch"}}
+SELECTED_BY = {
+    "kernel": {"compile": "auto"},
+    "triton": {"compile": "auto"},
+    "torch": {"compile": "torch"},
+}
 EACH_BACKEND = [
-    pytest.param(each.name, marks=[] if each.starts_quickly else [pytest.mark.long])
+    pytest.param(each.name, marks=pytest.mark.slow if each.starts_quickly else pytest.mark.long)
     for each in BACKENDS
     if each is not Backend
 ]
+# Triton's interpreter takes a good part of a second for each step and each minibatch of a run.
+BRIEF = {"train_batch_size": 32, "minibatch_size": 16, "num_epochs": 1, "vf_share_layers": True}
+BRIEF |= {"num_envs_per_env_runner": 16, "schedule_steps": 128, "vf_clip_param": 0.2}
+
+
+def where_chosen(backend):
+    """Triton is chosen on a GPU, and so is the eager stack that it is compared with."""
+    return mock.patch.dict(os.environ, {GPU_PATH: str(int(backend == "triton"))})
 
 
 def assert_like_eager(spec, mode):
     """After an iteration's steps, in which the clips come into play."""
     spec = spec | {"params": spec["params"] | SELECTED_BY[mode]}
-    compiled, eager = trainer_for(spec), trainer_for(spec, ["compile=eager"])
+    with where_chosen(mode):
+        compiled, eager = trainer_for(spec), trainer_for(spec, ["compile=eager"])
     assert (compiled.algorithm.backend.name, eager.algorithm.backend.name) == (mode, "eager")
     first = eager.state["weights"].clone()
     for ours, theirs in zip(compiled.iterate().values(), eager.iterate().values(), strict=True):
@@ -60,19 +76,28 @@ def assert_like_eager(spec, mode):
 
 
 @pytest.mark.parametrize("backend", EACH_BACKEND)
-@pytest.mark.parametrize("env", ["packtune/Acrobot-v1", "packtune/Pendulum-v1"])
+@pytest.mark.parametrize(
+    "env", [pytest.param("packtune/Acrobot-v1", marks=pytest.mark.long), "packtune/Pendulum-v1"]
+)
 def test_a_back_end_honours_every_number_that_ppo_declares(backend, env):
     """One stack, with a run for each number. test_stacks.py shows that each changes its run."""
-    spec = tiny(EVERY_NUMBER_ACTIVE | SELECTED_BY[backend], env=env)
+    sizes = BRIEF if backend == "triton" else {}
+    spec = tiny(EVERY_NUMBER_ACTIVE | SELECTED_BY[backend] | sizes, env=env)
     runs = list(runs_that_each_change_a_number(spec).values())
     eager_runs = list(runs_that_each_change_a_number(spec, ["compile=eager"]).values())
-    ours, eager = (
-        start_trainer(each, Allocation(), {}, StallWatch(60)) for each in (runs, eager_runs)
-    )
+    with where_chosen(backend):
+        ours, eager = (
+            start_trainer(each, Allocation(), {}, StallWatch(60)) for each in (runs, eager_runs)
+        )
     assert ours.algorithm.backend.name == backend
     for _ in range(2):
         ours.iterate(), eager.iterate()
-    torch.testing.assert_close(ours.state["weights"], eager.state["weights"], atol=1e-4, rtol=1e-3)
+    # Even in a brief run, the numbers that a kernel takes itself have more effect than is allowed.
+    rows = dict(zip(runs_that_each_change_a_number(spec), eager.state["weights"], strict=True))
+    for name, _ in NumbersStruct._fields_:
+        assert (rows[name] - rows[""]).abs().max() > 2e-5, name
+    allowed = {"atol": 5e-6, "rtol": 0} if sizes else {"atol": 1e-4, "rtol": 1e-3}
+    torch.testing.assert_close(ours.state["weights"], eager.state["weights"], **allowed)
 
 
 def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_declared():
@@ -87,8 +112,7 @@ def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_decla
     assert set(in_c["Numbers"]) <= set(numbers_class(PPOParams)._fields)
 
 
-@settings(max_examples=25)
-@given(
+SHAPES = dict(  # noqa: C408
     env=st.sampled_from(["packtune/Acrobot-v1", "packtune/Pendulum-v1", probe("HitTheMark")]),
     params=st.fixed_dictionaries(
         {
@@ -103,11 +127,44 @@ def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_decla
     ),
     free=st.booleans(),
 )
-@pytest.mark.slow
-def test_the_kernel_follows_the_eager_path(env, params, free):
+
+
+def spec_of(env, params, free, **keys):
     shape = {"train_batch_size": 300, "num_envs_per_env_runner": 20}
     shape["free_log_std"] = free and "Acrobot" not in env
-    assert_like_eager(tiny(BUSY | shape | params, env=env, seeds=2), "kernel")
+    return tiny(BUSY | shape | params, env=env, **keys)
+
+
+@settings(max_examples=25)
+@given(**SHAPES)
+@pytest.mark.slow
+def test_the_kernel_follows_the_eager_path(env, params, free):
+    assert_like_eager(spec_of(env, params, free, seeds=2), "kernel")
+
+
+@settings(max_examples=25)
+@given(**SHAPES)
+@pytest.mark.long
+def test_triton_follows_the_eager_path(env, params, free):
+    assert_like_eager(spec_of(env, params, free, seeds=2), "triton")
+
+
+@pytest.mark.parametrize(
+    ("env", "free", "hiddens", "activation", "shared"),
+    [
+        ("packtune/Acrobot-v1", False, [80, 3, 40], "silu", True),
+        ("packtune/Pendulum-v1", True, [16, 16], "relu", False),
+        (probe("HitTheMark"), False, [256], "tanh", True),
+    ],
+    ids=["discrete", "free deviation", "widest"],
+)
+@pytest.mark.slow
+def test_triton_follows_it_in_each_branch(env, free, hiddens, activation, shared):
+    """A minibatch is a chunk and a bit, and the widths take several tiles or part of one."""
+    net = {"fcnet_hiddens": hiddens, "fcnet_activation": activation, "vf_share_layers": shared}
+    steps = {"minibatch_size": 150, "num_epochs": 1, "grad_clip": 0.05, "vf_clip_param": 30}
+    scaled = {"normalize_observations": True, "normalize_rewards": True}
+    assert_like_eager(spec_of(env, net | steps | scaled, free), "triton")
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="x86 flags")

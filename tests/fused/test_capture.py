@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from packtune.analysis.reports import render
 from packtune.engines.fused.capture import CapturedGraph
 from packtune.errors import BadInput
 from packtune.resources.footprint import engine_footprint
@@ -28,7 +29,8 @@ class Tape(TorchDispatchMode):
         self.operations, self.undo = [], []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert operation is not torch.ops.aten._local_scalar_dense.default, "this waits for the GPU"
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
         if operation._schema.is_mutable:
             self.undo.append((args[0], args[0].clone()))
         result = operation(*args, **kwargs or {})
@@ -50,10 +52,12 @@ class Tape(TorchDispatchMode):
 def _tapes_for_graphs(monkeypatch):
     @contextlib.contextmanager
     def record(tape, capture_error_mode):
-        with tape:
-            yield
-        for tensor, before in reversed(tape.undo):
-            tensor.data.copy_(before)
+        try:
+            with tape:
+                yield
+        finally:
+            for tensor, before in reversed(tape.undo):
+                tensor.data.copy_(before)
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
     monkeypatch.setattr(torch.cuda, "graph", record)
@@ -62,7 +66,7 @@ def _tapes_for_graphs(monkeypatch):
 
 def test_a_replay_sees_new_tensors_and_no_new_python():
     factor, total = [2], torch.zeros(1)
-    replayed = CapturedGraph(lambda x: total.add_(x) * factor[0])
+    replayed = CapturedGraph(lambda x: total.add_(x) * factor[0], {"total": total}, "it", [])
     results = [replayed(torch.ones(1)), replayed(torch.ones(1))]
     factor[0] = 100
     assert [each.item() for each in (*results, replayed(torch.tensor([3.0])))] == [2, 4, 10]
@@ -106,10 +110,45 @@ def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
 def test_the_warm_up_sees_the_very_tensors_that_are_recorded():
     """Compiled code checks their strides, and would compile again during the recording."""
     seen = []
-    replayed = CapturedGraph(lambda x: seen.append(x) or x + 1)
+    replayed = CapturedGraph(lambda x: seen.append(x) or x + 1, {}, "it", [])
     for column in torch.zeros(3, 2).unbind(1):
         replayed(column)
-    assert seen[0] is seen[1]
+    assert seen[0] is seen[1] is seen[2]
+
+
+def branches(total, calls):
+    return total + 1 if total.item() > 2 else total + 2
+
+
+def counts_in_python(total, calls):
+    calls.append(None)
+    return total + len(calls)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(branches, "not permitted"), (counts_in_python, "other results")]
+)
+def test_what_cannot_be_captured_runs_eagerly_with_a_note(function, cause):
+    state, notes, calls = {"total": torch.zeros(1)}, [], []
+    graph = CapturedGraph(lambda x: function(state["total"].add_(x), calls), state, "it", notes)
+    results = [graph(torch.ones(1)).item() for _ in range(4)]
+    assert (results[:2], state["total"].item()) == ([3, 4] if function is branches else [2, 4], 4)
+    assert len(notes) == 1
+    assert notes[0].startswith("it ran without a CUDA graph")
+    assert cause in notes[0]
+
+
+def test_an_env_that_branches_trains_as_if_never_captured_and_the_report_says_so(tmp_path):
+    spec = tiny({"compile": "eager"}, env=probe("Branching"))
+    captured = train(spec, tmp_path / "captured", ["cuda_graphs=true"])
+    assert learnt(captured).equals(learnt(train(spec, tmp_path / "eager")))
+    assert b"sampling ran without a CUDA graph" in render(captured, "table")
+    assert Tape.replays == 2, "the update is still captured"
+
+
+def test_graphs_are_on_by_default_on_a_gpu_alone():
+    params = prepare(tiny()).runs[0].params
+    assert [params.captures_graphs(on_gpu) for on_gpu in (True, False)] == [True, False]
 
 
 def test_graphs_end_with_their_engine():

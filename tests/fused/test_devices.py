@@ -1,5 +1,6 @@
 import os
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from packtune.engines.base import Allocation, start_trainer
 from packtune.engines.fused.algorithms.base import StackSetup
 from packtune.engines.fused.algorithms.ppg import PPG
 from packtune.engines.fused.algorithms.ppo import PPO
+from packtune.engines.fused.draws import CountedDraws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import numbers_of
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
@@ -60,14 +62,17 @@ class Products(TorchFunctionMode):
 def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     """A meta tensor holds no data: reading one raises, and so does mixing it with a CPU tensor."""
     spec = spec | {
-        "params": spec["params"] | {"precision": precision, "train_batch_size": 64},
+        "params": spec["params"]
+        | {"precision": precision, "train_batch_size": 64, "compile": "eager"},
         "seeds": 2,
     }
     prepared, state = prepare(spec), trainer_for(spec).state
     state = {name: tensor.to(META) for name, tensor in state.items()}
     run, members = prepared.runs[0], [Member(run) for run in prepared.runs]
-    envs = DeviceEnvs(EnvBuilder(run.env).torch_env(), run.params.model, 4, META, StallWatch(60))
-    setup = StackSetup(envs.facts, envs.action_space, run.env.folder, META)
+    envs = DeviceEnvs(
+        EnvBuilder(run.env).torch_env(), run.params.model, 4, CountedDraws(META), StallWatch(60)
+    )
+    setup = StackSetup(envs.facts, envs.action_space, run.env.folder, META, on_gpu_path=True)
     algorithm = {"PPO": PPO, "PPG": PPG}[run.params.algorithm]([run.params] * 2, setup)
 
     rollout = Sampler(run.params, algorithm, envs).collect(members, state)
@@ -126,6 +131,8 @@ def card(monkeypatch):
     monkeypatch.setattr(granted_gpu, "granted_ids", lambda: [3])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    monkeypatch.setattr(devices, "_unrepeatable", set())
     yield calls
     allow_tf32()
 
@@ -140,7 +147,7 @@ def test_a_share_caps_torchs_memory_and_leaves_room_for_the_context(card):
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_a_card_is_set_up_to_repeat_itself_and_uses_tf32_only_if_asked(card, precision):
     devices.set_up_device(2500, False, precision)
-    card.use_deterministic_algorithms.assert_called_once_with(True)
+    card.use_deterministic_algorithms.assert_called_once_with(True, warn_only=True)
     assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
     assert torch.backends.cuda.matmul.allow_tf32 == (precision == "tf32")
 
@@ -162,7 +169,7 @@ def test_a_measurement_reads_the_load_of_the_card_that_torch_computes_on(card, m
     monkeypatch.setattr(devices.ray_compat, "held_gpu_positions", lambda: [3])
     facts = devices.set_up_device(2500, False).facts("main")
     trainer = mock.Mock(warm_up_iterations=0, actors=lambda: [facts])
-    trainer.iterate = lambda: time.sleep(0.3)
+    trainer.iterate = lambda: time.sleep(0.3) or {"run": mock.Mock()}
     monkeypatch.setattr(measuring, "start_trainer", lambda *given: trainer)
     prepared = prepare(tiny())
     jobs, recovery = (Job(prepared.runs[0], prepared.spec.stop),), prepared.spec.recovery

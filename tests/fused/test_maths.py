@@ -125,8 +125,10 @@ def test_an_exponential_schedule_counts_iterations():
 
 
 def test_sampled_actions_follow_the_softmax():
-    distribution, noise = Categorical(3), np.empty((1, 3, 40_000), np.float32)
-    distribution.draw_noise(np.random.default_rng(0), noise)
+    distribution, noise = (
+        Categorical(3),
+        np.random.default_rng(0).random((1, 3, 40_000), np.float32),
+    )
     logits = column(0.1, 0.2, 0.7).log()
     actions = distribution.sample(logits, distribution.shape_noise(torch.from_numpy(noise)))
     np.testing.assert_allclose(actions.flatten().bincount() / 40_000, [0.1, 0.2, 0.7], atol=0.01)

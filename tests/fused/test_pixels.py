@@ -148,7 +148,7 @@ def test_lives_and_clipping_change_the_values_and_not_the_scores(params, values)
     )
     for _ in range(40):
         (progress,) = trainer.iterate().values()
-    assert set(progress.episodes) == {(5, 4)}
+    assert set(progress.episodes.tolist()) == {(5, 4)}
     found = trainer.algorithm.net.values(trainer.state["weights"], torch.eye(5)[None])[0, :4]
     assert found.tolist() == pytest.approx(values, abs=0.05)
 

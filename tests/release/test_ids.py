@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from packtune.algorithms.parameter import shape
+from packtune.algorithms.parameter import Role, shape
 from packtune.algorithms.ppo import PPOParams
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.algorithms.values import Flag
@@ -32,9 +32,18 @@ def test_an_examples_ids(example, runs):
 )
 def test_no_parameter_has_gone_and_no_default_has_changed(algorithm, defaults):
     """As text, since 1 and 1.0 would be hashed differently."""
-    assert repr({name: ALGORITHMS[algorithm].defaults()[name] for name in defaults}) == repr(
-        defaults
-    )
+    kind = ALGORITHMS[algorithm]
+    in_ids = {**kind.defaults(), **kind.first_defaults}
+    assert repr({name: in_ids[name] for name in defaults}) == repr(defaults)
+    assert {kind.role(name) for name in kind.first_defaults} <= {Role.RESERVATION}
+
+
+def test_cuda_graphs_keeps_its_ids_and_rllib_still_takes_false():
+    ids = [
+        prepare(tiny({"cuda_graphs": {"grid": [x]}})).configs[0].config_id for x in (False, "auto")
+    ]
+    assert ids[0] == prepare(tiny()).configs[0].config_id != ids[1]
+    assert not prepare(tiny({"cuda_graphs": False}, engine="rllib")).configs[0].refusals
 
 
 def test_each_parameter_alone_gives_the_same_id_and_engine_and_is_not_newly_refused():

@@ -15,7 +15,7 @@ from packtune.algorithms.values import MIB
 from packtune.engines.base import Allocation, Engine, PolicyWeights, Trainer, Unsupported
 from packtune.envs.stalls import StallWatch
 from packtune.process import importing
-from packtune.search_spaces.configs import Footprint, Run
+from packtune.search_spaces.configs import Footprint, Overhead, Run
 from packtune.store.checkpoints import EngineState
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class FusedEngine(Engine):
 
     name = "fused"
     resumes_exactly = True
+    overhead = Overhead(step=150e-6, sample=0, update=0)
 
     def __init__(self, algorithms: Mapping[str, str]) -> None:
         self._algorithms = algorithms
@@ -63,7 +64,7 @@ class FusedEngine(Engine):
         assert isinstance(params, StackableParams)
         # A captured graph keeps its inputs and its intermediate tensors for good.
         return Footprint(
-            _PROCESS_BYTES, params.tensor_bytes(env) * (2 if params.cuda_graphs else 1)
+            _PROCESS_BYTES, params.tensor_bytes(env) * (2 if params.cuda_graphs is True else 1)
         )
 
     def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:

@@ -1,7 +1,9 @@
 """What a run keeps on the host while its tensors are rows of a stack."""
 
 import contextlib
+import math
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,8 @@ class Member:
     recent: RecentEpisodes = field(init=False)
     buffer: list[tuple[np.ndarray, ...]] = field(default_factory=list)
     """Samples that the algorithm keeps in host memory. A checkpoint holds them."""
+    parts: list["Member"] = field(default_factory=list)
+    """Where its envs are stepped in groups, a stand-in that holds each group."""
 
     def __post_init__(self) -> None:
         drawn = (Stream.ACTIONS, Stream.SHUFFLE, self.env_stream)
@@ -38,6 +42,22 @@ class Member:
     def params(self) -> StackableParams:
         assert isinstance(self.run.params, StackableParams)
         return self.run.params
+
+    @cached_property
+    def stream_key(self) -> int:
+        """The key of its counter-based streams."""
+        return int(generator(self.run.seed, Stream.COUNTED).integers(2**63))
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Its `float_numbers` as it starts. A limit that is switched off is infinite."""
+        values = [getattr(self.params, name) for name in self.params.float_numbers()]
+        return np.array([math.inf if each is None else each for each in values], np.float64)
+
+    @cached_property
+    def has_moving_numbers(self) -> bool:
+        kinds = {getattr(self.params, each.kind) for each in self.params.schedules().values()}
+        return kinds != {"none"} or self.params.adaptive_gamma
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -57,6 +77,8 @@ class Member:
     def close(self) -> None:
         envs, self.envs, self.active = self.envs, None, False
         self.buffer.clear()
+        for part in self.parts:
+            part.close()
         with contextlib.suppress(EnvFailure):
             if envs is not None:
                 envs.close()

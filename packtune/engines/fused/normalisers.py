@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.reductions import IN_TORCH, Reductions
+
 LIMIT = 10.0
 _EPSILON = 1e-8
 
@@ -13,17 +15,24 @@ def initial_moments(features: int) -> np.ndarray:
     return np.array([[1e-4], [0.0], [1.0]]).repeat(features, axis=1)
 
 
-def add_to_moments(moments: Tensor, samples: Tensor, weights: Tensor | None = None) -> None:
+def add_to_moments(
+    moments: Tensor,
+    samples: Tensor,
+    weights: Tensor | None = None,
+    reductions: Reductions = IN_TORCH,
+) -> None:
     """Merge samples [runs, features, N] into moments [runs, 3, features] (Chan et al. 1979)."""
     count, mean, variance = moments.unbind(1)
     samples = samples.double().contiguous()
     weights = torch.ones_like(samples) if weights is None else weights.double()
     added = weights.sum(dim=2)
-    added_mean = (samples * weights).sum(dim=2) / added.clamp(min=1)
+    added_mean = reductions.sum(samples * weights, 2) / added.clamp(min=1)
     centred = (samples - added_mean[:, :, None]) * weights
     total, shift = count + added, added_mean - mean
     squares = (
-        variance * count + (centred * centred).sum(dim=2) + shift * shift * count * added / total
+        variance * count
+        + reductions.sum(centred * centred, 2)
+        + shift * shift * count * added / total
     )
     moments.copy_(torch.stack([total, mean + shift * added / total, squares / total], dim=1))
 
@@ -35,7 +44,13 @@ def normalised_observations(moments: Tensor, observations: Tensor) -> Tensor:
 
 
 def normalised_rewards(
-    moments: Tensor, returns: Tensor, rewards: Tensor, done: Tensor, real: Tensor, gamma: Tensor
+    moments: Tensor,
+    returns: Tensor,
+    rewards: Tensor,
+    done: Tensor,
+    real: Tensor,
+    gamma: Tensor,
+    reductions: Reductions = IN_TORCH,
 ) -> Tensor:
     """Divide rewards by the running standard deviation of the discounted return.
 
@@ -49,5 +64,7 @@ def normalised_rewards(
         seen.append(torch.where(counts, running * gamma + reward, running))
         running = torch.where(ended, 0.0, seen[-1])
     returns.copy_(running)
-    add_to_moments(moments, torch.stack(seen, dim=1).flatten(1)[:, None], real.flatten(1)[:, None])
+    add_to_moments(
+        moments, torch.stack(seen, dim=1).flatten(1)[:, None], real.flatten(1)[:, None], reductions
+    )
     return (rewards / (moments[:, 2:3] + _EPSILON).sqrt()).float()

@@ -1,7 +1,6 @@
 """The parameters in which the runs of a stack may differ, as tensors."""
 
 import collections
-import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol, Self
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.parameter import Role
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.transfers import to_device
 
@@ -30,21 +28,28 @@ class Numbers(Protocol):
 @cache
 def numbers_class(kind: Any) -> Any:
     """One class for each algorithm, because torch's compiler tells inputs apart by their class."""
-    floats = [n for n, each in kind.declared.items() if each.role == Role.NUMBER and each.is_float]
-    return collections.namedtuple("Numbers", floats)
+    return collections.namedtuple("Numbers", kind.float_numbers())
+
+
+def current_numbers(members: Sequence[Member]) -> dict[str, np.ndarray]:
+    """Each number's value in each run, in float64."""
+    params = members[0].params
+    table = np.array([member.numbers for member in members]).T
+    columns = dict(zip(params.float_numbers(), table, strict=True))
+    if moving := {row: each for row, each in enumerate(members) if each.has_moving_numbers}:
+        rows, runs = list(moving), moving.values()
+        columns["gamma"][rows] = [each.recent.gamma for each in runs]
+        for name in params.schedules():
+            columns[name][rows] = [m.params.scheduled(name, m.steps, m.iterations) for m in runs]
+    return columns
+
+
+def as_tensors(kind: type, columns: dict[str, np.ndarray], device: torch.device) -> Numbers:
+    """`kind` is the class of the runs' parameters."""
+    with np.errstate(over="ignore"):
+        table = np.array(list(columns.values()), np.float32)
+    return numbers_class(kind)(*to_device(table[:, :, None], device))
 
 
 def numbers_of(members: Sequence[Member], device: torch.device) -> Numbers:
-    kind: type = type(members[0].params)
-    numbers = numbers_class(kind)
-    with np.errstate(over="ignore"):
-        table = np.array([_row(member, numbers._fields) for member in members], np.float32)
-    return numbers(*to_device(table.T[:, :, None].copy(), device))
-
-
-def _row(member: Member, names: Sequence[str]) -> list[float]:
-    params = member.params
-    values = params.as_dict() | {"gamma": member.recent.gamma}
-    for name in params.schedules():
-        values[name] = params.scheduled(name, member.steps, member.iterations)
-    return [math.inf if values[name] is None else values[name] for name in names]
+    return as_tensors(type(members[0].params), current_numbers(members), device)

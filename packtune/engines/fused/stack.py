@@ -1,40 +1,53 @@
 """The `Trainer` of the fused engine. It holds the runs, and leaves learning to their algorithm."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from packtune.engines.base import (
     Allocation,
-    IterationResult,
     PolicyWeights,
     RunFailure,
     require_same_weights,
 )
 from packtune.engines.devices import set_up_device
-from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup
+from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
+from packtune.engines.fused.draws import draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments
-from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.evaluation import Evaluation, Evaluator, episode_quotas
-from packtune.engines.fused.sampling.rollout import Sampler
+from packtune.engines.fused.sampling.samplers import sampler_for
 from packtune.engines.fused.sampling.stack_envs import stack_envs
-from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
+from packtune.engines.fused.snapshot import Snapshot
+from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, MOMENTS, Arrays, Tensors
+from packtune.engines.fused.summaries import DeviceSummariser, Summariser, Summary
 from packtune.engines.fused.transfers import PhaseClock, to_host
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
-from packtune.envs.episodes import EpisodeTally
+from packtune.engines.table import IterationTable
 from packtune.envs.flat import EnvFailure
 from packtune.envs.stalls import StallWatch
 from packtune.search_spaces.configs import Run
 from packtune.store.checkpoints import EngineState
-from packtune.store.scores import Episode
 
 # The entries of the state that make up a policy. `restore_best` keeps a copy of each.
 _ACTING, _BEST = ("weights", MOMENTS), "best_"
+AHEAD_FROM = 32
+"""From this many runs on, the host's work is worth hiding behind one iteration too many."""
+
+
+class _Iteration(NamedTuple):
+    """An iteration whose results are on their way. `played` is the policy that sampled."""
+
+    update: Update
+    clock: PhaseClock
+    learning_rates: np.ndarray
+    played: Tensors
 
 
 class Stack:
@@ -57,40 +70,54 @@ class Stack:
         self._process = set_up_device(allocation.share, allocation.simulated, *modes)
         allow_tf32(params.precision)
         self._device = device = self._process.device
-        self._keeps_size = self._process.on_gpu or params.cuda_graphs
-        if self._keeps_size:
-            padding = range(allocation.padded_size - len(runs))
-            self.members += [Member(runs[0], active=False) for _ in padding]
-        self._first_size = len(self.members)
-
-        self._envs = stack_envs(runs[0], params.num_envs_per_env_runner, device, watch)
-        setup = StackSetup(self._envs.facts, self._envs.action_space, runs[0].env.folder, device)
-        self.algorithm = algorithm([member.params for member in self.members], setup)
-        self.sampler = Sampler(params, self.algorithm, self._envs)
+        on_gpu_path = self._process.on_gpu_path
+        padded = [each.params for each in self.members]
+        padded += [params] * (allocation.padded_size - len(runs))
+        draws = draws_for(device, on_gpu_path)
+        envs = stack_envs(runs[0], params.num_envs_per_env_runner, draws, watch)
+        self._facts, self._is_on_device = envs.facts, envs.on_device
+        setup = StackSetup(envs.facts, envs.action_space, runs[0].env.folder, device, on_gpu_path)
+        self.algorithm = algorithm(padded, setup)
+        self.sampler = sampler_for(runs[0], self.algorithm, envs, watch)
         self._evaluator = None
         if params.evaluation_interval:
-            envs = stack_envs(runs[0], len(episode_quotas(params)), device, watch)
+            envs = stack_envs(runs[0], len(episode_quotas(params)), draws, watch)
             self._evaluator = Evaluator(params, self.algorithm, envs)
 
+        backend = self.algorithm.backend
+        if backend.needs_one_size:
+            self.members += [Member(runs[0], active=False) for _ in padded[len(runs) :]]
+        self._first_size = len(self.members)
+        self._keeps_size = on_gpu_path or backend.needs_one_size
         self.inexact: dict[str, str | None] = {}
-        self.notes = list(self.algorithm.backend.notes)
-        self.warm_up_iterations = 2 if params.cuda_graphs else 1
+        self.notes = setup.notes
+        self.warm_up_iterations = 2 if self.algorithm.captures else 1
         rows = [
             self._restored(member, saved[member.run.key])
             if member.active and member.run.key in saved
             else self._fresh(member)
             for member in self.members
         ]
-        stacked = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        self._tally = EpisodeTally(stacked.pop("episode_returns"), stacked.pop("episode_lengths"))
-        self.state = {name: torch.tensor(each, device=device) for name, each in stacked.items()}
+        self._rows = {run.key: row for row, run in enumerate(runs)}
+        self.state = {
+            name: torch.tensor(np.stack([row[name] for row in rows]), device=device)
+            for name in rows[0]
+        }
         self._process.confirm(self.state["weights"])
+
+        self._summariser = DeviceSummariser(backend.reductions) if on_gpu_path else Summariser()
+        self._snapshot = Snapshot(self.state) if on_gpu_path else None
+        self._is_all_in_state = self._is_on_device and not self.algorithm.changes_members
+        self.works_ahead = on_gpu_path and self._is_all_in_state and len(runs) >= AHEAD_FROM
+        self.reports_tables = on_gpu_path
+        self._next: _Iteration | Exception | None = None
+        self._has_lost_envs = False
 
     def _new_episodes(self, member: Member) -> Arrays:
         count = self._params.num_envs_per_env_runner
         under_way = {
-            "episode_returns": np.zeros(count),
-            "episode_lengths": np.zeros(count, np.int64),
+            EPISODE_RETURNS: np.zeros(count),
+            EPISODE_LENGTHS: np.zeros(count, np.int64),
         }
         return self.sampler.start_envs(member) | under_way
 
@@ -100,7 +127,7 @@ class Stack:
             member.params, generator(member.run.seed, Stream.WEIGHTS)
         )
         if self._params.normalize_observations:
-            arrays[MOMENTS] = initial_moments(self._envs.facts.observation_size)
+            arrays[MOMENTS] = initial_moments(self._facts.observation_size)
         return arrays
 
     def _fresh(self, member: Member) -> Arrays:
@@ -114,113 +141,133 @@ class Stack:
         fault = None
         if saved["envs"] is not None:
             try:
-                self._envs.reopen(member, saved["envs"])
+                self.sampler.reopen(member, saved["envs"])
                 return dict(saved["arrays"])
             except EnvFailure as failure:
                 fault = f"its saved envs did not load, so it began new episodes: {failure}"
         self.inexact[member.run.key] = fault
         return dict(saved["arrays"]) | self._new_episodes(member)
 
-    def _row(self, key: str) -> int:
-        return next(i for i, each in enumerate(self.members) if each.active and each.run.key == key)
+    @property
+    def _settled(self) -> Tensors:
+        """The state as the last iteration that `iterate` returned has left it."""
+        return (self._snapshot and self._snapshot.state) or self.state
 
     def policy(self, key: str) -> PolicyWeights:
-        row = self._row(key)
+        row, state = self._rows[key], self._settled
         prefix = "" if self.members[row].recent.best_score is None else _BEST
-        tensors = self.algorithm.policy_weights(self.state[f"{prefix}weights"][row : row + 1])
-        if MOMENTS in self.state:
-            tensors[MOMENTS] = self.state[prefix + MOMENTS][row]
+        tensors = self.algorithm.policy_weights(state[f"{prefix}weights"][row : row + 1])
+        if MOMENTS in state:
+            tensors[MOMENTS] = state[prefix + MOMENTS][row]
         return {name: np.ascontiguousarray(each.detach().cpu()) for name, each in tensors.items()}
 
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         require_same_weights(weights, self.policy(key))
-        row, tensors = self._row(key), {n: torch.tensor(each) for n, each in weights.items()}
+        row, tensors = self._rows[key], {n: torch.tensor(each) for n, each in weights.items()}
         if MOMENTS in tensors:
             self.state[MOMENTS][row] = tensors.pop(MOMENTS)
         self.algorithm.set_policy_weights(self.state["weights"][row : row + 1], tensors)
 
     def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
-        row = self._row(key)
+        row = self._rows[key]
         for name in self._untrained(self.members[row]):
             self.state[name][row] = torch.tensor(saved["arrays"][name])
 
     def save(self, key: str) -> EngineState:
-        row = self._row(key)
-        arrays = {name: tensor[row].cpu().numpy().copy() for name, tensor in self.state.items()}
-        arrays["episode_returns"] = self._tally.returns[row].copy()
-        arrays["episode_lengths"] = self._tally.lengths[row].copy()
-        envs = self._envs.save(self.members[row])
+        row, state = self._rows[key], self._settled
+        if self._snapshot and self._snapshot.state:
+            copies = self._snapshot.on_host(row)
+        else:
+            copies = to_host(*(tensor[row] for tensor in state.values()))
+        envs = None if self._has_lost_envs else self.sampler.save(self.members[row])
         return self.members[row].saved() | {
             "exact": envs is not None,
-            "arrays": arrays,
+            "arrays": {name: each.copy() for name, each in zip(state, copies, strict=True)},
             "envs": envs,
         }
 
+    def roll_back(self) -> bool:
+        """Envs on the host have moved on, so their runs then go on with new episodes."""
+        if not self._snapshot or not self._snapshot.state:
+            return False
+        self._snapshot.restore_buffers(self.members)
+        self._has_lost_envs = not self._is_all_in_state
+        return True
+
     def is_movable(self) -> bool:
         return self.algorithm.backend.starts_quickly and all(
-            map(self._envs.is_movable, self.members)
+            map(self.sampler.is_movable, self.members)
         )
 
-    def iterate(self) -> dict[str, IterationResult | RunFailure]:
+    def iterate(self) -> IterationTable:
+        iteration, self._next = self._next or self._begin_iteration(), None
+        if isinstance(iteration, Exception):
+            raise iteration
+        results = self._results(iteration, self._summariser.finish())
+        if self._snapshot:
+            self._snapshot.take(self.state, self.members)
+        try:
+            self._next = self._begin_iteration() if self.works_ahead else None
+        except Exception as error:
+            self._next = error  # It belongs to the next iteration, which may never be asked for.
+        return results
+
+    def _begin_iteration(self) -> _Iteration:
+        """Give the device all of an iteration's work. A GPU is still at it when this returns."""
         state, clock = self.state, PhaseClock(self._device)
         played = {name: state[name].clone() for name in _ACTING if _BEST + name in state}
         rollout = self.sampler.collect(self.members, state)
         clock.ended("sample")
-        numbers = numbers_of(self.members, self._device)
+        current = current_numbers(self.members)
+        numbers = as_tensors(type(self._params), current, self._device)
         update = self.algorithm.update(self.members, state, rollout, numbers, clock)
-        table, weights, *steps = to_host(
-            update.statistics, state["weights"], rollout.rewards, rollout.done, rollout.real
-        )
-        timings = clock.seconds()
-        if not self._envs.on_device:
-            timings["env_seconds"] = self._envs.seconds
-        statistics = [
-            dict(zip(update.names, values, strict=True)) | update.occasional.get(row, {}) | timings
-            for row, values in enumerate(table.tolist())
-        ]
-        return self._results(statistics, weights, played, *steps)
+        self._summariser.begin(state, rollout, update.statistics)
+        return _Iteration(update, clock, current["lr"], played)
 
-    def _results(
-        self,
-        statistics: list[dict[str, float]],
-        weights: np.ndarray,
-        played: Tensors,
-        *steps: np.ndarray,
-    ) -> dict[str, IterationResult | RunFailure]:
-        """`played` is the policy that sampled. `steps` are the rollout's rewards, done and real."""
-        rewards, _, real = steps
-        episodes = self._tally.add(*(each.swapaxes(0, 1) for each in steps))
-        counts, finite = real.sum(axis=(1, 2)).tolist(), np.isfinite(rewards).all(axis=(1, 2))
+    def _results(self, iteration: _Iteration, summary: Summary) -> IterationTable:
+        update, timings = iteration.update, iteration.clock.seconds()
+        if (env_seconds := self.sampler.env_seconds) is not None:
+            timings["env_seconds"] = env_seconds
+        statistics = dict(zip(update.names, summary.statistics.T, strict=True))
+        statistics |= {name: np.full(len(self.members), each) for name, each in timings.items()}
+        statistics["learning_rate"] = iteration.learning_rates
         evaluations, seconds = self._evaluate()
-        results: dict[str, IterationResult | RunFailure] = {}
-        for row, (member, columns) in enumerate(zip(self.members, statistics, strict=True)):
-            key = member.run.key
-            if member.active and member.failure:
-                results[key] = RunFailure("failed", member.failure)
-            elif member.active and not finite[row]:
-                results[key] = RunFailure("diverged", "the env gave a reward that is not finite")
-            elif member.active:
-                columns |= self._count_iteration(row, counts[row], episodes[row], played)
-                score, frames = evaluations.get(row, (None, ()))
-                if score is not None:
-                    columns |= {"evaluation_score": score, "evaluation_seconds": seconds}
-                results[key] = IterationResult(
-                    counts[row], episodes[row], columns, weights[row], frames
-                )
-        return results
+        failures, occasional = {}, defaultdict(dict, update.occasional)
+        steps, is_finite = summary.steps.tolist(), summary.has_finite_rewards.tolist()
+        for row in self._rows.values():
+            member = self.members[row]
+            if member.failure:
+                failures[row] = RunFailure("failed", member.failure)
+            elif not is_finite[row]:
+                failures[row] = RunFailure("diverged", "the env gave a reward that is not finite")
+            else:
+                member.steps, member.iterations = member.steps + steps[row], member.iterations + 1
+                if iteration.played or member.has_moving_numbers:
+                    episodes = summary.episodes[summary.bounds[row] : summary.bounds[row + 1]]
+                    if columns := self._follow_episodes(row, episodes, iteration.played):
+                        occasional[row] |= columns
+        for row, (score, _) in evaluations.items():
+            if score is not None:
+                occasional[row] |= {"evaluation_score": score, "evaluation_seconds": seconds}
+        return IterationTable(
+            dict(self._rows),
+            summary.steps,
+            summary.episodes,
+            summary.bounds,
+            statistics,
+            summary.weights,
+            occasional,
+            {row: frames for row, (_, frames) in evaluations.items() if frames},
+            failures,
+        )
 
-    def _count_iteration(
-        self, row: int, steps: int, episodes: Sequence[Episode], played: Tensors
-    ) -> dict[str, float]:
-        """Advance a run's counters, its gamma and its best policy. Returns columns of history."""
-        member = self.members[row]
-        params, recent = member.params, member.recent
-        columns = {"learning_rate": params.scheduled("lr", member.steps, member.iterations)}
-        member.steps, member.iterations = member.steps + steps, member.iterations + 1
+    def _follow_episodes(self, row: int, episodes: np.ndarray, played: Tensors) -> dict[str, float]:
+        """Update a run's gamma and its best policy. Returns columns of history."""
+        params, recent, columns = self.members[row].params, self.members[row].recent, {}
         if params.adaptive_gamma:
             columns["discount"] = recent.gamma
-            recent.adapt_gamma(episodes, params.max_return)
-        if played and recent.is_new_best(episodes):
+            recent.adapt_gamma(episodes.tolist(), params.max_return)
+        if played and recent.is_new_best(episodes.tolist()):
             for name, tensor in played.items():
                 self.state[_BEST + name][row] = tensor[row]
         if recent.best_score is not None:
@@ -237,15 +284,14 @@ class Stack:
         return {i: each for i, each in enumerate(results) if due[i]}, time.perf_counter() - began
 
     def drop(self, keys: Collection[str]) -> None:
-        """On a GPU the stack keeps its size, because the choice of kernels follows it."""
-        for member in self.members:
-            if member.run.key in keys:
-                member.close()
+        """On a GPU the stack keeps its size, which its graphs and torch's kernels depend on."""
+        for key in self._rows.keys() & keys:
+            self.members[self._rows.pop(key)].close()
         if keys and not self._keeps_size:
-            kept = [row for row, member in enumerate(self.members) if member.active]
+            kept = list(self._rows.values())
             self.members = [self.members[row] for row in kept]
             self.state = {name: tensor[kept] for name, tensor in self.state.items()}
-            self._tally = EpisodeTally(self._tally.returns[kept], self._tally.lengths[kept])
+            self._rows = {key: row for row, key in enumerate(self._rows)}
 
     def actors(self) -> list[dict[str, Any]]:
         return [self._process.facts("main")]
@@ -257,11 +303,18 @@ class Stack:
         }
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
         backend = self.algorithm.backend
-        where = {"device": str(self._device), "stack_size": self._first_size}
-        return where | dtypes | {"compiled": backend.name, "compiler": backend.compiler}
+        compilers = dict.fromkeys(filter(None, (backend.compiler, self.sampler.compiler)))
+        return dtypes | {
+            "device": str(self._device),
+            "stack_size": self._first_size,
+            "needs_one_size": backend.needs_one_size,
+            "streams": "counted" if self._process.on_gpu_path else None,
+            "compiled": backend.name,
+            "compiler": "; ".join(compilers) or None,
+        }
 
     def close(self) -> None:
-        self.drop({member.run.key for member in self.members})
-        self.state = {}
+        self.drop(list(self._rows))
+        self.state, self._snapshot, self._next, self._summariser = {}, None, None, Summariser()
         self.sampler.close()
         self.algorithm.close()

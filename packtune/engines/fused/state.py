@@ -11,3 +11,5 @@ Arrays = dict[str, np.ndarray]
 """One run's part of the state, without the first axis."""
 
 MOMENTS = "observation_moments"
+# Of each env's episode so far.
+EPISODE_RETURNS, EPISODE_LENGTHS = "episode_returns", "episode_lengths"

@@ -17,12 +17,24 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.to(device)
 
 
+class Download:
+    """Copies tensors to the host behind the work that the device has now, and not any later."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._done = torch.cuda.Event() if tensors[0].is_cuda else None
+        if self._done is not None:
+            self._done.record()
+
+    def wait(self) -> list[np.ndarray]:
+        if self._done is not None:
+            self._done.synchronize()
+        return [copy.numpy() for copy in self._copies]
+
+
 def to_host(*tensors: Tensor) -> list[np.ndarray]:
     """Copy tensors into numpy arrays, waiting for the device only once for all of them."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream().synchronize()
-    return [copy.numpy() for copy in copies]
+    return Download(*tensors).wait()
 
 
 class PhaseClock:
@@ -44,7 +56,7 @@ class PhaseClock:
         self._marks.append((phase, mark))
 
     def seconds(self) -> dict[str, float]:
-        """Each phase's duration. Call this after `to_host`, which waits for the device."""
+        """Each phase's duration. Call this once the device has come that far."""
         spans: dict[str, float] = {}
         for (_, start), (phase, end) in pairwise(self._marks):
             span = start.elapsed_time(end) / 1000 if self._on_gpu else end - start

@@ -76,7 +76,7 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
 class RLlibTrainer:
     """The `Trainer` of the RLlib engine."""
 
-    warm_up_iterations = 1
+    warm_up_iterations, works_ahead, reports_tables = 1, False, False
 
     def __init__(
         self, run: Run, allocation: Allocation, saved: EngineState | None, watch: StallWatch
@@ -145,6 +145,10 @@ class RLlibTrainer:
             statistics["evaluation_score"] = sum(returns) / len(returns)
         statistics |= self._learners[0]["statistics"]
         return {name: value for name, value in statistics.items() if math.isfinite(value)}
+
+    def roll_back(self) -> bool:
+        """The weights stay as the broken iteration left them. A remote learner may be gone."""
+        return not self._run.params.num_learners
 
     def save(self, key: str) -> EngineState:
         return {

@@ -47,7 +47,8 @@ def untranslated(params: AlgorithmParams) -> dict[str, Any]:
     return {
         name: value
         for name, value in params.changed().items()
-        if name not in TRANSLATED or (name, value) == ("lr_schedule", "exponential")
+        if (name not in TRANSLATED or (name, value) == ("lr_schedule", "exponential"))
+        and (name, value) not in params.first_defaults.items()
     }
 
 

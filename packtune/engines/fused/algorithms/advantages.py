@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.reductions import IN_TORCH, Reductions
+
 
 def advantages(
     rewards: Tensor,
@@ -11,6 +13,7 @@ def advantages(
     done: Tensor,
     gamma: Tensor,
     lambda_: Tensor,
+    reductions: Reductions = IN_TORCH,
 ) -> Tensor:
     """A[t] = r[t] + gamma V[t+1] (1 - terminated[t]) - V[t] + gamma lambda A[t+1] (1 - done[t]).
 
@@ -21,17 +24,12 @@ def advantages(
     """
     gamma, lambda_ = gamma[:, :, None], lambda_[:, :, None]
     errors = rewards + gamma * torch.where(terminated, 0.0, values[:, 1:]) - values[:, :-1]
-    decays = torch.where(done, 0.0, gamma * lambda_)
-    backwards, following = [], torch.zeros_like(errors[:, 0])
-    for error, decay in zip(errors.unbind(1)[::-1], decays.unbind(1)[::-1], strict=True):
-        following = error + decay * following
-        backwards.append(following)
-    return torch.stack(backwards[::-1], dim=1)
+    return reductions.accumulate(errors, torch.where(done, 0.0, gamma * lambda_), backwards=True)
 
 
-def standardised(values: Tensor, weights: Tensor) -> Tensor:
+def standardised(values: Tensor, weights: Tensor, reductions: Reductions = IN_TORCH) -> Tensor:
     """(x - mean) / max(deviation, 1e-4) for each run, over the samples of weight 1. [runs, N]."""
     count = weights.sum(dim=1, keepdim=True).clamp(min=1)
-    centred = (values - (values * weights).sum(dim=1, keepdim=True) / count) * weights
-    deviation = ((centred * centred).sum(dim=1, keepdim=True) / count).sqrt()
+    centred = (values - reductions.sum(values * weights, 1, keepdim=True) / count) * weights
+    deviation = (reductions.sum(centred * centred, 1, keepdim=True) / count).sqrt()
     return centred / deviation.clamp(min=1e-4)

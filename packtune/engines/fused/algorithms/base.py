@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -9,10 +10,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.backends.base import Backend
+from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
@@ -22,13 +25,23 @@ from packtune.engines.fused.transfers import PhaseClock
 P = TypeVar("P", bound=StackableParams)
 
 
-class StackSetup(NamedTuple):
-    """What an algorithm is built for. `folder` is where a user's model lies."""
+@dataclass(frozen=True)
+class StackSetup:
+    """What an algorithm is built for. `folder` is where a user's model lies.
+
+    `on_gpu_path` is as in `ProcessDevice`. `notes` gathers what the report should say of every run.
+    """
 
     env: EnvFacts
     action_space: gym.Space[Any]
     folder: Path
     device: torch.device
+    on_gpu_path: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def draws(self) -> Draws:
+        return draws_for(self.device, self.on_gpu_path)
 
 
 class Decision(NamedTuple):
@@ -55,6 +68,16 @@ class Rollout(NamedTuple):
     real: Tensor
     info: Tensors  # [runs, T + 1, N, ...], beside each observation
 
+    @staticmethod
+    def joined(parts: Sequence["Rollout"]) -> "Rollout":
+        """One rollout from those of several groups of envs."""
+
+        def join(name: str, axis: int) -> Any:
+            fields = (getattr(part, name) for part in parts)
+            return tree_map(lambda *each: torch.cat(each, dim=axis), *fields)
+
+        return Rollout(*(join(n, 3 if n in ("outputs", "actions") else 2) for n in Rollout._fields))
+
 
 class Update(NamedTuple):
     """The columns that an update adds to each run's history.
@@ -78,7 +101,7 @@ class FusedAlgorithm(ABC, Generic[P]):
     rules keep a run's bits the same in any stack and after a resume:
 
     - Compute each row from that row alone.
-    - Draw random numbers only from a member's own streams.
+    - Draw random numbers only from `setup.draws`, or from a member's own streams.
     - Change the state's tensors in place. Rows may leave between iterations.
     """
 
@@ -87,9 +110,13 @@ class FusedAlgorithm(ABC, Generic[P]):
     """The keys of the env's `info` that it reads, such as an action mask. Each has the value of one
     env that stands in where the env gives none."""
 
+    changes_members: ClassVar[bool] = True
+    """Whether it uses a member's streams or buffer. If not, a GPU may work an iteration ahead."""
+
     def __init__(self, stack: Sequence[P], setup: StackSetup) -> None:
         """`stack` holds each run's parameters. They differ only in what `Numbers` will hold."""
         self.params, self.setup = stack[0], setup
+        self.captures = self.params.captures_graphs(setup.device.type == "cuda")
 
     @abstractmethod
     def initial_state(self, params: P, generator: np.random.Generator) -> Arrays:

@@ -34,7 +34,7 @@ from packtune.engines.fused.nets.distributions import distribution_for
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import PhaseClock, to_device
+from packtune.engines.fused.transfers import PhaseClock
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
 from packtune.errors import BadInput
@@ -53,14 +53,20 @@ class PolicyGradient(FusedAlgorithm[G]):
     losses: ClassVar[frozenset[str]] = frozenset()
     """Names for its losses. A back end with built-in gradients serves only those it knows."""
     has_auxiliary_value: ClassVar[bool] = False
+    changes_members = False
 
     def __init__(self, stack: Sequence[G], setup: StackSetup) -> None:
         super().__init__(stack, setup)
         params, heads = self.params, self.head_layout(self.params, setup.env)
         self.distribution = distribution_for(setup.action_space, setup.device)
-        self.backend = choose_backend(
-            Workload(params, setup.env, heads, self.losses, len(stack), setup.folder, setup.device)
+        where = setup.folder, setup.device, setup.on_gpu_path
+        workload = Workload(params, setup.env, heads, self.losses, len(stack), *where)
+        self.backend = choose_backend(workload, self.loss)
+        # The back end was verified against torch's own sums. From here on they are its own.
+        self.distribution = distribution_for(
+            setup.action_space, setup.device, self.backend.reductions
         )
+        setup.notes.extend(self.backend.notes)
         self.net = self.backend.net
         self._clips = any(each.grad_clip for each in stack)
         self._decays = any(each.weight_decay for each in stack)
@@ -107,12 +113,10 @@ class PolicyGradient(FusedAlgorithm[G]):
         return self.net.policy(weights)
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """[runs, steps, noise_size, N], drawn on the host to be the same on every device."""
-        envs = self.params.num_envs_per_env_runner
-        noise = np.empty((len(members), steps, self.distribution.noise_size, envs), np.float32)
-        for member, out in zip(members, noise, strict=True):
-            self.distribution.draw_noise(member.streams[Stream.ACTIONS], out)
-        return self.distribution.shape_noise(to_device(noise, self.setup.device))
+        """[runs, steps, noise_size, N]"""
+        draw = getattr(self.setup.draws, self.distribution.noise_kind)
+        shape = steps, self.distribution.noise_size, self.params.num_envs_per_env_runner
+        return self.distribution.shape_noise(draw(members, Stream.ACTIONS, *shape))
 
     def act(
         self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None
@@ -139,8 +143,9 @@ class PolicyGradient(FusedAlgorithm[G]):
     ) -> tuple[Tensor, ...]:
         """Shuffle, and call `learn` for all runs, in tiles or as a CUDA graph."""
         learn: Callable[..., tuple[Tensor, ...]] = functools.partial(self._learn_tiles, state)
-        if self.params.cuda_graphs:
-            learn = self._graph = self._graph or CapturedGraph(learn)
+        if self.captures:
+            self._graph = self._graph or CapturedGraph(learn, state, "the update", self.setup.notes)
+            learn = self._graph
         return learn(rollout, self._shuffled_rows(members), numbers)
 
     def with_loss_scale(self, state: Tensors, statistics: Tensor) -> Update:
@@ -152,13 +157,10 @@ class PolicyGradient(FusedAlgorithm[G]):
 
     def _shuffled_rows(self, members: Sequence[Member]) -> Tensor:
         params, rows = self.params, self.params.batch_rows
-        shape = len(members), params.updates_in(params.num_epochs), params.minibatch_rows
-        order = np.empty(shape, np.int32)
-        for member, out in zip(members, order, strict=True):
-            stream = member.streams[Stream.SHUFFLE]
-            epochs = [stream.permutation(rows) for _ in range(math.ceil(out.size / rows))]
-            out[:] = np.concatenate(epochs)[: out.size].reshape(out.shape)
-        return to_device(order, self.setup.device)
+        shape = params.updates_in(params.num_epochs), params.minibatch_rows
+        epochs = math.ceil(math.prod(shape) / rows)
+        order = self.setup.draws.shuffled(members, Stream.SHUFFLE, epochs, rows)
+        return order.flatten(1)[:, : math.prod(shape)].unflatten(1, shape).contiguous()
 
     def _learn_tiles(
         self, state: Tensors, rollout: Rollout, order: Tensor, numbers: Numbers
@@ -167,7 +169,8 @@ class PolicyGradient(FusedAlgorithm[G]):
         for tile in self.backend.tiling.tiles(range(len(order))):
             with tile.borrowed(state) as part:
                 batch, rows, own = tree_map(tile.of, (rollout, order, numbers))
-                batch = batch._replace(rewards=shaped_rewards(self.params, part, batch, own))
+                rewards = shaped_rewards(self.params, part, batch, own, self.backend.reductions)
+                batch = batch._replace(rewards=rewards)
                 results.append(
                     [each[: len(tile.rows)] for each in self.learn(part, batch, rows, own)]
                 )

@@ -32,6 +32,7 @@ class PPG(PPO[PPGParams]):
 
     losses: ClassVar = PPO.losses | {"auxiliary"}
     has_auxiliary_value = True
+    changes_members = True
 
     def __init__(self, stack: Sequence[PPGParams], setup: StackSetup) -> None:
         super().__init__(stack, setup)

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017), with RLlib's loss.
 
-backends/c/ppo.c computes the same loss by hand. A change here goes there too.
+backends/c/ppo.c and backends/triton/ppo.py compute the same loss by hand. A change goes there too.
 """
 
 import itertools
@@ -119,13 +119,14 @@ class PPO(PolicyGradient[Q]):
         unknown = self.backend.values(weights, seen[:, known_values.shape[1] :]).float()
         values = torch.cat([known_values, unknown], dim=1).view(rollout.observations.shape[:3])
         terminated, ended = rollout.terminated, rollout.terminated | rollout.done
+        reductions = self.backend.reductions
         advantage = advantages(
-            rollout.rewards, values, terminated, ended, numbers.gamma, numbers.lambda_
+            rollout.rewards, values, terminated, ended, numbers.gamma, numbers.lambda_, reductions
         )
         value_targets, advantage = (advantage + values[:, :-1]).flatten(1), advantage.flatten(1)
         weight, distribution = rollout.real.flatten(1).float(), self.distribution
         if self.params.normalize_advantages:
-            advantage = standardised(advantage, weight)
+            advantage = standardised(advantage, weight, reductions)
         actions = distribution.encode(rollout.actions.flatten(2))
         old = distribution.canonical(
             rollout.outputs[:, : distribution.outputs].flatten(2).contiguous()

@@ -7,6 +7,7 @@ from packtune.algorithms.policy_gradient import PolicyGradientParams
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.normalisers import initial_moments, normalised_rewards
 from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.reductions import IN_TORCH, Reductions
 from packtune.engines.fused.state import Arrays, Tensors
 
 
@@ -18,7 +19,11 @@ def initial_reward_state(params: PolicyGradientParams) -> Arrays:
 
 
 def shaped_rewards(
-    params: PolicyGradientParams, state: Tensors, rollout: Rollout, numbers: Numbers
+    params: PolicyGradientParams,
+    state: Tensors,
+    rollout: Rollout,
+    numbers: Numbers,
+    reductions: Reductions = IN_TORCH,
 ) -> Tensor:
     """The rollout's rewards: signed, normalised, limited and scaled, in that order."""
     rewards = rollout.rewards.float()
@@ -31,6 +36,7 @@ def shaped_rewards(
             rollout.done & params.reset_returns,
             rollout.real,
             numbers.gamma,
+            reductions,
         )
         limit = numbers.normalized_reward_limit[:, :, None]
         rewards = rewards.clamp(-limit, limit)

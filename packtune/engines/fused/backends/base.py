@@ -17,6 +17,7 @@ from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.nets.base import HeadLayout, Net
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.nets.module import ModuleNet
+from packtune.engines.fused.reductions import IN_TORCH, Reductions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Finding values keeps no activations, so it can take at least this many samples at once.
@@ -25,7 +26,10 @@ _SMALLEST_VALUE_PASS = 128
 
 @dataclass(frozen=True)
 class Workload:
-    """What a back end is asked to compute. `losses` are the algorithm's, by name."""
+    """What a back end is asked to compute. `losses` are the algorithm's, by name.
+
+    `on_gpu_path` is as in `ProcessDevice`.
+    """
 
     params: PolicyGradientParams
     env: EnvFacts
@@ -34,6 +38,7 @@ class Workload:
     runs: int
     folder: Path
     device: torch.device
+    on_gpu_path: bool = False
 
 
 def torch_net(
@@ -49,8 +54,8 @@ def torch_net(
 class Backend:
     """Computes a stack in plain torch. A faster back end overrides the parts that it replaces.
 
-    tests/fused/test_backends.py holds each to this one. A constructor raises `NoCompiler` where the
-    machine cannot build the back end.
+    tests/fused/test_backends.py holds each to this one. Its constructor or `verify` raises
+    `NoCompiler` where the machine cannot build or run the back end.
     """
 
     name: ClassVar[str] = "eager"
@@ -59,6 +64,7 @@ class Backend:
     """Whether it is cheap enough to start that a stack may be divided."""
     compiler: str | None = None
     notes: Sequence[str] = ()
+    reductions: Reductions = IN_TORCH
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
@@ -68,14 +74,23 @@ class Backend:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.net = self.make_net()
-        has_one_shape = workload.device.type != "cpu" or workload.params.cuda_graphs
-        self.tiling = Tiling(workload.runs, fixed=True) if has_one_shape else self.cpu_tiling()
+        self.tiling = (
+            Tiling(workload.runs, fixed=True) if self.needs_one_size else self.free_tiling()
+        )
+
+    @property
+    def needs_one_size(self) -> bool:
+        """Whether a run's bits follow its stack's size, as a GPU's choice of kernels does."""
+        return self.workload.on_gpu_path or self.workload.params.cuda_graphs is True
+
+    def verify(self, loss: Loss) -> None:
+        """Make sure that this machine computes the loss rightly, where that is in doubt."""
 
     def make_net(self) -> Net:
         work = self.workload
         return torch_net(work.params, work.env, work.heads, work.folder, work.device)
 
-    def cpu_tiling(self) -> Tiling:
+    def free_tiling(self) -> Tiling:
         return Tiling(self.net.runs_in_cache(self.workload.params.piece_rows))
 
     def compiled_for_acting(self, function: Function) -> Function:

@@ -29,8 +29,8 @@ class CompiledBackend(Backend):
         # An actor serves trial after trial, and torch gives up on a function after a few shapes.
         torch.compiler.reset()
 
-    def cpu_tiling(self) -> Tiling:
-        return Tiling(min(super().cpu_tiling().size, _LARGEST_TILE), fixed=True)
+    def free_tiling(self) -> Tiling:
+        return Tiling(min(super().free_tiling().size, _LARGEST_TILE), fixed=True)
 
     def compiled_for_acting(self, function: Function) -> Function:
         """On a CPU a stack of MLPs shrinks as its runs end, and each size would compile again."""

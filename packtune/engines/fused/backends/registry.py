@@ -4,19 +4,23 @@ from packtune.engines.compilers import NoCompiler
 from packtune.engines.fused.backends.base import Backend, Workload
 from packtune.engines.fused.backends.c.binding import CBackend
 from packtune.engines.fused.backends.compiled import CompiledBackend
+from packtune.engines.fused.backends.descent import Loss
+from packtune.engines.fused.backends.triton.backend import TritonBackend
 
-BACKENDS: list[type[Backend]] = [CBackend, CompiledBackend, Backend]
+BACKENDS: list[type[Backend]] = [CBackend, TritonBackend, CompiledBackend, Backend]
 """The first that suits a workload computes it."""
 
 
-def choose_backend(workload: Workload) -> Backend:
+def choose_backend(workload: Workload, loss: Loss) -> Backend:
     """Where a back end cannot be built, the next takes over and the report says so."""
     notes = []
     for backend in (each for each in BACKENDS if each.suits(workload)):
         try:
             chosen = backend(workload)
+            chosen.verify(loss)
             break
         except NoCompiler as error:
-            notes.append(f"it ran eagerly, which is slower: {error}")
+            instead = "on torch's kernels" if workload.on_gpu_path else "eagerly"
+            notes.append(f"it ran {instead}, which is slower: {error}")
     chosen.notes = notes
     return chosen

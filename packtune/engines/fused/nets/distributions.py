@@ -1,15 +1,17 @@
 """Action distributions. Policy outputs are [runs, outputs, samples], actions [runs, A, samples]."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.reductions import IN_TORCH, Reductions
+
 LOG_STD_LIMIT = 20.0
-_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Assessment(NamedTuple):
@@ -31,12 +33,10 @@ class Distribution(Protocol):
 
     outputs: int
     noise_size: int
-
-    def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
-        """Fill `out` with raw noise from a run's own generator."""
+    noise_kind: Literal["uniform", "normal"]
 
     def shape_noise(self, noise: Tensor) -> Tensor:
-        """Turn what `draw_noise` gave into what `sample` takes."""
+        """Turn noise of that kind into what `sample` takes."""
 
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor: ...
 
@@ -59,11 +59,11 @@ class Distribution(Protocol):
 class Categorical:
     """The distribution of a Discrete space. Outputs are logits, and encoded actions one-hot."""
 
-    def __init__(self, choices: int) -> None:
-        self.outputs = self.noise_size = choices
+    noise_kind: Literal["uniform", "normal"] = "uniform"
 
-    def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
-        generator.random(dtype=np.float32, out=out)
+    def __init__(self, choices: int, reductions: Reductions = IN_TORCH) -> None:
+        self.outputs = self.noise_size = choices
+        self._sum = reductions.sum
 
     def shape_noise(self, noise: Tensor) -> Tensor:
         """Gumbel noise: the largest of logits + noise is a sample of softmax(logits)."""
@@ -81,10 +81,10 @@ class Categorical:
     def canonical(self, outputs: Tensor) -> Tensor:
         """Log probabilities."""
         shifted = outputs - outputs.detach().amax(dim=1, keepdim=True)
-        return shifted - shifted.exp().sum(dim=1, keepdim=True).log()
+        return shifted - self._sum(shifted.exp(), 1, keepdim=True).log()
 
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
-        return (canonical * actions).sum(dim=1)
+        return self._sum(canonical * actions, 1)
 
     def kl(self, canonical: Tensor, old: Tensor) -> Tensor:
         return (old.exp() * (old - canonical)).sum(dim=1)
@@ -100,7 +100,12 @@ class DiagonalGaussian:
     As in RLlib, [-1, 1] spans a bounded Box.
     """
 
-    def __init__(self, space: gym.spaces.Box, device: torch.device) -> None:
+    noise_kind: Literal["uniform", "normal"] = "normal"
+
+    def __init__(
+        self, space: gym.spaces.Box, device: torch.device, reductions: Reductions = IN_TORCH
+    ) -> None:
+        self._sum = reductions.sum
         low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
         self.noise_size, self.outputs = len(low), 2 * len(low)
         centre, radius = np.zeros(len(low)), np.ones(len(low))
@@ -109,9 +114,6 @@ class DiagonalGaussian:
         self._low, self._high, self._centre, self._radius = torch.tensor(
             np.array([low, high, centre, radius]), dtype=torch.float32, device=device
         )
-
-    def draw_noise(self, generator: np.random.Generator, out: np.ndarray) -> None:
-        generator.standard_normal(dtype=np.float32, out=out)
 
     def shape_noise(self, noise: Tensor) -> Tensor:
         return noise
@@ -138,7 +140,7 @@ class DiagonalGaussian:
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
         mean, log_std = canonical.chunk(2, dim=1)
         distance = (actions - mean) * (-log_std).exp()
-        return (-0.5 * distance * distance - log_std - _HALF_LOG_TAU).sum(dim=1)
+        return self._sum(-0.5 * distance * distance - log_std - HALF_LOG_TAU, 1)
 
     def kl(self, canonical: Tensor, old: Tensor) -> Tensor:
         (mean, log_std), (old_mean, old_log_std) = canonical.chunk(2, dim=1), old.chunk(2, dim=1)
@@ -146,12 +148,14 @@ class DiagonalGaussian:
         return (0.5 * ((2 * narrowing).exp() + shift * shift - 1) - narrowing).sum(dim=1)
 
     def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
-        entropy = (canonical.chunk(2, dim=1)[1] + (0.5 + _HALF_LOG_TAU)).sum(dim=1)
+        entropy = (canonical.chunk(2, dim=1)[1] + (0.5 + HALF_LOG_TAU)).sum(dim=1)
         return Assessment(self.log_prob(canonical, actions), entropy, self.kl(canonical, old))
 
 
-def distribution_for(space: gym.Space[object], device: torch.device) -> Distribution:
+def distribution_for(
+    space: gym.Space[object], device: torch.device, reductions: Reductions = IN_TORCH
+) -> Distribution:
     if isinstance(space, gym.spaces.Discrete):
-        return Categorical(int(space.n))
+        return Categorical(int(space.n), reductions)
     assert isinstance(space, gym.spaces.Box)
-    return DiagonalGaussian(space, device)
+    return DiagonalGaussian(space, device, reductions)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import to_device
 from packtune.envs.flat import call_env
 from packtune.envs.spaces import facts_of
 from packtune.envs.stalls import StallWatch
@@ -28,9 +28,9 @@ class DeviceEnvs:
     on_device, seconds = True, 0.0
 
     def __init__(
-        self, env: TorchEnv, model: str, count: int, device: torch.device, watch: StallWatch
+        self, env: TorchEnv, model: str, count: int, draws: Draws, watch: StallWatch
     ) -> None:
-        self._env, self._count, self._device, self._watch = env, count, device, watch
+        self._env, self._count, self._draws, self._watch = env, count, draws, watch
         self.action_space: gym.Space[Any] = env.action_space
         self.facts = facts_of(env.observation_space, env.action_space)
         self._dtype = torch.uint8 if self.facts.keeps_uint8(model) else torch.float32
@@ -40,7 +40,9 @@ class DeviceEnvs:
         self._info = defaults
 
     def open(self, member: Member) -> Arrays:
-        rows = call_env(self._watch, "", start_rows, self._env, self.noise([member], 1)[0])
+        # From the host's stream, since a counted one would repeat these numbers at the next step.
+        noise = self._noise(Draws(self._draws.device), [member], 1)[0]
+        rows = call_env(self._watch, "", start_rows, self._env, noise)
         observation = call_env(self._watch, "", self._observe, rows)[0]
         state = {"observation": observation, "env_state": rows.state, "env_age": rows.age}
         arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
@@ -58,10 +60,11 @@ class DeviceEnvs:
 
     def noise(self, members: Sequence[Member], steps: int) -> Tensor:
         """Draw the envs' noise from each run's own stream, as [steps, runs x envs, noise_size]."""
-        noise = np.empty((len(members), steps, self._count, self._env.noise_size), np.float32)
-        for member, out in zip(members, noise, strict=True):
-            member.streams[member.env_stream].random(dtype=np.float32, out=out)
-        return to_device(noise, self._device).transpose(0, 1).flatten(1, 2)
+        return self._noise(self._draws, members, steps)
+
+    def _noise(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
+        shape = steps, self._count, self._env.noise_size
+        return draws.uniform(members, members[0].env_stream, *shape).transpose(0, 1).flatten(1, 2)
 
     def begin(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> None:
         self._rows = Rows(*(state[name].flatten(0, 1) for name in ("env_state", "env_age", "done")))

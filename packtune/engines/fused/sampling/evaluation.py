@@ -89,6 +89,8 @@ class Evaluator(EnvsAndMemory):
         memory = self.memory(state)
         for first in range(0, self._limits.max(), _STEPS_AT_A_TIME):
             current = self.begin(members, state, self._envs.noise(members, _STEPS_AT_A_TIME))
+            for member in members:
+                member.iterations += 1  # Moves a counter-based stream on.
             shown = []
             for step in range(_STEPS_AT_A_TIME):
                 if self._films:

@@ -1,8 +1,8 @@
 """Collects one batch for every run of a stack."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,16 +15,49 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
 from packtune.engines.fused.sampling.acting import EnvsAndMemory
 from packtune.engines.fused.sampling.steps import PolicyInput, StackEnvs
-from packtune.engines.fused.state import MOMENTS, Tensors
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.precision import DTYPES
 
 # One step of the policy: (its input, its noise) -> (the observation that it saw, its decision).
 Act = Callable[[PolicyInput, Tensor], tuple[Tensor, Decision]]
+Playing = Generator[Tensor, Tensor, Rollout]
+"""Yields each step's actions, and steps the envs once they are sent back."""
 _LIVES = "lives"
 
 
+class Sampling(Protocol):
+    """What a stack needs of whatever plays its training policy. samplers.py chooses that."""
+
+    compiler: str | None
+    """Of the back end that acts."""
+
+    @property
+    def computed_in(self) -> torch.dtype | None: ...
+
+    @property
+    def env_seconds(self) -> float | None:
+        """The time that the last batch spent in envs on the host. None for envs on the device."""
+
+    def start_envs(self, member: Member) -> Arrays:
+        """A run's entries of the state for new episodes."""
+
+    def reopen(self, member: Member, saved: bytes) -> None:
+        """As in `StackEnvs`, like the next two."""
+
+    def save(self, member: Member) -> bytes | None: ...
+
+    def is_movable(self, member: Member) -> bool: ...
+
+    def collect(self, members: Sequence[Member], state: Tensors) -> Rollout: ...
+
+    def close(self) -> None: ...
+
+
 class Sampler(EnvsAndMemory):
-    """Plays the training policy. It normalises observations, and keeps their running moments."""
+    """Plays the training policy. It normalises observations, and keeps their running moments.
+
+    `env_entries` names the entries of the state that have a column for each env.
+    """
 
     def __init__(
         self, params: StackableParams, algorithm: FusedAlgorithm[Any], envs: StackEnvs
@@ -32,26 +65,55 @@ class Sampler(EnvsAndMemory):
         lives = {_LIVES: np.array(0, np.int64)} if params.terminal_on_life_loss else {}
         super().__init__(algorithm, envs, lives)
         self._params, self._info_names = params, [*algorithm.info_defaults, *lives]
+        self.env_entries = ["observation", "done", *self._info_names, *self._memory_names]
         self._compiled_act = algorithm.backend.compiled_for_acting(self._act)
         self._graph: CapturedGraph | None = None
+        self.compiler = algorithm.backend.compiler
         self.computed_in: torch.dtype | None = None
+
+    @property
+    def env_seconds(self) -> float | None:
+        return None if self._envs.on_device else self._envs.seconds
+
+    def reopen(self, member: Member, saved: bytes) -> None:
+        self._envs.reopen(member, saved)
+
+    def save(self, member: Member) -> bytes | None:
+        return self._envs.save(member)
+
+    def is_movable(self, member: Member) -> bool:
+        return self._envs.is_movable(member)
+
+    def action_noise(self, members: Sequence[Member], steps: int) -> Tensor:
+        return self._algorithm.draw_noise(members, steps)
 
     @torch.no_grad()
     def collect(self, members: Sequence[Member], state: Tensors) -> Rollout:
         """A CUDA graph holds the whole rollout if the envs are on the device, and else a step."""
         steps = self._params.rollout_length
-        noise = self._algorithm.draw_noise(members, steps), self._envs.noise(members, steps)
+        noise = self.action_noise(members, steps)
+        if not self._envs.on_device:
+            return _played(self.playing(members, state, noise))
 
         def play(*drawn: Tensor) -> Rollout:
-            return self._play(members, state, self._policy(state), *drawn)
+            return _played(self._play(members, state, self._policy(state), *drawn))
 
-        if not self._params.cuda_graphs:
-            return play(*noise)
-        if self._envs.on_device:
-            self._graph = self._graph or CapturedGraph(play)
-            return self._graph(*noise)
-        self._graph = self._graph or CapturedGraph(lambda *given: self._policy(state)(*given))
-        return self._play(members, state, self._graph, *noise)
+        play = self._captured(play, state, "sampling") if self._algorithm.captures else play
+        return play(noise, self._envs.noise(members, steps))
+
+    def playing(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> Playing:
+        """Collect a batch from envs on the host, a step at a time."""
+        act: Act
+        if self._algorithm.captures:
+            act = self._captured(lambda *given: self._policy(state)(*given), state, "acting")
+        else:
+            act = self._policy(state)
+        return self._play(members, state, act, noise, self._envs.noise(members, noise.shape[1]))
+
+    def _captured(self, function: Callable[..., Any], state: Tensors, what: str) -> Any:
+        notes = self._algorithm.setup.notes
+        self._graph = self._graph or CapturedGraph(function, state, what, notes)
+        return self._graph
 
     def close(self) -> None:
         self._graph = None
@@ -70,13 +132,13 @@ class Sampler(EnvsAndMemory):
         noise: Tensor,
     ) -> tuple[Tensor, Decision]:
         if moments is not None:
-            add_to_moments(moments, seen.observation.mT)
+            add_to_moments(moments, seen.observation.mT, None, self._algorithm.backend.reductions)
             seen = PolicyInput(normalised_observations(moments, seen.observation), seen.signals)
         return seen.observation, self._algorithm.act(net, seen, memory, noise)
 
     def _play(
         self, members: Sequence[Member], state: Tensors, act: Act, noise: Tensor, env_noise: Tensor
-    ) -> Rollout:
+    ) -> Playing:
         runs, *shape = state["observation"].shape
         observations = state["observation"].new_empty(runs, noise.shape[1] + 1, *shape)
         first_info = {name: state[name][:, None].clone() for name in self._info_names}
@@ -87,7 +149,7 @@ class Sampler(EnvsAndMemory):
             observation, decision = act(seen, drawn)
             slot.copy_(observation)
             decisions.append(decision)
-            seen = self.step(step, decision.env_actions)
+            seen = self.step(step, (yield decision.env_actions))
         last = state["observation"].copy_(seen.observation)
         observations[:, -1] = (
             normalised_observations(state[MOMENTS], last) if MOMENTS in state else last
@@ -111,3 +173,12 @@ class Sampler(EnvsAndMemory):
             real,
             info,
         )
+
+
+def _played(playing: Playing) -> Rollout:
+    try:
+        actions = next(playing)
+        while True:
+            actions = playing.send(actions)
+    except StopIteration as end:
+        return end.value

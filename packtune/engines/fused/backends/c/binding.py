@@ -113,7 +113,7 @@ class CBackend(Backend):
     def suits(cls, workload: Workload) -> bool:
         params = workload.params
         is_plain_mlp = params.model == "mlp" and params.precision == "fp32"
-        is_wanted = params.compile == "auto" and workload.device.type == "cpu"
+        is_wanted = params.compile == "auto" and not workload.on_gpu_path
         return is_wanted and is_plain_mlp and workload.losses == {"ppo"}
 
     def make_net(self) -> Net:
@@ -121,7 +121,7 @@ class CBackend(Backend):
         self.compiler = compiler.version
         return KernelMlp(self.workload, compiler)
 
-    def cpu_tiling(self) -> Tiling:
+    def free_tiling(self) -> Tiling:
         return Tiling(self.workload.runs)
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:

@@ -1,0 +1,102 @@
+"""The rule for when the kernels compute a stack. Triton is imported only once they do."""
+
+import hashlib
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from packtune.engines.compilers import NoCompiler, cache_folder
+from packtune.engines.devices import is_poisoned
+from packtune.engines.fused.backends.base import Backend, Workload
+from packtune.engines.fused.backends.descent import GradientDescent, Loss
+from packtune.engines.fused.backends.optimiser import Optimiser
+from packtune.engines.fused.backends.tiling import Tiling
+from packtune.engines.fused.backends.triton.comparison import largest_differences
+from packtune.engines.fused.backends.triton.shapes import MAX_FEATURES, MAX_WIDTH, PRODUCTS
+from packtune.engines.fused.nets.base import Net
+from packtune.errors import describe_error, is_out_of_memory
+
+# How far the kernels may be from float32 torch, relative to the size of what is compared.
+TOLERANCES = {"fp32": 2e-3, "tf32": 0.05, "bf16-mixed": 0.2, "bf16": 0.2}
+# The first CUDA compute capability with TF32 products, of which the kernels' float32 is made.
+_FIRST_CAPABILITY = (8, 0)
+
+
+class TritonBackend(Backend):
+    """Takes the whole stack at once, with a program for each run."""
+
+    name = "triton"
+    _agreed: ClassVar[set[str]] = set()
+
+    @classmethod
+    def suits(cls, workload: Workload) -> bool:
+        params, device = workload.params, workload.device
+        if not (workload.on_gpu_path and params.compile == "auto" and workload.losses == {"ppo"}):
+            return False
+        return (
+            params.model == "mlp"
+            and {params.precision, params.inference_precision} <= PRODUCTS.keys()
+            and max(*params.fcnet_hiddens, workload.heads.outputs) <= MAX_WIDTH
+            and workload.env.observation_size <= MAX_FEATURES
+            and (
+                device.type != "cuda"
+                or torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY
+            )
+        )
+
+    def make_net(self) -> Net:
+        try:
+            from packtune.engines.fused.backends.triton import binding
+        except Exception as error:
+            raise NoCompiler(f"Triton did not load ({describe_error(error)})") from error
+        self.compiler, self.reductions = binding.COMPILER, binding.TritonReductions()
+        return binding.TritonMlp(self.workload)
+
+    @property
+    def needs_one_size(self) -> bool:
+        return False
+
+    def free_tiling(self) -> Tiling:
+        return Tiling(self.workload.runs)
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        return self.net.values(weights, observations)
+
+    def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
+        from packtune.engines.fused.backends.triton.binding import TritonDescent
+
+        return TritonDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
+
+    def verify(self, loss: Loss) -> None:
+        """Compare one update with torch's, once for each shape in a process."""
+        work, crashed = self.workload, self._crash_marker()
+        shape = repr((work.params.shared_values(), work.env))
+        if crashed.exists():
+            raise NoCompiler(f"the Triton kernels have crashed on this card, as {crashed} records")
+        if shape in self._agreed:
+            return
+        try:
+            differences = largest_differences(self, loss)
+        except Exception as error:
+            if is_poisoned():
+                # Nothing can compute in this process any more. The one that retries finds this.
+                crashed.parent.mkdir(parents=True, exist_ok=True)
+                crashed.write_text(describe_error(error))
+            if is_poisoned() or is_out_of_memory(error):
+                raise
+            raise NoCompiler(f"the Triton kernels did not run ({describe_error(error)})") from error
+        modes = work.params.precision, work.params.inference_precision
+        tolerance = max(TOLERANCES[mode] for mode in modes)
+        for what, difference in differences.items():
+            if not difference <= tolerance:
+                raise NoCompiler(f"Triton and torch differ in {what}, by {difference:.2g} of it")
+        self._agreed.add(shape)
+
+    def _crash_marker(self) -> Path:
+        device = self.workload.device
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        key = hashlib.sha256(repr([card, self.compiler, sources]).encode()).hexdigest()[:16]
+        return cache_folder() / f"triton-crashed-{key}"

@@ -1,0 +1,88 @@
+"""A stack's random numbers. Each run's come from its own seed, whatever the stack."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.transfers import to_device
+from packtune.engines.seeding import Stream
+from packtune.store.stack_scores import SPLIT_MIX_ROUNDS, SPLIT_MIX_STEP
+
+# Room in a counter for the numbers of `Stream`.
+_STREAMS = 64
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Draws on the host, from each member's generators. Results are [runs, *shape]."""
+
+    device: torch.device
+
+    def uniform(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        """Within [0, 1)."""
+        drawn = np.empty((len(members), *shape), np.float32)
+        for member, out in zip(members, drawn, strict=True):
+            member.streams[stream].random(dtype=np.float32, out=out)
+        return to_device(drawn, self.device)
+
+    def normal(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        drawn = np.empty((len(members), *shape), np.float32)
+        for member, out in zip(members, drawn, strict=True):
+            member.streams[stream].standard_normal(dtype=np.float32, out=out)
+        return to_device(drawn, self.device)
+
+    def shuffled(self, members: Sequence[Member], stream: Stream, count: int, rows: int) -> Tensor:
+        """`count` permutations of `rows` rows, as int32."""
+        drawn = np.empty((len(members), count, rows), np.int32)
+        for member, out in zip(members, drawn, strict=True):
+            out[:] = [member.streams[stream].permutation(rows) for _ in range(count)]
+        return to_device(drawn, self.device)
+
+
+class CountedDraws(Draws):
+    """Draws for all runs at once, on the device, from counter-based streams.
+
+    A number depends only on the run's seed, the stream, the run's iterations so far and its own
+    position. So nothing needs saving, and a stream gives one draw an iteration.
+    """
+
+    def _bits(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        places = [each.stream_key for each in members], [each.iterations for each in members]
+        keys, iterations = to_device(np.array(places, np.int64), self.device)
+        starts = split_mix(keys, iterations * _STREAMS + int(stream))
+        positions = torch.arange(math.prod(shape), device=self.device)
+        return split_mix(starts[:, None], positions).view(len(members), *shape)
+
+    def uniform(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        return _shifted(self._bits(members, stream, *shape), 40).float().mul_(2.0**-24)
+
+    def normal(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        """By the transform of Box and Muller."""
+        first, second = self.uniform(members, stream, 2, *shape).unbind(1)
+        return (1 - first).log_().mul_(-2).sqrt_() * (second * math.tau).cos_()
+
+    def shuffled(self, members: Sequence[Member], stream: Stream, count: int, rows: int) -> Tensor:
+        keys = (self._bits(members, stream, count, rows) >> 32).int()
+        return keys.argsort(dim=2, stable=True).int()
+
+
+def draws_for(device: torch.device, on_gpu_path: bool) -> Draws:
+    return CountedDraws(device) if on_gpu_path else Draws(device)
+
+
+def split_mix(seeds: Tensor, positions: Tensor) -> Tensor:
+    """SplitMix64's outputs at these positions, counted from 0. All are int64, and so signed."""
+    bits = seeds + (positions + 1) * (SPLIT_MIX_STEP - 2**64)
+    for shift, multiplier in SPLIT_MIX_ROUNDS:
+        bits.bitwise_xor_(_shifted(bits, shift)).mul_(multiplier - 2**64)
+    return bits.bitwise_xor_(_shifted(bits, 31))
+
+
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    """To the right, as if unsigned."""
+    return (bits >> places).bitwise_and_(2 ** (64 - places) - 1)

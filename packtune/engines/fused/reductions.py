@@ -1,0 +1,21 @@
+"""Sums over a run's samples. A back end may replace them, to fix their order on a GPU."""
+
+import torch
+from torch import Tensor
+
+
+class Reductions:
+    def sum(self, values: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+        return values.sum(dim=dim, keepdim=keepdim)
+
+    def accumulate(self, values: Tensor, decays: Tensor, backwards: bool = False) -> Tensor:
+        """out[t] = values[t] + decays[t] out[t - 1], or with t + 1. All are [runs, T, columns]."""
+        order = slice(None, None, -1 if backwards else 1)
+        totals, total = [], torch.zeros_like(values[:, 0])
+        for value, decay in zip(values.unbind(1)[order], decays.unbind(1)[order], strict=True):
+            total = value + decay * total
+            totals.append(total)
+        return torch.stack(totals[order], dim=1)
+
+
+IN_TORCH = Reductions()

@@ -1,0 +1,45 @@
+"""One iteration of a whole stack, in columns. It also reads as a result for each run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from packtune.engines.base import IterationResult, RunFailure
+
+
+@dataclass(frozen=True, eq=False)
+class IterationTable(Mapping[str, IterationResult | RunFailure]):
+    """Each array has an entry for each row of the stack. `rows` gives those of the runs that train.
+
+    The other fields are as in `IterationResult`. The last three hold only the rows that have any.
+    """
+
+    rows: Mapping[str, int]
+    steps: np.ndarray
+    episodes: np.ndarray
+    """Of `EPISODE`, one row's after another's."""
+    bounds: np.ndarray
+    """Row i's episodes lie from `bounds[i]` to `bounds[i + 1]`."""
+    statistics: Mapping[str, np.ndarray]
+    weights: np.ndarray
+    occasional: Mapping[int, Mapping[str, float]]
+    frames: Mapping[int, Sequence[np.ndarray]]
+    failures: Mapping[int, RunFailure]
+
+    def __getitem__(self, key: str) -> IterationResult | RunFailure:
+        row = self.rows[key]
+        statistics = {name: float(column[row]) for name, column in self.statistics.items()}
+        return self.failures.get(row) or IterationResult(
+            int(self.steps[row]),
+            self.episodes[self.bounds[row] : self.bounds[row + 1]],
+            statistics | dict(self.occasional.get(row, {})),
+            self.weights[row],
+            self.frames.get(row, ()),
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)

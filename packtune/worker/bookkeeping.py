@@ -1,0 +1,96 @@
+"""Enters each iteration in the runs' records, and finds the runs that have ended."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from packtune.engines.base import IterationResult, RunFailure
+from packtune.store.records import RunRecord
+from packtune.store.scores import Scoreboard, has_stopped
+from packtune.worker.jobs import Job
+
+Outcomes = Mapping[str, IterationResult | RunFailure]
+SaveVideo = Callable[[RunRecord, Sequence[np.ndarray]], None]
+Ended = dict[str, RunFailure | None]
+"""By key. A run with None has not failed: it has reached its stop, or the step where it pauses."""
+
+
+@dataclass
+class ActiveRun:
+    """A job that the trial is training, with its results so far."""
+
+    job: Job
+    record: RunRecord
+    scoreboard: Scoreboard
+
+    @property
+    def should_stop(self) -> bool:
+        return has_stopped(self.job.stop, self.record) or self.job.pauses(self.record)
+
+    @property
+    def seconds_left(self) -> float:
+        """The longest that it may still train, at its speed so far."""
+        record, stop = self.record, self.job.stop
+        budgets = (self.job.pause_at or stop.steps, stop.iterations, stop.seconds)
+        used = (record.steps, record.iterations, record.seconds)
+        pairs = zip(budgets, used, strict=True)
+        ratios_left = (budget / spent - 1 for budget, spent in pairs if budget and spent)
+        return record.seconds * min(ratios_left, default=0)
+
+    def add_iteration(self, result: IterationResult, seconds: float) -> None:
+        record = self.record
+        row = {
+            "iteration": record.iterations + 1,
+            "steps": record.steps + result.steps,
+            "seconds": record.seconds + seconds,
+            "iteration_seconds": seconds,
+        }
+        row |= self.scoreboard.add(result.episodes, result.weights)
+        record.append(row | dict(result.statistics))
+
+
+class Bookkeeper:
+    """Takes one run at a time. `gpus` is the sum of the trial's shares."""
+
+    def __init__(self, runs: Mapping[str, ActiveRun], gpus: float, save_video: SaveVideo) -> None:
+        self._runs, self._gpus, self._save_video = dict(runs), gpus, save_video
+
+    def add(self, outcomes: Outcomes, seconds: float) -> Ended:
+        """Enter an iteration. The records of the runs that it ends are then up to date."""
+        ended: Ended = {}
+        for key, outcome in outcomes.items():
+            active = self._runs[key]
+            self._charge([active], seconds / len(outcomes))
+            if failure := failure_of(outcome):
+                ended[key] = failure
+            elif isinstance(outcome, IterationResult):
+                active.add_iteration(outcome, seconds)
+                if outcome.frames:
+                    self._save_video(active.record, outcome.frames)
+                if active.should_stop:
+                    ended[key] = None
+        return ended
+
+    def catch_up(self) -> None:
+        """Bring every record and scoreboard up to date. Call this before reading any."""
+
+    def _charge(self, runs: Iterable[ActiveRun], seconds: float) -> None:
+        for active in runs:
+            active.record.trial_seconds += seconds
+            active.record.gpu_seconds += self._gpus * seconds
+
+
+def is_loss(column: str) -> bool:
+    return column.endswith("_loss")
+
+
+def failure_of(outcome: IterationResult | RunFailure) -> RunFailure | None:
+    if isinstance(outcome, RunFailure):
+        return outcome
+    if not all(math.isfinite(each) for name, each in outcome.statistics.items() if is_loss(name)):
+        return RunFailure("diverged", "the loss is not finite")
+    if not np.isfinite(outcome.weights).all():
+        return RunFailure("diverged", "the weights are not finite")
+    return None
