@@ -14,7 +14,8 @@ class EnvFacts:
     """An env's spaces and capabilities, found by building it once.
 
     `shape` and `uint8` describe an observation. `lives` says whether the env's info counts lives,
-    as Atari's does, and `threaded` whether the env steps on threads of its own.
+    as Atari's does, and `threaded` whether the env steps on threads of its own. `is_torch` marks a
+    `TorchEnv`, which steps on the training device.
     """
 
     observation_size: int
@@ -25,6 +26,7 @@ class EnvFacts:
     uint8: bool = False
     lives: bool = False
     threaded: bool = False
+    is_torch: bool = False
 
     @property
     def channels_last(self) -> bool:

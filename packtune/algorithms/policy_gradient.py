@@ -53,7 +53,7 @@ class PolicyGradientParams(PolicyNetParams, StackableParams):
     def net_size(self, env: EnvFacts) -> NetSize:
         size = super().net_size(env)
         has_two_cnns = env.image and self.model != "mlp" and not self.vf_share_layers
-        return NetSize(2 * size.weights, 2 * size.activations) if has_two_cnns else size
+        return NetSize(*(2 * each for each in size)) if has_two_cnns else size
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)

@@ -115,8 +115,10 @@ def _notes(
 ) -> Iterator[str]:
     for each in summary.skipped[:_MAX_SHOWN]:
         yield f"skipped: {plural(each['runs'], 'run')}: {each['reason']}"
-    if any(is_auto(trial.first_run.params, planner.nodes) for trial, _ in kinds):
-        yield "num_gpus is auto: shares are estimates, which a run replaces by measuring"
+    if any(trial.first_run.on_cpu for trial, _ in kinds):
+        yield "num_gpus is auto: by estimate, the sweep ends sooner with runs on the CPUs"
+    elif any(is_auto(trial.first_run, planner.nodes) for trial, _ in kinds):
+        yield "num_gpus is auto: shares are estimates, which a long sweep replaces by measuring"
     if prepared.runs_at_once:
         method = prepared.spec.search.method
         yield f"{method} suggests a batch at a time; the trials above are those of one batch"

@@ -136,4 +136,5 @@ class EnvBuilder:
         if not observations.is_np_flattenable:
             raise BadInput(f"its observations cannot be flattened to a vector: {observations}")
         facts, needs_gpu = facts_of(observations, actions), getattr(env, "needs_gpu", False)
+        facts = dataclasses.replace(facts, is_torch=isinstance(env, TorchEnv))
         return dataclasses.replace(facts, needs_gpu=needs_gpu, lives=lives, threaded=threaded)

@@ -132,6 +132,10 @@ class Occupancy:
                 return None
         return [placements[index] for index in range(len(bundles))]
 
+    def fill(self, bundles: Bundles, most: int) -> int:
+        """Place as many such trials as fit, up to `most`, and return their number."""
+        return next((count for count in range(most) if not self.place(bundles)), most)
+
     def fits(self, bundles: Bundles) -> bool:
         """Whether `place` would succeed. Reserves nothing."""
         placements = self.place(bundles)
@@ -171,5 +175,4 @@ class Occupancy:
 
 def slots(nodes: Sequence[Node], packing: Packing, bundles: Bundles, most: int) -> int:
     """How many trials with these bundles fit an empty cluster at once, counting up to `most`."""
-    occupancy = Occupancy(nodes, packing)
-    return next((count for count in range(most) if not occupancy.place(bundles)), most)
+    return Occupancy(nodes, packing).fill(bundles, most)

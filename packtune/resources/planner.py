@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 
 from packtune.algorithms.refusal import Refusal
 from packtune.resources.bundles import ONE, Bundles, bundles_for
+from packtune.resources.costs import TrialCost
 from packtune.resources.feasibility import placement_refusal
 from packtune.resources.nodes import Node
 from packtune.resources.occupancy import Occupancy, Placement
-from packtune.resources.sizing import TrialCost, choose_sizing, has_real_gpus
+from packtune.resources.sizing import choose_sizing, has_real_gpus
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Packing
 
@@ -83,7 +84,10 @@ class Planner:
     def plan(self, runs: Sequence[Run]) -> Plan:
         groups, skipped = self._groups(runs)
         if not self.padded_size:
-            self._split(groups)
+            # What `auto` put on the CPUs takes the room that the others leave.
+            first = [group for group in groups if not group.runs[0].on_cpu]
+            self._split(first, [])
+            self._split([each for each in groups if each.runs[0].on_cpu], self._trials(first))
         trials = self._trials(groups)
         placements, occupancy = self._first_wave(trials)
         waiting = [t for index, t in enumerate(trials) if index not in placements]
@@ -120,7 +124,8 @@ class Planner:
         for run in runs:
             if not run.config.refusals:
                 by_shape.setdefault(run.shape, []).append(run)
-        groups, total, empty = [], len(runs) - len(skipped), Occupancy(self.nodes, self.packing)
+        groups, empty = [], Occupancy(self.nodes, self.packing)
+        total = sum(len(members) for members in by_shape.values() if not members[0].on_cpu)
         for shape, members in by_shape.items():
             first, measured = members[0], self.costs.get(shape)
             sizing = choose_sizing(
@@ -139,14 +144,17 @@ class Planner:
             groups.append(_Group(members, share, math.ceil(len(members) / stack)))
         return groups, skipped
 
-    def _split(self, groups: list[_Group]) -> None:
+    def _split(self, groups: list[_Group], others: list[Trial]) -> None:
         """Add trials to the groups with the largest stacks, until the last wave is full.
 
-        A wave is as many trials as run at once.
+        A wave is as many trials as run at once, beside the first wave of `others`.
         """
-        while True:
+        taken = list(self._first_wave(others)[0].values())
+        while groups:
             trials = self._trials(groups)
-            placements, occupancy = self._first_wave(trials)
+            placements, occupancy = self._first_wave(trials, taken)
+            if not placements:
+                return
             several_waves = len(placements) < len(trials)
             free_in_last_wave = -len(trials) % len(placements) if several_waves else math.inf
             heap = [(-group.stack, index) for index, group in enumerate(groups)]
@@ -176,9 +184,11 @@ class Planner:
         ]
         return sorted(trials, key=lambda t: (-sum(b.gpus for b in t.bundles), -len(t.runs)))
 
-    def _first_wave(self, trials: list[Trial]) -> tuple[dict[int, list[Placement]], Occupancy]:
-        """Place trials on an empty cluster. Returns the placements by index, and the occupancy."""
-        occupancy, placements, full = Occupancy(self.nodes, self.packing), {}, set()
+    def _first_wave(
+        self, trials: list[Trial], taken: Sequence[list[Placement]] = ()
+    ) -> tuple[dict[int, list[Placement]], Occupancy]:
+        """Place trials beside what is `taken`. Returns placements by index, and the occupancy."""
+        occupancy, placements, full = Occupancy(self.nodes, self.packing, taken), {}, set()
         for index, trial in enumerate(trials):
             if trial.bundles not in full and (placed := occupancy.place(trial.bundles)):
                 placements[index] = placed

@@ -30,6 +30,7 @@ from packtune.store.records import RunRecord
 from packtune.store.storage import Location
 from packtune.sweeps.code_changes import accepted_code, driver_code
 from packtune.sweeps.compatibility import refuse_contradictions
+from packtune.sweeps.device_choices import DeviceChoices
 from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import prepare_spec
@@ -142,9 +143,8 @@ def open_driver(
         manifest = stored.manifest or Manifest(spec.written(), "", 0, prepared.routing, runs={})
         folder.sweep_id = manifest.sweep_id
         ledger = Ledger(folder, spec, retry_failed, manifest)
-        launch = Launch(
-            prepared, ledger, cluster, progress, interruption, lease, driver_code(prepared)
-        )
+        code, devices = driver_code(prepared), DeviceChoices(ledger, manifest)
+        launch = Launch(prepared, ledger, cluster, progress, interruption, lease, code, devices)
         driver = Driver(launch, stored, lifetime)
         if prepared.needs_setup:
             driver.start()
@@ -183,6 +183,7 @@ def run_sweep(
         _tidy(ledger, {run.run_id for run in stages.runs})
         manifest.runs = ledger.fingerprints()
         folder.write_manifest(manifest)
+        launch.devices.store_in(manifest)
         launch.progress.recall(stages.runs, ledger.records)
         try:
             driver.train(stages.next_jobs)

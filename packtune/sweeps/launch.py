@@ -7,12 +7,13 @@ from typing import Any, Protocol, TextIO
 from packtune.cluster.connection import Cluster
 from packtune.cluster.watchdog import RayWatch
 from packtune.process import Interruption
-from packtune.resources.sizing import TrialCost
+from packtune.resources.costs import TrialCost
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Spec
 from packtune.store.folder import Folder
 from packtune.store.locking import Lease
 from packtune.store.records import RunRecord
+from packtune.sweeps.device_choices import DeviceChoices
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.worker.jobs import Job
@@ -65,7 +66,9 @@ class Launch:
     interruption: Interruption
     lease: Lease
     driver_code: dict[str, str]
+    devices: DeviceChoices
     costs: dict[str, TrialCost] = field(default_factory=dict)
+    has_explained_auto: bool = False
     ray_watch: RayWatch | None = None
 
     def raise_if_ray_died(self) -> None:

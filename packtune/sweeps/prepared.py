@@ -6,6 +6,7 @@ from functools import cached_property
 
 from packtune.algorithms.values import parse_size
 from packtune.errors import BadInput
+from packtune.resources.layouts import Layouts
 from packtune.resources.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run
@@ -37,6 +38,11 @@ class PreparedSweep:
     def runs(self) -> list[Run]:
         return [run for config in self.configs for run in config.runs(self.spec.seeds)]
 
+    @property
+    def _config_count(self) -> int:
+        """Those of the whole search, though an adaptive one knows only some."""
+        return max(len(self.configs), (self.spec.search.samples or 1) * grid_size(self.spec))
+
     @cached_property
     def allowance(self) -> int:
         """The bytes of `checkpoint_disk` that one checkpoint, policy or video may take.
@@ -44,21 +50,31 @@ class PreparedSweep:
         A run has a policy, maybe a video, and a checkpoint for itself, each rerun and `verify`.
         """
         spec = self.spec
-        configs = max(len(self.configs), (spec.search.samples or 1) * grid_size(spec))
-        runs = configs * len(spec.seeds) + spec.checks.finalists * spec.checks.confirm_seeds
+        runs = self._config_count * len(spec.seeds)
+        runs += spec.checks.finalists * spec.checks.confirm_seeds
         videos = any(config.params.writes_videos for config in self.configs)
         files = runs * (3 + spec.checks.reruns + (1 if videos else 0))
         return parse_size(spec.recovery.checkpoint_disk) // files
+
+    def layouts(self, planner: Planner, runs: Sequence[Run]) -> Layouts:
+        """Where `num_gpus: auto` would train these runs."""
+        total = self._config_count * len(self.spec.seeds)
+        batches = max(total / self.runs_at_once, 1) if self.runs_at_once else 1
+        return Layouts(planner, self.spec, runs, batches)
 
     def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:
         """Plan the trials on these nodes. Raises BadInput if the nodes can train none."""
         packing, runs = self.spec.packing, self.runs
         require_accelerator(nodes, packing.accelerator)
         planner = Planner(with_accelerator(nodes, packing.accelerator), packing)
-        plan = planner.plan(runs)
+
+        def placed(runs: Sequence[Run]) -> Plan:
+            return planner.plan(list(map(self.layouts(planner, runs).placed, runs)))
+
+        plan = placed(runs)
         if self.runs_at_once and plan.trials:
             possible = {run.key for trial in plan.trials for run in trial.runs}
-            plan = planner.plan([run for run in runs if run.key in possible][: self.runs_at_once])
+            plan = placed([run for run in runs if run.key in possible][: self.runs_at_once])
         if not plan.trials:
             refusals = dict.fromkeys(refusal for _, refusal in plan.skipped)
             raise BadInput(*map(self.document.locate_refusal, refusals))

@@ -5,10 +5,10 @@ import threading
 import time
 from dataclasses import replace
 
-from packtune.engines.base import start_trainer
+from packtune.engines.base import IterationResult, start_trainer
 from packtune.envs.stalls import StallWatch
 from packtune.resources.cards import card_load
-from packtune.resources.sizing import Measurement, TrialCost
+from packtune.resources.costs import Measurement, TrialCost
 from packtune.search_spaces.configs import Run
 from packtune.worker.jobs import TrialSpec
 
@@ -46,8 +46,9 @@ def _time_stack(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
         threading.Thread(target=read_load, daemon=True).start()
         cleanup.callback(finished.set)
         began = time.perf_counter()
-        trainer.iterate()
+        results = trainer.iterate().values()
         seconds = time.perf_counter() - began
+        steps = max(each.steps if isinstance(each, IterationResult) else 0 for each in results)
         learners = [actor for actor in trainer.actors() if actor["role"] in ("main", "learner")]
         peak = max(actor["peak_gpu_memory"] or 0 for actor in learners)
-    return Measurement(stack, seconds, peak), sum(loads) / max(len(loads), 1)
+    return Measurement(stack, seconds, peak, steps), sum(loads) / max(len(loads), 1)

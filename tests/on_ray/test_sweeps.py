@@ -10,6 +10,7 @@ import sweeps
 from packtune.analysis.reports import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
+from packtune.resources import layouts
 from packtune.resources.nodes import Node
 from packtune.sweeps.preparation import prepare
 from packtune.sweeps.scheduling import dispatch
@@ -71,6 +72,7 @@ def test_extending_a_schedule_is_refused_with_the_remedy(tmp_path):
         run(spec, tmp_path, overrides=["stop.steps=400"])
 
 
+@pytest.mark.long
 def test_one_actor_serves_both_engines_and_reruns_get_another(tmp_path):
     gym.register("Registered-v0", lambda: gym.make("CartPole-v1"))
     params = ONE_AT_A_TIME | {"rollout_fragment_length": {"grid": [None, 32]}}
@@ -134,13 +136,34 @@ def test_a_stack_that_runs_out_of_memory_is_retried_in_halves(tmp_path):
     assert b"4 runs: ran out of memory in a stack of 4; retried in halves" in render(sweep, "table")
 
 
-def test_auto_measures_each_shape_and_the_gpu_env_trains_on_the_fused_engine(tmp_path):
+@pytest.fixture
+def measures(monkeypatch, tmp_path):
+    """`auto` has time to measure, and remembers nothing."""
+    monkeypatch.setattr(layouts, "MEASURING_PART", 100)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.mark.long
+def test_auto_measures_the_cpus_too_and_trains_on_both(tmp_path, monkeypatch, measures):
+    """The logical card counts as real, and the choice is made up."""
+    monkeypatch.setattr(layouts, "has_real_gpus", lambda nodes: True)
+    monkeypatch.setattr(layouts.Layouts, "_choose", lambda *_: layouts.Layout(frozenset({2}), 60))
+    sweep = run(tiny({"num_gpus": "auto"}, seeds=2, checks={"reruns": 1}), tmp_path / "out")
+    assert outcomes(sweep) == {"runs": "pass", "reruns": "pass"}
+    assert list(sweep.runs["gpu_ids"].map(len)) == list(2 - sweep.runs["seed"])
+    (launch,) = json.loads((tmp_path / "out" / "sweep.json").read_text())["launches"]
+    assert list(launch["devices"].values()) == [{"gpu": [1], "cpu": [2]}]
+    assert [cost["steps"] > 100 for cost in launch["measured"].values()] == [True, True]
+
+
+@pytest.mark.long
+def test_auto_measures_each_shape_and_the_gpu_env_trains_on_the_fused_engine(tmp_path, measures):
     spec = tiny({"num_gpus": "auto"}, env="packtune/GpuCartPole-v0", seeds=2)
-    runs = run(spec, tmp_path).runs
+    runs = run(spec, out := tmp_path / "out").runs
     assert list(runs["status"]) == ["finished"] * 2
     assert (runs["gpu_share"] >= 0.5).all()
     assert (runs["gpu_seconds"] > 0).all()
-    (cost,) = json.loads((tmp_path / "sweep.json").read_text())["launches"][0]["measured"].values()
+    (cost,) = json.loads((out / "sweep.json").read_text())["launches"][0]["measured"].values()
     assert cost["seconds"] + cost["seconds_per_run"] > 0
 
 

@@ -1,6 +1,7 @@
 from packtune.algorithms.values import GIB, MIB
+from packtune.resources.costs import Measurement, TrialCost
 from packtune.resources.nodes import Node
-from packtune.resources.sizing import Measurement, Sizing, TrialCost, choose_sizing
+from packtune.resources.sizing import Sizing, choose_sizing
 from packtune.search_spaces.spec import Packing
 from packtune.sweeps.preparation import prepare
 from tests.helpers import tiny

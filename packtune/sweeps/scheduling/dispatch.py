@@ -1,6 +1,8 @@
 """Schedules one Tune experiment's trials. Tune calls this; this never calls Tune."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from packtune.resources.planner import Planner
 from packtune.store.checksums import Damaged
 from packtune.store.locking import LeaseLost
 from packtune.sweeps.launch import Launch
+from packtune.sweeps.scheduling.auto import AutoPlacement
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
 from packtune.sweeps.searches.registry import SEARCH_METHODS
@@ -39,9 +42,7 @@ class Dispatcher:
         self._divisible: set[str] = set()
         self._asked_to_divide: set[str] = set()
         self._dividing: str | None = None
-        self._held: list[Job] = []
-        self._measuring: set[str] = set()
-        self._shapes_tried = set(launch.costs)
+        self._auto = AutoPlacement(launch)
         self.error: SweepError | None = None
         self._accept(jobs)
 
@@ -62,7 +63,7 @@ class Dispatcher:
         dividing of a stack may still produce one.
         """
         is_adaptive = SEARCH_METHODS[self._spec.search.method].is_adaptive
-        in_stages = is_adaptive or self._spec.held_out_seeds or self._held
+        in_stages = is_adaptive or self._spec.held_out_seeds or self._auto.held
         expected = in_stages or self._queue.has_waiting or self._divisible
         return bool(expected) and not self._pending and not self.finished
 
@@ -87,19 +88,12 @@ class Dispatcher:
         while not self.halted:
             self._launch.progress.expect(jobs)
             self._busy.update(job.run.key for job in jobs)
-            self._held += jobs
-            for shape, request in self._builder.for_measuring(jobs).items():
-                if shape not in self._shapes_tried:
-                    self._queue.add(request)
-                    self._measuring.add(shape)
-                    self._shapes_tried.add(shape)
-            if not self._measuring:
-                requests, skipped = self._builder.for_training(self._held)
-                self._held = []
-                for request in requests:
-                    self._queue.add(request)
-                for job, reason in skipped:
-                    self._skip(job, reason)
+            measuring = self._auto.hold(jobs, self._builder)
+            training, skipped = self._builder.for_training(self._auto.release())
+            for request in measuring + training:
+                self._queue.add(request)
+            for job, reason in skipped:
+                self._skip(job, reason)
             if self.halted or not (jobs := self._source(self._busy)):
                 return
 
@@ -143,8 +137,8 @@ class Dispatcher:
         if trial_id not in self._queue.admitted:
             return  # Tune shows a trial's last result once more.
         if "cost" in report:
-            shape = self._queue.admitted[trial_id].trial_spec.jobs[0].run.shape
-            self._launch.costs[shape] = report["cost"]
+            run = self._queue.admitted[trial_id].trial_spec.jobs[0].run
+            self._auto.measured(run, report["cost"])
         else:
             self._queue.correct(trial_id, report["actors"])
             self._launch.progress.update(report["runs"])
@@ -183,15 +177,19 @@ class Dispatcher:
         if fault:
             self._launch.raise_if_ray_died()
             self._refresh_nodes()
-        try:
+        with self._halting_on_error():
             if request.trial_spec.measure:
-                # A shape whose measuring failed is sized by estimate; its runs will show the cause.
-                self._measuring.discard(request.trial_spec.jobs[0].run.shape)
+                self._auto.ended(request.trial_spec.jobs[0].run)
             elif fault and fault.kind == "storage":
                 raise SweepError(fault.message)
             else:
                 self._follow_up(trial_id, request, fault)
             self._accept([])
+
+    @contextlib.contextmanager
+    def _halting_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except (SweepError, Damaged) as error:
             self.error = self.error or SweepError(str(error))
 
@@ -237,6 +235,10 @@ class Dispatcher:
             pass  # The folder cannot be read just now. A write that needs it will say so.
         if time.monotonic() >= self._nodes_due:
             self._refresh_nodes()
+        if self._auto.is_overdue:
+            self._queue.discard(lambda request: request.trial_spec.measure)
+            with self._halting_on_error():
+                self._accept([])
         self._launch.progress.show(len(self._queue.admitted), self._waits)
 
     def _waits(self) -> list[str]:

@@ -8,13 +8,11 @@ from packtune.engines.base import Allocation
 from packtune.resources.bundles import ONE
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner, Trial
-from packtune.resources.sizing import has_real_gpus, is_auto
-from packtune.search_spaces.configs import RunEnv
+from packtune.resources.sizing import has_real_gpus
+from packtune.search_spaces.configs import Run, RunEnv
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.scheduling.retries import retries
 from packtune.worker.jobs import Job, TrialFault, TrialSpec, halves
-
-MEASURED_STACK = 16
 
 
 @dataclass(frozen=True)
@@ -48,26 +46,15 @@ class RequestBuilder:
             requests += [self._request(t, [group[run.key] for run in t.runs]) for t in plan.trials]
         return requests, skipped
 
-    def for_measuring(self, jobs: Sequence[Job]) -> dict[str, TrialRequest]:
-        """A short measuring trial for each shape of run whose share is `auto`, by shape.
+    def for_measuring(self, runs: Sequence[Run]) -> list[TrialRequest]:
+        """A short trial that times as many of these runs as fit, unless not even one does.
 
-        A lone run is not measured: it just gets a whole card.
+        It takes a whole card where it may, so that no other trial is in its figures.
         """
-        if len(jobs) <= 1:
-            return {}
-        shapes: dict[str, list[Job]] = {}
-        for job in jobs:
-            if is_auto(job.run.params, self.planner.nodes):
-                shapes.setdefault(job.run.shape, []).append(job)
-        return {
-            shape: self._request(
-                trial,
-                members[: MEASURED_STACK if trial.first_run.config.stacks else 1],
-                measure=True,
-            )
-            for shape, members in shapes.items()
-            for trial in self.planner.plan([members[0].run]).trials
-        }
+        alone = self.planner.packing.model_copy(update={"max_trials": 1})
+        trials = replace(self.planner, packing=alone).plan(runs).trials
+        stop = self.prepared.spec.stop
+        return [self._request(t, [Job(run, stop) for run in t.runs], True) for t in trials[:1]]
 
     def for_retrying(
         self, request: TrialRequest, jobs: Sequence[Job], fault: TrialFault

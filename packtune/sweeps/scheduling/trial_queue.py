@@ -5,8 +5,9 @@ no single card, while smaller ones that would fit wait behind it. So Ray is hand
 that the planner's arithmetic can place. It still makes every placement.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +44,12 @@ class TrialQueue:
     def add(self, request: TrialRequest) -> None:
         self._waiting.setdefault(request.bundles, deque()).append(request)
         self._full = False
+
+    def discard(self, is_unwanted: Callable[[TrialRequest], bool]) -> None:
+        """Drop waiting trials."""
+        waiting, self._waiting = self._waiting, {}
+        for request in itertools.filterfalse(is_unwanted, itertools.chain(*waiting.values())):
+            self.add(request)
 
     def admit(self, trial_id: str) -> TrialRequest | None:
         """Take the first waiting trial that fits now, even if others have waited longer."""

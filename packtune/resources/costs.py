@@ -1,0 +1,100 @@
+"""What a trial of one shape costs in time and GPU memory: as measured, or else as estimated."""
+
+from dataclasses import dataclass
+
+from packtune.algorithms.stackable import StackableParams
+from packtune.algorithms.values import MIB
+from packtune.resources.footprint import engine_footprint
+from packtune.search_spaces.configs import Run
+
+START_SECONDS = {"cpu": 5.0, "gpu": 20.0}
+"""From a new process to its first iteration. A GPU adds its context, its kernels and its graphs."""
+# A stack is sized to this fraction of its memory cap, since the allocator fragments.
+_USABLE_FRACTION = 0.8
+# What torch's matrix libraries take from the allocator before any run does.
+_WORKSPACES = 96 * MIB
+
+# The estimates need only be right to a factor of a few: where more matters, there is time to
+# measure. Those of a core are rounded from docs/performance.md, and those of a card are guesses.
+_CORE_PRODUCTS, _CARD_PRODUCTS = 25e9, 2.5e12
+_CARD_SECONDS_A_STEP, _CARD_SECONDS_AN_UPDATE = 100e-6, 300e-6
+_HOST_SECONDS_A_RUN = 30e-6
+_ENV_SECONDS, _EMULATOR_SECONDS = 2e-6, 300e-6
+_TYPICAL_STACK = 16
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a short trial of `stack` runs measured in one iteration, in which each took `steps`."""
+
+    stack: int
+    seconds: float
+    peak_memory: int
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class TrialCost:
+    """A linear model of a trial's time per iteration and its GPU memory, by stack size.
+
+    `load` is the part of the time that one trial keeps the card busy, and `steps` are those of one
+    run in an iteration. Both are 0 where unknown.
+    """
+
+    memory: float
+    memory_per_run: float
+    seconds: float = 1.0
+    seconds_per_run: float = 1.0
+    load: float = 0.0
+    steps: int = 0
+
+    @staticmethod
+    def fit(small: Measurement, large: Measurement, load: float) -> "TrialCost":
+        """Fit the model through the measurements of a small and a large stack."""
+        extra = max(large.stack - small.stack, 1)
+        memory = max(large.peak_memory - small.peak_memory, 0) / extra
+        seconds = max(large.seconds - small.seconds, 0) / extra
+        return TrialCost(
+            memory=max(small.peak_memory - memory * small.stack, 0),
+            memory_per_run=memory,
+            seconds=max(small.seconds - seconds * small.stack, 1e-9),
+            seconds_per_run=seconds,
+            load=load,
+            steps=large.steps,
+        )
+
+    def iteration_seconds(self, stack: float) -> float:
+        return self.seconds + self.seconds_per_run * stack
+
+    def at_work(self, trials: float, cards: int) -> float:
+        """How many of these trials make progress at a time, if they take turns on the cards."""
+        return min(trials, cards / self.load) if self.load else trials
+
+    def stack_within(self, cap: float) -> int:
+        """The largest stack that fits `cap` bytes of GPU memory, with room for fragmentation."""
+        return int((cap * _USABLE_FRACTION - self.memory) / max(self.memory_per_run, 1))
+
+
+def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
+    """From the shapes alone. The env's own time is unknown, so it counts as a quick one."""
+    params, env, overhead = run.params, run.env.facts, run.config.engine.overhead
+    steps, samples = params.rollout_length, params.batch_rows
+    updates = params.num_epochs * samples / params.minibatch_rows
+    # A backward pass has twice the products of a forward one.
+    products = params.net_size(env).products * samples * (1 + 3 * params.num_epochs)
+    env_step = _EMULATOR_SECONDS / params.num_env_threads if env.threaded else _ENV_SECONDS
+    host = steps * overhead.step
+    host_per_run = samples * (overhead.sample + (0 if env.is_torch else env_step))
+    host_per_run += updates * overhead.update + _HOST_SECONDS_A_RUN
+    tensors = engine_footprint(run).tensors
+    if not on_gpu:
+        return TrialCost(_WORKSPACES, tensors, host, host_per_run + products / _CORE_PRODUCTS)
+    card, card_per_run = updates * _CARD_SECONDS_AN_UPDATE, products / _CARD_PRODUCTS
+    if env.is_torch and run.config.stacks:
+        host, card = 0, card + steps * _CARD_SECONDS_A_STEP
+    if isinstance(params, StackableParams) and params.cuda_graphs == "auto":
+        tensors *= 2  # As the footprint has it where graphs are asked for.
+    stack = _TYPICAL_STACK if run.config.stacks else 1
+    busy = card + stack * card_per_run
+    load = busy / (busy + host + stack * host_per_run)
+    return TrialCost(_WORKSPACES, tensors, host + card, host_per_run + card_per_run, load)

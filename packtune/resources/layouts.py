@@ -1,0 +1,195 @@
+"""Predicts whether the CPUs, the cards or both end a sweep soonest, for `num_gpus: auto`.
+
+A run's bits depend on its kind of device. Configs are compared seed by seed, so where both kinds
+are used, it is the seeds that are divided, alike for every config of a shape.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from packtune.algorithms.parameter import Role
+from packtune.resources.bundles import Bundles
+from packtune.resources.costs import START_SECONDS, TrialCost, estimated_cost
+from packtune.resources.feasibility import placement_refusal
+from packtune.resources.occupancy import Occupancy
+from packtune.resources.planner import Planner
+from packtune.resources.sizing import choose_sizing, has_real_gpus, is_auto
+from packtune.search_spaces.configs import Run
+from packtune.search_spaces.spec import Spec
+
+MEASURED_STACKS = {"gpu": 256, "cpu": 8}
+"""A card takes about as long for a few runs as for one, so its cost a run shows only in many."""
+MEASURING_PART = 0.1
+"""The most of a sweep's predicted time that may go on measuring."""
+# Two to warm up and one that is timed, for a lone run and then for a stack.
+_MEASURED_ITERATIONS = 3
+# Both kinds of device are used only if that takes at most this part of the better one's time.
+_WORTH_MIXING = 0.9
+# The seeds are divided in steps of one part in this many.
+_DIVISIONS = 16
+_ITERATIONS_IF_UNBOUNDED = 100
+
+
+def on_cpu(run: Run) -> Run:
+    return replace(run, on_cpu=True)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The seeds of one shape that train on the CPUs, and the predicted time until all have."""
+
+    cpu_seeds: frozenset[int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """The choices for `runs`, which are to start together. The planner's `costs` decide.
+
+    An adaptive search trains `batches` such sets of runs, one after another.
+    """
+
+    planner: Planner
+    spec: Spec
+    runs: Sequence[Run]
+    batches: float = 1
+
+    @cached_property
+    def _by_shape(self) -> dict[str, list[Run]]:
+        shapes: dict[str, list[Run]] = {}
+        for run in self.runs:
+            if is_auto(run, self.planner.nodes) and not run.config.refusals:
+                shapes.setdefault(run.shape, []).append(run)
+        return shapes
+
+    @cached_property
+    def chosen(self) -> dict[str, Layout]:
+        """By shape, for each whose share is `auto`."""
+        return {shape: self._choose(runs) for shape, runs in self._by_shape.items()}
+
+    def placed(self, run: Run) -> Run:
+        layout = self.chosen.get(run.shape)
+        return on_cpu(run) if layout and run.seed in layout.cpu_seeds else run
+
+    @property
+    def measuring_seconds(self) -> float:
+        """Each shape's prediction already allows for the others, so the longest is the sweep's."""
+        predicted = filter(math.isfinite, map(_seconds, self.chosen.values()))
+        return MEASURING_PART * max(predicted, default=0)
+
+    def worth_measuring(self) -> list[list[Run]]:
+        """The stacks to measure, from the commonest shape on, as far as the time allows.
+
+        A measured CPU says little beside a card that is only estimated, so the card comes first.
+        """
+        cards, stacks = sum(node.gpus for node in self.planner.nodes), []
+        spent = dict.fromkeys(MEASURED_STACKS, 0.0)
+        for runs in sorted(self._by_shape.values(), key=len, reverse=True):
+            for kind, most in MEASURED_STACKS.items():
+                stack = runs[: most if runs[0].config.stacks else 1]
+                if kind == "cpu":
+                    stack = [on_cpu(run) for run in stack if self._may_use_cpus(run)]
+                if not stack or stack[0].shape in self.planner.costs:
+                    continue
+                cost = self.cost(stack[0])
+                seconds = START_SECONDS[kind] + _MEASURED_ITERATIONS * sum(
+                    map(cost.iteration_seconds, {1, len(stack)})
+                )
+                if max(seconds, spent[kind] + seconds / cards) > self.measuring_seconds:
+                    break
+                spent[kind] += seconds / cards
+                stacks.append(stack)
+        return stacks
+
+    def _may_use_cpus(self, run: Run) -> bool:
+        """Not if the sweep asks about the cards themselves, or its results would follow speed."""
+        spec, params, planner = self.spec, run.params, self.planner
+        modes = params.learner_precisions | {"inference_precision": params.inference_precision}
+        compares_devices = any(
+            name in modes or params.role(name) == Role.RESERVATION for name in spec.searched
+        )
+        if compares_devices or spec.stop.seconds or spec.packing.accelerator:
+            return False
+        if set(modes.values()) != {"fp32"} or not has_real_gpus(planner.nodes):
+            return False
+        bundles = planner.trial([run], 0).bundles
+        return not any(bundle.gpus for bundle in bundles) and not placement_refusal(
+            run, 0, bundles, Occupancy(planner.nodes, planner.packing)
+        )
+
+    def _choose(self, runs: list[Run]) -> Layout:
+        on_cards = _Pool(self, runs[0], len(runs))
+        cards_only = Layout(frozenset(), on_cards.seconds(1))
+        if not self._may_use_cpus(runs[0]):
+            return cards_only
+        counts = Counter(run.seed for run in runs)
+        seeds, cpus = sorted(counts, reverse=True), _Pool(self, on_cpu(runs[0]), len(runs))
+        best = min(Layout(frozenset(seeds), cpus.seconds(1)), cards_only, key=_seconds)
+        leftover = replace(cpus, beside=on_cards)
+        mixed = []
+        for count in {len(seeds) * step // _DIVISIONS for step in range(1, _DIVISIONS)} - {0}:
+            part = sum(counts[seed] for seed in seeds[:count]) / len(runs)
+            seconds = max(leftover.seconds(part), on_cards.seconds(1 - part))
+            if seconds <= _WORTH_MIXING * best.seconds:
+                mixed.append(Layout(frozenset(seeds[:count]), seconds))
+        return min(mixed, key=_seconds, default=best)
+
+    def cost(self, run: Run) -> TrialCost:
+        is_on_gpu = not run.on_cpu and has_real_gpus(self.planner.nodes)
+        return self.planner.costs.get(run.shape) or estimated_cost(run, is_on_gpu)
+
+
+def _seconds(layout: Layout) -> float:
+    return layout.seconds
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """The CPUs or the cards, as a place for `count` runs like `run`.
+
+    All the sweep's other runs count as more shapes like this one, which compete for the same room.
+    `beside` is a pool whose trials take their room first.
+    """
+
+    layouts: Layouts
+    run: Run
+    count: int
+    beside: "_Pool | None" = None
+
+    @cached_property
+    def trial(self) -> tuple[Bundles, int]:
+        """What a trial reserves, and its largest stack."""
+        planner, total = self.layouts.planner, len(self.layouts.runs)
+        measured = planner.costs.get(self.run.shape)
+        sizing = choose_sizing(self.run, planner.nodes, total, planner.packing, measured)
+        return planner.trial([self.run], sizing.share).bundles, sizing.max_stack
+
+    @cached_property
+    def _slots(self) -> int:
+        planner = self.layouts.planner
+        occupancy = Occupancy(planner.nodes, planner.packing)
+        if self.beside:
+            occupancy.fill(self.beside.trial[0], len(self.layouts.runs))
+        return occupancy.fill(self.trial[0], len(self.layouts.runs))
+
+    def seconds(self, part: float) -> float:
+        """The time in which it trains this part of the runs."""
+        if not self._slots:
+            return math.inf
+        layouts, cost = self.layouts, self.layouts.cost(self.run)
+        total, count, stop = len(layouts.runs) * part, self.count * part, layouts.spec.stop
+        trials = max(total / count * math.ceil(count / self.trial[1]), min(self._slots, total))
+        cards = sum(node.gpus for node in layouts.planner.nodes)
+        turns = max(trials / cost.at_work(min(self._slots, trials), cards), 1)
+        each = cost.iteration_seconds(math.ceil(total / trials))
+        bounds = [
+            stop.iterations,
+            stop.steps and stop.steps / (cost.steps or self.run.params.batch_rows),
+            stop.seconds and stop.seconds / each,
+        ]
+        iterations = math.ceil(min(filter(None, bounds), default=_ITERATIONS_IF_UNBOUNDED))
+        start = START_SECONDS["cpu" if self.run.on_cpu else "gpu"]
+        return start + layouts.batches * turns * iterations * each

@@ -1,0 +1,96 @@
+"""Holds jobs back until `num_gpus: auto` has measured what it needs, and then places them."""
+
+from dataclasses import replace
+from time import monotonic
+
+from packtune.analysis.display import plural
+from packtune.cluster.requests import TrialRequest
+from packtune.resources.costs import TrialCost
+from packtune.resources.layouts import Layouts, on_cpu
+from packtune.resources.sizing import is_auto
+from packtune.search_spaces.configs import Run
+from packtune.sweeps.launch import Launch
+from packtune.sweeps.scheduling.cost_cache import CostCache
+from packtune.sweeps.scheduling.requests import RequestBuilder
+from packtune.worker.jobs import Job
+
+
+class AutoPlacement:
+    """A job whose share the spec fixes passes through as it is, though it waits with the others."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self.held: list[Job] = []
+        self._measuring: set[str] = set()
+        self._recalled: set[str] = set()
+        self._tried: set[str] = set()
+        self._began = 0.0
+        self._deadline: float | None = None
+
+    def hold(self, jobs: list[Job], builder: RequestBuilder) -> list[TrialRequest]:
+        """Take new jobs. Returns the measuring trials that should run before they do."""
+        self.held += jobs
+        self._builder, nodes = builder, builder.planner.nodes
+        shapes = {job.run.shape: job.run for job in jobs if is_auto(job.run, nodes)}
+        if not shapes:
+            return []
+        self._cache = CostCache(nodes)
+        for shape in shapes.keys() - self._recalled:
+            self._recalled.add(shape)
+            for run in (shapes[shape], on_cpu(shapes[shape])):
+                if cost := self._cache.recall(run):
+                    self._launch.costs.setdefault(run.shape, cost)
+        stacks = [
+            each for each in self._open().worth_measuring() if each[0].shape not in self._tried
+        ]
+        requests = [each for stack in stacks for each in builder.for_measuring(stack)]
+        if requests and not self._measuring:
+            self._began, self._deadline = monotonic(), None
+        self._measuring |= {request.trial_spec.jobs[0].run.shape for request in requests}
+        self._tried |= self._measuring
+        return requests
+
+    def measured(self, run: Run, cost: TrialCost) -> None:
+        """Measuring may take as long as its first result. That says how long the rest may take."""
+        self._launch.costs[run.shape] = cost
+        self._cache.remember(run, cost)
+        if run.shape in self._measuring:
+            self._deadline = self._began + self._open().measuring_seconds
+
+    def ended(self, run: Run) -> None:
+        """A shape whose measuring failed goes by its estimate. Its runs will show the cause."""
+        self._measuring.discard(run.shape)
+
+    @property
+    def is_overdue(self) -> bool:
+        return bool(self.held and self._deadline and monotonic() > self._deadline)
+
+    def release(self) -> list[Job]:
+        """The jobs that were held, each on its kind of device. None while measuring goes on."""
+        if self._measuring and not self.is_overdue:
+            return []
+        self._measuring.clear()
+        layouts, devices = self._open(), self._launch.devices
+        chosen = [(r, layouts.placed(r).on_cpu) for r in layouts.runs if r.shape in layouts.chosen]
+        devices.add(chosen)
+        jobs, self.held = [replace(job, run=self._placed(job.run)) for job in self.held], []
+        self._say_once(sum(job.run.on_cpu for job in jobs), was_open=bool(chosen))
+        return jobs
+
+    def _say_once(self, on_cpus: int, was_open: bool) -> None:
+        if on_cpus and not self._launch.has_explained_auto:
+            self._launch.has_explained_auto = True
+            why = "to end the sweep sooner" if was_open else "as before"
+            self._launch.progress.say(
+                f"num_gpus is auto, and puts {plural(on_cpus, 'run')} on the CPUs {why}; "
+                "give a share to use only cards"
+            )
+
+    def _placed(self, run: Run) -> Run:
+        is_ours = is_auto(run, self._builder.planner.nodes)
+        return on_cpu(run) if is_ours and self._launch.devices.is_on_cpu(run) else run
+
+    def _open(self) -> Layouts:
+        """The choices for the held runs whose device is not settled."""
+        runs = [job.run for job in self.held if self._launch.devices.is_on_cpu(job.run) is None]
+        return self._launch.prepared.layouts(self._builder.planner, runs)
