@@ -26,7 +26,8 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
 def test_it_runs_from_a_folder_with_the_users_own_analysis_module(tmp_path, source):
     repository, venv, work = tmp_path / "repository", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(

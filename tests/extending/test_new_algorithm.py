@@ -75,6 +75,7 @@ def test_it_learns_is_ranked_by_its_parameter_and_exports(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_it_trains_and_resumes_in_a_worker_whose_registries_never_heard_of_it(tmp_path):
     train(SPEC, tmp_path / "out", ["stop.iterations=5"])
     sweep = packtune.run(SPEC | {"packing": {"max_trials": 1}}, tmp_path / "out", simulate_gpus=1)
