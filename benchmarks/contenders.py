@@ -20,7 +20,7 @@ REFERENCE = read_document(HERE / "reference.yaml").data
 
 @dataclass(frozen=True)
 class Result:
-    """`rate` is the steady env steps a second on one core. `runs` has `lr` and `score`."""
+    """`rate` is the steady env steps a second of one trial. `runs` has `lr` and `score`."""
 
     timing: Timing
     rate: float
@@ -29,18 +29,26 @@ class Result:
     began: float = 0.0
 
 
-def ours(spec: dict, *overrides: str, cache: str | None = None) -> Result:
-    """The rate leaves out each run's first iteration, in which torch compiles."""
+def ours(
+    spec: dict,
+    *overrides: str,
+    cache: str | None = None,
+    env: dict[str, str] | None = None,
+    simulates: bool = False,
+) -> Result:
+    """The rate leaves out the iterations that compile, and on a card those that record graphs."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "spec.json").write_text(json.dumps(spec))
         command = [*PACKTUNE, "run", f"{scratch}/spec.json", "--out", f"{scratch}/out"]
         command += [part for override in overrides for part in ("--set", override)]
+        command += ["--simulate-gpus", "1"] if simulates else []
         began = time.time()
-        timing = timed(command, {"XDG_CACHE_HOME": cache} if cache else None)
+        timing = timed(command, (env or {}) | ({"XDG_CACHE_HOME": cache} if cache else {}))
         sweep = analysis.load(f"{scratch}/out")
         runs, history = sweep.runs, sweep.history
-    history = history.merge(runs[["run_id", "trial_id"]])
-    later = history.assign(added=history.groupby("run_id")["steps"].diff()).query("iteration > 1")
+    history = history.merge(runs[["run_id", "trial_id", "device"]])
+    later = history.assign(added=history.groupby("run_id")["steps"].diff())
+    later = later[later["iteration"] > later["device"].map(lambda each: 1 if each == "cpu" else 3)]
     seconds = later.groupby(["trial_id", "iteration"])["iteration_seconds"].max().sum()
     return Result(timing, later["added"].sum() / seconds, runs, history, began)
 

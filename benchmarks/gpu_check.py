@@ -1,161 +1,111 @@
-"""Exercises on a real GPU what the tests cannot: CUDA arithmetic and graphs, the memory cap,
-`auto`, and the pixel recipes. Those need packtune[atari,procgen].
+"""Checks on a real GPU what the tests cannot. It writes one JSON result, within 8 minutes.
 
-With --simulate it runs on a logical GPU, which checks this script and proves nothing about a card.
+The parts, which gpu_parts.py has, run side by side, each in a process with a Ray of its own. So
+the speeds in the result are rough: gpu_speed.py measures those. The pixel recipes need
+packtune[atari,procgen], and are skipped without.
+
+With --simulate, a GPU's code runs on the CPU under a logical GPU, for as long as that takes. That
+checks these scripts, and proves nothing about a card.
 """
 
 import argparse
+import json
+import math
+import os
+import subprocess
 import sys
 import tempfile
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pandas as pd
+from gpu_parts import PARTS, Bench, Missing
+from timing import SIMULATED_GPU, machine
 
-import analysis
-import sweeps
-from packtune.envs.classic_control import GpuCartPole
-from packtune.provenance import versions
+from packtune.resources.cards import first_product_name
 
-PARAMS = {
-    "lr": 3e-3,
-    "num_gpus": 0.25,
-    "num_envs_per_env_runner": 64,
-    "train_batch_size": 4096,
-    "minibatch_size": 512,
-    "num_epochs": 6,
-    "vf_loss_coeff": 0.01,
-    "fcnet_hiddens": [64, 64],
-}
-EXAMPLES = Path(__file__).parent.parent / "examples"
-CAPTURED = {
-    "rollout": {"env": "packtune/GpuCartPole-v0"},
-    "step": {"env": "CartPole-v1"},
-    "fp16": {"env": "packtune/Pendulum-v1", "params": {"precision": "fp16-mixed"}},
-}
+# A part that is still running by then is ended, which may take the rest of the 8 minutes.
+DEADLINE_SECONDS, GRACE_SECONDS = 455, 15
 
 
-class Hoarder(GpuCartPole):
-    """Takes 30% of the card at each step: too much for a share of 0.25, and not for 0.5."""
-
-    def step(self, state, action, noise):
-        import torch
-
-        if state.is_cuda:
-            size = torch.cuda.get_device_properties(state.device).total_memory
-            torch.empty(int(0.3 * size), dtype=torch.uint8, device=state.device)
-        return super().step(state, action, noise)
+def run_here(name: str, scratch: Path, is_real: bool) -> dict:
+    try:
+        facts = PARTS[name](Bench(scratch, is_real))
+    except Missing as package:
+        return {"outcome": "skipped", "reason": f"{package} is not installed"}
+    except Exception:
+        return {"outcome": "fail", "reason": traceback.format_exc(-3)}
+    return {"outcome": "pass" if is_real else "simulated"} | (facts or {})
 
 
-class Check:
-    def __init__(self, scratch: Path, simulate: bool) -> None:
-        self.scratch, self.real = scratch, not simulate
-        self.modes = ["fp32", "bf16-mixed", "fp16-mixed"] + ["tf32"] * self.real
-
-    def sweep(self, name: str, params: dict, **keys) -> pd.DataFrame:
-        spec = {"env": "packtune/GpuCartPole-v0", "params": PARAMS | params}
-        spec |= {"stop": {"iterations": 3}} | keys
-        sweep = sweeps.run(spec, self.scratch / name, cpus=8, simulate_gpus=int(not self.real))
-        assert all(verdict.passed for verdict in analysis.check(sweep)), analysis.check(sweep)
-        assert set(sweep.runs["status"]) == {"finished"}, sweep.runs["error"].tolist()
-        assert set(sweep.runs["device"]) == {"cuda:0" if self.real else "cpu"}
-        return sweep.runs
-
-    def every_precision_learns_and_repeats(self) -> None:
-        checks = {"reward": {"target": 100, "configs": "all"}, "reruns": 1}
-        keys = {"seeds": 3, "stop": {"steps": 100_000, "reward": 100}, "checks": checks}
-        runs = self.sweep("modes", {"precision": {"grid": self.modes}}, **keys)
-        assert set(runs["learner_dtype"]) == {"float32", "bfloat16", "float16"}
-
-    def a_resumed_run_is_exact(self) -> None:
-        self.sweep("resumed", {}, seeds=8, env="CartPole-v1", stop={"iterations": 1})
-        resumed, whole = (
-            self.sweep(n, {}, seeds=8, env="CartPole-v1") for n in ("resumed", "whole")
-        )
-        assert list(resumed["fingerprint"]) == list(whole["fingerprint"])
-
-    def rllib_holds_shares_in_half_precision_and_repeats(self) -> None:
-        params = {"precision": "fp16-mixed", "inference_precision": "fp16", "num_epochs": 1}
-        params |= {"num_env_runners": 1, "num_gpus_per_env_runner": 0.1}
-        runs = self.sweep("rllib", params, checks={"reruns": 1})
-        assert all(actor["gpu_ids"] for actors in runs["actors"] for actor in actors)
-
-    def a_greedy_trial_hits_its_cap_and_gets_a_larger_share(self) -> None:
-        runs = self.sweep("greedy", {}, env=f"{__file__}:Hoarder")
-        assert runs["gpu_share"].item() == (0.5 if self.real else 0.25)
-
-    def auto_measures_and_packs(self) -> None:
-        runs = self.sweep("auto", {"num_gpus": "auto"}, seeds=256 if self.real else 16)
-        assert (runs["peak_gpu_memory"] > 0).all() == self.real
-        columns = ["gpu_share", "stack_size", "peak_gpu_memory", "gpu_load", "steps_per_second"]
-        print(runs[columns].mean().to_dict())
-
-    def captured_graphs_give_the_eager_results(self) -> None:
-        for name, keys in CAPTURED.items():
-            params = {"cuda_graphs": {"grid": [False, self.real]}, "normalize_observations": True}
-            runs = self.sweep(
-                f"graphs {name}",
-                params | keys.get("params", {}),
-                seeds=4,
-                stop={"iterations": 5},
-                env=keys["env"],
+def run_apart(name: str, is_real: bool, deadline: float) -> dict:
+    began = time.monotonic()
+    if began > deadline:
+        return {"outcome": "fail", "reason": "its turn did not come in time"}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        answer, log = Path(scratch, "answer.json"), Path(scratch, "output.log")
+        command = [sys.executable, __file__, "--part", name, "--out", str(answer)]
+        # Its own cache, so that no remembered cost or crash comes from an earlier check.
+        settings = {"XDG_CACHE_HOME": f"{scratch}/cache"} | ({} if is_real else SIMULATED_GPU)
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                command + ([] if is_real else ["--simulate"]),
+                stdout=output,
+                stderr=output,
+                env=os.environ | settings,
             )
-            assert (runs.groupby("seed")["fingerprint"].nunique() == 1).all(), name
+        was_late = wait_or_end(process, deadline)
+        result = {"outcome": "fail", "reason": "it ran out of time" if was_late else "it crashed"}
+        if answer.exists():
+            result = json.loads(answer.read_text())
+        if result["outcome"] == "fail":
+            logs = [log, *Path(scratch).rglob("ray.log")]
+            result["output"] = [each.read_text(errors="replace")[-3000:] for each in logs]
+    print(f"{result['outcome']:<10}{name}", flush=True)
+    return result | {"seconds": round(time.monotonic() - began)}
 
-    def torch_compile_learns_and_repeats(self) -> None:
-        keys = {"stop": {"steps": 100_000, "reward": 100}, "checks": {"reward": 100, "reruns": 1}}
-        runs = self.sweep(
-            "compiled", {"compile": "torch", "cuda_graphs": self.real}, seeds=2, **keys
-        )
-        assert set(runs["compiled"]) == {"torch"}
 
-    def ppo_on_atari_repeats(self) -> None:
-        self._recipe(
-            "atari/pong",
-            "stop={iterations: 3}",
-            "evaluation_interval=3",
-            "evaluation_max_steps=200",
-        )
-
-    def ppg_on_procgen_repeats(self) -> None:
-        self._recipe(
-            "procgen/miner", "stop={iterations: 3}", "skips=1", "n_pi=2", "retune_epochs=1"
-        )
-
-    def _recipe(self, name: str, *overrides: str) -> None:
-        """At its published sizes on a GPU, eagerly and captured, and reduced on a CPU."""
-        example = EXAMPLES / f"{name}{'' if self.real else '-reduced'}.yaml"
-        overrides += ("seeds=1", "checks.reruns=1", "num_gpus=0.5", "schedule_steps=1e6")
-        overrides += ("cuda_graphs={grid: [false, true]}", "num_env_threads=4") * self.real
-        sweep = sweeps.run(
-            example,
-            self.scratch / name,
-            overrides=overrides,
-            cpus=8,
-            simulate_gpus=int(not self.real),
-        )
-        assert all(verdict.passed for verdict in analysis.check(sweep)), analysis.check(sweep)
-        assert set(sweep.runs["status"]) == {"finished"}, sweep.runs["error"].tolist()
-        assert sweep.runs["fingerprint"].nunique() == 1
-        print(sweep.runs[["cuda_graphs", "peak_gpu_memory", "steps_per_second"]].to_dict("records"))
+def wait_or_end(process: subprocess.Popen, deadline: float) -> bool:
+    """Returns whether it had to be ended. Its Ray ends with it."""
+    for limit, end in [(deadline, process.terminate), (deadline + GRACE_SECONDS, process.kill)]:
+        try:
+            process.wait(None if math.isinf(limit) else limit - time.monotonic())
+        except subprocess.TimeoutExpired:
+            end()
+    process.wait()
+    return time.monotonic() > deadline
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulate", action="store_true")
-    parser.add_argument("--only", default="", help="run the checks whose names hold this")
-    arguments, failures = parser.parse_args(), 0
-    simulate = arguments.simulate
-    print(versions())
-    with tempfile.TemporaryDirectory() as scratch:
-        names = [name for name in vars(Check) if name != "sweep" and not name.startswith("_")]
-        for name in [name for name in names if arguments.only in name]:
-            try:
-                getattr(Check(Path(scratch), simulate), name)()
-                print(f"{'simulated' if simulate else 'PASS'}  {name}", flush=True)
-            except (AssertionError, sweeps.BadInput, sweeps.SweepError) as error:
-                failures += 1
-                print(f"FAIL  {name}: {error!r}", flush=True)
-    sys.exit(bool(failures))
+    parser.add_argument("--only", default="", help="run the parts whose names hold this")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="at once")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--part", help=argparse.SUPPRESS)
+    options, began = parser.parse_args(), time.monotonic()
+    is_real, names = not options.simulate, [name for name in PARTS if options.only in name]
+    if options.part:
+        options.out.write_text(json.dumps(run_here(options.part, options.out.parent, is_real)))
+        return
+    if not names:
+        parser.error(f"no part's name holds '{options.only}'")
+    if is_real and not first_product_name():
+        parser.error("there is no GPU; --simulate checks this script without one")
+    deadline = began + DEADLINE_SECONDS if is_real else math.inf
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = list(pool.map(lambda name: run_apart(name, is_real, deadline), names))
+    whole = {
+        "card": first_product_name() if is_real else "none: simulated",
+        "machine": machine(),
+        "seconds": round(time.monotonic() - began),
+        "parts": dict(zip(names, results, strict=True)),
+    }
+    options.out.write_text(json.dumps(whole, indent=2))
+    failed = sum(each["outcome"] == "fail" for each in results)
+    print(f"{failed} of {len(names)} parts failed, in {whole['seconds']} s; see {options.out}")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

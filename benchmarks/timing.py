@@ -14,6 +14,8 @@ import psutil
 from packtune.provenance import processor, versions
 
 PACKTUNE = [sys.executable, "-m", "packtune"]
+SIMULATED_GPU = {"PACKTUNE_GPU_PATH": "1", "TRITON_INTERPRET": "1"}
+"""Variables under which a CPU runs a GPU's code."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The first rounds of the drills in benchmarks/, which include each kind of fault."""
 
+import json
 import subprocess
 import sys
 
@@ -23,3 +24,9 @@ def test_a_sweep_that_is_killed_paused_and_signalled_ends_in_the_same_bits():
 
 def test_a_damaged_sweep_is_named_and_repaired():
     assert "all 24 repaired" in drill("damage_drill.py", "--damages", "24")
+
+
+def test_the_gpu_check_runs_a_part_under_a_logical_gpu(tmp_path):
+    drill("gpu_check.py", "--simulate", "--only", "greedy", "--out", tmp_path / "result.json")
+    (part,) = json.loads((tmp_path / "result.json").read_text())["parts"].values()
+    assert part["outcome"] == "simulated"
