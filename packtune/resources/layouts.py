@@ -84,7 +84,10 @@ class Layouts:
         """The stacks to measure, from the commonest shape on, as far as the time allows.
 
         A measured CPU says little beside a card that is only estimated, so the card comes first.
+        A lone run that must have a card leaves nothing to choose.
         """
+        if len(self.runs) == 1 and not self._may_use_cpus(self.runs[0]):
+            return []
         cards, stacks = sum(node.gpus for node in self.planner.nodes), []
         spent = dict.fromkeys(MEASURED_STACKS, 0.0)
         for runs in sorted(self._by_shape.values(), key=len, reverse=True):

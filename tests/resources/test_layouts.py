@@ -133,3 +133,9 @@ def test_it_measures_only_what_a_tenth_of_the_time_allows_and_nothing_twice():
 def test_cpus_are_not_measured_where_one_iteration_would_outlast_that():
     large = ["fcnet_hiddens=[4096, 4096, 4096]", "train_batch_size=4096", "stop.iterations=500"]
     assert [stack[0].on_cpu for stack in layouts(large).worth_measuring()] == [False]
+
+
+def test_a_lone_run_is_measured_only_if_it_could_train_on_the_cpus():
+    lone = ["seeds=1", "lr=1e-3", "stop.iterations=1000000"]
+    assert len(layouts(lone).worth_measuring()) == 2
+    assert layouts([*lone, "precision=bf16-mixed"]).worth_measuring() == []
