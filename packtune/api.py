@@ -1,6 +1,6 @@
 """The public functions that take a spec or write files. Importing this registers our env ids."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from packtune.analysis.sweep import Sweep
+    from packtune.interop.policies import Policy
 
 __all__ = ["TorchEnv", "expand", "export", "load_policy", "plan", "run"]
 
@@ -109,13 +110,16 @@ def export(folder: Location, output: Location, *, config_id: str | None = None) 
 
 def load_policy(
     folder: Location, env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]"
-) -> Callable[[Any], Any]:
+) -> "Policy":
     """Load the policy that `export` wrote to `folder`, as a function from observation to action.
 
     The action is the greedy one. For a vector env, it takes the observation of one of its envs.
-    Raises `BadInput` where the policy does not fit `env`.
+    Pass `action_mask=` to one that was trained with masks, unless the observation holds them. Call
+    its `reset()` as each episode begins, which an LSTM needs. Raises `BadInput` where the policy
+    does not fit `env`.
     """
-    from packtune.interop.policies import policy_for_env
+    from packtune.envs.spaces import spaces_of
+    from packtune.interop.policies import Policy
     from packtune.store.policies import read_exported_policy
 
-    return policy_for_env(read_exported_policy(folder), env)
+    return Policy(read_exported_policy(folder), *spaces_of(env))

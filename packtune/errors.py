@@ -51,12 +51,16 @@ class SweepError(RuntimeError):
 
 def suggestion(name: object, valid: Iterable[str]) -> str:
     """A hint for a misspelt name: the closest valid one, or a list of them if none is close."""
+    names = sorted(valid)
+    listed = "valid names: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return close_name(name, names, cutoff=0.6) or listed
+
+
+def close_name(name: object, valid: Iterable[str], cutoff: float = 0.8) -> str | None:
+    """Ask after the valid name that is this close, if any. Among many names, only a slip is."""
     folded = {option.lower(): option for option in valid}
-    close = difflib.get_close_matches(str(name).lower()[:100], folded, n=1, cutoff=0.5)
-    if close:
-        return f"did you mean '{folded[close[0]]}'?"
-    names = sorted(folded.values())
-    return "valid names: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    close = difflib.get_close_matches(str(name).lower()[:100], folded, n=1, cutoff=cutoff)
+    return f"did you mean '{folded[close[0]]}'?" if close else None
 
 
 def not_one_of(value: object, options: Collection[str]) -> str:

@@ -25,7 +25,7 @@ class PolicyNetParams(AlgorithmParams):
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
-        if env and self.free_log_std and env.actions != "continuous":
+        if env and self.free_log_std and not env.axes:
             yield Refusal(
                 ("free_log_std",), "free_log_std needs an env with Box actions", is_harmless=True
             )

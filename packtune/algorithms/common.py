@@ -29,7 +29,7 @@ IS_MLP = equals("model", "mlp")
 IS_EVALUATED = Condition("evaluation_interval is set", lambda p: p.evaluation_interval is not None)
 _HAS_RUNNERS = Condition("there are remote env runners", lambda p: p.remote_runners > 0)
 _Actors = Annotated[Whole, Field(le=4096)]
-_Cpus = Annotated[Positive, Field(ge=0.01)]
+Cpus = Annotated[Positive, Field(ge=0.01)]
 _SMALLEST_SHARE = 0.0001
 
 
@@ -51,8 +51,10 @@ class AlgorithmParams(Params):
     weight_copies: ClassVar[int] = 8
     """Weights, gradients, optimiser state and temporaries, as a multiple of the weights."""
 
-    # Fixed, for the algorithms that do not declare these two as parameters.
+    # Fixed, for the algorithms that do not declare these as parameters.
     model: str = "mlp"
+    num_env_processes: int = 0
+    num_cpus_per_env_process: float = 1.0
     num_epochs: int = 1
 
     gamma: UnitInterval = number(0.99, "The discount.")
@@ -85,13 +87,13 @@ class AlgorithmParams(Params):
     num_gpus: ShareOrAuto = reservation("auto", "Each learner's GPU [share](shares.md).")
     gpu_memory: Size | None = reservation(None, "The same as an amount of memory, such as `4GiB`.")
     num_gpus_per_env_runner: Share = reservation(0.0, "Each remote runner's share.", _HAS_RUNNERS)
-    num_cpus_for_main_process: _Cpus = reservation(1.0, "The trial's own CPUs; may be a fraction.")
-    num_cpus_per_env_runner: _Cpus = reservation(1.0, "Each remote runner's CPUs.", _HAS_RUNNERS)
-    num_env_threads: SmallCount = reservation(1, "The emulators' threads, for Atari and Procgen.")
+    num_cpus_for_main_process: Cpus = reservation(1.0, "The trial's own CPUs; may be a fraction.")
+    num_cpus_per_env_runner: Cpus = reservation(1.0, "Each remote runner's CPUs.", _HAS_RUNNERS)
+    num_env_threads: SmallCount = reservation(1, "The threads of an Atari or envpool env.")
 
     @classmethod
-    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
-        """Values that replace the declared defaults on such an env."""
+    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Values that replace the declared defaults on such an env, beside those `given`."""
         return {}
 
     def with_step_budget(self, steps: int | None) -> Self:
@@ -101,6 +103,11 @@ class AlgorithmParams(Params):
     def for_measuring(self) -> Self:
         """Values under which each of the first iterations costs what an average one does."""
         return self
+
+    @property
+    def variant(self) -> str:
+        """The name under which an engine finds the code that trains these values."""
+        return self.algorithm
 
     @property
     def remote_runners(self) -> int:
@@ -161,10 +168,14 @@ class AlgorithmParams(Params):
 
         `env` is None where the env could not be built; the rules that need it are then left out.
         """
+        if env and env.mistake:
+            yield Refusal(("env",), env.mistake)
         yield from self._share_refusals()
         if env and self.num_env_threads > 1 and not env.threaded:
             yield Refusal(
-                ("num_env_threads",), "only Atari and Procgen envs step on several threads"
+                ("num_env_threads",),
+                "only Atari and envpool envs step on several threads; for others, set "
+                "num_env_processes",
             )
         if env and env.needs_gpu:
             yield from self._gpu_env_refusals()

@@ -1,32 +1,97 @@
 """What parameter validation and the planner need to know about an env."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 # The Nature CNN's (kernel, stride) for each layer, and the smallest image side that it accepts:
 # the layers reduce that side to one pixel.
 NATURE_LAYERS = ((8, 4), (4, 2), (3, 1))
 NATURE_SIDE = 36
 
+MaskSource = Literal["observation", "action_masks()", "info"]
+
+
+class ImagePart(NamedTuple):
+    """An image within a Dict or Tuple observation. `first` is where it starts in the flat form."""
+
+    first: int
+    shape: tuple[int, ...]
+    uint8: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class StepTime(NamedTuple):
+    """How long one step of an env took, and for how much of that its process computed."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
 
 @dataclass(frozen=True)
 class EnvFacts:
-    """An env's spaces and capabilities, found by building it once.
+    """An env's spaces and capabilities, found by building and trying it once.
 
-    `shape` and `uint8` describe an observation. `lives` says whether the env's info counts lives,
-    as Atari's does, and `threaded` whether the env steps on threads of its own. `is_torch` marks a
-    `TorchEnv`, which steps on the training device.
+    envs/actions.py explains choices and axes.
     """
 
     observation_size: int
     actions: Literal["discrete", "continuous", "other"]
+    """A Discrete, a Box of floats, or any other space."""
     action_size: int
-    needs_gpu: bool = False
+    """The options of all choices, plus the axes."""
+    other_choices: tuple[int, ...] = ()
     shape: tuple[int, ...] = ()
+    """Of an observation, like `uint8`."""
     uint8: bool = False
+    image_parts: tuple[ImagePart, ...] = ()
+
+    needs_gpu: bool = False
     lives: bool = False
+    """Whether its info counts lives, as Atari's does."""
     threaded: bool = False
+    """Whether it steps on threads of its own."""
     is_torch: bool = False
+    is_vector: bool = False
+    """Whether a run's envs are one vector env, and not copies of a plain one."""
+    resets_at_once: bool = False
+    """Whether an episode's last step gives the next one's first observation."""
+    wraps_rewards: bool = False
+    mask_source: MaskSource | None = None
+
+    saving: Literal["pickle", "state"] | None = "pickle"
+    why_unsaved: str | None = None
+    slow_to_restore: bool = False
+    """Whether a saved copy is too costly to try out, or to move to another trial."""
+
+    mistake: str | None = None
+    """How it breaks Gymnasium's contract."""
+    trouble: str | None = None
+    """What else went wrong when it was tried, which need not happen where it trains."""
+    step_time: StepTime = field(default=StepTime(), compare=False, repr=False)
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        return (self.action_size,) if self.actions == "discrete" else self.other_choices
+
+    @property
+    def axes(self) -> int:
+        return self.action_size - sum(self.choices)
+
+    @property
+    def images(self) -> "list[EnvFacts]":
+        """Each image of an observation, as if it were the whole of one."""
+        if self.image:
+            return [self]
+        return [
+            replace(
+                self, observation_size=part.size, shape=part.shape, uint8=part.uint8, image_parts=()
+            )
+            for part in self.image_parts
+        ]
 
     @property
     def channels_last(self) -> bool:

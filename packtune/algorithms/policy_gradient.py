@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
 
 from packtune.algorithms.actor_critic import PolicyNetParams
 from packtune.algorithms.env_facts import EnvFacts
@@ -9,7 +12,7 @@ from packtune.algorithms.footprint import NetSize
 from packtune.algorithms.parameter import equals, number, shape
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.stackable import StackableParams
-from packtune.algorithms.values import Flag, Limit, NonNegative, OptionalCount, Positive
+from packtune.algorithms.values import Flag, Limit, NonNegative, Number, OptionalCount, Positive
 
 _NORMALISES = equals("normalize_rewards", True)
 
@@ -21,6 +24,13 @@ class PolicyGradientParams(PolicyNetParams, StackableParams):
     weight_decay: NonNegative = number(0.0, "As in `torch.optim.Adam`.")
     max_minibatch_size: OptionalCount = shape(
         None, "The gradient of a larger minibatch is summed from equal pieces, to save memory."
+    )
+
+    log_std_init: Annotated[Number, Field(ge=-20, le=20)] = number(
+        0.0, "For Box actions: the log deviation with which the policy starts."
+    )
+    action_mask: Flag = shape(
+        False, "Take only the actions that the env's [mask](envs.md#masks) allows."
     )
 
     clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
@@ -52,11 +62,24 @@ class PolicyGradientParams(PolicyNetParams, StackableParams):
 
     def net_size(self, env: EnvFacts) -> NetSize:
         size = super().net_size(env)
-        has_two_cnns = env.image and self.model != "mlp" and not self.vf_share_layers
+        has_two_cnns = env.images and self.model != "mlp" and not self.vf_share_layers
         return NetSize(*(2 * each for each in size)) if has_two_cnns else size
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
+        if env and self.log_std_init and not env.axes:
+            yield Refusal(
+                ("log_std_init",), "log_std_init needs an env with Box actions", is_harmless=True
+            )
+        if env and self.action_mask and not (env.mistake or env.trouble):
+            if not env.choices:
+                yield Refusal(("action_mask",), "action_mask needs discrete actions")
+            elif not env.mask_source:
+                yield Refusal(
+                    ("action_mask",),
+                    f"the env gives no mask of {sum(env.choices)} flags: give it under "
+                    "'action_mask' in a Dict observation or in info, or from action_masks()",
+                )
         if self.num_envs_per_env_runner > self.train_batch_size:
             yield Refusal(
                 ("num_envs_per_env_runner", "train_batch_size"),

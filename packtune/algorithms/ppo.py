@@ -7,11 +7,11 @@ from packtune.algorithms.actor_critic import (
     ActorCriticParams,
     KlPenaltyParams,
     LinearSchedule,
-    MinibatchParams,
 )
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import Schedule, equals, number, shape
 from packtune.algorithms.policy_gradient import PolicyGradientParams
+from packtune.algorithms.recurrent import RecurrentParams
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.values import Flag, Limit, NonNegative, Positive, UnitInterval
 
@@ -34,7 +34,7 @@ class ProximalParams(PolicyGradientParams, KlPenaltyParams, ActorCriticParams):
     recompute_advantages: Flag = shape(False, "Estimate the advantages again before each epoch.")
 
 
-class PPOParams(ProximalParams, MinibatchParams):
+class PPOParams(RecurrentParams, ProximalParams):
     algorithm = "PPO"
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:

@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from packtune.algorithms.common import IS_EVALUATED
+from packtune.algorithms.common import IS_EVALUATED, Cpus
 from packtune.algorithms.env_facts import NATURE_LAYERS, NATURE_SIDE, EnvFacts
 from packtune.algorithms.footprint import NetSize, cnn_size
 from packtune.algorithms.learning_rate import LearningRateParams
-from packtune.algorithms.parameter import equals, number, reservation, shape
+from packtune.algorithms.parameter import Condition, equals, number, reservation, shape
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.values import (
     CNNS,
@@ -20,11 +20,15 @@ from packtune.algorithms.values import (
     OptionalCount,
     OptionalNumber,
     UnitInterval,
+    Whole,
     Width,
     Widths,
 )
 
 _IS_CNN = equals("model", *CNNS)
+_HAS_PROCESSES = Condition("num_env_processes is set", lambda p: p.num_env_processes > 0)
+# The first release gave an image within a Dict to an MLP, so specs with these must still get one.
+_NEED_AN_MLP = ("normalize_observations", "rllib.model_config")
 # A core does this many multiplications in about the time of a round trip to a GPU.
 _SMALL_STEP = 2**19
 
@@ -73,6 +77,12 @@ class StackableParams(LearningRateParams):
         False, "Keep a [video](pixels.md#evaluation-and-video) of the evaluation.", IS_EVALUATED
     )
 
+    num_env_processes: Annotated[Whole, Field(le=1024)] = reservation(
+        0, "[Processes](envs.md#slow-envs) that step a trial's envs; with 0 the trial itself does."
+    )
+    num_cpus_per_env_process: Cpus = reservation(
+        1.0, "Each one's CPUs; a fraction suits an env that mostly waits.", _HAS_PROCESSES
+    )
     compile: Literal["auto", "torch", "eager"] = reservation(
         "auto", "Which back end computes; see [Compiling](performance.md#compiling)."
     )
@@ -85,8 +95,11 @@ class StackableParams(LearningRateParams):
     first_defaults: ClassVar[Mapping[str, Any]] = {"cuda_graphs": False}
 
     @classmethod
-    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
-        return {"model": "nature_cnn"} if env.uint8 and env.fits_nature_cnn else {}
+    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+        if env.image_parts and any(map(given.get, _NEED_AN_MLP)):
+            return {}
+        are_frames = [image.uint8 and image.fits_nature_cnn for image in env.images]
+        return {"model": "nature_cnn"} if are_frames and all(are_frames) else {}
 
     @property
     def writes_videos(self) -> bool:
@@ -112,9 +125,11 @@ class StackableParams(LearningRateParams):
         return first * self.lr_decay**iterations if kind == "exponential" else first
 
     def net_size(self, env: EnvFacts) -> NetSize:
-        if self.model == "mlp" or not env.image:
+        images = [each.image for each in env.images if each.image]
+        if self.model == "mlp" or not images:
             return super().net_size(env)
-        return cnn_size(self.model, env.image, self.cnn_channels, self.cnn_hidden)
+        sizes = (cnn_size(self.model, each, self.cnn_channels, self.cnn_hidden) for each in images)
+        return NetSize(*map(sum, zip(*sizes, strict=True)))
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
@@ -130,14 +145,18 @@ class StackableParams(LearningRateParams):
             yield from self._env_refusals(env)
 
     def _env_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
-        if self.model in CNNS and not env.image:
+        small = [image.shape for image in env.images if not image.fits_nature_cnn]
+        if self.model in CNNS and not env.images:
             yield needs_images("model", self.model, env)
-        elif self.model == "nature_cnn" and not env.fits_nature_cnn:
+        elif self.model == "nature_cnn" and small:
             yield Refusal(
                 ("model",),
                 f"nature_cnn needs images of at least {NATURE_SIDE} x {NATURE_SIDE}, and the env's "
-                f"have the shape {env.shape}; impala_cnn takes any size",
+                f"have the shape {small[0]}; impala_cnn takes any size",
             )
+        if self.num_env_processes and (env.threaded or env.is_torch):
+            instead = "set num_env_threads" if env.threaded else "it steps on the training device"
+            yield Refusal(("num_env_processes",), f"this env needs no processes: {instead}")
         if self.evaluation_video and not env.image:
             yield needs_images("evaluation_video", True, env)
         if self.terminal_on_life_loss and not env.lives:

@@ -5,7 +5,7 @@ torch. In a trial it starts a `Trainer`, which does the work.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -115,10 +115,24 @@ class Trainer(Protocol):
     def computed_in(self) -> dict[str, Any]:
         """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`.
 
-        Where they apply, also `needs_one_size`, as in a back end, and the kind of `streams`.
+        Where they apply, also `needs_one_size`, as in a back end, the kind of `streams`, and
+        what in its `sampling` gives other bits than the first release did.
         """
 
     def close(self) -> None: ...
+
+
+class LoadedPolicy(Protocol):
+    """A stored policy that plays one env."""
+
+    info_defaults: Mapping[str, np.ndarray]
+    """What it reads beside the observation, each with a value that stands in."""
+
+    def act(self, observation: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
+        """From a flat float32 observation to the flat action that an evaluation would take."""
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
 
 
 class Engine(ABC):
@@ -130,6 +144,8 @@ class Engine(ABC):
     name: str
     resumes_exactly: bool
     """Whether a run that goes on from a checkpoint can equal one that never stopped."""
+    has_env_processes = False
+    """Whether it honours `num_env_processes`."""
     overhead = Overhead(step=1e-3, sample=1e-4, update=4e-3)
     """For estimates. The default is that of RLlib."""
 
@@ -178,13 +194,8 @@ class Engine(ABC):
         weights: PolicyWeights,
         observations: gym.Space[Any],
         actions: gym.Space[Any],
-    ) -> Callable[[np.ndarray], Any]:
-        """A stored policy as a function from a flat float32 observation to its greedy action.
-
-        The action is the one that the run's evaluation would take. A Discrete action counts from
-        0, a Box action is flat, and any other has its space's structure. Raises BadInput where the
-        weights do not fit the net, or where no such function can play the policy.
-        """
+    ) -> LoadedPolicy:
+        """Raises BadInput where the weights do not fit the net, or the policy cannot be played."""
 
 
 def start_trainer(

@@ -83,7 +83,10 @@ class Encoder(nn.Module):
     def __init__(self, params: StackableParams, env: EnvFacts, folder: Path) -> None:
         super().__init__()
         self._env, shape = env, env.image or env.shape
-        if build := {"nature_cnn": nature_cnn, "impala_cnn": impala_cnn}.get(params.model):
+        build = {"nature_cnn": nature_cnn, "impala_cnn": impala_cnn}.get(params.model)
+        if build and env.image_parts:
+            self.net: nn.Module = _Mixed(params, env, folder)
+        elif build:
             self.net = build(shape, params.cnn_channels, params.cnn_hidden)
         else:
             self.net = load_attribute(params.model, folder)(shape)
@@ -115,6 +118,26 @@ class Encoder(nn.Module):
             inputs = inputs.to(dtype, copy=env.uint8)
         inputs = inputs.mul_(1 / 255) if env.uint8 else inputs
         return self.net(inputs.permute(0, 3, 1, 2) if env.image else inputs)
+
+
+class _Mixed(nn.Module):
+    """For a Dict or Tuple with images: a CNN for each, and a dense layer on theirs and the rest."""
+
+    def __init__(self, params: StackableParams, env: EnvFacts, folder: Path) -> None:
+        super().__init__()
+        self.images = nn.ModuleList(Encoder(params, image, folder) for image in env.images)
+        # Cut here, the flat observation has its images at the odd places.
+        self._cuts = [
+            edge for part in env.image_parts for edge in (part.first, part.first + part.size)
+        ]
+        rest = env.observation_size - sum(part.size for part in env.image_parts)
+        joined = len(self.images) * params.cnn_hidden + rest
+        self.dense = orthogonal(nn.Linear(joined, params.cnn_hidden), math.sqrt(2))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        pieces = observations.tensor_split(self._cuts, dim=1)
+        features = [encode(each) for encode, each in zip(self.images, pieces[1::2], strict=True)]
+        return self.dense(torch.cat([*features, *pieces[::2]], dim=1)).relu_()
 
 
 def model_fault(reference: str, env: EnvFacts, folder: Path) -> str | None:

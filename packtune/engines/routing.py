@@ -7,6 +7,7 @@ differently, add a rule.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from packtune.algorithms.common import AlgorithmParams
@@ -18,11 +19,11 @@ from packtune.errors import BadInput
 
 
 class RoutingRule(NamedTuple):
-    """`choose` names a config's engine. Under `by_first_env`, that choice and the default model
-    follow the env with the first value of each searched setting, and not the config's own."""
+    """`choose` names a config's engine. That choice and the default model follow `deciding_facts`,
+    given those of the config's own env and of the env with each searched setting's first value."""
 
     choose: Callable[[AlgorithmParams, EnvFacts | None], str]
-    by_first_env: bool
+    deciding_facts: Callable[[EnvFacts, EnvFacts], EnvFacts] = lambda own, first: own
 
 
 def _rule_1(params: AlgorithmParams, env: EnvFacts | None) -> str:
@@ -37,7 +38,15 @@ def _rule_1(params: AlgorithmParams, env: EnvFacts | None) -> str:
     return next(able, "fused")
 
 
-ROUTING_RULES = {1: RoutingRule(_rule_1, by_first_env=True)}
+def _rule_2(params: AlgorithmParams, env: EnvFacts | None) -> str:
+    """As rule 1, except that the actions of a Gymnasium env no longer matter."""
+    return _rule_1(params, env if env and env.is_torch else None)
+
+
+ROUTING_RULES = {
+    1: RoutingRule(_rule_1, lambda own, first: replace(first, image_parts=())),
+    2: RoutingRule(_rule_2),
+}
 
 
 class Router:
@@ -56,7 +65,7 @@ class Router:
         self._rule = ROUTING_RULES[self.version]
 
     def deciding_facts(self, own: EnvFacts, first: EnvFacts) -> EnvFacts:
-        return first if self._rule.by_first_env else own
+        return self._rule.deciding_facts(own, first)
 
     def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> Engine:
         return ENGINES[self._rule.choose(params, env) if self._wanted == "auto" else self._wanted]

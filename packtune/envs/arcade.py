@@ -1,4 +1,4 @@
-"""Atari through ale-py's vector env, and Procgen through envpool."""
+"""Emulators that step a batch natively: Atari through ale-py, and Procgen and more in envpool."""
 
 import importlib
 import re
@@ -13,10 +13,16 @@ from gymnasium.vector.utils import batch_space
 
 from packtune.errors import BadInput, suggestion
 
-ATARI, PROCGEN = "ALE/", "Procgen/"
+ATARI, PROCGEN, ENVPOOL = "ALE/", "Procgen/", "envpool/"
 # A game resumes by playing its logged actions again, which takes a few minutes for this many steps.
 # Past it, a resumed run starts new episodes.
 MAX_LOGGED_STEPS = 500_000
+# Those whose envs have one player, a flat observation, and scores that no setting clips.
+_ENVPOOL_FAMILIES = (
+    "envpool.mujoco.gym",
+    "envpool.classic_control",
+    "envpool.box2d",
+)
 _OURS = "is set by packtune"
 # The emulator settings that `env_config` may not hold, each with the reason that the user is given.
 _RESERVED = {
@@ -28,8 +34,9 @@ _RESERVED = {
 
 
 def is_arcade(reference: str) -> bool:
-    """Whether a spec's `env` names an Atari or a Procgen game."""
-    return bool(re.fullmatch(f"(ale_py:)?({ATARI}|{PROCGEN})[^:]*", reference, re.IGNORECASE))
+    """Whether a spec's `env` names an Atari game, a Procgen game or another of envpool's."""
+    pattern = f"(ale_py:)?({ATARI}|{PROCGEN}|{ENVPOOL})[^:]*"
+    return bool(re.fullmatch(pattern, reference, re.IGNORECASE))
 
 
 def naming_hint(name: str) -> str | None:
@@ -58,6 +65,9 @@ def require(reference: str) -> None:
     if reference.upper().startswith(ATARI):
         _library("ale_py", "atari")
         games = [name for name in gym.registry if name.startswith(ATARI)]
+    elif reference.lower().startswith(ENVPOOL):
+        specs = _library("envpool", "envpool").registration.registry.specs
+        games = [ENVPOOL + name for name, spec in specs.items() if spec[0] in _ENVPOOL_FAMILIES]
     else:
         envpool, procgen = (_library(name, "procgen") for name in ("envpool", "envpool.procgen"))
         try:
@@ -71,9 +81,9 @@ def require(reference: str) -> None:
 
 
 class ArcadeEnvs(VectorEnv[Any, Any, Any]):
-    """A vector env of one Atari or Procgen game that can be pickled into a checkpoint.
+    """A vector env of one game of ale-py or envpool that can be pickled into a checkpoint.
 
-    Neither emulator gives out its state, but both are deterministic. So this pickles as its seed
+    Neither library gives out its state, but both are deterministic. So this pickles as its seed
     and its logged actions, and plays them again when it is loaded.
     """
 
@@ -103,7 +113,7 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
             return gym.make_vec(self._reference, reward_clipping=False, **settings)
         import envpool
 
-        name = self._reference.removeprefix(PROCGEN)
+        name = self._reference.partition("/")[2]
         return envpool.make_gymnasium(name, seed=self._seed, **settings)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:

@@ -1,42 +1,55 @@
 """Builds a run's env, in any process."""
 
+import copy
 import dataclasses
-import inspect
-import warnings
+import functools
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from packtune import user_code
-from packtune.algorithms.env_facts import EnvFacts
 from packtune.envs import arcade
 from packtune.envs.builtin import ENV_CLASSES
-from packtune.envs.spaces import facts_of, spaces_of
+from packtune.envs.constructors import EnvContext, WorkerIndex, construct, parameters_of
 from packtune.envs.torch_env import TorchEnv
-from packtune.errors import BadInput, describe_error, suggestion
+from packtune.errors import BadInput, suggestion
 from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.spec import Spec
 
 
-class EnvDoesNotBuild(BadInput):
-    """The env's code was found, and its constructor raised."""
+def env_of(spec: Spec, settings: Mapping[str, Any]) -> RunEnv:
+    """A spec's env with this `env_config`, neither built nor examined."""
+    registered = None if arcade.is_arcade(spec.env) else gym.registry.get(spec.env)
+    wrappers = tuple(spec.wrappers)
+    return RunEnv(spec.env, spec.folder, settings, registered, wrappers, spec.objects)
 
 
-def find_env(reference: str, folder: Path, settings: Mapping[str, Any] | None = None) -> RunEnv:
-    """Turn a spec's `env` into a `RunEnv`, without building or examining the env."""
-    registered = None if arcade.is_arcade(reference) else gym.registry.get(reference)
-    return RunEnv(reference, folder, settings or {}, registered=registered)
+def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
 class EnvBuilder:
-    """Builds a run's env under its own settings, in whichever form the caller needs."""
+    """Builds a run's env under its own settings: a single copy, a vector env or a `TorchEnv`."""
 
     def __init__(self, env: RunEnv) -> None:
-        self.reference, self.folder, self.settings = env.reference, env.folder, env.settings
-        self.registered: EnvSpec | None = env.registered
+        self.env, self.reference, self.facts = env, env.reference, env.facts
+
+    def _settings(self) -> dict[str, Any]:
+        """A copy, because an id hashes the settings and a constructor may change them."""
+        return copy.deepcopy(dict(self.env.settings))
+
+    def load(self, reference: str) -> Any:
+        """The class or function that a reference names, or that was passed in its place."""
+        if reference in self.env.objects:
+            return self.env.objects[reference]
+        if reference.startswith("__main__:") or "<" in reference:
+            raise BadInput(
+                f"{reference} was passed to packtune.run as an object; only that program has it"
+            )
+        return user_code.load_attribute(reference, self.env.folder)
 
     def maker(self) -> EnvSpec | Callable[..., Any]:
         """Find the env's class, function or Gymnasium entry. Raises BadInput if there is none."""
@@ -45,96 +58,116 @@ class EnvBuilder:
             return arcade.ArcadeEnvs
         if self.reference in ENV_CLASSES:
             return ENV_CLASSES[self.reference]
-        if self.registered:
-            return self.registered
+        if self.env.registered:
+            return self.env.registered
         if self.reference.endswith(".py"):
             raise BadInput(f"name the env's class too, as in '{self.reference}:MyEnv'")
         where, _, name = self.reference.rpartition(":")
-        if where and name.isidentifier():
-            return user_code.load_attribute(self.reference, self.folder)
+        if where and (name.isidentifier() or "<" in name or self.reference in self.env.objects):
+            return self.load(self.reference)
         if where:
-            user_code.load_module(self.reference, self.folder)
+            user_code.load_module(self.reference, self.env.folder)
         if name not in gym.registry:
             hint = arcade.naming_hint(name) or suggestion(name, gym.registry)
             raise BadInput(f"unknown env '{name}'; {hint}")
         return gym.registry[name]
 
+    def constructor(self) -> Callable[..., Any]:
+        """The class or function that gets the `env_config`."""
+        maker = self.maker()
+        entry: Any = maker
+        if isinstance(maker, EnvSpec):
+            entry = maker.entry_point or maker.vector_entry_point
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+
     def torch_env(self) -> TorchEnv | None:
         """Build the env if it is a `TorchEnv`. Returns None for any other kind."""
         maker = self.maker()
         is_torch = isinstance(maker, type) and issubclass(maker, TorchEnv)
-        return maker(**self.settings) if is_torch else None  # type: ignore[operator]
+        return maker(**self._settings()) if is_torch else None  # type: ignore[operator]
 
-    def single(self) -> gym.Env[Any, Any]:
-        """Build one Gymnasium env."""
+    def single(self, worker: WorkerIndex | None = None, position: int = 0) -> gym.Env[Any, Any]:
+        """Build one Gymnasium env, in its wrappers."""
         maker = self.maker()
+        context = EnvContext(self._settings(), worker or WorkerIndex(), position)
         if isinstance(maker, EnvSpec):
-            return gym.make(maker, disable_env_checker=True, **self.settings)
-        names = list(inspect.signature(maker).parameters)
-        # RLlib's envs take their settings as one dict, Gymnasium's as keywords.
-        as_dict = names in (["config"], ["env_config"]) and names[0] not in self.settings
-        env = maker(dict(self.settings)) if as_dict else maker(**self.settings)
+            make = functools.partial(gym.make, maker, disable_env_checker=True)
+            return self._wrapped(construct(self.constructor(), context, make, maker.kwargs))
+        env = construct(maker, context)
+        if isinstance(env, VectorEnv):
+            env.close()
+            raise BadInput("it gives a vector env, so it must take the keyword num_envs")
         if not isinstance(env, gym.Env):
-            raise TypeError(f"expected a gymnasium.Env or a TorchEnv; got a {type(env).__name__}")
+            kind = type(env)
+            raise TypeError(
+                "expected a gymnasium.Env, a gymnasium.vector.VectorEnv or a TorchEnv; got a "
+                f"{kind.__name__}, which derives from {kind.__mro__[-2].__module__}."
+                f"{kind.__mro__[-2].__name__}"
+            )
+        return self._wrapped(env)
+
+    def _wrapped(self, env: Any) -> Any:
+        try:
+            for wrapper in self.env.wrappers:
+                wrapped = self.load(wrapper.use)(env, **copy.deepcopy(wrapper.settings))
+                if not isinstance(wrapped, gym.Env | VectorEnv):
+                    raise BadInput(f"the wrapper {wrapper.use} returned no env")
+                env = wrapped
+        except BaseException:
+            env.close()
+            raise
         return env
 
-    def vector(self, count: int, threads: int = 1) -> VectorEnv[Any, Any, Any]:
-        """Build a vector of `count` envs. Each resets on the step after its episode ends."""
+    def vector(self, count: int, threads: int = 1, worker: WorkerIndex | None = None) -> Any:
+        """Build the env's own vector form, or return None where copies of it are to be used."""
         if arcade.is_arcade(self.reference):
-            games = arcade.ArcadeEnvs(self.reference, self.settings, count)
+            games = arcade.ArcadeEnvs(self.reference, self.env.settings, count)
             games.threads = threads
             return games
         if torch_env := self.torch_env():
             from packtune.envs.torch_batch import VectorTorchEnv
 
             return VectorTorchEnv(torch_env, count)
-        if native := self._native(count):
-            return native
-        envs = SyncVectorEnv([lambda: self.single()] * count, copy=False)
-        envs.env_fns = []  # Never called again, and a checkpoint should hold none of our classes.
-        return envs
+        maker = self.maker()
+        if isinstance(maker, EnvSpec):
+            return self._registered_vector(maker, count)
+        is_vector_class = isinstance(maker, type) and issubclass(maker, VectorEnv)
+        if not is_vector_class and (
+            isinstance(maker, type) or "num_envs" not in parameters_of(maker)
+        ):
+            return None
+        settings = self._settings() | {"num_envs": count}
+        envs = construct(maker, EnvContext(settings, worker or WorkerIndex(), 0))
+        if not isinstance(envs, VectorEnv):
+            envs.close()
+            return None
+        if "num_envs" in self.env.settings:
+            envs.close()
+            raise BadInput("env_config.num_envs is set by num_envs_per_env_runner, under params")
+        return self._wrapped(envs)
 
-    def _native(self, count: int) -> VectorEnv[Any, Any, Any] | None:
-        """The env's own vector form, where it has one that takes these settings."""
-        spec = self.maker()
-        if not isinstance(spec, EnvSpec) or not spec.vector_entry_point or spec.additional_wrappers:
+    def _registered_vector(self, spec: EnvSpec, count: int) -> Any:
+        """An id with both forms gets copies wherever its vector form could differ from them."""
+        make = functools.partial(
+            gym.make_vec, dataclasses.replace(spec), count, "vector_entry_point", **self._settings()
+        )
+        if spec.entry_point is None:
+            return self._wrapped(make())
+        if not spec.vector_entry_point or spec.additional_wrappers or self.env.wrappers:
             return None
         if str(spec.vector_entry_point).startswith("ale_py"):
             # ale-py's vector env preprocesses frames, so it differs from this id's single env.
             return None
         try:
-            envs = gym.make_vec(
-                dataclasses.replace(spec), count, "vector_entry_point", **self.settings
-            )
+            envs = make()
         except TypeError:
-            if spec.entry_point is None:
-                raise
             return None
-        if envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) == AutoresetMode.NEXT_STEP:
+        if autoreset_mode(envs) == AutoresetMode.NEXT_STEP:
             return envs
         envs.close()
         return None
 
-    def examine(self, ask_lives: bool = False) -> EnvFacts:
-        """Find the `EnvFacts` that planning needs, by building the env once.
-
-        The env is reset only with `ask_lives`, to see whether its `info` counts lives.
-        """
-        threaded, lives = arcade.is_arcade(self.reference), False
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                env: Any = self.vector(1) if threaded else self.torch_env()
-                env = env or self.single()
-            observations, actions = spaces_of(env)
-            if not isinstance(env, TorchEnv):
-                lives = ask_lives and "lives" in env.reset(seed=0)[1]
-                env.close()
-        except BadInput:
-            raise
-        except (Exception, SystemExit) as error:
-            raise EnvDoesNotBuild(f"building the env raised {describe_error(error)}") from error
-        if not observations.is_np_flattenable:
-            raise BadInput(f"its observations cannot be flattened to a vector: {observations}")
-        facts, needs_gpu = facts_of(observations, actions), getattr(env, "needs_gpu", False)
-        facts = dataclasses.replace(facts, is_torch=isinstance(env, TorchEnv))
-        return dataclasses.replace(facts, needs_gpu=needs_gpu, lives=lives, threaded=threaded)
+    def sample(self) -> Any:
+        """One env in the form in which it trains, to read its spaces. The caller closes it."""
+        envs = self.vector(1)
+        return self.single() if envs is None else envs

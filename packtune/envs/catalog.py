@@ -1,14 +1,14 @@
 """The envs of a sweep: one for each distinct `env_config`, each examined once."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import ENV_PREFIX, with_prefix
-from packtune.envs.building import EnvBuilder, find_env
-from packtune.errors import BadInput
+from packtune.envs.building import EnvBuilder, env_of
+from packtune.envs.examining import EnvDoesNotBuild, examine
+from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.axes import RANGES, WHOLE_RANGES
 from packtune.search_spaces.configs import RunEnv, digest
 from packtune.search_spaces.spec import Spec
@@ -23,10 +23,15 @@ class EnvCatalog:
     of floats is taken not to change the facts, since each sample would otherwise cost a build.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, awaits_setup: bool = False) -> None:
+        self._awaits_setup = awaits_setup
         first_values = {name: axis.values[0] for name, axis in spec.params.items()}
         settings = spec.env_config | with_prefix(first_values, ENV_PREFIX)
-        self._first_env = find_env(spec.env, spec.folder, settings)
+        self._first_env = env_of(spec, settings)
+        self._stall_seconds = spec.recovery.stall_seconds
+        self._searched = [
+            n.removeprefix(ENV_PREFIX) for n in spec.searched if n.startswith(ENV_PREFIX)
+        ]
         self._asks_lives = "terminal_on_life_loss" in spec.params
         self._float_ranges = {
             name
@@ -39,9 +44,12 @@ class EnvCatalog:
     def examine_first(self) -> None:
         """Examine the env under the first value of each searched setting, and set `first`.
 
-        Raises BadInput where the env cannot be found or built.
+        Raises BadInput where the env cannot be found or built, or may need the spec's `setup`.
         """
-        self.first = self._facts(self._first_env)
+        first = self._facts(self._first_env)
+        if self._awaits_setup and (fault := first.mistake or first.trouble):
+            raise EnvDoesNotBuild(fault)
+        self.first = first
         self._known[self._key(self._first_env.settings)] = self.first
 
     def _key(self, settings: Mapping[str, Any]) -> str:
@@ -58,12 +66,18 @@ class EnvCatalog:
             return env
         if (key := self._key(settings)) not in self._known:
             try:
-                # A copy, because an id hashes the settings and a constructor may change them.
-                self._known[key] = self._facts(replace(env, settings=copy.deepcopy(settings)))
+                self._known[key] = self._facts(env)
             except BadInput:
-                self._known[key] = self.first
+                self._known[key] = replace(self.first, mistake=None, trouble=None)
         return replace(env, facts=self._known[key])
 
     def _facts(self, env: RunEnv) -> EnvFacts:
         with trying_user_code():
-            return EnvBuilder(env).examine(self._asks_lives)
+            facts = examine(EnvBuilder(env), self._stall_seconds, self._asks_lives)
+        own = (name for name in self._searched if name in env.settings.keys() - self._float_ranges)
+        if values := ", ".join(f"{name}={short_repr(env.settings[name])}" for name in own):
+            mistake, trouble = (
+                each and f"with {values}, {each}" for each in (facts.mistake, facts.trouble)
+            )
+            return replace(facts, mistake=mistake, trouble=trouble)
+        return facts

@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
+from packtune.envs.hosts import WatchedEnvs
+from packtune.envs.run_envs import RunEnvs, StepArrays
+from packtune.envs.vectors import Vector
+
 
 class JoinedCartPoles:
     """Steps several of Gymnasium's vector CartPoles as one, with the same results as apart.
@@ -35,13 +39,15 @@ class JoinedCartPoles:
         drawn = [part.np_random.random((size[0], count)) for part, count in drawing]
         return low + (high - low) * np.concatenate(drawn, axis=1)
 
-    def step(self, actions: np.ndarray) -> list[np.ndarray]:
-        """Step all envs with actions [parts, envs].
-
-        Returns observations, rewards, terminated and truncated, each with the same first two axes.
-        """
-        results = self._whole.step(actions.ravel())[:4]
-        return [result.reshape(actions.shape + result.shape[1:]) for result in results]
+    def step(self, actions: np.ndarray, out: StepArrays, rows: slice | list[int]) -> None:
+        """Step all envs. The parts are these `rows` of the arrays, which are [runs, envs, ...]."""
+        *results, _ = self._whole.step(actions[rows].ravel().astype(np.int64))
+        seen, rewards, terminated, truncated = (
+            each.reshape(len(self._parts), -1, *each.shape[1:]) for each in results
+        )
+        out.observations[rows], outcomes = seen, out.outcomes
+        outcomes["reward"][rows] = outcomes["score"][rows] = rewards
+        outcomes["terminated"][rows], outcomes["truncated"][rows] = terminated, truncated
 
     def part(self) -> None:
         """Undo the joining: copy each part's state back into it."""
@@ -55,10 +61,12 @@ class JoinedCartPoles:
 _COLUMNS = ("state", "steps", "prev_done")
 
 
-def joined(envs: Sequence[Any]) -> JoinedCartPoles | None:
-    """Join these vector envs, or return None if they are not of a kind that can be joined.
+def joined(runs: Sequence[RunEnvs]) -> JoinedCartPoles | None:
+    """Join the envs of these runs, or return None if they are not of a kind that can be joined.
 
     They must have been built from the same settings.
     """
-    fits = envs and all(type(each) is CartPoleVectorEnv for each in envs)
-    return JoinedCartPoles(envs) if fits else None
+    local = (each.envs for each in runs if isinstance(each, WatchedEnvs))
+    vectors = [each.inner for each in local if isinstance(each, Vector)]
+    fits = vectors and all(type(each) is CartPoleVectorEnv for each in vectors)
+    return JoinedCartPoles(vectors) if fits else None

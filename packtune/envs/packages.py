@@ -27,9 +27,14 @@ def env_packages(env: RunEnv) -> dict[str, str]:
         names = {"ale_py" if arcade.ATARI in env.reference.upper() else "envpool"}
     else:
         home, own = _home_of(env), users_modules()
+        wrapping = [wrapper.use.partition(":")[0] for wrapper in env.wrappers]
         modules = set(filter(None, map(sys.modules.get, [home, *own])))
         modules |= {base for module in modules for base in _modules_of_base_classes(module)}
-        used = {home, *(name for module in modules for name in _names_used_by(module))}
+        used = {
+            home,
+            *(name for name in wrapping if name in sys.modules),
+            *(name for module in modules for name in _names_used_by(module)),
+        }
         names = {name.partition(".")[0] for name in used - own.keys()}
     names -= {
         "",

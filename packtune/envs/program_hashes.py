@@ -9,7 +9,7 @@ import dis
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -25,6 +25,15 @@ def hashes_of_program(registered: EnvSpec | None) -> dict[str, str]:
     if not registered or not _is_programs_code(maker):
         return {}
     parts = [registered.entry_point, registered.kwargs, registered.max_episode_steps]
+    return {f"__main__:{maker.__name__}": _hash_of(parts)}
+
+
+def hashes_of_objects(objects: Mapping[str, Any]) -> dict[str, str]:
+    """The hash of each class or function that a spec holds in place of a reference."""
+    return {reference: _hash_of([maker]) for reference, maker in objects.items()}
+
+
+def _hash_of(parts: list[Any]) -> str:
     seen, digest = set(), hashlib.sha256()
     for part in parts:
         if isinstance(part, bool | int | float | str | bytes | np.generic | None):
@@ -33,11 +42,13 @@ def hashes_of_program(registered: EnvSpec | None) -> dict[str, str]:
             seen.add(id(part))
             digest.update(_content_of(part))
             parts += _reached_from(part)
-    return {f"__main__:{maker.__name__}": digest.hexdigest()[:12]}
+    return digest.hexdigest()[:12]
 
 
 def _is_programs_code(part: Any) -> bool:
-    return isinstance(part, type | FunctionType) and part.__module__ == "__main__"
+    """Whether no import can find it: it is the program's own, or was made inside a function."""
+    is_code = isinstance(part, type | FunctionType)
+    return is_code and (part.__module__ == "__main__" or "<" in part.__qualname__)
 
 
 def _content_of(part: Any) -> bytes:

@@ -16,6 +16,15 @@ class Stalled(BaseException):
     """
 
 
+def stall_reason(seconds: float) -> str:
+    return f"the env did not answer for {seconds:g} s (recovery.stall_seconds)"
+
+
+def tick_seconds(seconds: float) -> float:
+    """How often a watch with this limit looks at the call."""
+    return min(seconds / 4, 5)
+
+
 _open: set["StallWatch"] = set()
 
 
@@ -30,18 +39,25 @@ class StallWatch:
 
     It is a thread, so a watched call costs two assignments, where a timer would cost two system
     calls. Native code may ignore the interruption: then, after as long again, `before_exit` is
-    called with the call's owner and the reason, and the process ends.
+    called with the call's owner and the reason, and the process ends. A user's own process is
+    spared that, and gets its signal handler back.
     """
 
-    def __init__(self, seconds: float, before_exit: Callable[[str, str], None] | None = None):
-        self.seconds, self._before_exit = seconds, before_exit
+    def __init__(
+        self,
+        seconds: float,
+        before_exit: Callable[[str, str], None] | None = None,
+        ends_process: bool = True,
+    ) -> None:
+        self.seconds, self._before_exit, self._ends_process = seconds, before_exit, ends_process
+        self._reason = stall_reason(seconds)
         self.call: tuple[str, float] | None = None
         self._overdue: tuple[str, float] | None = None
         self._closed = threading.Event()
         self._interrupts = threading.current_thread() is threading.main_thread()
         if self._interrupts:
             _open.add(self)
-            signal.signal(signal.SIGUSR2, _interrupt)
+            self._handler_before = signal.signal(signal.SIGUSR2, _interrupt)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def begin(self, owner: str) -> None:
@@ -54,17 +70,16 @@ class StallWatch:
     def close(self) -> None:
         self._closed.set()
         _open.discard(self)
-
-    @property
-    def _reason(self) -> str:
-        return f"the env did not answer for {self.seconds:g} s (recovery.stall_seconds)"
+        # After an interruption the handler stays, since the signal may still be on its way.
+        if self._interrupts and not self._ends_process and not self._overdue:
+            signal.signal(signal.SIGUSR2, self._handler_before or signal.SIG_DFL)
 
     def raise_if_overdue(self) -> None:
         if self.call is not None and self.call is self._overdue:
             raise Stalled(self._reason)
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(self.seconds / 4, 5)):
+        while not self._closed.wait(tick_seconds(self.seconds)):
             call = self.call
             if call is None or time.monotonic() - call[1] < self.seconds:
                 continue
@@ -72,7 +87,7 @@ class StallWatch:
                 self._overdue = call
                 if self._interrupts:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-            elif time.monotonic() - call[1] > 2 * self.seconds + 1:
+            elif self._ends_process and time.monotonic() - call[1] > 2 * self.seconds + 1:
                 print(self._reason, file=sys.stderr, flush=True)
                 if self._before_exit:
                     self._before_exit(call[0], self._reason)

@@ -1,6 +1,5 @@
 """`packtune export`: writes one config as files that can be used without the sweep folder."""
 
-import contextlib
 import dataclasses
 import io
 import math
@@ -13,8 +12,8 @@ from ruamel.yaml import YAML
 from packtune.algorithms.common import AlgorithmParams
 from packtune.analysis.checks import check
 from packtune.analysis.sweep import Sweep, load
-from packtune.envs.building import EnvBuilder, find_env
-from packtune.envs.spaces import facts_of, spaces_of
+from packtune.envs.building import EnvBuilder, env_of
+from packtune.envs.examining import examine, read_spaces
 from packtune.errors import BadInput, describe_error, suggestion
 from packtune.interop.policies import film
 from packtune.interop.rllib_script import rllib_has, script_gaps, script_text
@@ -47,8 +46,8 @@ def export_config(location: Location, output: Location, config_id: str | None) -
     spec, params = sweep._spec, _params_of(sweep, folder, best["run_id"])
     files = {SPEC: _spec_text(sweep, params, best["engine"])}
     if rllib_has(spec.algorithm):
-        remarks, steps = script_gaps(spec.env, params), spec.stop.steps or int(best["steps"])
-        files[SCRIPT] = script_text(best["config_id"], spec.env, params, steps).encode()
+        remarks, steps = script_gaps(spec, params), spec.stop.steps or int(best["steps"])
+        files[SCRIPT] = script_text(best["config_id"], spec, params, steps).encode()
     else:
         remarks = [f"RLlib has no {spec.algorithm}, so there is no RLlib script"]
     if policy := _policy_of(folder, best):
@@ -98,11 +97,14 @@ def _policy_files(
         return {EXPORTED_POLICY: policy.encoded()}
     policy.params["model"] = _with_full_path(sweep, params.model)
     files = {EXPORTED_POLICY: policy.encoded()}
-    env = find_env(sweep._spec.env, Path(sweep._manifest.spec_folder), params.env_config)
+    spec = dataclasses.replace(sweep._spec, folder=Path(sweep._manifest.spec_folder))
+    env = env_of(spec, params.env_config)
     try:
-        with trying_user_code(), contextlib.closing(EnvBuilder(env).vector(1)) as envs:
-            if facts_of(*spaces_of(envs)).image:
-                files[VIDEO] = film(policy, envs)
+        with trying_user_code():
+            facts = examine(EnvBuilder(env), spec.recovery.stall_seconds)
+            if facts.image:
+                builder = EnvBuilder(dataclasses.replace(env, facts=facts))
+                files[VIDEO] = film(policy, builder, read_spaces(builder))
     except Exception as error:
         remarks.append(f"there is no video: {describe_error(error)}")
     return files
@@ -114,6 +116,10 @@ def _spec_text(sweep: Sweep, params: AlgorithmParams, engine: str) -> bytes:
     written = dataclasses.replace(
         spec,
         env=_with_full_path(sweep, spec.env),
+        wrappers=[
+            dataclasses.replace(each, use=_with_full_path(sweep, each.use))
+            for each in spec.wrappers
+        ],
         setup=spec.setup and _with_full_path(sweep, spec.setup),
         engine=engine,
         params={name: Axis("value", [getattr(params, name)]) for name in params.declared},

@@ -1,28 +1,31 @@
 """Plays a stored policy in an env."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from packtune.algorithms.registry import ALGORITHMS
+from packtune.engines.base import LoadedPolicy
 from packtune.engines.registry import ENGINES
-from packtune.envs.spaces import facts_of, spaces_of
+from packtune.envs.actions import ActionDecoder
+from packtune.envs.building import EnvBuilder
+from packtune.envs.failures import EnvMistake
+from packtune.envs.hosts import open_envs
+from packtune.envs.masks import MASK, mask_reader, write_mask
+from packtune.envs.run_envs import EnvsWanted
+from packtune.envs.spaces import facts_of
 from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
 from packtune.store.policies import StoredPolicy
 
 
-def policy_for_env(policy: StoredPolicy, env: Any) -> Callable[[Any], Any]:
-    """The policy as a function from one env's observation to its greedy action.
-
-    `env` may be a vector env.
-    """
-    observations, actions = spaces_of(env)
+def _loaded(
+    policy: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
+) -> LoadedPolicy:
     params = ALGORITHMS[policy.algorithm](policy.params)
     try:
-        choose = ENGINES[policy.engine].load_policy(params, policy.weights, observations, actions)
+        return ENGINES[policy.engine].load_policy(params, policy.weights, observations, actions)
     except BadInput:
         raise
     except Exception as error:
@@ -31,33 +34,57 @@ def policy_for_env(policy: StoredPolicy, env: Any) -> Callable[[Any], Any]:
             + describe_error(error)
         ) from error
 
-    def act(observation: Any) -> Any:
-        action = choose(np.asarray(gym.spaces.flatten(observations, observation), np.float32))
-        if isinstance(actions, gym.spaces.Discrete):
-            action = action + actions.start
-        return _in_form_of(actions, action)
 
-    return act
+class Policy:
+    """A trained policy. Call it with one env's observation to get its greedy action."""
+
+    def __init__(
+        self, stored: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
+    ) -> None:
+        self._policy, self._observations = _loaded(stored, observations, actions), observations
+        self._decoder, self._is_discrete = (
+            ActionDecoder(actions),
+            isinstance(actions, gym.spaces.Discrete),
+        )
+
+    def reset(self) -> None:
+        """Call this as an episode begins. A policy with an LSTM then forgets the last one."""
+        self._policy.reset()
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """A policy that was trained with masks needs one: here, or in a Dict observation."""
+        info = {name: each.copy() for name, each in self._policy.info_defaults.items()}
+        if MASK in info:
+            own = mask_reader(None, "observation")(observation, {})
+            _read_mask(own if action_mask is None else action_mask, info[MASK])
+        elif action_mask is not None:
+            raise BadInput("this policy was trained without action_mask, so it takes no mask")
+        flat = np.array(gym.spaces.flatten(self._observations, observation), np.float32)
+        (action,) = self._decoder.each(self._policy.act(flat, info)[None])
+        return int(action) if self._is_discrete else action
 
 
-def _in_form_of(space: gym.Space[Any], action: Any) -> Any:
-    """An action with the structure, shapes and dtypes of a space."""
-    if isinstance(space, gym.spaces.Dict):
-        return {key: _in_form_of(part, action[key]) for key, part in space.items()}
-    if isinstance(space, gym.spaces.Tuple):
-        return tuple(map(_in_form_of, space, action))
-    if isinstance(space, gym.spaces.Discrete):
-        return int(action.item())
-    return np.array(action, space.dtype).reshape(space.shape or ())
+def _read_mask(mask: Any, out: np.ndarray) -> None:
+    if mask is None:
+        raise BadInput("this policy was trained with masks: call it with action_mask=...")
+    try:
+        write_mask(mask, out)
+    except EnvMistake as mistake:
+        raise BadInput(str(mistake)) from None
 
 
-def film(policy: StoredPolicy, envs: gym.vector.VectorEnv[Any, Any, Any]) -> bytes:
-    """Record one greedy episode as a GIF, of at most MAX_FRAMES frames. `envs` holds one env."""
-    act, facts = policy_for_env(policy, envs), facts_of(*spaces_of(envs))
-    seen = envs.reset(seed=0)[0][0]
-    frames, done = [frame_of(seen, facts)], False
-    while not done and len(frames) < MAX_FRAMES:
-        (seen,), _, (terminated,), (truncated,), _ = envs.step(np.array([act(seen)]))
-        frames.append(frame_of(seen, facts))
-        done = terminated or truncated
+def film(policy: StoredPolicy, builder: EnvBuilder, spaces: tuple[Any, Any]) -> bytes:
+    """Record one greedy episode as a GIF, of at most MAX_FRAMES frames."""
+    loaded, facts = _loaded(policy, *spaces), facts_of(*spaces)
+    wanted = EnvsWanted(1, facts.observation_size, info=loaded.info_defaults)
+    envs, latest = open_envs(builder, wanted), wanted.blank()
+    seen, outcome, info = latest.at(0)
+    try:
+        envs.reset(0, latest)
+        frames = [frame_of(seen, facts)]
+        while not (outcome["terminated"] or outcome["truncated"]) and len(frames) < MAX_FRAMES:
+            envs.step(loaded.act(seen.copy(), dict(info))[None], latest)
+            frames.append(frame_of(seen, facts))
+    finally:
+        envs.close()
     return gif(frames)

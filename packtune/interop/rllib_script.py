@@ -9,7 +9,9 @@ from packtune.algorithms.parameter import Role
 from packtune.algorithms.sac import SACParams
 from packtune.engines.rllib.engine import RLlibEngine
 from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
+from packtune.envs.arcade import ENVPOOL
 from packtune.envs.builtin import ENV_CLASSES
+from packtune.search_spaces.spec import Spec
 
 _SCRIPT = '''\
 """Config {config_id} as an RLlib AlgorithmConfig. Run this file to train it."""
@@ -41,7 +43,7 @@ def rllib_has(algorithm: str) -> bool:
     return RLlibEngine().trains(algorithm)
 
 
-def script_gaps(env: str, params: AlgorithmParams) -> list[str]:
+def script_gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
     """Remarks on the parts of this config that a plain RLlib script cannot reproduce."""
     gaps = [
         f"RLlib has no setting for {name}={value!r}"
@@ -50,26 +52,29 @@ def script_gaps(env: str, params: AlgorithmParams) -> list[str]:
     ]
     if isinstance(params, SACParams) and params.evaluation_interval:
         gaps.append("RLlib evaluates SAC's Box actions without their tanh, so its scores differ")
-    if ":" in env or env in ENV_CLASSES:
-        gaps.append(f"RLlib must be given the env {env!r}: register it under that name")
+    if ":" in spec.env or spec.env in ENV_CLASSES or spec.env.startswith(ENVPOOL) or spec.wrappers:
+        wrapped = ", in the spec's wrappers," if spec.wrappers else ""
+        gaps.append(
+            f"RLlib must be given the env {spec.env!r}: register it{wrapped} under that name"
+        )
     return gaps
 
 
-def script_text(config_id: str, env: str, params: AlgorithmParams, steps: int) -> str:
+def script_text(config_id: str, spec: Spec, params: AlgorithmParams, steps: int) -> str:
     """The source of a script that trains this config for `steps` env steps.
 
     Every value that a user wrote goes in through repr, so it cannot become code.
     """
     settings = textwrap.indent(pprint.pformat(rllib_settings(params), width=88), " " * 8)
     uses_inf = repr(math.inf) in settings + repr(params.env_config)
-    comments = "".join(f"# {gap}.\n" for gap in script_gaps(env, params))
+    comments = "".join(f"# {gap}.\n" for gap in script_gaps(spec, params))
     return _SCRIPT.format(
         config_id=config_id,
         import_inf="from math import inf\n\n" if uses_inf else "",
         module=params.algorithm.lower(),
         algorithm=params.algorithm,
         gaps=f"\n{comments}" if comments else "",
-        env=env,
+        env=spec.env,
         env_config=params.env_config,
         settings=settings,
         model=model_config(params),

@@ -1,19 +1,26 @@
 """Hints and warnings about a plan."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from packtune.resources.bundles import ONE
+from packtune.resources.bundles import ONE, env_processes
 from packtune.resources.occupancy import slots
 from packtune.resources.planner import Plan, Planner
+from packtune.resources.sizing import most_cpus
 
 # A hint lowers a share by at most this fraction of it.
 _SMALL_CHANGE = 1 / 3
+# A trip to an env process costs about a fifth of this.
+_SLOW_STEP = 250e-6
+_MOST_HINTED = 32
 
 
 def hint(planner: Planner, plan: Plan) -> str | None:
     """Suggest a small change that would run more trials of the commonest kind at once, if any."""
+    if plan.trials and (advice := _process_hint(planner, plan)):
+        return advice
     if not plan.trials or plan.limited_by == "trials":
         return None
     kinds = Counter((trial.first_run.shape, trial.share) for trial in plan.trials)
@@ -50,6 +57,29 @@ def hint(planner: Planner, plan: Plan) -> str | None:
     return None
 
 
+def _process_hint(planner: Planner, plan: Plan) -> str | None:
+    """Env processes pay for a slow env if CPUs are idle, or if it mostly waits."""
+    trial = max(plan.trials, key=lambda each: each.first_run.env.facts.step_time)
+    run, (seconds, computing) = trial.first_run, trial.first_run.env.facts.step_time
+    if (
+        seconds < _SLOW_STEP
+        or not run.config.engine.has_env_processes
+        or run.params.num_env_processes
+    ):
+        return None
+    envs = len(trial.runs) * (1 if run.env.facts.is_vector else run.params.num_envs_per_env_runner)
+    cpus = sum(node.cpus for node in planner.nodes) / max(len(plan.placements), 1)
+    each = min(max(math.ceil(10 * computing / seconds) / 10, 0.1), 1)
+    processes = min(envs, int(min(cpus, most_cpus(planner.nodes)) / each), _MOST_HINTED)
+    if processes < 2:
+        return None
+    share = f", and num_cpus_per_env_process {each:g} since it mostly waits" if each <= 0.5 else ""
+    return (
+        f"a step of the env takes {seconds * 1000:.2g} ms: set num_env_processes {processes} to "
+        f"step that many envs at once{share}"
+    )
+
+
 def warnings(planner: Planner, plan: Plan) -> list[str]:
     """Warn of GPU shares that would leave cards idle, or fail on a card in exclusive mode."""
     shares = {bundle.gpus for trial in plan.trials for bundle in trial.bundles}
@@ -59,6 +89,14 @@ def warnings(planner: Planner, plan: Plan) -> list[str]:
             "a process computes on one card, so any others that it reserves stay idle; "
             "to train on several cards, use num_learners"
         )
+    for trial in plan.trials:
+        processes = env_processes(trial.first_run, len(trial.runs))
+        if processes * trial.first_run.params.num_cpus_per_env_process > most_cpus(planner.nodes):
+            messages.append(
+                f"{processes} env processes share the {most_cpus(planner.nodes):g} CPUs of a node, "
+                "which pays only if the env mostly waits; if so, lower num_cpus_per_env_process"
+            )
+            break
     return messages + [
         f"a card of {node.name} is in an exclusive compute mode and no MPS server runs, so a "
         "second process on it will fail: give each process a whole card, or start MPS"

@@ -15,6 +15,7 @@ ONE = 10_000
 CUDA_CONTEXT = 768 * MIB
 # Host memory that CUDA's libraries add to a process.
 _CUDA_LIBRARIES = 1024 * MIB
+_ENV_PROCESS_BYTES = 64 * MIB
 # Tune reuses an actor only for equal bundles, so memory is reserved in coarse steps.
 _MEMORY_STEP = 256 * MIB
 
@@ -52,10 +53,17 @@ def units(amount: float) -> int:
     return math.floor(amount * ONE + 1e-6)
 
 
-def bundles_for(run: Run, share: int, stack: int, real_gpus: bool) -> Bundles:
+def env_processes(run: Run, stack: int) -> int:
+    """How many of its `num_env_processes` a stack can keep busy."""
+    envs = 1 if run.env.facts.is_vector else run.params.num_envs_per_env_runner
+    return min(run.params.num_env_processes, stack * envs)
+
+
+def bundles_for(run: Run, share: int, stack: int, real_gpus: bool, node_cpus: float) -> Bundles:
     """The bundles of a trial that trains `stack` runs like this one, with `share` for each learner.
 
-    They are in RLlib's order, on which its runners rely.
+    They are in RLlib's order, on which its runners rely. `node_cpus` are the largest node's: env
+    processes that ask for more get all of those, since they may only be waiting.
     """
     params, footprint = run.params, engine_footprint(run)
 
@@ -76,6 +84,9 @@ def bundles_for(run: Run, share: int, stack: int, real_gpus: bool) -> Bundles:
     main_cpus = params.num_cpus_for_main_process
     if not params.num_env_runners:
         main_cpus = with_env_threads(main_cpus)
+    if processes := env_processes(run, stack):
+        main_cpus = max(main_cpus, min(processes * params.num_cpus_per_env_process, node_cpus))
+        data += processes * _ENV_PROCESS_BYTES
     return (
         bundle("main", main_cpus, 0 if params.num_learners else share, data),
         *[bundle("env runner", *runner)] * params.num_env_runners,

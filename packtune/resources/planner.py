@@ -15,7 +15,7 @@ from packtune.resources.costs import TrialCost
 from packtune.resources.feasibility import placement_refusal
 from packtune.resources.nodes import Node
 from packtune.resources.occupancy import Occupancy, Placement
-from packtune.resources.sizing import choose_sizing, has_real_gpus
+from packtune.resources.sizing import choose_sizing, has_real_gpus, most_cpus
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Packing
 
@@ -115,7 +115,7 @@ class Planner:
         )
 
     def _bundles(self, run: Run, share: int, stack: int) -> Bundles:
-        return bundles_for(run, share, stack, has_real_gpus(self.nodes))
+        return bundles_for(run, share, stack, has_real_gpus(self.nodes), most_cpus(self.nodes))
 
     def _groups(self, runs: Sequence[Run]) -> tuple[list[_Group], list[tuple[Run, Refusal]]]:
         """Group the runs by shape, in as few trials as memory allows. Also returns the skipped."""

@@ -34,6 +34,10 @@ def has_real_gpus(nodes: Sequence[Node]) -> bool:
     return any(node.gpus and not node.simulated for node in nodes)
 
 
+def most_cpus(nodes: Sequence[Node]) -> float:
+    return max(node.cpus for node in nodes)
+
+
 def smallest_card(nodes: Sequence[Node]) -> int:
     """The memory of the smallest card, in bytes."""
     return min((node.gpu_memory for node in nodes if node.gpus), default=nodes[0].gpu_memory)
@@ -82,7 +86,9 @@ def choose_sizing(
             candidate = ONE // per_card - for_runners
             if candidate <= 0 or largest_stack(candidate) < max(padded_size, 1):
                 break
-            trials = slots(nodes, packing, bundles_for(run, candidate, 1, real), runs)
+            trials = slots(
+                nodes, packing, bundles_for(run, candidate, 1, real, most_cpus(nodes)), runs
+            )
             trials = min(trials, math.ceil(runs / padded_size)) if padded_size else trials
             stack = min(math.ceil(runs / max(trials, 1)), largest_stack(candidate))
             throughput = cost.at_work(trials, cards) * stack / cost.iteration_seconds(stack)

@@ -12,6 +12,7 @@ from packtune.algorithms.parameter import Parameter
 from packtune.algorithms.values import explain
 from packtune.errors import short_repr, suggestion
 from packtune.search_spaces.document import Document, KeyPath
+from packtune.search_spaces.other_names import our_form
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "one_minus_loguniform", "int", "logint", "pow2")
@@ -150,6 +151,9 @@ class AxisReader:
     def _form(self, path: KeyPath, entry: dict[str, Any]) -> str:
         forms = [key for key in entry if key != "when"]
         unknown = [key for key in forms if key not in FORMS]
+        if unknown and (advice := our_form(entry)):
+            self.document.add_problem(path, f"unknown form; {advice}")
+            raise InvalidEntry
         for key in unknown:
             hint = suggestion(key, (*FORMS, "when"))
             self.document.add_problem((*path, key), f"unknown form; {hint}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.refusal import Refusal
+from packtune.search_spaces.wrappers import Wrapper
 
 UNEXAMINED = EnvFacts(observation_size=1, actions="discrete", action_size=2)
 """Stands in for the facts of an env that has not been built."""
@@ -23,14 +24,20 @@ class RunEnv:
 
     `reference` is the spec's `env`, `folder` is where the spec's code lies, and `settings` is the
     run's own `env_config`. `registered` is Gymnasium's entry for the id, which workers lack if the
-    user's program registered it.
+    user's program registered it. `objects` is as in `Spec`.
     """
 
     reference: str
     folder: Path
     settings: Mapping[str, Any] = field(default_factory=dict)
-    facts: EnvFacts = UNEXAMINED
     registered: Any = None
+    wrappers: tuple[Wrapper, ...] = ()
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    facts: EnvFacts = UNEXAMINED
+
+    @property
+    def references(self) -> list[str]:
+        return [self.reference, *(wrapper.use for wrapper in self.wrappers)]
 
 
 class Footprint(NamedTuple):
@@ -57,6 +64,7 @@ class EngineProfile(Protocol):
 
     name: str
     resumes_exactly: bool
+    has_env_processes: bool
     overhead: Overhead
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
@@ -128,7 +136,7 @@ class Run:
     @property
     def shape(self) -> str:
         """The key by which runs are grouped: those of equal shape can be trained as one stack."""
-        shape = _shape(self.config.shape, self.env.reference)
+        shape = _shape(self.config.shape, self.env.reference, *map(repr, self.env.wrappers))
         return f"{shape}-cpu" if self.on_cpu else shape
 
 

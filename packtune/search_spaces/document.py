@@ -1,6 +1,8 @@
 """Parses a spec into plain data, and tracks where each key was written for error messages."""
 
 import datetime
+import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -29,7 +31,8 @@ SpecSource = str | PurePath | Mapping[str, Any]
 class Document:
     """A parsed spec before validation, and the problems found in it so far.
 
-    `origins` maps a key's path to 'file:line'. `folder` is where the spec's code lies.
+    `origins` maps a key's path to 'file:line'. `folder` is where the spec's code lies. `objects` is
+    as in `Spec`.
     """
 
     name: str
@@ -37,6 +40,7 @@ class Document:
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    objects: dict[str, Any] = field(default_factory=dict)
 
     def add_problem(self, path: KeyPath, message: str) -> None:
         self.problems.append(self.locate(path, message))
@@ -151,6 +155,8 @@ class _PlainCopier:
         if len(path) > MAX_DEPTH:
             rule = f"a spec may nest at most {MAX_DEPTH} levels"
             raise BadInput(self._document.locate(path[:1], rule))
+        if callable(value) and _names_code(path):
+            return self._reference_for(value)
         if hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, Mapping):
@@ -158,6 +164,16 @@ class _PlainCopier:
         if isinstance(value, list | tuple | range):
             return [self._child(value, index, (*path, index)) for index, _ in enumerate(value)]
         return self._scalar(value, path)
+
+    def _reference_for(self, maker: Any) -> str:
+        """Name a class or function, and keep it. Two of one name, as lambdas are, are numbered."""
+        inner = maker
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        named = inner if hasattr(inner, "__qualname__") else type(inner)
+        name = f"{named.__module__}:{named.__qualname__}" + ("" if maker is named else "<bound>")
+        names = itertools.chain([name], (f"{name}<{n}>" for n in itertools.count(2)))
+        return next(n for n in names if self._document.objects.setdefault(n, maker) is maker)
 
     def _child(self, parent: Any, key: Any, path: KeyPath) -> Any:
         if self._record_lines and isinstance(parent, CommentedMap | CommentedSeq):
@@ -187,7 +203,13 @@ class _PlainCopier:
             return float(value)
         if isinstance(value, str | PurePath | datetime.date):
             return str(value)
-        self._document.add_problem(
-            path, f"expected a number, text, a list or a mapping; found a {type(value).__name__}"
-        )
+        wanted = "a number, text, a list or a mapping"
+        if _names_code(path):
+            wanted = "a name, a class or a function, since each run builds envs of its own"
+        self._document.add_problem(path, f"expected {wanted}; found a {type(value).__name__}")
         return None
+
+
+def _names_code(path: KeyPath) -> bool:
+    """Whether this is the place of the env or of a wrapper."""
+    return path == ("env",) or (path[:1] == ("wrappers",) and path[2:] in ((), ("use",)))

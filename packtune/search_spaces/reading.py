@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
 from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 from packtune.algorithms.values import explain
-from packtune.errors import not_one_of, short_repr, suggestion
+from packtune.errors import close_name, not_one_of, short_repr, suggestion
 from packtune.search_spaces import axes
 from packtune.search_spaces.axes import Axis, AxisReader, InvalidEntry
 from packtune.search_spaces.document import (
@@ -26,7 +26,10 @@ from packtune.search_spaces.document import (
     apply_overrides,
     read_document,
 )
+from packtune.search_spaces.other_names import our_name
 from packtune.search_spaces.spec import KEYS, Section, Spec
+
+_ALL_PARAMETERS = "docs/parameters.md lists them all"
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:
@@ -83,11 +86,12 @@ class SpecReader:
 
     def _read(self) -> Spec:
         data = {key: value for key, value in self.document.data.items() if value is not None}
-        values: dict[str, Any] = {"folder": self.document.folder}
+        values: dict[str, Any] = {"folder": self.document.folder, "objects": self.document.objects}
         if self.document.name != "spec":
             values["name"] = Path(self.document.name).stem
-        for key in self.document.data.keys() - KEYS.keys():
-            hint = "it belongs under params" if key in all_parameters() else suggestion(key, KEYS)
+        for key in [key for key in self.document.data if key not in KEYS]:
+            hint = "it belongs under params" if key in all_parameters() else None
+            hint = hint or our_name(key, all_parameters(), "") or suggestion(key, KEYS)
             self.document.add_problem((key,), f"unknown key; {hint}")
         for key in [key for key in KEYS if key in data]:
             kind: Any = dict[str, Any] if key == "params" else KEYS[key]
@@ -98,7 +102,7 @@ class SpecReader:
                 self.faulty.add(key)
                 for where, message in explain(error):
                     self.document.add_problem((key, *where), message)
-        if "env" not in data:
+        if "env" not in data and not any(": env: " in each for each in self.document.problems):
             self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")
         if values.get("algorithm", Spec.algorithm) not in ALGORITHMS:
             self.faulty.add("algorithm")
@@ -119,9 +123,8 @@ class SpecReader:
                     if key in known:
                         self._refuse_unknown_keys((*path, key), known[key].annotation, value[key])
                     else:
-                        self.document.add_problem(
-                            (*path, key), f"unknown key; {suggestion(key, known)}"
-                        )
+                        hint = our_name(key, (), str(path[0])) or suggestion(key, known)
+                        self.document.add_problem((*path, key), f"unknown key; {hint}")
 
     def _params(self, entries: dict[str, Any], spec: Spec) -> dict[str, Axis]:
         params = {}
@@ -153,8 +156,12 @@ class SpecReader:
             message = spec.params_class.missing_parameter_hints[name]
         elif owners := ", ".join(algorithms_with(name)):
             message = f"{spec.algorithm} has no such parameter; it belongs to {owners}"
+        elif advice := our_name(name, known, "params"):
+            message = f"unknown parameter; {advice}"
+        elif name in KEYS:
+            message = "is no parameter; it belongs outside params"
         else:
-            message = f"unknown parameter; {suggestion(name, known)}"
+            message = f"unknown parameter; {close_name(name, known) or _ALL_PARAMETERS}"
             message += " (other RLlib settings go under 'rllib:')"
         self.document.add_problem(path, message)
         raise InvalidEntry

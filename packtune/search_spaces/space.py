@@ -58,26 +58,35 @@ class Space:
 
     def config(self, point: Mapping[str, Any]) -> Config | None:
         """The config at `point`, or None where the spec excludes it."""
-        deciding = first = self._envs.first
-        params = self._params(point, first)
+        first = self._envs.first
+        deciding = usual = first and self._engines.deciding_facts(first, first)
+        params = self._params(point, usual)
         if any(matches(conditions, params.as_dict()) for conditions in self.spec.exclude):
             return None
         env = self._envs.env_for(params.env_config)
-        if first and (deciding := self._engines.deciding_facts(env.facts, first)) != first:
+        if first and (deciding := self._engines.deciding_facts(env.facts, first)) != usual:
             params = self._params(point, deciding)
         engine, own = self._engines.choose(params, deciding), env.facts if first else None
         refusals = (
             *self._engines.unsupported(engine.name, params, own),
-            *_broken_rules(params, own, deciding),
+            *_broken_rules(params, own, first),
         )
         refusals = refusals or tuple(engine.refusals(params))
-        identity = [self.spec.env, params.algorithm, engine.name, self._id_values(params)]
+        identity: list[Any] = [
+            self.spec.env,
+            params.algorithm,
+            engine.name,
+            self._id_values(params),
+        ]
+        if self.spec.wrappers:
+            identity.append([wrapper.written() for wrapper in self.spec.wrappers])
         return Config(digest(identity), params, engine, env, refusals)
 
     def _params(self, point: Mapping[str, Any], env: EnvFacts | None) -> AlgorithmParams:
         """Resolve every parameter at `point`. One whose condition fails takes its default."""
         kind, chosen = self.spec.params_class, {**self._fixed, **point}
-        defaults = {**kind.defaults(), **(kind.defaults_for_env(env) if env else {})}
+        for_env = kind.defaults_for_env(env, self._passed_through | chosen) if env else {}
+        defaults = {**kind.defaults(), **for_env}
         values = defaults | self._passed_through
         for name in self._order:
             if name in chosen and matches(self.spec.params[name].when, values):
@@ -106,7 +115,7 @@ class Space:
 
 
 def _broken_rules(
-    params: AlgorithmParams, own: EnvFacts | None, deciding: EnvFacts | None
+    params: AlgorithmParams, own: EnvFacts | None, first: EnvFacts | None
 ) -> list[Refusal]:
-    """A harmless setting is refused only by the deciding env, so that stored runs can go on."""
-    return [r for r in params.refusals(own) if not r.is_harmless or r in params.refusals(deciding)]
+    """A harmless setting is refused only if it is idle on the first env too."""
+    return [r for r in params.refusals(own) if not r.is_harmless or r in params.refusals(first)]

@@ -12,6 +12,7 @@ from packtune.algorithms.parameter import RLLIB_PREFIX
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.algorithms.values import Count, Flag, Number, Positive, Size, Whole
 from packtune.search_spaces.axes import Axis
+from packtune.search_spaces.wrappers import Wrappers
 
 MAX_RUNS = 100_000
 # The parameters that decide how many steps an iteration takes. So can any of RLlib's own settings.
@@ -126,11 +127,16 @@ Seeds = Annotated[list[Whole], Field(min_length=1), BeforeValidator(_seed_list)]
 
 @dataclass(frozen=True)
 class Spec:
-    """The validated description of a sweep. Each field but `folder` is a key of the spec file."""
+    """The validated description of a sweep. Each field but the last two is a key of the spec file.
+
+    `objects` holds the classes and functions that a program passed as its env or its wrappers, by
+    the references that stand for them.
+    """
 
     env: Text = ""
     name: Name = "sweep"
     env_config: dict[str, Any] = field(default_factory=dict)
+    wrappers: Wrappers = field(default_factory=list)
     algorithm: str = "PPO"
     engine: str = "auto"
     params: dict[str, Axis] = field(default_factory=dict)
@@ -147,6 +153,7 @@ class Spec:
         default_factory=lambda: ["tensorboard"]
     )
     folder: Path = field(default=Path(), compare=False)
+    objects: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def params_class(self) -> type[AlgorithmParams]:
@@ -164,8 +171,8 @@ class Spec:
 
     @property
     def code_references(self) -> list[str]:
-        """The spec's references to user code: its env, setup and models, as in `file.py:name`."""
-        named = self.env, self.setup, *self.user_models
+        """The spec's references to user code: its env, wrappers, setup and models."""
+        named = self.env, *(each.use for each in self.wrappers), self.setup, *self.user_models
         return [reference for reference in named if reference and ":" in reference]
 
     @property
@@ -210,7 +217,8 @@ class Spec:
         """The spec as plain data that reads back to an equal spec."""
         data = {key: getattr(self, key) for key in KEYS}
         data["params"] = {name: axis.written() for name, axis in self.params.items()}
+        data["wrappers"] = [wrapper.written() for wrapper in self.wrappers]
         return {k: v.model_dump() if isinstance(v, Section) else v for k, v in data.items()}
 
 
-KEYS = {entry.name: entry.type for entry in fields(Spec) if entry.name != "folder"}
+KEYS = {entry.name: entry.type for entry in fields(Spec) if entry.compare}

@@ -42,14 +42,14 @@ class Checkpoint:
         return sealed_pickle(pickle.dumps(parts, protocol=5), sweep_id, self.record.key)
 
 
-class _Unpickler(pickle.Unpickler):
+class CheckpointUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(MOVED_MODULES.get(module, module), name)
 
 
 def unpickled(content: bytes) -> Any:
     """Load a checkpoint or a pickle within one, also where it names a module that has moved."""
-    return _Unpickler(io.BytesIO(content)).load()
+    return CheckpointUnpickler(io.BytesIO(content)).load()
 
 
 def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:

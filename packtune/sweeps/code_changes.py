@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from packtune.code_hashes import GONE, UserCode, hashes_of_setup
-from packtune.envs.program_hashes import hashes_of_program
+from packtune.envs.program_hashes import hashes_of_objects, hashes_of_program
 from packtune.errors import BadInput
 from packtune.store.records import RunRecord
 from packtune.sweeps.ledger import Ledger
@@ -16,7 +16,7 @@ def driver_code(prepared: PreparedSweep) -> dict[str, str]:
     """The hashes of the user's code that reaches the workers by value, and not as a file."""
     spec, registered = prepared.spec, prepared.configs[0].env.registered
     setup = hashes_of_setup(spec.setup, spec.folder) if spec.setup else {}
-    return setup | hashes_of_program(registered)
+    return setup | hashes_of_program(registered) | hashes_of_objects(spec.objects)
 
 
 def accepted_code(code: UserCode, ledger: Ledger, before: Versions, accept: bool) -> Versions:

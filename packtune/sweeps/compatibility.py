@@ -18,6 +18,7 @@ from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 _RUN_DEFINING_KEYS = (
     "env",
     "env_config",
+    "wrappers",
     "algorithm",
     "engine",
     "params",

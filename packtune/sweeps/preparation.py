@@ -2,16 +2,19 @@
 
 import importlib.util
 import itertools
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 
 from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.parameter import ENV_PREFIX, with_prefix
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
 from packtune.engines.registry import ENGINES
 from packtune.engines.routing import Router
-from packtune.envs.building import EnvDoesNotBuild
+from packtune.envs.building import EnvBuilder, env_of
 from packtune.envs.catalog import EnvCatalog
+from packtune.envs.examining import EnvDoesNotBuild
+from packtune.envs.settings_checks import Doubt, doubts
 from packtune.errors import BadInput, not_one_of
-from packtune.search_spaces.document import Document, SpecSource
+from packtune.search_spaces.document import Document, KeyPath, SpecSource
 from packtune.search_spaces.expansion import expand, size_fault
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.space import Space
@@ -47,6 +50,10 @@ def prepare_spec(
         document.raise_problems()
     envs = _examined_envs(spec, document, is_set_up)
     _check_user_code(spec, document, envs.first)
+    doubtful = list(_doubtful_settings(spec)) if envs.first else []
+    for path, doubt in doubtful:
+        if doubt.is_certain:
+            document.add_problem(path, doubt.message)
     _check_loggers(spec, document)
     faulty = faulty | _check_engines(spec, document)
     router = Router("auto" if "engine" in faulty else spec.engine, routing)
@@ -65,6 +72,7 @@ def prepare_spec(
         spec, document, space, configs, router.version, runs_at_once, envs.first is None
     )
     prepared.warnings.extend(document.locate(*each) for each in spec_warnings(prepared))
+    prepared.warnings.extend(document.locate(path, doubt.message) for path, doubt in doubtful)
     return prepared
 
 
@@ -92,7 +100,9 @@ def _examined_envs(spec: Spec, document: Document, is_set_up: bool) -> EnvCatalo
 
     An env that does not build is no fault yet if the spec has a `setup` that has still to run.
     """
-    envs = EnvCatalog(spec)
+    envs = EnvCatalog(spec, awaits_setup=bool(spec.setup) and not is_set_up)
+    if not _finds_wrappers(spec, document):
+        return envs
     try:
         if spec.env:
             envs.examine_first()
@@ -100,6 +110,17 @@ def _examined_envs(spec: Spec, document: Document, is_set_up: bool) -> EnvCatalo
         if is_set_up or not spec.setup or not isinstance(error, EnvDoesNotBuild):
             document.add_problem(("env",), str(error))
     return envs
+
+
+def _finds_wrappers(spec: Spec, document: Document) -> bool:
+    builder, before = EnvBuilder(env_of(spec, {})), len(document.problems)
+    for index, wrapper in enumerate(spec.wrappers):
+        try:
+            with trying_user_code():
+                builder.load(wrapper.use)
+        except BadInput as error:
+            document.add_problem(("wrappers", index), str(error))
+    return len(document.problems) == before
 
 
 def _check_user_code(spec: Spec, document: Document, env: EnvFacts | None) -> None:
@@ -115,6 +136,20 @@ def _check_user_code(spec: Spec, document: Document, env: EnvFacts | None) -> No
                 load_attribute(spec.setup, spec.folder)
         except BadInput as error:
             document.add_problem(("setup",), str(error))
+
+
+def _doubtful_settings(spec: Spec) -> Iterator[tuple[KeyPath, Doubt]]:
+    """Of the env and its wrappers, which must have been found."""
+    builder = EnvBuilder(env_of(spec, {}))
+    with trying_user_code():
+        maker = builder.constructor()
+        wrappers = [(builder.load(each.use), each.settings) for each in spec.wrappers]
+    yield from ((("env_config", each.name), each) for each in doubts(maker, spec.env_config))
+    for name, axis in with_prefix(spec.params, ENV_PREFIX).items():
+        for value in axis.values:
+            yield from ((("params", ENV_PREFIX + name), d) for d in doubts(maker, {name: value}))
+    for index, wrapper in enumerate(wrappers):
+        yield from ((("wrappers", index, each.name), each) for each in doubts(*wrapper))
 
 
 def _check_loggers(spec: Spec, document: Document) -> None:

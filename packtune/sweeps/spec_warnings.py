@@ -1,11 +1,13 @@
 """Warns of what a valid spec asks for that its author may not have meant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from packtune.algorithms.values import format_size
 from packtune.engines.registry import ENGINES
+from packtune.search_spaces.configs import Config
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import unused_parameters
+from packtune.search_spaces.spec import Spec
 from packtune.sweeps.prepared import PreparedSweep
 
 
@@ -25,8 +27,11 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
             f"the {engine} engine resumes inexactly at each rung, so reruns cannot check it",
         )
 
+    yield from _env_warnings(spec, configs)
+
     flattened = (config.env.facts for config in configs if config.params.model == "mlp")
-    images = next((env for env in flattened if env.uint8 and len(env.shape) > 2), None)
+    parts = (part for env in flattened for part in env.images or [env])
+    images = next((each for each in parts if each.uint8 and len(each.shape) > 2), None)
     if images and "model" not in spec.params:
         yield (
             ("env",),
@@ -40,3 +45,21 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
             f"leaves {format_size(prepared.allowance)} for a checkpoint, and {buffer.name} takes "
             f"up to {format_size(buffer.size)}: an interrupted run may lose its progress",
         )
+
+
+def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+    envs = [config.env.facts for config in configs]
+    if trouble := next((env.trouble for env in envs if env.trouble), None):
+        yield ("env",), f"when it was tried on this machine, {trouble}"
+
+    source = next((env.mask_source for env in envs if env.mask_source), None)
+    if source and "action_mask" in spec.params_class.declared and "action_mask" not in spec.params:
+        yield (
+            ("env",),
+            f"it has an action mask, in its {source}; to take only legal actions, set "
+            "action_mask: true under params",
+        )
+
+    unsaved = next((env.why_unsaved for env in envs if env.why_unsaved), None)
+    if spec.search.halving and unsaved:
+        yield ("search", "halving"), f"runs resume inexactly at each rung, since {unsaved}"

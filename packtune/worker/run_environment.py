@@ -26,6 +26,7 @@ _AFFECTS_ARITHMETIC = (
     "compiled",
     "compiler",
     "streams",
+    "sampling",
 )
 
 
@@ -33,7 +34,7 @@ class RunEnvironment:
     """Collects a trial's hardware, versions and resource use for the records of its runs."""
 
     def __init__(self, run: Run, driver_code: Mapping[str, str]) -> None:
-        references = [each for each in (run.env.reference, run.params.model) if ":" in each]
+        references = [each for each in (*run.env.references, run.params.model) if ":" in each]
         self._code = UserCode(references, run.env.folder, driver_code)
         self.actors: list[dict[str, Any]] = []
         self._loads: list[float] = []
@@ -71,8 +72,9 @@ class RunEnvironment:
             "compiled": computed_in["compiled"],
             "compiler": computed_in.pop("compiler", None),
         }
-        if streams := computed_in.pop("streams", None):
-            conditions["streams"] = streams
+        for name in ("streams", "sampling"):
+            if kind := computed_in.pop(name, None):
+                conditions[name] = kind
         notes = list(trainer.notes)
         if kernels := sorted({each for a in self.actors for each in a.get("unrepeatable", ())}):
             conditions["unrepeatable"] = ", ".join(kernels)

@@ -3,11 +3,12 @@
 import contextlib
 import time
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from packtune.engines.base import RunFailure, Trainer, start_trainer
 from packtune.engines.devices import is_poisoned
-from packtune.envs.flat import EnvFailure, EnvNotFinite
+from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput, is_out_of_memory
 from packtune.resources.bundles import ONE
@@ -36,17 +37,22 @@ class Training:
         self._environment = RunEnvironment(trial_spec.jobs[0].run, trial_spec.driver_code)
         self._trainer: Trainer | None = None
         self._working_since: float | None = None
-        self._saved: dict[str, EngineState] = {}
-        self._active = {job.run.key: self._activate(job, trial_id) for job in trial_spec.jobs}
-        self._records = [active.record for active in self._active.values()]
-        self._books = Bookkeeper(self._active, trial_spec.gpus, self._saver.video)
+        self._trial_id, self._blameless_losses = trial_id, 0
+        self._records: dict[str, RunRecord] = {}
+        self._take_up(trial_spec.jobs)
         self._record_timer = WriteTimer(
             RECORD_SECONDS, 0 if self._saver.folder.storage.local else _AGEING
         )
         self._checkpoint_timer = WriteTimer(trial_spec.recovery.checkpoint_seconds)
         self._watch = StallWatch(trial_spec.recovery.stall_seconds, self._give_up_on)
 
-    def _activate(self, job: Job, trial_id: str) -> ActiveRun:
+    def _take_up(self, jobs: Sequence[Job]) -> None:
+        self._saved: dict[str, EngineState] = {}
+        self._active = {job.run.key: self._activate(job) for job in jobs}
+        self._records |= {key: active.record for key, active in self._active.items()}
+        self._books = Bookkeeper(self._active, self._trial_spec.gpus, self._saver.video)
+
+    def _activate(self, job: Job) -> ActiveRun:
         """Take up a job, from its checkpoint if it has one."""
         active = ActiveRun(job, RunRecord.of(job.run), Scoreboard(job.stop.window))
         checkpoint, notes = resume_point(job, self._saver.folder, self._environment)
@@ -60,7 +66,7 @@ class Training:
             if checkpoint:
                 record.resumed = (record.resumed or "exactly") if not notes else "inexactly"
         record.params = job.run.params.as_dict()
-        record.trial_id = trial_id
+        record.trial_id = self._trial_id
         if not (record.status == "finished" and has_stopped(job.stop, record)):
             record.status, record.error, record.ended = "running", None, None
             record.process, record.started = _PROCESS, time.time()
@@ -80,6 +86,10 @@ class Training:
                 self._iterate(trainer)
                 if time.monotonic() >= until:
                     break
+        except EnvsLost as loss:
+            self._go_back(loss)
+            if self._active:
+                self.advance(seconds)
         except EnvFailure as error:
             if is_poisoned():
                 raise  # CUDA reports an error late, so the env may not be at fault.
@@ -89,6 +99,20 @@ class Training:
             self._retire(dict.fromkeys(self._active, failure))
         if self.done:
             self._saver.wait()
+
+    def _go_back(self, loss: EnvsLost) -> None:
+        """Fail the runs at fault, and take up the others again from their checkpoints."""
+        self._books.catch_up()
+        reasons = {key: each for key, each in loss.at_fault.items() if key in self._active}
+        self._blameless_losses += 0 if reasons else 1
+        if self._blameless_losses > self._trial_spec.recovery.retries:
+            reasons = dict.fromkeys(self._active, str(loss))
+        self._retire({key: RunFailure("failed", each) for key, each in reasons.items()})
+        if self._trainer:
+            self._trainer.close()
+        self._saver.wait()
+        self._trainer, self._working_since, self._saver = None, None, RunSaver(self._trial_spec)
+        self._take_up([active.job for active in self._active.values()])
 
     def _start(self) -> Trainer:
         runs = [active.job.run for active in self._active.values()]
@@ -220,7 +244,7 @@ class Training:
         """
         self._books.catch_up()
         fields = ("status", "steps", "score")
-        runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records}
+        runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records.values()}
         left = sorted(active.seconds_left for active in self._active.values())
         # Dividing the trial helps only while it holds two runs or more.
         divisible = left[-2] if len(left) > 1 else 0

@@ -9,6 +9,7 @@ import pytest
 from packtune.algorithms.values import GIB
 from packtune.envs import arcade
 from packtune.envs.building import EnvBuilder
+from packtune.envs.examining import read_spaces
 from packtune.errors import BadInput
 from packtune.resources.nodes import Node
 from packtune.sweeps.preparation import prepare
@@ -57,7 +58,7 @@ def test_atari_gives_whole_games_unclipped_and_counts_lives():
 )
 def test_the_planner_and_the_engines_see_the_same_env(env, shape):
     env = prepare(tiny(env=env)).runs[0].env
-    assert env.facts.shape == EnvBuilder(env).vector(1).single_observation_space.shape == shape
+    assert env.facts.shape == read_spaces(EnvBuilder(env))[0].shape == shape
 
 
 def test_images_that_no_cnn_sees_draw_a_warning():

@@ -6,12 +6,12 @@ from gymnasium.utils.env_checker import check_env
 
 from packtune.engines.base import Allocation, start_trainer
 from packtune.envs import granted_gpu
-from packtune.envs.building import EnvBuilder, find_env
+from packtune.envs.building import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.sweeps.preparation import prepare
-from tests.helpers import ROOT, probe, tiny, train
+from tests.helpers import probe, tiny, train
 
 GPU_ENV = "packtune/GpuCartPole-v0"
 
@@ -89,10 +89,10 @@ def test_the_gpu_env_names_the_setting_that_it_lacks():
 
 
 @pytest.mark.parametrize(
-    ("env", "form"), [("CartPole-v1", "CartPoleVectorEnv"), ("Acrobot-v1", "SyncVectorEnv")]
+    ("env", "form"), [("CartPole-v1", "CartPoleVectorEnv"), ("Acrobot-v1", "NoneType")]
 )
 def test_a_native_vector_env_is_used_where_there_is_one(env, form):
-    assert type(EnvBuilder(find_env(env, ROOT)).vector(2)).__name__ == form
+    assert type(EnvBuilder(prepare(tiny(env=env)).runs[0].env).vector(2)).__name__ == form
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """An engine and a search method that packtune knows only through their registries."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ class Pretend(Engine):
         return RandomPlay(*runs)
 
     def load_policy(self, params, weights, observations, actions):
-        return lambda observation: np.array(0)
+        return SimpleNamespace(info_defaults={}, act=lambda *_: np.zeros(1), reset=lambda: None)
 
 
 class EveryOther(GridSearch):

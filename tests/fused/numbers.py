@@ -47,7 +47,7 @@ def runs_that_each_change_a_number(spec, overrides=()):
 
     runs = {"": run()}
     for name, parameter in runs[""].params.declared.items():
-        if parameter.role == Role.NUMBER:
+        if parameter.role == Role.NUMBER and (name != "log_std_init" or runs[""].env.facts.axes):
             needs = [_NEEDS[name]] if name in _NEEDS else []
             if needs:
                 runs[f"+{name}"] = run(*needs)

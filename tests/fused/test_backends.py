@@ -9,7 +9,6 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -24,6 +23,7 @@ from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.c import building
 from packtune.engines.fused.backends.c.structs import (
     MAX_LAYERS,
+    ActingStruct,
     AdamStruct,
     BatchStruct,
     NetStruct,
@@ -31,8 +31,12 @@ from packtune.engines.fused.backends.c.structs import (
 )
 from packtune.engines.fused.backends.registry import BACKENDS
 from packtune.engines.fused.numbers import numbers_class
+from packtune.envs.building import EnvBuilder
+from packtune.envs.hosts import InProcess
 from packtune.envs.joining import joined
+from packtune.envs.run_envs import EnvsWanted
 from packtune.envs.stalls import StallWatch
+from packtune.sweeps.preparation import prepare
 from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
 
@@ -102,11 +106,12 @@ def test_a_back_end_honours_every_number_that_ppo_declares(backend, env):
 
 def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_declared():
     source = "".join(path.read_text() for path in Path(building.__file__).parent.glob("*.[ch]"))
+    source_code = re.sub(r"(?s)/\*.*?\*/", "", source)
     in_c = {
         name: re.findall(r"(\w+)(?:\[[^]]*\])?[,;]", body)
-        for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", source)
+        for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", source_code)
     }
-    for struct in (NetStruct, NumbersStruct, BatchStruct, AdamStruct):
+    for struct in (NetStruct, NumbersStruct, BatchStruct, AdamStruct, ActingStruct):
         assert [name for name, _ in struct._fields_] == in_c[struct.__name__.removesuffix("Struct")]
     assert f"#define MAX_LAYERS {MAX_LAYERS}\n" in source
     assert set(in_c["Numbers"]) <= set(numbers_class(PPOParams)._fields)
@@ -230,16 +235,19 @@ def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks
 
 
 def test_joined_cartpoles_step_as_they_do_apart():
-    apart, parts = (
-        [gym.make_vec("CartPole-v1", 5, max_episode_steps=30) for _ in range(3)] for _ in range(2)
-    )
+    env = prepare(tiny(env_config={"max_episode_steps": 30})).runs[0].env
+    host, wanted = InProcess(EnvBuilder(env), StallWatch(60)), EnvsWanted(5, 4)
+    apart, parts = ([host.open("", wanted) for _ in range(3)] for _ in range(2))
+    expected, found = wanted.blank(3), wanted.blank(3)
     for seed, envs in [*enumerate(apart), *enumerate(parts)]:
-        envs.reset(seed=seed)
+        envs.reset(seed, wanted.blank())
     for actions in np.random.default_rng(0).integers(2, size=(4, 40, 3, 5)):
         whole = joined(parts)
         for step in actions:
-            results = [envs.step(own)[:4] for envs, own in zip(apart, step, strict=True)]
-            for found, expected in zip(whole.step(step), zip(*results, strict=True), strict=True):
-                np.testing.assert_array_equal(found, expected)
+            whole.step(step, found, slice(None))
+            for row, envs in enumerate(apart):
+                envs.step(step[row], expected.at(row))
+            np.testing.assert_equal(found, expected)
         whole.part()
-    assert joined([gym.make_vec("CartPole-v1", 5, "sync")]) is None
+    copies = InProcess(EnvBuilder(prepare(tiny(env="Acrobot-v1")).runs[0].env), StallWatch(60))
+    assert joined([copies.open("", wanted)]) is None

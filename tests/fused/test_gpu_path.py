@@ -81,7 +81,7 @@ def test_the_device_counts_the_episodes_that_the_host_does(seed, end_rates):
         done = (torch.rand(shape, generator=random) < rate) & real
         rewards = torch.randint(-8, 8, shape, generator=random) / 4 * real
         for summariser, state in zip(summarisers, states, strict=True):
-            rollout = Rollout(None, None, None, rewards, done, done, real, {})
+            rollout = Rollout(None, None, None, rewards, done, done, real, {}, rewards)
             summariser.begin(state, rollout, torch.zeros(3, 1))
         on_host, on_device = (summariser.finish() for summariser in summarisers)
         for name in ("steps", "episodes", "bounds"):

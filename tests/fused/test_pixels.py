@@ -184,7 +184,7 @@ def test_the_time_of_each_phase_is_recorded(tmp_path):
         (tiny({"model": f"{MODELS}:unflattened"}, env=probe("Beacon")), r"\(2, 4, 6, 6\)"),
         (tiny({"terminal_on_life_loss": True}), "'lives' in its info"),
         (tiny(rllib={"model_config": {"use_lstm": True}}, **LARGE_BEACON), "nature_cnn replaces"),
-        (tiny({"num_env_threads": 2}), "only Atari and Procgen"),
+        (tiny({"num_env_threads": 2}), "only Atari and envpool"),
         (tiny({"lr_schedule": "exponential"}, engine="rllib"), "needs the fused engine"),
         (tiny_ppg(engine="rllib"), "PPG needs the fused engine"),
         (tiny_ppg({"num_env_runners": 1}), "no engine that trains PPG supports num_env_runners=1"),

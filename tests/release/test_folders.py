@@ -10,6 +10,7 @@ import pytest
 import analysis
 import sweeps
 from packtune.envs.building import EnvBuilder
+from packtune.envs.spaces import spaces_of
 from packtune.store.migrations import FORMAT_VERSION, MOVED_MODULES
 from packtune.sweeps.preparation import prepare
 from tests.helpers import DATA, train
@@ -53,8 +54,8 @@ def test_its_policy_takes_the_actions_that_it_took(tmp_path, monkeypatch, name):
     monkeypatch.setattr("packtune.interop.policies.MAX_FRAMES", 5)
     out = copy_of(name, tmp_path)
     sweeps.export(out, tmp_path / "best")
-    env = EnvBuilder(prepare(out / "spec.json").runs[0].env).vector(1)
-    space, act = env.single_observation_space, sweeps.load_policy(tmp_path / "best", env)
+    env = EnvBuilder(prepare(out / "spec.json").runs[0].env).sample()
+    space, act = spaces_of(env)[0], sweeps.load_policy(tmp_path / "best", env)
     draws = np.random.default_rng(0).normal(size=(40, *space.shape))
     seen = (draws * 100 + 128).clip(0, 255) if space.dtype == np.uint8 else 3 * draws
     assert "".join(str(act(each)) for each in seen.astype(space.dtype)) == SAMPLES[name]["actions"]

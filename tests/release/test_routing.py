@@ -19,10 +19,12 @@ from packtune.sweeps.verification import verify_sweep
 from tests.helpers import probe, tiny
 from tests.release.samples import SAMPLES, copy_of
 
+LATER = max(ROUTING_RULES) + 1
+
 
 @pytest.fixture(autouse=True)
 def _a_later_rule(monkeypatch):
-    monkeypatch.setitem(ROUTING_RULES, 2, RoutingRule(lambda params, env: "rllib", False))
+    monkeypatch.setitem(ROUTING_RULES, LATER, RoutingRule(lambda params, env: "rllib"))
 
 
 @pytest.fixture
@@ -34,10 +36,10 @@ def run(trials_in_this_process):
 def test_a_new_folder_takes_the_latest_rule_and_keeps_it(tmp_path, monkeypatch, run):
     spec = tiny(stop={"iterations": 1})
     assert run(spec, tmp_path).runs["engine"].item() == "rllib"
-    monkeypatch.setitem(ROUTING_RULES, 3, ROUTING_RULES[1])
+    monkeypatch.setitem(ROUTING_RULES, LATER + 1, ROUTING_RULES[1])
     assert list(run(spec, tmp_path, overrides=["seeds=2"]).runs["engine"]) == ["rllib"] * 2
-    monkeypatch.delitem(ROUTING_RULES, 2)
-    with pytest.raises(sweeps.BadInput, match=r"rule 2.*upgrade packtune"):
+    monkeypatch.delitem(ROUTING_RULES, LATER)
+    with pytest.raises(sweeps.BadInput, match=rf"rule {LATER}.*upgrade packtune"):
         run(spec, tmp_path)
 
 

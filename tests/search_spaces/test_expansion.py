@@ -60,7 +60,7 @@ def test_only_the_impossible_points_are_refused():
         (tiny(), "fused"),
         (tiny({"num_env_runners": 1}), "rllib"),
         (tiny(rllib={"batch_mode": "complete_episodes"}), "rllib"),
-        (tiny(env=probe("ManyButtons")), "rllib"),
+        (tiny(env=probe("ManyButtons")), "fused"),
         (tiny(algorithm="DQN") | {"params": {}}, "rllib"),
     ],
 )

@@ -66,7 +66,7 @@ def test_all_problems_come_at_once_with_line_key_and_nearest_name(tmp_path):
     )
     expected = [
         "spec.yaml:1: env: unknown env 'CartPol-v1'; did you mean 'CartPole-v1'?",
-        "spec.yaml:2: seed: unknown key; did you mean 'seeds'?",
+        "spec.yaml:2: seed: unknown key; packtune calls it seeds, a count or a list",
         "spec.yaml:4: params.gama: unknown parameter; did you mean 'gamma'?",
         "spec.yaml:5: params.lr: expected a valid number; found 'fast'",
         "spec.yaml:6: params.minibatch_size: minibatch_size 5000 is above train_batch_size 4000",

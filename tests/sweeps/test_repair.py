@@ -12,7 +12,7 @@ import packtune
 from packtune.analysis.reports import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
-from packtune.envs.flat import EnvFailure
+from packtune.envs.failures import EnvFailure
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.sweeps.verification import verify_sweep

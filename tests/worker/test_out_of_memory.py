@@ -15,7 +15,7 @@ from ray import cloudpickle, exceptions
 
 from packtune.cluster.trainable import SweepTrial
 from packtune.cluster.tune_experiment import _Callback
-from packtune.envs.flat import EnvFailure, call_env
+from packtune.envs.failures import EnvFailure, call_env
 from packtune.errors import is_out_of_memory
 from packtune.worker.jobs import TrialFault
 

@@ -1,18 +1,24 @@
 """What the fused engine supports and costs. torch is imported only once it trains or acts."""
 
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-import numpy as np
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import RLLIB_PREFIX
 from packtune.algorithms.stackable import StackableParams
 from packtune.algorithms.values import MIB
-from packtune.engines.base import Allocation, Engine, PolicyWeights, Trainer, Unsupported
+from packtune.engines.base import (
+    Allocation,
+    Engine,
+    LoadedPolicy,
+    PolicyWeights,
+    Trainer,
+    Unsupported,
+)
 from packtune.envs.stalls import StallWatch
 from packtune.process import importing
 from packtune.search_spaces.configs import Footprint, Overhead, Run
@@ -38,7 +44,7 @@ class FusedEngine(Engine):
     """
 
     name = "fused"
-    resumes_exactly = True
+    resumes_exactly = has_env_processes = True
     overhead = Overhead(step=150e-6, sample=0, update=0)
 
     def __init__(self, algorithms: Mapping[str, str]) -> None:
@@ -48,8 +54,8 @@ class FusedEngine(Engine):
         return algorithm in self._algorithms
 
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
-        if env and env.actions == "other":
-            yield Unsupported("env", "an action space other than Discrete or Box")
+        if env and env.is_torch and env.actions == "other":
+            yield Unsupported("env", "a TorchEnv whose actions are not Discrete or floats in a Box")
         for name in UNSUPPORTED_PARAMETERS:
             if value := getattr(params, name):
                 yield Unsupported(name, f"{name}={value}")
@@ -89,10 +95,10 @@ class FusedEngine(Engine):
         weights: PolicyWeights,
         observations: gym.Space[Any],
         actions: gym.Space[Any],
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        from packtune.engines.fused.policy import greedy_policy
+    ) -> LoadedPolicy:
+        from packtune.engines.fused.policy import GreedyPolicy
 
-        return greedy_policy(self._implementation(params), params, weights, observations, actions)
+        return GreedyPolicy(self._implementation(params), params, weights, observations, actions)
 
     def _implementation(self, params: AlgorithmParams) -> "type[FusedAlgorithm[Any]]":
-        return pkgutil.resolve_name(self._algorithms[params.algorithm])
+        return pkgutil.resolve_name(self._algorithms[params.variant])

@@ -11,7 +11,8 @@ import numpy as np
 from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.recent_episodes import RecentEpisodes
 from packtune.engines.seeding import Stream, generator
-from packtune.envs.flat import EnvFailure, FlatEnvs
+from packtune.envs.failures import EnvFailure
+from packtune.envs.run_envs import RunEnvs
 from packtune.search_spaces.configs import Run
 
 
@@ -24,7 +25,7 @@ class Member:
     env_stream: Stream = Stream.ENVS
     steps: int = 0
     iterations: int = 0
-    envs: FlatEnvs | None = None
+    envs: RunEnvs | None = None
     failure: str | None = None
     streams: dict[Stream, np.random.Generator] = field(init=False)
     recent: RecentEpisodes = field(init=False)

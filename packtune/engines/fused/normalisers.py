@@ -57,14 +57,11 @@ def normalised_rewards(
     That return is G[t] = gamma G[t-1] + r[t]. `rewards`, `done` and `real` are [runs, T, envs].
     Updates `moments` and each env's G in `returns`, which starts anew after `done`.
     """
-    seen, running = [], returns
-    for reward, ended, counts in zip(
-        rewards.unbind(1), done.unbind(1), real.unbind(1), strict=True
-    ):
-        seen.append(torch.where(counts, running * gamma + reward, running))
-        running = torch.where(ended, 0.0, seen[-1])
-    returns.copy_(running)
-    add_to_moments(
-        moments, torch.stack(seen, dim=1).flatten(1)[:, None], real.flatten(1)[:, None], reductions
-    )
+    carried = torch.cat([torch.ones_like(done[:, :1]), ~done[:, :-1]], dim=1)
+    decays = torch.where(real, gamma[:, :, None], 1.0) * carried
+    added = torch.where(real, rewards, 0.0)
+    added[:, 0] += returns * decays[:, 0]
+    seen = reductions.accumulate(added, decays)
+    returns.copy_(torch.where(done[:, -1], 0.0, seen[:, -1]))
+    add_to_moments(moments, seen.flatten(1)[:, None], real.flatten(1)[:, None], reductions)
     return (rewards / (moments[:, 2:3] + _EPSILON).sqrt()).float()

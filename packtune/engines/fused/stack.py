@@ -22,7 +22,7 @@ from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.evaluation import Evaluation, Evaluator, episode_quotas
 from packtune.engines.fused.sampling.samplers import sampler_for
-from packtune.engines.fused.sampling.stack_envs import stack_envs
+from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.snapshot import Snapshot
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, MOMENTS, Arrays, Tensors
 from packtune.engines.fused.summaries import DeviceSummariser, Summariser, Summary
@@ -30,7 +30,7 @@ from packtune.engines.fused.transfers import PhaseClock, to_host
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable
-from packtune.envs.flat import EnvFailure
+from packtune.envs.failures import EnvFailure
 from packtune.envs.stalls import StallWatch
 from packtune.search_spaces.configs import Run
 from packtune.store.checkpoints import EngineState
@@ -69,19 +69,36 @@ class Stack:
         modes = *params.learner_precisions.values(), params.inference_precision
         self._process = set_up_device(allocation.share, allocation.simulated, *modes)
         allow_tf32(params.precision)
+        self._env_source = EnvSource(runs[0], len(runs), watch)
+        try:
+            self._set_up(algorithm, runs, allocation, saved)
+        except BaseException:
+            for member in self.members:
+                member.close()
+            self._env_source.close()
+            raise
+
+    def _set_up(
+        self,
+        algorithm: type[FusedAlgorithm[Any]],
+        runs: Sequence[Run],
+        allocation: Allocation,
+        saved: Mapping[str, EngineState],
+    ) -> None:
+        params, source = self._params, self._env_source
         self._device = device = self._process.device
         on_gpu_path = self._process.on_gpu_path
         padded = [each.params for each in self.members]
         padded += [params] * (allocation.padded_size - len(runs))
         draws = draws_for(device, on_gpu_path)
-        envs = stack_envs(runs[0], params.num_envs_per_env_runner, draws, watch)
+        envs = source.envs(params.num_envs_per_env_runner, draws)
         self._facts, self._is_on_device = envs.facts, envs.on_device
         setup = StackSetup(envs.facts, envs.action_space, runs[0].env.folder, device, on_gpu_path)
         self.algorithm = algorithm(padded, setup)
-        self.sampler = sampler_for(runs[0], self.algorithm, envs, watch)
+        self.sampler = sampler_for(source, self.algorithm, envs)
         self._evaluator = None
         if params.evaluation_interval:
-            envs = stack_envs(runs[0], len(episode_quotas(params)), draws, watch)
+            envs = source.envs(len(episode_quotas(params)), draws)
             self._evaluator = Evaluator(params, self.algorithm, envs)
 
         backend = self.algorithm.backend
@@ -138,7 +155,8 @@ class Stack:
 
     def _restored(self, member: Member, saved: EngineState) -> Arrays:
         member.restore(saved)
-        fault = None
+        reason = self._facts.why_unsaved
+        fault = reason and f"it began new episodes when it was resumed, since {reason}"
         if saved["envs"] is not None:
             try:
                 self.sampler.reopen(member, saved["envs"])
@@ -309,6 +327,7 @@ class Stack:
             "stack_size": self._first_size,
             "needs_one_size": backend.needs_one_size,
             "streams": "counted" if self._process.on_gpu_path else None,
+            "sampling": self.sampler.changed_bits,
             "compiled": backend.name,
             "compiler": "; ".join(compilers) or None,
         }
@@ -317,4 +336,5 @@ class Stack:
         self.drop(list(self._rows))
         self.state, self._snapshot, self._next, self._summariser = {}, None, None, Summariser()
         self.sampler.close()
+        self._env_source.close()
         self.algorithm.close()

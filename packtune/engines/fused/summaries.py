@@ -37,14 +37,19 @@ class Summariser:
     """
 
     def begin(self, state: Tensors, rollout: Rollout, statistics: Tensor) -> None:
-        table, weights, rewards, done, real = to_host(
-            statistics, state["weights"], rollout.rewards, rollout.done, rollout.real
+        table, weights, scores, done, real, is_finite = to_host(
+            statistics,
+            state["weights"],
+            rollout.scores,
+            rollout.done,
+            rollout.real,
+            _is_finite(rollout),
         )
         tally = EpisodeTally(*to_host(state[EPISODE_RETURNS], state[EPISODE_LENGTHS]))
-        episodes = tally.add(*(each.swapaxes(0, 1) for each in (rewards, done, real)))
+        episodes = tally.add(*(each.swapaxes(0, 1) for each in (scores, done, real)))
         state[EPISODE_RETURNS].copy_(torch.from_numpy(tally.returns))
         state[EPISODE_LENGTHS].copy_(torch.from_numpy(tally.lengths))
-        steps, is_finite = real.sum(axis=(1, 2)), np.isfinite(rewards).all(axis=(1, 2))
+        steps = real.sum(axis=(1, 2))
         ended = np.concatenate([as_array(each) for each in episodes])
         bounds = np.cumsum([0, *map(len, episodes)])
         self._summary = Summary(table, weights, steps, is_finite, ended, bounds)
@@ -64,7 +69,7 @@ class DeviceSummariser(Summariser):
         self._returns, self._lengths = (
             self._running_totals(state[name], amounts, done)
             for name, amounts in [
-                (EPISODE_RETURNS, rollout.rewards),
+                (EPISODE_RETURNS, rollout.scores),
                 (EPISODE_LENGTHS, rollout.real),
             ]
         )
@@ -74,7 +79,7 @@ class DeviceSummariser(Summariser):
             statistics,
             weights_digest(state["weights"]),
             rollout.real.sum(dim=(1, 2)),
-            rollout.rewards.isfinite().flatten(1).all(dim=1),
+            _is_finite(rollout),
             self._ends_so_far.view(len(done), -1)[:, -1].contiguous(),
             *self._first_episodes(self._room),
         )
@@ -103,6 +108,13 @@ class DeviceSummariser(Summariser):
         ended["return"], ended["length"] = returns[:total], lengths[:total]
         # Copied, since the trial keeps them for a while, and pinned memory is scarce.
         return Summary(table.copy(), weights, steps, is_finite, ended, np.concatenate([[0], ends]))
+
+
+def _is_finite(rollout: Rollout) -> Tensor:
+    both = (
+        rollout.rewards if rollout.scores is rollout.rewards else rollout.rewards + rollout.scores
+    )
+    return both.isfinite().flatten(1).all(dim=1)
 
 
 def weights_digest(weights: Tensor) -> Tensor:

@@ -1,18 +1,24 @@
 """What the RLlib engine supports and costs. RLlib is imported only where it must be asked."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import RLLIB_PREFIX, with_prefix
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.values import MIB
-from packtune.engines.base import Allocation, Engine, PolicyWeights, Trainer, Unsupported
+from packtune.engines.base import (
+    Allocation,
+    Engine,
+    LoadedPolicy,
+    PolicyWeights,
+    Trainer,
+    Unsupported,
+)
 from packtune.engines.rllib.effects import ALL, effect_warning, flattened
 from packtune.engines.rllib.translation import ADDED_BY_PACKTUNE, untranslated
 from packtune.envs.stalls import StallWatch
@@ -45,6 +51,8 @@ class RLlibEngine(Engine):
         return algorithm in ALL
 
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
+        if env and env.resets_at_once:
+            yield Unsupported("env", "a vector env whose autoreset mode is not next-step")
         for name, value in untranslated(params).items():
             if name not in ADDED_BY_PACKTUNE:
                 yield Unsupported(name, f"{name}={value}")
@@ -113,7 +121,7 @@ class RLlibEngine(Engine):
         weights: PolicyWeights,
         observations: gym.Space[Any],
         actions: gym.Space[Any],
-    ) -> Callable[[np.ndarray], Any]:
-        from packtune.engines.rllib.policy import greedy_module
+    ) -> LoadedPolicy:
+        from packtune.engines.rllib.policy import GreedyModule
 
-        return greedy_module(params, weights, observations, actions)
+        return GreedyModule(params, weights, observations, actions)

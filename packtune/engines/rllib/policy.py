@@ -1,6 +1,6 @@
 """A stored policy of the RLlib engine, loaded into RLlib's module to act."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,52 +18,61 @@ from packtune.algorithms.values import CNNS
 from packtune.engines.base import PolicyWeights, require_same_weights
 from packtune.engines.precision import DTYPES
 from packtune.engines.rllib.catalog import use_encoder
+from packtune.engines.rllib.envs import ActionFlattener, flat_spaces
 from packtune.engines.rllib.greedy import squash_greedy_actions
 from packtune.engines.rllib.precision import hold_in_half
 from packtune.engines.rllib.settings import algorithm_config
-from packtune.envs.flat import flat_spaces
 from packtune.envs.spaces import facts_of
 from packtune.errors import BadInput
 
 
-def greedy_module(
-    params: AlgorithmParams,
-    weights: PolicyWeights,
-    observations: gym.Space[Any],
-    actions: gym.Space[Any],
-) -> Callable[[np.ndarray], Any]:
-    """Acts as the run's evaluation does: in its precision, and with its scaling of actions."""
-    config, flat = algorithm_config(params), flat_spaces(observations, actions)
-    if config.model_config.get("use_lstm"):
-        raise BadInput(
-            "a policy with use_lstm cannot be loaded: it carries state from step to step, and a "
-            "function of the observation is not told where an episode begins"
-        )
-    if params.model != "mlp":
-        use_encoder(config, params, facts_of(observations, actions), Path())
-    with torch.random.fork_rng(devices=[]):
-        module = _loaded(config, flat, weights)
-        if params.model not in ("mlp", *CNNS):
-            _require_same_outputs(params.model, module, _loaded(config, flat, weights))
-    squash_greedy_actions(module)
-    if params.inference_precision != "fp32":
-        hold_in_half(module, DTYPES[params.inference_precision])
-    acting = config.get_evaluation_config_object() if params.evaluation_interval else config
-    bounds = space_utils.get_base_struct_from_space(flat[1])
+class GreedyModule:
+    """A `LoadedPolicy`. It acts as the run's evaluation does, in its precision and its scaling."""
+
+    def __init__(
+        self,
+        params: AlgorithmParams,
+        weights: PolicyWeights,
+        observations: gym.Space[Any],
+        actions: gym.Space[Any],
+    ) -> None:
+        config, flat = algorithm_config(params), flat_spaces(observations, actions)
+        if config.model_config.get("use_lstm"):
+            raise BadInput(
+                "a policy with RLlib's use_lstm cannot be loaded; one that is trained with "
+                "use_lstm under params, on the fused engine, can"
+            )
+        if params.model != "mlp":
+            use_encoder(config, params, facts_of(observations, actions), Path())
+        with torch.random.fork_rng(devices=[]):
+            module = _loaded(config, flat, weights)
+            if params.model not in ("mlp", *CNNS):
+                _require_same_outputs(params.model, module, _loaded(config, flat, weights))
+        squash_greedy_actions(module)
+        if params.inference_precision != "fp32":
+            hold_in_half(module, DTYPES[params.inference_precision])
+        acting = config.get_evaluation_config_object() if params.evaluation_interval else config
+        self._module, self._config = module, acting
+        self._bounds = space_utils.get_base_struct_from_space(flat[1])
+        self._flatten = ActionFlattener(actions, acting)
+        self.info_defaults: Mapping[str, np.ndarray] = {}
+
+    def reset(self) -> None:
+        """It carries nothing from step to step."""
 
     @torch.no_grad()
-    def act(observation: np.ndarray) -> Any:
-        outputs = module.forward_inference({Columns.OBS: torch.from_numpy(observation)[None]})
+    def act(self, observation: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
+        outputs = self._module.forward_inference({Columns.OBS: torch.from_numpy(observation)[None]})
         if Columns.ACTIONS not in outputs:
-            kind = module.get_inference_action_dist_cls()
+            kind = self._module.get_inference_action_dist_cls()
             greedy = kind.from_logits(outputs[Columns.ACTION_DIST_INPUTS]).to_deterministic()
             outputs[Columns.ACTIONS] = greedy.sample()
         (action,) = space_utils.unbatch(convert_to_numpy(outputs[Columns.ACTIONS]))
-        if acting.normalize_actions:
-            return space_utils.unsquash_action(action, bounds)
-        return space_utils.clip_action(action, bounds) if acting.clip_actions else action
-
-    return act
+        if self._config.normalize_actions:
+            action = space_utils.unsquash_action(action, self._bounds)
+        elif self._config.clip_actions:
+            action = space_utils.clip_action(action, self._bounds)
+        return self._flatten(action, 1)[0]
 
 
 def _loaded(config: Any, spaces: tuple[gym.Space[Any], ...], weights: PolicyWeights) -> Any:

@@ -2,58 +2,20 @@
 
 from typing import Any
 
-import numpy as np
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from packtune.algorithms.policy_gradient import PolicyGradientParams
 from packtune.engines.devices import ProcessDevice, set_up_device
 from packtune.engines.precision import DTYPES
+from packtune.engines.rllib.envs import CountingEnvs
 from packtune.engines.rllib.greedy import squash_greedy_actions
 from packtune.engines.rllib.precision import DtypeRecorder, hold_in_half
 from packtune.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.engines.seeding import Stream
 from packtune.envs.building import EnvBuilder
-from packtune.envs.episodes import EpisodeTally
-from packtune.envs.flat import EnvNotFinite, FlatEnvs, call_env
-from packtune.envs.spaces import facts_of, spaces_of
+from packtune.envs.hosts import InProcess
 from packtune.envs.stalls import StallWatch
 from packtune.ray_compat import EnvRunnerHooks
 from packtune.resources.bundles import units
-from packtune.store.scores import Episode
-
-
-class CountingEnvs(FlatEnvs):
-    """`FlatEnvs` that count their own steps and episodes, as RLlib reports only means of means."""
-
-    steps = 0
-    clips_rewards = False
-    episodes: tuple[Episode, ...] = ()
-    _pending: list[tuple[np.ndarray, ...]] | None = None
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self.settle()
-        self._tally, self._pending = EpisodeTally.empty(1, self.num_envs), []
-        self._done = np.zeros(self.num_envs, bool)
-        return super().reset(seed=seed)[0], {}
-
-    def step(self, actions: Any) -> Any:
-        observations, rewards, terminated, truncated, _ = super().step(actions)
-        is_finite = observations.dtype == np.uint8 or np.isfinite(observations).all()
-        if not (is_finite and np.isfinite(rewards).all()):
-            raise EnvNotFinite("the env gave a reward or an observation that is not finite")
-        real, self._done = ~self._done, np.logical_or(terminated, truncated)
-        assert self._pending is not None
-        self._pending.append((np.array(rewards, float), self._done, real))
-        rewards = np.sign(rewards) if self.clips_rewards else rewards
-        return observations, rewards, terminated, truncated, {}
-
-    def settle(self) -> None:
-        """Add the steps taken since the last call to `steps` and `episodes`."""
-        if self._pending:
-            rewards, done, real = (np.stack(c)[:, None] for c in zip(*self._pending, strict=True))
-            self.episodes += tuple(self._tally.add(rewards, done, real)[0])
-            self.steps += int(real.sum())
-            self._pending = []
 
 
 class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
@@ -95,12 +57,9 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
             self.config.env = name
 
     def _build_envs(self, context: dict[str, Any]) -> CountingEnvs:
-        run, params = self._setup.run, self._setup.run.params
-        sizes = context["num_envs"], params.num_env_threads
-        inner = call_env(self._watch, "", EnvBuilder(run.env).vector, *sizes)
-        uint8 = facts_of(*spaces_of(inner)).keeps_uint8(params.model)
-        self._envs = CountingEnvs(inner, self._watch, run.key, uint8)
-        self._envs.clips_rewards = isinstance(params, PolicyGradientParams) and params.clip_rewards
+        run = self._setup.run
+        host = InProcess(EnvBuilder(run.env), self._watch)
+        self._envs = CountingEnvs(host, run.key, context["num_envs"], run.params, self.config)
         return self._envs
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:

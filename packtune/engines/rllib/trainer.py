@@ -26,7 +26,9 @@ from packtune.engines.rllib.settings import algorithm_config
 from packtune.engines.rllib.setup import KEY, LEARNER, RunSetup
 from packtune.engines.seeding import Stream, derived_seed, generator
 from packtune.envs.building import EnvBuilder
-from packtune.envs.flat import EnvFailure
+from packtune.envs.examining import read_spaces
+from packtune.envs.failures import EnvFailure
+from packtune.envs.spaces import facts_of
 from packtune.envs.stalls import StallWatch
 from packtune.resources.bundles import ONE, units
 from packtune.search_spaces.configs import Run
@@ -60,7 +62,8 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
     config = algorithm_config(params)
     if params.model != "mlp":
         # Examined again, since the driver only guesses the facts of an env that it cannot build.
-        use_encoder(config, params, EnvBuilder(run.env).examine(), run.env.folder)
+        facts = facts_of(*read_spaces(EnvBuilder(run.env)))
+        use_encoder(config, params, facts, run.env.folder)
     config.update_from_dict({k: v for k, v in _STRICT.items() if k not in params.rllib})
     config.environment(run.config.config_id).debugging(seed=derived_seed(run.seed, Stream.WEIGHTS))
     runner_share = units(params.num_gpus_per_env_runner) / ONE

@@ -27,7 +27,7 @@ class CostCache:
         self._machine = [sorted(kinds), processor(), versions()]
 
     def _name(self, run: Run) -> str:
-        code = [code_hash(each, run.env.folder) for each in (run.env.reference, run.params.model)]
+        code = [code_hash(each, run.env.folder) for each in (*run.env.references, run.params.model)]
         return f"{digest([run.shape, code, self._machine])}.json"
 
     def recall(self, run: Run) -> TrialCost | None:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.stackable import StackableParams
-from packtune.engines.fused.backends.base import Backend
+from packtune.engines.fused.backends.base import ActingBatch, Backend
 from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
@@ -56,7 +56,8 @@ class Rollout(NamedTuple):
     """What an update learns from: T steps of N envs.
 
     `terminated` ends the bootstrap, and `done` ends the episode. `real` is false on the step that
-    an env spends on its reset, from which nothing may be learnt.
+    an env spends on its reset, from which nothing may be learnt. An env that `resets_at_once` has
+    no such step, and `info[FINAL]` has the last observation of each episode that it cut short.
     """
 
     observations: Tensor  # [runs, T + 1, N, features], float32 or uint8
@@ -67,6 +68,7 @@ class Rollout(NamedTuple):
     done: Tensor
     real: Tensor
     info: Tensors  # [runs, T + 1, N, ...], beside each observation
+    scores: Tensor  # [runs, T, N]: the rewards before any wrapper has changed them
 
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":
@@ -106,7 +108,7 @@ class FusedAlgorithm(ABC, Generic[P]):
     """
 
     backend: Backend
-    info_defaults: ClassVar[Mapping[str, np.ndarray]] = {}
+    info_defaults: Mapping[str, np.ndarray] = {}
     """The keys of the env's `info` that it reads, such as an action mask. Each has the value of one
     env that stands in where the env gives none."""
 
@@ -140,6 +142,15 @@ class FusedAlgorithm(ABC, Generic[P]):
     ) -> Decision:
         """Choose each env's action, greedily if there is no noise. `memory` changes in place."""
 
+    @property
+    def acts_in_one_call(self) -> bool:
+        """Whether `acting_batch` can take the place of `act` for envs on the host."""
+        return False
+
+    def acting_batch(self, state: Tensors, latest: PolicyInput, noise: Tensor) -> ActingBatch:
+        """Get ready to act for a whole rollout. The envs keep `latest` up to date, in place."""
+        raise NotImplementedError
+
     @abstractmethod
     def update(
         self,
@@ -163,13 +174,6 @@ class FusedAlgorithm(ABC, Generic[P]):
     @abstractmethod
     def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
         """The reverse of `policy_weights`, in place."""
-
-    @classmethod
-    @abstractmethod
-    def load_policy(
-        cls, params: P, named: Tensors, setup: StackSetup
-    ) -> Callable[[Tensor], Tensor]:
-        """Load `policy_weights` as a function from [1, features] to the greedy action."""
 
     def close(self) -> None:
         """Let go of what holds device memory."""

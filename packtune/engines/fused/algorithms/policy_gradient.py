@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.policy_gradient import PolicyGradientParams
-from packtune.engines.base import require_same_weights
 from packtune.engines.fused.algorithms.base import (
     ActingNet,
     Decision,
@@ -23,21 +22,23 @@ from packtune.engines.fused.algorithms.base import (
     Update,
 )
 from packtune.engines.fused.algorithms.rewards import initial_reward_state, shaped_rewards
-from packtune.engines.fused.backends.base import Workload, torch_net
+from packtune.engines.fused.backends.base import ActingBatch, ActingInputs, Workload
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.capture import CapturedGraph
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout, Heads
-from packtune.engines.fused.nets.distributions import distribution_for
+from packtune.engines.fused.nets.distributions import ILLEGAL
+from packtune.engines.fused.nets.joint import distribution_for
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
-from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
-from packtune.errors import BadInput
+from packtune.envs.actions import axes_of
+from packtune.envs.masks import MASK
 
 G = TypeVar("G", bound=PolicyGradientParams)
 
@@ -57,7 +58,9 @@ class PolicyGradient(FusedAlgorithm[G]):
 
     def __init__(self, stack: Sequence[G], setup: StackSetup) -> None:
         super().__init__(stack, setup)
-        params, heads = self.params, self.head_layout(self.params, setup.env)
+        params, heads = self.params, self.head_layout(setup.env)
+        if params.action_mask:
+            self.info_defaults = {**self.info_defaults, MASK: np.ones(sum(setup.env.choices), bool)}
         self.distribution = distribution_for(setup.action_space, setup.device)
         where = setup.folder, setup.device, setup.on_gpu_path
         workload = Workload(params, setup.env, heads, self.losses, len(stack), *where)
@@ -73,12 +76,10 @@ class PolicyGradient(FusedAlgorithm[G]):
         self.descent = self.make_descent(self.loss, params.precision, self.adam_groups())
         self._graph: CapturedGraph | None = None
 
-    @classmethod
-    def head_layout(cls, params: PolicyGradientParams, env: EnvFacts) -> HeadLayout:
-        deviations = env.action_size if env.actions == "continuous" else 0
-        free = deviations if params.free_log_std else 0
-        outputs = env.action_size + deviations - free
-        return HeadLayout(outputs, free, params.vf_share_layers, cls.has_auxiliary_value)
+    def head_layout(self, env: EnvFacts) -> HeadLayout:
+        free = env.axes if self.params.free_log_std else 0
+        outputs = env.action_size + env.axes - free
+        return HeadLayout(outputs, free, self.params.vf_share_layers, self.has_auxiliary_value)
 
     def adam_groups(self) -> list[AdamGroup]:
         return [AdamGroup()]
@@ -107,7 +108,11 @@ class PolicyGradient(FusedAlgorithm[G]):
 
     def initial_state(self, params: G, generator: np.random.Generator) -> Arrays:
         state = self.descent.optimiser.initial_state(self.net.size) | initial_reward_state(params)
-        return state | {"weights": self.net.initial(generator)}
+        weights = self.net.initial(generator)
+        if params.log_std_init and self.setup.env.axes:
+            row = torch.from_numpy(weights)[None]
+            self.net.log_std_biases(row, self.setup.env.axes).add_(params.log_std_init)
+        return state | {"weights": weights}
 
     def acting_net(self, weights: Tensor) -> ActingNet:
         return self.net.policy(weights)
@@ -121,10 +126,38 @@ class PolicyGradient(FusedAlgorithm[G]):
     def act(
         self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None
     ) -> Decision:
-        outputs = net(step.observation)
+        return self.decide(net(step.observation), step, noise)
+
+    def decide(self, outputs: Tensor, step: PolicyInput, noise: Tensor | None) -> Decision:
+        """Sample from the net's outputs. Those of illegal actions are kept as `ILLEGAL`."""
         policy = outputs[:, : self.distribution.outputs].float()
+        if self.params.action_mask:
+            allowed = self.distribution.allowed(step.signals[MASK].mT)
+            kept = torch.where(allowed, policy, ILLEGAL).to(outputs.dtype)
+            outputs = torch.cat([kept, outputs[:, self.distribution.outputs :]], dim=1)
+            policy = torch.where(allowed, policy, -math.inf)
         actions = self.distribution.sample(policy, policy.new_zeros(()) if noise is None else noise)
         return Decision(outputs, actions, self.distribution.for_env(actions))
+
+    def canonical(self, outputs: Tensor, old: Tensor) -> Tensor:
+        """The canonical form of new outputs, under the masks that the `old` ones show."""
+        if self.params.action_mask:
+            is_option = torch.arange(old.shape[1], device=old.device) < sum(self.setup.env.choices)
+            outputs = torch.where((old < ILLEGAL / 2) & is_option[:, None], ILLEGAL, outputs)
+        return self.distribution.canonical(outputs)
+
+    @property
+    def acts_in_one_call(self) -> bool:
+        return self.backend.acts_in_one_call and type(self).act is PolicyGradient.act
+
+    def acting_batch(self, state: Tensors, latest: PolicyInput, noise: Tensor) -> ActingBatch:
+        mask = latest.signals[MASK] if self.params.action_mask else None
+        axes = axes_of(self.setup.action_space)
+        return self.backend.acting_batch(
+            ActingInputs(
+                state["weights"], state.get(MOMENTS), latest.observation, mask, noise, axes
+            )
+        )
 
     def update(
         self,
@@ -146,7 +179,7 @@ class PolicyGradient(FusedAlgorithm[G]):
         if self.captures:
             self._graph = self._graph or CapturedGraph(learn, state, "the update", self.setup.notes)
             learn = self._graph
-        return learn(rollout, self._shuffled_rows(members), numbers)
+        return learn(rollout, self.shuffled_rows(members), numbers)
 
     def with_loss_scale(self, state: Tensors, statistics: Tensor) -> Update:
         optimiser = self.descent.optimiser
@@ -155,7 +188,7 @@ class PolicyGradient(FusedAlgorithm[G]):
         columns = torch.cat([statistics, optimiser.scale(state)], dim=1)
         return Update([*self.statistics, "loss_scale"], columns)
 
-    def _shuffled_rows(self, members: Sequence[Member]) -> Tensor:
+    def shuffled_rows(self, members: Sequence[Member]) -> Tensor:
         params, rows = self.params, self.params.batch_rows
         shape = params.updates_in(params.num_epochs), params.minibatch_rows
         epochs = math.ceil(math.prod(shape) / rows)
@@ -185,32 +218,6 @@ class PolicyGradient(FusedAlgorithm[G]):
 
     def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
         self.net.set_named_policy(weights, named)
-
-    @classmethod
-    def load_policy(
-        cls, params: G, named: Tensors, setup: StackSetup
-    ) -> Callable[[Tensor], Tensor]:
-        if cls.info_defaults or cls.initial_memory is not FusedAlgorithm.initial_memory:
-            raise BadInput(
-                f"a policy of {params.algorithm} cannot be loaded: it acts on more than the "
-                "observation, since it reads the env's info or carries state from step to step"
-            )
-        net = torch_net(
-            params, setup.env, cls.head_layout(params, setup.env), setup.folder, setup.device
-        )
-        weights, distribution = (
-            torch.zeros(1, net.size),
-            distribution_for(setup.action_space, setup.device),
-        )
-        require_same_weights(named, net.named_policy(weights))
-        net.set_named_policy(weights, named)
-        policy = net.policy(weights.to(DTYPES[params.inference_precision]))
-
-        def act(seen: Tensor) -> Tensor:
-            outputs = policy(seen[None]).float()
-            return distribution.for_env(distribution.sample(outputs, torch.zeros(())))
-
-        return act
 
     def close(self) -> None:
         self._graph = None

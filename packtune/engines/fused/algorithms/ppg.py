@@ -17,18 +17,20 @@ from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.engines.fused.backends.optimiser import AdamGroup
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import Heads
+from packtune.engines.fused.nets.distributions import ILLEGAL
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock, to_device, to_host
 from packtune.engines.precision import allow_tf32
 from packtune.engines.seeding import Stream
+from packtune.envs.masks import MASK
 
 _AUXILIARY_STATISTICS = ("aux_loss", "aux_kl", "aux_vf_loss", "aux_true_vf_loss")
 
 
 class PPG(PPO[PPGParams]):
     """A member's buffer holds, for each kept batch, its observations [rows, features] and its
-    targets [rows, 2], which are the value target and the weight."""
+    targets [rows, 2], which are the value target and the weight. Any action mask follows them."""
 
     losses: ClassVar = PPO.losses | {"auxiliary"}
     has_auxiliary_value = True
@@ -64,7 +66,7 @@ class PPG(PPO[PPGParams]):
         """
         assert heads.auxiliary_values is not None
         old, target, weight = table[:, :-2], table[:, -2], table[:, -1]
-        kl = self.distribution.kl(self.distribution.canonical(heads.outputs), old)
+        kl = self.distribution.kl(self.canonical(heads.outputs, old), old)
         auxiliary = capped_squared_error(heads.auxiliary_values, target, numbers.vf_clip_param)
         true = capped_squared_error(heads.values, target, numbers.vf_clip_param)
         return weighted_means([kl + 0.5 * (auxiliary + true), kl, auxiliary, true], weight)
@@ -97,6 +99,8 @@ class PPG(PPO[PPGParams]):
         ]
         if keeping:
             targets = torch.stack([value_targets, rollout.real.flatten(1).float()], dim=2)
+            if self.params.action_mask:
+                targets = torch.cat([targets, rollout.info[MASK][:, :-1].flatten(1, 2)], dim=2)
             seen, wanted = to_host(rollout.observations[:, :-1].flatten(1, 2), targets)
         for row in keeping:
             members[row].buffer.append((seen[row].copy(), wanted[row].copy()))
@@ -132,7 +136,10 @@ class PPG(PPO[PPGParams]):
         targets = stacked(
             [np.concatenate([each for _, each in member.buffer]) for member in members]
         )
-        table = torch.cat([self.distribution.canonical(torch.cat(outputs, dim=2)), targets.mT], 1)
+        old = torch.cat(outputs, dim=2)
+        if self.params.action_mask:
+            old = torch.where(self.distribution.allowed(targets.mT[:, 2:] > 0), old, ILLEGAL)
+        table = torch.cat([self.distribution.canonical(old), targets.mT[:, :2]], 1)
         for _ in range(self.params.retune_epochs):
             statistics = []
             for picks in zip(*map(self.auxiliary_minibatches, members), strict=True):

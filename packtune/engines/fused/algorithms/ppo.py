@@ -19,6 +19,7 @@ from packtune.engines.fused.nets.base import Heads
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.envs.run_envs import FINAL
 
 Q = TypeVar("Q", bound=ProximalParams)
 _LOSS_STATISTICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
@@ -72,7 +73,7 @@ class PPO(PolicyGradient[Q]):
         distribution = self.distribution
         targets = Targets.of(table, distribution.outputs)
         new = distribution.assess(
-            distribution.canonical(heads.outputs), targets.old, targets.actions
+            self.canonical(heads.outputs, targets.old), targets.old, targets.actions
         )
         advantage = targets.advantage[:, 0]
         ratio = (new.log_prob - targets.old_log_prob[:, 0]).exp()
@@ -119,9 +120,14 @@ class PPO(PolicyGradient[Q]):
         unknown = self.backend.values(weights, seen[:, known_values.shape[1] :]).float()
         values = torch.cat([known_values, unknown], dim=1).view(rollout.observations.shape[:3])
         terminated, ended = rollout.terminated, rollout.terminated | rollout.done
-        reductions = self.backend.reductions
+        reductions, rewards = self.backend.reductions, rollout.rewards
+        if FINAL in rollout.info:
+            # The next observation is already another episode's, so the bootstrap joins the reward.
+            finals = self.backend.values(weights, rollout.info[FINAL][:, 1:].flatten(1, 2)).float()
+            bootstrap = (numbers.gamma * finals).view(rewards.shape)
+            rewards, terminated = rewards + torch.where(ended & ~terminated, bootstrap, 0.0), ended
         advantage = advantages(
-            rollout.rewards, values, terminated, ended, numbers.gamma, numbers.lambda_, reductions
+            rewards, values, terminated, ended, numbers.gamma, numbers.lambda_, reductions
         )
         value_targets, advantage = (advantage + values[:, :-1]).flatten(1), advantage.flatten(1)
         weight, distribution = rollout.real.flatten(1).float(), self.distribution

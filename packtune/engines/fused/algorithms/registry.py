@@ -2,5 +2,6 @@
 
 FUSED_ALGORITHMS = {
     "PPO": "packtune.engines.fused.algorithms.ppo:PPO",
+    "recurrent PPO": "packtune.engines.fused.algorithms.recurrent_ppo:RecurrentPPO",
     "PPG": "packtune.engines.fused.algorithms.ppg:PPG",
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.nets.base import HeadLayout, Net
+from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
+from packtune.envs.actions import Axes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Finding values keeps no activations, so it can take at least this many samples at once.
@@ -41,13 +43,33 @@ class Workload:
     on_gpu_path: bool = False
 
 
+class ActingInputs(NamedTuple):
+    """What a policy reads in one rollout. `seen` and `mask` change in place, with each step."""
+
+    weights: Tensor
+    moments: Tensor | None
+    seen: Tensor
+    mask: Tensor | None
+    noise: Tensor
+    axes: Axes
+
+
+class ActingBatch(NamedTuple):
+    """`act(step)` fills that step of the tensors, which are as in `Rollout` and `Decision`."""
+
+    act: Callable[[int], None]
+    observations: Tensor
+    outputs: Tensor
+    actions: Tensor
+    env_actions: Tensor
+
+
 def torch_net(
     params: StackableParams, env: EnvFacts, heads: HeadLayout, folder: Path, device: torch.device
 ) -> Net:
     if params.model == "mlp":
-        return StackedMlp(
-            env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads
-        )
+        kind = StackedLstm if heads.cells else StackedMlp
+        return kind(env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads)
     return ModuleNet(params, env, heads, folder, device)
 
 
@@ -96,6 +118,14 @@ class Backend:
     def compiled_for_acting(self, function: Function) -> Function:
         """One step of the policy, as this back end wants it run."""
         return function
+
+    @property
+    def acts_in_one_call(self) -> bool:
+        return False
+
+    def acting_batch(self, inputs: ActingInputs) -> ActingBatch:
+        """Normalising, the forward pass, sampling and scaling as one call, if it has that."""
+        raise NotImplementedError
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         """The values of a whole batch, [runs, samples], within the memory of a minibatch."""

@@ -24,12 +24,15 @@ class HeadLayout(NamedTuple):
     `free_outputs` are learnt constants that follow the policy's `outputs`: a log deviation that
     ignores the observation. With `shared`, policy and value have one encoder. `auxiliary_value`
     adds a second value head to the policy's net, and keeps the first one's gradient out of it.
+    With `cells`, an LSTM of that size comes before the heads, and learns on sequences.
     """
 
     outputs: int
     free_outputs: int = 0
     shared: bool = False
     auxiliary_value: bool = False
+    cells: int = 0
+    sequence_length: int = 1
 
 
 class Net(Protocol):
@@ -56,6 +59,9 @@ class Net(Protocol):
 
     def value_weights(self) -> Tensor:
         """A mask [size] of the weights that affect the main value head and nothing else."""
+
+    def log_std_biases(self, weights: Tensor, axes: int) -> Tensor:
+        """A view of what is added to each log deviation, in one run's weights [1, size]."""
 
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
         """The weights that one run needs to act, by name, for its policy file."""

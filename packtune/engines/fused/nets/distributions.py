@@ -3,15 +3,17 @@
 import math
 from typing import Literal, NamedTuple, Protocol
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
+from packtune.envs.actions import Axes
 
 LOG_STD_LIMIT = 20.0
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
+ILLEGAL = -3e4
+"""The logit of a masked action. Its probability is exactly 0, and float16 can hold it."""
 
 
 class Assessment(NamedTuple):
@@ -49,6 +51,12 @@ class Distribution(Protocol):
     def canonical(self, outputs: Tensor) -> Tensor:
         """Convert the policy's outputs to the form that `log_prob`, `kl` and `assess` take."""
 
+    def allowed(self, mask: Tensor) -> Tensor:
+        """Which outputs a mask [runs, options, samples] leaves as they are.
+
+        A choice with no legal option, as at an episode's end, keeps them all.
+        """
+
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor: ...
 
     def kl(self, canonical: Tensor, old: Tensor) -> Tensor: ...
@@ -83,6 +91,9 @@ class Categorical:
         shifted = outputs - outputs.detach().amax(dim=1, keepdim=True)
         return shifted - self._sum(shifted.exp(), 1, keepdim=True).log()
 
+    def allowed(self, mask: Tensor) -> Tensor:
+        return mask | ~mask.any(dim=1, keepdim=True)
+
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
         return self._sum(canonical * actions, 1)
 
@@ -95,24 +106,15 @@ class Categorical:
 
 
 class DiagonalGaussian:
-    """The distribution of a Box space. Outputs are the means, then the log deviations.
-
-    As in RLlib, [-1, 1] spans a bounded Box.
-    """
+    """The distribution of continuous axes. Outputs are the means, then the log deviations."""
 
     noise_kind: Literal["uniform", "normal"] = "normal"
 
-    def __init__(
-        self, space: gym.spaces.Box, device: torch.device, reductions: Reductions = IN_TORCH
-    ) -> None:
+    def __init__(self, axes: Axes, device: torch.device, reductions: Reductions = IN_TORCH) -> None:
         self._sum = reductions.sum
-        low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
-        self.noise_size, self.outputs = len(low), 2 * len(low)
-        centre, radius = np.zeros(len(low)), np.ones(len(low))
-        if space.is_bounded():
-            centre, radius = (high + low) / 2, (high - low) / 2
+        self.noise_size, self.outputs = len(axes.low), 2 * len(axes.low)
         self._low, self._high, self._centre, self._radius = torch.tensor(
-            np.array([low, high, centre, radius]), dtype=torch.float32, device=device
+            np.array(axes), dtype=torch.float32, device=device
         )
 
     def shape_noise(self, noise: Tensor) -> Tensor:
@@ -137,6 +139,9 @@ class DiagonalGaussian:
         mean, log_std = outputs.chunk(2, dim=1)
         return torch.cat([mean, log_std.clamp(-LOG_STD_LIMIT, LOG_STD_LIMIT)], dim=1)
 
+    def allowed(self, mask: Tensor) -> Tensor:
+        return torch.ones_like(mask)
+
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
         mean, log_std = canonical.chunk(2, dim=1)
         distance = (actions - mean) * (-log_std).exp()
@@ -150,12 +155,3 @@ class DiagonalGaussian:
     def assess(self, canonical: Tensor, old: Tensor, actions: Tensor) -> Assessment:
         entropy = (canonical.chunk(2, dim=1)[1] + (0.5 + HALF_LOG_TAU)).sum(dim=1)
         return Assessment(self.log_prob(canonical, actions), entropy, self.kl(canonical, old))
-
-
-def distribution_for(
-    space: gym.Space[object], device: torch.device, reductions: Reductions = IN_TORCH
-) -> Distribution:
-    if isinstance(space, gym.spaces.Discrete):
-        return Categorical(int(space.n), reductions)
-    assert isinstance(space, gym.spaces.Box)
-    return DiagonalGaussian(space, device, reductions)

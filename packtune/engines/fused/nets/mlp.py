@@ -59,14 +59,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _affine(weight: Tensor, bias: Tensor, inputs: Tensor) -> Tensor:
-    if len(weight) == 1 and weight.is_cpu:
-        return torch.baddbmm(*(each.expand(2, -1, -1) for each in (bias, weight, inputs)))[:1]
-    return torch.baddbmm(bias, weight, inputs)
+def affine(left: Tensor, bias: Tensor, right: Tensor) -> Tensor:
+    """left @ right + bias, for a batch of matrices."""
+    if len(left) == 1 and left.is_cpu:
+        return torch.baddbmm(*(each.expand(2, -1, -1) for each in (bias, left, right)))[:1]
+    return torch.baddbmm(bias, left, right)
 
 
 def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
-    heads = _affine(*layers[-1], features)
+    heads = affine(*layers[-1], features)
     return heads[:, :, :samples] if heads.shape[2] > samples else heads
 
 
@@ -85,7 +86,7 @@ class StackedMlp:
     def __init__(
         self, features: int, hiddens: Sequence[int], activation: str, layout: HeadLayout
     ) -> None:
-        self.outputs, self.free_outputs, self.shared, self._has_auxiliary = layout
+        self.outputs, self.free_outputs, self.shared, self._has_auxiliary, *_ = layout
         heads = layout.outputs + (1 if layout.auxiliary_value else 0) + (1 if layout.shared else 0)
         self.towers = 1 if layout.shared else 2
         self._activate = ACTIVATIONS[activation]
@@ -153,6 +154,10 @@ class StackedMlp:
         layers, free = self.split(weights, 0)
         return lambda seen: self._policy_outputs(self._run(layers, seen.to(weights.dtype)), free)
 
+    def log_std_biases(self, weights: Tensor, axes: int) -> Tensor:
+        layers, free = self.split(weights, 0)
+        return (free if self.free_outputs else layers[-1][1][:, : self.outputs])[0, -axes:]
+
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
         """One run's policy as a plain MLP: '0.weight', '0.bias', '1.weight' and so on.
 
@@ -201,7 +206,7 @@ class StackedMlp:
         padding = -inputs.shape[1] % LINE
         hidden = (functional.pad(inputs, (0, 0, 0, padding)) if padding else inputs).mT
         for weight, bias in layers[:-1]:
-            hidden = self._activate(_affine(weight, bias, hidden))
+            hidden = self._activate(affine(weight, bias, hidden))
         return hidden
 
     def _policy_outputs(self, heads: Tensor, free: Tensor) -> Tensor:

@@ -156,6 +156,10 @@ class ModuleNet:
                 view.fill_(1)
         return row > 0
 
+    def log_std_biases(self, weights: Tensor, axes: int) -> Tensor:
+        named = self._named(weights[0])
+        return named.get("log_std", named["policy_head.bias"])[-axes:]
+
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
         """The module's state dict, without what only the value needs."""
         named = self._named(weights[0])

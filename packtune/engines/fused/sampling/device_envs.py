@@ -12,7 +12,7 @@ from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.envs.flat import call_env
+from packtune.envs.failures import call_env
 from packtune.envs.spaces import facts_of
 from packtune.envs.stalls import StallWatch
 from packtune.envs.torch_batch import Rows, start_rows, step_rows
@@ -88,7 +88,7 @@ class DeviceEnvs:
         info = {
             n: torch.stack([each] * len(self._outcomes), 1) for n, each in self._constant.items()
         }
-        return Steps.following(state, rewards, terminated, done & ~terminated, info)
+        return Steps.following(state, rewards, rewards, terminated, done & ~terminated, info)
 
     def _step(self, actions: Tensor, noise: Tensor) -> Tensor:
         if isinstance(self.action_space, gym.spaces.Discrete) and self.action_space.start:

@@ -84,7 +84,7 @@ class Evaluator(EnvsAndMemory):
         state = {n: to_device(np.stack([each[n] for each in opened]), device) for n in opened[0]}
         shape = len(members), len(self._quotas)
         totals, finished, begun = np.zeros(shape), np.zeros(shape, int), np.ones(shape, int)
-        resetting, frames = np.zeros(shape, bool), [[] for _ in members]  # type: ignore[var-annotated]
+        frames: list[list[np.ndarray]] = [[] for _ in members]
         net = self._algorithm.acting_net(training["weights"].to(self._dtype))
         memory = self.memory(state)
         for first in range(0, self._limits.max(), _STEPS_AT_A_TIME):
@@ -102,16 +102,19 @@ class Evaluator(EnvsAndMemory):
                     step, self._algorithm.act(net, current, memory, None).env_actions
                 )
             state["observation"], steps = current.observation, self._envs.finish(state)
-            rewards, done, *seen = to_host(steps.rewards, steps.done, *shown)
+            rewards, done, is_reset, *seen = to_host(
+                steps.scores, steps.done, steps.is_reset, *shown
+            )
             for step in range(_STEPS_AT_A_TIME):
                 if self._films and first + step < min(MAX_FRAMES, self._limits[0]):
                     for row in np.flatnonzero(finished[:, 0] == 0):
                         frames[row].append(frame_of(seen[step][row], self._envs.facts))
-                counts = (finished < self._quotas) & (first + step < self._limits) & ~resetting
+                counts = (
+                    (finished < self._quotas) & (first + step < self._limits) & ~is_reset[:, step]
+                )
                 totals += np.where(counts, rewards[:, step], 0)
                 begun = np.where(counts, finished + 1, begun)
-                resetting = done[:, step] & ~resetting
-                finished += counts & resetting
+                finished += counts & done[:, step]
             over = (finished == self._quotas).all(axis=1)
             if all(
                 over[i] or not member.active or member.failure for i, member in enumerate(members)

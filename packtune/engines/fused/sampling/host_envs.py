@@ -1,105 +1,100 @@
-"""A stack's Gymnasium envs: a vector env for each run, whose stream and faults are its own."""
+"""A stack's Gymnasium envs. Each run has its own, and so its own random stream and faults."""
 
 import contextlib
-import io
 import pickle
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import cloudpickle
+import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.utils import EzPickle
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import to_device
 from packtune.engines.seeding import derived_seed
-from packtune.envs.arcade import is_arcade
-from packtune.envs.building import EnvBuilder
-from packtune.envs.flat import EnvFailure, FlatEnvs, call_env
+from packtune.envs.failures import EnvFailure
+from packtune.envs.hosts import EnvHost, Playing
 from packtune.envs.joining import joined
-from packtune.envs.spaces import facts_of
-from packtune.envs.stalls import StallWatch
+from packtune.envs.run_envs import FINAL, OUTCOME, EnvsWanted, SavedEnvs
 from packtune.store.checkpoints import unpickled
 
-
-class _StatePickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, EzPickle):
-            raise pickle.PicklingError("this env pickles its arguments, not its state")
-        return super().reducer_override(value)
+_PARTS = b"parts:"
 
 
 class HostEnvs:
-    """`StackEnvs` for envs that step in numpy. A run whose env fails gives blanks from then on."""
+    """`StackEnvs` for envs that step in numpy. A run whose env fails stands still from then on.
+
+    Within a stretch, `latest` holds the last step of all envs, as [runs, envs, ...].
+    """
 
     on_device = False
 
     def __init__(
         self,
-        builder: EnvBuilder,
+        host: EnvHost,
+        facts: EnvFacts,
+        action_space: gym.Space[Any],
         params: AlgorithmParams,
         count: int,
         device: torch.device,
-        watch: StallWatch,
     ) -> None:
-        self._builder, self._device, self._watch = builder, device, watch
-        sample = call_env(watch, "", builder.vector, 1)
-        self.action_space = sample.single_action_space
-        self.facts = facts_of(sample.single_observation_space, self.action_space)
-        call_env(watch, "", sample.close)
-        self._count, self._threads = count, params.num_env_threads
-        self._uint8 = self.facts.keeps_uint8(params.model)
-        self._blank = np.zeros((count, self.facts.observation_size), "u1" if self._uint8 else "f4")
-        self._blank_info: Arrays = {}
+        self._host, self.facts, self.action_space, self._device = host, facts, action_space, device
+        uint8 = facts.keeps_uint8(params.model)
+        self._wanted = EnvsWanted(count, facts.observation_size, uint8, params.num_env_threads)
+        self.read_info({})
         self.seconds = 0.0
 
     def read_info(self, defaults: InfoDefaults) -> None:
-        self._blank_info = {name: np.stack([each] * self._count) for name, each in defaults.items()}
-
-    def _attach(self, member: Member, make: Any, *arguments: Any) -> FlatEnvs:
-        inner = call_env(self._watch, member.run.key, make, *arguments)
-        member.envs = FlatEnvs(inner, self._watch, member.run.key, self._uint8)
-        return member.envs
+        self._info_names = list(defaults)
+        finals = {FINAL: self._wanted.blank().observations[0]} if self.facts.resets_at_once else {}
+        self._wanted = replace(self._wanted, info={**defaults, **finals})
 
     def open(self, member: Member) -> Arrays:
-        arrays = {name: blank.copy() for name, blank in self._blank_info.items()}
-        arrays |= {"observation": self._blank.copy(), "done": np.zeros(self._count, bool)}
+        first = self._wanted.blank()
         try:
             if member.active:
-                envs = self._attach(member, self._builder.vector, self._count, self._threads)
+                member.envs = self._host.open(member.run.key, self._wanted)
                 seed = derived_seed(member.run.seed, member.env_stream, member.steps)
-                arrays["observation"][:], info = envs.reset(seed=seed)
-                for name in self._blank_info.keys() & info.keys():
-                    arrays[name][:] = info[name]
+                member.envs.reset(seed, first)
         except EnvFailure as failure:
             member.failure = str(failure)
-        return arrays
+        arrays = {name: first.info[name] for name in self._info_names}
+        return arrays | {
+            "observation": first.observations,
+            "done": first.outcomes["truncated"].copy(),
+        }
+
+    def _parts(self, saved: bytes) -> list[SavedEnvs]:
+        """Older checkpoints hold one pickle of all the envs."""
+        if not saved.startswith(_PARTS):
+            return [SavedEnvs("pickle", 0, self._wanted.count, saved)]
+        return [SavedEnvs(*each) for each in pickle.loads(saved.removeprefix(_PARTS))]
 
     def reopen(self, member: Member, saved: bytes) -> None:
-        self._attach(member, unpickled, saved)
+        parts = self._parts(saved)
+        if parts[0].kind != self.facts.saving:
+            raise EnvFailure(self.facts.why_unsaved or "the env is now saved in another way")
+        member.envs = self._host.open(member.run.key, self._wanted, parts)
 
     def save(self, member: Member) -> bytes | None:
-        assert member.envs is not None
-        content = io.BytesIO()
-        try:
-            _StatePickler(content).dump(member.envs.inner)
-        except Exception:
-            return None
-        return content.getvalue()
+        parts = member.envs.save() if member.envs else None
+        return _PARTS + pickle.dumps(list(map(tuple, parts))) if parts else None
 
     def is_movable(self, member: Member) -> bool:
-        """A game is restored by playing its actions again, which is too slow."""
-        if is_arcade(self._builder.reference) or (saved := self.save(member)) is None:
+        """A state was tried out before the sweep. A pickle is loaded here, and left unclosed."""
+        if self.facts.slow_to_restore or (saved := self.save(member)) is None:
             return False
-        with contextlib.closing(Member(member.run)) as copy, contextlib.suppress(EnvFailure):
-            self.reopen(copy, saved)
+        with contextlib.suppress(Exception):
+            for part in self._parts(saved):
+                if part.kind == "pickle":
+                    unpickled(part.content)
             return True
         return False
 
@@ -108,51 +103,56 @@ class HostEnvs:
         return torch.empty(steps, 0)
 
     def begin(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> None:
-        self._playing = [(row, each, each.envs) for row, each in enumerate(members) if each.envs]
-        self._joined = joined([envs.inner for _, _, envs in self._playing])
-        rows = [row for row, _, _ in self._playing]
+        self._members, self.latest = members, self._wanted.blank(len(members))
+        self._playing = [
+            Playing(row, member.envs, self.latest.at(row))
+            for row, member in enumerate(members)
+            if member.envs and not member.failure
+        ]
+        self._joined = joined([each.envs for each in self._playing])
+        rows = [each.row for each in self._playing]
         self._rows = slice(None) if len(rows) == len(members) else rows
-        self._observations = np.stack([self._blank] * len(members))
-        shape = len(members), len(noise), self._count
-        self._rewards = np.zeros(shape)
-        self._terminated, self._truncated = np.zeros((2, *shape), bool)
+        self._outcomes = np.zeros((len(noise), *self.latest.outcomes.shape), OUTCOME)
         self._info = {
-            name: np.broadcast_to(blank, shape[:2] + blank.shape).copy()
-            for name, blank in self._blank_info.items()
+            name: np.empty((len(noise), *each.shape), each.dtype)
+            for name, each in self.latest.info.items()
         }
+        # Copied as bytes, since numpy would go through the fields one by one.
+        self._outcome_bytes = self._outcomes.view(np.uint8), self.latest.outcomes.view(np.uint8)
         self.seconds = 0.0
 
     def step(self, step: int, actions: Tensor) -> Tensor:
-        chosen, began = actions.cpu().numpy(), time.perf_counter()
-        if self._joined:
-            self._note(self._rows, step, self._joined.step(chosen[self._rows]))
-        for row, member, envs in () if self._joined else self._playing:
-            try:
-                if not member.failure:
-                    *results, info = envs.step(chosen[row])
-                    self._note(row, step, results)
-                    for name, values in self._info.items():
-                        values[row, step] = info.get(name, self._blank_info[name])
-            except EnvFailure as failure:
-                member.failure = str(failure)
-        self.seconds += time.perf_counter() - began
-        return to_device(self._observations, self._device)
+        self.advance(step, actions.cpu().numpy())
+        return to_device(self.latest.observations, self._device)
 
-    def _note(self, rows: Any, step: int, results: Sequence[np.ndarray]) -> None:
-        (
-            self._observations[rows],
-            self._rewards[rows, step],
-            self._terminated[rows, step],
-            self._truncated[rows, step],
-        ) = results
+    def advance(self, step: int, actions: np.ndarray) -> None:
+        """As `step`, with the results left in `latest`."""
+        began = time.perf_counter()
+        if self._joined:
+            self._joined.step(actions, self.latest, self._rows)
+        elif failures := self._host.step(self._playing, actions):
+            for row, failure in failures.items():
+                self._members[row].failure = str(failure)
+            self._playing = [each for each in self._playing if each.row not in failures]
+        self.seconds += time.perf_counter() - began
+        self._outcome_bytes[0][step] = self._outcome_bytes[1]
+        for name, values in self._info.items():
+            values[step] = self.latest.info[name]
 
     def signals(self, step: int, names: Sequence[str]) -> Tensors:
-        known = {name: values[:, step] for name, values in self._info.items()}
-        known["done"] = self._terminated[:, step] | self._truncated[:, step]
+        known, outcomes = {n: each[step] for n, each in self._info.items()}, self.latest.outcomes
+        known["done"] = outcomes["terminated"] | outcomes["truncated"]
         return {name: to_device(known[name], self._device) for name in names}
 
     def finish(self, state: Tensors) -> Steps:
         if self._joined:
             self._joined.part()
-        arrays = self._rewards, self._terminated, self._truncated, self._info
-        return Steps.following(state, *tree_map(lambda each: to_device(each, self._device), arrays))
+
+        def by_run(array: np.ndarray) -> Tensor:
+            return to_device(array.swapaxes(0, 1).copy(), self._device)
+
+        rewards, scores, terminated, truncated = (
+            by_run(self._outcomes[name]) for name in ("reward", "score", "terminated", "truncated")
+        )
+        info = {name: by_run(each) for name, each in self._info.items()}
+        return Steps.following(state, rewards, scores, terminated, truncated, info)

@@ -14,9 +14,11 @@ from packtune.engines.fused.capture import CapturedGraph
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
 from packtune.engines.fused.sampling.acting import EnvsAndMemory
+from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.steps import PolicyInput, StackEnvs
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.precision import DTYPES
+from packtune.envs.run_envs import FINAL
 
 # One step of the policy: (its input, its noise) -> (the observation that it saw, its decision).
 Act = Callable[[PolicyInput, Tensor], tuple[Tensor, Decision]]
@@ -30,6 +32,8 @@ class Sampling(Protocol):
 
     compiler: str | None
     """Of the back end that acts."""
+    changed_bits: str | None
+    """What it does that rounds or scores otherwise than the first release did."""
 
     @property
     def computed_in(self) -> torch.dtype | None: ...
@@ -70,6 +74,12 @@ class Sampler(EnvsAndMemory):
         self._graph: CapturedGraph | None = None
         self.compiler = algorithm.backend.compiler
         self.computed_in: torch.dtype | None = None
+        in_one_call = isinstance(envs, HostEnvs) and algorithm.acts_in_one_call
+        changes = {
+            "one call": in_one_call and (envs.facts.axes or params.normalize_observations),
+            "raw scores": envs.facts.wraps_rewards,
+        }
+        self.changed_bits = ", ".join(name for name, holds in changes.items() if holds) or None
 
     @property
     def env_seconds(self) -> float | None:
@@ -92,6 +102,8 @@ class Sampler(EnvsAndMemory):
         """A CUDA graph holds the whole rollout if the envs are on the device, and else a step."""
         steps = self._params.rollout_length
         noise = self.action_noise(members, steps)
+        if isinstance(self._envs, HostEnvs) and self._algorithm.acts_in_one_call:
+            return self._play_in_place(self._envs, members, state, noise)
         if not self._envs.on_device:
             return _played(self.playing(members, state, noise))
 
@@ -141,7 +153,6 @@ class Sampler(EnvsAndMemory):
     ) -> Playing:
         runs, *shape = state["observation"].shape
         observations = state["observation"].new_empty(runs, noise.shape[1] + 1, *shape)
-        first_info = {name: state[name][:, None].clone() for name in self._info_names}
         seen, decisions = self.begin(members, state, env_noise), []
         for step, (slot, drawn) in enumerate(
             zip(observations.unbind(1), noise.unbind(1), strict=False)
@@ -150,28 +161,50 @@ class Sampler(EnvsAndMemory):
             slot.copy_(observation)
             decisions.append(decision)
             seen = self.step(step, (yield decision.env_actions))
-        last = state["observation"].copy_(seen.observation)
-        observations[:, -1] = (
-            normalised_observations(state[MOMENTS], last) if MOMENTS in state else last
-        )
         self.computed_in = decisions[-1].outputs.dtype
+        outputs = torch.stack([each.outputs for each in decisions], dim=2).float()
+        actions = torch.stack([each.actions for each in decisions], dim=2)
+        return self._finish(state, seen.observation, observations, outputs, actions)
 
-        steps = self._envs.finish(state)
-        info = {
-            name: torch.cat([first_info[name], each], dim=1) for name, each in steps.info.items()
+    def _play_in_place(
+        self, envs: HostEnvs, members: Sequence[Member], state: Tensors, noise: Tensor
+    ) -> Rollout:
+        """The policy reads the arrays that the envs write, and writes straight into the batch."""
+        envs.begin(members, state, envs.noise(members, noise.shape[1]))
+        seen = torch.from_numpy(envs.latest.observations).copy_(state["observation"])
+        signals = {
+            n: torch.from_numpy(envs.latest.info[n]).copy_(state[n]) for n in self.signal_names
         }
+        batch = self._algorithm.acting_batch(state, PolicyInput(seen, signals), noise)
+        act, advance, env_actions = batch.act, envs.advance, batch.env_actions.numpy()
+        for step in range(noise.shape[1]):
+            act(step)
+            advance(step, env_actions)
+        self.computed_in = batch.outputs.dtype
+        return self._finish(state, seen, batch.observations, batch.outputs, batch.actions)
+
+    def _finish(
+        self, state: Tensors, last: Tensor, observations: Tensor, outputs: Tensor, actions: Tensor
+    ) -> Rollout:
+        def normalised(seen: Tensor) -> Tensor:
+            if MOMENTS not in state:
+                return seen
+            return normalised_observations(state[MOMENTS], seen.flatten(1, -2)).view(seen.shape)
+
+        observations[:, -1] = normalised(state["observation"].copy_(last))
+        first_info = {name: state[name][:, None].clone() for name in self._info_names}
+        steps = self._envs.finish(state)
+        info = {n: torch.cat([first, steps.info[n]], dim=1) for n, first in first_info.items()}
+        if FINAL in steps.info:
+            info[FINAL] = torch.cat([observations[:, :1], normalised(steps.info[FINAL])], dim=1)
         terminated, real = steps.terminated, ~steps.is_reset
         if self._params.terminal_on_life_loss:
             terminated = terminated | (info[_LIVES][:, 1:] < info[_LIVES][:, :-1])
+        rewards = torch.where(real, steps.rewards, 0.0)
+        scores = torch.where(real, steps.scores, 0.0) if self._envs.facts.wraps_rewards else rewards
+        done = steps.done & real
         return Rollout(
-            observations,
-            torch.stack([each.outputs for each in decisions], dim=2).float(),
-            torch.stack([each.actions for each in decisions], dim=2),
-            torch.where(real, steps.rewards, 0.0),
-            terminated,
-            steps.done & real,
-            real,
-            info,
+            observations, outputs, actions, rewards, terminated, done, real, info, scores
         )
 
 

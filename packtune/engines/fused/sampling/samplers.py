@@ -1,6 +1,5 @@
 """Chooses how a stack samples. Beside a GPU, envs that step on the host need care."""
 
-import functools
 import pickle
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,32 +14,27 @@ from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.rollout import Sampler, Sampling
-from packtune.engines.fused.sampling.stack_envs import stack_envs
+from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import StackEnvs
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.fused.transfers import Download, to_device, to_host
 from packtune.engines.seeding import Stream
-from packtune.envs.arcade import is_arcade
-from packtune.envs.flat import EnvFailure
-from packtune.envs.stalls import StallWatch
-from packtune.search_spaces.configs import Run
+from packtune.envs.failures import EnvFailure
 
 _CPU = torch.device("cpu")
 _HALVES = b"halves:"
 
 
-def sampler_for(
-    run: Run, algorithm: FusedAlgorithm[Any], envs: StackEnvs, watch: StallWatch
-) -> Sampling:
+def sampler_for(source: EnvSource, algorithm: FusedAlgorithm[Any], envs: StackEnvs) -> Sampling:
     """The choice never depends on the stack's size, since it decides a run's bits."""
     params, setup = algorithm.params, algorithm.setup
-    count, more_envs = params.num_envs_per_env_runner, functools.partial(stack_envs, run)
+    count = params.num_envs_per_env_runner
     if setup.on_gpu_path and not envs.on_device:
         if params.acts_faster_on_cpu(envs.facts):
-            return CpuSampler(algorithm, more_envs(count, Draws(_CPU), watch))
-        if is_arcade(run.env.reference) and count > 1 and not params.normalize_observations:
+            return CpuSampler(algorithm, source.envs(count, Draws(_CPU)))
+        if envs.facts.threaded and count > 1 and not params.normalize_observations:
             sizes = count // 2, count - count // 2
-            halves = [more_envs(size, setup.draws, watch) for size in sizes]
+            halves = [source.envs(size, setup.draws) for size in sizes]
             return HalvedSampler(algorithm, halves, count // 2)
     return Sampler(params, algorithm, envs)
 
@@ -80,7 +74,7 @@ class HalvedSampler:
     ) -> None:
         self._algorithm, self._columns = algorithm, (slice(middle), slice(middle, None))
         self._halves = [Sampler(algorithm.params, algorithm, each) for each in envs]
-        self.compiler = algorithm.backend.compiler
+        self.compiler, self.changed_bits = algorithm.backend.compiler, self._halves[0].changed_bits
 
     @property
     def computed_in(self) -> torch.dtype | None:

@@ -1,20 +1,45 @@
 """Chooses a stack's envs: a `TorchEnv` on the device, or Gymnasium's on the host."""
 
+from dataclasses import replace
+
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
 from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.steps import StackEnvs
 from packtune.envs.building import EnvBuilder
-from packtune.envs.flat import call_env
+from packtune.envs.examining import read_spaces
+from packtune.envs.failures import call_env
 from packtune.envs.granted_gpu import granted_device
+from packtune.envs.hosts import EnvHost, InProcess
+from packtune.envs.processes import EnvProcesses
+from packtune.envs.spaces import facts_of
 from packtune.envs.stalls import StallWatch
+from packtune.resources.bundles import env_processes
 from packtune.search_spaces.configs import Run
 
 
-def stack_envs(run: Run, count: int, draws: Draws, watch: StallWatch) -> StackEnvs:
-    """`count` envs for each run of a stack of runs like this one, on the device of `draws`."""
-    builder = EnvBuilder(run.env)
-    if env := call_env(watch, "", builder.torch_env):
-        granted_device(env.needs_gpu)
-        return DeviceEnvs(env, run.params.model, count, draws, watch)
-    return HostEnvs(builder, run.params, count, draws.device, watch)
+class EnvSource:
+    """Gives a stack of `runs` runs like this one its envs, for training and for evaluation."""
+
+    def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
+        self.run, self._watch, builder = run, watch, EnvBuilder(run.env)
+        self._host: EnvHost = InProcess(builder, watch)
+        self._torch_env = call_env(watch, "", builder.torch_env)
+        if self._torch_env:
+            granted_device(self._torch_env.needs_gpu)
+            return
+        # Read again, since the driver only guesses the spaces of an env that it cannot build.
+        observations, self._actions = call_env(watch, "", read_spaces, builder)
+        self._facts = facts_of(observations, self._actions, run.env.facts)
+        if processes := env_processes(run, runs):
+            self._host = EnvProcesses(replace(run.env, facts=self._facts), processes, watch.seconds)
+
+    def envs(self, count: int, draws: Draws) -> StackEnvs:
+        """`count` envs for each run, on the device of `draws`."""
+        params = self.run.params
+        if self._torch_env:
+            return DeviceEnvs(self._torch_env, params.model, count, draws, self._watch)
+        return HostEnvs(self._host, self._facts, self._actions, params, count, draws.device)
+
+    def close(self) -> None:
+        self._host.close()

@@ -11,6 +11,7 @@ from torch import Tensor
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.envs.run_envs import FINAL
 
 InfoDefaults = Mapping[str, np.ndarray]
 """Keys of `info`, each with the value of one env that stands in where the env gives none."""
@@ -21,7 +22,7 @@ class PolicyInput(NamedTuple):
 
     `signals` holds the keys of `info` that its algorithm asked for, such as an action mask. For a
     policy with memory it also holds `done`: this observation is its episode's last, and the env
-    will ignore the action and reset.
+    will ignore the action and reset. In an env that `resets_at_once`, it is the next one's first.
     """
 
     observation: Tensor
@@ -32,10 +33,12 @@ class Steps(NamedTuple):
     """What came of the actions of a stretch of steps, as [runs, steps, envs, ...].
 
     An env resets on the step after an episode's last. That step `is_reset`: it ignores its action,
-    and its reward means nothing.
+    and its reward means nothing. An env that `resets_at_once` has no such step, and `info` holds
+    its final observations instead. `scores` are the rewards before any wrapper has changed them.
     """
 
     rewards: Tensor
+    scores: Tensor
     terminated: Tensor
     truncated: Tensor
     is_reset: Tensor
@@ -43,14 +46,22 @@ class Steps(NamedTuple):
 
     @staticmethod
     def following(
-        state: Tensors, rewards: Tensor, terminated: Tensor, truncated: Tensor, info: Tensors
+        state: Tensors,
+        rewards: Tensor,
+        scores: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        info: Tensors,
     ) -> "Steps":
         """The steps that began at `state`, which is then brought up to their end."""
         done = terminated | truncated
         is_reset = torch.cat([state["done"][:, None], done[:, :-1]], dim=1)
+        if FINAL in info:
+            is_reset.zero_()
         for name, values in (info | {"done": done}).items():
-            state[name].copy_(values[:, -1])
-        return Steps(rewards, terminated, truncated, is_reset, info)
+            if name != FINAL:
+                state[name].copy_(values[:, -1])
+        return Steps(rewards, scores, terminated, truncated, is_reset, info)
 
     @property
     def done(self) -> Tensor:

@@ -1,18 +1,21 @@
 """The back end, net and descent that hand their float32 work to the kernel."""
 
+import ctypes
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from packtune.engines.compilers import Compiler, c_compiler
-from packtune.engines.fused.backends.base import Backend, Workload
+from packtune.engines.fused.backends.base import ActingBatch, ActingInputs, Backend, Workload
+from packtune.engines.fused.backends.c.acting import acting_batch
 from packtune.engines.fused.backends.c.building import load_kernel
 from packtune.engines.fused.backends.c.structs import (
     AdamStruct,
     BatchStruct,
     NetStruct,
     NumbersStruct,
+    address,
 )
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Adam, Optimiser
@@ -20,6 +23,7 @@ from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.nets.base import Net
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.state import Tensors
 
 _NUMBERS = [name for name, *_ in NumbersStruct._fields_]
@@ -27,10 +31,17 @@ _NUMBERS = [name for name, *_ in NumbersStruct._fields_]
 _STATISTICS = 5
 
 
-def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    assert tensor.is_contiguous()
-    assert tensor.dtype == dtype
-    return tensor.data_ptr()
+class KernelReductions(Reductions):
+    """Takes the steps of a long rollout without a call of torch for each, and rounds as it does."""
+
+    def __init__(self, kernel: ctypes.CDLL) -> None:
+        self._kernel = kernel
+
+    def accumulate(self, values: Tensor, decays: Tensor, backwards: bool = False) -> Tensor:
+        values, decays = values.contiguous(), decays.contiguous()
+        out = torch.empty_like(values)
+        self._kernel.accumulate(*map(address, (values, decays, out)), *values.shape, backwards)
+        return out
 
 
 class KernelMlp(StackedMlp):
@@ -46,7 +57,10 @@ class KernelMlp(StackedMlp):
             towers=self.towers,
             outputs=self.outputs,
             free_outputs=self.free_outputs,
-            gaussian=workload.env.actions == "continuous",
+            choices=len(choices := workload.env.choices),
+            axes=workload.env.axes,
+            masked=params.action_mask,
+            options=(ctypes.c_int64 * len(choices))(*choices),
             tower_size=self.size // self.towers,
             free_at=free.storage_offset(),
             width=(features, *(weight.shape[1] for weight, _ in layers)),
@@ -58,8 +72,8 @@ class KernelMlp(StackedMlp):
     def _heads(self, weights: Tensor, seen: Tensor, tower: int, first: int, last: int) -> Tensor:
         runs, samples, _ = seen.shape
         seen, out = seen.contiguous(), seen.new_empty(runs, last - first, samples)
-        which = _address(self.scratch), _address(weights), runs, tower, first, last
-        self.kernel.evaluate(self.struct, *which, _address(seen), samples, _address(out))
+        which = address(self.scratch), address(weights), runs, tower, first, last
+        self.kernel.evaluate(self.struct, *which, address(seen), samples, address(out))
         return out
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
@@ -90,16 +104,16 @@ class KernelDescent(GradientDescent):
         for run in range(runs):
             net.kernel.descend(
                 net.struct,
-                _address(net.scratch),
-                _address(state["weights"][run]),
-                BatchStruct(_address(observations[run]), _address(table[run]), table.shape[2]),
-                _address(order[run], torch.int32),
+                address(net.scratch),
+                address(state["weights"][run]),
+                BatchStruct(address(observations[run]), address(table[run]), table.shape[2]),
+                address(order[run], torch.int32),
                 size,
                 NumbersStruct(*values[run]),
-                _address(gradient),
-                _address(statistics[run]),
+                address(gradient),
+                address(statistics[run]),
                 minibatches,
-                AdamStruct(**{name: _address(state[name][run]) for name in Adam._fields}),
+                AdamStruct(**{name: address(state[name][run]) for name in Adam._fields}),
             )
         return statistics
 
@@ -119,7 +133,17 @@ class CBackend(Backend):
     def make_net(self) -> Net:
         compiler = c_compiler()
         self.compiler = compiler.version
-        return KernelMlp(self.workload, compiler)
+        self._mlp = KernelMlp(self.workload, compiler)
+        self.reductions = KernelReductions(self._mlp.kernel)
+        return self._mlp
+
+    @property
+    def acts_in_one_call(self) -> bool:
+        params = self.workload.params
+        return params.inference_precision == "fp32" and params.cuda_graphs is not True
+
+    def acting_batch(self, inputs: ActingInputs) -> ActingBatch:
+        return acting_batch(self._mlp.kernel, self._mlp.struct, self._mlp.scratch, inputs)
 
     def free_tiling(self) -> Tiling:
         return Tiling(self.workload.runs)

@@ -11,9 +11,12 @@ typedef vec Row[BLOCK / LANES + 1];
 
 enum { TANH, RELU, SILU, LINEAR };
 
-/* Layer l maps width[l] units to width[l + 1]. Offsets count floats from the start of a tower. */
+/* Layer l maps width[l] units to width[l + 1]. Offsets count floats from the start of a tower.
+   An action has `choices`, each with its number of `options`, and then `axes`. */
 typedef struct {
-    int64_t layers, towers, outputs, free_outputs, gaussian, tower_size, free_at;
+    int64_t layers, towers, outputs, free_outputs, tower_size, free_at;
+    int64_t choices, axes, masked;
+    const int64_t *options;
     int64_t width[MAX_LAYERS + 1], weight_at[MAX_LAYERS], bias_at[MAX_LAYERS];
 } Net;
 
@@ -34,6 +37,18 @@ static Work work_in(const Net *net, Row *scratch) {
     }
     work.table = scratch;
     return work;
+}
+
+/* Turn picked rows of a matrix, or with no picks its first ones, into a Row for each column.
+   The last is repeated to fill a vector. -> the vectors. */
+static int gather(Row *into, const float *matrix, int64_t columns, const int32_t *picks, int count) {
+    int vectors = (count + LANES - 1) / LANES;
+    for (int s = 0; s < vectors * LANES; s++) {
+        int64_t row = least(s, count - 1);
+        const float *source = matrix + (picks ? picks[row] : row) * columns;
+        for (int64_t c = 0; c < columns; c++) ((float *)into[c])[s] = source[c];
+    }
+    return vectors;
 }
 
 /* SiLU's derivative does not follow from its value, so it waits in `slope`. */

@@ -1,11 +1,10 @@
 /* The policy, the loss of algorithms/ppo.py with its gradient, and the Adam of optimiser.py, for
    one run at a time. So a run's bits cannot depend on its stack. */
 
-#include "layers.h"
+#include "acting.h"
 
 #define BETA1 0.9
 #define BETA2 0.999
-#define LOG_STD_LIMIT 20
 #define HALF_LOG_TAU 0.918938533f
 
 typedef struct {
@@ -30,18 +29,6 @@ int64_t scratch_bytes(const Net *net) {
     return rows * sizeof(Row);
 }
 
-/* Turn picked rows of a matrix, or with no picks its first ones, into a Row for each column.
-   The last is repeated to fill a vector. -> the vectors. */
-static int gather(Row *into, const float *matrix, int64_t columns, const int32_t *picks, int count) {
-    int vectors = (count + LANES - 1) / LANES;
-    for (int s = 0; s < vectors * LANES; s++) {
-        int64_t row = least(s, count - 1);
-        const float *source = matrix + (picks ? picks[row] : row) * columns;
-        for (int64_t c = 0; c < columns; c++) ((float *)into[c])[s] = source[c];
-    }
-    return vectors;
-}
-
 /* For each run: the heads `first` to `heads` of a tower, as [heads - first, samples]. */
 void evaluate(const Net *net, Row *scratch, const float *weights, int64_t runs, int64_t tower,
               int64_t first, int64_t heads, const float *observations, int64_t samples, float *out) {
@@ -59,6 +46,21 @@ void evaluate(const Net *net, Row *scratch, const float *weights, int64_t runs, 
     }
 }
 
+/* As in reductions.py, on [runs, steps, columns]. The product is rounded before it is added. */
+void accumulate(const float *values, const float *decays, float *out, int64_t runs, int64_t steps,
+                int64_t columns, int64_t backwards) {
+    int64_t move = backwards ? -columns : columns;
+    for (int64_t run = 0; run < runs; run++) {
+        int64_t at = (run * steps + (backwards ? steps - 1 : 0)) * columns;
+        for (int64_t step = 0; step < steps; step++, at += move) {
+            for (int64_t i = at; i < at + columns; i++) {
+                volatile float carried = decays[i] * (step ? out[i - move] : 0);
+                out[i] = values[i] + carried;
+            }
+        }
+    }
+}
+
 /* What the loss of one vector of samples reads and writes. */
 typedef struct {
     const Numbers *numbers;
@@ -67,69 +69,107 @@ typedef struct {
     int v;
 } Samples;
 
-/* Adds up the policy's terms. -> the loss's slope by the log probability. */
-INLINE vec surrogate(Samples s, vec log_prob, vec entropy, vec kl) {
+/* Sums over the parts of an action. `pull` is the loss's slope by the log probability. */
+typedef struct {
+    vec log_prob, entropy, kl, pull;
+} Terms;
+
+/* Adds up the policy's terms. -> their `pull`. */
+INLINE vec surrogate(Samples s, Terms t) {
     vec advantage = s.end[ADVANTAGE][s.v], weight = s.end[WEIGHT][s.v];
-    vec ratio = exponential(log_prob - s.end[OLD_LOG_PROB][s.v]), gain = advantage * ratio;
+    vec ratio = exponential(t.log_prob - s.end[OLD_LOG_PROB][s.v]), gain = advantage * ratio;
     vec limit = advantage * clamp(ratio, 1 - s.numbers->clip_param, 1 + s.numbers->clip_param);
     s.sums[POLICY_LOSS] -= weight * at_most(gain, limit);
-    s.sums[ENTROPY] += weight * entropy;
-    s.sums[KL] += weight * kl;
+    s.sums[ENTROPY] += weight * t.entropy;
+    s.sums[KL] += weight * t.kl;
     return choose(gain > limit, splat(0), -gain);
 }
 
-/* The table starts with one-hot actions and the old log probabilities. */
-INLINE void categorical_loss(Samples s, int64_t choices) {
-    Row *action = s.table, *old = s.table + choices;
-    int v = s.v;
-    vec top = s.head[0][v], mass = splat(0), log_prob = mass, entropy = mass, kl = mass;
-    for (int64_t k = 1; k < choices; k++) top = at_least(top, s.head[k][v]);
-    for (int64_t k = 0; k < choices; k++) mass += s.slope[k][v] = exponential(s.head[k][v] - top);
-    vec log_mass = logarithm(mass);
-    for (int64_t k = 0; k < choices; k++) {
-        vec log_p = s.head[k][v] = s.head[k][v] - top - log_mass, p = s.slope[k][v] /= mass;
-        vec old_p = exponential(old[k][v]);
-        log_prob += action[k][v] * log_p;
-        entropy -= p * log_p;
-        kl += old_p * (old[k][v] - log_p);
-        old[k][v] = old_p;
+/* One part of an action: its heads and their slopes, the action, and the old canonical outputs. */
+typedef struct {
+    Row *head, *slope, *action, *old;
+} Part;
+
+INLINE Part part_after(Part p, int64_t rows) {
+    return (Part){p.head + rows, p.slope + rows, p.action + rows, p.old + rows};
+}
+
+/* Leaves log probabilities in `head`, probabilities in `slope`, and the old ones in `old`. An
+   illegal option shows in its old log probability. */
+INLINE void choice_terms(Part c, int v, int64_t options, const int masked, Terms *t) {
+    vec zero = splat(0), mass = zero;
+    for (int64_t k = 0; masked && k < options; k++)
+        c.head[k][v] = choose(c.old[k][v] < ILLEGAL / 2, splat(ILLEGAL), c.head[k][v]);
+    vec top = c.head[0][v];
+    for (int64_t k = 1; k < options; k++) top = at_least(top, c.head[k][v]);
+    for (int64_t k = 0; k < options; k++) {
+        vec odds = exponential(c.head[k][v] - top);
+        mass += c.slope[k][v] = masked ? choose(c.old[k][v] < ILLEGAL / 2, zero, odds) : odds;
     }
-    vec pull = surrogate(s, log_prob, entropy, kl);
-    for (int64_t k = 0; k < choices; k++) {
-        vec p = s.slope[k][v], slope = pull * (action[k][v] - p);
-        slope += s.numbers->entropy_coeff * p * (s.head[k][v] + entropy);
-        s.slope[k][v] = s.end[WEIGHT][v] * (slope + s.numbers->kl_coeff * (p - old[k][v]));
+    vec log_mass = logarithm(mass);
+    for (int64_t k = 0; k < options; k++) {
+        vec log_p = c.head[k][v] = c.head[k][v] - top - log_mass, p = c.slope[k][v] /= mass;
+        vec old_p = exponential(c.old[k][v]);
+        if (masked) old_p = choose(c.old[k][v] < ILLEGAL / 2, zero, old_p);
+        t->log_prob += c.action[k][v] * log_p;
+        t->entropy -= p * log_p;
+        t->kl += old_p * (c.old[k][v] - log_p);
+        c.old[k][v] = old_p;
     }
 }
 
-/* The table starts with the actions, the old means and the old log deviations. The new ones are
-   heads, or else the weights `free`. The first pass sums over the axes, the second has the slopes. */
-INLINE void gaussian_loss(Samples s, int64_t axes, const float *free, float *free_gradient) {
+INLINE void choice_slopes(Samples s, Part c, int64_t options, vec pull) {
     int v = s.v;
-    vec log_prob = splat(0), entropy = log_prob, kl = log_prob, pull = log_prob;
-    for (int pass = 0; pass < 2; pass++) {
-        for (int64_t k = 0; k < axes; k++) {
-            vec raw = free ? splat(free[k]) : s.head[axes + k][v], mean = s.head[k][v];
-            vec log_std = clamp(raw, -LOG_STD_LIMIT, LOG_STD_LIMIT), inverse = exponential(-log_std);
-            vec distance = (s.table[k][v] - mean) * inverse;
-            vec shift = (s.table[axes + k][v] - mean) * inverse;
-            vec narrowing = s.table[2 * axes + k][v] - log_std;
-            vec spread = exponential(2 * narrowing) + shift * shift - 1;
-            if (!pass) {
-                log_prob -= 0.5f * distance * distance + log_std + HALF_LOG_TAU;
-                entropy += log_std + (0.5f + HALF_LOG_TAU);
-                kl += 0.5f * spread - narrowing;
-                continue;
-            }
-            vec weight = s.end[WEIGHT][v], widen = pull * (distance * distance - 1);
-            s.slope[k][v] = weight * inverse * (pull * distance - s.numbers->kl_coeff * shift);
-            widen -= s.numbers->entropy_coeff + s.numbers->kl_coeff * spread;
-            widen = choose(raw == log_std, weight * widen, splat(0));
-            if (free) free_gradient[k] += total(widen);
-            else s.slope[axes + k][v] = widen;
-        }
-        if (!pass) pull = surrogate(s, log_prob, entropy, kl);
+    vec entropy = splat(0);
+    for (int64_t k = 0; k < options; k++) entropy -= c.slope[k][v] * c.head[k][v];
+    for (int64_t k = 0; k < options; k++) {
+        vec p = c.slope[k][v], slope = pull * (c.action[k][v] - p);
+        slope += s.numbers->entropy_coeff * p * (c.head[k][v] + entropy);
+        c.slope[k][v] = s.end[WEIGHT][v] * (slope + s.numbers->kl_coeff * (p - c.old[k][v]));
     }
+}
+
+/* Adds the axes' terms or, with `slopes`, finds those. The new log deviations are heads, or else
+   the weights `free`. */
+INLINE void axes_pass(Samples s, Part g, int64_t axes, const float *free, float *free_gradient,
+                      const int slopes, Terms *t) {
+    int v = s.v;
+    for (int64_t k = 0; k < axes; k++) {
+        vec raw = free ? splat(free[k]) : g.head[axes + k][v], mean = g.head[k][v];
+        vec log_std = clamp(raw, -LOG_STD_LIMIT, LOG_STD_LIMIT), inverse = exponential(-log_std);
+        vec distance = (g.action[k][v] - mean) * inverse;
+        vec shift = (g.old[k][v] - mean) * inverse;
+        vec narrowing = g.old[axes + k][v] - log_std;
+        vec spread = exponential(2 * narrowing) + shift * shift - 1;
+        if (!slopes) {
+            t->log_prob -= 0.5f * distance * distance + log_std + HALF_LOG_TAU;
+            t->entropy += log_std + (0.5f + HALF_LOG_TAU);
+            t->kl += 0.5f * spread - narrowing;
+            continue;
+        }
+        vec weight = s.end[WEIGHT][v], widen = t->pull * (distance * distance - 1);
+        g.slope[k][v] = weight * inverse * (t->pull * distance - s.numbers->kl_coeff * shift);
+        widen -= s.numbers->entropy_coeff + s.numbers->kl_coeff * spread;
+        widen = choose(raw == log_std, weight * widen, splat(0));
+        if (free) free_gradient[k] += total(widen);
+        else g.slope[axes + k][v] = widen;
+    }
+}
+
+/* The table starts with the actions, one-hot for a choice, and then the old canonical outputs. */
+INLINE void policy_loss(Samples s, const Net *net, const float *free, float *free_gradient) {
+    Part first = {s.head, s.slope, s.table, s.table + net->outputs + net->free_outputs - net->axes};
+    Part part = first;
+    Terms t = {0};
+    for (int64_t c = 0; c < net->choices; part = part_after(part, net->options[c++])) {
+        if (net->masked) choice_terms(part, s.v, net->options[c], 1, &t);
+        else choice_terms(part, s.v, net->options[c], 0, &t);
+    }
+    axes_pass(s, part, net->axes, free, free_gradient, 0, &t);
+    t.pull = surrogate(s, t);
+    axes_pass(s, part, net->axes, free, free_gradient, 1, &t);
+    for (int64_t c = 0; c < net->choices; first = part_after(first, net->options[c++]))
+        choice_slopes(s, first, net->options[c], t.pull);
 }
 
 INLINE void value_loss(Samples s, int64_t head) {
@@ -148,7 +188,7 @@ static void differentiate(const Net *net, Row *scratch, const float *weights, co
     Samples s = {numbers, work.value[net->layers], work.slope[net->layers], work.table,
                  work.table + batch->columns, sums, 0};
     const float *free = net->free_outputs ? weights + net->free_at : 0;
-    int64_t axes = (net->outputs + net->free_outputs) / 2, shared = net->towers == 1;
+    int64_t shared = net->towers == 1;
     float count = 0;
     for (int64_t i = 0; i < size; i++) count += batch->table[(picks[i] + 1) * batch->columns + WEIGHT];
     memset(gradient, 0, 4 * net->towers * net->tower_size);
@@ -163,8 +203,7 @@ static void differentiate(const Net *net, Row *scratch, const float *weights, co
             forward(net, weights + at, heads, &work, vectors);
             for (s.v = 0; s.v < vectors; s.v++) {
                 if (tower || shared) value_loss(s, heads - 1);
-                if (!tower && net->gaussian) gaussian_loss(s, axes, free, gradient + net->free_at);
-                if (!tower && !net->gaussian) categorical_loss(s, net->outputs);
+                if (!tower) policy_loss(s, net, free, gradient + net->free_at);
             }
             backward(net, weights + at, gradient + at, heads, &work, vectors);
         }

@@ -4,6 +4,9 @@ import ctypes
 from ctypes import POINTER, c_float, c_int64, c_void_p
 from typing import Any
 
+import torch
+from torch import Tensor
+
 MAX_LAYERS = 65
 
 
@@ -13,7 +16,9 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class NetStruct(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "layers towers outputs free_outputs gaussian tower_size free_at"),
+        *_fields(c_int64, "layers towers outputs free_outputs tower_size free_at"),
+        *_fields(c_int64, "choices axes masked"),
+        ("options", POINTER(c_int64)),
         ("width", c_int64 * (MAX_LAYERS + 1)),
         *_fields(c_int64 * MAX_LAYERS, "weight_at bias_at"),
     )
@@ -36,6 +41,20 @@ class AdamStruct(ctypes.Structure):
     _fields_ = _fields(c_void_p, "mean square weight1 weight2")
 
 
+class ActingStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "runs envs steps"),
+        *_fields(c_void_p, "weights noise bounds seen mask moments"),
+        *_fields(c_void_p, "observations outputs actions env_actions"),
+    )
+
+
+def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    assert tensor.is_contiguous()
+    assert tensor.dtype == dtype
+    return tensor.data_ptr()
+
+
 def declare_functions(kernel: ctypes.CDLL) -> None:
     net, array, count = POINTER(NetStruct), c_void_p, c_int64
     kernel.scratch_bytes.argtypes, kernel.scratch_bytes.restype = [net], c_int64
@@ -44,4 +63,7 @@ def declare_functions(kernel: ctypes.CDLL) -> None:
         *(net, array, array, POINTER(BatchStruct), array, count, POINTER(NumbersStruct)),
         *(array, array, count, POINTER(AdamStruct)),
     ]
-    kernel.evaluate.restype = kernel.descend.restype = None
+    kernel.act.argtypes = [net, array, POINTER(ActingStruct), count]
+    kernel.accumulate.argtypes = [array, array, array, count, count, count, count]
+    for function in (kernel.evaluate, kernel.descend, kernel.act, kernel.accumulate):
+        function.restype = None

@@ -1,5 +1,6 @@
 /* The processor's widest vector of floats, through the extensions that GCC and Clang share. */
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>

@@ -37,6 +37,8 @@ class TritonBackend(Backend):
             return False
         return (
             params.model == "mlp"
+            and workload.env.actions != "other"
+            and not params.action_mask
             and {params.precision, params.inference_precision} <= PRODUCTS.keys()
             and max(*params.fcnet_hiddens, workload.heads.outputs) <= MAX_WIDTH
             and workload.env.observation_size <= MAX_FEATURES

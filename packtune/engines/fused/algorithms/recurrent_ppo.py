@@ -1,0 +1,87 @@
+"""PPO with an LSTM. It learns on sequences, each from the memory that it had while acting."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.ppo import PPOParams
+from packtune.engines.fused.algorithms.base import ActingNet, Decision, Rollout
+from packtune.engines.fused.algorithms.ppo import PPO
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.base import HeadLayout
+from packtune.engines.fused.nets.lstm import StackedLstm
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.sampling.steps import PolicyInput
+from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.seeding import Stream
+from packtune.envs.run_envs import FINAL
+
+_MEMORY = "lstm"
+
+
+class RecurrentPPO(PPO[PPOParams]):
+    """Its memory is the part of the net's next row that follows the observation.
+
+    A decision's outputs end with the memory that it was made with, so that `learn` can put the rows
+    together again.
+    """
+
+    losses: ClassVar = frozenset({"recurrent ppo"})
+    net: StackedLstm
+
+    def head_layout(self, env: EnvFacts) -> HeadLayout:
+        cells, length = self.params.lstm_cell_size, self.params.sequence_length
+        return super().head_layout(env)._replace(cells=cells, sequence_length=length)
+
+    def initial_memory(self, envs: int) -> Arrays:
+        return {_MEMORY: np.zeros((envs, 1 + self.net.memory_size), np.float32)}
+
+    def act(
+        self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None
+    ) -> Decision:
+        used, goes_on = memory[_MEMORY].clone(), ~step.signals["done"]
+        if self.setup.env.resets_at_once:
+            used[:, :, 0], goes_on = goes_on, torch.ones_like(goes_on)
+        outputs = net(torch.cat([step.observation, used], dim=2))
+        policy, after = outputs.split([self.distribution.outputs, self.net.memory_size], dim=1)
+        memory[_MEMORY].copy_(torch.cat([goes_on[:, :, None].to(after.dtype), after.mT], dim=2))
+        decision = self.decide(policy, step, noise)
+        return decision._replace(outputs=torch.cat([decision.outputs, used.mT.to(after.dtype)], 1))
+
+    def shuffled_rows(self, members: Sequence[Member]) -> Tensor:
+        """Whole sequences of one env each. The last of a rollout may overlap the one before it."""
+        params, device = self.params, self.setup.device
+        length, steps, envs = (
+            params.sequence_length,
+            params.rollout_length,
+            params.num_envs_per_env_runner,
+        )
+        starts = torch.arange(0, steps, length, device=device).clamp(max=steps - length)
+        firsts = (starts[:, None] * envs + torch.arange(envs, device=device)).flatten()
+        updates = params.updates_in(params.num_epochs)
+        wanted = updates * params.minibatch_rows // length
+        passes = math.ceil(wanted / len(firsts))
+        order = self.setup.draws.shuffled(members, Stream.SHUFFLE, passes, len(firsts))
+        rows = firsts[order.flatten(1)[:, :wanted], None] + envs * torch.arange(
+            length, device=device
+        )
+        return rows.int().view(len(members), updates, -1)
+
+    def learn(
+        self, state: Tensors, rollout: Rollout, order: Tensor, numbers: Numbers
+    ) -> tuple[Tensor, Tensor]:
+        outputs, used = rollout.outputs.tensor_split([self.distribution.outputs], dim=1)
+        memories = torch.cat([used.permute(0, 2, 3, 1), state[_MEMORY][:, None]], dim=1)
+        info = dict(rollout.info)
+        if FINAL in info:
+            # An episode's last observation keeps the memory that the next one's first clears.
+            kept = torch.ones_like(memories[..., :1])
+            info[FINAL] = torch.cat([info[FINAL], kept, memories[..., 1:]], dim=3)
+        rows = torch.cat([rollout.observations, memories], dim=3)
+        batch = rollout._replace(observations=rows, outputs=outputs, info=info)
+        return super().learn(state, batch, order, numbers)

@@ -1,0 +1,141 @@
+"""Lays any action space out flat, and turns flat actions back into those of the env.
+
+A flat action holds first its *choices*, each an index from 0, and then its continuous *axes*. A
+Discrete is one choice, a MultiDiscrete or a MultiBinary one for each entry, and a Box one axis for
+each entry. Dict and Tuple join those of their parts.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from packtune.errors import BadInput, short_repr
+
+Path = tuple[str | int, ...]
+
+
+def leaves(space: gym.Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The parts of a space that are no Dict or Tuple, in Gymnasium's order, with their keys."""
+    if isinstance(space, Dict | Tuple):
+        for key, part in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, space
+
+
+def part_at(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def choices_of(space: gym.Space[Any]) -> tuple[int, ...]:
+    """How many options each choice has. Raises BadInput for a space that has no flat form."""
+    choices: list[int] = []
+    for _, leaf in leaves(space):
+        if isinstance(leaf, Discrete):
+            choices.append(int(leaf.n))
+        elif isinstance(leaf, MultiDiscrete):
+            choices += leaf.nvec.ravel().tolist()
+        elif isinstance(leaf, MultiBinary):
+            choices += [2] * math.prod(leaf.shape)
+        elif not isinstance(leaf, Box):
+            raise BadInput(
+                f"its action space holds {short_repr(leaf)}; actions may be Discrete, "
+                "MultiDiscrete, MultiBinary or Box, or a Dict or Tuple of these"
+            )
+    return tuple(choices)
+
+
+class Axes(NamedTuple):
+    """The bounds of each axis. A policy's output x stands for `centre` + x `radius`."""
+
+    low: np.ndarray
+    high: np.ndarray
+    centre: np.ndarray
+    radius: np.ndarray
+
+
+def axes_of(space: gym.Space[Any]) -> Axes:
+    """As in RLlib, [-1, 1] spans a bounded Box. Each whole number gets an equal part of that."""
+    columns = [np.empty((4, 0))]
+    for box in (leaf for _, leaf in leaves(space) if isinstance(leaf, Box)):
+        low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
+        centre, radius = np.zeros(len(low)), np.ones(len(low))
+        if box.is_bounded():
+            centre, radius = (high + low) / 2, (high - low + holds_whole_numbers(box)) / 2
+        columns.append(np.array([low, high, centre, radius]))
+    return Axes(*np.concatenate(columns, axis=1))
+
+
+def holds_whole_numbers(box: Box) -> bool:
+    return box.low.dtype.kind != "f"
+
+
+class ActionDecoder:
+    """Turns the flat actions of several envs, [envs, entries], into actions of their space.
+
+    A lone Discrete may also come as [envs]. The axes of a float32 Box must be within its bounds
+    already. Any other Box is clipped here, since converting a bound may move it outside.
+    """
+
+    def __init__(self, space: gym.Space[Any]) -> None:
+        self._space, self._next = space, {False: 0, True: len(choices_of(space))}
+        self.batch: Callable[[np.ndarray], Any] = self._decoder(space)
+        """Gives the actions as a vector env takes them. They share no memory with the flat ones."""
+        self._is_nested = isinstance(space, Dict | Tuple)
+
+    def each(self, flat: np.ndarray) -> Any:
+        """The actions as a sequence, with one for each env."""
+        batch = self.batch(flat)
+        if not self._is_nested:
+            return batch
+        return [_row_of(batch, index) for index in range(len(flat))]
+
+    def _decoder(self, space: Any) -> Callable[[np.ndarray], Any]:
+        if isinstance(space, Dict):
+            named = {key: self._decoder(part) for key, part in space.items()}
+            return lambda flat: {key: decode(flat) for key, decode in named.items()}
+        if isinstance(space, Tuple):
+            parts = [self._decoder(part) for part in space]
+            return lambda flat: tuple(decode(flat) for decode in parts)
+        decode, is_box = _leaf_decoder(space), isinstance(space, Box)
+        if space is self._space:
+            return decode
+        first = self._next[is_box]
+        self._next[is_box] = last = first + math.prod(space.shape)
+        return lambda flat: decode(flat[:, first:last])
+
+
+def _leaf_decoder(space: Any) -> Callable[[np.ndarray], np.ndarray]:
+    shape, dtype = (-1, *space.shape), space.dtype
+
+    def converted(flat: np.ndarray) -> np.ndarray:
+        return flat.astype(dtype, order="C").reshape(shape)
+
+    def rounded(flat: np.ndarray) -> np.ndarray:
+        within = np.rint(flat.reshape(shape).clip(space.low, space.high))
+        with np.errstate(invalid="ignore"):
+            return converted(within).clip(space.low, space.high)
+
+    def clipped(flat: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(converted(flat), space.low), space.high)
+
+    if not isinstance(space, Box):
+        start = getattr(space, "start", 0)
+        return (lambda flat: converted(flat) + start) if np.any(start) else converted
+    if holds_whole_numbers(space):
+        return rounded
+    return converted if dtype == np.float32 else clipped
+
+
+def _row_of(batch: Any, index: int) -> Any:
+    if isinstance(batch, dict):
+        return {key: _row_of(part, index) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_row_of(part, index) for part in batch)
+    return batch[index]

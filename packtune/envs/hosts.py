@@ -1,0 +1,95 @@
+"""Where a trial's envs step: in its own process, as here, or in env processes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from packtune.envs.building import EnvBuilder
+from packtune.envs.copies import Copies
+from packtune.envs.failures import EnvFailure, call_env
+from packtune.envs.run_envs import EnvsWanted, RunEnvs, SavedEnvs, StepArrays
+from packtune.envs.stalls import StallWatch
+from packtune.envs.vectors import Vector
+
+
+class Playing(NamedTuple):
+    """A run's row of its stack, its envs, and where they write."""
+
+    row: int
+    envs: Any
+    out: StepArrays
+
+
+class EnvHost(Protocol):
+    """Whatever goes wrong in the envs that it opens comes out as an `EnvFailure`."""
+
+    def open(
+        self, owner: str, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None = None
+    ) -> RunEnvs:
+        """Build or restore the envs of the run with the key `owner`."""
+
+    def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
+        """Step the envs of several runs, each with its row of `actions`. Returns who failed."""
+
+    def close(self) -> None: ...
+
+
+def open_envs(
+    builder: EnvBuilder,
+    wanted: EnvsWanted,
+    saved: Sequence[SavedEnvs] | None = None,
+    positions: range | None = None,
+) -> Copies | Vector:
+    """A run's envs in this process. Only copies of a plain env can be opened in part."""
+    if builder.facts.is_vector:
+        return Vector(builder, wanted, saved)
+    return Copies(builder, wanted, positions or range(wanted.count), saved)
+
+
+class WatchedEnvs:
+    """`RunEnvs` whose errors and hangs come out as an `EnvFailure`."""
+
+    def __init__(self, envs: Copies | Vector, watch: StallWatch, owner: str) -> None:
+        self.envs, self._watch, self._owner = envs, watch, owner
+
+    def reset(self, seed: int | None, out: StepArrays) -> None:
+        call_env(self._watch, self._owner, self.envs.reset, seed, out)
+
+    def step(self, actions: np.ndarray, out: StepArrays) -> None:
+        call_env(self._watch, self._owner, self.envs.step, actions, out)
+
+    def save(self) -> Sequence[SavedEnvs] | None:
+        return self.envs.save()
+
+    def close(self) -> None:
+        call_env(self._watch, self._owner, self.envs.close)
+
+
+class InProcess:
+    """The `EnvHost` that steps one run's envs after another's, in the calling process."""
+
+    def __init__(self, builder: EnvBuilder, watch: StallWatch) -> None:
+        self._builder, self._watch = builder, watch
+
+    def open(
+        self,
+        owner: str,
+        wanted: EnvsWanted,
+        saved: Sequence[SavedEnvs] | None = None,
+        positions: range | None = None,
+    ) -> WatchedEnvs:
+        envs = call_env(self._watch, owner, open_envs, self._builder, wanted, saved, positions)
+        return WatchedEnvs(envs, self._watch, owner)
+
+    def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
+        failures = {}
+        for row, envs, out in playing:
+            try:
+                envs.step(actions[row], out)
+            except EnvFailure as failure:
+                failures[row] = failure
+        return failures
+
+    def close(self) -> None:
+        """The envs are closed by whoever opened them."""

@@ -1,0 +1,37 @@
+"""Arrays in memory that a trial shares with its env processes."""
+
+import contextlib
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+Layout = Sequence[tuple[tuple[int, ...], np.dtype]]
+"""The shape and dtype of each array."""
+_CACHE_LINE = 64
+
+
+def _offsets(layout: Layout) -> list[int]:
+    sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in layout)
+    return np.cumsum([0, *(size + -size % _CACHE_LINE for size in sizes)]).tolist()
+
+
+@contextlib.contextmanager
+def shared_file(layout: Layout) -> Iterator[str]:
+    """A file for these arrays. It has a name only within the block, so none is left by a kill."""
+    folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    with tempfile.NamedTemporaryFile(prefix="packtune-envs-", dir=folder) as file:
+        # Written out, so that a full file system is an error here, and not a signal later.
+        file.write(bytes(_offsets(layout)[-1]))
+        file.flush()
+        yield file.name
+
+
+def mapped(path: str, layout: Layout) -> list[np.ndarray]:
+    with open(path, "r+b") as file:
+        memory = mmap.mmap(file.fileno(), 0)
+    places = zip(layout, _offsets(layout), strict=False)
+    return [np.ndarray(shape, dtype, memory, offset) for (shape, dtype), offset in places]
