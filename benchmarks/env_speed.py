@@ -6,6 +6,7 @@ each figure is the median. Start-up is left out on all sides.
 
 import argparse
 import contextlib
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from packtune.envs.stalls import StallWatch
 from packtune.sweeps.preparation import prepare
 
 PRIZES = f"{Path(__file__).parent / 'made_up_envs.py'}:Prizes"
-STACK, ROUNDS = 8, 5
+STACK, MUJOCO = 8, ("Hopper-v4", "Walker2d-v4")
 CLEANRL = {
     "num_envs_per_env_runner": 1,
     "train_batch_size": 2048,
@@ -64,9 +65,9 @@ class Contenders(contextlib.ExitStack):
         return lambda: sum(run.steps for _ in range(repeats) for run in trainer.iterate().values())
 
 
-def rates(contenders: dict[str, Round]) -> dict[str, float]:
+def rates(contenders: dict[str, Round], rounds: int = 3) -> dict[str, float]:
     found: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + ROUNDS):
+    for _ in range(1 + rounds):
         for name, work in contenders.items():
             began = time.perf_counter()
             found[name].append(work() / (time.perf_counter() - began))
@@ -109,21 +110,28 @@ def mujoco() -> None:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
-    for name in ("Hopper-v4", "Walker2d-v4"):
+    for name in MUJOCO:
+        # Its defaults are CleanRL's shapes.
+        theirs = PPO("MlpPolicy", VecNormalize(make_vec_env(name)), device="cpu")
         with Contenders() as ours:
-            sixteen = CLEANRL | {"num_envs_per_env_runner": 16}
-            found = rates(
-                {
-                    "the env alone": env_alone(name),
-                    "packtune": ours.packtune(name, CLEANRL),
-                    # Its defaults are CleanRL's shapes.
-                    "SB3": peer(PPO("MlpPolicy", VecNormalize(make_vec_env(name)), device="cpu")),
-                    "packtune, envpool": ours.packtune(f"envpool/{name}", CLEANRL),
-                    "packtune, 16 envs a run": ours.packtune(name, sixteen),
-                    "packtune, envpool, 16 envs a run": ours.packtune(f"envpool/{name}", sixteen),
-                }
-            )
-        report(name, found, "the env alone", "SB3")
+            contenders = {
+                "the env alone": env_alone(name),
+                "packtune": ours.packtune(name, CLEANRL),
+                "SB3": peer(theirs),
+            }
+            report(name, rates(contenders, rounds=9), "the env alone", "SB3")
+
+
+def envpool() -> None:
+    sixteen = CLEANRL | {"num_envs_per_env_runner": 16}
+    for name in MUJOCO:
+        with Contenders() as ours:
+            contenders = {
+                "the env alone": env_alone(name),
+                "envpool, 1 env a run": ours.packtune(f"envpool/{name}", CLEANRL),
+                "envpool, 16 envs a run": ours.packtune(f"envpool/{name}", sixteen),
+            }
+            report(name, rates(contenders), "the env alone")
 
 
 def action_spaces() -> None:
@@ -176,7 +184,7 @@ def processes() -> None:
     report("an env that waits 2 ms, 4 runs", found, "0 processes")
 
 
-PARTS = {each.__name__: each for each in (mujoco, action_spaces, lstm, processes)}
+PARTS = {each.__name__: each for each in (mujoco, envpool, action_spaces, lstm, processes)}
 
 
 def main() -> None:
@@ -185,7 +193,9 @@ def main() -> None:
     only = parser.parse_args().only
     torch.set_num_threads(1)
     print(machine())
+    cores = os.sched_getaffinity(0)
     for name in [only] if only else PARTS:
+        os.sched_setaffinity(0, cores if name == "processes" else {min(cores)})
         PARTS[name]()
 
 

@@ -55,7 +55,7 @@ class Copies:
             self.close()
             raise
         self.spaces = observations, actions = spaces_of(self.envs[0])
-        self._write, self._actions = observation_writer(observations), ActionDecoder(actions)
+        self._write, self.decoder = observation_writer(observations), ActionDecoder(actions)
         self._taps = [reward_tap(env) for env in self.envs]
         source = builder.facts.mask_source
         self._masks = [mask_reader(env, source) for env in self.envs if MASK in wanted.info]
@@ -94,8 +94,12 @@ class Copies:
             self._write_info(index, observation, info, out)
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
+        self.play(self.decoder.each(actions), 0, out)
+
+    def play(self, chosen: Sequence[Any], first: int, out: StepArrays) -> None:
+        """Step with actions that are already decoded, and start at `first` in `chosen`."""
         observations, outcomes, wants_info = out
-        chosen, done, write, taps = self._actions.each(actions), self._done, self._write, self._taps
+        done, write, taps = self._done, self._write, self._taps
         for index, env in enumerate(self.envs):
             if done[index]:
                 observation, info = env.reset()
@@ -103,7 +107,7 @@ class Copies:
             else:
                 if (tap := taps[index]) is not None:
                     tap.total = 0.0
-                observation, reward, terminated, truncated, info = env.step(chosen[index])
+                observation, reward, terminated, truncated, info = env.step(chosen[first + index])
                 if not isinstance(reward, _PLAIN_NUMBERS):
                     reward = single_number(reward, "reward")
                 if not (

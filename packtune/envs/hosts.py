@@ -51,19 +51,19 @@ class WatchedEnvs:
     """`RunEnvs` whose errors and hangs come out as an `EnvFailure`."""
 
     def __init__(self, envs: Copies | Vector, watch: StallWatch, owner: str) -> None:
-        self.envs, self._watch, self._owner = envs, watch, owner
+        self.envs, self._watch, self.owner = envs, watch, owner
 
     def reset(self, seed: int | None, out: StepArrays) -> None:
-        call_env(self._watch, self._owner, self.envs.reset, seed, out)
+        call_env(self._watch, self.owner, self.envs.reset, seed, out)
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
-        call_env(self._watch, self._owner, self.envs.step, actions, out)
+        call_env(self._watch, self.owner, self.envs.step, actions, out)
 
     def save(self) -> Sequence[SavedEnvs] | None:
         return self.envs.save()
 
     def close(self) -> None:
-        call_env(self._watch, self._owner, self.envs.close)
+        call_env(self._watch, self.owner, self.envs.close)
 
 
 class InProcess:
@@ -83,10 +83,16 @@ class InProcess:
         return WatchedEnvs(envs, self._watch, owner)
 
     def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
-        failures = {}
+        failures, count, chosen = {}, actions.shape[1], None
+        if playing and not self._builder.facts.is_vector:
+            # For all runs at once, since a run often has only one env.
+            chosen = playing[0].envs.envs.decoder.each(actions.reshape(len(actions) * count, -1))
         for row, envs, out in playing:
             try:
-                envs.step(actions[row], out)
+                if chosen is None:
+                    envs.step(actions[row], out)
+                else:
+                    call_env(self._watch, envs.owner, envs.envs.play, chosen, row * count, out)
             except EnvFailure as failure:
                 failures[row] = failure
         return failures

@@ -88,7 +88,7 @@ def serve(connection: Connection) -> None:
                 except EnvFailure as failure:
                     answers.append(failure)
             status[0] = IDLE
-            connection.send(answers)
+            connection.send_bytes(pickle.dumps(answers))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -29,7 +31,7 @@ from packtune.envs.stalls import stall_reason, tick_seconds
 from packtune.search_spaces.configs import RunEnv
 
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "RAY_ENABLE_AUTO_CONNECT": "0", "PYTHONUNBUFFERED": "1"}
-_CHECK_SECONDS, _EXIT_SECONDS = 0.25, 5.0
+_CHECK_MILLISECONDS, _EXIT_SECONDS = 250, 5.0
 
 
 class _Ended(Exception):
@@ -48,6 +50,9 @@ class _Process:
         self._status[0] = IDLE
         self.parts: dict[int, tuple[str, int]] = {}
         self.has_ended = False
+        # The connection's own `poll` sets up a selector at each call.
+        self._answered = select.poll()
+        self._answered.register(self._connection, select.POLLIN)
         with theirs:
             # In a session of its own, so that Ctrl-C spares it, and what it starts ends with it.
             self._child = subprocess.Popen(
@@ -65,13 +70,13 @@ class _Process:
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # `receive` finds out why.
-            self._connection.send(message)
+            self._connection.send_bytes(pickle.dumps(message))
 
     def receive(self) -> list[Any]:
         """Wait for the answers. An env that its own process cannot interrupt is killed with it."""
         patience = self._stall_seconds + 2 * tick_seconds(self._stall_seconds) + 1
         with contextlib.suppress(EOFError, OSError):
-            while not self._connection.poll(_CHECK_SECONDS):
+            while not self._answered.poll(_CHECK_MILLISECONDS):
                 if self._child.poll() is not None or self._call_seconds() > patience:
                     break
             else:

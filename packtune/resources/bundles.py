@@ -15,7 +15,7 @@ ONE = 10_000
 CUDA_CONTEXT = 768 * MIB
 # Host memory that CUDA's libraries add to a process.
 _CUDA_LIBRARIES = 1024 * MIB
-_ENV_PROCESS_BYTES = 64 * MIB
+_ENV_PROCESS_BYTES = 96 * MIB
 # Tune reuses an actor only for equal bundles, so memory is reserved in coarse steps.
 _MEMORY_STEP = 256 * MIB
 

@@ -84,24 +84,59 @@ static void sample(const Net *net, const Acting *a, int64_t run, int64_t step, i
     }
 }
 
+/* The policy's heads for one sample. `forward` would fill one lane of each vector with it, so this
+   takes a vector of a row's weights instead. Past a row's end they meet inputs of 0. */
+static const float *forward_one(const Net *net, const float *tower, const float *seen, Work *work) {
+    float *input = (float *)work->value[0];
+    memset(input + net->width[0], 0, sizeof(vec));
+    memcpy(input, seen, 4 * net->width[0]);
+    for (int l = 0; l < net->layers; l++) {
+        int is_head = l == net->layers - 1;
+        int64_t depth = net->width[l], rows = is_head ? net->outputs : net->width[l + 1];
+        const float *weights = tower + net->weight_at[l], *bias = tower + net->bias_at[l];
+        float *output = (float *)work->value[l + 1];
+        for (int64_t row = 0; row < rows; row += LANES) {
+            vec sums[LANES] = {0}, unused;
+            for (int64_t k = 0; k < depth; k += LANES) {
+                UNROLLED for (int r = 0; r < LANES; r++)
+                    sums[r] += *(vec *)(weights + least(row + r, rows - 1) * depth + k) * *(vec *)(input + k);
+            }
+            vec total = totals(sums) + *(vec *)(bias + row);
+            *(vec *)(output + row) = is_head ? total : activated(ACTIVATION, total, &unused);
+        }
+        input = output;
+    }
+    return input;
+}
+
 void act(const Net *net, Row *scratch, const Acting *a, int64_t step) {
     Work work = work_in(net, scratch);
     int64_t features = net->width[0], size = a->envs * features, stride = a->steps * a->envs;
     int64_t outputs = net->outputs + net->free_outputs;
+    /* It rounds differently, so a plain discrete policy keeps `forward`, and its released bits. */
+    int is_lone = a->envs == 1 && (net->axes || a->moments);
     for (int64_t run = 0; run < a->runs; run++) {
         const float *own = a->weights + run * net->towers * net->tower_size;
         float *kept = a->observations + (run * (a->steps + 1) + step) * size;
-        if (a->moments) normalise(a->moments + run * 3 * features, a->seen + run * size, kept, a->envs, features);
-        else memcpy(kept, a->seen + run * size, 4 * size);
-        for (int64_t start = 0; start < a->envs; start += BLOCK) {
-            int count = least(BLOCK, a->envs - start);
-            forward(net, own, net->outputs, &work, gather(work.value[0], kept + start * features, features, 0, count));
-            float *out = a->outputs + run * outputs * stride + step * a->envs + start;
-            for (int64_t h = 0; h < net->outputs; h++, out += stride)
-                memcpy(out, work.value[net->layers][h], 4 * count);
-            for (int64_t h = 0; h < net->free_outputs; h++, out += stride)
-                for (int s = 0; s < count; s++) out[s] = own[net->free_at + h];
+        const float *seen = a->seen + run * size;
+        if (a->moments) normalise(a->moments + run * 3 * features, seen, kept, a->envs, features);
+        else memcpy(kept, seen, 4 * size);
+        float *out = a->outputs + run * outputs * stride + step * a->envs;
+        if (is_lone) {
+            const float *heads = forward_one(net, own, kept, &work);
+            for (int64_t h = 0; h < net->outputs; h++) out[h * stride] = heads[h];
         }
-        for (int64_t env = 0; env < a->envs; env++) sample(net, a, run, step, env);
+        for (int64_t start = 0; !is_lone && start < a->envs; start += BLOCK) {
+            int count = least(BLOCK, a->envs - start);
+            int vectors = gather(work.value[0], kept + start * features, features, 0, count);
+            forward(net, own, net->outputs, &work, vectors);
+            for (int64_t h = 0; h < net->outputs; h++)
+                memcpy(out + h * stride + start, work.value[net->layers][h], 4 * count);
+        }
+        for (int64_t env = 0; env < a->envs; env++) {
+            for (int64_t h = 0; h < net->free_outputs; h++)
+                out[(net->outputs + h) * stride + env] = own[net->free_at + h];
+            sample(net, a, run, step, env);
+        }
     }
 }
