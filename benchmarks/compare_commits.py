@@ -44,7 +44,10 @@ SWEEPS = {
         "env": "CartPole-v1",
         "params": PPO | BOTH_BACKENDS | {"precision": {"grid": ["fp32", "fp16-mixed"]}},
     },
-    "every option of PPO": {"env": "Pendulum-v1", "params": PPO | EXTRAS | BOTH_BACKENDS},
+    # The first release normalised and sampled for a Gymnasium env in torch, where the kernel now
+    # does. So with such an env, only eager runs are still that release's.
+    "every option of PPO": {"env": "Pendulum-v1", "params": PPO | EXTRAS | {"compile": "eager"}},
+    "every option in the kernel": {"env": "packtune/Pendulum-v1", "params": PPO | EXTRAS},
     "PPG": {
         "env": "CartPole-v1",
         "algorithm": "PPG",

@@ -36,6 +36,10 @@ def probe(name):
     return f"{ROOT / 'tests' / 'probe_envs.py'}:{name}"
 
 
+def written(name):
+    return f"tests.written_envs:{name}"
+
+
 def tiny(params=None, **keys):
     return {"env": "CartPole-v1", "stop": {"iterations": 3}, "params": TINY | (params or {})} | keys
 

@@ -41,6 +41,14 @@ class CutShort(Corridor):
         return 0, 1.0, False, True, {}
 
 
+class CutAtTwo(Corridor):
+    """Steps from state 0 into state 1, then stays there and earns 1, and is truncated."""
+
+    def step(self, action):
+        self.clock += 1
+        return 1, float(self.clock > 1), False, self.clock == 2, {}
+
+
 class Ageing(Corridor):
     """Episodes of one step, each of which earns the number of steps that this env has taken."""
 

@@ -35,8 +35,8 @@ from packtune.errors import BadInput, describe_error
 # one that trains.
 _SLIPS = (AttributeError, IndexError, NameError, NotImplementedError, TypeError)
 _MASK_SOURCES: tuple[MaskSource, ...] = ("observation", "action_masks()", "info")
-# A first step may pay for warming up, so a slow one is timed again.
-_SLOW_STEP, _TIMED_STEPS = 1e-4, 3
+# A first step may pay for warming up, so more are timed, unless each takes a second.
+_TIMED_STEPS = 3
 _COMPARED_STEPS = 8
 
 
@@ -164,8 +164,7 @@ class _Player:
         return min(self._times, default=StepTime())
 
     def wants_more_timing(self) -> bool:
-        is_slow = self.step_time.seconds > _SLOW_STEP
-        return is_slow and len(self._times) < _TIMED_STEPS and self.step_time.seconds < 1
+        return len(self._times) < _TIMED_STEPS and self.step_time.seconds < 1
 
     def reset(self) -> None:
         observation, info = self._env.reset(seed=0)

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import packtune
-from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.store.policies import EXPORTED_POLICY, StoredPolicy
 from tests.helpers import MODELS, tiny, tiny_ppg, train, trainer_for
 from tests.recording_envs import ACTIONS, Recording, numbers
@@ -95,6 +94,9 @@ def fused_cases(trainer):
     yield case(trainer, "vector", "half_open", FREE | {"fcnet_activation": "relu"})
     yield case(trainer, "vector", "scalar", {"fcnet_hiddens": [7, 5], "fcnet_activation": "silu"})
     yield case(trainer, "vector", "box", {"compile": "eager"})
+    yield case(trainer, "vector", "buttons")
+    yield case(trainer, "vector", "tuple", BF16)
+    yield case(trainer, "dict", "dict", FREE, quick=quick)
     yield case(trainer, "planes", "box")
     yield case(trainer, "image", "box", NATURE)
     yield case(trainer, "image", "box", NATURE | SHARED | FREE | BF16 | {"lr": 1e-4})
@@ -189,13 +191,13 @@ def test_sacs_tanh_changes_its_evaluation_and_not_its_training(tmp_path, monkeyp
 @pytest.mark.parametrize(
     "algorithm", ["PPO", *(pytest.param(n, marks=pytest.mark.long) for n in ("IMPALA", "DQN"))]
 )
-def test_a_recurrent_policy_is_refused(tmp_path, algorithm):
+def test_a_recurrent_policy_of_rllib_is_refused(tmp_path, algorithm):
     lstm = {"model_config": {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 4}}
     if algorithm == "DQN":
         lstm["replay_buffer_config"] = {"type": "EpisodeReplayBuffer"}
     spec = spec_for(f"rllib {algorithm}", rllib=lstm)
     evaluated_steps(spec, tmp_path)
-    with pytest.raises(packtune.BadInput, match=r"use_lstm.*where an episode begins"):
+    with pytest.raises(packtune.BadInput, match="RLlib's use_lstm cannot be loaded"):
         exported(spec, tmp_path)
 
 
@@ -221,21 +223,16 @@ def test_a_model_with_unsaved_random_constants_plays_on_fused_and_is_refused_on_
         exported(spec, tmp_path / "rllib")
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("info_defaults", {"action_mask": np.ones(5, bool)}),
-        ("initial_memory", lambda self, envs: {"clock": np.zeros(envs)}),
-    ],
-)
-def test_a_fused_policy_that_needs_more_than_the_observation_is_refused(
-    tmp_path, monkeypatch, name, value
-):
-    monkeypatch.setattr(PPO, name, value)
-    spec = spec_for("fused PPO", iterations=1)
-    evaluated_steps(spec, tmp_path)
-    with pytest.raises(packtune.BadInput, match="more than the observation"):
-        exported(spec, tmp_path)
+@pytest.mark.parametrize("does", ["box", pytest.param("dict", marks=pytest.mark.long)])
+def test_a_fused_policy_carries_its_memory_until_it_is_reset(tmp_path, does):
+    spec = spec_for("fused PPO", "far", does, NORMALISED | {"use_lstm": True, "lstm_cell_size": 8})
+    steps, _ = evaluated_steps(spec, tmp_path)
+    act = exported(spec, tmp_path)
+    for first in range(0, len(steps), LENGTH):
+        act.reset()
+        assert_takes(act, steps[first : first + LENGTH])
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_takes(act, steps)
 
 
 def test_observation_moments_must_be_there_exactly_where_the_parameters_say(tmp_path):

@@ -17,6 +17,8 @@ from tests.helpers import DATA, train
 from tests.release.samples import SAMPLES, copy_of, pinned
 
 SLOW_TO_LOAD = ("format-1-rllib", "format-1-dqn", "format-1-atari")
+# They normalise observations, which the C kernel now does itself.
+ROUND_DIFFERENTLY = ("format-1-own-env", "format-2", "format-3")
 
 
 def test_every_sample_is_pinned():
@@ -82,7 +84,8 @@ def test_it_is_extended_as_the_release_extended_it(tmp_path, name):
         }
         for run in after.runs.query("rerun == 0 and steps > 0").itertuples()
     }
-    assert found == pin["extended"]
+    changes = {"resumed": "inexactly"} if name in ROUND_DIFFERENTLY else {}
+    assert found == {run_id: each | changes for run_id, each in pin["extended"].items()}
     manifest = json.loads((out / "sweep.json").read_text())
     assert (manifest["format"], manifest["routing"]) == (FORMAT_VERSION, 1)
 

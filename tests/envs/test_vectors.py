@@ -1,0 +1,105 @@
+"""Envs that come only as a vector env, in each of Gymnasium's autoreset modes."""
+
+import gymnasium as gym
+import pytest
+import torch
+
+from packtune.errors import BadInput
+from packtune.sweeps.preparation import prepare
+from tests.helpers import fingerprints, learnt, tiny, train, trainer_for, written
+
+AT_ONCE = ["SAME_STEP", "DISABLED"]
+MODES = ["NEXT_STEP", *AT_ONCE]
+
+
+def batch(mode, kind="Short", params=None, **keys):
+    return tiny(params, env=written("batch_of"), env_config={"mode": mode, "kind": kind}, **keys)
+
+
+def history(spec, out):
+    return train(spec, out).history["fingerprint"].tolist()
+
+
+def test_one_that_resets_on_the_next_step_trains_as_copies_of_its_env_do(tmp_path):
+    copies = tiny(env=written("Short"))
+    assert history(batch("NEXT_STEP"), tmp_path / "a") == history(copies, tmp_path / "b")
+
+
+def test_the_two_modes_that_reset_at_once_train_alike(tmp_path):
+    first, second = (history(batch(mode, "CutAtTwo"), tmp_path / mode) for mode in AT_ONCE)
+    assert first == second
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_step_and_episode_is_counted_once(tmp_path, mode):
+    spec = batch(mode, "Corridor", {"evaluation_interval": 3})
+    sweep = train(spec, tmp_path)
+    steps = 3 * (64 if mode == "NEXT_STEP" else 128)
+    assert sweep.runs[["steps", "episodes", "score"]].iloc[0].tolist() == [steps, steps, 1]
+    assert sweep.history["evaluation_score"].iloc[-1] == 1
+
+
+def first_value(mode, **more):
+    params = {"gamma": 0.5, "lr": 0.01, "lr_schedule": "linear", "schedule_steps": 4000}
+    trainer = trainer_for(batch(mode, "CutAtTwo", params | {"num_epochs": 4} | more))
+    for _ in range(40):
+        trainer.iterate()
+    net = trainer.algorithm.net
+    first = torch.zeros(1, 1, 2 + (1 + net.memory_size if more else 0))
+    first[..., 0] = 1
+    return net.values(trainer.state["weights"], first).item()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_truncated_episode_is_bootstrapped_from_its_own_last_observation(mode):
+    """From the next episode's first one, the value would be 2/3."""
+    assert first_value(mode) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.long
+def test_an_lstm_sees_that_observation_with_the_same_memory_in_each_mode():
+    first, *others = (first_value(mode, use_lstm=True, lstm_cell_size=8) for mode in MODES)
+    assert others == pytest.approx([first] * 2, abs=0.01)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_it_stacks_and_extends_exactly(tmp_path, mode):
+    params = {"normalize_observations": True, "action_mask": True}
+    whole = train(batch(mode, "Menu", params, seeds=2), tmp_path / "whole")
+    train(batch(mode, "Menu", params, seeds=[2], stop={"iterations": 1}), tmp_path / "parts")
+    parts = train(batch(mode, "Menu", params, seeds=2), tmp_path / "parts")
+    assert list(parts.runs["resumed"].fillna("no")) == ["no", "exactly"]
+    assert learnt(parts).equals(learnt(whole))
+
+
+def test_an_id_may_have_only_a_vector_entry_point(tmp_path, monkeypatch):
+    entry = gym.envs.registration.EnvSpec("Batch-v0", vector_entry_point=written("batch_of"))
+    monkeypatch.setitem(gym.registry, entry.id, entry)
+    by_id = batch("SAME_STEP") | {"env": entry.id}
+    assert history(by_id, tmp_path / "a") == history(batch("SAME_STEP"), tmp_path / "b")
+
+
+def test_rllib_refuses_one_that_resets_at_once():
+    with pytest.raises(BadInput, match="needs the fused engine"):
+        prepare(batch("SAME_STEP", engine="rllib"))
+
+
+def test_a_factory_that_fixes_the_number_of_envs_is_refused():
+    with pytest.raises(BadInput, match="must take the keyword num_envs"):
+        prepare(tiny(env=lambda: gym.make_vec("CartPole-v1", 2)))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Walker2d-v4"])
+@pytest.mark.long
+def test_envpools_envs_train_and_repeat_in_any_stack(tmp_path, env):
+    spec = tiny({"num_envs_per_env_runner": 1}, env=f"envpool/{env}", stop={"iterations": 2})
+    stacked = train(spec | {"seeds": 3}, tmp_path / "stacked")
+    assert stacked.runs["score"].notna().all()
+    assert len(set(fingerprints(stacked).values())) == 3
+    alone = train(spec | {"seeds": [2]}, tmp_path / "alone")
+    assert fingerprints(alone).items() <= fingerprints(stacked).items()
+
+
+def test_a_misspelt_envpool_id_gets_the_right_one():
+    with pytest.raises(BadInput, match="envpool/Hopper-v4"):
+        prepare(tiny(env="envpool/Hoper-v4"))
