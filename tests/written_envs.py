@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -259,6 +260,19 @@ class Waiting(Short):
     def earn(self, action):
         time.sleep(self.seconds)
         return float(action)
+
+
+class Spawning(Short):
+    """In training it starts a program that it never ends, and notes a draw under that one's id."""
+
+    def __init__(self, root):
+        self.root = Path(root)
+
+    def reset(self, *, seed=None, options=None):
+        if seed:
+            self.program = subprocess.Popen(["sleep", "60"])
+            (self.root / str(self.program.pid)).write_text(str(np.random.rand()))
+        return super().reset(seed=seed)
 
 
 class Crashing(Faulty):

@@ -1,4 +1,4 @@
-"""The program of an env process: it holds parts of runs' envs, and calls them as it is told.
+"""The program that forks env processes. Each holds parts of runs' envs, and calls them as told.
 
 A message is a list of calls, each as (part, method, arguments). The answer has a result or an
 `EnvFailure` for each. Actions and steps lie in shared memory.
@@ -6,10 +6,13 @@ A message is a list of calls, each as (part, method, arguments). The answer has 
 
 import contextlib
 import ctypes
+import gc
+import os
 import pickle
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,8 +27,10 @@ from packtune.envs.shared_arrays import Layout, mapped
 from packtune.envs.stalls import StallWatch
 
 IDLE = -1
-STATUS: Layout = [((2,), np.dtype(float))]
-"""The part that is being called, or IDLE, and since when. It can be read during a hang."""
+STATUS = np.dtype(
+    [("part", "i8"), ("since", "f8"), ("pid", "i8"), ("exit_code", "i8"), ("has_exited", "i8")]
+)
+"""`part` is the one that is being called, or IDLE. A status can be read during a hang."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -69,27 +74,58 @@ class _Parts:
             self.held.pop(part)[0].close()
 
 
-def serve(connection: Connection) -> None:
-    """Answer calls until the trial closes the connection."""
+def _end_with_parent() -> None:
+    """An env that hangs would otherwise outlive a trial that is killed."""
     if sys.platform == "linux":
-        # An env that hangs would otherwise outlive a trial that is killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    sys.path[:], env, stall_seconds, status_path = connection.recv()
-    (status,) = mapped(status_path, STATUS)
+
+
+def serve(connection: Connection, status: np.void) -> None:
+    """Answer calls until the trial closes the connection."""
+    _end_with_parent()
+    os.setsid()
+    # For an env that draws from numpy's global generator, which a fork leaves the same in all.
+    np.random.seed()
+    sys.path[:], env, stall_seconds = connection.recv()
     parts = _Parts(InProcess(EnvBuilder(pickle.loads(env)), StallWatch(stall_seconds)))
     connection.send([])
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             answers: list[Any] = []
             for part, method, arguments in connection.recv():
-                status[1], status[0] = time.monotonic(), part
+                status["since"], status["part"] = time.monotonic(), part
                 try:
                     answers.append(getattr(parts, method)(part, *arguments))
                 except EnvFailure as failure:
                     answers.append(failure)
-            status[0] = IDLE
+            status["part"] = IDLE
             connection.send_bytes(pickle.dumps(answers))
 
 
+def launch(status_path: str, descriptors: list[int]) -> None:
+    """Fork a process for each connection. As each ends, so does all that it has started."""
+    _end_with_parent()
+    (statuses,) = mapped(status_path, [((len(descriptors),), STATUS)])
+    gc.freeze()  # The collector would copy every shared page.
+    children = {}
+    for index, (descriptor, status) in enumerate(zip(descriptors, statuses, strict=True)):
+        # The only other thread is that of Arrow's allocator, which is made for forks.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if not pid:
+            for later in descriptors[index + 1 :]:
+                os.close(later)
+            return serve(Connection(descriptor), status)
+        os.close(descriptor)
+        status["pid"], children[pid] = pid, status
+    while children:
+        pid, how = os.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        status = children.pop(pid)
+        status["exit_code"], status["has_exited"] = os.waitstatus_to_exitcode(how), True
+    return None
+
+
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    launch(sys.argv[1], [int(each) for each in sys.argv[2:]])

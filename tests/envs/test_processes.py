@@ -1,12 +1,14 @@
 """Envs that step in processes of their own."""
 
+import contextlib
+
 import psutil
 import pytest
 
 import packtune
 from packtune.errors import BadInput
 from packtune.sweeps.preparation import prepare
-from tests.helpers import learnt, tiny, train, written
+from tests.helpers import learnt, tiny, train, training_for, wait_for, written
 
 long = pytest.mark.long
 
@@ -14,8 +16,12 @@ long = pytest.mark.long
 @pytest.fixture(autouse=True)
 def _leaves_no_process():
     yield
-    children = psutil.Process().children()
-    assert not [each for each in children if "packtune.envs.process_main" in each.cmdline()]
+    assert not env_processes(psutil.Process().children(recursive=True))
+
+
+def env_processes(among):
+    alive = (each for each in among if is_running(each.pid))
+    return [each for each in alive if "packtune.envs.process_main" in each.cmdline()]
 
 
 def by_seed(sweep):
@@ -65,6 +71,36 @@ def test_a_fault_fails_its_own_run_though_others_share_the_process(tmp_path, fau
     assert list(struck["status"]) == ["finished", "failed", "finished"]
     assert error in struck.loc[2, "error"]
     assert list(struck["fingerprint"][[1, 3]]) == list(spared["fingerprint"][[1, 3]])
+
+
+@pytest.mark.slow
+def test_each_has_its_own_global_generator_and_what_it_started_ends_with_it(tmp_path):
+    (root := tmp_path / "draws").mkdir()
+    spec = tiny({"num_env_processes": 4}, env=written("Spawning"), env_config={"root": str(root)})
+    train(spec, tmp_path / "out")
+    pids, draws = zip(*((int(each.name), each.read_text()) for each in root.iterdir()), strict=True)
+    assert len(set(draws)) == len(draws) == 4
+    wait_for(lambda: not any(map(is_running, pids)), seconds=10)
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@long
+def test_processes_that_are_killed_between_steps_cost_no_run(tmp_path):
+    spec = tiny({"num_env_processes": 2}, env=written("Short"), seeds=2)
+    training = training_for(spec, tmp_path / "struck")
+    training.advance(1e-9)
+    (launcher,) = env_processes(psutil.Process().children())
+    forked = [each.pid for each in launcher.children()]
+    launcher.kill()
+    wait_for(lambda: not any(map(is_running, forked)), seconds=10)
+    training.advance(float("inf"))
+    training.close(save=False)
+    assert learnt(packtune.load(tmp_path / "struck")).equals(learnt(train(spec, tmp_path / "calm")))
 
 
 def test_the_planner_reserves_their_cpus():
