@@ -1,13 +1,13 @@
 """Steps a second on the envs that people bring, beside the env alone and Stable-Baselines3.
 
-All but the env processes run on one core. The contenders of a table take turns for some rounds, and
-each figure is the median. Start-up is left out on all sides.
+All but the env processes run on one core. The contenders of a table take turns for some rounds.
+A rate is the median of the rounds, and a ratio the median of their ratios, since a shared machine
+changes its speed from one round to the next. Start-up is left out on all sides.
 """
 
 import argparse
 import contextlib
 import os
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -65,18 +65,18 @@ class Contenders(contextlib.ExitStack):
         return lambda: sum(run.steps for _ in range(repeats) for run in trainer.iterate().values())
 
 
-def rates(contenders: dict[str, Round], rounds: int = 3) -> dict[str, float]:
+def rates(contenders: dict[str, Round], rounds: int = 3) -> dict[str, np.ndarray]:
     found: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, work in contenders.items():
             began = time.perf_counter()
             found[name].append(work() / (time.perf_counter() - began))
-    return {name: statistics.median(each[1:]) for name, each in found.items()}
+    return {name: np.array(each[1:]) for name, each in found.items()}
 
 
-def report(title: str, found: dict[str, float], *bases: str) -> None:
+def report(title: str, found: dict[str, np.ndarray], *bases: str) -> None:
     rows = [
-        [name, f"{rate:,.0f}", *(f"{rate / found[base]:.2f}" for base in bases)]
+        [name, f"{np.median(rate):,.0f}", *(f"{np.median(rate / found[b]):.2f}" for b in bases)]
         for name, rate in found.items()
     ]
     print()

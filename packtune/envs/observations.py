@@ -44,6 +44,7 @@ def _keys(path: Path) -> str:
 
 def _leaf_writer(space: Any, path: Path) -> Writer:
     shape, dtype = space.shape, space.dtype
+    is_flat = len(shape or ()) == 1
 
     def mistake(found: str, wanted: str) -> EnvMistake:
         return EnvMistake(
@@ -54,7 +55,7 @@ def _leaf_writer(space: Any, path: Path) -> Writer:
     def write_box(value: Any, row: np.ndarray) -> None:
         if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
             value = as_array(value)
-        row[:] = value.ravel()
+        row[...] = value if is_flat else value.ravel()
 
     def as_array(value: Any) -> np.ndarray:
         try:
@@ -65,7 +66,7 @@ def _leaf_writer(space: Any, path: Path) -> Writer:
             raise mistake(f"of {short_repr(value)}", f"be an array of the shape {shape}")
         if array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
             raise mistake(f"of the shape {array.shape}", f"have the shape {shape}")
-        return array
+        return array.reshape(shape)
 
     def write_discrete(value: Any, row: np.ndarray) -> None:
         index = value - start if type(value) is int else as_array(value).item() - start

@@ -7,6 +7,7 @@
 #define ILLEGAL -3e4f
 #define NORMALISED_LIMIT 10
 #define MOMENTS_EPSILON 1e-8
+#define LINE_FLOATS 16
 
 /* The arrays of one batch, whose first axis is the run. `mask` and `moments` may be null. `bounds`
    holds the axes' low, high, centre and radius. The last four are written. */
@@ -109,6 +110,12 @@ static const float *forward_one(const Net *net, const float *tower, const float 
     return input;
 }
 
+/* A slow env has pushed the weights out of the cache, and `forward_one` reads them in an order that
+   the processor does not foresee. */
+static void fetch(const float *tower, int64_t size) {
+    for (int64_t at = 0; at < size; at += LINE_FLOATS) __builtin_prefetch(tower + at, 0, 2);
+}
+
 void act(const Net *net, Row *scratch, const Acting *a, int64_t step) {
     Work work = work_in(net, scratch);
     int64_t features = net->width[0], size = a->envs * features, stride = a->steps * a->envs;
@@ -123,6 +130,7 @@ void act(const Net *net, Row *scratch, const Acting *a, int64_t step) {
         else memcpy(kept, seen, 4 * size);
         float *out = a->outputs + run * outputs * stride + step * a->envs;
         if (is_lone) {
+            fetch(own, net->tower_size);
             const float *heads = forward_one(net, own, kept, &work);
             for (int64_t h = 0; h < net->outputs; h++) out[h * stride] = heads[h];
         }
