@@ -57,7 +57,8 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> tuple[pd.DataFrame
         params = {name: hashable(value) for name, value in record.params.items()}
         rows.append(row | measures(spec, curve, record.pruned_at) | params)
     runs = pd.DataFrame(rows, columns=None if rows else [*RUN_COLUMNS, *MEASURES, *spec.params])
-    runs = runs.astype(dict.fromkeys(_FLOATS, float))
+    # The copy joins the columns that `astype` has split, or pandas warns at the next new one.
+    runs = runs.astype(dict.fromkeys(_FLOATS, float)).copy()
     held_out = ~runs["seed"].isin(spec.seeds).astype(bool)
     speed = runs["steps"].astype(float) / runs["trial_seconds"].where(runs["trial_seconds"] > 0)
     runs = runs.assign(held_out=held_out, steps_per_second=speed)
