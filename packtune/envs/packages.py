@@ -63,9 +63,11 @@ def _home_of(env: RunEnv) -> str:
 
 
 def _modules_of_base_classes(module: ModuleType) -> Iterator[ModuleType]:
+    """Not Python's own, since any library may put its classes there: MuJoCo does in `builtins`."""
     for value in list(vars(module).values()):
         if isinstance(value, type) and value.__module__ == module.__name__:
-            yield from filter(None, (sys.modules.get(base.__module__) for base in value.__mro__))
+            names = {base.__module__ for base in value.__mro__} - sys.stdlib_module_names
+            yield from filter(None, map(sys.modules.get, names))
 
 
 def _names_used_by(module: ModuleType) -> Iterator[str]:

@@ -266,6 +266,7 @@ def test_a_games_package_is_its_emulator_and_a_plain_env_needs_none(monkeypatch)
     def found(env):
         return list(packages.env_packages(prepare({"env": env, "stop": {"steps": 1}}).runs[0].env))
 
+    assert "mujoco" in found("Hopper-v5")
     assert (found("ALE/Pong-v5"), found("CartPole-v1"), found(probe("Slow"))) == (
         ["ale_py"],
         [],
