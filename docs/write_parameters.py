@@ -6,7 +6,7 @@ from pathlib import Path
 from packtune.algorithms.parameter import Role
 from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 from packtune.engines.fused.engine import UNSUPPORTED_PARAMETERS
-from packtune.engines.rllib.translation import ADDED_BY_PACKTUNE, TRANSLATED
+from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
 
 INTRODUCTION = """\
 # Parameters
@@ -56,8 +56,10 @@ def row(name: str) -> str:
         notes.append(f"Only where {parameter.only_if.text}.")
     if name in UNSUPPORTED_PARAMETERS:
         notes.append("RLlib engine only.")
-    elif name not in TRANSLATED | ADDED_BY_PACKTUNE:
+    elif name not in TRANSLATED | added_by_packtune(ALGORITHMS["PPO"]):
         notes.append("Fused engine only.")
+    elif name not in TRANSLATED | added_by_packtune(ALGORITHMS["DQN"]):
+        notes.append("For DQN and SAC, fused engine only.")
     return f"| `{name}` | {defaults(name)} | {' '.join(notes)} |"
 
 

@@ -58,6 +58,25 @@ def tiny_ppg(params=None, **keys):
     return spec
 
 
+def tiny_replay(algorithm, params=None, **keys):
+    """Learning starts in the second iteration, and the buffer wraps in the third."""
+    small = {
+        "num_gpus": 0,
+        "fcnet_hiddens": [16],
+        "num_envs_per_env_runner": 2,
+        "train_batch_size": 32,
+        "train_frequency": 3,
+        "steps_per_iteration": 24,
+        "replay_capacity": 60,
+        "num_steps_sampled_before_learning_starts": 30,
+    }
+    env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    if algorithm == "DQN":
+        small |= {"target_network_update_freq": 10, "epsilon_steps": 60}
+    spec = {"env": env, "algorithm": algorithm, "stop": {"iterations": 4}}
+    return spec | {"params": small | (params or {})} | keys
+
+
 def packtune(*arguments, **options):
     command = [*PACKTUNE, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)

@@ -16,7 +16,17 @@ from packtune import ray_compat
 from tests.test_architecture import SOURCES
 
 # These are ours, or belong to named tuples, ctypes, torch or ruamel.
-NOT_RAYS = {"_spec", "_manifest", "_picture", "_fields", "_fields_", "_replace", "_exit", "_pytree"}
+NOT_RAYS = {
+    "_asdict",
+    "_spec",
+    "_manifest",
+    "_picture",
+    "_fields",
+    "_fields_",
+    "_replace",
+    "_exit",
+    "_pytree",
+}
 NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_holdings", "_autoreset_envs"}
 LISTED = [(owner, name) for owner, names in ray_compat.PRIVATE_NAMES.items() for name in names]
 

@@ -129,8 +129,18 @@ class AlgorithmParams(Params):
 
     @property
     def rollout_length(self) -> int:
-        """The steps that each env takes for one batch."""
+        """The steps that each env takes in one iteration."""
         return math.ceil(self.train_batch_size / self.num_envs_per_env_runner)
+
+    @property
+    def rounds(self) -> int:
+        """How often sampling and learning take turns in an iteration."""
+        return 1
+
+    @property
+    def round_length(self) -> int:
+        """The steps that each env takes before the next turn of learning."""
+        return self.rollout_length // self.rounds
 
     @property
     def batch_rows(self) -> int:
@@ -140,6 +150,11 @@ class AlgorithmParams(Params):
     def minibatch_rows(self) -> int:
         """The samples behind one step of the optimiser."""
         return self.batch_rows
+
+    @property
+    def updates(self) -> float:
+        """The steps of the optimiser in one iteration."""
+        return self.num_epochs * self.batch_rows / self.minibatch_rows
 
     @property
     def largest_pass(self) -> int:
@@ -162,6 +177,10 @@ class AlgorithmParams(Params):
 
     def host_buffer(self, env: EnvFacts) -> HostBuffer:
         return HostBuffer()
+
+    def saved_buffer(self, env: EnvFacts) -> HostBuffer:
+        """The samples that a checkpoint holds, wherever the run keeps them."""
+        return self.host_buffer(env)
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         """Why no engine could train these values on this env.

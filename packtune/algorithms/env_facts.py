@@ -44,6 +44,7 @@ class EnvFacts:
     action_size: int
     """The options of all choices, plus the axes."""
     other_choices: tuple[int, ...] = ()
+    unbounded_actions: bool = False
     shape: tuple[int, ...] = ()
     """Of an observation, like `uint8`."""
     uint8: bool = False
@@ -80,6 +81,11 @@ class EnvFacts:
     @property
     def axes(self) -> int:
         return self.action_size - sum(self.choices)
+
+    @property
+    def has_bounded_box(self) -> bool:
+        """Whether its actions are floats in a Box, which tanh can span."""
+        return self.actions == "continuous" and not self.unbounded_actions
 
     @property
     def images(self) -> "list[EnvFacts]":

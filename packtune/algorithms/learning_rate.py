@@ -1,7 +1,6 @@
 """The parameters of algorithms with a single learning rate, and the schedules that come with it."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator
 from typing import Literal, Self
 
 from packtune.algorithms.common import AlgorithmParams
@@ -25,12 +24,6 @@ class LearningRateParams(AlgorithmParams):
         "The length of every linear schedule; `stop.steps` if `null`. It is part of a run's id.",
         _IS_SCHEDULED,
     )
-
-    @classmethod
-    @cache
-    def schedules(cls) -> Mapping[str, Schedule]:
-        """By the name of the parameter that each one moves."""
-        return {name: each.schedule for name, each in cls.declared.items() if each.schedule}
 
     @property
     def has_linear_schedule(self) -> bool:

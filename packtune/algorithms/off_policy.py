@@ -1,12 +1,18 @@
 """Groups of parameters that the off-policy algorithms share."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.footprint import HostBuffer, NetSize
 from packtune.algorithms.parameter import number, shape
 from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.values import Count, UnitInterval, Whole
+from packtune.algorithms.stackable import StackableParams
+from packtune.algorithms.values import Count, Flag, Positive, UnitInterval, Whole
 
 
 class TargetNetworkParams(AlgorithmParams):
@@ -14,12 +20,18 @@ class TargetNetworkParams(AlgorithmParams):
 
     tau: UnitInterval = number(1.0, "How far each update moves the target net to the trained one.")
     target_network_update_freq: Whole = shape(
-        500, "The interval between those updates, in RLlib's unit for the algorithm."
+        500,
+        "The env steps between those updates, or 0 for one after each step of the optimiser. "
+        "APPO counts in RLlib's own unit.",
     )
 
 
-class ReplayParams(TargetNetworkParams):
-    """For algorithms that learn from a replay buffer."""
+class ReplayParams(TargetNetworkParams, StackableParams):
+    """For algorithms that learn from a replay buffer.
+
+    An iteration is some rounds. In each, the envs take `train_frequency` steps, and then the nets
+    take `gradient_steps` on `train_batch_size` samples each.
+    """
 
     memory_parameters = ("replay_capacity", *AlgorithmParams.memory_parameters)
 
@@ -28,10 +40,47 @@ class ReplayParams(TargetNetworkParams):
     num_steps_sampled_before_learning_starts: Whole = shape(
         1000, "The steps that fill the buffer before the first update."
     )
+    train_frequency: Count = shape(1, "The steps that each env takes between rounds of updates.")
+    gradient_steps: Annotated[Count, Field(le=10**5)] = shape(1, "The updates of each round.")
+    steps_per_iteration: Count = shape(
+        1000, "The steps behind one row of the history, rounded up to whole rounds."
+    )
+    adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
+    clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
+    reward_scale: Positive = number(1.0, "A factor on the rewards that are learnt from.")
 
-    def tensor_bytes(self, env: EnvFacts) -> int:
-        row = 4 * (env.observation_size + env.action_size + 64)
-        return super().tensor_bytes(env) + self.replay_capacity * row
+    def for_measuring(self) -> Self:
+        return self.replace(num_steps_sampled_before_learning_starts=0)
+
+    @property
+    def rounds(self) -> int:
+        steps = self.train_frequency * self.num_envs_per_env_runner
+        return math.ceil(self.steps_per_iteration / steps)
+
+    @property
+    def rollout_length(self) -> int:
+        return self.rounds * self.train_frequency
+
+    @property
+    def minibatch_rows(self) -> int:
+        return self.train_batch_size
+
+    @property
+    def updates(self) -> float:
+        return self.rounds * self.gradient_steps
+
+    def _row_bytes(self, env: EnvFacts) -> int:
+        """A step is two observations, an action, any mask, a reward and a discount."""
+        return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3)
+
+    def saved_buffer(self, env: EnvFacts) -> HostBuffer:
+        return HostBuffer(self.replay_capacity * self._row_bytes(env), "the replay buffer")
+
+    def replay_bytes(self, env: EnvFacts) -> int:
+        """A buffer doubles as it fills, and holds its old half too while it does."""
+        under_way = 4 * (self.train_frequency + self.n_step) * self.num_envs_per_env_runner
+        drawn = self.gradient_steps * self.train_batch_size * 8 * (env.axes + 2)
+        return (3 * self.replay_capacity // 2 + under_way) * self._row_bytes(env) + drawn
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
@@ -41,3 +90,36 @@ class ReplayParams(TargetNetworkParams):
                 f"rollout_fragment_length {self.rollout_fragment_length} is below n_step "
                 f"{self.n_step}",
             )
+        if self.compile == "torch":
+            yield Refusal(("compile",), f"{self.algorithm} has no form for compile: torch")
+
+
+class TwinCriticParams(ReplayParams):
+    """For algorithms that train an actor on the lesser of two critics."""
+
+    missing_parameter_hints: ClassVar[Mapping[str, str]] = {
+        "lr": "there is no single rate; set actor_lr and critic_lr"
+    }
+
+    train_batch_size = 256
+    tau = 0.005
+    target_network_update_freq = 0
+    replay_capacity = 1_000_000
+    num_steps_sampled_before_learning_starts = 1500
+    steps_per_iteration = 100
+
+    actor_lr: Positive = number(3e-5, "The policy's learning rate.")
+    critic_lr: Positive = number(3e-4, "The Q nets' learning rate.")
+
+    @classmethod
+    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def net_size(self, env: EnvFacts) -> NetSize:
+        """Three nets and their targets, where `super` counts two."""
+        return NetSize(*(2 * each for each in super().net_size(env)))
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.model != "mlp":
+            yield Refusal(("model",), f"{self.algorithm} needs model mlp")

@@ -139,6 +139,12 @@ class Params:
         return tuple(n for n, each in declared if each.role == Role.NUMBER and each.is_float)
 
     @classmethod
+    @cache
+    def schedules(cls) -> Mapping[str, Schedule]:
+        """By the name of the parameter that each one moves."""
+        return {name: each.schedule for name, each in cls.declared.items() if each.schedule}
+
+    @classmethod
     def role(cls, name: str) -> Role:
         """A setting that is passed through counts as a shape."""
         return cls.declared[name].role if name in cls.declared else Role.SHAPE

@@ -11,14 +11,36 @@ from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.footprint import NetSize
 from packtune.algorithms.parameter import equals, number, shape
 from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.stackable import StackableParams
-from packtune.algorithms.values import Flag, Limit, NonNegative, Number, OptionalCount, Positive
+from packtune.algorithms.stackable import MaskParams, SingleRateParams
+from packtune.algorithms.values import (
+    Flag,
+    Limit,
+    NonNegative,
+    Number,
+    OptionalCount,
+    OptionalNumber,
+    Positive,
+)
 
 _NORMALISES = equals("normalize_rewards", True)
 
 
-class PolicyGradientParams(PolicyNetParams, StackableParams):
+class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
     """For an algorithm that samples a batch with a stochastic policy, and then descends a loss."""
+
+    adaptive_gamma: Flag = number(
+        False,
+        "Each iteration moves `gamma` 2% of the way to 1 - 1/(3h), where h is the 80th percentile "
+        "length of the last 100 episodes that reached `max_return`. `history.discount` follows it.",
+    )
+    max_return: OptionalNumber = number(
+        None,
+        "The return of a solved episode; the highest so far if `null`.",
+        equals("adaptive_gamma", True),
+    )
+    normalize_observations: Flag = shape(
+        False, "By their running mean and variance, clipped to ±10. Needs `model: mlp`."
+    )
 
     adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
     weight_decay: NonNegative = number(0.0, "As in `torch.optim.Adam`.")
@@ -28,9 +50,6 @@ class PolicyGradientParams(PolicyNetParams, StackableParams):
 
     log_std_init: Annotated[Number, Field(ge=-20, le=20)] = number(
         0.0, "For Box actions: the log deviation with which the policy starts."
-    )
-    action_mask: Flag = shape(
-        False, "Take only the actions that the env's [mask](envs.md#masks) allows."
     )
 
     clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
@@ -71,15 +90,6 @@ class PolicyGradientParams(PolicyNetParams, StackableParams):
             yield Refusal(
                 ("log_std_init",), "log_std_init needs an env with Box actions", is_harmless=True
             )
-        if env and self.action_mask and not (env.mistake or env.trouble):
-            if not env.choices:
-                yield Refusal(("action_mask",), "action_mask needs discrete actions")
-            elif not env.mask_source:
-                yield Refusal(
-                    ("action_mask",),
-                    f"the env gives no mask of {sum(env.choices)} flags: give it under "
-                    "'action_mask' in a Dict observation or in info, or from action_masks()",
-                )
         if self.num_envs_per_env_runner > self.train_batch_size:
             yield Refusal(
                 ("num_envs_per_env_runner", "train_batch_size"),

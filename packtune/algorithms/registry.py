@@ -8,6 +8,7 @@ from packtune.algorithms.parameter import Parameter
 from packtune.algorithms.ppg import PPGParams
 from packtune.algorithms.ppo import PPOParams
 from packtune.algorithms.sac import SACParams
+from packtune.algorithms.td3 import TD3Params
 
 ALGORITHMS: dict[str, type[AlgorithmParams]] = {
     "PPO": PPOParams,
@@ -16,6 +17,7 @@ ALGORITHMS: dict[str, type[AlgorithmParams]] = {
     "IMPALA": IMPALAParams,
     "DQN": DQNParams,
     "SAC": SACParams,
+    "TD3": TD3Params,
 }
 
 ALIASES = {

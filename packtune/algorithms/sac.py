@@ -4,27 +4,26 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.off_policy import ReplayParams
-from packtune.algorithms.parameter import number
+from packtune.algorithms.off_policy import TwinCriticParams
+from packtune.algorithms.parameter import equals, number, shape
 from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.values import Positive
+from packtune.algorithms.values import Flag, OptionalNumber, Positive
+
+_TUNES = equals("tune_alpha", True)
 
 
-class SACParams(ReplayParams):
+class SACParams(TwinCriticParams):
     algorithm = "SAC"
     missing_parameter_hints: ClassVar = {
         "lr": "SAC has no single rate; set actor_lr, critic_lr and alpha_lr"
     }
 
-    train_batch_size = 256
-    tau = 0.005
-    target_network_update_freq = 0
-    replay_capacity = 1_000_000
-    num_steps_sampled_before_learning_starts = 1500
-
-    actor_lr: Positive = number(3e-5, "The policy's learning rate.")
-    critic_lr: Positive = number(3e-4, "The Q nets' learning rate.")
-    alpha_lr: Positive = number(3e-4, "The temperature's learning rate.")
+    initial_alpha: Positive = number(1.0, "The temperature: the weight of the policy's entropy.")
+    tune_alpha: Flag = shape(True, "Whether the temperature is learnt, or stays as it began.")
+    alpha_lr: Positive = number(3e-4, "The temperature's learning rate.", _TUNES)
+    target_entropy: OptionalNumber = number(
+        None, "The entropy that it steers to; minus the number of action axes if `null`.", _TUNES
+    )
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)

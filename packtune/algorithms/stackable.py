@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from packtune.algorithms.common import IS_EVALUATED, Cpus
+from packtune.algorithms.common import IS_EVALUATED, AlgorithmParams, Cpus
 from packtune.algorithms.env_facts import NATURE_LAYERS, NATURE_SIDE, EnvFacts
 from packtune.algorithms.footprint import NetSize, cnn_size
 from packtune.algorithms.learning_rate import LearningRateParams
@@ -18,7 +18,6 @@ from packtune.algorithms.values import (
     FlagOrAuto,
     Model,
     OptionalCount,
-    OptionalNumber,
     UnitInterval,
     Whole,
     Width,
@@ -33,29 +32,19 @@ _NEED_AN_MLP = ("normalize_observations", "rllib.model_config")
 _SMALL_STEP = 2**19
 
 
-class StackableParams(LearningRateParams):
+class StackableParams(AlgorithmParams):
     """The base class of every algorithm that runs on the fused engine."""
 
-    lr_decay: UnitInterval = number(
-        0.997, "The factor on `lr` at each iteration.", equals("lr_schedule", "exponential")
-    )
-    adaptive_gamma: Flag = number(
-        False,
-        "Each iteration moves `gamma` 2% of the way to 1 - 1/(3h), where h is the 80th percentile "
-        "length of the last 100 episodes that reached `max_return`. `history.discount` follows it.",
-    )
-    max_return: OptionalNumber = number(
-        None,
-        "The return of a solved episode; the highest so far if `null`.",
-        equals("adaptive_gamma", True),
-    )
+    # Fixed, for the algorithms that do not declare these as parameters.
+    adaptive_gamma: bool = False
+    max_return: float | None = None
+    normalize_observations: bool = False
+    action_mask: bool = False
+
     restore_best: Flag = shape(
         False,
         "A finished run's policy is the one that played when its 100-episode mean was highest. "
         "`history.best_score` is that mean. The score and an extension use the latest weights.",
-    )
-    normalize_observations: Flag = shape(
-        False, "By their running mean and variance, clipped to ±10. Needs `model: mlp`."
     )
     terminal_on_life_loss: Flag = shape(False, "[A lost life ends the bootstrap](pixels.md#envs).")
 
@@ -105,6 +94,19 @@ class StackableParams(LearningRateParams):
     def writes_videos(self) -> bool:
         return self.evaluation_video
 
+    @property
+    def piece_rows(self) -> int:
+        """The samples that go through the nets at once."""
+        return self.minibatch_rows
+
+    def scheduled(self, name: str, steps: int, iterations: int) -> float:
+        """The value of a parameter that has a schedule, once a run has come this far."""
+        raise NotImplementedError
+
+    def replay_bytes(self, env: EnvFacts) -> int:
+        """The most that a run's replay buffer takes, on the device of `tensor_bytes`."""
+        return 0
+
     def captures_graphs(self, on_gpu: bool) -> bool:
         return on_gpu if self.cuda_graphs == "auto" else bool(self.cuda_graphs)
 
@@ -113,16 +115,6 @@ class StackableParams(LearningRateParams):
         products = self.net_size(env).weights // 2 * self.num_envs_per_env_runner
         is_plain_mlp = self.model == "mlp" and self.inference_precision == "fp32"
         return is_plain_mlp and products <= _SMALL_STEP
-
-    def scheduled(self, name: str, steps: int, iterations: int) -> float:
-        """The value of a parameter that has a schedule, once a run has come this far."""
-        first, schedule = float(getattr(self, name)), self.schedules()[name]
-        kind = getattr(self, schedule.kind)
-        if kind == "linear":
-            assert self.schedule_steps is not None
-            change = float(getattr(self, schedule.final_value)) - first
-            return first + change * min(steps / self.schedule_steps, 1)
-        return first * self.lr_decay**iterations if kind == "exponential" else first
 
     def net_size(self, env: EnvFacts) -> NetSize:
         images = [each.image for each in env.images if each.image]
@@ -165,6 +157,43 @@ class StackableParams(LearningRateParams):
                 "terminal_on_life_loss needs an env with 'lives' in its info",
                 is_harmless=True,
             )
+
+
+class SingleRateParams(StackableParams, LearningRateParams):
+    """For a fused algorithm with one learning rate, and so with schedules."""
+
+    lr_decay: UnitInterval = number(
+        0.997, "The factor on `lr` at each iteration.", equals("lr_schedule", "exponential")
+    )
+
+    def scheduled(self, name: str, steps: int, iterations: int) -> float:
+        first, schedule = float(getattr(self, name)), self.schedules()[name]
+        kind = getattr(self, schedule.kind)
+        if kind == "linear":
+            assert self.schedule_steps is not None
+            change = float(getattr(self, schedule.final_value)) - first
+            return first + change * min(steps / self.schedule_steps, 1)
+        return first * self.lr_decay**iterations if kind == "exponential" else first
+
+
+class MaskParams(StackableParams):
+    """For a fused algorithm that can keep to an env's legal actions."""
+
+    action_mask: Flag = shape(
+        False, "Take only the actions that the env's [mask](envs.md#masks) allows."
+    )
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if env and self.action_mask and not (env.mistake or env.trouble):
+            if not env.choices:
+                yield Refusal(("action_mask",), "action_mask needs discrete actions")
+            elif not env.mask_source:
+                yield Refusal(
+                    ("action_mask",),
+                    f"the env gives no mask of {sum(env.choices)} flags: give it under "
+                    "'action_mask' in a Dict observation or in info, or from action_masks()",
+                )
 
 
 def needs_images(name: str, value: Any, env: EnvFacts) -> Refusal:

@@ -26,12 +26,15 @@ class RoutingRule(NamedTuple):
     deciding_facts: Callable[[EnvFacts, EnvFacts], EnvFacts] = lambda own, first: own
 
 
+def _sets_what_only_rllib_has(params: AlgorithmParams) -> bool:
+    is_distributed = params.remote_runners or params.num_learners
+    return bool(is_distributed or params.rllib or params.rollout_fragment_length)
+
+
 def _rule_1(params: AlgorithmParams, env: EnvFacts | None) -> str:
     if params.algorithm == "PPO":
-        is_distributed = params.remote_runners or params.num_learners
         has_other_actions = env and env.actions not in ("discrete", "continuous")
-        sets_rllib = params.rllib or params.rollout_fragment_length
-        return "rllib" if is_distributed or has_other_actions or sets_rllib else "fused"
+        return "rllib" if _sets_what_only_rllib_has(params) or has_other_actions else "fused"
     if params.algorithm in ("APPO", "IMPALA", "DQN", "SAC"):
         return "rllib"
     able = (name for name, engine in ENGINES.items() if engine.trains(params.algorithm))
@@ -43,9 +46,18 @@ def _rule_2(params: AlgorithmParams, env: EnvFacts | None) -> str:
     return _rule_1(params, env if env and env.is_torch else None)
 
 
+def _rule_3(params: AlgorithmParams, env: EnvFacts | None) -> str:
+    """As rule 2, except that DQN and SAC are fused unless they need RLlib."""
+    if params.algorithm not in ("DQN", "SAC"):
+        return _rule_2(params, env)
+    has_other_actions = params.algorithm == "SAC" and env and not env.has_bounded_box
+    return "rllib" if _sets_what_only_rllib_has(params) or has_other_actions else "fused"
+
+
 ROUTING_RULES = {
     1: RoutingRule(_rule_1, lambda own, first: replace(first, image_parts=())),
     2: RoutingRule(_rule_2),
+    3: RoutingRule(_rule_3),
 }
 
 

@@ -20,6 +20,7 @@ class Stream(IntEnum):
     PROCESS = 6
     OTHER_ENVS = 7
     COUNTED = 8
+    UPDATES = 9
 
 
 def generator(seed: int, stream: Stream, *path: int) -> np.random.Generator:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from packtune.algorithms.env_facts import EnvFacts, ImagePart
@@ -38,6 +39,7 @@ def facts_of(
         "actions": kind,
         "action_size": sum(choices) + len(axes_of(actions).low),
         "other_choices": choices if kind == "other" else (),
+        "unbounded_actions": not np.isfinite(axes_of(actions)).all(),
         "shape": (is_box and observations.shape) or (size,),
         "uint8": is_box and bool(observations.dtype == "uint8"),
         "image_parts": () if is_box else _image_parts(observations),

@@ -78,10 +78,9 @@ class TrialCost:
 def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
     """From the shapes alone. The env's own time is unknown, so it counts as a quick one."""
     params, env, overhead = run.params, run.env.facts, run.config.engine.overhead
-    steps, samples = params.rollout_length, params.batch_rows
-    updates = params.num_epochs * samples / params.minibatch_rows
+    steps, samples, updates = params.rollout_length, params.batch_rows, params.updates
     # A backward pass has twice the products of a forward one.
-    products = params.net_size(env).products * samples * (1 + 3 * params.num_epochs)
+    products = params.net_size(env).products * (samples + 3 * updates * params.minibatch_rows)
     env_step = _EMULATOR_SECONDS / params.num_env_threads if env.threaded else _ENV_SECONDS
     host = steps * overhead.step
     host_per_run = samples * (overhead.sample + (0 if env.is_torch else env_step))

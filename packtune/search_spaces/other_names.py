@@ -53,6 +53,16 @@ _PARAMETERS = {
     "target_network_update_freq": "target_update_interval target_network_frequency",
     "actor_lr": "policy_lr",
     "critic_lr": "q_lr",
+    "train_frequency": "train_freq",
+    "initial_epsilon": "exploration_initial_eps start_e",
+    "final_epsilon": "exploration_final_eps end_e",
+    "epsilon_steps, in steps": "exploration_fraction",
+    "tune_alpha": "autotune",
+    "initial_alpha": "alpha",
+    "policy_delay": "policy_frequency",
+    "exploration_noise": "noise_std action_noise",
+    "target_noise": "target_policy_noise policy_noise",
+    "target_noise_clip": "noise_clip",
 }
 _KEYS = {
     "seeds, a count or a list": "seed",

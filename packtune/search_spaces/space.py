@@ -67,10 +67,12 @@ class Space:
         if first and (deciding := self._engines.deciding_facts(env.facts, first)) != usual:
             params = self._params(point, deciding)
         engine, own = self._engines.choose(params, deciding), env.facts if first else None
-        refusals = (
-            *self._engines.unsupported(engine.name, params, own),
-            *_broken_rules(params, own, first),
-        )
+        gaps = self._engines.unsupported(engine.name, params, own)
+        if any("model" in gap.keys for gap in gaps) and "model" not in self.spec.params:
+            # The env's default model gives way where the engine lacks it.
+            params = self._params(point, None)
+            gaps = self._engines.unsupported(engine.name, params, own)
+        refusals = (*gaps, *_broken_rules(params, own, first))
         refusals = refusals or tuple(engine.refusals(params))
         identity: list[Any] = [
             self.spec.env,

@@ -22,6 +22,8 @@ _BATCH_SIZES = (
     "num_env_runners",
     "num_learners",
     "rollout_fragment_length",
+    "steps_per_iteration",
+    "train_frequency",
 )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtune.errors import describe_error, is_out_of_memory
+from packtune.store.buffers import REPLAY, BufferFiles
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.journal import History, Journal
@@ -19,7 +20,8 @@ EngineState = dict[str, Any]
 """What an engine needs to resume a run, in built-in types and numpy arrays.
 
 Its `exact` entry says whether resuming gives the same results as never having stopped. An engine
-that saves its envs does so under `envs`, and builds new ones where that is None.
+that saves its envs does so under `envs`, and builds new ones where that is None. One may give its
+replay buffer under `replay`, as a `SavedBuffer`.
 """
 
 
@@ -71,7 +73,15 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
         raise Damaged(name, f"it is that of run {record.key}")
     if record.iterations and not record.history:
         record.set_history(_history_up_to(record, folder))
+    if listing := checkpoint.engine.get(REPLAY):
+        files = BufferFiles(folder, key, listing.pop("parts"))
+        checkpoint.engine[REPLAY] = files.opened(**listing)
     return checkpoint
+
+
+def delete_checkpoint(folder: Folder, key: str) -> None:
+    folder.storage.delete(checkpoint_name(key))
+    BufferFiles(folder, key).delete_others()
 
 
 def _history_up_to(record: RunRecord, folder: Folder) -> History:

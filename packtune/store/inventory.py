@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from packtune.store.batches import read_batches
+from packtune.store.buffers import BufferFiles
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.layout import MANIFEST, RECORD, checkpoint_name, record_name
@@ -107,6 +108,7 @@ class Inventory:
                     check_pickle(name, content, self._manifest.sweep_id, key)
             except Damaged as damage:
                 found.append(damage)
+            found += BufferFiles(self._folder, key).damaged()
             try:
                 if key in self._policies:
                     read_policy(storage, key, self._policies[key])

@@ -12,6 +12,7 @@ SET_ASIDE = "set-aside"
 _KEY = r"[0-9a-f]{12}-(?:0|[1-9]\d*)"
 RECORD = re.compile(rf"({_KEY})\.json")
 JOURNAL_PART = re.compile(r"\d{10}\.jsonl")
+BUFFER_PART = re.compile(r"\d+-\d+-[0-9a-f]{8}\.pickle")
 BATCH = re.compile(r"batch-(\d{5})\.json")
 
 _OWN_NAMES = {
@@ -32,6 +33,10 @@ def record_name(key: str) -> str:
 
 def checkpoint_name(key: str) -> str:
     return f"checkpoints/{key}.pickle"
+
+
+def buffer_folder(key: str) -> str:
+    return f"checkpoints/{key}.replay"
 
 
 def policy_name(key: str) -> str:

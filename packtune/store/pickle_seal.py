@@ -18,6 +18,12 @@ def sealed_pickle(content: bytes, sweep_id: str | None, key: str) -> bytes:
     return _START + pickle.UNICODE + text + pickle.POP + content
 
 
+def sealed_checksum(content: bytes) -> str | None:
+    """The checksum that a header states."""
+    header = _HEADER.match(content)
+    return header[3].decode() if header else None
+
+
 def check_pickle(name: str, content: bytes, sweep_id: str | None, key: str) -> bool:
     """Raise Damaged unless this is the whole checkpoint of the run with this key.
 

@@ -12,10 +12,11 @@ from typing import Any
 from packtune.analysis.measures import MEASURES, measures
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Spec
+from packtune.store.checkpoints import delete_checkpoint
 from packtune.store.folder import Folder
 from packtune.store.inventory import Inventory
 from packtune.store.journal import Journal
-from packtune.store.layout import checkpoint_name, policy_name, record_name
+from packtune.store.layout import policy_name, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.records import RunRecord
 from packtune.store.scores import has_stopped
@@ -73,7 +74,8 @@ class Ledger:
     def forget(self, key: str) -> None:
         """Delete a run's files."""
         self.records.pop(key, None)
-        for name in (checkpoint_name(key), policy_name(key), record_name(key)):
+        delete_checkpoint(self.folder, key)
+        for name in (policy_name(key), record_name(key)):
             self.folder.storage.delete(name)
         Journal(self.folder.storage, key).delete()
 

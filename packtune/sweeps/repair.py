@@ -117,12 +117,13 @@ def _repair_other_files(ledger: Ledger) -> Iterator[str]:
     moved = {
         damage.name: f"{damage}; moved to {set_aside(storage, damage.name)}" for damage in damaged
     }
+    for name in moved:
+        if name.startswith("checkpoints/"):
+            moved[name] += "; to train further, its run must start over"
     kept = {f"policies/{name}" for name in storage.sizes("policies")}
     has_policies = storage.exists("policies")
     for key, record in ledger.records.items():
-        checkpoint, policy = checkpoint_name(key), policy_name(key)
-        if checkpoint in moved:
-            moved[checkpoint] += "; to train further, its run must start over"
+        policy = policy_name(key)
         was_too_large = any(note.startswith("its policy was not kept") for note in record.notes)
         if record.status != "finished" or record.rerun or policy in kept or was_too_large:
             continue

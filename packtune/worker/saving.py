@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,8 @@ from packtune.engines.base import Trainer
 from packtune.engines.devices import takes_gpu_path
 from packtune.envs.videos import gif
 from packtune.errors import SweepError
-from packtune.store.checkpoints import Checkpoint
+from packtune.store.buffers import REPLAY, BufferFiles, Gain
+from packtune.store.checkpoints import Checkpoint, EngineState, delete_checkpoint
 from packtune.store.folder import Folder
 from packtune.store.journal import Journal
 from packtune.store.layout import MANIFEST, checkpoint_name, policy_name
@@ -66,9 +68,10 @@ class RunSaver:
 
     def __init__(self, trial_spec: TrialSpec) -> None:
         self._trial_spec, self.folder = trial_spec, Folder(trial_spec.location)
-        self.logged: dict[str, int] = {}
+        self._logged: dict[str, int] = {}
         """For each run, the iterations that TensorBoard already has."""
         self._journals: dict[str, Journal] = {}
+        self._buffers: dict[str, BufferFiles] = {}
         has_gpu = bool(trial_spec.gpus) and not trial_spec.allocation.simulated
         self._in_background = takes_gpu_path(has_gpu)
         self._writer = BackgroundWriter() if self._in_background else Writer()
@@ -78,6 +81,13 @@ class RunSaver:
             self.folder.sweep_id = trial_spec.sweep_id  # A large sweep's manifest is slow to read.
         if trial_spec.lease:
             self.folder.storage.guard = Lease(trial_spec.location, trial_spec.lease).confirm
+
+    def take_up(self, record: RunRecord, checkpoint: Checkpoint | None) -> None:
+        """Note what the folder has of a run already, so that it is not written again."""
+        self._logged[record.key] = record.iterations
+        buffer = checkpoint.engine.get(REPLAY) if checkpoint else None
+        parts = buffer.parts if buffer else ()
+        self._buffers[record.key] = BufferFiles(self.folder, record.key, parts)
 
     def wait(self) -> None:
         self._writer.wait()
@@ -114,14 +124,16 @@ class RunSaver:
         """Write the whole record of a run that ends or leaves the trial."""
         self._submit(self.folder.write_record, record)
         if record.status == "diverged":
-            self._writer.submit(self.folder.storage.delete, checkpoint_name(record.key))
+            self._writer.submit(delete_checkpoint, self.folder, record.key)
 
     def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer) -> bool:
         """Save a run that ends or leaves the trial. Returns whether it can resume exactly."""
         self.events(record)
-        state, name = trainer.save(record.key), checkpoint_name(record.key)
+        state, buffer_bytes, write = self._taken(record.key, trainer)
         content = Checkpoint(record, scoreboard, state).encoded(self.folder.sweep_id)
-        return self._write_if_small_enough("checkpoint", name, content, record) and state["exact"]
+        if fits := self._fits("checkpoint", len(content) + buffer_bytes, record):
+            self._writer.submit(write, content)
+        return fits and state["exact"]
 
     def periodic_checkpoint(
         self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer
@@ -129,14 +141,28 @@ class RunSaver:
         """It leaves the history to the journal, or each would be larger than the one before."""
         self.events(record)
         self.progress(record, flush=True)
-        state, board = trainer.save(record.key), copy.copy(scoreboard)
+        state, buffer_bytes, write = self._taken(record.key, trainer)
+        board = copy.copy(scoreboard)
 
-        def write(frozen: RunRecord) -> None:
+        def encode_and_write(frozen: RunRecord) -> None:
             content = Checkpoint(frozen, board, state).encoded(self.folder.sweep_id, False)
-            if self._fits("checkpoint", content, record):
-                self.folder.storage.write(checkpoint_name(record.key), content)
+            if self._fits("checkpoint", len(content) + buffer_bytes, record):
+                write(content)
 
-        self._submit(write, record)
+        self._submit(encode_and_write, record)
+
+    def _taken(
+        self, key: str, trainer: Trainer
+    ) -> tuple[EngineState, int, Callable[[bytes], None]]:
+        """A run's state, the size of any replay buffer beside it, and its checkpoint's writer."""
+        state = trainer.save(key)
+        if (buffer := state.get(REPLAY)) is None:
+            return state, 0, functools.partial(self.folder.storage.write, checkpoint_name(key))
+        files, gain = self._buffers[key], Gain({}, {})
+        if buffer.size <= self._trial_spec.allowance:
+            self.wait()  # The gain is counted from the parts that have been written.
+            gain = files.gain(buffer)
+        return state | {REPLAY: gain.listing}, buffer.size, functools.partial(files.write, gain)
 
     def policy(self, record: RunRecord, algorithm: str, trainer: Trainer) -> None:
         if not record.rerun:
@@ -155,23 +181,23 @@ class RunSaver:
         if self._trial_spec.tensorboard and not record.rerun:
             from packtune.worker.tensorboard import write_events
 
-            first = self.logged.get(record.key, 0)
+            first = self._logged.get(record.key, 0)
             self._submit(lambda each: write_events(self.folder.storage, each, first), record)
-            self.logged[record.key] = record.iterations
+            self._logged[record.key] = record.iterations
 
     def _write_if_small_enough(
         self, what: str, name: str, content: bytes, record: RunRecord
     ) -> bool:
-        if fits := self._fits(what, content, record):
+        if fits := self._fits(what, len(content), record):
             self._writer.submit(self.folder.storage.write, name, content)
         elif what == "policy":
             # One from an earlier stop would be stale.
             self._writer.submit(self.folder.storage.delete, name)
         return fits
 
-    def _fits(self, what: str, content: bytes, record: RunRecord) -> bool:
-        if len(content) > self._trial_spec.allowance:
+    def _fits(self, what: str, size: int, record: RunRecord) -> bool:
+        if size > self._trial_spec.allowance:
             record.add_notes(
                 f"its {what} was not kept: it is larger than its part of recovery.checkpoint_disk"
             )
-        return len(content) <= self._trial_spec.allowance
+        return size <= self._trial_spec.allowance

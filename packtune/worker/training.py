@@ -71,7 +71,7 @@ class Training:
             record.status, record.error, record.ended = "running", None, None
             record.process, record.started = _PROCESS, time.time()
             record.simulated, record.gpu_share = allocation.simulated, allocation.share / ONE
-        self._saver.logged[job.run.key] = record.iterations
+        self._saver.take_up(record, checkpoint)
         return active
 
     @property

@@ -63,7 +63,10 @@ def test_the_planner_and_the_engines_see_the_same_env(env, shape):
 
 def test_images_that_no_cnn_sees_draw_a_warning():
     spec = {"env": "ALE/Pong-v5", "stop": {"iterations": 1}}
-    assert "flattened into an MLP" in prepare(spec | {"algorithm": "DQN"}).warnings[0]
+    assert (
+        "flattened into an MLP"
+        in prepare(spec | {"algorithm": "DQN", "engine": "rllib"}).warnings[0]
+    )
     assert not prepare(spec).warnings
 
 

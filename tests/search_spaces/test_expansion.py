@@ -61,7 +61,7 @@ def test_only_the_impossible_points_are_refused():
         (tiny({"num_env_runners": 1}), "rllib"),
         (tiny(rllib={"batch_mode": "complete_episodes"}), "rllib"),
         (tiny(env=probe("ManyButtons")), "fused"),
-        (tiny(algorithm="DQN") | {"params": {}}, "rllib"),
+        (tiny(algorithm="APPO") | {"params": {}}, "rllib"),
     ],
 )
 def test_auto_picks_the_fused_engine_wherever_it_applies(spec, engine):

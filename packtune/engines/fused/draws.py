@@ -13,8 +13,8 @@ from packtune.engines.fused.transfers import to_device
 from packtune.engines.seeding import Stream
 from packtune.store.stack_scores import SPLIT_MIX_ROUNDS, SPLIT_MIX_STEP
 
-# Room in a counter for the numbers of `Stream`.
-_STREAMS = 64
+# Room in a counter for the numbers of `Stream`, and for a run's iterations.
+_STREAMS, _ITERATIONS = 64, 2**32
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Draws:
             member.streams[stream].standard_normal(dtype=np.float32, out=out)
         return to_device(drawn, self.device)
 
+    def whole(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        """Whole numbers below 2^63, so many that a remainder of them is as good as uniform."""
+        drawn = np.stack([each.streams[stream].bit_generator.random_raw(shape) for each in members])
+        return to_device((drawn >> 1).view(np.int64), self.device)
+
     def shuffled(self, members: Sequence[Member], stream: Stream, count: int, rows: int) -> Tensor:
         """`count` permutations of `rows` rows, as int32."""
         drawn = np.empty((len(members), count, rows), np.int32)
@@ -47,14 +52,15 @@ class Draws:
 class CountedDraws(Draws):
     """Draws for all runs at once, on the device, from counter-based streams.
 
-    A number depends only on the run's seed, the stream, the run's iterations so far and its own
-    position. So nothing needs saving, and a stream gives one draw an iteration.
+    A number depends only on the run's seed, the stream, the run's iterations and rounds so far,
+    and its own position. So nothing needs saving, and a stream gives one draw a round.
     """
 
     def _bits(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        places = [each.stream_key for each in members], [each.iterations for each in members]
-        keys, iterations = to_device(np.array(places, np.int64), self.device)
-        starts = split_mix(keys, iterations * _STREAMS + int(stream))
+        turns = [each.iterations + each.round * _ITERATIONS for each in members]
+        places = [each.stream_key for each in members], turns
+        keys, counters = to_device(np.array(places, np.int64), self.device)
+        starts = split_mix(keys, counters * _STREAMS + int(stream))
         positions = torch.arange(math.prod(shape), device=self.device)
         return split_mix(starts[:, None], positions).view(len(members), *shape)
 
@@ -65,6 +71,9 @@ class CountedDraws(Draws):
         """By the transform of Box and Muller."""
         first, second = self.uniform(members, stream, 2, *shape).unbind(1)
         return (1 - first).log_().mul_(-2).sqrt_() * (second * math.tau).cos_()
+
+    def whole(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        return _shifted(self._bits(members, stream, *shape), 1)
 
     def shuffled(self, members: Sequence[Member], stream: Stream, count: int, rows: int) -> Tensor:
         keys = (self._bits(members, stream, count, rows) >> 32).int()

@@ -9,6 +9,7 @@ import gymnasium as gym
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import RLLIB_PREFIX
+from packtune.algorithms.sac import SACParams
 from packtune.algorithms.stackable import StackableParams
 from packtune.algorithms.values import MIB
 from packtune.engines.base import (
@@ -56,6 +57,8 @@ class FusedEngine(Engine):
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
         if env and env.is_torch and env.actions == "other":
             yield Unsupported("env", "a TorchEnv whose actions are not Discrete or floats in a Box")
+        if env and isinstance(params, SACParams) and not env.has_bounded_box:
+            yield Unsupported("env", "SAC on actions other than a bounded Box")
         for name in UNSUPPORTED_PARAMETERS:
             if value := getattr(params, name):
                 yield Unsupported(name, f"{name}={value}")
@@ -69,9 +72,8 @@ class FusedEngine(Engine):
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         assert isinstance(params, StackableParams)
         # A captured graph keeps its inputs and its intermediate tensors for good.
-        return Footprint(
-            _PROCESS_BYTES, params.tensor_bytes(env) * (2 if params.cuda_graphs is True else 1)
-        )
+        tensors = params.tensor_bytes(env) * (2 if params.cuda_graphs is True else 1)
+        return Footprint(_PROCESS_BYTES, tensors + params.replay_bytes(env))
 
     def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
         return learner_has_gpu

@@ -16,6 +16,16 @@ from packtune.envs.run_envs import RunEnvs
 from packtune.search_spaces.configs import Run
 
 
+class Streams(dict[Stream, np.random.Generator]):
+    """A run's generators. Each is made when it is first used."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __missing__(self, stream: Stream) -> np.random.Generator:
+        return self.setdefault(stream, generator(self._seed, stream))
+
+
 @dataclass
 class Member:
     """One row of a stack. One that is not `active` is computed, and nobody reads the result."""
@@ -27,7 +37,12 @@ class Member:
     iterations: int = 0
     envs: RunEnvs | None = None
     failure: str | None = None
-    streams: dict[Stream, np.random.Generator] = field(init=False)
+    round: int = 0
+    """Which of its iteration's rounds is under way."""
+    slot: int = 0
+    stored: int = 0
+    """Where its replay buffer lies, and how many steps it has ever stored there."""
+    streams: Streams = field(init=False)
     recent: RecentEpisodes = field(init=False)
     buffer: list[tuple[np.ndarray, ...]] = field(default_factory=list)
     """Samples that the algorithm keeps in host memory. A checkpoint holds them."""
@@ -35,8 +50,7 @@ class Member:
     """Where its envs are stepped in groups, a stand-in that holds each group."""
 
     def __post_init__(self) -> None:
-        drawn = (Stream.ACTIONS, Stream.SHUFFLE, self.env_stream)
-        self.streams = {stream: generator(self.run.seed, stream) for stream in drawn}
+        self.streams = Streams(self.run.seed)
         self.recent = RecentEpisodes(self.params.gamma)
 
     @property
@@ -58,7 +72,7 @@ class Member:
     @cached_property
     def has_moving_numbers(self) -> bool:
         kinds = {getattr(self.params, each.kind) for each in self.params.schedules().values()}
-        return kinds != {"none"} or self.params.adaptive_gamma
+        return bool(kinds - {"none"}) or self.params.adaptive_gamma
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -71,8 +85,8 @@ class Member:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.steps, self.iterations = saved["steps"], saved["iterations"]
-        for stream, drawn in self.streams.items():
-            drawn.bit_generator.state = saved["streams"][stream.name]
+        for name, state in saved["streams"].items():
+            self.streams[Stream[name]].bit_generator.state = state
         self.recent, self.buffer = RecentEpisodes(**saved["experience"]), list(saved["buffer"])
 
     def close(self) -> None:

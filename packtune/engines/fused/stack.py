@@ -15,7 +15,7 @@ from packtune.engines.base import (
     require_same_weights,
 )
 from packtune.engines.devices import set_up_device
-from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
+from packtune.engines.fused.algorithms.base import FusedAlgorithm, Outcomes, StackSetup, Update
 from packtune.engines.fused.draws import draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments
@@ -33,6 +33,7 @@ from packtune.engines.table import IterationTable
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stalls import StallWatch
 from packtune.search_spaces.configs import Run
+from packtune.store.buffers import REPLAY
 from packtune.store.checkpoints import EngineState
 
 # The entries of the state that make up a policy. `restore_best` keeps a copy of each.
@@ -46,7 +47,8 @@ class _Iteration(NamedTuple):
 
     update: Update
     clock: PhaseClock
-    learning_rates: np.ndarray
+    learning_rates: np.ndarray | None
+    env_seconds: float
     played: Tensors
 
 
@@ -105,6 +107,8 @@ class Stack:
         if backend.needs_one_size:
             self.members += [Member(runs[0], active=False) for _ in padded[len(runs) :]]
         self._first_size = len(self.members)
+        for slot, member in enumerate(self.members):
+            member.slot = slot
         self._keeps_size = on_gpu_path or backend.needs_one_size
         self.inexact: dict[str, str | None] = {}
         self.notes = setup.notes
@@ -155,6 +159,8 @@ class Stack:
 
     def _restored(self, member: Member, saved: EngineState) -> Arrays:
         member.restore(saved)
+        if replay := self.algorithm.replay:
+            replay.restore(member, saved[REPLAY])
         reason = self._facts.why_unsaved
         fault = reason and f"it began new episodes when it was resumed, since {reason}"
         if saved["envs"] is not None:
@@ -198,7 +204,9 @@ class Stack:
         else:
             copies = to_host(*(tensor[row] for tensor in state.values()))
         envs = None if self._has_lost_envs else self.sampler.save(self.members[row])
+        replay = self.algorithm.replay
         return self.members[row].saved() | {
+            **({REPLAY: replay.saved(self.members[row])} if replay else {}),
             "exact": envs is not None,
             "arrays": {name: each.copy() for name, each in zip(state, copies, strict=True)},
             "envs": envs,
@@ -234,21 +242,28 @@ class Stack:
         """Give the device all of an iteration's work. A GPU is still at it when this returns."""
         state, clock = self.state, PhaseClock(self._device)
         played = {name: state[name].clone() for name in _ACTING if _BEST + name in state}
-        rollout = self.sampler.collect(self.members, state)
-        clock.ended("sample")
         current = current_numbers(self.members)
         numbers = as_tensors(type(self._params), current, self._device)
-        update = self.algorithm.update(self.members, state, rollout, numbers, clock)
-        self._summariser.begin(state, rollout, update.statistics)
-        return _Iteration(update, clock, current["lr"], played)
+        outcomes, env_seconds = [], 0.0
+        for number in range(self._params.rounds):
+            for member in self.members:
+                member.round = number
+            rollout = self.sampler.collect(self.members, state)
+            clock.ended("sample")
+            update = self.algorithm.update(self.members, state, rollout, numbers, clock)
+            outcomes.append(Outcomes.of(rollout))
+            env_seconds += self.sampler.env_seconds or 0
+        self._summariser.begin(state, Outcomes.in_turn(outcomes), update.statistics)
+        return _Iteration(update, clock, current.get("lr"), env_seconds, played)
 
     def _results(self, iteration: _Iteration, summary: Summary) -> IterationTable:
         update, timings = iteration.update, iteration.clock.seconds()
-        if (env_seconds := self.sampler.env_seconds) is not None:
-            timings["env_seconds"] = env_seconds
+        if not self._is_on_device:
+            timings["env_seconds"] = iteration.env_seconds
         statistics = dict(zip(update.names, summary.statistics.T, strict=True))
         statistics |= {name: np.full(len(self.members), each) for name, each in timings.items()}
-        statistics["learning_rate"] = iteration.learning_rates
+        if iteration.learning_rates is not None:
+            statistics["learning_rate"] = iteration.learning_rates
         evaluations, seconds = self._evaluate()
         failures, occasional = {}, defaultdict(dict, update.occasional)
         steps, is_finite = summary.steps.tolist(), summary.has_finite_rewards.tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import Rollout
+from packtune.engines.fused.algorithms.base import Outcomes
 from packtune.engines.fused.draws import split_mix
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, Tensors
@@ -36,14 +36,14 @@ class Summariser:
     device.
     """
 
-    def begin(self, state: Tensors, rollout: Rollout, statistics: Tensor) -> None:
+    def begin(self, state: Tensors, played: Outcomes, statistics: Tensor) -> None:
         table, weights, scores, done, real, is_finite = to_host(
             statistics,
             state["weights"],
-            rollout.scores,
-            rollout.done,
-            rollout.real,
-            _is_finite(rollout),
+            played.scores,
+            played.done,
+            played.real,
+            _is_finite(played),
         )
         tally = EpisodeTally(*to_host(state[EPISODE_RETURNS], state[EPISODE_LENGTHS]))
         episodes = tally.add(*(each.swapaxes(0, 1) for each in (scores, done, real)))
@@ -64,13 +64,13 @@ class DeviceSummariser(Summariser):
     def __init__(self, reductions: Reductions) -> None:
         self._reductions, self._room = reductions, 0
 
-    def begin(self, state: Tensors, rollout: Rollout, statistics: Tensor) -> None:
-        done = rollout.done
+    def begin(self, state: Tensors, played: Outcomes, statistics: Tensor) -> None:
+        done = played.done
         self._returns, self._lengths = (
             self._running_totals(state[name], amounts, done)
             for name, amounts in [
-                (EPISODE_RETURNS, rollout.scores),
-                (EPISODE_LENGTHS, rollout.real),
+                (EPISODE_RETURNS, played.scores),
+                (EPISODE_LENGTHS, played.real),
             ]
         )
         self._ends_so_far = done.flatten().cumsum(0)
@@ -78,8 +78,8 @@ class DeviceSummariser(Summariser):
         self._download = Download(
             statistics,
             weights_digest(state["weights"]),
-            rollout.real.sum(dim=(1, 2)),
-            _is_finite(rollout),
+            played.real.sum(dim=(1, 2)),
+            _is_finite(played),
             self._ends_so_far.view(len(done), -1)[:, -1].contiguous(),
             *self._first_episodes(self._room),
         )
@@ -110,10 +110,8 @@ class DeviceSummariser(Summariser):
         return Summary(table.copy(), weights, steps, is_finite, ended, np.concatenate([[0], ends]))
 
 
-def _is_finite(rollout: Rollout) -> Tensor:
-    both = (
-        rollout.rewards if rollout.scores is rollout.rewards else rollout.rewards + rollout.scores
-    )
+def _is_finite(played: Outcomes) -> Tensor:
+    both = played.rewards if played.scores is played.rewards else played.rewards + played.scores
     return both.isfinite().flatten(1).all(dim=1)
 
 

@@ -60,5 +60,5 @@ class PhaseClock:
         spans: dict[str, float] = {}
         for (_, start), (phase, end) in pairwise(self._marks):
             span = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-            spans[f"{phase}_seconds"] = span
+            spans[f"{phase}_seconds"] = spans.get(f"{phase}_seconds", 0) + span
         return spans

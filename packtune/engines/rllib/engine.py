@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.off_policy import ReplayParams
 from packtune.algorithms.parameter import RLLIB_PREFIX, with_prefix
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.values import MIB
@@ -20,7 +21,7 @@ from packtune.engines.base import (
     Unsupported,
 )
 from packtune.engines.rllib.effects import ALL, effect_warning, flattened
-from packtune.engines.rllib.translation import ADDED_BY_PACKTUNE, untranslated
+from packtune.engines.rllib.translation import added_by_packtune, untranslated
 from packtune.envs.stalls import StallWatch
 from packtune.process import importing
 from packtune.search_spaces.configs import Config, Footprint, Run
@@ -54,7 +55,7 @@ class RLlibEngine(Engine):
         if env and env.resets_at_once:
             yield Unsupported("env", "a vector env whose autoreset mode is not next-step")
         for name, value in untranslated(params).items():
-            if name not in ADDED_BY_PACKTUNE:
+            if name not in added_by_packtune(type(params)):
                 yield Unsupported(name, f"{name}={value}")
 
     def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
@@ -95,6 +96,8 @@ class RLlibEngine(Engine):
 
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         tensors = params.tensor_bytes(env)
+        if isinstance(params, ReplayParams):
+            tensors += params.replay_capacity * 4 * (env.observation_size + env.action_size + 64)
         if env.image and params.model != "mlp":
             # RLlib finds the values of a whole batch in one pass.
             tensors += 4 * params.train_batch_size * params.net_size(env).activations

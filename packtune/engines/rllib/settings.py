@@ -14,9 +14,9 @@ from packtune.algorithms.parameter import RLLIB_PREFIX
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.registry import ALGORITHMS, ALIASES
 from packtune.engines.rllib.translation import (
-    ADDED_BY_PACKTUNE,
     MODEL_PARAMETERS,
     TRANSLATED,
+    added_by_packtune,
     model_config,
     rllib_settings,
 )
@@ -61,7 +61,7 @@ def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
     kind, parameter = ALGORITHMS[algorithm], ALIASES.get(name, name)
     # A parameter that only the fused engine has leaves RLlib's setting of that name valid.
     is_rllibs_own = name in known and not _IGNORED.fullmatch(name)
-    is_honoured = parameter in TRANSLATED | ADDED_BY_PACKTUNE
+    is_honoured = parameter in TRANSLATED | added_by_packtune(kind)
     if parameter in kind.declared and (is_honoured or not is_rllibs_own):
         return f"is a parameter: set {parameter} under params"
     if name not in known:

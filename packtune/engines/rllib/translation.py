@@ -27,19 +27,14 @@ _CONVERTED = """
 """.split()  # noqa: SIM905
 TRANSLATED = frozenset([*_SAME_NAME, *MODEL_PARAMETERS, *_CONVERTED])
 """The parameters that a plain RLlib script can express."""
-ADDED_BY_PACKTUNE = frozenset(
-    [
-        "precision",
-        "inference_precision",
-        "model",
-        "cnn_channels",
-        "cnn_hidden",
-        "clip_rewards",
-        "num_env_threads",
-    ]
-)
-"""The parameters that the engine honours with runners, learners and encoders of its own."""
+_ADDED = frozenset(["precision", "inference_precision", "num_env_threads"])
+_ADDED_ON_POLICY = frozenset(["model", "cnn_channels", "cnn_hidden", "clip_rewards"])
 _REPLAY_BUFFER = {"type": "PrioritizedEpisodeReplayBuffer", "alpha": 0.6, "beta": 0.4}
+
+
+def added_by_packtune(kind: type[AlgorithmParams]) -> frozenset[str]:
+    """The parameters that the engine honours with runners, learners and encoders of its own."""
+    return _ADDED if issubclass(kind, ReplayParams) else _ADDED | _ADDED_ON_POLICY
 
 
 def untranslated(params: AlgorithmParams) -> dict[str, Any]:

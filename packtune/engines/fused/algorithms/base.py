@@ -18,6 +18,7 @@ from packtune.engines.fused.backends.base import ActingBatch, Backend
 from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.replay import Replay
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock
@@ -81,6 +82,24 @@ class Rollout(NamedTuple):
         return Rollout(*(join(n, 3 if n in ("outputs", "actions") else 2) for n in Rollout._fields))
 
 
+class Outcomes(NamedTuple):
+    """What the history needs of an iteration's rollouts. The fields are theirs."""
+
+    rewards: Tensor
+    done: Tensor
+    real: Tensor
+    scores: Tensor
+
+    @staticmethod
+    def of(rollout: Rollout) -> "Outcomes":
+        return Outcomes(rollout.rewards, rollout.done, rollout.real, rollout.scores)
+
+    @staticmethod
+    def in_turn(rounds: Sequence["Outcomes"]) -> "Outcomes":
+        fields = zip(*rounds, strict=True)
+        return Outcomes(*(torch.cat(each, dim=1) for each in fields)) if rounds[1:] else rounds[0]
+
+
 class Update(NamedTuple):
     """The columns that an update adds to each run's history.
 
@@ -112,6 +131,8 @@ class FusedAlgorithm(ABC, Generic[P]):
     """The keys of the env's `info` that it reads, such as an action mask. Each has the value of one
     env that stands in where the env gives none."""
 
+    replay: Replay | None = None
+    """Its runs' replay buffers, which the stack saves beside the state."""
     changes_members: ClassVar[bool] = True
     """Whether it uses a member's streams or buffer. If not, a GPU may work an iteration ahead."""
 
@@ -160,7 +181,10 @@ class FusedAlgorithm(ABC, Generic[P]):
         numbers: Numbers,
         clock: PhaseClock,
     ) -> Update:
-        """Learn from a rollout, and tell `clock` as each phase ends."""
+        """Learn from a rollout, and tell `clock` as each phase ends.
+
+        Where an iteration has several rounds, only the last one's result is read.
+        """
 
     @property
     @abstractmethod

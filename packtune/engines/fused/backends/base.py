@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.policy_gradient import PolicyGradientParams
 from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
+from packtune.engines.fused.backends.updates import Step, Updates
 from packtune.engines.fused.nets.base import HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
@@ -33,7 +33,7 @@ class Workload:
     `on_gpu_path` is as in `ProcessDevice`.
     """
 
-    params: PolicyGradientParams
+    params: StackableParams
     env: EnvFacts
     heads: HeadLayout
     losses: frozenset[str]
@@ -136,3 +136,7 @@ class Backend:
 
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
         return GradientDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
+
+    def updates(self, step: Step, captures: bool, notes: list[str]) -> Updates:
+        """What takes the updates of an off-policy algorithm, each of which is `step`."""
+        return Updates(step, captures, notes)

@@ -3,21 +3,23 @@
 from packtune.engines.compilers import NoCompiler
 from packtune.engines.fused.backends.base import Backend, Workload
 from packtune.engines.fused.backends.c.binding import CBackend
+from packtune.engines.fused.backends.c.replay import CReplayBackend
 from packtune.engines.fused.backends.compiled import CompiledBackend
 from packtune.engines.fused.backends.descent import Loss
 from packtune.engines.fused.backends.triton.backend import TritonBackend
 
-BACKENDS: list[type[Backend]] = [CBackend, TritonBackend, CompiledBackend, Backend]
+BACKENDS: list[type[Backend]] = [CBackend, CReplayBackend, TritonBackend, CompiledBackend, Backend]
 """The first that suits a workload computes it."""
 
 
-def choose_backend(workload: Workload, loss: Loss) -> Backend:
+def choose_backend(workload: Workload, loss: Loss | None = None) -> Backend:
     """Where a back end cannot be built, the next takes over and the report says so."""
     notes = []
     for backend in (each for each in BACKENDS if each.suits(workload)):
         try:
             chosen = backend(workload)
-            chosen.verify(loss)
+            if loss:
+                chosen.verify(loss)
             break
         except NoCompiler as error:
             instead = "on torch's kernels" if workload.on_gpu_path else "eagerly"

@@ -100,7 +100,7 @@ class Sampler(EnvsAndMemory):
     @torch.no_grad()
     def collect(self, members: Sequence[Member], state: Tensors) -> Rollout:
         """A CUDA graph holds the whole rollout if the envs are on the device, and else a step."""
-        steps = self._params.rollout_length
+        steps = self._params.round_length
         noise = self.action_noise(members, steps)
         if isinstance(self._envs, HostEnvs) and self._algorithm.acts_in_one_call:
             return self._play_in_place(self._envs, members, state, noise)

@@ -113,7 +113,7 @@ class HalvedSampler:
 
     @torch.no_grad()
     def collect(self, members: Sequence[Member], state: Tensors) -> Rollout:
-        steps = self._algorithm.params.rollout_length
+        steps = self._algorithm.params.round_length
         noise, plays = self._algorithm.draw_noise(members, steps), []
         for index, (half, columns) in enumerate(zip(self._halves, self._columns, strict=True)):
             own = state | {name: state[name][:, columns] for name in half.env_entries}

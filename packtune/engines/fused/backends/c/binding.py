@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -122,13 +123,16 @@ class CBackend(Backend):
     """The kernel takes a run at a time and its samples in blocks, so it needs no tiles."""
 
     name = "kernel"
+    losses: ClassVar = frozenset({"ppo"})
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
         params = workload.params
         is_plain_mlp = params.model == "mlp" and params.precision == "fp32"
         is_wanted = params.compile == "auto" and not workload.on_gpu_path
-        return is_wanted and is_plain_mlp and workload.losses == {"ppo"}
+        return (
+            is_wanted and is_plain_mlp and bool(workload.losses) and workload.losses <= cls.losses
+        )
 
     def make_net(self) -> Net:
         compiler = c_compiler()

@@ -8,26 +8,28 @@ import tempfile
 from pathlib import Path
 
 from packtune.engines.compilers import Compiler, NoCompiler, cache_folder
-from packtune.engines.fused.backends.c.structs import declare_functions
+from packtune.engines.fused.backends.c.structs import DECLARATIONS
 from packtune.provenance import processor
 
 _HERE = Path(__file__).parent
 FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
 
 
-def load_kernel(activation: str, compiler: Compiler) -> ctypes.CDLL:
-    """Load the kernel, and build it first if the cache lacks it. Raises NoCompiler if it cannot."""
+def load_kernel(activation: str, compiler: Compiler, name: str = "ppo") -> ctypes.CDLL:
+    """Load NAME.c, and build it first if the cache lacks it. Raises NoCompiler if it cannot."""
     command = [*compiler.command, *FLAGS, f"-DACTIVATION={activation.upper()}"]
     sources = [path.read_text() for path in sorted(_HERE.glob("*.[ch]"))]
     # Nodes with different processors may share a home folder.
     identity = command, compiler.version, processor(), processor("flags"), sources
-    library = cache_folder() / f"ppo-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    library = (
+        cache_folder() / f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    )
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                 draft = Path(scratch, library.name)
-                command += [str(_HERE / "ppo.c"), "-o", str(draft), "-lm"]
+                command += [str(_HERE / f"{name}.c"), "-o", str(draft), "-lm"]
                 subprocess.run(command, check=True, capture_output=True, text=True)
                 os.replace(draft, library)
         kernel = ctypes.CDLL(str(library))
@@ -35,5 +37,5 @@ def load_kernel(activation: str, compiler: Compiler) -> ctypes.CDLL:
         raise NoCompiler(f"the C compiler failed: {error.stderr.strip()[:200]}") from error
     except OSError as error:
         raise NoCompiler(f"the kernel cannot be kept in {library.parent}: {error}") from error
-    declare_functions(kernel)
+    DECLARATIONS[name](kernel)
     return kernel

@@ -1,11 +1,8 @@
-/* The policy, the loss of algorithms/ppo.py with its gradient, and the Adam of optimiser.py, for
-   one run at a time. So a run's bits cannot depend on its stack. */
+/* The policy, and the loss of algorithms/ppo.py with its gradient, for one run at a time. So a
+   run's bits cannot depend on its stack. */
 
 #include "acting.h"
-
-#define BETA1 0.9
-#define BETA2 0.999
-#define HALF_LOG_TAU 0.918938533f
+#include "adam.h"
 
 typedef struct {
     float lr, adam_epsilon, weight_decay, grad_clip;
@@ -213,37 +210,14 @@ static void differentiate(const Net *net, Row *scratch, const float *weights, co
     for (int i = 0; i < STATISTICS; i++) statistics[i] = total(sums[i]);
 }
 
-typedef struct {
-    float *mean, *square, *weight1, *weight2;
-} Adam;
-
-static void move(float *restrict weights, const float *restrict gradient, int64_t size,
-                 const Adam *adam, const Numbers n) {
-    float *restrict mean = adam->mean, *restrict square = adam->square, scale = 1;
-    if (!isinf(n.grad_clip)) {
-        vec norm = splat(0);
-        for (int64_t i = 0; i < size / LANES; i++) norm += ((vec *)gradient)[i] * ((vec *)gradient)[i];
-        scale = n.grad_clip / (sqrtf(total(norm)) + 1e-6f);
-        scale = scale > 1 ? 1 : scale;
-    }
-    *adam->weight1 = *adam->weight1 * (float)BETA1 + (float)(1 - BETA1);
-    *adam->weight2 = *adam->weight2 * (float)BETA2 + (float)(1 - BETA2);
-    float root = sqrtf(*adam->weight2), rate = n.lr * root / *adam->weight1;
-    for (int64_t i = 0; i < size; i++) {
-        float slope = scale * gradient[i] + n.weight_decay * weights[i];
-        mean[i] += (float)(1 - BETA1) * (slope - mean[i]);
-        square[i] = (float)BETA2 * square[i] + (float)(1 - BETA2) * slope * slope;
-        weights[i] -= rate * mean[i] / (sqrtf(square[i]) + n.adam_epsilon * root);
-    }
-}
-
 /* A step for each row of `order` [minibatches, size]. Leaves the last one's statistics. */
 void descend(const Net *net, Row *scratch, float *weights, const Batch *batch, const int32_t *order,
              int64_t size, const Numbers *numbers, float *gradient, float *statistics,
              int64_t minibatches, const Adam *adam) {
+    Rates rates = {numbers->lr, numbers->adam_epsilon, numbers->weight_decay, numbers->grad_clip};
     for (int64_t i = 0; i < minibatches; i++) {
         differentiate(net, scratch, weights, batch, order + i * size, size, numbers, gradient,
                       statistics);
-        move(weights, gradient, net->towers * net->tower_size, adam, *numbers);
+        move(weights, gradient, net->towers * net->tower_size, adam, rates);
     }
 }

@@ -49,13 +49,39 @@ class ActingStruct(ctypes.Structure):
     )
 
 
+class TrainedStruct(ctypes.Structure):
+    """Each field is the entry of the state with that name, after a net's prefix."""
+
+    _fields_ = _fields(c_void_p, "weights target mean square weight1 weight2")
+
+
+class ReplayNumbersStruct(ctypes.Structure):
+    """Each field is the parameter of that name, where the algorithm has it."""
+
+    _fields_ = (
+        *_fields(c_float, "lr actor_lr critic_lr alpha_lr adam_epsilon grad_clip tau"),
+        *_fields(c_float, "target_entropy target_noise target_noise_clip"),
+    )
+
+
+class RoundStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "algorithm tune_alpha double_q dueling huber moves_targets"),
+        *_fields(c_int64, "runs updates size columns noises"),
+        *_fields(POINTER(NetStruct), "policy_net critic_net"),
+        *_fields(TrainedStruct, "policy critics alpha"),
+        *_fields(c_void_p, "observations table noise picks learning moves_actor numbers"),
+        *_fields(c_void_p, "scratch gradient statistics"),
+    )
+
+
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     assert tensor.is_contiguous()
     assert tensor.dtype == dtype
     return tensor.data_ptr()
 
 
-def declare_functions(kernel: ctypes.CDLL) -> None:
+def _declare_ppo(kernel: ctypes.CDLL) -> None:
     net, array, count = POINTER(NetStruct), c_void_p, c_int64
     kernel.scratch_bytes.argtypes, kernel.scratch_bytes.restype = [net], c_int64
     kernel.evaluate.argtypes = [net, array, array, count, count, count, count, array, count, array]
@@ -67,3 +93,12 @@ def declare_functions(kernel: ctypes.CDLL) -> None:
     kernel.accumulate.argtypes = [array, array, array, count, count, count, count]
     for function in (kernel.evaluate, kernel.descend, kernel.act, kernel.accumulate):
         function.restype = None
+
+
+def _declare_replay(kernel: ctypes.CDLL) -> None:
+    kernel.round_scratch_bytes.argtypes = kernel.take_round.argtypes = [POINTER(RoundStruct)]
+    kernel.round_scratch_bytes.restype, kernel.take_round.restype = c_int64, None
+
+
+DECLARATIONS = {"ppo": _declare_ppo, "replay": _declare_replay}
+"""What gives each kernel's functions their types."""

@@ -22,6 +22,8 @@
 #define EVERY_OTHER(i) i, i + 2, i + 4, i + 6
 #endif
 
+#define HALF_LOG_TAU 0.918938533f
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -82,7 +84,7 @@ INLINE vec exponential(vec x) {
     return series * (vec)((((bits)shifted + 127) & 0xff) << 23);
 }
 
-/* For x >= 1: x = 2^n m with m within a factor sqrt(2) of 1, and ln m = 2 atanh((m - 1) / (m + 1)). */
+/* For x > 0: x = 2^n m with m within a factor sqrt(2) of 1, and ln m = 2 atanh((m - 1) / (m + 1)). */
 INLINE vec logarithm(vec x) {
     bits n = ((bits)x - (bits)splat(0.707106781f)) >> 23;
     vec m = (vec)((bits)x - (n << 23)), s = (m - 1) / (m + 1), series = splat(2.0f / 9);

@@ -1,0 +1,103 @@
+"""DQN (Mnih et al. 2015), double (van Hasselt et al. 2016) and dueling (Wang et al. 2016).
+
+backends/c/replay.c computes the same loss by hand. A change goes there too.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.algorithms.dqn import DQNParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.engines.fused.algorithms.base import ActingNet, Decision
+from packtune.engines.fused.algorithms.off_policy import OffPolicy
+from packtune.engines.fused.backends.updates import Minibatch
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.base import HeadLayout
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.sampling.steps import PolicyInput
+from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.fused.transfers import to_device
+from packtune.engines.seeding import Stream
+from packtune.envs.masks import MASK
+
+
+def huber(error: Tensor) -> Tensor:
+    """e^2 / 2 within [-1, 1], and |e| - 1/2 outside."""
+    within = error.detach().clamp(-1, 1)
+    return within * (error - 0.5 * within)
+
+
+class DQN(OffPolicy[DQNParams]):
+    """The net's outputs are Q or, if dueling, the advantages. Either way the largest is greedy."""
+
+    statistics = ("critic_loss", "mean_q")
+    loss = "dqn"
+    targets = ("",)
+
+    def head_layout(self, env: EnvFacts) -> HeadLayout:
+        return HeadLayout(env.action_size, shared=True)
+
+    def initial_state(self, params: DQNParams, generator: np.random.Generator) -> Arrays:
+        return self.net_state(self.optimiser("", "lr"), self.net.initial(generator))
+
+    def _epsilons(self, members: Sequence[Member]) -> np.ndarray:
+        scheduled = [self.params_of(member).epsilon(member.stored) for member in members]
+        return np.where(self.is_learning(members), scheduled, 1.0)
+
+    def columns(self, members: Sequence[Member]) -> Mapping[str, Sequence[float]]:
+        return {**super().columns(members), "epsilon": self._epsilons(members).tolist()}
+
+    def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
+        """[runs, steps, actions, N]: a random rank for each action, or -1 for all to be greedy."""
+        shape = steps, 1 + self.setup.env.action_size, self.params.num_envs_per_env_runner
+        drawn = self.setup.draws.uniform(members, Stream.ACTIONS, *shape)
+        epsilons = to_device(self._epsilons(members).astype(np.float32), self.setup.device)
+        return torch.where(drawn[:, :, :1] < epsilons[:, None, None, None], drawn[:, :, 1:], -1.0)
+
+    def act(
+        self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None
+    ) -> Decision:
+        outputs = net(step.observation)
+        ranks = outputs if noise is None else torch.where(noise < 0, outputs, noise)
+        if self.params.action_mask:
+            mask = step.signals[MASK].mT
+            allowed = mask | ~mask.any(dim=1, keepdim=True)
+            # A run that has diverged still takes a legal action.
+            ranks = torch.where(allowed, ranks.nan_to_num(), -math.inf)
+        actions = ranks.max(dim=1, keepdim=True).indices
+        return Decision(outputs, actions, actions[:, 0])
+
+    def q_values(self, weights: Tensor, seen: Tensor) -> Tensor:
+        """[runs, actions, samples]. Dueling: Q = V + A - mean(A)."""
+        heads = self.net.forward(weights.to(self.dtype), seen)
+        outputs = heads.outputs.float()
+        if not self.params.dueling:
+            return outputs
+        return outputs + (heads.values.float() - outputs.sum(dim=1) / outputs.shape[1])[:, None]
+
+    def step(self, state: Tensors, moves_actor: bool, batch: Minibatch, numbers: Numbers) -> Tensor:
+        """The error is Q(s, a) - (r + discount Q_target(s', a')), with the best legal a'."""
+        params, (action, reward, discount) = self.params, batch.table[:, :3].unbind(1)
+        with torch.no_grad():
+            ranks = later = self.q_values(state["target"], batch.next_seen)
+            if params.double_q:
+                ranks = self.q_values(state["weights"], batch.next_seen)
+            if params.action_mask:
+                ranks = torch.where(batch.table[:, 3:] > 0, ranks, -math.inf)
+            best = ranks.max(dim=1, keepdim=True).indices
+            target = reward + discount * later.gather(1, best)[:, 0]
+        # By a mask, since the gradient of `gather` is summed in any order on a GPU.
+        is_taken = action[:, None] == torch.arange(later.shape[1], device=action.device)[:, None]
+
+        def loss(weights: Tensor) -> tuple[Tensor, Tensor]:
+            q = torch.where(is_taken, self.q_values(weights, batch.seen), 0.0).sum(dim=1)
+            error = q - target
+            return huber(error) if params.td_error_loss_fn == "huber" else error * error, q
+
+        means = self.descend(state, self.optimiser("", "lr"), loss, numbers)
+        self.follow(state, numbers)
+        return torch.stack(means, dim=1)

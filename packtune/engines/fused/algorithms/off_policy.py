@@ -1,0 +1,248 @@
+"""What off-policy algorithms share: a replay buffer, rounds of updates, and target nets."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.off_policy import ReplayParams
+from packtune.engines.fused.algorithms.base import (
+    ActingNet,
+    FusedAlgorithm,
+    Rollout,
+    StackSetup,
+    Update,
+)
+from packtune.engines.fused.algorithms.transitions import SingleSteps, transitions
+from packtune.engines.fused.backends.base import Workload
+from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
+from packtune.engines.fused.backends.registry import choose_backend
+from packtune.engines.fused.backends.updates import Minibatch, Round, move_target
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.base import HeadLayout
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.replay import Replay, Transitions
+from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.fused.transfers import PhaseClock, to_device, to_host
+from packtune.engines.precision import DTYPES
+from packtune.engines.seeding import Stream
+from packtune.envs.masks import MASK
+
+R = TypeVar("R", bound=ReplayParams)
+# Starts the names of each env's last n - 1 steps, whose transitions are not yet whole.
+_WAITING = "waiting_"
+
+
+class OffPolicy(FusedAlgorithm[R]):
+    """An algorithm that stores its steps, and learns from samples of all that it has stored.
+
+    The state's `weights` are those of the net that acts. Any other net has a prefix: its entries
+    are PREFIXweights, PREFIXtarget, and those of its optimiser.
+    """
+
+    statistics: ClassVar[Sequence[str]]
+    """The names of the columns that `step` returns."""
+    loss: ClassVar[str]
+    """A back end with built-in gradients serves only the losses that it knows."""
+    targets: ClassVar[Sequence[str]]
+    """The prefixes of the nets that have a target."""
+    update_noise = 0
+    """How many normal numbers `step` needs for each sample."""
+    replay: Replay
+
+    def __init__(self, stack: Sequence[R], setup: StackSetup) -> None:
+        super().__init__(stack, setup)
+        params, env = self.params, setup.env
+        if params.action_mask:
+            self.info_defaults = {MASK: np.ones(env.action_size, bool)}
+        where = setup.folder, setup.device, setup.on_gpu_path
+        losses, heads = frozenset({self.loss}), self.head_layout(env)
+        self.backend = choose_backend(Workload(params, env, heads, losses, len(stack), *where))
+        setup.notes.extend(self.backend.notes)
+        self.net, self.dtype = self.backend.net, DTYPES[params.precision]
+        self._clips = any(each.grad_clip for each in stack)
+        self.updates = self.backend.updates(self.step, self.captures, setup.notes)
+        self._has_learnt = False
+        no_steps = (torch.from_numpy(each)[None, :, :0] for each in self._blank_steps(1, 1))
+        blank, _ = transitions(SingleSteps(*no_steps), torch.ones(1, 1), 1)
+        empty = (x.new_empty(len(stack), *x.shape[1:], device=setup.device) for x in blank)
+        self.replay = Replay(params.replay_capacity, Transitions(*empty))
+
+    @abstractmethod
+    def head_layout(self, env: EnvFacts) -> HeadLayout:
+        """Of the net that acts."""
+
+    @abstractmethod
+    def step(self, state: Tensors, moves_actor: bool, batch: Minibatch, numbers: Numbers) -> Tensor:
+        """One update: a `Step`."""
+
+    def params_of(self, member: Member) -> R:
+        return cast(R, member.params)
+
+    def moves_actor(self, update: int) -> bool:
+        """Whether the update with this number in its iteration also moves the net that acts."""
+        return True
+
+    def columns(self, members: Sequence[Member]) -> Mapping[str, Sequence[float]]:
+        """More columns of history, which are known on the host."""
+        return {"replay_size": self.replay.sizes(members).tolist()}
+
+    def optimiser(self, prefix: str, rate: str) -> Optimiser:
+        is_scaled = self.dtype == torch.float16
+        return Optimiser([AdamGroup(prefix, rate)], prefix, is_scaled, self._clips, decays=False)
+
+    def net_state(self, optimiser: Optimiser, weights: np.ndarray) -> Arrays:
+        """The entries of the state for one net."""
+        prefix = optimiser.prefix
+        target = {f"{prefix}target": weights.copy()} if prefix in self.targets else {}
+        return optimiser.initial_state(len(weights)) | {f"{prefix}weights": weights} | target
+
+    def descend(
+        self,
+        state: Tensors,
+        optimiser: Optimiser,
+        loss: Callable[[Tensor], Sequence[Tensor]],
+        numbers: Numbers,
+    ) -> list[Tensor]:
+        """Take a step of Adam. `loss` gives values [runs, samples] from a net's weights.
+
+        The mean of the first is descended. Returns the means of all.
+        """
+        weights = state[f"{optimiser.prefix}weights"]
+        leaf = weights.detach().requires_grad_()
+        means = [each.mean(dim=1) for each in loss(leaf.to(self.dtype))]
+        (gradient,) = torch.autograd.grad(means[0], leaf, optimiser.scale(state)[:, 0])
+        optimiser.step(state | {"weights": weights}, gradient, numbers)
+        return [each.detach() for each in means]
+
+    def follow(self, state: Tensors, numbers: Numbers) -> None:
+        """Move the targets, if they are to move with each update."""
+        if not self.params.target_network_update_freq:
+            self._move_targets(state, numbers.tau)
+
+    def _move_targets(self, state: Tensors, tau: Tensor) -> None:
+        for prefix in self.targets:
+            move_target(state[f"{prefix}target"], state[f"{prefix}weights"], tau)
+
+    def is_learning(self, members: Sequence[Member]) -> np.ndarray:
+        """Until a run learns, it takes random actions."""
+        start = max(self.params.num_steps_sampled_before_learning_starts, 1)
+        return np.array([member.stored >= start for member in members])
+
+    def _blank_steps(self, envs: int, count: int) -> list[np.ndarray]:
+        """As in `SingleSteps`, for one run."""
+        env, shape = self.setup.env, (envs, count)
+        kind = np.uint8 if env.keeps_uint8(self.params.model) else np.float32
+        return [
+            *(np.zeros((*shape, env.observation_size), kind) for _ in range(2)),
+            np.zeros((*shape, len(env.choices) + env.axes), np.float32),
+            np.zeros((*shape, env.action_size if self.params.action_mask else 0), bool),
+            np.zeros(shape, np.float32),
+            *(np.zeros(shape, bool) for _ in range(3)),
+        ]
+
+    def initial_memory(self, envs: int) -> Arrays:
+        """The policy reads none of it. It is here so that new envs begin with no steps waiting."""
+        named = zip(
+            SingleSteps._fields, self._blank_steps(envs, self.params.n_step - 1), strict=True
+        )
+        return {_WAITING + name: each for name, each in named} if self.params.n_step > 1 else {}
+
+    def _store(
+        self, members: Sequence[Member], state: Tensors, rollout: Rollout, numbers: Numbers
+    ) -> None:
+        params, rewards = self.params, rollout.rewards.float()
+        rewards = (rewards.sign() if params.clip_rewards else rewards) * numbers.reward_scale[
+            ..., None
+        ]
+        steps = SingleSteps.of(rollout, rewards, params.action_mask)
+        if params.n_step > 1:
+            waiting = [state[_WAITING + name] for name in SingleSteps._fields]
+            steps = SingleSteps(
+                *(torch.cat(pair, dim=2) for pair in zip(waiting, steps, strict=True))
+            )
+            for kept, joined in zip(waiting, steps, strict=True):
+                kept.copy_(joined[:, :, 1 - params.n_step :])
+        whole, real = transitions(steps, numbers.gamma, params.n_step)
+        self.replay.add(members, whole, *to_host(real))
+
+    def _move_due_targets(
+        self, members: Sequence[Member], state: Tensors, stored_before: Sequence[int]
+    ) -> None:
+        """Once for each multiple of the interval that a run's steps have passed."""
+        interval = self.params.target_network_update_freq
+        taus = [
+            1 - (1 - self.params_of(member).tau) ** (member.stored // interval - before // interval)
+            for member, before in zip(members, stored_before, strict=True)
+        ]
+        if any(taus):
+            self._move_targets(
+                state, to_device(np.array(taus, np.float32)[:, None], self.setup.device)
+            )
+
+    def update(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        rollout: Rollout,
+        numbers: Numbers,
+        clock: PhaseClock,
+    ) -> Update:
+        params, draws, stored_before = self.params, self.setup.draws, [m.stored for m in members]
+        self._store(members, state, rollout, numbers)
+        if params.target_network_update_freq:
+            self._move_due_targets(members, state, stored_before)
+        # Drawn also where no run learns, or a run's streams would depend on the others.
+        count, size = params.gradient_steps, params.train_batch_size
+        drawn = draws.whole(members, Stream.SHUFFLE, count, size)
+        noise = draws.normal(members, Stream.UPDATES, count, self.update_noise, size)
+        statistics, learning, turn = None, self.is_learning(members), members[0].round
+        if learning.any():
+            picks = self.replay.picks(members, drawn)
+            moves = [self.moves_actor(turn * count + each) for each in range(count)]
+            round_ = Round(self.replay.stored, picks, noise, learning, moves)
+            statistics, self._has_learnt = self.updates.take(state, round_, numbers), True
+        clock.ended("learn")
+        if turn + 1 < params.rounds:
+            return Update((), noise)
+        return self._reported(members, state, learning, statistics)
+
+    def _reported(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        learning: np.ndarray,
+        statistics: Tensor | None,
+    ) -> Update:
+        """A run that does not learn yet has no losses."""
+        losses = {}
+        if statistics is not None:
+            rows = to_host(statistics)[0].tolist()
+            for row in np.flatnonzero(learning).tolist():
+                losses[row] = dict(zip(self.statistics, rows[row], strict=False))
+        columns = self.columns(members)
+        table = to_device(np.array([*columns.values()], np.float64).T, self.setup.device)
+        if self.dtype == torch.float16:
+            return Update([*columns, "loss_scale"], torch.cat([table, state["scale"]], 1), losses)
+        return Update([*columns], table, losses)
+
+    def acting_net(self, weights: Tensor) -> ActingNet:
+        return self.net.policy(weights)
+
+    @property
+    def learner_dtype(self) -> torch.dtype | None:
+        return self.dtype if self._has_learnt else None
+
+    def policy_weights(self, weights: Tensor) -> Tensors:
+        return self.net.named_policy(weights)
+
+    def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
+        self.net.set_named_policy(weights, named)
+
+    def close(self) -> None:
+        self.updates.close()
+        self.replay.stored = Transitions(*(each[:, :0].clone() for each in self.replay.stored))

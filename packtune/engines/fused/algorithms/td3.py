@@ -1,0 +1,58 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018).
+
+backends/c/replay.c computes the same losses by hand. A change goes there too.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.td3 import TD3Params
+from packtune.engines.fused.algorithms.base import StackSetup
+from packtune.engines.fused.algorithms.twin_critics import CRITIC, TwinCritics, squashed
+from packtune.engines.fused.backends.updates import Minibatch
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.base import HeadLayout
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.state import Tensors
+
+
+class TD3(TwinCritics[TD3Params]):
+    statistics = ("critic_loss", "mean_q", "actor_loss")
+    loss = "td3"
+    targets = ("", CRITIC)
+    critic_weight = 1.0
+
+    def __init__(self, stack: Sequence[TD3Params], setup: StackSetup) -> None:
+        super().__init__(stack, setup)
+        self.update_noise = self.axes
+
+    def head_layout(self, env: EnvFacts) -> HeadLayout:
+        return HeadLayout(env.axes, shared=True)
+
+    def noise_scales(self, members: Sequence[Member]) -> Sequence[float]:
+        return [self.params_of(member).exploration_noise for member in members]
+
+    def explore(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return (outputs.tanh() + noise).clamp(-1, 1)
+
+    def moves_actor(self, update: int) -> bool:
+        return (update + 1) % self.params.policy_delay == 0
+
+    def step(self, state: Tensors, moves_actor: bool, batch: Minibatch, numbers: Numbers) -> Tensor:
+        """a' is the target actor's action plus clipped noise. The actor's loss is -Q1(s, a)."""
+        limit = numbers.target_noise_clip[..., None]
+        noise = (batch.noise * numbers.target_noise[..., None]).clamp(-limit, limit)
+        later = squashed(self.actor_outputs(state["target"], batch.next_seen)) + noise
+        means = self.train_critics(state, batch, later.clamp(-1, 1), 0.0, numbers)
+
+        def loss(weights: Tensor) -> tuple[Tensor]:
+            actions = squashed(self.actor_outputs(weights, batch.seen))
+            return (-self.q_values(state[f"{CRITIC}weights"], batch.seen, actions)[0],)
+
+        if moves_actor:
+            means += self.descend(state, self.actor_optimiser, loss, numbers)
+            self.follow(state, numbers)
+        return torch.stack(means, dim=1)

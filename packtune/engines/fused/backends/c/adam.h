@@ -1,0 +1,32 @@
+/* The Adam of optimiser.py, with its clipping and decay, for one run. */
+
+#define BETA1 0.9
+#define BETA2 0.999
+
+typedef struct {
+    float lr, adam_epsilon, weight_decay, grad_clip;
+} Rates;
+
+typedef struct {
+    float *mean, *square, *weight1, *weight2;
+} Adam;
+
+static void move(float *restrict weights, const float *restrict gradient, int64_t size,
+                 const Adam *adam, const Rates n) {
+    float *restrict mean = adam->mean, *restrict square = adam->square, scale = 1;
+    if (!isinf(n.grad_clip)) {
+        vec norm = splat(0);
+        for (int64_t i = 0; i < size / LANES; i++) norm += ((vec *)gradient)[i] * ((vec *)gradient)[i];
+        scale = n.grad_clip / (sqrtf(total(norm)) + 1e-6f);
+        scale = scale > 1 ? 1 : scale;
+    }
+    *adam->weight1 = *adam->weight1 * (float)BETA1 + (float)(1 - BETA1);
+    *adam->weight2 = *adam->weight2 * (float)BETA2 + (float)(1 - BETA2);
+    float root = sqrtf(*adam->weight2), rate = n.lr * root / *adam->weight1;
+    for (int64_t i = 0; i < size; i++) {
+        float slope = scale * gradient[i] + n.weight_decay * weights[i];
+        mean[i] += (float)(1 - BETA1) * (slope - mean[i]);
+        square[i] = (float)BETA2 * square[i] + (float)(1 - BETA2) * slope * slope;
+        weights[i] -= rate * mean[i] / (sqrtf(square[i]) + n.adam_epsilon * root);
+    }
+}

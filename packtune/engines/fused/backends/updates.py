@@ -1,0 +1,77 @@
+"""Takes a round of an off-policy algorithm's updates, in plain torch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.capture import CapturedGraph
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.replay import Transitions
+from packtune.engines.fused.state import Tensors
+from packtune.engines.fused.transfers import to_device
+
+
+class Round(NamedTuple):
+    """The updates between two stretches of sampling. Only the runs that are `learning` change."""
+
+    stored: Transitions
+    picks: Tensor  # [runs, updates, size]: rows of `stored`, counted over all runs
+    noise: Tensor  # [runs, updates, k, size], standard normal
+    learning: np.ndarray  # [runs]
+    moves_actor: Sequence[bool]  # [updates]
+
+
+class Minibatch(NamedTuple):
+    seen: Tensor  # [runs, size, features], like the next
+    next_seen: Tensor
+    table: Tensor  # [runs, columns, size], as in `Transitions`
+    noise: Tensor  # [runs, k, size]
+
+
+Step = Callable[[Tensors, bool, Minibatch, Numbers], Tensor]
+"""(state, whether the actor moves, minibatch, numbers) -> statistics [runs, k]. It changes the
+state in place, and must not wait for the device."""
+
+
+class Updates:
+    """Calls an algorithm's step on each minibatch, as a CUDA graph where it `captures`.
+
+    The buffer moves as it grows, so the minibatch is picked outside the graph.
+    """
+
+    def __init__(self, step: Step, captures: bool, notes: list[str]) -> None:
+        self._step, self._captures, self._notes = step, captures, notes
+        self._graphs: dict[bool, CapturedGraph] = {}
+
+    def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
+        """Returns the statistics of the last update."""
+        idle = to_device(np.flatnonzero(~round_.learning), round_.picks.device)
+        kept = {name: tensor[idle] for name, tensor in state.items()} if len(idle) else {}
+        observations, table = (each.flatten(0, 1) for each in round_.stored)
+        for index, moves_actor in enumerate(round_.moves_actor):
+            rows = round_.picks[:, index]
+            pair = observations[rows].permute(2, 0, 1, 3).contiguous()
+            batch = Minibatch(pair[0], pair[1], table[rows].mT.contiguous(), round_.noise[:, index])
+            statistics = self._bound_step(state, moves_actor)(batch, numbers)
+        for name, rows in kept.items():
+            state[name][idle] = rows
+        return statistics
+
+    def _bound_step(self, state: Tensors, moves_actor: bool) -> Callable[..., Tensor]:
+        step = functools.partial(self._step, state, moves_actor)
+        if self._captures and moves_actor not in self._graphs:
+            self._graphs[moves_actor] = CapturedGraph(step, state, "the update", self._notes)
+        return self._graphs.get(moves_actor, step)
+
+    def close(self) -> None:
+        self._graphs = {}
+
+
+def move_target(target: Tensor, weights: Tensor, tau: Tensor) -> None:
+    """Polyak averaging, in place. A `tau` of 0 or 1 is exact."""
+    with torch.no_grad():
+        target.mul_(1 - tau).add_(weights * tau)

@@ -1,0 +1,108 @@
+"""The replay buffers of a stack's runs, in tensors that grow as they fill."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.transfers import to_device
+from packtune.store.buffers import PART_BYTES, Rows, SavedBuffer
+
+_FIRST_ROWS = 1024
+
+
+class Transitions(NamedTuple):
+    """Steps to learn from. Each tensor has the same leading axes.
+
+    The table's columns are the action, the reward and the discount on the next observation's value,
+    which is 0 after a termination. With masks, the next observation's follows.
+    """
+
+    observations: Tensor  # [..., 2, features]: the observation and the next one
+    table: Tensor  # [..., columns]
+
+
+class Replay:
+    """A ring of `capacity` steps for each run. `stored` is [runs, rows, ...].
+
+    A member's `slot` is its run's place here, also once others have left the stack. Its step number
+    i lies in row i % capacity, and `Member.stored` counts its steps.
+    """
+
+    def __init__(self, capacity: int, blank: Transitions) -> None:
+        """`blank` has the tensors' dtypes and device, with leading axes [runs, 0]."""
+        self.capacity, self.stored = capacity, blank
+        self._device = blank.table.device
+
+    @property
+    def rows(self) -> int:
+        return self.stored.table.shape[1]
+
+    def make_room(self, steps: int) -> None:
+        """For each run to have stored this many. The last growth is from half of the capacity."""
+        if min(steps, self.capacity) <= self.rows:
+            return
+        rows = self.capacity
+        while rows // 2 >= max(steps, _FIRST_ROWS):
+            rows //= 2
+
+        def grown(old: Tensor) -> Tensor:
+            new = old.new_zeros(len(old), rows, *old.shape[2:])
+            new[:, : old.shape[1]] = old
+            return new
+
+        self.stored = Transitions(*map(grown, self.stored))
+
+    def sizes(self, members: Sequence[Member]) -> np.ndarray:
+        return np.minimum([member.stored for member in members], self.capacity)
+
+    def add(self, members: Sequence[Member], steps: Transitions, real: np.ndarray) -> None:
+        """Store those of the steps [runs, count, ...] that are `real`, in their order."""
+        slots, before = np.array([(each.slot, each.stored) for each in members]).T[:, :, None]
+        counts = before + real.cumsum(axis=1)
+        after = counts[:, -1:]
+        self.make_room(int(after.max()))
+        # Of more steps than it holds, only the latest: two writes to one row come in any order.
+        sources = np.flatnonzero(real & (counts > after - self.capacity))
+        places = (slots * self.rows + (counts - 1) % self.capacity).ravel()[sources]
+        into, taken = to_device(np.stack([places, sources]), self._device)
+        for kept, new in zip(self.stored, steps, strict=True):
+            kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1).index_select(0, taken))
+        for member, count in zip(members, after[:, 0].tolist(), strict=True):
+            member.stored = count
+
+    def picks(self, members: Sequence[Member], numbers: Tensor) -> Tensor:
+        """Turn random whole numbers [runs, updates, size] into rows, counted over all runs."""
+        slots = np.array([member.slot for member in members])
+        limits = np.stack([slots * self.rows, self.sizes(members).clip(min=1)])
+        firsts, sizes = to_device(limits[:, :, None, None], self._device)
+        return numbers.remainder(sizes).add_(firsts)
+
+    def saved(self, member: Member) -> SavedBuffer:
+        last, slot = member.stored, member.slot
+        row_bytes = sum(each.shape[2:].numel() * each.element_size() for each in self.stored)
+
+        def read(start: int) -> Iterator[Rows]:
+            for first in range(start, last, length := max(PART_BYTES // row_bytes, 1)):
+                end = min(first + length, last)
+                places, named = self._places(first, end), self.stored._asdict()
+                yield Rows(
+                    first, end, {n: each[slot, places].cpu().numpy() for n, each in named.items()}
+                )
+
+        return SavedBuffer(max(last - self.capacity, 0), last, row_bytes, read)
+
+    def restore(self, member: Member, saved: SavedBuffer) -> None:
+        member.stored = saved.last
+        self.make_room(saved.last)
+        for first, last, arrays in saved.read(saved.first):
+            start = max(first, saved.first)
+            for name, kept in self.stored._asdict().items():
+                rows = torch.tensor(arrays[name][start - first :], device=self._device)
+                kept[member.slot, self._places(start, last)] = rows
+
+    def _places(self, first: int, last: int) -> Tensor:
+        return torch.arange(first, last, device=self._device) % self.capacity

@@ -1,0 +1,270 @@
+"""DQN, SAC and TD3 on the fused engine: stacks, back ends, resuming, and what they learn."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from packtune.algorithms.parameter import Role
+from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.fused.backends.updates import Minibatch
+from packtune.engines.fused.numbers import numbers_of
+from packtune.envs.stalls import StallWatch
+from packtune.errors import BadInput
+from packtune.sweeps.preparation import prepare
+from tests.helpers import fingerprints, learnt, probe, tiny_replay, train, trainer_for
+
+ALGORITHMS = ["DQN", "SAC", "TD3"]
+AWKWARD = {"fcnet_hiddens": [7, 5], "train_batch_size": 21, "num_envs_per_env_runner": 3}
+AWKWARD |= {"n_step": 3, "grad_clip": 0.3, "gradient_steps": 3, "fcnet_activation": "silu"}
+HALF = {"precision": "fp16-mixed", "inference_precision": "fp16"}
+BFLOAT = {"precision": "bf16-mixed", "inference_precision": "bf16"}
+EAGER = {"compile": "eager"}
+
+
+def weights_after(runs, iterations=4, saved=None):
+    trainer = start_trainer(runs, Allocation(), saved or {}, StallWatch(60))
+    for _ in range(iterations):
+        results = trainer.iterate()
+    return [results[run.key].weights.tobytes() for run in runs]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("params", [{}, AWKWARD, AWKWARD | EAGER, AWKWARD | HALF, BFLOAT])
+@pytest.mark.slow
+def test_a_run_has_the_same_bits_alone_and_in_any_stack(algorithm, params):
+    runs = prepare(tiny_replay(algorithm, params, seeds=17)).runs
+    together = weights_after(runs)
+    assert len(set(together)) == 17
+    assert together != weights_after(runs, iterations=1)
+    for rows in ([16], [7, 3], [15, 7, 1, 9, 2]):
+        assert weights_after([runs[row] for row in rows]) == [together[row] for row in rows]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("params", [{}, EAGER])
+def test_a_run_that_learns_and_one_that_has_just_begun_share_a_stack(algorithm, params):
+    old, new = prepare(tiny_replay(algorithm, params, seeds=2)).runs
+    trainer = start_trainer([old], Allocation(), {}, StallWatch(60))
+    for _ in range(3):
+        trainer.iterate()
+    mixed = weights_after([new, old], 2, {old.key: trainer.save(old.key)})
+    assert mixed == [*weights_after([new], 2), *weights_after([old], 5)]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("params", [{"n_step": 2}, HALF])
+@pytest.mark.slow
+def test_a_sweep_extends_bit_for_bit_from_any_iteration(tmp_path, algorithm, params):
+    evaluated = {"evaluation_interval": 5, "evaluation_duration": 1, "restore_best": True}
+    spec = tiny_replay(algorithm, params | evaluated, seeds=2, stop={"iterations": 6})
+    for stop in (1, 2, 4, 6):
+        extended = train(spec, tmp_path / "extended", [f"stop.iterations={stop}"])
+    whole = train(spec, tmp_path / "whole")
+    assert set(extended.runs["resumed"]) == {"exactly"}
+    assert learnt(extended).equals(learnt(whole))
+    assert whole.history["evaluation_score"].notna().sum() == 2
+    assert whole.history["critic_loss"].notna().tolist() == 2 * [False, *[True] * 5]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("params", [{}, EAGER])
+@pytest.mark.slow
+def test_every_number_changes_its_own_run_and_no_other(algorithm, params):
+    active = {"grad_clip": 0.01, "adam_epsilon": 1e-3, "tau": 0.5, "gradient_steps": 2}
+    active |= {"DQN": {"lr_schedule": "linear", "schedule_steps": 99, "final_epsilon": 0.3}}.get(
+        algorithm, {"actor_lr": 0.01}
+    )
+    spec = tiny_replay(algorithm, params | active)
+    runs = {"": prepare(spec).runs[0]}
+    for name, each in runs[""].params.declared.items():
+        if each.role == Role.NUMBER and name != "lr_decay":
+            value = getattr(runs[""].params, name)
+            other = (
+                "none"
+                if isinstance(value, str)
+                else type(value or 0.0)(value / 4 if value else 0.9)
+            )
+            runs[name] = prepare(spec, [f"{name}={json.dumps(other)}"]).runs[0]
+    together = dict(zip(runs, weights_after(list(runs.values())), strict=True))
+    assert [n for n, run in runs.items() if weights_after([run]) != [together[n]]] == []
+    assert [n for n in runs if n and together[n] == together[""]] == []
+    assert len(runs) >= 11
+
+
+SHAPES = {
+    "fcnet_hiddens": st.lists(st.sampled_from([3, 16, 40]), min_size=1, max_size=3),
+    "fcnet_activation": st.sampled_from(["tanh", "relu", "silu"]),
+    "train_batch_size": st.sampled_from([5, 33, 128, 300]),
+    "grad_clip": st.sampled_from([None, 0.05]),
+    "target_network_update_freq": st.sampled_from([0, 7]),
+    "n_step": st.sampled_from([1, 3]),
+    "tau": st.just(0.3),
+    "adam_epsilon": st.just(1e-4),
+}
+OWN = {
+    "DQN": dict.fromkeys(["double_q", "dueling", "action_mask"], st.booleans())
+    | {"td_error_loss_fn": st.sampled_from(["huber", "mse"]), "lr": st.just(0.01)},
+    "SAC": {"tune_alpha": st.booleans(), "target_entropy": st.sampled_from([None, 9])},
+    "TD3": {"policy_delay": st.integers(1, 3), "target_noise": st.sampled_from([0.2, 2])},
+}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@given(data=st.data())
+@settings(max_examples=15)
+@pytest.mark.slow
+def test_the_kernel_trains_as_torch_does(algorithm, data):
+    params = data.draw(st.fixed_dictionaries(SHAPES | OWN[algorithm]))
+    env = "Taxi-v3" if algorithm == "DQN" else "Reacher-v5"
+    kernel, eager = (
+        trainer_for(tiny_replay(algorithm, params | mode, env=env, seeds=2)) for mode in ({}, EAGER)
+    )
+    assert (kernel.algorithm.backend.name, eager.algorithm.backend.name) == ("kernel", "eager")
+    for _ in range(2):
+        ours, theirs = kernel.iterate(), eager.iterate()
+    for key, result in theirs.items():
+        untimed = {n: each for n, each in result.statistics.items() if not n.endswith("seconds")}
+        assert "critic_loss" in untimed
+        found = {name: ours[key].statistics[name] for name in untimed}
+        assert found == pytest.approx(untimed, rel=1e-3, abs=1e-4)
+    for name, tensor in eager.state.items():
+        torch.testing.assert_close(
+            kernel.state[name], tensor, rtol=1e-3, atol=1e-4, msg=f"{name}: {{}}".format
+        )
+
+
+def test_double_and_dueling_q_against_values_worked_out_by_hand():
+    """The net has only biases: A = (1, 3) and V = 10, so Q = (9, 11). The target's Q is (5, 1)."""
+
+    def error(**params):
+        plain = {"td_error_loss_fn": "mse", "compile": "eager"}
+        trainer = trainer_for(tiny_replay("DQN", plain | params))
+        dqn, state = trainer.algorithm, trainer.state
+        for name, biases in {"weights": [1.0, 3, 10], "target": [4.0, 0, 3]}.items():
+            dqn.net.unpadded(state[name].zero_())[-1][1][0, :, 0] = torch.tensor(biases)
+        action_reward_discount, seen = torch.tensor([[[0], [2], [0.5]]]), torch.zeros(1, 1, 4)
+        batch = Minibatch(seen, seen, action_reward_discount, torch.zeros(1, 0, 1))
+        return (
+            dqn.step(state, True, batch, numbers_of(trainer.members, torch.device("cpu")))[0, 0]
+            .sqrt()
+            .item()
+        )
+
+    assert error() == 9 - (2 + 0.5 * 1)
+    assert error(double_q=False) == 9 - (2 + 0.5 * 5)
+    assert error(dueling=False) == (2 + 0.5 * 0) - 1
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_an_update_never_reads_a_value_back(algorithm):
+    """So it can be a CUDA graph. A tensor on the meta device has no values to read."""
+    trainer = trainer_for(tiny_replay(algorithm, HALF, seeds=2))
+    learner, state = trainer.algorithm, {n: each.to("meta") for n, each in trainer.state.items()}
+    seen = torch.empty(2, 32, learner.setup.env.observation_size, device="meta")
+    table, noise = seen.new_empty(2, 3, 32), seen.new_empty(2, learner.update_noise, 32)
+    numbers = numbers_of(trainer.members, torch.device("meta"))
+    found = learner.step(state, True, Minibatch(seen, seen, table, noise), numbers)
+    assert (found.device.type, found.shape) == ("meta", (2, len(learner.statistics)))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("DQN", "packtune/CartPole-v1"), ("SAC", "Pendulum-v1"), ("TD3", "packtune/Pendulum-v1")],
+)
+@pytest.mark.slow
+def test_a_gpus_code_extends_exactly_and_draws_anew_each_round(tmp_path, gpu_path, algorithm, env):
+    spec = tiny_replay(algorithm, {"n_step": 2}, env=env, seeds=2)
+    train(spec, tmp_path / "extended", ["stop.iterations=3"])
+    extended = train(spec, tmp_path / "extended")
+    assert fingerprints(extended) == fingerprints(train(spec, tmp_path / "whole"))
+    trainer = trainer_for(tiny_replay(algorithm, env=env))
+    trainer.iterate()
+    rounds = trainer.algorithm.replay.stored.table[0, :18, 0].view(3, 6)
+    assert len(rounds.unique(dim=0)) == 3
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_run_that_diverges_leaves_and_the_others_go_on(tmp_path, algorithm):
+    rate = "lr" if algorithm == "DQN" else "critic_lr"
+
+    def sweep(rates):
+        spec = tiny_replay(algorithm, {rate: {"grid": rates}, "fcnet_activation": "relu"})
+        return train(spec, tmp_path / str(len(rates)), ["stop.iterations=5"])
+
+    together = sweep([1e30, 1e-3])
+    assert together.runs.set_index(rate)["status"].to_dict() == {1e30: "diverged", 1e-3: "finished"}
+    assert fingerprints(sweep([1e-3])).items() <= fingerprints(together).items()
+
+
+def test_masked_dqn_takes_only_legal_actions():
+    params = {"action_mask": True, "steps_per_iteration": 200, "replay_capacity": 999}
+    trainer = trainer_for(
+        tiny_replay("DQN", params | {"num_envs_per_env_runner": 1}, env="Taxi-v3")
+    )
+    trainer.iterate()
+    table = trainer.algorithm.replay.stored.table[0, :190]
+    actions, masks = table[1:, 0].long(), table[:-1, 3:]
+    assert masks.gather(1, actions[:, None]).all()
+    assert (masks.mean() < 0.7, len(actions.unique()) > 2) == (True, True)
+
+
+@pytest.mark.slow
+def test_dqn_takes_a_cnn_for_frames_unless_it_runs_on_rllib(tmp_path):
+    spec = tiny_replay("DQN", env=probe("Beacon"), env_config={"side": 36}, stop={"iterations": 2})
+    del spec["params"]["fcnet_hiddens"]
+    run = train(spec, tmp_path).runs.iloc[0]
+    assert (run["model"], run["status"]) == ("nature_cnn", "finished")
+    assert trainer_for(spec).algorithm.replay.stored.observations.dtype == torch.uint8
+    assert prepare(spec | {"params": {}, "engine": "rllib"}).configs[0].params.model == "mlp"
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "params", "engine"),
+    [
+        ("DQN", "CartPole-v1", {}, "fused"),
+        ("DQN", "CartPole-v1", {"num_env_runners": 1}, "rllib"),
+        ("SAC", "Pendulum-v1", {}, "fused"),
+        ("SAC", "Pendulum-v1", {"rollout_fragment_length": 4}, "rllib"),
+        ("SAC", "CartPole-v1", {}, "rllib"),
+        ("TD3", "Pendulum-v1", {}, "fused"),
+    ],
+)
+def test_auto_takes_rllib_only_for_what_only_it_has(algorithm, env, params, engine):
+    spec = {"env": env, "algorithm": algorithm, "params": params, "stop": {"steps": 1}}
+    assert prepare(spec).configs[0].engine.name == engine
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "params", "message"),
+    [
+        ("TD3", "CartPole-v1", {}, "TD3 needs an env whose actions are a bounded Box"),
+        ("TD3", "Pendulum-v1", {"lr": 1}, "set actor_lr and critic_lr"),
+        ("TD3", "Pendulum-v1", {"num_env_runners": 1}, "no engine that trains TD3 supports"),
+        ("SAC", "Pendulum-v1", {"train_freq": 4}, "packtune calls it train_frequency"),
+        ("SAC", "CartPole-v1", {"gradient_steps": 4}, "gradient_steps=4 needs the fused engine"),
+        ("DQN", "CartPole-v1", {"compile": "torch"}, "no form for compile: torch"),
+        ("DQN", "CartPole-v1", {"clip_rewards": True, "num_learners": 1}, "needs the fused"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(algorithm, env, params, message):
+    with pytest.raises(BadInput, match=message):
+        prepare({"env": env, "algorithm": algorithm, "params": params, "stop": {"steps": 1}})
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.long
+def test_it_learns(tmp_path, algorithm):
+    params = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu", "train_batch_size": 64}
+    if algorithm == "DQN":
+        env, steps, enough = "CartPole-v1", 40_000, 120
+        params |= {"lr": 1e-3, "n_step": 3}
+    else:
+        env, steps, enough = "Pendulum-v1", 15_000, -300
+        params |= {"actor_lr": 1e-3, "critic_lr": 1e-3}
+    spec = {"env": env, "algorithm": algorithm, "params": params, "seeds": 3}
+    scores = train(spec | {"stop": {"steps": steps, "window": 10}}, tmp_path).runs["score"]
+    assert np.median(scores) > enough
