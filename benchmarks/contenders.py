@@ -61,9 +61,9 @@ def peer(script: str, spec: dict, python: str = sys.executable, env: dict | None
     return Result(timing, runs["steps"].sum() / runs["core_seconds"].sum(), runs)
 
 
-def rejax_python() -> str:
-    """Rejax needs JAX and an older Gymnasium, so it gets an environment of its own."""
-    venv, requirements = HERE.parent / ".venv-rejax", HERE / "peers" / "rejax-requirements.txt"
+def peer_python(name: str) -> str:
+    """A peer that needs JAX gets an environment of its own."""
+    venv, requirements = HERE.parent / f".venv-{name}", HERE / "peers" / f"{name}-requirements.txt"
     if not (venv / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run([venv / "bin/pip", "install", "--quiet", "-r", requirements], check=True)

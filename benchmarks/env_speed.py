@@ -54,10 +54,16 @@ Round = Callable[[], int]
 
 class Contenders(contextlib.ExitStack):
     def packtune(
-        self, env: str, params: dict, runs: int = STACK, repeats: int = 1, **config
+        self,
+        env: str,
+        params: dict,
+        runs: int = STACK,
+        repeats: int = 1,
+        keys: dict | None = None,
+        **config,
     ) -> Round:
         spec = {"env": env, "env_config": config, "params": params, "seeds": runs}
-        runs_of_spec = prepare(spec | {"stop": {"steps": 10**9}}).runs
+        runs_of_spec = prepare(spec | (keys or {}) | {"stop": {"steps": 10**9}}).runs
         watch = self.enter_context(contextlib.closing(StallWatch(600)))
         trainer = start_trainer(runs_of_spec, Allocation(), {}, watch)
         self.callback(trainer.close)

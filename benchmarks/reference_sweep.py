@@ -8,7 +8,7 @@ import argparse
 import tempfile
 
 import stack_sizes
-from contenders import REFERENCE, Result, ours, peer, rejax_python
+from contenders import REFERENCE, Result, ours, peer, peer_python
 from timing import machine, print_table
 
 # Student's t for 95% with the 8 seeds of a learning rate.
@@ -69,7 +69,7 @@ def profile() -> None:
 
 
 def sweep() -> None:
-    rejax, results = rejax_python(), {}
+    rejax, results = peer_python("rejax"), {}
     with tempfile.TemporaryDirectory() as cache:
         for name in (COLD, WARM):
             results[name] = ours(REFERENCE, cache=cache)

@@ -178,8 +178,8 @@ class AlgorithmParams(Params):
     def host_buffer(self, env: EnvFacts) -> HostBuffer:
         return HostBuffer()
 
-    def saved_buffer(self, env: EnvFacts) -> HostBuffer:
-        """The samples that a checkpoint holds, wherever the run keeps them."""
+    def saved_buffer(self, env: EnvFacts, steps: int | None) -> HostBuffer:
+        """The samples that a checkpoint holds within this budget, wherever the run keeps them."""
         return self.host_buffer(env)
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:

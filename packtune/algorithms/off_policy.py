@@ -73,8 +73,9 @@ class ReplayParams(TargetNetworkParams, StackableParams):
         """A step is two observations, an action, any mask, a reward and a discount."""
         return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3)
 
-    def saved_buffer(self, env: EnvFacts) -> HostBuffer:
-        return HostBuffer(self.replay_capacity * self._row_bytes(env), "the replay buffer")
+    def saved_buffer(self, env: EnvFacts, steps: int | None) -> HostBuffer:
+        rows = min(self.replay_capacity, steps or self.replay_capacity)
+        return HostBuffer(rows * self._row_bytes(env), "the replay buffer")
 
     def replay_bytes(self, env: EnvFacts) -> int:
         """A buffer doubles as it fills, and holds its old half too while it does."""

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from packtune.algorithms.actor_critic import PolicyNetParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.footprint import NetSize
-from packtune.algorithms.parameter import equals, number, shape
+from packtune.algorithms.parameter import Condition, equals, number, shape
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.stackable import MaskParams, SingleRateParams
 from packtune.algorithms.values import (
@@ -23,10 +23,15 @@ from packtune.algorithms.values import (
 )
 
 _NORMALISES = equals("normalize_rewards", True)
+_IS_PLAIN_MLP = Condition(
+    "model is mlp, with no LSTM", lambda p: p.model == "mlp" and not p.use_lstm
+)
 
 
 class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
     """For an algorithm that samples a batch with a stochastic policy, and then descends a loss."""
+
+    use_lstm: bool = False  # Fixed, for the algorithms that do not declare it.
 
     adaptive_gamma: Flag = number(
         False,
@@ -48,6 +53,15 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
         None, "The gradient of a larger minibatch is summed from equal pieces, to save memory."
     )
 
+    weight_init: Literal["uniform", "orthogonal"] = number(
+        "uniform",
+        "`orthogonal` has gains of √2, 0.01 for the policy's head and 1 for the value's.",
+        _IS_PLAIN_MLP,
+    )
+    scale_actions: Flag = shape(
+        True,
+        "For Box actions: whether the policy's [-1, 1] spans the box, or is only clipped to it.",
+    )
     log_std_init: Annotated[Number, Field(ge=-20, le=20)] = number(
         0.0, "For Box actions: the log deviation with which the policy starts."
     )
@@ -86,10 +100,9 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
-        if env and self.log_std_init and not env.axes:
-            yield Refusal(
-                ("log_std_init",), "log_std_init needs an env with Box actions", is_harmless=True
-            )
+        for name in ("log_std_init", "scale_actions"):
+            if env and not env.axes and name in self.changed():
+                yield Refusal((name,), f"{name} needs an env with Box actions", is_harmless=True)
         if self.num_envs_per_env_runner > self.train_batch_size:
             yield Refusal(
                 ("num_envs_per_env_runner", "train_batch_size"),

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017), with RLlib's names and defaults."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from packtune.algorithms.actor_critic import (
     CLIP_PARAM_DOC,
@@ -30,7 +31,17 @@ class ProximalParams(PolicyGradientParams, KlPenaltyParams, ActorCriticParams):
     vf_clip_param: Limit = number(
         10.0, "Caps the *squared* value error, as in RLlib; `null` for no cap."
     )
-    normalize_advantages: Flag = shape(True, "Standardise the advantages over each batch.")
+    vf_change_limit: Limit = number(
+        None,
+        "The clipped value loss: a value gains nothing by moving further than this in one batch.",
+    )
+    bootstrap_truncated: Flag = shape(
+        True, "Whether an episode that a time limit cuts is valued as if it went on."
+    )
+    normalize_advantages: Flag = shape(True, "Standardise the advantages.")
+    advantage_scope: Literal["batch", "minibatch"] = shape(
+        "batch", "Over what they are standardised.", equals("normalize_advantages", True)
+    )
     recompute_advantages: Flag = shape(False, "Estimate the advantages again before each epoch.")
 
 

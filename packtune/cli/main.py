@@ -86,6 +86,17 @@ def _options(
 
 
 @app.command()
+def init(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
+    algorithm: Annotated[str, typer.Option(help="PPO, DQN, SAC or TD3.")] = "PPO",
+) -> None:
+    """Print a commented spec that suits an env, ready to run."""
+    from packtune.cli.first_spec import first_spec
+
+    print(first_spec(env, algorithm), end="")
+
+
+@app.command()
 def plan(
     spec: SpecFile,
     overrides: Overrides = None,
@@ -121,7 +132,12 @@ def plan(
 @app.command()
 def run(
     spec: SpecFile,
-    out: Annotated[str, typer.Option(metavar="DIR", help="The sweep folder.")],
+    out: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="The sweep folder. Default: results/ and the file's name."
+        ),
+    ] = None,
     overrides: Overrides = None,
     cpus: Cpus = None,
     simulate_gpus: SimulateGpus = 0,
@@ -130,6 +146,9 @@ def run(
     accept_code_change: AcceptCodeChange = False,
 ) -> None:
     """Run, resume or extend a sweep; then print the ranking and the checks."""
+    if out is None:
+        out = str(Path("results", Path(spec).stem))
+        print(f"The sweep folder is {printable(out)}", file=sys.stderr)
     try:
         with interruptible():
             with importing():

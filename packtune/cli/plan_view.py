@@ -13,6 +13,7 @@ from packtune.resources.planner import Plan, Planner, Trial
 from packtune.resources.sizing import is_auto
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.preset_advice import preset_hint
 
 _BAR_WIDTH, _MAX_SHOWN = 40, 16
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
@@ -36,6 +37,7 @@ class PlanSummary:
     widened_to: float | None
     skipped: list[dict[str, Any]]
     hint: str | None
+    preset_hint: str | None
     warnings: list[str]
     _picture: str = field(default="", repr=False)
 
@@ -69,6 +71,7 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
         widened_to=plan.widened_to / ONE if plan.widened_to else None,
         skipped=[{"runs": count, "reason": reason} for reason, count in reasons.items()],
         hint=advice.hint(planner, plan),
+        preset_hint=preset_hint(prepared),
         warnings=prepared.warnings + advice.warnings(planner, plan),
     )
     lines = [*_counts(prepared.spec, summary), *_reservations(kinds), *_occupancy(planner, plan)]
@@ -127,8 +130,8 @@ def _notes(
             f"smaller shares are reserved as {summary.widened_to:g}, so that Ray uses every card; "
             "each may still allocate only its own share"
         )
-    if summary.hint:
-        yield f"hint: {summary.hint}"
+    for hint in filter(None, (summary.hint, summary.preset_hint)):
+        yield f"hint: {hint}"
     for warning in summary.warnings:
         yield f"warning: {warning}"
 

@@ -60,13 +60,13 @@ class Axes(NamedTuple):
     radius: np.ndarray
 
 
-def axes_of(space: gym.Space[Any]) -> Axes:
-    """As in RLlib, [-1, 1] spans a bounded Box. Each whole number gets an equal part of that."""
+def axes_of(space: gym.Space[Any], scaled: bool = True) -> Axes:
+    """If `scaled`, [-1, 1] spans a bounded Box, and each whole number gets an equal part."""
     columns = [np.empty((4, 0))]
     for box in (leaf for _, leaf in leaves(space) if isinstance(leaf, Box)):
         low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
         centre, radius = np.zeros(len(low)), np.ones(len(low))
-        if box.is_bounded():
+        if scaled and box.is_bounded():
             centre, radius = (high + low) / 2, (high - low + holds_whole_numbers(box)) / 2
         columns.append(np.array([low, high, centre, radius]))
     return Axes(*np.concatenate(columns, axis=1))

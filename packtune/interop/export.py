@@ -121,6 +121,7 @@ def _spec_text(sweep: Sweep, params: AlgorithmParams, engine: str) -> bytes:
             for each in spec.wrappers
         ],
         setup=spec.setup and _with_full_path(sweep, spec.setup),
+        preset=None,
         engine=engine,
         params={name: Axis("value", [getattr(params, name)]) for name in params.declared},
         env_config=params.env_config,

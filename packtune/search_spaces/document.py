@@ -63,6 +63,8 @@ class Document:
                 return self.locate(("params", key), refusal.reason)
             if key.split(".")[0] in self.data:
                 return self.locate(tuple(key.split(".", 1)), refusal.reason)
+        if self.data.get("preset"):
+            return self.locate(("preset",), refusal.reason)
         return self.locate(("params", refusal.keys[0]), refusal.reason)
 
     def raise_problems(self) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.algorithms.presets import PRESETS
 from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 from packtune.algorithms.values import explain
 from packtune.errors import close_name, not_one_of, short_repr, suggestion
@@ -109,6 +110,9 @@ class SpecReader:
             self.document.add_problem(
                 ("algorithm",), not_one_of(values.pop("algorithm"), ALGORITHMS)
             )
+        if fault := _preset_fault(values.get("preset"), values.get("algorithm", Spec.algorithm)):
+            self.document.add_problem(("preset",), fault)
+            del values["preset"]
         spec = Spec(**values)
         spec = replace(spec, params=self._params(values.get("params", {}), spec))
         spec = replace(spec, exclude=self._exclusions(spec))
@@ -211,6 +215,14 @@ class SpecReader:
                 ("stop",),
                 "needs a hard budget: steps, iterations or seconds (a reward may never be reached)",
             )
+
+
+def _preset_fault(preset: str | None, algorithm: str) -> str | None:
+    if preset is None or algorithm in PRESETS.get(preset, ()):
+        return None
+    if preset not in PRESETS:
+        return not_one_of(preset, PRESETS)
+    return f"{preset} has no settings for {algorithm}, only for {', '.join(PRESETS[preset])}"
 
 
 def _with_alias_resolved(override: str) -> str:

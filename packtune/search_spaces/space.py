@@ -2,14 +2,16 @@
 
 import graphlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX, Role
+from packtune.algorithms.presets import PRESETS, Task
 from packtune.algorithms.refusal import Refusal
 from packtune.search_spaces.axes import matches
-from packtune.search_spaces.configs import Config, EngineProfile, RunEnv, digest
+from packtune.search_spaces.configs import UNEXAMINED, Config, EngineProfile, RunEnv, digest
 from packtune.search_spaces.spec import Spec
 
 
@@ -53,8 +55,11 @@ class Space:
         self._conditions = {
             name: parameter.only_if
             for name, parameter in spec.params_class.declared.items()
-            if parameter.only_if and name in spec.params
+            if parameter.only_if and (name in spec.params or spec.preset)
         }
+
+    def with_preset(self, preset: str) -> "Space":
+        return Space(replace(self.spec, preset=preset), self._envs, self._engines)
 
     def config(self, point: Mapping[str, Any]) -> Config | None:
         """The config at `point`, or None where the spec excludes it."""
@@ -89,7 +94,7 @@ class Space:
         kind, chosen = self.spec.params_class, {**self._fixed, **point}
         for_env = kind.defaults_for_env(env, self._passed_through | chosen) if env else {}
         defaults = {**kind.defaults(), **for_env}
-        values = defaults | self._passed_through
+        values = defaults | self._preset(env, for_env | chosen) | self._passed_through
         for name in self._order:
             if name in chosen and matches(self.spec.params[name].when, values):
                 value = chosen[name]
@@ -101,6 +106,12 @@ class Space:
             if not condition.holds(params):
                 params = params.replace(**{name: defaults[name]})
         return params.with_step_budget(self.spec.stop.steps)
+
+    def _preset(self, env: EnvFacts | None, given: Mapping[str, Any]) -> dict[str, Any]:
+        spec = self.spec
+        if not spec.preset:
+            return {}
+        return PRESETS[spec.preset][spec.algorithm](Task(env or UNEXAMINED, given, spec.stop.steps))
 
     def _id_values(self, params: AlgorithmParams) -> dict[str, Any]:
         """The values that a config's id hashes: those that are passed through or not defaults.

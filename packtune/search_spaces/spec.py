@@ -140,6 +140,7 @@ class Spec:
     env_config: dict[str, Any] = field(default_factory=dict)
     wrappers: Wrappers = field(default_factory=list)
     algorithm: str = "PPO"
+    preset: str | None = None
     engine: str = "auto"
     params: dict[str, Axis] = field(default_factory=dict)
     rllib: dict[str, Any] = field(default_factory=dict)

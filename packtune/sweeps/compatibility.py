@@ -20,6 +20,7 @@ _RUN_DEFINING_KEYS = (
     "env_config",
     "wrappers",
     "algorithm",
+    "preset",
     "engine",
     "params",
     "rllib",
@@ -69,12 +70,13 @@ def refuse_contradictions(
         if Role.RESERVATION in {spec.params_class.role(name) for name in searched_in_one}:
             differences.append("a searched share is part of a config's id, and a fixed one is not")
         record = ledger.folder.record(orphans[0].key)
-        horizon = record and record.params.get("schedule_steps")
-        if horizon and old["stop"]["steps"] != new["stop"]["steps"]:
-            differences.append(
-                f"a schedule's length is part of a run's id, and follows stop.steps; to extend "
-                f"these runs, set schedule_steps: {horizon} under params"
-            )
+        for name in ("schedule_steps", *(["epsilon_steps"] if spec.preset else [])):
+            horizon = record and record.params.get(name)
+            if horizon and old["stop"]["steps"] != new["stop"]["steps"]:
+                differences.append(
+                    f"a schedule's length is part of a run's id, and follows stop.steps; to extend "
+                    f"these runs, set {name}: {horizon} under params"
+                )
     if differences:
         listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
         raise BadInput(

@@ -35,6 +35,7 @@ from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.preparation import prepare_spec
 from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.preset_advice import preset_hint
 from packtune.sweeps.repair import StoredManifest, find_manifest, repair
 from packtune.sweeps.scaling import scale_up
 from packtune.sweeps.scheduling.dispatch import Dispatcher
@@ -139,6 +140,8 @@ def open_driver(
         check_nodes(cluster, folder, prepared.configs[0].env)
         for warning in prepared.warnings + advice.warnings(planner, plan):
             progress.say(f"warning: {warning}")
+        if hint := preset_hint(prepared):
+            progress.say(f"hint: {hint}")
         stored = find_manifest(folder, spec)
         manifest = stored.manifest or Manifest(spec.written(), "", 0, prepared.routing, runs={})
         folder.sweep_id = manifest.sweep_id

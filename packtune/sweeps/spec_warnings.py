@@ -38,7 +38,9 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
             f"its images of shape {images.shape} are flattened into an MLP; see docs/pixels.md",
         )
 
-    buffer = max(config.params.saved_buffer(config.env.facts) for config in configs)
+    buffer = max(
+        config.params.saved_buffer(config.env.facts, spec.stop.steps) for config in configs
+    )
     if buffer.size > prepared.allowance:
         yield (
             ("recovery", "checkpoint_disk"),

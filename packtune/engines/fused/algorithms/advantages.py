@@ -27,9 +27,12 @@ def advantages(
     return reductions.accumulate(errors, torch.where(done, 0.0, gamma * lambda_), backwards=True)
 
 
-def standardised(values: Tensor, weights: Tensor, reductions: Reductions = IN_TORCH) -> Tensor:
+def standardised(
+    values: Tensor, weights: Tensor, reductions: Reductions = IN_TORCH, unbiased: bool = False
+) -> Tensor:
     """(x - mean) / max(deviation, 1e-4) for each run, over the samples of weight 1. [runs, N]."""
     count = weights.sum(dim=1, keepdim=True).clamp(min=1)
     centred = (values - reductions.sum(values * weights, 1, keepdim=True) / count) * weights
+    count = (count - 1).clamp(min=1) if unbiased else count
     deviation = (reductions.sum(centred * centred, 1, keepdim=True) / count).sqrt()
     return centred / deviation.clamp(min=1e-4)

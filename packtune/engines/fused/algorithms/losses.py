@@ -16,3 +16,12 @@ def capped_squared_error(values: Tensor, targets: Tensor, cap: Tensor) -> Tensor
     """min((V - target)^2, cap), as in RLlib. A sample above the cap teaches the net nothing."""
     error = values - targets
     return (error * error).clamp(max=cap)
+
+
+def worse_of_clipped(values: Tensor, old: Tensor, targets: Tensor, limit: Tensor) -> Tensor:
+    """V, or V held within `limit` of the old one if that is further from the target.
+
+    Its squared error is the clipped value loss of OpenAI's PPO.
+    """
+    held = values.detach().clamp(old - limit, old + limit)
+    return torch.where((held - targets).abs() > (values - targets).abs(), held, values)

@@ -31,6 +31,7 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout, Heads
 from packtune.engines.fused.nets.distributions import ILLEGAL
 from packtune.engines.fused.nets.joint import distribution_for
+from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
@@ -67,7 +68,7 @@ class PolicyGradient(FusedAlgorithm[G]):
         self.backend = choose_backend(workload, self.loss)
         # The back end was verified against torch's own sums. From here on they are its own.
         self.distribution = distribution_for(
-            setup.action_space, setup.device, self.backend.reductions
+            setup.action_space, setup.device, self.backend.reductions, params.scale_actions
         )
         setup.notes.extend(self.backend.notes)
         self.net = self.backend.net
@@ -108,7 +109,10 @@ class PolicyGradient(FusedAlgorithm[G]):
 
     def initial_state(self, params: G, generator: np.random.Generator) -> Arrays:
         state = self.descent.optimiser.initial_state(self.net.size) | initial_reward_state(params)
-        weights = self.net.initial(generator)
+        if params.weight_init == "orthogonal" and isinstance(self.net, StackedMlp):
+            weights = self.net.orthogonal(generator)
+        else:
+            weights = self.net.initial(generator)
         if params.log_std_init and self.setup.env.axes:
             row = torch.from_numpy(weights)[None]
             self.net.log_std_biases(row, self.setup.env.axes).add_(params.log_std_init)
@@ -152,7 +156,7 @@ class PolicyGradient(FusedAlgorithm[G]):
 
     def acting_batch(self, state: Tensors, latest: PolicyInput, noise: Tensor) -> ActingBatch:
         mask = latest.signals[MASK] if self.params.action_mask else None
-        axes = axes_of(self.setup.action_space)
+        axes = axes_of(self.setup.action_space, self.params.scale_actions)
         return self.backend.acting_batch(
             ActingInputs(
                 state["weights"], state.get(MOMENTS), latest.observation, mask, noise, axes

@@ -13,8 +13,13 @@ from torch import Tensor
 from packtune.algorithms.ppo import ProximalParams
 from packtune.engines.fused.algorithms.advantages import advantages, standardised
 from packtune.engines.fused.algorithms.base import ActingNet, Rollout
-from packtune.engines.fused.algorithms.losses import capped_squared_error, weighted_means
+from packtune.engines.fused.algorithms.losses import (
+    capped_squared_error,
+    weighted_means,
+    worse_of_clipped,
+)
 from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
+from packtune.engines.fused.backends.descent import picked
 from packtune.engines.fused.nets.base import Heads
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
@@ -26,7 +31,7 @@ _LOSS_STATISTICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
 
 
 class Targets(NamedTuple):
-    """What the loss knows of each sample: [runs, k, samples], with k = 1 for the last four.
+    """What the loss knows of each sample: [runs, k, samples], with k = 1 for the last five.
 
     `old` holds the canonical outputs of the policy that sampled. `weight` is 0 for a step that only
     reset its env.
@@ -34,6 +39,7 @@ class Targets(NamedTuple):
 
     actions: Tensor
     old: Tensor
+    old_value: Tensor
     old_log_prob: Tensor
     advantage: Tensor
     value: Tensor
@@ -42,7 +48,7 @@ class Targets(NamedTuple):
     @staticmethod
     def of(table: Tensor, outputs: int) -> "Targets":
         """Split a table that holds the fields joined along their second axis."""
-        return Targets(*table.split([table.shape[1] - outputs - 4, outputs, 1, 1, 1, 1], dim=1))
+        return Targets(*table.split([table.shape[1] - outputs - 5, outputs, *[1] * 5], dim=1))
 
 
 def adapted_kl_coeff(kl_coeff: Tensor, kl: Tensor, target: Tensor) -> Tensor:
@@ -79,7 +85,9 @@ class PPO(PolicyGradient[Q]):
         ratio = (new.log_prob - targets.old_log_prob[:, 0]).exp()
         clipped = ratio.clamp(1 - numbers.clip_param, 1 + numbers.clip_param)
         policy_loss = -torch.minimum(advantage * ratio, advantage * clipped)
-        vf_loss = capped_squared_error(heads.values, targets.value[:, 0], numbers.vf_clip_param)
+        wanted, before = targets.value[:, 0], targets.old_value[:, 0]
+        values = worse_of_clipped(heads.values, before, wanted, numbers.vf_change_limit)
+        vf_loss = capped_squared_error(values, wanted, numbers.vf_clip_param)
         total = (
             policy_loss
             + numbers.vf_loss_coeff * vf_loss
@@ -103,13 +111,32 @@ class PPO(PolicyGradient[Q]):
         for first, last in itertools.pairwise(map(params.updates_in, estimated_at)):
             targets = self.targets(state, rollout, known_values, numbers)
             table = torch.cat(targets, dim=1).mT.contiguous()
-            statistics = self.descent.steps(
-                state, observations, table, order[:, first:last], numbers
-            )
+            steps = self._standardising_steps if self._per_minibatch else self.descent.steps
+            statistics = steps(state, observations, table, order[:, first:last], numbers)
             known_values = known_values[:, :0]  # The weights have moved on.
         kl = statistics[:, _LOSS_STATISTICS.index("kl"), None]
         state["kl_coeff"].copy_(adapted_kl_coeff(state["kl_coeff"], kl, numbers.kl_target))
         return torch.cat([statistics, state["kl_coeff"]], dim=1), targets.value[:, 0]
+
+    @property
+    def _per_minibatch(self) -> bool:
+        return self.params.normalize_advantages and self.params.advantage_scope == "minibatch"
+
+    def _standardising_steps(
+        self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
+    ) -> Tensor:
+        """Lay out the minibatches of an epoch at a time, each with its own advantages."""
+        for epoch in order.split(self.params.updates_in(1), dim=1):
+            seen, own = (picked(each, epoch.flatten(1)) for each in (observations, table))
+            advantage, weight = (own[:, :, at].reshape(-1, epoch.shape[2]) for at in (-3, -1))
+            scaled = standardised(
+                advantage.contiguous(), weight.contiguous(), self.backend.reductions, unbiased=True
+            )
+            own[:, :, -3] = scaled.view(len(own), -1)
+            rows = torch.arange(own.shape[1], dtype=torch.int32, device=own.device)
+            in_turn = rows.repeat(len(own)).view(epoch.shape)
+            statistics = self.descent.steps(state, seen, own, in_turn, numbers)
+        return statistics
 
     @torch.no_grad()
     def targets(
@@ -121,7 +148,9 @@ class PPO(PolicyGradient[Q]):
         values = torch.cat([known_values, unknown], dim=1).view(rollout.observations.shape[:3])
         terminated, ended = rollout.terminated, rollout.terminated | rollout.done
         reductions, rewards = self.backend.reductions, rollout.rewards
-        if FINAL in rollout.info:
+        if not self.params.bootstrap_truncated:
+            terminated = ended
+        elif FINAL in rollout.info:
             # The next observation is already another episode's, so the bootstrap joins the reward.
             finals = self.backend.values(weights, rollout.info[FINAL][:, 1:].flatten(1, 2)).float()
             bootstrap = (numbers.gamma * finals).view(rewards.shape)
@@ -131,11 +160,12 @@ class PPO(PolicyGradient[Q]):
         )
         value_targets, advantage = (advantage + values[:, :-1]).flatten(1), advantage.flatten(1)
         weight, distribution = rollout.real.flatten(1).float(), self.distribution
-        if self.params.normalize_advantages:
+        if self.params.normalize_advantages and not self._per_minibatch:
             advantage = standardised(advantage, weight, reductions)
         actions = distribution.encode(rollout.actions.flatten(2))
         old = distribution.canonical(
             rollout.outputs[:, : distribution.outputs].flatten(2).contiguous()
         )
-        columns = distribution.log_prob(old, actions), advantage, value_targets, weight
+        old_value = values[:, :-1].flatten(1)
+        columns = old_value, distribution.log_prob(old, actions), advantage, value_targets, weight
         return Targets(actions, old, *(column[:, None] for column in columns))

@@ -19,6 +19,13 @@ holds the samples' weights.
 """
 
 
+def picked(source: Tensor, rows: Tensor) -> Tensor:
+    """Each run's `rows` [runs, count] of its part of `source` [runs, rows, columns]."""
+    runs = torch.arange(len(rows), device=rows.device)[:, None]
+    flat = (rows + runs * source.shape[1]).flatten()
+    return source.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
+
+
 class GradientDescent:
     """Trains a net on one loss. Only the net computes in `dtype`; the loss is float32.
 
@@ -45,12 +52,6 @@ class GradientDescent:
         `observations` and `table` are [runs, rows, columns]. `order` picks the rows of each
         minibatch, and is [runs, minibatches, size].
         """
-        runs = torch.arange(len(order), device=order.device)[:, None]
-
-        def picked(source: Tensor, rows: Tensor) -> Tensor:
-            flat = (rows + runs * source.shape[1]).flatten()
-            return source.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
-
         for rows in order.unbind(1):
             seen, columns = picked(observations, rows), picked(table, rows).mT.contiguous()
             statistics = self.step(state, seen, columns, numbers, self._piece)

@@ -20,11 +20,14 @@ from packtune.envs.actions import axes_of, choices_of
 
 
 def distribution_for(
-    space: gym.Space[object], device: torch.device, reductions: Reductions = IN_TORCH
+    space: gym.Space[object],
+    device: torch.device,
+    reductions: Reductions = IN_TORCH,
+    scaled: bool = True,
 ) -> Distribution:
     if isinstance(space, gym.spaces.Discrete):
         return Categorical(int(space.n), reductions)
-    choices, axes = choices_of(space), axes_of(space)
+    choices, axes = choices_of(space), axes_of(space, scaled)
     gaussian = DiagonalGaussian(axes, device, reductions)
     return Joint(choices, gaussian, reductions) if choices else gaussian
 

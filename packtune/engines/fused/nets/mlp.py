@@ -28,6 +28,13 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def orthonormal(generator: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+    """A uniformly random matrix with orthonormal rows or columns, whichever are fewer."""
+    q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= np.sign(r.diagonal())
+    return q if rows >= columns else q.T
+
+
 class _SigmoidTanh(torch.autograd.Function):
     """tanh(x) = 2 sigmoid(2x) - 1, which a CPU computes four times faster."""
 
@@ -110,6 +117,16 @@ class StackedMlp:
             bound = 1 / math.sqrt(weight.shape[2])
             for part in (weight, bias):
                 part.copy_(torch.from_numpy(generator.uniform(-bound, bound, part.shape)))
+        return weights[0].numpy()
+
+    def orthogonal(self, generator: np.random.Generator) -> np.ndarray:
+        """As `initial`, as Stable-Baselines3 and CleanRL draw them."""
+        weights = torch.zeros(1, self.size)
+        *hidden, head = (weight for weight, _ in self.unpadded(weights))
+        value = head[0, -1:] if self.shared else head[1, :1]
+        parts = [(tower, math.sqrt(2)) for layer in hidden for tower in layer]
+        for part, gain in [*parts, (head[0, : self.outputs], 0.01), (value, 1)]:
+            part.copy_(torch.from_numpy(gain * orthonormal(generator, *part.shape)))
         return weights[0].numpy()
 
     def split(self, weights: Tensor, tower: int | None = None) -> tuple[Layers, Tensor]:

@@ -6,7 +6,7 @@
 
 typedef struct {
     float lr, adam_epsilon, weight_decay, grad_clip;
-    float clip_param, vf_clip_param, vf_loss_coeff, entropy_coeff, kl_coeff;
+    float clip_param, vf_clip_param, vf_change_limit, vf_loss_coeff, entropy_coeff, kl_coeff;
 } Numbers;
 
 /* A run's observations [rows, features] and its table of Targets [rows, columns]. */
@@ -17,11 +17,11 @@ typedef struct {
 
 enum { TOTAL_LOSS, POLICY_LOSS, VF_LOSS, ENTROPY, KL, STATISTICS };
 /* The table's last columns, counted back from its end. */
-enum { OLD_LOG_PROB = -4, ADVANTAGE, VALUE_TARGET, WEIGHT };
+enum { OLD_VALUE = -5, OLD_LOG_PROB, ADVANTAGE, VALUE_TARGET, WEIGHT };
 
 /* The bytes of scratch that the functions below need. */
 int64_t scratch_bytes(const Net *net) {
-    int64_t rows = 2 * (net->outputs + net->free_outputs) - OLD_LOG_PROB;
+    int64_t rows = 2 * (net->outputs + net->free_outputs) - OLD_VALUE;
     for (int l = 0; l <= net->layers; l++) rows += 2 * padded(net->width[l]);
     return rows * sizeof(Row);
 }
@@ -171,9 +171,13 @@ INLINE void policy_loss(Samples s, const Net *net, const float *free, float *fre
 
 INLINE void value_loss(Samples s, int64_t head) {
     vec error = s.head[head][s.v] - s.end[VALUE_TARGET][s.v], weight = s.end[WEIGHT][s.v];
+    vec old = s.end[OLD_VALUE][s.v], reach = splat(s.numbers->vf_change_limit);
+    vec held = at_most(at_least(s.head[head][s.v], old - reach), old + reach) - s.end[VALUE_TARGET][s.v];
+    bits is_held = held * held > error * error;
     vec limit = splat(s.numbers->vf_clip_param), slope = 2 * s.numbers->vf_loss_coeff * error;
+    error = choose(is_held, held, error);
     s.sums[VF_LOSS] += weight * at_most(error * error, limit);
-    s.slope[head][s.v] = choose(error * error > limit, splat(0), weight * slope);
+    s.slope[head][s.v] = choose(is_held | (error * error > limit), splat(0), weight * slope);
 }
 
 /* The loss's gradient and its STATISTICS, on the `size` rows that `picks` names. */

@@ -29,7 +29,8 @@ class NumbersStruct(ctypes.Structure):
 
     _fields_ = (
         *_fields(c_float, "lr adam_epsilon weight_decay grad_clip"),
-        *_fields(c_float, "clip_param vf_clip_param vf_loss_coeff entropy_coeff kl_coeff"),
+        *_fields(c_float, "clip_param vf_clip_param vf_change_limit vf_loss_coeff"),
+        *_fields(c_float, "entropy_coeff kl_coeff"),
     )
 
 

@@ -21,7 +21,7 @@ _RUNS, _MINIBATCHES = 2, 2
 # Fixed, so that the verdict is the same in every stack. Adam's large epsilon keeps it from blowing
 # up the rounding of a gradient near 0. Any other number is 0.1.
 _NUMBERS = {"lr": 0.01, "adam_epsilon": 1.0, "clip_param": 0.3, "vf_clip_param": 100.0}
-_NUMBERS |= {"vf_loss_coeff": 0.5, "weight_decay": 1e-3}
+_NUMBERS |= {"vf_loss_coeff": 0.5, "weight_decay": 1e-3, "vf_change_limit": 100.0}
 
 
 def largest_differences(backend: Backend, loss: Loss) -> dict[str, float]:
@@ -58,7 +58,8 @@ def _made_up_samples(eager: Backend) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     log_prob = distribution.log_prob(distribution.canonical(outputs), actions)
     old = distribution.canonical(outputs + 0.1 * normal(*outputs.shape[1:]))
     shift, weight = (tensor(generator.choice(each, (_RUNS, rows))) for each in ([-1, 0, 1], [1, 0]))
-    columns = torch.stack([log_prob + shift, normal(rows), 1 + normal(rows), weight], dim=1)
+    rest = log_prob + shift, normal(rows), 1 + normal(rows), weight
+    columns = torch.stack([torch.zeros_like(weight), *rest], dim=1)
     table = torch.cat([actions, old, columns], dim=1).mT.contiguous()
     order = tensor(np.stack([generator.permutation(rows) for _ in range(_RUNS)])).int()
     return weights, observations, table, order.view(_RUNS, _MINIBATCHES, size)

@@ -30,14 +30,16 @@ from packtune.engines.fused.nets import distributions
 NUMBERS = (
     *("lr", "adam_epsilon", "weight_decay", "grad_clip"),
     *("clip_param", "vf_clip_param", "vf_loss_coeff", "entropy_coeff", "kl_coeff"),
+    "vf_change_limit",
 )
 """The parameters in a run's row of `Numbers`."""
-LR, EPSILON, DECAY, GRAD_CLIP, CLIP, VF_CLIP, VF_COEFF, ENTROPY_COEFF, KL_COEFF, ROW_OF_NUMBERS = (
-    tl.constexpr(index) for index in range(len(NUMBERS) + 1)
+LR, EPSILON, DECAY, GRAD_CLIP, CLIP, VF_CLIP, VF_COEFF, ENTROPY_COEFF, KL_COEFF, VF_REACH = (
+    tl.constexpr(index) for index in range(len(NUMBERS))
 )
+ROW_OF_NUMBERS = tl.constexpr(len(NUMBERS))
 STATISTICS = tl.constexpr(5)
 # The table's last columns, counted back from its end.
-OLD_LOG_PROB, ADVANTAGE, VALUE_TARGET, WEIGHT = (tl.constexpr(index) for index in range(-4, 0))
+OLD_VALUE, OLD_LOG_PROB, ADVANTAGE, VALUE_TARGET, WEIGHT = map(tl.constexpr, range(-5, 0))
 BETA1, BETA2 = tl.constexpr(optimiser.BETA1), tl.constexpr(optimiser.BETA2)
 LOG_STD_LIMIT = tl.constexpr(distributions.LOG_STD_LIMIT)
 HALF_LOG_TAU = tl.constexpr(distributions.HALF_LOG_TAU)
@@ -139,8 +141,12 @@ def _gaussian_loss(Numbers, Row, End, Heads, Slopes, weight, axes, Free, FreeGra
 
 @triton.jit
 def _value_loss(Numbers, End, Head, Slope, weight):
-    error, cap = tl.load(Head) - tl.load(End + VALUE_TARGET), tl.load(Numbers + VF_CLIP)
-    slope = tl.where(error * error > cap, 0.0, 2 * tl.load(Numbers + VF_COEFF) * error)
+    value, target, cap = tl.load(Head), tl.load(End + VALUE_TARGET), tl.load(Numbers + VF_CLIP)
+    old, reach = tl.load(End + OLD_VALUE), tl.load(Numbers + VF_REACH)
+    held = _clamp(value, old - reach, old + reach) - target
+    is_held = tl.abs(held) > tl.abs(value - target)
+    error = tl.where(is_held, held, value - target)
+    slope = tl.where(is_held | (error * error > cap), 0.0, 2 * tl.load(Numbers + VF_COEFF) * error)
     _store_slope(Slope, slope, weight)
     return _at_most(error * error, cap)
 

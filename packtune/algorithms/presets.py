@@ -1,0 +1,170 @@
+"""Named sets of values that stand in for the defaults. docs/presets.md describes them.
+
+Config ids hash the values that a preset gives, so a released preset never changes.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from packtune.algorithms.env_facts import EnvFacts
+
+Values = dict[str, Any]
+
+
+class Task(NamedTuple):
+    """What a preset may adapt to: the env, the values that the spec sets, and its `stop.steps`."""
+
+    env: EnvFacts
+    given: Mapping[str, Any]
+    steps: int | None
+
+    @property
+    def has_cnn(self) -> bool:
+        return self.given.get("model", "mlp") != "mlp"
+
+    def envs(self, usual: int) -> int:
+        return self.given.get("num_envs_per_env_runner", usual)
+
+    def epsilon_steps(self, fraction: float) -> Values:
+        return {"epsilon_steps": math.ceil(fraction * self.steps)} if self.steps else {}
+
+
+def _usual_ppo(task: Task) -> Values:
+    """What the descendants of OpenAI's PPO agree on."""
+    values = {
+        "lr": 3e-4,
+        "adam_epsilon": 1e-5,
+        "lambda_": 0.95,
+        "clip_param": 0.2,
+        "vf_loss_coeff": 0.5,
+        "vf_clip_param": None,
+        "use_kl_loss": False,
+        "grad_clip": 0.5,
+        "advantage_scope": "minibatch",
+        "weight_init": "orthogonal",
+        "fcnet_hiddens": [64, 64],
+        "vf_share_layers": task.has_cnn,
+    }
+    return values | ({"free_log_std": True, "scale_actions": False} if task.env.axes else {})
+
+
+def _sb3_ppo(task: Task) -> Values:
+    shapes = {"train_batch_size": 2048 * task.envs(1), "minibatch_size": 64, "num_epochs": 10}
+    return _usual_ppo(task) | shapes
+
+
+def _cleanrl_ppo(task: Task) -> Values:
+    """ppo_atari.py for a CNN, ppo_continuous_action.py for a Box, and else ppo.py."""
+    envs, steps, minibatches = 4, 128, 4
+    own: Values = {"lr": 2.5e-4, "num_epochs": 4, "entropy_coeff": 0.01}
+    if task.has_cnn:
+        envs = 8
+        own |= {"clip_param": 0.1, "clip_rewards": True, "terminal_on_life_loss": task.env.lives}
+    elif task.env.axes:
+        envs, steps, minibatches = 1, 2048, 32
+        own = {"num_epochs": 10, "normalize_observations": True, "normalize_rewards": True}
+    batch = task.given.get("train_batch_size", steps * task.envs(envs))
+    values = _usual_ppo(task) | own
+    return values | {
+        "num_envs_per_env_runner": envs,
+        "train_batch_size": batch,
+        "minibatch_size": max(batch // minibatches, 1),
+        "lr_schedule": "linear",
+        # Its value loss is half the squared error.
+        "vf_loss_coeff": 0.25,
+        "vf_change_limit": task.given.get("clip_param", values["clip_param"]),
+        "bootstrap_truncated": False,
+    }
+
+
+def _fast_ppo(task: Task) -> Values:
+    if task.has_cnn:
+        return _cleanrl_ppo(task) | {"bootstrap_truncated": True}
+    return _usual_ppo(task) | {
+        "num_envs_per_env_runner": 16,
+        "train_batch_size": 1024,
+        "minibatch_size": min(128, task.given.get("train_batch_size", 128)),
+        "num_epochs": 8,
+        "lr": 1e-3,
+        "advantage_scope": "batch",
+        "scale_actions": True,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+    }
+
+
+_PLAIN_DQN = {"double_q": False, "dueling": False, "fcnet_activation": "relu"}
+
+
+def _sb3_dqn(task: Task) -> Values:
+    return (
+        _PLAIN_DQN
+        | task.epsilon_steps(0.1)
+        | {
+            "lr": 1e-4,
+            "replay_capacity": 1_000_000,
+            "num_steps_sampled_before_learning_starts": 100,
+            "train_frequency": 4,
+            "target_network_update_freq": 10_000,
+            "grad_clip": 10.0,
+            "fcnet_hiddens": [64, 64],
+        }
+    )
+
+
+def _cleanrl_dqn(task: Task) -> Values:
+    """dqn_atari.py for a CNN, and else dqn.py."""
+    shared = _PLAIN_DQN | {"td_error_loss_fn": "mse", "grad_clip": None}
+    if task.has_cnn:
+        return (
+            shared
+            | task.epsilon_steps(0.1)
+            | {
+                "lr": 1e-4,
+                "replay_capacity": 1_000_000,
+                "num_steps_sampled_before_learning_starts": 80_000,
+                "train_frequency": 4,
+                "target_network_update_freq": 1000,
+                "final_epsilon": 0.01,
+                "clip_rewards": True,
+                "terminal_on_life_loss": task.env.lives,
+            }
+        )
+    return (
+        shared
+        | task.epsilon_steps(0.5)
+        | {
+            "lr": 2.5e-4,
+            "replay_capacity": 10_000,
+            "num_steps_sampled_before_learning_starts": 10_000,
+            "train_frequency": 10,
+            "train_batch_size": 128,
+            "fcnet_hiddens": [120, 84],
+        }
+    )
+
+
+def _fixed(learning_starts: int, **values: Any) -> Callable[[Task], Values]:
+    start = {"num_steps_sampled_before_learning_starts": learning_starts}
+    return lambda task: {"fcnet_activation": "relu"} | start | values
+
+
+PRESETS: dict[str, dict[str, Callable[[Task], Values]]] = {
+    "fast": {"PPO": _fast_ppo},
+    "sb3": {
+        "PPO": _sb3_ppo,
+        "DQN": _sb3_dqn,
+        "SAC": _fixed(100, actor_lr=3e-4),
+        "TD3": _fixed(
+            100, actor_lr=1e-3, critic_lr=1e-3, fcnet_hiddens=[400, 300], exploration_noise=0.0
+        ),
+    },
+    "cleanrl": {
+        "PPO": _cleanrl_ppo,
+        "DQN": _cleanrl_dqn,
+        "SAC": _fixed(5000, actor_lr=3e-4, critic_lr=1e-3, alpha_lr=1e-3),
+        "TD3": _fixed(25_000),
+    },
+}
+"""By the preset's name, and then the algorithm's."""

@@ -1,0 +1,136 @@
+"""Presets, the hint at `fast`, and the spec that `init` prints."""
+
+import inspect
+import shutil
+
+import pytest
+import stable_baselines3 as sb3
+
+import packtune
+from packtune.algorithms.presets import PRESETS
+from packtune.cli.first_spec import first_spec
+from packtune.errors import BadInput
+from packtune.sweeps.preparation import prepare
+from tests.helpers import EXAMPLES, ROOT, probe
+
+ENVS = {
+    "PPO": ["CartPole-v1", "Pendulum-v1", "ALE/Pong-v5", probe("ManyButtons")],
+    "DQN": ["CartPole-v1", "ALE/Pong-v5"],
+    "SAC": ["Pendulum-v1"],
+    "TD3": ["Pendulum-v1"],
+}
+
+
+def config_of(preset, algorithm="PPO", env=None, **params):
+    spec = {"env": env or ENVS[algorithm][0], "algorithm": algorithm, "preset": preset}
+    return prepare(spec | {"params": params, "stop": {"steps": 50_000}}).configs[0]
+
+
+@pytest.mark.parametrize(
+    ("preset", "algorithm", "env"),
+    [(p, a, env) for p, algorithms in PRESETS.items() for a in algorithms for env in ENVS[a]],
+)
+def test_a_preset_is_the_same_config_as_its_values_typed_out(preset, algorithm, env):
+    config = config_of(preset, algorithm, env)
+    assert config.params.as_dict().keys() == config.params.declared.keys()
+    typed = config_of(None, algorithm, env, **config.params.changed())
+    assert (typed.config_id, typed.engine.name) == (config.config_id, "fused")
+    assert config.config_id != config_of(None, algorithm, env).config_id
+
+
+THEIR_NAMES = {
+    "gamma": "gamma",
+    "n_epochs": "num_epochs",
+    "n_steps": "train_batch_size",
+    "gae_lambda": "lambda_",
+    "clip_range": "clip_param",
+    "vf_coef": "vf_loss_coeff",
+    "max_grad_norm": "grad_clip",
+    "buffer_size": "replay_capacity",
+    "learning_starts": "num_steps_sampled_before_learning_starts",
+    "tau": "tau",
+    "train_freq": "train_frequency",
+    "gradient_steps": "gradient_steps",
+    "exploration_final_eps": "final_epsilon",
+    "policy_delay": "policy_delay",
+    "target_policy_noise": "target_noise",
+}
+
+
+@pytest.mark.parametrize("algorithm", ENVS)
+def test_sb3_has_the_defaults_of_the_installed_library(algorithm):
+    ours = config_of("sb3", algorithm).params.as_dict()
+    theirs = {
+        n: p.default for n, p in inspect.signature(getattr(sb3, algorithm)).parameters.items()
+    }
+    names = {n: each for n, each in THEIR_NAMES.items() if n in theirs and each in ours}
+    if algorithm != "PPO":
+        names.pop("n_steps", None)
+    names["batch_size"] = "minibatch_size" if algorithm == "PPO" else "train_batch_size"
+    assert {n: ours[each] for n, each in names.items()} == {n: theirs[n] for n in names}
+    assert {ours[n] for n in ours if n == "lr" or n.endswith(("r_lr", "c_lr", "a_lr"))} == {
+        theirs["learning_rate"]
+    }
+
+
+def test_the_spec_wins_over_its_preset_and_the_rest_follows():
+    params = config_of(
+        "cleanrl", num_envs_per_env_runner=16, clip_param=0.1, lr_schedule="none"
+    ).params
+    assert (params.train_batch_size, params.minibatch_size) == (2048, 512)
+    assert (params.vf_change_limit, params.schedule_steps) == (0.1, None)
+    assert config_of("sb3", use_lstm=True).params.weight_init == "uniform"
+    assert config_of("sb3", "DQN").params.epsilon_steps == 5000
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"preset": "sb2"}, "preset: .*did you mean 'sb3'"),
+        ({"preset": "sb3", "algorithm": "APPO"}, "preset: sb3 has no settings for APPO"),
+        ({"preset": "sb3", "engine": "rllib"}, "preset: .* needs the fused engine"),
+        ({"preset": "cleanrl"}, "a linear schedule needs a length"),
+    ],
+)
+def test_a_preset_that_cannot_hold_is_refused(keys, message):
+    with pytest.raises(BadInput, match=message):
+        prepare({"env": "CartPole-v1", "stop": {"iterations": 1}} | keys)
+
+
+def test_plan_hints_at_fast_only_where_it_is_several_times_quicker():
+    bare = {"env": "CartPole-v1", "params": {"lr": {"grid": [1e-3, 1e-4]}}, "stop": {"steps": 1}}
+    assert "hint: RLlib's defaults are slow here: 'preset: fast'" in str(packtune.plan(bare))
+    for spec in (bare | {"preset": "sb3"}, bare | {"engine": "rllib"}, EXAMPLES / "cartpole.yaml"):
+        assert packtune.plan(spec).preset_hint is None
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"), [(algorithm, env) for algorithm in ENVS for env in ENVS[algorithm]]
+)
+def test_a_first_spec_searches_and_is_valid_as_printed(tmp_path, algorithm, env):
+    (path := tmp_path / "spec.yaml").write_text(first_spec(env, algorithm))
+    prepared = prepare(path)
+    assert (prepared.spec.env, prepared.warnings) == (env, [])
+    assert len(prepared.configs) > 1
+    assert len({run.shape for run in prepared.runs}) == 1
+
+
+def test_a_first_spec_uses_a_mask_and_quotes_its_env(tmp_path, monkeypatch):
+    assert "  action_mask: true " in first_spec("Taxi-v3", "PPO")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests" / "replay_envs.py", "[my] #1.py")
+    (path := tmp_path / "spec.yaml").write_text(first_spec("[my] #1.py:Counts", "DQN"))
+    assert prepare(path).spec.env == "[my] #1.py:Counts"
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "message"),
+    [
+        ("Acrobat-v1", "PPO", "did you mean 'Acrobot-v1'"),
+        ("Pendulum-v1", "DQN", "DQN needs an env with Discrete actions"),
+        ("CartPole-v1", "ppo2", "--algorithm"),
+    ],
+)
+def test_init_refuses_what_would_not_run(env, algorithm, message):
+    with pytest.raises(BadInput, match=message):
+        first_spec(env, algorithm)
