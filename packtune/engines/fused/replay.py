@@ -61,24 +61,31 @@ class Replay:
 
     def add(self, members: Sequence[Member], steps: Transitions, real: np.ndarray) -> None:
         """Store those of the steps [runs, count, ...] that are `real`, in their order."""
-        slots, before = np.array([(each.slot, each.stored) for each in members]).T[:, :, None]
-        counts = before + real.cumsum(axis=1)
-        after = counts[:, -1:]
-        self.make_room(int(after.max()))
-        # Of more steps than it holds, only the latest: two writes to one row come in any order.
-        sources = np.flatnonzero(real & (counts > after - self.capacity))
-        places = (slots * self.rows + (counts - 1) % self.capacity).ravel()[sources]
-        into, taken = to_device(np.stack([places, sources]), self._device)
+        places: list[int] = []
+        counts, capacity = real.sum(axis=1).tolist(), self.capacity
+        self.make_room(max(each.stored + n for each, n in zip(members, counts, strict=True)))
+        if max(counts) > capacity:
+            # Only the latest, since two writes to one row come in any order.
+            real = real & (real[:, ::-1].cumsum(axis=1)[:, ::-1] <= capacity)
+        rows = self.rows
+        for member, count in zip(members, counts, strict=True):
+            member.stored += count
+            numbers = range(member.stored - min(count, capacity), member.stored)
+            places += [member.slot * rows + number % capacity for number in numbers]
+        into = to_device(np.array(places, np.int64), self._device)
+        taken = (
+            slice(None)
+            if len(places) == real.size
+            else to_device(np.flatnonzero(real), self._device)
+        )
         for kept, new in zip(self.stored, steps, strict=True):
-            kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1).index_select(0, taken))
-        for member, count in zip(members, after[:, 0].tolist(), strict=True):
-            member.stored = count
+            kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1)[taken])
 
     def picks(self, members: Sequence[Member], numbers: Tensor) -> Tensor:
         """Turn random whole numbers [runs, updates, size] into rows, counted over all runs."""
-        slots = np.array([member.slot for member in members])
-        limits = np.stack([slots * self.rows, self.sizes(members).clip(min=1)])
-        firsts, sizes = to_device(limits[:, :, None, None], self._device)
+        rows = self.rows
+        limits = [(each.slot * rows, min(each.stored, self.capacity) or 1) for each in members]
+        firsts, sizes = to_device(np.array(limits).T[:, :, None, None], self._device)
         return numbers.remainder(sizes).add_(firsts)
 
     def saved(self, member: Member) -> SavedBuffer:

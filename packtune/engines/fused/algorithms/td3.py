@@ -32,8 +32,8 @@ class TD3(TwinCritics[TD3Params]):
     def head_layout(self, env: EnvFacts) -> HeadLayout:
         return HeadLayout(env.axes, shared=True)
 
-    def noise_scales(self, members: Sequence[Member]) -> Sequence[float]:
-        return [self.params_of(member).exploration_noise for member in members]
+    def scaled_noise(self, members: Sequence[Member], normal: Tensor) -> Tensor:
+        return normal * self.by_run([self.params_of(each).exploration_noise for each in members])
 
     def explore(self, outputs: Tensor, noise: Tensor) -> Tensor:
         return (outputs.tanh() + noise).clamp(-1, 1)

@@ -54,23 +54,29 @@ class TwinCritics(OffPolicy[T]):
         actor = self.net_state(self.actor_optimiser, self.net.initial(generator))
         return actor | self.net_state(self.critic_optimiser, self.critics.initial(generator))
 
-    def noise_scales(self, members: Sequence[Member]) -> Sequence[float]:
-        """Each run's factor on the normal noise that `explore` gets."""
-        return [1.0] * len(members)
+    def scaled_noise(self, members: Sequence[Member], normal: Tensor) -> Tensor:
+        """The noise that `explore` gets."""
+        return normal
 
     @abstractmethod
     def explore(self, outputs: Tensor, noise: Tensor) -> Tensor:
         """The actions for training, [runs, axes, N]."""
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """[runs, steps, 2 axes, N]: the noise, then random actions or, once a run learns, NaN."""
+        """[runs, steps, 2 axes, N]: the noise, then random actions or, once a run learns, NaN.
+
+        Once all learn, the second half is left out, unless a graph depends on the shape.
+        """
         shape = steps, self.axes, self.params.num_envs_per_env_runner
         normal = self.setup.draws.normal(members, Stream.ACTIONS, *shape)
-        factors = [self.noise_scales(members), np.where(self.is_learning(members), np.nan, 1)]
-        scales, randoms = to_device(np.array(factors, np.float32), self.setup.device).view(
-            2, -1, 1, 1, 1
-        )
-        return torch.cat([normal * scales, (normal / math.sqrt(2)).erf() * randoms], dim=2)
+        noise, learning = self.scaled_noise(members, normal), self.is_learning(members)
+        if learning.all() and not self.captures:
+            return noise
+        randoms = (normal / math.sqrt(2)).erf() * self.by_run(np.where(learning, np.nan, 1))
+        return torch.cat([noise, randoms], dim=2)
+
+    def by_run(self, factors: Sequence[float] | np.ndarray) -> Tensor:
+        return to_device(np.array(factors, np.float32)[:, None, None, None], self.setup.device)
 
     def act(
         self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None
@@ -78,6 +84,8 @@ class TwinCritics(OffPolicy[T]):
         outputs = net(step.observation)
         if noise is None:
             actions = outputs[:, : self.axes].float().tanh()
+        elif noise.shape[1] == self.axes:
+            actions = self.explore(outputs.float(), noise)
         else:
             normal, random = noise.chunk(2, dim=1)
             actions = torch.where(random.isnan(), self.explore(outputs.float(), normal), random)

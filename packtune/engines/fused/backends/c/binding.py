@@ -80,7 +80,7 @@ class KernelMlp(StackedMlp):
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         if weights.dtype != torch.float32:
             return super().policy(weights)
-        free = self.split(weights, 0)[1]
+        free = self.split(weights, 0)[1] if self.free_outputs else weights
         return lambda seen: self._policy_outputs(
             self._heads(weights, seen, 0, 0, self.outputs), free
         )
