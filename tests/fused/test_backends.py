@@ -20,13 +20,9 @@ from packtune.analysis.reports import render
 from packtune.engines.base import Allocation, start_trainer
 from packtune.engines.devices import GPU_PATH
 from packtune.engines.fused.backends.base import Backend
-from packtune.engines.fused.backends.c import building
+from packtune.engines.fused.backends.c import building, structs
 from packtune.engines.fused.backends.c.structs import (
     MAX_LAYERS,
-    ActingStruct,
-    AdamStruct,
-    BatchStruct,
-    NetStruct,
     NumbersStruct,
 )
 from packtune.engines.fused.backends.registry import BACKENDS
@@ -111,7 +107,7 @@ def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_decla
         name: re.findall(r"(\w+)(?:\[[^]]*\])?[,;]", body)
         for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", source_code)
     }
-    for struct in (NetStruct, NumbersStruct, BatchStruct, AdamStruct, ActingStruct):
+    for struct in [each for name, each in vars(structs).items() if name.endswith("Struct")]:
         assert [name for name, _ in struct._fields_] == in_c[struct.__name__.removesuffix("Struct")]
     assert f"#define MAX_LAYERS {MAX_LAYERS}\n" in source
     assert set(in_c["Numbers"]) <= set(numbers_class(PPOParams)._fields)

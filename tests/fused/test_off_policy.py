@@ -133,7 +133,7 @@ def test_the_kernel_trains_as_torch_does(algorithm, data):
         assert found == pytest.approx(untimed, rel=1e-3, abs=1e-4)
     for name, tensor in eager.state.items():
         torch.testing.assert_close(
-            kernel.state[name], tensor, rtol=1e-3, atol=1e-4, msg=f"{name}: {{}}".format
+            kernel.state[name], tensor, rtol=1e-3, atol=2e-5, msg=f"{name}: {{}}".format
         )
 
 

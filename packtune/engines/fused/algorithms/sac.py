@@ -31,8 +31,8 @@ def sample(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """a = tanh(mean + std noise), and its log density [runs, samples]."""
     mean, log_std = outputs.chunk(2, dim=1)
     log_std = log_std.clamp(*LOG_STD_RANGE)
-    actions = squashed(mean + log_std.exp() * noise)
-    squeeze = (1 - actions * actions + 1e-6).log()
+    actions, slope = squashed(mean + log_std.exp() * noise)
+    squeeze = (slope + 1e-6).log()
     return actions, (-0.5 * noise * noise - log_std - HALF_LOG_TAU - squeeze).sum(dim=1)
 
 

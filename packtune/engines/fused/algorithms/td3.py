@@ -45,11 +45,11 @@ class TD3(TwinCritics[TD3Params]):
         """a' is the target actor's action plus clipped noise. The actor's loss is -Q1(s, a)."""
         limit = numbers.target_noise_clip[..., None]
         noise = (batch.noise * numbers.target_noise[..., None]).clamp(-limit, limit)
-        later = squashed(self.actor_outputs(state["target"], batch.next_seen)) + noise
+        later = squashed(self.actor_outputs(state["target"], batch.next_seen))[0] + noise
         means = self.train_critics(state, batch, later.clamp(-1, 1), 0.0, numbers)
 
         def loss(weights: Tensor) -> tuple[Tensor]:
-            actions = squashed(self.actor_outputs(weights, batch.seen))
+            actions, _ = squashed(self.actor_outputs(weights, batch.seen))
             return (-self.q_values(state[f"{CRITIC}weights"], batch.seen, actions)[0],)
 
         if moves_actor:

@@ -28,9 +28,14 @@ T = TypeVar("T", bound=TwinCriticParams)
 CRITIC = "critic_"
 
 
-def squashed(x: Tensor) -> Tensor:
-    """tanh. The gradient of torch's own rounds differently at the end of a tensor."""
-    return 1 - 2 / ((2 * x.clamp(-20, 20)).exp() + 1)
+def squashed(x: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh x, and its slope 1 - tanh^2 x in a form that stays exact where tanh is flat.
+
+    The gradient of torch's own tanh rounds differently at the end of a tensor.
+    """
+    growth = (2 * x.clamp(-20, 20)).exp()
+    gap = 2 / (growth + 1)
+    return 1 - gap, gap * growth * gap
 
 
 class TwinCritics(OffPolicy[T]):

@@ -48,7 +48,7 @@ typedef struct {
     const float *noise;
     float alpha;
     Work acting, critic[2];
-    Row *table, *drawn, *weight, *wanted, *log_prob;
+    Row *table, *drawn, *weight, *wanted, *log_prob, *flat;
     int64_t start, count, vectors;
     vec sums[STATISTICS];
 } Update;
@@ -62,7 +62,8 @@ static int64_t work_rows(const Net *net) {
 }
 
 int64_t round_scratch_bytes(const Round *r) {
-    return (work_rows(r->policy_net) + 2 * work_rows(r->critic_net) + r->columns + r->noises + 3) * sizeof(Row);
+    int64_t rows = work_rows(r->policy_net) + 2 * work_rows(r->critic_net);
+    return (rows + r->columns + r->noises + 3 + r->policy_net->axes) * sizeof(Row);
 }
 
 /* As `gather`, for some of the columns of the block's rows of the buffer. */
@@ -168,11 +169,17 @@ static void train_q(Update *u) {
 /* ---- SAC and TD3. The table holds the action's axes, the reward and the discount. Both critics
    read one input: the observation, and then the action. */
 
-INLINE vec squashed(vec x) { return activated(TANH, x, 0); }
+/* As in twin_critics.py. */
+INLINE vec squashed(vec x, vec *slope) {
+    vec growth = exponential(2 * clamp(x, -20, 20)), gap = 2 / (growth + 1);
+    *slope = gap * growth * gap;
+    return 1 - gap;
+}
 
 static Row *critics_actions(const Update *u) { return u->critic[0].value[0] + u->round->policy_net->width[0]; }
 
-/* Give the critics this or the next observation with the actor's action. SAC leaves its `log_prob`. */
+/* Give the critics this or the next observation with the actor's action. It leaves tanh's
+   slopes in `flat`, and for SAC the action's `log_prob`. */
 static void act_for_critics(Update *u, const float *weights, int next) {
     const Net *net = u->round->policy_net;
     int64_t axes = net->axes;
@@ -186,13 +193,13 @@ static void act_for_critics(Update *u, const float *weights, int next) {
         for (int64_t k = 0; k < axes; k++) {
             if (u->round->algorithm == TD3) {
                 vec noise = next ? clamp(u->drawn[k][v] * u->numbers->target_noise, -limit, limit) : splat(0);
-                action[k][v] = clamp(squashed(head[k][v]) + noise, -1, 1);
+                action[k][v] = clamp(squashed(head[k][v], &u->flat[k][v]) + noise, -1, 1);
                 continue;
             }
             vec noise = u->drawn[next ? k : axes + k][v];
             vec log_std = clamp(head[axes + k][v], LOWEST_LOG_STD, HIGHEST_LOG_STD);
-            vec a = action[k][v] = squashed(head[k][v] + exponential(log_std) * noise);
-            log_prob -= 0.5f * noise * noise + log_std + HALF_LOG_TAU + logarithm(1 - a * a + 1e-6f);
+            action[k][v] = squashed(head[k][v] + exponential(log_std) * noise, &u->flat[k][v]);
+            log_prob -= 0.5f * noise * noise + log_std + HALF_LOG_TAU + logarithm(u->flat[k][v] + 1e-6f);
         }
         (*u->log_prob)[v] = log_prob;
     }
@@ -258,7 +265,7 @@ static void through_sampling(Update *u, Row *slope) {
     const Row *head = u->acting.value[net->layers], *action = critics_actions(u);
     for (int64_t k = 0, axes = net->axes; k < axes; k++) {
         EACH_VECTOR(u) {
-            vec a = action[k][v], flat = 1 - a * a, pull = u->alpha * (*u->weight)[v];
+            vec a = action[k][v], flat = u->flat[k][v], pull = u->alpha * (*u->weight)[v];
             vec by_mean = slope[k][v] = flat * (slope[k][v] + pull * 2 * a / (flat + 1e-6f));
             if (u->round->algorithm == TD3) continue;
             vec raw = head[axes + k][v], log_std = clamp(raw, LOWEST_LOG_STD, HIGHEST_LOG_STD);
@@ -322,6 +329,7 @@ static void take_update(const Round *r, int64_t run, int64_t index) {
     u.critic[1].value[0] = u.critic[0].value[0];
     u.table = u.critic[1].table, u.drawn = u.table + r->columns;
     u.weight = u.drawn + r->noises, u.wanted = u.weight + 1, u.log_prob = u.wanted + 1;
+    u.flat = u.log_prob + 1;
 
     if (r->algorithm == DQN) train_q(&u);
     else train_critics(&u);
