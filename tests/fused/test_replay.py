@@ -21,9 +21,9 @@ ENDS = st.lists(st.sampled_from(["", "", "terminated", "truncated"]), min_size=4
 @given(ends=ENDS, n=st.integers(1, 4))
 def test_a_transition_sums_n_rewards_and_bootstraps_unless_it_terminated(ends, n):
     """Step t sees t, pays t + 1, and leads to t + 1/2."""
-    times = torch.arange(len(ends)).float()[None, None]
+    times = torch.arange(len(ends)).float()[None, :, None]
     terminated, ended = (
-        torch.tensor([[[f(e) for e in ends]]]) for f in ("terminated".__eq__, bool)
+        torch.tensor([[[f(e)] for e in ends]]) for f in ("terminated".__eq__, bool)
     )
     seen = times[..., None]
     steps = SingleSteps(

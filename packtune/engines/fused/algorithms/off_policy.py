@@ -67,7 +67,7 @@ class OffPolicy(FusedAlgorithm[R]):
         self._clips = any(each.grad_clip for each in stack)
         self.updates = self.backend.updates(self.step, self.captures, setup.notes)
         self._has_learnt = False
-        no_steps = (torch.from_numpy(each)[None, :, :0] for each in self._blank_steps(1, 1))
+        no_steps = (torch.from_numpy(each)[None, :0] for each in self._blank_steps(1, 1))
         blank, _ = transitions(SingleSteps(*no_steps), torch.ones(1, 1), 1)
         empty = (x.new_empty(len(stack), *x.shape[1:], device=setup.device) for x in blank)
         self.replay = Replay(params.replay_capacity, Transitions(*empty))
@@ -134,7 +134,7 @@ class OffPolicy(FusedAlgorithm[R]):
         return np.array([member.stored >= start for member in members])
 
     def _blank_steps(self, envs: int, count: int) -> list[np.ndarray]:
-        """As in `SingleSteps`, for one run."""
+        """As in `SingleSteps`, for one run, but with the envs first, as the state has them."""
         env, shape = self.setup.env, (envs, count)
         kind = np.uint8 if env.keeps_uint8(self.params.model) else np.float32
         return [
@@ -161,14 +161,14 @@ class OffPolicy(FusedAlgorithm[R]):
         ]
         steps = SingleSteps.of(rollout, rewards, params.action_mask)
         if params.n_step > 1:
-            waiting = [state[_WAITING + name] for name in SingleSteps._fields]
+            waiting = [state[_WAITING + name].transpose(1, 2) for name in SingleSteps._fields]
             steps = SingleSteps(
-                *(torch.cat(pair, dim=2) for pair in zip(waiting, steps, strict=True))
+                *(torch.cat(pair, dim=1) for pair in zip(waiting, steps, strict=True))
             )
             for kept, joined in zip(waiting, steps, strict=True):
-                kept.copy_(joined[:, :, 1 - params.n_step :])
+                kept.copy_(joined[:, 1 - params.n_step :])
         whole, real = transitions(steps, numbers.gamma, params.n_step)
-        self.replay.add(members, whole, *to_host(real))
+        self.replay.add(members, whole, real.cpu().numpy())
 
     def _move_due_targets(
         self, members: Sequence[Member], state: Tensors, stored_before: Sequence[int]

@@ -12,7 +12,7 @@ from packtune.envs.run_envs import FINAL
 
 
 class SingleSteps(NamedTuple):
-    """Each is [runs, envs, steps, ...]. Nothing that follows `ended` may be summed."""
+    """Each is [runs, steps, envs, ...]. Nothing that follows `ended` may be summed."""
 
     seen: Tensor
     next_seen: Tensor
@@ -29,7 +29,7 @@ class SingleSteps(NamedTuple):
             rollout.actions.permute(0, 2, 3, 1).float(),
             rollout.observations[:, 1:],
         )
-        masks = rollout.info[MASK][:, 1:] if masked else rollout.real[..., None][..., :0]
+        masks = rollout.info[MASK][:, 1:] if masked else rollout.real.new_empty(*rewards.shape, 0)
         if FINAL in rollout.info:
             # The env has reset already, and gives no mask for its final observation.
             done = rollout.done[..., None]
@@ -41,19 +41,19 @@ class SingleSteps(NamedTuple):
             masks = masks | ~masks.any(dim=3, keepdim=True)
         ends = rollout.terminated, rollout.terminated | rollout.done, rollout.real
         fields = rollout.observations[:, :-1], next_seen, actions, masks, rewards, *ends
-        return SingleSteps(*(each.transpose(1, 2) for each in fields))
+        return SingleSteps(*fields)
 
 
 def transitions(steps: SingleSteps, gamma: Tensor, n: int) -> tuple[Transitions, Tensor]:
-    """One for each step but the last n - 1, as [runs, envs x steps, ...]; and which are real.
+    """One for each step but the last n - 1, as [runs, steps x envs, ...]; and which are real.
 
     The reward is r[t] + gamma r[t+1] + ... over k = n steps, or fewer where the episode ends first.
     The discount is gamma^k, or 0 where it terminated: a truncated episode is bootstrapped.
     """
-    count, gamma = steps.real.shape[2] - (n - 1), gamma[:, :, None]
+    count, gamma = steps.real.shape[1] - (n - 1), gamma[:, :, None]
 
     def shifted(by: int) -> SingleSteps:
-        return SingleSteps(*(each[:, :, by : by + count] for each in steps)) if n > 1 else steps
+        return SingleSteps(*(each[:, by : by + count] for each in steps)) if n > 1 else steps
 
     first = last = shifted(0)
     reward, discount = first.rewards, gamma
