@@ -79,14 +79,15 @@ def _cleanrl_ppo(task: Task) -> Values:
 
 
 def _fast_ppo(task: Task) -> Values:
+    """The winner of benchmarks/fast_preset.py's search, which had no images."""
     if task.has_cnn:
         return _cleanrl_ppo(task) | {"bootstrap_truncated": True}
     return _usual_ppo(task) | {
-        "num_envs_per_env_runner": 16,
-        "train_batch_size": 1024,
-        "minibatch_size": min(128, task.given.get("train_batch_size", 128)),
-        "num_epochs": 8,
-        "lr": 1e-3,
+        "num_envs_per_env_runner": 8,
+        "train_batch_size": 2048,
+        "minibatch_size": min(256, task.given.get("train_batch_size", 256)),
+        "num_epochs": 5,
+        "lr": 4e-3,
         "advantage_scope": "batch",
         "scale_actions": True,
         "normalize_observations": True,

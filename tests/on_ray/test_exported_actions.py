@@ -9,7 +9,7 @@ import torch
 
 import packtune
 from packtune.store.policies import EXPORTED_POLICY, StoredPolicy
-from tests.helpers import MODELS, tiny, tiny_ppg, train, trainer_for
+from tests.helpers import MODELS, tiny, tiny_ppg, tiny_replay, train, trainer_for
 from tests.recording_envs import ACTIONS, Recording, numbers
 
 EPISODES, LENGTH = 4, 7
@@ -38,6 +38,8 @@ def spec_for(trainer, sees="vector", does="discrete", params=None, rllib=None, i
         spec = tiny() | {"params": small | params}
         # With its circular buffer, APPO goes on learning between evaluation and export.
         rllib |= {"use_circular_buffer": False} if algorithm == "APPO" else {}
+    elif engine == "fused":
+        spec = tiny_replay(algorithm, params)
     else:
         small = {"fcnet_hiddens": [16], "train_batch_size": 8, "replay_capacity": 200}
         spec = tiny() | {"params": small | {"num_steps_sampled_before_learning_starts": 8} | params}
@@ -106,6 +108,17 @@ def fused_cases(trainer):
     yield case(trainer, "vector", "box", {"model": SMALL} | SHARED | FREE | BF16, quick=quick)
 
 
+def off_policy_cases():
+    yield case("fused DQN", "dict", "discrete", quick=True)
+    yield case("fused DQN", "vector", "discrete", BF16 | {"dueling": False, "n_step": 2})
+    yield case("fused DQN", "dict", "discrete", {"model": SMALL})
+    for trainer in ("fused SAC", "fused TD3"):
+        yield case(trainer, "vector", "box", quick=True)
+        yield case(trainer, "dict", "scalar", FP16)
+        yield case(trainer, "vector", "narrow", {"compile": "eager", "n_step": 2})
+    yield case("fused PPO", "vector", "narrow", {"scale_actions": False})
+
+
 def rllib_cases():
     for trainer in ("rllib PPO", "rllib APPO", "rllib IMPALA", "rllib SAC"):
         yield case(trainer, "dict", "discrete")
@@ -133,7 +146,8 @@ def rllib_cases():
 
 
 @pytest.mark.parametrize(
-    "spec", [*fused_cases("fused PPO"), *fused_cases("fused PPG"), *rllib_cases()]
+    "spec",
+    [*fused_cases("fused PPO"), *fused_cases("fused PPG"), *off_policy_cases(), *rllib_cases()],
 )
 def test_it_takes_the_actions_of_the_last_evaluation(tmp_path, spec):
     steps, _ = evaluated_steps(spec, tmp_path)
