@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from packtune.cli.first_spec import first_spec
 from packtune.search_spaces.spec import KEYS, Section
 from tests.helpers import ROOT
 
@@ -32,6 +33,10 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_shows_what_init_prints():
+    assert first_spec("Acrobot-v1", "PPO") in (ROOT / "README.md").read_text()
 
 
 def test_the_extending_page_shows_the_algorithm_that_is_tested():

@@ -38,6 +38,19 @@ def test_a_preset_is_the_same_config_as_its_values_typed_out(preset, algorithm, 
     assert config.config_id != config_of(None, algorithm, env).config_id
 
 
+IDS = {
+    "fast": "5f3e23 c18d1d ef05bf",
+    "sb3": "f38d24 e4e355 aedf74 de4b4f 871623 a79ef1 d880f9",
+    "cleanrl": "73e5e8 d41b2f 372e6b 510909 a23bae 2b5d26 97d393",
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_presets_values_never_change(preset):
+    configs = (config_of(preset, a, env) for a in PRESETS[preset] for env in ENVS[a][:3])
+    assert " ".join(config.config_id[:6] for config in configs) == IDS[preset]
+
+
 THEIR_NAMES = {
     "gamma": "gamma",
     "n_epochs": "num_epochs",
