@@ -12,7 +12,7 @@ from packtune.sweeps.preparation import prepare
 
 # For each algorithm: what to search, and the steps for vectors and for images.
 _STARTS = {
-    "PPO": (["lr: {grid: [5e-4, 1.5e-3, 4e-3]}"], 200_000, 2_000_000),
+    "PPO": (["lr: {grid: [5e-4, 1.5e-3, 4e-3]}"], 100_000, 2_000_000),
     "DQN": (["lr: {grid: [1e-4, 3e-4, 1e-3]}"], 100_000, 2_000_000),
     "SAC": (["critic_lr: {grid: [3e-4, 1e-3]}", "gamma: {grid: [0.98, 0.99]}"], 20_000, 20_000),
     "TD3": (

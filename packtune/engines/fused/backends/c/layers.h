@@ -2,7 +2,9 @@
 
 #include "vectors.h"
 
+#ifndef BLOCK
 #define BLOCK 128
+#endif
 #define MAX_LAYERS 65
 
 /* One unit's value for each sample of a block. The spare vector keeps rows off each other's sets
