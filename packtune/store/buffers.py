@@ -17,7 +17,7 @@ from packtune.store.folder import Folder
 from packtune.store.layout import BUFFER_PART, buffer_folder, checkpoint_name, draft_of
 from packtune.store.pickle_seal import check_pickle, sealed_checksum, sealed_pickle
 
-REPLAY = "replay"
+REPLAY = "replay_parts"
 """The entry of an engine's state that holds its `SavedBuffer`."""
 PART_BYTES = 2**26
 _PART_OR_DRAFT = re.compile(f"{BUFFER_PART.pattern}|{draft_of(BUFFER_PART.pattern)}")

@@ -21,7 +21,7 @@ EngineState = dict[str, Any]
 
 Its `exact` entry says whether resuming gives the same results as never having stopped. An engine
 that saves its envs does so under `envs`, and builds new ones where that is None. One may give its
-replay buffer under `replay`, as a `SavedBuffer`.
+replay buffer under `replay_parts`, as a `SavedBuffer`.
 """
 
 

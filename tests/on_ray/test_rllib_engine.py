@@ -40,7 +40,7 @@ def test_the_defaults_are_rllibs(algorithm):
     config = blank_config(algorithm)
     theirs = vars(config) | config.model_config
     ours = {"num_gpus", "num_env_runners", "num_learners", "lr_schedule", "rollout_fragment_length"}
-    ours |= {"model", "clip_rewards"}
+    ours |= {"model", "clip_rewards", "target_entropy"}
     compared = {
         n: v for n, v in ALGORITHMS[algorithm].defaults().items() if n in theirs and n not in ours
     }

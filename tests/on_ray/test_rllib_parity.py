@@ -85,6 +85,7 @@ def test_loss_and_gradients_match_rllibs_learner(env, params, mode):
     targets = Targets(
         encoded,
         canonical,
+        torch.zeros(1, 1, SAMPLES),
         distribution.log_prob(canonical, encoded)[:, None],
         *(batch[name].float()[None, None] for name in rows),
     )
