@@ -15,7 +15,7 @@ from packtune.errors import BadInput
 from packtune.resources.footprint import engine_footprint
 from packtune.resources.nodes import Node
 from packtune.sweeps.preparation import prepare
-from tests.helpers import learnt, probe, tiny, tiny_ppg, train, trainer_for
+from tests.helpers import learnt, probe, tiny, tiny_ppg, tiny_replay, train, trainer_for
 
 
 class Tape(TorchDispatchMode):
@@ -104,6 +104,25 @@ def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
     eager = train(spec, tmp_path / "eager", overrides)
     captured = train(spec, tmp_path / "captured", [*overrides, "cuda_graphs=true"])
     assert Tape.replays == replays
+    assert learnt(captured).equals(learnt(eager))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        tiny_replay("DQN", {"n_step": 2, "lr_schedule": "exponential", "lr_decay": 0.5}),
+        tiny_replay("SAC", {"precision": "fp16-mixed"}, env="packtune/Pendulum-v1"),
+        tiny_replay("TD3"),
+        tiny({"advantage_scope": "minibatch", "vf_change_limit": 0.01}),
+    ],
+    ids=["DQN", "SAC", "TD3", "PPO's variants"],
+)
+@pytest.mark.slow
+def test_other_updates_are_captured_too(tmp_path, spec):
+    overrides = ["seeds=2", "stop.iterations=4", "compile=eager"]
+    eager = train(spec, tmp_path / "eager", overrides)
+    captured = train(spec, tmp_path / "captured", [*overrides, "cuda_graphs=true"])
+    assert (Tape.replays > 10, set(captured.runs["notes"])) == (True, {()})
     assert learnt(captured).equals(learnt(eager))
 
 

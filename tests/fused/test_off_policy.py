@@ -187,6 +187,16 @@ def test_a_gpus_code_extends_exactly_and_draws_anew_each_round(tmp_path, gpu_pat
     assert len(rounds.unique(dim=0)) == 3
 
 
+@pytest.mark.long
+def test_dqn_plays_atari_in_halves_on_a_gpus_code_and_extends_exactly(tmp_path, gpu_path):
+    small = {"n_step": 2, "cnn_channels": [4, 4, 4], "cnn_hidden": 8, "terminal_on_life_loss": True}
+    spec = tiny_replay("DQN", small | {"clip_rewards": True}, env="ALE/Breakout-v5")
+    train(spec, tmp_path / "extended", ["stop.iterations=3"])
+    extended = train(spec, tmp_path / "extended")
+    assert extended.history["critic_loss"].notna().any()
+    assert fingerprints(extended) == fingerprints(train(spec, tmp_path / "whole"))
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_run_that_diverges_leaves_and_the_others_go_on(tmp_path, algorithm):
     rate = "lr" if algorithm == "DQN" else "critic_lr"
