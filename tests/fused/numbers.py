@@ -10,7 +10,7 @@ EVERY_NUMBER_ACTIVE = {
     "adam_epsilon": 1e-3,
     "clip_param": 0.02,
     "vf_clip_param": 2,
-    "vf_change_limit": 0.02,
+    "vf_change_limit": 0.01,
     "grad_clip": 0.3,
     "entropy_coeff": 0.1,
     "use_kl_loss": True,
@@ -27,7 +27,12 @@ EVERY_NUMBER_ACTIVE = {
 """Values under which each limit is reached, and nearly every parameter has an effect."""
 
 # Where halving a number is not possible or would show nothing.
-_OTHER_VALUES = {"kl_target": 100, "max_return": 1e9, "weight_init": "orthogonal"}
+_OTHER_VALUES = {
+    "kl_target": 100,
+    "max_return": 1e9,
+    "weight_init": "orthogonal",
+    "vf_change_limit": 100,
+}
 # A number that is inactive above, with what makes it active.
 _NEEDS = {"lr_decay": "lr_schedule=exponential"}
 
