@@ -12,7 +12,7 @@ from packtune.algorithms.footprint import HostBuffer, NetSize
 from packtune.algorithms.parameter import number, shape
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.stackable import StackableParams
-from packtune.algorithms.values import Count, Flag, Positive, UnitInterval, Whole
+from packtune.algorithms.values import Count, Positive, UnitInterval, Whole
 
 
 class TargetNetworkParams(AlgorithmParams):
@@ -45,9 +45,6 @@ class ReplayParams(TargetNetworkParams, StackableParams):
     steps_per_iteration: Count = shape(
         1000, "The steps behind one row of the history, rounded up to whole rounds."
     )
-    adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
-    clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
-    reward_scale: Positive = number(1.0, "A factor on the rewards that are learnt from.")
 
     def for_measuring(self) -> Self:
         return self.replace(num_steps_sampled_before_learning_starts=0)

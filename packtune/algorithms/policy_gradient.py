@@ -19,7 +19,6 @@ from packtune.algorithms.values import (
     Number,
     OptionalCount,
     OptionalNumber,
-    Positive,
 )
 
 _NORMALISES = equals("normalize_rewards", True)
@@ -47,7 +46,6 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
         False, "By their running mean and variance, clipped to ±10. Needs `model: mlp`."
     )
 
-    adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
     weight_decay: NonNegative = number(0.0, "As in `torch.optim.Adam`.")
     max_minibatch_size: OptionalCount = shape(
         None, "The gradient of a larger minibatch is summed from equal pieces, to save memory."
@@ -66,7 +64,6 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
         0.0, "For Box actions: the log deviation with which the policy starts."
     )
 
-    clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
     normalize_rewards: Flag = shape(
         False, "Divide rewards by the running deviation of the discounted return."
     )
@@ -74,7 +71,6 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
     reset_returns: Flag = shape(
         True, "Whether that discounted return starts anew with each episode.", _NORMALISES
     )
-    reward_scale: Positive = number(1.0, "A factor on rewards, after all of the above.")
 
     @property
     def piece_rows(self) -> int:

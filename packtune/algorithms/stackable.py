@@ -18,6 +18,7 @@ from packtune.algorithms.values import (
     FlagOrAuto,
     Model,
     OptionalCount,
+    Positive,
     UnitInterval,
     Whole,
     Width,
@@ -45,6 +46,11 @@ class StackableParams(AlgorithmParams):
         False,
         "A finished run's policy is the one that played when its 100-episode mean was highest. "
         "`history.best_score` is that mean. The score and an extension use the latest weights.",
+    )
+    adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
+    clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
+    reward_scale: Positive = number(
+        1.0, "A factor on the rewards that are learnt from, after any clipping and normalising."
     )
     terminal_on_life_loss: Flag = shape(False, "[A lost life ends the bootstrap](pixels.md#envs).")
 

@@ -8,6 +8,7 @@ from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.presets import PRESETS
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.errors import BadInput, not_one_of
+from packtune.resources.advice import SLOW_STEP
 from packtune.sweeps.preparation import prepare
 
 # For each algorithm: what to search, and the steps for vectors and for images.
@@ -25,8 +26,6 @@ _FOR_IMAGES = {
     "PPO": ["lr: {grid: [1e-4, 2.5e-4]}"],
     "DQN": ["lr: {grid: [5e-5, 1e-4]}", "replay_capacity: 50_000"],
 }
-# From this many seconds a step, a process of its own pays.
-_SLOW_STEP = 1e-3
 
 
 def first_spec(env: str, algorithm: str) -> str:
@@ -49,7 +48,7 @@ def first_spec(env: str, algorithm: str) -> str:
     ]
     if facts.mask_source and "action_mask" in ALGORITHMS[algorithm].declared:
         rows.append(("  action_mask: true", f"the env has a mask, in its {facts.mask_source}"))
-    if facts.step_time.seconds > _SLOW_STEP and not (facts.threaded or facts.is_torch):
+    if facts.step_time.seconds > SLOW_STEP and not (facts.threaded or facts.is_torch):
         rows.append(
             ("  # num_env_processes: 8", "the env is slow: give it the cores that you have")
         )

@@ -13,7 +13,7 @@ from packtune.resources.sizing import most_cpus
 # A hint lowers a share by at most this fraction of it.
 _SMALL_CHANGE = 1 / 3
 # A trip to an env process costs about a fifth of this.
-_SLOW_STEP = 250e-6
+SLOW_STEP = 250e-6
 _MOST_HINTED = 32
 
 
@@ -62,7 +62,7 @@ def _process_hint(planner: Planner, plan: Plan) -> str | None:
     trial = max(plan.trials, key=lambda each: each.first_run.env.facts.step_time)
     run, (seconds, computing) = trial.first_run, trial.first_run.env.facts.step_time
     if (
-        seconds < _SLOW_STEP
+        seconds < SLOW_STEP
         or not run.config.engine.has_env_processes
         or run.params.num_env_processes
     ):

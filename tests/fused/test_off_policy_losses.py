@@ -106,7 +106,9 @@ def test_each_loss_gradient_and_update_is_stable_baselines3s(case, mode):
         )
         stored = Transitions(seen[None], torch.cat([actions, rewards, 0.99 * (1 - ended)], 1)[None])
         picks, moves = torch.arange(SIZE)[None, None], [algorithm.moves_actor(update)]
-        round_ = Round(stored, picks, noise[None, None], np.ones(1, bool), moves)
+        round_ = Round(
+            stored, np.array([[0, SIZE]]), picks, noise[None, None], np.ones(1, bool), moves
+        )
         row = algorithm.updates.take(
             state, round_, numbers_of(trainer.members, torch.device("cpu"))
         )[0]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import analysis
 from packtune.engines.fused.algorithms.transitions import SingleSteps, transitions
+from packtune.engines.fused.backends.updates import Round
 from packtune.engines.fused.replay import Replay, Transitions
 from packtune.store.storage import Storage
 from packtune.sweeps.preparation import prepare
@@ -60,6 +61,31 @@ def test_the_buffer_holds_no_reset_step_and_each_episodes_own_last_observation(m
     assert set(map(tuple, rows.tolist())) == expected[n]
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "env", "params"),
+    [
+        ("DQN", "Taxi-v3", {"action_mask": True, "clip_rewards": True, "reward_scale": 0.3}),
+        ("DQN", "CartPole-v1", {"num_envs_per_env_runner": 260, "steps_per_iteration": 1500}),
+        ("SAC", "Reacher-v5", {"steps_per_iteration": 60, "gamma": 0.7}),
+        ("TD3", "Pendulum-v1", {"exploration_noise": 2, "reward_scale": 2}),
+    ],
+)
+def test_the_kernel_explores_and_stores_as_torch_does(algorithm, env, params):
+    kernel, eager = (
+        trainer_for(tiny_replay(algorithm, params | {"compile": mode}, env=env, seeds=2))
+        for mode in ("auto", "eager")
+    )
+    assert [each.algorithm.takes_rounds_in_place for each in (kernel, eager)] == [True, False]
+    for _ in range(3):
+        ours, theirs = (
+            [(each.steps, len(each.episodes)) for each in trainer.iterate().values()]
+            for trainer in (kernel, eager)
+        )
+        assert ours == theirs
+    stored = [each.algorithm.replay.stored for each in (kernel, eager)]
+    torch.testing.assert_close(*stored, rtol=1e-3, atol=1e-3)
+
+
 @given(capacity=st.integers(1, 3000), counts=st.lists(st.integers(1, 900), min_size=1, max_size=6))
 def test_a_ring_keeps_each_runs_latest_steps_and_grows_as_it_fills(capacity, counts):
     def empty():
@@ -74,7 +100,8 @@ def test_a_ring_keeps_each_runs_latest_steps_and_grows_as_it_fills(capacity, cou
         for kept, own, is_real in zip(given_so_far, values, real, strict=True):
             kept += own[is_real, 0].tolist()
     assert replay.rows <= min(capacity, 2 * max(1024, *map(len, given_so_far)) + 1)
-    picks = replay.picks(members, torch.arange(3000).expand(2, 1, -1))
+    numbers = torch.arange(3000).expand(2, 1, -1)
+    picks = Round(replay.stored, replay.spans(members), numbers, None, None, ()).picks()
     for member, kept, rows in zip(members, given_so_far, picks, strict=True):
         if kept:
             assert set(replay.stored.table.flatten()[rows[0]].tolist()) == set(kept[-capacity:])

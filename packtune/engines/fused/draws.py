@@ -38,7 +38,7 @@ class Draws:
 
     def whole(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
         """Whole numbers below 2^63, so many that a remainder of them is as good as uniform."""
-        drawn = np.stack([each.streams[stream].bit_generator.random_raw(shape) for each in members])
+        drawn = np.array([each.streams[stream].bit_generator.random_raw(shape) for each in members])
         return to_device((drawn >> 1).view(np.int64), self.device)
 
     def shuffled(self, members: Sequence[Member], stream: Stream, count: int, rows: int) -> Tensor:

@@ -56,8 +56,8 @@ class Replay:
 
         self.stored = Transitions(*map(grown, self.stored))
 
-    def sizes(self, members: Sequence[Member]) -> np.ndarray:
-        return np.minimum([member.stored for member in members], self.capacity)
+    def size(self, member: Member) -> int:
+        return min(member.stored, self.capacity)
 
     def add(self, members: Sequence[Member], steps: Transitions, real: np.ndarray) -> None:
         """Store those of the steps [runs, count, ...] that are `real`, in their order."""
@@ -81,12 +81,10 @@ class Replay:
         for kept, new in zip(self.stored, steps, strict=True):
             kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1)[taken])
 
-    def picks(self, members: Sequence[Member], numbers: Tensor) -> Tensor:
-        """Turn random whole numbers [runs, updates, size] into rows, counted over all runs."""
+    def spans(self, members: Sequence[Member]) -> np.ndarray:
+        """[runs, 2]: each run's first row, counted over all runs, and how many it may pick from."""
         rows = self.rows
-        limits = [(each.slot * rows, min(each.stored, self.capacity) or 1) for each in members]
-        firsts, sizes = to_device(np.array(limits).T[:, :, None, None], self._device)
-        return numbers.remainder(sizes).add_(firsts)
+        return np.array([(each.slot * rows, self.size(each) or 1) for each in members], np.int64)
 
     def saved(self, member: Member) -> SavedBuffer:
         last, slot = member.stored, member.slot

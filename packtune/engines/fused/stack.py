@@ -15,11 +15,12 @@ from packtune.engines.base import (
     require_same_weights,
 )
 from packtune.engines.devices import set_up_device
-from packtune.engines.fused.algorithms.base import FusedAlgorithm, Outcomes, StackSetup, Update
+from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
 from packtune.engines.fused.draws import draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import as_tensors, current_numbers
+from packtune.engines.fused.rounds import rounds_for
 from packtune.engines.fused.sampling.evaluation import Evaluation, Evaluator, episode_quotas
 from packtune.engines.fused.sampling.samplers import sampler_for
 from packtune.engines.fused.sampling.stack_envs import EnvSource
@@ -98,6 +99,7 @@ class Stack:
         setup = StackSetup(envs.facts, envs.action_space, runs[0].env.folder, device, on_gpu_path)
         self.algorithm = algorithm(padded, setup)
         self.sampler = sampler_for(source, self.algorithm, envs)
+        self._rounds = rounds_for(self.algorithm, self.sampler, envs)
         self._evaluator = None
         if params.evaluation_interval:
             envs = source.envs(len(episode_quotas(params)), draws)
@@ -191,6 +193,7 @@ class Stack:
         if MOMENTS in tensors:
             self.state[MOMENTS][row] = tensors.pop(MOMENTS)
         self.algorithm.set_policy_weights(self.state["weights"][row : row + 1], tensors)
+        self.algorithm.adopt_policy(self.state, row)
 
     def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
         row = self._rows[key]
@@ -244,16 +247,8 @@ class Stack:
         played = {name: state[name].clone() for name in _ACTING if _BEST + name in state}
         current = current_numbers(self.members)
         numbers = as_tensors(type(self._params), current, self._device)
-        outcomes, env_seconds = [], 0.0
-        for number in range(self._params.rounds):
-            for member in self.members:
-                member.round = number
-            rollout = self.sampler.collect(self.members, state)
-            clock.ended("sample")
-            update = self.algorithm.update(self.members, state, rollout, numbers, clock)
-            outcomes.append(Outcomes.of(rollout))
-            env_seconds += self.sampler.env_seconds or 0
-        self._summariser.begin(state, Outcomes.in_turn(outcomes), update.statistics)
+        update, outcomes, env_seconds = self._rounds.take(self.members, state, numbers, clock)
+        self._summariser.begin(state, outcomes, update.statistics)
         return _Iteration(update, clock, current.get("lr"), env_seconds, played)
 
     def _results(self, iteration: _Iteration, summary: Summary) -> IterationTable:
@@ -332,7 +327,7 @@ class Stack:
     def computed_in(self) -> dict[str, Any]:
         seen = {
             "learner_dtype": self.algorithm.learner_dtype,
-            "inference_dtype": self.sampler.computed_in,
+            "inference_dtype": self._rounds.computed_in,
         }
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
         backend = self.algorithm.backend

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import Outcomes
 from packtune.engines.fused.draws import split_mix
 from packtune.engines.fused.reductions import Reductions
+from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, Tensors
 from packtune.engines.fused.transfers import Download, to_host
 from packtune.envs.episodes import EpisodeTally

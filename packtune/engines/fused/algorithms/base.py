@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_map
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.stackable import StackableParams
-from packtune.engines.fused.backends.base import ActingBatch, Backend
+from packtune.engines.fused.backends.base import ActingBatch, Backend, Workload
 from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay import Replay
-from packtune.engines.fused.sampling.steps import PolicyInput
+from packtune.engines.fused.sampling.steps import LentEnvs, Outcomes, PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock
 
@@ -71,6 +72,10 @@ class Rollout(NamedTuple):
     info: Tensors  # [runs, T + 1, N, ...], beside each observation
     scores: Tensor  # [runs, T, N]: the rewards before any wrapper has changed them
 
+    @property
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.rewards, self.done, self.real, self.scores)
+
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":
         """One rollout from those of several groups of envs."""
@@ -80,24 +85,6 @@ class Rollout(NamedTuple):
             return tree_map(lambda *each: torch.cat(each, dim=axis), *fields)
 
         return Rollout(*(join(n, 3 if n in ("outputs", "actions") else 2) for n in Rollout._fields))
-
-
-class Outcomes(NamedTuple):
-    """What the history needs of an iteration's rollouts. The fields are theirs."""
-
-    rewards: Tensor
-    done: Tensor
-    real: Tensor
-    scores: Tensor
-
-    @staticmethod
-    def of(rollout: Rollout) -> "Outcomes":
-        return Outcomes(rollout.rewards, rollout.done, rollout.real, rollout.scores)
-
-    @staticmethod
-    def in_turn(rounds: Sequence["Outcomes"]) -> "Outcomes":
-        fields = zip(*rounds, strict=True)
-        return Outcomes(*(torch.cat(each, dim=1) for each in fields)) if rounds[1:] else rounds[0]
 
 
 class Update(NamedTuple):
@@ -138,8 +125,13 @@ class FusedAlgorithm(ABC, Generic[P]):
 
     def __init__(self, stack: Sequence[P], setup: StackSetup) -> None:
         """`stack` holds each run's parameters. They differ only in what `Numbers` will hold."""
-        self.params, self.setup = stack[0], setup
+        self.params, self.setup, self._runs = stack[0], setup, len(stack)
         self.captures = self.params.captures_graphs(setup.device.type == "cuda")
+
+    def workload(self, heads: HeadLayout, losses: frozenset[str]) -> Workload:
+        setup = self.setup
+        where = setup.folder, setup.device, setup.on_gpu_path
+        return Workload(self.params, setup.env, heads, losses, self._runs, *where)
 
     @abstractmethod
     def initial_state(self, params: P, generator: np.random.Generator) -> Arrays:
@@ -149,9 +141,9 @@ class FusedAlgorithm(ABC, Generic[P]):
         """What one run's policy carries from step to step, for this many new envs."""
         return {}
 
-    @abstractmethod
     def acting_net(self, weights: Tensor) -> ActingNet:
         """Bind the net for `act` to these weights. It is called once a rollout."""
+        return self.backend.net.policy(weights)
 
     @abstractmethod
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
@@ -180,24 +172,43 @@ class FusedAlgorithm(ABC, Generic[P]):
         rollout: Rollout,
         numbers: Numbers,
         clock: PhaseClock,
-    ) -> Update:
+    ) -> Update | None:
         """Learn from a rollout, and tell `clock` as each phase ends.
 
-        Where an iteration has several rounds, only the last one's result is read.
+        Where an iteration has several rounds, only the last one need give a result.
         """
+
+    @property
+    def takes_rounds_in_place(self) -> bool:
+        """Whether `rounds_in_place` can replace `act` and `update` for envs on the host."""
+        return False
+
+    def rounds_in_place(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        envs: LentEnvs,
+        numbers: Numbers,
+        clock: PhaseClock,
+    ) -> Update:
+        """Play and learn for a whole iteration."""
+        raise NotImplementedError
 
     @property
     @abstractmethod
     def learner_dtype(self) -> torch.dtype | None:
         """What the nets put out in the latest update."""
 
-    @abstractmethod
     def policy_weights(self, weights: Tensor) -> Tensors:
         """What one run needs to act, by name, from its weights [1, size]."""
+        return self.backend.net.named_policy(weights)
 
-    @abstractmethod
     def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
         """The reverse of `policy_weights`, in place."""
+        self.backend.net.set_named_policy(weights, named)
+
+    def adopt_policy(self, state: Tensors, row: int) -> None:
+        """Bring the rest of a run's state into line with `weights` that came from elsewhere."""
 
     def close(self) -> None:
         """Let go of what holds device memory."""

@@ -1,6 +1,6 @@
 """DQN (Mnih et al. 2015), double (van Hasselt et al. 2016) and dueling (Wang et al. 2016).
 
-backends/c/replay.c computes the same loss by hand. A change goes there too.
+backends/c/ has the same exploration and loss, in collecting.h and replay.c. A change goes there.
 """
 
 import math
@@ -17,6 +17,7 @@ from packtune.engines.fused.algorithms.off_policy import OffPolicy
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
+from packtune.engines.fused.nets.distributions import legal
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
@@ -64,8 +65,7 @@ class DQN(OffPolicy[DQNParams]):
         outputs = net(step.observation)
         ranks = outputs if noise is None else torch.where(noise < 0, outputs, noise)
         if self.params.action_mask:
-            mask = step.signals[MASK].mT
-            allowed = mask | ~mask.any(dim=1, keepdim=True)
+            allowed = legal(step.signals[MASK].mT, 1)
             # A run that has diverged still takes a legal action.
             ranks = torch.where(allowed, ranks.nan_to_num(), -math.inf)
         actions = ranks.max(dim=1, keepdim=True).indices

@@ -11,14 +11,14 @@ from torch import Tensor
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.off_policy import ReplayParams
 from packtune.engines.fused.algorithms.base import (
-    ActingNet,
     FusedAlgorithm,
     Rollout,
     StackSetup,
     Update,
 )
+from packtune.engines.fused.algorithms.rewards import scaled_rewards, signed_rewards
 from packtune.engines.fused.algorithms.transitions import SingleSteps, transitions
-from packtune.engines.fused.backends.base import Workload
+from packtune.engines.fused.backends.collector import CollectorInputs
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.backends.updates import Minibatch, Round, move_target
@@ -26,10 +26,12 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay import Replay, Transitions
+from packtune.engines.fused.sampling.steps import LentEnvs
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock, to_device, to_host
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
+from packtune.envs.actions import axes_of
 from packtune.envs.masks import MASK
 
 R = TypeVar("R", bound=ReplayParams)
@@ -59,9 +61,7 @@ class OffPolicy(FusedAlgorithm[R]):
         params, env = self.params, setup.env
         if params.action_mask:
             self.info_defaults = {MASK: np.ones(env.action_size, bool)}
-        where = setup.folder, setup.device, setup.on_gpu_path
-        losses, heads = frozenset({self.loss}), self.head_layout(env)
-        self.backend = choose_backend(Workload(params, env, heads, losses, len(stack), *where))
+        self.backend = choose_backend(self.workload(self.head_layout(env), frozenset({self.loss})))
         setup.notes.extend(self.backend.notes)
         self.net, self.dtype = self.backend.net, DTYPES[params.precision]
         self._clips = any(each.grad_clip for each in stack)
@@ -89,7 +89,7 @@ class OffPolicy(FusedAlgorithm[R]):
 
     def columns(self, members: Sequence[Member]) -> Mapping[str, Sequence[float]]:
         """More columns of history, which are known on the host."""
-        return {"replay_size": self.replay.sizes(members).tolist()}
+        return {"replay_size": [self.replay.size(member) for member in members]}
 
     def optimiser(self, prefix: str, rate: str) -> Optimiser:
         is_scaled = self.dtype == torch.float16
@@ -155,10 +155,8 @@ class OffPolicy(FusedAlgorithm[R]):
     def _store(
         self, members: Sequence[Member], state: Tensors, rollout: Rollout, numbers: Numbers
     ) -> None:
-        params, rewards = self.params, rollout.rewards.float()
-        rewards = (rewards.sign() if params.clip_rewards else rewards) * numbers.reward_scale[
-            ..., None
-        ]
+        params = self.params
+        rewards = scaled_rewards(signed_rewards(params, rollout), numbers)
         steps = SingleSteps.of(rollout, rewards, params.action_mask)
         if params.n_step > 1:
             waiting = [state[_WAITING + name].transpose(1, 2) for name in SingleSteps._fields]
@@ -191,38 +189,80 @@ class OffPolicy(FusedAlgorithm[R]):
         rollout: Rollout,
         numbers: Numbers,
         clock: PhaseClock,
-    ) -> Update:
-        params, draws, stored_before = self.params, self.setup.draws, [m.stored for m in members]
+    ) -> Update | None:
+        stored_before = [member.stored for member in members]
         self._store(members, state, rollout, numbers)
+        statistics = self._learn(members, state, stored_before, numbers)
+        clock.ended("learn")
+        is_last = members[0].round + 1 == self.params.rounds
+        return self._reported(members, state, statistics) if is_last else None
+
+    @property
+    def takes_rounds_in_place(self) -> bool:
+        is_plain = self.params.n_step == 1 and not self.params.terminal_on_life_loss
+        return is_plain and self.backend.has_collector
+
+    def rounds_in_place(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        envs: LentEnvs,
+        numbers: Numbers,
+        clock: PhaseClock,
+    ) -> Update:
+        params, replay, length = self.params, self.replay, self.params.round_length
+        most = max(member.stored for member in members)
+        replay.make_room(most + params.rollout_length * params.num_envs_per_env_runner)
+        played = members, state["weights"], envs.latest, state["done"]
+        storing = replay, numbers, params.clip_rewards, axes_of(self.setup.action_space)
+        collector = self.backend.collector(CollectorInputs(*played, *storing))
+        for number in range(params.rounds):
+            for member in members:
+                member.round = number
+            stored_before = [member.stored for member in members]
+            collector.begin_round(self.draw_noise(members, length))
+            for step in range(length):
+                collector.explore(step)
+                envs.advance(number * length + step, collector.env_actions)
+                collector.store()
+            collector.end_round()
+            clock.ended("sample")
+            statistics = self._learn(members, state, stored_before, numbers)
+            clock.ended("learn")
+        return self._reported(members, state, statistics)
+
+    def _learn(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        stored_before: Sequence[int],
+        numbers: Numbers,
+    ) -> Tensor | None:
+        """Take a round's updates. Returns the last one's statistics, if any run learns."""
+        params, draws = self.params, self.setup.draws
         if params.target_network_update_freq:
             self._move_due_targets(members, state, stored_before)
         # Drawn also where no run learns, or a run's streams would depend on the others.
         count, size = params.gradient_steps, params.train_batch_size
         drawn = draws.whole(members, Stream.SHUFFLE, count, size)
         noise = draws.normal(members, Stream.UPDATES, count, self.update_noise, size)
-        statistics, learning, turn = None, self.is_learning(members), members[0].round
-        if learning.any():
-            picks = self.replay.picks(members, drawn)
-            moves = [self.moves_actor(turn * count + each) for each in range(count)]
-            round_ = Round(self.replay.stored, picks, noise, learning, moves)
-            statistics, self._has_learnt = self.updates.take(state, round_, numbers), True
-        clock.ended("learn")
-        if turn + 1 < params.rounds:
-            return Update((), noise)
-        return self._reported(members, state, learning, statistics)
+        if not (learning := self.is_learning(members)).any():
+            return None
+        self._has_learnt = True
+        moves = [self.moves_actor(members[0].round * count + each) for each in range(count)]
+        round_ = Round(
+            self.replay.stored, self.replay.spans(members), drawn, noise, learning, moves
+        )
+        return self.updates.take(state, round_, numbers)
 
     def _reported(
-        self,
-        members: Sequence[Member],
-        state: Tensors,
-        learning: np.ndarray,
-        statistics: Tensor | None,
+        self, members: Sequence[Member], state: Tensors, statistics: Tensor | None
     ) -> Update:
         """A run that does not learn yet has no losses."""
         losses = {}
         if statistics is not None:
             rows = to_host(statistics)[0].tolist()
-            for row in np.flatnonzero(learning).tolist():
+            for row in np.flatnonzero(self.is_learning(members)).tolist():
                 losses[row] = dict(zip(self.statistics, rows[row], strict=False))
         columns = self.columns(members)
         table = to_device(np.array([*columns.values()], np.float64).T, self.setup.device)
@@ -230,18 +270,13 @@ class OffPolicy(FusedAlgorithm[R]):
             return Update([*columns, "loss_scale"], torch.cat([table, state["scale"]], 1), losses)
         return Update([*columns], table, losses)
 
-    def acting_net(self, weights: Tensor) -> ActingNet:
-        return self.net.policy(weights)
-
     @property
     def learner_dtype(self) -> torch.dtype | None:
         return self.dtype if self._has_learnt else None
 
-    def policy_weights(self, weights: Tensor) -> Tensors:
-        return self.net.named_policy(weights)
-
-    def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
-        self.net.set_named_policy(weights, named)
+    def adopt_policy(self, state: Tensors, row: int) -> None:
+        if "" in self.targets:
+            state["target"][row] = state["weights"][row]
 
     def close(self) -> None:
         self.updates.close()

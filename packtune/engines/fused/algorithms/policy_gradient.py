@@ -22,7 +22,7 @@ from packtune.engines.fused.algorithms.base import (
     Update,
 )
 from packtune.engines.fused.algorithms.rewards import initial_reward_state, shaped_rewards
-from packtune.engines.fused.backends.base import ActingBatch, ActingInputs, Workload
+from packtune.engines.fused.backends.base import ActingBatch, ActingInputs
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
@@ -63,9 +63,7 @@ class PolicyGradient(FusedAlgorithm[G]):
         if params.action_mask:
             self.info_defaults = {**self.info_defaults, MASK: np.ones(sum(setup.env.choices), bool)}
         self.distribution = distribution_for(setup.action_space, setup.device)
-        where = setup.folder, setup.device, setup.on_gpu_path
-        workload = Workload(params, setup.env, heads, self.losses, len(stack), *where)
-        self.backend = choose_backend(workload, self.loss)
+        self.backend = choose_backend(self.workload(heads, self.losses), self.loss)
         # The back end was verified against torch's own sums. From here on they are its own.
         self.distribution = distribution_for(
             setup.action_space, setup.device, self.backend.reductions, params.scale_actions
@@ -117,9 +115,6 @@ class PolicyGradient(FusedAlgorithm[G]):
             row = torch.from_numpy(weights)[None]
             self.net.log_std_biases(row, self.setup.env.axes).add_(params.log_std_init)
         return state | {"weights": weights}
-
-    def acting_net(self, weights: Tensor) -> ActingNet:
-        return self.net.policy(weights)
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
         """[runs, steps, noise_size, N]"""
@@ -216,12 +211,6 @@ class PolicyGradient(FusedAlgorithm[G]):
     @property
     def learner_dtype(self) -> torch.dtype | None:
         return self.descent.computed_in
-
-    def policy_weights(self, weights: Tensor) -> Tensors:
-        return self.net.named_policy(weights)
-
-    def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
-        self.net.set_named_policy(weights, named)
 
     def close(self) -> None:
         self._graph = None

@@ -128,11 +128,13 @@ class PPO(PolicyGradient[Q]):
         """Lay out the minibatches of an epoch at a time, each with its own advantages."""
         for epoch in order.split(self.params.updates_in(1), dim=1):
             seen, own = (picked(each, epoch.flatten(1)) for each in (observations, table))
-            advantage, weight = (own[:, :, at].reshape(-1, epoch.shape[2]) for at in (-3, -1))
-            scaled = standardised(
-                advantage.contiguous(), weight.contiguous(), self.backend.reductions, unbiased=True
+            targets = Targets.of(own.mT, self.distribution.outputs)
+            advantage, weight = (
+                each.reshape(-1, epoch.shape[2]).contiguous()
+                for each in (targets.advantage, targets.weight)
             )
-            own[:, :, -3] = scaled.view(len(own), -1)
+            scaled = standardised(advantage, weight, self.backend.reductions, unbiased=True)
+            targets.advantage.copy_(scaled.view(targets.advantage.shape))
             rows = torch.arange(own.shape[1], dtype=torch.int32, device=own.device)
             in_turn = rows.repeat(len(own)).view(epoch.shape)
             statistics = self.descent.steps(state, seen, own, in_turn, numbers)

@@ -1,9 +1,10 @@
-"""Turns an env's rewards into those that a policy-gradient algorithm learns from."""
+"""Turns an env's rewards into those that an algorithm learns from."""
 
 import numpy as np
 from torch import Tensor
 
 from packtune.algorithms.policy_gradient import PolicyGradientParams
+from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.normalisers import initial_moments, normalised_rewards
 from packtune.engines.fused.numbers import Numbers
@@ -18,6 +19,15 @@ def initial_reward_state(params: PolicyGradientParams) -> Arrays:
     return {"reward_moments": initial_moments(1), "discounted_returns": returns}
 
 
+def signed_rewards(params: StackableParams, rollout: Rollout) -> Tensor:
+    rewards = rollout.rewards.float()
+    return rewards.sign() if params.clip_rewards else rewards
+
+
+def scaled_rewards(rewards: Tensor, numbers: Numbers) -> Tensor:
+    return rewards * numbers.reward_scale[:, :, None]
+
+
 def shaped_rewards(
     params: PolicyGradientParams,
     state: Tensors,
@@ -26,8 +36,7 @@ def shaped_rewards(
     reductions: Reductions = IN_TORCH,
 ) -> Tensor:
     """The rollout's rewards: signed, normalised, limited and scaled, in that order."""
-    rewards = rollout.rewards.float()
-    rewards = rewards.sign() if params.clip_rewards else rewards
+    rewards = signed_rewards(params, rollout)
     if params.normalize_rewards:
         rewards = normalised_rewards(
             state["reward_moments"],
@@ -40,4 +49,4 @@ def shaped_rewards(
         )
         limit = numbers.normalized_reward_limit[:, :, None]
         rewards = rewards.clamp(-limit, limit)
-    return rewards * numbers.reward_scale[:, :, None]
+    return scaled_rewards(rewards, numbers)

@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al. 2018), with Stable-Baselines3's losses.
 
-backends/c/replay.c computes the same losses by hand. A change goes there too.
+backends/c/ has the same exploration and losses, in collecting.h and replay.c. A change goes there.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al. 2018).
 
-backends/c/replay.c computes the same losses by hand. A change goes there too.
+backends/c/ has the same exploration and losses, in collecting.h and replay.c. A change goes there.
 """
 
 from collections.abc import Sequence

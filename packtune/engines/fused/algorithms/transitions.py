@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import Rollout
+from packtune.engines.fused.nets.distributions import legal
 from packtune.engines.fused.replay import Transitions
 from packtune.envs.masks import MASK
 from packtune.envs.run_envs import FINAL
@@ -38,7 +39,7 @@ class SingleSteps(NamedTuple):
                 masks | done,
             )
         if masked:
-            masks = masks | ~masks.any(dim=3, keepdim=True)
+            masks = legal(masks, 3)
         ends = rollout.terminated, rollout.terminated | rollout.done, rollout.real
         fields = rollout.observations[:, :-1], next_seen, actions, masks, rewards, *ends
         return SingleSteps(*fields)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.stackable import StackableParams
+from packtune.engines.fused.backends.collector import Collector, CollectorInputs
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
-from packtune.engines.fused.backends.updates import Step, Updates
+from packtune.engines.fused.backends.updates import Step, TorchUpdates, Updates
 from packtune.engines.fused.nets.base import HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
@@ -139,4 +140,11 @@ class Backend:
 
     def updates(self, step: Step, captures: bool, notes: list[str]) -> Updates:
         """What takes the updates of an off-policy algorithm, each of which is `step`."""
-        return Updates(step, captures, notes)
+        return TorchUpdates(step, captures, notes)
+
+    @property
+    def has_collector(self) -> bool:
+        return False
+
+    def collector(self, inputs: CollectorInputs) -> Collector:
+        raise NotImplementedError

@@ -1,8 +1,8 @@
-"""Takes a round of an off-policy algorithm's updates, in plain torch."""
+"""Takes a round of an off-policy algorithm's updates: the contract, and plain torch."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,16 @@ class Round(NamedTuple):
     """The updates between two stretches of sampling. Only the runs that are `learning` change."""
 
     stored: Transitions
-    picks: Tensor  # [runs, updates, size]: rows of `stored`, counted over all runs
+    spans: np.ndarray  # As from `Replay.spans`
+    drawn: Tensor  # [runs, updates, size], random whole numbers
     noise: Tensor  # [runs, updates, k, size], standard normal
     learning: np.ndarray  # [runs]
     moves_actor: Sequence[bool]  # [updates]
+
+    def picks(self) -> Tensor:
+        """Turn the numbers into rows of `stored`, counted over all runs."""
+        firsts, sizes = to_device(self.spans.T[:, :, None, None].copy(), self.drawn.device)
+        return self.drawn.remainder(sizes).add_(firsts)
 
 
 class Minibatch(NamedTuple):
@@ -37,7 +43,14 @@ Step = Callable[[Tensors, bool, Minibatch, Numbers], Tensor]
 state in place, and must not wait for the device."""
 
 
-class Updates:
+class Updates(Protocol):
+    def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
+        """Returns the statistics of the last update."""
+
+    def close(self) -> None: ...
+
+
+class TorchUpdates:
     """Calls an algorithm's step on each minibatch, as a CUDA graph where it `captures`.
 
     The buffer moves as it grows, so the minibatch is picked outside the graph.
@@ -48,12 +61,12 @@ class Updates:
         self._graphs: dict[bool, CapturedGraph] = {}
 
     def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
-        """Returns the statistics of the last update."""
-        idle = to_device(np.flatnonzero(~round_.learning), round_.picks.device)
+        picks = round_.picks()
+        idle = to_device(np.flatnonzero(~round_.learning), picks.device)
         kept = {name: tensor[idle] for name, tensor in state.items()} if len(idle) else {}
         observations, table = (each.flatten(0, 1) for each in round_.stored)
         for index, moves_actor in enumerate(round_.moves_actor):
-            rows = round_.picks[:, index]
+            rows = picks[:, index]
             pair = observations[rows].permute(2, 0, 1, 3).contiguous()
             batch = Minibatch(pair[0], pair[1], table[rows].mT.contiguous(), round_.noise[:, index])
             statistics = self._bound_step(state, moves_actor)(batch, numbers)

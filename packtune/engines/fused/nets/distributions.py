@@ -16,6 +16,11 @@ ILLEGAL = -3e4
 """The logit of a masked action. Its probability is exactly 0, and float16 can hold it."""
 
 
+def legal(mask: Tensor, dim: int) -> Tensor:
+    """A mask that allows no option, as at an episode's end, forbids none."""
+    return mask | ~mask.any(dim=dim, keepdim=True)
+
+
 class Assessment(NamedTuple):
     """What a loss needs to know of a policy on a batch, as [runs, samples] each.
 
@@ -92,7 +97,7 @@ class Categorical:
         return shifted - self._sum(shifted.exp(), 1, keepdim=True).log()
 
     def allowed(self, mask: Tensor) -> Tensor:
-        return mask | ~mask.any(dim=1, keepdim=True)
+        return legal(mask, 1)
 
     def log_prob(self, canonical: Tensor, actions: Tensor) -> Tensor:
         return self._sum(canonical * actions, 1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
+from packtune.engines.fused.sampling.steps import InfoDefaults, PolicyInput, Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import to_device
 from packtune.engines.seeding import derived_seed
@@ -120,6 +120,15 @@ class HostEnvs:
         # Copied as bytes, since numpy would go through the fields one by one.
         self._outcome_bytes = self._outcomes.view(np.uint8), self.latest.outcomes.view(np.uint8)
         self.seconds = 0.0
+
+    def begin_in_place(self, members: Sequence[Member], state: Tensors, steps: int) -> PolicyInput:
+        """Begin with the state's last step in `latest`. The result shares its memory."""
+        self.begin(members, state, self.noise(members, steps))
+        seen = torch.from_numpy(self.latest.observations).copy_(state["observation"])
+        info = self.latest.info
+        return PolicyInput(
+            seen, {n: torch.from_numpy(info[n]).copy_(state[n]) for n in self._info_names}
+        )
 
     def step(self, step: int, actions: Tensor) -> Tensor:
         self.advance(step, actions.cpu().numpy())

@@ -170,18 +170,16 @@ class Sampler(EnvsAndMemory):
         self, envs: HostEnvs, members: Sequence[Member], state: Tensors, noise: Tensor
     ) -> Rollout:
         """The policy reads the arrays that the envs write, and writes straight into the batch."""
-        envs.begin(members, state, envs.noise(members, noise.shape[1]))
-        seen = torch.from_numpy(envs.latest.observations).copy_(state["observation"])
-        signals = {
-            n: torch.from_numpy(envs.latest.info[n]).copy_(state[n]) for n in self.signal_names
-        }
-        batch = self._algorithm.acting_batch(state, PolicyInput(seen, signals), noise)
+        latest = envs.begin_in_place(members, state, noise.shape[1])
+        batch = self._algorithm.acting_batch(state, latest, noise)
         act, advance, env_actions = batch.act, envs.advance, batch.env_actions.numpy()
         for step in range(noise.shape[1]):
             act(step)
             advance(step, env_actions)
         self.computed_in = batch.outputs.dtype
-        return self._finish(state, seen, batch.observations, batch.outputs, batch.actions)
+        return self._finish(
+            state, latest.observation, batch.observations, batch.outputs, batch.actions
+        )
 
     def _finish(
         self, state: Tensors, last: Tensor, observations: Tensor, outputs: Tensor, actions: Tensor
@@ -197,12 +195,10 @@ class Sampler(EnvsAndMemory):
         info = {n: torch.cat([first, steps.info[n]], dim=1) for n, first in first_info.items()}
         if FINAL in steps.info:
             info[FINAL] = torch.cat([observations[:, :1], normalised(steps.info[FINAL])], dim=1)
-        terminated, real = steps.terminated, ~steps.is_reset
+        terminated = steps.terminated
         if self._params.terminal_on_life_loss:
             terminated = terminated | (info[_LIVES][:, 1:] < info[_LIVES][:, :-1])
-        rewards = torch.where(real, steps.rewards, 0.0)
-        scores = torch.where(real, steps.scores, 0.0) if self._envs.facts.wraps_rewards else rewards
-        done = steps.done & real
+        rewards, done, real, scores = steps.outcomes(self._envs.facts.wraps_rewards)
         return Rollout(
             observations, outputs, actions, rewards, terminated, done, real, info, scores
         )

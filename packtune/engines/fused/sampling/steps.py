@@ -11,7 +11,7 @@ from torch import Tensor
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.envs.run_envs import FINAL
+from packtune.envs.run_envs import FINAL, StepArrays
 
 InfoDefaults = Mapping[str, np.ndarray]
 """Keys of `info`, each with the value of one env that stands in where the env gives none."""
@@ -27,6 +27,20 @@ class PolicyInput(NamedTuple):
 
     observation: Tensor
     signals: Tensors
+
+
+class Outcomes(NamedTuple):
+    """What the history needs of an iteration's steps. The fields are as in `Rollout`."""
+
+    rewards: Tensor
+    done: Tensor
+    real: Tensor
+    scores: Tensor
+
+    @staticmethod
+    def in_turn(rounds: Sequence["Outcomes"]) -> "Outcomes":
+        fields = zip(*rounds, strict=True)
+        return Outcomes(*(torch.cat(each, dim=1) for each in fields)) if rounds[1:] else rounds[0]
 
 
 class Steps(NamedTuple):
@@ -66,6 +80,20 @@ class Steps(NamedTuple):
     @property
     def done(self) -> Tensor:
         return self.terminated | self.truncated
+
+    def outcomes(self, wraps_rewards: bool) -> Outcomes:
+        real = ~self.is_reset
+        rewards = torch.where(real, self.rewards, 0.0)
+        scores = torch.where(real, self.scores, 0.0) if wraps_rewards else rewards
+        return Outcomes(rewards, self.done & real, real, scores)
+
+
+class LentEnvs(Protocol):
+    """Envs on the host within a stretch. `latest` holds their last step, as [runs, envs, ...]."""
+
+    latest: StepArrays
+
+    def advance(self, step: int, actions: np.ndarray) -> None: ...
 
 
 class StackEnvs(Protocol):

@@ -3,14 +3,16 @@
 
 #include "layers.h"
 
+#include "bounds.h"
+
 #define LOG_STD_LIMIT 20
 #define ILLEGAL -3e4f
 #define NORMALISED_LIMIT 10
 #define MOMENTS_EPSILON 1e-8
 #define LINE_FLOATS 16
 
-/* The arrays of one batch, whose first axis is the run. `mask` and `moments` may be null. `bounds`
-   holds the axes' low, high, centre and radius. The last four are written. */
+/* The arrays of one batch, whose first axis is the run. `mask` and `moments` may be null.
+   The last four are written. */
 typedef struct {
     int64_t runs, envs, steps;
     const float *weights, *noise, *bounds;
@@ -75,13 +77,10 @@ static void sample(const Net *net, const Acting *a, int64_t run, int64_t step, i
         *for_env++ = *action = pick(output, stride, noise, a->envs, legal, count);
         output += count * stride, noise += count * a->envs, legal = legal ? legal + count : 0;
     }
-    const float *low = a->bounds, *high = low + axes, *centre = high + axes, *radius = centre + axes;
     for (int64_t k = 0; k < axes; k++) {
         vec log_std = clamp(splat(output[(axes + k) * stride]), -LOG_STD_LIMIT, LOG_STD_LIMIT);
         float x = action[k * stride] = output[k * stride] + exponential(log_std)[0] * noise[k * a->envs];
-        /* A diverging run may sample NaN. Its loss will show that, so its env is spared it. */
-        x = (isnan(x) ? 0 : fminf(fmaxf(x, -FLT_MAX), FLT_MAX)) * radius[k] + centre[k];
-        for_env[k] = x < low[k] ? low[k] : x > high[k] ? high[k] : x;
+        for_env[k] = within_box(a->bounds, axes, k, x);
     }
 }
 

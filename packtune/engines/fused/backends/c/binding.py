@@ -80,7 +80,9 @@ class KernelMlp(StackedMlp):
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         if weights.dtype != torch.float32:
             return super().policy(weights)
-        free = self.split(weights, 0)[1] if self.free_outputs else weights
+        if not self.free_outputs:
+            return lambda seen: self._heads(weights, seen, 0, 0, self.outputs)
+        _, free = self.split(weights, 0)
         return lambda seen: self._policy_outputs(
             self._heads(weights, seen, 0, 0, self.outputs), free
         )

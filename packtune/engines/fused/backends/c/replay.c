@@ -34,7 +34,7 @@ typedef struct {
     const Net *policy_net, *critic_net;
     Trained policy, critics, alpha;
     const float *observations, *table, *noise;
-    const int64_t *picks;
+    const int64_t *spans, *drawn;
     const uint8_t *learning, *moves_actor;
     const ReplayNumbers *numbers;
     Row *scratch;
@@ -46,12 +46,12 @@ typedef struct {
     const Round *round;
     const ReplayNumbers *numbers;
     Trained policy, critics;
-    const int64_t *picks;
+    const int64_t *span, *whole;
     const float *noise;
     float alpha;
     Work acting, critic[2];
     Row *table, *drawn, *weight, *wanted, *log_prob, *flat;
-    int64_t start, count, vectors;
+    int64_t count, vectors, picks[BLOCK];
     vec sums[STATISTICS];
 } Update;
 
@@ -63,6 +63,8 @@ static int64_t work_rows(const Net *net) {
     return rows;
 }
 
+int64_t work_bytes(const Net *net) { return work_rows(net) * sizeof(Row); }
+
 int64_t round_scratch_bytes(const Round *r) {
     int64_t rows = work_rows(r->policy_net) + 2 * work_rows(r->critic_net);
     return (rows + r->columns + r->noises + 3 + r->policy_net->axes) * sizeof(Row);
@@ -71,7 +73,7 @@ int64_t round_scratch_bytes(const Round *r) {
 /* As `gather`, for some of the columns of the block's rows of the buffer. */
 static void gather_stored(const Update *u, Row *into, const float *matrix, int64_t stride, int64_t columns) {
     for (int s = 0; s < u->vectors * LANES; s++) {
-        const float *source = matrix + u->picks[u->start + least(s, u->count - 1)] * stride;
+        const float *source = matrix + u->picks[least(s, u->count - 1)] * stride;
         for (int64_t c = 0; c < columns; c++) ((float *)into[c])[s] = source[c];
     }
 }
@@ -85,7 +87,8 @@ static void gather_seen(const Update *u, Row *into, int next) {
 static int begin_block(Update *u, int64_t start) {
     const Round *r = u->round;
     if (start >= r->size) return 0;
-    u->start = start, u->count = least(BLOCK, r->size - start);
+    u->count = least(BLOCK, r->size - start);
+    for (int s = 0; s < u->count; s++) u->picks[s] = u->span[0] + u->whole[start + s] % u->span[1];
     u->vectors = (u->count + LANES - 1) / LANES;
     gather_stored(u, u->table, r->table, r->columns, r->columns);
     for (int s = 0; s < u->vectors * LANES; s++) ((float *)u->weight)[s] = s < u->count ? 1.0f / r->size : 0;
@@ -323,7 +326,7 @@ static void take_update(const Round *r, int64_t run, int64_t index) {
     int64_t policy_size = size_of(r->policy_net), critics_size = size_of(r->critic_net);
     Trained alpha = of_run(r->alpha, run, ALPHA_SIZE);
     Update u = {r, r->numbers + run, of_run(r->policy, run, policy_size), of_run(r->critics, run, critics_size),
-                r->picks + number * r->size, r->noise + number * r->noises * r->size,
+                r->spans + 2 * run, r->drawn + number * r->size, r->noise + number * r->noises * r->size,
                 alpha.weights ? expf(*alpha.weights) : 0};
     u.acting = work_in(r->policy_net, r->scratch);
     u.critic[0] = work_in(r->critic_net, u.acting.table);
@@ -356,3 +359,5 @@ void take_round(const Round *r) {
     _mm_setcsr(before);
 #endif
 }
+
+#include "collecting.h"

@@ -12,6 +12,7 @@ from packtune.engines.compilers import c_compiler
 from packtune.engines.fused.backends.base import Workload
 from packtune.engines.fused.backends.c.binding import CBackend, KernelMlp
 from packtune.engines.fused.backends.c.building import load_kernel
+from packtune.engines.fused.backends.c.collecting import KernelCollector
 from packtune.engines.fused.backends.c.structs import (
     NetStruct,
     ReplayNumbersStruct,
@@ -19,6 +20,7 @@ from packtune.engines.fused.backends.c.structs import (
     TrainedStruct,
     address,
 )
+from packtune.engines.fused.backends.collector import Collector, CollectorInputs
 from packtune.engines.fused.backends.updates import Round, Step, Updates
 from packtune.engines.fused.nets.base import Net
 from packtune.engines.fused.nets.critics import TWIN_HEADS
@@ -31,8 +33,8 @@ _STATISTICS = 5
 _PREFIXES = {"policy": "", "critics": "critic_", "alpha": "alpha_"}
 
 
-class KernelUpdates(Updates):
-    """Takes a whole round, for all runs, in one call."""
+class KernelUpdates:
+    """`Updates` that take a whole round, for all runs, in one call."""
 
     def __init__(self, workload: Workload, kernel: ctypes.CDLL, *nets: NetStruct) -> None:
         values, (loss,) = workload.params.as_dict(), workload.losses
@@ -51,8 +53,8 @@ class KernelUpdates(Updates):
 
     def _bind(self, state: Tensors, round_: Round, numbers: Numbers) -> None:
         """Point the struct at what stays the same for a whole iteration."""
-        struct, runs = self._struct, len(round_.picks)
-        struct.runs, struct.updates, struct.size = round_.picks.shape
+        struct, runs = self._struct, len(round_.drawn)
+        struct.runs, struct.updates, struct.size = round_.drawn.shape
         struct.columns, struct.noises = round_.stored.table.shape[2], round_.noise.shape[2]
         for net, prefix in _PREFIXES.items():
             names = (name for name, *_ in TrainedStruct._fields_ if prefix + name in state)
@@ -63,19 +65,20 @@ class KernelUpdates(Updates):
         self._numbers = torch.cat(columns, dim=1)
         self._scratch = torch.zeros(self._kernel.round_scratch_bytes(struct) // 4)
         struct.numbers, struct.scratch = address(self._numbers), address(self._scratch)
+        self._statistics = torch.zeros(runs, _STATISTICS)
+        struct.statistics = address(self._statistics)
         self._bound = state, numbers
 
     def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
         if self._bound[0] is not state or self._bound[1] is not numbers:
             self._bind(state, round_, numbers)
         struct, moves_actor = self._struct, np.array(round_.moves_actor, bool)
-        statistics = torch.zeros(struct.runs, _STATISTICS)
         struct.observations, struct.table = map(address, round_.stored)
-        struct.noise, struct.picks = address(round_.noise), address(round_.picks, torch.int64)
+        struct.noise, struct.drawn = address(round_.noise), address(round_.drawn, torch.int64)
         struct.learning, struct.moves_actor = round_.learning.ctypes.data, moves_actor.ctypes.data
-        struct.statistics = address(statistics)
+        struct.spans = round_.spans.ctypes.data
         self._kernel.take_round(struct)
-        return statistics
+        return self._statistics
 
     def close(self) -> None:
         self._bound = None, None
@@ -96,3 +99,11 @@ class CReplayBackend(CBackend):
             inputs = replace(work.env, observation_size=work.env.observation_size + work.env.axes)
             critics = KernelMlp(replace(work, env=inputs, heads=TWIN_HEADS), c_compiler())
         return KernelUpdates(work, self._kernel, self._mlp.struct, critics.struct)
+
+    @property
+    def has_collector(self) -> bool:
+        return self.acts_in_one_call
+
+    def collector(self, inputs: CollectorInputs) -> Collector:
+        (loss,) = self.workload.losses
+        return KernelCollector(self._kernel, _ALGORITHMS.index(loss), self._mlp.struct, inputs)

@@ -71,8 +71,18 @@ class RoundStruct(ctypes.Structure):
         *_fields(c_int64, "runs updates size columns noises"),
         *_fields(POINTER(NetStruct), "policy_net critic_net"),
         *_fields(TrainedStruct, "policy critics alpha"),
-        *_fields(c_void_p, "observations table noise picks learning moves_actor numbers"),
+        *_fields(c_void_p, "observations table noise spans drawn learning moves_actor numbers"),
         *_fields(c_void_p, "scratch gradient statistics"),
+    )
+
+
+class CollectingStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "algorithm clip_rewards runs envs steps noises capacity rows columns"),
+        ("net", POINTER(NetStruct)),
+        *_fields(c_void_p, "weights bounds gamma reward_scale seen final mask outcomes slots"),
+        *_fields(c_void_p, "noise stored done acted_on actions env_actions"),
+        *_fields(c_void_p, "observations table scratch"),
     )
 
 
@@ -98,7 +108,11 @@ def _declare_ppo(kernel: ctypes.CDLL) -> None:
 
 def _declare_replay(kernel: ctypes.CDLL) -> None:
     kernel.round_scratch_bytes.argtypes = kernel.take_round.argtypes = [POINTER(RoundStruct)]
-    kernel.round_scratch_bytes.restype, kernel.take_round.restype = c_int64, None
+    kernel.work_bytes.argtypes = [POINTER(NetStruct)]
+    kernel.explore.argtypes = [POINTER(CollectingStruct), c_int64]
+    kernel.store.argtypes = [POINTER(CollectingStruct)]
+    kernel.round_scratch_bytes.restype = kernel.work_bytes.restype = c_int64
+    kernel.take_round.restype = kernel.explore.restype = kernel.store.restype = None
 
 
 DECLARATIONS = {"ppo": _declare_ppo, "replay": _declare_replay}
