@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from packtune.analysis.comparisons import compare, importances, probability_better
     from packtune.analysis.sweep import Sweep, load, load_many
     from packtune.analysis.verdicts import Verdict
-    from packtune.api import expand, export, load_policy, plan, run
+    from packtune.api import expand, export, extend, load_policy, plan, run
     from packtune.envs.torch_env import TorchEnv
     from packtune.errors import BadInput, SweepError
 
@@ -28,6 +28,7 @@ __all__ = [
     "compare",
     "expand",
     "export",
+    "extend",
     "importances",
     "load",
     "load_many",
@@ -42,7 +43,7 @@ _NAMES_BY_MODULE = {
     "analysis.comparisons": ("compare", "importances", "probability_better"),
     "analysis.sweep": ("Sweep", "load", "load_many"),
     "analysis.verdicts": ("Verdict",),
-    "api": ("TorchEnv", "expand", "export", "load_policy", "plan", "run"),
+    "api": ("TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"),
     "errors": ("BadInput", "SweepError"),
 }
 

@@ -12,6 +12,7 @@ from packtune.envs.torch_env import TorchEnv
 from packtune.errors import BadInput
 from packtune.process import interruptible
 from packtune.search_spaces.document import SpecSource
+from packtune.search_spaces.expansion import is_open_ended
 from packtune.search_spaces.reading import SpecReader
 from packtune.store.storage import Location
 from packtune.sweeps.preparation import prepare
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from packtune.analysis.sweep import Sweep
     from packtune.interop.policies import Policy
 
-__all__ = ["TorchEnv", "expand", "export", "load_policy", "plan", "run"]
+__all__ = ["TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"]
 
 
 def run(
@@ -54,12 +55,36 @@ def run(
     return load(out)
 
 
+def extend(
+    folder: Location,
+    *,
+    top: int,
+    steps: int,
+    cpus: int | None = None,
+    simulate_gpus: int = 0,
+    address: str | None = None,
+    accept_code_change: bool = False,
+) -> "Sweep":
+    """Train the `top` best configs of a finished sweep on, until each run has `steps` in all.
+
+    They then rank before the others. The other arguments and the errors are those of `run`.
+    """
+    with interruptible():
+        from packtune.analysis.sweep import load
+        from packtune.cli.frontend import TERMINAL
+        from packtune.sweeps.extension import extend_sweep
+
+        ray_options = RayOptions(cpus, simulate_gpus, address)
+        extend_sweep(folder, top, steps, ray_options, TERMINAL, None, accept_code_change)
+    return load(folder)
+
+
 def expand(spec: SpecSource, *, overrides: Iterable[str] = ()) -> "pd.DataFrame":
     """List the configs that a new sweep of `spec` would train, a row for each. Starts no Ray.
 
-    The columns are `config_id`, `engine`, `skipped`, and every parameter. `skipped` holds the
-    reason where a config is impossible. Raises `BadInput` for a faulty spec, and for a search whose
-    configs depend on its results, such as Optuna's.
+    The columns are `config_id`, `engine`, `skipped`, `algorithm` and every parameter. `skipped`
+    holds the reason where a config is impossible. Raises `BadInput` for a faulty spec, and for a
+    search whose configs depend on its results, such as Optuna's.
     """
     from packtune.analysis.frames import config_frame
 
@@ -69,6 +94,8 @@ def expand(spec: SpecSource, *, overrides: Iterable[str] = ()) -> "pd.DataFrame"
         raise BadInput(
             f"{method} chooses configs from the results so far, so they cannot be listed in advance"
         )
+    if is_open_ended(prepared.spec):
+        raise BadInput("search.seconds decides how many configs are drawn; give search.samples too")
     return config_frame(prepared.configs)
 
 
@@ -96,16 +123,18 @@ def plan(
     return plan_sweep(prepare(spec, overrides), described, ray_options)
 
 
-def export(folder: Location, output: Location, *, config_id: str | None = None) -> list[str]:
+def export(
+    folder: Location, output: Location, *, config_id: str | None = None, env: str | None = None
+) -> list[str]:
     """Write a sweep's best config, or the one named, into the folder `output`.
 
     It gets the config as a spec and as an RLlib script, the policy of its best seed, a video of
     that where the env gives images, and the sweep's Optuna study. Returns a remark on each thing
-    that could not be carried over.
+    that could not be carried over. With a list of envs, the policy is that of `env`, or the first.
     """
     from packtune.interop.export import export_config
 
-    return export_config(folder, output, config_id)
+    return export_config(folder, output, config_id, env)
 
 
 def load_policy(

@@ -96,9 +96,11 @@ def _run_trials(dispatcher):
         # The rerun check asks for another process.
         with mock.patch("packtune.worker.training._PROCESS", trial_id):
             training = Training(dispatcher.admit(trial_id).trial_spec, trial_id)
-        training.advance(float("inf"))
-        training.close(save=False)
-        dispatcher.ended(trial_id, None)
+        while not training.done and not dispatcher.halted:
+            training.advance(1e-9)
+        if has_ended := training.done:
+            dispatcher.ended(trial_id, None)
+        training.close(save=not has_ended)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from packtune.store.folder import Folder
 from packtune.store.manifest import Manifest, read_manifest
 from packtune.store.records import RunRecord
 from packtune.sweeps.preparation import prepare
-from packtune.worker.jobs import Job, TrialSpec
+from packtune.worker.jobs import EvaluationRequest, Job, TrialSpec
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -100,7 +100,12 @@ def training_for(spec, out, overrides=(), **job_options):
     from packtune.worker.training import Training
 
     prepared = prepare(spec, overrides)
-    jobs = tuple(Job(run, prepared.spec.stop, **job_options) for run in prepared.runs)
+    request = prepared.spec.evaluation and EvaluationRequest(
+        prepared.spec.evaluation, prepared.spec.evaluation_id, at_pauses=False
+    )
+    jobs = tuple(
+        Job(r, prepared.spec.stop, evaluation=request, **job_options) for r in prepared.runs
+    )
     write_manifest(out, prepared)
     spec = TrialSpec(jobs, Allocation(), str(out), prepared.spec.recovery, GIB, tensorboard=True)
     return Training(spec, "trial")

@@ -17,6 +17,9 @@ from tests.test_architecture import SOURCES
 
 # These are ours, or belong to named tuples, ctypes, torch or ruamel.
 NOT_RAYS = {
+    "_frames",
+    "_searched_runs",
+    "_configs_at_budget",
     "_asdict",
     "_spec",
     "_manifest",

@@ -48,6 +48,14 @@ class AlgorithmParams(Params):
     """What to tell a user who sets one of these parameters, which it does not have."""
     memory_parameters: ClassVar[tuple[str, ...]] = ("train_batch_size", "num_env_runners")
     """What to lower where a trial needs too much host memory, the most telling first."""
+    policy_parameters: ClassVar[tuple[str, ...]] = (
+        *("model", "fcnet_hiddens", "fcnet_activation", "cnn_channels", "cnn_hidden", "dueling"),
+        *("use_lstm", "lstm_cell_size", "vf_share_layers", "free_log_std", "scale_actions"),
+        *("normalize_observations", "action_mask"),
+    )
+    """Those on which a trained policy's weights rest, where the algorithm has them."""
+    starting_parameters: ClassVar[tuple[str, ...]] = ("log_std_init", "kl_coeff", "initial_alpha")
+    """Numbers that only set how a run begins, so that changing them later does nothing."""
     weight_copies: ClassVar[int] = 8
     """Weights, gradients, optimiser state and temporaries, as a multiple of the weights."""
 

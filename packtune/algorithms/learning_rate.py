@@ -41,3 +41,8 @@ class LearningRateParams(AlgorithmParams):
                 (*(each.kind for each in self.schedules().values()), "schedule_steps", "stop"),
                 "a linear schedule needs a length: set stop.steps or schedule_steps",
             )
+
+    def has_run_down(self, steps: float) -> bool:
+        """Whether the rate is 0 from this step on."""
+        has_ended = self.lr_schedule == "linear" and steps >= (self.schedule_steps or 0)
+        return has_ended and not self.final_lr

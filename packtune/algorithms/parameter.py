@@ -21,7 +21,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
-ENV_PREFIX, RLLIB_PREFIX = "env_config.", "rllib."
+PASSED_PREFIXES = ENV_PREFIX, RLLIB_PREFIX = "env_config.", "rllib."
 
 
 class Role(StrEnum):

@@ -7,6 +7,7 @@ from packtune.analysis.code_versions import judge_code
 from packtune.analysis.completeness import judge_files, judge_runs
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
+from packtune.analysis.objectives.registry import objective_of, objective_title
 from packtune.analysis.reruns import judge_reruns
 from packtune.analysis.statistics import iqm
 from packtune.analysis.sweep import Sweep
@@ -25,9 +26,12 @@ def check(sweep: Sweep) -> list[Verdict]:
     if spec.checks.reward:
         reward = _judge_reward(sweep, spec.checks.reward)
         verdicts.append(_undecided(reward) if running else reward)
+    if spec.checks.objective is not None:
+        reached = _judge_objective(sweep, spec.checks.objective)
+        verdicts.append(_undecided(reached) if running else reached)
     if spec.checks.reruns:
         numbers = range(1, spec.checks.reruns + 1)
-        reruns = judge_reruns(spec.algorithm, sweep.runs, sweep.history, numbers)
+        reruns = judge_reruns(sweep.runs, sweep.history, numbers)
         verdicts.append(_undecided(reruns) if running and reruns.outcome != "fail" else reruns)
     return verdicts + [each for each in (judge_files(sweep), judge_code(sweep)) if each]
 
@@ -36,20 +40,40 @@ def _undecided(verdict: Verdict) -> Verdict:
     return Verdict(verdict.check, "running", f"so far, {verdict.detail}")
 
 
+def _judge_objective(sweep: Sweep, target: float) -> Verdict:
+    """The best config's value, on the held-out seeds if the spec has any."""
+    spec, objective = sweep._spec, objective_of(sweep._spec)
+    # Normalised values are higher for better, whatever the direction.
+    sign = 1 if spec.envs[1:] else objective.sign
+    goal = f"the target is {'at least' if sign > 0 else 'at most'} {target:g}"
+    column = "confirmed_objective" if spec.held_out_seeds else "objective"
+    if not len(sweep.configs) or np.isnan(utility := sweep.configs[column][0]):
+        lack = "is not confirmed yet" if spec.held_out_seeds else "has no value"
+        return Verdict("objective", "fail", f"the best config {lack}; {goal}")
+    seeds = " on held-out seeds" if spec.held_out_seeds else ""
+    result = f"has {objective_title(spec)} {sign * utility:.6g}{seeds}"
+    detail = f"the best config, {sweep.configs['config_id'][0]}, {result}; {goal}"
+    return Verdict("objective", "pass" if utility >= sign * target else "fail", detail)
+
+
 def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
     configs = sweep.configs[~sweep.configs["status"].isin(["skipped", "pruned"])]
+    if (configs["status"] != "paused").any():
+        configs = configs[configs["status"] != "paused"]
     judged = list(configs["config_id"][: 1 if reward.configs == "best" else None])
     runs = sweep.runs[(sweep.runs["rerun"] == 0) & sweep.runs["config_id"].isin(judged)]
     confirmed = runs["config_id"].isin(configs["config_id"][configs["confirmed_seeds"] > 0])
     runs = runs[runs["held_out"] == confirmed]
     scores = _eligible_scores(sweep, runs, reward.within_steps)
-    by_config = scores.groupby(runs["config_id"]).agg(lambda seeds: float(iqm(seeds)))
+    by_config = scores.groupby([runs["config_id"], runs["env"]]).agg(
+        lambda seeds: float(iqm(seeds))
+    )
     within = f" within {reward.within_steps:,} steps" if reward.within_steps else ""
     goal = f"the target is {reward.target:g}{within}"
     if not judged:
         return Verdict("reward", "fail", f"no config was trained; {goal}")
-    config_id, score = by_config.idxmin(), by_config.min()
-    seeds = scores[runs["config_id"] == config_id]
+    (config_id, env), score = by_config.idxmin(), by_config.min()
+    seeds = scores[(runs["config_id"] == config_id) & (runs["env"] == env)]
     which = "the best config" if reward.configs == "best" else f"the worst of {len(judged)} configs"
     held_out = bool(runs["held_out"][seeds.index].all())
     if sweep._spec.held_out_seeds and reward.configs == "best" and not held_out:
@@ -63,7 +87,8 @@ def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
             f"has no score in {int(np.isinf(seeds).sum())} of {plural(len(seeds), 'seed')}, "
             f"which broke or finished fewer than {sweep._spec.stop.window} episodes (stop.window)"
         )
-    detail = f"{which}, {config_id}, {result}; {goal}"
+    where = f" on {env}, its worst env" if sweep._spec.envs[1:] else ""
+    detail = f"{which}, {config_id}, {result}{where}; {goal}"
     return Verdict("reward", "pass" if score >= reward.target else "fail", detail)
 
 

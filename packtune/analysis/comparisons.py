@@ -1,44 +1,79 @@
 """Compares a sweep's configs: head to head, by parameter importance, and on matched runs."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import with_broken_as_lowest
-from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.statistics import intervals, iqm, probability_above, variance_explained
+from packtune.analysis.objectives.registry import OBJECTIVES
+from packtune.analysis.statistics import (
+    Strata,
+    intervals,
+    iqm,
+    performance_profile,
+    probability_of_improvement,
+    variance_explained,
+)
 from packtune.analysis.sweep import Sweep
+from packtune.analysis.utilities import run_utilities
 from packtune.errors import BadInput, suggestion
 
 COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]
 
 
-def _trained(sweep: Sweep) -> pd.DataFrame:
-    """The original runs that have a result, with two columns added.
+def _trained(sweep: Sweep, with_extensions: bool = False) -> pd.DataFrame:
+    """The original runs that have ended with a result, with two columns added.
 
     `utility` is the objective's, and `counted` is the score, with a broken run as the lowest seen.
     """
-    runs = sweep.runs[(sweep.runs["rerun"] == 0) & (sweep.runs["status"] != "skipped")]
-    utilities = objective_of(sweep._spec).utilities(sweep._spec, runs)
-    runs = runs.assign(utility=utilities, counted=with_broken_as_lowest(runs, "compared_score"))
-    return runs[(runs["status"] != "running") & runs["utility"].notna()]
+    spec, runs = sweep._spec, sweep.runs if with_extensions else sweep._frames.at_budget
+    runs = runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")]
+    utilities, scores = (
+        run_utilities(spec, runs, each, sweep._searched_runs)
+        for each in (None, OBJECTIVES["score"])
+    )
+    runs = runs.assign(utility=utilities, counted=scores)
+    has_ended = (runs["status"] != "running") & runs["paused_at"].isna()
+    return runs[has_ended & runs["utility"].notna()]
+
+
+def samples_to_compare(sweep: Sweep, config_ids: Sequence[str]) -> list[Strata]:
+    """These configs' utilities by env, at the spec's budget unless all were extended alike.
+
+    Where all have held-out seeds, those alone count: the search's seeds flatter its winners.
+    """
+    budgets = sweep.configs.set_index("config_id")["extended_to"][list(config_ids)]
+    is_extended = budgets.notna().all() and budgets.nunique() == 1
+    runs = _trained(sweep, is_extended)
+    runs = runs[runs["extended_to"] == budgets.max()] if is_extended else runs
+    runs = runs[runs["held_out"] == (set(config_ids) <= set(runs["config_id"][runs["held_out"]]))]
+    own = (runs[runs["config_id"] == config_id] for config_id in config_ids)
+    return [
+        [each["utility"][each["env"] == e].to_numpy() for e in sweep._spec.envs] for each in own
+    ]
 
 
 def probability_better(sweep: Sweep, first: str, second: str) -> float:
     """The chance that a seed of config `first` beats a seed of `second` on the sweep's objective.
 
-    Where both have held-out seeds, those alone count: the search's seeds flatter its winners.
+    With several envs it is the mean over them: the probability of improvement. Held-out seeds
+    count alone where both configs have them, and an extension only where both had the same.
     """
     for config_id in (first, second):
         if config_id not in (known := list(sweep.configs["config_id"])):
             raise BadInput(f"no config '{config_id}'; {suggestion(config_id, known)}")
-    runs = _trained(sweep)
-    both = {first, second} <= set(runs["config_id"][runs["held_out"]])
-    runs = runs[runs["held_out"] == both]
-    return probability_above(
-        *(runs["utility"][runs["config_id"] == each].to_numpy() for each in (first, second))
-    )
+    return probability_of_improvement(*samples_to_compare(sweep, [first, second]))
+
+
+def performance_profiles(sweep: Sweep, count: int, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+    """By the id of each of the best configs, the share of its runs above each normalised value."""
+    configs = sweep.configs[
+        (sweep.configs["status"] == "finished") & sweep.configs["objective"].notna()
+    ]
+    ids = list(configs["config_id"][:count])
+    samples = zip(ids, samples_to_compare(sweep, ids), strict=True) if ids else ()
+    return {n: performance_profile(each, thresholds) for n, each in samples if all(map(len, each))}
 
 
 def importances(sweep: Sweep) -> pd.Series:
@@ -49,8 +84,9 @@ def importances(sweep: Sweep) -> pd.Series:
     """
     runs = _trained(sweep)
     runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}
-    if len(runs):
-        ranks = runs["utility"].rank()
+    # A population's final values are not those that it trained with.
+    if len(runs) and not runs["schedule"].map(len).any():
+        ranks = runs["utility"].groupby(runs["env"]).rank()
         draws = _labels(runs[[name for name in spec.searched if spec.params[name].sampled]])
         for name in spec.searched:
             if spec.params[name].sampled:
@@ -93,7 +129,7 @@ def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
         raise BadInput(f"'{parameter}' is not searched; {suggestion(parameter, searched)}")
     runs, rows = _trained(sweep), []
     if len(runs := runs[runs["status"] != "pruned"]):
-        others = ["seed", *(name for name in searched if name != parameter)]
+        others = ["seed", "env", *(name for name in searched if name != parameter)]
         runs = runs.assign(match=_labels(runs[others]))
         labels = runs[parameter].map(repr)
         runs = runs[labels.groupby(runs["match"]).transform("nunique") == labels.nunique()]

@@ -9,7 +9,7 @@ from packtune.store.layout import MANIFEST
 
 
 def judge_runs(sweep: Sweep) -> Verdict:
-    """It passes where every run has ended, none has failed, and at least one has finished."""
+    """It passes where every run has ended, none has failed, and there is a winner."""
     holdings = sweep._holdings
     counts = dict(holdings.originals["status"].value_counts())
     if holdings.unrecorded > 0 and not holdings.manifest.complete:
@@ -24,9 +24,13 @@ def judge_runs(sweep: Sweep) -> Verdict:
         return Verdict("runs", "fail" if faults else "running", detail)
     if not holdings.is_complete:
         faults.append(_gap(holdings))
-    elif not faults and "finished" not in counts:
+    elif not faults and "finished" not in counts and not _has_paused_result(sweep):
         faults.append("no run finished, so there is no winner")
     return Verdict("runs", "fail" if faults else "pass", "; ".join([tally, *faults]))
+
+
+def _has_paused_result(sweep: Sweep) -> bool:
+    return bool(((sweep.configs["status"] == "paused") & sweep.configs["score"].notna()).any())
 
 
 def _gap(holdings: Holdings) -> str:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.table import Table
 
+Grid = tuple[list[str], list[list[str]]]
+
 
 def printable(text: str, keep: str = "") -> str:
     """Escape control characters, except those in `keep`, so that none reaches a terminal."""
@@ -38,7 +40,25 @@ def cell(value: Any) -> str:
         return f"{value:.6g}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(cell, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{cell(key)}: {cell(each)}' for key, each in value.items())}}}"
     return printable(str(value))
+
+
+def numbers(values: Iterable[float]) -> list[str]:
+    """Format numbers to four significant digits, and large ones in full."""
+    return [cell(float(value) if abs(value) >= 1e4 else float(f"{value:.4g}")) for value in values]
+
+
+def ranges(lows: Iterable[float], highs: Iterable[float]) -> list[str]:
+    ends = zip(numbers(lows), numbers(highs), strict=True)
+    return ["-" if low == "-" else f"{low} to {high}" for low, high in ends]
+
+
+def grid(columns: dict[str, list[str]]) -> Grid:
+    """Turn titled columns into a header and rows. Columns with nothing in them are left out."""
+    shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
+    return list(shown), [list(row) for row in zip(*shown.values(), strict=True)]
 
 
 def table_of(header: Sequence[str], rows: Iterable[Sequence[str]]) -> "Table":

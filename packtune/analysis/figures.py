@@ -1,28 +1,24 @@
-"""The report's charts, as Plotly's JSON."""
+"""The page's fixed charts, as Plotly's JSON."""
 
 import html
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.comparisons import importances
+from packtune.analysis.comparisons import importances, performance_profiles
+from packtune.analysis.curves import COLOURS
 from packtune.analysis.display import cell
-from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.statistics import iqm
+from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.summary import settings_in_words
 from packtune.analysis.sweep import Sweep
+from packtune.analysis.tables import LEADERS, winners_schedule
 
 Figure = dict[str, Any]
-# Okabe and Ito's colours, which stay apart under colour blindness.
-COLOURS = [
-    (0, 114, 178),
-    (213, 94, 0),
-    (0, 158, 115),
-    (204, 121, 167),
-    (230, 159, 0),
-    (86, 180, 233),
-]
-_CURVE_POINTS = 120
+MOST_DRAWN = 1000
+"""Of more configs or trials than this, a chart has a sample."""
+_PROFILE_POINTS = 101
 
 
 def _text(value: Any) -> str:
@@ -31,7 +27,8 @@ def _text(value: Any) -> str:
 
 
 def _colour(index: int, opacity: float = 1.0) -> str:
-    return "rgba({}, {}, {}, {})".format(*COLOURS[index % len(COLOURS)], opacity)
+    red, green, blue = bytes.fromhex(COLOURS[index % len(COLOURS)].removeprefix("#"))
+    return f"rgba({red}, {green}, {blue}, {opacity})"
 
 
 def _axis(title: str, **more: Any) -> dict[str, Any]:
@@ -39,51 +36,57 @@ def _axis(title: str, **more: Any) -> dict[str, Any]:
 
 
 def _scored(sweep: Sweep) -> pd.DataFrame:
-    return sweep.configs[sweep.configs["score"].notna()]
+    """The configs to draw, best first. They are at one budget, or pruned before it."""
+    configs = sweep._configs_at_budget
+    configs = configs[configs["objective"].notna() & configs["paused_at"].isna()]
+    best = MOST_DRAWN // 10
+    return pd.concat([configs[:best], _sample(configs[best:], MOST_DRAWN - best)])
+
+
+def _sample(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+    return rows[:: math.ceil(len(rows) / most) or 1]
 
 
 def _outcome(sweep: Sweep, configs: pd.DataFrame) -> tuple[str, pd.Series]:
     """The objective's axis title, and each config's value of it with its natural sign."""
-    objective = objective_of(sweep._spec)
-    return objective.label, configs["objective"] * objective.sign
+    spec = sweep._spec
+    return objective_title(spec), configs["objective"] * (
+        1 if spec.envs[1:] else objective_of(spec).sign
+    )
 
 
-def learning_curves(sweep: Sweep) -> Figure:
-    """Plot score over steps for the best configs: the seeds' interquartile mean and their range.
+def profiles(sweep: Sweep) -> Figure:
+    """The performance profiles of the leading configs."""
+    thresholds, configs = np.linspace(0, 1, _PROFILE_POINTS), sweep.configs
+    traces: list[dict[str, Any]] = []
+    for config_id, shares in performance_profiles(sweep, LEADERS, thresholds).items():
+        row = configs.index[configs["config_id"] == config_id][0]
+        name = _text(f"{row + 1}. {settings_in_words(sweep, configs.loc[row], 3)}")
+        line = {"color": _colour(len(traces)), "shape": "hv"}
+        traces.append({"mode": "lines", "x": thresholds, "y": shares, "name": name, "line": line})
+    axes = {"xaxis": _axis(objective_title(sweep._spec)), "yaxis": _axis("share of runs above")}
+    return {
+        "data": traces,
+        "layout": axes | {"height": 440, "legend": {"x": 0, "y": -0.2, "yanchor": "top"}},
+    }
 
-    A run that has ended is held at its last score.
-    """
-    runs = sweep.runs[(sweep.runs["rerun"] == 0) & ~sweep.runs["held_out"]]
-    top = _scored(sweep)[: len(COLOURS)]
-    history = sweep.history[(sweep.history["rerun"] == 0) & sweep.history["score"].notna()]
-    traces = []
-    for index, config in enumerate(top.to_dict("records")):
-        own = history[
-            history["run_id"].isin(runs["run_id"][runs["config_id"] == config["config_id"]])
-        ]
-        steps = np.linspace(own["steps"].min(), own["steps"].max(), _CURVE_POINTS).round()
-        curves = np.array(
-            [np.interp(steps, c["steps"], c["score"]) for _, c in own.groupby("run_id")]
-        )
-        settings = [f"{name} {cell(config.get(name))}" for name in sweep._spec.searched[:3]]
-        shared = {"type": "scatter", "mode": "lines", "legendgroup": config["config_id"]}
-        band = {
-            "x": np.concatenate([steps, steps[::-1]]),
-            "y": np.concatenate([curves.min(axis=0), curves.max(axis=0)[::-1]]).round(4),
-            "fill": "toself",
-            "fillcolor": _colour(index, 0.13),
-            "line": {"width": 0},
-            "showlegend": False,
-            "hoverinfo": "skip",
+
+def schedules(sweep: Sweep) -> list[Figure]:
+    """For each value that population-based training has varied, the winner's over its steps."""
+    stretches, figures = winners_schedule(sweep), []
+    steps = [*(each.from_step for each in stretches), sweep.configs["steps"][0]]
+    for name in stretches[0].values if stretches else ():
+        values = pd.Series([each.values[name] for each in [*stretches, stretches[-1]]])
+        line = {
+            "mode": "lines",
+            "x": steps,
+            "y": values,
+            "line": {"color": _colour(0), "shape": "hv"},
         }
-        line = {"x": steps, "y": iqm(curves.T).round(4), "line": {"color": _colour(index)}}
-        traces += [
-            shared | band,
-            shared | line | {"name": _text(f"{index + 1}. {', '.join(settings)}")},
-        ]
-    legend = {"orientation": "h", "y": -0.2}
-    layout = {"xaxis": _axis("env steps"), "yaxis": _axis("score"), "legend": legend, "height": 440}
-    return {"data": traces, "layout": layout}
+        scale = "log" if _is_logarithmic(values) else "linear"
+        axes = {"xaxis": _axis("env steps"), "yaxis": _axis(name, type=scale, exponentformat="e")}
+        figures.append({"data": [line], "layout": axes | {"height": 260}})
+    return figures
 
 
 def _is_numeric(values: pd.Series) -> bool:
@@ -97,6 +100,8 @@ def _is_logarithmic(values: pd.Series) -> bool:
 def against_parameter(sweep: Sweep, name: str) -> Figure:
     """A scatter plot of each config's objective against one searched parameter."""
     configs, traces = _scored(sweep), []
+    if configs[name].dtype.kind == "f" and len(sweep._spec.algorithms) > 1:
+        configs = configs[configs[name].notna()]  # The others' algorithm does not have it.
     values = configs[name] if _is_numeric(configs[name]) else configs[name].map(_text)
     title, outcome = _outcome(sweep, configs)
     for index, pruned in enumerate((False, True)):
@@ -122,7 +127,8 @@ def parallel_coordinates(sweep: Sweep) -> Figure:
     Drawn as plain lines: Plotly's own parallel coordinates need WebGL, which a remote desktop may
     lack.
     """
-    configs = _scored(sweep)
+    if not len(configs := _scored(sweep)):
+        return {"data": []}
     title, outcome = _outcome(sweep, configs)
     columns = {name: configs[name] for name in sweep._spec.searched} | {title: outcome}
     heights, notes = [], []
@@ -189,7 +195,7 @@ def timeline(sweep: Sweep) -> Figure:
     )
     nodes: dict[str, int] = {}
     free_from: dict[str, list[float]] = {}
-    for trial_id, trial in trials.sort_values("start").iterrows():
+    for trial_id, trial in _sample(trials.sort_values("start"), 4 * MOST_DRAWN).iterrows():
         start, end = ((trial[edge] - origin).total_seconds() for edge in ("start", "end"))
         held = {(a["node"], f"GPU {card}") for a in trial["actors"] for card in a["gpu_ids"]}
         for node, device in sorted(held) or [(a["node"], "CPU") for a in trial["actors"][:1]]:

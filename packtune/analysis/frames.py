@@ -1,23 +1,29 @@
 """Builds the `runs` and `history` data frames from run records."""
 
-from collections.abc import Iterable
-from dataclasses import fields
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import MEASURES, measures
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.budgets import Row, extensions, pauses
+from packtune.analysis.measures import MEASURES, History, measures, until_stop
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.spec import Spec
 from packtune.store.records import RunRecord
 
-RUN_COLUMNS = [entry.name for entry in fields(RunRecord) if entry.name not in ("params", "history")]
+_NO_COLUMNS = ("evaluations", "choices", "params", "history")
+RUN_COLUMNS = [entry.name for entry in fields(RunRecord) if entry.name not in _NO_COLUMNS]
 _WHOLE = ("iteration", "steps", "episodes")
 _TEXT = ("fingerprint", "returns_hash", "lengths_hash", "weights_hash")
 _FLOATS = [
     "score",
     "pruned_at",
+    "paused_at",
+    "extended_to",
     "trial_seconds",
     "gpu_load",
     "peak_gpu_memory",
@@ -39,33 +45,84 @@ def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
             "engine": config.engine.name,
             "skipped": config.refusals[0].reason if config.refusals else None,
         }
-        | {name: hashable(value) for name, value in config.params.as_dict().items()}
+        | {name: hashable(value) for name, value in config.as_dict().items()}
         for config in configs
     )
 
 
-def build_frames(spec: Spec, records: Iterable[RunRecord]) -> tuple[pd.DataFrame, pd.DataFrame]:
+class Frames(NamedTuple):
+    """`at_budget` is `runs` as if no run had been extended.
+
+    `settings` holds each config's parameters that are not defaults, on each of its envs.
+    """
+
+    runs: pd.DataFrame
+    history: pd.DataFrame
+    at_budget: pd.DataFrame
+    settings: dict[str, dict[str, dict[str, Any]]]
+
+
+def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
     """Build the `runs` frame, with a row per run, and `history`, with a row per iteration."""
-    rows, curves = [], []
+    rows, curves, evaluations, seeds = [], [], [], set(spec.seeds)
+    settings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     for record in records:
-        curve = {
-            column: np.array(values, object if column in _TEXT else float)
-            for column, values in record.history.items()
-        }
-        curves.append(curve)
+        env, algorithm = record.env or spec.envs[0], record.algorithm or spec.algorithm
+        curves.append(
+            {
+                column: np.array(values, object if column in _TEXT else float)
+                for column, values in record.history.items()
+            }
+        )
+        evaluations.append(record.evaluations)
         row = {column: hashable(getattr(record, column)) for column in RUN_COLUMNS}
-        params = {name: hashable(value) for name, value in record.params.items()}
-        rows.append(row | measures(spec, curve, record.pruned_at) | params)
-    runs = pd.DataFrame(rows, columns=None if rows else [*RUN_COLUMNS, *MEASURES, *spec.params])
+        row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
+        values = record.params | record.choices
+        rows.append(row | {name: hashable(value) for name, value in values.items()})
+        if env not in settings[record.config_id]:
+            usual = ALGORITHMS[algorithm].defaults()
+            own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
+            settings[record.config_id][env] = own
+    longer = _measure(spec, rows, curves, evaluations)
+    runs = at_budget = _runs(spec, rows)
+    history = _history(runs, curves)
+    if longer:
+        runs = _runs(spec, [row | longer.get(index, {}) for index, row in enumerate(rows)])
+    order = ["config_id", "seed", "env", "rerun"]
+    runs = runs.sort_values(order, ignore_index=True)
+    at_budget = at_budget.sort_values(order, ignore_index=True) if longer else runs
+    return Frames(runs, history, at_budget, dict(settings))
+
+
+def _measure(
+    spec: Spec, rows: list[Row], curves: Sequence[History], evaluations: Sequence[list[Any]]
+) -> dict[int, Row]:
+    """Add each run's measures at the spec's budget. Returns those of any longer one, by row."""
+    extended, paused, longer = extensions(spec, rows), pauses(rows), {}
+    specs = {
+        steps: replace(spec, stop=spec.stop.extended_to(steps)) for steps in set(extended.values())
+    }
+    for index, (row, curve, evaluated) in enumerate(zip(rows, curves, evaluations, strict=True)):
+        row["paused_at"] = cut = None if row["held_out"] else paused.get(row["config_id"])
+        within = until_stop(spec.stop, curve) if row["extended_to"] else curve
+        row |= measures(spec, {} if cut == 0 else within, evaluated, row["pruned_at"], cut)
+        row["extended_to"] = None
+        if steps := extended.get((row["config_id"], row["held_out"])):
+            longer[index] = measures(specs[steps], curve, evaluated) | {"extended_to": steps}
+    return longer
+
+
+def _runs(spec: Spec, rows: list[Row]) -> pd.DataFrame:
+    floats = [*_FLOATS, *spec.result_columns]
+    if_empty = dict.fromkeys([*RUN_COLUMNS, "held_out", *floats, *spec.params])
+    runs = pd.DataFrame(rows, columns=None if rows else list(if_empty))
     # The copy joins the columns that `astype` has split, or pandas warns at the next new one.
-    runs = runs.astype(dict.fromkeys(_FLOATS, float)).copy()
-    held_out = ~runs["seed"].isin(spec.seeds).astype(bool)
+    runs = runs.astype(dict.fromkeys(floats, float) | {"held_out": bool}).copy()
     speed = runs["steps"].astype(float) / runs["trial_seconds"].where(runs["trial_seconds"] > 0)
-    runs = runs.assign(held_out=held_out, steps_per_second=speed)
+    runs = runs.assign(steps_per_second=speed, **{n: None for n in spec.searched if n not in runs})
     for column in ("started", "ended"):
         runs[column] = pd.to_datetime(runs[column].astype(float), unit="s", utc=True)
-    history = _history(runs, curves)
-    return runs.sort_values(["config_id", "seed", "rerun"], ignore_index=True), history
+    return runs
 
 
 def _history(runs: pd.DataFrame, curves: list[dict[str, np.ndarray]]) -> pd.DataFrame:

@@ -58,7 +58,11 @@ class Holdings:
 
     def _expected_keys(self) -> set[str]:
         """Formats 1 and 2 list no runs, so they are worked out from the configs that are left."""
-        spec, runs, configs = self.spec, self.originals, rank(self.spec, self.originals)
+        spec, runs, configs = (
+            self.spec,
+            self.originals,
+            rank(self.spec, self.originals, self.originals),
+        )
         is_finalist = configs["search_rank"] <= spec.checks.finalists
         is_finalist &= configs["status"] == "finished"
         # The release that wrote the folder may have ranked, and so confirmed, other finalists.

@@ -1,17 +1,19 @@
 """Summary measures of a run's learning curve, and the score that stands in for a broken run's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.spec import Spec, Stop
+from packtune.store.records import RunRecord, find_evaluation
 
 MEASURES = [
     *("compared_score", "compared_steps", "auc"),
     *("steps_to_target", "seconds_to_target", "lowest_score"),
 ]
 BROKEN = ("diverged", "failed")
+History = Mapping[str, Any]
 _CURVE = ("steps", "seconds", "score", "episodes")
 
 
@@ -25,27 +27,41 @@ def cut_at(curve: np.ndarray, step: int) -> np.ndarray:
     if crossing == curve.shape[1]:
         return curve
     after = curve[:, crossing]
-    before = curve[:, crossing - 1] if crossing else np.array([0, 0, np.nan, 0])
+    start = np.array([0, 0, np.nan, 0, *[np.nan] * (len(curve) - len(_CURVE))])
+    before = curve[:, crossing - 1] if crossing else start
     point = after + (before - after) * (after[0] - step) / (after[0] - before[0])
     point[0] = step
     return np.column_stack([curve[:, :crossing], np.where(np.isnan(point), after, point)])
 
 
-def measures(spec: Spec, history: Mapping[str, Any], rung: int | None = None) -> dict[str, float]:
-    """The `MEASURES` of one run's history; NaN for those that it does not have.
+def measures(
+    spec: Spec,
+    history: History,
+    evaluations: Sequence[dict[str, Any]] = (),
+    rung: int | None = None,
+    cut: int | None = None,
+) -> dict[str, float]:
+    """The `MEASURES` of one run, and the spec's result columns; NaN for those that it lacks.
 
-    Where batch sizes differ, the history counts only up to `stop.steps`, or up to the run's `rung`.
+    The history counts only up to the step `cut`. Where batch sizes differ, that is by default
+    `stop.steps`, or the run's `rung`. An evaluation is that of the history's last weights.
 
     `auc` is the mean of the score over steps. A run that stopped at its reward is held at its last
     score up to the step budget, so that stopping early costs it nothing.
     """
-    found = dict.fromkeys(MEASURES, np.nan) | {"compared_steps": 0.0}
+    found = dict.fromkeys([*MEASURES, *spec.result_columns], np.nan) | {"compared_steps": 0.0}
     if not len(history.get("steps", ())):
         return found
-    curve = np.array([history[column] for column in _CURVE], float)
-    if (budget := rung or spec.stop.steps) and spec.searches_batch_size:
-        curve = cut_at(curve, budget)
-    steps, seconds, scores, episodes = curve
+    if evaluations and (cut is None or cut >= history["steps"][-1]):
+        entry = find_evaluation(evaluations, history["fingerprint"][-1], spec.evaluation_id)
+        values = entry["values"].items() if entry else ()
+        found |= {name: value for name, value in values if value is not None}
+    metrics = [each.column for each in spec.all_metrics if each.column in history]
+    curve = np.array([history[column] for column in (*_CURVE, *metrics)], float)
+    if cut := cut or ((rung or spec.stop.steps) if spec.searches_batch_size else None):
+        curve = cut_at(curve, cut)
+    found |= dict(zip(metrics, curve[len(_CURVE) :, -1].tolist(), strict=True))
+    steps, seconds, scores, episodes = curve[: len(_CURVE)]
     found["compared_score"], found["compared_steps"] = scores[-1], steps[-1]
     met = (episodes >= spec.stop.window) & (
         scores >= (np.inf if spec.target is None else spec.target)
@@ -59,6 +75,43 @@ def measures(spec: Spec, history: Mapping[str, Any], rung: int | None = None) ->
         found["auc"] = float(widths[scored] @ scores[scored] / widths[scored].sum())
         found["lowest_score"] = float(scores[scored].min())
     return found
+
+
+def until_stop(stop: Stop, history: History) -> History:
+    """The part of a history that a run would have if it had ended at this stop."""
+    if not len(history.get("steps", ())):
+        return history
+    steps, seconds, scores, episodes = np.array([history[name] for name in _CURVE], float)
+    used = (
+        (stop.steps, steps),
+        (stop.seconds, seconds),
+        (stop.iterations, np.arange(len(steps)) + 1),
+    )
+    met = [amounts >= budget for budget, amounts in used if budget]
+    if stop.reward is not None:
+        met.append((episodes >= stop.window) & (scores >= stop.reward))
+    end = [*np.flatnonzero(np.any(met, axis=0)), len(steps)][0] + 1
+    return {name: values[:end] for name, values in history.items()}
+
+
+def measures_at_budget(spec: Spec, record: RunRecord) -> dict[str, float]:
+    """Without what `packtune extend` has added, so that all of a sweep's runs compare."""
+    history = until_stop(spec.stop, record.history) if record.extended_to else record.history
+    return measures(spec, history, record.evaluations, record.pruned_at)
+
+
+def result_row(spec: Spec, record: RunRecord, measured: Mapping[str, float]) -> dict[str, Any]:
+    """What an objective may read of a run."""
+    facts = {name: getattr(record, name) for name in ("config_id", "status", "score", "steps")}
+    return facts | {"env": record.env or spec.envs[0], **measured}
+
+
+def as_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def result_table(spec: Spec, records: Sequence[RunRecord]) -> dict[str, list[Any]]:
+    return as_columns([result_row(spec, each, measures_at_budget(spec, each)) for each in records])
 
 
 def is_broken(runs: Mapping[str, Any]) -> np.ndarray:

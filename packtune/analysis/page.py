@@ -1,4 +1,4 @@
-"""The HTML report: one file that needs no network."""
+"""The HTML report: one file that needs no network. page.js is what it does in the browser."""
 
 import json
 
@@ -7,39 +7,48 @@ from plotly.offline import get_plotlyjs
 
 from packtune.analysis import figures, summary
 from packtune.analysis.checks import check
+from packtune.analysis.curves import COLOURS
 from packtune.analysis.display import strict_json
+from packtune.analysis.page_data import page_data
+from packtune.analysis.remarks import remarks
 from packtune.analysis.sweep import Sweep
+from packtune.analysis.tables import tables
 
-_MAX_ROWS, _MAX_PARAMETERS, _MAX_INCIDENTS = 1000, 12, 100
+_MAX_PARAMETERS, _MAX_INCIDENTS = 12, 100
 
 
 def html_report(sweep: Sweep) -> str:
-    """Render a sweep's report as one HTML page, with its charts and Plotly embedded."""
-    scored = bool(sweep.configs["score"].notna().any())
-    searched = [name for name in sweep._spec.searched if scored and name in sweep.configs]
+    """Render a sweep's report as one HTML page, with its data and Plotly embedded."""
+    spec, scored = sweep._spec, bool(sweep.configs["objective"].notna().any())
+    # A population's final values are not those that it trained with.
+    searched = spec.searched if scored and spec.search.method != "pbt" else []
     charts = {
-        "curves": [figures.learning_curves(sweep)] if scored else [],
-        "parameters": [
-            figures.against_parameter(sweep, name) for name in searched[:_MAX_PARAMETERS]
-        ],
+        "profiles": [figures.profiles(sweep)] if scored and spec.envs[1:] else [],
+        "schedule": figures.schedules(sweep)[:_MAX_PARAMETERS] if scored else [],
+        "parameters": [figures.against_parameter(sweep, n) for n in searched[:_MAX_PARAMETERS]],
         "parallel": [figures.parallel_coordinates(sweep)] if searched else [],
         "importances": [figures.importance_bars(sweep)] if searched else [],
         "timeline": [figures.timeline(sweep)] if sweep.runs["started"].notna().any() else [],
     }
+    charts = {name: [each for each in listed if each["data"]] for name, listed in charts.items()}
     loader = jinja2.PackageLoader("packtune.analysis", ".")
     page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return page.get_template("page.html").render(
-        name=sweep._spec.name,
+        name=spec.name,
         headline=summary.headline(sweep),
+        answer=summary.answer(sweep),
         verdicts=check(sweep),
-        ranking=summary.ranking(sweep, _MAX_ROWS),
-        hidden=max(len(sweep.configs) - _MAX_ROWS, 0),
-        remarks=summary.remarks(sweep),
-        comparisons=summary.comparisons(sweep),
+        remarks=remarks(sweep),
+        tables=tables(sweep),
         incidents=summary.incidents(sweep)[:_MAX_INCIDENTS],
-        charts=strict_json({name: [f for f in each if f["data"]] for name, each in charts.items()}),
+        charts=charts,
+        is_sampled=len(sweep.configs) > figures.MOST_DRAWN,
+        data=strict_json(page_data(sweep) | {"charts": charts, "colours": COLOURS}),
         command=summary.command(sweep),
         versions=summary.versions(sweep),
         spec=json.dumps(sweep.spec, indent=1, ensure_ascii=False),
+        style=loader.get_source(page, "page.css")[0],
+        script=loader.get_source(page, "page.js")[0],
         plotly=get_plotlyjs(),
     )

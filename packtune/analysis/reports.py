@@ -1,4 +1,4 @@
-"""Renders a sweep's report as terminal text, Markdown, HTML, JSON, CSV or Parquet."""
+"""Renders a sweep's report as terminal text, Markdown, HTML, JSON, CSV, Parquet or a figure."""
 
 import dataclasses
 import io
@@ -12,8 +12,11 @@ from rich.console import Console
 from packtune.analysis import summary
 from packtune.analysis.checks import check
 from packtune.analysis.comparisons import importances
-from packtune.analysis.display import printable, strict_json, table_of
+from packtune.analysis.curve_figure import FIGURE_FORMATS, CurveChoice, curve_figure
+from packtune.analysis.display import Grid, printable, strict_json, table_of
+from packtune.analysis.remarks import remarks
 from packtune.analysis.sweep import Sweep
+from packtune.analysis.tables import tables
 from packtune.analysis.verdicts import Verdict
 
 _TABLE_ROWS, _INCIDENTS = 40, 16
@@ -21,8 +24,12 @@ _TABLE_ROWS, _INCIDENTS = 40, 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def render(sweep: Sweep, format: str, frame: str = "configs") -> bytes:
+def render(
+    sweep: Sweep, format: str, frame: str = "configs", curves: CurveChoice | None = None
+) -> bytes:
     """Render a sweep's report in a format. CSV and Parquet hold only the frame that is named."""
+    if format in FIGURE_FORMATS:
+        return curve_figure(sweep, format, curves or CurveChoice())
     if format == "csv":
         return csv_report(getattr(sweep, frame)).encode()
     if format == "parquet":
@@ -47,17 +54,17 @@ def _joined(sections: list[list[str]]) -> str:
 
 
 def terminal_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
-    def drawn(grid: summary.Grid) -> list[str]:
+    def drawn(grid: Grid) -> list[str]:
         text = io.StringIO()
         Console(file=text, width=10_000, color_system=None).print(table_of(*grid))
         return [line.rstrip() for line in text.getvalue().splitlines()]
 
     return _joined(
         [
-            [summary.headline(sweep)],
+            [summary.headline(sweep), summary.answer(sweep)],
             drawn(summary.ranking(sweep, _TABLE_ROWS)) + _hidden_rows_note(sweep),
-            summary.remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS],
-            *(["On matched seeds:", *drawn(grid)] for grid in summary.comparisons(sweep).values()),
+            remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS],
+            *([f"{printable(title)}:", *drawn(grid)] for title, grid in tables(sweep).items()),
             [str(verdict) for verdict in verdicts],
         ]
     )
@@ -68,7 +75,7 @@ def _escaped(text: str) -> str:
 
 
 def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
-    def drawn(grid: summary.Grid) -> list[str]:
+    def drawn(grid: Grid) -> list[str]:
         header, *rows = ([_escaped(value) for value in row] for row in (grid[0], *grid[1]))
         return [f"| {' | '.join(row)} |" for row in (header, ["---:"] * len(header), *rows)]
 
@@ -78,14 +85,13 @@ def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
     return _joined(
         [
             [f"# {_escaped(summary.headline(sweep))}"],
+            [_escaped(summary.answer(sweep))],
             listed(verdicts),
             drawn(summary.ranking(sweep, _TABLE_ROWS)),
             listed(
-                _hidden_rows_note(sweep)
-                + summary.remarks(sweep)
-                + summary.incidents(sweep)[:_INCIDENTS]
+                _hidden_rows_note(sweep) + remarks(sweep) + summary.incidents(sweep)[:_INCIDENTS]
             ),
-            *(["## On matched seeds\n", *drawn(g)] for g in summary.comparisons(sweep).values()),
+            *([f"## {_escaped(title)}\n", *drawn(grid)] for title, grid in tables(sweep).items()),
             [_escaped(summary.versions(sweep))],
         ]
     )
@@ -125,7 +131,9 @@ def json_report(sweep: Sweep) -> str:
         "complete": sweep.complete,
         "simulated": bool(sweep.runs["simulated"].any()),
         "checks": [dataclasses.asdict(verdict) for verdict in check(sweep)],
-        "remarks": summary.remarks(sweep),
+        "answer": summary.answer(sweep),
+        "tables": {title: [header, *rows] for title, (header, rows) in tables(sweep).items()},
+        "remarks": remarks(sweep),
         "incidents": summary.incidents(sweep, most_files=None),
         "spec": sweep.spec,
         "launches": sweep._manifest.launches,

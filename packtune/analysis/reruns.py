@@ -9,6 +9,7 @@ import pandas as pd
 
 from packtune.analysis.display import plural
 from packtune.analysis.verdicts import Verdict, not_comparable
+from packtune.search_spaces.metrics import METRICS_PREFIX
 
 # In the order in which an iteration produces them, so the first to differ is nearest the cause.
 _SAMPLED = {"steps": "steps", "returns_hash": "episode returns", "lengths_hash": "episode lengths"}
@@ -16,13 +17,13 @@ _DERIVED = {"run_id", "rerun", "iteration", "score", "episodes", "episode_length
 
 
 def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
-    """Describe where two histories first differ, apart from timings and evaluation; else None."""
+    """Describe where two histories first differ, but for timings and what is only measured."""
     statistics = [
         name
         for name in original.columns
         if name not in (*_SAMPLED, *_DERIVED, "weights_hash")
         and not name.endswith("seconds")
-        and not name.startswith("evaluation_")
+        and not name.startswith(("evaluation_", METRICS_PREFIX))
     ]
     quantities = _SAMPLED | dict(zip(statistics, statistics, strict=True))
     quantities["weights_hash"] = "weights"
@@ -59,9 +60,7 @@ def _likely_cause(original: dict[str, Any], rerun: dict[str, Any]) -> str:
     return "versions and hardware are the same, so look for unseeded randomness in the env"
 
 
-def judge_reruns(
-    algorithm: str, runs: pd.DataFrame, history: pd.DataFrame, numbers: Sequence[int]
-) -> Verdict:
+def judge_reruns(runs: pd.DataFrame, history: pd.DataFrame, numbers: Sequence[int]) -> Verdict:
     """The verdict on reproducibility: each finished run needs a matching rerun of each number."""
     rows = history.groupby(["run_id", "rerun"]).indices
     by_key = {(run.run_id, run.rerun): run for run in runs.itertuples()}
@@ -71,7 +70,7 @@ def judge_reruns(
     for original in originals:
         for number in numbers:
             rerun = by_key.get((original.run_id, number))
-            reason = not_comparable(algorithm, original)
+            reason = not_comparable(original.algorithm, original)
             if reason := reason or _why_unusable(original, rerun):
                 missing[reason] += 1
                 continue

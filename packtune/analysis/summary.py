@@ -1,30 +1,32 @@
-"""The text and tables that the terminal, Markdown and HTML reports share."""
+"""What every report says first and last: the answer, the ranking, failures and versions."""
 
-import math
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
-from packtune.algorithms.values import format_size
-from packtune.analysis.code_versions import version_remarks
-from packtune.analysis.comparisons import compare, probability_better
-from packtune.analysis.display import cell, first_few, plural, printable
-from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
-from packtune.analysis.sweep import Sweep
-
-Grid = tuple[list[str], list[list[str]]]
-# Runs whose shares of a time budget differ by more than this factor were not treated alike.
-_UNEQUAL = 1.05
-_COMPARED = (
-    "precision",
-    "inference_precision",
-    "num_gpus",
-    "gpu_memory",
-    "num_gpus_per_env_runner",
+from packtune.algorithms.parameter import with_prefix
+from packtune.analysis.display import (
+    Grid,
+    cell,
+    first_few,
+    grid,
+    numbers,
+    plural,
+    printable,
+    ranges,
 )
+from packtune.analysis.measures import BROKEN
+from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.sweep import Sweep
+from packtune.search_spaces.spec import Spec
+
+RANKED = "*"
+"""Ends the title of a column that the ranking follows."""
+_OBJECTIVE = ["objective", "objective_low", "objective_high"]
+_SCORE = ["score", "ci_low", "ci_high"]
 
 
 def headline(sweep: Sweep) -> str:
@@ -34,114 +36,107 @@ def headline(sweep: Sweep) -> str:
     places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
     simulated = " with simulated GPUs" if runs["simulated"].any() else ""
     return printable(
-        f"{spec.name}: {spec.algorithm} on {spec.env}, {plural(len(sweep.configs), 'config')}, "
+        f"{spec.name}: {' and '.join(spec.algorithms)} on {first_few(spec.envs)}, "
+        f"{plural(len(sweep.configs), 'config')}, "
         f"{plural(len(runs), 'run')}, {engines} engine, on {places}{simulated}"
     )
 
 
-def _format_numbers(values: Iterable[float]) -> list[str]:
-    """Format numbers to four significant digits, and large ones in full."""
-    return [cell(value if abs(value) >= 1e4 else float(f"{value:.4g}")) for value in values]
+def settings_in_words(sweep: Sweep, config: Mapping[str, Any], most: int | None = None) -> str:
+    """A config's searched values. One that its algorithm does not take is left out."""
+    spec, algorithm = sweep._spec, config["algorithm"]
+    taken = {*spec.names_for(algorithm).values(), "wrappers"}
+    named = [
+        f"{name.removeprefix(f'{algorithm}.')} {searched_cell(config[name])}"
+        for name in spec.searched
+        if name in taken and algorithm in spec.params[name].when.get("algorithm", [algorithm])
+    ]
+    return ", ".join([algorithm, *named][0 if spec.algorithms[1:] or not named else 1 :][:most])
 
 
-def _intervals(lows: pd.Series, highs: pd.Series) -> list[str]:
-    ends = zip(_format_numbers(lows), _format_numbers(highs), strict=True)
-    return ["-" if low == "-" else f"{low} to {high}" for low, high in ends]
+def searched_cell(value: Any) -> str:
+    """As `cell`, for a value that is set to nothing and not missing."""
+    return "none" if (text := cell(value)) in ("-", "[]") else text
 
 
-def _grid(columns: dict[str, list[str]]) -> Grid:
-    """Turn titled columns into a header and rows. Columns with nothing in them are left out."""
-    shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
-    return list(shown), [list(row) for row in zip(*shown.values(), strict=True)]
+def answer(sweep: Sweep) -> str:
+    """The winner's settings and its result, in a sentence."""
+    spec, best = sweep._spec, next(iter(sweep.configs[:1].to_dict("records")), None)
+    if not best or (pd.isna(best["score"]) and pd.isna(best["objective"])):
+        return "No config has a result yet."
+    objective, seeds = objective_of(spec), ""
+    if not pd.isna(best["confirmed_objective"]):
+        best |= with_prefix(best, "confirmed_")
+        seeds = f" on {plural(int(best['seeds']), 'held-out seed')}"
+    title, ends = objective_title(spec), [best[name] for name in _OBJECTIVE]
+    if pd.isna(best["objective"]):
+        title, ends = "score", [best[name] for name in _SCORE]
+    else:
+        ends = list(_in_own_unit(spec, pd.DataFrame([ends], columns=_OBJECTIVE)).iloc[0])
+    value, low, high = numbers(ends)
+    result = f"{title} {value}" + ("" if low == "-" else f" (95% interval {low} to {high})")
+    result = (None if spec.envs[1:] else objective.in_words(spec, best)) or result
+    lead = "Best so far" if not sweep.complete or best["status"] == "paused" else "Best"
+    settings = settings_in_words(sweep, best)
+    settings = f"a schedule that ends at {settings}" if spec.search.method == "pbt" else settings
+    return printable(f"{lead}: {settings}: {result}{seeds}.")
+
+
+def _in_own_unit(spec: Spec, utilities: pd.DataFrame) -> pd.DataFrame:
+    """A value and its interval's ends, no longer negated where lower is better."""
+    if spec.envs[1:] or objective_of(spec).sign > 0:
+        return utilities
+    return (0.0 - utilities.iloc[:, [0, 2, 1]]).set_axis(utilities.columns, axis=1)
+
+
+def _shares(values: pd.Series) -> list[str]:
+    return ["-" if pd.isna(share) else f"{share:.0%}" for share in values]
+
+
+def _ranked_cells(spec: Spec, configs: pd.DataFrame, prefix: str) -> dict[str, list[str]]:
+    """The columns that the ranking follows, on the search's seeds or the confirmed ones."""
+    title, interval = ("confirmed ", "its interval") if prefix else ("", "95% interval")
+    if leading := ({} if spec.envs[1:] else objective_of(spec).ranked_columns()):
+        return {
+            f"{title}{name}{RANKED}": (_shares if column == "reached" else _whole)(
+                configs[prefix + column]
+            )
+            for name, column in leading.items()
+        }
+    values = _in_own_unit(spec, configs[[prefix + name for name in _OBJECTIVE]])
+    value, low, high = (values[name] for name in values)
+    return {f"{title}{objective_title(spec)}{RANKED}": numbers(value), interval: ranges(low, high)}
+
+
+def _whole(values: pd.Series) -> list[str]:
+    return [cell(each) for each in values.round()]
 
 
 def ranking(sweep: Sweep, most: int | None = None) -> Grid:
     """The table of configs, best first, with at most `most` rows."""
-    configs = sweep.configs[:most]
+    spec, configs = sweep._spec, sweep.configs[:most]
     columns = {"rank": [str(rank + 1) for rank in range(len(configs))]}
     columns["config"] = list(configs["config_id"])
-    for name in sweep._spec.searched:
-        columns[name] = [cell(value) for value in configs.get(name, [None] * len(configs))]
-    columns["confirmed"] = _format_numbers(configs["confirmed_score"])
-    columns["its interval"] = _intervals(configs["confirmed_ci_low"], configs["confirmed_ci_high"])
-    columns["score"] = _format_numbers(configs["score"])
-    columns["95% interval"] = _intervals(configs["ci_low"], configs["ci_high"])
+    columns |= {name: [cell(value) for value in configs[name]] for name in spec.searched}
+    columns |= _ranked_cells(spec, configs, "confirmed_") | _ranked_cells(spec, configs, "")
+    if spec.objective != "score":
+        title = "normalised score" if spec.envs[1:] else "score"
+        columns |= {f"confirmed {title}": numbers(configs["confirmed_score"])}
+        columns |= {title: numbers(configs["score"])}
+        columns.setdefault("95% interval", ranges(configs["ci_low"], configs["ci_high"]))
+    columns |= {n: numbers(configs[n]) for n in spec.result_columns if n != spec.objective}
     columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
-    columns["reached"] = ["-" if pd.isna(share) else f"{share:.0%}" for share in configs["reached"]]
-    columns["steps to target"] = [cell(steps) for steps in configs["steps_to_target"].round()]
-    for title, column in objective_of(sweep._spec).report_columns.items():
-        columns[title] = _format_numbers(configs[column])
+    if f"reached{RANKED}" not in columns:
+        columns["reached"] = _shares(configs["reached"])
+        columns["steps to target"] = _whole(configs["steps_to_target"])
+    if configs[["extended_to", "paused_at"]].notna().any(axis=None):
+        columns["steps"] = _whole(configs["steps"])
     if (configs["status"] != "finished").any() or configs["broken"].any():
         columns["status"] = [
-            f"{status}, {broken} broke" if 0 < broken < seeds else status
-            for status, broken, seeds in configs[["status", "broken", "seeds"]].to_numpy()
+            f"{status}, {broken} broke" if broken and status not in BROKEN else status
+            for status, broken in configs[["status", "broken"]].to_numpy()
         ]
-    return _grid(columns)
-
-
-def remarks(sweep: Sweep) -> list[str]:
-    """Notes on how to read the ranking, such as ties or too few seeds."""
-    spec, configs = sweep._spec, sweep.configs
-    lines = [*map(printable, version_remarks(sweep)), *_budget_remarks(sweep)]
-    if remark := objective_of(spec).remark(spec):
-        lines.append(remark)
-    if configs["confirmed_score"].notna().any():
-        seeds = plural(len(spec.held_out_seeds), "seed")
-        lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
-    if len(spec.seeds) < MIN_SEEDS_FOR_INTERVAL:
-        lines.append(f"Too few seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}.")
-    if 0 < spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
-        lines.append(
-            f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
-        )
-    if tied := [str(index + 1) for index in configs.index[configs["tied_with_best"]]]:
-        ranks = first_few(tied, 10)
-        overlap = f"their intervals of {spec.objective.replace('_', ' ')} overlap"
-        lines.append(f"Rank 1 cannot be told apart from rank {ranks}: {overlap}.")
-    if len(configs) > 1 and (configs["status"][:2] == "finished").all() and len(spec.seeds) > 1:
-        chance = probability_better(sweep, *configs["config_id"][:2])
-        if not pd.isna(chance):
-            lines.append(f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs.")
-    return lines
-
-
-def _budget_remarks(sweep: Sweep) -> Iterator[str]:
-    """Sentences on budgets that did not give every run the same."""
-    stop, runs = sweep._spec.stop, sweep._holdings.originals
-    if (runs["compared_steps"] < runs["steps"]).any():
-        pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
-        yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
-    timed = runs[runs["seconds"] >= (stop.seconds or math.inf)]
-    # The mean size of the stacks in which a run trained.
-    sharing = timed["seconds"] / timed["trial_seconds"]
-    if sharing.max() > _UNEQUAL * sharing.min():
-        yield (
-            f"The budgets were unequal: stop.seconds counts a whole stack's time, which "
-            f"{sharing.min():.3g} to {sharing.max():.3g} runs shared. They took "
-            f"{timed['steps'].min():,} to {timed['steps'].max():,} steps. For a fair ranking, use "
-            "stop.steps, or set packing.max_stack to 1."
-        )
-
-
-def comparisons(sweep: Sweep) -> dict[str, Grid]:
-    """A table of matched runs for each precision or GPU share parameter that the sweep searches."""
-    grids = {}
-    for name in [name for name in _COMPARED if name in sweep._spec.searched]:
-        if len(rows := compare(sweep, name)) > 1:
-            columns = {
-                name: [cell(value) for value in rows[name]],
-                "runs": [cell(count) for count in rows["runs"]],
-                "score": _format_numbers(rows["score"]),
-                "change": _format_numbers(rows["score_change"]),
-                "95% interval": _intervals(rows["change_low"], rows["change_high"]),
-                "steps/s": _format_numbers(rows["steps_per_second"]),
-                "GPU-seconds": _format_numbers(rows["gpu_seconds"]),
-            }
-            for title, column in (("GPU", "peak_gpu_memory"), ("host", "peak_host_memory")):
-                sizes = ["-" if pd.isna(size) else format_size(size) for size in rows[column]]
-                columns[f"{title} memory"] = sizes
-            grids[name] = _grid(columns)
-    return grids
+    return grid(columns)
 
 
 def incidents(sweep: Sweep, most_files: int | None = 5) -> list[str]:

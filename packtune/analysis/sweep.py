@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from packtune.analysis.frames import build_frames
+from packtune.analysis.frames import Frames, build_frames
 from packtune.analysis.holdings import Holdings
 from packtune.analysis.ranking import rank
 from packtune.errors import BadInput
@@ -32,11 +32,24 @@ class Sweep:
     _manifest: Manifest
     _spec: Spec
     _holdings: Holdings
+    _frames: Frames
 
     @cached_property
     def configs(self) -> pd.DataFrame:
         """A row for each config, best first."""
-        return rank(self._spec, self.runs)
+        return rank(self._spec, self.runs, self._searched_runs)
+
+    @cached_property
+    def _configs_at_budget(self) -> pd.DataFrame:
+        """`configs`, as if none had been extended."""
+        runs = self._frames.at_budget
+        return self.configs if runs is self.runs else rank(self._spec, runs, self._searched_runs)
+
+    @cached_property
+    def _searched_runs(self) -> pd.DataFrame:
+        """The search's own runs at the spec's budget. They set the scale of several envs."""
+        runs = self._frames.at_budget
+        return runs[(runs["rerun"] == 0) & ~runs["held_out"]]
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -62,11 +75,12 @@ def load(location: Location) -> Sweep:
     has_driver = has_live_driver(folder.storage)
     manifest = folder.require_manifest()
     spec, inventory = manifest.read_spec(), Inventory(folder, manifest)
-    runs, history = build_frames(spec, inventory.records())
+    frames = build_frames(spec, inventory.records())
+    runs, history = frames.runs, frames.history
     if inventory.damaged:
         raise BadInput(*(f"{folder.location}: {damage}" for damage in inventory.damaged), REPAIR)
     holdings = Holdings(manifest, spec, inventory, runs[runs["rerun"] == 0], has_driver)
-    return Sweep(folder.location, runs, history, manifest, spec, holdings)
+    return Sweep(folder.location, runs, history, manifest, spec, holdings, frames)
 
 
 def load_many(

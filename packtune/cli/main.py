@@ -1,9 +1,11 @@
 """The `packtune` command. Each command imports what it needs, so `--help` answers at once."""
 
+import contextlib
 import functools
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -48,6 +50,9 @@ AcceptCodeChange = Annotated[
         help="Go on though your code has changed. Reports say which runs had which code.",
     ),
 ]
+MovedCode = Annotated[
+    Path | None, typer.Option(help="The folder of the spec's env file, if it has moved.")
+]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
 JobsAddress = Annotated[
     str, typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The Ray Jobs server.")
@@ -61,6 +66,14 @@ class Format(StrEnum):
     markdown = "markdown"
     parquet = "parquet"
     html = "html"
+    svg = "svg"
+    pdf = "pdf"
+    png = "png"
+
+
+class Across(StrEnum):
+    steps = "steps"
+    seconds = "seconds"
 
 
 class Frame(StrEnum):
@@ -149,22 +162,52 @@ def run(
     if out is None:
         out = str(Path("results", Path(spec).stem))
         print(f"The sweep folder is {printable(out)}", file=sys.stderr)
+    with _resumable():
+        with importing():
+            from packtune.cli.frontend import TERMINAL
+            from packtune.cluster.connection import RayOptions
+            from packtune.search_spaces.reading import SpecReader
+            from packtune.sweeps.driver import run_sweep
+
+        ray_options = RayOptions(cpus, simulate_gpus, address)
+        reader = SpecReader(spec, overrides or ())
+        run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change)
+    raise typer.Exit(report_and_judge(out))
+
+
+@contextlib.contextmanager
+def _resumable() -> Iterator[None]:
+    """For a command that Ctrl-C stops cleanly, and that goes on when it is given again."""
     try:
         with interruptible():
-            with importing():
-                from packtune.cli.frontend import TERMINAL
-                from packtune.cluster.connection import RayOptions
-                from packtune.search_spaces.reading import SpecReader
-                from packtune.sweeps.driver import run_sweep
-
-            ray_options = RayOptions(cpus, simulate_gpus, address)
-            reader = SpecReader(spec, overrides or ())
-            run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change)
+            yield
     except KeyboardInterrupt:
         command = shlex.join(["packtune", *sys.argv[1:]])
         print(f"Stopped. To resume:\n  {printable(command)}", file=sys.stderr)
         raise typer.Exit(130) from None
-    raise typer.Exit(report_and_judge(out))
+
+
+@app.command()
+def extend(
+    folder: SweepFolder,
+    top: Annotated[int, typer.Option(metavar="N", help="How many of the best configs.")],
+    steps: Annotated[float, typer.Option(metavar="S", help="The steps of each run, in all.")],
+    code: MovedCode = None,
+    cpus: Cpus = None,
+    simulate_gpus: SimulateGpus = 0,
+    address: Address = None,
+    accept_code_change: AcceptCodeChange = False,
+) -> None:
+    """Train only the best configs of a finished sweep further."""
+    with _resumable():
+        with importing():
+            from packtune.cli.frontend import TERMINAL
+            from packtune.cluster.connection import RayOptions
+            from packtune.sweeps.extension import extend_sweep
+
+        ray_options, moved = RayOptions(cpus, simulate_gpus, address), code and code.absolute()
+        extend_sweep(folder, top, steps, ray_options, TERMINAL, moved, accept_code_change)
+    raise typer.Exit(report_and_judge(folder))
 
 
 @app.command()
@@ -184,9 +227,7 @@ def verify(
     runs: Annotated[
         list[str] | None, typer.Option("--run", metavar="RUN_ID", help="Verify only this run.")
     ] = None,
-    code: Annotated[
-        Path | None, typer.Option(help="The folder of the spec's env file, if it has moved.")
-    ] = None,
+    code: MovedCode = None,
     cpus: Cpus = None,
     simulate_gpus: SimulateGpus = 0,
     address: Address = None,
@@ -210,15 +251,29 @@ def report(
     ] = Format.table,
     frame: Annotated[Frame, typer.Option(help="The table for CSV or Parquet.")] = Frame.configs,
     output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+    configs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--config", metavar="ID|RANK", help="A config to draw. Default: the best six."
+        ),
+    ] = None,
+    column: Annotated[str | None, typer.Option(help="The column of history to draw.")] = None,
+    by: Annotated[Across | None, typer.Option(help="A figure's x axis. Default: steps.")] = None,
 ) -> None:
-    """Report on a sweep, also while it runs."""
+    """Report on a sweep, also while it runs. svg, pdf and png draw its learning curves."""
+    from packtune.analysis.curve_figure import FIGURE_FORMATS, CurveChoice
     from packtune.analysis.reports import render
     from packtune.analysis.sweep import load
     from packtune.store.storage import Storage
 
-    if format is Format.parquet and not output and sys.stdout.isatty():
-        raise BadInput("Parquet is not text: pass --output FILE")
-    content = render(load(folder), format.value, frame.value)
+    if format in (Format.parquet, Format.pdf, Format.png) and not output and sys.stdout.isatty():
+        raise BadInput(f"{format.value} is not text: pass --output FILE")
+    if (configs or column or by) and format not in FIGURE_FORMATS:
+        raise BadInput(
+            "--config, --column and --by are for a figure: pass --format svg, pdf or png"
+        )
+    curves = CurveChoice(configs or (), column, (by or Across.steps).value)
+    content = render(load(folder), format.value, frame.value, curves)
     if output:
         try:
             Storage(output.parent).write(output.name, content)
@@ -233,11 +288,14 @@ def export(
     folder: SweepFolder,
     output: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     config: Annotated[str | None, typer.Option(help="A config id. Default: the best.")] = None,
+    env: Annotated[
+        str | None, typer.Option(help="Whose policy, in a list of envs. Default: the first.")
+    ] = None,
 ) -> None:
     """Write the best config as a spec and an RLlib script, with its policy and Optuna study."""
     from packtune.interop.export import export_config
 
-    for remark in export_config(folder, output, config):
+    for remark in export_config(folder, output, config, env):
         print(f"note: {printable(remark)}", file=sys.stderr)
 
 

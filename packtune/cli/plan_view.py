@@ -11,6 +11,7 @@ from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
 from packtune.resources.planner import Plan, Planner, Trial
 from packtune.resources.sizing import is_auto
+from packtune.search_spaces.expansion import is_open_ended
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.preset_advice import preset_hint
@@ -53,7 +54,7 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
     kinds, reasons = _kinds(planner, plan), Counter(refusal.reason for _, refusal in plan.skipped)
     summary = PlanSummary(
         configs=len(prepared.configs),
-        runs=len(prepared.configs) * len(prepared.spec.seeds),
+        runs=len(prepared.configs) * prepared.spec.runs_of_a_config,
         reruns=sum(len(trial.runs) for trial in plan.trials) * prepared.spec.checks.reruns,
         trials=len(plan.trials),
         concurrent_trials=len(plan.placements),
@@ -95,10 +96,14 @@ def _kinds(planner: Planner, plan: Plan) -> list[tuple[Trial, int]]:
 
 def _counts(spec: Spec, summary: PlanSummary) -> Iterator[str]:
     reruns = f", then {plural(summary.reruns, 'rerun')}" if summary.reruns else ""
+    envs = f" x {len(spec.envs)} envs" if spec.envs[1:] else ""
     yield (
-        f"{spec.name}: {plural(summary.configs, 'config')} x {plural(len(spec.seeds), 'seed')} = "
-        f"{plural(summary.runs, 'run')} in {plural(summary.trials, 'trial')}{reruns}"
+        f"{spec.name}: {plural(summary.configs, 'config')} x {plural(len(spec.seeds), 'seed')}"
+        f"{envs} = {plural(summary.runs, 'run')} in {plural(summary.trials, 'trial')}{reruns}"
     )
+    if spec.search.seconds:
+        more = ", and draws further configs" if is_open_ended(spec) else ""
+        yield f"it goes a batch at a time{more} until {spec.search.seconds:g} seconds are spent"
     limit = "the number of trials" if summary.limited_by == "trials" else summary.limited_by
     yield f"{plural(summary.concurrent_trials, 'trial')} at once, limited by {limit}"
 

@@ -91,7 +91,7 @@ class Progress:
             scores = [state["score"] for state in states if state["score"] is not None]
             ended = sum(state["status"] not in ("waiting", "running") for state in states)
             mean = sum(scores) / len(scores) if scores else None
-            searched = [getattr(config.params, name, None) for name in self._searched]
+            searched = list(map(config.as_dict().get, self._searched))
             steps = sum(state["steps"] for state in states)
             rows.append([config.config_id, *searched, f"{ended}/{len(keys)}", steps, mean])
         rows.sort(key=lambda row: (row[-1] is None, -(row[-1] or 0)))

@@ -1,6 +1,7 @@
 """Checks, before training, that each node of a cluster shares the sweep folder and has the env."""
 
 import uuid
+from collections.abc import Sequence
 
 from packtune.cluster.connection import Cluster
 from packtune.cluster.live_nodes import on_each
@@ -13,7 +14,7 @@ from packtune.store.storage import PARTIAL, Storage
 from packtune.worker.saving import not_shared
 
 
-def check_nodes(cluster: Cluster, folder: Folder, env: RunEnv) -> None:
+def check_nodes(cluster: Cluster, folder: Folder, envs: Sequence[RunEnv]) -> None:
     """Raise BadInput unless every node can read and write the folder and find the env's code."""
     if cluster.embedded:
         return
@@ -27,7 +28,9 @@ def check_nodes(cluster: Cluster, folder: Folder, env: RunEnv) -> None:
     marker = f"{uuid.uuid4().hex}{PARTIAL}"
     folder.storage.write(marker, b"")
     try:
-        faults = on_each(nodes, _try_node, folder.location, marker, cluster.as_workers_find(env))
+        faults = on_each(
+            nodes, _try_node, folder.location, marker, list(map(cluster.as_workers_find, envs))
+        )
     except ray.exceptions.RayError as error:
         reason = describe_error(getattr(error, "cause", None) or error)
         raise BadInput(f"a node cannot run packtune: {reason}") from None
@@ -42,7 +45,7 @@ def check_nodes(cluster: Cluster, folder: Folder, env: RunEnv) -> None:
         raise BadInput(*problems)
 
 
-def _try_node(node: Node, location: str, marker: str, env: RunEnv) -> str | None:
+def _try_node(node: Node, location: str, marker: str, envs: Sequence[RunEnv]) -> str | None:
     """Runs on a node. Returns what is wrong there, if anything."""
     try:
         storage, own = Storage(location), f"{node.name}{PARTIAL}"
@@ -50,7 +53,8 @@ def _try_node(node: Node, location: str, marker: str, env: RunEnv) -> str | None
             return not_shared(location)
         storage.write(own, b"")
         storage.delete(own)
-        EnvBuilder(env).maker()
+        for env in envs:
+            EnvBuilder(env).maker()
     except (BadInput, SweepError) as error:
         return str(error)
     return None

@@ -13,6 +13,7 @@ from packtune.algorithms.values import MIB, format_size
 from packtune.code_hashes import OUR_PACKAGES
 from packtune.errors import BadInput
 from packtune.search_spaces.spec import Spec
+from packtune.store.policies import EXPORTED_POLICY
 from packtune.user_code import code_file
 
 # Ray's Jobs server takes a request of at most 100 MiB.
@@ -35,13 +36,12 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
             folders.add(Path(os.path.normpath(spec.folder / path)).parent)
         elif not path and any((spec.folder / f"{package}{end}").exists() for end in ("", ".py")):
             folders.add(spec.folder)
-    root = Path(os.path.commonpath([spec.folder, *folders]))
-    files, sizes = {}, Counter[str]()
-    for folder in folders:
-        for path in files_to_upload(folder, spec.folder):
-            if path not in files:
-                files[path] = path.stat().st_size
-                sizes["/".join(path.relative_to(root).parts[:2])] += files[path]
+    policies = _starting_policy(spec)
+    root = Path(os.path.commonpath([spec.folder, *folders, *policies]))
+    found = (path for folder in folders for path in files_to_upload(folder, spec.folder))
+    files, sizes = dict.fromkeys([*found, *policies]), Counter[str]()
+    for path in files:
+        sizes["/".join(path.relative_to(root).parts[:2])] += path.stat().st_size
     if sizes.total() > MAX_UPLOAD:
         biggest = "".join(f"\n  {format_size(n):>9}  {name}" for name, n in sizes.most_common(5))
         raise BadInput(
@@ -50,6 +50,15 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
             f"List what the env does not need in {spec.folder / IGNORE_FILE}, as in a .gitignore."
         )
     return root, list(files)
+
+
+def _starting_policy(spec: Spec) -> list[Path]:
+    """The file of a `start_from` that lies beside the spec. Any other must be on the cluster."""
+    name = spec.start_from or ""
+    if not spec.start_location or "://" in name or Path(name).expanduser().is_absolute():
+        return []
+    path = Path(os.path.normpath(spec.start_location), EXPORTED_POLICY)
+    return [path] if path.exists() else []
 
 
 @contextlib.contextmanager

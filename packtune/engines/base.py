@@ -6,7 +6,7 @@ torch. In a trial it starts a `Trainer`, which does the work.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -20,7 +20,7 @@ from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Config, Footprint, Overhead, Run
 from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.spec import FinalEvaluation, Spec
 from packtune.store.checkpoints import EngineState
 from packtune.store.scores import Episodes
 
@@ -48,6 +48,8 @@ class IterationResult:
     """The flat weights, or a hash of them as floats that are finite only if the weights are."""
     frames: Sequence[np.ndarray] = ()
     """The video of this iteration's evaluation."""
+    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """By name, each episode's value. NaN where its `info` had none."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,13 @@ class RunFailure:
 
     status: Literal["diverged", "failed"]
     error: str
+
+
+class Evaluated(NamedTuple):
+    """A final evaluation of one run: its mean return, and each episode's metrics by name."""
+
+    score: float
+    metrics: Mapping[str, np.ndarray]
 
 
 class Unsupported(NamedTuple):
@@ -96,6 +105,17 @@ class Trainer(Protocol):
         """Whether its runs would go on in another trial exactly, and at little cost."""
 
     def policy(self, key: str) -> PolicyWeights: ...
+
+    def evaluate(
+        self, keys: Collection[str], settings: FinalEvaluation
+    ) -> Mapping[str, Evaluated | RunFailure]:
+        """Score each run's `policy`, greedily, on env seeds that follow from the run's seed."""
+
+    def copy_run(self, source: str, run: Run) -> None:
+        """Make a run the exact copy of another with its env and seed, but for `run`'s schedule.
+
+        Only an engine that stacks runs, and resumes them exactly, is asked.
+        """
 
     def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
         """Give a run the weights and optimiser of another with the same shape.

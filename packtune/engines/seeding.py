@@ -21,6 +21,7 @@ class Stream(IntEnum):
     OTHER_ENVS = 7
     COUNTED = 8
     UPDATES = 9
+    FINAL_EVALUATION = 10
 
 
 def generator(seed: int, stream: Stream, *path: int) -> np.random.Generator:

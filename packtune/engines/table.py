@@ -1,7 +1,7 @@
 """One iteration of a whole stack, in columns. It also reads as a result for each run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from packtune.engines.base import IterationResult, RunFailure
 class IterationTable(Mapping[str, IterationResult | RunFailure]):
     """Each array has an entry for each row of the stack. `rows` gives those of the runs that train.
 
-    The other fields are as in `IterationResult`. The last three hold only the rows that have any.
+    The other fields are as in `IterationResult`. `occasional`, `frames` and `failures` hold
+    only the rows that have any.
     """
 
     rows: Mapping[str, int]
@@ -26,6 +27,12 @@ class IterationTable(Mapping[str, IterationResult | RunFailure]):
     occasional: Mapping[int, Mapping[str, float]]
     frames: Mapping[int, Sequence[np.ndarray]]
     failures: Mapping[int, RunFailure]
+    metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Each lies as `episodes` does."""
+
+    def metrics_of(self, row: int) -> dict[str, np.ndarray]:
+        own = slice(self.bounds[row], self.bounds[row + 1])
+        return {name: values[own] for name, values in self.metrics.items()}
 
     def __getitem__(self, key: str) -> IterationResult | RunFailure:
         row = self.rows[key]
@@ -36,6 +43,7 @@ class IterationTable(Mapping[str, IterationResult | RunFailure]):
             statistics | dict(self.occasional.get(row, {})),
             self.weights[row],
             self.frames.get(row, ()),
+            self.metrics_of(row),
         )
 
     def __iter__(self) -> Iterator[str]:

@@ -21,10 +21,10 @@ from packtune.search_spaces.spec import Spec
 
 
 def env_of(spec: Spec, settings: Mapping[str, Any]) -> RunEnv:
-    """A spec's env with this `env_config`, neither built nor examined."""
-    registered = None if arcade.is_arcade(spec.env) else gym.registry.get(spec.env)
-    wrappers = tuple(spec.wrappers)
-    return RunEnv(spec.env, spec.folder, settings, registered, wrappers, spec.objects)
+    """The env of a spec that has one, with this `env_config`, neither built nor examined."""
+    (name,), wrappers = spec.envs, tuple(spec.wrappers)
+    registered = None if arcade.is_arcade(name) else gym.registry.get(name)
+    return RunEnv(name, spec.folder, settings, registered, wrappers, spec.objects, spec.all_metrics)
 
 
 def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:

@@ -32,7 +32,7 @@ class EnvCatalog:
         self._searched = [
             n.removeprefix(ENV_PREFIX) for n in spec.searched if n.startswith(ENV_PREFIX)
         ]
-        self._asks_lives = "terminal_on_life_loss" in spec.params
+        self._asks_lives = any(name.endswith("terminal_on_life_loss") for name in spec.params)
         self._float_ranges = {
             name
             for name, axis in with_prefix(spec.params, ENV_PREFIX).items()
@@ -51,6 +51,10 @@ class EnvCatalog:
             raise EnvDoesNotBuild(fault)
         self.first = first
         self._known[self._key(self._first_env.settings)] = self.first
+
+    @property
+    def first_env(self) -> RunEnv:
+        return self.env_for(self._first_env.settings)
 
     def _key(self, settings: Mapping[str, Any]) -> str:
         return digest({n: value for n, value in settings.items() if n not in self._float_ranges})

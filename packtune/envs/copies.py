@@ -12,6 +12,7 @@ from packtune.envs.building import EnvBuilder
 from packtune.envs.constructors import WorkerIndex
 from packtune.envs.failures import EnvMistake
 from packtune.envs.masks import MASK, mask_reader, write_mask
+from packtune.envs.metrics import METRICS, read_metrics
 from packtune.envs.observations import observation_writer
 from packtune.envs.raw_rewards import reward_tap
 from packtune.envs.run_envs import EnvsWanted, SavedEnvs, StepArrays
@@ -44,7 +45,10 @@ class Copies:
         saved: Sequence[SavedEnvs] | None = None,
     ) -> None:
         self._builder, self._positions, self._worker = builder, positions, WorkerIndex()
-        self._defaults = {name: each for name, each in wanted.info.items() if name != MASK}
+        self._defaults = {
+            name: each for name, each in wanted.info.items() if name not in (MASK, METRICS)
+        }
+        self._metrics = builder.env.metrics if METRICS in wanted.info else ()
         self.envs: list[Any] = []
         self._done: list[bool] = []
         try:
@@ -125,6 +129,8 @@ class Copies:
     def _write_info(self, index: int, observation: Any, info: Any, out: StepArrays) -> None:
         for name, default in self._defaults.items():
             out.info[name][index] = info.get(name, default)
+        if self._metrics:
+            out.info[METRICS][index] = read_metrics(self._metrics, info)
         if self._masks:
             write_mask(self._masks[index](observation, info), out.info[MASK][index])
 

@@ -100,7 +100,7 @@ def _tried(builder: EnvBuilder, env: Any, facts: EnvFacts, worker: WorkerIndex) 
     """Add what shows once the env plays, and close it."""
     at_once = isinstance(env, VectorEnv) and autoreset_mode(env) != AutoresetMode.NEXT_STEP
     facts = replace(facts, resets_at_once=at_once, wraps_rewards=has_reward_wrappers(env))
-    player, replay = _Player(env, facts), None
+    player, replay = Player(env, facts), None
     try:
         with checked_layers(env):
             player.reset()
@@ -147,7 +147,7 @@ def _way_of_saving(
     return {"saving": None, "why_unsaved": reason}
 
 
-class _Player:
+class Player:
     """Plays seeded random actions, legal ones where the env has a mask, and notes what it sees."""
 
     def __init__(self, env: Any, facts: EnvFacts) -> None:
@@ -156,7 +156,8 @@ class _Player:
         self._decoder, self._axes = ActionDecoder(actions), axes_of(actions)
         self._legal = np.ones(sum(facts.choices), bool)
         self._times: list[StepTime] = []
-        self._is_done = self.lives = False
+        self.is_done = self.lives = False
+        self.info: Any = {}
         self.mask_source: MaskSource | None = None
 
     @property
@@ -168,7 +169,7 @@ class _Player:
 
     def reset(self) -> None:
         observation, info = self._env.reset(seed=0)
-        self._is_done, self.lives = False, "lives" in info
+        self.is_done, self.lives = False, "lives" in info
         self._read_mask(observation, info)
 
     def _read_mask(self, observation: Any, info: Any) -> None:
@@ -190,25 +191,26 @@ class _Player:
 
     def step(self) -> tuple[Any, bytes]:
         """Returns the action, and what came of it."""
-        if self._is_done:
+        if self.is_done:
             self.reset()
         action, began, cpu = self._action(), time.perf_counter(), time.process_time()
         observation, *outcome, info = self._env.step(action)
         self._times.append(StepTime(time.perf_counter() - began, time.process_time() - cpu))
-        self._is_done = bool(np.any(outcome[1]) or np.any(outcome[2]))
+        self.is_done = bool(np.any(outcome[1]) or np.any(outcome[2]))
         self._read_mask(observation, info)
+        self.info = info
         return action, _as_bytes(observation, *outcome)
 
     def record(self) -> Callable[[EnvBuilder], bool] | None:
         """Save the env's state and play on. Returns a test of whether a new env plays the same."""
-        if self._is_done:
+        if self.is_done:
             self.reset()
         try:
             state = saved_state(self._env)
         except Exception:
             return None
         steps: list[tuple[Any, bytes]] = []
-        while len(steps) < _COMPARED_STEPS and not (steps and self._is_done):
+        while len(steps) < _COMPARED_STEPS and not (steps and self.is_done):
             steps.append(self.step())
         next_start = _as_bytes(self._env.reset()[0])
 

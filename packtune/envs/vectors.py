@@ -14,6 +14,7 @@ from packtune.envs.building import EnvBuilder, autoreset_mode
 from packtune.envs.constructors import WorkerIndex
 from packtune.envs.failures import EnvMistake
 from packtune.envs.masks import MASK, mask_reader, write_mask
+from packtune.envs.metrics import METRICS, read_vector_metrics
 from packtune.envs.observations import observation_writer
 from packtune.envs.raw_rewards import reward_tap
 from packtune.envs.run_envs import FINAL, EnvsWanted, SavedEnvs, StepArrays
@@ -42,6 +43,7 @@ class Vector:
         self._shape = (wanted.count, *space.shape) if isinstance(space, gym.spaces.Box) else None
         self._actions = ActionDecoder(actions)
         self._mode, self._tap = autoreset_mode(self.inner), reward_tap(self.inner)
+        self._metrics = builder.env.metrics if METRICS in wanted.info else ()
         self._mask = mask_reader(self.inner, builder.facts.mask_source)
 
     def reset(self, seed: int | None, out: StepArrays) -> None:
@@ -62,6 +64,8 @@ class Vector:
             outcomes[name] = np.ravel(values)
         outcomes["score"] = self._tap.total if self._tap else outcomes["reward"]
         self._note(observations, info, out)
+        if self._metrics:
+            read_vector_metrics(self._metrics, info, out.info[METRICS])
         if self._mode != AutoresetMode.NEXT_STEP:
             self._after_episodes(outcomes["terminated"] | outcomes["truncated"], info, out)
 
@@ -99,7 +103,7 @@ class Vector:
             if name == MASK:
                 write_mask(self._mask(observations, info), latest := np.empty_like(values))
                 values[envs] = latest[envs]
-            elif name != FINAL:
+            elif name not in (FINAL, METRICS):
                 given = np.asarray(info[name])[envs] if name in info else self._wanted.info[name]
                 values[envs] = given
 

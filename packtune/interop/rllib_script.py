@@ -52,11 +52,12 @@ def script_gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
     ]
     if isinstance(params, SACParams) and params.evaluation_interval:
         gaps.append("RLlib evaluates SAC's Box actions without their tanh, so its scores differ")
-    if ":" in spec.env or spec.env in ENV_CLASSES or spec.env.startswith(ENVPOOL) or spec.wrappers:
+    if spec.start_from:
+        gaps.append("the script starts from new weights, and not from those of start_from")
+    (env,) = spec.envs
+    if ":" in env or env in ENV_CLASSES or env.startswith(ENVPOOL) or spec.wrappers:
         wrapped = ", in the spec's wrappers," if spec.wrappers else ""
-        gaps.append(
-            f"RLlib must be given the env {spec.env!r}: register it{wrapped} under that name"
-        )
+        gaps.append(f"RLlib must be given the env {env!r}: register it{wrapped} under that name")
     return gaps
 
 

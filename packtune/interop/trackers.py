@@ -21,9 +21,8 @@ MLFLOW_DEFAULTS = {
 
 
 def _labels(record: RunRecord) -> dict[str, str]:
-    return {
-        name: str(getattr(record, name)) for name in ("run_id", "config_id", "status", "simulated")
-    }
+    names = "run_id", "config_id", "env", "algorithm", "status", "simulated"
+    return {name: str(getattr(record, name)) for name in names}
 
 
 def _to_wandb(name: str, record: RunRecord) -> None:
@@ -31,7 +30,7 @@ def _to_wandb(name: str, record: RunRecord) -> None:
 
     from packtune.worker.tensorboard import scalar_rows
 
-    title, settings = f"{record.config_id}-seed-{record.seed}", record.params | _labels(record)
+    title, settings = f"{record.config_id}-{record.label}", record.params | _labels(record)
     with wandb.init(group=name, name=title, config=settings | {"seed": record.seed}) as run:
         for steps, numbers in scalar_rows(record):
             run.log(numbers, step=steps)
@@ -51,7 +50,7 @@ def _log_mlflow_run(name: str, record: RunRecord) -> None:
     client, now = MlflowClient(), int(time.time() * 1000)
     known = client.get_experiment_by_name(name)
     experiment = known.experiment_id if known else client.create_experiment(name)
-    title = f"{record.config_id}-seed-{record.seed}"
+    title = f"{record.config_id}-{record.label}"
     run = client.create_run(experiment, run_name=title, tags=_labels(record)).info.run_id
     client.log_batch(
         run,

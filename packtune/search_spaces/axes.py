@@ -60,6 +60,18 @@ class Axis:
             value = low << int(quantile * (high.bit_length() - low.bit_length() + 1))
         return self.tidy(value)
 
+    def quantile(self, value: Any) -> float:
+        """The reverse of `at`, for a choice or a range of floats."""
+        if self.form == "choice":
+            return (self.values.index(value) + 0.5) / len(self.values)
+        at, low, high = (
+            each
+            if self.form == "uniform"
+            else math.log(each if self.form == "loguniform" else 1 - each)
+            for each in (value, *self.values)
+        )
+        return (at - low) / (high - low) if high != low else 0.5
+
     def tidy(self, value: float) -> float:
         """Round a sampled value to six significant digits, and clamp it to the range.
 

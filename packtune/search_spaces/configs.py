@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.refusal import Refusal
+from packtune.search_spaces.metrics import Metric
 from packtune.search_spaces.wrappers import Wrapper
 
 UNEXAMINED = EnvFacts(observation_size=1, actions="discrete", action_size=2)
@@ -33,7 +35,11 @@ class RunEnv:
     registered: Any = None
     wrappers: tuple[Wrapper, ...] = ()
     objects: Mapping[str, Any] = field(default_factory=dict)
+    metrics: tuple[Metric, ...] = ()
     facts: EnvFacts = UNEXAMINED
+
+    def with_settings(self, changes: Mapping[str, Any]) -> "RunEnv":
+        return replace(self, settings={**self.settings, **changes})
 
     @property
     def references(self) -> list[str]:
@@ -79,15 +85,54 @@ class EngineProfile(Protocol):
         """Whether the process that runs the policy in the envs holds a GPU share."""
 
 
+class Change(NamedTuple):
+    """A step of a schedule: once a run has done `iteration` iterations, it has these `values`.
+
+    Up to there it is the run of the config `parent` with the same env and seed.
+    """
+
+    generation: int
+    iteration: int
+    parent: str | None
+    values: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Config:
-    """One point of the search space. It cannot be trained if it has `refusals`."""
+    """One point of the search space. It cannot be trained if it has `refusals`.
+
+    `choices` holds its searched values that are no plain parameter, such as its wrappers. Under a
+    list of envs, presets and defaults may differ by env. So `per_env` has a config for each, with
+    the same id and `is_on_several`, and the other fields are the first one's.
+    """
 
     config_id: str
     params: AlgorithmParams
     engine: EngineProfile
     env: RunEnv
     refusals: tuple[Refusal, ...] = ()
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    per_env: "tuple[Config, ...]" = ()
+    is_on_several: bool = False
+    schedule: tuple[Change, ...] = ()
+
+    @property
+    def on_each_env(self) -> "tuple[Config, ...]":
+        return self.per_env or (self,)
+
+    def params_at(self, iterations: float = math.inf) -> AlgorithmParams:
+        """The parameters of a run that has done this many iterations; by default its last."""
+        due = [change for change in self.schedule if change.iteration <= iterations]
+        return self.params.replace(**due[-1].values) if due else self.params
+
+    def as_dict(self) -> dict[str, Any]:
+        """Its values, by the names that a spec's search gives them."""
+        return {"algorithm": self.params.algorithm, **self.params_at().as_dict(), **self.choices}
+
+    def changed(self, change: "Callable[[Config], Config]") -> "Config":
+        """This config with a change made on each of its envs."""
+        first, *others = each = tuple(map(change, self.on_each_env))
+        return replace(first, per_env=each) if others else first
 
     @property
     def stacks(self) -> bool:
@@ -104,7 +149,7 @@ class Config:
         return digest([self.params.algorithm, self.engine.name, self.params.shared_values()])
 
     def runs(self, seeds: Iterable[int]) -> "list[Run]":
-        return [Run(self, self.env, seed) for seed in seeds]
+        return [Run(each, each.env, seed) for seed in seeds for each in self.on_each_env]
 
 
 @dataclass(frozen=True)
@@ -127,7 +172,8 @@ class Run:
 
     @cached_property
     def run_id(self) -> str:
-        return digest([self.config.config_id, self.seed])
+        env = [self.env.reference] if self.config.is_on_several else []
+        return digest([self.config.config_id, self.seed, *env])
 
     @property
     def key(self) -> str:

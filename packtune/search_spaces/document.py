@@ -17,6 +17,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.scalarint import ScalarInt
 
 from packtune.algorithms.refusal import Refusal
+from packtune.algorithms.registry import ALGORITHMS
 from packtune.errors import BadInput, short_repr
 
 MAX_BYTES = 64 * 1024
@@ -102,7 +103,7 @@ def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iter
             continue
         if parts[0] not in sections:
             parts.insert(0, "params")
-        if parts[0] == "params" and parts[1:2] in (["env_config"], ["rllib"]):
+        if parts[0] == "params" and "".join(parts[1:2]) in ("env_config", "rllib", *ALGORITHMS):
             parts[1:3] = [".".join(parts[1:3])]
         path = tuple(parts)
         document.origins = {p: o for p, o in document.origins.items() if p[: len(path)] != path}
@@ -214,4 +215,8 @@ class _PlainCopier:
 
 def _names_code(path: KeyPath) -> bool:
     """Whether this is the place of the env or of a wrapper."""
-    return path == ("env",) or (path[:1] == ("wrappers",) and path[2:] in ((), ("use",)))
+    if path[:2] in (("wrappers", "grid"), ("wrappers", "choice")):
+        path = path[:1] + path[3:]
+    if path[:1] == ("env",):
+        return all(isinstance(part, int) for part in path[1:])
+    return path[:1] == ("wrappers",) and path[2:] in ((), ("use",))

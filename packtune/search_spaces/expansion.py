@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.parameter import PASSED_PREFIXES
+from packtune.algorithms.registry import ALGORITHMS
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.space import Space
-from packtune.search_spaces.spec import MAX_RUNS, Spec
+from packtune.search_spaces.spec import MAX_RUNS, SEARCHABLE_KEYS, Spec
 
 # After this many draws in a row that add no config, the space counts as exhausted. Each draw is
 # crossed with the whole grid, so a large grid lowers the limit.
@@ -23,16 +26,37 @@ def draw_limit(spec: Spec) -> int:
     return max(20, min(MAX_REPEATED_DRAWS, MAX_RUNS // grid_size(spec)))
 
 
+def first_samples(spec: Spec) -> int:
+    """How many samples are drawn before anything starts. Only the clock may bound the rest."""
+    search = spec.search
+    if search.method == "pbt":
+        return search.population
+    return search.samples or (search.batch if is_open_ended(spec) else 1)
+
+
+def is_open_ended(spec: Spec) -> bool:
+    """Whether it draws samples until its seconds are spent."""
+    search = spec.search
+    return bool(search.seconds and not search.samples) and search.method in ("random", "optuna")
+
+
+def most_samples(spec: Spec) -> int:
+    if not is_open_ended(spec):
+        return first_samples(spec)
+    return MAX_RUNS // (grid_size(spec) * spec.runs_of_a_config * (1 + spec.checks.reruns))
+
+
 def size_fault(spec: Spec) -> str | None:
     """An error message if the spec asks for too many runs, judged without expanding it."""
     grid = grid_size(spec)
-    samples, seeds, repeats = spec.search.samples or 1, len(spec.seeds), 1 + spec.checks.reruns
+    samples, seeds, repeats = first_samples(spec), len(spec.seeds), 1 + spec.checks.reruns
     total = (grid * samples * seeds + spec.checks.finalists * spec.checks.confirm_seeds) * repeats
+    total, envs = total * len(spec.envs), f" x {len(spec.envs)} envs" if spec.envs[1:] else ""
     if total <= MAX_RUNS:
         return None
     return (
-        f"{grid:,} grid points x {samples:,} samples x {seeds:,} seeds x {repeats} trainings is "
-        f"{total:,} runs; a sweep may hold at most {MAX_RUNS:,}"
+        f"{grid:,} grid points x {samples:,} samples x {seeds:,} seeds{envs} x {repeats} trainings "
+        f"is {total:,} runs; a sweep may hold at most {MAX_RUNS:,}"
     )
 
 
@@ -62,26 +86,30 @@ def draw(spec: Spec, index: int) -> dict[str, Any]:
     }
 
 
-def expand(space: Space) -> list[Config]:
-    """List the distinct configs of a grid or random search, in a fixed order.
+def new_configs(space: Space) -> Iterator[list[Config]]:
+    """The configs that each draw of a grid or random search adds, in a fixed order.
 
-    A draw that adds no config does not count towards `search.samples`.
+    A draw that adds none is left out.
     """
-    spec = space.spec
-    configs: dict[str, Config] = {}
-    wanted, repeats, seen = spec.search.samples or 1, 0, set()
+    spec, repeats = space.spec, 0
+    seen: set[str] = set()
     for index in itertools.count():
-        sample, before = draw(spec, index), len(configs)
+        sample, added = draw(spec, index), {}
         if repr(sample) not in seen:
-            seen.add(repr(sample))
-            configs.update({config.config_id: config for config in cross_with_grid(space, sample)})
-        if len(configs) > before:
-            wanted, repeats = wanted - 1, 0
-        else:
-            repeats += 1
-        if not wanted or repeats >= draw_limit(spec):
-            break
-    return list(configs.values())
+            crossed = cross_with_grid(space, sample)
+            added = {each.config_id: each for each in crossed if each.config_id not in seen}
+            seen.update([repr(sample), *added])
+        repeats = 0 if added else repeats + 1
+        if added:
+            yield list(added.values())
+        elif repeats >= draw_limit(spec):
+            return
+
+
+def expand(space: Space) -> list[Config]:
+    """List the distinct configs of the samples that are known at the start."""
+    draws = itertools.islice(new_configs(space), first_samples(space.spec))
+    return list(itertools.chain.from_iterable(draws))
 
 
 def unused_parameters(spec: Spec, configs: list[Config]) -> dict[str, str]:
@@ -90,10 +118,24 @@ def unused_parameters(spec: Spec, configs: list[Config]) -> dict[str, str]:
     Returns, for each one's name, the condition under which it would have an effect.
     """
     unused = {}
-    for name, axis in spec.params.items():
-        parameter = spec.params_class.declared.get(name)
-        if not parameter or not parameter.only_if or axis.values == [parameter.default]:
+    entries = {algorithm: spec.names_for(algorithm) for algorithm in spec.algorithms}
+    for entry, axis in spec.params.items():
+        name, owners = entry.rpartition(".")[2], axis.when.get("algorithm", ALGORITHMS)
+        takers = [each for each in entries if entry in entries[each].values() and each in owners]
+        if not takers and entry not in SEARCHABLE_KEYS:
+            unused[entry] = "an algorithm of the sweep takes it"
+        if not takers or entry.startswith(PASSED_PREFIXES):
             continue
-        if not any(parameter.only_if.holds(config.params) for config in configs):
-            unused[name] = parameter.only_if.text
+        parameter = ALGORITHMS[takers[0]].declared[name]
+        if not parameter.only_if or axis.values == [parameter.default]:
+            continue
+        found = (each.params for config in configs for each in config.on_each_env)
+        taking = (each for each in found if each.algorithm in takers)
+        if not any(_has_effect(name, each) for each in taking):
+            unused[entry] = parameter.only_if.text
     return unused
+
+
+def _has_effect(name: str, params: AlgorithmParams) -> bool:
+    condition = params.declared[name].only_if
+    return not condition or condition.holds(params)

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.algorithms.parameter import PASSED_PREFIXES
 from packtune.algorithms.presets import PRESETS
 from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 from packtune.algorithms.values import explain
@@ -28,7 +28,8 @@ from packtune.search_spaces.document import (
     read_document,
 )
 from packtune.search_spaces.other_names import our_name
-from packtune.search_spaces.spec import KEYS, Section, Spec
+from packtune.search_spaces.spec import KEYS, SEARCHABLE_KEYS, Section, Spec
+from packtune.search_spaces.wrappers import Wrappers
 
 _ALL_PARAMETERS = "docs/parameters.md lists them all"
 
@@ -62,8 +63,10 @@ class SpecReader:
         params, origins = self.document.data.get("params"), self.document.origins
         if not isinstance(params, dict):
             return
-        for alias in [alias for alias in ALIASES if alias in params]:
-            name = ALIASES[alias]
+        prefixes = ["", *(f"{each}." for each in ALGORITHMS)]
+        names = {first + old: first + new for first in prefixes for old, new in ALIASES.items()}
+        for alias in [alias for alias in names if alias in params]:
+            name = names[alias]
             if name in params:
                 self.document.add_problem(
                     ("params", alias), f"is another name for {name}; give only one of them"
@@ -82,7 +85,7 @@ class SpecReader:
         params = self.document.data.get("params")
         is_form = re.match(rf"\{{\s*({'|'.join(axes.FORMS)})\s*:", value)
         is_parameter = is_form or (isinstance(params, dict) and key in params)
-        passed = key.startswith((ENV_PREFIX, RLLIB_PREFIX))
+        passed = key.startswith(PASSED_PREFIXES)
         return f"params.{override.strip()}" if passed and is_parameter else override
 
     def _read(self) -> Spec:
@@ -94,6 +97,8 @@ class SpecReader:
             hint = "it belongs under params" if key in all_parameters() else None
             hint = hint or our_name(key, all_parameters(), "") or suggestion(key, KEYS)
             self.document.add_problem((key,), f"unknown key; {hint}")
+        searched = {key: self._searched_key(key, data) for key in SEARCHABLE_KEYS}
+        key_axes = {key: axis for key, axis in searched.items() if axis}
         for key in [key for key in KEYS if key in data]:
             kind: Any = dict[str, Any] if key == "params" else KEYS[key]
             self._refuse_unknown_keys((key,), kind, data[key])
@@ -110,17 +115,66 @@ class SpecReader:
             self.document.add_problem(
                 ("algorithm",), not_one_of(values.pop("algorithm"), ALGORITHMS)
             )
-        if fault := _preset_fault(values.get("preset"), values.get("algorithm", Spec.algorithm)):
-            self.document.add_problem(("preset",), fault)
-            del values["preset"]
-        spec = Spec(**values)
-        spec = replace(spec, params=self._params(values.get("params", {}), spec))
+        spec = replace(Spec(**values), params=key_axes)
+        if faults := list(filter(None, (_preset_fault(spec.preset, a) for a in spec.algorithms))):
+            self.document.add_problem(("preset",), faults[0])
+            spec = replace(spec, preset=None)
+        spec = replace(spec, params=key_axes | self._params(values.get("params", {}), spec))
         spec = replace(spec, exclude=self._exclusions(spec))
         self._check_budget(spec)
+        self._check_score_ranges(spec)
         return spec
 
+    def _searched_key(self, key: str, data: dict[str, Any]) -> Axis | None:
+        """The axis of a key such as `algorithm`, if searched. `data` gets its first option."""
+        entry = data.get(key)
+        if key == "algorithm" and isinstance(entry, list):
+            self.document.add_problem((key,), "to compare algorithms, write {grid: [...]}")
+        elif not isinstance(entry, dict) or not entry.keys() & set(axes.LISTS):
+            return None
+        elif len(entry) > 1:
+            self.document.add_problem((key,), "expected only grid or choice")
+        else:
+            with contextlib.suppress(InvalidEntry):
+                axis = AxisReader(self.document, key, None).axis((key,), entry)
+                options = [
+                    self._option(key, (key, axis.form, index), option)
+                    for index, option in enumerate(axis.values)
+                ]
+                data[key] = options[0]
+                return replace(axis, values=options)
+        self.faulty.add(key)
+        del data[key]
+        return None
+
+    def _option(self, key: str, path: KeyPath, option: Any) -> Any:
+        if key == "algorithm":
+            if isinstance(option, str) and option in ALGORITHMS:
+                return option
+            self.document.add_problem(path, not_one_of(str(option), ALGORITHMS))
+            raise InvalidEntry
+        listed = option if isinstance(option, list) else [option] if option else []
+        try:
+            return [each.written() for each in TypeAdapter(Wrappers).validate_python(listed)]
+        except ValidationError as error:
+            for where, message in explain(error):
+                self.document.add_problem((*path, *where), message)
+            raise InvalidEntry from None
+
+    def _check_score_ranges(self, spec: Spec) -> None:
+        if not spec.score_ranges or "env" in self.faulty:
+            return
+        if len(spec.envs) == 1:
+            self.document.add_problem(("score_ranges",), "is for a list of envs")
+            return
+        for env in [env for env in spec.score_ranges if env not in spec.envs]:
+            self.document.add_problem(("score_ranges", env), not_one_of(env, spec.envs))
+        if missing := [env for env in spec.envs if env not in spec.score_ranges]:
+            self.document.add_problem(("score_ranges",), f"has no range for {', '.join(missing)}")
+
     def _refuse_unknown_keys(self, path: KeyPath, kind: Any, value: Any) -> None:
-        for option in (kind, *typing.get_args(kind)):
+        inner = typing.get_args(kind)
+        for option in (kind, *inner, *(each for part in inner for each in typing.get_args(part))):
             if isinstance(option, type) and issubclass(option, Section) and isinstance(value, dict):
                 known = option.model_fields
                 for key in value:
@@ -135,7 +189,7 @@ class SpecReader:
         for name, entry in entries.items():
             path = ("params", name)
             try:
-                axis = self._axis_reader(path, name, spec).axis(path, entry)
+                axis = self._axis_reader(path, name, self._meant_for(entry, spec)).axis(path, entry)
                 when = self._conditions((*path, "when"), axis.when, spec) if axis.when else {}
                 params[name] = replace(axis, when=when)
             except InvalidEntry:
@@ -151,15 +205,34 @@ class SpecReader:
             return {}
         return params
 
+    def _meant_for(self, entry: Any, spec: Spec) -> Spec:
+        """A stand-in with the algorithms that an entry's condition names, if it names any."""
+        when = entry.get("when") if isinstance(entry, dict) else None
+        wanted = when.get("algorithm") if isinstance(when, dict) else None
+        listed = map(str, wanted if isinstance(wanted, list) else [wanted])
+        names = [name for name in listed if name in ALGORITHMS]
+        return (
+            Spec(algorithm=names[0], params={"algorithm": Axis("grid", names)}) if names else spec
+        )
+
     def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
         """The reader for one parameter. Raises InvalidEntry where the algorithm lacks it."""
-        known = all_parameters() if "algorithm" in self.faulty else spec.params_class.declared
-        if name in known or name.startswith((ENV_PREFIX, RLLIB_PREFIX)):
+        owner, _, own_name = name.partition(".")
+        if owner in ALGORITHMS and own_name and "algorithm" not in self.faulty:
+            if "." not in own_name:
+                return self._axis_reader(path, own_name, Spec(algorithm=owner))
+            self.document.add_problem(path, f"write {own_name}, with when: {{algorithm: {owner}}}")
+            raise InvalidEntry
+        kinds = [ALGORITHMS[each] for each in reversed(spec.algorithms)]
+        known = {name: each for kind in kinds for name, each in kind.declared.items()}
+        known = all_parameters() if "algorithm" in self.faulty else known
+        if name in known or name.startswith(PASSED_PREFIXES):
             return AxisReader(self.document, name, known.get(name))
         if name in spec.params_class.missing_parameter_hints:
             message = spec.params_class.missing_parameter_hints[name]
         elif owners := ", ".join(algorithms_with(name)):
-            message = f"{spec.algorithm} has no such parameter; it belongs to {owners}"
+            lack = f"{' and '.join(spec.algorithms)} {'have' if kinds[1:] else 'has'}"
+            message = f"{lack} no such parameter; it belongs to {owners}"
         elif advice := our_name(name, known, "params"):
             message = f"unknown parameter; {advice}"
         elif name in KEYS:
@@ -180,6 +253,13 @@ class SpecReader:
         conditions: dict[str, Any] = {}
         for written, wanted in entries.items():
             name, where = str(ALIASES.get(written, written)), (*path, written)
+            if name == "algorithm":
+                conditions[name] = self._algorithms(where, wanted)
+                continue
+            if (owner := name.partition(".")[0]) in ALGORITHMS:
+                advice = f"write {{algorithm: {owner}, {name.partition('.')[2]}: ...}}"
+                self.document.add_problem(where, advice)
+                raise InvalidEntry
             reader = self._axis_reader(where, name, spec)
             if not reader.parameter and name not in (self.document.data.get("params") or ()):
                 self.document.add_problem(where, "is not under params")
@@ -199,6 +279,14 @@ class SpecReader:
             options = wanted if several else [wanted]
             conditions[name] = reader.values(where, options)
         return conditions
+
+    def _algorithms(self, path: KeyPath, wanted: Any) -> list[str]:
+        """One that the sweep lacks is no fault, so that `--set algorithm=...` can narrow it."""
+        names = list(map(str, wanted if isinstance(wanted, list) else [wanted]))
+        if unknown := [name for name in names if name not in ALGORITHMS]:
+            self.document.add_problem(path, not_one_of(unknown[0], ALGORITHMS))
+            raise InvalidEntry
+        return names
 
     def _exclusions(self, spec: Spec) -> list[dict[str, Any]]:
         exclusions = []

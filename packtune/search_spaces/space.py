@@ -1,9 +1,10 @@
 """Turns a point of the search space into a config: its values, its env, its engine and its id."""
 
 import graphlib
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.env_facts import EnvFacts
@@ -41,11 +42,103 @@ class EngineChooser(Protocol):
         """A refusal for each of these values that the chosen engine would have to ignore."""
 
 
-class Space:
-    """A spec's search space. A point of it is a value for each searched parameter."""
+class StartingPolicy(NamedTuple):
+    """What `start_from` names: a hash of its content, and the values that its weights rest on."""
 
-    def __init__(self, spec: Spec, envs: EnvFinder, engines: EngineChooser) -> None:
-        self.spec, self._envs, self._engines = spec, envs, engines
+    digest: str
+    algorithm: str
+    engine: str
+    values: Mapping[str, Any]
+
+    def refusals(self, params: AlgorithmParams, engine: str) -> Iterator[Refusal]:
+        ours = {"algorithm": params.algorithm, "engine": engine} | params.as_dict()
+        for name, value in {
+            "algorithm": self.algorithm,
+            "engine": self.engine,
+            **self.values,
+        }.items():
+            if ours.get(name, value) != value:
+                reason = f"the policy of start_from has {name} {value}, and not {ours[name]}"
+                yield Refusal((name, "start_from"), reason)
+
+
+@dataclass(frozen=True)
+class Space:
+    """A spec's search space. A point of it is a value for each searched entry.
+
+    `envs_of` gives the envs of a part of the spec.
+    """
+
+    spec: Spec
+    envs_of: Callable[[Spec], EnvFinder]
+    engines: EngineChooser
+    start: StartingPolicy | None = None
+
+    @cached_property
+    def _parts(self) -> dict[tuple[str, str], list["_Part"]]:
+        """By algorithm and wrappers, one for each env."""
+        spec = self.spec
+        return {
+            (algorithm, repr([each.written() for each in wrappers])): [
+                _Part(part, self.envs_of(part), self.engines, self.start)
+                for part in (spec.part(algorithm, env, wrappers) for env in spec.envs)
+            ]
+            for algorithm in spec.algorithms
+            for wrappers in spec.wrapper_options
+        }
+
+    @cached_property
+    def _names(self) -> dict[str, dict[str, str]]:
+        return {algorithm: self.spec.names_for(algorithm) for algorithm in self.spec.algorithms}
+
+    def with_preset(self, preset: str) -> "Space":
+        return replace(self, spec=replace(self.spec, preset=preset))
+
+    def config(self, point: Mapping[str, Any]) -> Config | None:
+        """The config at `point`, or None where the spec excludes it."""
+        algorithm, wrappers = next(iter(self._parts))
+        algorithm = point.get("algorithm", algorithm)
+        parts = self._parts[algorithm, repr(point["wrappers"]) if "wrappers" in point else wrappers]
+        entries = {name: entry for name, entry in self._names[algorithm].items() if entry in point}
+        own = {name: point[entry] for name, entry in entries.items()}
+        configs = [config for part in parts if (config := part.config(own))]
+        if len(configs) < len(parts):
+            return None
+        choices = {e: getattr(configs[0].params, n) for n, e in entries.items() if e != n}
+        choices |= {"wrappers": point["wrappers"]} if "wrappers" in point else {}
+        config = _across_envs(configs) if configs[1:] else configs[0]
+        return config.changed(lambda each: replace(each, choices=choices)) if choices else config
+
+
+def _across_envs(configs: Sequence[Config]) -> Config:
+    """One config from those of several envs. It cannot be ranked unless it trains on all.
+
+    A harmless setting is refused only if it is idle on every env.
+    """
+    everywhere = set.intersection(*(set(each.refusals) for each in configs))
+    refusals = {
+        refusal
+        if refusal in everywhere
+        else replace(refusal, reason=f"on {each.env.reference}, {refusal.reason}"): None
+        for each in configs
+        for refusal in each.refusals
+        if refusal in everywhere or not refusal.is_harmless
+    }
+    config_id = digest(sorted(each.config_id for each in configs))
+    per_env = tuple(
+        replace(each, config_id=config_id, refusals=tuple(refusals), is_on_several=True)
+        for each in configs
+    )
+    return replace(per_env[0], per_env=per_env)
+
+
+class _Part:
+    """The space of a spec with one algorithm, one env and one list of wrappers."""
+
+    def __init__(
+        self, spec: Spec, envs: EnvFinder, engines: EngineChooser, start: StartingPolicy | None
+    ) -> None:
+        self.spec, self._envs, self._engines, self._start = spec, envs, engines, start
         self._passed_through = {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
         self._passed_through |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
         self._fixed = {n: axis.values[0] for n, axis in spec.params.items() if not axis.searched}
@@ -58,15 +151,14 @@ class Space:
             if parameter.only_if and (name in spec.params or spec.preset)
         }
 
-    def with_preset(self, preset: str) -> "Space":
-        return Space(replace(self.spec, preset=preset), self._envs, self._engines)
+    def _meets(self, conditions: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
+        return not conditions or matches(conditions, {**values, "algorithm": self.spec.algorithm})
 
     def config(self, point: Mapping[str, Any]) -> Config | None:
-        """The config at `point`, or None where the spec excludes it."""
         first = self._envs.first
         deciding = usual = first and self._engines.deciding_facts(first, first)
         params = self._params(point, usual)
-        if any(matches(conditions, params.as_dict()) for conditions in self.spec.exclude):
+        if any(self._meets(conditions, params.as_dict()) for conditions in self.spec.exclude):
             return None
         env = self._envs.env_for(params.env_config)
         if first and (deciding := self._engines.deciding_facts(env.facts, first)) != usual:
@@ -78,6 +170,8 @@ class Space:
             params = self._params(point, None)
             gaps = self._engines.unsupported(engine.name, params, own)
         refusals = (*gaps, *_broken_rules(params, own, first))
+        if self._start:
+            refusals += tuple(self._start.refusals(params, engine.name))
         refusals = refusals or tuple(engine.refusals(params))
         identity: list[Any] = [
             self.spec.env,
@@ -87,16 +181,24 @@ class Space:
         ]
         if self.spec.wrappers:
             identity.append([wrapper.written() for wrapper in self.spec.wrappers])
+        if self._start:
+            identity.append({"start_from": self._start.digest})
         return Config(digest(identity), params, engine, env, refusals)
 
     def _params(self, point: Mapping[str, Any], env: EnvFacts | None) -> AlgorithmParams:
         """Resolve every parameter at `point`. One whose condition fails takes its default."""
         kind, chosen = self.spec.params_class, {**self._fixed, **point}
         for_env = kind.defaults_for_env(env, self._passed_through | chosen) if env else {}
+        inherited = (
+            {n: v for n, v in self._start.values.items() if n in kind.declared}
+            if self._start
+            else {}
+        )
         defaults = {**kind.defaults(), **for_env}
-        values = defaults | self._preset(env, for_env | chosen) | self._passed_through
+        preset = self._preset(env, for_env | inherited | chosen)
+        values = defaults | preset | inherited | self._passed_through
         for name in self._order:
-            if name in chosen and matches(self.spec.params[name].when, values):
+            if name in chosen and self._meets(self.spec.params[name].when, values):
                 value = chosen[name]
                 # 1 and 1.0 would hash differently.
                 is_float = isinstance(defaults.get(name), float) and type(value) is int

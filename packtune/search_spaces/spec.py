@@ -1,20 +1,41 @@
 """The schema of a spec file: `Spec` and its sections. docs/spec.md describes each key."""
 
 import itertools
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    field_validator,
+)
 
 from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.parameter import RLLIB_PREFIX
+from packtune.algorithms.parameter import ENV_PREFIX, PASSED_PREFIXES, RLLIB_PREFIX
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.algorithms.values import Count, Flag, Number, Positive, Size, Whole
-from packtune.search_spaces.axes import Axis
-from packtune.search_spaces.wrappers import Wrappers
+from packtune.search_spaces.axes import LISTS, Axis
+from packtune.search_spaces.configs import digest
+from packtune.search_spaces.metrics import (
+    EVALUATION_PREFIX,
+    EVALUATION_SCORE,
+    METRICS_PREFIX,
+    Metric,
+    Metrics,
+)
+from packtune.search_spaces.wrappers import Wrapper, Wrappers, wrapper_of
 
-MAX_RUNS = 100_000
+MAX_RUNS, MAX_ENVS = 100_000, 200
+SEARCHABLE_KEYS = ("algorithm", "wrappers")
+"""Where one of these keys is searched, its axis is kept under `params`, with its first option in
+the key's own field."""
 # The parameters that decide how many steps an iteration takes. So can any of RLlib's own settings.
 _BATCH_SIZES = (
     "train_batch_size",
@@ -24,6 +45,7 @@ _BATCH_SIZES = (
     "rollout_fragment_length",
     "steps_per_iteration",
     "train_frequency",
+    "algorithm",
 )
 
 
@@ -49,11 +71,15 @@ class Search(Section):
     method: str = "grid"
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
+    seconds: Positive | None = None
     objective: Annotated[str, Field(min_length=1)] | None = None
+    direction: Literal["max", "min"] | None = None
     sampler: Literal["tpe", "random", "gp"] = "tpe"
     batch: Annotated[Count, Field(le=10_000)] = 8
     overlap: Flag = False
     halving: Halving | None = None
+    population: Annotated[Count, Field(ge=2, le=10_000)] = 8
+    interval: Count | None = None
 
     @field_validator("halving", mode="before")
     @classmethod
@@ -70,6 +96,18 @@ class Stop(Section):
     reward: Number | None = None
     window: Annotated[Count, Field(le=100_000)] = 100
 
+    def extended_to(self, steps: int) -> "Stop":
+        """This stop with that budget in place of its own."""
+        return Stop(steps=steps, reward=self.reward, window=self.window)
+
+
+class FinalEvaluation(Section):
+    """How each run's greedy policy is scored once it has trained, on seeds that it never saw."""
+
+    episodes: Annotated[Count, Field(le=100_000)] = 50
+    max_steps: Annotated[Count, Field(le=10**9)] = 27_000
+    env_config: dict[str, Any] = Field(default_factory=dict)
+
 
 class RewardCheck(Section):
     """The score that the best config, or every config, must reach for the check to pass."""
@@ -83,6 +121,7 @@ class Checks(Section):
     """What a sweep verifies: a target reward, exact reruns, and finalists on held-out seeds."""
 
     reward: RewardCheck | None = None
+    objective: Number | None = None
     reruns: Annotated[Whole, Field(le=100)] = 0
     confirm_seeds: Annotated[Whole, Field(le=1000)] = 0
     finalists: Annotated[Count, Field(le=1000)] = 3
@@ -127,6 +166,33 @@ Name = Annotated[Text, BeforeValidator(lambda v: str(v) if type(v) in (int, floa
 Seeds = Annotated[list[Whole], Field(min_length=1), BeforeValidator(_seed_list)]
 
 
+def _env_names(value: Any) -> Any:
+    """A list of one env is that env."""
+    if isinstance(value, dict) and value.keys() & set(LISTS):
+        raise ValueError("to rank configs across envs, list them: [CartPole-v1, Acrobot-v1]")
+    if not isinstance(value, list):
+        return TypeAdapter(Text).validate_python(value)
+    kind: Any = Annotated[list[Text], Field(min_length=1, max_length=MAX_ENVS)]
+    names = TypeAdapter(kind).validate_python(value)
+    if len(set(names)) < len(names):
+        raise ValueError("each env may be listed only once")
+    return names if names[1:] else names[0]
+
+
+def _score_range(ends: list[float]) -> list[float]:
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ValueError("expected [low, high], with the lower number first")
+    return ends
+
+
+EnvNames = Annotated[str | list[str], PlainValidator(_env_names)]
+ScoreRange = Annotated[list[Number], AfterValidator(_score_range)]
+Evaluated = Annotated[
+    FinalEvaluation | None,
+    BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v),
+]
+
+
 @dataclass(frozen=True)
 class Spec:
     """The validated description of a sweep. Each field but the last two is a key of the spec file.
@@ -135,7 +201,7 @@ class Spec:
     the references that stand for them.
     """
 
-    env: Text = ""
+    env: EnvNames = ""
     name: Name = "sweep"
     env_config: dict[str, Any] = field(default_factory=dict)
     wrappers: Wrappers = field(default_factory=list)
@@ -146,6 +212,10 @@ class Spec:
     rllib: dict[str, Any] = field(default_factory=dict)
     exclude: list[dict[str, Any]] = field(default_factory=list)
     seeds: Seeds = field(default_factory=lambda: [1])
+    start_from: Text | None = None
+    metrics: Metrics = field(default_factory=list)
+    final_evaluation: Evaluated = None
+    score_ranges: dict[str, ScoreRange] = field(default_factory=dict)
     search: Search = field(default_factory=Search)
     stop: Stop = field(default_factory=Stop)
     checks: Checks = field(default_factory=Checks)
@@ -160,8 +230,43 @@ class Spec:
 
     @property
     def params_class(self) -> type[AlgorithmParams]:
-        """The class that declares the parameters of the spec's algorithm."""
+        """The class that declares the parameters of the spec's first algorithm."""
         return ALGORITHMS[self.algorithm]
+
+    @property
+    def envs(self) -> list[str]:
+        return self.env if isinstance(self.env, list) else [self.env]
+
+    @property
+    def algorithms(self) -> list[str]:
+        return self.params["algorithm"].values if "algorithm" in self.params else [self.algorithm]
+
+    @property
+    def wrapper_options(self) -> list[list[Wrapper]]:
+        if "wrappers" not in self.params:
+            return [self.wrappers]
+        return [list(map(wrapper_of, each)) for each in self.params["wrappers"].values]
+
+    def names_for(self, algorithm: str) -> dict[str, str]:
+        """The entries of `params` that an algorithm takes, by the parameter that each one sets."""
+        own, declared = f"{algorithm}.", ALGORITHMS[algorithm].declared
+        shared = (n for n in self.params if n in declared or n.startswith(PASSED_PREFIXES))
+        qualified = {n.removeprefix(own): n for n in self.params if n.startswith(own)}
+        return {name: name for name in shared} | qualified
+
+    def part(self, algorithm: str, env: str, wrappers: list[Wrapper]) -> "Spec":
+        """The spec for one of its algorithms, on one of its envs, in one list of wrappers."""
+        params = {name: self.params[entry] for name, entry in self.names_for(algorithm).items()}
+        return replace(self, algorithm=algorithm, env=env, wrappers=wrappers, params=params)
+
+    @property
+    def algorithm_parts(self) -> "list[Spec]":
+        """A part for each algorithm, for what does not depend on the env."""
+        return [self.part(each, self.envs[0], self.wrappers) for each in self.algorithms]
+
+    @property
+    def runs_of_a_config(self) -> int:
+        return len(self.seeds) * len(self.envs)
 
     @property
     def searched(self) -> list[str]:
@@ -170,17 +275,31 @@ class Spec:
     @property
     def searches_batch_size(self) -> bool:
         """Whether its configs may overshoot a step budget by different amounts."""
-        return any(n in _BATCH_SIZES or n.startswith(RLLIB_PREFIX) for n in self.searched)
+        return any(
+            name.rpartition(".")[2] in _BATCH_SIZES or name.startswith(RLLIB_PREFIX)
+            for name in self.searched
+            if not name.startswith(ENV_PREFIX)
+        )
 
     @property
     def code_references(self) -> list[str]:
         """The spec's references to user code: its env, wrappers, setup and models."""
-        named = self.env, *(each.use for each in self.wrappers), self.setup, *self.user_models
+        wrappers = (each.use for option in self.wrapper_options for each in option)
+        named = *self.envs, *wrappers, self.setup, *self.user_models
         return [reference for reference in named if reference and ":" in reference]
 
     @property
+    def start_location(self) -> str | None:
+        """The folder of `start_from`, which may also name the policy file within it."""
+        if not self.start_from:
+            return None
+        name = self.start_from.removesuffix("policy.safetensors")
+        return name if "://" in name else str(self.folder / Path(name).expanduser())
+
+    @property
     def user_models(self) -> list[str]:
-        models = self.params["model"].values if "model" in self.params else []
+        entries = dict.fromkeys(self.names_for(each).get("model") for each in self.algorithms)
+        models = (model for name in entries if name for model in self.params[name].values)
         return [model for model in models if ":" in model]
 
     @property
@@ -198,6 +317,39 @@ class Spec:
         their scores say nothing.
         """
         return self.search.objective or ("score" if self.stop.reward is None else "steps_to_target")
+
+    @property
+    def ranks_by_evaluation(self) -> bool:
+        return self.objective.startswith(EVALUATION_PREFIX)
+
+    @cached_property
+    def evaluation(self) -> FinalEvaluation | None:
+        """The final evaluation: the spec's own, or the default one if the objective needs it."""
+        return self.final_evaluation or (FinalEvaluation() if self.ranks_by_evaluation else None)
+
+    @cached_property
+    def evaluation_id(self) -> str:
+        """A stored evaluation counts only if it was made with these settings."""
+        settings = self.evaluation and self.evaluation.model_dump()
+        return digest([settings, [each.written() for each in self.all_metrics]])
+
+    @cached_property
+    def all_metrics(self) -> tuple[Metric, ...]:
+        """The spec's metrics, and the one that the objective names if they leave that out."""
+        name = self.objective.removeprefix(EVALUATION_PREFIX).removeprefix(METRICS_PREFIX)
+        is_metric = name and self.objective not in (name, EVALUATION_SCORE)
+        is_new = is_metric and all(each.name != name for each in self.metrics)
+        return (*self.metrics, *([Metric(name)] if is_new else []))
+
+    @cached_property
+    def evaluation_columns(self) -> list[str]:
+        metrics = (each.evaluation_column for each in self.all_metrics)
+        return [EVALUATION_SCORE, *metrics] if self.evaluation else []
+
+    @property
+    def result_columns(self) -> list[str]:
+        """The columns that its metrics and its final evaluation add to the frames."""
+        return [*(each.column for each in self.all_metrics), *self.evaluation_columns]
 
     @property
     def rungs(self) -> list[int]:
@@ -221,6 +373,8 @@ class Spec:
         data = {key: getattr(self, key) for key in KEYS}
         data["params"] = {name: axis.written() for name, axis in self.params.items()}
         data["wrappers"] = [wrapper.written() for wrapper in self.wrappers]
+        data["metrics"] = [metric.written() for metric in self.metrics]
+        data |= {key: data["params"].pop(key) for key in SEARCHABLE_KEYS if key in self.params}
         return {k: v.model_dump() if isinstance(v, Section) else v for k, v in data.items()}
 
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
+from packtune.search_spaces.axes import LISTS, RANGES
+
 
 @dataclass(frozen=True)
 class Wrapper:
@@ -18,7 +20,7 @@ class Wrapper:
         return {"use": self.use} | self.settings if self.settings else self.use
 
 
-def _wrapper(entry: Any) -> Wrapper:
+def wrapper_of(entry: Any) -> Wrapper:
     settings = dict(entry) if isinstance(entry, dict) else {"use": entry}
     use = settings.pop("use", None)
     if isinstance(use, str) and re.fullmatch(r"\w+(\.\w+)+", use):
@@ -27,7 +29,12 @@ def _wrapper(entry: Any) -> Wrapper:
         raise ValueError(
             "expected package.module:Class or file.py:Class, or a mapping with that under 'use'"
         )
+    for name, value in settings.items():
+        if isinstance(value, dict) and len(value) == 1 and value.keys() <= {*LISTS, *RANGES}:
+            raise ValueError(
+                f"to search {name}, give each list of wrappers: wrappers: {{grid: [[...], [...]]}}"
+            )
     return Wrapper(use, settings)
 
 
-Wrappers = Annotated[list[Annotated[Wrapper, PlainValidator(_wrapper)]], Field(max_length=64)]
+Wrappers = Annotated[list[Annotated[Wrapper, PlainValidator(wrapper_of)]], Field(max_length=64)]

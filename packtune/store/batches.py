@@ -13,7 +13,8 @@ class Batch:
     """One batch of suggestions. Stored, so that a resumed search cannot take another path.
 
     `rungs` are the step counts at which pruning has yet to happen. `pruned` gives the rung at which
-    a config stopped, and `values` each config's value for Optuna, once the batch is over.
+    a config stopped, and `values` each config's value for Optuna, once the batch is over. `tied`
+    gives the last rung at which a config was kept only because it tied with one that was.
     """
 
     index: int
@@ -22,6 +23,7 @@ class Batch:
     pruned: dict[str, int] = field(default_factory=dict)
     values: dict[str, float | None] = field(default_factory=dict)
     over: bool = False
+    tied: dict[str, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

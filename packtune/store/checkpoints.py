@@ -2,11 +2,11 @@
 
 import io
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packtune.errors import describe_error, is_out_of_memory
-from packtune.store.buffers import REPLAY, BufferFiles
+from packtune.store.buffers import REPLAY, BufferFiles, Gain
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.journal import History, Journal
@@ -77,6 +77,15 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
         files = BufferFiles(folder, key, listing.pop("parts"))
         checkpoint.engine[REPLAY] = files.opened(**listing)
     return checkpoint
+
+
+def write_copy(folder: Folder, checkpoint: Checkpoint) -> None:
+    """Store a checkpoint that was read from the folder, under the key that its record now has."""
+    key, state = checkpoint.record.key, checkpoint.engine
+    files = BufferFiles(folder, key)
+    gain = files.gain(state[REPLAY]) if REPLAY in state else Gain({"parts": []}, {})
+    listed = state | ({REPLAY: gain.listing} if REPLAY in state else {})
+    files.write(gain, replace(checkpoint, engine=listed).encoded(folder.sweep_id))
 
 
 def delete_checkpoint(folder: Folder, key: str) -> None:

@@ -114,5 +114,6 @@ def _check_consistent(name: str, record: RunRecord) -> None:
     lengths = {len(values) for values in record.history.values()}
     if lengths - {record.iterations} or not needed <= record.history.keys():
         raise Damaged(name, "its history does not have a row for each iteration")
-    if record.run_id != digest([record.config_id, record.seed]):
+    identity = [record.config_id, record.seed]
+    if record.run_id not in (digest(identity), digest([*identity, record.env])):
         raise Damaged(name, "its id does not follow from its config and seed")

@@ -7,7 +7,8 @@ from packtune.store.batches import read_batches
 from packtune.store.buffers import BufferFiles
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
-from packtune.store.layout import MANIFEST, RECORD, checkpoint_name, record_name
+from packtune.store.generations import read_generations
+from packtune.store.layout import MANIFEST, RECORD, buffer_folder, checkpoint_name, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.migrations import upgrade_code_hashes
 from packtune.store.pickle_seal import check_pickle
@@ -96,11 +97,13 @@ class Inventory:
         return sorted({record_name(key) for key in lost} - unreadable)
 
     def damaged_files(self) -> list[Damaged]:
-        """Verify the batches and, on a disk, the checkpoints and policies. Loads no pickle.
+        """Verify the search's files and, on a disk, the checkpoints and policies. Loads no pickle.
 
         In an object store that would download them all, so there each is verified when it is used.
         """
         storage, found = self._folder.storage, read_batches(self._folder)[1]
+        found += [each for each in read_generations(self._folder) if isinstance(each, Damaged)]
+        with_buffers = storage.sizes("checkpoints") if storage.local else {}
         for key in sorted(self.keys) if storage.local else ():
             name = checkpoint_name(key)
             try:
@@ -108,7 +111,8 @@ class Inventory:
                     check_pickle(name, content, self._manifest.sweep_id, key)
             except Damaged as damage:
                 found.append(damage)
-            found += BufferFiles(self._folder, key).damaged()
+            if buffer_folder(key).removeprefix("checkpoints/") in with_buffers:
+                found += BufferFiles(self._folder, key).damaged()
             try:
                 if key in self._policies:
                     read_policy(storage, key, self._policies[key])

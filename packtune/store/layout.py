@@ -14,6 +14,9 @@ RECORD = re.compile(rf"({_KEY})\.json")
 JOURNAL_PART = re.compile(r"\d{10}\.jsonl")
 BUFFER_PART = re.compile(r"\d+-\d+-[0-9a-f]{8}\.pickle")
 BATCH = re.compile(r"batch-(\d{5})\.json")
+GENERATION = re.compile(r"generation-(\d{5})\.json")
+START = "start"
+"""The folder with a copy of the policy that `start_from` names."""
 
 _OWN_NAMES = {
     "": "|".join(map(re.escape, (MANIFEST, MANIFEST_COPY, LOCK_HOLDER))),
@@ -21,7 +24,8 @@ _OWN_NAMES = {
     "checkpoints/": rf"{_KEY}\.pickle",
     "policies/": rf"{_KEY}\.safetensors",
     "videos/": rf"{_KEY}\.gif",
-    "search/": BATCH.pattern,
+    "search/": f"{BATCH.pattern}|{GENERATION.pattern}",
+    f"{START}/": r"policy\.safetensors",
 }
 # What a node writes to show that it shares the folder: a random id, or the node's own.
 _PROBE = rf"([0-9a-f]{{32}}|[0-9a-f]{{56}}){re.escape(PARTIAL)}"

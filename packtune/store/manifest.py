@@ -24,6 +24,7 @@ class Manifest:
     `complete` is false from the start of a launch until it has done all that its spec asks.
     `sweep_id` is repeated in the sweep's other files. `runs` gives, by key, the fingerprint of each
     run that had a record when this was written. Both are None in a manifest of format 1 or 2.
+    `extensions` has the `steps` and `configs` of each `packtune extend`.
     """
 
     spec: dict[str, Any]
@@ -34,6 +35,7 @@ class Manifest:
     launches: list[dict[str, Any]] = field(default_factory=list)
     sweep_id: str | None = None
     runs: dict[str, str | None] | None = None
+    extensions: list[dict[str, Any]] = field(default_factory=list)
     format: int = FORMAT_VERSION
 
     def read_spec(self) -> Spec:

@@ -1,11 +1,13 @@
 """The record that the sweep folder keeps of each run."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from packtune.search_spaces.configs import Run, run_key
+from packtune.search_spaces.configs import Run, digest, run_key
 
-Status = Literal["running", "finished", "pruned", "diverged", "failed", "skipped"]
+Status = Literal["running", "finished", "paused", "pruned", "diverged", "failed", "skipped"]
 # The fields that repeat the last row of the history, with their values before there is one.
 _LATEST = {"score": None, "steps": 0, "episodes": 0, "seconds": 0.0, "fingerprint": None}
 
@@ -14,7 +16,7 @@ _LATEST = {"score": None, "steps": 0, "episodes": 0, "seconds": 0.0, "fingerprin
 class RunRecord:
     """One run's status, results, resource use and per-iteration history.
 
-    Each field up to `params` is a column of the `runs` frame; docs/folder.md explains them.
+    Each field up to `schedule` is a column of the `runs` frame; docs/folder.md explains them.
     """
 
     run_id: str
@@ -22,6 +24,8 @@ class RunRecord:
     seed: int
     rerun: int
     engine: str
+    env: str | None = None
+    algorithm: str | None = None
     status: Status = "running"
     error: str | None = None
     score: float | None = None
@@ -31,6 +35,7 @@ class RunRecord:
     seconds: float = 0.0
     trial_seconds: float = 0.0
     pruned_at: int | None = None
+    extended_to: int | None = None
     fingerprint: str | None = None
     device: str | None = None
     simulated: bool = False
@@ -54,26 +59,36 @@ class RunRecord:
     actors: list[dict[str, Any]] = field(default_factory=list)
     replay: dict[str, Any] = field(default_factory=dict)
     code: dict[str, list[str]] = field(default_factory=dict)
+    schedule: list[dict[str, Any]] = field(default_factory=list)
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     history: dict[str, list[Any]] = field(default_factory=dict)
 
     @staticmethod
     def of(run: Run, **facts: Any) -> "RunRecord":
         """Start a record for `run`. `facts` sets further fields."""
-        config = run.config
-        return RunRecord(
-            run.run_id,
-            config.config_id,
-            run.seed,
-            run.rerun,
-            config.engine.name,
-            params=config.params.as_dict(),
-            **facts,
-        )
+        return RunRecord(**_identity(run), **facts)
+
+    def assign_to(self, run: Run) -> None:
+        """Take this run's ids, parameters and schedule, and keep all results."""
+        vars(self).update(_identity(run))
+
+    def evaluation(self, settings_id: str) -> dict[str, Any] | None:
+        """The final evaluation of its latest weights with these settings, if there is one."""
+        return find_evaluation(self.evaluations, self.fingerprint, settings_id)
 
     @property
     def key(self) -> str:
         return run_key(self.run_id, self.rerun)
+
+    @property
+    def label(self) -> str:
+        """Tells a config's runs apart by name. It is safe in a path."""
+        if self.run_id == digest([self.config_id, self.seed]):
+            return f"seed-{self.seed}"
+        name = re.sub(r"[^A-Za-z0-9-]+", "_", self.env or "")[-60:]
+        return f"{name}-seed-{self.seed}-{self.run_id[:4]}"
 
     @property
     def has_result(self) -> bool:
@@ -111,3 +126,26 @@ class RunRecord:
         self.iterations += len(blank)
         for column in _LATEST:
             setattr(self, column, columns[column][-1])
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    config = run.config
+    return {
+        "run_id": run.run_id,
+        "config_id": config.config_id,
+        "seed": run.seed,
+        "rerun": run.rerun,
+        "engine": config.engine.name,
+        "env": run.env.reference,
+        "algorithm": config.params.algorithm,
+        "schedule": [change._asdict() for change in config.schedule],
+        "choices": dict(config.choices),
+        "params": config.params_at().as_dict(),
+    }
+
+
+def find_evaluation(
+    evaluations: Iterable[dict[str, Any]], fingerprint: str | None, settings_id: str
+) -> dict[str, Any] | None:
+    wanted = fingerprint, settings_id
+    return next((e for e in evaluations if (e["fingerprint"], e["settings"]) == wanted), None)

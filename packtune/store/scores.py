@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from packtune.search_spaces.metrics import METRICS_PREFIX
 from packtune.search_spaces.spec import Stop
 from packtune.store.records import RunRecord
 
@@ -29,6 +30,11 @@ def _hash(*parts: bytes | memoryview) -> str:
     return digest.hexdigest()[:16]
 
 
+def mean_of_given(values: Iterable[float]) -> float | None:
+    given = [float(each) for each in values if math.isfinite(each)]
+    return sum(given) / len(given) if given else None
+
+
 @dataclass
 class Scoreboard:
     """Tracks a run's moving-average score, and the hashes by which reruns are compared.
@@ -42,6 +48,21 @@ class Scoreboard:
     lengths: list[int] = field(default_factory=list)
     returns_hash: str = ""
     lengths_hash: str = ""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """By name, the values of the last `window` episodes. NaN where an episode gave none."""
+    given: list[str] = field(default_factory=list)
+    """The metrics that any episode has given."""
+
+    def add_metrics(self, values: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        """Record an iteration's episodes. Returns each metric's mean, as a column of history."""
+        latest = slice(-self.window, None)
+        self.metrics = {
+            name: (self.metrics.get(name, []) + each[latest].tolist())[latest]
+            for name, each in values.items()
+        }
+        means = {name: mean_of_given(each) for name, each in self.metrics.items()}
+        self.given = [name for name in means if name in self.given or means[name] is not None]
+        return {METRICS_PREFIX + name: mean for name, mean in means.items()}
 
     def add(self, episodes: Episodes, weights: np.ndarray) -> dict[str, Any]:
         """Record an iteration's episodes and weights. Returns its entries for the run's history."""

@@ -14,9 +14,11 @@ Versions = dict[str, list[str]]
 
 def driver_code(prepared: PreparedSweep) -> dict[str, str]:
     """The hashes of the user's code that reaches the workers by value, and not as a file."""
-    spec, registered = prepared.spec, prepared.configs[0].env.registered
-    setup = hashes_of_setup(spec.setup, spec.folder) if spec.setup else {}
-    return setup | hashes_of_program(registered) | hashes_of_objects(spec.objects)
+    spec = prepared.spec
+    hashes = hashes_of_setup(spec.setup, spec.folder) if spec.setup else {}
+    for each in prepared.configs[0].on_each_env:
+        hashes |= hashes_of_program(each.env.registered)
+    return hashes | hashes_of_objects(spec.objects)
 
 
 def accepted_code(code: UserCode, ledger: Ledger, before: Versions, accept: bool) -> Versions:

@@ -1,5 +1,6 @@
 """Checks that a spec only adds to what a folder holds, before the sweep is resumed or extended."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from packtune.algorithms.parameter import Role
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
+from packtune.search_spaces.metrics import EVALUATION_PREFIX, METRICS_PREFIX
 from packtune.search_spaces.spec import Spec, Stop
 from packtune.store.layout import MANIFEST, record_name
 from packtune.store.manifest import Manifest
@@ -26,6 +28,7 @@ _RUN_DEFINING_KEYS = (
     "rllib",
     "exclude",
     "seeds",
+    "start_from",
     "search",
 )
 _BUDGETS = ("steps", "iterations", "seconds", "reward")
@@ -50,6 +53,7 @@ def refuse_contradictions(
     old, new = before.written(), spec.written()
     old_stop = Stop(window=spec.stop.window) if is_rebuilt else before.stop
     differences = [*_stop_conflicts(old_stop, spec.stop, ledger), *_search_changes(before, spec)]
+    differences += _metric_changes(before, spec, ledger)
     asked = {config.config_id for config in search_for(prepared, ledger).configs}
     seeds = {*spec.seeds, *spec.held_out_seeds}
     if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:
@@ -66,6 +70,8 @@ def refuse_contradictions(
         differences += _differences(
             "checks.confirm_seeds", *(s.checks.confirm_seeds for s in (before, spec))
         )
+        if spec.start_from and spec.start_from == before.start_from:
+            differences.append("the weights of start_from are part of a config's id")
         searched_in_one = set(before.searched) ^ set(spec.searched)
         if Role.RESERVATION in {spec.params_class.role(name) for name in searched_in_one}:
             differences.append("a searched share is part of a config's id, and a fixed one is not")
@@ -88,17 +94,36 @@ def refuse_contradictions(
 def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
     """Describe the forbidden changes to an adaptive search.
 
-    Its earlier choices rest on its space and settings, so only `samples` may grow.
+    Its earlier choices rest on its space and settings, so only `samples` and `seconds` may change.
     """
     if not any(SEARCH_METHODS[each.search.method].is_adaptive for each in (before, spec)):
         return
     old, new = before.search.model_dump(), spec.search.model_dump()
-    if (new["samples"] or 0) > (old["samples"] or 0):
+    if not old["samples"] or (new["samples"] or math.inf) > old["samples"]:
         old["samples"] = new["samples"]
+    old["seconds"] = new["seconds"]
     old["objective"], new["objective"] = before.objective, spec.objective
     yield from _differences("search", old, new)
     spaces = ({n: each.params[n].written() for n in each.searched} for each in (before, spec))
     yield from _differences("params", *spaces)
+    yield from _differences("score_ranges", before.score_ranges, spec.score_ranges)
+    if spec.ranks_by_evaluation and before.evaluation and spec.evaluation:
+        settings = before.evaluation.model_dump(), spec.evaluation.model_dump()
+        yield from _differences("final_evaluation", *settings)
+    for key in SEARCH_METHODS[spec.search.method].fixed_keys:
+        for difference in _differences(key, before.written()[key], spec.written()[key]):
+            yield f"{difference}; it is fixed under {spec.search.method}, but see `packtune extend`"
+
+
+def _metric_changes(before: Spec, spec: Spec, ledger: Ledger) -> Iterator[str]:
+    """Metrics may come and go, but a name keeps its meaning."""
+    old = {each.name: each for each in before.all_metrics}
+    for new in spec.all_metrics:
+        if old.get(new.name, new) != new:
+            yield from _differences(new.column, old[new.name].written(), new.written())
+    if ledger.without_objective:
+        instead = spec.objective.replace(METRICS_PREFIX, EVALUATION_PREFIX, 1)
+        yield f"its runs trained without {spec.objective}; {instead} can be measured now"
 
 
 def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
@@ -114,7 +139,9 @@ def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
     for record in filter(None, map(ledger.folder.record, ledger.records)):
         rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
         earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
-        if not record.rerun and any(has_stopped(new, each) for each in earlier):
+        if not (record.rerun or record.extended_to) and any(
+            has_stopped(new, each) for each in earlier
+        ):
             for name, change in tighter.items():
                 yield from _differences(f"stop.{name}", *change)
             yield f"run {record.run_id} is past that, at {record.steps:,} steps"

@@ -6,13 +6,16 @@ import datetime
 import functools
 import os
 import sys
-from collections.abc import Iterator, Set
+import time
+from collections.abc import Callable, Iterator, Set
+from typing import Any
 
 from packtune.cluster.connection import Cluster, RayOptions
 from packtune.cluster.preflight import check_nodes
 from packtune.cluster.watchdog import watching_ray
 from packtune.code_hashes import UserCode
-from packtune.errors import SweepError, describe_error
+from packtune.engines.routing import ROUTING_RULES
+from packtune.errors import BadInput, SweepError, describe_error
 from packtune.output import output_to, owns_process
 from packtune.process import interruptible
 from packtune.provenance import versions
@@ -21,6 +24,7 @@ from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.spec import Spec
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
+from packtune.store.generations import read_generations
 from packtune.store.inventory import Inventory
 from packtune.store.layout import discard_drafts
 from packtune.store.locking import locked
@@ -39,7 +43,10 @@ from packtune.sweeps.preset_advice import preset_hint
 from packtune.sweeps.repair import StoredManifest, find_manifest, repair
 from packtune.sweeps.scaling import scale_up
 from packtune.sweeps.scheduling.dispatch import Dispatcher
+from packtune.sweeps.search_clock import SearchClock
+from packtune.sweeps.searches.registry import search_for
 from packtune.sweeps.stages import Stages
+from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import JobSource, once
 
@@ -52,14 +59,14 @@ class Driver:
     ) -> None:
         self.launch, self.stored, self._lifetime, self._started = launch, stored, lifetime, False
 
-    def train(self, source: JobSource) -> None:
+    def train(self, source: JobSource, is_out_of_time: Callable[[], bool] = lambda: False) -> None:
         """Train `source`'s jobs until it has no more, in actors that no other call uses."""
         launch = self.launch
         launch.interruption.raise_if_requested()
         if jobs := source(set()):
             if not all(job.run.config.refusals for job in jobs):
                 self.start()
-            dispatcher = Dispatcher(launch, jobs, source)
+            dispatcher = Dispatcher(launch, jobs, source, is_out_of_time)
             if not dispatcher.finished:
                 self.start()
                 from packtune.cluster.tune_experiment import run_trials
@@ -67,6 +74,8 @@ class Driver:
                 run_trials(dispatcher)
             if dispatcher.error:
                 raise dispatcher.error
+            if is_out_of_time():
+                dispatcher.read_stopped_trials()
         launch.interruption.raise_if_requested()
 
     def start(self) -> None:
@@ -137,7 +146,7 @@ def open_driver(
         screen = lifetime.enter_context(output_to(log, cluster.embedded or cluster.attached))
         progress = frontend.open_progress(screen, spec.searched)
         lifetime.callback(progress.close)
-        check_nodes(cluster, folder, prepared.configs[0].env)
+        check_nodes(cluster, folder, [each.env for each in prepared.configs[0].on_each_env])
         for warning in prepared.warnings + advice.warnings(planner, plan):
             progress.say(f"warning: {warning}")
         if hint := preset_hint(prepared):
@@ -152,9 +161,20 @@ def open_driver(
         if prepared.needs_setup:
             driver.start()
             driver.launch.prepared = prepare_spec(
-                spec, prepared.document, routing=prepared.routing, is_set_up=True
+                spec,
+                prepared.document,
+                routing=prepared.routing,
+                is_set_up=True,
+                start=prepared.start,
             )
         yield driver
+
+
+def as_last_launched(ray_options: RayOptions, manifest: Manifest) -> RayOptions:
+    """For a command that is given only a folder: with the GPUs that its last launch simulated."""
+    if ray_options.simulate_gpus or not manifest.launches:
+        return ray_options
+    return dataclasses.replace(ray_options, simulate_gpus=manifest.launches[-1]["simulated_gpus"])
 
 
 def _stored_records(folder: Folder, spec: Spec) -> Iterator[RunRecord]:
@@ -169,17 +189,23 @@ def run_sweep(
     frontend: Frontend,
     retry_failed: bool = False,
     accept_code_change: bool = False,
+    extension: dict[str, Any] | None = None,
 ) -> None:
-    """Train what the spec asks for and `out` lacks. Raises KeyboardInterrupt after a clean stop."""
-    folder, spec = Folder(out), reader.spec
-    stored = find_manifest(folder, spec).manifest
-    prepared = prepare_spec(
-        spec, reader.document, reader.faulty, stored.routing if stored else None
-    )
+    """Train what the spec asks for and `out` lacks. Raises KeyboardInterrupt after a clean stop.
+
+    `extension` is a new entry for the manifest's list of them.
+    """
+    folder, spec, began = Folder(out), reader.spec, time.monotonic()
+    prepared = _prepared_for(folder, reader, prefers_copy=extension is not None)
     with open_driver(prepared, folder, ray_options, frontend, retry_failed) as driver:
         launch, ledger = driver.launch, driver.launch.ledger
         manifest = _begin(driver, ray_options, accept_code_change)
-        stages = Stages(launch.prepared, ledger)
+        if extension and extension not in manifest.extensions:
+            manifest.extensions.append(extension)
+            ledger.extend(extension["configs"], extension["steps"])
+        keep_starting_policy(prepared.start, folder)
+        clock = SearchClock(spec, ledger, manifest.launches, began)
+        stages = Stages(launch.prepared, ledger, clock)
         manifest.launches[-1]["repairs"] += stages.repairs
         for line in manifest.launches[-1]["repairs"]:
             launch.progress.say(f"warning: {line}")
@@ -189,9 +215,18 @@ def run_sweep(
         launch.devices.store_in(manifest)
         launch.progress.recall(stages.runs, ledger.records)
         try:
-            driver.train(stages.next_jobs)
+            driver.train(stages.next_jobs, stages.is_out_of_time)
+            if stages.is_out_of_time():
+                stages.pause_search()
+                driver.train(stages.next_jobs)
             numbers = range(1, spec.checks.reruns + 1)
             driver.train(once(stages.reruns(stages.stored_runs, numbers)))
+        except KeyboardInterrupt:
+            if spec.search.seconds:
+                clock.stop()
+                with contextlib.suppress(SweepError):
+                    folder.write_manifest(manifest)
+            raise
         finally:
             for warning in frontend.publish(spec, folder, ledger.touched):
                 launch.progress.say(f"warning: {warning}")
@@ -199,6 +234,27 @@ def run_sweep(
         manifest.launches[-1]["measured"], manifest.runs = costs, ledger.fingerprints()
         manifest.complete, manifest.planned_runs = True, len(stages.runs)
         folder.write_manifest(manifest)
+
+
+def _prepared_for(folder: Folder, reader: SpecReader, prefers_copy: bool) -> PreparedSweep:
+    """Under the folder's routing rule. Where that is lost, under the first that fits its runs."""
+    spec, stored = reader.spec, find_manifest(folder, reader.spec)
+    start = read_starting_policy(spec, reader.document, folder, prefers_copy)
+
+    def under(rule: int | None) -> PreparedSweep:
+        document = dataclasses.replace(reader.document, problems=[*reader.document.problems])
+        return prepare_spec(spec, document, reader.faulty, rule, start=start)
+
+    if stored.is_rebuilt and stored.manifest:
+        folder.sweep_id = stored.manifest.sweep_id
+        ledger = Ledger(folder, spec, manifest=stored.manifest)
+        trained = {record.config_id for record in ledger.records.values() if record.iterations}
+        for rule in ROUTING_RULES:
+            with contextlib.suppress(BadInput):
+                prepared = under(rule)
+                if trained <= {each.config_id for each in search_for(prepared, ledger).configs}:
+                    return prepared
+    return under(stored.manifest.routing if stored.manifest else None)
 
 
 def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) -> Manifest:
@@ -211,6 +267,8 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         # Nothing has been trained, so an earlier spec's suggestions need not be kept.
         for batch in read_batches(ledger.folder)[0].values():
             ledger.folder.storage.delete(batch.name)
+        for generation in read_generations(ledger.folder):
+            ledger.folder.storage.delete(generation.name)
     code = UserCode(spec.code_references, spec.folder, launch.driver_code)
     before = previous.accepted_code if previous else {}
     this_launch = {
@@ -227,6 +285,7 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         prepared.routing,
         launches=[*(previous.launches if previous else []), this_launch],
         sweep_id=ledger.folder.sweep_id,
+        extensions=list(previous.extensions) if previous else [],
     )
 
 

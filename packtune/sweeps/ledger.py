@@ -9,18 +9,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtune.analysis.measures import MEASURES, measures
+from packtune.analysis.measures import BROKEN, as_columns, measures, measures_at_budget, result_row
 from packtune.search_spaces.configs import Run
+from packtune.search_spaces.metrics import METRICS_PREFIX
 from packtune.search_spaces.spec import Spec
 from packtune.store.checkpoints import delete_checkpoint
 from packtune.store.folder import Folder
 from packtune.store.inventory import Inventory
 from packtune.store.journal import Journal
-from packtune.store.layout import policy_name, record_name
+from packtune.store.layout import START, policy_name, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.records import RunRecord
 from packtune.store.scores import has_stopped
-from packtune.worker.jobs import Job
+from packtune.worker.jobs import EvaluationRequest, FromPolicy, Job
 
 
 class Ledger:
@@ -39,19 +40,55 @@ class Ledger:
         manifest: Manifest | None = None,
     ) -> None:
         self.folder, self._spec = folder, spec
-        self.inventory = Inventory(folder, manifest or folder.require_manifest())
+        manifest = manifest or folder.require_manifest()
+        self.inventory = Inventory(folder, manifest)
+        self.extensions: dict[str, int] = {}
+        """The longer budget of each config that `packtune extend` has chosen."""
+        self.without_objective: set[str] = set()
+        """The keys of the runs that trained before their sweep had the objective's metric."""
         self.records: dict[str, RunRecord] = {}
         self._measures: dict[str, dict[str, float]] = {}
         for record in self.inventory.records():
             self._keep(record)
+            self.extend([record.config_id], record.extended_to or 0)
+        for extension in manifest.extensions:
+            self.extend(extension["configs"], extension["steps"])
         again = ("skipped", "failed") if retry_failed else ("skipped",)
         self.to_retry = {key for key, record in self.records.items() if record.status in again}
         """The keys of the runs that get another job, though their records say they are done."""
         self.touched: set[str] = set()
 
     def _keep(self, record: RunRecord) -> None:
-        self._measures[record.key] = measures(self._spec, record.history, record.pruned_at)
+        self._measures[record.key] = measures_at_budget(self._spec, record)
+        objective = self._spec.objective
+        if (
+            record.history
+            and objective.startswith(METRICS_PREFIX)
+            and objective not in record.history
+        ):
+            self.without_objective.add(record.key)
         self.records[record.key] = replace(record, history={}, params={}, actors=[])
+
+    def extend(self, config_ids: Iterable[str], steps: int) -> None:
+        for config_id in config_ids if steps > (self._spec.stop.steps or 0) else ():
+            self.extensions[config_id] = max(steps, self.extensions.get(config_id, 0))
+
+    def job(self, run: Run, **options: Any) -> Job:
+        """The job that trains a run to its end. `options` sets further fields."""
+        spec, steps = self._spec, self.extensions.get(run.config.config_id)
+        request = None
+        if spec.evaluation and not run.rerun:
+            request = EvaluationRequest(
+                spec.evaluation, spec.evaluation_id, spec.ranks_by_evaluation
+            )
+        job = Job(
+            run,
+            spec.stop.extended_to(steps) if steps else spec.stop,
+            start_from=FromPolicy(f"{self.folder.location}/{START}") if spec.start_from else None,
+            evaluation=request,
+            extended_to=steps,
+        )
+        return replace(job, **options) if options else job
 
     def fingerprints(self) -> dict[str, str | None]:
         """The `runs` of a manifest that is written now."""
@@ -65,8 +102,10 @@ class Ledger:
         return record
 
     def settle(self, run: Run, notes: Sequence[str] = (), **facts: Any) -> None:
-        """Record from the driver that a run is skipped, pruned or failed. Its history is kept."""
+        """Record from the driver that a run has ended or paused. Its history is kept."""
         record = replace(self.folder.record(run.key) or RunRecord.of(run), **facts)
+        if facts.get("status") in BROKEN:
+            record.assign_to(run)
         record.add_notes(*notes)
         self.folder.write_record(record)
         self._keep(record)
@@ -109,14 +148,19 @@ class Ledger:
                 record.iterations = bisect_left(record.history["steps"], rung) + 1
                 record.set_history(record.history)
                 record.status = "running"
-                measured = measures(self._spec, record.history, rung)
-            rows.append(vars(record) | measured)
-        return {
-            name: [row[name] for row in rows] for name in ("status", "score", "steps", *MEASURES)
-        }
+                measured = measures(self._spec, record.history, record.evaluations, rung)
+            rows.append(result_row(self._spec, record, measured))
+        return as_columns(rows)
 
 
 def _is_done(job: Job, record: RunRecord) -> bool:
-    if record.status in ("diverged", "failed", "skipped"):
+    if record.status in BROKEN:
+        # A population's member gets another schedule when it is replaced.
+        return record.schedule == [change._asdict() for change in job.run.config.schedule]
+    if record.status == "skipped":
         return True
-    return (record.status == "finished" and has_stopped(job.stop, record)) or job.pauses(record)
+    is_finished = record.status == "finished" and has_stopped(job.stop, record)
+    # One that has met its reward stops at once, but its record must show the longer budget.
+    is_finished &= (job.extended_to or 0) <= (record.extended_to or 0) or bool(job.run.rerun)
+    has_arrived = is_finished or job.pauses(record)
+    return has_arrived and job.is_on_course(record) and not job.lacks_evaluation(record)

@@ -2,33 +2,31 @@
 
 import importlib.util
 import itertools
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.parameter import ENV_PREFIX, with_prefix
-from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
+from packtune.analysis.objectives.registry import objective_faults
 from packtune.engines.registry import ENGINES
 from packtune.engines.routing import Router
-from packtune.envs.building import EnvBuilder, env_of
-from packtune.envs.catalog import EnvCatalog
-from packtune.envs.examining import EnvDoesNotBuild
-from packtune.envs.settings_checks import Doubt, doubts
 from packtune.errors import BadInput, not_one_of
-from packtune.search_spaces.document import Document, KeyPath, SpecSource
+from packtune.search_spaces.document import Document, SpecSource
 from packtune.search_spaces.expansion import expand, size_fault
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import Spec
+from packtune.store.policies import StoredPolicy
+from packtune.sweeps.env_checks import CheckedEnvs
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.searches.registry import SEARCH_METHODS
 from packtune.sweeps.spec_warnings import spec_warnings
+from packtune.sweeps.starting_policy import described, fit_faults, read_starting_policy
 from packtune.user_code import load_attribute, trying_user_code
 
 
 def prepare(source: SpecSource, overrides: Iterable[str] = ()) -> PreparedSweep:
     """Read and prepare a spec as a new sweep. Raises BadInput with all of its faults."""
     reader = SpecReader(source, overrides)
-    return prepare_spec(reader.spec, reader.document, reader.faulty)
+    start = read_starting_policy(reader.spec, reader.document)
+    return prepare_spec(reader.spec, reader.document, reader.faulty, start=start)
 
 
 def prepare_spec(
@@ -37,27 +35,24 @@ def prepare_spec(
     faulty: Set[str] = frozenset(),
     routing: int | None = None,
     is_set_up: bool = False,
+    start: StoredPolicy | None = None,
 ) -> PreparedSweep:
     """Check a spec that has been read, and expand it. Raises BadInput with all of its faults.
 
     `faulty` names the entries that the reader left out, and whose faults `document` holds.
     `routing` is the version of the engine-choosing rule that an existing sweep folder keeps.
-    `is_set_up` says that the spec's `setup` has run.
+    `is_set_up` says that the spec's `setup` has run. `start` is the policy of its `start_from`.
     """
     _check_search(spec, document, faulty)
     if too_large := size_fault(spec):
         document.add_problem(("params",) if spec.searched else ("seeds",), too_large)
         document.raise_problems()
-    envs = _examined_envs(spec, document, is_set_up)
-    _check_user_code(spec, document, envs.first)
-    doubtful = list(_doubtful_settings(spec)) if envs.first else []
-    for path, doubt in doubtful:
-        if doubt.is_certain:
-            document.add_problem(path, doubt.message)
+    envs = CheckedEnvs(spec, document, is_set_up)
+    _check_setup(spec, document)
     _check_loggers(spec, document)
     faulty = faulty | _check_engines(spec, document)
     router = Router("auto" if "engine" in faulty else spec.engine, routing)
-    space = Space(spec, envs, router)
+    space = Space(spec, envs.catalog, router, described(start) if start else None)
     configs = [] if "algorithm" in faulty else expand(space)
     if not configs and not document.problems:
         document.add_problem(("exclude",), "excludes every config")
@@ -67,27 +62,39 @@ def prepare_spec(
         distinct = dict.fromkeys(itertools.chain.from_iterable(refusals))
         document.problems += map(document.locate_refusal, distinct)
     document.raise_problems()
-    runs_at_once = SEARCH_METHODS[spec.search.method].runs_at_once(spec)
+    method, sound = SEARCH_METHODS[spec.search.method], next(c for c in configs if not c.refusals)
+    for path, message in method.config_faults(spec, configs):
+        document.add_problem(path, message)
+    for message in fit_faults(start, sound) if start and not envs.needs_setup else ():
+        document.add_problem(("start_from",), message)
+    document.raise_problems()
     prepared = PreparedSweep(
-        spec, document, space, configs, router.version, runs_at_once, envs.first is None
+        spec,
+        document,
+        space,
+        configs,
+        router.version,
+        method.runs_at_once(spec),
+        envs.needs_setup,
+        start,
     )
-    prepared.warnings.extend(document.locate(*each) for each in spec_warnings(prepared))
-    prepared.warnings.extend(document.locate(path, doubt.message) for path, doubt in doubtful)
+    warnings = (document.locate(*each) for each in (*spec_warnings(prepared), *envs.doubts))
+    prepared.warnings.extend(dict.fromkeys(warnings))
     return prepared
 
 
 def _check_search(spec: Spec, document: Document, faulty: Set[str]) -> None:
     if "search" in faulty:
         return
-    if spec.objective not in OBJECTIVES:
-        document.add_problem(("search", "objective"), not_one_of(spec.objective, OBJECTIVES))
-    elif not faulty & {"stop", "checks"} and (fault := objective_of(spec).spec_fault(spec)):
-        document.add_problem(("search", "objective"), fault)
+    for path, message in objective_faults(spec, not faulty & {"stop", "checks"}):
+        document.add_problem(path, message)
     method = SEARCH_METHODS.get(spec.search.method)
     if method is None:
         document.add_problem(("search", "method"), not_one_of(spec.search.method, SEARCH_METHODS))
         return
     changed = spec.search.model_dump(exclude_defaults=True).keys() - set(method.options)
+    # Under a time budget, grid and random search go by batches too.
+    changed -= {"batch"} if spec.search.seconds and not method.is_adaptive else set()
     for name, other in SEARCH_METHODS.items():
         for key in [key for key in other.options if key in changed]:
             document.add_problem(("search", key), f"needs 'method: {name}'")
@@ -95,61 +102,13 @@ def _check_search(spec: Spec, document: Document, faulty: Set[str]) -> None:
         document.add_problem(path, message)
 
 
-def _examined_envs(spec: Spec, document: Document, is_set_up: bool) -> EnvCatalog:
-    """Examine the spec's env, and add any fault to `document`.
-
-    An env that does not build is no fault yet if the spec has a `setup` that has still to run.
-    """
-    envs = EnvCatalog(spec, awaits_setup=bool(spec.setup) and not is_set_up)
-    if not _finds_wrappers(spec, document):
-        return envs
+def _check_setup(spec: Spec, document: Document) -> None:
     try:
-        if spec.env:
-            envs.examine_first()
-    except BadInput as error:
-        if is_set_up or not spec.setup or not isinstance(error, EnvDoesNotBuild):
-            document.add_problem(("env",), str(error))
-    return envs
-
-
-def _finds_wrappers(spec: Spec, document: Document) -> bool:
-    builder, before = EnvBuilder(env_of(spec, {})), len(document.problems)
-    for index, wrapper in enumerate(spec.wrappers):
-        try:
-            with trying_user_code():
-                builder.load(wrapper.use)
-        except BadInput as error:
-            document.add_problem(("wrappers", index), str(error))
-    return len(document.problems) == before
-
-
-def _check_user_code(spec: Spec, document: Document, env: EnvFacts | None) -> None:
-    with trying_user_code():
-        if env and spec.user_models:
-            from packtune.engines.encoders import model_fault
-
-            for reference in spec.user_models:
-                if fault := model_fault(reference, env, spec.folder):
-                    document.add_problem(("params", "model"), fault)
-        try:
+        with trying_user_code():
             if spec.setup:
                 load_attribute(spec.setup, spec.folder)
-        except BadInput as error:
-            document.add_problem(("setup",), str(error))
-
-
-def _doubtful_settings(spec: Spec) -> Iterator[tuple[KeyPath, Doubt]]:
-    """Of the env and its wrappers, which must have been found."""
-    builder = EnvBuilder(env_of(spec, {}))
-    with trying_user_code():
-        maker = builder.constructor()
-        wrappers = [(builder.load(each.use), each.settings) for each in spec.wrappers]
-    yield from ((("env_config", each.name), each) for each in doubts(maker, spec.env_config))
-    for name, axis in with_prefix(spec.params, ENV_PREFIX).items():
-        for value in axis.values:
-            yield from ((("params", ENV_PREFIX + name), d) for d in doubts(maker, {name: value}))
-    for index, wrapper in enumerate(wrappers):
-        yield from ((("wrappers", index, each.name), each) for each in doubts(*wrapper))
+    except BadInput as error:
+        document.add_problem(("setup",), str(error))
 
 
 def _check_loggers(spec: Spec, document: Document) -> None:
@@ -171,8 +130,8 @@ def _check_engines(spec: Spec, document: Document) -> set[str]:
     if spec.engine not in (valid := ["auto", *ENGINES]):
         document.add_problem(("engine",), not_one_of(spec.engine, valid))
         faulty.add("engine")
-    for name, engine in ENGINES.items():
-        for path, message in engine.spec_faults(spec):
+    for (name, engine), part in itertools.product(ENGINES.items(), spec.algorithm_parts):
+        for path, message in engine.spec_faults(part):
             document.add_problem(path, message)
             faulty.add(name)
     return faulty

@@ -11,9 +11,13 @@ from packtune.resources.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import Document
-from packtune.search_spaces.expansion import grid_size
+from packtune.search_spaces.expansion import first_samples, grid_size, is_open_ended
 from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import Spec
+from packtune.store.policies import StoredPolicy
+
+# How many samples a search is taken to draw if only its seconds bound it.
+_OPEN_ENDED_SAMPLES = 50
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class PreparedSweep:
     routing: int
     runs_at_once: int | None = None
     needs_setup: bool = False
+    start: StoredPolicy | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -41,7 +46,8 @@ class PreparedSweep:
     @property
     def _config_count(self) -> int:
         """Those of the whole search, though an adaptive one knows only some."""
-        return max(len(self.configs), (self.spec.search.samples or 1) * grid_size(self.spec))
+        samples = _OPEN_ENDED_SAMPLES if is_open_ended(self.spec) else first_samples(self.spec)
+        return max(len(self.configs), samples * grid_size(self.spec))
 
     @cached_property
     def allowance(self) -> int:
@@ -50,15 +56,15 @@ class PreparedSweep:
         A run has a policy, maybe a video, and a checkpoint for itself, each rerun and `verify`.
         """
         spec = self.spec
-        runs = self._config_count * len(spec.seeds)
-        runs += spec.checks.finalists * spec.checks.confirm_seeds
+        runs = self._config_count * spec.runs_of_a_config
+        runs += spec.checks.finalists * spec.checks.confirm_seeds * len(spec.envs)
         videos = any(config.params.writes_videos for config in self.configs)
         files = runs * (3 + spec.checks.reruns + (1 if videos else 0))
         return parse_size(spec.recovery.checkpoint_disk) // files
 
     def layouts(self, planner: Planner, runs: Sequence[Run]) -> Layouts:
         """Where `num_gpus: auto` would train these runs."""
-        total = self._config_count * len(self.spec.seeds)
+        total = self._config_count * self.spec.runs_of_a_config
         batches = max(total / self.runs_at_once, 1) if self.runs_at_once else 1
         return Layouts(planner, self.spec, runs, batches)
 

@@ -12,7 +12,7 @@ _SEVERAL = 3
 def preset_hint(prepared: PreparedSweep) -> str | None:
     """By an estimate for the first config, on a CPU. What the spec sets stays as it is."""
     spec = prepared.spec
-    if spec.preset or spec.algorithm not in PRESETS["fast"]:
+    if spec.preset or spec.start_from or not set(spec.algorithms) <= PRESETS["fast"].keys():
         return None
     point = draw(spec, 0) | next(grid_points(spec))
     now, fast = (

@@ -27,7 +27,7 @@ from packtune.store.manifest import Manifest, NotAManifest, read_manifest
 from packtune.store.records import RunRecord
 from packtune.sweeps.ledger import Ledger
 
-# The rule of a folder that has lost both manifests. Under a wrong one its runs are refused.
+# For a folder that has lost both manifests, until a rule is found that fits its runs.
 _FIRST_ROUTING_RULE = 1
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from packtune.algorithms.values import format_size
+from packtune.analysis.objectives.registry import incomparable_returns
 from packtune.engines.registry import ENGINES
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.document import KeyPath
@@ -13,12 +14,16 @@ from packtune.sweeps.prepared import PreparedSweep
 
 def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
     """Yields the spec key that each warning is about, and its text."""
-    spec, configs = prepared.spec, prepared.configs
+    spec, configs = prepared.spec, [c for each in prepared.configs for c in each.on_each_env]
+    if incomparable := incomparable_returns(spec):
+        yield ("search", "objective"), incomparable
     for name, condition in unused_parameters(spec, configs).items():
         yield ("params", name), f"has no effect: it applies only where {condition}"
 
-    for each in ENGINES.values():
-        yield from each.spec_warnings(spec, configs)
+    for part in spec.algorithm_parts:
+        own = [config for config in configs if config.params.algorithm == part.algorithm]
+        for each in ENGINES.values():
+            yield from each.spec_warnings(part, own)
 
     inexact = (config.engine.name for config in configs if not config.engine.resumes_exactly)
     if spec.search.halving and (engine := next(inexact, None)):
@@ -55,7 +60,11 @@ def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPa
         yield ("env",), f"when it was tried on this machine, {trouble}"
 
     source = next((env.mask_source for env in envs if env.mask_source), None)
-    if source and "action_mask" in spec.params_class.declared and "action_mask" not in spec.params:
+    is_unset = (
+        "action_mask" in part.params_class.declared and "action_mask" not in part.params
+        for part in spec.algorithm_parts
+    )
+    if source and any(is_unset) and not spec.start_from:
         yield (
             ("env",),
             f"it has an action mask, in its {source}; to take only legal actions, set "
@@ -65,3 +74,8 @@ def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPa
     unsaved = next((env.why_unsaved for env in envs if env.why_unsaved), None)
     if spec.search.halving and unsaved:
         yield ("search", "halving"), f"runs resume inexactly at each rung, since {unsaved}"
+    if spec.search.interval and unsaved:
+        yield (
+            ("search", "interval"),
+            f"an exchange begins new episodes and is not exact, since {unsaved}",
+        )

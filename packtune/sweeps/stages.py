@@ -1,30 +1,40 @@
-"""The stages of a sweep: the search, then its finalists on fresh seeds, then the reruns."""
+"""The stages of a sweep: what its stored runs lack, the search, the finalists and the reruns."""
 
+import time
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
+from typing import Literal
 
 from packtune.analysis.verdicts import not_comparable
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Stop
+from packtune.store.records import RunRecord
+from packtune.store.scores import has_stopped
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.search_clock import SearchClock
 from packtune.sweeps.searches.registry import search_for
 from packtune.worker.jobs import Job
 
 
 class Stages:
-    """Gives the driver a sweep's jobs, stage by stage."""
+    """Gives the driver a sweep's jobs, stage by stage. Only the search is on the `clock`."""
 
-    def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
+    def __init__(
+        self, prepared: PreparedSweep, ledger: Ledger, clock: SearchClock | None = None
+    ) -> None:
         self._spec, self._ledger = prepared.spec, ledger
+        self._clock = clock or SearchClock(self._spec, ledger, [{}], time.monotonic())
         self._search = search_for(prepared, ledger)
         self.repairs = self._search.repairs
-        self._nothing_left_to_confirm = not self._spec.held_out_seeds
+        self._stage: Literal["new", "catching up", "searching", "searched", "confirming"] = "new"
+        self._was_cut_short = False
 
     @property
     def runs(self) -> list[Run]:
-        """The runs that the search has asked for so far."""
-        return [run for config in self._search.configs for run in config.runs(self._spec.seeds)]
+        """The runs that the search has asked for so far, or has begun if its time ran out."""
+        runs = (run for config in self._search.configs for run in config.runs(self._spec.seeds))
+        return [run for run in runs if not self._was_cut_short or run.key in self._ledger.records]
 
     @property
     def stored_runs(self) -> list[Run]:
@@ -34,12 +44,66 @@ class Stages:
         return self.runs + [run for run in held_out if run.key in self._ledger.records]
 
     def next_jobs(self, busy: Set[str]) -> list[Job]:
-        """The sweep's `JobSource`: the search's jobs, then the finalists on held-out seeds."""
-        jobs = self._search.jobs(busy)
-        if jobs or busy or self._nothing_left_to_confirm:
-            return jobs
-        self._nothing_left_to_confirm = True
-        jobs = [Job(run, self._spec.stop) for run in self._held_out_runs()]
+        """The sweep's `JobSource`. It has no more while `is_out_of_time`."""
+        if self._stage == "new":
+            jobs = self._catching_up()
+            self._stage = "catching up" if jobs else "searching"
+            if jobs:
+                return jobs
+        if self._stage == "catching up" and not busy:
+            self._stage = "searching"
+            self._clock.restart()
+        if self._stage == "searching":
+            self._clock.revise()
+            if (jobs := [] if self._clock.is_up() else self._search.jobs(busy)) or busy:
+                return jobs
+            if not self._clock.is_up():
+                self._end_search()
+        if self._stage == "searched":
+            self._stage = "confirming"
+            return self._confirming() if self._spec.held_out_seeds else []
+        return []
+
+    def _catching_up(self) -> list[Job]:
+        """For the runs that have had their budget: an extension, or a final evaluation."""
+        records, jobs = self._ledger.records, []
+        for run in self.runs if self._ledger.extensions or self._spec.evaluation else ():
+            record = records.get(run.key)
+            if record and has_stopped(self._spec.stop, record):
+                job = self._ledger.job(run)
+                jobs += [job] if job.is_on_course(record) else []
+        return self._ledger.missing(jobs)
+
+    def is_out_of_time(self) -> bool:
+        return self._stage == "searching" and self._clock.is_up()
+
+    def _end_search(self) -> None:
+        self._stage = "searched"
+        self._clock.stop()
+
+    def pause_search(self) -> None:
+        """Once its trials have stopped, settle the configs that the search leaves unfinished."""
+        ledger = self._ledger
+        for config in self._search.configs:
+            runs = config.runs(self._spec.seeds)
+            records = [ledger.records.get(run.key) for run in runs]
+            has_begun = any(r and (r.iterations or r.status != "running") for r in records)
+            for run, record in zip(runs, records, strict=True):
+                if record and not has_begun:
+                    ledger.forget(run.key)
+                elif has_begun and not (record and self._has_ended(record)):
+                    ledger.settle(run, status="paused")
+        self._was_cut_short = True
+        self._end_search()
+
+    def _has_ended(self, record: RunRecord) -> bool:
+        """A run that finished may be short of a budget that has been raised since."""
+        if record.status == "finished":
+            return has_stopped(self._spec.stop, record)
+        return record.status != "running"
+
+    def _confirming(self) -> list[Job]:
+        jobs = list(map(self._ledger.job, self._held_out_runs()))
         wanted = {job.run.key for job in jobs}
         for run in self.stored_runs:
             record = self._ledger.records.get(run.key)
@@ -63,8 +127,9 @@ class Stages:
             original = self._ledger.records.get(run.key)
             if not original or original.status != "finished":
                 continue
-            if not not_comparable(self._spec.algorithm, original):
+            if not not_comparable(run.params.algorithm, original):
                 stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
                 padded_size = original.replay.get("stack_size") or 0
-                jobs += [Job(replace(run, rerun=n), stop, padded_size=padded_size) for n in numbers]
+                again = (replace(run, rerun=number) for number in numbers)
+                jobs += [self._ledger.job(r, stop=stop, padded_size=padded_size) for r in again]
         return self._ledger.missing(jobs)

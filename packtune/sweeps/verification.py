@@ -16,10 +16,11 @@ from packtune.store.folder import Folder
 from packtune.store.layout import MANIFEST
 from packtune.store.manifest import Manifest
 from packtune.store.storage import Location
-from packtune.sweeps.driver import open_driver
+from packtune.sweeps.driver import as_last_launched, open_driver
 from packtune.sweeps.launch import Frontend
 from packtune.sweeps.preparation import prepare_spec
 from packtune.sweeps.stages import Stages
+from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
 from packtune.worker.jobs import once
 
 
@@ -40,16 +41,14 @@ def verify_sweep(
     manifest = _manifest_if_whole(folder)
     spec = dataclasses.replace(manifest.read_spec(), folder=code or Path(manifest.spec_folder))
     document = Document(f"{folder.location}/{MANIFEST}", spec.folder)
-    prepared = prepare_spec(spec, document, routing=manifest.routing)
-    if not ray_options.simulate_gpus and manifest.launches:
-        ray_options = dataclasses.replace(
-            ray_options, simulate_gpus=manifest.launches[-1]["simulated_gpus"]
-        )
-    with open_driver(prepared, folder, ray_options, frontend) as driver:
+    start = read_starting_policy(spec, document, folder, prefers_copy=True)
+    prepared = prepare_spec(spec, document, routing=manifest.routing, start=start)
+    with open_driver(prepared, folder, as_last_launched(ray_options, manifest), frontend) as driver:
         ledger, manifest = driver.launch.ledger, folder.require_manifest()
         if not manifest.sweep_id:
             # The reruns will be in the current format, so the manifest must say so.
             folder.write_manifest(dataclasses.replace(manifest, runs=ledger.fingerprints()))
+        keep_starting_policy(start, folder)
         stages = Stages(driver.launch.prepared, ledger)
         number = spec.checks.reruns + 1
         known = {run.run_id: run for run in stages.stored_runs}
@@ -63,7 +62,7 @@ def verify_sweep(
         driver.train(once(stages.reruns([known[run_id] for run_id in chosen], [number])))
     sweep = load(location)
     runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]
-    return judge_reruns(spec.algorithm, runs, sweep.history, [number])
+    return judge_reruns(runs, sweep.history, [number])
 
 
 def _manifest_if_whole(folder: Folder) -> Manifest:

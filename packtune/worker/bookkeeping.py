@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from packtune.engines.base import IterationResult, RunFailure
+from packtune.envs.metric_checks import never_given
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard, has_stopped
 from packtune.worker.jobs import Job
@@ -15,6 +17,7 @@ Outcomes = Mapping[str, IterationResult | RunFailure]
 SaveVideo = Callable[[RunRecord, Sequence[np.ndarray]], None]
 Ended = dict[str, RunFailure | None]
 """By key. A run with None has not failed: it has reached its stop, or the step where it pauses."""
+_EPISODES_FOR_A_METRIC = 20
 
 
 @dataclass
@@ -33,7 +36,8 @@ class ActiveRun:
     def seconds_left(self) -> float:
         """The longest that it may still train, at its speed so far."""
         record, stop = self.record, self.job.stop
-        budgets = (self.job.pause_at or stop.steps, stop.iterations, stop.seconds)
+        iterations = self.job.pause_after or stop.iterations
+        budgets = (self.job.pause_at or stop.steps, iterations, stop.seconds)
         used = (record.steps, record.iterations, record.seconds)
         pairs = zip(budgets, used, strict=True)
         ratios_left = (budget / spent - 1 for budget, spent in pairs if budget and spent)
@@ -48,7 +52,27 @@ class ActiveRun:
             "iteration_seconds": seconds,
         }
         row |= self.scoreboard.add(result.episodes, result.weights)
+        row |= self.add_metrics(result.metrics)
         record.append(row | dict(result.statistics))
+
+    def add_metrics(self, values: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """Enter an iteration's episodes. Returns columns of history."""
+        for name, each in values.items():
+            if not np.isfinite(each).all():
+                self.record.add_notes(
+                    f"some episodes gave no '{name}', and are left out of its mean; to count them, "
+                    "give the metric a default"
+                )
+        return self.scoreboard.add_metrics(values)
+
+    @property
+    def missing_metric(self) -> RunFailure | None:
+        """A failure if none of the run's first episodes has given one of its metrics."""
+        board = self.scoreboard
+        for name, values in board.metrics.items():
+            if name not in board.given and len(values) >= min(_EPISODES_FOR_A_METRIC, board.window):
+                return RunFailure("failed", never_given(name, "in the run's first episodes"))
+        return None
 
 
 class Bookkeeper:
@@ -69,8 +93,8 @@ class Bookkeeper:
                 active.add_iteration(outcome, seconds)
                 if outcome.frames:
                     self._save_video(active.record, outcome.frames)
-                if active.should_stop:
-                    ended[key] = None
+                if (missing := active.missing_metric) or active.should_stop:
+                    ended[key] = missing
         return ended
 
     def catch_up(self) -> None:

@@ -1,13 +1,17 @@
 """What the driver asks of a trial, and the faults that come back."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from packtune.engines.base import Allocation
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Recovery, Stop
+from packtune.search_spaces.spec import FinalEvaluation, Recovery, Stop
+from packtune.store.generations import Generation
 from packtune.store.records import RunRecord
+from packtune.store.scores import has_stopped
+from packtune.worker.population import Population
 
 
 class FromCheckpoint(NamedTuple):
@@ -22,9 +26,17 @@ class FromPolicy(NamedTuple):
     location: str
 
 
+class EvaluationRequest(NamedTuple):
+    """A run is evaluated when it stops and, if its search decides by that, when it pauses."""
+
+    settings: FinalEvaluation
+    settings_id: str
+    at_pauses: bool
+
+
 @dataclass(frozen=True)
 class Job:
-    """A request to train `run` until `stop`, or until `pause_at` steps.
+    """A request to train `run` until `stop`, `pause_at` steps or `pause_after` iterations.
 
     A run with a checkpoint resumes from it. One without begins at `start_from`, or untrained.
     `padded_size` is the stack size that a run must keep once it has begun on a GPU. `deaths` counts
@@ -40,10 +52,44 @@ class Job:
     deaths: int = 0
     notes: tuple[str, ...] = ()
     new_envs: bool = False
+    evaluation: EvaluationRequest | None = None
+    extended_to: int | None = None
+    pause_after: int | None = None
+    population: Population | None = None
 
     def pauses(self, record: RunRecord) -> bool:
-        """Whether the run has reached `pause_at`."""
-        return self.pause_at is not None and record.steps >= self.pause_at
+        limits = (self.pause_at, record.steps), (self.pause_after, record.iterations)
+        return any(limit is not None and used >= limit for limit, used in limits)
+
+    def is_on_course(self, record: RunRecord) -> bool:
+        """Whether this job's run could have come to that record, and can go on from there."""
+        if not self.run.config.schedule:
+            return True
+        ours = [change._asdict() for change in self.run.config.schedule]
+        so_far = (
+            [
+                (each["iteration"], each["values"])
+                for each in changes
+                if each["iteration"] < record.iterations
+            ]
+            for changes in (ours, record.schedule)
+        )
+        return next(so_far) == next(so_far) and record.iterations <= (self.pause_after or math.inf)
+
+    def lacks_evaluation(self, record: RunRecord) -> bool:
+        """For a run that has stopped or paused, also one that has since gone past its pause."""
+        if not (wanted := self.evaluation) or record.evaluation(wanted.settings_id):
+            return False
+        if self.pause_at and any(each["steps"] >= self.pause_at for each in record.evaluations):
+            return False
+        return wanted.at_pauses or has_stopped(self.stop, record)
+
+    def in_generation(self, generation: Generation) -> "Job":
+        """This job of a population's member, with that generation's schedule and pause."""
+        assert self.population
+        config = self.population.scheduled(self.run.config, generation)
+        pause = self.population.pause_after(config, generation)
+        return replace(self, run=replace(self.run, config=config), pause_after=pause)
 
 
 def halves(jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
@@ -68,6 +114,7 @@ class TrialSpec:
     `allowance` bounds each checkpoint and policy, in bytes. `gpus` is the sum of the trial's
     shares. With `measure`, the trial is only timed, and nothing is kept. `lease` is the token of
     the driver's lease, and `driver_code` has the hashes of the user's code that only it has loaded.
+    With `keeps_every_policy`, a run that has not finished saves its policy too.
     """
 
     jobs: tuple[Job, ...]
@@ -78,6 +125,7 @@ class TrialSpec:
     gpus: float = 0.0
     measure: bool = False
     tensorboard: bool = False
+    keeps_every_policy: bool = False
     sweep_id: str | None = None
     lease: str | None = None
     driver_code: Mapping[str, str] = field(default_factory=dict)

@@ -24,7 +24,7 @@ def resume_point(
     except Damaged as damage:
         set_aside(folder.storage, checkpoint_name(job.run.key))
         return None, [f"{damage}, so it started over"]
-    if checkpoint is None:
+    if checkpoint is None or not job.is_on_course(checkpoint.record):
         return None, []
     upgrade_code_hashes(checkpoint.record, job.run.env.reference)
     changed = environment.changed_since(checkpoint.record)

@@ -89,6 +89,13 @@ class RunSaver:
         parts = buffer.parts if buffer else ()
         self._buffers[record.key] = BufferFiles(self.folder, record.key, parts)
 
+    def start_afresh(self, record: RunRecord) -> None:
+        """Drop what has been written of a run whose past is now another's."""
+        self.wait()
+        delete_checkpoint(self.folder, record.key)
+        self._journals.pop(record.key, None)
+        self._buffers[record.key] = BufferFiles(self.folder, record.key)
+
     def wait(self) -> None:
         self._writer.wait()
 
@@ -164,11 +171,12 @@ class RunSaver:
             gain = files.gain(buffer)
         return state | {REPLAY: gain.listing}, buffer.size, functools.partial(files.write, gain)
 
-    def policy(self, record: RunRecord, algorithm: str, trainer: Trainer) -> None:
+    def policy(self, record: RunRecord, trainer: Trainer) -> None:
+        assert record.algorithm
         if not record.rerun:
             weights = trainer.policy(record.key)
             policy = StoredPolicy(
-                record.engine, algorithm, record.params, weights, record.fingerprint
+                record.engine, record.algorithm, record.params, weights, record.fingerprint
             )
             self._write_if_small_enough("policy", policy_name(record.key), policy.encoded(), record)
 

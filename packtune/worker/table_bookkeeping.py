@@ -45,7 +45,7 @@ class TableBookkeeper(Bookkeeper):
         }
         stops = [each.job.stop for each in rows]
         self._limits = {
-            "iteration": _limits(stop.iterations for stop in stops),
+            "iteration": _limits(each.job.pause_after or each.job.stop.iterations for each in rows),
             "steps": np.minimum(
                 _limits(stop.steps for stop in stops), _limits(each.job.pause_at for each in rows)
             ),
@@ -71,12 +71,18 @@ class TableBookkeeper(Bookkeeper):
         self._used = {name: self._used[name] + added[name] for name in added}
         columns = self._used | {"iteration_seconds": np.full(len(table.steps), seconds)}
         columns |= self._scoreboard.add(table.episodes, table.bounds, table.weights)
-        self._waiting.append((columns | dict(table.statistics), table.occasional))
+        occasional, missing = dict(table.occasional), {}
+        for row in np.flatnonzero(self._is_training).tolist() if table.metrics else ():
+            metrics = training[row].add_metrics(table.metrics_of(row))
+            occasional[row] = {**occasional.get(row, {}), **metrics}
+            missing[row] = training[row].missing_metric
+        self._waiting.append((columns | dict(table.statistics), occasional))
 
         reached = {name: columns[name] >= limit for name, limit in self._limits.items()}
         is_solved = reached.pop("score") & reached.pop("episodes")
         stopped = self._training_rows(np.any([is_solved, *reached.values()], axis=0))
-        ended |= {training[row].record.key: None for row in stopped}
+        stopped = sorted({*stopped, *filter(missing.get, missing)})
+        ended |= {training[row].record.key: missing.get(row) for row in stopped}
         self._finish(stopped)
         return ended
 

@@ -39,5 +39,5 @@ def write_events(storage: Storage, record: RunRecord, first: int) -> None:
                 for name, value in numbers.items():
                     event.summary.value.add(tag=name, simple_value=value)
                 writer.write(event.SerializeToString())
-        folder = f"tensorboard/{record.config_id}/seed-{record.seed}"
+        folder = f"tensorboard/{record.config_id}/{record.label}"
         storage.write(f"{folder}/events.out.tfevents.{first:010}", draft.read(), flush=False)

@@ -17,6 +17,8 @@ from packtune.store.policies import read_exported_policy
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard, has_stopped
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
+from packtune.worker.evaluating import evaluate, recall_evaluations
+from packtune.worker.exchanging import exchange, is_whole_population_paused
 from packtune.worker.jobs import FromPolicy, Job, TrialSpec
 from packtune.worker.resuming import resume_point
 from packtune.worker.run_environment import RunEnvironment
@@ -48,6 +50,10 @@ class Training:
 
     def _take_up(self, jobs: Sequence[Job]) -> None:
         self._saved: dict[str, EngineState] = {}
+        if jobs and (population := jobs[0].population):
+            # An earlier trial may have gone through generations since the driver made these jobs.
+            self._generation = population.latest(self._saver.folder)
+            jobs = [job.in_generation(self._generation) for job in jobs]
         self._active = {job.run.key: self._activate(job) for job in jobs}
         self._records |= {key: active.record for key, active in self._active.items()}
         self._books = Bookkeeper(self._active, self._trial_spec.gpus, self._saver.video)
@@ -59,14 +65,16 @@ class Training:
         if checkpoint:
             active = ActiveRun(job, checkpoint.record, checkpoint.scoreboard)
             self._saved[job.run.key] = checkpoint.engine
+            if job.evaluation:
+                recall_evaluations(active.record, self._saver.folder)
         record, allocation = active.record, self._trial_spec.allocation
         # A run may be at its stop already, after a crash or where its record was lost.
         if not active.should_stop:
             record.add_notes(*job.notes, *notes)
             if checkpoint:
                 record.resumed = (record.resumed or "exactly") if not notes else "inexactly"
-        record.params = job.run.params.as_dict()
-        record.trial_id = self._trial_id
+        record.assign_to(job.run)
+        record.trial_id, record.extended_to = self._trial_id, job.extended_to
         if not (record.status == "finished" and has_stopped(job.stop, record)):
             record.status, record.error, record.ended = "running", None, None
             record.process, record.started = _PROCESS, time.time()
@@ -118,14 +126,10 @@ class Training:
         runs = [active.job.run for active in self._active.values()]
         allocation = self._trial_spec.allocation
         self._trainer = trainer = start_trainer(runs, allocation, self._saved, self._watch)
-        if trainer.reports_tables:
-            self._books = TableBookkeeper(self._active, self._trial_spec.gpus, self._saver.video)
+        self._open_books(trainer)
         arrived = [key for key, active in self._active.items() if active.should_stop]
         self._retire(dict.fromkeys(arrived), has_checkpoint=True)
-        for key in trainer.inexact.keys() & self._active.keys():
-            record = self._active[key].record
-            record.resumed = "inexactly"
-            record.add_notes(*filter(None, [trainer.inexact[key]]))
+        self._note_inexact(trainer)
         fresh = [each.job for key, each in self._active.items() if key not in self._saved]
         self._saved = {}
         failures = {job.run.key: self._apply_start(job, trainer) for job in fresh}
@@ -134,6 +138,16 @@ class Training:
             self._environment.note(trainer, (active.record for active in self._active.values()))
             self._write_progress(flush=True)
         return trainer
+
+    def _open_books(self, trainer: Trainer) -> None:
+        kind = TableBookkeeper if trainer.reports_tables else Bookkeeper
+        self._books = kind(self._active, self._trial_spec.gpus, self._saver.video)
+
+    def _note_inexact(self, trainer: Trainer) -> None:
+        for key in trainer.inexact.keys() & self._active.keys():
+            record = self._active[key].record
+            record.resumed = "inexactly"
+            record.add_notes(*filter(None, [trainer.inexact[key]]))
 
     def _apply_start(self, job: Job, trainer: Trainer) -> RunFailure | None:
         """Give a new run the weights that its job's `start_from` names, if any."""
@@ -167,6 +181,8 @@ class Training:
             self._books.catch_up()
         if noted := self._active if records_due or checkpoints_due else ended:
             self._environment.note(trainer, (self._active[key].record for key in noted))
+        if is_whole_population_paused(self._active, ended):
+            ended = self._exchange(ended, trainer)
         self._retire(ended)
         if records_due:
             with self._saver.timed(self._record_timer):
@@ -175,6 +191,15 @@ class Training:
             with self._saver.timed(self._checkpoint_timer):
                 for active in self._active.values():
                     self._saver.periodic_checkpoint(active.record, active.scoreboard, trainer)
+
+    def _exchange(self, paused: Ended, trainer: Trainer) -> Ended:
+        """Returns the runs that leave the trial all the same."""
+        if failures := evaluate(self._active.values(), trainer):
+            return paused | failures
+        self._generation = exchange(self._active, self._generation, trainer, self._saver)
+        self._note_inexact(trainer)
+        self._open_books(trainer)
+        return {}
 
     def _keep_progress(self, trainer: Trainer) -> None:
         """Save the runs of a trial that has run out of memory, for the one that retries them."""
@@ -210,6 +235,8 @@ class Training:
 
     def _retire(self, ended: Ended, has_checkpoint: bool = False) -> None:
         """Save these runs and stop training them."""
+        sound = [self._active[key] for key, failure in ended.items() if not failure]
+        unevaluated = evaluate(sound, self._trainer) if self._trainer else {}
         for key, failure in ended.items():
             active = self._active[key]
             record, job = active.record, active.job
@@ -220,9 +247,13 @@ class Training:
             elif self._trainer:
                 if has_stopped(job.stop, record):
                     record.status = "finished"
-                    self._saver.policy(record, job.run.params.algorithm, self._trainer)
+                if record.status == "finished" or self._trial_spec.keeps_every_policy:
+                    self._saver.policy(record, self._trainer)
                 if not has_checkpoint:
                     self._saver.checkpoint(record, active.scoreboard, self._trainer)
+                # After the checkpoint, so that a retry has only the evaluation to do.
+                if failure := unevaluated.get(key):
+                    record.status, record.error = failure.status, failure.error
             self._saver.record(record)
             del self._active[key]
         if self._trainer:
@@ -256,6 +287,8 @@ class Training:
             if save and self._trainer:
                 self._books.catch_up()
                 self._write_checkpoints(self._trainer)
+                for active in self._active.values() if self._trial_spec.keeps_every_policy else ():
+                    self._saver.policy(active.record, self._trainer)
                 self._write_records()
         finally:
             self._active = {}

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import analysis
 import packtune
-from packtune.analysis import summary
 from packtune.analysis.measures import cut_at
+from packtune.analysis.remarks import remarks
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.store.records import RunRecord
@@ -45,14 +45,14 @@ def test_a_large_batch_does_not_win_by_its_overshoot(tmp_path, objective):
     assert configs.loc[900, "auc"] == pytest.approx(0.9 * 720 + 0.1 * 800)
     assert configs.index[0] == 100 or objective == "auc"
     assert analysis.check(sweep)[1].outcome == "fail"
-    assert "scores are read at 1,000 steps" in " ".join(summary.remarks(sweep))
+    assert "scores are read at 1,000 steps" in " ".join(remarks(sweep))
 
 
 def test_with_one_batch_size_a_run_counts_to_its_end(tmp_path):
     spec = tiny({"train_batch_size": 900, "lr": {"grid": [0.1, 0.2]}}, stop={"steps": 1000})
     sweep = sweep_of(tmp_path, spec, slower_with_large_batches)
     assert list(sweep.configs["score"]) == [1440, 1440]
-    assert "scores are read" not in " ".join(summary.remarks(sweep))
+    assert "scores are read" not in " ".join(remarks(sweep))
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.integers(1, 300))
@@ -66,14 +66,14 @@ def test_a_cut_curve_ends_at_the_step_on_the_same_line(batches, step):
 
 @pytest.mark.usefixtures("without_ray")
 def test_a_search_prunes_and_scores_at_the_same_step(tmp_path):
-    """The env pays its own age, whatever the policy does."""
+    """The env pays its own age, whatever the policy does. So the two tie at the rung."""
     params = {"lr": {"loguniform": [1e-4, 1e-3]}, "train_batch_size": {"grid": [64, 448]}}
     search = {"method": "optuna", "samples": 1, "halving": {"factor": 2}}
     spec = tiny(params, env=probe("Ageing"), search=search, stop={"steps": 1000, "window": 4})
     sweep = packtune.run(spec, tmp_path)
     (batch,) = read_batches(Folder(tmp_path))[0].values()
-    assert sorted(batch.values.values()) == pytest.approx([500 / 4, 1000 / 4])
-    assert list(sweep.configs["score"]) == pytest.approx([1000 / 4, 500 / 4])
+    assert (list(batch.tied.values()), batch.pruned) == ([500], {})
+    assert list(batch.values.values()) == list(sweep.configs["score"]) == pytest.approx([250, 250])
 
 
 @pytest.mark.parametrize(("stacks", "is_said"), [((4, 4), False), ((1, 4), True)])
@@ -83,5 +83,5 @@ def test_unequal_shares_of_a_time_budget_are_said_beside_the_ranking(tmp_path, s
         record = scripted_record(run, [1, 2, math.pi])
         record.trial_seconds /= stack
         Folder(tmp_path).write_record(record)
-    remarks = " ".join(summary.remarks(analysis.load(tmp_path)))
-    assert ("unequal: stop.seconds" in remarks) == ("1 to 4 runs shared" in remarks) == is_said
+    said = " ".join(remarks(analysis.load(tmp_path)))
+    assert ("unequal: stop.seconds" in said) == ("1 to 4 runs shared" in said) == is_said

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analysis
-from packtune.analysis import summary
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.registry import OBJECTIVES
+from packtune.analysis.remarks import remarks
 from packtune.analysis.statistics import intervals, iqm, probability_above, variance_explained
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
@@ -92,7 +92,7 @@ def test_a_config_with_one_lucky_seed_does_not_win(tmp_path):
     sweep = scripted(tmp_path, tiny(RATES, seeds=5), by_rate(curves))
     assert sweep.configs[["lr", "score"]].to_numpy().tolist() == [[0.2, 22], [0.1, 12]]
     assert analysis.probability_better(sweep, *sweep.configs["config_id"]) == 0.8
-    assert "cannot be told apart from rank 2" in " ".join(summary.remarks(sweep))
+    assert "cannot be told apart from rank 2" in " ".join(remarks(sweep))
 
 
 def test_clearly_different_configs_are_told_apart(tmp_path):
@@ -184,9 +184,9 @@ def test_too_few_held_out_seeds_are_said_and_hide_no_tie(tmp_path):
     scripted(tmp_path, spec, by_rate({0.1: flat(1, 2, 3), 0.2: flat(2, 3, 4)}))
     for config in prepare(spec).configs:
         Folder(tmp_path).write_record(scripted_record(Run(config, config.env, 1_000_001), [0, 2]))
-    remarks = " ".join(summary.remarks(analysis.load(tmp_path)))
-    assert "Too few held-out seeds" in remarks
-    assert "cannot be told apart" in remarks
+    said = " ".join(remarks(analysis.load(tmp_path)))
+    assert "Too few held-out seeds" in said
+    assert "cannot be told apart" in said
 
 
 def test_a_pruned_config_ranks_below_all_that_went_further_whatever_its_score(tmp_path):

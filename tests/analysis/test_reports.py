@@ -1,20 +1,21 @@
 import csv
-import html
 import io
 import json
-import os
 import re
 import shutil
-import subprocess
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 
 import analysis
+from packtune.analysis.curve_figure import CurveChoice
+from packtune.analysis.curves import band
 from packtune.analysis.reports import render
-from tests.helpers import ROOT, probe, scripted, tiny
+from packtune.errors import BadInput
+from tests.helpers import probe, scripted, tiny
 
-FORMATS = ["table", "csv", "json", "markdown", "parquet", "html"]
+FORMATS = ["table", "csv", "json", "markdown", "parquet", "html", "svg"]
 HOSTILE = [
     "=HYPERLINK(1)",
     "</script><img src=x onerror=console.error(1)>",
@@ -73,44 +74,38 @@ def test_a_sweep_with_no_scores_still_reports(tmp_path, format, state):
     scripted(tmp_path, spec, lambda run: "skipped" if state == "nothing" else state)
     if state == "nothing":
         shutil.rmtree(tmp_path / "runs")
-    expected = b"config_id" if format in ("csv", "parquet") else b"the target is 1"
+    expected = {"csv": b"config_id", "parquet": b"config_id", "svg": b"env steps"}.get(
+        format, b"the target is 1"
+    )
     assert expected in render(analysis.load(tmp_path), format)
 
 
-def in_chromium(tmp_path, page):
-    """-> (the page once its scripts have run, what it wrote to the console)."""
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
-    (tmp_path / "report.html").write_bytes(page)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync dump-dom enable-logging=stderr"
-    command = [
-        chromium,
-        *(f"--{flag}" for flag in flags.split()),
-        f"--user-data-dir={tmp_path}/user",
-    ]
-    command += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
-    done = subprocess.run(
-        [*command, (tmp_path / "report.html").as_uri()], capture_output=True, text=True, timeout=120
-    )
-    return done.stdout, [
-        line for line in done.stderr.splitlines() if re.search(":CONSOLE.*file:", line)
-    ]
+def test_a_figure_has_the_chosen_curves_with_text_as_text(hostile):
+    svg = render(hostile, "svg", curves=CurveChoice(["2", hostile.configs["config_id"][23]]))
+    texts = [each.text for each in ElementTree.fromstring(svg).findall(".//{*}text")]
+    assert [each.split(".")[0] for each in texts if "env_config" in each] == ["2", "24"]
+    assert {"env steps", "score"} <= set(texts)
+    assert render(hostile, "svg") == render(hostile, "svg") != svg
+    assert b">episodes<" in render(hostile, "svg", curves=CurveChoice((), "episodes", "seconds"))
+    assert (render(hostile, "pdf")[:5], render(hostile, "png")[1:4]) == (b"%PDF-", b"PNG")
+    for choice, message in [
+        (CurveChoice(["25"]), "id or rank"),
+        (CurveChoice((), "scor"), "score"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            render(hostile, "png", curves=choice)
 
 
-@pytest.mark.slow
-def test_the_page_draws_sorts_and_keeps_text_as_text_with_no_console_error(tmp_path, hostile):
-    click = b"<script>const h = document.querySelector('th'); h.click(); h.click()</script></body>"
-    page, console = in_chromium(tmp_path, render(hostile, "html").removesuffix(b"</html>") + click)
-    assert console == []
-    assert page.count('class="js-plotly-plot') == 1 + 4 + 1 + 1
-    assert f"<h1>{html.escape(HOSTILE[1])}</h1>" in page
-    assert re.search(r"<tbody>\s*<tr><td>24</td>", page), "sorted by rank, descending"
-    assert page.index("FAIL reward") < page.index("<h2>Ranking") < page.index("Learning curves")
+def test_a_band_is_the_interquartile_mean_within_the_seeds_range(tmp_path):
+    sweep = scripted(tmp_path, tiny(seeds=4), lambda run: [0, run.seed**2][: 1 + (run.seed > 1)])
+    curve = band(sweep, sweep.configs["config_id"][0], "CartPole-v1", "score", "steps")
+    assert [each[-1] for each in curve] == [2000, (4 + 9) / 2, 0, 16]
 
 
-@pytest.mark.slow
-def test_the_page_of_a_real_sweep_has_a_timeline_and_the_console_check_can_fail(tmp_path):
-    page = render(analysis.load(ROOT / "tests" / "data" / "format-1"), "html")
-    page, console = in_chromium(tmp_path, page + b"<img src='http://127.0.0.1:1/outside.png'>")
-    assert "node 0, CPU #1</text>" in page
-    assert len(console) == 1
+def test_the_answer_comes_first_and_the_ranked_column_is_marked(tmp_path):
+    """The config that reaches the target sooner ends with the lower score."""
+    spec = tiny({"lr": {"grid": [0.1, 0.2]}}, stop={"steps": 9000, "reward": 5, "window": 1})
+    sweep = scripted(tmp_path, spec, lambda run: [6] if run.params.lr == 0.2 else [1, 9])
+    _, answer, _, header, *_ = render(sweep, "table").decode().splitlines()
+    assert answer == "Best: lr 0.2: 100% of its seeds reach 5, after 1,000 steps."
+    assert re.findall(r"\w+\*", header) == ["reached*", "target*"]

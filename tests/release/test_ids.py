@@ -59,7 +59,7 @@ def test_each_parameter_alone_gives_the_same_id_and_engine_and_is_not_newly_refu
             }
         )
         (envs := EnvCatalog(spec)).examine_first()
-        (config,) = expand(Space(spec, envs, Router("auto", 1)))
+        (config,) = expand(Space(spec, lambda part, envs=envs: envs, Router("auto", 1)))
         assert (config.config_id, config.engine.name) == (config_id, engine), case
         assert was_refused or not config.refusals, case
 

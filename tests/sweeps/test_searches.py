@@ -171,3 +171,18 @@ def test_a_stop_may_tighten_until_a_run_is_past_it_and_held_out_runs_must_stay(t
         check("stop.steps=2000")
     with pytest.raises(BadInput, match="confirm_seeds: was 2, now 1"):
         check("checks.confirm_seeds=1")
+
+
+def test_configs_that_tie_at_a_rung_all_go_on_and_the_next_rung_decides(tmp_path):
+    """As on a sparse reward: all but one score 0 at first."""
+
+    def sparse(run):
+        record = Folder(tmp_path).record(run.key)
+        return run.params.lr if record or run.params.lr == 0.1 else 0
+
+    rates = {"lr": {"choice": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]}}
+    sweep, jobs = play(searching(rates, halving=THIRDS), tmp_path, quality=sparse)
+    assert list(sweep.configs["steps"]) == [9000] * 2 + [3000] * 4
+    assert list(sweep.configs["lr"][:2]) == [0.6, 0.5]
+    notes = {note for job in jobs for note in job.notes}
+    assert notes == {"not pruned at 1,000 steps, since it tied with a config that went on"}

@@ -1,7 +1,5 @@
 """`objective: auc` ranks configs by the area under their learning curves."""
 
-from typing import ClassVar
-
 import numpy as np
 
 from packtune.analysis.measures import lowest_score_seen
@@ -13,13 +11,13 @@ class AreaUnderCurve(Objective):
     """The mean of a run's score over its steps, which favours quick learners."""
 
     label = "area under the curve"
-    report_columns: ClassVar = {"auc": "auc"}
+    is_return = True
 
     def values(self, spec: Spec, runs: Runs) -> np.ndarray:
         return np.asarray(runs["auc"], float)
 
-    def worst_value(self, spec: Spec, runs: Runs) -> float:
-        return lowest_score_seen(runs)
+    def worst_value(self, spec: Spec, runs: Runs) -> float | np.ndarray:
+        return lowest_score_seen(runs) if self.sign > 0 else super().worst_value(spec, runs)
 
     def spec_fault(self, spec: Spec) -> str | None:
         if spec.stop.reward is not None and not spec.stop.steps:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,8 +24,10 @@ class Objective(ABC):
     label: str
     """What a chart's axis calls it."""
     direction: Literal["max", "min"] = "max"
-    report_columns: ClassVar[Mapping[str, str]] = {}
-    """Columns of the `configs` frame that the printed ranking adds for it, by their titles."""
+    is_return = False
+    """Whether its values are returns, which searched rewards would make incomparable."""
+    is_reversible = True
+    """Whether a spec may give it the other `direction`."""
 
     @abstractmethod
     def values(self, spec: Spec, runs: Runs) -> np.ndarray:
@@ -54,6 +56,14 @@ class Objective(ABC):
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
         """Sort keys that take precedence over utility when configs are ranked, lowest first."""
         return {}
+
+    def ranked_columns(self) -> dict[str, str]:
+        """The columns of `configs` that lead the ranking before the objective, by their titles."""
+        return {}
+
+    def in_words(self, spec: Spec, config: Mapping[str, Any]) -> str | None:
+        """A config's result for a reader, where its value of the objective would not tell that."""
+        return None
 
     def remark(self, spec: Spec) -> str | None:
         """A sentence for the report, where the ranking needs explaining."""

@@ -1,9 +1,17 @@
 """The objectives that a spec may name."""
 
+import copy
+from collections.abc import Iterator
+
+from packtune.algorithms.parameter import ENV_PREFIX
 from packtune.analysis.objectives.auc import AreaUnderCurve
 from packtune.analysis.objectives.base import Objective
+from packtune.analysis.objectives.column import ResultColumn
 from packtune.analysis.objectives.score import FinalScore
 from packtune.analysis.objectives.steps_to_target import StepsToTarget
+from packtune.errors import not_one_of
+from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.metrics import EVALUATION_SCORE
 from packtune.search_spaces.spec import Spec
 
 OBJECTIVES: dict[str, Objective] = {
@@ -14,4 +22,49 @@ OBJECTIVES: dict[str, Objective] = {
 
 
 def objective_of(spec: Spec) -> Objective:
-    return OBJECTIVES[spec.objective]
+    name = spec.objective
+    objective = copy.copy(OBJECTIVES[name]) if name in OBJECTIVES else ResultColumn(name)
+    objective.direction = spec.search.direction or objective.direction
+    return objective
+
+
+def objective_faults(spec: Spec, has_stop_and_checks: bool) -> Iterator[tuple[KeyPath, str]]:
+    """`has_stop_and_checks` is false where those sections did not validate."""
+    name, path = spec.objective, ("search", "objective")
+    if name not in (*OBJECTIVES, *spec.result_columns):
+        named = [*OBJECTIVES, EVALUATION_SCORE, *spec.result_columns]
+        if any(each.name == name for each in spec.metrics):
+            yield path, f"write metrics.{name} for training, or evaluation.{name}"
+        else:
+            yield path, f"{not_one_of(name, dict.fromkeys(named))}; for a key of info, metrics.NAME"
+        return
+    objective = objective_of(spec)
+    if has_stop_and_checks and (fault := objective.spec_fault(spec)):
+        yield path, fault
+    if not objective.is_reversible and objective.direction != OBJECTIVES[name].direction:
+        yield ("search", "direction"), f"{name} has only the direction {OBJECTIVES[name].direction}"
+
+
+def objective_title(spec: Spec) -> str:
+    """What a report calls a config's value of the objective."""
+    return ("normalised " if spec.envs[1:] else "") + objective_of(spec).label
+
+
+def incomparable_returns(spec: Spec) -> str | None:
+    """A warning where configs are ranked by returns from envs that the search itself changes."""
+    evaluation = spec.evaluation if spec.ranks_by_evaluation else None
+    fixed = {ENV_PREFIX + name for name in evaluation.env_config} if evaluation else set()
+    names = [n for n in spec.searched if n == "wrappers" or n.startswith(ENV_PREFIX)]
+    names = [name for name in names if name not in fixed]
+    if not names or not (objective_of(spec).is_return or spec.objective == "steps_to_target"):
+        return None
+    alike = (
+        ""
+        if "wrappers" in names
+        else ", or by evaluation.score under one final_evaluation.env_config"
+    )
+    return (
+        f"The search varies {' and '.join(names)}, so the configs' returns may not be comparable: "
+        "one that pays itself more would win. Rank by a key of info instead, as in search: "
+        f"{{objective: evaluation.is_success}}{alike}."
+    )

@@ -1,7 +1,7 @@
 """`objective: steps_to_target` ranks configs by how soon they reach a target score."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class StepsToTarget(Objective):
 
     label = "steps to target, misses penalised"
     direction = "min"
-    report_columns: ClassVar = {"confirmed steps": "confirmed_steps_to_target"}
+    is_reversible = False
 
     def values(self, spec: Spec, runs: Runs) -> np.ndarray:
         return np.asarray(runs["steps_to_target"], float)
@@ -34,7 +34,18 @@ class StepsToTarget(Objective):
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
         return {"missed": -configs["reached"], "steps": configs["steps_to_target"]}
 
-    def remark(self, spec: Spec) -> str:
+    def ranked_columns(self) -> dict[str, str]:
+        return {"reached": "reached", "steps to target": "steps_to_target"}
+
+    def in_words(self, spec: Spec, config: Mapping[str, Any]) -> str:
+        if not config["reached"] > 0:
+            return f"no seed reaches {spec.target:g}"
+        share, steps = f"{config['reached']:.0%} of its seeds", config["steps_to_target"]
+        return f"{share} reach {spec.target:g}, after {steps:,.0f} steps"
+
+    def remark(self, spec: Spec) -> str | None:
+        if spec.envs[1:]:
+            return None
         return f"Configs rank by the share of seeds that reach {spec.target:g}, then by steps."
 
     def spec_fault(self, spec: Spec) -> str | None:

@@ -42,6 +42,7 @@ class Member:
     slot: int = 0
     stored: int = 0
     """Where its replay buffer lies, and how many steps it has ever stored there."""
+    params: StackableParams = field(init=False)
     streams: Streams = field(init=False)
     recent: RecentEpisodes = field(init=False)
     buffer: list[tuple[np.ndarray, ...]] = field(default_factory=list)
@@ -50,13 +51,21 @@ class Member:
     """Where its envs are stepped in groups, a stand-in that holds each group."""
 
     def __post_init__(self) -> None:
-        self.streams = Streams(self.run.seed)
+        self.streams, self.params = Streams(self.run.seed), self._scheduled()
         self.recent = RecentEpisodes(self.params.gamma)
 
-    @property
-    def params(self) -> StackableParams:
-        assert isinstance(self.run.params, StackableParams)
-        return self.run.params
+    def _scheduled(self) -> StackableParams:
+        params = self.run.config.params_at(self.iterations)
+        assert isinstance(params, StackableParams)
+        return params
+
+    def follow_schedule(self) -> None:
+        """Take the parameters that its config's schedule gives the coming iteration."""
+        if (params := self._scheduled()) != self.params:
+            self.params = params
+            vars(self).pop("numbers", None)
+        if not params.adaptive_gamma:
+            self.recent.gamma = params.gamma
 
     @cached_property
     def stream_key(self) -> int:
@@ -65,7 +74,7 @@ class Member:
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """Its `float_numbers` as it starts. A limit that is switched off is infinite."""
+        """Its `float_numbers`, before any decay. A limit that is switched off is infinite."""
         values = [getattr(self.params, name) for name in self.params.float_numbers()]
         return np.array([math.inf if each is None else each for each in values], np.float64)
 

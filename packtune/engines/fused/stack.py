@@ -1,6 +1,5 @@
 """The `Trainer` of the fused engine. It holds the runs, and leaves learning to their algorithm."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch
 
 from packtune.engines.base import (
     Allocation,
+    Evaluated,
     PolicyWeights,
     RunFailure,
     require_same_weights,
@@ -17,11 +17,12 @@ from packtune.engines.base import (
 from packtune.engines.devices import set_up_device
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
 from packtune.engines.fused.draws import draws_for
+from packtune.engines.fused.evaluations import Evaluations
 from packtune.engines.fused.members import Member
+from packtune.engines.fused.metric_totals import MetricTotals
 from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.rounds import rounds_for
-from packtune.engines.fused.sampling.evaluation import Evaluation, Evaluator, episode_quotas
 from packtune.engines.fused.sampling.samplers import sampler_for
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.snapshot import Snapshot
@@ -34,6 +35,7 @@ from packtune.engines.table import IterationTable
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stalls import StallWatch
 from packtune.search_spaces.configs import Run
+from packtune.search_spaces.spec import FinalEvaluation
 from packtune.store.buffers import REPLAY
 from packtune.store.checkpoints import EngineState
 
@@ -51,6 +53,7 @@ class _Iteration(NamedTuple):
     learning_rates: np.ndarray | None
     env_seconds: float
     played: Tensors
+    metrics: dict[str, np.ndarray]
 
 
 class Stack:
@@ -96,14 +99,14 @@ class Stack:
         draws = draws_for(device, on_gpu_path)
         envs = source.envs(params.num_envs_per_env_runner, draws)
         self._facts, self._is_on_device = envs.facts, envs.on_device
-        setup = StackSetup(envs.facts, envs.action_space, runs[0].env.folder, device, on_gpu_path)
+        self._has_schedules = bool(runs[0].config.schedule)
+        where = runs[0].env.folder, device, on_gpu_path
+        setup = StackSetup(envs.facts, envs.action_space, *where, self._has_schedules)
         self.algorithm = algorithm(padded, setup)
         self.sampler = sampler_for(source, self.algorithm, envs)
         self._rounds = rounds_for(self.algorithm, self.sampler, envs)
-        self._evaluator = None
-        if params.evaluation_interval:
-            envs = source.envs(len(episode_quotas(params)), draws)
-            self._evaluator = Evaluator(params, self.algorithm, envs)
+        self._evaluations = Evaluations(self.algorithm, source)
+        self._metrics = MetricTotals(envs.metrics, params.num_envs_per_env_runner)
 
         backend = self.algorithm.backend
         if backend.needs_one_size:
@@ -131,7 +134,8 @@ class Stack:
         self._summariser = DeviceSummariser(backend.reductions) if on_gpu_path else Summariser()
         self._snapshot = Snapshot(self.state) if on_gpu_path else None
         self._is_all_in_state = self._is_on_device and not self.algorithm.changes_members
-        self.works_ahead = on_gpu_path and self._is_all_in_state and len(runs) >= AHEAD_FROM
+        may_work_ahead = on_gpu_path and self._is_all_in_state and not self._has_schedules
+        self.works_ahead = may_work_ahead and len(runs) >= AHEAD_FROM
         self.reports_tables = on_gpu_path
         self._next: _Iteration | Exception | None = None
         self._has_lost_envs = False
@@ -142,7 +146,7 @@ class Stack:
             EPISODE_RETURNS: np.zeros(count),
             EPISODE_LENGTHS: np.zeros(count, np.int64),
         }
-        return self.sampler.start_envs(member) | under_way
+        return self.sampler.start_envs(member) | under_way | self._metrics.initial_state()
 
     def _untrained(self, member: Member) -> Arrays:
         """The part of a run's state that training changes, as it begins."""
@@ -163,16 +167,17 @@ class Stack:
         member.restore(saved)
         if replay := self.algorithm.replay:
             replay.restore(member, saved[REPLAY])
+        arrays = self._metrics.restored(saved["arrays"], saved.get("metrics", []))
         reason = self._facts.why_unsaved
         fault = reason and f"it began new episodes when it was resumed, since {reason}"
         if saved["envs"] is not None:
             try:
                 self.sampler.reopen(member, saved["envs"])
-                return dict(saved["arrays"])
+                return arrays
             except EnvFailure as failure:
                 fault = f"its saved envs did not load, so it began new episodes: {failure}"
         self.inexact[member.run.key] = fault
-        return dict(saved["arrays"]) | self._new_episodes(member)
+        return arrays | self._new_episodes(member)
 
     @property
     def _settled(self) -> Tensors:
@@ -186,6 +191,26 @@ class Stack:
         if MOMENTS in state:
             tensors[MOMENTS] = state[prefix + MOMENTS][row]
         return {name: np.ascontiguousarray(each.detach().cpu()) for name, each in tensors.items()}
+
+    def evaluate(
+        self, keys: Collection[str], settings: FinalEvaluation
+    ) -> dict[str, Evaluated | RunFailure]:
+        rows, state = {self._rows[key]: key for key in keys}, self._settled
+        policies = {name: state[name].clone() for name in _ACTING if name in state}
+        for row in (row for row in rows if self.members[row].recent.best_score is not None):
+            for name, tensor in policies.items():
+                tensor[row] = state[_BEST + name][row]
+        results = self._evaluations.final(self.members, rows, policies, settings)
+        return {key: results[row] for row, key in rows.items()}
+
+    def copy_run(self, source: str, run: Run) -> None:
+        row, saved = self._rows[run.key], self.save(source)
+        self.members[row].close()
+        self.members[row] = Member(run, slot=self.members[row].slot)
+        for name, array in self._restored(self.members[row], saved).items():
+            self.state[name][row] = torch.tensor(array)
+        if self._snapshot:
+            self._snapshot.take(self.state, self.members)
 
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         require_same_weights(weights, self.policy(key))
@@ -213,6 +238,7 @@ class Stack:
             "exact": envs is not None,
             "arrays": {name: each.copy() for name, each in zip(state, copies, strict=True)},
             "envs": envs,
+            "metrics": self._metrics.written,
         }
 
     def roll_back(self) -> bool:
@@ -245,11 +271,14 @@ class Stack:
         """Give the device all of an iteration's work. A GPU is still at it when this returns."""
         state, clock = self.state, PhaseClock(self._device)
         played = {name: state[name].clone() for name in _ACTING if _BEST + name in state}
+        for member in self.members if self._has_schedules else ():
+            member.follow_schedule()
         current = current_numbers(self.members)
         numbers = as_tensors(type(self._params), current, self._device)
         update, outcomes, env_seconds = self._rounds.take(self.members, state, numbers, clock)
         self._summariser.begin(state, outcomes, update.statistics)
-        return _Iteration(update, clock, current.get("lr"), env_seconds, played)
+        metrics = self._metrics.add(state, outcomes)
+        return _Iteration(update, clock, current.get("lr"), env_seconds, played, metrics)
 
     def _results(self, iteration: _Iteration, summary: Summary) -> IterationTable:
         update, timings = iteration.update, iteration.clock.seconds()
@@ -259,7 +288,7 @@ class Stack:
         statistics |= {name: np.full(len(self.members), each) for name, each in timings.items()}
         if iteration.learning_rates is not None:
             statistics["learning_rate"] = iteration.learning_rates
-        evaluations, seconds = self._evaluate()
+        evaluations, seconds = self._evaluations.periodic(self.members, self.state)
         failures, occasional = {}, defaultdict(dict, update.occasional)
         steps, is_finite = summary.steps.tolist(), summary.has_finite_rewards.tolist()
         for row in self._rows.values():
@@ -274,9 +303,8 @@ class Stack:
                     episodes = summary.episodes[summary.bounds[row] : summary.bounds[row + 1]]
                     if columns := self._follow_episodes(row, episodes, iteration.played):
                         occasional[row] |= columns
-        for row, (score, _) in evaluations.items():
-            if score is not None:
-                occasional[row] |= {"evaluation_score": score, "evaluation_seconds": seconds}
+        for row, evaluation in evaluations.items():
+            occasional[row] |= {"evaluation_score": evaluation.score, "evaluation_seconds": seconds}
         return IterationTable(
             dict(self._rows),
             summary.steps,
@@ -285,8 +313,9 @@ class Stack:
             statistics,
             summary.weights,
             occasional,
-            {row: frames for row, (_, frames) in evaluations.items() if frames},
+            {row: each.frames for row, each in evaluations.items() if each.frames},
             failures,
+            iteration.metrics,
         )
 
     def _follow_episodes(self, row: int, episodes: np.ndarray, played: Tensors) -> dict[str, float]:
@@ -301,15 +330,6 @@ class Stack:
         if recent.best_score is not None:
             columns["best_score"] = recent.best_score
         return columns
-
-    def _evaluate(self) -> tuple[dict[int, Evaluation], float]:
-        """The evaluations that are due, by row, and the seconds that they took."""
-        interval, began = self._params.evaluation_interval, time.perf_counter()
-        if not self._evaluator or not interval:
-            return {}, 0
-        due = [each.active and not (each.iterations + 1) % interval for each in self.members]
-        results = self._evaluator.evaluate(self.members, due, self.state) if any(due) else []
-        return {i: each for i, each in enumerate(results) if due[i]}, time.perf_counter() - began
 
     def drop(self, keys: Collection[str]) -> None:
         """On a GPU the stack keeps its size, which its graphs and torch's kernels depend on."""
@@ -346,5 +366,6 @@ class Stack:
         self.drop(list(self._rows))
         self.state, self._snapshot, self._next, self._summariser = {}, None, None, Summariser()
         self.sampler.close()
+        self._evaluations.close()
         self._env_source.close()
         self.algorithm.close()

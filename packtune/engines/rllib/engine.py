@@ -65,6 +65,9 @@ class RLlibEngine(Engine):
             for path, name, value in written:
                 if fault := setting_fault(spec.algorithm, name, value):
                     yield path, fault
+        named = (each for _, outer, value in written for each in flattened({outer: value}))
+        if spec.evaluation and ("model_config.use_lstm", True) in named:
+            yield ("final_evaluation",), "cannot play RLlib's use_lstm; set use_lstm under params"
 
     def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
         values = defaultdict(list)

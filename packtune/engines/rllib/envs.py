@@ -1,5 +1,6 @@
 """A run's envs as the vector env that RLlib's runner steps, with spaces that RLlib can handle."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,8 +16,10 @@ from packtune.envs.actions import axes_of, choices_of, holds_whole_numbers, leav
 from packtune.envs.episodes import EpisodeTally
 from packtune.envs.failures import EnvNotFinite
 from packtune.envs.hosts import InProcess
+from packtune.envs.metrics import episode_values, new_totals, wanted_info
 from packtune.envs.run_envs import EnvsWanted
 from packtune.envs.spaces import facts_of
+from packtune.search_spaces.metrics import Metric
 from packtune.store.scores import Episode
 
 
@@ -77,9 +80,15 @@ class CountingEnvs(VectorEnv[Any, Any, Any]):
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
 
     def __init__(
-        self, host: InProcess, owner: str, count: int, params: AlgorithmParams, config: Any
+        self,
+        host: InProcess,
+        owner: str,
+        count: int,
+        params: AlgorithmParams,
+        config: Any,
+        metrics: Sequence[Metric] = (),
     ) -> None:
-        wanted = EnvsWanted(count, 0, threads=params.num_env_threads)
+        wanted = EnvsWanted(count, 0, threads=params.num_env_threads, info=wanted_info(metrics))
         self._envs, self.num_envs = host.open(owner, wanted), count
         observations, actions = self._envs.envs.spaces
         facts = facts_of(observations, actions)
@@ -94,6 +103,8 @@ class CountingEnvs(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, count)
         self.steps = 0
         self.episodes: tuple[Episode, ...] = ()
+        self._metrics = metrics
+        self.metrics: list[dict[str, np.ndarray]] = []
         self._pending: list[tuple[np.ndarray, ...]] = []
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -102,6 +113,7 @@ class CountingEnvs(VectorEnv[Any, Any, Any]):
             EpisodeTally.empty(1, self.num_envs),
             np.zeros(self.num_envs, bool),
         )
+        self._totals = new_totals(self._metrics, 1, self.num_envs)
         self._envs.reset(seed, self._latest)
         return self._latest.observations.copy(), {}
 
@@ -115,15 +127,22 @@ class CountingEnvs(VectorEnv[Any, Any, Any]):
         if not (is_finite and np.isfinite(rewards + scores).all()):
             raise EnvNotFinite("the env gave a reward or an observation that is not finite")
         real, self._done = ~self._done, terminated | truncated
-        self._pending.append((scores, self._done, real))
+        self._pending.append(
+            (scores, self._done, real, *(each.copy() for each in self._latest.info.values()))
+        )
         rewards = np.sign(rewards) if self._clips_rewards else rewards
         return observations, rewards, terminated, truncated, {}
 
     def settle(self) -> None:
-        """Add the steps taken since the last call to `steps` and `episodes`."""
+        """Add the steps taken since the last call to `steps`, `episodes` and `metrics`."""
         if self._pending:
-            rewards, done, real = (np.stack(c)[:, None] for c in zip(*self._pending, strict=True))
+            rewards, done, real, *values = (
+                np.stack(c)[:, None] for c in zip(*self._pending, strict=True)
+            )
             self.episodes += tuple(self._tally.add(rewards, done, real)[0])
+            if values:
+                by_run = (each.swapaxes(0, 1) for each in (*values, done, real))
+                self.metrics.append(episode_values(self._metrics, self._totals, *by_run))
             self.steps += int(real.sum())
             self._pending = []
 

@@ -59,7 +59,9 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
     def _build_envs(self, context: dict[str, Any]) -> CountingEnvs:
         run = self._setup.run
         host = InProcess(EnvBuilder(run.env), self._watch)
-        self._envs = CountingEnvs(host, run.key, context["num_envs"], run.params, self.config)
+        self._envs = CountingEnvs(
+            host, run.key, context["num_envs"], run.params, self.config, run.env.metrics
+        )
         return self._envs
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,11 +89,11 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
 
     def drain(self) -> dict[str, Any]:
         """Returns the steps and episodes since the last call, and the runner's dtype and facts."""
-        envs, report = self._envs, {"steps": 0, "episodes": ()}
+        envs, report = self._envs, {"steps": 0, "episodes": (), "metrics": []}
         if envs:
             envs.settle()
-            report = {"steps": envs.steps, "episodes": envs.episodes}
-            envs.steps, envs.episodes = 0, ()
+            report = {"steps": envs.steps, "episodes": envs.episodes, "metrics": envs.metrics}
+            envs.steps, envs.episodes, envs.metrics = 0, (), []
         role = "evaluation runner" if self.config.in_evaluation else "env runner"
         return report | {
             "dtype": self._dtype_recorder.seen,

@@ -1,6 +1,7 @@
 """Trains one run with an RLlib `Algorithm`, built in the trial's actor on its placement group."""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Collection
@@ -12,15 +13,18 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 
 from packtune.engines.base import (
     Allocation,
+    Evaluated,
     IterationResult,
     PolicyWeights,
     RunFailure,
     require_same_weights,
 )
 from packtune.engines.devices import set_up_device
+from packtune.engines.evaluating import evaluate_alone
 from packtune.engines.precision import dtype_name
 from packtune.engines.rllib.catalog import use_encoder
 from packtune.engines.rllib.learner import learner_class
+from packtune.engines.rllib.policy import GreedyModule
 from packtune.engines.rllib.runner import Runner
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.engines.rllib.setup import KEY, LEARNER, RunSetup
@@ -30,8 +34,10 @@ from packtune.envs.examining import read_spaces
 from packtune.envs.failures import EnvFailure
 from packtune.envs.spaces import facts_of
 from packtune.envs.stalls import StallWatch
+from packtune.errors import BadInput
 from packtune.resources.bundles import ONE, units
 from packtune.search_spaces.configs import Run
+from packtune.search_spaces.spec import FinalEvaluation
 from packtune.store.checkpoints import EngineState
 
 _RENAMED = {
@@ -89,6 +95,7 @@ class RLlibTrainer:
         self._run, self._steps = run, saved["steps"] if saved else 0
         self.inexact: dict[str, str | None] = {run.key: None} if saved else {}
         self.notes: list[str] = []
+        self._watch = watch
         self._process = set_up_device(
             0 if run.params.num_learners else allocation.share, allocation.simulated
         )
@@ -130,7 +137,13 @@ class RLlibTrainer:
         self._steps += steps
         episodes = [episode for report in self._runners for episode in report["episodes"]]
         weights = np.concatenate([each.ravel() for each in self._weights().values()])
-        return {self._run.key: IterationResult(steps, episodes, self._statistics(result), weights)}
+        stretches = [each for report in self._runners for each in report["metrics"]]
+        names = [each.name for each in self._run.env.metrics]
+        metrics = {
+            name: np.concatenate([[], *(each[name] for each in stretches)]) for name in names
+        }
+        statistics = self._statistics(result)
+        return {self._run.key: IterationResult(steps, episodes, statistics, weights, (), metrics)}
 
     def _weights(self) -> dict[str, np.ndarray]:
         weights = self.algorithm.learner_group.get_weights()[DEFAULT_MODULE_ID]
@@ -192,6 +205,19 @@ class RLlibTrainer:
 
     def policy(self, key: str) -> PolicyWeights:
         return {name: np.ascontiguousarray(each) for name, each in self._weights().items()}
+
+    def evaluate(
+        self, keys: Collection[str], settings: FinalEvaluation
+    ) -> dict[str, Evaluated | RunFailure]:
+        run = self._run
+        load = functools.partial(GreedyModule, run.params, self.policy(run.key))
+        try:
+            return {run.key: evaluate_alone(run, settings, load, self._watch)}
+        except (EnvFailure, BadInput) as error:
+            return {run.key: RunFailure("failed", str(error))}
+
+    def copy_run(self, source: str, run: Run) -> None:
+        raise NotImplementedError("RLlib trains one run in a trial")
 
     def drop(self, keys: Collection[str]) -> None:
         if keys:

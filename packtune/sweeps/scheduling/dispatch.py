@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,14 @@ class Dispatcher:
     It asks `source` for more jobs each time. `TrialSource` says when Tune calls each method.
     """
 
-    def __init__(self, launch: Launch, jobs: list[Job], source: JobSource) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        jobs: list[Job],
+        source: JobSource,
+        is_out_of_time: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._is_out_of_time = is_out_of_time
         self._launch, self._source, self._spec = launch, source, launch.prepared.spec
         self._nodes, self._nodes_due = launch.cluster.nodes(), time.monotonic() + _NODES_SECONDS
         self._queue = TrialQueue(self._usable(self._nodes), self._spec.packing)
@@ -48,7 +55,7 @@ class Dispatcher:
 
     @property
     def halted(self) -> bool:
-        return self._launch.interruption.requested or self.error is not None
+        return self._launch.interruption.requested or bool(self.error) or self._is_out_of_time()
 
     @property
     def finished(self) -> bool:
@@ -63,9 +70,15 @@ class Dispatcher:
         dividing of a stack may still produce one.
         """
         is_adaptive = SEARCH_METHODS[self._spec.search.method].is_adaptive
-        in_stages = is_adaptive or self._spec.held_out_seeds or self._auto.held
-        expected = in_stages or self._queue.has_waiting or self._divisible
+        in_stages = is_adaptive or self._spec.search.seconds or self._spec.held_out_seeds
+        expected = in_stages or self._auto.held or self._queue.has_waiting or self._divisible
         return bool(expected) and not self._pending and not self.finished
+
+    def read_stopped_trials(self) -> None:
+        """Call this after a halt. The trials that were under way have saved their runs by then."""
+        for request in self._queue.admitted.values():
+            for job in request.trial_spec.jobs:
+                self._launch.ledger.refresh(job.run)
 
     def _current_builder(self) -> RequestBuilder:
         launch, prepared = self._launch, self._launch.prepared

@@ -95,5 +95,6 @@ class RequestBuilder:
             gpus=sum(bundle.gpus for bundle in asked) / ONE,
             measure=measure,
             tensorboard="tensorboard" in spec.loggers,
+            keeps_every_policy=bool(spec.search.seconds),
         )
         return TrialRequest(trial_spec, trial.bundles, spec.packing.accelerator)

@@ -1,7 +1,7 @@
 """The base class that every search method implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import ClassVar
 
 from packtune.search_spaces.configs import Config
@@ -23,6 +23,8 @@ class SearchMethod(ABC):
     """Whether later configs depend on earlier results. A stored sweep's space is then fixed."""
     options: ClassVar[tuple[str, ...]] = ()
     """The keys under `search` that it reads, beyond those that every method has."""
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """Further keys of the spec on which its decisions rest, so that a stored sweep keeps them."""
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         self.spec, self.ledger = prepared.spec, ledger
@@ -35,8 +37,14 @@ class SearchMethod(ABC):
 
         `faulty` names the entries that did not validate.
         """
-        if not spec.search.samples:
-            yield ("search", "samples"), f"is required by method {spec.search.method}"
+        if not (spec.search.samples or spec.search.seconds):
+            method = spec.search.method
+            yield ("search", "samples"), f"is required by method {method}, unless it has seconds"
+
+    @classmethod
+    def config_faults(cls, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+        """As `spec_faults`, for what shows only once a valid spec is expanded."""
+        return iter(())
 
     @classmethod
     def runs_at_once(cls, spec: Spec) -> int | None:

@@ -1,9 +1,12 @@
-"""Grid search and random search, which know all their configs at the start."""
+"""Grid search and random search, whose configs do not depend on any result."""
 
+import math
 from collections.abc import Iterator, Set
+from itertools import islice
 
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.expansion import first_samples, most_samples, new_configs
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
@@ -12,20 +15,48 @@ from packtune.worker.jobs import Job
 
 
 class RandomSearch(SearchMethod):
-    """Asks at once for every run of the configs that the spec was expanded into."""
+    """Asks at once for every run of the configs that the spec was expanded into.
+
+    Under `search.seconds` it asks for a batch of configs at a time, and at most two are under way.
+    So whole configs finish in turn, and it can draw further ones for as long as there is time.
+    """
+
+    @classmethod
+    def runs_at_once(cls, spec: Spec) -> int | None:
+        return spec.search.batch * spec.runs_of_a_config if spec.search.seconds else None
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
-        self._configs = prepared.configs
-        self._left = [Job(run, prepared.spec.stop) for run in prepared.runs]
+        spec, self._configs, self._asked = prepared.spec, list(prepared.configs), 0
+        first, most = first_samples(spec), most_samples(spec)
+        self._draws = islice(new_configs(prepared.space), first, most) if most > first else iter(())
+        stored = {record.config_id for record in ledger.records.values()}
+        unknown = stored - {config.config_id for config in self._configs}
+        # A stored config that the spec asks for follows at most two batches that never began.
+        for added in islice(self._draws, len(stored) + 2 * spec.search.batch) if unknown else ():
+            self._configs += added
+            if not (unknown := unknown - {config.config_id for config in added}):
+                break
 
     @property
     def configs(self) -> list[Config]:
         return self._configs
 
     def jobs(self, busy: Set[str]) -> list[Job]:
-        jobs, self._left = self._left, []
-        return self.ledger.missing(jobs)
+        spec, at_once = self.spec, self.runs_at_once(self.spec)
+        count = spec.search.batch if at_once else len(self._configs)
+        while len(busy) <= (at_once or math.inf) and (configs := self._next_configs(count)):
+            runs = (run for config in configs for run in config.runs(spec.seeds))
+            if jobs := self.ledger.missing(map(self.ledger.job, runs)):
+                return jobs
+        return []
+
+    def _next_configs(self, count: int) -> list[Config]:
+        while len(self._configs) < self._asked + count and (added := next(self._draws, None)):
+            self._configs += added
+        configs = self._configs[self._asked : self._asked + count]
+        self._asked += len(configs)
+        return configs
 
 
 class GridSearch(RandomSearch):

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING
 
-from packtune.analysis.measures import BROKEN
-from packtune.analysis.objectives.registry import objective_of
+from packtune.analysis.utilities import config_utilities, undecided_configs
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.expansion import cross_with_grid, grid_size
+from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
 from packtune.search_spaces.spec import Spec
 from packtune.store.batches import Batch, read_batches
 from packtune.sweeps.ledger import Ledger
@@ -42,7 +41,7 @@ class OptunaSearch(SearchMethod):
 
     @classmethod
     def runs_at_once(cls, spec: Spec) -> int:
-        return spec.search.batch * grid_size(spec) * len(spec.seeds)
+        return spec.search.batch * grid_size(spec) * spec.runs_of_a_config
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
@@ -121,7 +120,11 @@ class OptunaSearch(SearchMethod):
         """The jobs whose results the batch's next decision needs."""
         rung = batch.rungs[0] if batch.rungs else None
         return [
-            Job(run, self.spec.stop, pause_at=batch.pruned.get(config.config_id, rung))
+            self.ledger.job(
+                run,
+                pause_at=batch.pruned.get(config.config_id, rung),
+                notes=_tie_notes(batch.tied.get(config.config_id)),
+            )
             for config, _ in self._members[batch.index]
             for run in self._runs(config)
         ]
@@ -137,7 +140,10 @@ class OptunaSearch(SearchMethod):
                 batch.write(self.ledger.folder)
             for job in wanted:
                 record = self.ledger.records[job.run.key]
-                if job.run.config.config_id in batch.pruned and record.status == "running":
+                if job.run.config.config_id in batch.pruned and record.status in (
+                    "running",
+                    "paused",
+                ):
                     self.ledger.settle(job.run, status="pruned", pruned_at=job.pause_at)
             if batch.over:
                 self._active.remove(batch)
@@ -148,31 +154,27 @@ class OptunaSearch(SearchMethod):
         alive = [c for c, _ in self._members[batch.index] if c.config_id not in batch.pruned]
         rung = batch.rungs.pop(0) if batch.rungs else None
         columns = self.ledger.columns([run for c in alive for run in self._runs(c)], rung)
-        objective, seeds = objective_of(self.spec), len(self.spec.seeds)
-        utilities, judged = objective.utilities(self.spec, columns).reshape(-1, seeds), []
-        for index, config in enumerate(alive):
-            own = slice(index * seeds, (index + 1) * seeds)
-            statuses, value = (
-                set(columns["status"][own]),
-                float(objective.aggregate(utilities[index])),
-            )
-            has_result = statuses - {*BROKEN, "skipped"} and math.isfinite(value)
-            batch.values[config.config_id] = value if has_result else None
-            # A config that has neither finished an episode nor broken yet may be the best of all.
-            has_shown_itself = set(columns["score"][own]) != {None} or statuses & set(BROKEN)
-            if has_shown_itself and not config.refusals:
-                judged.append(config.config_id)
+        batch.values |= config_utilities(self.spec, columns)
         batch.over = rung is None
         if rung is not None:
-            assert self.spec.search.halving is not None
-            judged.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
-            kept = math.ceil(len(judged) / self.spec.search.halving.factor)
-            batch.pruned |= dict.fromkeys(judged[kept:], rung)
+            undecided = undecided_configs(self.spec, columns)
+            judged = [c.config_id for c in alive if not c.refusals and c.config_id not in undecided]
+            self._prune(batch, judged, rung)
+
+    def _prune(self, batch: Batch, judged: list[str], rung: int) -> None:
+        """A config that ties with the last one kept is kept too, so no order decides."""
+        assert self.spec.search.halving is not None
+        judged.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
+        kept = math.ceil(len(judged) / self.spec.search.halving.factor)
+        for name in judged[kept:]:
+            value, bar = batch.values[name], batch.values[judged[kept - 1]]
+            is_tied = value is not None and bar is not None and math.isclose(value, bar)
+            (batch.tied if is_tied else batch.pruned)[name] = rung
 
     def _suggested(self, reserved: int = 0) -> Batch | None:
         """The next batch, if its time has come. Later batches have `reserved` of the samples."""
         search, index = self.spec.search, len(self._batches)
-        left = (search.samples or 0) - reserved - sum(len(each.samples) for each in self._batches)
+        left = most_samples(self.spec) - reserved - sum(len(b.samples) for b in self._batches)
         seen = self._batches[: max(index - search.overlap, 0)]
         if left <= 0 or not all(batch.over for batch in seen):
             return None
@@ -187,15 +189,26 @@ class OptunaSearch(SearchMethod):
         """The scored configs of these batches, in the form in which Optuna is told of them."""
         from packtune.search_spaces.studies import ConfigResult
 
-        return [
-            ConfigResult(
-                config.config_id,
-                config.params.as_dict(),
-                sample,
-                batch.values[config.config_id],
-                batch.pruned.get(config.config_id),
-            )
+        scored = [
+            (batch, config, sample)
             for batch in batches
             for config, sample in self._members[batch.index]
             if config.config_id in batch.values
         ]
+        values = {config.config_id: batch.values[config.config_id] for batch, config, _ in scored}
+        if scored and self.spec.envs[1:] and not self.spec.score_ranges:
+            # Each batch was normalised by its own runs, so those values do not compare.
+            runs = [r for _, c, _ in scored for r in self._runs(c) if r.key in self.ledger.records]
+            values |= config_utilities(self.spec, self.ledger.columns(runs)) if runs else {}
+        return [
+            ConfigResult(
+                c.config_id, c.as_dict(), sample, values[c.config_id], b.pruned.get(c.config_id)
+            )
+            for b, c, sample in scored
+        ]
+
+
+def _tie_notes(rung: int | None) -> tuple[str, ...]:
+    return (
+        (f"not pruned at {rung:,} steps, since it tied with a config that went on",) if rung else ()
+    )

@@ -5,11 +5,13 @@ from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.sweeps.searches.listed import GridSearch, RandomSearch
 from packtune.sweeps.searches.optuna_search import OptunaSearch
+from packtune.sweeps.searches.pbt import PopulationBasedTraining
 
 SEARCH_METHODS: dict[str, type[SearchMethod]] = {
     "grid": GridSearch,
     "random": RandomSearch,
     "optuna": OptunaSearch,
+    "pbt": PopulationBasedTraining,
 }
 
 

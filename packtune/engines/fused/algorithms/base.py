@@ -23,6 +23,7 @@ from packtune.engines.fused.replay import Replay
 from packtune.engines.fused.sampling.steps import LentEnvs, Outcomes, PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.fused.transfers import PhaseClock
+from packtune.envs.metrics import METRICS
 
 P = TypeVar("P", bound=StackableParams)
 
@@ -32,6 +33,7 @@ class StackSetup:
     """What an algorithm is built for. `folder` is where a user's model lies.
 
     `on_gpu_path` is as in `ProcessDevice`. `notes` gathers what the report should say of every run.
+    With `has_schedules`, a run's numbers may come to differ from all that the stack begins with.
     """
 
     env: EnvFacts
@@ -39,6 +41,7 @@ class StackSetup:
     folder: Path
     device: torch.device
     on_gpu_path: bool = False
+    has_schedules: bool = False
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -74,7 +77,8 @@ class Rollout(NamedTuple):
 
     @property
     def outcomes(self) -> Outcomes:
-        return Outcomes(self.rewards, self.done, self.real, self.scores)
+        metrics = {METRICS: self.info[METRICS][:, 1:]} if METRICS in self.info else {}
+        return Outcomes(self.rewards, self.done, self.real, self.scores, metrics)
 
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":

@@ -71,7 +71,7 @@ class PolicyGradient(FusedAlgorithm[G]):
         setup.notes.extend(self.backend.notes)
         self.net = self.backend.net
         self._clips = any(each.grad_clip for each in stack)
-        self._decays = any(each.weight_decay for each in stack)
+        self._decays = setup.has_schedules or any(each.weight_decay for each in stack)
         self.descent = self.make_descent(self.loss, params.precision, self.adam_groups())
         self._graph: CapturedGraph | None = None
 

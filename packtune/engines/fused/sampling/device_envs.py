@@ -17,6 +17,7 @@ from packtune.envs.spaces import facts_of
 from packtune.envs.stalls import StallWatch
 from packtune.envs.torch_batch import Rows, start_rows, step_rows
 from packtune.envs.torch_env import TorchEnv
+from packtune.search_spaces.metrics import Metric
 
 
 class DeviceEnvs:
@@ -26,6 +27,7 @@ class DeviceEnvs:
     """
 
     on_device, seconds = True, 0.0
+    metrics: Sequence[Metric] = ()
 
     def __init__(
         self, env: TorchEnv, model: str, count: int, draws: Draws, watch: StallWatch

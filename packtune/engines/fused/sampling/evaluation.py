@@ -11,34 +11,57 @@ from packtune.engines.fused.algorithms.base import FusedAlgorithm
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import normalised_observations
 from packtune.engines.fused.sampling.acting import EnvsAndMemory
-from packtune.engines.fused.sampling.steps import StackEnvs
+from packtune.engines.fused.sampling.stack_envs import EnvSource
+from packtune.engines.fused.sampling.steps import Steps
 from packtune.engines.fused.state import MOMENTS, Tensors
 from packtune.engines.fused.transfers import to_device, to_host
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
+from packtune.envs.metrics import METRICS, episode_values, new_totals, wanted_info
 from packtune.envs.videos import MAX_FRAMES, frame_of
+from packtune.search_spaces.metrics import Metric
+from packtune.search_spaces.spec import FinalEvaluation
 
 _STEPS_AT_A_TIME = 32
+_FINAL_ENVS = 10
 
 
 class Evaluation(NamedTuple):
-    """One run's mean evaluation return, and its video if one is wanted.
+    """One run's mean evaluation return, its episodes' metrics, and its video if one is wanted.
 
     `frames` show the first episode of the first env.
     """
 
     score: float
+    metrics: dict[str, np.ndarray]
     frames: Sequence[np.ndarray]
 
 
-def episode_quotas(params: StackableParams) -> np.ndarray:
-    """How many episodes each evaluation env plays.
+class EvaluationPlan(NamedTuple):
+    episodes: int
+    envs: int
+    max_steps: int
+    stream: Stream
+    films: bool = False
 
-    The numbers are fixed beforehand, since taking the first to finish would favour short episodes.
-    """
-    episodes = params.evaluation_duration
-    envs = min(params.evaluation_num_envs or episodes, episodes)
-    return (episodes + np.arange(envs)) // envs
+    @staticmethod
+    def periodic(params: StackableParams) -> "EvaluationPlan":
+        episodes, films = params.evaluation_duration, params.evaluation_video
+        envs = min(params.evaluation_num_envs or episodes, episodes)
+        return EvaluationPlan(episodes, envs, params.evaluation_max_steps, Stream.EVALUATION, films)
+
+    @staticmethod
+    def final(settings: FinalEvaluation) -> "EvaluationPlan":
+        envs = min(settings.episodes, _FINAL_ENVS)
+        return EvaluationPlan(settings.episodes, envs, settings.max_steps, Stream.FINAL_EVALUATION)
+
+    @property
+    def quotas(self) -> np.ndarray:
+        """How many episodes each env plays.
+
+        They are fixed beforehand, since taking the first to finish would favour short episodes.
+        """
+        return (self.episodes + np.arange(self.envs)) // self.envs
 
 
 class Evaluator(EnvsAndMemory):
@@ -47,20 +70,21 @@ class Evaluator(EnvsAndMemory):
     Every evaluation of a run starts from the same env seeds, and touches no training stream.
 
     A greedy policy can keep an episode going for ever. So an env stops after
-    `evaluation_max_steps` for each episode of its quota, and the one under way counts as it stands.
+    `max_steps` for each episode of its quota, and the one under way counts as it stands.
     """
 
     def __init__(
-        self, params: StackableParams, algorithm: FusedAlgorithm[Any], envs: StackEnvs
+        self, plan: EvaluationPlan, algorithm: FusedAlgorithm[Any], source: EnvSource
     ) -> None:
-        super().__init__(algorithm, envs)
-        self._quotas, self._films = episode_quotas(params), params.evaluation_video
-        self._limits = params.evaluation_max_steps * self._quotas
-        self._dtype = DTYPES[params.inference_precision]
+        envs = source.envs(plan.envs, algorithm.setup.draws)
+        super().__init__(algorithm, envs, wanted_info(envs.metrics))
+        self._quotas, self._films, self._stream = plan.quotas, plan.films, plan.stream
+        self._limits = plan.max_steps * self._quotas
+        self._dtype = DTYPES[algorithm.params.inference_precision]
 
     @torch.no_grad()
     def evaluate(
-        self, trained: list[Member], due: list[bool], training: Tensors
+        self, trained: Sequence[Member], due: list[bool], training: Tensors
     ) -> list[Evaluation]:
         """Evaluate the runs that are `due`.
 
@@ -68,7 +92,7 @@ class Evaluator(EnvsAndMemory):
         evaluation env fails is marked as failed.
         """
         members = [
-            Member(member.run, active=wanted, env_stream=Stream.EVALUATION)
+            Member(member.run, active=wanted, env_stream=self._stream)
             for member, wanted in zip(trained, due, strict=True)
         ]
         try:
@@ -86,7 +110,7 @@ class Evaluator(EnvsAndMemory):
         totals, finished, begun = np.zeros(shape), np.zeros(shape, int), np.ones(shape, int)
         frames: list[list[np.ndarray]] = [[] for _ in members]
         net = self._algorithm.acting_net(training["weights"].to(self._dtype))
-        memory = self.memory(state)
+        memory, metrics = self.memory(state), _MetricsSoFar(self._envs.metrics, *shape)
         for first in range(0, self._limits.max(), _STEPS_AT_A_TIME):
             current = self.begin(members, state, self._envs.noise(members, _STEPS_AT_A_TIME))
             for member in members:
@@ -105,6 +129,7 @@ class Evaluator(EnvsAndMemory):
             rewards, done, is_reset, *seen = to_host(
                 steps.scores, steps.done, steps.is_reset, *shown
             )
+            counted, ended = np.zeros((2, *done.shape), bool)
             for step in range(_STEPS_AT_A_TIME):
                 if self._films and first + step < min(MAX_FRAMES, self._limits[0]):
                     for row in np.flatnonzero(finished[:, 0] == 0):
@@ -115,10 +140,32 @@ class Evaluator(EnvsAndMemory):
                 totals += np.where(counts, rewards[:, step], 0)
                 begun = np.where(counts, finished + 1, begun)
                 finished += counts & done[:, step]
+                counted[:, step] = counts
+                ended[:, step] = counts & (done[:, step] | (first + step + 1 == self._limits))
+            metrics.add(steps, ended, counted)
             over = (finished == self._quotas).all(axis=1)
             if all(
                 over[i] or not member.active or member.failure for i, member in enumerate(members)
             ):
                 break
         scores = (totals.sum(axis=1) / begun.sum(axis=1)).tolist()
-        return [Evaluation(*each) for each in zip(scores, frames, strict=True)]
+        return [Evaluation(*each) for each in zip(scores, metrics.by_run(), frames, strict=True)]
+
+
+class _MetricsSoFar:
+    def __init__(self, metrics: Sequence[Metric], runs: int, envs: int) -> None:
+        self._metrics, self._runs, self._totals = metrics, runs, new_totals(metrics, runs, envs)
+        self._owners: list[np.ndarray] = []
+        self._found: list[dict[str, np.ndarray]] = []
+
+    def add(self, steps: Steps, ended: np.ndarray, counted: np.ndarray) -> None:
+        if self._metrics:
+            (values,) = to_host(steps.info[METRICS])
+            self._found.append(episode_values(self._metrics, self._totals, values, ended, counted))
+            self._owners.append(ended.nonzero()[0])
+
+    def by_run(self) -> list[dict[str, np.ndarray]]:
+        owners = np.concatenate([[], *self._owners])
+        names = [each.name for each in self._metrics]
+        joined = {name: np.concatenate([each[name] for each in self._found]) for name in names}
+        return [{n: each[owners == run] for n, each in joined.items()} for run in range(self._runs)]

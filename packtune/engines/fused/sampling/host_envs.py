@@ -23,6 +23,7 @@ from packtune.envs.failures import EnvFailure
 from packtune.envs.hosts import EnvHost, Playing
 from packtune.envs.joining import joined
 from packtune.envs.run_envs import FINAL, OUTCOME, EnvsWanted, SavedEnvs
+from packtune.search_spaces.metrics import Metric
 from packtune.store.checkpoints import unpickled
 
 _PARTS = b"parts:"
@@ -44,7 +45,9 @@ class HostEnvs:
         params: AlgorithmParams,
         count: int,
         device: torch.device,
+        metrics: Sequence[Metric] = (),
     ) -> None:
+        self.metrics = metrics
         self._host, self.facts, self.action_space, self._device = host, facts, action_space, device
         uint8 = facts.keeps_uint8(params.model)
         self._wanted = EnvsWanted(count, facts.observation_size, uint8, params.num_env_threads)

@@ -18,6 +18,7 @@ from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.steps import PolicyInput, StackEnvs
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.precision import DTYPES
+from packtune.envs.metrics import wanted_info
 from packtune.envs.run_envs import FINAL
 
 # One step of the policy: (its input, its noise) -> (the observation that it saw, its decision).
@@ -67,8 +68,9 @@ class Sampler(EnvsAndMemory):
         self, params: StackableParams, algorithm: FusedAlgorithm[Any], envs: StackEnvs
     ) -> None:
         lives = {_LIVES: np.array(0, np.int64)} if params.terminal_on_life_loss else {}
-        super().__init__(algorithm, envs, lives)
-        self._params, self._info_names = params, [*algorithm.info_defaults, *lives]
+        more = lives | wanted_info(envs.metrics)
+        super().__init__(algorithm, envs, more)
+        self._params, self._info_names = params, [*algorithm.info_defaults, *more]
         self.env_entries = ["observation", "done", *self._info_names, *self._memory_names]
         self._compiled_act = algorithm.backend.compiled_for_acting(self._act)
         self._graph: CapturedGraph | None = None
@@ -198,7 +200,7 @@ class Sampler(EnvsAndMemory):
         terminated = steps.terminated
         if self._params.terminal_on_life_loss:
             terminated = terminated | (info[_LIVES][:, 1:] < info[_LIVES][:, :-1])
-        rewards, done, real, scores = steps.outcomes(self._envs.facts.wraps_rewards)
+        rewards, done, real, scores, _ = steps.outcomes(self._envs.facts.wraps_rewards)
         return Rollout(
             observations, outputs, actions, rewards, terminated, done, real, info, scores
         )

@@ -22,7 +22,7 @@ class EnvSource:
     """Gives a stack of `runs` runs like this one its envs, for training and for evaluation."""
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
-        self.run, self._watch, builder = run, watch, EnvBuilder(run.env)
+        self.run, self._runs, self._watch, builder = run, runs, watch, EnvBuilder(run.env)
         self._host: EnvHost = InProcess(builder, watch)
         self._torch_env = call_env(watch, "", builder.torch_env)
         if self._torch_env:
@@ -34,12 +34,17 @@ class EnvSource:
         if processes := env_processes(run, runs):
             self._host = EnvProcesses(replace(run.env, facts=self._facts), processes, watch.seconds)
 
+    def like(self, run: Run) -> "EnvSource":
+        """A source of its own for the same stack, with this run's env."""
+        return EnvSource(run, self._runs, self._watch)
+
     def envs(self, count: int, draws: Draws) -> StackEnvs:
         """`count` envs for each run, on the device of `draws`."""
         params = self.run.params
         if self._torch_env:
             return DeviceEnvs(self._torch_env, params.model, count, draws, self._watch)
-        return HostEnvs(self._host, self._facts, self._actions, params, count, draws.device)
+        where = draws.device, self.run.env.metrics
+        return HostEnvs(self._host, self._facts, self._actions, params, count, *where)
 
     def close(self) -> None:
         self._host.close()

@@ -7,11 +7,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.envs.metrics import METRICS
 from packtune.envs.run_envs import FINAL, StepArrays
+from packtune.search_spaces.metrics import Metric
 
 InfoDefaults = Mapping[str, np.ndarray]
 """Keys of `info`, each with the value of one env that stands in where the env gives none."""
@@ -36,11 +39,11 @@ class Outcomes(NamedTuple):
     done: Tensor
     real: Tensor
     scores: Tensor
+    metrics: Tensors  # `METRICS` of each step's `info`, where the sweep has any
 
     @staticmethod
     def in_turn(rounds: Sequence["Outcomes"]) -> "Outcomes":
-        fields = zip(*rounds, strict=True)
-        return Outcomes(*(torch.cat(each, dim=1) for each in fields)) if rounds[1:] else rounds[0]
+        return tree_map(lambda *each: torch.cat(each, dim=1), *rounds) if rounds[1:] else rounds[0]
 
 
 class Steps(NamedTuple):
@@ -85,7 +88,8 @@ class Steps(NamedTuple):
         real = ~self.is_reset
         rewards = torch.where(real, self.rewards, 0.0)
         scores = torch.where(real, self.scores, 0.0) if wraps_rewards else rewards
-        return Outcomes(rewards, self.done & real, real, scores)
+        metrics = {METRICS: self.info[METRICS]} if METRICS in self.info else {}
+        return Outcomes(rewards, self.done & real, real, scores, metrics)
 
 
 class LentEnvs(Protocol):
@@ -105,6 +109,7 @@ class StackEnvs(Protocol):
     facts: EnvFacts
     action_space: gym.Space[Any]
     on_device: bool
+    metrics: Sequence[Metric]
     seconds: float
     """The time that the last stretch spent in envs on the host."""
 

@@ -1,0 +1,46 @@
+"""Decides how far each run counts in the ranking, so that only equal budgets are compared."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from packtune.analysis.measures import BROKEN
+from packtune.search_spaces.spec import Spec
+
+Row = dict[str, Any]
+"""Of the `runs` frame."""
+
+
+def _by_config(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    """The sound originals of each config. Its held-out runs are a group of their own."""
+    groups = defaultdict(list)
+    for row in rows:
+        if not row["rerun"] and row["status"] not in (*BROKEN, "skipped"):
+            groups[row["config_id"], row["held_out"]].append(row)
+    yield from groups.values()
+
+
+def extensions(spec: Spec, rows: Sequence[Row]) -> dict[tuple[str, bool], int]:
+    """The longer budget of each group whose runs have all finished one."""
+    found = {}
+    for group in _by_config(rows):
+        budgets = {row["extended_to"] if row["status"] == "finished" else None for row in group}
+        if len(budgets) == 1 and (steps := budgets.pop() or 0) > (spec.stop.steps or 0):
+            found[group[0]["config_id"], group[0]["held_out"]] = steps
+    return found
+
+
+def pauses(rows: Sequence[Row]) -> dict[str, int]:
+    """The step at which to read each config that the search's time left unfinished.
+
+    Those that came at least half as far as the furthest are read at one step, the last that all of
+    their runs reached.
+    """
+    reached = {
+        group[0]["config_id"]: min(row["steps"] for row in group if row["status"] == "paused")
+        for group in _by_config(rows)
+        if any(row["status"] == "paused" for row in group)
+    }
+    far = max(reached.values(), default=0) / 2
+    common = min((steps for steps in reached.values() if steps >= far), default=0)
+    return {config_id: min(steps, common) for config_id, steps in reached.items()}

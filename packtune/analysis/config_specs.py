@@ -1,0 +1,40 @@
+"""A spec for one config of a sweep alone, with its parameters spelt out."""
+
+from typing import Any
+
+import pandas as pd
+
+from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX, with_prefix
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.sweep import Sweep
+from packtune.search_spaces.spec import Search
+
+
+class ConfigSpecs:
+    """A parameter that differs between a config's envs is left to the preset and the defaults."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        spec, self._settings = sweep._spec, sweep._frames.settings
+        search = Search(objective=spec.search.objective, direction=spec.search.direction)
+        self._base = spec.written() | {"exclude": [], "search": search.model_dump()}
+        self._stop, self._count = spec.stop, len(spec.envs)
+        facts = sweep.configs.set_index("config_id")[["algorithm", "engine", "extended_to"]]
+        self._facts = dict(zip(facts.index, facts.to_numpy().tolist(), strict=True))
+
+    def of(self, config_id: str) -> dict[str, Any]:
+        algorithm, engine, extended_to = self._facts[config_id]
+        usual = ALGORITHMS[algorithm].defaults()
+        first, *others = ({**usual, **each} for each in self._settings[config_id].values())
+        agreed = {n: each for n, each in first.items() if all(o.get(n) == each for o in others)}
+        return self._base | {
+            "algorithm": algorithm,
+            "engine": engine if self._count == 1 else self._base["engine"],
+            "preset": None if len(agreed) == len(first) else self._base["preset"],
+            "wrappers": first.get("wrappers", self._base["wrappers"]),
+            "params": {name: agreed[name] for name in usual if name in agreed},
+            "env_config": with_prefix(first, ENV_PREFIX),
+            "rllib": with_prefix(first, RLLIB_PREFIX),
+            "stop": self._base["stop"]
+            if pd.isna(extended_to)
+            else self._stop.extended_to(int(extended_to)).model_dump(),
+        }

@@ -1,0 +1,97 @@
+"""The learning curves as a figure for a paper: SVG, PDF or PNG."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from packtune.analysis.curves import COLOURS, band, plottable_columns
+from packtune.analysis.display import printable
+from packtune.analysis.summary import settings_in_words
+from packtune.analysis.sweep import Sweep
+from packtune.errors import BadInput, not_one_of, suggestion
+
+FIGURE_FORMATS = ("svg", "pdf", "png")
+_PANELS_IN_A_ROW, _MOST_CONFIGS = 3, 24
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "packtune",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+# Without a date, one sweep always gives the same file.
+_UNDATED: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
+
+
+class CurveChoice(NamedTuple):
+    """`configs` are ids or ranks; by default the best. `column` is one of `history`."""
+
+    configs: Sequence[str] = ()
+    column: str | None = None
+    by: str = "steps"
+
+
+def curve_figure(sweep: Sweep, format: str, choice: CurveChoice) -> bytes:
+    """A panel for each env. Each config is the interquartile mean of its seeds, in their range."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    columns, envs, rows = plottable_columns(sweep), sweep._spec.envs, _chosen(sweep, choice.configs)
+    if (column := choice.column or columns[0]) not in columns:
+        raise BadInput(f"--column: {not_one_of(column, columns)}")
+    across, down = min(len(envs), _PANELS_IN_A_ROW), math.ceil(len(envs) / _PANELS_IN_A_ROW)
+    # A font that lacks a letter of the user's text draws a box, and need not say so too.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        size = max(3.2 * across, 5.5), 2.8 * down + 0.2 * len(rows)
+        figure, lines = Figure(size, layout="constrained"), {}
+        for index, env in enumerate(envs, start=1):
+            axes = figure.add_subplot(down, across, index, title=printable(env))
+            axes.set(
+                xlabel="env steps" if choice.by == "steps" else choice.by, ylabel=printable(column)
+            )
+            axes.ticklabel_format(axis="x", scilimits=(-3, 4))
+            for order, row in enumerate(rows):
+                config = sweep.configs.iloc[row]
+                if curve := band(sweep, config["config_id"], env, column, choice.by):
+                    colour, style = (
+                        COLOURS[order % len(COLOURS)],
+                        ("-", "--", ":", "-.")[order // len(COLOURS)],
+                    )
+                    axes.fill_between(
+                        curve.x, curve.low, curve.high, color=colour, alpha=0.15, lw=0
+                    )
+                    label = textwrap.shorten(
+                        f"{row + 1}. {settings_in_words(sweep, config, 4)}", 90
+                    )
+                    (lines[label],) = axes.plot(
+                        curve.x,
+                        curve.middle,
+                        style,
+                        color=colour,
+                        marker="." if len(curve.x) == 1 else "",
+                    )
+        if lines:
+            figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
+        content = io.BytesIO()
+        figure.savefig(content, format=format, dpi=200, metadata=_UNDATED[format])
+    return content.getvalue()
+
+
+def _chosen(sweep: Sweep, names: Sequence[str]) -> list[int]:
+    """Rows of `configs`."""
+    ids = list(sweep.configs["config_id"])
+    known = {str(row + 1): row for row in range(len(ids))} | {n: row for row, n in enumerate(ids)}
+    if unknown := [name for name in names if name not in known]:
+        raise BadInput(
+            f"no config has the id or rank '{unknown[0]}'; {suggestion(unknown[0], ids)}"
+        )
+    if len(names) > _MOST_CONFIGS:
+        raise BadInput(f"a figure shows at most {_MOST_CONFIGS} configs")
+    return (
+        list(dict.fromkeys(known[name] for name in names)) or list(range(len(ids)))[: len(COLOURS)]
+    )

@@ -1,0 +1,285 @@
+// The report page in the browser. page_data.py describes `data`. Users' text is only ever set as text.
+"use strict";
+
+const byId = id => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const ROWS_AT_A_TIME = 50, BAND_POINTS = 120, MISSING = 65535;
+
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+function cellOf(title, ...children) {
+  const cell = make("td", {}, ...children);
+  cell.dataset.title = title;
+  return cell;
+}
+
+const button = (text, onclick, className = "") => make("button", { type: "button", onclick, className }, text);
+const fill = (select, options) => select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+const range = count => [...Array(count).keys()];
+// Plotly reads tags in a label, and %{...} in some.
+const plain = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%{", "% {");
+
+// ---- Runs and their curves.
+
+let pointsSoFar = 0;
+const runs = data.runs.config.map((_, index) => {
+  const run = Object.fromEntries(Object.entries(data.runs).map(([name, values]) => [name, values[index]]));
+  const first = pointsSoFar;
+  pointsSoFar += data.curves.counts[index];
+  return { ...run, index, first, last: pointsSoFar, isBroken: run.status === "diverged" || run.status === "failed" };
+});
+const runsOf = data.rows.map(() => []);
+for (const run of runs) runsOf[run.config].push(run);
+
+const decoded = new Map();
+function valuesOf(run, name) {
+  if (!decoded.has(name)) {
+    const bytes = text => Uint8Array.from(atob(text), letter => letter.charCodeAt(0)).buffer;
+    const { ends, points } = data.curves.columns[name];
+    decoded.set(name, [new Float32Array(bytes(ends)), new Uint16Array(bytes(points))]);
+  }
+  const [ends, points] = decoded.get(name), [low, high] = ends.subarray(2 * run.index);
+  return Array.from(points.subarray(run.first, run.last), p => p === MISSING ? NaN : low + (high - low) * p / (MISSING - 1));
+}
+
+function curveOf(run) {
+  const x = valuesOf(run, byId("by").value), y = valuesOf(run, byId("column").value);
+  return { x: x.filter((_, at) => isFinite(y[at])), y: y.filter(isFinite) };
+}
+
+function valueAt({ x, y }, place) {
+  const after = x.findIndex(each => each >= place);
+  if (after <= 0) return y.at(after);
+  return y[after - 1] + (y[after] - y[after - 1]) * (place - x[after - 1]) / (x[after] - x[after - 1]);
+}
+
+function interquartileMean(sorted) {
+  const cut = Math.floor(sorted.length / 4), middle = sorted.slice(cut, sorted.length - cut);
+  return middle.reduce((sum, each) => sum + each) / middle.length;
+}
+
+// ---- Charts.
+
+const LAYOUT = { margin: { t: 24, r: 16, b: 44, l: 52 }, font: { family: "system-ui, sans-serif" } };
+
+// Returns a function that draws into the new figure.
+function addFigure(parent, name) {
+  const plot = make("div");
+  const save = format => button(`Save ${format.toUpperCase()}`, () => {
+    const layout = { ...structuredClone(plot.layout), ...plot.onPaper };
+    const size = { width: 800, height: layout.height, scale: format === "png" ? 3 : 1 };
+    Plotly.downloadImage({ data: plot.data, layout }, { format, filename: `${data.name}-${name}`, ...size });
+  });
+  parent.append(make("figure", {}, plot, make("figcaption", {}, save("svg"), save("png"))));
+  return (traces, layout, onPaper = {}) => {
+    plot.onPaper = onPaper;
+    return Plotly.react(plot, traces, { ...LAYOUT, ...layout }, { responsive: true, displayModeBar: false });
+  };
+}
+
+// ---- The learning curves. `chosen` gives each config that is drawn its colour's number.
+
+const chosen = new Map(range(Math.min(data.rows.length, 5)).map(config => [config, config]));
+const colourOf = config => data.colours[chosen.get(config) % data.colours.length];
+const labelOf = config => `${config + 1}. ${data.labels[config]}`;
+const drawCurves = addFigure(byId("curves"), "curves");
+
+function bandTraces(config, curves, line) {
+  const first = Math.min(...curves.map(each => each.x[0])), last = Math.max(...curves.map(each => each.x.at(-1)));
+  const x = first === last ? [first] : range(BAND_POINTS).map(at => first + (last - first) * at / (BAND_POINTS - 1));
+  const seeds = x.map(place => curves.map(curve => valueAt(curve, place)).sort((a, b) => a - b));
+  const outline = { x: [...x, ...x.toReversed()], y: [...seeds.map(each => each[0]), ...seeds.map(each => each.at(-1)).reverse()] };
+  return [
+    { ...outline, mode: "lines", fill: "toself", fillcolor: `${line.color}22`, line: { width: 0 }, showlegend: false, hoverinfo: "skip" },
+    { x, y: seeds.map(interquartileMean), mode: x[1] ? "lines" : "markers", line, name: plain(labelOf(config)) },
+  ];
+}
+
+function seedTrace(run, curve, line) {
+  const size = curve.x.map((_, at) => at === curve.x.length - 1 && (run.isBroken || !at) ? 10 : 0);
+  const marker = { size, symbol: run.isBroken ? "x" : "circle", opacity: 1 };
+  return { ...curve, mode: "lines+markers", marker, line: { ...line, width: 1.3 }, name: plain(`${labelOf(run.config)}, seed ${run.seed}`) };
+}
+
+function tracesOf(config) {
+  const seeds = byId("seeds").value, dash = ["solid", "dash", "dot"][Math.floor(chosen.get(config) / data.colours.length) % 3];
+  const isWanted = run => seeds === "band" || seeds === "each" ? !run.held_out : run.seed === +seeds;
+  const own = runsOf[config].filter(run => run.env === +byId("env").value && isWanted(run));
+  const drawn = own.map(run => [run, curveOf(run)]).filter(([, curve]) => curve.x.length), line = { color: colourOf(config), dash };
+  if (seeds !== "band") return drawn.map(([run, curve]) => seedTrace(run, curve, line));
+  return drawn.length ? bandTraces(config, drawn.map(([, curve]) => curve), line) : [];
+}
+
+function showCurves() {
+  const configs = [...chosen.keys()].sort((a, b) => a - b), traces = configs.flatMap(tracesOf);
+  byId("chosen").replaceChildren(...configs.map(config => {
+    const chip = button(`${labelOf(config)} ×`, () => choose(config, false));
+    chip.style.borderLeftColor = colourOf(config);
+    return chip;
+  }), ...configs.length > 1 ? [button("Clear", () => choose(null, false), "plain")] : []);
+  const axis = text => ({ title: { text: plain(text) }, automargin: true, zeroline: false });
+  const by = byId("by").value, env = data.envs[byId("env").value];
+  const layout = { xaxis: axis(by === "steps" ? "env steps" : by), yaxis: axis(byId("column").value), height: 420, showlegend: false, hoverlabel: { namelength: -1 } };
+  const height = 440 + 20 * traces.filter(trace => trace.name).length;
+  return drawCurves(traces, layout, { showlegend: true, legend: { y: -0.15, x: 0, yanchor: "top" }, title: { text: plain(env) }, margin: { t: 44 }, height });
+}
+
+// With null for the config, nothing stays chosen.
+function choose(config, isChosen) {
+  if (config === null) chosen.clear();
+  else if (!isChosen) chosen.delete(config);
+  else if (!chosen.has(config)) chosen.set(config, range(chosen.size + 1).find(colour => ![...chosen.values()].includes(colour)));
+  for (const box of byId("ranking").querySelectorAll("input")) box.checked = chosen.has(+box.value);
+  showCurves();
+}
+
+function showRun(run) {
+  chosen.clear();
+  byId("seeds").value = run.seed;
+  byId("env").value = run.env;
+  choose(run.config, true);
+  byId("choices").scrollIntoView();
+}
+
+// ---- A config's own row, opened.
+
+function specOf(config) {
+  const [base, changes] = data.specs.changes[config];
+  return Object.entries({ ...data.specs.bases[base], ...changes }).map(([key, text]) => `${key}:${text}\n`).join("");
+}
+
+function runTable(config) {
+  const cells = run => ({
+    seed: button(`${run.seed}${run.held_out ? " (held out)" : ""}`, () => showRun(run), "plain link"),
+    ...data.envs.length > 1 && { env: data.envs[run.env] },
+    status: run.status,
+    [run.isBroken ? "at step" : "steps"]: run.steps.toLocaleString("en"),
+    score: `${run.score ?? "-"}`,
+    cause: data.causes[run.cause] ?? "",
+  });
+  const titles = ["seed", ...data.envs.length > 1 ? ["env"] : [], "status", "steps", "score", "cause"];
+  const rows = runsOf[config].toSorted((a, b) => b.isBroken - a.isBroken).map(run =>
+    make("tr", { className: run.isBroken ? "broken" : "" }, ...Object.entries(cells(run)).map(entry => cellOf(...entry))));
+  return make("table", {}, make("thead", {}, make("tr", {}, ...titles.map(title => make("th", {}, title)))), make("tbody", {}, ...rows));
+}
+
+function openedRow(config) {
+  const text = make("pre", {}, specOf(config));
+  const copy = button("Copy as a spec", () => {
+    getSelection().selectAllChildren(text);
+    // Unlike navigator.clipboard, this also works on a page that is served without https.
+    copy.textContent = document.execCommand("copy") ? "Copied" : "Selected: copy it now";
+  });
+  const content = make("div", {}, runTable(config), make("div", {}, copy, text));
+  return make("tr", {}, make("td", { className: "opened", colSpan: data.header.length + 1 }, content));
+}
+
+// ---- The ranking.
+
+const opened = new Set(), tests = [];
+let order = range(data.rows.length), limit = ROWS_AT_A_TIME;
+const rankedClass = title => title.endsWith("*") ? "ranked" : "";
+
+function toggle(config, row) {
+  if (opened.delete(config)) row.nextSibling.remove();
+  else opened.add(config), row.after(openedRow(config));
+  row.querySelector("button").ariaExpanded = opened.has(config);
+}
+
+function rowsOf(config) {
+  const row = make("tr"), open = () => toggle(config, row), broken = runsOf[config].some(run => run.isBroken);
+  const box = make("input", { type: "checkbox", value: config, checked: chosen.has(config), ariaLabel: `Draw rank ${config + 1}` });
+  box.onchange = () => choose(config, box.checked);
+  const cells = data.header.map((title, at) => {
+    const text = data.rows[config][at], isMark = title === "status" && broken && at === data.header.length - 1;
+    const content = at === 1 ? button(text, open, "plain link") : isMark ? button(`⚠ ${text}`, open, "plain broken") : text;
+    return Object.assign(cellOf(title, content), { className: rankedClass(title) });
+  });
+  row.append(cellOf("draw", box), ...cells);
+  row.querySelector("button").ariaExpanded = opened.has(config);
+  return opened.has(config) ? [row, openedRow(config)] : [row];
+}
+
+function showRanking() {
+  const passing = order.filter(config => tests.every(test => test(config)));
+  byId("ranking").tBodies[0].replaceChildren(...passing.slice(0, limit).flatMap(rowsOf));
+  const [shown, found, all] = [Math.min(limit, passing.length), passing.length, order.length].map(count => count.toLocaleString("en"));
+  byId("count").textContent = `${shown} of ${found} configs${found === all ? "" : ` that pass the filters; ${all} in all`}`;
+  byId("more").hidden = passing.length <= limit;
+}
+
+// Numbers sort as numbers and text as text; a cell with no value stays last either way.
+function sortBy(column, header) {
+  const sign = header.ariaSort === "ascending" ? -1 : 1;
+  for (const other of header.parentElement.children) other.ariaSort = null;
+  header.ariaSort = sign > 0 ? "ascending" : "descending";
+  const texts = data.rows.map(row => row[column]), numbers = texts.map(text => column === 1 ? NaN : parseFloat(text.replaceAll(",", "")));
+  order = range(texts.length).sort((a, b) => {
+    if (texts[a] === "-" || texts[b] === "-") return (texts[a] === "-") - (texts[b] === "-");
+    return sign * (isNaN(numbers[a] - numbers[b]) ? texts[a].localeCompare(texts[b]) : numbers[a] - numbers[b]);
+  });
+  showRanking();
+}
+
+function addFilter({ name, values, options }) {
+  if (options) {
+    const select = make("select");
+    fill(select, [["", "any"], ...options.map((text, code) => [code, text]).sort((a, b) => parseFloat(a[1]) - parseFloat(b[1]) || a[1].localeCompare(b[1]))]);
+    tests.push(config => select.value === "" || values[config] === +select.value);
+    return make("label", {}, name, select);
+  }
+  const [low, high] = ["from", "to"].map(end => make("input", { type: "number", step: "any", placeholder: end, ariaLabel: `${name} ${end}` }));
+  const holds = (input, test) => config => input.value === "" || (values[config] !== null && test(values[config], +input.value));
+  tests.push(holds(low, (value, end) => value >= end), holds(high, (value, end) => value <= end));
+  return make("label", {}, name, low, high);
+}
+
+function setUpRanking() {
+  const headers = data.header.map((title, column) => {
+    const header = make("th", { className: rankedClass(title), onclick: () => sortBy(column, header) }, button(title, null, "plain"));
+    if (rankedClass(title)) header.title = "The ranking follows this column";
+    return header;
+  });
+  byId("ranking").tHead.rows[0].append(make("th", {}, "draw"), ...headers);
+  const statuses = new Set([...data.statuses, ...data.runs.status]), status = byId("status");
+  fill(status, [["", "any"], ...[...statuses].sort().map(each => [each, each])]);
+  // A config is found by a run that broke, also where its other seeds finished.
+  const hasStatus = config => data.statuses[config] === status.value || runsOf[config].some(run => run.isBroken && run.status === status.value);
+  tests.push(config => !status.value || hasStatus(config), config => {
+    const wanted = byId("find").value.trim().toLowerCase();
+    return /^\d{1,5}$/.test(wanted) ? config + 1 === +wanted : data.rows[config][1].startsWith(wanted);
+  });
+  byId("filters").append(...data.filters.map(addFilter));
+  byId("filters").oninput = () => { limit = ROWS_AT_A_TIME; showRanking(); };
+  byId("more").onclick = () => { limit *= 4; showRanking(); };
+  showRanking();
+}
+
+function setUpCurves() {
+  const seeds = [...new Set(data.runs.seed)].sort((a, b) => a - b);
+  fill(byId("column"), data.curves.names.slice(2).map(name => [name, name]));
+  fill(byId("seeds"), [["band", "as a band"], ["each", "one by one"], ...seeds.map(seed => [seed, `seed ${seed}`])]);
+  fill(byId("env"), data.envs.map((name, index) => [index, name]));
+  byId("env").parentElement.hidden = data.envs.length < 2;
+  byId("choices").onchange = showCurves;
+  return showCurves();
+}
+
+// The ranking and the curves answer at once, and each further chart is drawn in a turn of its own.
+async function start() {
+  for (const form of document.forms) form.onsubmit = event => event.preventDefault();
+  setUpRanking();
+  await setUpCurves();
+  const waiting = Object.entries(data.charts).flatMap(([key, figures]) => figures.map(figure => [addFigure(byId(key), key), figure]));
+  for (const [draw, figure] of waiting) {
+    await new Promise(resolve => setTimeout(resolve));
+    await draw(figure.data, figure.layout);
+  }
+  document.body.dataset.drawn = "all";
+}
+
+start();

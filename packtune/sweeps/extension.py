@@ -1,0 +1,66 @@
+"""`packtune extend`: trains only the best configs of a stored sweep further."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from packtune.algorithms.learning_rate import LearningRateParams
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.completeness import judge_runs
+from packtune.analysis.sweep import Sweep, load
+from packtune.cluster.connection import RayOptions
+from packtune.errors import BadInput
+from packtune.search_spaces.reading import SpecReader
+from packtune.store.storage import Location
+from packtune.sweeps.driver import as_last_launched, run_sweep
+from packtune.sweeps.launch import Frontend
+
+
+def extend_sweep(
+    location: Location,
+    top: int,
+    steps: float,
+    ray_options: RayOptions,
+    frontend: Frontend,
+    code: Path | None = None,
+    accept_code_change: bool = False,
+) -> None:
+    """Train the `top` best configs until they have `steps` in all. The same call resumes that.
+
+    `code` is the folder of the spec's env and setup files, where they have moved.
+    """
+    if top < 1 or not 1 <= steps < 1e18 or steps % 1:
+        raise BadInput("--top and --steps must be whole numbers, from 1")
+    sweep = load(location)
+    manifest, reader = sweep._manifest, SpecReader(sweep.spec)
+    reader.spec = dataclasses.replace(reader.spec, folder=code or Path(manifest.spec_folder))
+    latest = manifest.extensions[-1] if manifest.extensions else {}
+    is_repeated = (latest.get("top"), latest.get("steps")) == (top, steps)
+    extension = latest if is_repeated else _chosen(sweep, top, int(steps))
+    options = as_last_launched(ray_options, manifest)
+    run_sweep(reader, location, options, frontend, False, accept_code_change, extension)
+
+
+def _chosen(sweep: Sweep, top: int, steps: int) -> dict[str, Any]:
+    if not sweep.complete:
+        raise BadInput(f"{sweep.location} has no final ranking yet: {judge_runs(sweep).detail}")
+    configs = sweep.configs[sweep.configs["status"] == "finished"][:top]
+    if len(configs) < top:
+        raise BadInput(f"--top {top}: only {len(configs)} of the sweep's configs have finished")
+    runs = sweep.runs[sweep.runs["config_id"].isin(configs["config_id"])]
+    budgets = runs["extended_to"].fillna(sweep._spec.stop.steps or runs["steps"].max())
+    if (budgets > steps).any() or (budgets == steps).all():
+        raise BadInput(
+            f"--steps {steps:,} counts from the start of a run, and these have had "
+            f"{budgets.max():,.0f}"
+        )
+    for config_id, algorithm in zip(configs["config_id"], configs["algorithm"], strict=True):
+        for settings in sweep._frames.settings[config_id].values():
+            params = ALGORITHMS[algorithm](settings)
+            if isinstance(params, LearningRateParams) and params.has_run_down(budgets.min()):
+                raise BadInput(
+                    f"config {config_id}'s learning rate has reached 0 on its schedule, so it "
+                    f"would "
+                    "learn no more. Export it, and name that as start_from in a new sweep."
+                )
+    return {"top": top, "steps": steps, "configs": list(configs["config_id"])}

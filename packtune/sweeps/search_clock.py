@@ -1,0 +1,74 @@
+"""Keeps a search within `search.seconds`, over all the launches of its sweep."""
+
+import datetime
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from packtune.search_spaces.spec import Spec
+from packtune.sweeps.ledger import Ledger
+
+_SPENT, _RAN_OUT = "search_seconds", "ran_out_at"
+# Stopping the search's trials and starting others.
+_HANDOVER_SECONDS = 5.0
+
+
+class SearchClock:
+    """It counts from the start of a launch, and leaves time for confirmation and reruns.
+
+    `launches` are the manifest's, with the one under way last. The clock enters its count there.
+    """
+
+    def __init__(
+        self, spec: Spec, ledger: Ledger, launches: Sequence[dict[str, Any]], began: float
+    ) -> None:
+        self._spec, self._ledger, self._entry, self._began = spec, ledger, launches[-1], began
+        self._budget, self._before, self._reserve = spec.search.seconds or math.inf, 0.0, 0.0
+        for launch in (each for each in launches[:-1] if _SPENT in each):
+            if launch[_SPENT] is None:
+                launch[_SPENT] = self._seconds_of_killed(launch)
+            self._before = launch.get(_RAN_OUT) or self._before + launch[_SPENT]
+        self._has_run_out = False
+        if spec.search.seconds:
+            self._entry[_SPENT] = None
+
+    def _seconds_of_killed(self, launch: dict[str, Any]) -> float:
+        """By the last time at which one of its runs started or ended."""
+        start = datetime.datetime.fromisoformat(launch["started"]).timestamp()
+        records = self._ledger.records.values()
+        return max([start, *(each.ended or each.started or 0 for each in records)]) - start
+
+    @property
+    def _spent(self) -> float:
+        return self._before + time.monotonic() - self._began
+
+    def restart(self) -> None:
+        """Leave out this launch's time so far, which was not the search's."""
+        self._began = time.monotonic()
+
+    def is_up(self) -> bool:
+        """Once true, it stays so."""
+        self._has_run_out = self._has_run_out or self._spent + self._reserve >= self._budget
+        return self._has_run_out
+
+    def revise(self) -> None:
+        """Estimate the later stages' time anew, at the sweep's speed so far."""
+        spec, checks, records = self._spec, self._spec.checks, self._ledger.records.values()
+        if not spec.search.seconds or not (checks.reruns or checks.confirm_seeds):
+            return
+        finished = [each.steps for each in records if each.status == "finished" and not each.rerun]
+        if not sum(finished):
+            return
+        confirming = checks.finalists * checks.confirm_seeds * len(spec.envs)
+        to_confirm = confirming * sum(finished) / len(finished)
+        to_rerun = checks.reruns * (sum(finished) + to_confirm)
+        to_rerun -= sum(each.steps for each in records if each.rerun)
+        speed = sum(each.steps for each in records) / self._spent
+        self._reserve = _HANDOVER_SECONDS + (to_confirm + max(to_rerun, 0)) / speed
+
+    def stop(self) -> None:
+        """Call this as the search ends or is interrupted. Later calls do nothing."""
+        if self._entry.get(_SPENT, 0) is None:
+            self._entry[_SPENT] = round(time.monotonic() - self._began, 1)
+            self._entry |= {_RAN_OUT: self._budget} if self._has_run_out else {}

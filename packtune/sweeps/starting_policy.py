@@ -1,0 +1,67 @@
+"""Reads and checks the policy that a spec's `start_from` names, and keeps a copy with its sweep."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.engines.registry import ENGINES
+from packtune.envs.building import EnvBuilder
+from packtune.envs.examining import read_spaces
+from packtune.errors import BadInput, describe_error
+from packtune.search_spaces.configs import Config, digest
+from packtune.search_spaces.document import Document
+from packtune.search_spaces.space import StartingPolicy
+from packtune.search_spaces.spec import Spec
+from packtune.store.folder import Folder
+from packtune.store.layout import MANIFEST, START
+from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, read_exported_policy
+from packtune.store.storage import Storage
+from packtune.user_code import trying_user_code
+
+
+def read_starting_policy(
+    spec: Spec, document: Document, folder: Folder | None = None, prefers_copy: bool = False
+) -> StoredPolicy | None:
+    """The sweep's own copy stands in for an export that is gone. A fault goes to `document`."""
+    if not (location := spec.start_location):
+        return None
+    try:
+        export = Storage(location)
+        if folder and (prefers_copy or not export.exists(EXPORTED_POLICY)):
+            with contextlib.suppress(BadInput):
+                return read_exported_policy(f"{folder.location}/{START}")
+        if export.exists(MANIFEST) and not export.exists(EXPORTED_POLICY):
+            raise BadInput("that is a sweep folder; name what `packtune export` writes from it")
+        return read_exported_policy(location)
+    except BadInput as error:
+        document.add_problem(("start_from",), str(error))
+        return None
+
+
+def keep_starting_policy(policy: StoredPolicy | None, folder: Folder) -> None:
+    """Trials read it from there."""
+    if policy:
+        folder.storage.write(f"{START}/{EXPORTED_POLICY}", policy.encoded())
+
+
+def described(policy: StoredPolicy) -> StartingPolicy:
+    kind, content = ALGORITHMS[policy.algorithm], hashlib.sha256()
+    for name in sorted(policy.weights):
+        content.update(policy.weights[name].tobytes())
+    values = kind(policy.params).as_dict()
+    inherited = {name: values[name] for name in kind.policy_parameters if name in kind.declared}
+    return StartingPolicy(digest(content.hexdigest()), policy.algorithm, policy.engine, inherited)
+
+
+def fit_faults(policy: StoredPolicy, config: Config) -> Iterator[str]:
+    """Why the policy cannot play this config's envs."""
+    for each in config.on_each_env:
+        try:
+            with trying_user_code():
+                spaces = read_spaces(EnvBuilder(each.env))
+                ENGINES[policy.engine].load_policy(each.params, policy.weights, *spaces)
+        except BadInput as error:
+            yield f"on {each.env.reference}, {error}"
+        except Exception as error:
+            yield f"on {each.env.reference}, building its net raised {describe_error(error)}"
