@@ -36,10 +36,23 @@ SPEC = {
     "stop": {"steps": 900, "window": 5},
     "checks": {"reward": 10, "reruns": 1, "confirm_seeds": 1, "finalists": 1},
 }
+# DQN has the parts of its replay buffers, and a population its generations.
+POPULATION = SPEC | {
+    "algorithm": "DQN",
+    "params": {
+        "lr": {"loguniform": [1e-4, 1e-1]},
+        "num_gpus": 0,
+        "fcnet_hiddens": [16],
+        "train_frequency": 8,
+        "steps_per_iteration": 128,
+        "num_steps_sampled_before_learning_starts": 64,
+    },
+    "search": {"method": "pbt", "population": 4, "interval": 256},
+}
 # Each pattern is as likely to be struck as any other, so those that matter most are listed twice.
 TARGETS = [
     *("sweep.json", "sweep.backup.json", "search/*", "runs/*-0.json", "runs/*"),
-    *("checkpoints/*", "policies/*", "[dr]*.lo[cg]*", "tensorboard/*/*/*", "sweep.json"),
+    *("checkpoints/**/*.pickle", "policies/*", "[dr]*.lo[cg]*", "tensorboard/*/*/*", "sweep.json"),
 ]
 DAMAGES = ["emptied", "cut", "flipped", "deleted", "copied", "swapped"]
 
@@ -59,7 +72,9 @@ def damage(out: Path, other_sweep: Path, how: str, draws: random.Random) -> list
     content = bytearray(path.read_bytes())
     position = int(draws.random() * len(content))
     alike = [each for each in sorted(out.glob(pattern)) if each != path]
-    partner = draws.choice(alike if alike and draws.random() < 0.7 else sorted(out.glob("*/*.*")))
+    partner = draws.choice(
+        alike if alike and draws.random() < 0.7 else sorted(filter(Path.is_file, out.glob("*/*.*")))
+    )
     if how == "emptied":
         path.write_bytes(b"")
     elif how == "cut":
@@ -95,9 +110,10 @@ def results(out: Path) -> tuple:
     return history.to_csv(), ranking.to_csv(), policies
 
 
-def drill(scratch: Path, count: int) -> None:
+def drill(scratch: Path, written: dict, count: int) -> None:
+    scratch.mkdir()
     spec, whole, other, out = (scratch / name for name in ("spec.json", "whole", "other", "out"))
-    spec.write_text(json.dumps(SPEC))
+    spec.write_text(json.dumps(written))
     assert command("run", spec, "--out", whole)[0] == 0
     # The same runs, trained for fewer steps, and some more: the most deceptive source of copies.
     command("run", spec, "--out", other, "--set", "stop.steps=600", "--set", "seeds=3")
@@ -127,7 +143,8 @@ def main() -> None:
     parser.add_argument("--damages", type=int, default=200)
     count = parser.parse_args().damages
     with tempfile.TemporaryDirectory() as scratch, embedded_ray(this_machine()):
-        drill(Path(scratch), count)
+        drill(Path(scratch, "optuna"), SPEC, count - count // 4)
+        drill(Path(scratch, "pbt"), POPULATION, count // 4)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Random search, Optuna, and Optuna with halving, by the held-out score of each one's winner.
+"""Random search, Optuna, halving and PBT, by the held-out score of each one's winner.
 
 Every method trains configs on 2 seeds, and its winner is then trained on 5 seeds that it never saw.
 Halving is measured at under half of the others' env steps, and again at about as many.
+PBT's winner is its schedule, which the held-out seeds follow from the start.
 
 Usage: search_methods.py [PATTERN], where the pattern picks cases by 'ENV METHOD'.
 """
@@ -46,12 +47,13 @@ TWO_RUNGS = {"method": "optuna", "halving": {"factor": 3, "rungs": 2}}
 METHODS = {
     "random": {"method": "random", "samples": 24},
     "Optuna": {"method": "optuna", "samples": 24},
+    "PBT": {"method": "pbt", "population": 24},
     "one rung, half the steps": ONE_RUNG | {"samples": 24},
     "one rung, equal steps": ONE_RUNG | {"samples": 56},
     "two rungs, half the steps": TWO_RUNGS | {"samples": 32},
     "two rungs, equal steps": TWO_RUNGS | {"samples": 72},
 }
-SEARCH_SEEDS = (0, 1, 2)
+SEARCH_SEEDS, GENERATIONS = (0, 1, 2), 6
 
 
 def trials(scratch: str, pattern: str) -> list[dict]:
@@ -60,6 +62,7 @@ def trials(scratch: str, pattern: str) -> list[dict]:
         # No Acrobot episode has ended by the first of two rungs, so nothing would be pruned there.
         if re.search(pattern, case := f"{env} {method}") and "Acrobot-v1 two" not in case:
             spec = {"env": env, "params": PARAMS, "search": METHODS[method] | {"seed": seed}}
+            spec["search"] |= {"interval": STEPS[env] // GENERATIONS} if method == "PBT" else {}
             spec |= {"seeds": 2, "stop": {"steps": STEPS[env], "window": 16}, "loggers": []}
             spec |= {"checks": {"confirm_seeds": 5, "finalists": 1}}
             sweep = sweeps.run(spec, f"{scratch}/{env}/{seed}/{method.partition(',')[0]}")

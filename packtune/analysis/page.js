@@ -186,7 +186,11 @@ const rankedClass = title => title.endsWith("*") ? "ranked" : "";
 
 function toggle(config, row) {
   if (opened.delete(config)) row.nextSibling.remove();
-  else opened.add(config), row.after(openedRow(config));
+  else {
+    opened.add(config);
+    row.after(openedRow(config));
+    row.nextSibling.scrollIntoView({ block: "nearest" });
+  }
   row.querySelector("button").ariaExpanded = opened.has(config);
 }
 

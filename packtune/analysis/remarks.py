@@ -22,9 +22,10 @@ def remarks(sweep: Sweep) -> list[str]:
     spec, configs = sweep._spec, sweep.configs
     lines = [*version_remarks(sweep), *filter(None, [incomparable_returns(spec)])]
     if configs["objective"].notna().any():
-        order = "Lower is better." if objective_of(spec).sign < 0 and not spec.envs[1:] else ""
-        has_own = objective_of(spec).ranked_columns()
-        lines.append(f"{RANKED} The ranking follows this. {'' if has_own else order}".rstrip())
+        objective = objective_of(spec)
+        is_reversed = objective.sign < 0 and not spec.envs[1:] and not objective.ranked_columns()
+        order = "; lower is better" if is_reversed else ""
+        lines.append(f"{RANKED} marks the columns that the ranking follows{order}.")
     lines += [*_scale_remarks(sweep), *_budget_remarks(sweep), *_time_remarks(sweep)]
     if remark := objective_of(spec).remark(spec):
         lines.append(remark)

@@ -60,7 +60,7 @@ def searched_cell(value: Any) -> str:
 
 
 def answer(sweep: Sweep) -> str:
-    """The winner's settings and its result, in a sentence."""
+    """The winner's settings and its result, in words."""
     spec, best = sweep._spec, next(iter(sweep.configs[:1].to_dict("records")), None)
     if not best or (pd.isna(best["score"]) and pd.isna(best["objective"])):
         return "No config has a result yet."
@@ -74,12 +74,12 @@ def answer(sweep: Sweep) -> str:
     else:
         ends = list(_in_own_unit(spec, pd.DataFrame([ends], columns=_OBJECTIVE)).iloc[0])
     value, low, high = numbers(ends)
-    result = f"{title} {value}" + ("" if low == "-" else f" (95% interval {low} to {high})")
+    result = f"Its {title} is {value}" + ("" if low == "-" else f" (95% interval {low} to {high})")
     result = (None if spec.envs[1:] else objective.in_words(spec, best)) or result
     lead = "Best so far" if not sweep.complete or best["status"] == "paused" else "Best"
     settings = settings_in_words(sweep, best)
     settings = f"a schedule that ends at {settings}" if spec.search.method == "pbt" else settings
-    return printable(f"{lead}: {settings}: {result}{seeds}.")
+    return printable(f"{lead}: {settings}. {result}{seeds}.")
 
 
 def _in_own_unit(spec: Spec, utilities: pd.DataFrame) -> pd.DataFrame:

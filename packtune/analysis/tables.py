@@ -35,8 +35,8 @@ def tables(sweep: Sweep) -> dict[str, Grid]:
             found["The best config of each algorithm"] = _each_algorithm(sweep)
         if spec.envs[1:]:
             found[f"Each env: {objective_of(spec).label}"] = _each_env(sweep)
-            found["Probability that rank 1 improves on"] = _improvements(sweep)
-            found["Performance profile: the share of runs above"] = _profiles(sweep)
+            found["The probability that rank 1 improves on each"] = _improvements(sweep)
+            found["Performance profile: the share of runs"] = _profiles(sweep)
     return {title: each for title, each in (found | _on_matched_seeds(sweep)).items() if each[1]}
 
 
@@ -129,7 +129,7 @@ def _profiles(sweep: Sweep) -> Grid:
     )
     columns = {"rank": [str(ranks.index(each) + 1) for each in profiles]}
     for at, threshold in enumerate(_THRESHOLDS):
-        columns[f"{threshold:g}"] = [f"{shares[at]:.0%}" for shares in profiles.values()]
+        columns[f"above {threshold:g}"] = [f"{shares[at]:.0%}" for shares in profiles.values()]
     return grid(columns)
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from packtune.analysis.display import cell, printable, table_of
 from packtune.search_spaces.configs import Config, Run
+from packtune.search_spaces.spec import Spec
 from packtune.store.records import RunRecord
 from packtune.worker.jobs import Job
 
@@ -21,8 +22,11 @@ _TERMINAL_SECONDS, _PLAIN_SECONDS = 0.5, 10.0
 class Progress:
     """The `ProgressDisplay` of the command line and of `packtune.run`."""
 
-    def __init__(self, screen: TextIO, searched: list[str]) -> None:
-        self._console, self._searched = Console(file=screen, soft_wrap=True), searched
+    def __init__(self, screen: TextIO, spec: Spec) -> None:
+        self._console, self._searched = Console(file=screen, soft_wrap=True), spec.searched
+        is_by_score = spec.objective in ("score", "steps_to_target") and not spec.envs[1:]
+        is_ranking = is_by_score and spec.search.direction != "min"
+        self._leader = "best so far" if is_ranking else "highest training score so far"
         self._configs: dict[str, Config] = {}
         self._runs: dict[str, dict[str, Any]] = {}
         self._began = self._due = time.monotonic()
@@ -69,7 +73,9 @@ class Progress:
         if rows and rows[0][-1] is not None:
             values = zip(self._searched, rows[0][1:], strict=False)
             settings = "".join(f", {name} {cell(value)}" for name, value in values)
-            summary += f"; best so far: {rows[0][0]}{printable(settings)}, score {rows[0][-1]:.5g}"
+            summary += (
+                f"; {self._leader}: {rows[0][0]}{printable(settings)}, score {rows[0][-1]:.5g}"
+            )
         lines = [Text(line) for line in (summary, *waits())]
         if self._live:
             self._live.start()

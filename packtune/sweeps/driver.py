@@ -43,7 +43,7 @@ from packtune.sweeps.preset_advice import preset_hint
 from packtune.sweeps.repair import StoredManifest, find_manifest, repair
 from packtune.sweeps.scaling import scale_up
 from packtune.sweeps.scheduling.dispatch import Dispatcher
-from packtune.sweeps.search_clock import SearchClock
+from packtune.sweeps.search_clock import SearchClock, seconds_of_command
 from packtune.sweeps.searches.registry import search_for
 from packtune.sweeps.stages import Stages
 from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
@@ -144,7 +144,7 @@ def open_driver(
         log = lifetime.enter_context(open_log(folder.storage))
         # What the workers of the program's own Ray print is the program's output.
         screen = lifetime.enter_context(output_to(log, cluster.embedded or cluster.attached))
-        progress = frontend.open_progress(screen, spec.searched)
+        progress = frontend.open_progress(screen, spec)
         lifetime.callback(progress.close)
         check_nodes(cluster, folder, [each.env for each in prepared.configs[0].on_each_env])
         for warning in prepared.warnings + advice.warnings(planner, plan):
@@ -195,7 +195,7 @@ def run_sweep(
 
     `extension` is a new entry for the manifest's list of them.
     """
-    folder, spec, began = Folder(out), reader.spec, time.monotonic()
+    folder, spec, began = Folder(out), reader.spec, time.monotonic() - seconds_of_command()
     prepared = _prepared_for(folder, reader, prefers_copy=extension is not None)
     with open_driver(prepared, folder, ray_options, frontend, retry_failed) as driver:
         launch, ledger = driver.launch, driver.launch.ledger

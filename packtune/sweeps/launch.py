@@ -44,8 +44,8 @@ class ProgressDisplay(Protocol):
 class Frontend:
     """The callbacks by which a launch reports, so that the driver knows no terminal or tracker."""
 
-    open_progress: Callable[[TextIO, list[str]], ProgressDisplay]
-    """Creates the display, given the screen and the names of the searched parameters."""
+    open_progress: Callable[[TextIO, Spec], ProgressDisplay]
+    """Creates the display, given the screen."""
     publish: Callable[[Spec, Folder, Iterable[str]], list[str]]
     """Sends the trained runs, given by key, to the trackers at the end. Returns warnings."""
 

@@ -6,12 +6,20 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
+
+from packtune.output import owns_process
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.ledger import Ledger
 
 _SPENT, _RAN_OUT = "search_seconds", "ran_out_at"
 # Stopping the search's trials and starting others.
 _HANDOVER_SECONDS = 5.0
+
+
+def seconds_of_command() -> float:
+    """How long a `packtune` command has been running. 0 within a user's own program."""
+    return max(time.time() - psutil.Process().create_time(), 0) if owns_process() else 0
 
 
 class SearchClock:

@@ -107,5 +107,5 @@ def test_the_answer_comes_first_and_the_ranked_column_is_marked(tmp_path):
     spec = tiny({"lr": {"grid": [0.1, 0.2]}}, stop={"steps": 9000, "reward": 5, "window": 1})
     sweep = scripted(tmp_path, spec, lambda run: [6] if run.params.lr == 0.2 else [1, 9])
     _, answer, _, header, *_ = render(sweep, "table").decode().splitlines()
-    assert answer == "Best: lr 0.2: 100% of its seeds reach 5, after 1,000 steps."
+    assert answer == "Best: lr 0.2. 100% of its seeds reach 5, after 1,000 steps."
     assert re.findall(r"\w+\*", header) == ["reached*", "target*"]

@@ -70,7 +70,7 @@ def test_an_objective_prunes_confirms_checks_and_exports(tmp_path, objective, di
     assert max(batch.values, key=batch.values.get) == best["config_id"]
     verdicts = {each.check: each.passed for each in packtune.check(sweep)}
     assert verdicts == {"runs": True, "objective": direction == "min", "reruns": True}
-    assert f"{objective} {3 * pick(tolls):.4g} on 1 held-out".encode() in render(sweep, "table")
+    assert f"{objective} is {3 * pick(tolls):.4g} on 1 held-out".encode() in render(sweep, "table")
     packtune.export(tmp_path / "out", tmp_path / "best")
     assert packtune.expand(tmp_path / "best" / "spec.yaml")["env_config.toll"][0] == pick(tolls)
 

@@ -39,7 +39,7 @@ class StepsToTarget(Objective):
 
     def in_words(self, spec: Spec, config: Mapping[str, Any]) -> str:
         if not config["reached"] > 0:
-            return f"no seed reaches {spec.target:g}"
+            return f"No seed reaches {spec.target:g}"
         share, steps = f"{config['reached']:.0%} of its seeds", config["steps_to_target"]
         return f"{share} reach {spec.target:g}, after {steps:,.0f} steps"
 
