@@ -9,7 +9,7 @@ from typing import Any
 from packtune.store.records import RunRecord
 from packtune.user_code import file_part
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FIRST_WITH_CHECKSUMS = 3
 
 
@@ -22,8 +22,12 @@ def _add_empty_inventory(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"sweep_id": None, "runs": None}
 
 
+def _add_extensions(manifest: dict[str, Any]) -> dict[str, Any]:
+    return manifest | {"extensions": []}
+
+
 # Each step upgrades a manifest from the format that is its key to the next one.
-_MANIFEST_STEPS = {1: _add_routing_rule, 2: _add_empty_inventory}
+_MANIFEST_STEPS = {1: _add_routing_rule, 2: _add_empty_inventory, 3: _add_extensions}
 
 # Envs are pickled, so a checkpoint names the modules of any classes of ours that they hold.
 MOVED_MODULES = {

@@ -23,7 +23,8 @@ def test_a_sweep_that_is_killed_paused_and_signalled_ends_in_the_same_bits():
 
 
 def test_a_damaged_sweep_is_named_and_repaired():
-    assert "all 24 repaired" in drill("damage_drill.py", "--damages", "24")
+    output = drill("damage_drill.py", "--damages", "24")
+    assert ("all 18 repaired" in output, "all 6 repaired" in output) == (True, True)
 
 
 def test_the_gpu_check_runs_a_part_under_a_logical_gpu(tmp_path):
