@@ -60,6 +60,7 @@ def extend(
     *,
     top: int,
     steps: int,
+    spec: SpecSource | None = None,
     cpus: int | None = None,
     simulate_gpus: int = 0,
     address: str | None = None,
@@ -67,7 +68,8 @@ def extend(
 ) -> "Sweep":
     """Train the `top` best configs of a finished sweep on, until each run has `steps` in all.
 
-    They then rank before the others. The other arguments and the errors are those of `run`.
+    They then rank before the others. Pass the sweep's `spec` if its env or a wrapper is an object
+    and not a name. The other arguments and the errors are those of `run`.
     """
     with interruptible():
         from packtune.analysis.sweep import load
@@ -75,7 +77,7 @@ def extend(
         from packtune.sweeps.extension import extend_sweep
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
-        extend_sweep(folder, top, steps, ray_options, TERMINAL, None, accept_code_change)
+        extend_sweep(folder, top, steps, ray_options, TERMINAL, None, accept_code_change, spec)
     return load(folder)
 
 

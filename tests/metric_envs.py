@@ -10,8 +10,8 @@ class Tolls(gym.Env):
     observation_space, action_space = gym.spaces.Box(0, 3, (1,)), gym.spaces.Discrete(2)
     episodes = 0
 
-    def __init__(self, toll=1.0, pay=1.0, length=3):
-        self.toll, self.pay, self.length = toll, pay, length
+    def __init__(self, toll=1.0, pay=1.0, length=3, lasts=10**9):
+        self.toll, self.pay, self.length, self.lasts = toll, pay, length, lasts
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,7 +26,8 @@ class Tolls(gym.Env):
         is_over = self.age == self.length
         if is_over and self.episodes % 2:
             info["won"] = np.True_
-        return np.float32([self.age % 3]), self.pay, is_over, False, info
+        pay = self.pay if self.episodes < self.lasts else np.nan
+        return np.float32([self.age % 3]), pay, is_over, False, info
 
 
 def tolls(num_envs, mode):

@@ -34,13 +34,20 @@ def pauses(rows: Sequence[Row]) -> dict[str, int]:
     """The step at which to read each config that the search's time left unfinished.
 
     Those that came at least half as far as the furthest are read at one step, the last that all of
-    their runs reached.
+    their runs that began reached. A config that has not begun on every env is at 0.
     """
-    reached = {
-        group[0]["config_id"]: min(row["steps"] for row in group if row["status"] == "paused")
-        for group in _by_config(rows)
-        if any(row["status"] == "paused" for row in group)
-    }
+    reached = {}
+    for group in _by_config(rows):
+        if paused := [row for row in group if row["status"] == "paused"]:
+            begun = [row for row in paused if row["steps"]] or [
+                row for row in group if row["steps"]
+            ]
+            is_on_each_env = all(
+                any(r["steps"] and r["env"] == row["env"] for r in group) for row in group
+            )
+            reached[group[0]["config_id"]] = (
+                min(row["steps"] for row in begun) if is_on_each_env else 0
+            )
     far = max(reached.values(), default=0) / 2
     common = min((steps for steps in reached.values() if steps >= far), default=0)
     return {config_id: min(steps, common) for config_id, steps in reached.items()}

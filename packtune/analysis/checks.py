@@ -51,6 +51,12 @@ def _judge_objective(sweep: Sweep, target: float) -> Verdict:
         lack = "is not confirmed yet" if spec.held_out_seeds else "has no value"
         return Verdict("objective", "fail", f"the best config {lack}; {goal}")
     seeds = " on held-out seeds" if spec.held_out_seeds else ""
+    best, prefix = sweep.configs.iloc[0], "confirmed_" if spec.held_out_seeds else ""
+    broken, runs = int(best[f"{prefix}broken"]), int(best[f"{prefix}seeds"]) * len(spec.envs)
+    # As in the reward check, a broken run is infinitely bad unless the IQM trims it.
+    if broken > runs // 4:
+        detail = f"{broken} of the best config's {runs} runs broke{seeds}; {goal}"
+        return Verdict("objective", "fail", detail)
     result = f"has {objective_title(spec)} {sign * utility:.6g}{seeds}"
     detail = f"the best config, {sweep.configs['config_id'][0]}, {result}; {goal}"
     return Verdict("objective", "pass" if utility >= sign * target else "fail", detail)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.frames import hashable
 from packtune.analysis.objectives.registry import OBJECTIVES
 from packtune.analysis.statistics import (
     Strata,
@@ -27,7 +28,7 @@ def _trained(sweep: Sweep, with_extensions: bool = False) -> pd.DataFrame:
 
     `utility` is the objective's, and `counted` is the score, with a broken run as the lowest seen.
     """
-    spec, runs = sweep._spec, sweep.runs if with_extensions else sweep._frames.at_budget
+    spec, runs = sweep._spec, sweep._frames.ranked if with_extensions else sweep._frames.at_budget
     runs = runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")]
     utilities, scores = (
         run_utilities(spec, runs, each, sweep._searched_runs)
@@ -133,14 +134,14 @@ def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
         runs = runs.assign(match=_labels(runs[others]))
         labels = runs[parameter].map(repr)
         runs = runs[labels.groupby(runs["match"]).transform("nunique") == labels.nunique()]
-    listed = [repr(value) for value in sweep._spec.params[parameter].values]
-    groups = list(runs.groupby(parameter, sort=False, dropna=False)) if len(runs) else []
-    groups.sort(key=lambda group: [*listed, repr(group[0])].index(repr(group[0])))
-    for value, group in groups:
+    listed = [repr(hashable(value)) for value in sweep._spec.params[parameter].values]
+    groups = list(runs.groupby(runs[parameter].map(repr), sort=False)) if len(runs) else []
+    groups.sort(key=lambda group: [*listed, group[0]].index(group[0]))
+    for _, group in groups:
         group, base = (each.sort_values("match") for each in (group, groups[0][1]))
         changes = group["counted"].to_numpy() - base["counted"].to_numpy()
         row = [
-            value,
+            group[parameter].iloc[0],
             len(group),
             float(iqm(group["counted"])),
             float(iqm(changes)),

@@ -24,13 +24,11 @@ def judge_runs(sweep: Sweep) -> Verdict:
         return Verdict("runs", "fail" if faults else "running", detail)
     if not holdings.is_complete:
         faults.append(_gap(holdings))
-    elif not faults and "finished" not in counts and not _has_paused_result(sweep):
+    elif "paused" in counts and sweep.configs[["score", "objective"]].isna().all(axis=None):
+        faults.append("the time ran out before any config had a result; raise search.seconds")
+    elif not faults and not counts.keys() & {"finished", "paused"}:
         faults.append("no run finished, so there is no winner")
     return Verdict("runs", "fail" if faults else "pass", "; ".join([tally, *faults]))
-
-
-def _has_paused_result(sweep: Sweep) -> bool:
-    return bool(((sweep.configs["status"] == "paused") & sweep.configs["score"].notna()).any())
 
 
 def _gap(holdings: Holdings) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.analysis.budgets import Row, extensions, pauses
-from packtune.analysis.measures import MEASURES, History, measures, until_stop
+from packtune.analysis.measures import BROKEN, MEASURES, History, has_reached, measures, until_stop
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.spec import Spec
 from packtune.store.records import RunRecord
@@ -51,7 +51,8 @@ def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
 
 
 class Frames(NamedTuple):
-    """`at_budget` is `runs` as if no run had been extended.
+    """`at_budget` is `runs` as if no run had been extended. `ranked` is that, with the extensions
+    that count: it differs from `runs` where all of a config's runs broke in theirs.
 
     `settings` holds each config's parameters that are not defaults, on each of its envs.
     """
@@ -59,6 +60,7 @@ class Frames(NamedTuple):
     runs: pd.DataFrame
     history: pd.DataFrame
     at_budget: pd.DataFrame
+    ranked: pd.DataFrame
     settings: dict[str, dict[str, dict[str, Any]]]
 
 
@@ -83,22 +85,30 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             usual = ALGORITHMS[algorithm].defaults()
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
-    longer = _measure(spec, rows, curves, evaluations)
-    runs = at_budget = _runs(spec, rows)
-    history = _history(runs, curves)
-    if longer:
-        runs = _runs(spec, [row | longer.get(index, {}) for index, row in enumerate(rows)])
-    order = ["config_id", "seed", "env", "rerun"]
-    runs = runs.sort_values(order, ignore_index=True)
-    at_budget = at_budget.sort_values(order, ignore_index=True) if longer else runs
-    return Frames(runs, history, at_budget, dict(settings))
+    longer, survived = _measure(spec, rows, curves, evaluations)
+    runs = _runs(spec, rows)
+    history, frames = _history(runs, curves), [_sorted(runs)] * 3
+    if longer or survived:
+        within = {index: {"status": "finished"} for index in survived}
+        frames = [
+            _sorted(_runs(spec, [row | changes.get(index, {}) for index, row in enumerate(rows)]))
+            for changes in (longer, within, within | longer)
+        ]
+    return Frames(frames[0], history, frames[1], frames[2], dict(settings))
+
+
+def _sorted(runs: pd.DataFrame) -> pd.DataFrame:
+    return runs.sort_values(["config_id", "seed", "env", "rerun"], ignore_index=True)
 
 
 def _measure(
     spec: Spec, rows: list[Row], curves: Sequence[History], evaluations: Sequence[list[Any]]
-) -> dict[int, Row]:
-    """Add each run's measures at the spec's budget. Returns those of any longer one, by row."""
-    extended, paused, longer = extensions(spec, rows), pauses(rows), {}
+) -> tuple[dict[int, Row], list[int]]:
+    """Add each run's measures at the spec's budget.
+
+    Returns those at any longer budget by row, and the rows that broke only after the spec's.
+    """
+    extended, paused, longer, survived = extensions(spec, rows), pauses(rows), {}, []
     specs = {
         steps: replace(spec, stop=spec.stop.extended_to(steps)) for steps in set(extended.values())
     }
@@ -106,10 +116,12 @@ def _measure(
         row["paused_at"] = cut = None if row["held_out"] else paused.get(row["config_id"])
         within = until_stop(spec.stop, curve) if row["extended_to"] else curve
         row |= measures(spec, {} if cut == 0 else within, evaluated, row["pruned_at"], cut)
+        if row["extended_to"] and row["status"] in BROKEN and has_reached(spec.stop, curve):
+            survived.append(index)
         row["extended_to"] = None
         if steps := extended.get((row["config_id"], row["held_out"])):
             longer[index] = measures(specs[steps], curve, evaluated) | {"extended_to": steps}
-    return longer
+    return longer, survived
 
 
 def _runs(spec: Spec, rows: list[Row]) -> pd.DataFrame:

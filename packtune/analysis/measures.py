@@ -10,7 +10,7 @@ from packtune.store.records import RunRecord, find_evaluation
 
 MEASURES = [
     *("compared_score", "compared_steps", "auc"),
-    *("steps_to_target", "seconds_to_target", "lowest_score"),
+    *("steps_to_target", "seconds_to_target", "lowest_score", "worst_seen"),
 ]
 BROKEN = ("diverged", "failed")
 History = Mapping[str, Any]
@@ -62,6 +62,9 @@ def measures(
         curve = cut_at(curve, cut)
     found |= dict(zip(metrics, curve[len(_CURVE) :, -1].tolist(), strict=True))
     steps, seconds, scores, episodes = curve[: len(_CURVE)]
+    seen = dict(zip((*_CURVE, *metrics), curve, strict=True)).get(spec.training_column, np.nan)
+    worst = np.fmax if spec.search.direction == "min" else np.fmin
+    found["worst_seen"] = float(worst.reduce(np.ravel(seen)))
     found["compared_score"], found["compared_steps"] = scores[-1], steps[-1]
     met = (episodes >= spec.stop.window) & (
         scores >= (np.inf if spec.target is None else spec.target)
@@ -77,10 +80,10 @@ def measures(
     return found
 
 
-def until_stop(stop: Stop, history: History) -> History:
-    """The part of a history that a run would have if it had ended at this stop."""
+def _rows_at(stop: Stop, history: History) -> np.ndarray:
+    """The rows of a history at which this stop is met."""
     if not len(history.get("steps", ())):
-        return history
+        return np.empty(0, int)
     steps, seconds, scores, episodes = np.array([history[name] for name in _CURVE], float)
     used = (
         (stop.steps, steps),
@@ -90,8 +93,19 @@ def until_stop(stop: Stop, history: History) -> History:
     met = [amounts >= budget for budget, amounts in used if budget]
     if stop.reward is not None:
         met.append((episodes >= stop.window) & (scores >= stop.reward))
-    end = [*np.flatnonzero(np.any(met, axis=0)), len(steps)][0] + 1
-    return {name: values[:end] for name, values in history.items()}
+    return np.flatnonzero(np.any(met, axis=0))
+
+
+def has_reached(stop: Stop, history: History) -> bool:
+    return bool(len(_rows_at(stop, history)))
+
+
+def until_stop(stop: Stop, history: History) -> History:
+    """The part of a history that a run would have if it had ended at this stop."""
+    rows = _rows_at(stop, history)
+    return (
+        {name: values[: rows[0] + 1] for name, values in history.items()} if len(rows) else history
+    )
 
 
 def measures_at_budget(spec: Spec, record: RunRecord) -> dict[str, float]:

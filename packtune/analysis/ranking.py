@@ -21,7 +21,7 @@ _COLUMNS = [
     *("objective", "objective_low", "objective_high", "pruned_at", "paused_at", "extended_to"),
 ]
 _CONFIRMED = [
-    *("score", "ci_low", "ci_high", "seeds", "reached", "steps_to_target"),
+    *("score", "ci_low", "ci_high", "seeds", "broken", "reached", "steps_to_target"),
     *("objective", "objective_low", "objective_high"),
 ]
 _STATUS_ORDER = ("running", "paused", "pruned", "finished", "diverged", "failed", "skipped")
@@ -156,7 +156,8 @@ def _best_first(spec: Spec, objective: Objective, configs: pd.DataFrame) -> pd.D
     keys |= {} if spec.envs[1:] else objective.leading_sort_keys(configs)
     keys |= {
         "utility": -configs["objective"],
-        "until it has one": -configs["score"].where(configs["objective"].isna(), 0),
+        "until it has one": -objective.sign
+        * configs[spec.training_column].where(configs["objective"].isna(), 0),
         "broken": configs["broken"],
         "id": configs["config_id"],
     }

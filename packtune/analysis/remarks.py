@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 
@@ -10,7 +11,7 @@ from packtune.analysis.comparisons import probability_better
 from packtune.analysis.display import first_few, plural, printable
 from packtune.analysis.objectives.registry import incomparable_returns, objective_of
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
-from packtune.analysis.summary import RANKED
+from packtune.analysis.summary import RANKED, has_unequal_iterations
 from packtune.analysis.sweep import Sweep
 
 # Runs whose shares of a time budget differ by more than this factor were not treated alike.
@@ -64,6 +65,8 @@ def _scale_remarks(sweep: Sweep) -> Iterator[str]:
         f"Configs rank by the interquartile mean over seeds and {len(spec.envs)} envs, with seeds "
         f"resampled within each env for the interval. Each run is normalised from 0 to 1 {scale}."
     )
+    if not sweep.configs["objective"].dropna().between(-1, 2).all():
+        yield f"Some values lie far outside score_ranges, which must be those of {spec.objective}."
 
 
 def _time_remarks(sweep: Sweep) -> Iterator[str]:
@@ -75,7 +78,13 @@ def _time_remarks(sweep: Sweep) -> Iterator[str]:
         count = plural(int(paused.sum()), "config")
         yield f"The search's time ran out on {count}, which rank after the finished. {outlook}"
         return
-    by = "" if configs["objective"].notna().any() else f" by score, as none has {spec.objective}"
+    if configs["score"].isna().all():
+        return
+    by = ""
+    if configs["objective"].isna().all():
+        by = f" by {spec.training_column}, as none has {spec.objective} yet"
+        instead = spec.search.model_copy(update={"objective": spec.training_column})
+        yield from filter(None, [incomparable_returns(replace(spec, search=instead))])
     yield (
         f"The search's time ran out before any config finished. The furthest are compared at "
         f"{configs['paused_at'].max():,.0f} steps{by}. {outlook}"
@@ -89,6 +98,16 @@ def _budget_remarks(sweep: Sweep) -> Iterator[str]:
         yield (
             f"Extended to {steps:,.0f} steps: {plural(count, 'config')}. Only equal budgets are "
             "ranked against each other, and the longest come first."
+        )
+    if broke := int((sweep._frames.ranked["status"] != sweep.runs["status"]).sum()):
+        yield (
+            f"{plural(broke, 'run')} broke when extended, so their configs rank at the spec's "
+            "budget."
+        )
+    if has_unequal_iterations(sweep):
+        yield (
+            "The budgets were unequal: the configs' iterations differ in size, and so did their "
+            "steps. For a fair ranking, use stop.steps."
         )
     is_cut = (runs["compared_steps"] < runs["steps"]) & runs["paused_at"].isna()
     if stop.steps and sweep._spec.searches_batch_size and is_cut.any():

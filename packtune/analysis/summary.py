@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from packtune.algorithms.parameter import with_prefix
@@ -25,6 +26,8 @@ from packtune.search_spaces.spec import Spec
 
 RANKED = "*"
 """Ends the title of a column that the ranking follows."""
+# Resets alone make a smaller difference than this.
+_UNEQUAL_STEPS = 1.2
 _OBJECTIVE = ["objective", "objective_low", "objective_high"]
 _SCORE = ["score", "ci_low", "ci_high"]
 
@@ -70,7 +73,10 @@ def answer(sweep: Sweep) -> str:
         seeds = f" on {plural(int(best['seeds']), 'held-out seed')}"
     title, ends = objective_title(spec), [best[name] for name in _OBJECTIVE]
     if pd.isna(best["objective"]):
-        title, ends = "score", [best[name] for name in _SCORE]
+        title = spec.training_column
+        ends = (
+            [best[name] for name in _SCORE] if title == "score" else [best[title], np.nan, np.nan]
+        )
     else:
         ends = list(_in_own_unit(spec, pd.DataFrame([ends], columns=_OBJECTIVE)).iloc[0])
     value, low, high = numbers(ends)
@@ -112,6 +118,13 @@ def _whole(values: pd.Series) -> list[str]:
     return [cell(each) for each in values.round()]
 
 
+def has_unequal_iterations(sweep: Sweep) -> bool:
+    """Whether `stop.iterations` has given its configs clearly different steps."""
+    spec, runs = sweep._spec, sweep._searched_runs
+    steps = runs["steps"][runs["iterations"] == spec.stop.iterations]
+    return bool(spec.searches_batch_size and steps.max() > _UNEQUAL_STEPS * steps.min())
+
+
 def ranking(sweep: Sweep, most: int | None = None) -> Grid:
     """The table of configs, best first, with at most `most` rows."""
     spec, configs = sweep._spec, sweep.configs[:most]
@@ -129,7 +142,9 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
     if f"reached{RANKED}" not in columns:
         columns["reached"] = _shares(configs["reached"])
         columns["steps to target"] = _whole(configs["steps_to_target"])
-    if configs[["extended_to", "paused_at"]].notna().any(axis=None):
+    if configs[["extended_to", "paused_at"]].notna().any(axis=None) or has_unequal_iterations(
+        sweep
+    ):
         columns["steps"] = _whole(configs["steps"])
     if (configs["status"] != "finished").any() or configs["broken"].any():
         columns["status"] = [

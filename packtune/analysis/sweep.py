@@ -37,7 +37,7 @@ class Sweep:
     @cached_property
     def configs(self) -> pd.DataFrame:
         """A row for each config, best first."""
-        return rank(self._spec, self.runs, self._searched_runs)
+        return rank(self._spec, self._frames.ranked, self._searched_runs)
 
     @cached_property
     def _configs_at_budget(self) -> pd.DataFrame:

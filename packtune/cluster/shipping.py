@@ -55,7 +55,7 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
 def _starting_policy(spec: Spec) -> list[Path]:
     """The file of a `start_from` that lies beside the spec. Any other must be on the cluster."""
     name = spec.start_from or ""
-    if not spec.start_location or "://" in name or Path(name).expanduser().is_absolute():
+    if not spec.start_location or "://" in name or os.path.isabs(os.path.expanduser(name)):
         return []
     path = Path(os.path.normpath(spec.start_location), EXPORTED_POLICY)
     return [path] if path.exists() else []

@@ -84,7 +84,7 @@ def export_config(
 
 def _best_run(sweep: Sweep, config_id: str, env: str | None) -> pd.Series:
     """The config's best seed by the objective, on this env or the first."""
-    spec, runs = sweep._spec, sweep.runs
+    spec, runs = sweep._spec, sweep._frames.ranked
     if env is not None and env not in spec.envs:
         raise BadInput(f"--env: {not_one_of(env, spec.envs)}")
     is_own = (runs["config_id"] == config_id) & (runs["env"] == (env or spec.envs[0]))
@@ -103,7 +103,9 @@ def _policy_of(folder: Folder, run: pd.Series) -> StoredPolicy | None:
     if run["status"] not in ("finished", "paused"):
         return None
     try:
-        return read_policy(folder.storage, run_key(run["run_id"], 0), run["fingerprint"])
+        # A run that broke in its extension counts as finished, with the policy of its first stop.
+        fingerprint = run["fingerprint"] if pd.isna(run["error"]) else None
+        return read_policy(folder.storage, run_key(run["run_id"], 0), fingerprint)
     except Damaged as damage:
         if run["status"] == "paused":
             return None  # Its trial was killed, and left the policy of an earlier pause.

@@ -1,6 +1,7 @@
 """The schema of a spec file: `Spec` and its sections. docs/spec.md describes each key."""
 
 import itertools
+import os
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -294,7 +295,7 @@ class Spec:
         if not self.start_from:
             return None
         name = self.start_from.removesuffix("policy.safetensors")
-        return name if "://" in name else str(self.folder / Path(name).expanduser())
+        return name if "://" in name else str(self.folder / os.path.expanduser(name))
 
     @property
     def user_models(self) -> list[str]:
@@ -321,6 +322,14 @@ class Spec:
     @property
     def ranks_by_evaluation(self) -> bool:
         return self.objective.startswith(EVALUATION_PREFIX)
+
+    @cached_property
+    def training_column(self) -> str:
+        """The column of history that comes closest to the objective."""
+        for metric in self.all_metrics:
+            if self.objective in (metric.column, metric.evaluation_column):
+                return metric.column
+        return "score"
 
     @cached_property
     def evaluation(self) -> FinalEvaluation | None:

@@ -77,7 +77,7 @@ def read_policy(storage: Storage, key: str, fingerprint: str | None) -> StoredPo
     if content is None:
         return None
     policy = StoredPolicy.decoded(content, name)
-    if policy.fingerprint and policy.fingerprint != fingerprint:
+    if policy.fingerprint and fingerprint and policy.fingerprint != fingerprint:
         raise Damaged(name, "it is not the one with which its run ended")
     return policy
 

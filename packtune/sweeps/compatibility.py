@@ -15,6 +15,7 @@ from packtune.store.manifest import Manifest
 from packtune.store.scores import has_stopped
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.search_clock import has_run_out
 from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 
 _RUN_DEFINING_KEYS = (
@@ -54,6 +55,13 @@ def refuse_contradictions(
     old_stop = Stop(window=spec.stop.window) if is_rebuilt else before.stop
     differences = [*_stop_conflicts(old_stop, spec.stop, ledger), *_search_changes(before, spec)]
     differences += _metric_changes(before, spec, ledger)
+    is_spent = has_run_out(spec, manifest.launches)
+    for key in ("seeds", "stop") if is_spent else ():
+        for difference in _differences(key, old[key], new[key]):
+            differences.append(f"{difference}; its search.seconds are spent, so raise those too")
+    if ledger.extensions and not spec.stop.steps:
+        for difference in _differences("stop", old["stop"], new["stop"]):
+            differences.append(f"{difference}; once configs are extended, give the budget in steps")
     asked = {config.config_id for config in search_for(prepared, ledger).configs}
     seeds = {*spec.seeds, *spec.held_out_seeds}
     if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:

@@ -43,7 +43,7 @@ from packtune.sweeps.preset_advice import preset_hint
 from packtune.sweeps.repair import StoredManifest, find_manifest, repair
 from packtune.sweeps.scaling import scale_up
 from packtune.sweeps.scheduling.dispatch import Dispatcher
-from packtune.sweeps.search_clock import SearchClock, seconds_of_command
+from packtune.sweeps.search_clock import SearchClock, has_run_out, seconds_of_command
 from packtune.sweeps.searches.registry import search_for
 from packtune.sweeps.stages import Stages
 from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
@@ -204,6 +204,8 @@ def run_sweep(
             manifest.extensions.append(extension)
             ledger.extend(extension["configs"], extension["steps"])
         keep_starting_policy(prepared.start, folder)
+        if not extension and has_run_out(spec, manifest.launches):
+            launch.progress.say("warning: search.seconds are spent; to search or retry, raise them")
         clock = SearchClock(spec, ledger, manifest.launches, began)
         stages = Stages(launch.prepared, ledger, clock)
         manifest.launches[-1]["repairs"] += stages.repairs

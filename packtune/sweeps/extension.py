@@ -4,12 +4,15 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from packtune.algorithms.learning_rate import LearningRateParams
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.analysis.completeness import judge_runs
 from packtune.analysis.sweep import Sweep, load
 from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput
+from packtune.search_spaces.document import SpecSource
 from packtune.search_spaces.reading import SpecReader
 from packtune.store.storage import Location
 from packtune.sweeps.driver import as_last_launched, run_sweep
@@ -24,27 +27,39 @@ def extend_sweep(
     frontend: Frontend,
     code: Path | None = None,
     accept_code_change: bool = False,
+    spec: SpecSource | None = None,
 ) -> None:
     """Train the `top` best configs until they have `steps` in all. The same call resumes that.
 
-    `code` is the folder of the spec's env and setup files, where they have moved.
+    `code` is the folder of the spec's env and setup files, where they have moved. `spec` is the
+    sweep's own, where that holds objects which the folder cannot.
     """
     if top < 1 or not 1 <= steps < 1e18 or steps % 1:
         raise BadInput("--top and --steps must be whole numbers, from 1")
     sweep = load(location)
     manifest, reader = sweep._manifest, SpecReader(sweep.spec)
     reader.spec = dataclasses.replace(reader.spec, folder=code or Path(manifest.spec_folder))
+    if spec is not None:
+        given = SpecReader(spec).spec.objects
+        reader.spec = dataclasses.replace(reader.spec, objects=given)
     latest = manifest.extensions[-1] if manifest.extensions else {}
     is_repeated = (latest.get("top"), latest.get("steps")) == (top, steps)
+    if is_repeated and sweep.complete:
+        is_repeated = set(latest["configs"]) == set(_extendable(sweep)["config_id"][:top])
     extension = latest if is_repeated else _chosen(sweep, top, int(steps))
     options = as_last_launched(ray_options, manifest)
     run_sweep(reader, location, options, frontend, False, accept_code_change, extension)
 
 
+def _extendable(sweep: Sweep) -> pd.DataFrame:
+    configs, sound = sweep.configs, sweep.runs["config_id"][sweep.runs["status"] == "finished"]
+    return configs[(configs["status"] == "finished") & configs["config_id"].isin(sound)]
+
+
 def _chosen(sweep: Sweep, top: int, steps: int) -> dict[str, Any]:
     if not sweep.complete:
         raise BadInput(f"{sweep.location} has no final ranking yet: {judge_runs(sweep).detail}")
-    configs = sweep.configs[sweep.configs["status"] == "finished"][:top]
+    configs = _extendable(sweep)[:top]
     if len(configs) < top:
         raise BadInput(f"--top {top}: only {len(configs)} of the sweep's configs have finished")
     runs = sweep.runs[sweep.runs["config_id"].isin(configs["config_id"])]

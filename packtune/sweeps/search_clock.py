@@ -3,6 +3,7 @@
 import datetime
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,11 @@ _HANDOVER_SECONDS = 5.0
 def seconds_of_command() -> float:
     """How long a `packtune` command has been running. 0 within a user's own program."""
     return max(time.time() - psutil.Process().create_time(), 0) if owns_process() else 0
+
+
+def has_run_out(spec: Spec, launches: Sequence[dict[str, Any]]) -> bool:
+    """Whether one of these launches has spent all the seconds that the spec gives."""
+    return any(each.get(_RAN_OUT, 0) >= (spec.search.seconds or math.inf) for each in launches)
 
 
 class SearchClock:
@@ -65,10 +71,12 @@ class SearchClock:
         spec, checks, records = self._spec, self._spec.checks, self._ledger.records.values()
         if not spec.search.seconds or not (checks.reruns or checks.confirm_seeds):
             return
-        finished = [each.steps for each in records if each.status == "finished" and not each.rerun]
-        if not sum(finished):
+        ended = [each for each in records if each.status == "finished" and not each.rerun]
+        counts, finished = Counter(each.config_id for each in ended), [each.steps for each in ended]
+        configs = sum(count >= spec.runs_of_a_config for count in counts.values())
+        if not configs or not sum(finished):
             return
-        confirming = checks.finalists * checks.confirm_seeds * len(spec.envs)
+        confirming = min(checks.finalists, configs) * checks.confirm_seeds * len(spec.envs)
         to_confirm = confirming * sum(finished) / len(finished)
         to_rerun = checks.reruns * (sum(finished) + to_confirm)
         to_rerun -= sum(each.steps for each in records if each.rerun)

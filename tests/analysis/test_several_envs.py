@@ -206,6 +206,11 @@ def test_a_config_that_one_env_cannot_take_is_skipped_on_all():
         ({"params": {"clip_param": {"value": 1, "when": {"algorithm": "DQN"}}}}, "DQN has no such"),
         ({"score_ranges": {"CartPole-v1": [0, 500]}}, "has no range for Acrobot-v1"),
         ({"score_ranges": {"CartPole-v1": [5, 0]}}, "lower number first"),
+        (
+            {"score_ranges": dict.fromkeys(ENVS, (0, 5)), "stop": {"steps": 9, "reward": 1}},
+            "name the objective",
+        ),
+        ({"start_from": "~nobody-at-all/best"}, "holds no policy"),
         ({"env": ENVS[0], "score_ranges": {"CartPole-v1": [0, 5]}}, "is for a list of envs"),
     ],
 )
@@ -217,3 +222,11 @@ def test_a_mistake_is_named(keys, message):
 def test_an_entry_for_an_algorithm_that_the_sweep_lacks_draws_a_warning():
     (warning,) = prepare(tiny_replay("DQN", {"PPO.lr": 0.1})).warnings
     assert "params.PPO.lr: has no effect" in warning
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_iterations_of_unequal_size_are_warned_of_and_shown(tmp_path):
+    spec = BOTH | {"env": ENVS[0], "stop": {"iterations": 2}}
+    assert "iterations differ in size" in packtune.plan(spec).warnings[0]
+    table = render(packtune.run(spec, tmp_path), "table")
+    assert (b"The budgets were unequal" in table, b"  steps\n" in table) == (True, True)

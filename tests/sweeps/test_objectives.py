@@ -43,6 +43,7 @@ def test_searched_wrappers_are_configs_and_draw_the_remark(tmp_path):
     paid = {"use": "tests.metric_envs:Paid", "extra": 2}
     sweep = packtune.run(tiny(env=TOLLS, wrappers={"grid": [[], [paid]]}), tmp_path / "out")
     assert list(sweep.configs["score"]) == [9, 3]
+    assert list(packtune.compare(sweep, "wrappers")["score_change"]) == [0, 6]
     assert b"The search varies wrappers" in render(sweep, "table")
     packtune.export(tmp_path / "out", tmp_path / "best")
     assert (
@@ -100,3 +101,19 @@ def test_where_lower_is_better_a_broken_seed_counts_as_the_highest(tmp_path):
     assert configs[["lr", "objective"]].to_numpy().tolist() == [[0.2, -4], [0.1, -5], [0.3, -9]]
     with pytest.raises(packtune.BadInput, match="has only the direction min"):
         packtune.plan(tiny(search={"direction": "max"}, stop={"steps": 9, "reward": 1}))
+
+
+def test_breaking_costs_a_config_dearly_also_where_all_final_values_are_good(tmp_path):
+    def curve(run):
+        return "diverged" if run.params.lr == 0.1 and run.seed > 1 else [90, 10 * run.params.lr]
+
+    spec = tiny({"lr": {"grid": [0.1, 0.2]}}, seeds=3, search={"direction": "min"})
+    assert list(scripted(tmp_path / "a", spec, curve).configs["objective"]) == pytest.approx(
+        [-2, -181 / 3]
+    )
+    alone = spec | {"params": {"lr": 0.1}, "checks": {"objective": 99}}
+    verdict = packtune.check(scripted(tmp_path / "b", alone, curve))[1]
+    assert (verdict.passed, "2 of the best config's 3 runs broke" in verdict.detail) == (
+        False,
+        True,
+    )

@@ -13,6 +13,7 @@ from packtune.engines.fused.stack import Stack
 from packtune.search_spaces.reading import load_spec
 from packtune.store.policies import StoredPolicy, read_exported_policy
 from tests.helpers import fingerprints, learnt, tiny, tiny_replay, trainer_for
+from tests.metric_envs import Tolls
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 SAMPLED = {"lr": {"loguniform": [1e-4, 1e-1]}}
@@ -226,3 +227,53 @@ def test_a_target_net_starts_from_the_policy_too():
     donor, heir = (trainer_for(tiny_replay("DQN", seeds=[seed])) for seed in (1, 2))
     heir.start_from_policy(heir.members[0].run.key, donor.policy(donor.members[0].run.key))
     assert heir.state["target"].equal(heir.state["weights"])
+
+
+ENVS = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"]
+SHORT = {"env_config": {"max_episode_steps": 20}}
+
+
+def test_with_several_envs_a_whole_config_comes_first_and_no_result_is_no_pass(tmp_path, clock):
+    checks = {"confirm_seeds": 1}
+    sweep = timed(tmp_path / "a", 14, env=ENVS, checks=checks, **SHORT)
+    assert sweep.configs["confirmed_score"].notna().tolist()[0]
+    verdict = packtune.check(timed(tmp_path / "b", 6, env=ENVS, **SHORT))[0]
+    assert (verdict.passed, "before any config had a result" in verdict.detail) == (False, True)
+
+
+def test_a_search_whose_time_is_spent_takes_no_more_work_without_more_time(tmp_path, clock):
+    timed(tmp_path, 5)
+    with pytest.raises(packtune.BadInput, match=r"seeds: .*are spent, so raise those too"):
+        timed(tmp_path, 5, seeds=3)
+    assert timed(tmp_path, 15, seeds=3).configs["seeds"][0] == 3
+
+
+def test_configs_that_are_not_evaluated_yet_rank_by_the_metric_in_training(tmp_path, clock):
+    search = {"method": "grid", "objective": "evaluation.is_success"}
+    params = {"lr": 0.02, "env_config.bonus": 0.9, "gamma": {"grid": [0.0, 0.99]}}
+    spec = {
+        "env": "tests.metric_envs:Door",
+        "search": search,
+        "stop": {"steps": 10**5, "window": 50},
+    }
+    configs = timed(tmp_path, 15, params, **spec).configs
+    assert configs["metrics.is_success"][0] > configs["metrics.is_success"][1]
+    assert configs["score"][0] < configs["score"][1]
+
+
+def test_a_winner_that_breaks_in_its_extension_keeps_its_result_and_that_is_said(tmp_path):
+    params = {"env_config.pay": {"grid": [1, 3]}, "env_config.lasts": 50}
+    before = packtune.run(tiny(params, env=Tolls, stop=STOP), tmp_path / "out")
+    sweep = packtune.extend(tmp_path / "out", top=1, steps=1500, spec={"env": Tolls})
+    assert sorted(sweep.runs["status"]) == ["diverged", "finished"]
+    assert list(sweep.configs["score"]) == list(before.configs["score"]) == [9, 3]
+    assert b"1 run broke when extended" in render(sweep, "table")
+    packtune.export(tmp_path / "out", tmp_path / "best")
+    assert read_exported_policy(tmp_path / "best").fingerprint in set(before.runs["fingerprint"])
+
+
+def test_an_extended_sweep_takes_no_other_budget_than_steps(tmp_path):
+    packtune.run(tiny(), tmp_path)
+    packtune.extend(tmp_path, top=1, steps=600)
+    with pytest.raises(packtune.BadInput, match="give the budget in steps"):
+        packtune.run(tiny(stop={"iterations": 12}), tmp_path)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from packtune.analysis.measures import lowest_score_seen
-from packtune.analysis.objectives.base import Objective, Runs
+from packtune.analysis.objectives.base import Runs, TrainedObjective
 from packtune.search_spaces.spec import Spec
 
 
-class AreaUnderCurve(Objective):
+class AreaUnderCurve(TrainedObjective):
     """The mean of a run's score over its steps, which favours quick learners."""
 
     label = "area under the curve"

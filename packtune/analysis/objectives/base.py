@@ -72,3 +72,17 @@ class Objective(ABC):
     def spec_fault(self, spec: Spec) -> str | None:
         """An error message if the spec lacks something that this objective needs."""
         return None
+
+
+class TrainedObjective(Objective):
+    """An objective in the unit of one of the history's columns, the spec's `training_column`."""
+
+    def worst_value(self, spec: Spec, runs: Runs) -> float | np.ndarray:
+        """The worst that any of these runs has had, also while it trained.
+
+        Their final values alone may all be good, and breaking would then cost nothing.
+        """
+        values = self.values(spec, runs)
+        if not np.isfinite(values).any():
+            return np.nan
+        return self.sign * np.nanmin(self.sign * np.concatenate([values, runs["worst_seen"]]))

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from packtune.analysis.objectives.base import Objective, Runs
+from packtune.analysis.objectives.base import Runs, TrainedObjective
 from packtune.search_spaces.metrics import EVALUATION_SCORE
 from packtune.search_spaces.spec import Spec
 
 
-class ResultColumn(Objective):
+class ResultColumn(TrainedObjective):
     """A metric's mean over the last training episodes, or a result of the final evaluation."""
 
     def __init__(self, column: str) -> None:

@@ -39,6 +39,12 @@ def objective_faults(spec: Spec, has_stop_and_checks: bool) -> Iterator[tuple[Ke
             yield path, f"{not_one_of(name, dict.fromkeys(named))}; for a key of info, metrics.NAME"
         return
     objective = objective_of(spec)
+    if spec.score_ranges and not spec.search.objective and not objective.is_return:
+        yield (
+            ("score_ranges",),
+            f"under stop.reward configs rank by {name}; name the objective that these ranges are "
+            f"for",
+        )
     if has_stop_and_checks and (fault := objective.spec_fault(spec)):
         yield path, fault
     if not objective.is_reversible and objective.direction != OBJECTIVES[name].direction:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from packtune.analysis.measures import lowest_score_seen
-from packtune.analysis.objectives.base import Objective, Runs
+from packtune.analysis.objectives.base import Runs, TrainedObjective
 from packtune.search_spaces.spec import Spec
 
 
-class FinalScore(Objective):
+class FinalScore(TrainedObjective):
     """A run's score at its last iteration, or at the step at which its sweep compares runs."""
 
     label = "score"

@@ -1,6 +1,5 @@
 """Grid search and random search, whose configs do not depend on any result."""
 
-import math
 from collections.abc import Iterator, Set
 from itertools import islice
 
@@ -43,15 +42,25 @@ class RandomSearch(SearchMethod):
         return self._configs
 
     def jobs(self, busy: Set[str]) -> list[Job]:
-        spec, at_once = self.spec, self.runs_at_once(self.spec)
-        count = spec.search.batch if at_once else len(self._configs)
-        while len(busy) <= (at_once or math.inf) and (configs := self._next_configs(count)):
+        spec = self.spec
+        while len(busy) <= self._batch * spec.runs_of_a_config and (
+            configs := self._next_configs()
+        ):
             runs = (run for config in configs for run in config.runs(spec.seeds))
             if jobs := self.ledger.missing(map(self.ledger.job, runs)):
                 return jobs
         return []
 
-    def _next_configs(self, count: int) -> list[Config]:
+    @property
+    def _batch(self) -> int:
+        """Envs train one after another, so small batches come first and give an early result."""
+        spec = self.spec
+        if not spec.search.seconds:
+            return len(self._configs)
+        return min(spec.search.batch, self._asked + 1) if spec.envs[1:] else spec.search.batch
+
+    def _next_configs(self) -> list[Config]:
+        count = self._batch
         while len(self._configs) < self._asked + count and (added := next(self._draws, None)):
             self._configs += added
         configs = self._configs[self._asked : self._asked + count]
