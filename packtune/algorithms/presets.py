@@ -146,13 +146,49 @@ def _cleanrl_dqn(task: Task) -> Values:
     )
 
 
+def _fast_dqn(task: Task) -> Values:
+    """As for PPO, images get CleanRL's settings."""
+    if task.has_cnn:
+        return _cleanrl_dqn(task)
+    return task.epsilon_steps(0.1) | {
+        "fcnet_activation": "relu",
+        "replay_capacity": 100_000,
+        "final_epsilon": 0.02,
+        "grad_clip": 10.0,
+        "lr": 2e-3,
+        "n_step": 5,
+        "fcnet_hiddens": [64, 64],
+        "train_batch_size": 128,
+        "num_envs_per_env_runner": 4,
+        "train_frequency": 8,
+        "gradient_steps": 8,
+        "target_network_update_freq": 128,
+    }
+
+
+_FAST_TWIN_CRITICS: Values = {
+    "actor_lr": 1e-3,
+    "critic_lr": 3e-3,
+    "tau": 0.04,
+    "fcnet_hiddens": [64, 64],
+    "train_batch_size": 64,
+    "num_envs_per_env_runner": 2,
+    "steps_per_iteration": 500,
+}
+
+
 def _fixed(learning_starts: int, **values: Any) -> Callable[[Task], Values]:
     start = {"num_steps_sampled_before_learning_starts": learning_starts}
     return lambda task: {"fcnet_activation": "relu"} | start | values
 
 
 PRESETS: dict[str, dict[str, Callable[[Task], Values]]] = {
-    "fast": {"PPO": _fast_ppo},
+    "fast": {
+        "PPO": _fast_ppo,
+        "DQN": _fast_dqn,
+        "SAC": _fixed(1000, **_FAST_TWIN_CRITICS, initial_alpha=0.2, alpha_lr=1e-3),
+        "TD3": _fixed(1000, **_FAST_TWIN_CRITICS, exploration_noise=0.1),
+    },
     "sb3": {
         "PPO": _sb3_ppo,
         "DQN": _sb3_dqn,

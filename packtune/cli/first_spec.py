@@ -5,7 +5,6 @@ import io
 from ruamel.yaml import YAML
 
 from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.presets import PRESETS
 from packtune.algorithms.registry import ALGORITHMS
 from packtune.errors import BadInput, not_one_of
 from packtune.resources.advice import SLOW_STEP
@@ -14,10 +13,10 @@ from packtune.sweeps.preparation import prepare
 # For each algorithm: what to search, and the steps for vectors and for images.
 _STARTS = {
     "PPO": (["lr: {grid: [5e-4, 1.5e-3, 4e-3]}"], 100_000, 2_000_000),
-    "DQN": (["lr: {grid: [1e-4, 3e-4, 1e-3]}"], 100_000, 2_000_000),
-    "SAC": (["critic_lr: {grid: [3e-4, 1e-3]}", "gamma: {grid: [0.98, 0.99]}"], 20_000, 20_000),
+    "DQN": (["lr: {grid: [5e-4, 1e-3, 2e-3]}"], 100_000, 2_000_000),
+    "SAC": (["critic_lr: {grid: [1e-3, 3e-3]}", "gamma: {grid: [0.98, 0.99]}"], 20_000, 20_000),
     "TD3": (
-        ["critic_lr: {grid: [3e-4, 1e-3]}", "exploration_noise: {grid: [0.1, 0.3]}"],
+        ["critic_lr: {grid: [1e-3, 3e-3]}", "exploration_noise: {grid: [0.1, 0.3]}"],
         20_000,
         20_000,
     ),
@@ -32,8 +31,7 @@ def first_spec(env: str, algorithm: str) -> str:
     """Tries the env. Raises BadInput where it is faulty, or the algorithm cannot train it."""
     if algorithm not in _STARTS:
         raise BadInput(f"--algorithm: {not_one_of(algorithm, _STARTS)}")
-    preset = next(name for name, algorithms in PRESETS.items() if algorithm in algorithms)
-    head = {"env": env, "algorithm": algorithm, "preset": preset}
+    head = {"env": env, "algorithm": algorithm, "preset": "fast"}
     config = prepare(head | {"stop": {"steps": 1}}).configs[0]
     facts, has_cnn = config.env.facts, config.params.model != "mlp"
     searched, *budgets = _STARTS[algorithm]
@@ -42,7 +40,7 @@ def first_spec(env: str, algorithm: str) -> str:
     rows = [
         (_entry("env", env), _spaces(facts)),
         (f"algorithm: {algorithm}", ""),
-        (f"preset: {preset}", "sets all that is not under params"),
+        ("preset: fast", "sets all that is not under params"),
         ("params:", "a grid tries each value; a plain value is fixed"),
         *((f"  {line}", "") for line in searched),
     ]

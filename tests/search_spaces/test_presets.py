@@ -39,7 +39,7 @@ def test_a_preset_is_the_same_config_as_its_values_typed_out(preset, algorithm, 
 
 
 IDS = {
-    "fast": "5f3e23 c18d1d ef05bf",
+    "fast": "5f3e23 c18d1d ef05bf a7e84e a23bae 824d12 335c87",
     "sb3": "f38d24 e4e355 aedf74 de4b4f 871623 a79ef1 d880f9",
     "cleanrl": "73e5e8 d41b2f 372e6b 510909 a23bae 2b5d26 97d393",
 }
