@@ -11,7 +11,7 @@ OLDEST ?= .venv-oldest
 OLDEST_PYTEST := PYTHONDONTWRITEBYTECODE= PYTHONPATH='$(CURDIR)' $(OLDEST)/bin/python -m pytest $(IN_PARALLEL)
 # Beside the quick tier, the tests that lean most on other libraries.
 OLDEST_TESTS := tests/analysis tests/envs/test_arcade.py tests/release/test_folders.py tests/store \
-	tests/sweeps/test_searches.py tests/worker/test_trackers.py \
+	tests/sweeps/test_searches.py tests/interop \
 	tests/on_ray/test_export.py::test_the_exported_spec_repeats_the_best_config_and_the_study_opens \
 	tests/on_ray/test_export.py::test_a_pixel_policy_is_exported_with_its_video \
 	tests/commands/test_cli.py::test_run_check_and_report

@@ -22,10 +22,10 @@ from timing import machine, print_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from packtune.engines.base import Allocation
-from packtune.engines.devices import GPU_PATH
 from packtune.engines.fused.backends.c.binding import CBackend, KernelDescent
 from packtune.engines.fused.capture import CapturedGraph
 from packtune.engines.fused.reductions import Reductions
+from packtune.engines.process_facts import GPU_PATH
 from packtune.store.folder import Folder
 from packtune.store.manifest import Manifest
 from packtune.sweeps.preparation import prepare

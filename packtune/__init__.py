@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from packtune.analysis.sweep import Sweep, load, load_many
     from packtune.analysis.verdicts import Verdict
     from packtune.api import expand, export, extend, load_policy, plan, run
+    from packtune.engines.own.run import Run
     from packtune.envs.torch_env import TorchEnv
     from packtune.errors import BadInput, SweepError
 
 __all__ = [
     "BadInput",
+    "Run",
     "Sweep",
     "SweepError",
     "TorchEnv",
@@ -44,6 +46,7 @@ _NAMES_BY_MODULE = {
     "analysis.sweep": ("Sweep", "load", "load_many"),
     "analysis.verdicts": ("Verdict",),
     "api": ("TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"),
+    "engines.own.run": ("Run",),
     "errors": ("BadInput", "SweepError"),
 }
 

@@ -121,6 +121,7 @@ class UserCode:
             yield named
         for reference in self.references:
             yield from (each / name for each in user_code.import_folders(reference, self.folder))
+        yield self.folder / name  # A script's command names its files from there.
         yield from (file.path for file in users_modules().values() if file.name == name)
         yield from (Path(each, name) for each in sys.path)
         # An editable install may be found by a hook, and not through sys.path.

@@ -49,6 +49,10 @@ class SweepError(RuntimeError):
     """A sweep that had started cannot go on. The results in its folder are intact."""
 
 
+class ProcessKilled(RuntimeError):
+    """Something outside the sweep has ended a process that trained, so its run may be retried."""
+
+
 def suggestion(name: object, valid: Iterable[str]) -> str:
     """A hint for a misspelt name: the closest valid one, or a list of them if none is close."""
     names = sorted(valid)

@@ -195,6 +195,14 @@ def is_worker() -> bool:
     return bool(ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
+def granted_gpu_ids() -> list[int | str]:
+    """The cards that Ray assigned to this process, as the node names them."""
+    import ray
+
+    ids = ray.get_runtime_context().get_accelerator_ids()["GPU"] if is_worker() else []
+    return [int(card) if card.isdigit() else card for card in ids]
+
+
 def held_gpu_positions() -> list[int]:
     """This worker's cards, as positions in Ray's list of the node's GPUs."""
     import ray

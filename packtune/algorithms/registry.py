@@ -4,6 +4,7 @@ from packtune.algorithms.appo import APPOParams
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.dqn import DQNParams
 from packtune.algorithms.impala import IMPALAParams
+from packtune.algorithms.own_trainers import FunctionParams, RLlibConfigParams, ScriptParams
 from packtune.algorithms.parameter import Parameter
 from packtune.algorithms.ppg import PPGParams
 from packtune.algorithms.ppo import PPOParams
@@ -20,12 +21,23 @@ ALGORITHMS: dict[str, type[AlgorithmParams]] = {
     "TD3": TD3Params,
 }
 
+OWN_TRAINERS: dict[str, type[AlgorithmParams]] = {
+    "script": ScriptParams,
+    "trainer": FunctionParams,
+    "rllib_config": RLlibConfigParams,
+}
+"""The spec keys that bring a trainer of the user's. Such a key then stands for the algorithm."""
+
 ALIASES = {
     "lambda": "lambda_",
     "num_gpus_per_learner": "num_gpus",
     "train_batch_size_per_learner": "train_batch_size",
 }
 """Other names that a spec may use for a parameter."""
+
+
+def params_class(algorithm: str) -> type[AlgorithmParams]:
+    return OWN_TRAINERS.get(algorithm) or ALGORITHMS[algorithm]
 
 
 def all_parameters() -> dict[str, Parameter]:

@@ -5,8 +5,9 @@ from typing import Any
 import pandas as pd
 
 from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX, with_prefix
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import OWN_TRAINERS, params_class
 from packtune.analysis.sweep import Sweep
+from packtune.search_spaces.axes import Axis
 from packtune.search_spaces.spec import Search
 
 
@@ -23,9 +24,13 @@ class ConfigSpecs:
 
     def of(self, config_id: str) -> dict[str, Any]:
         algorithm, engine, extended_to = self._facts[config_id]
-        usual = ALGORITHMS[algorithm].defaults()
+        usual = params_class(algorithm).defaults()
         first, *others = ({**usual, **each} for each in self._settings[config_id].values())
         agreed = {n: each for n, each in first.items() if all(o.get(n) == each for o in others)}
+        stop = self._stop if pd.isna(extended_to) else self._stop.extended_to(int(extended_to))
+        if algorithm in OWN_TRAINERS:
+            params = {name: Axis("value", [each]).written() for name, each in agreed.items()}
+            return self._base | {"params": params, "stop": stop.model_dump()}
         return self._base | {
             "algorithm": algorithm,
             "engine": engine if self._count == 1 else self._base["engine"],
@@ -34,7 +39,5 @@ class ConfigSpecs:
             "params": {name: agreed[name] for name in usual if name in agreed},
             "env_config": with_prefix(first, ENV_PREFIX),
             "rllib": with_prefix(first, RLLIB_PREFIX),
-            "stop": self._base["stop"]
-            if pd.isna(extended_to)
-            else self._stop.extended_to(int(extended_to)).model_dump(),
+            "stop": stop.model_dump(),
         }

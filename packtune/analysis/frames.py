@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.parameter import with_prefix
+from packtune.algorithms.registry import params_class
 from packtune.analysis.budgets import Row, extensions, pauses
 from packtune.analysis.measures import BROKEN, MEASURES, History, has_reached, measures, until_stop
 from packtune.search_spaces.configs import Config
+from packtune.search_spaces.metrics import MAX_METRICS, METRICS_PREFIX, Metric
 from packtune.search_spaces.spec import Spec
 from packtune.store.records import RunRecord
 
-_NO_COLUMNS = ("evaluations", "choices", "params", "history")
+_NO_COLUMNS = ("evaluations", "ended_under", "choices", "params", "history")
 RUN_COLUMNS = [entry.name for entry in fields(RunRecord) if entry.name not in _NO_COLUMNS]
 _WHOLE = ("iteration", "steps", "episodes")
 _TEXT = ("fingerprint", "returns_hash", "lengths_hash", "weights_hash")
@@ -54,7 +56,8 @@ class Frames(NamedTuple):
     """`at_budget` is `runs` as if no run had been extended. `ranked` is that, with the extensions
     that count: it differs from `runs` where all of a config's runs broke in theirs.
 
-    `settings` holds each config's parameters that are not defaults, on each of its envs.
+    `settings` holds each config's parameters that are not defaults, on each of its envs. `spec`
+    lists every metric, also those that a user's own trainer reported unasked.
     """
 
     runs: pd.DataFrame
@@ -62,6 +65,7 @@ class Frames(NamedTuple):
     at_budget: pd.DataFrame
     ranked: pd.DataFrame
     settings: dict[str, dict[str, dict[str, Any]]]
+    spec: Spec
 
 
 def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
@@ -82,9 +86,10 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
         values = record.params | record.choices
         rows.append(row | {name: hashable(value) for name, value in values.items()})
         if env not in settings[record.config_id]:
-            usual = ALGORITHMS[algorithm].defaults()
+            usual = params_class(algorithm).defaults()
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
+    spec = _with_reported_metrics(spec, curves) if spec.has_own_trainer else spec
     longer, survived = _measure(spec, rows, curves, evaluations)
     runs = _runs(spec, rows)
     history, frames = _history(runs, curves), [_sorted(runs)] * 3
@@ -94,7 +99,12 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             _sorted(_runs(spec, [row | changes.get(index, {}) for index, row in enumerate(rows)]))
             for changes in (longer, within, within | longer)
         ]
-    return Frames(frames[0], history, frames[1], frames[2], dict(settings))
+    return Frames(frames[0], history, frames[1], frames[2], dict(settings), spec)
+
+
+def _with_reported_metrics(spec: Spec, curves: Sequence[History]) -> Spec:
+    found = (Metric(name) for curve in curves for name in with_prefix(curve, METRICS_PREFIX))
+    return replace(spec, metrics=list(dict.fromkeys([*spec.all_metrics, *found]))[:MAX_METRICS])
 
 
 def _sorted(runs: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.algorithms.parameter import PASSED_PREFIXES
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import params_class
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
@@ -29,8 +29,8 @@ _BUDGETS = ["pruned_at", "paused_at", "extended_to"]
 
 
 def parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
-    known = {name for each in spec.algorithms for name in ALGORITHMS[each].declared}
-    known |= {"algorithm", *spec.searched}
+    known = {name for each in spec.algorithms for name in params_class(each).declared}
+    known |= {"algorithm", *(spec.params if spec.has_own_trainer else spec.searched)}
     return [name for name in runs.columns if name in known or name.startswith(PASSED_PREFIXES)]
 
 

@@ -38,11 +38,18 @@ def headline(sweep: Sweep) -> str:
     engines = " and ".join(sorted(set(runs["engine"]))) or "no"
     places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
     simulated = " with simulated GPUs" if runs["simulated"].any() else ""
+    envs = f" on {first_few(spec.envs)}" if spec.env else ""
     return printable(
-        f"{spec.name}: {' and '.join(spec.algorithms)} on {first_few(spec.envs)}, "
+        f"{spec.name}: {_trainers(spec)}{envs}, "
         f"{plural(len(sweep.configs), 'config')}, "
         f"{plural(len(runs), 'run')}, {engines} engine, on {places}{simulated}"
     )
+
+
+def _trainers(spec: Spec) -> str:
+    if spec.script:
+        return " ".join(spec.script.command[:2])
+    return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
 
 
 def settings_in_words(sweep: Sweep, config: Mapping[str, Any], most: int | None = None) -> str:

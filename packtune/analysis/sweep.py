@@ -76,7 +76,7 @@ def load(location: Location) -> Sweep:
     manifest = folder.require_manifest()
     spec, inventory = manifest.read_spec(), Inventory(folder, manifest)
     frames = build_frames(spec, inventory.records())
-    runs, history = frames.runs, frames.history
+    runs, history, spec = frames.runs, frames.history, frames.spec
     if inventory.damaged:
         raise BadInput(*(f"{folder.location}: {damage}" for damage in inventory.damaged), REPAIR)
     holdings = Holdings(manifest, spec, inventory, runs[runs["rerun"] == 0], has_driver)

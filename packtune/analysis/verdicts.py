@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import params_class
 from packtune.analysis.display import printable
 
 
@@ -25,7 +25,7 @@ class Verdict:
 
 def not_comparable(algorithm: str, run: Any) -> str | None:
     """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
-    if ALGORITHMS[algorithm].asynchronous:
+    if params_class(algorithm).asynchronous:
         return f"{algorithm} is asynchronous"
     if kernels := run.replay.get("unrepeatable"):
         return f"a GPU has no repeatable {kernels}"

@@ -109,6 +109,25 @@ def init(
     print(first_spec(env, algorithm), end="")
 
 
+@app.command("import")
+def import_(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Another tool's YAML file.")],
+    env: Annotated[
+        str | None, typer.Option(metavar="ID", help="The env, which picks one of several entries.")
+    ] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(help="The algorithm, where the file does not say.")
+    ] = None,
+) -> None:
+    """Print the spec for a W&B sweep, an RL Zoo entry or an RLlib experiment."""
+    from packtune.interop.importing.translation import import_file
+
+    text, gaps = import_file(file, env, algorithm)
+    for gap in gaps:
+        print(f"note: {gap}", file=sys.stderr)
+    print(text, end="")
+
+
 @app.command()
 def plan(
     spec: SpecFile,
@@ -208,6 +227,17 @@ def extend(
         ray_options, moved = RayOptions(cpus, simulate_gpus, address), code and code.absolute()
         extend_sweep(folder, top, steps, ray_options, TERMINAL, moved, accept_code_change)
     raise typer.Exit(report_and_judge(folder))
+
+
+@app.command()
+def watch(
+    folder: SweepFolder,
+    once: Annotated[bool, typer.Option("--once", help="Show it as it is now, and exit.")] = False,
+) -> None:
+    """Follow a running sweep from its folder: progress, time left, leaders and failures."""
+    from packtune.cli.watch import watch
+
+    watch(folder, once)
 
 
 @app.command()

@@ -53,7 +53,7 @@ def _try_node(node: Node, location: str, marker: str, envs: Sequence[RunEnv]) ->
             return not_shared(location)
         storage.write(own, b"")
         storage.delete(own)
-        for env in envs:
+        for env in [env for env in envs if env.trainer_code is None]:
             EnvBuilder(env).maker()
     except (BadInput, SweepError) as error:
         return str(error)

@@ -28,7 +28,7 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
     # Nodes import this module too, and need not have pathspec.
     from packtune.cluster.ignore_files import IGNORE_FILE, files_to_upload
 
-    folders = set()
+    folders = {spec.folder} if spec.script else set()
     for reference in spec.code_references:
         path = code_file(reference, Path())
         package = reference.split(":")[0].split(".")[0]
@@ -80,5 +80,5 @@ def staged(spec: Spec) -> Iterator[tuple[Path, Path]]:
         for path in files:
             copy = upload / "user" / path.relative_to(root)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
+            shutil.copy(path, copy)
         yield upload, inside

@@ -4,13 +4,13 @@ import contextlib
 import gc
 import pickle
 import re
-import sys
 import time
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from packtune.errors import EVICTED, SweepError, describe_error, out_of_memory_cause
+from packtune.engines.process_facts import is_poisoned
+from packtune.errors import EVICTED, ProcessKilled, SweepError, describe_error, out_of_memory_cause
 from packtune.process import collection_paused, importing
 from packtune.worker.gpu_memory import describe_shortage
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
@@ -90,7 +90,7 @@ class SweepTrial(tune.Trainable):
         result = {"over": self._over, "report": _PickledReport(self._training.report())}
         if self._over:
             self._close(save=False)
-            if _is_poisoned():
+            if is_poisoned():
                 # Tune never reuses the actor of a trial that has raised.
                 raise RuntimeError("a CUDA error has left its process unable to compute")
         return result
@@ -122,19 +122,13 @@ def _as_fault(error: Exception) -> TrialFault:
     root = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
     if isinstance(root, SweepError):
         return TrialFault("storage", str(root))
+    if isinstance(root, ProcessKilled):
+        return TrialFault("death", str(root))
     if cause := out_of_memory_cause(error):
         kind: FaultKind = "eviction" if EVICTED in str(cause) else "memory"
         return TrialFault(kind, describe_shortage(cause))
     # A process that cannot compute any more is as good as dead.
-    has_died = isinstance(root, ray.exceptions.RayError) or _is_poisoned()
+    has_died = isinstance(root, ray.exceptions.RayError) or is_poisoned()
     # What follows a CUDA error's name is torch's general advice.
     message = re.split(" Search for `| CUDA kernel errors might", describe_error(root))[0]
     return TrialFault("death" if has_died else "error", message)
-
-
-def _is_poisoned() -> bool:
-    if "torch" not in sys.modules:
-        return False
-    from packtune.engines.devices import is_poisoned
-
-    return is_poisoned()

@@ -29,12 +29,16 @@ from packtune.store.scores import Episodes
 class Allocation:
     """What a trial was given: each learner's GPU share, in units of 1 / ONE.
 
-    On a GPU a stack is padded to at least `padded_size` runs.
+    On a GPU a stack is padded to at least `padded_size` runs. The rest is for a user's own trainer,
+    which keeps its own files and count: the sweep folder, its budget, and the step of its pause.
     """
 
     share: int = 0
     simulated: bool = False
     padded_size: int = 0
+    location: str = ""
+    steps: int | None = None
+    pause_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class IterationResult:
     """The video of this iteration's evaluation."""
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
     """By name, each episode's value. NaN where its `info` had none."""
+    seconds: float | None = None
+    """How long it took, where that is not the time of the call that gave it."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,22 @@ class RunFailure:
 
     status: Literal["diverged", "failed"]
     error: str
+
+
+class Restart(NamedTuple):
+    """Empties a run's history. If it `has_resumed`, its earlier iterations are given once more."""
+
+    has_resumed: bool
+    note: str | None
+
+
+class RunEnd(NamedTuple):
+    """A run has ended by itself. `metrics` are those that came after its last iteration."""
+
+    metrics: Mapping[str, np.ndarray]
+
+
+Outcome = IterationResult | RunFailure | Restart | RunEnd
 
 
 class Evaluated(NamedTuple):
@@ -93,8 +115,8 @@ class Trainer(Protocol):
     """Whether `iterate` gives an `IterationTable` whose runs keep their rows. The trial then keeps
     its books in arrays too, which gives other hashes."""
 
-    def iterate(self) -> Mapping[str, IterationResult | RunFailure]:
-        """Train every run for one iteration."""
+    def iterate(self) -> Mapping[str, Outcome]:
+        """Train every run for one iteration. One that `works_ahead` may give nothing yet."""
 
     def roll_back(self) -> bool:
         """After `iterate` has raised, get ready to `save` what was learnt before, if it can."""
@@ -104,7 +126,8 @@ class Trainer(Protocol):
     def is_movable(self) -> bool:
         """Whether its runs would go on in another trial exactly, and at little cost."""
 
-    def policy(self, key: str) -> PolicyWeights: ...
+    def policy(self, key: str) -> PolicyWeights:
+        """Empty where packtune could not load it."""
 
     def evaluate(
         self, keys: Collection[str], settings: FinalEvaluation
@@ -136,7 +159,8 @@ class Trainer(Protocol):
         """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`.
 
         Where they apply, also `needs_one_size`, as in a back end, the kind of `streams`, and
-        what in its `sampling` gives other bits than the first release did.
+        what in its `sampling` gives other bits than the first release did. `code` has the hashes of
+        the user's files that other processes ran.
         """
 
     def close(self) -> None: ...
@@ -153,6 +177,15 @@ class LoadedPolicy(Protocol):
 
     def reset(self) -> None:
         """Forget the episode so far."""
+
+    def carried_memory(self) -> Mapping[str, np.ndarray]:
+        """What it carries from step to step, as [1, ...] at an episode's start."""
+
+    def act_on_tensors(self, observation: Any, info: dict[str, Any], memory: dict[str, Any]) -> Any:
+        """As `act`, on torch tensors [1, ...] so that it can be traced. Changes `memory` in place.
+
+        Raises BadInput where it has no such form.
+        """
 
 
 class Engine(ABC):

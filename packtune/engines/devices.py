@@ -1,26 +1,21 @@
 """Makes a process compute on the GPU share that Ray granted it, and on no more."""
 
 import os
-import platform
 import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-import ray
 import torch
 
-from packtune import ray_compat
 from packtune.engines.precision import allow_tf32
+from packtune.engines.process_facts import process_facts, takes_gpu_path
 from packtune.envs import granted_gpu
 from packtune.envs.granted_gpu import DeviceError
 from packtune.resources.bundles import CUDA_CONTEXT, ONE
 from packtune.resources.feasibility import mode_fault
 from packtune.resources.sizing import memory_cap
 
-GPU_PATH = "PACKTUNE_GPU_PATH"
-"""Set to 1, this variable makes a CPU run the code of a GPU. It is for tests and benchmarks."""
 _NOT_REPEATABLE = r"(\S+) does not have a deterministic implementation"
 
 # The operations of the current trial for which a GPU has no repeatable kernel.
@@ -43,21 +38,16 @@ class ProcessDevice:
 
     def facts(self, role: str) -> dict[str, Any]:
         """This process's entry in `runs.actors`: where it runs, and the memory that it has used."""
-        ids = granted_gpu.granted_ids()
-        node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else platform.node()
-        return {
-            "role": role,
-            "node": node,
-            "host": platform.node(),
-            "pid": os.getpid(),
-            "gpu_ids": ids,
-            "cards": ray_compat.held_gpu_positions() if ids else [],
-            "device": str(self.device),
-            "card": torch.cuda.get_device_name(self.device) if self.on_gpu else None,
-            "card_uuid": self._card_uuid() if self.on_gpu else None,
-            "peak_gpu_memory": torch.cuda.max_memory_reserved() if self.on_gpu else None,
-            "host_memory": psutil.Process().memory_info().rss,
-        } | ({"unrepeatable": sorted(_unrepeatable)} if _unrepeatable else {})
+        return (
+            process_facts(role)
+            | {
+                "device": str(self.device),
+                "card": torch.cuda.get_device_name(self.device) if self.on_gpu else None,
+                "card_uuid": self._card_uuid() if self.on_gpu else None,
+                "peak_gpu_memory": torch.cuda.max_memory_reserved() if self.on_gpu else None,
+            }
+            | ({"unrepeatable": sorted(_unrepeatable)} if _unrepeatable else {})
+        )
 
     @property
     def on_gpu(self) -> bool:
@@ -66,20 +56,6 @@ class ProcessDevice:
     def _card_uuid(self) -> str:
         """As NVML writes it. Unlike a number, it means the same card to CUDA and on every node."""
         return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
-
-
-def takes_gpu_path(has_gpu: bool) -> bool:
-    return has_gpu or os.environ.get(GPU_PATH) == "1"
-
-
-def is_poisoned() -> bool:
-    """Whether a CUDA error, such as a failed assertion, has left this process unable to compute."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
 
 
 def _note_if_unrepeatable(message: Any, *place: Any, **more: Any) -> None:

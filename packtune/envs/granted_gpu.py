@@ -2,7 +2,6 @@
 
 import os
 
-import ray
 import torch
 
 from packtune import ray_compat
@@ -22,9 +21,7 @@ def set_simulated(simulated: bool) -> None:
 
 
 def granted_ids() -> list[int | str]:
-    """The cards that Ray assigned to this process, as the node names them."""
-    ids = ray.get_runtime_context().get_accelerator_ids()["GPU"] if ray_compat.is_worker() else []
-    return [int(card) if card.isdigit() else card for card in ids]
+    return ray_compat.granted_gpu_ids()
 
 
 def granted_device(required: bool = False) -> torch.device:

@@ -23,6 +23,8 @@ def env_packages(env: RunEnv) -> dict[str, str]:
 
     This imports the env's code. The packages that `versions` lists anyway are left out.
     """
+    if env.trainer_code is not None:
+        return {}
     if arcade.is_arcade(env.reference):
         names = {"ale_py" if arcade.ATARI in env.reference.upper() else "envpool"}
     else:

@@ -5,6 +5,7 @@ hash covers only what the env reaches: classes, functions and plain data.
 """
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -30,7 +31,19 @@ def hashes_of_program(registered: EnvSpec | None) -> dict[str, str]:
 
 def hashes_of_objects(objects: Mapping[str, Any]) -> dict[str, str]:
     """The hash of each class or function that a spec holds in place of a reference."""
-    return {reference: _hash_of([maker]) for reference, maker in objects.items()}
+    return {reference: _hash_of(_parts_of(each)) for reference, each in objects.items()}
+
+
+def _parts_of(held: Any) -> list[Any]:
+    """An RLlib config counts by its settings, and by the fields of its module specs."""
+    if callable(held):
+        return [held]
+    settings = vars(held)
+    specs = [each for each in settings.values() if dataclasses.is_dataclass(each)]
+    for spec in specs:
+        inner = getattr(spec, "rl_module_specs", None)
+        specs += inner.values() if isinstance(inner, dict) else ()
+    return [settings, *map(vars, specs)]
 
 
 def _hash_of(parts: list[Any]) -> str:

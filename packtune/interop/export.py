@@ -12,7 +12,7 @@ import pandas as pd
 from ruamel.yaml import YAML
 
 from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import params_class
 from packtune.analysis.checks import check
 from packtune.analysis.config_specs import ConfigSpecs
 from packtune.analysis.objectives.registry import objective_of
@@ -20,20 +20,22 @@ from packtune.analysis.sweep import Sweep, load
 from packtune.envs.building import EnvBuilder, env_of
 from packtune.envs.examining import examine, read_spaces
 from packtune.errors import BadInput, describe_error, not_one_of, suggestion
-from packtune.interop.policies import film
+from packtune.interop.policies import film, loaded_policy
 from packtune.interop.rllib_script import rllib_has, script_gaps, script_text
+from packtune.search_spaces.commands import file_beside, literally
 from packtune.search_spaces.configs import run_key
 from packtune.search_spaces.spec import Spec
 from packtune.search_spaces.wrappers import wrapper_of
 from packtune.store.checksums import Damaged
 from packtune.store.folder import REPAIR, Folder
-from packtune.store.layout import START
+from packtune.store.layout import START, work_folder
 from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, read_policy
 from packtune.store.storage import Location, Storage
+from packtune.store.work_folders import FILES
 from packtune.user_code import code_file, trying_user_code
 
 SPEC, SCRIPT, VIDEO, STUDY = "spec.yaml", "rllib_config.py", "policy.gif", "study.db"
-SCHEDULE = "schedule.yaml"
+SCHEDULE, ONNX = "schedule.yaml", "policy.onnx"
 # The checks whose failure puts the choice of the winner in doubt.
 _DOUBTS = ("runs", "code")
 
@@ -42,7 +44,7 @@ def export_config(
     location: Location, output: Location, config_id: str | None, env: str | None = None
 ) -> list[str]:
     """Write the files of a config, by default the best. Returns remarks on what is left out."""
-    sweep, folder, target = load(location), Folder(location), Storage(output)
+    sweep, target = load(location), Storage(output)
     configs = sweep.configs
     scored = list(configs["config_id"][configs[["score", "objective"]].notna().any(axis=1)])
     if not scored:
@@ -50,8 +52,46 @@ def export_config(
     if config_id is not None and config_id not in scored:
         raise BadInput(f"no config '{config_id}' has a score; {suggestion(config_id, scored)}")
     best = _best_run(sweep, config_id or scored[0], env)
-    written, params = ConfigSpecs(sweep).of(best["config_id"]), _params_of(folder, best)
-    files = {SPEC: _yaml(_with_full_paths(sweep, written))}
+    written = ConfigSpecs(sweep).of(best["config_id"])
+    if sweep._spec.has_own_trainer:
+        files, remarks = _files_of_own_trainer(sweep, best, written)
+    else:
+        files, remarks = _files_of_algorithm(sweep, best, written, env)
+    remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]
+    if sweep._spec.searched:
+        files[STUDY] = _study(sweep)
+    if taken := sorted(files.keys() & target.sizes().keys()):
+        raise BadInput(f"{target.location} already holds {', '.join(taken)}; choose another folder")
+    for name, content in files.items():
+        target.write(name, content)
+    return remarks
+
+
+def _files_of_own_trainer(
+    sweep: Sweep, best: pd.Series, written: dict[str, Any]
+) -> tuple[dict[str, bytes], list[str]]:
+    """The spec names the trainer's files by their full paths."""
+    spec, folder = sweep._spec, Path(sweep._manifest.spec_folder)
+    named = {key: getattr(spec, key) for key in ("trainer", "rllib_config", "setup")}
+    written |= {key: _with_full_path(sweep, each) for key, each in named.items() if each}
+    if spec.script:
+        command, home = [], literally(str(folder))
+        for argument in spec.script.command:
+            name = file_beside(argument, folder)
+            full = f"{argument.removesuffix(name)}{home}/{name}" if name else argument
+            command.append(full.replace("{spec_folder}", home))
+        written["script"] = written["script"] | {"command": command}
+    own = f"{sweep.location}/{work_folder(run_key(best['run_id'], 0))}/{FILES}"
+    return {SPEC: _yaml(written)}, [
+        f"the policy is your trainer's own; its best run worked in {own}"
+    ]
+
+
+def _files_of_algorithm(
+    sweep: Sweep, best: pd.Series, written: dict[str, Any], env: str | None
+) -> tuple[dict[str, bytes], list[str]]:
+    folder = Folder(sweep.location)
+    files, params = {SPEC: _yaml(_with_full_paths(sweep, written))}, _params_of(folder, best)
     spec = sweep._spec.part(
         params.algorithm, best["env"], list(map(wrapper_of, written["wrappers"]))
     )
@@ -72,14 +112,7 @@ def export_config(
             "there is no policy: the run has not finished, checkpoint_disk is too low, or its "
             "file was deleted"
         )
-    remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]
-    if sweep._spec.searched:
-        files[STUDY] = _study(sweep)
-    if taken := sorted(files.keys() & target.sizes().keys()):
-        raise BadInput(f"{target.location} already holds {', '.join(taken)}; choose another folder")
-    for name, content in files.items():
-        target.write(name, content)
-    return remarks
+    return files, remarks
 
 
 def _best_run(sweep: Sweep, config_id: str, env: str | None) -> pd.Series:
@@ -115,7 +148,7 @@ def _policy_of(folder: Folder, run: pd.Series) -> StoredPolicy | None:
 def _params_of(folder: Folder, run: pd.Series) -> AlgorithmParams:
     record = folder.record(run_key(run["run_id"], 0))
     assert record is not None
-    return ALGORITHMS[run["algorithm"]](record.params)
+    return params_class(run["algorithm"])(record.params)
 
 
 def _with_full_path(sweep: Sweep, reference: str) -> str:
@@ -127,21 +160,34 @@ def _with_full_path(sweep: Sweep, reference: str) -> str:
 def _policy_files(
     sweep: Sweep, part: Spec, params: AlgorithmParams, policy: StoredPolicy, remarks: list[str]
 ) -> dict[str, bytes]:
-    """The policy file, and a video if it sees images. Adds to `remarks` if filming fails."""
-    if params.model == "mlp":
-        return {EXPORTED_POLICY: policy.encoded()}
-    policy.params["model"] = _with_full_path(sweep, params.model)
+    """The policy file, its ONNX form, and a video if it sees images. Adds to `remarks`."""
+    if params.model != "mlp":
+        policy.params["model"] = _with_full_path(sweep, params.model)
     files = {EXPORTED_POLICY: policy.encoded()}
     spec = dataclasses.replace(part, folder=Path(sweep._manifest.spec_folder))
     env = env_of(spec, params.env_config)
-    try:
-        with trying_user_code():
-            facts = examine(EnvBuilder(env), spec.recovery.stall_seconds)
-            if facts.image:
-                builder = EnvBuilder(dataclasses.replace(env, facts=facts))
-                files[VIDEO] = film(policy, builder, read_spaces(builder))
-    except Exception as error:
-        remarks.append(f"there is no video: {describe_error(error)}")
+
+    def traced() -> dict[str, bytes]:
+        from packtune.interop.onnx_export import as_onnx
+
+        in_fp32 = policy.params | {"inference_precision": "fp32"}
+        spaces = read_spaces(EnvBuilder(env))
+        loaded = loaded_policy(dataclasses.replace(policy, params=in_fp32), *spaces)
+        return {ONNX: as_onnx(loaded, *spaces)}
+
+    def filmed() -> dict[str, bytes]:
+        facts = examine(EnvBuilder(env), spec.recovery.stall_seconds)
+        builder = EnvBuilder(dataclasses.replace(env, facts=facts))
+        return {VIDEO: film(policy, builder, read_spaces(builder))} if facts.image else {}
+
+    for name, make in (
+        {ONNX: traced} | ({} if params.model == "mlp" else {"video": filmed})
+    ).items():
+        try:
+            with trying_user_code():
+                files |= make()
+        except Exception as error:
+            remarks.append(f"there is no {name}: {describe_error(error.__cause__ or error)}")
     return files
 
 
@@ -178,7 +224,7 @@ def _study(sweep: Sweep) -> bytes:
             outcome = None if math.isnan(value) else value, None if math.isnan(rung) else int(rung)
             values = {
                 "algorithm": config["algorithm"],
-                **ALGORITHMS[config["algorithm"]].defaults(),
+                **params_class(config["algorithm"]).defaults(),
             }
             values |= next(iter(sweep._frames.settings[config_id].values()))
             results.append(ConfigResult(config_id, values, {}, *outcome))

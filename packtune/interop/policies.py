@@ -20,7 +20,7 @@ from packtune.errors import BadInput, describe_error
 from packtune.store.policies import StoredPolicy
 
 
-def _loaded(
+def loaded_policy(
     policy: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
 ) -> LoadedPolicy:
     params = ALGORITHMS[policy.algorithm](policy.params)
@@ -41,7 +41,10 @@ class Policy:
     def __init__(
         self, stored: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
     ) -> None:
-        self._policy, self._observations = _loaded(stored, observations, actions), observations
+        self._policy, self._observations = (
+            loaded_policy(stored, observations, actions),
+            observations,
+        )
         self._decoder, self._is_discrete = (
             ActionDecoder(actions),
             isinstance(actions, gym.spaces.Discrete),
@@ -75,7 +78,7 @@ def _read_mask(mask: Any, out: np.ndarray) -> None:
 
 def film(policy: StoredPolicy, builder: EnvBuilder, spaces: tuple[Any, Any]) -> bytes:
     """Record one greedy episode as a GIF, of at most MAX_FRAMES frames."""
-    loaded, facts = _loaded(policy, *spaces), facts_of(*spaces)
+    loaded, facts = loaded_policy(policy, *spaces), facts_of(*spaces)
     wanted = EnvsWanted(1, facts.observation_size, info=loaded.info_defaults)
     envs, latest = open_envs(builder, wanted), wanted.blank()
     seen, outcome, info = latest.at(0)

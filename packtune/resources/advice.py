@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from packtune.algorithms.own_trainers import OwnParams
 from packtune.resources.bundles import ONE, env_processes
 from packtune.resources.occupancy import slots
 from packtune.resources.planner import Plan, Planner
@@ -89,6 +90,10 @@ def warnings(planner: Planner, plan: Plan) -> list[str]:
             "a process computes on one card, so any others that it reserves stay idle; "
             "to train on several cards, use num_learners"
         )
+    kinds = (trial.first_run.params for trial in plan.trials)
+    unshared = (isinstance(each, OwnParams) and "num_gpus" not in each.given for each in kinds)
+    if shares == {0} and all(unshared) and any(node.gpus for node in planner.nodes):
+        messages.append("your trainer sees no GPU until params gives it a share: num_gpus: 0.25")
     for trial in plan.trials:
         processes = env_processes(trial.first_run, len(trial.runs))
         if processes * trial.first_run.params.num_cpus_per_env_process > most_cpus(planner.nodes):

@@ -18,6 +18,7 @@ _CPU_KEYS = (
     "num_learners",
     "num_env_threads",
     "num_cpus_for_main_process",
+    "num_cpus",
 )
 _NO_GPU = "; to try a plan without one, pass --simulate-gpus N"
 

@@ -26,7 +26,8 @@ class RunEnv:
 
     `reference` is the spec's `env`, `folder` is where the spec's code lies, and `settings` is the
     run's own `env_config`. `registered` is Gymnasium's entry for the id, which workers lack if the
-    user's program registered it. `objects` is as in `Spec`.
+    user's program registered it. `objects` is as in `Spec`. A user's own trainer builds its env
+    itself: `reference` is then only a name or empty, and `trainer_code` refers to that trainer.
     """
 
     reference: str
@@ -37,12 +38,15 @@ class RunEnv:
     objects: Mapping[str, Any] = field(default_factory=dict)
     metrics: tuple[Metric, ...] = ()
     facts: EnvFacts = UNEXAMINED
+    trainer_code: tuple[str, ...] | None = None
 
     def with_settings(self, changes: Mapping[str, Any]) -> "RunEnv":
         return replace(self, settings={**self.settings, **changes})
 
     @property
     def references(self) -> list[str]:
+        if self.trainer_code is not None:
+            return list(self.trainer_code)
         return [self.reference, *(wrapper.use for wrapper in self.wrappers)]
 
 

@@ -4,10 +4,11 @@ import datetime
 import functools
 import itertools
 import numbers
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
@@ -17,7 +18,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.scalarint import ScalarInt
 
 from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import ALGORITHMS, OWN_TRAINERS
 from packtune.errors import BadInput, short_repr
 
 MAX_BYTES = 64 * 1024
@@ -25,7 +26,15 @@ MAX_DEPTH = 16
 MAX_VALUES = 50_000
 
 KeyPath = tuple[str | int, ...]
-SpecSource = str | PurePath | Mapping[str, Any]
+
+
+class RLlibConfig(Protocol):
+    """RLlib's `AlgorithmConfig`, which this package may not import."""
+
+    def build_algo(self) -> Any: ...
+
+
+SpecSource = str | PurePath | Mapping[str, Any] | RLlibConfig
 
 
 @dataclass
@@ -75,8 +84,9 @@ class Document:
 
 def read_document(source: SpecSource) -> Document:
     """Parse a spec from a YAML file or a mapping. Raises BadInput where it cannot be read."""
-    if isinstance(source, Mapping):
-        document, loaded = Document("spec", Path.cwd()), source
+    if not isinstance(source, str | os.PathLike):
+        loaded = source if isinstance(source, Mapping) else {"rllib_config": source}
+        document = Document("spec", Path.cwd())
     else:
         path = Path(source).expanduser()
         document = Document(str(source), path.resolve().parent)
@@ -92,8 +102,13 @@ def read_document(source: SpecSource) -> Document:
     return document
 
 
-def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iterable[str]) -> None:
-    """Apply `--set KEY=VALUE` options. A key outside `top_keys` is taken to be under `params`."""
+def apply_overrides(
+    document: Document, overrides: Iterable[str], top_keys: Iterable[str], forms: Container[str]
+) -> None:
+    """Apply `--set KEY=VALUE` options. A key outside `top_keys` is taken to be under `params`.
+
+    `forms` are the keys that an entry of `params` may have.
+    """
     sections = set(top_keys)
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -103,7 +118,11 @@ def apply_overrides(document: Document, overrides: Iterable[str], top_keys: Iter
             continue
         if parts[0] not in sections:
             parts.insert(0, "params")
-        if parts[0] == "params" and "".join(parts[1:2]) in ("env_config", "rllib", *ALGORITHMS):
+        if parts[0] == "params" and any(map(document.data.get, OWN_TRAINERS)):
+            # Such a trainer's names may have dots of their own.
+            end = len(parts) - (len(parts) > 2 and parts[-1] in forms)
+            parts[1:end] = [".".join(parts[1:end])] if parts[1:] else []
+        elif parts[0] == "params" and "".join(parts[1:2]) in ("env_config", "rllib", *ALGORITHMS):
             parts[1:3] = [".".join(parts[1:3])]
         path = tuple(parts)
         document.origins = {p: o for p, o in document.origins.items() if p[: len(path)] != path}
@@ -158,7 +177,8 @@ class _PlainCopier:
         if len(path) > MAX_DEPTH:
             rule = f"a spec may nest at most {MAX_DEPTH} levels"
             raise BadInput(self._document.locate(path[:1], rule))
-        if callable(value) and _names_code(path):
+        is_config = path == ("rllib_config",) and hasattr(value, "build_algo")
+        if is_config or (callable(value) and _names_code(path)):
             return self._reference_for(value)
         if hasattr(value, "tolist"):
             value = value.tolist()
@@ -207,14 +227,16 @@ class _PlainCopier:
         if isinstance(value, str | PurePath | datetime.date):
             return str(value)
         wanted = "a number, text, a list or a mapping"
-        if _names_code(path):
+        if _names_code(path) and path[0] not in OWN_TRAINERS:
             wanted = "a name, a class or a function, since each run builds envs of its own"
         self._document.add_problem(path, f"expected {wanted}; found a {type(value).__name__}")
         return None
 
 
 def _names_code(path: KeyPath) -> bool:
-    """Whether this is the place of the env or of a wrapper."""
+    """Whether this is the place of the env, a wrapper or a trainer."""
+    if path in (("trainer",), ("rllib_config",)):
+        return True
     if path[:2] in (("wrappers", "grid"), ("wrappers", "choice")):
         path = path[:1] + path[3:]
     if path[:1] == ("env",):

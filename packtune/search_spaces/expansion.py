@@ -117,7 +117,9 @@ def unused_parameters(spec: Spec, configs: list[Config]) -> dict[str, str]:
 
     Returns, for each one's name, the condition under which it would have an effect.
     """
-    unused = {}
+    unused: dict[str, str] = {}
+    if spec.has_own_trainer:
+        return unused
     entries = {algorithm: spec.names_for(algorithm) for algorithm in spec.algorithms}
     for entry, axis in spec.params.items():
         name, owners = entry.rpartition(".")[2], axis.when.get("algorithm", ALGORITHMS)

@@ -5,7 +5,9 @@ An invalid part is reported and left out, so that one pass finds every problem.
 
 import contextlib
 import graphlib
+import os
 import re
+import shlex
 import typing
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,7 +20,7 @@ from packtune.algorithms.parameter import PASSED_PREFIXES
 from packtune.algorithms.presets import PRESETS
 from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 from packtune.algorithms.values import explain
-from packtune.errors import close_name, not_one_of, short_repr, suggestion
+from packtune.errors import BadInput, close_name, not_one_of, short_repr, suggestion
 from packtune.search_spaces import axes
 from packtune.search_spaces.axes import Axis, AxisReader, InvalidEntry
 from packtune.search_spaces.document import (
@@ -27,7 +29,15 @@ from packtune.search_spaces.document import (
     apply_overrides,
     read_document,
 )
+from packtune.search_spaces.other_files import kind_of_file
 from packtune.search_spaces.other_names import our_name
+from packtune.search_spaces.own_trainers import (
+    column_for,
+    name_by_columns,
+    own_trainer_faults,
+    own_trainer_keys,
+    without_idle_keys,
+)
 from packtune.search_spaces.spec import KEYS, SEARCHABLE_KEYS, Section, Spec
 from packtune.search_spaces.wrappers import Wrappers
 
@@ -50,13 +60,19 @@ class SpecReader:
 
     def __init__(self, source: SpecSource, overrides: Iterable[str] = ()) -> None:
         self.document = read_document(source)
+        if isinstance(source, str | os.PathLike) and (kind := kind_of_file(self.document.data)):
+            command = shlex.join(["packtune", "import", str(source)])
+            raise BadInput(f"{source} is {kind}, not a spec. To turn it into one: {command}")
         self.faulty: set[str] = set()
-        self._rename_aliases()
-        apply_overrides(
-            self.document,
-            [self._with_params_prefix(_with_alias_resolved(o)) for o in overrides],
-            KEYS,
-        )
+        if own_trainer_keys(self.document.data):
+            overrides = [re.sub(r"^\s*(?=env_config\.)", "params.", each) for each in overrides]
+        else:
+            self._rename_aliases()
+            overrides = [self._with_params_prefix(_with_alias_resolved(o)) for o in overrides]
+        apply_overrides(self.document, overrides, KEYS, (*axes.FORMS, "when"))
+        self._own_trainer = next(iter(own_trainer_keys(self.document.data)), None)
+        if self._own_trainer:
+            name_by_columns(self.document)
         self.spec = self._read()
 
     def _rename_aliases(self) -> None:
@@ -97,6 +113,8 @@ class SpecReader:
             hint = "it belongs under params" if key in all_parameters() else None
             hint = hint or our_name(key, all_parameters(), "") or suggestion(key, KEYS)
             self.document.add_problem((key,), f"unknown key; {hint}")
+        if self._own_trainer:
+            data = without_idle_keys(data, self.document)
         searched = {key: self._searched_key(key, data) for key in SEARCHABLE_KEYS}
         key_axes = {key: axis for key, axis in searched.items() if axis}
         for key in [key for key in KEYS if key in data]:
@@ -108,6 +126,8 @@ class SpecReader:
                 self.faulty.add(key)
                 for where, message in explain(error):
                     self.document.add_problem((key, *where), message)
+        if self._own_trainer:
+            return self._with_own_trainer(values)
         if "env" not in data and not any(": env: " in each for each in self.document.problems):
             self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")
         if values.get("algorithm", Spec.algorithm) not in ALGORITHMS:
@@ -123,6 +143,16 @@ class SpecReader:
         spec = replace(spec, exclude=self._exclusions(spec))
         self._check_budget(spec)
         self._check_score_ranges(spec)
+        return spec
+
+    def _with_own_trainer(self, values: dict[str, Any]) -> Spec:
+        entries = values.pop("params", {})
+        spec = Spec(**values, algorithm=str(self._own_trainer))
+        spec = replace(spec, params=self._params(entries, spec))
+        spec = replace(spec, exclude=self._exclusions(spec))
+        self._check_score_ranges(spec)
+        for path, message in own_trainer_faults(spec):
+            self.document.add_problem(path, message)
         return spec
 
     def _searched_key(self, key: str, data: dict[str, Any]) -> Axis | None:
@@ -207,7 +237,7 @@ class SpecReader:
 
     def _meant_for(self, entry: Any, spec: Spec) -> Spec:
         """A stand-in with the algorithms that an entry's condition names, if it names any."""
-        when = entry.get("when") if isinstance(entry, dict) else None
+        when = entry.get("when") if isinstance(entry, dict) and not self._own_trainer else None
         wanted = when.get("algorithm") if isinstance(when, dict) else None
         listed = map(str, wanted if isinstance(wanted, list) else [wanted])
         names = [name for name in listed if name in ALGORITHMS]
@@ -217,6 +247,8 @@ class SpecReader:
 
     def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
         """The reader for one parameter. Raises InvalidEntry where the algorithm lacks it."""
+        if self._own_trainer:
+            return AxisReader(self.document, name, spec.params_class.declared.get(name))
         owner, _, own_name = name.partition(".")
         if owner in ALGORITHMS and own_name and "algorithm" not in self.faulty:
             if "." not in own_name:
@@ -253,10 +285,11 @@ class SpecReader:
         conditions: dict[str, Any] = {}
         for written, wanted in entries.items():
             name, where = str(ALIASES.get(written, written)), (*path, written)
+            name = column_for(written) if self._own_trainer else name
             if name == "algorithm":
                 conditions[name] = self._algorithms(where, wanted)
                 continue
-            if (owner := name.partition(".")[0]) in ALGORITHMS:
+            if (owner := name.partition(".")[0]) in ALGORITHMS and not self._own_trainer:
                 advice = f"write {{algorithm: {owner}, {name.partition('.')[2]}: ...}}"
                 self.document.add_problem(where, advice)
                 raise InvalidEntry

@@ -20,9 +20,10 @@ from pydantic import (
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.parameter import ENV_PREFIX, PASSED_PREFIXES, RLLIB_PREFIX
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import OWN_TRAINERS, params_class
 from packtune.algorithms.values import Count, Flag, Number, Positive, Size, Whole
 from packtune.search_spaces.axes import LISTS, Axis
+from packtune.search_spaces.commands import Command
 from packtune.search_spaces.configs import digest
 from packtune.search_spaces.metrics import (
     EVALUATION_PREFIX,
@@ -152,6 +153,14 @@ class Recovery(Section):
     checkpoint_disk: Size = "10GiB"
 
 
+class Script(Section):
+    """A command that trains one run, and the names under which it reports."""
+
+    command: Command
+    score: Annotated[str, Field(min_length=1, max_length=500)]
+    steps: Annotated[str, Field(min_length=1, max_length=500)] = "steps"
+
+
 def _seed_list(value: Any) -> Any:
     if isinstance(value, list):
         if len(set(map(repr, value))) < len(value):
@@ -198,8 +207,8 @@ Evaluated = Annotated[
 class Spec:
     """The validated description of a sweep. Each field but the last two is a key of the spec file.
 
-    `objects` holds the classes and functions that a program passed as its env or its wrappers, by
-    the references that stand for them.
+    `objects` holds the classes and functions that a program passed as its env, its wrappers or its
+    trainer, by the references that stand for them.
     """
 
     env: EnvNames = ""
@@ -209,6 +218,9 @@ class Spec:
     algorithm: str = "PPO"
     preset: str | None = None
     engine: str = "auto"
+    script: Script | None = None
+    trainer: Text | None = None
+    rllib_config: Text | None = None
     params: dict[str, Axis] = field(default_factory=dict)
     rllib: dict[str, Any] = field(default_factory=dict)
     exclude: list[dict[str, Any]] = field(default_factory=list)
@@ -232,7 +244,12 @@ class Spec:
     @property
     def params_class(self) -> type[AlgorithmParams]:
         """The class that declares the parameters of the spec's first algorithm."""
-        return ALGORITHMS[self.algorithm]
+        return params_class(self.algorithm)
+
+    @property
+    def has_own_trainer(self) -> bool:
+        """If so, `algorithm` is the key that brings it, and `params` may have any names."""
+        return self.algorithm in OWN_TRAINERS
 
     @property
     def envs(self) -> list[str]:
@@ -250,7 +267,9 @@ class Spec:
 
     def names_for(self, algorithm: str) -> dict[str, str]:
         """The entries of `params` that an algorithm takes, by the parameter that each one sets."""
-        own, declared = f"{algorithm}.", ALGORITHMS[algorithm].declared
+        if self.has_own_trainer:
+            return {name: name for name in self.params}
+        own, declared = f"{algorithm}.", params_class(algorithm).declared
         shared = (n for n in self.params if n in declared or n.startswith(PASSED_PREFIXES))
         qualified = {n.removeprefix(own): n for n in self.params if n.startswith(own)}
         return {name: name for name in shared} | qualified
@@ -276,7 +295,7 @@ class Spec:
     @property
     def searches_batch_size(self) -> bool:
         """Whether its configs may overshoot a step budget by different amounts."""
-        return any(
+        return self.has_own_trainer or any(
             name.rpartition(".")[2] in _BATCH_SIZES or name.startswith(RLLIB_PREFIX)
             for name in self.searched
             if not name.startswith(ENV_PREFIX)
@@ -284,7 +303,9 @@ class Spec:
 
     @property
     def code_references(self) -> list[str]:
-        """The spec's references to user code: its env, wrappers, setup and models."""
+        """The spec's references to user code: its env, wrappers, setup, models and trainer."""
+        if self.has_own_trainer:
+            return list(filter(None, [self.trainer, self.rllib_config, self.setup]))
         wrappers = (each.use for option in self.wrapper_options for each in option)
         named = *self.envs, *wrappers, self.setup, *self.user_models
         return [reference for reference in named if reference and ":" in reference]
@@ -380,6 +401,7 @@ class Spec:
     def written(self) -> dict[str, Any]:
         """The spec as plain data that reads back to an equal spec."""
         data = {key: getattr(self, key) for key in KEYS}
+        data |= {"algorithm": None, "env": self.env or None} if self.has_own_trainer else {}
         data["params"] = {name: axis.written() for name, axis in self.params.items()}
         data["wrappers"] = [wrapper.written() for wrapper in self.wrappers]
         data["metrics"] = [metric.written() for metric in self.metrics]

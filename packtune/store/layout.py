@@ -7,7 +7,7 @@ from packtune.store.storage import PARTIAL, Storage
 MANIFEST, MANIFEST_COPY = "sweep.json", "sweep.backup.json"
 LOCK, LOCK_HOLDER, LOG = "driver.lock", "driver.lock.holder", "ray.log"
 SUBFOLDERS = ("runs", "checkpoints", "policies", "search", "videos")
-SET_ASIDE = "set-aside"
+SET_ASIDE, WORK = "set-aside", "work"
 
 _KEY = r"[0-9a-f]{12}-(?:0|[1-9]\d*)"
 RECORD = re.compile(rf"({_KEY})\.json")
@@ -45,6 +45,14 @@ def buffer_folder(key: str) -> str:
 
 def policy_name(key: str) -> str:
     return f"policies/{key}.safetensors"
+
+
+def work_folder(key: str) -> str:
+    return f"{WORK}/{key}"
+
+
+def events_folder(config_id: str, label: str) -> str:
+    return f"tensorboard/{config_id}/{label}"
 
 
 def draft_of(pattern: str) -> str:

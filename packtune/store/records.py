@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from packtune.search_spaces.configs import Run, digest, run_key
 
@@ -18,6 +18,9 @@ class RunRecord:
 
     Each field up to `schedule` is a column of the `runs` frame; docs/folder.md explains them.
     """
+
+    PROGRESS: ClassVar = ("status", "steps", "iterations", "seconds", "score", "error")
+    """The fields that a display of progress shows."""
 
     run_id: str
     config_id: str
@@ -61,6 +64,7 @@ class RunRecord:
     code: dict[str, list[str]] = field(default_factory=dict)
     schedule: list[dict[str, Any]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    ended_under: int | None = None
     choices: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     history: dict[str, list[Any]] = field(default_factory=dict)

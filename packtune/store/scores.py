@@ -78,7 +78,7 @@ class Scoreboard:
         return {
             "score": score if math.isfinite(score) else None,
             "episodes": self.episodes,
-            "episode_length": sum(self.lengths) / len(self.lengths) if self.lengths else None,
+            "episode_length": sum(self.lengths) / len(self.lengths) if any(self.lengths) else None,
             "fingerprint": _hash(weights_hash.encode(), self.returns_hash.encode()),
             "returns_hash": self.returns_hash,
             "lengths_hash": self.lengths_hash,
@@ -87,7 +87,12 @@ class Scoreboard:
 
 
 def has_stopped(stop: Stop, record: RunRecord) -> bool:
-    """Whether a run is done: it has used up a budget, or met the reward over a full window."""
+    """Whether a run is done: it has used up a budget, or met the reward over a full window.
+
+    A user's own trainer is also done once it has ended by itself, unless its budget has grown.
+    """
+    if record.ended_under is not None and record.ended_under >= (stop.steps or 0):
+        return True
     budgets = [
         (stop.steps, record.steps),
         (stop.iterations, record.iterations),

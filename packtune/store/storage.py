@@ -146,6 +146,24 @@ class Storage:
             if not self.sizes(folder):
                 self._fs.delete_dir(self._path(folder))
 
+    def delete_folder(self, folder: str) -> None:
+        """Delete a folder with all that it holds, if it exists."""
+        if self.exists(folder):
+            self.guard()
+            try:
+                self._fs.delete_dir(self._path(folder))
+            except OSError as error:
+                raise self._failure("delete", folder, error) from None
+
+    def files_under(self, folder: str) -> list[str]:
+        """The files at any depth of a folder, by their paths within it."""
+        root = self._path(folder)
+        try:
+            found = self._fs.get_file_info(fs.FileSelector(root, True, recursive=True))
+        except OSError as error:
+            raise self._failure("list", folder, error) from None
+        return [posixpath.relpath(each.path, root) for each in found if each.is_file]
+
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The entries of a folder, by name, with their sizes."""
         selector = fs.FileSelector(self._path(folder).rstrip("/") or "/", allow_not_found=True)

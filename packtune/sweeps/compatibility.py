@@ -25,6 +25,9 @@ _RUN_DEFINING_KEYS = (
     "algorithm",
     "preset",
     "engine",
+    "script",
+    "trainer",
+    "rllib_config",
     "params",
     "rllib",
     "exclude",
@@ -146,6 +149,7 @@ def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
         return
     for record in filter(None, map(ledger.folder.record, ledger.records)):
         rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
+        record.ended_under = None
         earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
         if not (record.rerun or record.extended_to) and any(
             has_stopped(new, each) for each in earlier

@@ -156,7 +156,9 @@ def open_driver(
         folder.sweep_id = manifest.sweep_id
         ledger = Ledger(folder, spec, retry_failed, manifest)
         code, devices = driver_code(prepared), DeviceChoices(ledger, manifest)
-        launch = Launch(prepared, ledger, cluster, progress, interruption, lease, code, devices)
+        launch = Launch(
+            prepared, ledger, cluster, progress, interruption, lease, code, devices, log
+        )
         driver = Driver(launch, stored, lifetime)
         if prepared.needs_setup:
             driver.start()
@@ -215,27 +217,29 @@ def run_sweep(
         manifest.runs = ledger.fingerprints()
         folder.write_manifest(manifest)
         launch.devices.store_in(manifest)
-        launch.progress.recall(stages.runs, ledger.records)
+        launch.progress.recall(stages.runs, ledger.records, manifest.planned_runs)
         try:
-            driver.train(stages.next_jobs, stages.is_out_of_time)
-            if stages.is_out_of_time():
-                stages.pause_search()
-                driver.train(stages.next_jobs)
-            numbers = range(1, spec.checks.reruns + 1)
-            driver.train(once(stages.reruns(stages.stored_runs, numbers)))
+            with frontend.trackers(spec, folder, ledger.records, launch.log, launch.progress.say):
+                _train(driver, stages)
         except KeyboardInterrupt:
             if spec.search.seconds:
                 clock.stop()
                 with contextlib.suppress(SweepError):
                     folder.write_manifest(manifest)
             raise
-        finally:
-            for warning in frontend.publish(spec, folder, ledger.touched):
-                launch.progress.say(f"warning: {warning}")
         costs = {shape: dataclasses.asdict(cost) for shape, cost in launch.costs.items()}
         manifest.launches[-1]["measured"], manifest.runs = costs, ledger.fingerprints()
         manifest.complete, manifest.planned_runs = True, len(stages.runs)
         folder.write_manifest(manifest)
+
+
+def _train(driver: Driver, stages: Stages) -> None:
+    driver.train(stages.next_jobs, stages.is_out_of_time)
+    if stages.is_out_of_time():
+        stages.pause_search()
+        driver.train(stages.next_jobs)
+    numbers = range(1, driver.launch.prepared.spec.checks.reruns + 1)
+    driver.train(once(stages.reruns(stages.stored_runs, numbers)))
 
 
 def _prepared_for(folder: Folder, reader: SpecReader, prefers_copy: bool) -> PreparedSweep:

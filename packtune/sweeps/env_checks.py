@@ -20,14 +20,14 @@ class CheckedEnvs:
     """A catalog for each env in each list of wrappers. Faults go to `document`.
 
     An env that does not build is no fault yet if the spec has a `setup` that has still to run. It
-    then `needs_setup`. `doubts` are warnings.
+    then `needs_setup`. `doubts` are warnings. A user's own trainer builds its envs itself.
     """
 
     def __init__(self, spec: Spec, document: Document, is_set_up: bool) -> None:
         self._document, self._awaits_setup = document, bool(spec.setup) and not is_set_up
         self._catalogs: dict[str, EnvCatalog] = {}
         self.doubts: list[tuple[KeyPath, str]] = []
-        for index, env in enumerate(spec.envs):
+        for index, env in enumerate([] if spec.has_own_trainer else spec.envs):
             for wrappers in spec.wrapper_options:
                 part = replace(spec, env=env, wrappers=wrappers)
                 self._catalogs[_key(part)] = EnvCatalog(part, self._awaits_setup)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from packtune.algorithms.learning_rate import LearningRateParams
-from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.registry import params_class
 from packtune.analysis.completeness import judge_runs
 from packtune.analysis.sweep import Sweep, load
 from packtune.cluster.connection import RayOptions
@@ -71,7 +71,7 @@ def _chosen(sweep: Sweep, top: int, steps: int) -> dict[str, Any]:
         )
     for config_id, algorithm in zip(configs["config_id"], configs["algorithm"], strict=True):
         for settings in sweep._frames.settings[config_id].values():
-            params = ALGORITHMS[algorithm](settings)
+            params = params_class(algorithm)(settings)
             if isinstance(params, LearningRateParams) and params.has_run_down(budgets.min()):
                 raise BadInput(
                     f"config {config_id}'s learning rate has reached 0 on its schedule, so it "

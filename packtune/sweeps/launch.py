@@ -1,6 +1,7 @@
 """What the parts of the driver share during one launch, and what they need of their caller."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TextIO
 
@@ -12,6 +13,7 @@ from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Spec
 from packtune.store.folder import Folder
 from packtune.store.locking import Lease
+from packtune.store.log import Log
 from packtune.store.records import RunRecord
 from packtune.sweeps.device_choices import DeviceChoices
 from packtune.sweeps.ledger import Ledger
@@ -25,14 +27,14 @@ class ProgressDisplay(Protocol):
     def say(self, message: str) -> None:
         """Print a message for the user at once."""
 
-    def recall(self, runs: Iterable[Run], records: Mapping[str, RunRecord]) -> None:
-        """Add the runs that earlier launches trained, from their stored records."""
+    def recall(self, runs: Iterable[Run], records: Mapping[str, RunRecord], planned: int) -> None:
+        """Add the runs that earlier launches trained. The search asks for `planned` in all."""
 
     def expect(self, jobs: Iterable[Job]) -> None:
         """Mark the runs of these jobs as waiting."""
 
     def update(self, runs: Mapping[str, Mapping[str, Any]]) -> None:
-        """Set the `status`, `steps` or `score` of the runs with these keys."""
+        """Set any of `RunRecord.PROGRESS` for the runs with these keys."""
 
     def show(self, trials: int, waits: Callable[[], list[str]]) -> None:
         """Redraw if it is time to. `waits` describes what the queued trials are waiting for."""
@@ -46,8 +48,11 @@ class Frontend:
 
     open_progress: Callable[[TextIO, Spec], ProgressDisplay]
     """Creates the display, given the screen."""
-    publish: Callable[[Spec, Folder, Iterable[str]], list[str]]
-    """Sends the trained runs, given by key, to the trackers at the end. Returns warnings."""
+    trackers: Callable[
+        [Spec, Folder, Mapping[str, RunRecord], Log, Callable[[str], None]],
+        AbstractContextManager[None],
+    ]
+    """Sends runs as they change within a block, given the records so far, the log, and `say`."""
 
 
 @dataclass
@@ -67,6 +72,7 @@ class Launch:
     lease: Lease
     driver_code: dict[str, str]
     devices: DeviceChoices
+    log: Log
     costs: dict[str, TrialCost] = field(default_factory=dict)
     has_explained_auto: bool = False
     ray_watch: RayWatch | None = None

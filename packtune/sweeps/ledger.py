@@ -17,7 +17,7 @@ from packtune.store.checkpoints import delete_checkpoint
 from packtune.store.folder import Folder
 from packtune.store.inventory import Inventory
 from packtune.store.journal import Journal
-from packtune.store.layout import START, policy_name, record_name
+from packtune.store.layout import START, policy_name, record_name, work_folder
 from packtune.store.manifest import Manifest
 from packtune.store.records import RunRecord
 from packtune.store.scores import has_stopped
@@ -27,9 +27,9 @@ from packtune.worker.jobs import EvaluationRequest, FromPolicy, Job
 class Ledger:
     """Knows which runs the folder holds and how far each has come, and so which jobs are missing.
 
-    `records` leave out histories, parameters and actors, to save memory. `touched` holds the keys
-    of the runs that this launch has trained. A skipped run is always tried once more, since the
-    cluster may have changed. `manifest` stands in for the folder's own.
+    `records` leave out histories, parameters and actors, to save memory. A skipped run is always
+    tried once more, since the cluster may have changed.
+    `manifest` stands in for the folder's own.
     """
 
     def __init__(
@@ -56,7 +56,6 @@ class Ledger:
         again = ("skipped", "failed") if retry_failed else ("skipped",)
         self.to_retry = {key for key, record in self.records.items() if record.status in again}
         """The keys of the runs that get another job, though their records say they are done."""
-        self.touched: set[str] = set()
 
     def _keep(self, record: RunRecord) -> None:
         self._measures[record.key] = measures_at_budget(self._spec, record)
@@ -87,6 +86,7 @@ class Ledger:
             start_from=FromPolicy(f"{self.folder.location}/{START}") if spec.start_from else None,
             evaluation=request,
             extended_to=steps,
+            step_budget=steps or spec.stop.steps,
         )
         return replace(job, **options) if options else job
 
@@ -98,7 +98,6 @@ class Ledger:
         """Reload a run's record from the folder, after a trial has written it."""
         if record := self.folder.record(run.key):
             self._keep(record)
-            self.touched.add(run.key)
         return record
 
     def settle(self, run: Run, notes: Sequence[str] = (), **facts: Any) -> None:
@@ -117,6 +116,7 @@ class Ledger:
         for name in (policy_name(key), record_name(key)):
             self.folder.storage.delete(name)
         Journal(self.folder.storage, key).delete()
+        self.folder.storage.delete_folder(work_folder(key))
 
     def is_done(self, job: Job) -> bool:
         """Whether the folder holds the job's result, even if that run is to be retried."""

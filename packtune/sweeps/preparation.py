@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Iterable, Set
 
 from packtune.analysis.objectives.registry import objective_faults
+from packtune.engines.own.registry import OWN_ENGINES
 from packtune.engines.registry import ENGINES
 from packtune.engines.routing import Router
 from packtune.errors import BadInput, not_one_of
 from packtune.search_spaces.document import Document, SpecSource
 from packtune.search_spaces.expansion import expand, size_fault
+from packtune.search_spaces.parts import AlgorithmPart, OwnTrainerPart
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.space import Space
 from packtune.search_spaces.spec import Spec
@@ -50,9 +52,13 @@ def prepare_spec(
     envs = CheckedEnvs(spec, document, is_set_up)
     _check_setup(spec, document)
     _check_loggers(spec, document)
-    faulty = faulty | _check_engines(spec, document)
-    router = Router("auto" if "engine" in faulty else spec.engine, routing)
-    space = Space(spec, envs.catalog, router, described(start) if start else None)
+    if spec.has_own_trainer:
+        router, space = Router("auto", routing), _space_of_own_trainer(spec, document, faulty)
+    else:
+        faulty = faulty | _check_engines(spec, document)
+        router = Router("auto" if "engine" in faulty else spec.engine, routing)
+        policy = described(start) if start else None
+        space = Space(spec, lambda part: AlgorithmPart(part, envs.catalog(part), router, policy))
     configs = [] if "algorithm" in faulty else expand(space)
     if not configs and not document.problems:
         document.add_problem(("exclude",), "excludes every config")
@@ -81,6 +87,16 @@ def prepare_spec(
     warnings = (document.locate(*each) for each in (*spec_warnings(prepared), *envs.doubts))
     prepared.warnings.extend(dict.fromkeys(warnings))
     return prepared
+
+
+def _space_of_own_trainer(spec: Spec, document: Document, faulty: Set[str]) -> Space:
+    """Raises BadInput, since no config can be made for a faulty trainer."""
+    if not faulty and getattr(spec, spec.algorithm):
+        engine = OWN_ENGINES[spec.algorithm](spec)
+        for path, message in engine.spec_faults(spec):
+            document.add_problem(path, message)
+    document.raise_problems()
+    return Space(spec, lambda part: OwnTrainerPart(part, engine))
 
 
 def _check_search(spec: Spec, document: Document, faulty: Set[str]) -> None:

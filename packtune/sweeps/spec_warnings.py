@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from packtune.algorithms.values import format_size
 from packtune.analysis.objectives.registry import incomparable_returns
+from packtune.engines.own.base import OwnEngine
 from packtune.engines.registry import ENGINES
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.document import KeyPath
@@ -17,6 +18,9 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
     spec, configs = prepared.spec, [c for each in prepared.configs for c in each.on_each_env]
     if incomparable := incomparable_returns(spec):
         yield ("search", "objective"), incomparable
+    if isinstance(engine := configs[0].engine, OwnEngine):
+        yield from engine.spec_warnings(spec, configs)
+        return
     if spec.algorithms[1:] and spec.stop.iterations:
         yield ("stop", "iterations"), "the algorithms' iterations differ in size; use stop.steps"
     for name, condition in unused_parameters(spec, configs).items():
@@ -28,10 +32,10 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
             yield from each.spec_warnings(part, own)
 
     inexact = (config.engine.name for config in configs if not config.engine.resumes_exactly)
-    if spec.search.halving and (engine := next(inexact, None)):
+    if spec.search.halving and (engine_name := next(inexact, None)):
         yield (
             ("search", "halving"),
-            f"the {engine} engine resumes inexactly at each rung, so reruns cannot check it",
+            f"the {engine_name} engine resumes inexactly at each rung, so reruns cannot check it",
         )
 
     yield from _env_warnings(spec, configs)

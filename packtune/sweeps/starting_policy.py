@@ -11,7 +11,7 @@ from packtune.envs.examining import read_spaces
 from packtune.errors import BadInput, describe_error
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.document import Document
-from packtune.search_spaces.space import StartingPolicy
+from packtune.search_spaces.parts import StartingPolicy
 from packtune.search_spaces.spec import Spec
 from packtune.store.folder import Folder
 from packtune.store.layout import MANIFEST, START

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from packtune.engines.base import IterationResult, RunFailure
+from packtune.engines.base import IterationResult, Outcome, Restart, RunEnd, RunFailure
 from packtune.envs.metric_checks import never_given
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard, has_stopped
 from packtune.worker.jobs import Job
 
-Outcomes = Mapping[str, IterationResult | RunFailure]
+Outcomes = Mapping[str, Outcome]
 SaveVideo = Callable[[RunRecord, Sequence[np.ndarray]], None]
 Ended = dict[str, RunFailure | None]
 """By key. A run with None has not failed: it has reached its stop, or the step where it pauses."""
@@ -44,7 +44,7 @@ class ActiveRun:
         return record.seconds * min(ratios_left, default=0)
 
     def add_iteration(self, result: IterationResult, seconds: float) -> None:
-        record = self.record
+        record, seconds = self.record, seconds if result.seconds is None else result.seconds
         row = {
             "iteration": record.iterations + 1,
             "steps": record.steps + result.steps,
@@ -54,6 +54,20 @@ class ActiveRun:
         row |= self.scoreboard.add(result.episodes, result.weights)
         row |= self.add_metrics(result.metrics)
         record.append(row | dict(result.statistics))
+
+    def restart(self, restart: Restart) -> None:
+        record = self.record
+        record.set_history({})
+        self.scoreboard = Scoreboard(self.job.stop.window)
+        record.resumed = "inexactly" if restart.has_resumed else None
+        record.code = record.code if restart.has_resumed else {}
+        record.add_notes(*filter(None, [restart.note]))
+
+    def end(self, end: RunEnd) -> None:
+        record = self.record
+        record.ended_under = self.job.step_budget or self.job.stop.steps or 0
+        for column, mean in self.add_metrics(end.metrics).items():
+            record.history.setdefault(column, [None] * record.iterations)[-1] = mean
 
     def add_metrics(self, values: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """Enter an iteration's episodes. Returns columns of history."""
@@ -89,6 +103,11 @@ class Bookkeeper:
             self._charge([active], seconds / len(outcomes))
             if failure := failure_of(outcome):
                 ended[key] = failure
+            elif isinstance(outcome, Restart):
+                active.restart(outcome)
+            elif isinstance(outcome, RunEnd):
+                active.end(outcome)
+                ended[key] = None
             elif isinstance(outcome, IterationResult):
                 active.add_iteration(outcome, seconds)
                 if outcome.frames:
@@ -110,9 +129,9 @@ def is_loss(column: str) -> bool:
     return column.endswith("_loss")
 
 
-def failure_of(outcome: IterationResult | RunFailure) -> RunFailure | None:
-    if isinstance(outcome, RunFailure):
-        return outcome
+def failure_of(outcome: Outcome) -> RunFailure | None:
+    if not isinstance(outcome, IterationResult):
+        return outcome if isinstance(outcome, RunFailure) else None
     if not all(math.isfinite(each) for name, each in outcome.statistics.items() if is_loss(name)):
         return RunFailure("diverged", "the loss is not finite")
     if not np.isfinite(outcome.weights).all():

@@ -41,7 +41,7 @@ class Job:
     A run with a checkpoint resumes from it. One without begins at `start_from`, or untrained.
     `padded_size` is the stack size that a run must keep once it has begun on a GPU. `deaths` counts
     the workers that have died while training it. With `new_envs`, the envs are built afresh and not
-    taken from the checkpoint.
+    taken from the checkpoint. `step_budget` is what a user's own trainer is told, also in a rerun.
     """
 
     run: Run
@@ -56,6 +56,7 @@ class Job:
     extended_to: int | None = None
     pause_after: int | None = None
     population: Population | None = None
+    step_budget: int | None = None
 
     def pauses(self, record: RunRecord) -> bool:
         limits = (self.pause_at, record.steps), (self.pause_after, record.iterations)

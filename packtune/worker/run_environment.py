@@ -1,9 +1,8 @@
 """Writes into run records where and how their trial computes: hardware, versions and code."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
-
-import torch
 
 from packtune.code_hashes import UserCode
 from packtune.engines.base import Trainer
@@ -40,8 +39,7 @@ class RunEnvironment:
         self._loads: list[float] = []
         self._machine: dict[str, Any] = versions() | {
             "processor": processor(),
-            "instructions": torch.backends.cpu.get_cpu_capability(),
-            "env_code": code_hash(run.env.reference, run.env.folder),
+            "env_code": code_hash("".join(run.env.references[:1]), run.env.folder),
             "model_code": code_hash(run.params.model, run.env.folder),
             "env_packages": env_packages(run.env),
         }
@@ -68,14 +66,16 @@ class RunEnvironment:
         is_padded = computed_in.pop("needs_one_size", True) and main["card"]
         stack = computed_in["stack_size"] if is_padded else None
         conditions = self._machine | {"card": holder["card"], "stack_size": stack}
+        torch = sys.modules.get("torch") if computed_in["compiled"] else None
         conditions |= {
+            "instructions": torch and torch.backends.cpu.get_cpu_capability(),
             "compiled": computed_in["compiled"],
             "compiler": computed_in.pop("compiler", None),
         }
         for name in ("streams", "sampling"):
             if kind := computed_in.pop(name, None):
                 conditions[name] = kind
-        notes = list(trainer.notes)
+        notes, code = list(trainer.notes), self._code.imported() | computed_in.pop("code", {})
         if kernels := sorted({each for a in self.actors for each in a.get("unrepeatable", ())}):
             conditions["unrepeatable"] = ", ".join(kernels)
             notes.append(f"it does not repeat: a GPU has no repeatable {', '.join(kernels)}")
@@ -89,7 +89,6 @@ class RunEnvironment:
         facts = {name: value for name, value in facts.items() if value is not None}
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
-        code = self._code.imported()
         for record in records:
             if (
                 first

@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from packtune.engines.base import Trainer
-from packtune.engines.devices import takes_gpu_path
+from packtune.engines.process_facts import takes_gpu_path
 from packtune.envs.videos import gif
 from packtune.errors import SweepError
 from packtune.store.buffers import REPLAY, BufferFiles, Gain
 from packtune.store.checkpoints import Checkpoint, EngineState, delete_checkpoint
 from packtune.store.folder import Folder
 from packtune.store.journal import Journal
-from packtune.store.layout import MANIFEST, checkpoint_name, policy_name
+from packtune.store.layout import MANIFEST, checkpoint_name, events_folder, policy_name
 from packtune.store.locking import Lease
 from packtune.store.policies import StoredPolicy
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard
 from packtune.worker.jobs import TrialSpec
+from packtune.worker.tensorboard import write_events
 from packtune.worker.writers import BackgroundWriter, Writer
 
 # Writing may take at most one part in this many of a trial's time.
@@ -95,6 +96,12 @@ class RunSaver:
         delete_checkpoint(self.folder, record.key)
         self._journals.pop(record.key, None)
         self._buffers[record.key] = BufferFiles(self.folder, record.key)
+
+    def restart(self, record: RunRecord) -> None:
+        """As `start_afresh`, for a run whose whole history is about to be entered again."""
+        self.start_afresh(record)
+        if self._logged.pop(record.key, 0) and not record.rerun:
+            self.folder.storage.delete_folder(events_folder(record.config_id, record.label))
 
     def wait(self) -> None:
         self._writer.wait()
@@ -173,8 +180,7 @@ class RunSaver:
 
     def policy(self, record: RunRecord, trainer: Trainer) -> None:
         assert record.algorithm
-        if not record.rerun:
-            weights = trainer.policy(record.key)
+        if not record.rerun and (weights := trainer.policy(record.key)):
             policy = StoredPolicy(
                 record.engine, record.algorithm, record.params, weights, record.fingerprint
             )
@@ -187,8 +193,6 @@ class RunSaver:
     def events(self, record: RunRecord) -> None:
         """Write the iterations that TensorBoard lacks, if the spec asks for TensorBoard."""
         if self._trial_spec.tensorboard and not record.rerun:
-            from packtune.worker.tensorboard import write_events
-
             first = self._logged.get(record.key, 0)
             self._submit(lambda each: write_events(self.folder.storage, each, first), record)
             self._logged[record.key] = record.iterations

@@ -1,12 +1,9 @@
 """Writes a run's history as TensorBoard event files, a whole file per stretch of iterations."""
 
-import contextlib
-import tempfile
 import time
 
-from tensorboardX import RecordWriter
-from tensorboardX.proto.event_pb2 import Event
-
+from packtune.store.events import scalars_record
+from packtune.store.layout import events_folder
 from packtune.store.records import RunRecord
 from packtune.store.storage import Storage
 
@@ -26,18 +23,11 @@ def scalar_rows(record: RunRecord, first: int = 0) -> list[tuple[int, dict[str, 
 def write_events(storage: Storage, record: RunRecord, first: int) -> None:
     """Write the iterations from `first` on.
 
-    The file is named by `first`, so a stretch that is trained again replaces itself. It goes
-    through a local draft, because the sweep folder may be an object store.
+    The file is named by `first`, so a stretch that is trained again replaces itself.
     """
     if not (rows := scalar_rows(record, first)):
         return
     started = (record.ended or time.time()) - record.seconds
-    with tempfile.NamedTemporaryFile() as draft:
-        with contextlib.closing(RecordWriter(draft.name)) as writer:
-            for steps, numbers in rows:
-                event = Event(step=steps, wall_time=started + numbers["seconds"])
-                for name, value in numbers.items():
-                    event.summary.value.add(tag=name, simple_value=value)
-                writer.write(event.SerializeToString())
-        folder = f"tensorboard/{record.config_id}/{record.label}"
-        storage.write(f"{folder}/events.out.tfevents.{first:010}", draft.read(), flush=False)
+    records = (scalars_record(steps, started + each["seconds"], each) for steps, each in rows)
+    folder = events_folder(record.config_id, record.label)
+    storage.write(f"{folder}/events.out.tfevents.{first:010}", b"".join(records), flush=False)

@@ -1,13 +1,14 @@
 """Trains the runs of one trial, and says when each has ended. Needs no Ray."""
 
 import contextlib
+import dataclasses
 import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from packtune.engines.base import RunFailure, Trainer, start_trainer
-from packtune.engines.devices import is_poisoned
+from packtune.engines.base import Restart, RunFailure, Trainer, start_trainer
+from packtune.engines.process_facts import is_poisoned
 from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput, is_out_of_memory
@@ -77,6 +78,7 @@ class Training:
         record.trial_id, record.extended_to = self._trial_id, job.extended_to
         if not (record.status == "finished" and has_stopped(job.stop, record)):
             record.status, record.error, record.ended = "running", None, None
+            record.ended_under = None if not active.should_stop else record.ended_under
             record.process, record.started = _PROCESS, time.time()
             record.simulated, record.gpu_share = allocation.simulated, allocation.share / ONE
         self._saver.take_up(record, checkpoint)
@@ -123,8 +125,14 @@ class Training:
         self._take_up([active.job for active in self._active.values()])
 
     def _start(self) -> Trainer:
-        runs = [active.job.run for active in self._active.values()]
-        allocation = self._trial_spec.allocation
+        jobs = [active.job for active in self._active.values()]
+        runs, steps = [job.run for job in jobs], jobs[0].step_budget or jobs[0].stop.steps
+        allocation = dataclasses.replace(
+            self._trial_spec.allocation,
+            location=self._trial_spec.location,
+            steps=steps,
+            pause_at=jobs[0].pause_at,
+        )
         self._trainer = trainer = start_trainer(runs, allocation, self._saved, self._watch)
         self._open_books(trainer)
         arrived = [key for key, active in self._active.items() if active.should_stop]
@@ -174,8 +182,11 @@ class Training:
                 self._keep_progress(trainer)
             raise
         seconds = time.perf_counter() - began
-        self._working_since = began + seconds if trainer.works_ahead else None
+        self._working_since = began + (seconds if outcomes else 0) if trainer.works_ahead else None
         ended = self._books.add(outcomes, seconds)
+        for key, outcome in () if trainer.reports_tables else outcomes.items():
+            if isinstance(outcome, Restart):
+                self._saver.restart(self._active[key].record)
         records_due, checkpoints_due = self._record_timer.due(), self._checkpoint_timer.due()
         if records_due or checkpoints_due:
             self._books.catch_up()
@@ -274,7 +285,7 @@ class Training:
         `divisible_seconds` is how long the trial will still hold two runs or more.
         """
         self._books.catch_up()
-        fields = ("status", "steps", "score")
+        fields = RunRecord.PROGRESS
         runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records.values()}
         left = sorted(active.seconds_left for active in self._active.values())
         # Dividing the trial helps only while it holds two runs or more.

@@ -18,7 +18,6 @@ from hypothesis import strategies as st
 from packtune.algorithms.ppo import PPOParams
 from packtune.analysis.reports import render
 from packtune.engines.base import Allocation, start_trainer
-from packtune.engines.devices import GPU_PATH
 from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.c import building, structs
 from packtune.engines.fused.backends.c.structs import (
@@ -27,6 +26,7 @@ from packtune.engines.fused.backends.c.structs import (
 )
 from packtune.engines.fused.backends.registry import BACKENDS
 from packtune.engines.fused.numbers import numbers_class
+from packtune.engines.process_facts import GPU_PATH
 from packtune.envs.building import EnvBuilder
 from packtune.envs.hosts import InProcess
 from packtune.envs.joining import joined

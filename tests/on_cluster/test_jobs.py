@@ -16,6 +16,7 @@ from packtune.store import locking
 from packtune.store.folder import Folder
 from tests.helpers import DATA, ROOT, fingerprints, packtune, tiny, train, wait_for
 from tests.on_cluster.nodes import free_port, kill_tree
+from tests.own_trainers.scripts import script
 
 CREDENTIALS = ["--env", "AWS_ACCESS_KEY_ID", "--env", "AWS_SECRET_ACCESS_KEY"]
 
@@ -281,3 +282,24 @@ def test_a_lease_keeps_out_a_second_driver_and_lapses_with_its_holder(cluster, m
 
 def test_the_cluster_listens_on_loopback_alone(cluster):
     assert cluster.listening_addresses() == {"127.0.0.1"}
+
+
+@pytest.mark.long
+def test_a_submitted_script_resumes_from_its_files_in_an_object_store(tmp_path, cluster, client):
+    body = """
+    saved = pathlib.Path("state/steps")
+    first = int(saved.read_text()) if saved.exists() else 0
+    for steps in range(first + 1, int(sys.argv[1]) + 1):
+        say(steps, score=first + int(open(sys.argv[2]).read()))
+    saved.parent.mkdir(exist_ok=True)
+    saved.write_text(sys.argv[1])
+    """
+    (tmp_path / "bonus.txt").write_text("10")
+    path = script(tmp_path, body, "{steps}", "bonus.txt", params={"num_gpus": 0.25})
+    out = cluster.s3("script")
+    for steps in (2, 4):
+        options = ["--set", f"stop.steps={steps}", "--simulate-gpus", 4, "--wait", *CREDENTIALS]
+        done = client("submit", path, "--out", out, *options)
+        assert done.returncode == 0, done.stderr
+    assert analysis.load(out).history["score"].tolist() == [10, 10, 12, 12]
+    assert "1 finished" in packtune("watch", out).stdout

@@ -12,6 +12,7 @@ from packtune.algorithms.values import Flag
 from packtune.engines.routing import Router
 from packtune.envs.catalog import EnvCatalog
 from packtune.search_spaces.expansion import expand
+from packtune.search_spaces.parts import AlgorithmPart
 from packtune.search_spaces.reading import load_spec
 from packtune.search_spaces.space import Space
 from packtune.sweeps.preparation import prepare
@@ -59,7 +60,9 @@ def test_each_parameter_alone_gives_the_same_id_and_engine_and_is_not_newly_refu
             }
         )
         (envs := EnvCatalog(spec)).examine_first()
-        (config,) = expand(Space(spec, lambda part, envs=envs: envs, Router("auto", 1)))
+        (config,) = expand(
+            Space(spec, lambda part, e=envs: AlgorithmPart(part, e, Router("auto", 1), None))
+        )
         assert (config.config_id, config.engine.name) == (config_id, engine), case
         assert was_refused or not config.refusals, case
 

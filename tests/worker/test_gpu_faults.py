@@ -109,7 +109,7 @@ def test_a_sticky_error_counts_as_the_death_of_the_actor(tmp_path, monkeypatch, 
 
 
 def test_an_actor_that_is_poisoned_at_the_end_of_its_trial_is_not_reused(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "is_poisoned", lambda: True)
+    monkeypatch.setattr("packtune.cluster.trainable.is_poisoned", lambda: True)
     actor = actor_for(tmp_path)
     with pytest.raises(TrialFault, match="unable to compute"):
         [actor.step() for _ in range(9)]

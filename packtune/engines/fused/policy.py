@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import Tensor
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.stackable import StackableParams
@@ -46,20 +47,33 @@ class GreedyPolicy:
         require_same_weights(named, self._algorithm.policy_weights(row))
         self._algorithm.set_policy_weights(row, named)
         self._net = self._algorithm.acting_net(row.to(DTYPES[params.inference_precision]))
-        self.info_defaults = self._algorithm.info_defaults
+        self.info_defaults, self._features = self._algorithm.info_defaults, env.observation_size
         self.reset()
 
     def reset(self) -> None:
         memory = self._algorithm.initial_memory(1)
-        self._memory = {name: torch.from_numpy(each)[None] for name, each in memory.items()}
+        self._memory = {name: torch.from_numpy(each) for name, each in memory.items()}
+
+    def carried_memory(self) -> dict[str, np.ndarray]:
+        """Only what `act` writes to, since an algorithm may also keep samples with its envs."""
+        first = self._algorithm.initial_memory(1)
+        memory = {name: torch.tensor(each) for name, each in first.items()}
+        info = {name: torch.tensor(each)[None] for name, each in self.info_defaults.items()}
+        self.act_on_tensors(torch.zeros(1, self._features), info, memory)
+        return {name: first[name] for name, each in memory.items() if each._version}
+
+    def act(self, observation: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
+        signals = {name: torch.tensor(each)[None] for name, each in info.items()}
+        action = self.act_on_tensors(torch.from_numpy(observation)[None], signals, self._memory)
+        return action.numpy().ravel()
 
     @torch.no_grad()
-    def act(self, observation: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
-        seen = torch.from_numpy(observation)[None, None]
+    def act_on_tensors(
+        self, observation: Tensor, info: dict[str, Tensor], memory: dict[str, Tensor]
+    ) -> Tensor:
+        seen = observation[None]
         if self._moments is not None:
             seen = normalised_observations(self._moments[None], seen)
-        signals = {
-            n: torch.tensor(each)[None, None] for n, each in (info | {"done": False}).items()
-        }
-        decision = self._algorithm.act(self._net, PolicyInput(seen, signals), self._memory, None)
-        return decision.env_actions.numpy().ravel()
+        info = info | {"done": torch.zeros(1, dtype=torch.bool)}
+        signals, stacked = ({n: each[None] for n, each in part.items()} for part in (info, memory))
+        return self._algorithm.act(self._net, PolicyInput(seen, signals), stacked, None).env_actions

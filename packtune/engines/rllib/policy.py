@@ -53,6 +53,7 @@ class GreedyModule:
             hold_in_half(module, DTYPES[params.inference_precision])
         acting = config.get_evaluation_config_object() if params.evaluation_interval else config
         self._module, self._config = module, acting
+        self._kind = facts_of(observations, actions).actions
         self._bounds = space_utils.get_base_struct_from_space(flat[1])
         self._flatten = ActionFlattener(actions, acting)
         self.info_defaults: Mapping[str, np.ndarray] = {}
@@ -60,14 +61,29 @@ class GreedyModule:
     def reset(self) -> None:
         """It carries nothing from step to step."""
 
+    def carried_memory(self) -> dict[str, np.ndarray]:
+        return {}
+
     @torch.no_grad()
+    def _greedy(self, observations: torch.Tensor) -> Any:
+        outputs = self._module.forward_inference({Columns.OBS: observations})
+        if Columns.ACTIONS in outputs:
+            return outputs[Columns.ACTIONS]
+        kind = self._module.get_inference_action_dist_cls()
+        return kind.from_logits(outputs[Columns.ACTION_DIST_INPUTS]).to_deterministic().sample()
+
+    def act_on_tensors(self, observation: Any, info: dict[str, Any], memory: dict[str, Any]) -> Any:
+        if self._kind == "other":
+            raise BadInput("an RLlib policy needs Discrete actions or a Box of floats for that")
+        action, box = self._greedy(observation), self._bounds
+        if self._kind == "continuous" and self._config.normalize_actions and box.is_bounded():
+            low, high = (torch.tensor(each).float().ravel() for each in (box.low, box.high))
+            return low + (action + 1) * (high - low) / 2
+        return action
+
     def act(self, observation: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
-        outputs = self._module.forward_inference({Columns.OBS: torch.from_numpy(observation)[None]})
-        if Columns.ACTIONS not in outputs:
-            kind = self._module.get_inference_action_dist_cls()
-            greedy = kind.from_logits(outputs[Columns.ACTION_DIST_INPUTS]).to_deterministic()
-            outputs[Columns.ACTIONS] = greedy.sample()
-        (action,) = space_utils.unbatch(convert_to_numpy(outputs[Columns.ACTIONS]))
+        greedy = self._greedy(torch.from_numpy(observation)[None])
+        (action,) = space_utils.unbatch(convert_to_numpy(greedy))
         if self._config.normalize_actions:
             action = space_utils.unsquash_action(action, self._bounds)
         elif self._config.clip_actions:

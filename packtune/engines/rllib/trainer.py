@@ -48,12 +48,12 @@ _RENAMED = {
     "qf_mean": "qf_mean",
     "alpha_value": "alpha",
 }
-_NAN_IN_A_DISTRIBUTION = (
+NAN_IN_A_DISTRIBUTION = (
     "found invalid values|tensor contains either `inf`|expects all elements of std"
 )
 _FOREVER = 365 * 24 * 3600.0
 # Left to RLlib, a late runner's samples are dropped and a failed one starts over, both in silence.
-_STRICT = {
+STRICT = {
     "sample_timeout_s": _FOREVER,
     "evaluation_sample_timeout_s": _FOREVER,
     "sync_filters_on_rollout_workers_timeout_s": _FOREVER,
@@ -70,7 +70,7 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
         # Examined again, since the driver only guesses the facts of an env that it cannot build.
         facts = facts_of(*read_spaces(EnvBuilder(run.env)))
         use_encoder(config, params, facts, run.env.folder)
-    config.update_from_dict({k: v for k, v in _STRICT.items() if k not in params.rllib})
+    config.update_from_dict({k: v for k, v in STRICT.items() if k not in params.rllib})
     config.environment(run.config.config_id).debugging(seed=derived_seed(run.seed, Stream.WEIGHTS))
     runner_share = units(params.num_gpus_per_env_runner) / ONE
     config.env_runners(env_runner_cls=Runner, num_gpus_per_env_runner=runner_share)
@@ -127,7 +127,7 @@ class RLlibTrainer:
         try:
             result = self.algorithm.train()
         except (ValueError, RuntimeError) as error:
-            if not re.search(_NAN_IN_A_DISTRIBUTION, str(error)):
+            if not re.search(NAN_IN_A_DISTRIBUTION, str(error)):
                 raise
             return {self._run.key: RunFailure("diverged", "the policy's outputs are not finite")}
         self._gather()

@@ -127,7 +127,8 @@ class Dispatcher:
         ledger = self._launch.ledger
         if not self._has_finished(job):
             ledger.settle(job.run, job.notes, simulated=self._builder.simulated, **facts)
-        self._launch.progress.update({job.run.key: {"status": ledger.records[job.run.key].status}})
+        record = ledger.records[job.run.key]
+        self._launch.progress.update({record.key: {"status": record.status, "error": record.error}})
         self._busy.discard(job.run.key)
 
     def admit(self, trial_id: str) -> TrialRequest | None:
@@ -212,7 +213,9 @@ class Dispatcher:
         records = [launch.ledger.refresh(job.run) for job in request.trial_spec.jobs]
         # A record that this trial did not write is from before, so its job is still to do.
         done = {r.key: r for r in records if r and r.trial_id == trial_id and r.ended}
-        launch.progress.update({key: {"status": record.status} for key, record in done.items()})
+        # One that has ended and still says that it runs has paused, at a rung or an exchange.
+        statuses = {k: "waiting" if r.status == "running" else r.status for k, r in done.items()}
+        launch.progress.update({key: {"status": status} for key, status in statuses.items()})
         self._busy -= done.keys()
         unfinished = [job for job in request.trial_spec.jobs if job.run.key not in done]
         if not unfinished or self.halted:

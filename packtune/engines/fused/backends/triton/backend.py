@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from packtune.engines.compilers import NoCompiler, cache_folder
-from packtune.engines.devices import is_poisoned
 from packtune.engines.fused.backends.base import Backend, Workload
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
@@ -16,6 +15,7 @@ from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.backends.triton.comparison import largest_differences
 from packtune.engines.fused.backends.triton.shapes import MAX_FEATURES, MAX_WIDTH, PRODUCTS
 from packtune.engines.fused.nets.base import Net
+from packtune.engines.process_facts import is_poisoned
 from packtune.errors import describe_error, is_out_of_memory
 
 # How far the kernels may be from float32 torch, relative to the size of what is compared.

@@ -1,0 +1,182 @@
+"""What `run` and `watch` show of a sweep under way: progress, time left, leaders and failures."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from packtune.analysis.display import cell, plural, printable, table_of
+from packtune.search_spaces.spec import Spec
+from packtune.store.records import RunRecord
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_ROWS, _FAILURES, _CURVE_WIDTH, _KEPT_POINTS = 12, 5, 16, 64
+_BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
+
+
+@dataclass
+class RunState:
+    """`curve` holds some of its (steps, score) points."""
+
+    config_id: str
+    is_rerun: bool = False
+    status: str = "waiting"
+    steps: int = 0
+    iterations: int = 0
+    seconds: float = 0.0
+    score: float | None = None
+    error: str | None = None
+    curve: list[tuple[int, float]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, record: RunRecord) -> "RunState":
+        state, history = cls(record.config_id, record.rerun > 0), record.history
+        points = zip(history.get("steps", ()), history.get("score", ()), strict=True)
+        state.curve = [point for point in points if point[1] is not None]
+        state.update({name: getattr(record, name) for name in RunRecord.PROGRESS})
+        return state
+
+    def update(self, facts: Mapping[str, Any]) -> None:
+        vars(self).update(facts)
+        curve = [point for point in self.curve if point[0] < self.steps]
+        curve = curve[:: len(curve) // _KEPT_POINTS + 1]
+        self.curve = curve if self.score is None else [*curve, (self.steps, self.score)]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("waiting", "running")
+
+
+class Board:
+    """`runs` are by key, and `settings` by config. `planned` counts the search's own runs."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self.planned = spec, 0
+        self.runs: dict[str, RunState] = {}
+        self.settings: dict[str, Mapping[str, Any]] = {}
+        is_by_score = spec.objective in ("score", "steps_to_target") and not spec.envs[1:]
+        self._sign = 1 if spec.objective == "score" and spec.search.direction == "min" else -1
+        self._leader = "best so far" if is_by_score else "highest training score so far"
+
+    @property
+    def total(self) -> int:
+        """The runs of the whole sweep, with those of its checks."""
+        spec, checks = self._spec, self._spec.checks
+        finalists = min(checks.finalists, self.planned // spec.runs_of_a_config)
+        originals = self.planned + finalists * checks.confirm_seeds * len(spec.envs)
+        return max(originals * (1 + checks.reruns), len(self.runs))
+
+    def _part_done(self, run: RunState) -> float:
+        stop = self._spec.stop
+        used = (
+            (stop.steps, run.steps),
+            (stop.iterations, run.iterations),
+            (stop.seconds, run.seconds),
+        )
+        parts = (min(amount / budget, 1) for budget, amount in used if budget)
+        return 1.0 if run.has_ended else max(parts, default=0.0)
+
+    def seconds_left(self) -> float | None:
+        """If the rest go as fast as those so far, and as many at once. None where that is open."""
+        begun = [(run, self._part_done(run)) for run in self.runs.values() if run.seconds]
+        done = sum(part for _, part in begun)
+        running = [run for run in self.runs.values() if run.status == "running"]
+        if not done or not running or self._spec.search.seconds:
+            return None
+        whole = sum(run.seconds for run, part in begun if part) / done
+        left = [
+            whole * (1 - part) if (part := self._part_done(run)) else max(whole - run.seconds, 0)
+            for run in running
+        ]
+        waiting = self.total - len(running) - sum(run.has_ended for run in self.runs.values())
+        return max((sum(left) + whole * waiting) / len(running), *left)
+
+    def progress(self) -> str:
+        counts = Counter(run.status for run in self.runs.values())
+        return f"runs: {', '.join(f'{count} {status}' for status, count in counts.items())}"
+
+    def outlook(self) -> str:
+        """The steps so far, and for a sweep under way how far it is."""
+        line = f"steps: {sum(run.steps for run in self.runs.values()):,}"
+        if (left := self.seconds_left()) is None:
+            return line
+        done = sum(map(self._part_done, self.runs.values())) / self.total
+        return f"{line}; {done:.0%} done, about {duration(left)} left"
+
+    def _leaders(self) -> list[tuple[str, float | None, list[RunState]]]:
+        """Each config with its mean score and its runs, the best first."""
+        by_config: dict[str, list[RunState]] = {}
+        for run in self.runs.values():
+            by_config.setdefault(run.config_id, []).append(run)
+        rows = []
+        for config_id, runs in by_config.items():
+            scores = [run.score for run in runs if run.score is not None and not run.is_rerun]
+            rows.append((config_id, sum(scores) / len(scores) if scores else None, runs))
+        return sorted(rows, key=lambda row: (row[1] is None, self._sign * (row[1] or 0)))
+
+    def _searched(self, config_id: str) -> dict[str, str]:
+        return {name: cell(self.settings[config_id].get(name)) for name in self._spec.searched}
+
+    def leader(self) -> str | None:
+        config_id, score, _ = next(iter(self._leaders()), ("", None, []))
+        if score is None:
+            return None
+        settings = "".join(f", {name} {text}" for name, text in self._searched(config_id).items())
+        return printable(f"{self._leader}: {config_id}{settings}, score {score:.5g}")
+
+    def table(self, has_unicode: bool) -> "Table":
+        leaders = self._leaders()[:_ROWS]
+        curves = [[run.curve for run in runs if not run.is_rerun] for _, _, runs in leaders]
+        lines = sparklines(curves, _BARS if has_unicode else _PLAIN_BARS)
+        rows = [
+            [
+                config_id,
+                *self._searched(config_id).values(),
+                f"{sum(run.has_ended for run in runs)}/{len(runs)}",
+                cell(sum(run.steps for run in runs)),
+                cell(score),
+                line,
+            ]
+            for (config_id, score, runs), line in zip(leaders, lines, strict=True)
+        ]
+        header = ["config", *self._spec.searched, "runs ended", "steps", "mean score", "curve"]
+        return table_of(header, rows)
+
+    def failures(self) -> dict[str, str]:
+        """A line for each of the commonest causes, by cause."""
+        broken = (run for run in self.runs.values() if run.status in ("failed", "diverged"))
+        counts = Counter(f"{run.status}: {run.error}" for run in broken if run.error)
+        return {
+            cause: printable(f"{plural(count, 'run')} {cause}")
+            for cause, count in counts.most_common(_FAILURES)
+        }
+
+
+def sparklines(configs: Sequence[Sequence[list[tuple[int, float]]]], bars: str) -> list[str]:
+    """For each config, the mean of its runs' curves as text. All share one pair of axes."""
+    last = max((curve[-1][0] for curves in configs for curve in curves if curve), default=0)
+    edges = np.linspace(0, last, _CURVE_WIDTH + 1)
+    means = []
+    for curves in configs:
+        total, count = np.zeros(_CURVE_WIDTH), np.zeros(_CURVE_WIDTH)
+        for steps, scores in (np.array(curve).T for curve in curves if curve):
+            is_reached = (edges[:-1] < steps[-1]) & (edges[1:] >= steps[0])
+            total += np.interp(edges[1:], steps, scores) * is_reached
+            count += is_reached
+        means.append([t / n if n else None for t, n in zip(total, count, strict=True)])
+    known = [each for row in means for each in row if each is not None]
+    low, span = min(known, default=0), (max(known, default=0) - min(known, default=0)) or 1
+    return [
+        "".join(" " if x is None else bars[round((x - low) / span * (len(bars) - 1))] for x in row)
+        for row in means
+    ]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

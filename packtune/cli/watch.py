@@ -1,0 +1,78 @@
+"""`packtune watch`: follows a sweep from its folder alone, and changes nothing there."""
+
+import contextlib
+import shlex
+import time
+
+from rich.console import Console, Group
+
+from packtune.analysis.display import printable
+from packtune.cli.board import Board, RunState
+from packtune.cli.progress import PLAIN_SECONDS, live_display, picture
+from packtune.store.folder import Folder
+from packtune.store.following import RecordFollower
+from packtune.store.locking import has_live_driver
+from packtune.store.storage import Location
+
+# A trial writes its records no more often.
+_LOOK_SECONDS = 2.0
+
+
+class Watcher:
+    """`is_live` says whether a driver was at work at the last look."""
+
+    def __init__(self, location: Location, console: Console) -> None:
+        self._folder, self._console = Folder(location), console
+        self._manifest = self._folder.require_manifest()
+        self._board, self._follower = (
+            Board(self._manifest.read_spec()),
+            RecordFollower(self._folder),
+        )
+        self.is_live = True
+
+    def look(self) -> Group:
+        # Asked first, so that the last picture has all that the driver wrote.
+        self.is_live, board = has_live_driver(self._folder.storage), self._board
+        if not self.is_live:
+            self._manifest = self._folder.require_manifest()
+        for record in self._follower.changed():
+            board.runs[record.key] = state = RunState.of(record)
+            board.settings[record.config_id] = (
+                {"algorithm": record.algorithm} | record.params | record.choices
+            )
+            if record.status == "running" and record.ended:
+                state.status = "waiting"  # At a rung.
+        board.runs = {key: run for key, run in board.runs.items() if key in self._follower.keys}
+        board.planned = self._manifest.planned_runs
+        for run in board.runs.values() if not self.is_live else ():
+            run.status = run.status if run.has_ended else "unfinished"
+        to_come = 0 if self._manifest.complete else board.total - len(board.runs)
+        counts = board.progress() + (f"; {to_come:,} to come" if to_come else "")
+        summary = "; ".join(filter(None, [counts, board.outlook(), board.leader()]))
+        return picture(
+            board, self._console, summary, *([] if self.is_live else [self._last_word()])
+        )
+
+    def _last_word(self) -> str:
+        if not self._manifest.complete:
+            return "No driver is at work on this sweep. To resume it, run or submit it again."
+        command = shlex.join(["packtune", "report", self._folder.location])
+        return printable(f"The sweep has ended. For its ranking: {command}")
+
+
+def watch(location: Location, once: bool) -> None:
+    """Until no driver is at work. Reading takes at most a tenth of the time."""
+    console = Console(soft_wrap=True)
+    watcher, live, printed = Watcher(location, console), live_display(console), -PLAIN_SECONDS
+    with live or contextlib.nullcontext():
+        while True:
+            began, shown = time.monotonic(), watcher.look()
+            if once or not watcher.is_live:
+                break
+            if live:
+                live.update(shown, refresh=True)
+            elif began >= printed + PLAIN_SECONDS:
+                console.print(shown, "", sep="\n")
+                printed = began
+            time.sleep(max(_LOOK_SECONDS, 9 * (time.monotonic() - began)))
+    console.print(shown)

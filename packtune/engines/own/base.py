@@ -1,0 +1,59 @@
+"""What the engines of a user's own trainer share. Each is made for one spec."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+
+from packtune.algorithms.common import AlgorithmParams
+from packtune.algorithms.env_facts import EnvFacts
+from packtune.algorithms.own_trainers import OwnParams
+from packtune.algorithms.values import parse_size
+from packtune.engines.base import Engine, LoadedPolicy, PolicyWeights, Unsupported
+from packtune.errors import BadInput
+from packtune.search_spaces.configs import Footprint
+from packtune.search_spaces.spec import Spec
+
+
+class OwnEngine(Engine):
+    """It trains one run a trial, and knows nothing of the trainer's env or policy."""
+
+    resumes_exactly = False
+
+    @abstractmethod
+    def __init__(self, spec: Spec) -> None: ...
+
+    @property
+    @abstractmethod
+    def identity(self) -> Any:
+        """What a config's id hashes of the trainer, as JSON data."""
+
+    def with_processes(self, params: OwnParams) -> OwnParams:
+        """These values, with any further processes that the planner must reserve for."""
+        return params
+
+    def trains(self, algorithm: str) -> bool:
+        return algorithm == self.name
+
+    def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
+        return iter(())
+
+    def stacks(self, params: AlgorithmParams) -> bool:
+        return False
+
+    def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
+        assert isinstance(params, OwnParams)
+        return Footprint(parse_size(params.host_memory), 0)
+
+    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
+        return learner_has_gpu
+
+    def load_policy(
+        self,
+        params: AlgorithmParams,
+        weights: PolicyWeights,
+        observations: gym.Space[Any],
+        actions: gym.Space[Any],
+    ) -> LoadedPolicy:
+        raise BadInput("packtune cannot load the policy of your own trainer")

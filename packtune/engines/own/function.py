@@ -1,0 +1,112 @@
+"""The `trainer` engine: a Python function that reports, called in a process of its own."""
+
+import inspect
+import json
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+import packtune
+from packtune.engines.base import Allocation, Trainer
+from packtune.engines.own.base import OwnEngine
+from packtune.engines.own.processes import REPORT_PIPE, Launch
+from packtune.engines.own.reports import Report
+from packtune.engines.own.sources import Lines
+from packtune.engines.own.trainer import ProcessTrainer
+from packtune.engines.own.variables import device_name, trainer_variables
+from packtune.envs.stalls import StallWatch
+from packtune.errors import BadInput
+from packtune.search_spaces.configs import Run
+from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.spec import Spec
+from packtune.store.checkpoints import EngineState
+from packtune.user_code import load_attribute, trying_user_code
+
+_MAIN = "packtune.engines.own.function_main"
+
+
+class FunctionEngine(OwnEngine):
+    name = "trainer"
+
+    def __init__(self, spec: Spec) -> None:
+        assert spec.trainer
+        self._reference = spec.trainer
+
+    @property
+    def identity(self) -> Any:
+        return self._reference
+
+    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+        if spec.stop.iterations:
+            yield ("stop", "iterations"), "a trainer counts in the steps that it reports"
+        try:
+            with trying_user_code():
+                train = spec.objects.get(self._reference)
+                train = train or load_attribute(self._reference, spec.folder)
+            inspect.signature(train).bind("params", "run")
+        except BadInput as error:
+            yield ("trainer",), str(error)
+        except TypeError:
+            yield ("trainer",), "it must take two arguments, as in 'def train(params, run)'"
+        else:
+            if inspect.isgeneratorfunction(train) or inspect.iscoroutinefunction(train):
+                yield ("trainer",), "it must be a plain function that calls run.report"
+
+    def start(
+        self,
+        runs: Sequence[Run],
+        allocation: Allocation,
+        saved: Mapping[str, EngineState],
+        watch: StallWatch,
+    ) -> Trainer:
+        return FunctionTrainer(self._reference, runs[0], allocation, watch.seconds)
+
+
+class FunctionTrainer(ProcessTrainer):
+    subject = "the trainer"
+
+    def __init__(self, reference: str, run: Run, allocation: Allocation, stall: float) -> None:
+        super().__init__(run, allocation, stall)
+        self._reference, self._lines = reference, Lines()
+
+    def launch(self) -> Launch:
+        run, allocation = self.run, self.allocation
+        call = {
+            "reference": self._reference,
+            "function": cloudpickle.dumps(run.env.objects.get(self._reference)),
+            "spec_folder": run.env.folder.absolute(),
+            "import_path": [os.path.abspath(each) for each in sys.path],
+            "params": self.params.for_trainer,
+            "pause_at": allocation.pause_at,
+            "pipe": REPORT_PIPE,
+            "run": {
+                "seed": run.seed,
+                "steps": allocation.steps,
+                "device": device_name(allocation),
+                "folder": self.work.files,
+                "env": run.env.reference or None,
+            },
+        }
+        self.work.call.write_bytes(pickle.dumps(call))
+        ours = Path(packtune.__file__).absolute().parent.parent
+        variables = trainer_variables(allocation, self.params.num_cpus, run.seed, [ours])
+        command = [sys.executable, "-P", "-m", _MAIN, str(self.work.call)]
+        return Launch(command, variables, has_report_pipe=True)
+
+    def reports_in(self, data: bytes) -> Iterator[Report]:
+        for line in self._lines.feed(data):
+            if line.endswith(b"}]"):  # One that a kill has cut short does not.
+                steps, score, metrics, code = json.loads(line)
+                self.code |= code
+                yield Report(steps, score, metrics)
+
+    def never_reported(self, name: str | None) -> str:
+        if name is None:
+            return "the trainer returned and never called run.report(steps=..., score=...)"
+        given = ", ".join(sorted(self._rows.given)) or "no metric"
+        return f"the trainer never reported '{name}'; it reported {given}"

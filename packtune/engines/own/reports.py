@@ -1,0 +1,115 @@
+"""What a trainer reports, and how its reports become the rows of a run's history."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from packtune.engines.base import IterationResult
+from packtune.search_spaces.metrics import MAX_METRICS
+
+# A row is at least this much further than the one before, so a history has a few thousand at most.
+_GROWTH = 1.002
+NO_WEIGHTS = np.empty(0, np.float32)
+
+
+class Report(NamedTuple):
+    """One with no `score` gives only metrics. `seconds` count from the run's start."""
+
+    steps: int
+    score: float | None
+    metrics: Mapping[str, float]
+    seconds: float = 0.0
+
+
+class BadReport(Exception):
+    """The trainer reported something that cannot be entered. The message is for its author."""
+
+
+class Rows:
+    """Gathers reports into rows by their steps alone, so that a rerun has the same rows.
+
+    The first report that reaches one of the `marks`, such as a rung, always ends a row.
+    """
+
+    def __init__(self, metrics: Iterable[str], marks: Iterable[int | None]) -> None:
+        self._marks = [mark for mark in marks if mark]
+        self._metrics: dict[str, list[float]] = {name: [] for name in metrics}
+        self._scores: list[float] = []
+        self._entered = self.steps = 0
+        self._seconds = self._entered_seconds = 0.0
+        self.given: set[str] = set()
+        """The metrics that have had a value."""
+
+    def add(self, report: Report) -> None:
+        for name, value in report.metrics.items():
+            has_room = name in self._metrics or len(self._metrics) < MAX_METRICS
+            if has_room and math.isfinite(value):
+                self._metrics.setdefault(name, []).append(value)
+                self.given.add(name)
+        if report.score is not None:
+            self._scores.append(report.score)
+            self.steps, self._seconds = max(self.steps, report.steps), report.seconds
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(self._scores)
+
+    @property
+    def is_due(self) -> bool:
+        is_at_mark = any(self._entered < mark <= self.steps for mark in self._marks)
+        return is_at_mark or self.steps > self._entered * _GROWTH
+
+    def take_metrics(self) -> dict[str, np.ndarray]:
+        taken = {name: np.array(values, float) for name, values in self._metrics.items()}
+        self._metrics = {name: [] for name in taken}
+        return taken
+
+    def take(self) -> IterationResult:
+        """The row of all that was added since the last one. Each score counts as an episode."""
+        row = IterationResult(
+            self.steps - self._entered,
+            [(score, 0) for score in self._scores],
+            {},
+            NO_WEIGHTS,
+            metrics=self.take_metrics(),
+            seconds=max(self._seconds - self._entered_seconds, 0),
+        )
+        self._scores, self._entered, self._entered_seconds = [], self.steps, self._seconds
+        return row
+
+
+class ReportLog:
+    """A run's reports, as JSON lines. It lets a resumed trainer's history be whole.
+
+    The run's record cannot do that, since it may lag behind the trainer's own checkpoint.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self) -> list[Report]:
+        """Up to the first line that is cut short."""
+        reports = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                reports.append(Report(*json.loads(line)))
+            except (ValueError, TypeError):
+                break
+        return reports
+
+    def write(self, reports: Iterable[Report]) -> None:
+        draft = self._path.with_suffix(".partial")
+        draft.write_text(_lines(reports))
+        draft.replace(self._path)
+
+    def append(self, reports: Iterable[Report]) -> None:
+        with self._path.open("a") as file:
+            file.write(_lines(reports))
+
+
+def _lines(reports: Iterable[Report]) -> str:
+    return "".join(json.dumps(report) + "\n" for report in reports)

@@ -1,0 +1,1 @@
+"""A folder for the import path of a trainer. Python runs its sitecustomize at each start."""

@@ -1,0 +1,235 @@
+"""Follows a trainer that runs in a process of its own, and hands its reports on as iterations."""
+
+import math
+import shlex
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from packtune.algorithms.own_trainers import OwnParams
+from packtune.engines.base import Allocation, Outcome, Restart, RunEnd, RunFailure
+from packtune.engines.own.opaque import OpaqueTrainer
+from packtune.engines.own.processes import Launch, OutputLog, ProcessGroup
+from packtune.engines.own.reports import BadReport, Report, ReportLog, Rows
+from packtune.engines.own.variables import device_name
+from packtune.engines.process_facts import process_facts
+from packtune.errors import ProcessKilled, says_out_of_memory
+from packtune.search_spaces.configs import Run
+from packtune.store.checkpoints import EngineState
+from packtune.store.work_folders import WorkFolder
+
+_WAIT_SECONDS, _SHOWN_LINES = 0.25, 6
+# Past its budget, a trainer may go on reporting for this long, or this part of its time.
+_OVERRUN_SECONDS, _OVERRUN_PART = 10.0, 0.1
+_NEARLY_ALL = 0.9
+
+
+class ProcessTrainer(OpaqueTrainer, ABC):
+    """A `Trainer` whose subclass says what to start, and how to read its reports.
+
+    Whether a trainer has resumed shows in its first report: the earlier ones before that step stay.
+    One that knows its budget is left to end by itself, since it may still save or evaluate.
+    """
+
+    works_ahead = True
+    subject: str
+    """What messages call it."""
+    knows_budget = True
+
+    def __init__(self, run: Run, allocation: Allocation, stall_seconds: float) -> None:
+        super().__init__()
+        assert isinstance(run.params, OwnParams)
+        self.run, self.params, self.allocation = run, run.params, allocation
+        self.work, self._stall_seconds = WorkFolder(allocation.location, run.key), stall_seconds
+        self.code: dict[str, str] = {}
+        """The hashes of the user's files that it runs."""
+        self._log, self._reports = OutputLog(self.work.log), ReportLog(self.work.reports)
+        marks = allocation.steps, allocation.pause_at
+        self._rows = Rows((each.name for each in run.env.metrics), marks)
+        self._outcomes: deque[Outcome] = deque()
+        self._group: ProcessGroup | None = None
+        self._has_scored = False
+        self._early: list[Report] = []
+        self._began = self._last_report = time.monotonic()
+        self._spent_at: float | None = None
+        self._memory = 0
+
+    @abstractmethod
+    def launch(self) -> Launch: ...
+
+    @abstractmethod
+    def reports_in(self, data: bytes) -> Iterable[Report]:
+        """From the next bytes of its stream. No bytes mean the stream's end."""
+
+    def reports_elsewhere(self, is_last: bool) -> Iterable[Report]:
+        return ()
+
+    @abstractmethod
+    def never_reported(self, name: str | None) -> str:
+        """The error for a metric that never came, or for the score."""
+
+    def is_reporting_other_names(self) -> bool:
+        return False
+
+    def iterate(self) -> dict[str, Outcome]:
+        """Gives nothing where no row is ready within a moment."""
+        if not self._outcomes:
+            try:
+                self._follow(self._group) if self._group else self._start()
+            except BadReport as error:
+                self._fail(str(error))
+        return {self.run.key: self._outcomes.popleft()} if self._outcomes else {}
+
+    def _start(self) -> None:
+        launch = self.launch()
+        self._log.write(f"$ {shlex.join(launch.command)}\n".encode(errors="replace"))
+        self._log.forget_tail()
+        try:
+            self._group = ProcessGroup(launch, self.work.files, self._log)
+        except (OSError, ValueError) as error:
+            self._fail(f"{self.subject} cannot start: {error}")
+        self._began = self._last_report = time.monotonic()
+
+    def _follow(self, group: ProcessGroup) -> None:
+        status = group.status
+        self._take(group.read(_WAIT_SECONDS) if status is None else group.end(), status is not None)
+        now = time.monotonic()
+        if status is not None:
+            self._conclude(status)
+        elif now - max(self._last_report, group.last_output) > self._stall_seconds:
+            self._give_up(f"was silent for {self._stall_seconds:g} s (recovery.stall_seconds)")
+        elif self._spent_at:
+            allowed = max(_OVERRUN_SECONDS, _OVERRUN_PART * (self._spent_at - self._began))
+            if self._last_report > self._spent_at + allowed:
+                self.notes.append(f"{self.subject} trained on past stop.steps, and was ended")
+                self._conclude(0)
+        elif not self._has_scored and now - self._began > self._stall_seconds:  # noqa: SIM102
+            if self.is_reporting_other_names():
+                waited = f"within {self._stall_seconds:g} s (recovery.stall_seconds)"
+                self._fail(f"{waited}, {self.never_reported(None)}")
+
+    def _take(self, chunks: Iterator[bytes], is_last: bool) -> None:
+        reports = [report for data in chunks for report in self.reports_in(data)]
+        reports += self.reports_elsewhere(is_last)
+        if not reports:
+            return
+        self._last_report = time.monotonic()
+        if not self._has_scored:
+            self._early = reports = self._early + reports
+            first = next((each for each in reports if each.score is not None), None)
+            if first is None:
+                return
+            self._go_back_to(first.steps)
+        timed = [each._replace(seconds=self._last_report - self._began) for each in reports]
+        self._reports.append(timed)
+        for report in timed:
+            self._enter(report)
+
+    def _go_back_to(self, steps: float) -> None:
+        """Begin the history anew, with the reports of earlier starts before this step."""
+        earlier = self._reports.read()
+        scored = [i for i, each in enumerate(earlier) if each.score is not None]
+        kept = [index for index in scored if earlier[index].steps < steps]
+        reports = earlier[: None if kept == scored else kept[-1] + 1] if kept else []
+        self._reports.write(reports)
+        self._has_scored = True
+        note = "started again from its first step, since it did not resume from a checkpoint"
+        self._outcomes.append(Restart(bool(reports), note if scored and not reports else None))
+        self._began -= reports[-1].seconds if reports else 0
+        for report in reports:
+            self._enter(report)
+
+    def _enter(self, report: Report) -> None:
+        if self._spent_at:
+            self._rows.add(report._replace(score=None))
+            return
+        if report.score is not None and not math.isfinite(report.score):
+            self._outcomes.append(RunFailure("diverged", "its score is not finite"))
+            return
+        self._rows.add(report)
+        is_spent = self.allocation.steps and self._rows.steps >= self.allocation.steps
+        if is_spent and self.knows_budget:
+            self._spent_at = time.monotonic()
+        elif is_spent:
+            self._conclude(0)
+        elif self._rows.is_due:
+            self._outcomes.append(self._rows.take())
+
+    def _give_up(self, what: str) -> None:
+        """What goes wrong after the budget is spent costs the run nothing."""
+        lines = " | ".join(self._log.last_lines(_SHOWN_LINES))
+        message = f"{self.subject} {what}" + (f"; its last lines: {lines}" if lines else "")
+        if self._spent_at:
+            self.notes.append(f"after its last step, {message}")
+            self._conclude(0)
+        else:
+            self._fail(message)
+
+    def _fail(self, message: str) -> None:
+        self._outcomes.append(RunFailure("failed", message))
+
+    def _conclude(self, status: int) -> None:
+        if status and not self._spent_at:
+            self._raise_if_worth_retrying(status)
+        if status:
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            self._give_up(how)
+            return
+        if not self._has_scored and self._reports.read():
+            self._go_back_to(math.inf)  # Its checkpoint says that all is done.
+        missing = [each.name for each in self.run.env.metrics if each.name not in self._rows.given]
+        if not self._has_scored or missing:
+            self._fail(self.never_reported(missing[0] if self._has_scored else None))
+        elif not self._rows.steps:
+            self._fail(f"{self.subject} reported every score at step 0")
+        else:
+            self._finish()
+
+    def _raise_if_worth_retrying(self, status: int) -> None:
+        if -status in (signal.SIGKILL, signal.SIGTERM):
+            name = signal.Signals(-status).name
+            raise ProcessKilled(f"{self.subject} got {name}, as when a node runs out of memory")
+        if line := next(filter(says_out_of_memory, self._log.last_lines(_SHOWN_LINES)), None):
+            raise MemoryError(line)
+
+    def _finish(self) -> None:
+        budget = self.allocation.steps or 0
+        if self._rows.steps < _NEARLY_ALL * budget:
+            self.notes.append(f"{self.subject} ended by itself, well short of stop.steps")
+        if self._rows.has_scores:
+            self._outcomes.append(self._rows.take())
+        self._outcomes.append(RunEnd(self._rows.take_metrics()))
+
+    def save(self, key: str) -> EngineState:
+        self.work.store()
+        return {"exact": False}
+
+    def drop(self, keys: Collection[str]) -> None:
+        if keys:
+            self.close()
+
+    def actors(self) -> list[dict[str, Any]]:
+        self._memory = max(self._memory, self._group.host_memory() if self._group else 0)
+        facts = {"device": device_name(self.allocation), "host_memory": self._memory}
+        return [process_facts("main") | facts]
+
+    def computed_in(self) -> dict[str, Any]:
+        device = device_name(self.allocation)
+        return {"device": device, "stack_size": 1, "compiled": None, "code": self.code}
+
+    def close(self) -> None:
+        """What it reports as it ends is logged, since its checkpoint may be that far."""
+        group, self._group = self._group, None
+        try:
+            if group:
+                self._take(group.end(), is_last=True)
+        except BadReport:
+            pass
+        finally:
+            if group:
+                group.close()
+            self._log.close()
+            self.work.close()

@@ -1,0 +1,51 @@
+"""The environment variables that hold a trainer's process to its share of a node."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from packtune import ray_compat
+from packtune.engines.base import Allocation
+from packtune.resources.bundles import ONE
+from packtune.resources.cards import visible_cards, weakest
+from packtune.resources.nodes import NOMINAL_CARD
+from packtune.resources.sizing import memory_cap
+
+_STARTUP = Path(__file__).parent / "startup"
+_THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
+
+
+def search_path() -> str:
+    """PATH, with `python` meaning the one that runs packtune."""
+    return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+
+
+def device_name(allocation: Allocation) -> str:
+    return "cuda" if allocation.share and not allocation.simulated else "cpu"
+
+
+def trainer_variables(
+    allocation: Allocation, cpus: float, seed: int, import_folders: Sequence[Path]
+) -> dict[str, str]:
+    """This process's variables, with the run's card, memory cap and thread counts."""
+    threads = str(max(math.floor(cpus), 1))
+    variables = dict(os.environ) | {f"{name}_NUM_THREADS": threads for name in _THREAD_COUNTS}
+    variables |= {"TF_NUM_INTRAOP_THREADS": threads, "TF_NUM_INTEROP_THREADS": threads}
+    variables |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
+    variables["PYTHONHASHSEED"] = str(seed % 2**32)
+    folders = [*map(str, import_folders), *filter(None, [os.environ.get("PYTHONPATH")])]
+    if allocation.share:
+        cards = visible_cards()
+        # A logical GPU's number must not lead to a real card.
+        if not (allocation.simulated and cards):
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray_compat.granted_gpu_ids()))
+        if allocation.share < ONE:
+            memory = weakest(cards).memory or NOMINAL_CARD
+            fraction = f"{max(memory_cap(allocation.share, memory), 0) / memory:.4f}"
+            variables.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
+            variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fraction
+            variables["PACKTUNE_GPU_FRACTION"] = fraction
+            folders.insert(0, str(_STARTUP))
+    return variables | {"PYTHONPATH": os.pathsep.join(folders)}

@@ -1,0 +1,1 @@
+"""`packtune import`: turns the sweep files of other tools into specs."""

@@ -1,0 +1,104 @@
+"""A spec that is being translated, with a list of all that it does not carry over."""
+
+import io
+import re
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.display import printable
+from packtune.errors import BadInput, not_one_of, short_repr
+from packtune.search_spaces.spec import KEYS
+
+_FIRST_KEYS = ("name", "env", "algorithm", "preset", "engine", "script", "trainer")
+
+
+class Request(NamedTuple):
+    """The file's name without its suffix, and the command's `--env` and `--algorithm`."""
+
+    stem: str
+    env: str | None
+    algorithm: str | None
+
+
+@dataclass
+class Draft:
+    spec: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)
+
+    def gap(self, key: str, reason: str) -> None:
+        self.gaps.append(printable(f"{key}: {reason}"))
+
+    def left_out(self, key: str, value: Any, reason: str = "it has no counterpart") -> None:
+        self.gap(key, f"{short_repr(value, 100)} is left out; {reason}")
+
+    def set_env(self, name: str) -> None:
+        self.spec["env"] = self.env_named(name)
+
+    def env_named(self, name: str) -> str:
+        """An Atari game of the old names becomes ale-py's, without sticky actions as they were."""
+        if game := re.fullmatch(r"(\w+)NoFrameskip-v4", name):
+            self.spec.setdefault("env_config", {})["repeat_action_probability"] = 0.0
+            return f"ALE/{game[1]}-v5"
+        return reference_to(name) if re.fullmatch(r"\w+(\.\w+)+", name) else name
+
+    def data(self) -> dict[str, Any]:
+        entries = self.spec | {"params": self.params}
+        return {key: entries[key] for key in (*_FIRST_KEYS, *KEYS) if entries.get(key)}
+
+    def text(self, kind: str) -> str:
+        lines = [f"Imported from {kind}."] + (["What differs from it:"] if self.gaps else [])
+        for gap in self.gaps:
+            lines += textwrap.wrap(gap, 98, initial_indent="- ", subsequent_indent="  ")
+        body, yaml = io.StringIO(), YAML()
+        yaml.width = 10**6
+        yaml.indent(sequence=4, offset=2)
+        yaml.dump(_styled(self.data(), 0), body)
+        return "".join(f"# {line}\n" for line in lines) + body.getvalue()
+
+
+def _styled(value: Any, depth: int) -> Any:
+    """Each parameter on one line, as people write a spec."""
+    styled: CommentedMap | CommentedSeq
+    if isinstance(value, dict):
+        styled = CommentedMap({key: _styled(each, depth + 1) for key, each in value.items()})
+    elif isinstance(value, list | tuple):
+        styled = CommentedSeq(_styled(each, depth + 1) for each in value)
+    else:
+        return value
+    is_short_list = isinstance(styled, CommentedSeq) and len(repr(value)) < 80
+    if is_short_list or (depth > 1 and (isinstance(styled, CommentedMap) or depth > 2)):
+        styled.fa.set_flow_style()
+    return styled
+
+
+def reference_to(path: str) -> str:
+    """From `package.module.Class`."""
+    return ":".join(path.rsplit(".", 1))
+
+
+def algorithm_named(name: str) -> str:
+    if name.upper() not in ALGORITHMS:
+        raise BadInput(f"packtune has no such algorithm: {not_one_of(name, ALGORITHMS)}")
+    return name.upper()
+
+
+def number(key: str, value: Any) -> float:
+    """Also from text, since YAML 1.1 reads 1e-5 as that and other tools then convert it."""
+    try:
+        if not isinstance(value, bool) and abs(float(value)) < 1e300:
+            return value if isinstance(value, int) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadInput(f"{key}: expected a number; found {short_repr(value)}")
+
+
+def mapping(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise BadInput(f"{key}: expected a mapping; found {short_repr(value)}")
+    return dict(value or {})

@@ -1,0 +1,231 @@
+"""Translates an RLlib experiment file, of the old API stack or the new one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.algorithms.registry import ALGORITHMS, ALIASES
+from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
+from packtune.errors import BadInput, short_repr
+from packtune.interop.importing.draft import Draft, Request, algorithm_named, mapping
+from packtune.search_spaces.other_files import is_rllib_experiment
+
+_RENAMED = ALIASES | {
+    "num_workers": "num_env_runners",
+    "num_rollout_workers": "num_env_runners",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "num_cpus_per_worker": "num_cpus_per_env_runner",
+    "num_gpus_per_worker": "num_gpus_per_env_runner",
+    "num_cpus_for_driver": "num_cpus_for_main_process",
+    "num_learner_workers": "num_learners",
+    "num_gpus_per_learner_worker": "num_gpus",
+    "evaluation_num_workers": "evaluation_num_env_runners",
+    "evaluation_num_episodes": "evaluation_duration",
+    "sgd_minibatch_size": "minibatch_size",
+    "mini_batch_size_per_learner": "minibatch_size",
+    "num_sgd_iter": "num_epochs",
+    "learning_starts": "num_steps_sampled_before_learning_starts",
+    "buffer_size": "replay_capacity",
+    "replay_buffer_config.capacity": "replay_capacity",
+    "replay_buffer_config.learning_starts": "num_steps_sampled_before_learning_starts",
+    "optimization.actor_learning_rate": "actor_lr",
+    "optimization.critic_learning_rate": "critic_lr",
+    "optimization.entropy_learning_rate": "alpha_lr",
+}
+_MODELS = ("model", "model_config", "_model_config_dict", "policy_model", "policy_model_config")
+_MODEL_KEYS = (
+    *("fcnet_hiddens", "fcnet_activation", "vf_share_layers", "free_log_std"),
+    *("use_lstm", "lstm_cell_size", "max_seq_len"),
+)
+_RENAMED |= {f"{model}.{key}": key for model in _MODELS for key in _MODEL_KEYS}
+_NESTED = (*_MODELS, "replay_buffer_config", "optimization", "env_config")
+_WINDOWS = ("metrics_smoothing_episodes", "metrics_num_episodes_for_smoothing")
+# By the last part of a key of `stop`.
+_STOPS = {
+    "timesteps_total": "steps",
+    "num_env_steps_sampled_lifetime": "steps",
+    "num_env_steps_sampled": "steps",
+    "training_iteration": "iterations",
+    "time_total_s": "seconds",
+    "episode_reward_mean": "reward",
+    "episode_return_mean": "reward",
+}
+# Values that ask for what packtune does anyway.
+_IDLE = {
+    "framework": "torch",
+    "observation_filter": "NoFilter",
+    "rollout_fragment_length": "auto",
+    "target_entropy": "auto",
+    "use_gae": True,
+    "enable_rl_module_and_learner": True,
+    "enable_env_runner_and_connector_v2": True,
+}
+_SCHEDULES = {
+    "lr": ("lr_schedule", "final_lr"),
+    "entropy_coeff": ("entropy_schedule", "final_entropy_coeff"),
+}
+# What only says how RLlib spreads its work over actors.
+_ACTORS = ("rollout_fragment_length", "num_cpus_per_env_runner", "num_gpus_per_env_runner")
+_USUAL_STEPS = 1_000_000
+
+
+def translate(data: dict[str, Any], request: Request) -> Draft:
+    name, experiment = _experiment(data, request)
+    algorithm = algorithm_named(str(experiment.pop("run")))
+    draft = Draft({"name": name, "algorithm": algorithm})
+    config = mapping("config", experiment.pop("config", None))
+    if config.keys() & {"multiagent", "policies"}:
+        raise BadInput("it has several policies: give its AlgorithmConfig as a spec's rllib_config")
+    _env(experiment.pop("env", config.pop("env", None)), request, draft)
+    _stop(mapping("stop", experiment.pop("stop", None)), draft)
+    draft.spec["seeds"] = experiment.pop("num_samples", None)
+    if (seed := _axis(config.pop("seed", None))) is not None:
+        draft.spec["seeds"] = seed["grid"] if isinstance(seed, dict) and "grid" in seed else [seed]
+    for key in config.keys() & set(_WINDOWS):
+        draft.spec["stop"]["window"] = config.pop(key)
+    _schedules(config, draft)
+    for key, value in _flattened(config):
+        _setting(key, value, draft)
+    _choose_engine(draft)
+    for key, value in experiment.items():
+        draft.left_out(key, value)
+    return draft
+
+
+def _experiment(data: dict[str, Any], request: Request) -> tuple[str | None, dict[str, Any]]:
+    if is_rllib_experiment(data):
+        return None, data
+    found = {name: each for name, each in data.items() if is_rllib_experiment(each)}
+    wanted = (request.algorithm or "").upper()
+    chosen = {n: each for n, each in found.items() if wanted in ("", str(each["run"]).upper())}
+    if len(chosen) > 1 and request.env:
+        chosen = {n: each for n, each in chosen.items() if request.env in (n, each.get("env"))}
+    if len(chosen) != 1:
+        listed = ", ".join(f"{n} ({each['run']} on {each.get('env')})" for n, each in found.items())
+        raise BadInput(f"pick one experiment by --algorithm, or its env or name as --env: {listed}")
+    ((name, experiment),) = chosen.items()
+    return name, experiment
+
+
+def _axis(value: Any) -> Any:
+    is_grid = isinstance(value, dict) and list(value) == ["grid_search"]
+    return {"grid": value["grid_search"]} if is_grid else value
+
+
+def _is_searched(value: Any) -> bool:
+    return _axis(value) is not value
+
+
+def _env(written: Any, request: Request, draft: Draft) -> None:
+    written = request.env if request.env and request.env != draft.spec["name"] else written
+    if _is_searched(written) and isinstance(names := _axis(written)["grid"], list):
+        draft.spec["env"] = [draft.env_named(str(each)) for each in names]
+        draft.gap("env", "each config trains on all of these, and is ranked across them")
+    elif isinstance(written, str):
+        draft.set_env(written)
+    else:
+        raise BadInput(f"env: expected a name; found {short_repr(written)}. Pass --env")
+
+
+def _stop(written: dict[str, Any], draft: Draft) -> None:
+    stop = draft.spec["stop"] = {}
+    for key, value in written.items():
+        if (ours := _STOPS.get(key.rpartition("/")[2])) and not key.startswith("evaluation"):
+            stop[ours] = value
+        else:
+            draft.left_out(f"stop.{key}", value)
+    if not stop.keys() - {"reward"}:
+        stop["steps"] = _USUAL_STEPS
+        draft.gap("stop", f"a run needs a hard budget, so stop.steps is {_USUAL_STEPS:,}")
+
+
+def _schedules(config: dict[str, Any], draft: Draft) -> None:
+    """A schedule is a list of [step, value], under the setting's name or with `_schedule`."""
+    for name, (kind, final) in _SCHEDULES.items():
+        key = name if isinstance(config.get(name), list) else f"{name}_schedule"
+        if kind not in ALGORITHMS[draft.spec["algorithm"]].declared or key not in config:
+            continue
+        match config.pop(key):
+            case [[0, first], [steps, last]] if draft.params.get("schedule_steps", steps) == steps:
+                config.pop(name, None)
+                draft.params |= {name: first, kind: "linear", final: last, "schedule_steps": steps}
+            case None:
+                pass
+            case other:
+                draft.left_out(key, other, "schedules here are one line each, of one length")
+
+
+def _flattened(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if key in _NESTED and isinstance(value, dict) and not _is_searched(value):
+            yield from ((f"{key}.{name}", each) for name, each in value.items())
+        else:
+            yield key, value
+
+
+def _setting(key: str, value: Any, draft: Draft) -> None:
+    algorithm, name = draft.spec["algorithm"], _RENAMED.get(key, key)
+    if (key, value) in _IDLE.items():
+        return
+    if key.startswith(ENV_PREFIX):
+        if _is_searched(value):
+            draft.params[key] = _axis(value)
+        else:
+            draft.spec.setdefault("env_config", {})[key.removeprefix(ENV_PREFIX)] = value
+    elif (key, value) == ("observation_filter", "MeanStdFilter") and algorithm == "PPO":
+        draft.params["normalize_observations"] = True
+    elif name in ALGORITHMS[algorithm].declared and name != "model":
+        draft.params[name] = _axis(value)
+    elif key == "framework":
+        draft.left_out(key, value, "it trains with torch")
+    else:
+        _rllibs_own(key, value, draft)
+
+
+def _rllibs_own(key: str, value: Any, draft: Draft) -> None:
+    """Keep a setting that the RLlib engine would honour, unless it is at its default."""
+    from packtune.engines.rllib.effects import ALL, EFFECTS
+    from packtune.engines.rllib.settings import blank_config, setting_fault
+
+    algorithm = draft.spec["algorithm"]
+    outer, _, inner = key.partition(".")
+    outer = "model_config" if outer in _MODELS else outer
+    effect = EFFECTS.get(f"{outer}.{inner}" if inner else outer)
+    if algorithm in ALL and value == vars(blank_config(algorithm)).get(key, ...):
+        return
+    first = _axis(value)["grid"][0] if _is_searched(value) and value["grid_search"] else value
+    is_honoured = effect and algorithm in effect.algorithms and not (inner and _is_searched(value))
+    if not is_honoured or setting_fault(algorithm, outer, {inner: first} if inner else first):
+        draft.left_out(key, value)
+    elif inner:
+        draft.spec.setdefault("rllib", {}).setdefault(outer, {})[inner] = value
+    elif _is_searched(value):
+        draft.params[RLLIB_PREFIX + key] = _axis(value)
+    else:
+        draft.spec.setdefault("rllib", {})[key] = value
+
+
+def _choose_engine(draft: Draft) -> None:
+    """PPO is the same on the fused engine, and much faster. DQN and SAC replay differently."""
+    params, algorithm = draft.params, draft.spec["algorithm"]
+    runners, envs = params.get("num_env_runners", 1), params.get("num_envs_per_env_runner", 1)
+    needs_rllib = draft.spec.get("rllib") or any(n.startswith(RLLIB_PREFIX) for n in params)
+    needs_rllib = (
+        needs_rllib or params.get("num_learners") or not type(runners) is type(envs) is int
+    )
+    if algorithm in ("PPG", "TD3") or (algorithm == "PPO" and not needs_rllib):
+        if params.pop("num_env_runners", 0) and type(runners) is type(envs) is int:
+            params["num_envs_per_env_runner"] = runners * envs
+            draft.gap("num_workers", "the fused engine steps all their envs in the trial itself")
+        for name in [name for name in (*_ACTORS, "evaluation_num_env_runners") if name in params]:
+            draft.left_out(name, params.pop(name), "the fused engine has no remote runners")
+        return
+    draft.spec["engine"] = "rllib"
+    kind = ALGORITHMS[algorithm]
+    for name in [name for name in params if name in kind.declared]:
+        if name not in TRANSLATED | added_by_packtune(kind):
+            value = params.pop(name)
+            if isinstance(value, dict):
+                _rllibs_own(name, {"grid_search": value.get("grid")}, draft)
+            elif value != kind.defaults()[name]:
+                _rllibs_own(f"model_config.{name}" if name in _MODEL_KEYS else name, value, draft)

@@ -1,0 +1,33 @@
+"""Reads another tool's file, and hands it to that tool's translator."""
+
+from pathlib import Path
+
+from packtune.errors import BadInput
+from packtune.interop.importing import rllib_experiments, wandb_sweeps, zoo
+from packtune.interop.importing.draft import Request
+from packtune.search_spaces.document import read_document
+from packtune.search_spaces.other_files import RLLIB, WANDB, ZOO, kind_of_file
+from packtune.search_spaces.reading import load_spec
+
+TRANSLATORS = {
+    WANDB: wandb_sweeps.translate,
+    ZOO: zoo.translate,
+    RLLIB: rllib_experiments.translate,
+}
+
+
+def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str, list[str]]:
+    """The spec's text, and a line on each thing that it does not carry over. Raises BadInput.
+
+    Neither the file's env nor its code is loaded, so `plan` may still find them missing.
+    """
+    document = read_document(path)
+    document.raise_problems()
+    if (kind := kind_of_file(document.data)) is None:
+        raise BadInput(f"{path} is not {WANDB}, {ZOO} or {RLLIB}")
+    try:
+        draft = TRANSLATORS[kind](document.data, Request(Path(path).stem, env, algorithm))
+        load_spec(draft.data())
+    except BadInput as error:
+        raise BadInput(*(f"{path}: {problem}" for problem in error.problems)) from None
+    return draft.text(kind), draft.gaps

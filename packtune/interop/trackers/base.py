@@ -1,0 +1,39 @@
+"""What a tracker must do. Each reads its own library's environment variables."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from packtune.store.records import RunRecord
+from packtune.worker.tensorboard import scalar_rows
+
+
+class Tracker(Protocol):
+    """Made from the sweep's name and id. It keeps one run of its own for each of ours."""
+
+    def has_room_for(self, record: RunRecord) -> bool:
+        """Whether it can follow this run while that trains. If not, it gets it at its end."""
+
+    def send(self, record: RunRecord, sent_steps: int) -> None:
+        """Send the rows that it lacks. It goes by `sent_steps` only if it cannot tell itself."""
+
+    def end(self, record: RunRecord) -> None:
+        """Close a run that has been sent. A later `send` opens it again."""
+
+
+def labels(record: RunRecord) -> dict[str, str]:
+    names = "run_id", "config_id", "env", "algorithm", "status", "simulated"
+    return {name: str(getattr(record, name)) for name in names}
+
+
+def title(record: RunRecord) -> str:
+    return f"{record.config_id}-{record.label}"
+
+
+def settings(record: RunRecord) -> dict[str, Any]:
+    return record.params | {"seed": record.seed}
+
+
+def rows_after(record: RunRecord, steps: float) -> Iterator[tuple[int, dict[str, float]]]:
+    counts = record.history.get("steps", [])
+    first = next((index for index, each in enumerate(counts) if each > steps), len(counts))
+    return iter(scalar_rows(record, first))

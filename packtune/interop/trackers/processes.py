@@ -1,0 +1,94 @@
+"""Starts a process for each of a spec's trackers, so that none can slow or fail the driver."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import packtune
+from packtune.interop.trackers.progress import pass_over
+from packtune.search_spaces.spec import Spec
+from packtune.store.folder import Folder
+from packtune.store.log import Log
+from packtune.store.records import RunRecord
+
+_MAIN = "packtune.interop.trackers.sending"
+# How long the end of a launch waits for a tracker's next answer, and for one that has just failed.
+PATIENCE_SECONDS, _AFTER_ERROR_SECONDS = 20.0, 1.0
+
+
+class _SenderProcess:
+    def __init__(self, kind: str, spec: Spec, folder: Folder, log: Log) -> None:
+        ours = str(Path(packtune.__file__).absolute().parent.parent)
+        path = os.pathsep.join(filter(None, [ours, os.environ.get("PYTHONPATH")]))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", _MAIN, kind, folder.location, spec.name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log.fileno(),
+            env=os.environ | {"PYTHONPATH": path},
+            start_new_session=True,
+            text=True,
+        )
+        self._heard, self._is_idle, self._error = time.monotonic(), False, ""
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        for line in self._process.stdout or ():
+            word, _, cause = line.strip().partition(" ")
+            self._heard, self._is_idle = time.monotonic(), word != "busy"
+            self._error = cause if self._is_idle else self._error
+
+    def ask_to_finish(self) -> None:
+        if self._is_idle:
+            self._heard = time.monotonic()
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.write("\n")
+            self._process.stdin.close()
+
+    def wait(self) -> str:
+        """For as long as it gets on. Returns why it has not sent everything, or nothing."""
+        while self._listener.is_alive():
+            patience = _AFTER_ERROR_SECONDS if self._error else PATIENCE_SECONDS
+            if time.monotonic() > self._heard + patience:
+                return self._error or "it did not answer"
+            self._listener.join(0.05)
+        return self._error or ("its process ended; see ray.log" if self._process.wait() else "")
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+@contextlib.contextmanager
+def sending_to_trackers(
+    spec: Spec,
+    folder: Folder,
+    records: Mapping[str, RunRecord],
+    log: Log,
+    say: Callable[[str], None],
+) -> Iterator[None]:
+    """Send the folder's runs as they change in this block. `records` are those that it has now."""
+    kinds = [kind for kind in dict.fromkeys(spec.loggers) if kind != "tensorboard"]
+    with contextlib.ExitStack() as cleanup:
+        senders = {}
+        for kind in kinds:
+            pass_over(kind, folder, records)
+            senders[kind] = _SenderProcess(kind, spec, folder, log)
+            cleanup.callback(senders[kind].kill)
+        try:
+            yield
+        finally:
+            for sender in senders.values():
+                sender.ask_to_finish()
+            for kind, sender in senders.items():
+                if cause := sender.wait():
+                    say(f"warning: {kind} did not take all runs: {cause}; run again to send them")

@@ -1,0 +1,35 @@
+"""Follows a sweep's records while another process writes them."""
+
+import contextlib
+from collections.abc import Iterator
+
+from packtune.store.checksums import Damaged
+from packtune.store.folder import Folder
+from packtune.store.layout import RECORD
+from packtune.store.records import RunRecord
+
+
+class RecordFollower:
+    """Reads the record of a run that has ended once, and again only if its size changes.
+
+    `keys` are those of the folder's records at the last look.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._settled: dict[str, int] = {}
+        self.keys: set[str] = set()
+
+    def changed(self) -> Iterator[RunRecord]:
+        """A record counts as seen once the caller asks for the next one."""
+        files = self._folder.storage.sizes("runs").items()
+        sizes = {named[1]: size for name, size in files if (named := RECORD.fullmatch(name))}
+        self.keys = set(sizes)
+        for key in sorted(key for key, size in sizes.items() if self._settled.get(key) != size):
+            record, owner = None, None
+            with contextlib.suppress(Damaged):
+                record, owner = self._folder.record_and_owner(key)
+            if record and record.key == key and owner in (None, self._folder.sweep_id):
+                yield record
+            if not record or record.status != "running":
+                self._settled[key] = sizes[key]
