@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from packtune.engines.base import Allocation, IterationResult, start_trainer
+from packtune.engines.fused.nets.products import affine
 from packtune.envs.stalls import StallWatch
 from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
 from tests.helpers import fingerprints, probe, tiny, tiny_ppg, train, trainer_for
@@ -92,3 +93,11 @@ def test_a_forced_overflow_skips_one_runs_steps_and_leaves_the_others_bit_identi
     assert torch.equal(forced.state["weights"][1], before[1])
     assert not torch.equal(calm.state["weights"][1], before[1])
     assert forced.state["scale"][1].item() == 2.0**56
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_small_products_of_half_precision_do_not_depend_on_the_batch(dtype):
+    torch.manual_seed(0)
+    left, bias, right = (torch.randn(2001, *each).to(dtype) for each in [(3, 33), (1, 9), (33, 9)])
+    alone = [affine(*(each[[row]] for each in (left, bias, right))) for row in range(len(left))]
+    assert torch.equal(affine(left, bias, right), torch.cat(alone))

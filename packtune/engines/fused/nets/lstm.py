@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtune.engines.fused.nets.base import HeadLayout, Heads
-from packtune.engines.fused.nets.mlp import ACTIVATIONS, LINE, VECTOR, affine, round_up
+from packtune.engines.fused.nets.mlp import ACTIVATIONS, LINE, VECTOR, round_up
+from packtune.engines.fused.nets.products import affine, product
 
 _SAMPLES = VECTOR // LINE
 _CACHE_BYTES = 2**22
@@ -30,12 +31,6 @@ _GATES = 4
 def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:
     missing = size - tensor.shape[axis]
     return functional.pad(tensor, (0, 0) * (-axis - 1) + (0, missing)) if missing else tensor
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    if len(left) == 1 and left.is_cpu:
-        return torch.bmm(left.expand(2, -1, -1), right.expand(2, -1, -1))[:1]
-    return torch.bmm(left, right)
 
 
 def _cell(
@@ -95,9 +90,9 @@ class _Sequences(torch.autograd.Function):
             by_gate[:, step, :, :-1].mul_(to_cell.unsqueeze(2))
             of_read[:, step].mul_(to_hidden)
             if step:
-                to_hidden = _product(slopes[:, step], transposed).mul_(keeps[:, step])
+                to_hidden = product(slopes[:, step], transposed).mul_(keeps[:, step])
                 to_cell = to_cell * through_cell[:, step]
-        return slopes, _product(hiddens.flatten(1, 2).mT, slopes.flatten(1, 2)), None, None, None
+        return slopes, product(hiddens.flatten(1, 2).mT, slopes.flatten(1, 2)), None, None, None
 
 
 class StackedLstm:

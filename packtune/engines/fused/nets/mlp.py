@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtune.engines.fused.nets.base import HeadLayout, Heads
+from packtune.engines.fused.nets.products import affine
 
 # Floats in a cache line, and in the longest stride of a vectorised loop.
 LINE, VECTOR = 16, 64
@@ -64,13 +65,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "silu": functional.silu,
 }
-
-
-def affine(left: Tensor, bias: Tensor, right: Tensor) -> Tensor:
-    """left @ right + bias, for a batch of matrices."""
-    if len(left) == 1 and left.is_cpu:
-        return torch.baddbmm(*(each.expand(2, -1, -1) for each in (bias, left, right)))[:1]
-    return torch.baddbmm(bias, left, right)
 
 
 def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
