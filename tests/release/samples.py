@@ -1,4 +1,4 @@
-"""Sample folders of each format, and what the first release made of them."""
+"""Sample folders of each format, and what the release that wrote them made of them."""
 
 import json
 import pickle
@@ -13,11 +13,11 @@ from packtune.store.pickle_seal import sealed_pickle
 from tests.helpers import DATA
 
 
-def pinned(name):
-    return json.loads((DATA / "release-1" / f"{name}.json").read_text())
+def pinned(name, format=1):
+    return json.loads((DATA / f"release-{format}" / f"{name}.json").read_text())
 
 
-SAMPLES = pinned("samples")
+SAMPLES = pinned("samples") | pinned("samples", format=4)
 # The same sweep, so the same results.
 SAMPLES["format-2"] = SAMPLES["format-3"] = SAMPLES["format-1-own-env"]
 

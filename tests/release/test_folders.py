@@ -19,6 +19,17 @@ from tests.release.samples import SAMPLES, copy_of, pinned
 SLOW_TO_LOAD = ("format-1-rllib", "format-1-dqn", "format-1-atari")
 # They normalise observations, which the C kernel now does itself.
 ROUND_DIFFERENTLY = ("format-1-own-env", "format-2", "format-3")
+# It ties at a rung with a config that goes on. Its release pruned it, for being the later.
+KEPT_FOR_A_TIE = {
+    "format-1-optuna": {
+        "cfc23c0acec0": {
+            "status": "finished",
+            "resumed": "exactly",
+            "steps": 1736,
+            "returns_hash": "4c1e25e1d16fa97e",
+        }
+    }
+}
 
 
 def test_every_sample_is_pinned():
@@ -85,9 +96,10 @@ def test_it_is_extended_as_the_release_extended_it(tmp_path, name):
         for run in after.runs.query("rerun == 0 and steps > 0").itertuples()
     }
     changes = {"resumed": "inexactly"} if name in ROUND_DIFFERENTLY else {}
-    assert found == {run_id: each | changes for run_id, each in pin["extended"].items()}
+    expected = {run_id: each | changes for run_id, each in pin["extended"].items()}
+    assert found == expected | KEPT_FOR_A_TIE.get(name, {})
     manifest = json.loads((out / "sweep.json").read_text())
-    assert (manifest["format"], manifest["routing"]) == (FORMAT_VERSION, 1)
+    assert (manifest["format"], manifest["routing"]) == (FORMAT_VERSION, 3 if "-4" in name else 1)
 
 
 def test_a_module_that_moves_without_a_migration_is_noticed(tmp_path, monkeypatch):
