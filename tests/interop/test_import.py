@@ -238,6 +238,14 @@ def test_an_rllib_experiment_of_the_old_api(tmp_path):
     assert (config.params.rllib, gaps.keys()) == ({"num_atoms": 5, "double_q": False}, {"stop"})
 
 
+@pytest.mark.slow
+def test_a_fragment_shorter_than_n_step_is_raised_to_it(tmp_path):
+    text = "{run: SAC, env: Pendulum-v1, config: {n_step: 3, rollout_fragment_length: 1}}"
+    path, gaps = imported(tmp_path, text)
+    assert prepare(path).configs[0].params.rollout_fragment_length == 3
+    assert "rollout_fragment_length" in gaps
+
+
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
@@ -277,3 +285,33 @@ def test_the_command_prints_the_spec_and_lists_the_gaps_on_standard_error(tmp_pa
     done = command("import", tmp_path / "ppo.yml", "--env", "Pendulum-v1")
     assert done.stdout == imported(tmp_path, ZOO, "ppo.yml", env="Pendulum-v1")[0].read_text()
     assert "note: use_sde: True is left out" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "gap"),
+    [
+        ("{run: PPO, env: A-v0, num_samples: 5, config: {seed: 1}}", {}, "num_samples"),
+        ("{run: PPO, env: A-v0, config: {lr: 1, lr_schedule: [[0, 0.1], [9, 0]]}}", {}, "lr"),
+        ("{run: PPO, env: A-v0, config: {model: {fcnet_activation: x}}}", {}, "fcnet_activation"),
+        (
+            "{run: SAC, env: A-v0, config: {replay_buffer_config: {type: MultiAgentReplayBuffer}}}",
+            {},
+            "replay_buffer_config.type",
+        ),
+        (
+            "A-v0: {policy: MlpPolicy, n_timesteps: 9, env_kwargs: 'dict(g=[2 * 4.9])'}",
+            {"name": "ppo.yml"},
+            "env_kwargs.g",
+        ),
+        (wandb("{device: {value: 1}}"), {"env": "A-v0"}, "parameters.device"),
+    ],
+)
+def test_what_cannot_be_kept_is_listed_and_the_rest_is_imported(tmp_path, text, options, gap):
+    path, gaps = imported(tmp_path, text, **options)
+    assert "is left out" in gaps[gap]
+    assert load_spec(path).env == "A-v0"
+
+
+def test_a_batch_for_each_learner_becomes_that_of_all(tmp_path):
+    text = "{run: PPO, env: A-v0, config: {train_batch_size_per_learner: 500, num_learners: 2}}"
+    assert "train_batch_size: 1000" in imported(tmp_path, text)[0].read_text()

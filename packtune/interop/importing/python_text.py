@@ -12,6 +12,11 @@ class Code(str):
     """The source of an expression that is no literal, such as `nn.ReLU`."""
 
 
+def has_code(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, Code) or any(map(has_code, parts))
+
+
 def parsed(key: str, value: Any) -> Any:
     """Text such as "dict(net_arch=[64, 64])" as its value. Anything else is returned as it is."""
     if not isinstance(value, str):

@@ -80,12 +80,15 @@ def translate(data: dict[str, Any], request: Request) -> Draft:
     _stop(mapping("stop", experiment.pop("stop", None)), draft)
     draft.spec["seeds"] = experiment.pop("num_samples", None)
     if (seed := _axis(config.pop("seed", None))) is not None:
+        if draft.spec["seeds"] not in (None, 1):
+            draft.left_out("num_samples", draft.spec["seeds"], "each would have the same seed")
         draft.spec["seeds"] = seed["grid"] if isinstance(seed, dict) and "grid" in seed else [seed]
     for key in config.keys() & set(_WINDOWS):
         draft.spec["stop"]["window"] = config.pop(key)
     _schedules(config, draft)
     for key, value in _flattened(config):
         _setting(key, value, draft)
+    _batch_of_all_learners(config, draft)
     _choose_engine(draft)
     for key, value in experiment.items():
         draft.left_out(key, value)
@@ -147,7 +150,8 @@ def _schedules(config: dict[str, Any], draft: Draft) -> None:
             continue
         match config.pop(key):
             case [[0, first], [steps, last]] if draft.params.get("schedule_steps", steps) == steps:
-                config.pop(name, None)
+                if (overridden := config.pop(name, first)) != first:
+                    draft.left_out(name, overridden, f"{key} takes its place, as in RLlib")
                 draft.params |= {name: first, kind: "linear", final: last, "schedule_steps": steps}
             case None:
                 pass
@@ -178,6 +182,8 @@ def _setting(key: str, value: Any, draft: Draft) -> None:
         draft.params[name] = _axis(value)
     elif key == "framework":
         draft.left_out(key, value, "it trains with torch")
+    elif key == "replay_buffer_config.type" and "Episode" not in str(value):
+        draft.left_out(key, value, "it is a buffer of RLlib's old API")
     else:
         _rllibs_own(key, value, draft)
 
@@ -205,6 +211,16 @@ def _rllibs_own(key: str, value: Any, draft: Draft) -> None:
         draft.spec.setdefault("rllib", {})[key] = value
 
 
+def _batch_of_all_learners(config: dict[str, Any], draft: Draft) -> None:
+    key, learners = "train_batch_size_per_learner", draft.params.get("num_learners", 0)
+    if key not in config or learners in (0, 1):
+        return
+    if type(config[key]) is type(learners) is int:
+        draft.params["train_batch_size"] = config[key] * learners
+    else:
+        draft.gap(key, "train_batch_size counts the steps of all learners; multiply it yourself")
+
+
 def _choose_engine(draft: Draft) -> None:
     """PPO is the same on the fused engine, and much faster. DQN and SAC replay differently."""
     params, algorithm = draft.params, draft.spec["algorithm"]
@@ -221,6 +237,12 @@ def _choose_engine(draft: Draft) -> None:
             draft.left_out(name, params.pop(name), "the fused engine has no remote runners")
         return
     draft.spec["engine"] = "rllib"
+    match params.get("rollout_fragment_length"), params.get("n_step"):
+        case int(fragment), int(n_step) if fragment < n_step:
+            params["rollout_fragment_length"] = n_step
+            draft.gap(
+                "rollout_fragment_length", f"it is raised to n_step, {n_step}, as RLlib needs"
+            )
     kind = ALGORITHMS[algorithm]
     for name in [name for name in params if name in kind.declared]:
         if name not in TRANSLATED | added_by_packtune(kind):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from packtune.errors import BadInput
 from packtune.interop.importing import rllib_experiments, wandb_sweeps, zoo
-from packtune.interop.importing.draft import Request
+from packtune.interop.importing.draft import Draft, Request
 from packtune.search_spaces.document import read_document
 from packtune.search_spaces.other_files import RLLIB, WANDB, ZOO, kind_of_file
 from packtune.search_spaces.reading import load_spec
@@ -27,7 +27,19 @@ def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str,
         raise BadInput(f"{path} is not {WANDB}, {ZOO} or {RLLIB}")
     try:
         draft = TRANSLATORS[kind](document.data, Request(Path(path).stem, env, algorithm))
+        _leave_out_refused_values(draft)
         load_spec(draft.data())
     except BadInput as error:
         raise BadInput(*(f"{path}: {problem}" for problem in error.problems)) from None
     return draft.text(kind), draft.gaps
+
+
+def _leave_out_refused_values(draft: Draft) -> None:
+    """A value that one of our algorithms does not take is listed, and the rest is imported."""
+    try:
+        load_spec(draft.data())
+    except BadInput as error:
+        for problem in error.problems if "algorithm" in draft.spec else ():
+            key, _, reason = problem.removeprefix("spec: ").partition(": ")
+            if key.startswith("params.") and (name := key.removeprefix("params.")) in draft.params:
+                draft.left_out(name, draft.params.pop(name), reason)

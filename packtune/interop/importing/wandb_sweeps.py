@@ -104,7 +104,7 @@ def _for_our_algorithm(axes: dict[str, Any], request: Request, draft: Draft) -> 
     declared = ALGORITHMS[algorithm].declared
     for name, axis in axes.items():
         ours = name if name in declared else OUR_PARAMETERS.get(name.replace("-", "_"))
-        if ours in declared and ours not in draft.params:
+        if ours in declared and ours not in (*draft.params, "num_gpus", "model"):
             draft.params[str(ours)] = axis
         elif name != "seed":
             advice = our_name(name, declared, "params")

@@ -8,7 +8,7 @@ from packtune.algorithms.registry import ALGORITHMS
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr, suggestion
 from packtune.interop.importing.draft import Draft, Request, mapping, number, reference_to
-from packtune.interop.importing.python_text import parsed
+from packtune.interop.importing.python_text import has_code, parsed
 from packtune.interop.importing.zoo_policies import translate_policy
 from packtune.search_spaces.other_files import is_zoo_entry
 
@@ -90,6 +90,8 @@ def _entry(data: dict[str, Any], env: str | None, draft: Draft) -> dict[str, Any
 
 def _env_settings(entry: dict[str, Any], draft: Draft) -> None:
     settings = mapping("env_kwargs", parsed("env_kwargs", entry.pop("env_kwargs", None)))
+    for name in [name for name, value in settings.items() if has_code(value)]:
+        draft.left_out(f"env_kwargs.{name}", settings.pop(name), "it is Python code")
     written, wrappers = entry.pop("env_wrapper", None) or [], []
     is_atari = draft.spec["env"].startswith("ALE/")
     for each in written if isinstance(written, list) else [written]:
