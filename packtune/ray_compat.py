@@ -48,6 +48,11 @@ PRIVATE_NAMES = {
     "ray.tune.experiment.trial:Trial": ("temporary_state",),
     "ray.tune.experiment.trial:_TemporaryTrialState": ("ray_actor",),
     "ray.job_submission:JobSubmissionClient": ("_do_request",),
+    "ray.rllib.algorithms.algorithm_config:AlgorithmConfig": (
+        "_model_config",
+        "_rl_module_spec",
+        "_train_batch_size_per_learner",
+    ),
     "ray.rllib.core.learner.torch.torch_learner:TorchLearner": (
         "_params",
         "_update",
@@ -351,3 +356,20 @@ class CatalogHooks:
     @classmethod
     def _get_encoder_config(cls, model_config_dict: dict[str, Any], **spaces: Any) -> Any:
         return cls.encoder_config(model_config_dict)
+
+
+CONFIG_ATTRIBUTES = {
+    "model_config": "_model_config",
+    "train_batch_size_per_learner": "_train_batch_size_per_learner",
+}
+"""Where an `AlgorithmConfig` keeps the settings whose public names are computed."""
+
+
+def given_batch_per_learner(config: Any) -> int | None:
+    """As the user set it on an `AlgorithmConfig`, whose public attribute fills in a default."""
+    batch: int | None = config._train_batch_size_per_learner
+    return batch
+
+
+def given_module_spec(config: Any) -> Any:
+    return config._rl_module_spec

@@ -115,9 +115,9 @@ def test_every_library_that_is_imported_is_declared():
         ),
         # Parameters are read as typed fields. A spec's `params` holds axes, and a record's is JSON.
         (
-            "",
+            r"(?!interop\.importing)",
             r"params(\[|\.get\()[\"']",
-            r"spec\.params|self\.params|record\.params|policy\.params",
+            r"(spec|self|record|policy)\.params",
         ),
     ],
 )

@@ -29,6 +29,9 @@ NOT_RAYS = {
     "_replace",
     "_exit",
     "_pytree",
+    "_version",
+    "_lazy_call",
+    "_send",
 }
 NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_holdings", "_autoreset_envs"}
 LISTED = [(owner, name) for owner, names in ray_compat.PRIVATE_NAMES.items() for name in names]

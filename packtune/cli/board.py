@@ -48,7 +48,7 @@ class RunState:
 
     @property
     def has_ended(self) -> bool:
-        return self.status not in ("waiting", "running")
+        return self.status not in ("waiting", "running", "unfinished")
 
 
 class Board:

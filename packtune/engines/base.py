@@ -67,10 +67,14 @@ class RunFailure:
 
 
 class Restart(NamedTuple):
-    """Empties a run's history. If it `has_resumed`, its earlier iterations are given once more."""
+    """Empties a run's history. If it `has_resumed`, its earlier iterations are given once more.
+
+    `code` has the hashes of the files with which those iterations began.
+    """
 
     has_resumed: bool
     note: str | None
+    code: Mapping[str, str]
 
 
 class RunEnd(NamedTuple):

@@ -82,9 +82,10 @@ def _files_of_own_trainer(
             command.append(full.replace("{spec_folder}", home))
         written["script"] = written["script"] | {"command": command}
     own = f"{sweep.location}/{work_folder(run_key(best['run_id'], 0))}/{FILES}"
-    return {SPEC: _yaml(written)}, [
-        f"the policy is your trainer's own; its best run worked in {own}"
-    ]
+    remarks = [f"the policy is your trainer's own; its best run worked in {own}"]
+    if spec.script and "-m" in spec.script.command:
+        remarks.append(f"if the command's module lies in {folder}, run {SPEC} from a copy there")
+    return {SPEC: _yaml(written)}, remarks
 
 
 def _files_of_algorithm(

@@ -45,6 +45,8 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_code_hashes(record: RunRecord, env: str) -> None:
     """Give a record of format 1 or 2 the hashes that it has: of its env's and its model's file."""
+    if record.algorithm:  # Only those of format 4 and later name one.
+        return
     references = {"env_code": env, "model_code": record.params.get("model", "")}
     record.code = record.code or {
         file: [record.replay[entry]]

@@ -61,6 +61,8 @@ class ActiveRun:
         self.scoreboard = Scoreboard(self.job.stop.window)
         record.resumed = "inexactly" if restart.has_resumed else None
         record.code = record.code if restart.has_resumed else {}
+        for name, version in restart.code.items():
+            record.code[name] = list(dict.fromkeys([version, *record.code.get(name, ())]))
         record.add_notes(*filter(None, [restart.note]))
 
     def end(self, end: RunEnd) -> None:

@@ -166,7 +166,7 @@ def test_a_measurement_reads_the_load_of_the_card_that_torch_computes_on(card, m
     card.get_device_properties.return_value.uuid = "0"
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: GIB)
-    monkeypatch.setattr(devices.ray_compat, "held_gpu_positions", lambda: [3])
+    monkeypatch.setattr("packtune.ray_compat.held_gpu_positions", lambda: [3])
     facts = devices.set_up_device(2500, False).facts("main")
     trainer = mock.Mock(warm_up_iterations=0, actors=lambda: [facts])
     trainer.iterate = lambda: time.sleep(0.3) or {"run": mock.Mock()}

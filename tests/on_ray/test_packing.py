@@ -51,7 +51,7 @@ def test_the_gpu_env_trains_in_a_runner_with_a_share(tmp_path):
 
 def test_a_trial_that_ray_cannot_place_says_what_it_waits_for(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(dispatch, "_PENDING_SECONDS", 0.5)
-    monkeypatch.setattr(progress, "_PLAIN_SECONDS", 0.3)
+    monkeypatch.setattr(progress, "PLAIN_SECONDS", 0.3)
     someone_elses = ray.util.placement_group([{"GPU": 0.75}])
     assert someone_elses.wait(30)
     said, print_ = [], progress.Console.print

@@ -105,3 +105,36 @@ def test_a_change_to_a_module_that_the_function_imports_is_noticed(tmp_path):
     (tmp_path / "rewards.py").write_text("SIZE = 22")
     with pytest.raises(packtune.BadInput, match=r"rewards\.py has changed"):
         sweep(spec, "seeds=2")
+
+
+def test_a_run_that_fails_before_its_first_report_leaves_the_others_ranked(tmp_path):
+    body = "run.report(steps=10, score=1 / params['x'])"
+    sweep(function(tmp_path, body, params={"x": {"grid": [0, 1]}}))
+    assert packtune.load(tmp_path / "out").runs["status"].sort_values().tolist() == [
+        "failed",
+        "finished",
+    ]
+
+
+def test_a_run_that_resumes_under_mended_code_has_both_versions(tmp_path):
+    spec = function(tmp_path, RESUMES, params={"crash": 20}, stop={"steps": 30})
+    (before,) = only_run(spec)["code"]["train.py"]
+    (tmp_path / "train.py").write_text((tmp_path / "train.py").read_text() + "# mended")
+    first, second = only_run(spec, retry_failed=True)["code"]["train.py"]
+    assert first == before != second
+
+
+def test_a_spawned_process_finds_what_the_trainers_file_defines(tmp_path):
+    body = """
+    import multiprocessing
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply_async(say, (1,)).get(60)
+    run.report(steps=1, score=1)
+    """
+    assert only_run(function(tmp_path, body))["status"] == "finished"
+
+
+@pytest.mark.parametrize("keys", [{"stop": {"reward": 5}}, {"checks": {"reward": 5}}])
+def test_a_reward_to_reach_is_refused_where_low_scores_win(tmp_path, keys):
+    with pytest.raises(packtune.BadInput, match="min ranks low scores first"):
+        packtune.expand(function(tmp_path, "pass", search={"direction": "min"}, **keys))

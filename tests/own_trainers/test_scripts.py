@@ -7,15 +7,17 @@ import subprocess
 import sys
 
 import pytest
-from tensorboardX import RecordWriter
+from tensorboardX import RecordWriter, SummaryWriter
 from tensorboardX.proto.event_pb2 import Event
 
 import packtune
 from packtune.engines.base import Allocation
 from packtune.engines.own import processes, trainer, variables
+from packtune.engines.own.reports import BadReport
 from packtune.engines.own.sources import ScriptReports
 from packtune.errors import ProcessKilled
 from packtune.resources.cards import Card
+from packtune.sweeps.preparation import prepare
 from tests.helpers import wait_for
 from tests.own_trainers.scripts import is_gone, only_run, script, sweep, work_file
 
@@ -210,7 +212,7 @@ say(10, score=1)
     ("rest", "keys", "status"),
     [
         ("time.sleep(600)", {"recovery": {"stall_seconds": 2}}, "failed"),
-        ("time.sleep(600)", {"stop": {"steps": 10}}, "finished"),
+        ("say(20, score=2); time.sleep(600)", {"stop": {"steps": 10}}, "finished"),
         ("", {}, "finished"),
     ],
 )
@@ -272,3 +274,58 @@ def test_a_changed_script_is_not_mixed_with_the_old_runs(tmp_path):
     (tmp_path / "train.py").write_text((tmp_path / "train.py").read_text() + "# changed")
     with pytest.raises(packtune.BadInput, match=r"train\.py has changed"):
         sweep(spec, "seeds=3")
+
+
+@pytest.mark.parametrize(
+    ("argument", "last", "score"), [("{steps}", 10, 9), ("{steps}", 12, 9), ("10", 10, 9)]
+)
+def test_at_its_budget_it_may_still_save_and_evaluate(tmp_path, argument, last, score):
+    body = f"say(10, score=1); time.sleep(0.6); open('model', 'w'); say({last}, score=9)"
+    run = only_run(script(tmp_path, body, argument, stop={"steps": 10}))
+    assert (run["score"], run["notes"]) == (score, ())
+    assert work_file(tmp_path, "files/model").exists()
+
+
+def test_one_that_was_not_told_its_budget_is_scored_there(tmp_path):
+    run = only_run(script(tmp_path, "say(10, score=1); say(20, score=9)", stop={"steps": 10}))
+    assert (run["score"], run["steps"]) == (1, 10)
+
+
+@pytest.mark.parametrize("parts", [1, 10])
+def test_reports_that_move_with_a_longer_budget_are_no_resume(tmp_path, parts):
+    body = f"""
+    budget = int(sys.argv[1])
+    for part in range(1, {parts} + 1):
+        say(budget * part // {parts}, episode_return=budget)
+    """
+    spec = script(tmp_path, body, "{steps}", score="episode_return", stop={"steps": 100})
+    sweep(spec)
+    run = only_run(spec, "stop.steps=300")
+    assert (run["score"], run["iterations"], run["resumed"]) == (300, parts, None)
+
+
+def test_a_report_counts_after_other_text_and_must_be_a_number(tmp_path):
+    body = "print('progress 10%', end=''); say(5, score=json.loads(sys.argv[1]))"
+    runs = sweep(script(tmp_path, body, "{x}", params={"x": {"grid": ["3", '"3"']}})).runs
+    assert runs["score"].dropna().tolist() == [3]
+    assert runs["error"].dropna().tolist() == ["'score' must be one number; found '3'"]
+
+
+def test_a_tag_of_two_writers_must_be_named_with_its_folder(tmp_path):
+    for name, score in (("ret", None), ("eval/ret", 50)):
+        reports = ScriptReports(name, "steps", [], folder := tmp_path / str(score))
+        for writer, value in (("eval", 50), ("train", 1)):
+            with SummaryWriter(str(folder / writer)) as events:
+                events.add_scalar("ret", value, 10)
+        if score:
+            assert [each.score for each in reports.from_files(True)] == [score]
+        else:
+            with pytest.raises(BadReport, match="both eval and train have 'ret'"):
+                list(reports.from_files(True))
+
+
+def test_a_file_that_all_runs_may_write_gets_a_warning(tmp_path):
+    (tmp_path / "results.json").touch()
+    warned = prepare(script(tmp_path, "", "--out=results.json")).warnings
+    assert "name it {folder}/results.json" in "".join(warned)
+    assert not prepare(script(tmp_path, "", "--in={spec_folder}/results.json")).warnings

@@ -15,6 +15,7 @@ from packtune.cluster.connection import RayOptions
 from packtune.envs.failures import EnvFailure
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
+from packtune.store.migrations import FORMAT_VERSION
 from packtune.sweeps.verification import verify_sweep
 from tests.helpers import fingerprints, learnt, tiny
 from tests.release.samples import copy_of
@@ -235,10 +236,8 @@ def test_a_record_without_a_checksum_is_checked_as_far_as_it_can_be(tmp_path, ch
 def test_verify_upgrades_the_manifest_of_a_folder_that_it_writes_to(tmp_path):
     out = copy_of("format-1-own-env", tmp_path)
     verify_sweep(out, RayOptions(), TERMINAL, code=out)
-    assert (
-        json.loads((out / "sweep.json").read_text())["format"],
-        len(packtune.load(out).runs),
-    ) == (3, 4)
+    assert json.loads((out / "sweep.json").read_text())["format"] == FORMAT_VERSION
+    assert len(packtune.load(out).runs) == 4
 
 
 def test_a_held_out_run_of_a_former_finalist_is_not_left_running(tmp_path):

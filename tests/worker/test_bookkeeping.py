@@ -34,7 +34,8 @@ def made_up_table(random, rows):
     """Of six rows. Returns are quarters, so their sums are exact in any order."""
     bounds = np.cumsum([0, *random.choice([0, 0, 1, 2, 7], 6)])
     episodes = np.empty(bounds[-1], EPISODE)
-    episodes["return"], episodes["length"] = random.integers(-8, 12, (2, bounds[-1])) / [[4], [1]]
+    episodes["return"] = random.integers(-8, 12, bounds[-1]) / 4
+    episodes["length"] = random.integers(1, 12, bounds[-1])
 
     def sometimes(value, rate):
         return {row: value for row in range(6) if random.random() < rate}

@@ -47,6 +47,10 @@ def objective_faults(spec: Spec, has_stop_and_checks: bool) -> Iterator[tuple[Ke
         )
     if has_stop_and_checks and (fault := objective.spec_fault(spec)):
         yield path, fault
+    is_of_returns = objective.is_return or not spec.search.objective
+    if spec.search.direction == "min" and is_of_returns and spec.target is not None:
+        reason = "stop.reward and checks.reward are met by a score that is high enough"
+        yield ("search", "direction"), f"min ranks low scores first, but {reason}"
     if not objective.is_reversible and objective.direction != OBJECTIVES[name].direction:
         yield ("search", "direction"), f"{name} has only the direction {OBJECTIVES[name].direction}"
 

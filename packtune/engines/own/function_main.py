@@ -11,7 +11,9 @@ from typing import Any
 
 from packtune.code_hashes import UserCode
 from packtune.engines.own.run import Run
-from packtune.user_code import load_attribute
+from packtune.user_code import file_part, load_attribute, load_module
+
+_CALL = "PACKTUNE_CALL"
 
 
 class _Sender:
@@ -48,9 +50,19 @@ def main(path: str) -> None:
     pipe = int(os.environ.pop(call["pipe"]))
     send = _Sender(pipe, call["pause_at"], UserCode([reference], folder, {}))
     sys.argv[:] = [reference.rpartition(":")[0]]  # The user's module may parse arguments.
+    os.environ[_CALL] = path
     train = pickle.loads(call["function"]) or load_attribute(reference, folder)
     train(call["params"], Run(**call["run"], _send=send))
 
 
+def _prepare_spawned_child() -> None:
+    """It unpickles what the user's file defines, and cannot import that by its module's name."""
+    call = pickle.loads(Path(os.environ[_CALL]).read_bytes())
+    if file_part(call["reference"]):
+        load_module(call["reference"], call["spec_folder"])
+
+
 if __name__ == "__main__":
     main(sys.argv[1])
+elif __name__ == "__mp_main__":
+    _prepare_spawned_child()

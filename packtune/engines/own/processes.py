@@ -57,7 +57,7 @@ class OutputLog:
 
 
 class ProcessGroup:
-    """A running command and all that it starts. Raises OSError if it cannot be started."""
+    """A running command, with those that it starts in its group. Raises OSError at its start."""
 
     def __init__(self, launch: Launch, folder: Path, log: OutputLog) -> None:
         self._log, self._streams = log, selectors.DefaultSelector()

@@ -25,6 +25,13 @@ class Report(NamedTuple):
     seconds: float = 0.0
 
 
+class Origin(NamedTuple):
+    """The budget and the hashes of the code under which a run's first report was made."""
+
+    budget: int | None = None
+    code: Mapping[str, str] = {}
+
+
 class BadReport(Exception):
     """The trainer reported something that cannot be entered. The message is for its author."""
 
@@ -83,7 +90,7 @@ class Rows:
 
 
 class ReportLog:
-    """A run's reports, as JSON lines. It lets a resumed trainer's history be whole.
+    """A run's origin and reports, as JSON lines. It lets a resumed trainer's history be whole.
 
     The run's record cannot do that, since it may lag behind the trainer's own checkpoint.
     """
@@ -91,25 +98,34 @@ class ReportLog:
     def __init__(self, path: Path) -> None:
         self._path = path
 
+    def _lines(self) -> list[bytes]:
+        return self._path.read_bytes().splitlines() if self._path.exists() else []
+
+    def origin(self) -> Origin:
+        try:
+            return Origin(**json.loads(self._lines()[0]))
+        except (IndexError, ValueError, TypeError):
+            return Origin()
+
     def read(self) -> list[Report]:
         """Up to the first line that is cut short."""
         reports = []
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+        for line in self._lines()[1:]:
             try:
                 reports.append(Report(*json.loads(line)))
             except (ValueError, TypeError):
                 break
         return reports
 
-    def write(self, reports: Iterable[Report]) -> None:
+    def write(self, reports: Iterable[Report], origin: Origin) -> None:
         draft = self._path.with_suffix(".partial")
-        draft.write_text(_lines(reports))
+        draft.write_text(_as_lines([origin._asdict(), *reports]))
         draft.replace(self._path)
 
     def append(self, reports: Iterable[Report]) -> None:
         with self._path.open("a") as file:
-            file.write(_lines(reports))
+            file.write(_as_lines(reports))
 
 
-def _lines(reports: Iterable[Report]) -> str:
-    return "".join(json.dumps(report) + "\n" for report in reports)
+def _as_lines(entries: Iterable[object]) -> str:
+    return "".join(json.dumps(each) + "\n" for each in entries)

@@ -14,6 +14,7 @@ from packtune.engines.own.base import OwnEngine
 from packtune.envs.stalls import StallWatch
 from packtune.errors import BadInput, describe_error, suggestion
 from packtune.process import importing
+from packtune.ray_compat import CONFIG_ATTRIBUTES, given_batch_per_learner, given_module_spec
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
@@ -28,11 +29,7 @@ _PROCESSES = (
     "num_learners",
     "evaluation_num_env_runners",
 )
-_OTHER_NAMES = {
-    "lambda": "lambda_",
-    "model_config": "_model_config",
-    "train_batch_size_per_learner": "_train_batch_size_per_learner",
-}
+_OTHER_NAMES = {"lambda": "lambda_"} | CONFIG_ATTRIBUTES
 _NOT_RESERVED = ("custom_resources_per_env_runner", "num_aggregator_actors_per_learner")
 _SPEC_KEYS = {"env": "env", "num_cpus_for_main_process": "num_cpus"}
 
@@ -79,11 +76,11 @@ def _name_fault(base: Any, name: str) -> str | None:
     value = getattr(base, _OTHER_NAMES.get(setting, setting))
     if keys and not (value is None or isinstance(value, dict) or dataclasses.is_dataclass(value)):
         return f"{setting} has no entries"
-    if setting == "train_batch_size" and base._train_batch_size_per_learner:
+    if setting == "train_batch_size" and given_batch_per_learner(base):
         return "the config sets train_batch_size_per_learner, which RLlib takes instead"
     if setting == "model" or (setting == "model_config" and _has_own_model_configs(base)):
         return "RLlib reads only a module spec's own model_config, or else the config's"
-    if setting == "model_config" and keys and base._rl_module_spec is None:
+    if setting == "model_config" and keys and given_module_spec(base) is None:
         known = list(base.model_config)
         if keys[0] not in known:
             return f"the default model has no such setting; {suggestion(keys[0], known)}"
@@ -91,7 +88,7 @@ def _name_fault(base: Any, name: str) -> str | None:
 
 
 def _has_own_model_configs(base: Any) -> bool:
-    spec = base._rl_module_spec
+    spec = given_module_spec(base)
     modules = getattr(spec, "rl_module_specs", None) or {"": spec}
     specs = modules.values() if isinstance(modules, dict) else [modules]
     return all(getattr(each, "model_config", None) for each in specs)

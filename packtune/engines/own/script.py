@@ -77,6 +77,12 @@ class ScriptEngine(OwnEngine):
         repeats = spec.seeds[1:] or spec.checks.reruns or spec.checks.confirm_seeds
         if repeats and "seed" not in placeholders(self._script.command):
             yield _COMMAND, "it has no {seed}, so every seed runs the same command"
+        for argument in self._script.command[1:]:
+            if (name := file_beside(argument, spec.folder)) and not name.endswith(_CODE_SUFFIXES):
+                advice = (
+                    f"if they write it, name it {{folder}}/{name}, and else {{spec_folder}}/{name}"
+                )
+                yield _COMMAND, f"all runs get the one {name} beside the spec; {advice}"
 
     def start(
         self,

@@ -37,6 +37,8 @@ class ScriptReports:
         self._score, self._steps, self._metrics, self._folder = score, steps, metrics, folder
         self._lines, self._search_due = Lines(), 0.0
         self._read_to = {path: path.stat().st_size for path in self._event_files()}
+        self._wanted = {score, *metrics}
+        self._writers: dict[str, Path] = {}
         self.seen: dict[str, None] = {}
 
     def _report(self, steps: int, values: dict[str, float]) -> Iterator[Report]:
@@ -49,11 +51,13 @@ class ScriptReports:
     def from_output(self, data: bytes) -> Iterator[Report]:
         for line in self._lines.feed(data):
             # A progress bar may have drawn on the same line before.
-            line = line.strip().rpartition(b"\r")[2]
+            line = b"{" + line.strip().rpartition(b"\r")[2].partition(b"{")[2]
             try:
-                entries = json.loads(line) if line.startswith(b"{") else {}
+                entries = json.loads(line)
             except (ValueError, RecursionError):
                 continue
+            if not isinstance(score := entries.get(self._score), int | float | None):
+                raise BadReport(f"'{self._score}' must be one number; found {short_repr(score)}")
             values = {k: float(v) for k, v in entries.items() if isinstance(v, int | float)}
             steps = values.pop(self._steps, -1.0)
             if self._score in values and not 0 <= steps < 1e18:
@@ -78,4 +82,14 @@ class ScriptReports:
                 file.seek(self._read_to[path])
                 for size, steps, values in read_scalars(file.read()):
                     self._read_to[path] += size
-                    yield from self._report(steps, values)
+                    yield from self._report(steps, self._with_writer(values, path.parent))
+
+    def _with_writer(self, values: dict[str, float], writer: Path) -> dict[str, float]:
+        """A tag also goes by its folder's name and its own, which tells two writers apart."""
+        named = {f"{writer.name}/{tag}": value for tag, value in values.items()}
+        values = {name: named[name] for name in named if name in self._wanted} | values
+        for name in self._wanted & values.keys():
+            if (first := self._writers.setdefault(name, writer)) != writer:
+                both = " and ".join(str(each.relative_to(self._folder)) for each in (first, writer))
+                raise BadReport(f"both {both} have '{name}'; pick one, as in {writer.name}/{name}")
+        return values

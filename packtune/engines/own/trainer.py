@@ -13,7 +13,7 @@ from packtune.algorithms.own_trainers import OwnParams
 from packtune.engines.base import Allocation, Outcome, Restart, RunEnd, RunFailure
 from packtune.engines.own.opaque import OpaqueTrainer
 from packtune.engines.own.processes import Launch, OutputLog, ProcessGroup
-from packtune.engines.own.reports import BadReport, Report, ReportLog, Rows
+from packtune.engines.own.reports import BadReport, Origin, Report, ReportLog, Rows
 from packtune.engines.own.variables import device_name
 from packtune.engines.process_facts import process_facts
 from packtune.errors import ProcessKilled, says_out_of_memory
@@ -27,11 +27,19 @@ _OVERRUN_SECONDS, _OVERRUN_PART = 10.0, 0.1
 _NEARLY_ALL = 0.9
 
 
+def _is_rescaled(before: int, old_budget: int | None, now: float, budget: int | None) -> bool:
+    """Whether a first report has only moved with the budget, as one at every tenth of it does."""
+    if not (old_budget and budget) or old_budget == budget:
+        return False
+    return math.isclose(before / old_budget, now / budget, rel_tol=0.05)
+
+
 class ProcessTrainer(OpaqueTrainer, ABC):
     """A `Trainer` whose subclass says what to start, and how to read its reports.
 
     Whether a trainer has resumed shows in its first report: the earlier ones before that step stay.
-    One that knows its budget is left to end by itself, since it may still save or evaluate.
+    At its budget it is left to end by itself, since it may still save or evaluate. If it trains on
+    instead it is ended, and its later reports do not count.
     """
 
     works_ahead = True
@@ -53,6 +61,7 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         self._group: ProcessGroup | None = None
         self._has_scored = False
         self._early: list[Report] = []
+        self._late: list[Report] = []
         self._began = self._last_report = time.monotonic()
         self._spent_at: float | None = None
         self._memory = 0
@@ -105,6 +114,9 @@ class ProcessTrainer(OpaqueTrainer, ABC):
             allowed = max(_OVERRUN_SECONDS, _OVERRUN_PART * (self._spent_at - self._began))
             if self._last_report > self._spent_at + allowed:
                 self.notes.append(f"{self.subject} trained on past stop.steps, and was ended")
+                self._late.clear()
+                self._conclude(0)
+            elif self._late and not self.knows_budget:
                 self._conclude(0)
         elif not self._has_scored and now - self._began > self._stall_seconds:  # noqa: SIM102
             if self.is_reporting_other_names():
@@ -130,33 +142,40 @@ class ProcessTrainer(OpaqueTrainer, ABC):
 
     def _go_back_to(self, steps: float) -> None:
         """Begin the history anew, with the reports of earlier starts before this step."""
-        earlier = self._reports.read()
+        earlier, budget = self._reports.read(), self.allocation.steps
         scored = [i for i, each in enumerate(earlier) if each.score is not None]
         kept = [index for index in scored if earlier[index].steps < steps]
+        origin = self._reports.origin()
+        if kept and _is_rescaled(earlier[scored[0]].steps, origin.budget, steps, budget):
+            kept = []
         reports = earlier[: None if kept == scored else kept[-1] + 1] if kept else []
-        self._reports.write(reports)
+        origin = origin if reports else Origin(budget, self.code)
+        self._reports.write(reports, origin)
         self._has_scored = True
         note = "started again from its first step, since it did not resume from a checkpoint"
-        self._outcomes.append(Restart(bool(reports), note if scored and not reports else None))
+        self._outcomes.append(
+            Restart(bool(reports), note if scored and not reports else None, origin.code)
+        )
         self._began -= reports[-1].seconds if reports else 0
         for report in reports:
             self._enter(report)
 
     def _enter(self, report: Report) -> None:
-        if self._spent_at:
-            self._rows.add(report._replace(score=None))
+        is_further = report.score is not None and report.steps > self._rows.steps
+        if self._spent_at and (self._late or is_further):
+            self._late.append(report)
             return
-        if report.score is not None and not math.isfinite(report.score):
-            self._outcomes.append(RunFailure("diverged", "its score is not finite"))
-            return
-        self._rows.add(report)
-        is_spent = self.allocation.steps and self._rows.steps >= self.allocation.steps
-        if is_spent and self.knows_budget:
-            self._spent_at = time.monotonic()
-        elif is_spent:
-            self._conclude(0)
+        self._add(report)
+        if self.allocation.steps and self._rows.steps >= self.allocation.steps:
+            self._spent_at = self._spent_at or time.monotonic()
         elif self._rows.is_due:
             self._outcomes.append(self._rows.take())
+
+    def _add(self, report: Report) -> None:
+        if report.score is None or math.isfinite(report.score):
+            self._rows.add(report)
+        else:
+            self._outcomes.append(RunFailure("diverged", "its score is not finite"))
 
     def _give_up(self, what: str) -> None:
         """What goes wrong after the budget is spent costs the run nothing."""
@@ -180,6 +199,8 @@ class ProcessTrainer(OpaqueTrainer, ABC):
             return
         if not self._has_scored and self._reports.read():
             self._go_back_to(math.inf)  # Its checkpoint says that all is done.
+        for report in self._late if self.knows_budget else ():
+            self._add(report)
         missing = [each.name for each in self.run.env.metrics if each.name not in self._rows.given]
         if not self._has_scored or missing:
             self._fail(self.never_reported(missing[0] if self._has_scored else None))
