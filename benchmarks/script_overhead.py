@@ -2,6 +2,7 @@
 
 The shell is `xargs -P`, with a command on each core. The two take turns, so that a machine which
 slows down is not charged to one of them. packtune's time includes its start and its report.
+With `--idle` the scripts only sleep, so all the CPU time that it adds is packtune's own.
 """
 
 import argparse
@@ -14,19 +15,27 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import psutil
 from timing import machine, print_table
 
 PPO = Path(__file__).parent.parent / "examples" / "own_trainers" / "ppo.py"
 CORES = len(os.sched_getaffinity(0))
 
 
-def timed(command: list[str], **options: object) -> float:
-    began = time.perf_counter()
+def clocks() -> np.ndarray:
+    """Seconds by the clock, and of work on all of this machine's CPUs."""
+    times = psutil.cpu_times()
+    return np.array([time.perf_counter(), times.user + times.nice + times.system])
+
+
+def timed(command: list[str], **options: object) -> np.ndarray:
+    began = clocks()
     subprocess.run(command, check=True, capture_output=True, text=True, **options)
-    return time.perf_counter() - began
+    return clocks() - began
 
 
-def in_shell(command: list[str], runs: int, steps: int) -> float:
+def in_shell(command: list[str], runs: int, steps: int) -> np.ndarray:
     lines = "".join(
         shlex.join(each.format(seed=seed, steps=steps) for each in command) + "\n"
         for seed in range(1, runs + 1)
@@ -37,7 +46,7 @@ def in_shell(command: list[str], runs: int, steps: int) -> float:
         return timed(shell, input=lines, cwd=scratch, env=os.environ | threads)
 
 
-def in_packtune(command: list[str], runs: int, steps: int) -> float:
+def in_packtune(command: list[str], runs: int, steps: int) -> np.ndarray:
     script = {"command": command, "score": "charts/episodic_return"}
     with tempfile.TemporaryDirectory() as scratch:
         spec = Path(scratch, "spec.json")
@@ -48,8 +57,8 @@ def in_packtune(command: list[str], runs: int, steps: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=24)
-    parser.add_argument("--steps", type=int, default=300_000)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--idle", type=float, help="Seconds of a script that only sleeps, instead.")
     options = parser.parse_args()
     command = [sys.executable, str(PPO), "--seed={seed}", "--total-timesteps={steps}"]
@@ -58,12 +67,16 @@ def main() -> None:
         escaped = line.replace('"', '\\"').replace("{", "\\173").replace("}", "\\175")
         command = ["sh", "-c", f'sleep {options.idle}; printf "{escaped}"', "{seed}", "{steps}"]
     print(machine())
+    rounds = [
+        [way(command, options.runs, options.steps) for way in (in_shell, in_packtune)]
+        for _ in range(options.rounds)
+    ]
     rows = []
-    for _ in range(options.rounds):
-        shell, ours = (way(command, options.runs, options.steps) for way in (in_shell, in_packtune))
-        added = f"{(ours - shell) / options.runs:.2f}", f"{ours / shell - 1:.1%}"
-        rows.append([str(options.runs), f"{shell:.1f}", f"{ours:.1f}", *added])
-    print_table(["runs", "shell, s", "packtune, s", "added, s a run", "added"], rows)
+    for name, (shell, ours) in [*enumerate(rounds, 1), ("mean", np.mean(rounds, axis=0))]:
+        added = [f"{each:.2f}" for each in (ours - shell) / options.runs]
+        part = f"{ours[0] / shell[0] - 1:.1%}"
+        rows.append([str(name), f"{shell[0]:.1f}", f"{ours[0]:.1f}", part, *added])
+    print_table(["round", "shell, s", "packtune, s", "added", "s a run", "CPU s a run"], rows)
 
 
 if __name__ == "__main__":

@@ -126,17 +126,23 @@ def plan(
 
 
 def export(
-    folder: Location, output: Location, *, config_id: str | None = None, env: str | None = None
+    folder: Location,
+    output: Location,
+    *,
+    config_id: str | None = None,
+    env: str | None = None,
+    onnx: bool = True,
 ) -> list[str]:
     """Write a sweep's best config, or the one named, into the folder `output`.
 
     It gets the config as a spec and as an RLlib script, the policy of its best seed, a video of
     that where the env gives images, and the sweep's Optuna study. Returns a remark on each thing
     that could not be carried over. With a list of envs, the policy is that of `env`, or the first.
+    With `onnx` it is also written as ONNX; in `sweeps.export` that is off by default.
     """
     from packtune.interop.export import export_config
 
-    return export_config(folder, output, config_id, env)
+    return export_config(folder, output, config_id, env, onnx)
 
 
 def load_policy(

@@ -41,7 +41,11 @@ _DOUBTS = ("runs", "code")
 
 
 def export_config(
-    location: Location, output: Location, config_id: str | None, env: str | None = None
+    location: Location,
+    output: Location,
+    config_id: str | None,
+    env: str | None = None,
+    onnx: bool = True,
 ) -> list[str]:
     """Write the files of a config, by default the best. Returns remarks on what is left out."""
     sweep, target = load(location), Storage(output)
@@ -56,7 +60,7 @@ def export_config(
     if sweep._spec.has_own_trainer:
         files, remarks = _files_of_own_trainer(sweep, best, written)
     else:
-        files, remarks = _files_of_algorithm(sweep, best, written, env)
+        files, remarks = _files_of_algorithm(sweep, best, written, env, onnx)
     remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]
     if sweep._spec.searched:
         files[STUDY] = _study(sweep)
@@ -89,7 +93,7 @@ def _files_of_own_trainer(
 
 
 def _files_of_algorithm(
-    sweep: Sweep, best: pd.Series, written: dict[str, Any], env: str | None
+    sweep: Sweep, best: pd.Series, written: dict[str, Any], env: str | None, onnx: bool
 ) -> tuple[dict[str, bytes], list[str]]:
     folder = Folder(sweep.location)
     files, params = {SPEC: _yaml(_with_full_paths(sweep, written))}, _params_of(folder, best)
@@ -107,7 +111,7 @@ def _files_of_algorithm(
         files[SCHEDULE] = _yaml(list(best["schedule"]))
         remarks.append(f"{SPEC} has the values with which it ended, and {SCHEDULE} all of them")
     if policy := _policy_of(folder, best):
-        files |= _policy_files(sweep, spec, params, policy, remarks)
+        files |= _policy_files(sweep, spec, params, policy, onnx, remarks)
     else:
         remarks.append(
             "there is no policy: the run has not finished, checkpoint_disk is too low, or its "
@@ -159,7 +163,12 @@ def _with_full_path(sweep: Sweep, reference: str) -> str:
 
 
 def _policy_files(
-    sweep: Sweep, part: Spec, params: AlgorithmParams, policy: StoredPolicy, remarks: list[str]
+    sweep: Sweep,
+    part: Spec,
+    params: AlgorithmParams,
+    policy: StoredPolicy,
+    onnx: bool,
+    remarks: list[str],
 ) -> dict[str, bytes]:
     """The policy file, its ONNX form, and a video if it sees images. Adds to `remarks`."""
     if params.model != "mlp":
@@ -181,9 +190,8 @@ def _policy_files(
         builder = EnvBuilder(dataclasses.replace(env, facts=facts))
         return {VIDEO: film(policy, builder, read_spaces(builder))} if facts.image else {}
 
-    for name, make in (
-        {ONNX: traced} | ({} if params.model == "mlp" else {"video": filmed})
-    ).items():
+    wanted = {ONNX: traced} if onnx else {}
+    for name, make in (wanted | ({} if params.model == "mlp" else {"video": filmed})).items():
         try:
             with trying_user_code():
                 files |= make()

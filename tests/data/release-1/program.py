@@ -142,7 +142,7 @@ def python_interface():
     remarks = sweeps.export(folder="sweep", output="best", config_id=other)
     assert all(isinstance(remark, str) for remark in remarks)
     written = {"spec.yaml", "rllib_config.py", "policy.safetensors", "study.db"}
-    assert {path.name for path in Path("best").iterdir()} >= written
+    assert {path.name for path in Path("best").iterdir()} == written
     act = sweeps.load_policy(folder="best", env=Drift())
     assert Drift.action_space.contains(act(Drift.observation_space.sample()))
 
