@@ -25,6 +25,10 @@ _WORKER_VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    # No dashboard reads these, and gathering them takes time from the trials.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
 
 
