@@ -125,7 +125,7 @@ def import_(
     text, gaps = import_file(file, env, algorithm)
     for gap in gaps:
         print(f"note: {gap}", file=sys.stderr)
-    print(text, end="")
+    sys.stdout.buffer.write(text.encode())  # A spec is UTF-8 in every locale.
 
 
 @app.command()

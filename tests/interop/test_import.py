@@ -313,5 +313,5 @@ def test_what_cannot_be_kept_is_listed_and_the_rest_is_imported(tmp_path, text, 
 
 
 def test_a_batch_for_each_learner_becomes_that_of_all(tmp_path):
-    text = "{run: PPO, env: A-v0, config: {train_batch_size_per_learner: 500, num_learners: 2}}"
+    text = "{run: PPO, env: A-v0, config: {train_batch_size_per_learner: 500, num_learners: '2'}}"
     assert "train_batch_size: 1000" in imported(tmp_path, text)[0].read_text()

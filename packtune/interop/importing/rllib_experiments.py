@@ -76,6 +76,7 @@ def translate(data: dict[str, Any], request: Request) -> Draft:
     config = mapping("config", experiment.pop("config", None))
     if config.keys() & {"multiagent", "policies"}:
         raise BadInput("it has several policies: give its AlgorithmConfig as a spec's rllib_config")
+    config |= {k: int(v) for k, v in config.items() if isinstance(v, str) and v.isdecimal()}
     _env(experiment.pop("env", config.pop("env", None)), request, draft)
     _stop(mapping("stop", experiment.pop("stop", None)), draft)
     draft.spec["seeds"] = experiment.pop("num_samples", None)

@@ -44,6 +44,7 @@ def translate(data: dict[str, Any], request: Request) -> Draft:
     if "seed" in axes:
         draft.spec["seeds"] = _seeds(axes["seed"], draft)
     metric = mapping("metric", data.pop("metric", None))
+    metric = {key: value for key, value in metric.items() if value is not None}
     if request.env:
         _for_our_algorithm(axes, request, draft)
         data |= {"metric": metric} if metric else {}
