@@ -26,7 +26,7 @@ def test_a_sac_sweep_that_is_killed_ends_in_the_same_bits_and_its_damage_is_name
     path.write_text(json.dumps(spec))
     driver = psutil.Popen([*PACKTUNE, "run", path, "--out", out], stderr=subprocess.DEVNULL)
     try:
-        wait_for(lambda: len(list(out.glob("checkpoints/*.replay/*.pickle"))) >= 5)
+        wait_for(lambda: any(out.glob("checkpoints/*.replay/[1-9]*.pickle")))
         orphans = driver.children(recursive=True)
     finally:
         driver.kill()

@@ -9,7 +9,7 @@ from packtune.engines.own.reports import Report, Rows
 from packtune.search_spaces.commands import filled, literally
 from packtune.search_spaces.own_trainers import COLUMNS
 from packtune.search_spaces.reading import load_spec
-from tests.helpers import scripted, tiny
+from tests.helpers import EXAMPLES, scripted, tiny
 from tests.own_trainers.scripts import function, script, write_spec
 
 TEXT = st.text("ab{}?$ '\"=\\", max_size=12)
@@ -156,3 +156,10 @@ def test_rows_keep_every_score_and_end_at_a_mark(gaps, mark):
     taken.append(rows.take())
     assert [score for row in taken for score, _ in row.episodes] == gaps
     assert sum(row.steps for row in taken) == steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["script", "sb3", "two_policies"])
+def test_each_example_is_valid(name):
+    configs = packtune.expand(EXAMPLES / "own_trainers" / f"{name}.yaml")
+    assert configs["skipped"].isna().tolist() == [True, True]

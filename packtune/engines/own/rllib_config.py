@@ -81,7 +81,9 @@ def _name_fault(base: Any, name: str) -> str | None:
     if setting == "model" or (setting == "model_config" and _has_own_model_configs(base)):
         return "RLlib reads only a module spec's own model_config, or else the config's"
     if setting == "model_config" and keys and given_module_spec(base) is None:
-        known = list(base.model_config)
+        from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+        known = [*vars(DefaultModelConfig()), *base.model_config]
         if keys[0] not in known:
             return f"the default model has no such setting; {suggestion(keys[0], known)}"
     return None
