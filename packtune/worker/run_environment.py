@@ -26,6 +26,7 @@ _AFFECTS_ARITHMETIC = (
     "compiler",
     "streams",
     "sampling",
+    "products",
 )
 
 
@@ -72,7 +73,7 @@ class RunEnvironment:
             "compiled": computed_in["compiled"],
             "compiler": computed_in.pop("compiler", None),
         }
-        for name in ("streams", "sampling"):
+        for name in ("streams", "sampling", "products"):
             if kind := computed_in.pop(name, None):
                 conditions[name] = kind
         notes, code = list(trainer.notes), self._code.imported() | computed_in.pop("code", {})

@@ -16,6 +16,7 @@ from packtune.errors import SweepError
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation import prepare
 from packtune.worker.jobs import Job, TrialSpec
+from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.training import Training
 from tests.helpers import fingerprints, learnt, probe, tiny, train, training_for, write_manifest
 
@@ -169,3 +170,18 @@ def test_weights_that_are_not_finite_end_a_run_though_its_loss_is(tmp_path, monk
     monkeypatch.setattr(Stack, "iterate", lambda stack: {stack.members[0].run.key: broken})
     run = train(tiny(), tmp_path).runs.iloc[0]
     assert (run["status"], run["error"]) == ("diverged", "the weights are not finite")
+
+
+def test_half_precision_from_before_products_had_one_kernel_resumes_inexactly(
+    tmp_path, monkeypatch
+):
+    spec, now = tiny({"precision": "bf16-mixed"}), RunEnvironment.note
+
+    def as_then(self, trainer, records):
+        now(self, trainer, records := list(records))
+        assert all(record.replay.pop("products") for record in records)
+
+    with monkeypatch.context() as then:
+        then.setattr(RunEnvironment, "note", as_then)
+        train(spec, tmp_path)
+    assert train(spec, tmp_path, ["stop.iterations=4"]).runs["resumed"].item() == "inexactly"

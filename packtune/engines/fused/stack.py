@@ -352,12 +352,14 @@ class Stack:
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
         backend = self.algorithm.backend
         compilers = dict.fromkeys(filter(None, (backend.compiler, self.sampler.compiler)))
+        is_half_on_cpu = self._device.type == "cpu" and set(dtypes.values()) - {"float32"}
         return dtypes | {
             "device": str(self._device),
             "stack_size": self._first_size,
             "needs_one_size": backend.needs_one_size,
             "streams": "counted" if self._process.on_gpu_path else None,
             "sampling": self.sampler.changed_bits,
+            "products": "by one kernel" if is_half_on_cpu else None,
             "compiled": backend.name,
             "compiler": "; ".join(compilers) or None,
         }
