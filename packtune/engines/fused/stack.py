@@ -352,7 +352,8 @@ class Stack:
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
         backend = self.algorithm.backend
         compilers = dict.fromkeys(filter(None, (backend.compiler, self.sampler.compiler)))
-        is_half_on_cpu = self._device.type == "cpu" and set(dtypes.values()) - {"float32"}
+        modes = *self._params.learner_precisions.values(), self._params.inference_precision
+        is_half_on_cpu = self._device.type == "cpu" and set(modes) - {"fp32", "tf32"}
         return dtypes | {
             "device": str(self._device),
             "stack_size": self._first_size,
