@@ -130,6 +130,7 @@ def test_each_algorithm_takes_its_own_parameters_and_keeps_the_id_that_it_has_al
 
 @pytest.mark.usefixtures("without_ray")
 @pytest.mark.slow
+@pytest.mark.long
 def test_one_sweep_compares_two_algorithms_over_envs_and_exports_its_winner(tmp_path):
     sweep = packtune.run(BOTH | {"checks": {"reruns": 1}}, tmp_path / "out")
     assert all(each.passed for each in packtune.check(sweep))

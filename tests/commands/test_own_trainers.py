@@ -31,6 +31,7 @@ def started(*arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.long
 def test_ctrl_c_ends_a_scripts_processes_while_watch_follows(tmp_path):
     spec, out = script(tmp_path, WAITS, stop={"steps": 10}), tmp_path / "out"
     with started("run", spec, "--out", out) as driver:

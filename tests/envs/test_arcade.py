@@ -23,6 +23,7 @@ TINY = {PONG: [*SHRUNK, "minibatch_size=32"], MINER: [*SHRUNK, "aux_minibatch_si
 
 @pytest.mark.parametrize("example", TINY, ids=["Pong", "miner"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_game_repeats_on_other_threads_and_resumes_exactly(tmp_path, example):
     whole = train(example, tmp_path / "whole", [*TINY[example], "stop={iterations: 4}"])
     for iterations in (2, 4):

@@ -160,6 +160,7 @@ def test_triton_follows_the_eager_path(env, params, free):
     ids=["discrete", "free deviation", "widest"],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_triton_follows_it_in_each_branch(env, free, hiddens, activation, shared):
     """A minibatch is a chunk and a bit, and the widths take several tiles or part of one."""
     net = {"fcnet_hiddens": hiddens, "fcnet_activation": activation, "vf_share_layers": shared}

@@ -104,6 +104,7 @@ def test_mlflow_gets_nothing_twice_though_the_folders_note_is_lost(tmp_path, mon
 
 
 @pytest.mark.parametrize("cause", ["Connection refused", "it did not answer"])
+@pytest.mark.long
 def test_a_tracker_that_is_down_fails_nothing_and_catches_up(tmp_path, monkeypatch, capfd, cause):
     spec = script(tmp_path, "say(1, score=5)", loggers=["mlflow"])
     with socket.socket() as server, monkeypatch.context() as down:

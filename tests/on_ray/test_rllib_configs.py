@@ -101,6 +101,7 @@ def spec_for(folder, source, **keys):
     return write_spec(folder, {"rllib_config": "mine.py:config", "stop": {"iterations": 1}} | keys)
 
 
+@pytest.mark.long
 def test_the_users_module_connector_and_callback_are_kept_also_on_a_remote_runner(tmp_path):
     params = {"gamma": 0.5, "model_config.fcnet_hiddens": [6], "num_gpus": 0.25}
     names = ["mark", "width", "gamma", "connected"]
@@ -119,6 +120,7 @@ def test_each_policy_of_a_pettingzoo_env_has_a_score_and_may_be_the_objective(tm
         assert done.configs[columns].iloc[0].tolist() == best
 
 
+@pytest.mark.long
 def test_a_config_object_repeats_resumes_and_leaves_rllibs_checkpoint(tmp_path):
     settings = ["lr=1e-3", "loggers=[]", "stop.iterations=2"]
     first = packtune.run(small(), tmp_path, overrides=[*settings, "checks.reruns=1"])

@@ -108,6 +108,7 @@ def test_the_setup_hook_and_its_imports_count_too(project, name):
         project.run("seeds=2", "setup=hook.py:set_up")
 
 
+@pytest.mark.long
 def test_a_module_that_has_moved_counts_as_changed(project):
     (project.folder / "stray-1.dist-info").mkdir()
     project.run()
@@ -235,6 +236,7 @@ def test_a_resume_under_another_version_is_inexact_and_reported(tmp_path, monkey
 
 
 @pytest.mark.parametrize("env", ["simulator:Env", "my_env.py:Env"])
+@pytest.mark.long
 def test_a_resume_under_another_version_of_the_envs_package_is_inexact(project, monkeypatch, env):
     """The package is installed under another name than it is imported by."""
     site = project.folder.parent / "installed"
