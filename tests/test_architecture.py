@@ -114,10 +114,11 @@ def test_every_library_that_is_imported_is_declared():
             r'^    "rllib",$',
         ),
         # Parameters are read as typed fields. A spec's `params` holds axes, and a record's is JSON.
+        # An importer writes a spec's text, so it has no typed fields.
         (
             r"(?!interop\.importing)",
             r"params(\[|\.get\()[\"']",
-            r"(spec|self|record|policy)\.params",
+            r"spec\.params|self\.params|record\.params|policy\.params",
         ),
     ],
 )

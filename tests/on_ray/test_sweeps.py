@@ -94,7 +94,7 @@ def test_an_unseeded_env_fails_the_check_and_verify(tmp_path):
         assert "first differ at iteration 1, in episode returns" in verdict.detail
 
 
-@pytest.mark.parametrize("reruns", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("reruns", [0, 1])
 @pytest.mark.long
 def test_the_deterministic_example_passes_with_gpu_shares(tmp_path, reruns):
     overrides = ["num_gpus=0.5", "num_gpus_per_env_runner=0.25", f"checks.reruns={reruns}"]

@@ -73,6 +73,7 @@ class Stack:
         self.members = [Member(run) for run in runs]
         self._params = params = self.members[0].params
         modes = *params.learner_precisions.values(), params.inference_precision
+        self._is_half = not set(modes) <= {"fp32", "tf32"}
         self._process = set_up_device(allocation.share, allocation.simulated, *modes)
         allow_tf32(params.precision)
         self._env_source = EnvSource(runs[0], len(runs), watch)
@@ -352,8 +353,7 @@ class Stack:
         dtypes = {name: dtype_name(dtype) for name, dtype in seen.items() if dtype}
         backend = self.algorithm.backend
         compilers = dict.fromkeys(filter(None, (backend.compiler, self.sampler.compiler)))
-        modes = *self._params.learner_precisions.values(), self._params.inference_precision
-        is_half_on_cpu = self._device.type == "cpu" and set(modes) - {"fp32", "tf32"}
+        is_half_on_cpu = self._is_half and self._device.type == "cpu"
         return dtypes | {
             "device": str(self._device),
             "stack_size": self._first_size,

@@ -51,7 +51,10 @@ class ScriptReports:
     def from_output(self, data: bytes) -> Iterator[Report]:
         for line in self._lines.feed(data):
             # A progress bar may have drawn on the same line before.
-            line = b"{" + line.strip().rpartition(b"\r")[2].partition(b"{")[2]
+            _, brace, rest = line.strip().rpartition(b"\r")[2].partition(b"{")
+            if not brace:
+                continue
+            line = brace + rest
             try:
                 entries = json.loads(line)
             except (ValueError, RecursionError):
