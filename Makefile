@@ -45,11 +45,13 @@ docs: install
 install: $(VENV)/installed
 
 # uv installs in a third of pip's time. torch comes through pip, whose settings may name a CPU build.
+# All is compiled here: where Python may write no bytecode, every new process would do that again.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --no-deps --constraint constraints.txt torch uv
+	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt torch uv
 	$(BIN)/uv pip install --quiet --python $(VENV) --compile-bytecode --constraint constraints.txt \
 		--editable '.[dev]'
+	$(BIN)/python -m compileall -q packtune
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml tests/lower_bounds.py
