@@ -11,6 +11,8 @@ from unittest import mock
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # Before Triton is imported, which torch may do: its kernels then run on the CPU.
 os.environ["TRITON_INTERPRET"] = "1"
+# Before onnxruntime is imported: it otherwise sends usage data to its makers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from hypothesis import settings
