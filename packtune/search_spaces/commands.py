@@ -1,10 +1,13 @@
 """A script's command: its arguments, and the placeholders in them that a run fills."""
 
+import copy
+import functools
+import itertools
 import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,12 +15,14 @@ from pydantic import PlainValidator
 
 from packtune.errors import short_repr
 
-RUN_VALUES = ("seed", "steps", "env", "device", "folder", "spec_folder", "params", "params_file")
-"""The placeholders that every run has, beside its parameters."""
 ALL_PARAMETERS = ("params", "params_file")
+SETTINGS = ("settings", "settings_file")
+RUN_VALUES = ("seed", "steps", "env", "device", "folder", "spec_folder", *ALL_PARAMETERS, *SETTINGS)
+"""The placeholders that every run has, beside its parameters."""
 _MAX_ARGUMENTS = 1000
-_NAME = r"[A-Za-z_][\w./-]*"
-_PLACEHOLDER = re.compile(rf"\{{\{{({_NAME}\??)\}}\}}|\{{({_NAME})(\??)\}}")
+_NAME, _FORM = r"[A-Za-z_][\w./-]*", r"[?!*]|:json|:python"
+_PLACEHOLDER = re.compile(rf"\{{\{{({_NAME}(?:{_FORM})?)\}}\}}|\{{({_NAME})({_FORM})?\}}")
+_OVERRIDE = re.compile(r"\+{0,2}\w[\w./@-]*=")
 _SHELL_ONLY = re.compile(r"\|\|?|&&?|;|<|\d?>[>&]?\d?")
 
 
@@ -52,6 +57,12 @@ def placeholders(arguments: Iterable[str]) -> list[str]:
     ]
 
 
+def spread_names(arguments: Iterable[str]) -> list[list[str]]:
+    """For each argument, the names that it has as `{name*}`."""
+    found = map(_PLACEHOLDER.findall, arguments)
+    return [[name for _, name, form in each if form == "*"] for each in found]
+
+
 def file_beside(argument: str, folder: Path) -> str | None:
     """The relative file that an argument is, or that follows its `=`, if `folder` has it."""
     for name in (argument, argument.partition("=")[2]):
@@ -62,7 +73,7 @@ def file_beside(argument: str, folder: Path) -> str | None:
 
 def literally(text: str) -> str:
     """An argument that comes out as this text."""
-    return re.sub(rf"\{{{_NAME}\??\}}", r"{\g<0>}", text)
+    return re.sub(rf"\{{{_NAME}(?:{_FORM})?\}}", r"{\g<0>}", text)
 
 
 def as_argument(value: Any) -> str:
@@ -72,19 +83,89 @@ def as_argument(value: Any) -> str:
     return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
-def filled(argument: str, values: Mapping[str, Any]) -> str | None:
-    """The argument with its placeholders filled. A value is never read for placeholders itself.
+def _as_override(value: Any, is_inner: bool = False) -> str:
+    """The value in the grammar of Hydra's overrides, which has `null` and no quoted keys."""
+    if isinstance(value, list):
+        return f"[{', '.join(_as_override(each, True) for each in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{k}: {_as_override(v, True)}' for k, v in value.items())}}}"
+    is_json = is_inner or value is None
+    return json.dumps(value, ensure_ascii=False) if is_json else as_argument(value)
 
-    None leaves the argument out: a value is missing, or that of a `{name?}` is false.
+
+def filled(argument: str, values: Mapping[str, Any], is_override: bool = False) -> list[str]:
+    """What an argument becomes. A value is never read for placeholders itself.
+
+    It is left out where a value is missing, that of a `{name?}` is false or that of a `{name!}` is
+    true. With a `{name*}` it is repeated for each entry of that list.
     """
-    for _, name, is_switch in _PLACEHOLDER.findall(argument):
-        if name and (name not in values or (is_switch and not values[name])):
-            return None
+    found = [(name, form) for _, name, form in _PLACEHOLDER.findall(argument) if name]
+    for name, form in found:
+        if name not in values or form == ("!" if values[name] else "?"):
+            return []
 
-    def text(found: re.Match[str]) -> str:
-        escaped, name, is_switch = found.groups()
+    def text(match: re.Match[str], entry: Any) -> str:
+        escaped, name, form = match.groups()
         if escaped:
             return f"{{{escaped}}}"
-        return "" if is_switch else as_argument(values[name])
+        if form in ("?", "!"):
+            return ""
+        if form in (":json", ":python"):
+            return json.dumps(values[name]) if form == ":json" else repr(values[name])
+        value = entry if form == "*" else values[name]
+        is_plain = not is_override or name in (*ALL_PARAMETERS, *SETTINGS)
+        return as_argument(value) if is_plain else _as_override(value)
 
-    return _PLACEHOLDER.sub(text, argument)
+    spread = next((values[name] for name, form in found if form == "*"), None)
+    entries = spread if isinstance(spread, list | tuple) else [spread]
+    return [_PLACEHOLDER.sub(functools.partial(text, entry=each), argument) for each in entries]
+
+
+def overrides_in(command: Sequence[str]) -> list[bool]:
+    """Which arguments are overrides as Hydra and OmegaConf take them, such as `+clip=0.2`.
+
+    The variables of a leading `env` and the settings after Sacred's `with` only look like those.
+    """
+    is_like = [bool(_OVERRIDE.match(each)) for each in command]
+    variables = list(itertools.takewhile(bool, is_like[1:])) if command[0] == "env" else []
+    last = command.index("with") if "with" in command else len(command)
+    return [each and len(variables) < index < last for index, each in enumerate(is_like)]
+
+
+def nested(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"optimizer.lr": 1}` becomes `{"optimizer": {"lr": 1}}`.
+
+    A name stays whole from where its start is also the name of a plain value.
+    """
+    tree: dict[str, Any] = {}
+    for name in sorted(parameters, key=lambda each: each.count(".")):
+        branch, rest = tree, name
+        while "." in rest and isinstance(branch.setdefault(rest.partition(".")[0], {}), dict):
+            first, _, rest = rest.partition(".")
+            branch = branch[first]
+        branch[rest] = copy.deepcopy(parameters[name])
+    return tree
+
+
+def texts_in(template: Any) -> Iterator[str]:
+    """All values of `script.settings` that may hold placeholders."""
+    if isinstance(template, dict | list):
+        for each in template.values() if isinstance(template, dict) else template:
+            yield from texts_in(each)
+    elif isinstance(template, str):
+        yield template
+
+
+def filled_settings(template: Any, values: Mapping[str, Any]) -> list[Any]:
+    """What an entry of `script.settings` becomes: one value, or none where it is left out.
+
+    Text that is only `{name}` gives the value with its own type.
+    """
+    if isinstance(template, dict):
+        return [{k: v for k, each in template.items() for v in filled_settings(each, values)}]
+    if isinstance(template, list):
+        return [[value for each in template for value in filled_settings(each, values)]]
+    if not isinstance(template, str):
+        return [template]
+    is_whole = re.fullmatch(rf"\{{{_NAME}\}}", template) and template[1:-1] in values
+    return [values[template[1:-1]]] if is_whole else [*filled(template, values)]

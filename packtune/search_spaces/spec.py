@@ -180,11 +180,17 @@ class Recovery(Section):
 
 
 class Script(Section):
-    """A command that trains one run, and the names under which it reports."""
+    """A command that trains one run, and the names under which it reports.
+
+    `cwd` is the folder that it expects to work in, from the spec's. `settings` is what it gets as
+    `wandb.config` and as `{settings}`, in place of the parameters nested by their dots.
+    """
 
     command: Command
     score: Annotated[str, Field(min_length=1, max_length=500)]
     steps: Annotated[str, Field(min_length=1, max_length=500)] = "steps"
+    cwd: Annotated[str, Field(min_length=1, max_length=500)] | None = None
+    settings: dict[str, Any] | None = None
 
 
 def _seed_list(value: Any) -> Any:

@@ -23,6 +23,7 @@ class WorkFolder:
         self._root = Path(self._scratch.name if self._scratch else self._storage.root, self._name)
         self.files, self.log = self._root / FILES, self._root / "output.log"
         self.reports, self.params = self._root / "reports.jsonl", self._root / "params.json"
+        self.settings = self._root / "settings.json"
         self.call = self._root / "call.pickle"
         self.files.mkdir(parents=True, exist_ok=True)
         for name in self._storage.files_under(self._name) if self._scratch else ():

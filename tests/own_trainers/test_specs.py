@@ -12,13 +12,13 @@ from packtune.search_spaces.reading import load_spec
 from tests.helpers import EXAMPLES, scripted, tiny
 from tests.own_trainers.scripts import function, script, write_spec
 
-TEXT = st.text("ab{}?$ '\"=\\", max_size=12)
+TEXT = st.text("ab{}?!*$ '\"=\\", max_size=12)
 
 
 @given(TEXT, TEXT)
 def test_a_value_and_escaped_text_come_out_as_they_are(value, text):
-    assert filled("--x={a}", {"a": value}) == f"--x={value}"
-    assert filled(literally(text), {"a": "filled", "b": "filled"}) == text
+    assert filled("--x={a}", {"a": value}) == [f"--x={value}"]
+    assert filled(literally(text), {"a": "filled", "b": "filled"}) == [text]
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,14 @@ def test_a_value_and_escaped_text_come_out_as_they_are(value, text):
     [(1e6, "1000000"), (1e-5, "1e-05"), (True, "True"), ([64, "a"], '[64, "a"]'), (None, "None")],
 )
 def test_a_value_is_written_as_scripts_parse_it(value, text):
-    assert filled("{x}", {"x": value}) == text
+    assert filled("{x}", {"x": value}) == [text]
 
 
 def test_a_switch_or_a_missing_value_leaves_its_argument_out():
-    assert [filled("--on{x?}", {"x": each}) for each in (True, False)] == ["--on", None]
-    assert filled("--y={y}", {}) is None
-    assert filled('{"a": {"b": {x}}}', {"x": 1}) == '{"a": {"b": 1}}'
+    assert [filled("--on{x?}", {"x": each}) for each in (True, False)] == [["--on"], []]
+    assert [filled("--no-on{x!}", {"x": each}) for each in (True, False)] == [[], ["--no-on"]]
+    assert filled("--y={y}", {}) == []
+    assert filled('{"a": {"b": {x}}}', {"x": 1}) == ['{"a": {"b": 1}}']
 
 
 def test_a_command_may_be_one_line_or_have_unquoted_placeholders(tmp_path):

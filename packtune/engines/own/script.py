@@ -20,9 +20,14 @@ from packtune.errors import close_name, suggestion
 from packtune.search_spaces.commands import (
     ALL_PARAMETERS,
     RUN_VALUES,
+    SETTINGS,
     file_beside,
     filled,
+    filled_settings,
+    nested,
+    overrides_in,
     placeholders,
+    texts_in,
 )
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
@@ -48,7 +53,8 @@ class ScriptEngine(OwnEngine):
         return self._script.model_dump(exclude_defaults=True)
 
     def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
-        command, used = self._script.command, placeholders(self._script.command)
+        command = self._script.command
+        used = placeholders([*command, *texts_in(self._script.settings)])
         own = {name.removeprefix(ESCAPED): name for name in spec.params}
         known = [*own, *RUN_VALUES, *spec.params_class.declared]
         for name in [name for name in used if name not in known]:
@@ -63,6 +69,7 @@ class ScriptEngine(OwnEngine):
         if spec.envs[1:] and ("env" not in used or "env" in own):
             yield ("env",), "the command has no {env} that would tell these apart"
         takes_all = any(name in used and name not in own for name in ALL_PARAMETERS)
+        takes_all |= self._script.settings is None and any(name in used for name in SETTINGS)
         for name, column in own.items():
             if not takes_all and name not in (*used, *spec.params_class.declared, "seed"):
                 yield ("params", column), f'the command never gets it: add "--{name}={{{name}}}"'
@@ -133,10 +140,16 @@ class ScriptTrainer(ProcessTrainer):
             "params": own,
             "params_file": self.work.params,
         }
+        template = self._script.settings
+        (settings,) = [nested(own)] if template is None else filled_settings(template, values | own)
+        values |= {"settings": settings, "settings_file": self.work.settings}
         if "params_file" in self._used:
             self.work.params.write_text(json.dumps(own))
-        arguments = (filled(each, values | own) for each in self._script.command)
-        command = [self._located(each, folder) for each in arguments if each is not None]
+        if "settings_file" in self._used:
+            self.work.settings.write_text(json.dumps(settings, default=str))
+        written = zip(self._script.command, overrides_in(self._script.command), strict=True)
+        arguments = [a for each, kind in written for a in filled(each, values | own, kind)]
+        command = [self._located(each, folder) for each in arguments]
         cpus = self.params.num_cpus
         return Launch(command, trainer_variables(self.allocation, cpus, run.seed, [folder]))
 
