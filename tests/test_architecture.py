@@ -18,7 +18,8 @@ PACKAGE = ROOT / "packtune"
 LAYERS = [
     *("__main__", "api", "cli", "interop", "sweeps", "cluster", "worker", "engines", "envs"),
     *("analysis", "store", "resources", "search_spaces", "algorithms"),
-    *("code_hashes", "provenance", "user_code", "output", "process", "ray_compat", "errors"),
+    *("code_hashes", "provenance", "user_code", "output", "process", "ray_compat"),
+    *("secret_values", "errors"),
 ]
 WITHOUT_RAY_OR_TORCH = ("analysis", "store", "resources", "search_spaces", "algorithms")
 # A user's own modules may have these names, so nothing inside may import them.

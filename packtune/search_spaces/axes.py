@@ -13,6 +13,7 @@ from packtune.algorithms.values import explain
 from packtune.errors import short_repr, suggestion
 from packtune.search_spaces.document import Document, KeyPath
 from packtune.search_spaces.other_names import our_form
+from packtune.secret_values import FROM_ENV, variable_of
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "one_minus_loguniform", "int", "logint", "pow2")
@@ -134,6 +135,9 @@ class AxisReader:
         """Read an entry's form and values. Its `when` is left as written."""
         if not isinstance(entry, dict):
             return Axis("value", [self._value(path, entry)])
+        if FROM_ENV in entry:
+            reference = {key: each for key, each in entry.items() if key != "when"}
+            return Axis("value", [self._value(path, reference)], entry.get("when", {}))
         form, when = self._form(path, entry), entry.get("when", {})
         body, path = entry[form], (*path, form)
         if form == "value":
@@ -176,6 +180,10 @@ class AxisReader:
         return forms[0]
 
     def _value(self, path: KeyPath, value: Any) -> Any:
+        if self.parameter and variable_of(value):
+            reason = "decides what is learnt or reserved, so it cannot come from the environment"
+            self.document.add_problem(path, reason)
+            raise InvalidEntry
         try:
             return self.parameter.validated(value) if self.parameter else value
         except ValidationError as error:
