@@ -10,14 +10,14 @@ from packtune.algorithms.parameter import with_prefix
 from packtune.analysis.display import NO_SPREAD, numbers, plural, printable, ranges, ranks_in_words
 from packtune.analysis.no_winner import NO_RESULT, broken_runs, nothing_improved
 from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.results import Results
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.summary import OBJECTIVE, in_own_unit, settings_in_words
-from packtune.analysis.sweep import Sweep
 from packtune.analysis.uncertainty import MOST_SEEDS
 from packtune.search_spaces.spec import Spec
 
 
-def answer(sweep: Sweep) -> str:
+def answer(sweep: Results) -> str:
     if (reason := sweep._why_no_winner) == NO_RESULT and not sweep.complete:
         return "No config has a result yet."
     if reason:
@@ -57,7 +57,7 @@ def _result(spec: Spec, config: Mapping[str, Any]) -> str:
     return result + (seeds if seeds and interval == NO_SPREAD else seeds + spread)
 
 
-def _certainty(sweep: Sweep) -> tuple[str, str]:
+def _certainty(sweep: Results) -> tuple[str, str]:
     """What follows the winner's settings, and a sentence on its rivals."""
     spec, configs, compared = sweep._spec, sweep.configs, sweep._ranking.compared
     rivals = configs[configs["tied_with_best"]]

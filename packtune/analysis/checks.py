@@ -10,14 +10,14 @@ from packtune.analysis.measures import BROKEN
 from packtune.analysis.no_winner import breakage
 from packtune.analysis.objectives.registry import objective_of, objective_title
 from packtune.analysis.reruns import judge_reruns
+from packtune.analysis.results import Results
 from packtune.analysis.statistics import iqm
-from packtune.analysis.sweep import Sweep
 from packtune.analysis.verdicts import Verdict
 from packtune.search_spaces.spec import RewardCheck
 from packtune.store.scores import has_enough_episodes
 
 
-def check(sweep: Sweep) -> list[Verdict]:
+def check(sweep: Results) -> list[Verdict]:
     """Run a sweep's checks.
 
     Returns a verdict on whether its runs completed, then one for each check that the spec sets. One
@@ -42,7 +42,7 @@ def _undecided(verdict: Verdict) -> Verdict:
     return Verdict(verdict.check, "running", f"so far, {verdict.detail}")
 
 
-def _judge_objective(sweep: Sweep, target: float) -> Verdict:
+def _judge_objective(sweep: Results, target: float) -> Verdict:
     """The best config's value, on the held-out seeds if the spec has any."""
     spec, objective = sweep._spec, objective_of(sweep._spec)
     # Normalised values are higher for better, whatever the direction.
@@ -60,7 +60,7 @@ def _judge_objective(sweep: Sweep, target: float) -> Verdict:
     return Verdict("objective", "pass" if utility >= sign * target else "fail", detail)
 
 
-def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
+def _judge_reward(sweep: Results, reward: RewardCheck) -> Verdict:
     configs = sweep.configs[~sweep.configs["status"].isin(["skipped", "pruned"])]
     if (configs["status"] != "paused").any():
         configs = configs[configs["status"] != "paused"]
@@ -98,7 +98,7 @@ def _judge_reward(sweep: Sweep, reward: RewardCheck) -> Verdict:
     return Verdict("reward", "pass" if score >= reward.target else "fail", detail)
 
 
-def _eligible_scores(sweep: Sweep, runs: pd.DataFrame, within: int | None) -> pd.Series:
+def _eligible_scores(sweep: Results, runs: pd.DataFrame, within: int | None) -> pd.Series:
     """The score that the reward check counts for each run.
 
     That is its last, or its best within a step budget. Where that rests on too few episodes, or on

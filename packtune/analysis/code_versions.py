@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from packtune.analysis.display import first_few, plural
-from packtune.analysis.sweep import Sweep
+from packtune.analysis.results import Results
 from packtune.analysis.verdicts import Verdict
 from packtune.code_hashes import GONE
 
@@ -14,7 +14,7 @@ _PACKAGES = ("packtune", "torch", "gymnasium", "numpy")
 _RunsByVersion = dict[str, list[str]]
 
 
-def _with_results(sweep: Sweep) -> pd.DataFrame:
+def _with_results(sweep: Results) -> pd.DataFrame:
     runs = sweep._holdings.originals
     return runs[(runs["iterations"] > 0) | (runs["status"] == "diverged")].sort_values("started")
 
@@ -27,7 +27,7 @@ def _mixed(found: Iterator[tuple[str, str, str]]) -> dict[str, _RunsByVersion]:
     return {name: versions for name, versions in sorted(runs.items()) if len(versions) > 1}
 
 
-def _mixed_files(sweep: Sweep) -> dict[str, _RunsByVersion]:
+def _mixed_files(sweep: Results) -> dict[str, _RunsByVersion]:
     removed = {name: [GONE] for name, each in sweep._manifest.accepted_code.items() if GONE in each}
     return _mixed(
         (name, version, run_id)
@@ -37,7 +37,7 @@ def _mixed_files(sweep: Sweep) -> dict[str, _RunsByVersion]:
     )
 
 
-def _mixed_packages(sweep: Sweep) -> dict[str, _RunsByVersion]:
+def _mixed_packages(sweep: Results) -> dict[str, _RunsByVersion]:
     return _mixed(
         (name, version, run_id)
         for run_id, replay in _with_results(sweep)[["run_id", "replay"]].to_numpy()
@@ -48,7 +48,7 @@ def _mixed_packages(sweep: Sweep) -> dict[str, _RunsByVersion]:
     )
 
 
-def version_remarks(sweep: Sweep) -> list[str]:
+def version_remarks(sweep: Results) -> list[str]:
     """A sentence for each file or package in which the runs differ."""
     return [
         f"The runs differ in {name}: "
@@ -61,7 +61,7 @@ def version_remarks(sweep: Sweep) -> list[str]:
     ]
 
 
-def judge_code(sweep: Sweep) -> Verdict | None:
+def judge_code(sweep: Results) -> Verdict | None:
     """Where runs differ in the user's code, a verdict that passes only if that was accepted."""
     mixed, accepted = _mixed_files(sweep), sweep._manifest.accepted_code
     if not mixed:

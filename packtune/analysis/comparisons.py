@@ -8,13 +8,13 @@ import pandas as pd
 from packtune.analysis.frames import hashable
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.registry import OBJECTIVES, is_log_scaled, objective_of
+from packtune.analysis.results import Results
 from packtune.analysis.statistics import (
     Strata,
     iqm,
     performance_profile,
     probability_of_improvement,
 )
-from packtune.analysis.sweep import Sweep
 from packtune.analysis.uncertainty import Estimates
 from packtune.analysis.utilities import run_utilities
 from packtune.errors import BadInput, suggestion
@@ -22,7 +22,7 @@ from packtune.errors import BadInput, suggestion
 COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]
 
 
-def trained_runs(sweep: Sweep, with_extensions: bool = False) -> pd.DataFrame:
+def trained_runs(sweep: Results, with_extensions: bool = False) -> pd.DataFrame:
     """The original runs that have ended with a result, with two columns added.
 
     `utility` is the objective's, and `counted` is the score, with a broken run as the lowest seen.
@@ -42,7 +42,7 @@ def trained_runs(sweep: Sweep, with_extensions: bool = False) -> pd.DataFrame:
     return runs[has_ended & runs["utility"].notna()]
 
 
-def samples_to_compare(sweep: Sweep, config_ids: Sequence[str]) -> list[Strata]:
+def samples_to_compare(sweep: Results, config_ids: Sequence[str]) -> list[Strata]:
     """These configs' utilities by env, at the spec's budget unless all were extended alike.
 
     Where all have held-out seeds, those alone count: the search's seeds flatter its winners.
@@ -58,7 +58,7 @@ def samples_to_compare(sweep: Sweep, config_ids: Sequence[str]) -> list[Strata]:
     ]
 
 
-def probability_better(sweep: Sweep, first: str, second: str) -> float:
+def probability_better(sweep: Results, first: str, second: str) -> float:
     """The chance that a seed of config `first` beats a seed of `second` on the sweep's objective.
 
     With several envs it is the mean over them: the probability of improvement. Held-out seeds
@@ -70,7 +70,7 @@ def probability_better(sweep: Sweep, first: str, second: str) -> float:
     return probability_of_improvement(*samples_to_compare(sweep, [first, second]))
 
 
-def profile_thresholds(sweep: Sweep, shares: np.ndarray) -> np.ndarray:
+def profile_thresholds(sweep: Results, shares: np.ndarray) -> np.ndarray:
     """The values at these shares of the scale: that is 0 to 1, or else the span of the runs."""
     if not is_log_scaled(sweep._spec, objective_of(sweep._spec)):
         return shares
@@ -78,7 +78,9 @@ def profile_thresholds(sweep: Sweep, shares: np.ndarray) -> np.ndarray:
     return np.asarray(utilities.min() + shares * (utilities.max() - utilities.min()))
 
 
-def performance_profiles(sweep: Sweep, count: int, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+def performance_profiles(
+    sweep: Results, count: int, thresholds: np.ndarray
+) -> dict[str, np.ndarray]:
     """By the id of each of the best configs, the share of its runs above each threshold."""
     configs = sweep.configs[
         (sweep.configs["status"] == "finished") & sweep.configs["objective"].notna()
@@ -93,7 +95,7 @@ def row_labels(columns: pd.DataFrame) -> np.ndarray:
     return np.array([repr(row) for row in columns.to_numpy().tolist()], str)
 
 
-def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
+def compare(sweep: Results, parameter: str = "precision") -> pd.DataFrame:
     """Compare the values of one searched parameter on matched runs, with a row for each value.
 
     Runs match when they differ in that parameter alone, and count only where every value has one.

@@ -2,13 +2,13 @@
 
 from packtune.analysis.display import first_few, plural
 from packtune.analysis.holdings import Holdings
-from packtune.analysis.sweep import Sweep
+from packtune.analysis.results import Results
 from packtune.analysis.verdicts import Verdict
 from packtune.store.folder import REPAIR
 from packtune.store.layout import MANIFEST
 
 
-def judge_runs(sweep: Sweep) -> Verdict:
+def judge_runs(sweep: Results) -> Verdict:
     """It passes where every run has ended, none has failed, and there is a winner."""
     holdings = sweep._holdings
     counts = dict(holdings.originals["status"].value_counts())
@@ -51,7 +51,7 @@ def _gap(holdings: Holdings) -> str:
     return f"not ended: {first_few(holdings.unended)}; run the sweep again to resume"
 
 
-def judge_files(sweep: Sweep) -> Verdict | None:
+def judge_files(sweep: Results) -> Verdict | None:
     """A failing verdict that names the damaged checkpoints, policies and batches, if any."""
     # A running sweep replaces its files while they are read, and verifies each before it uses it.
     if sweep._holdings.is_running or not (damaged := sweep._holdings.damaged):

@@ -1,19 +1,26 @@
-"""The learning curves as a figure for a paper: SVG, PDF or PNG."""
+"""The learning curves as a matplotlib figure, and as its file for a paper: SVG, PDF or PNG."""
 
+import contextlib
+import functools
 import io
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from packtune.analysis.curves import COLOURS, band, plottable_columns
 from packtune.analysis.display import printable
 from packtune.analysis.labels import short_labels
-from packtune.analysis.sweep import Sweep
+from packtune.analysis.results import Results
 from packtune.errors import BadInput, not_one_of, suggestion
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FIGURE_FORMATS = ("svg", "pdf", "png")
+SCREEN_DPI, _PRINT_DPI = 110, 200
+_X_AXES = {"steps": "env steps", "seconds": "seconds"}
 _PANELS_IN_A_ROW, _MOST_CONFIGS, _LEGEND_LETTERS = 3, 24, 72
 _STYLE: Any = {
     "text.parse_math": False,
@@ -36,28 +43,46 @@ class CurveChoice(NamedTuple):
     by: str = "steps"
 
 
-def curve_figure(sweep: Sweep, format: str, choice: CurveChoice) -> bytes:
-    """A panel for each env. Each config is the interquartile mean of its seeds, in their range."""
+def curve_figure(sweep: Results, format: str, choice: CurveChoice) -> bytes:
+    return as_file(draw_curves(sweep, choice), format, _PRINT_DPI)
+
+
+def as_file(figure: "Figure", format: str, dpi: float) -> bytes:
+    content = io.BytesIO()
+    with _styled():
+        figure.savefig(content, format=format, dpi=dpi, metadata=_UNDATED[format])
+    return content.getvalue()
+
+
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
     import matplotlib
+
+    # A font that lacks a letter of the user's text draws a box, and need not say so too.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def draw_curves(sweep: Results, choice: CurveChoice) -> "Figure":
+    """A panel for each env. Each config is the interquartile mean of its seeds, in their range."""
     from matplotlib.figure import Figure
 
     columns, envs, rows = plottable_columns(sweep), sweep._spec.envs, _chosen(sweep, choice.configs)
     if (column := choice.column or columns[0]) not in columns:
-        raise BadInput(f"--column: {not_one_of(column, columns)}")
+        raise BadInput(f"column: {not_one_of(column, columns)}")
+    if choice.by not in _X_AXES:
+        raise BadInput(f"by: {not_one_of(choice.by, _X_AXES)}")
     across, down = min(len(envs), _PANELS_IN_A_ROW), math.ceil(len(envs) / _PANELS_IN_A_ROW)
     labels = [
         textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)
         for row, label in zip(rows, short_labels(sweep, sweep.configs.iloc[rows]), strict=True)
     ]
-    # A font that lacks a letter of the user's text draws a box, and need not say so too.
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+    with _styled():
         size = max(3.2 * across, 5.5), 2.8 * down + 0.2 * sum(map(len, labels))
         figure, lines = Figure(size, layout="constrained"), {}
         for index, env in enumerate(envs, start=1):
             axes = figure.add_subplot(down, across, index, title=printable(env))
-            axes.set(
-                xlabel="env steps" if choice.by == "steps" else choice.by, ylabel=printable(column)
-            )
+            axes.set(xlabel=_X_AXES[choice.by], ylabel=printable(column))
             axes.ticklabel_format(axis="x", scilimits=(-3, 4))
             for order, row in enumerate(rows):
                 config = sweep.configs.iloc[row]
@@ -78,12 +103,12 @@ def curve_figure(sweep: Sweep, format: str, choice: CurveChoice) -> bytes:
                     )
         if lines:
             figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
-        content = io.BytesIO()
-        figure.savefig(content, format=format, dpi=200, metadata=_UNDATED[format])
-    return content.getvalue()
+    # A notebook shows a figure only after pyplot has been used, unless the figure has this method.
+    vars(figure)["_repr_png_"] = functools.partial(as_file, figure, "png", SCREEN_DPI)
+    return figure
 
 
-def _chosen(sweep: Sweep, names: Sequence[str]) -> list[int]:
+def _chosen(sweep: Results, names: Sequence[str]) -> list[int]:
     """Rows of `configs`."""
     ids = list(sweep.configs["config_id"])
     known = {str(row + 1): row for row in range(len(ids))} | {n: row for row, n in enumerate(ids)}

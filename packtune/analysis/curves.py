@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packtune.analysis.results import Results
 from packtune.analysis.statistics import iqm
-from packtune.analysis.sweep import Sweep
 from packtune.store.scores import SCORED_EPISODES
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
@@ -23,14 +23,14 @@ class Band(NamedTuple):
     high: np.ndarray
 
 
-def plottable_columns(sweep: Sweep) -> list[str]:
+def plottable_columns(sweep: Results) -> list[str]:
     """The columns of `history` that hold numbers. The one to show by default comes first."""
     numeric = sweep.history.select_dtypes("number").columns
     leading = [name for name in (sweep._spec.objective, "score") if name in numeric]
     return list(dict.fromkeys([*leading, *(n for n in numeric if n not in _NOT_RESULTS)]))
 
 
-def band(sweep: Sweep, config_id: str, env: str, column: str, by: str) -> Band | None:
+def band(sweep: Results, config_id: str, env: str, column: str, by: str) -> Band | None:
     """Over the search's seeds. A run that has ended is held at its last value."""
     runs, history = sweep._searched_runs, sweep.history
     ids = runs["run_id"][(runs["config_id"] == config_id) & (runs["env"] == env)]

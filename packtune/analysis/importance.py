@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.comparisons import row_labels, trained_runs
+from packtune.analysis.results import Results
 from packtune.analysis.statistics import Share, variance_explained
-from packtune.analysis.sweep import Sweep
 
 # A share whose interval runs from 0 to more than this could be nothing or a great deal.
 _LARGE = 0.3
 
 
-def importances(sweep: Sweep) -> pd.Series:
+def importances(sweep: Results) -> pd.Series:
     """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
 
     It is NaN where the runs are too few to tell. The remainder up to 1 is seed noise and
@@ -23,7 +23,7 @@ def importances(sweep: Sweep) -> pd.Series:
     return importance_table(sweep)["importance"]
 
 
-def importance_table(sweep: Sweep) -> pd.DataFrame:
+def importance_table(sweep: Results) -> pd.DataFrame:
     """`importance` with the `low` and `high` end of its 95% interval, largest first."""
     runs = trained_runs(sweep)
     runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}

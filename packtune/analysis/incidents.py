@@ -7,12 +7,12 @@ from functools import cached_property
 
 from packtune.analysis.display import plural, printable
 from packtune.analysis.labels import short_labels
-from packtune.analysis.sweep import Sweep
+from packtune.analysis.results import Results
 
 _MOST_FILES, _MOST_CONFIGS = 5, 3
 
 
-def incidents(sweep: Sweep, in_full: bool = False) -> list[str]:
+def incidents(sweep: Results, in_full: bool = False) -> list[str]:
     """Lines on stray files and the latest repairs, then on errors and notes, commonest first.
 
     Each names the configs that it concerns, best first. Only `in_full` are all files and all
@@ -35,7 +35,7 @@ def incidents(sweep: Sweep, in_full: bool = False) -> list[str]:
     return list(map(printable, lines))
 
 
-def _configs_by_event(sweep: Sweep) -> dict[str, list[str]]:
+def _configs_by_event(sweep: Results) -> dict[str, list[str]]:
     """For each error and note, the config of each run that has it."""
     found = defaultdict(list)
     columns = ["config_id", "status", "error", "notes", "resumed"]
@@ -49,7 +49,7 @@ def _configs_by_event(sweep: Sweep) -> dict[str, list[str]]:
 class _ConfigNames:
     """Names at most `most` configs in a line, by their ids and labels."""
 
-    def __init__(self, sweep: Sweep, most: int | None) -> None:
+    def __init__(self, sweep: Results, most: int | None) -> None:
         self._sweep, self._most = sweep, most
 
     @cached_property

@@ -8,14 +8,14 @@ from typing import Any
 import pandas as pd
 
 from packtune.analysis.display import printable
+from packtune.analysis.results import Results
 from packtune.analysis.summary import searched_cell
-from packtune.analysis.sweep import Sweep
 from packtune.search_spaces.spec import Spec
 
 _USUAL_PARTS = 3
 
 
-def short_labels(sweep: Sweep, configs: pd.DataFrame) -> list[str]:
+def short_labels(sweep: Results, configs: pd.DataFrame) -> list[str]:
     """A label for each of these rows of `configs`. No two configs get the same one.
 
     It has the first few searched values that vary among them, and each further one that it takes to

@@ -12,16 +12,16 @@ from packtune.analysis.comparisons import probability_better
 from packtune.analysis.display import first_few, plural, printable, ranks_in_words
 from packtune.analysis.importance import importances
 from packtune.analysis.objectives.registry import incomparable_returns, is_log_scaled, objective_of
+from packtune.analysis.results import Results
 from packtune.analysis.side_effects import side_effects
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.summary import RANKED
-from packtune.analysis.sweep import Sweep
 from packtune.store.scores import SCORED_EPISODES
 
 _MUCH_OF_TRAINING, _MOST_TWINS = 0.4, 3
 
 
-def remarks(sweep: Sweep) -> list[str]:
+def remarks(sweep: Results) -> list[str]:
     """Notes on how to read the ranking, such as its scale and its budgets."""
     spec, configs = sweep._spec, sweep.configs
     lines = [*version_remarks(sweep), *filter(None, [incomparable_returns(spec)])]
@@ -60,7 +60,7 @@ def remarks(sweep: Sweep) -> list[str]:
     return list(map(printable, lines))
 
 
-def _scale_remarks(sweep: Sweep) -> Iterator[str]:
+def _scale_remarks(sweep: Results) -> Iterator[str]:
     spec = sweep._spec
     if not spec.envs[1:]:
         return
@@ -83,7 +83,7 @@ def _scale_remarks(sweep: Sweep) -> Iterator[str]:
         yield f"Some values lie far outside score_ranges, which must be those of {spec.objective}."
 
 
-def _time_remarks(sweep: Sweep) -> Iterator[str]:
+def _time_remarks(sweep: Results) -> Iterator[str]:
     configs, spec = sweep.configs, sweep._spec
     if not (paused := configs["status"] == "paused").any():
         return
@@ -105,7 +105,7 @@ def _time_remarks(sweep: Sweep) -> Iterator[str]:
     )
 
 
-def _budget_remarks(sweep: Sweep) -> Iterator[str]:
+def _budget_remarks(sweep: Results) -> Iterator[str]:
     """Sentences on budgets that did not give every run the same."""
     stop, runs = sweep._spec.stop, sweep._holdings.originals
     for steps, count in sweep.configs["extended_to"].value_counts().sort_index().items():
@@ -129,7 +129,7 @@ def _budget_remarks(sweep: Sweep) -> Iterator[str]:
         )
 
 
-def _breakage_remarks(sweep: Sweep) -> Iterator[str]:
+def _breakage_remarks(sweep: Results) -> Iterator[str]:
     configs = sweep.configs
     demoted = configs["too_broken"] & configs["objective"].notna()
     if demoted.any() and not demoted[0]:
@@ -139,7 +139,7 @@ def _breakage_remarks(sweep: Sweep) -> Iterator[str]:
         )
 
 
-def _window_remarks(sweep: Sweep) -> Iterator[str]:
+def _window_remarks(sweep: Results) -> Iterator[str]:
     """Where the leader's score is of much of its training, and so not of its end."""
     spec, runs, history = sweep._spec, sweep._searched_runs, sweep.history
     if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(sweep.configs):
@@ -161,7 +161,7 @@ def _window_remarks(sweep: Sweep) -> Iterator[str]:
         )
 
 
-def _twin_remarks(sweep: Sweep) -> Iterator[str]:
+def _twin_remarks(sweep: Results) -> Iterator[str]:
     """Where configs differ in their settings, and in nothing that they did."""
     runs, ranks = sweep._searched_runs, pd.Series(sweep.configs.index, sweep.configs["config_id"])
     runs = runs[(runs["status"] == "finished") & ~runs["schedule"].map(bool).astype(bool)]
@@ -175,7 +175,7 @@ def _twin_remarks(sweep: Sweep) -> Iterator[str]:
         yield f"{ranks_in_words(rows).capitalize()} {how}, so {names} made no difference there."
 
 
-def _side_effect_remarks(sweep: Sweep) -> list[str]:
+def _side_effect_remarks(sweep: Results) -> list[str]:
     runs, settings = sweep._searched_runs, sweep._frames.settings
     trained = runs[runs["status"] != "skipped"].drop_duplicates(["config_id", "env"])
     configs = trained[["config_id", "env", "algorithm", "engine"]].to_dict("records")
@@ -184,7 +184,7 @@ def _side_effect_remarks(sweep: Sweep) -> list[str]:
     )
 
 
-def _importance_remarks(sweep: Sweep) -> Iterator[str]:
+def _importance_remarks(sweep: Results) -> Iterator[str]:
     shares = importances(sweep)
     if len(unknown := shares.index[shares.isna()]) and sweep.best is not None:
         verb = "matter" if unknown[1:].size else "matters"

@@ -19,7 +19,7 @@ from packtune.analysis.display import (
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.no_winner import unequal_steps
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of, objective_title
-from packtune.analysis.sweep import Sweep
+from packtune.analysis.results import Results
 from packtune.search_spaces.spec import Spec
 
 RANKED = "*"
@@ -27,7 +27,7 @@ RANKED = "*"
 OBJECTIVE = ["objective", "objective_low", "objective_high"]
 
 
-def headline(sweep: Sweep) -> str:
+def headline(sweep: Results) -> str:
     """A report's first line: what was trained, how much of it, and where."""
     spec, runs = sweep._spec, sweep.runs[sweep.runs["rerun"] == 0]
     engines = " and ".join(sorted(set(runs["engine"]))) or "no"
@@ -47,7 +47,7 @@ def _trainers(spec: Spec) -> str:
     return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
 
 
-def settings_in_words(sweep: Sweep, config: Mapping[str, Any], most: int | None = None) -> str:
+def settings_in_words(sweep: Results, config: Mapping[str, Any], most: int | None = None) -> str:
     """A config's searched values. One that its algorithm does not take is left out."""
     spec, algorithm = sweep._spec, config["algorithm"]
     taken = {*spec.names_for(algorithm).values(), "wrappers"}
@@ -97,7 +97,7 @@ def _whole(values: pd.Series) -> list[str]:
     return [cell(each) for each in values.round()]
 
 
-def ranking(sweep: Sweep, most: int | None = None) -> Grid:
+def ranking(sweep: Results, most: int | None = None) -> Grid:
     """The table of configs, best first, with at most `most` rows."""
     spec, configs = sweep._spec, sweep.configs[:most]
     columns = {"rank": [str(rank + 1) for rank in range(len(configs))]}
@@ -124,14 +124,14 @@ def ranking(sweep: Sweep, most: int | None = None) -> Grid:
     return grid(columns)
 
 
-def command(sweep: Sweep) -> str:
+def command(sweep: Results) -> str:
     """The command that repeats the sweep, once its spec is saved as spec.json beside its code."""
     simulated = max((launch["simulated_gpus"] for launch in sweep._manifest.launches), default=0)
     options = ["--simulate-gpus", str(simulated)] if simulated else []
     return shlex.join(["packtune", "run", "spec.json", "--out", "repeated", *options])
 
 
-def versions(sweep: Sweep) -> str:
+def versions(sweep: Results) -> str:
     """List the package versions and hardware of the processes that trained.
 
     On a cluster, these need not be the driver's.

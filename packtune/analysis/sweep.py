@@ -1,80 +1,53 @@
 """Loads a sweep folder into data frames for analysis."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
-from packtune.analysis.frames import Frames, build_frames
+from packtune.analysis.frames import build_frames
 from packtune.analysis.holdings import Holdings
-from packtune.analysis.no_winner import why_no_winner
-from packtune.analysis.ranking import Ranking, rank
+from packtune.analysis.results import Results
 from packtune.errors import BadInput
-from packtune.search_spaces.spec import Spec
 from packtune.store.folder import REPAIR, Folder
 from packtune.store.inventory import Inventory
 from packtune.store.locking import has_live_driver
-from packtune.store.manifest import Manifest
 from packtune.store.storage import Location
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
-    """A loaded sweep: its `runs`, `history` and `configs` frames, and its spec.
 
-    docs/analysis.md lists the frames' columns.
+class Sweep(Results):
+    """A loaded sweep: its `runs`, `history` and `configs` frames, its `best` config and its spec.
+
+    docs/analysis.md lists the frames' columns. In a notebook it shows its answer, verdicts,
+    ranking and learning curves.
     """
 
-    location: str
-    runs: pd.DataFrame
-    history: pd.DataFrame
-    _manifest: Manifest
-    _spec: Spec
-    _holdings: Holdings
-    _frames: Frames
+    def plot(
+        self,
+        configs: str | int | Iterable[str | int] = (),
+        column: str | None = None,
+        by: Literal["steps", "seconds"] = "steps",
+    ) -> "Figure":
+        """Draw learning curves as a matplotlib figure, with a panel for each env.
 
-    @cached_property
-    def _ranking(self) -> Ranking:
-        return rank(self._spec, self._frames.ranked, self._searched_runs)
+        `configs` are ids, or ranks from 1; by default the best six. `column` is one of `history`.
+        The figure needs no display, and pyplot does not hold it: show it as a cell's last
+        expression, or call its `savefig`.
+        """
+        from packtune.analysis.curve_figure import CurveChoice, draw_curves
 
-    @property
-    def configs(self) -> pd.DataFrame:
-        """A row for each config, best first."""
-        return self._ranking.configs
+        named = (
+            [configs] if isinstance(configs, str) or not isinstance(configs, Iterable) else configs
+        )
+        return draw_curves(self, CurveChoice(list(map(str, named)), column, by))
 
-    @property
-    def best(self) -> pd.Series | None:
-        """The winner's row of `configs`, or None where there is no winner."""
-        return None if self._why_no_winner else self.configs.iloc[0]
+    def _repr_html_(self) -> str:
+        from packtune.analysis.notebook import notebook_html
 
-    @cached_property
-    def _why_no_winner(self) -> str | None:
-        return why_no_winner(self._spec, self.configs, self._searched_runs, self.history)
-
-    @cached_property
-    def _configs_at_budget(self) -> pd.DataFrame:
-        """`configs`, as if none had been extended."""
-        if (runs := self._frames.at_budget) is self.runs:
-            return self.configs
-        return rank(self._spec, runs, self._searched_runs).configs
-
-    @cached_property
-    def _searched_runs(self) -> pd.DataFrame:
-        """The search's own runs at the spec's budget. They set the scale of several envs."""
-        runs = self._frames.at_budget
-        return runs[(runs["rerun"] == 0) & ~runs["held_out"]]
-
-    @property
-    def spec(self) -> dict[str, Any]:
-        """The resolved spec of the latest launch."""
-        return self._manifest.spec
-
-    @property
-    def complete(self) -> bool:
-        """Whether all that the spec asks for has been done, and the folder still holds it."""
-        return self._holdings.is_complete
+        return notebook_html(self)
 
     def __repr__(self) -> str:
         return f"<Sweep {self.location}: {len(self.configs)} configs, {len(self.runs)} runs>"

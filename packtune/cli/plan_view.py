@@ -51,6 +51,10 @@ class PlanSummary:
     def __str__(self) -> str:
         return self._picture
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How IPython and notebooks show it."""
+        printer.text(self._picture)
+
 
 def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> PlanSummary:
     kinds, reasons = _kinds(planner, plan), Counter(refusal.reason for _, refusal in plan.skipped)
