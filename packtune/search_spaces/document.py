@@ -82,8 +82,11 @@ class Document:
             raise BadInput(*self.problems)
 
 
-def read_document(source: SpecSource) -> Document:
-    """Parse a spec from a YAML file or a mapping. Raises BadInput where it cannot be read."""
+def read_document(source: SpecSource, words: Mapping[str, Any] | None = None) -> Document:
+    """Parse a spec from a YAML file or a mapping. Raises BadInput where it cannot be read.
+
+    `words` gives values to some unquoted texts, as YAML 1.1 does to `yes` and `no`.
+    """
     if not isinstance(source, str | os.PathLike):
         loaded = source if isinstance(source, Mapping) else {"rllib_config": source}
         document = Document("spec", Path.cwd())
@@ -98,7 +101,7 @@ def read_document(source: SpecSource) -> Document:
     if not isinstance(loaded, Mapping):
         found = "nothing" if loaded is None else short_repr(loaded)
         raise BadInput(f"{document.name}: a spec is a mapping of 'key: value' lines; found {found}")
-    document.data = _PlainCopier(document).plain(loaded, ())
+    document.data = _PlainCopier(document, words=words).plain(loaded, ())
     return document
 
 
@@ -141,6 +144,7 @@ def _parse(content: bytes, name: str) -> Any:
     if len(content) > MAX_BYTES:
         raise BadInput(f"{name}: a spec may be at most {MAX_BYTES // 1024} KiB")
     yaml = YAML()
+    yaml.preserve_quotes = True
     yaml.max_depth = MAX_DEPTH + 1
     try:
         return yaml.load(content)
@@ -150,6 +154,8 @@ def _parse(content: bytes, name: str) -> Any:
         problem = str(error.problem).split(" with value")[0][:200]
         if "'\\t'" in problem:
             problem = "YAML is indented with spaces, and this line has a tab"
+        if "'`'" in problem:
+            problem += "; if it was copied from Markdown, delete the code fence, its ``` lines"
         if "\N{NO-BREAK SPACE}".encode() in content:
             problem += "; the file holds no-break spaces, which YAML does not take for spaces"
         opened = error.context_mark
@@ -164,8 +170,11 @@ def _parse(content: bytes, name: str) -> Any:
 class _PlainCopier:
     """Copies loaded YAML or a caller's dict into JSON types, expanding aliases within limits."""
 
-    def __init__(self, document: Document, record_lines: bool = True) -> None:
+    def __init__(
+        self, document: Document, record_lines: bool = True, words: Mapping[str, Any] | None = None
+    ) -> None:
         self._document = document
+        self._words = words or {}
         self._record_lines = record_lines
         self._values_left = MAX_VALUES
 
@@ -224,6 +233,8 @@ class _PlainCopier:
             return int(value)
         if isinstance(value, numbers.Real):
             return float(value)
+        if isinstance(value, str) and value in self._words and not getattr(value, "style", None):
+            return self._words[value]
         if isinstance(value, str | PurePath | datetime.date):
             return str(value)
         wanted = "a number, text, a list or a mapping"
