@@ -88,7 +88,8 @@ def output_to(file: Any, with_rays_threads: bool = False) -> Iterator[TextIO]:
             sys.stdout.flush()
             sys.stderr.flush()
             if screen is sys.__stderr__:
-                screen = undo.enter_context(open(os.dup(2), "w", errors="backslashreplace"))
+                copy = open(os.dup(2), "w", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
+                screen = undo.enter_context(copy)
             for descriptor in (1, 2):
                 saved = os.dup(descriptor)
                 undo.callback(os.close, saved)

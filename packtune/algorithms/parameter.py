@@ -21,6 +21,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
+from packtune.algorithms.spelling import respelt_as
+
 PASSED_PREFIXES = ENV_PREFIX, RLLIB_PREFIX = "env_config.", "rllib."
 
 
@@ -73,7 +75,7 @@ class Parameter:
 
     def validated(self, value: Any) -> Any:
         """`value` in this parameter's type. Raises pydantic's ValidationError."""
-        return self._adapter.validate_python(value)
+        return self._adapter.validate_python(respelt_as(self.annotation, value))
 
     @property
     def is_float(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 
+from packtune.algorithms.spelling import folded, respelt
 from packtune.errors import not_one_of, short_repr
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -17,7 +18,7 @@ _FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False,
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
-def _number(value: Any) -> Any:
+def from_number_text(value: Any) -> Any:
     """Text that spells a number is that number, as when a JSON or YAML 1.1 tool quoted it."""
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         return float(value)
@@ -27,35 +28,36 @@ def _number(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    value = _number(value)
+    value = from_number_text(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _flag(value: Any) -> Any:
-    return _FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+    return _FLAG_WORDS.get(folded(value), value) if isinstance(value, str) else value
 
 
 def _none_if_off(value: Any) -> Any:
     """Read 'none' and infinity as None, which turns an optional setting off."""
-    is_none = isinstance(value, str) and value.lower() == "none"
+    is_none = isinstance(value, str) and folded(value) == "none"
     return None if is_none or value == math.inf else value
 
 
 def _share(value: Any) -> float:
     if isinstance(value, str) and (parts := re.fullmatch(r" *(\d+) */ *([1-9]\d*) *", value)):
         return float(Fraction(int(parts[1]), int(parts[2])))
-    value = _number(value)
+    value = from_number_text(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1024:
         raise ValueError("expected a GPU share: 0, a fraction such as 0.25 or 1/3, or whole cards")
     return float(value)
 
 
 def _share_or_auto(value: Any) -> float | str:
-    return value if value == "auto" else _share(value)
+    return "auto" if respelt(value, ["auto"]) == "auto" else _share(value)
 
 
 def _flag_or_auto(value: Any) -> bool | str:
-    if value != "auto" and not isinstance(value := _flag(value), bool):
+    value = respelt(_flag(value), ["auto"])
+    if value != "auto" and not isinstance(value, bool):
         raise ValueError("expected true, false or auto")
     return value
 
@@ -82,12 +84,15 @@ def _size_text(value: Any) -> str:
 
 def _model(value: Any) -> str:
     names = ("mlp", *CNNS)
+    value = respelt(value, names)
     if value in names or (isinstance(value, str) and re.fullmatch(r".+:\w+", value)):
         return str(value)
     raise ValueError(f"expected {', '.join(names)} or file.py:Class")
 
 
-Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_number)]
+Number = Annotated[
+    float, Field(strict=True, allow_inf_nan=False), BeforeValidator(from_number_text)
+]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 UnitInterval = Annotated[Number, Field(ge=0, le=1)]

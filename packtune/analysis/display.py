@@ -10,11 +10,17 @@ if TYPE_CHECKING:
 Grid = tuple[list[str], list[list[str]]]
 NO_SPREAD = "no spread"
 
+_JOINERS_AND_SPACES = "\u200c\u200d\u00a0\u202f\u3000"
+
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape control characters, except those in `keep`, so that none reaches a terminal."""
+    """Escape control characters, except those in `keep`, so that none reaches a terminal.
+
+    The joiners within an emoji or a Persian word stay, and so do the spaces of other scripts.
+    """
     if text.isprintable():
         return text
+    keep += _JOINERS_AND_SPACES
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 

@@ -90,7 +90,7 @@ def _fault_of(trial: Trial) -> TrialFault:
     fault = pickled and getattr(pickle.loads(Path(pickled).read_bytes()), "cause", None)
     if isinstance(fault, TrialFault):
         return fault
-    said = Path(text).read_text() if text else ""
+    said = Path(text).read_text("utf-8", "replace") if text else ""
     if EVICTED in said:
         return TrialFault("eviction", "Ray killed its worker because the node ran out of memory")
     if says_out_of_memory(said):

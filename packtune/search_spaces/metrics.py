@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
+from packtune.algorithms.spelling import respelt
 from packtune.errors import not_one_of, short_repr
 
 METRICS_PREFIX, EVALUATION_PREFIX = "metrics.", "evaluation."
@@ -47,6 +48,7 @@ def _metric(name: Any, how: Any) -> Metric:
         raise ValueError(f"expected a key of the env's info; found {short_repr(name)}")
     settings: dict[str, Any] = dict(how) if isinstance(how, dict) else {"reduce": how or "last"}
     reduce, default = settings.pop("reduce", "last"), settings.pop("default", None)
+    reduce = respelt(reduce, typing.get_args(Reduction))
     if settings:
         raise ValueError(f"{name} takes only 'reduce' and 'default'")
     if reduce not in typing.get_args(Reduction):

@@ -19,7 +19,8 @@ from pydantic import TypeAdapter, ValidationError
 from packtune.algorithms.parameter import PASSED_PREFIXES
 from packtune.algorithms.presets import PRESETS
 from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
-from packtune.algorithms.values import explain
+from packtune.algorithms.spelling import folded, respelt, respelt_as
+from packtune.algorithms.values import explain, from_number_text
 from packtune.errors import BadInput, close_name, not_one_of, short_repr, suggestion
 from packtune.search_spaces import axes
 from packtune.search_spaces.axes import Axis, AxisReader, InvalidEntry
@@ -68,7 +69,7 @@ class SpecReader:
             overrides = [re.sub(r"^\s*(?=env_config\.)", "params.", each) for each in overrides]
         else:
             self._rename_aliases()
-            overrides = [self._with_params_prefix(_with_alias_resolved(o)) for o in overrides]
+            overrides = [self._with_params_prefix(_with_own_name(o)) for o in overrides]
         apply_overrides(self.document, overrides, KEYS, (*axes.FORMS, "when"))
         self._own_trainer = next(iter(own_trainer_keys(self.document.data)), None)
         if self._own_trainer:
@@ -79,10 +80,8 @@ class SpecReader:
         params, origins = self.document.data.get("params"), self.document.origins
         if not isinstance(params, dict):
             return
-        prefixes = ["", *(f"{each}." for each in ALGORITHMS)]
-        names = {first + old: first + new for first in prefixes for old, new in ALIASES.items()}
-        for alias in [alias for alias in names if alias in params]:
-            name = names[alias]
+        for alias in [alias for alias in params if _own_name(alias) != alias]:
+            name = _own_name(alias)
             if name in params:
                 self.document.add_problem(
                     ("params", alias), f"is another name for {name}; give only one of them"
@@ -113,6 +112,7 @@ class SpecReader:
             hint = "it belongs under params" if key in all_parameters() else None
             hint = hint or our_name(key, all_parameters(), "") or suggestion(key, KEYS)
             self.document.add_problem((key,), f"unknown key; {hint}")
+        data = {key: _respelt_entry(key, value) for key, value in data.items()}
         if self._own_trainer:
             data = without_idle_keys(data, self.document)
         searched = {key: self._searched_key(key, data) for key in SEARCHABLE_KEYS}
@@ -172,13 +172,14 @@ class SpecReader:
                     for index, option in enumerate(axis.values)
                 ]
                 data[key] = options[0]
-                return replace(axis, values=options)
+                return replace(axis, values=list({repr(each): each for each in options}.values()))
         self.faulty.add(key)
         del data[key]
         return None
 
     def _option(self, key: str, path: KeyPath, option: Any) -> Any:
         if key == "algorithm":
+            option = respelt(option, ALGORITHMS)
             if isinstance(option, str) and option in ALGORITHMS:
                 return option
             self.document.add_problem(path, not_one_of(str(option), ALGORITHMS))
@@ -239,8 +240,7 @@ class SpecReader:
         """A stand-in with the algorithms that an entry's condition names, if it names any."""
         when = entry.get("when") if isinstance(entry, dict) and not self._own_trainer else None
         wanted = when.get("algorithm") if isinstance(when, dict) else None
-        listed = map(str, wanted if isinstance(wanted, list) else [wanted])
-        names = [name for name in listed if name in ALGORITHMS]
+        names = [name for name in _algorithm_names(wanted) if name in ALGORITHMS]
         return (
             Spec(algorithm=names[0], params={"algorithm": Axis("grid", names)}) if names else spec
         )
@@ -315,7 +315,7 @@ class SpecReader:
 
     def _algorithms(self, path: KeyPath, wanted: Any) -> list[str]:
         """One that the sweep lacks is no fault, so that `--set algorithm=...` can narrow it."""
-        names = list(map(str, wanted if isinstance(wanted, list) else [wanted]))
+        names = _algorithm_names(wanted)
         if unknown := [name for name in names if name not in ALGORITHMS]:
             self.document.add_problem(path, not_one_of(unknown[0], ALGORITHMS))
             raise InvalidEntry
@@ -345,7 +345,41 @@ def _preset_fault(preset: str | None, algorithm: str) -> str | None:
     return f"{preset} has no settings for {algorithm}, only for {', '.join(PRESETS[preset])}"
 
 
-def _with_alias_resolved(override: str) -> str:
+def _respelt_entry(key: str, value: Any) -> Any:
+    """A spec's entry, with each choice among fixed names spelt as its registry or type has it."""
+    match key, value:
+        case "algorithm" | "preset", _:
+            return respelt(value, ALGORITHMS if key == "algorithm" else PRESETS)
+        case "seeds", _:
+            with contextlib.suppress(ValueError):
+                return from_number_text(value)
+        # The registries of engines, search methods and objectives have names in lower case.
+        case "engine", str():
+            return folded(value)
+        case "search", dict():
+            if isinstance(method := value.get("method"), str):
+                value = value | {"method": folded(method)}
+            if isinstance(objective := value.get("objective"), str):
+                # A metric's name is the user's own, and keeps its case.
+                kind, dot, metric = objective.partition(".")
+                value = value | {"objective": folded(kind) + dot + metric}
+    return respelt_as(KEYS.get(key, Any), value)
+
+
+def _algorithm_names(wanted: Any) -> list[str]:
+    listed = wanted if isinstance(wanted, list) else [wanted]
+    return [respelt(str(each), ALGORITHMS) for each in listed]
+
+
+def _own_name(name: str) -> str:
+    """The name under which a parameter is kept: `ppo.lambda` gives `PPO.lambda_`."""
+    owner, dot, rest = name.partition(".")
+    if dot and (algorithm := respelt(owner, ALGORITHMS)) in ALGORITHMS:
+        return f"{algorithm}.{_own_name(rest)}"
+    return ALIASES.get(owner, owner) + dot + rest
+
+
+def _with_own_name(override: str) -> str:
     key, equals, value = override.partition("=")
-    name, dot, rest = key.strip().removeprefix("params.").partition(".")
-    return f"{ALIASES[name]}{dot}{rest}{equals}{value}" if name in ALIASES else override
+    name = key.strip().removeprefix("params.")
+    return override if _own_name(name) == name else f"{_own_name(name)}{equals}{value}"

@@ -18,7 +18,7 @@ FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shar
 def load_kernel(activation: str, compiler: Compiler, name: str = "ppo") -> ctypes.CDLL:
     """Load NAME.c, and build it first if the cache lacks it. Raises NoCompiler if it cannot."""
     command = [*compiler.command, *FLAGS, f"-DACTIVATION={activation.upper()}"]
-    sources = [path.read_text() for path in sorted(_HERE.glob("*.[ch]"))]
+    sources = [path.read_text("utf-8") for path in sorted(_HERE.glob("*.[ch]"))]
     # Nodes with different processors may share a home folder.
     identity = command, compiler.version, processor(), processor("flags"), sources
     library = (

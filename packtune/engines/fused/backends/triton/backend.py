@@ -85,7 +85,7 @@ class TritonBackend(Backend):
             if is_poisoned():
                 # Nothing can compute in this process any more. The one that retries finds this.
                 crashed.parent.mkdir(parents=True, exist_ok=True)
-                crashed.write_text(describe_error(error))
+                crashed.write_text(describe_error(error), "utf-8", "backslashreplace")
             if is_poisoned() or is_out_of_memory(error):
                 raise
             raise NoCompiler(f"the Triton kernels did not run ({describe_error(error)})") from error
