@@ -6,7 +6,7 @@ import itertools
 import numbers
 import os
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, Protocol
 
@@ -20,6 +20,8 @@ from ruamel.yaml.scalarint import ScalarInt
 from packtune.algorithms.refusal import Refusal
 from packtune.algorithms.registry import ALGORITHMS, OWN_TRAINERS
 from packtune.errors import BadInput, short_repr
+from packtune.search_spaces.nested_spaces import spaces_in, with_spaces_of_rllib_config, written_out
+from packtune.search_spaces.python_spaces import python_space
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
@@ -101,7 +103,13 @@ def read_document(source: SpecSource, words: Mapping[str, Any] | None = None) ->
     if not isinstance(loaded, Mapping):
         found = "nothing" if loaded is None else short_repr(loaded)
         raise BadInput(f"{document.name}: a spec is a mapping of 'key: value' lines; found {found}")
+    if type(loaded) is dict:
+        loaded = with_spaces_of_rllib_config(loaded)
     document.data = _PlainCopier(document, words=words).plain(loaded, ())
+    if any(spaces_in(document.data)):
+        # Copied again, since the limits must also hold for the spec as it is stored.
+        written = written_out(document.data, document.add_problem)
+        document.data = _PlainCopier(document).plain(written, ())
     return document
 
 
@@ -168,7 +176,10 @@ def _parse(content: bytes, name: str) -> Any:
 
 
 class _PlainCopier:
-    """Copies loaded YAML or a caller's dict into JSON types, expanding aliases within limits."""
+    """Copies loaded YAML or a caller's dict into JSON types, expanding aliases within limits.
+
+    A space of Tune's or Optuna's becomes a `PythonSpace`, for `written_out`.
+    """
 
     def __init__(
         self, document: Document, record_lines: bool = True, words: Mapping[str, Any] | None = None
@@ -189,6 +200,8 @@ class _PlainCopier:
         is_config = path == ("rllib_config",) and hasattr(value, "build_algo")
         if is_config or (callable(value) and _names_code(path)):
             return self._reference_for(value)
+        if path and (space := python_space(value)):
+            return replace(space, values=[self.plain(each, path) for each in space.values])
         if hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, Mapping):
