@@ -1,18 +1,23 @@
 """`packtune import`, on files in the style of each tool."""
 
+import json
 import math
+import re
 import textwrap
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import packtune
+from packtune.interop.importing.draft import Draft
 from packtune.interop.importing.python_text import Code, parsed
 from packtune.interop.importing.translation import import_file
+from packtune.interop.importing.wandb_distributions import axis_for
 from packtune.search_spaces.reading import load_spec
 from packtune.sweeps.preparation import prepare
-from tests.helpers import EXAMPLES
+from tests.helpers import EXAMPLES, train
 from tests.helpers import packtune as command
 from tests.own_trainers.scripts import PRELUDE, sweep
 
@@ -49,6 +54,7 @@ def wandb(parameters, method="random", more=""):
         ),
         ("{distribution: inv_log_uniform_values, min: 0.1, max: 2}", {"loguniform": [0.1, 2]}),
         ("{distribution: q_uniform, min: 0.1, max: 0.3, q: 0.1}", {"choice": [0.1, 0.2, 0.3]}),
+        ("{distribution: q_uniform, min: 16, max: 80, q: 32}", {"choice": [32, 64]}),
         ("{distribution: q_log_uniform_values, min: 8, max: 99}", {"logint": [8, 99]}),
     ],
 )
@@ -74,27 +80,67 @@ def test_any_other_becomes_its_quantiles_and_says_so(tmp_path, theirs, median):
     assert "quantiles" in gaps["parameters.x"]
 
 
-NESTED = "{net: {parameters: {width: {value: 8}}}, on: {value: true}, off: {value: false}}"
-
-
 @pytest.mark.parametrize(
-    ("macro", "arguments"),
+    ("theirs", "ours"),
     [
-        ("args", "--net.width=8 --on=True --off=False"),
-        ("args_no_boolean_flags", "--net.width=8 --on"),
-        ("args_no_hyphens", "net.width=8 on=True off=False"),
-        ("args_no_equals", "--net.width 8 --on True --off False"),
-        ("args_override_hydra", "++net.width=8 ++on=True ++off=False"),
-        ("args_json", '{"net.width": 8, "on": true, "off": false}'),
+        ("distribution: q_uniform, min: 16, max: 80, q: 32", [16, 48]),
+        ("distribution: q_uniform, min: 0.1, max: 0.5, q: 0.2", [0.1, 0.3]),
+        ("distribution: q_uniform, min: 0.5, max: 3", [0.5, 1.5, 2.5]),
+        ("distribution: q_uniform, min: -0.3, max: 0.05, q: 0.1", [-0.3, -0.2, -0.1, 0]),
+        ("min: 2, max: 4", [2, 3, 4]),
+        ("min: 1, max: 20001", list(range(1, 20002, 1000))),
+        ("values: [yes, No, 'on', n, 1e6]", [True, False, "on", "n", 1_000_000]),
     ],
 )
+def test_a_wandb_grid_has_the_values_that_wandb_would_run(tmp_path, theirs, ours):
+    spec, gaps = imported(tmp_path, wandb(f"{{x: {{{theirs}}}}}", "grid"))
+    assert repr(load_spec(spec).params["x"].values) == repr(ours)
+    assert ("parameters.x" in gaps) == (len(ours) > 20)
+
+
+@given(st.integers(-50, 50), st.integers(1, 50), st.integers(1, 30), st.sampled_from([1, 10, 1000]))
+def test_a_grid_with_a_step_is_numpys_range(first, width, step, scale):
+    low, high, step = first / scale, (first + width) / scale, step / scale
+    entry = {"distribution": "q_uniform", "min": low, "max": high, "q": step}
+    grid = axis_for("x", entry, True, Draft())["grid"]
+    assert grid == pytest.approx(np.arange(low, high, step).tolist())
+
+
+NESTED = """
+  net: {parameters: {width: {value: 8}, head: {parameters: {kind: {value: a}}}}}
+  a.b: {value: [x, yes]}
+  on: {value: yes}
+  off: {value: false}
+  num_gpus: {value: 2}
+  seed: {value: 7}"""
+CONFIG = {"net": {"width": 8, "head": {"kind": "a"}}, "a.b": ["x", True], "on": True, "off": False}
+CONFIG |= {"num_gpus": 2, "seed": 7}
+
+
+def arguments_seen(folder, macro):
+    body = "open(sys.argv[1], 'w').write(json.dumps(sys.argv[2:])); say(1, score=1)"
+    (folder / "train.py").write_text(PRELUDE + body)
+    command = ["${env}", "${interpreter}", "${program}", f"{folder}/seen", "{on}", f"${{{macro}}}"]
+    assert sweep(imported(folder, wandb(NESTED, "grid", f"command: {command}"))[0]).complete
+    literal, *arguments = json.loads((folder / "seen").read_text())
+    assert literal == "{on}"
+    return arguments
+
+
+@pytest.mark.parametrize("macro", ["args", "args_no_boolean_flags", "args_no_equals", "args_json"])
 @pytest.mark.usefixtures("without_ray")
-def test_an_imported_wandb_sweep_gives_its_script_the_macros_arguments(tmp_path, macro, arguments):
-    body = "open(sys.argv[0] + '.seen', 'w').write(' '.join(sys.argv[1:])); say(1, score=1)"
-    (tmp_path / "train.py").write_text(PRELUDE + body)
-    more = f"command: ['${{env}}', '${{interpreter}}', '${{program}}', '{{on}}', '${{{macro}}}']"
-    assert sweep(imported(tmp_path, wandb(NESTED, "grid", more))[0]).complete
-    assert (tmp_path / "train.py.seen").read_text() == f"{{on}} {arguments}"
+@pytest.mark.slow
+def test_an_imported_wandb_sweep_gives_its_script_the_agents_own_arguments(tmp_path, macro):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+
+    agents = create_sweep_command_args({"args": {k: {"value": v} for k, v in CONFIG.items()}})
+    assert arguments_seen(tmp_path, macro) == agents[macro]
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_hydra_gets_nested_parameters_by_dotted_names(tmp_path):
+    arguments = arguments_seen(tmp_path, "args_override_hydra")
+    assert arguments[:4] == ["++net.width=8", "++net.head.kind=a", '++a.b=["x", true]', "++on=True"]
 
 
 def test_a_wandb_sweeps_search_and_what_it_leaves_out(tmp_path):
@@ -110,7 +156,7 @@ early_terminate: {type: hyperband}\ncommand: ['${program}', '${envvar:HOME}', '$
         "loss",
     )
     left_out = {"metric.target", "project", "early_terminate", "parameters.x.probabilities"}
-    assert gaps.keys() == left_out | {"command", "method", "wandb.log"}
+    assert gaps.keys() == left_out | {"command", "method"}
 
 
 def test_with_an_env_a_wandb_sweep_trains_packtunes_own_algorithm(tmp_path):
@@ -155,7 +201,7 @@ def test_a_zoo_entry_with_schedules_wrappers_and_a_net(tmp_path, monkeypatch):
     wanted |= {"normalize_rewards": True, "normalize_observations": False}
     wanted |= {"fcnet_hiddens": [8, 4], "fcnet_activation": "relu", "weight_init": "uniform"}
     assert wanted.items() <= config.params.as_dict().items()
-    assert (config.env.facts.shape, len(config.env.wrappers)) == ((2, 3), 2)
+    assert (config.env.facts.shape, len(config.env.wrappers)) == ((2, 3), 3)
     nets = {"policy_kwargs.net_arch", "policy_kwargs.optimizer_class"}
     assert gaps.keys() == nets | {"env", "use_sde", "normalize.clip_obs"}
     assert not (tmp_path / "evaluated").exists()
@@ -165,6 +211,39 @@ def test_the_zoos_atari_entry_serves_any_game(tmp_path):
     spec = load_spec(imported(tmp_path, ZOO, "ppo.yml", env="PongNoFrameskip-v4")[0])
     assert (spec.env, spec.env_config) == ("ALE/Pong-v5", {"repeat_action_probability": 0})
     assert (spec.wrappers, spec.params["clip_rewards"].values) == ([], [True])
+
+
+def test_the_zoos_atari_wrapper_brings_its_settings(tmp_path):
+    text = """
+    atari:
+      policy: CnnPolicy
+      frame_stack: 4
+      env_kwargs: {frameskip: 1}
+      env_wrapper:
+        - stable_baselines3.common.atari_wrappers.AtariWrapper: {clip_reward: no, screen_size: 64}
+    """
+    spec = load_spec(imported(tmp_path, text, "ppo.yml", env="ALE/Pong-v5")[0])
+    assert spec.env_config == {"img_height": 64, "img_width": 64}
+    assert spec.params["clip_rewards"].values == [False]
+
+
+BONUS = """
+import gymnasium
+
+class Bonus(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + 1000, *rest
+"""
+
+
+def test_a_zoo_wrappers_bonus_is_in_no_score(tmp_path):
+    (tmp_path / "bonuses.py").write_text(BONUS)
+    wrappers = "[bonuses.Bonus, gymnasium.wrappers.RecordEpisodeStatistics]"
+    text = f"CartPole-v1: {{n_timesteps: 128, n_steps: 128, env_wrapper: {wrappers}}}"
+    spec, _ = imported(tmp_path, text, "ppo.yml")
+    runs = train(spec, tmp_path / "out", ["seeds=1", "final_evaluation.episodes=2"]).runs
+    assert runs.loc[0, ["score", "evaluation.score"]].between(8, 500).all()
 
 
 OFF_POLICY = {
@@ -238,6 +317,63 @@ def test_an_rllib_experiment_of_the_old_api(tmp_path):
     assert (config.params.rllib, gaps.keys()) == ({"num_atoms": 5, "double_q": False}, {"stop"})
 
 
+CLIPPED = {"clip_rewards": True, "terminal_on_life_loss": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "params"),
+    [
+        ("env_config: {frameskip: 1}", {"frameskip": 4}, CLIPPED),
+        ("env_config: {frameskip: 3}", {"frameskip": 3}, CLIPPED),
+        ("clip_rewards: no", {}, CLIPPED | {"clip_rewards": False}),
+        (
+            "model: {dim: 42, framestack: off}",
+            {"img_height": 42, "img_width": 42, "stack_num": 1},
+            CLIPPED,
+        ),
+        ("enable_env_runner_and_connector_v2: true", {}, {}),
+    ],
+)
+def test_rllibs_old_stack_wraps_an_atari_game_unasked(tmp_path, config, settings, params):
+    path, gaps = imported(tmp_path, f"run: PPO\nenv: ale_py:ALE/Pong-v5\nconfig: {{{config}}}")
+    written = load_spec(path).written()
+    assert (written["env_config"], written["params"]) == (settings, params)
+    assert gaps.keys() == {"env", "stop"}
+
+
+@pytest.mark.slow
+def test_what_the_rllib_engine_cannot_do_to_a_game_is_listed(tmp_path):
+    path, gaps = imported(tmp_path, "run: DQN\nenv: ALE/Pong-v5")
+    assert gaps.keys() == {"env", "stop", *CLIPPED}
+    assert not prepare(path).configs[0].refusals
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        (
+            "{program: a, method: bayes, run_cap: 3, metric: {name: r, goal: maximize}, "
+            "parameters: {a: {min: 1, max: 4}, b: {distribution: uniform, min: 0, max: 1}}}",
+            {"bayes": "BAYES", "maximize": "Maximize", "uniform": "Uniform", r"\d": r"'\g<0>'"},
+        ),
+        (
+            "{run: PPO, env: A, num_samples: 2, stop: {timesteps_total: 9}, config: {gamma: 1, "
+            "framework: torch, use_gae: true, observation_filter: MeanStdFilter}}",
+            {"PPO": "ppo", "torch": "Torch", "Std": "std", "true": "Yes", r"\d": r"'\g<0>'"},
+        ),
+        (
+            "A: {policy: MlpPolicy, n_timesteps: 9, n_envs: 2, normalize: true, clip_range: lin_1}",
+            {"MlpPolicy": "MLPPOLICY", "true": "on", "lin_": "LIN_", r" (\d)": r" '\1'"},
+        ),
+    ],
+)
+def test_names_in_another_case_and_quoted_numbers_import_alike(tmp_path, clean, typed):
+    wanted = imported(tmp_path, clean, "ppo.yml")[0].read_text()
+    for pattern, replacement in typed.items():
+        clean = re.sub(pattern, replacement, clean)
+    assert imported(tmp_path, clean, "ppo.yml")[0].read_text() == wanted
+
+
 @pytest.mark.slow
 def test_a_fragment_shorter_than_n_step_is_raised_to_it(tmp_path):
     text = "{run: SAC, env: Pendulum-v1, config: {n_step: 3, rollout_fragment_length: 1}}"
@@ -262,7 +398,10 @@ def test_a_fragment_shorter_than_n_step_is_raised_to_it(tmp_path):
         (wandb("{x: {distribution: unifrom}}"), {}, "did you mean 'uniform'"),
         (wandb("{x: {distribution: log_uniform, min: 1, max: 1e4}}"), {}, "do not suit"),
         (wandb("{x: 3}"), {}, "expected a mapping"),
-        ("env: CartPole-v1", {}, "is not a W&B sweep file"),
+        (wandb("{x: {distribution: q_uniform, min: 1, max: 1}}", "grid"), {}, "max must be above"),
+        (wandb("{x: {distribution: q_uniform, min: 1, max: 2, q: 0}}"), {}, "q must be above 0"),
+        ("a: {run: null, env: E}", {}, "run: it is empty"),
+        ("a: {env: CartPole-v1}", {}, "is not a W&B sweep file .*'run', with 'env'"),
     ],
 )
 def test_a_file_that_cannot_be_imported_is_refused_with_the_cause(tmp_path, text, options, cause):

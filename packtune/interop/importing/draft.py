@@ -1,8 +1,10 @@
 """A spec that is being translated, with a list of all that it does not carry over."""
 
+import contextlib
 import io
 import re
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +12,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.spelling import respelt
+from packtune.algorithms.values import from_number_text
 from packtune.analysis.display import printable
+from packtune.envs.arcade import ATARI
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.search_spaces.spec import KEYS
 
@@ -42,10 +47,15 @@ class Draft:
 
     def env_named(self, name: str) -> str:
         """An Atari game of the old names becomes ale-py's, without sticky actions as they were."""
-        if game := re.fullmatch(r"(\w+)NoFrameskip-v4", name):
+        if game := re.fullmatch(r"(?:ale_py:)?(\w+)(?:NoFrameskip|Deterministic)-v4", name):
             self.spec.setdefault("env_config", {})["repeat_action_probability"] = 0.0
             return f"ALE/{game[1]}-v5"
         return reference_to(name) if re.fullmatch(r"\w+(\.\w+)+", name) else name
+
+    @property
+    def is_atari(self) -> bool:
+        names = self.spec["env"] if isinstance(self.spec["env"], list) else [self.spec["env"]]
+        return all(each.removeprefix("ale_py:").startswith(ATARI) for each in names)
 
     def data(self) -> dict[str, Any]:
         entries = self.spec | {"params": self.params}
@@ -83,13 +93,33 @@ def reference_to(path: str) -> str:
 
 
 def algorithm_named(name: str) -> str:
-    if name.upper() not in ALGORITHMS:
-        raise BadInput(f"packtune has no such algorithm: {not_one_of(name, ALGORITHMS)}")
-    return name.upper()
+    return one_of("packtune has no such algorithm", name, ALGORITHMS)
+
+
+def one_of(key: str, value: Any, names: Collection[str]) -> str:
+    """The name that `value` is, in any letter case."""
+    name = respelt(value, names)
+    if not isinstance(name, str) or name not in names:
+        raise BadInput(f"{key}: {not_one_of(value, names)}")
+    return name
+
+
+def with_numbers(value: Any, but: Collection[str] = ()) -> Any:
+    """Plain data in which text that spells a number is that number, except under these keys."""
+    if isinstance(value, dict):
+        return {k: each if k in but else with_numbers(each, but) for k, each in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(each, but) for each in value]
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
+        return int(value)
+    with contextlib.suppress(ValueError):
+        return from_number_text(value)
+    return value
 
 
 def number(key: str, value: Any) -> float:
     """Also from text, since YAML 1.1 reads 1e-5 as that and other tools then convert it."""
+    value = with_numbers(value)
     try:
         if not isinstance(value, bool) and abs(float(value)) < 1e300:
             return value if isinstance(value, int) else float(value)

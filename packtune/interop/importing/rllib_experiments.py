@@ -5,9 +5,11 @@ from typing import Any
 
 from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX
 from packtune.algorithms.registry import ALGORITHMS, ALIASES
+from packtune.algorithms.spelling import folded, respelt
 from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
 from packtune.errors import BadInput, short_repr
-from packtune.interop.importing.draft import Draft, Request, algorithm_named, mapping
+from packtune.interop.importing.atari import translate_rllib_wrappers
+from packtune.interop.importing.draft import Draft, Request, algorithm_named, mapping, with_numbers
 from packtune.search_spaces.other_files import is_rllib_experiment
 
 _RENAMED = ALIASES | {
@@ -71,13 +73,17 @@ _USUAL_STEPS = 1_000_000
 
 def translate(data: dict[str, Any], request: Request) -> Draft:
     name, experiment = _experiment(data, request)
+    experiment = with_numbers(experiment, but=("env", "env_config"))
+    if experiment["run"] is None:
+        raise BadInput("run: it is empty; name the algorithm, as in 'run: PPO'")
     algorithm = algorithm_named(str(experiment.pop("run")))
     draft = Draft({"name": name, "algorithm": algorithm})
     config = mapping("config", experiment.pop("config", None))
     if config.keys() & {"multiagent", "policies"}:
         raise BadInput("it has several policies: give its AlgorithmConfig as a spec's rllib_config")
-    config |= {k: int(v) for k, v in config.items() if isinstance(v, str) and v.isdecimal()}
     _env(experiment.pop("env", config.pop("env", None)), request, draft)
+    if draft.is_atari:
+        translate_rllib_wrappers(config, draft)
     _stop(mapping("stop", experiment.pop("stop", None)), draft)
     draft.spec["seeds"] = experiment.pop("num_samples", None)
     if (seed := _axis(config.pop("seed", None))) is not None:
@@ -100,8 +106,8 @@ def _experiment(data: dict[str, Any], request: Request) -> tuple[str | None, dic
     if is_rllib_experiment(data):
         return None, data
     found = {name: each for name, each in data.items() if is_rllib_experiment(each)}
-    wanted = (request.algorithm or "").upper()
-    chosen = {n: each for n, each in found.items() if wanted in ("", str(each["run"]).upper())}
+    wanted = folded(request.algorithm or "")
+    chosen = {n: each for n, each in found.items() if wanted in ("", folded(str(each["run"])))}
     if len(chosen) > 1 and request.env:
         chosen = {n: each for n, each in chosen.items() if request.env in (n, each.get("env"))}
     if len(chosen) != 1:
@@ -170,14 +176,14 @@ def _flattened(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _setting(key: str, value: Any, draft: Draft) -> None:
     algorithm, name = draft.spec["algorithm"], _RENAMED.get(key, key)
-    if (key, value) in _IDLE.items():
+    if (key, respelt(value, _IDLE.values())) in _IDLE.items():
         return
     if key.startswith(ENV_PREFIX):
         if _is_searched(value):
             draft.params[key] = _axis(value)
         else:
             draft.spec.setdefault("env_config", {})[key.removeprefix(ENV_PREFIX)] = value
-    elif (key, value) == ("observation_filter", "MeanStdFilter") and algorithm == "PPO":
+    elif (algorithm, key, folded(str(value))) == ("PPO", "observation_filter", "meanstdfilter"):
         draft.params["normalize_observations"] = True
     elif name in ALGORITHMS[algorithm].declared and name != "model":
         draft.params[name] = _axis(value)

@@ -15,6 +15,12 @@ TRANSLATORS = {
     ZOO: zoo.translate,
     RLLIB: rllib_experiments.translate,
 }
+# All three tools read YAML 1.1 with PyYAML, in which these are flags unless they are quoted.
+_FLAG_WORDS = {
+    case(word): word in ("yes", "on")
+    for word in ("yes", "no", "on", "off")
+    for case in (str.lower, str.title, str.upper)
+}
 
 
 def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str, list[str]]:
@@ -22,10 +28,13 @@ def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str,
 
     Neither the file's env nor its code is loaded, so `plan` may still find them missing.
     """
-    document = read_document(path)
+    document = read_document(path, _FLAG_WORDS)
     document.raise_problems()
     if (kind := kind_of_file(document.data)) is None:
-        raise BadInput(f"{path} is not {WANDB}, {ZOO} or {RLLIB}")
+        raise BadInput(
+            f"{path} is not {WANDB} (which has 'parameters' and 'method'), {ZOO} ('policy' or "
+            f"'n_timesteps') or {RLLIB} ('run', with 'env' or 'config')"
+        )
     try:
         draft = TRANSLATORS[kind](document.data, Request(Path(path).stem, env, algorithm))
         _leave_out_refused_values(draft)

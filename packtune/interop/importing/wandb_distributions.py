@@ -5,10 +5,10 @@ from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
-from packtune.errors import BadInput, not_one_of
-from packtune.interop.importing.draft import Draft, number
+from packtune.errors import BadInput
+from packtune.interop.importing.draft import Draft, number, one_of, with_numbers
 
-_QUANTILES, _MOST_OPTIONS = 21, 200
+_QUANTILES, _MOST_OPTIONS, _MOST_POINTS = 21, 200, 5000
 _RANGES = ("uniform", "log_uniform", "log_uniform_values")
 _KINDS = (
     *("constant", "categorical", "categorical_w_probabilities", "int_uniform"),
@@ -18,7 +18,7 @@ _KINDS = (
 
 
 def axis_for(key: str, written: dict[str, Any], is_grid: bool, draft: Draft) -> Any:
-    entry = dict(written)
+    entry = with_numbers(written, but=("value", "values"))
     try:
         axis = _axis(key, entry, "grid" if is_grid else "choice", draft)
     except KeyError as missing:
@@ -35,13 +35,12 @@ def axis_for(key: str, written: dict[str, Any], is_grid: bool, draft: Draft) -> 
 def _axis(key: str, entry: dict[str, Any], listed: str, draft: Draft) -> Any:
     """Takes from `entry` what it uses."""
     kind = entry.pop("distribution", None)
-    if kind not in (None, *_KINDS):
-        raise BadInput(f"{key}.distribution: {not_one_of(kind, _KINDS)}")
+    kind = None if kind is None else one_of(f"{key}.distribution", kind, _KINDS)
     if "value" in entry:
-        value = entry.pop("value")
+        value = _as_sent(entry.pop("value"))
         return {"value": value} if isinstance(value, dict) else value
     if "values" in entry or kind in _KINDS[:3]:
-        return {listed: entry.pop("values")}
+        return {listed: _as_sent(entry.pop("values"))}
 
     def take(name: str, *default: float) -> float:
         return number(f"{key}.{name}", entry.pop(name, *default))
@@ -50,6 +49,10 @@ def _axis(key: str, entry: dict[str, Any], listed: str, draft: Draft) -> Any:
         is_whole = all(type(entry.get(end)) is int for end in ("min", "max"))
         kind = "int_uniform" if is_whole else "uniform"
     step = take("q", 1) if kind.startswith("q_") else 1 if kind == "int_uniform" else None
+    if step is not None and step <= 0:
+        raise ValueError("q must be above 0")
+    if step and listed == "grid" and kind in ("q_uniform", "int_uniform"):
+        return {listed: _grid(key, take("min"), take("max") + (kind == "int_uniform"), step, draft)}
     kind = kind.removeprefix("q_").removeprefix("int_")
     if "uniform" not in kind:
         return {listed: _quantiles(key, kind, _inverse_cdf(kind, take), step, draft)}
@@ -60,16 +63,47 @@ def _axis(key: str, entry: dict[str, Any], listed: str, draft: Draft) -> Any:
         low, high = sorted(_tidy(math.exp(sign * end)) for end in (low, high))
     if step is None:
         return {"uniform" if kind == "uniform" else "loguniform": [float(low), float(high)]}
-    first, last = round(low / step), round(high / step)
+    # A draw is rounded to the nearest multiple. One that only an end itself leads to never comes.
+    first = math.floor(round(low / step, 9) + 0.5)
+    last = max(math.ceil(round(high / step, 9) - 0.5), first)
+    if low > high:
+        raise ValueError("min is above max")
     if step == 1 and listed == "choice":
         return {"int": [first, last]} if kind == "uniform" else {"logint": [max(first, 1), last]}
-    if kind == "uniform" and last - first < (_MOST_OPTIONS if listed == "choice" else 10_000):
-        return {listed: [_tidy(count * step) for count in range(first, last + 1)]}
+    if kind == "uniform" and last - first < _MOST_OPTIONS:
+        return {listed: [_multiple(count * step) for count in range(first, last + 1)]}
 
     def at(part: float) -> float:
         return low + part * (high - low) if kind == "uniform" else low * (high / low) ** part
 
     return {listed: _quantiles(key, f"q_{kind}", at, step, draft)}
+
+
+def _as_sent(value: Any) -> Any:
+    """W&B's server sends a whole float, such as 1e6, as an integer."""
+    if isinstance(value, dict):
+        return {key: _as_sent(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_sent, value))
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e16
+    return int(value) if is_whole else value
+
+
+def _grid(key: str, start: float, stop: float, step: float, draft: Draft) -> list[float]:
+    """W&B's grid is `numpy.arange(start, stop, step)`, whose length is worked out as here."""
+    count = math.ceil((stop - start) / step)
+    if count < 1:
+        raise ValueError("max must be above min")
+    if count <= _MOST_POINTS:
+        return [_multiple(start + index * step) for index in range(count)]
+    draft.gap(key, f"its grid of {count:,} values is thinned to {_QUANTILES}")
+    kept = (part * (count - 1) // (_QUANTILES - 1) for part in range(_QUANTILES))
+    return [_multiple(start + index * step) for index in kept]
+
+
+def _multiple(value: float) -> float:
+    """Without the rounding error of 3 * 0.1."""
+    return value if isinstance(value, int) else _as_sent(round(float(f"{value:.14g}"), 15))
 
 
 def _inverse_cdf(kind: str, take: Callable[..., float]) -> Callable[[float], float]:

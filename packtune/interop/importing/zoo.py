@@ -5,11 +5,20 @@ import re
 from typing import Any
 
 from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.spelling import folded
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr, suggestion
-from packtune.interop.importing.draft import Draft, Request, mapping, number, reference_to
+from packtune.interop.importing.atari import translate_sb3_wrapper
+from packtune.interop.importing.draft import (
+    Draft,
+    Request,
+    mapping,
+    number,
+    reference_to,
+    with_numbers,
+)
 from packtune.interop.importing.python_text import has_code, parsed
-from packtune.interop.importing.zoo_policies import translate_policy
+from packtune.interop.importing.zoo_policies import policy_of, translate_policy
 from packtune.search_spaces.other_files import is_zoo_entry
 
 _ALGORITHMS = {"ppo": "PPO", "ppo_lstm": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3"}
@@ -34,17 +43,20 @@ _RENAMED = {
 # Values that ask for nothing.
 _IDLE = {"use_sde": False, "target_entropy": "auto", "target_kl": None, "frame_stack": 1}
 _ATARI_WRAPPER, _USUAL_STEPS = "AtariWrapper", 1_000_000
+# The Zoo's Monitor lies beneath `env_wrapper`, so a wrapper's bonus is learnt from and not scored.
+# A score is read beneath this wrapper too. Its usual key would collide with a second one's.
+_MONITOR = {"use": "gymnasium.wrappers:RecordEpisodeStatistics", "stats_key": "monitor"}
 
 
 def translate(data: dict[str, Any], request: Request) -> Draft:
-    name = (request.algorithm or request.stem).lower()
+    name = folded(request.algorithm or request.stem)
     if name not in _ALGORITHMS:
         known = "PPO, DQN, SAC or TD3"
         if request.algorithm or name in ("a2c", "ars", "ddpg", "tqc", "trpo", "qrdqn", "crossq"):
             raise BadInput(f"packtune has no {name.upper()}; it imports the Zoo's {known}")
         raise BadInput(f"the file's name does not say its algorithm: pass --algorithm {known}")
     draft = Draft({"algorithm": _ALGORITHMS[name], "preset": "sb3"})
-    entry = _entry(data, request.env, draft)
+    entry = with_numbers(_entry(data, request.env, draft), but=("env_kwargs", "env_wrapper"))
     if "n_timesteps" not in entry:
         draft.gap("n_timesteps", f"the entry has none, so stop.steps is {_USUAL_STEPS:,}")
     steps = int(number("n_timesteps", entry.pop("n_timesteps", _USUAL_STEPS)))
@@ -79,7 +91,7 @@ def _entry(data: dict[str, Any], env: str | None, draft: Draft) -> dict[str, Any
         return mapping(env, entries[env])
     stem = re.sub(r"-v\d+$", "", env)
     others = [name for name in entries if re.sub(r"-v\d+$", "", name) == stem]
-    others += ["atari"] if draft.spec["env"].startswith("ALE/") else []
+    others += ["atari"] if draft.is_atari else []
     name = next((name for name in (*others, "default") if name in entries), None)
     if name is None:
         raise BadInput(f"--env: the file has no entry for {env}; {suggestion(env, entries)}")
@@ -93,27 +105,25 @@ def _env_settings(entry: dict[str, Any], draft: Draft) -> None:
     for name in [name for name, value in settings.items() if has_code(value)]:
         draft.left_out(f"env_kwargs.{name}", settings.pop(name), "it is Python code")
     written, wrappers = entry.pop("env_wrapper", None) or [], []
-    is_atari = draft.spec["env"].startswith("ALE/")
     for each in written if isinstance(written, list) else [written]:
         pairs = list(each.items()) if isinstance(each, dict) else [(each, None)]
         if len(pairs) != 1 or not re.fullmatch(r"\w+(\.\w+)+", str(pairs[0][0])):
             raise BadInput(f"env_wrapper: expected package.module.Class; found {short_repr(each)}")
         path, keywords = str(pairs[0][0]), mapping("env_wrapper", pairs[0][1])
-        if is_atari and path.endswith(_ATARI_WRAPPER):
-            draft.params |= {"clip_rewards": True, "terminal_on_life_loss": True}
-            draft.gap(
-                "env_wrapper", f"ale-py's own preprocessing stands in for {short_repr(each, 99)}"
-            )
+        if draft.is_atari and path.endswith(_ATARI_WRAPPER):
+            translate_sb3_wrapper(keywords, settings, draft)
         elif path.startswith("gymnasium.") and path.endswith(".NormalizeObservation"):
             _normalising_wrapper(each, draft)
         else:
             wrappers.append(
                 {"use": reference_to(path), **keywords} if keywords else reference_to(path)
             )
+    if wrappers and not draft.is_atari:
+        wrappers.insert(0, _MONITOR)
     frames = entry.pop("frame_stack", 1)
-    if is_atari:
+    if draft.is_atari:
         settings |= {} if frames == 4 else {"stack_num": frames}
-    elif frames != 1 and entry.get("policy") == "CnnPolicy":
+    elif frames != 1 and policy_of(entry) == "CnnPolicy":
         draft.left_out("frame_stack", frames, "a CNN needs a wrapper that joins their channels")
     elif frames != 1:
         use = "gymnasium.wrappers:FrameStackObservation"
@@ -151,8 +161,8 @@ def _normalisation(entry: dict[str, Any], draft: Draft) -> None:
 
 def _scheduled(key: str, written: Any) -> tuple[float, bool]:
     """The first value, and whether it falls to 0 in a line, as `lin_0.001` does."""
-    is_linear = isinstance(written, str) and written.startswith("lin_")
-    return number(key, written.removeprefix("lin_") if is_linear else written), is_linear
+    is_linear = isinstance(written, str) and folded(written).startswith("lin_")
+    return number(key, folded(written).removeprefix("lin_") if is_linear else written), is_linear
 
 
 def _set_scheduled(entry: dict[str, Any], key: str, name: str, schedule: str, draft: Draft) -> None:
@@ -165,7 +175,7 @@ def _ppo(entry: dict[str, Any], envs: int, draft: Draft) -> None:
     _set_scheduled(entry, "learning_rate", "lr", "lr_schedule", draft)
     _set_scheduled(entry, "clip_range", "clip_param", "clip_schedule", draft)
     _set_scheduled(entry, "ent_coef", "entropy_coeff", "entropy_schedule", draft)
-    if str(entry.get("clip_range_vf")).startswith("lin_"):
+    if folded(str(entry.get("clip_range_vf"))).startswith("lin_"):
         entry["clip_range_vf"] = _scheduled("clip_range_vf", entry["clip_range_vf"])[0]
         draft.gap("clip_range_vf", "it has no schedule here, and keeps its first value")
     steps, minibatch = (128, 128) if draft.params.get("use_lstm") else (2048, 64)
@@ -192,7 +202,7 @@ def _off_policy(entry: dict[str, Any], envs: int, steps: int, draft: Draft) -> N
         _temperature(entry, draft)
     elif kind := entry.pop("noise_type", None):
         params["exploration_noise"] = entry.pop("noise_std", 0.1)
-        if kind != "normal":
+        if folded(str(kind)) != "normal":
             draft.gap("noise_type", f"the noise is normal, and not {kind}")
     if "learning_rate" in entry:
         rate, is_linear = _scheduled("learning_rate", entry.pop("learning_rate"))
@@ -216,8 +226,8 @@ def _rounds(entry: dict[str, Any], envs: int, draft: Draft) -> None:
 
 
 def _temperature(entry: dict[str, Any], draft: Draft) -> None:
-    written = entry.pop("ent_coef", "auto")
-    if not str(written).startswith("auto"):
+    written = folded(str(entry.pop("ent_coef", "auto")))
+    if not written.startswith("auto"):
         draft.params |= {"tune_alpha": False, "initial_alpha": number("ent_coef", written)}
     elif written != "auto":
         draft.params["initial_alpha"] = number("ent_coef", written.removeprefix("auto_"))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from packtune.algorithms.spelling import respelt
+from packtune.errors import close_name
 from packtune.interop.importing.draft import Draft, mapping
 from packtune.interop.importing.python_text import Code, parsed
 
@@ -9,12 +11,19 @@ _ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "SiLU": "silu"}
 _POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy", "MlpLstmPolicy")
 
 
+def policy_of(entry: dict[str, Any]) -> Any:
+    return respelt(entry.get("policy") or "MlpPolicy", _POLICIES)
+
+
 def translate_policy(entry: dict[str, Any], draft: Draft) -> None:
     """Takes those two keys from `entry`."""
-    policy, is_ppo = entry.pop("policy", "MlpPolicy"), draft.spec["algorithm"] == "PPO"
+    policy = policy_of(entry)
+    entry.pop("policy", None)
+    is_ppo = draft.spec["algorithm"] == "PPO"
     settings = mapping("policy_kwargs", parsed("policy_kwargs", entry.pop("policy_kwargs", None)))
     if policy not in _POLICIES:
-        draft.left_out("policy", policy, "the net follows from the env's observations")
+        reason = close_name(policy, _POLICIES) or "the net follows from the env's observations"
+        draft.left_out("policy", policy, reason)
     elif policy == "MlpLstmPolicy":
         draft.params |= {"use_lstm": True, "lstm_cell_size": settings.pop("lstm_hidden_size", 256)}
         draft.gap("policy", "packtune's LSTM comes after the MLP, and the Zoo's before it")
