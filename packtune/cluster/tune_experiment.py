@@ -132,4 +132,6 @@ def run_trials(dispatcher: TrialSource) -> None:
             raise_on_failed_trial=False,
             trial_dirname_creator=lambda trial: trial.trial_id,
             verbose=0,
+            # In a notebook, Tune's default one would clear the cell's output, even when silent.
+            progress_reporter=tune.CLIReporter(),
         )
