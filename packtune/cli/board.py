@@ -81,6 +81,9 @@ class Board:
         parts = (min(amount / budget, 1) for budget, amount in used if budget)
         return 1.0 if run.has_ended else max(parts, default=0.0)
 
+    def share_done(self) -> float:
+        return sum(map(self._part_done, self.runs.values())) / (self.total or 1)
+
     def seconds_left(self) -> float | None:
         """If the rest go as fast as those so far, and as many at once. None where that is open."""
         begun = [(run, self._part_done(run)) for run in self.runs.values() if run.seconds]
@@ -105,8 +108,7 @@ class Board:
         line = f"steps: {sum(run.steps for run in self.runs.values()):,}"
         if (left := self.seconds_left()) is None:
             return line
-        done = sum(map(self._part_done, self.runs.values())) / self.total
-        return f"{line}; {done:.0%} done, about {duration(left)} left"
+        return f"{line}; {self.share_done():.0%} done, about {duration(left)} left"
 
     def _leaders(self) -> list[tuple[str, float | None, list[RunState]]]:
         """Each config with its mean score and its runs, the best first."""

@@ -1,6 +1,7 @@
 """Shows a sweep's progress: a live board on a terminal, and a periodic plain line elsewhere."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TextIO
 
@@ -37,17 +38,12 @@ def picture(board: Board, console: Console, *lines: str) -> Group:
     return Group(table, *texts)
 
 
-class Progress:
-    """The `ProgressDisplay` of the command line and of `packtune.run`."""
+class BoardProgress(ABC):
+    """The part of a `ProgressDisplay` that keeps a `Board` up to date, and paces its drawing."""
 
-    def __init__(self, screen: TextIO, spec: Spec) -> None:
-        self._console, self._board = Console(file=screen, soft_wrap=True), Board(spec)
+    def __init__(self, spec: Spec) -> None:
+        self._board = Board(spec)
         self._began = self._due = time.monotonic()
-        self._live = live_display(self._console)
-        self._said: set[str] = set()
-
-    def say(self, message: str) -> None:
-        self._console.print(Text(printable(message)))
 
     def _add(self, run: Run, state: RunState) -> RunState:
         if run.config.schedule or run.config.config_id not in self._board.settings:
@@ -73,17 +69,39 @@ class Progress:
         if now < self._due:
             return
         parts = board.progress(), f"trials at once: {trials}", board.outlook(), board.leader()
-        lines = [f"[{now - self._began:4.0f} s] {'; '.join(filter(None, parts))}", *waits()]
-        if self._live:
-            self._live.start()
-            self._live.update(picture(board, self._console, *lines), refresh=True)
-        else:
-            new = {why: line for why, line in board.failures().items() if why not in self._said}
-            self._said.update(new)
-            self._console.print(*map(Text, [*new.values(), *lines]), sep="\n")
-        pause = TERMINAL_SECONDS if self._live else PLAIN_SECONDS
+        pause = self._draw([self._status_line(*parts), *waits()])
         # Drawing may take at most a twentieth of the driver's time.
         self._due = now + max(pause, 20 * (time.monotonic() - now))
+
+    def _status_line(self, *parts: str | None) -> str:
+        return f"[{time.monotonic() - self._began:4.0f} s] {'; '.join(filter(None, parts))}"
+
+    @abstractmethod
+    def _draw(self, lines: list[str]) -> float:
+        """Draw the board with these lines. Returns the seconds until it should be drawn again."""
+
+
+class Progress(BoardProgress):
+    """The `ProgressDisplay` of the command line, and of `packtune.run` outside a notebook."""
+
+    def __init__(self, screen: TextIO, spec: Spec) -> None:
+        super().__init__(spec)
+        self._console = Console(file=screen, soft_wrap=True)
+        self._live = live_display(self._console)
+        self._said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        self._console.print(Text(printable(message)))
+
+    def _draw(self, lines: list[str]) -> float:
+        if self._live:
+            self._live.start()
+            self._live.update(picture(self._board, self._console, *lines), refresh=True)
+            return TERMINAL_SECONDS
+        new = {why: line for why, line in self._board.failures().items() if why not in self._said}
+        self._said.update(new)
+        self._console.print(*map(Text, [*new.values(), *lines]), sep="\n")
+        return PLAIN_SECONDS
 
     def close(self) -> None:
         if self._live:
