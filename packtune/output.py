@@ -27,6 +27,13 @@ def owns_process() -> bool:
     return _owns_process
 
 
+def notebook_shell() -> Any:
+    """IPython's shell if this process is a notebook's kernel, and else None."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    return shell if hasattr(shell, "kernel") else None
+
+
 class _ByThread:
     """Stands in for a standard stream. The latest rule that covers a thread gives its target."""
 
@@ -80,11 +87,13 @@ def redirected(name: str, file: Any, with_rays_threads: bool = False) -> Iterato
 def output_to(file: Any, with_rays_threads: bool = False) -> Iterator[TextIO]:
     """Send this thread's output to an open file. Yields what was its standard error.
 
-    In a process that packtune owns, all output goes there, that of native code too.
+    In a process that packtune owns, all output goes there, that of native code too. So does
+    that of native code while a notebook's cell waits for this.
     """
+    is_cell = notebook_shell() and threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as undo:
         screen = current("stderr")
-        if _owns_process:
+        if _owns_process or is_cell:
             sys.stdout.flush()
             sys.stderr.flush()
             if screen is sys.__stderr__:
