@@ -46,22 +46,30 @@ def _holds_installed_packages(folder: Path) -> bool:
     )
 
 
+def import_root(name: str, path: Path, home: Path | None = None) -> Path | None:
+    """The folder from which a module was imported, if the module is the user's.
+
+    `home` is a folder of the user's code, whatever else it holds.
+    """
+    depth = name.count(".") + (path.stem == "__init__")
+    if "site-packages" in str(path) or depth >= len(path.parents):
+        return None
+    root = path.parents[depth]
+    if root == _OUR_FOLDER and name.partition(".")[0] in OUR_PACKAGES:
+        return None
+    is_known = root == home or root in user_code.code_folders
+    return root if is_known or not _holds_installed_packages(root) else None
+
+
 def _users_file(name: str, module: Any) -> _File | None:
     package = name.partition(".")[0]
     if package in _NEVER_THE_USERS or package in sys.stdlib_module_names:
         return None
     # Plain getattr would make a lazy module load.
     file = inspect.getattr_static(module, "__file__", None)
-    if not isinstance(file, str) or "site-packages" in file:
+    if not isinstance(file, str) or name.startswith(user_code.MODULE_PREFIX):
         return None
-    path = Path(file)
-    depth = name.count(".") + (path.stem == "__init__")
-    if name.startswith(user_code.MODULE_PREFIX) or depth >= len(path.parents):
-        return None
-    root = path.parents[depth]
-    if (root == _OUR_FOLDER and package in OUR_PACKAGES) or (
-        root not in user_code.code_folders and _holds_installed_packages(root)
-    ):
+    if not (root := import_root(name, path := Path(file))):
         return None
     try:
         return _File(str(path.relative_to(root)), path, user_code.file_hash(path))

@@ -19,6 +19,7 @@ from packtune.ray_compat import set_auto_init
 MODULE_PREFIX = "packtune_user_"
 
 _loaded: dict[tuple[Path, int], ModuleType] = {}
+_own_names: set[str] = set()
 loaded_versions: dict[Path, str] = {}
 """The hash that each of the user's files had when it was last run, by its full path."""
 code_folders: set[Path] = set()
@@ -99,6 +100,16 @@ def load_attribute(reference: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
+def keep_own_name(reference: str) -> None:
+    """Have a reference's file imported under its own name, unless another module has that.
+
+    What it defines is then pickled by a name that any program which can import the file knows.
+    """
+    stem = Path(file_part(reference) or "").stem
+    if stem.isidentifier() and stem not in sys.modules and stem not in sys.stdlib_module_names:
+        _own_names.add(stem)
+
+
 def _run_file(path: Path) -> ModuleType:
     """Import a file as a module, once for each modification time.
 
@@ -106,13 +117,14 @@ def _run_file(path: Path) -> ModuleType:
     prefix, so that a file called analysis.py or random.py hides nothing.
     """
     name, version = MODULE_PREFIX + path.stem, (path.resolve(), path.stat().st_mtime_ns)
+    own_name = path.stem if path.stem in _own_names else name
     if version not in _loaded:
-        spec = importlib.util.spec_from_file_location(name, path)
+        spec = importlib.util.spec_from_file_location(own_name, path)
         assert spec is not None
         assert spec.loader is not None
         loaded_versions[version[0]] = file_hash(path)
         code_folders.add(path.parent.absolute())
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = sys.modules[own_name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         _loaded[version] = module
     sys.modules[name] = _loaded[version]

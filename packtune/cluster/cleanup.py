@@ -13,6 +13,9 @@ import time
 
 import psutil
 
+# It kills a script's processes once their trial has gone, also those that began a moment ago.
+_GUARD = os.path.join("engines", "own", "guard.py")
+
 
 def _ray_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]:
     """The driver's children that were started for this Ray, and all of theirs."""
@@ -41,7 +44,8 @@ def main(scratch: str) -> None:
         known = {each for each in known if each.is_running()} | _ray_processes(driver, scratch)
     for process in known:
         with contextlib.suppress(psutil.Error):
-            process.kill()
+            if not any(argument.endswith(_GUARD) for argument in process.cmdline()):
+                process.kill()
     shutil.rmtree(scratch, ignore_errors=True)
 
 

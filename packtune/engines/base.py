@@ -80,9 +80,13 @@ class Restart(NamedTuple):
 
 
 class RunEnd(NamedTuple):
-    """A run has ended by itself. `metrics` are those that came after its last iteration."""
+    """A run has ended by itself. `metrics` are those that came after its last iteration.
+
+    It `is_early` where it has ended far short of its budget.
+    """
 
     metrics: Mapping[str, np.ndarray]
+    is_early: bool = False
 
 
 Outcome = IterationResult | RunFailure | Restart | RunEnd

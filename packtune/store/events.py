@@ -5,7 +5,7 @@ The libraries that have this format import torch or TensorFlow, which costs a tr
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -61,8 +61,18 @@ def scalars_record(step: int, wall_time: float, scalars: dict[str, float]) -> by
     return length + _checksum(length) + content + _checksum(content)
 
 
-def read_scalars(content: bytes) -> Iterator[tuple[int, int, dict[str, float]]]:
-    """Each record's size, step and scalars, up to the first that is not whole or not sound."""
+class Record(NamedTuple):
+    """One event, and the bytes that it takes in its file."""
+
+    size: int
+    step: int
+    time: float
+    scalars: dict[str, float]
+    has_hparams: bool
+
+
+def read_scalars(content: bytes) -> Iterator[Record]:
+    """Each record, up to the first that is not whole or not sound."""
     start = 0
     while (first := start + _LENGTH.size + _CHECKSUM.size) <= len(content):
         last = first + _LENGTH.unpack_from(content, start)[0]
@@ -70,7 +80,8 @@ def read_scalars(content: bytes) -> Iterator[tuple[int, int, dict[str, float]]]:
         if end > len(content) or content[last:end] != _checksum(data):
             return
         event = _Event.FromString(data)
-        yield end - start, event.step, dict(_scalars(event))
+        has_hparams = any(each.tag.startswith("_hparams_/") for each in event.summary.value)
+        yield Record(end - start, event.step, event.wall_time, dict(_scalars(event)), has_hparams)
         start = end
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from packtune.store.layout import work_folder
@@ -22,9 +23,9 @@ class WorkFolder:
         self._scratch = None if self._storage.local else tempfile.TemporaryDirectory()
         self._root = Path(self._scratch.name if self._scratch else self._storage.root, self._name)
         self.files, self.log = self._root / FILES, self._root / "output.log"
-        self.reports, self.params = self._root / "reports.jsonl", self._root / "params.json"
-        self.settings = self._root / "settings.json"
-        self.call = self._root / "call.pickle"
+        self.reports, self.borrowed = self._root / "reports.jsonl", self._root / "borrowed.jsonl"
+        self.is_borrowed: Callable[[Path], bool] = lambda path: False
+        """Which files are there only while the run trains, and are not stored."""
         self.files.mkdir(parents=True, exist_ok=True)
         for name in self._storage.files_under(self._name) if self._scratch else ():
             if ".." not in Path(name).parts:
@@ -36,6 +37,8 @@ class WorkFolder:
         found = {}
         for folder, _, names in os.walk(self._root):
             for path in filter(Path.is_file, (Path(folder, name) for name in names)):
+                if self.is_borrowed(path):
+                    continue
                 with contextlib.suppress(FileNotFoundError):
                     facts = path.stat()
                     found[str(path.relative_to(self._root))] = facts.st_size, facts.st_mtime_ns

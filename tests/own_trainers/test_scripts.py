@@ -202,7 +202,7 @@ def test_other_output_is_no_report_and_the_log_keeps_its_start_and_end(tmp_path)
 WITH_CHILD = """
 import signal
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-child = subprocess.Popen(["sleep", "600"])
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 pathlib.Path("pids").write_text(f"{os.getpid()} {child.pid}")
 say(10, score=1)
 """
@@ -222,14 +222,30 @@ def test_a_stall_a_stop_or_an_exit_ends_the_whole_group(tmp_path, monkeypatch, r
     wait_for(lambda: all(map(is_gone, work_file(tmp_path, "files/pids").read_text().split())), 10)
 
 
-def test_the_group_dies_with_the_process_that_started_it(tmp_path):
-    program = (
-        "import os, pathlib; from packtune.engines.own.processes import *; "
-        "group = ProcessGroup(Launch(['sleep', '600'], os.environ), '.', OutputLog(Path('log'))); "
-        "print(group._process.pid, flush=True); os.kill(os.getpid(), 9)"
-    )
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, stdout=subprocess.PIPE)
-    wait_for(lambda: is_gone(done.stdout), 10)
+SPAWNS = "setsid sleep 60 & echo $! >>pids; while :; do sleep 60 & echo $! >>pids; sleep .1; done"
+    "setsid sleep 600 & echo $! >>pids; while true; do sleep 600 & echo $! >>pids; sleep .1; done"
+)
+STARTS_AND_DIES = f"""
+import os, pathlib, psutil, time
+from packtune.engines.own.processes import *
+launch = Launch(["bash", "-c", {SPAWNS!r}], os.environ, Path())
+group = ProcessGroup(launch, Path("scratch").absolute(), OutputLog(Path("log")), Mask())
+while not os.path.exists("pids") or len(open("pids").readlines()) < 4:
+    time.sleep(0.01)
+# As a worker of Ray does when it exits.
+for child in psutil.Process().children():
+    child.kill()
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_all_of_a_scripts_processes_die_with_the_one_that_started_it(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    subprocess.run([sys.executable, "-c", STARTS_AND_DIES], cwd=tmp_path)
+    wait_for(lambda: not (tmp_path / "scratch").exists(), 10)
+    pids = (tmp_path / "pids").read_text().split()
+    assert len(pids) >= 4
+    assert all(map(is_gone, pids))
 
 
 def test_one_that_ends_short_of_its_budget_is_done_until_that_grows(tmp_path):

@@ -14,9 +14,9 @@ import cloudpickle
 import packtune
 from packtune.engines.base import Allocation, Trainer
 from packtune.engines.own.base import OwnEngine
-from packtune.engines.own.processes import REPORT_PIPE, Launch
+from packtune.engines.own.printed import Lines
+from packtune.engines.own.processes import REPORT_PIPE, Chunk, Launch
 from packtune.engines.own.reports import Report
-from packtune.engines.own.sources import Lines
 from packtune.engines.own.trainer import ProcessTrainer
 from packtune.engines.own.variables import device_name, trainer_variables
 from packtune.envs.stalls import StallWatch
@@ -24,6 +24,7 @@ from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import resolved
 from packtune.store.checkpoints import EngineState
 from packtune.user_code import load_attribute, trying_user_code
 
@@ -81,7 +82,7 @@ class FunctionTrainer(ProcessTrainer):
             "function": cloudpickle.dumps(run.env.objects.get(self._reference)),
             "spec_folder": run.env.folder.absolute(),
             "import_path": [os.path.abspath(each) for each in sys.path],
-            "params": self.params.for_trainer,
+            "params": resolved(self.params.for_trainer),
             "pause_at": allocation.pause_at,
             "pipe": REPORT_PIPE,
             "run": {
@@ -92,14 +93,14 @@ class FunctionTrainer(ProcessTrainer):
                 "env": run.env.reference or None,
             },
         }
-        self.work.call.write_bytes(pickle.dumps(call))
+        (path := self.scratch / "call.pickle").write_bytes(pickle.dumps(call))
         ours = Path(packtune.__file__).absolute().parent.parent
         variables = trainer_variables(allocation, self.params.num_cpus, run.seed, [ours])
-        command = [sys.executable, "-P", "-m", _MAIN, str(self.work.call)]
-        return Launch(command, variables, has_report_pipe=True)
+        command = [sys.executable, "-P", "-m", _MAIN, str(path)]
+        return Launch(command, variables, self.work.files, has_report_pipe=True)
 
-    def reports_in(self, data: bytes) -> Iterator[Report]:
-        for line in self._lines.feed(data):
+    def reports_in(self, chunk: Chunk) -> Iterator[Report]:
+        for line in self._lines.feed(chunk.data):
             if line.endswith(b"}]"):  # One that a kill has cut short does not.
                 steps, score, metrics, code = json.loads(line)
                 self.code |= code

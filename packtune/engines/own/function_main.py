@@ -1,6 +1,7 @@
 """The process of a `trainer` function. Its argument is a pickle that says what to call."""
 
 import json
+import math
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ from typing import Any
 
 from packtune.code_hashes import UserCode
 from packtune.engines.own.run import Run
-from packtune.user_code import file_part, load_attribute, load_module
+from packtune.user_code import file_part, keep_own_name, load_attribute, load_module
 
 _CALL = "PACKTUNE_CALL"
 
@@ -39,7 +40,12 @@ class _Sender:
             self._pipe.write(json.dumps([steps, score, metrics, code]) + "\n")
         if self._is_asked_to_end:
             raise SystemExit(128 + signal.SIGTERM)
-        if score is not None and self._pause_at and steps >= self._pause_at:
+        if (
+            score is not None
+            and math.isfinite(score)
+            and self._pause_at
+            and steps >= self._pause_at
+        ):
             raise SystemExit(0)
 
 
@@ -51,14 +57,16 @@ def main(path: str) -> None:
     send = _Sender(pipe, call["pause_at"], UserCode([reference], folder, {}))
     sys.argv[:] = [reference.rpartition(":")[0]]  # The user's module may parse arguments.
     os.environ[_CALL] = path
+    keep_own_name(reference)
     train = pickle.loads(call["function"]) or load_attribute(reference, folder)
     train(call["params"], Run(**call["run"], _send=send))
 
 
 def _prepare_spawned_child() -> None:
-    """It unpickles what the user's file defines, and cannot import that by its module's name."""
+    """It unpickles what the user's file defines, whose module may go by a name of ours."""
     call = pickle.loads(Path(os.environ[_CALL]).read_bytes())
     if file_part(call["reference"]):
+        keep_own_name(call["reference"])
         load_module(call["reference"], call["spec_folder"])
 
 

@@ -15,6 +15,8 @@ import psutil
 
 from packtune.algorithms.values import KIB, MIB
 from packtune.engines.own import guard
+from packtune.engines.own.printed import without_colour
+from packtune.secret_values import Mask
 
 MAX_LOG = 2 * MIB
 _KEPT_FIRST, _KEPT_LAST, _TAIL = 256 * KIB, 768 * KIB, 8 * KIB
@@ -23,11 +25,19 @@ REPORT_PIPE = "PACKTUNE_REPORT_PIPE"
 
 
 class Launch(NamedTuple):
-    """With `has_report_pipe`, reports come through the pipe that REPORT_PIPE names, not stdout."""
+    """With `has_report_pipe`, reports come through the pipe that REPORT_PIPE names."""
 
     command: Sequence[str]
     variables: Mapping[str, str]
+    folder: Path
     has_report_pipe: bool = False
+
+
+class Chunk(NamedTuple):
+    """The next bytes of a stream that may have reports. No bytes mean the stream's end."""
+
+    data: bytes
+    is_errors: bool
 
 
 class OutputLog:
@@ -49,7 +59,7 @@ class OutputLog:
         self._tail = b""
 
     def last_lines(self, count: int) -> list[str]:
-        lines = map(str.strip, self._tail.decode(errors="replace").splitlines())
+        lines = map(str.strip, without_colour(self._tail.decode(errors="replace")).splitlines())
         return [line[:300] for line in lines if line.strip("^~ ")][-count:]
 
     def close(self) -> None:
@@ -57,24 +67,32 @@ class OutputLog:
 
 
 class ProcessGroup:
-    """A running command, with those that it starts in its group. Raises OSError at its start."""
+    """A running command, with all processes that it starts. Raises OSError at its start.
 
-    def __init__(self, launch: Launch, folder: Path, log: OutputLog) -> None:
+    `scratch` is a folder of this run alone, which is removed if the trial dies.
+    """
+
+    def __init__(self, launch: Launch, scratch: Path, log: OutputLog, mask: Mask) -> None:
         self._log, self._streams = log, selectors.DefaultSelector()
         self.last_output = time.monotonic()
         self._guard = subprocess.Popen(
-            [sys.executable, "-IS", guard.__file__], stdin=subprocess.PIPE, process_group=0
+            [sys.executable, "-IS", guard.__file__, scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            process_group=0,
         )
         pipes = [os.pipe() for _ in range(3 if launch.has_report_pipe else 2)]
         (_, errors), (_, output), *own = pipes
         for index, (ours, _) in enumerate(pipes):
-            self._streams.register(ours, selectors.EVENT_READ, (index < 2, index == len(pipes) - 1))
+            roles = mask.stream() if index < 2 else None, index == 2 or not own, index == 0
+            self._streams.register(ours, selectors.EVENT_READ, roles)
         own_pipe = {REPORT_PIPE: str(own[0][1])} if own else {}
         try:
             self._process = subprocess.Popen(
                 launch.command,
-                cwd=folder,
-                env={**launch.variables, **own_pipe},
+                cwd=launch.folder,
+                env={**launch.variables, **own_pipe, guard.SCRATCH: str(scratch)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
@@ -93,36 +111,50 @@ class ProcessGroup:
         """The command's exit status, or minus the signal that ended it. None while it runs."""
         return self._process.poll()
 
-    def read(self, seconds: float) -> Iterator[bytes]:
-        """Wait this long for output, and log it. Yields that of the stream which has reports."""
+    def read(self, seconds: float) -> Iterator[Chunk]:
+        """Wait this long for output, and log it. Yields that which may have reports."""
         if not self._streams.get_map():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)
             return
         for stream, _ in self._streams.select(seconds):
-            data, (is_logged, has_reports) = os.read(stream.fd, MIB), stream.data
+            data, (logged, has_reports, is_errors) = os.read(stream.fd, MIB), stream.data
             self.last_output = time.monotonic()
-            if is_logged:
-                self._log.write(data)
+            if logged:
+                self._log.write(logged.feed(data))
             if not data:
                 self._streams.unregister(stream.fd)
                 os.close(stream.fd)
             if has_reports:
-                yield data
+                yield Chunk(data, is_errors)
 
-    def end(self) -> Iterator[bytes]:
+    def end(self) -> Iterator[Chunk]:
         """Ask the group to end, kill it once the command has or is late, and yield the rest."""
         deadline = time.monotonic() + _GRACE_SECONDS
         if self.status is None:
             os.killpg(self._guard.pid, signal.SIGTERM)
         while self.status is None and time.monotonic() < deadline:
             yield from self.read(0.05)
-        os.killpg(self._guard.pid, signal.SIGKILL)
+        self._kill()
         self._process.kill()  # It may have left the group.
         self._process.wait()
         deadline = time.monotonic() + 0.5
         while self._streams.get_map() and time.monotonic() < deadline:
             yield from self.read(0.05)
+
+    def _kill(self) -> None:
+        """The guard finds the processes that have left the group. Its output ends as it does."""
+        assert self._guard.stdin
+        assert self._guard.stdout
+        if self._guard.returncode is None:
+            with self._guard.stdout as output:
+                with contextlib.suppress(BrokenPipeError), self._guard.stdin as request:
+                    request.write(b".")
+                output.read()
+            # In case the command has killed the guard. Until it is reaped, its number is ours.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._guard.wait()
 
     def host_memory(self) -> int:
         with contextlib.suppress(psutil.Error):
@@ -130,8 +162,7 @@ class ProcessGroup:
         return 0
 
     def close(self) -> None:
-        os.killpg(self._guard.pid, signal.SIGKILL)
-        self._guard.communicate()
+        self._kill()
         for descriptor in list(self._streams.get_map()):
             os.close(int(descriptor))  # type: ignore[arg-type]
         self._streams.close()

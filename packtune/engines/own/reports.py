@@ -13,6 +13,7 @@ from packtune.search_spaces.metrics import MAX_METRICS
 
 # A row is at least this much further than the one before, so a history has a few thousand at most.
 _GROWTH = 1.002
+_NEARLY_ALL = 0.9
 NO_WEIGHTS = np.empty(0, np.float32)
 
 
@@ -23,6 +24,10 @@ class Report(NamedTuple):
     score: float | None
     metrics: Mapping[str, float]
     seconds: float = 0.0
+
+
+WITHDRAWN = Report(-1, None, {})
+"""Takes back the scores that this start has reported, since a better source has begun."""
 
 
 class Origin(NamedTuple):
@@ -48,6 +53,7 @@ class Rows:
         self._scores: list[float] = []
         self._entered = self.steps = 0
         self._seconds = self._entered_seconds = 0.0
+        self._longest_gap = 0
         self.given: set[str] = set()
         """The metrics that have had a value."""
 
@@ -59,7 +65,12 @@ class Rows:
                 self.given.add(name)
         if report.score is not None:
             self._scores.append(report.score)
+            self._longest_gap = max(self._longest_gap, self.steps and report.steps - self.steps)
             self.steps, self._seconds = max(self.steps, report.steps), report.seconds
+
+    def is_far_short_of(self, budget: int) -> bool:
+        """A trainer that reports seldom may have gone on for as long again as between reports."""
+        return self.steps <= budget / 2 or self.steps + self._longest_gap < _NEARLY_ALL * budget
 
     @property
     def has_scores(self) -> bool:

@@ -3,28 +3,30 @@
 import math
 import shlex
 import signal
+import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from packtune.algorithms.own_trainers import OwnParams
 from packtune.engines.base import Allocation, Outcome, Restart, RunEnd, RunFailure
 from packtune.engines.own.opaque import OpaqueTrainer
-from packtune.engines.own.processes import Launch, OutputLog, ProcessGroup
-from packtune.engines.own.reports import BadReport, Origin, Report, ReportLog, Rows
+from packtune.engines.own.processes import Chunk, Launch, OutputLog, ProcessGroup
+from packtune.engines.own.reports import WITHDRAWN, BadReport, Origin, Report, ReportLog, Rows
 from packtune.engines.own.variables import device_name
 from packtune.engines.process_facts import process_facts
-from packtune.errors import ProcessKilled, says_out_of_memory
+from packtune.errors import BadInput, ProcessKilled, says_out_of_memory
 from packtune.search_spaces.configs import Run
+from packtune.secret_values import Mask
 from packtune.store.checkpoints import EngineState
 from packtune.store.work_folders import WorkFolder
 
 _WAIT_SECONDS, _SHOWN_LINES = 0.25, 6
 # Past its budget, a trainer may go on reporting for this long, or this part of its time.
 _OVERRUN_SECONDS, _OVERRUN_PART = 10.0, 0.1
-_NEARLY_ALL = 0.9
 
 
 def _is_rescaled(before: int, old_budget: int | None, now: float, budget: int | None) -> bool:
@@ -40,6 +42,9 @@ class ProcessTrainer(OpaqueTrainer, ABC):
     Whether a trainer has resumed shows in its first report: the earlier ones before that step stay.
     At its budget it is left to end by itself, since it may still save or evaluate. If it trains on
     instead it is ended, and its later reports do not count.
+
+    `scratch` is a private, temporary folder for files that may hold a secret. `given` is all that
+    the trainer gets beside its parameters, and in which `mask` should know the secrets.
     """
 
     works_ahead = True
@@ -47,7 +52,9 @@ class ProcessTrainer(OpaqueTrainer, ABC):
     """What messages call it."""
     knows_budget = True
 
-    def __init__(self, run: Run, allocation: Allocation, stall_seconds: float) -> None:
+    def __init__(
+        self, run: Run, allocation: Allocation, stall_seconds: float, given: Any = None
+    ) -> None:
         super().__init__()
         assert isinstance(run.params, OwnParams)
         self.run, self.params, self.allocation = run, run.params, allocation
@@ -55,23 +62,36 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         self.code: dict[str, str] = {}
         """The hashes of the user's files that it runs."""
         self._log, self._reports = OutputLog(self.work.log), ReportLog(self.work.reports)
-        marks = allocation.steps, allocation.pause_at
-        self._rows = Rows((each.name for each in run.env.metrics), marks)
+        self.mask = Mask.of([self.params.for_trainer, run.env.reference, given])
+        self._scratch = tempfile.TemporaryDirectory(prefix="packtune-", ignore_cleanup_errors=True)
+        self.scratch = Path(self._scratch.name)
         self._outcomes: deque[Outcome] = deque()
         self._group: ProcessGroup | None = None
-        self._has_scored = False
+        self._earlier, self._origin = self._reports.read(), self._reports.origin()
         self._early: list[Report] = []
+        self._began = self._launched = self._last_report = time.monotonic()
+        self._memory = self._kept = 0
+        self._unscored_until: int | None = None
+        """The steps of the latest score that was not finite, with no finite one before it."""
+        self._forget_scores()
+
+    def _forget_scores(self) -> None:
+        marks = self.allocation.steps, self.allocation.pause_at
+        self._rows = Rows((each.name for each in self.run.env.metrics), marks)
+        self._has_scored = self._has_trained = False
         self._late: list[Report] = []
-        self._began = self._last_report = time.monotonic()
         self._spent_at: float | None = None
-        self._memory = 0
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether the steps of its reports are those that its budget counts."""
+        return True
 
     @abstractmethod
     def launch(self) -> Launch: ...
 
     @abstractmethod
-    def reports_in(self, data: bytes) -> Iterable[Report]:
-        """From the next bytes of its stream. No bytes mean the stream's end."""
+    def reports_in(self, chunk: Chunk) -> Iterable[Report]: ...
 
     def reports_elsewhere(self, is_last: bool) -> Iterable[Report]:
         return ()
@@ -83,6 +103,18 @@ class ProcessTrainer(OpaqueTrainer, ABC):
     def is_reporting_other_names(self) -> bool:
         return False
 
+    def check_first_score(self) -> None:
+        """Called at the first score after step 0. Raises BadReport where the run must not count."""
+
+    def last_notes(self) -> Iterable[str]:
+        return ()
+
+    def advice_on_exit(self) -> str | None:
+        return None
+
+    def clean_up(self) -> None:
+        """Called once its processes have ended, before the run's folder is stored."""
+
     def iterate(self) -> dict[str, Outcome]:
         """Gives nothing where no row is ready within a moment."""
         if not self._outcomes:
@@ -93,14 +125,15 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         return {self.run.key: self._outcomes.popleft()} if self._outcomes else {}
 
     def _start(self) -> None:
-        launch = self.launch()
-        self._log.write(f"$ {shlex.join(launch.command)}\n".encode(errors="replace"))
-        self._log.forget_tail()
         try:
-            self._group = ProcessGroup(launch, self.work.files, self._log)
-        except (OSError, ValueError) as error:
+            launch = self.launch()
+            shown = shlex.join(map(self.mask.text, launch.command))
+            self._log.write(f"$ {shown}\n".encode(errors="replace"))
+            self._log.forget_tail()
+            self._group = ProcessGroup(launch, self.scratch, self._log, self.mask)
+        except (OSError, ValueError, BadInput) as error:
             self._fail(f"{self.subject} cannot start: {error}")
-        self._began = self._last_report = time.monotonic()
+        self._began = self._launched = self._last_report = time.monotonic()
 
     def _follow(self, group: ProcessGroup) -> None:
         status = group.status
@@ -118,40 +151,65 @@ class ProcessTrainer(OpaqueTrainer, ABC):
                 self._conclude(0)
             elif self._late and not self.knows_budget:
                 self._conclude(0)
+        elif not self._has_scored and self._unscored_until is not None:
+            if self._unscored_until > (self.allocation.steps or math.inf):
+                self._conclude(0)
         elif not self._has_scored and now - self._began > self._stall_seconds:  # noqa: SIM102
             if self.is_reporting_other_names():
                 waited = f"within {self._stall_seconds:g} s (recovery.stall_seconds)"
                 self._fail(f"{waited}, {self.never_reported(None)}")
 
-    def _take(self, chunks: Iterator[bytes], is_last: bool) -> None:
-        reports = [report for data in chunks for report in self.reports_in(data)]
+    def _take(self, chunks: Iterator[Chunk], is_last: bool) -> None:
+        reports = [report for chunk in chunks for report in self.reports_in(chunk)]
         reports += self.reports_elsewhere(is_last)
+        while WITHDRAWN in reports:
+            place = reports.index(WITHDRAWN)
+            self._withdraw(reports[:place])
+            reports = reports[place + 1 :]
         if not reports:
             return
         self._last_report = time.monotonic()
         if not self._has_scored:
-            self._early = reports = self._early + reports
+            self._early = reports = self._without_leading_nan(self._early + reports)
             first = next((each for each in reports if each.score is not None), None)
             if first is None:
                 return
             self._go_back_to(first.steps)
+        if not self._has_trained and any(r.steps and r.score is not None for r in reports):
+            self._has_trained = True
+            self.check_first_score()
         timed = [each._replace(seconds=self._last_report - self._began) for each in reports]
         self._reports.append(timed)
         for report in timed:
             self._enter(report)
 
+    def _without_leading_nan(self, reports: list[Report]) -> list[Report]:
+        """Before any finite score, another is the mean of no episodes, or a best so far of -inf."""
+        for place, report in enumerate(reports):
+            if report.score is not None and math.isfinite(report.score):
+                break
+            if report.score is not None:
+                self._unscored_until, reports[place] = report.steps, report._replace(score=None)
+        return [each for each in reports if each.score is not None or each.metrics]
+
+    def _withdraw(self, pending: list[Report]) -> None:
+        """Go back to before this start's first score. Its metrics stay."""
+        own = self._reports.read()[self._kept :] if self._has_scored else self._early
+        self._early = [each._replace(score=None) for each in (*own, *pending) if each.metrics]
+        self._began = self._launched
+        self._forget_scores()
+
     def _go_back_to(self, steps: float) -> None:
         """Begin the history anew, with the reports of earlier starts before this step."""
-        earlier, budget = self._reports.read(), self.allocation.steps
+        earlier, origin, budget = self._earlier, self._origin, self.allocation.steps
         scored = [i for i, each in enumerate(earlier) if each.score is not None]
         kept = [index for index in scored if earlier[index].steps < steps]
-        origin = self._reports.origin()
         if kept and _is_rescaled(earlier[scored[0]].steps, origin.budget, steps, budget):
             kept = []
         reports = earlier[: None if kept == scored else kept[-1] + 1] if kept else []
         origin = origin if reports else Origin(budget, self.code)
         self._reports.write(reports, origin)
-        self._has_scored = True
+        self._has_scored, self._kept = True, len(reports)
         note = "started again from its first step, since it did not resume from a checkpoint"
         self._outcomes.append(
             Restart(bool(reports), note if scored and not reports else None, origin.code)
@@ -182,13 +240,13 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         lines = " | ".join(self._log.last_lines(_SHOWN_LINES))
         message = f"{self.subject} {what}" + (f"; its last lines: {lines}" if lines else "")
         if self._spent_at:
-            self.notes.append(f"after its last step, {message}")
+            self.notes.append(self.mask.text(f"after its last step, {message}"))
             self._conclude(0)
         else:
-            self._fail(message)
+            self._fail("; ".join(filter(None, [message, self.advice_on_exit()])))
 
     def _fail(self, message: str) -> None:
-        self._outcomes.append(RunFailure("failed", message))
+        self._outcomes.append(RunFailure("failed", self.mask.text(message)))
 
     def _conclude(self, status: int) -> None:
         if status and not self._spent_at:
@@ -197,7 +255,10 @@ class ProcessTrainer(OpaqueTrainer, ABC):
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             self._give_up(how)
             return
-        if not self._has_scored and self._reports.read():
+        if not self._has_scored and self._unscored_until is not None:
+            self._outcomes.append(RunFailure("diverged", "its score was never finite"))
+            return
+        if not self._has_scored and self._earlier:
             self._go_back_to(math.inf)  # Its checkpoint says that all is done.
         for report in self._late if self.knows_budget else ():
             self._add(report)
@@ -218,11 +279,13 @@ class ProcessTrainer(OpaqueTrainer, ABC):
 
     def _finish(self) -> None:
         budget = self.allocation.steps or 0
-        if self._rows.steps < _NEARLY_ALL * budget:
+        is_early = self.has_steps and self._rows.is_far_short_of(budget)
+        if is_early:
             self.notes.append(f"{self.subject} ended by itself, well short of stop.steps")
+        self.notes += self.last_notes()
         if self._rows.has_scores:
             self._outcomes.append(self._rows.take())
-        self._outcomes.append(RunEnd(self._rows.take_metrics()))
+        self._outcomes.append(RunEnd(self._rows.take_metrics(), is_early))
 
     def save(self, key: str) -> EngineState:
         self.work.store()
@@ -253,4 +316,7 @@ class ProcessTrainer(OpaqueTrainer, ABC):
             if group:
                 group.close()
             self._log.close()
+            if self.scratch.exists():
+                self.clean_up()
+            self._scratch.cleanup()
             self.work.close()

@@ -14,7 +14,7 @@ from packtune.resources.cards import visible_cards, weakest
 from packtune.resources.nodes import NOMINAL_CARD
 from packtune.resources.sizing import memory_cap
 
-_STARTUP = Path(__file__).parent / "startup"
+STARTUP = Path(__file__).parent / "startup"
 _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
 
 
@@ -48,5 +48,5 @@ def trainer_variables(
             variables.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
             variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fraction
             variables["PACKTUNE_GPU_FRACTION"] = fraction
-            folders.insert(0, str(_STARTUP))
-    return variables | {"PYTHONPATH": os.pathsep.join(folders)}
+            folders.insert(0, str(STARTUP))
+    return variables | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(folders))}

@@ -1,28 +1,29 @@
-"""Caps torch's GPU memory in a Python process that knows nothing of packtune.
+"""Prepares a Python process of a trainer that knows nothing of packtune.
 
-Any version of Python may run this, so it imports nothing of ours. It does not import torch either,
-but waits until the program does.
+It caps torch's GPU memory. In a script it also starts the modules beside this one. Any version of
+Python may run them, so they import nothing of packtune. Nor do they import torch or wandb: they
+wait until the program does.
 """
 
+from __future__ import annotations
+
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 
-def _cap(torch: Any) -> None:
-    for card in range(torch.cuda.device_count()):
-        torch.cuda.set_per_process_memory_fraction(float(os.environ["PACKTUNE_GPU_FRACTION"]), card)
+class _AfterImport:
+    """Finds a module as the other finders would, and hands it to `then` once it has run."""
 
-
-class _TorchFinder:
-    """Finds torch as the other finders would, and has it cap itself when it first uses CUDA."""
-
-    _is_asking = False
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then, self._is_asking = name, then, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._is_asking:
+        if name != self._name or self._is_asking:
             return None
         self._is_asking = True
         try:
@@ -32,12 +33,45 @@ class _TorchFinder:
         if spec and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
 
-            def execute_and_cap(torch: Any) -> None:
-                execute(torch)
-                torch.cuda._lazy_call(lambda: _cap(torch))
+            def execute_and_hand_over(module: Any) -> None:
+                execute(module)
+                self._then(module)
 
-            spec.loader.exec_module = execute_and_cap
+            spec.loader.exec_module = execute_and_hand_over
         return spec
+
+
+def _after_import(name: str, then: Callable[[Any], None]) -> None:
+    sys.meta_path.insert(0, _AfterImport(name, then))
+
+
+def _cap_at_first_use(fraction: float, torch: Any) -> None:
+    def cap() -> None:
+        for card in range(torch.cuda.device_count()):
+            torch.cuda.set_per_process_memory_fraction(fraction, card)
+
+    torch.cuda._lazy_call(cap)
+
+
+def _serve_script(scratch: str) -> None:
+    """Do what the trial's request says, and send it messages as lines of JSON."""
+    import json
+
+    with open(os.path.join(scratch, "request.json"), encoding="utf-8") as file:
+        request = json.load(file)
+
+    def send(*message: Any) -> None:
+        with open(os.path.join(scratch, "messages"), "ab", buffering=0) as file:
+            file.write(json.dumps(message).encode() + b"\n")
+
+    # Now, since the program may change its import path.
+    imports, wandb_runs = map(importlib.import_module, ("_packtune_imports", "_packtune_wandb"))
+    imports.report_imports(send)
+    _after_import("wandb", functools.partial(wandb_runs.take_over, request, send))
+    if request["links"]:
+        links = importlib.import_module("_packtune_links").Links(*request["links"])
+        sys.addaudithook(links.on_audit_event)
+        _after_import("torch", links.guard_torch_save)
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -47,6 +81,14 @@ def _run_the_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _TorchFinder())
+def _start() -> None:
+    fraction, scratch = map(os.environ.get, ("PACKTUNE_GPU_FRACTION", "PACKTUNE_SCRATCH"))
+    if fraction:
+        _after_import("torch", functools.partial(_cap_at_first_use, float(fraction)))
+    if scratch and os.path.exists(os.path.join(scratch, "request.json")):
+        _serve_script(scratch)
     _run_the_hidden_sitecustomize()
+
+
+if __name__ == "sitecustomize":
+    _start()

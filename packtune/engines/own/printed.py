@@ -1,0 +1,105 @@
+"""Finds the mappings in a line that a script has printed: JSON objects and Python dicts."""
+
+import ast
+import contextlib
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_LONGEST_LINE, _LONGEST_DICT, _MOST_BRACES = 2**20, 2**15, 16
+_ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+# An integer of any length becomes a float, if only an infinite one.
+_JSON = json.JSONDecoder(parse_int=float)
+# What NumPy, torch and JAX print around one number.
+_WRAPPER = re.compile(r"(?i)tensor|\w*array|b?float\d*|u?int\d*")
+
+
+class Lines:
+    """Cuts a stream into whole lines. One that is longer than a MiB is dropped."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """No data means that the stream has ended. A progress bar's return also ends a line."""
+        *lines, rest = (self._rest + (data or b"\n").replace(b"\r", b"\n")).split(b"\n")
+        self._rest = rest if len(rest) <= _LONGEST_LINE else b"-"
+        return lines
+
+
+class Printed(NamedTuple):
+    """A mapping, with the keys of nested ones joined by dots. Each number in it is a float."""
+
+    entries: dict[str, Any]
+    is_json: bool
+
+
+def without_colour(text: str) -> str:
+    return _ESCAPE_CODE.sub("", text)
+
+
+def mappings_in(line: str) -> Iterator[Printed]:
+    """Whatever text stands around them. Nothing in the line is evaluated."""
+    start = 0
+    for _ in range(_MOST_BRACES):
+        if (start := line.find("{", start)) < 0:
+            return
+        found, start = _json_at(line, start) or _dict_at(line, start) or (None, start + 1)
+        if found:
+            yield found
+
+
+def _json_at(line: str, start: int) -> tuple[Printed, int] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        entries, end = _JSON.raw_decode(line, start)
+        return Printed(dict(_flattened(entries)), is_json=True), end
+    return None
+
+
+def _dict_at(line: str, start: int) -> tuple[Printed, int] | None:
+    end = min(len(line), start + _LONGEST_DICT)
+    for _ in range(_MOST_BRACES):
+        if (end := line.rfind("}", start, end)) < 0:
+            break
+        unreadable = SyntaxError, ValueError, RecursionError, MemoryError
+        with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+            # An object such as `<AddBackward0>` is no expression.
+            text = re.sub(r"<[\w .:]+>", "None", line[start : end + 1])
+            if isinstance(tree := ast.parse(text, mode="eval").body, ast.Dict):
+                return Printed(dict(_flattened(_value(tree))), is_json=False), end + 1
+    return None
+
+
+def _value(node: ast.expr) -> Any:
+    """A mapping, a float or None. Anything else is given as its text."""
+    match node:
+        case ast.Dict(keys, values):
+            pairs = zip(keys, values, strict=True)
+            return {str(k.value): _value(v) for k, v in pairs if isinstance(k, ast.Constant)}
+        case ast.Constant(None):
+            return None
+        case ast.Constant(int() | float() as number):
+            return float(number) if abs(number) < 1e308 else math.inf
+        case ast.Name("nan" | "inf" as name):
+            return float(name)
+        case ast.Attribute(attr="True_" | "False_" as name):
+            return float(name == "True_")
+        case ast.UnaryOp(ast.USub(), operand) if isinstance(inner := _value(operand), float):
+            return -inner
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *_]):
+            while isinstance(first, ast.List) and len(first.elts) == 1:
+                first = first.elts[0]
+            if _WRAPPER.fullmatch(name):
+                return _value(first)
+    return ast.unparse(node)
+
+
+def _flattened(entries: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in entries.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, float(value) if isinstance(value, bool) else value
