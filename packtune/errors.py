@@ -1,10 +1,16 @@
 """The exceptions that reach users, and helpers for wording their messages."""
 
+import contextlib
 import difflib
 import errno
+import inspect
+import linecache
 import re
+import sys
 import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 MAX_PROBLEMS_SHOWN = 50
 # How Ray's memory monitor says that it has ended a worker.
@@ -30,6 +36,9 @@ _OUT_OF_MEMORY = re.compile(
     ),
     re.MULTILINE,
 )
+# What these raise is the fault of the line that called them. Gymnasium's own envs are excepted.
+_TOOLS = {"packtune", "gymnasium", "numpy", "scipy", "torch", "ray", *sys.stdlib_module_names}
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class BadInput(ValueError):
@@ -62,9 +71,14 @@ def suggestion(name: object, valid: Iterable[str]) -> str:
 
 def close_name(name: object, valid: Iterable[str], cutoff: float = 0.8) -> str | None:
     """Ask after the valid name that is this close, if any. Among many names, only a slip is."""
+    close = closest(name, valid, cutoff)
+    return close and f"did you mean '{close}'?"
+
+
+def closest(name: object, valid: Iterable[str], cutoff: float) -> str | None:
     folded = {option.lower(): option for option in valid}
     close = difflib.get_close_matches(str(name).lower()[:100], folded, n=1, cutoff=cutoff)
-    return f"did you mean '{folded[close[0]]}'?" if close else None
+    return folded[close[0]] if close else None
 
 
 def not_one_of(value: object, options: Collection[str]) -> str:
@@ -115,4 +129,71 @@ def _with_causes(error: BaseException) -> list[BaseException]:
 
 def describe_error(error: BaseException) -> str:
     """An exception as one line: its type and message."""
-    return " ".join(f"{type(error).__name__}: {error}".split())[:1000]
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:1000]
+
+
+class _Place(NamedTuple):
+    module: str
+    file: Path
+    line: int
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(_PACKAGE_FOLDERS & set(self.file.parts))
+
+    @property
+    def is_in_tool(self) -> bool:
+        is_env = self.module.startswith("gymnasium.envs.") and self.module.count(".") > 2
+        return self.module.partition(".")[0] in _TOOLS and not is_env
+
+    def __str__(self) -> str:
+        """No folder of this machine is named, since the text may be stored and passed on."""
+        folders = self.module.count(".") if self.is_installed else 0
+        folders += self.file.stem == "__init__"
+        return f"{'/'.join(self.file.parts[-1 - folders :])}:{self.line}"
+
+
+def error_and_place(error: BaseException) -> str:
+    """An error as one line, with its place. One with no message is shown by its line of code."""
+    places = _places_of(error)
+    code = places and not str(error) and linecache.getline(str(places[-1].file), places[-1].line)
+    return describe_error(error) + (f" at `{code.strip()}`" if code else "") + _listed(places)
+
+
+def place_of(error: BaseException) -> str:
+    """As in ` (maze.py:12)`, to follow a message. Empty where only packtune's code took part."""
+    return _listed(_places_of(error))
+
+
+def place_of_definition(code: Callable[..., Any]) -> str:
+    """As `place_of`, for the first line of a function, a method or a class's constructor."""
+    with contextlib.suppress(AttributeError):
+        function = inspect.unwrap(code.__init__ if isinstance(code, type) else code)  # type: ignore[misc]
+        body = function.__code__
+        return _listed([_Place(function.__module__, Path(body.co_filename), body.co_firstlineno)])
+    return ""
+
+
+def _listed(places: list[_Place]) -> str:
+    return f" ({', then '.join(map(str, places))})" if places else ""
+
+
+def _places_of(error: BaseException) -> list[_Place]:
+    """The last line of the user's own that ran, and the last of an installed package after it."""
+    places = _frames_of(error)
+    # `gymnasium.make` raises a new error in place of the constructor's.
+    while all(each.is_in_tool for each in places) and error.__context__:
+        error = error.__context__
+        places += _frames_of(error)
+    if not (outside := [each for each in places if not each.is_in_tool]):
+        theirs = [each for each in places if each.is_installed]
+        return [each for each in theirs if not each.module.startswith("packtune.")][-1:]
+    own = [each for each in outside if not each.is_installed]
+    return list(dict.fromkeys([*own[-1:], outside[-1]]))
+
+
+def _frames_of(error: BaseException) -> list[_Place]:
+    return [
+        _Place(str(frame.f_globals.get("__name__")), Path(frame.f_code.co_filename), line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]

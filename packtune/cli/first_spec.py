@@ -1,14 +1,25 @@
 """The spec that `packtune init` prints."""
 
-import io
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, YAMLError
 
 from packtune.algorithms.env_facts import EnvFacts
-from packtune.errors import BadInput, not_one_of
+from packtune.algorithms.spelling import respelt
+from packtune.envs.building import env_of
+from packtune.envs.needs import needed_count, needed_wrapper, outcome_metrics
+from packtune.envs.yaml_lines import flow_yaml
+from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.resources.advice import SLOW_STEP
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.reading import SpecReader
 from packtune.sweeps.preparation import prepare
 
+Row = tuple[str, str]
+"""A line of the spec, and its comment."""
 # For each algorithm: what to search, and the steps for vectors and for images.
 _STARTS = {
     "PPO": (["lr: {grid: [5e-4, 1.5e-3, 4e-3]}"], 100_000, 2_000_000),
@@ -24,36 +35,44 @@ _FOR_IMAGES = {
     "PPO": ["lr: {grid: [1e-4, 2.5e-4]}"],
     "DQN": ["lr: {grid: [5e-5, 1e-4]}", "replay_capacity: 50_000"],
 }
+# From this many seconds a step, the usual budget would take hours. It is then cut to a fifth.
+_VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
 
 
-def first_spec(env: str, algorithm: str) -> str:
-    """Tries the env. Raises BadInput where it is faulty, or the algorithm cannot train it."""
-    if algorithm not in _STARTS:
+def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
+    """Tries the env. Raises BadInput where it is faulty, or the algorithm cannot train it.
+
+    Each of `wrappers` is a reference, or a mapping as a spec would have it.
+    """
+    if (algorithm := respelt(algorithm, _STARTS)) not in _STARTS:
         raise BadInput(f"--algorithm: {not_one_of(algorithm, _STARTS)}")
-    head = {"env": env, "algorithm": algorithm, "preset": "fast"}
-    config = prepare(head | {"stop": {"steps": 1}}).configs[0]
-    facts = config.env.facts
-    searched, *budgets = _STARTS[algorithm]
-    if facts.has_frames:
-        searched = _FOR_IMAGES.get(algorithm, searched)
-    rows = [
-        (_entry("env", env), _spaces(facts)),
+    wrapping = [(_wrapper_entry(each), "") for each in wrappers]
+    head: dict[str, Any] = {"env": env, "algorithm": algorithm, "preset": "fast"}
+    head |= {"stop": {"steps": 1}, "wrappers": [entry for entry, _ in wrapping]}
+    spec = SpecReader(head, ()).spec
+    bare, stall_seconds = env_of(spec, {}), spec.recovery.stall_seconds
+    if count := needed_count(bare, stall_seconds):
+        head["params"], bare = {"num_envs_per_env_runner": count}, replace(bare, count=count)
+    if needed := needed_wrapper(bare, stall_seconds):
+        wrapping.append((needed.wrapper.written(), needed.reason))
+    config = prepare(head | {"wrappers": [entry for entry, _ in wrapping]}).configs[0]
+    tried = config.env
+
+    rows = [(f"env: {_scalar(env)}", _spaces(tried.facts))]
+    if wrapping:
+        rows.append(("wrappers:", "innermost first" if wrapping[1:] else ""))
+        rows += [(f"  - {_scalar(entry)}", reason) for entry, reason in wrapping]
+    if metrics := [flow_yaml(each.written()) for each in outcome_metrics(tried, stall_seconds)]:
+        rows.append((f"metrics: [{', '.join(metrics)}]", "from info; reported beside the score"))
+    rows += [
         (f"algorithm: {algorithm}", ""),
         ("preset: fast", "sets all that is not under params"),
         ("params:", "a grid tries each value; a plain value is fixed"),
-        *((f"  {line}", "") for line in searched),
-    ]
-    if facts.has_mask:
-        rows.append(("  action_mask: true", f"the env has a mask, in its {facts.mask_source}"))
-    if facts.step_time.seconds > SLOW_STEP and not (facts.threaded or facts.is_torch):
-        rows.append(
-            ("  # num_env_processes: 8", "the env is slow: give it the cores that you have")
-        )
-    rows += [
+        *((f"  {text}", comment) for text, comment in _params(config, count)),
         ("seeds: 3", "runs of each config; they train together"),
-        (f"stop: {{steps: {budgets[facts.has_frames]:_}}}", "for each run"),
+        _stop(algorithm, tried.facts),
     ]
-    if facts.has_frames and algorithm == "DQN":
+    if tried.facts.has_frames and algorithm == "DQN":
         rows.append(("recovery: {checkpoint_disk: 64GiB}", "each run saves its replay buffer"))
     width = min(max(len(text) for text, comment in rows if comment), 40)
     return "".join(
@@ -61,12 +80,54 @@ def first_spec(env: str, algorithm: str) -> str:
     )
 
 
-def _entry(key: str, value: str) -> str:
-    """On one line, quoted wherever YAML needs that."""
-    text, yaml = io.StringIO(), YAML()
-    yaml.width = 10**6
-    yaml.dump({key: value}, text)
-    return text.getvalue().rstrip("\n")
+def _wrapper_entry(text: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text) if text.lstrip().startswith("{") else text
+    except YAMLError:
+        raise BadInput(
+            f"--wrapper: {short_repr(text)} is not YAML; write package.module:Class, or "
+            "{use: package.module:Class, keyword: value}"
+        ) from None
+
+
+def _is_very_slow(facts: EnvFacts) -> bool:
+    return facts.step_time.seconds > _VERY_SLOW_STEP and not facts.is_vector
+
+
+def _params(config: Config, count: int | None) -> list[Row]:
+    algorithm, model, facts = config.params.algorithm, config.params.model, config.env.facts
+    searched = _STARTS[algorithm][0]
+    if facts.has_frames:
+        searched = _FOR_IMAGES.get(algorithm, searched)
+    rows = [(line, "") for line in searched]
+    if model == "mlp" and any(image.uint8 for image in facts.images):
+        rows.append(("model: mlp", "" if facts.has_frames else "too small a grid for nature_cnn"))
+    if count:
+        rows.append((f"num_envs_per_env_runner: {count}", "the env refuses the preset's number"))
+    if facts.has_mask:
+        rows.append(("action_mask: true", f"the env has a mask, in its {facts.mask_source}"))
+    if _is_very_slow(facts) and algorithm == "PPO" and not facts.has_frames:
+        rows.append(("train_batch_size: 512", "more updates from few steps"))
+    if facts.step_time.seconds > SLOW_STEP and not (facts.threaded or facts.is_torch):
+        off = "" if _is_very_slow(facts) else "# "
+        advice = "the env is slow: give it the cores that you have"
+        rows.append((f"{off}num_env_processes: 8", advice))
+    return rows
+
+
+def _stop(algorithm: str, facts: EnvFacts) -> Row:
+    steps, comment = _STARTS[algorithm][2 if facts.has_frames else 1], "for each run"
+    if _is_very_slow(facts):
+        steps = max(steps // _CUT, _FEWEST_STEPS)
+        minutes = steps * facts.step_time.seconds / 60
+        comment += f"; the env alone takes about {minutes:.0f} CPU minutes for them"
+    return f"stop: {{steps: {steps:_}}}", comment
+
+
+def _scalar(value: Any) -> str:
+    """Outside brackets, the colon of a reference needs no quotes."""
+    is_plain = isinstance(value, str) and re.fullmatch(r"\w[\w./-]*:[\w./-]+", value)
+    return value if is_plain else flow_yaml(value)
 
 
 def _spaces(env: EnvFacts) -> str:

@@ -27,6 +27,10 @@ def leaves(space: gym.Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]
         yield path, space
 
 
+def as_keys(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
 def part_at(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]

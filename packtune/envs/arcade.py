@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from packtune.errors import BadInput, suggestion
+from packtune.secret_values import resolved
 
 ATARI, PROCGEN, ENVPOOL = "ALE/", "Procgen/", "envpool/"
 # A game resumes by playing its logged actions again, which takes a few minutes for this many steps.
@@ -116,7 +117,7 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
 
     def _emulators(self, count: int) -> Any:
         settings: Any = {"num_envs": count, "num_threads": min(self.threads, count)}
-        settings |= self._settings
+        settings |= resolved(self._settings)
         if self._reference.startswith(ATARI):
             return gym.make_vec(self._reference, reward_clipping=False, **settings)
         import envpool

@@ -11,20 +11,36 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from packtune import user_code
+from packtune.algorithms.presets import PRESETS, Task
+from packtune.algorithms.registry import params_class
 from packtune.envs import arcade
 from packtune.envs.builtin import ENV_CLASSES
-from packtune.envs.constructors import EnvContext, WorkerIndex, construct, parameters_of
+from packtune.envs.constructors import EnvContext, WorkerIndex, construct, with_keywords
+from packtune.envs.ids import registered_env
+from packtune.envs.keywords import parameters_of
 from packtune.envs.torch_env import TorchEnv
-from packtune.errors import BadInput, suggestion
-from packtune.search_spaces.configs import RunEnv
+from packtune.errors import BadInput, place_of_definition
+from packtune.search_spaces.configs import UNEXAMINED, RunEnv
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import Mask, resolved
 
 
 def env_of(spec: Spec, settings: Mapping[str, Any]) -> RunEnv:
     """The env of a spec that has one, with this `env_config`, neither built nor examined."""
     (name,), wrappers = spec.envs, tuple(spec.wrappers)
     registered = None if arcade.is_arcade(name) else gym.registry.get(name)
-    return RunEnv(name, spec.folder, settings, registered, wrappers, spec.objects, spec.all_metrics)
+    env = RunEnv(name, spec.folder, settings, registered, wrappers, spec.objects, spec.all_metrics)
+    return dataclasses.replace(env, count=_first_count(spec))
+
+
+def _first_count(spec: Spec) -> int:
+    """How many envs a run of the first config has, as far as that is known without the env."""
+    key, algorithm = "num_envs_per_env_runner", spec.algorithms[0]
+    if entry := spec.names_for(algorithm).get(key):
+        return int(spec.params[entry].values[0])
+    preset = PRESETS.get(spec.preset or "", {}).get(algorithm)
+    values = preset(Task(UNEXAMINED, {}, None)) if preset else {}
+    return int((params_class(algorithm).defaults() | values).get(key, 1))
 
 
 def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
@@ -37,9 +53,17 @@ class EnvBuilder:
     def __init__(self, env: RunEnv) -> None:
         self.env, self.reference, self.facts = env, env.reference, env.facts
 
+    @functools.cached_property
+    def mask(self) -> Mask:
+        """Hides the secrets among the settings of the env and its wrappers."""
+        return Mask.of([dict(self.env.settings), *(each.settings for each in self.env.wrappers)])
+
     def _settings(self) -> dict[str, Any]:
         """A copy, because an id hashes the settings and a constructor may change them."""
-        return copy.deepcopy(dict(self.env.settings))
+        return resolved(copy.deepcopy(dict(self.env.settings)))
+
+    def _context(self, worker: WorkerIndex | None = None, position: int = 0) -> EnvContext:
+        return EnvContext(self._settings(), worker or WorkerIndex(), position)
 
     def load(self, reference: str) -> Any:
         """The class or function that a reference names, or that was passed in its place."""
@@ -65,12 +89,7 @@ class EnvBuilder:
         where, _, name = self.reference.rpartition(":")
         if where and (name.isidentifier() or "<" in name or self.reference in self.env.objects):
             return self.load(self.reference)
-        if where:
-            user_code.load_module(self.reference, self.env.folder)
-        if name not in gym.registry:
-            hint = arcade.naming_hint(name) or suggestion(name, gym.registry)
-            raise BadInput(f"unknown env '{name}'; {hint}")
-        return gym.registry[name]
+        return registered_env(self.reference, self.env.folder)
 
     def constructor(self) -> Callable[..., Any]:
         """The class or function that gets the `env_config`."""
@@ -84,34 +103,39 @@ class EnvBuilder:
         """Build the env if it is a `TorchEnv`. Returns None for any other kind."""
         maker = self.maker()
         is_torch = isinstance(maker, type) and issubclass(maker, TorchEnv)
-        return maker(**self._settings()) if is_torch else None  # type: ignore[operator]
+        return with_keywords(maker, self._context()) if is_torch else None  # type: ignore[arg-type]
 
     def single(self, worker: WorkerIndex | None = None, position: int = 0) -> gym.Env[Any, Any]:
         """Build one Gymnasium env, in its wrappers."""
-        maker = self.maker()
-        context = EnvContext(self._settings(), worker or WorkerIndex(), position)
+        maker, context = self.maker(), self._context(worker, position)
         if isinstance(maker, EnvSpec):
             make = functools.partial(gym.make, maker, disable_env_checker=True)
-            return self._wrapped(construct(self.constructor(), context, make, maker.kwargs))
+            return self._wrapped(construct(self.constructor(), context, make, _preset_of(maker)))
         env = construct(maker, context)
         if isinstance(env, VectorEnv):
             env.close()
-            raise BadInput("it gives a vector env, so it must take the keyword num_envs")
+            raise BadInput(
+                "it gives a vector env, so it must take the keyword num_envs"
+                + place_of_definition(maker)
+            )
         if not isinstance(env, gym.Env):
             kind = type(env)
             raise TypeError(
                 "expected a gymnasium.Env, a gymnasium.vector.VectorEnv or a TorchEnv; got a "
                 f"{kind.__name__}, which derives from {kind.__mro__[-2].__module__}."
-                f"{kind.__mro__[-2].__name__}"
+                f"{kind.__mro__[-2].__name__}{place_of_definition(maker)}"
             )
         return self._wrapped(env)
 
     def _wrapped(self, env: Any) -> Any:
         try:
             for wrapper in self.env.wrappers:
-                wrapped = self.load(wrapper.use)(env, **copy.deepcopy(wrapper.settings))
+                wrap = self.load(wrapper.use)
+                wrapped = wrap(env, **resolved(copy.deepcopy(wrapper.settings)))
                 if not isinstance(wrapped, gym.Env | VectorEnv):
-                    raise BadInput(f"the wrapper {wrapper.use} returned no env")
+                    raise BadInput(
+                        f"the wrapper {wrapper.use} returned no env{place_of_definition(wrap)}"
+                    )
                 env = wrapped
         except BaseException:
             env.close()
@@ -130,36 +154,39 @@ class EnvBuilder:
             return VectorTorchEnv(torch_env, count)
         maker = self.maker()
         if isinstance(maker, EnvSpec):
-            return self._registered_vector(maker, count)
+            return self._registered_vector(maker, count, worker)
         is_vector_class = isinstance(maker, type) and issubclass(maker, VectorEnv)
         if not is_vector_class and (
             isinstance(maker, type) or "num_envs" not in parameters_of(maker)
         ):
             return None
-        settings = self._settings() | {"num_envs": count}
-        envs = construct(maker, EnvContext(settings, worker or WorkerIndex(), 0))
+        context = self._context(worker)
+        context["num_envs"] = count
+        envs = construct(maker, context)
         if not isinstance(envs, VectorEnv):
             envs.close()
             return None
         if "num_envs" in self.env.settings:
             envs.close()
             raise BadInput("env_config.num_envs is set by num_envs_per_env_runner, under params")
-        return self._wrapped(envs)
+        return self._wrapped(_of_size(envs, count))
 
-    def _registered_vector(self, spec: EnvSpec, count: int) -> Any:
+    def _registered_vector(self, spec: EnvSpec, count: int, worker: WorkerIndex | None) -> Any:
         """An id with both forms gets copies wherever its vector form could differ from them."""
         make = functools.partial(
-            gym.make_vec, dataclasses.replace(spec), count, "vector_entry_point", **self._settings()
+            gym.make_vec, dataclasses.replace(spec), count, "vector_entry_point"
         )
         if spec.entry_point is None:
-            return self._wrapped(make())
+            preset = _preset_of(spec) | {"num_envs": count}
+            envs = with_keywords(self.constructor(), self._context(worker), make, preset)
+            return self._wrapped(_of_size(envs, count))
         if not spec.vector_entry_point or spec.additional_wrappers or self.env.wrappers:
             return None
         if str(spec.vector_entry_point).startswith("ale_py"):
             # ale-py's vector env preprocesses frames, so it differs from this id's single env.
             return None
         try:
-            envs = make()
+            envs = make(**self._settings())
         except TypeError:
             return None
         if autoreset_mode(envs) == AutoresetMode.NEXT_STEP:
@@ -167,7 +194,32 @@ class EnvBuilder:
         envs.close()
         return None
 
+    @property
+    def takes_any_count(self) -> bool:
+        """Whether its vector form is packtune's or Gymnasium's, and so comes in every size."""
+        maker = self.maker()
+        if isinstance(maker, EnvSpec):
+            return str(maker.vector_entry_point).startswith("gymnasium.")
+        return isinstance(maker, type) and issubclass(maker, TorchEnv | arcade.ArcadeEnvs)
+
+    @property
+    def sample_size(self) -> int:
+        """How many envs its vector form is tried with."""
+        return 1 if self.takes_any_count else self.env.count
+
     def sample(self) -> Any:
-        """One env in the form in which it trains, to read its spaces. The caller closes it."""
-        envs = self.vector(1)
+        """The env in the form in which it trains, to read its spaces. The caller closes it."""
+        envs = self.vector(self.sample_size)
         return self.single() if envs is None else envs
+
+
+def _preset_of(spec: EnvSpec) -> dict[str, Any]:
+    """The keywords that an id brings with it, and the one that Gymnasium itself takes."""
+    return {"max_episode_steps": spec.max_episode_steps} | spec.kwargs
+
+
+def _of_size(envs: Any, count: int) -> Any:
+    if (found := getattr(envs, "num_envs", count)) != count:
+        envs.close()
+        raise ValueError(f"it was asked for {count} envs, and has {found}")
+    return envs

@@ -39,6 +39,7 @@ class EnvCatalog:
             if axis.form in RANGES and axis.form not in WHOLE_RANGES
         }
         self._known: dict[str, EnvFacts] = {}
+        self._follows_count = False
         self.first: EnvFacts | None = None
 
     def examine_first(self) -> None:
@@ -50,36 +51,42 @@ class EnvCatalog:
         if self._awaits_setup and (fault := first.mistake or first.trouble):
             raise EnvDoesNotBuild(fault)
         self.first = first
-        self._known[self._key(self._first_env.settings)] = self.first
+        self._follows_count = first.is_vector and not EnvBuilder(self._first_env).takes_any_count
+        self._known[self._key(self._first_env)] = self.first
 
     @property
     def first_env(self) -> RunEnv:
-        return self.env_for(self._first_env.settings)
+        return self.env_for(self._first_env.settings, self._first_env.count)
 
-    def _key(self, settings: Mapping[str, Any]) -> str:
-        return digest({n: value for n, value in settings.items() if n not in self._float_ranges})
+    def _key(self, env: RunEnv) -> str:
+        settings = {n: value for n, value in env.settings.items() if n not in self._float_ranges}
+        return digest([settings, env.count if self._follows_count else 0])
 
-    def env_for(self, settings: Mapping[str, Any]) -> RunEnv:
-        """The env for a config with this `env_config`, examined when it is first asked for.
+    def env_for(self, settings: Mapping[str, Any], count: int) -> RunEnv:
+        """The env for a config with this `env_config` and number of envs, examined once.
 
         If it does not build under these settings, it gets the first env's facts. Its runs can then
-        be planned, and will fail with the env's own error.
+        be planned, and will fail with the env's own error. A number of envs that it refuses is a
+        mistake, so that config is skipped.
         """
-        env = replace(self._first_env, settings=settings)
+        env = replace(self._first_env, settings=settings, count=count)
         if self.first is None:
             return env
-        if (key := self._key(settings)) not in self._known:
+        if (key := self._key(env)) not in self._known:
             try:
                 self._known[key] = self._facts(env)
-            except BadInput:
-                self._known[key] = replace(self.first, mistake=None, trouble=None)
+            except BadInput as error:
+                as_first = replace(env, count=self._first_env.count)
+                mistake = str(error) if self._key(as_first) == self._key(self._first_env) else None
+                self._known[key] = replace(self.first, mistake=mistake, trouble=None)
         return replace(env, facts=self._known[key])
 
     def _facts(self, env: RunEnv) -> EnvFacts:
         with trying_user_code():
-            facts = examine(EnvBuilder(env), self._stall_seconds, self._asks_lives)
+            facts = examine(builder := EnvBuilder(env), self._stall_seconds, self._asks_lives)
+        shown = builder.mask.data(dict(env.settings))
         own = (name for name in self._searched if name in env.settings.keys() - self._float_ranges)
-        if values := ", ".join(f"{name}={short_repr(env.settings[name])}" for name in own):
+        if values := ", ".join(f"{name}={short_repr(shown[name])}" for name in own):
             mistake, trouble = (
                 each and f"with {values}, {each}" for each in (facts.mistake, facts.trouble)
             )

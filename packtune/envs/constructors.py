@@ -1,7 +1,6 @@
 """Hands `env_config` to an env's constructor, in Gymnasium's style or in RLlib's."""
 
 import fcntl
-import inspect
 import itertools
 import os
 import tempfile
@@ -10,8 +9,9 @@ from inspect import Parameter
 from pathlib import Path
 from typing import IO, Any
 
+from packtune.envs.keywords import NAMED, Misfit, parameters_of
+
 _DICT_NAMES = ("config", "env_config")
-_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class WorkerIndex:
@@ -69,17 +69,6 @@ class EnvContext(dict[str, Any]):
         return self._worker.take()
 
 
-def parameters_of(maker: Callable[..., Any]) -> Mapping[str, Parameter]:
-    """Those of a class are its `__init__`'s, which a generic base class would hide."""
-    try:
-        if isinstance(maker, type) and inspect.isfunction(maker.__init__):  # type: ignore[misc]
-            own = list(inspect.signature(maker.__init__).parameters.values())[1:]  # type: ignore[misc]
-            return {each.name: each for each in own}
-        return inspect.signature(maker).parameters
-    except (TypeError, ValueError):
-        return {}
-
-
 def construct(
     maker: Callable[..., Any],
     context: EnvContext,
@@ -89,18 +78,20 @@ def construct(
     """Build an env. For a registered id, `call` builds it with the keywords in `preset`.
 
     A setting that the constructor names is a keyword. If its first argument is called `config` or
-    `env_config`, the others go into that, and also into its `**kwargs`.
+    `env_config`, the others go into that, and also into its `**kwargs`. Any other constructor is
+    called `with_keywords`.
     """
     parameters, make = parameters_of(maker), call or maker
     first = next(iter(parameters.values()), None)
     if not first or first.name not in _DICT_NAMES or first.name in {**context, **(preset or {})}:
-        return make(**context)
-    names = {name for name, each in parameters.items() if each.kind in _NAMED}
+        return with_keywords(maker, context, call, preset)
+    names = {name for name, each in parameters.items() if each.kind in NAMED}
     keywords = {name: context.pop(name) for name in names & context.keys()}
     is_lone = len(parameters) == 1 and not call
     takes_dict = first.default is None or isinstance(first.default, Mapping)
     if not (is_lone or first.default is Parameter.empty or (context and takes_dict)):
-        return make(**keywords, **context)
+        context.update(keywords)
+        return with_keywords(maker, context, call, preset)
 
     def with_dict(**more: Any) -> Any:
         return make(**{first.name: context}, **more) if call else maker(context, **more)
@@ -111,3 +102,24 @@ def construct(
         except TypeError:
             pass  # It passes its keywords on to a base class that takes none of these.
     return with_dict(**keywords)
+
+
+def with_keywords(
+    maker: Callable[..., Any],
+    context: EnvContext,
+    call: Callable[..., Any] | None = None,
+    preset: Mapping[str, Any] | None = None,
+) -> Any:
+    """Pass each setting as a keyword or, where the constructor cannot take that, in RLlib's form.
+
+    Raises BadInput where neither fits.
+    """
+    make = call or maker
+    try:
+        return make(**context)
+    except TypeError:
+        if not (misfit := Misfit(maker, context, preset or {})):
+            raise
+    argument = misfit.dict_argument()
+    keywords = {name: context.pop(name) for name in context.keys() - misfit.unnamed}
+    return make(**{argument: context}, **keywords)

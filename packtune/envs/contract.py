@@ -10,12 +10,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import iterate
 
-from packtune.envs.constructors import parameters_of
 from packtune.envs.copies import single_number
 from packtune.envs.failures import EnvMistake
+from packtune.envs.keywords import parameters_of
 from packtune.envs.layers import layers_of
 from packtune.envs.observations import observation_writer
 from packtune.envs.spaces import spaces_of
+from packtune.envs.vectors import one_for_each
 from packtune.errors import short_repr
 
 _RESULTS = {
@@ -41,6 +42,15 @@ def checked_layers(env: Any) -> Iterator[None]:
 
 
 def _checked(
+    layer: Any, name: str, method: Callable[..., Any], is_outer: bool, *args: Any, **keywords: Any
+) -> Any:
+    try:
+        return _checked_call(layer, name, method, is_outer, *args, **keywords)
+    except EnvMistake as mistake:
+        raise mistake.by(layer, name) from None
+
+
+def _checked_call(
     layer: Any, name: str, method: Callable[..., Any], is_outer: bool, *args: Any, **keywords: Any
 ) -> Any:
     parameters = parameters_of(method)
@@ -85,5 +95,8 @@ def _check_values(env: Any, call: str, results: dict[str, Any]) -> None:
             "numbers should be finite"
         )
     for name in _RESULTS[call][1:-1]:
-        if not np.isfinite(number := single_number(results[name], name)):
+        value = results[name]
+        if isinstance(env, VectorEnv):
+            value = one_for_each(value, name, env.num_envs)[0]
+        if not np.isfinite(number := single_number(value, name)):
             raise EnvMistake(f"step returned {number} as its {name}; it should be finite")

@@ -91,11 +91,14 @@ class Copies:
             raise
 
     def reset(self, seed: int | None, out: StepArrays) -> None:
-        for index, (position, env) in enumerate(zip(self._positions, self.envs, strict=True)):
-            observation, info = env.reset(seed=None if seed is None else seed + position)
-            self._done[index] = False
-            self._write(observation, out.observations[index])
-            self._write_info(index, observation, info, out)
+        try:
+            for index, (position, env) in enumerate(zip(self._positions, self.envs, strict=True)):
+                observation, info = env.reset(seed=None if seed is None else seed + position)
+                self._done[index] = False
+                self._write(observation, out.observations[index])
+                self._write_info(index, observation, info, out)
+        except EnvMistake as mistake:
+            raise mistake.by(self.envs[0], "reset") from None
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
         self.play(self.decoder.each(actions), 0, out)
@@ -104,27 +107,32 @@ class Copies:
         """Step with actions that are already decoded, and start at `first` in `chosen`."""
         observations, outcomes, wants_info = out
         done, write, taps = self._done, self._write, self._taps
-        for index, env in enumerate(self.envs):
-            if done[index]:
-                observation, info = env.reset()
-                outcomes[index], done[index] = _NOTHING, False
-            else:
-                if (tap := taps[index]) is not None:
-                    tap.total = 0.0
-                observation, reward, terminated, truncated, info = env.step(chosen[first + index])
-                if not isinstance(reward, _PLAIN_NUMBERS):
-                    reward = single_number(reward, "reward")
-                if not (
-                    isinstance(terminated, _PLAIN_FLAGS) and isinstance(truncated, _PLAIN_FLAGS)
-                ):
-                    terminated = bool(single_number(terminated, "terminated"))
-                    truncated = bool(single_number(truncated, "truncated"))
-                score = reward if tap is None else tap.total
-                outcomes[index] = reward, score, terminated, truncated
-                done[index] = terminated or truncated
-            write(observation, observations[index])
-            if wants_info:
-                self._write_info(index, observation, info, out)
+        try:
+            for index, env in enumerate(self.envs):
+                if done[index]:
+                    observation, info = env.reset()
+                    outcomes[index], done[index] = _NOTHING, False
+                else:
+                    if (tap := taps[index]) is not None:
+                        tap.total = 0.0
+                    observation, reward, terminated, truncated, info = env.step(
+                        chosen[first + index]
+                    )
+                    if not isinstance(reward, _PLAIN_NUMBERS):
+                        reward = single_number(reward, "reward")
+                    if not (
+                        isinstance(terminated, _PLAIN_FLAGS) and isinstance(truncated, _PLAIN_FLAGS)
+                    ):
+                        terminated = bool(single_number(terminated, "terminated"))
+                        truncated = bool(single_number(truncated, "truncated"))
+                    score = reward if tap is None else tap.total
+                    outcomes[index] = reward, score, terminated, truncated
+                    done[index] = terminated or truncated
+                write(observation, observations[index])
+                if wants_info:
+                    self._write_info(index, observation, info, out)
+        except EnvMistake as mistake:
+            raise mistake.by(self.envs[0], "step") from None
 
     def _write_info(self, index: int, observation: Any, info: Any, out: StepArrays) -> None:
         for name, default in self._defaults.items():

@@ -13,7 +13,8 @@ from packtune.envs import arcade
 from packtune.envs.building import EnvBuilder, autoreset_mode
 from packtune.envs.constructors import WorkerIndex
 from packtune.envs.contract import checked_layers
-from packtune.envs.failures import EnvMistake, error_and_place
+from packtune.envs.failures import EnvMistake
+from packtune.envs.families import known_cure
 from packtune.envs.random_play import Player
 from packtune.envs.raw_rewards import has_reward_wrappers
 from packtune.envs.running_statistics import has_own_wrappers, known_normaliser, remembering_wrapper
@@ -25,7 +26,7 @@ from packtune.envs.saving import (
 )
 from packtune.envs.spaces import facts_of, spaces_of
 from packtune.envs.stalls import Stalled, StallWatch
-from packtune.errors import BadInput, describe_error
+from packtune.errors import BadInput, describe_error, error_and_place, place_of
 
 # These come from a slip in the code. Any other error may come from this machine, which need not be
 # one that trains.
@@ -41,6 +42,18 @@ def examine(builder: EnvBuilder, stall_seconds: float, ask_lives: bool = False) 
 
     A library's emulator is trusted, and is reset only with `ask_lives`.
     """
+    hide = builder.mask.text
+    try:
+        facts = _examined(builder, stall_seconds, ask_lives)
+    except BadInput as error:
+        raise type(error)(*map(hide, error.problems)) from (
+            None if builder.mask else error.__cause__
+        )
+    texts = {name: getattr(facts, name) for name in ("mistake", "trouble", "why_unsaved")}
+    return replace(facts, **{name: text and hide(text) for name, text in texts.items()})
+
+
+def _examined(builder: EnvBuilder, stall_seconds: float, ask_lives: bool) -> EnvFacts:
     is_emulator, worker = arcade.is_arcade(builder.reference), WorkerIndex()
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as lifetime:
         lifetime.callback(worker.release)
@@ -51,7 +64,7 @@ def examine(builder: EnvBuilder, stall_seconds: float, ask_lives: bool = False) 
             if torch_env:
                 facts = facts_of(torch_env.observation_space, torch_env.action_space)
                 return replace(facts, is_torch=True, is_vector=True, needs_gpu=torch_env.needs_gpu)
-            env = builder.vector(1, worker=worker)
+            env = _vector_form(builder, worker)
             is_vector = env is not None
             env = env if is_vector else builder.single(worker)
             try:
@@ -86,7 +99,21 @@ def _building() -> Iterator[None]:
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
-        raise EnvDoesNotBuild(f"building the env raised {describe_error(error)}") from error
+        fault = error_and_place(error)
+        raise EnvDoesNotBuild(f"building the env raised {fault}{known_cure(fault)}") from error
+
+
+def _vector_form(builder: EnvBuilder, worker: WorkerIndex) -> Any:
+    size = builder.sample_size
+    try:
+        with _building():
+            return builder.vector(size, worker=worker)
+    except EnvDoesNotBuild as error:
+        if arcade.is_arcade(builder.reference):
+            raise
+        raise EnvDoesNotBuild(
+            f"{error}; it was given num_envs={size}, which num_envs_per_env_runner sets"
+        ) from error.__cause__
 
 
 def _tried(builder: EnvBuilder, env: Any, facts: EnvFacts, worker: WorkerIndex) -> EnvFacts:
@@ -107,9 +134,10 @@ def _tried(builder: EnvBuilder, env: Any, facts: EnvFacts, worker: WorkerIndex) 
     except _SLIPS as error:
         facts = replace(facts, mistake=f"the env raised {error_and_place(error)}")
     except Stalled as error:
-        facts = replace(facts, trouble=str(error))
+        facts = replace(facts, trouble=f"{error}{place_of(error)}")
     except (Exception, SystemExit) as error:
-        facts = replace(facts, trouble=f"the env raised {error_and_place(error)}")
+        fault = error_and_place(error)
+        facts = replace(facts, trouble=f"the env raised {fault}{known_cure(fault)}")
     facts = replace(
         facts, lives=player.lives, mask_source=player.mask_source, step_time=player.step_time
     )

@@ -1,13 +1,17 @@
 """Calls into an env's code, and turns what goes wrong there into the failure of one run."""
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from packtune.envs.layers import place_of_method
 from packtune.envs.stalls import Stalled, StallWatch
-from packtune.errors import describe_error, is_out_of_memory
+from packtune.errors import error_and_place, is_out_of_memory, place_of
+from packtune.secret_values import Mask
 
 Result = TypeVar("Result")
+_NO_MASK = Mask()
 
 
 class EnvFailure(Exception):
@@ -21,6 +25,17 @@ class EnvNotFinite(EnvFailure):
 class EnvMistake(Exception):
     """The env broke Gymnasium's contract. The message says what it gave, and what it should."""
 
+    place = ""
+    """Where the method that broke it is defined."""
+
+    def by(self, env: Any, method: str) -> "EnvMistake":
+        """This mistake, with the place of the env's method unless it has one already."""
+        self.place = self.place or place_of_method(env, method)
+        return self
+
+    def __str__(self) -> str:
+        return super().__str__() + self.place
+
 
 class EnvsLost(Exception):
     """An env process has ended, and with it the envs of runs that were not at fault.
@@ -33,27 +48,29 @@ class EnvsLost(Exception):
         self.at_fault = at_fault
 
 
-def call_env(watch: StallWatch, owner: str, call: Callable[..., Result], *args: Any) -> Result:
+def call_env(
+    watch: StallWatch, owner: str, call: Callable[..., Result], *args: Any, mask: Mask = _NO_MASK
+) -> Result:
     """Call into an env's code, and turn an error or a hang into an `EnvFailure`.
 
-    `owner` is the key of the run to blame for a hang. An out-of-memory error passes unchanged.
+    `owner` is the key of the run to blame for a hang, and `mask` hides the env's secrets. An
+    out-of-memory error passes unchanged.
     """
     try:
         watch.begin(owner)
         result = call(*args)
         watch.end()
-    except (Stalled, EnvMistake) as error:
+    except Stalled as error:
         watch.end()
-        raise EnvFailure(str(error)) from None
+        raise EnvFailure(f"{error}{place_of(error)}") from None
+    except EnvMistake as mistake:
+        watch.end()
+        raise EnvFailure(mask.text(str(mistake))) from None
     except (Exception, SystemExit) as error:
         watch.end()
         if is_out_of_memory(error):
             raise
-        traceback.print_exc()
-        raise EnvFailure(f"the env raised {error_and_place(error)}") from error
+        print(mask.text(traceback.format_exc()), end="", file=sys.stderr)
+        failure = EnvFailure(mask.text(f"the env raised {error_and_place(error)}"))
+        raise failure from (None if mask else error)
     return result
-
-
-def error_and_place(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{describe_error(error)} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"

@@ -10,7 +10,12 @@ from packtune.envs.copies import Copies
 from packtune.envs.failures import EnvFailure, call_env
 from packtune.envs.run_envs import EnvsWanted, RunEnvs, SavedEnvs, StepArrays
 from packtune.envs.stalls import StallWatch
+from packtune.envs.vector_groups import VectorGroups
 from packtune.envs.vectors import Vector
+from packtune.errors import is_out_of_memory
+from packtune.secret_values import Mask
+
+OpenEnvs = Copies | Vector | VectorGroups
 
 
 class Playing(NamedTuple):
@@ -40,37 +45,42 @@ def open_envs(
     wanted: EnvsWanted,
     saved: Sequence[SavedEnvs] | None = None,
     positions: range | None = None,
-) -> Copies | Vector:
+) -> OpenEnvs:
     """A run's envs in this process. Only copies of a plain env can be opened in part."""
-    if builder.facts.is_vector:
+    if not builder.facts.is_vector:
+        return Copies(builder, wanted, positions or range(wanted.count), saved)
+    try:
         return Vector(builder, wanted, saved)
-    return Copies(builder, wanted, positions or range(wanted.count), saved)
+    except Exception as error:
+        if saved or builder.sample_size in (1, wanted.count) or is_out_of_memory(error):
+            raise
+    return VectorGroups(builder, wanted)
 
 
 class WatchedEnvs:
     """`RunEnvs` whose errors and hangs come out as an `EnvFailure`."""
 
-    def __init__(self, envs: Copies | Vector, watch: StallWatch, owner: str) -> None:
-        self.envs, self._watch, self.owner = envs, watch, owner
+    def __init__(self, envs: OpenEnvs, watch: StallWatch, owner: str, mask: Mask) -> None:
+        self.envs, self._watch, self.owner, self._mask = envs, watch, owner, mask
 
     def reset(self, seed: int | None, out: StepArrays) -> None:
-        call_env(self._watch, self.owner, self.envs.reset, seed, out)
+        call_env(self._watch, self.owner, self.envs.reset, seed, out, mask=self._mask)
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
-        call_env(self._watch, self.owner, self.envs.step, actions, out)
+        call_env(self._watch, self.owner, self.envs.step, actions, out, mask=self._mask)
 
     def save(self) -> Sequence[SavedEnvs] | None:
         return self.envs.save()
 
     def close(self) -> None:
-        call_env(self._watch, self.owner, self.envs.close)
+        call_env(self._watch, self.owner, self.envs.close, mask=self._mask)
 
 
 class InProcess:
     """The `EnvHost` that steps one run's envs after another's, in the calling process."""
 
     def __init__(self, builder: EnvBuilder, watch: StallWatch) -> None:
-        self._builder, self._watch = builder, watch
+        self._builder, self._watch, self._mask = builder, watch, builder.mask
 
     def open(
         self,
@@ -79,8 +89,10 @@ class InProcess:
         saved: Sequence[SavedEnvs] | None = None,
         positions: range | None = None,
     ) -> WatchedEnvs:
-        envs = call_env(self._watch, owner, open_envs, self._builder, wanted, saved, positions)
-        return WatchedEnvs(envs, self._watch, owner)
+        envs = call_env(
+            self._watch, owner, open_envs, self._builder, wanted, saved, positions, mask=self._mask
+        )
+        return WatchedEnvs(envs, self._watch, owner, self._mask)
 
     def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
         failures, count, chosen = {}, actions.shape[1], None
@@ -92,7 +104,15 @@ class InProcess:
                 if chosen is None:
                     envs.step(actions[row], out)
                 else:
-                    call_env(self._watch, envs.owner, envs.envs.play, chosen, row * count, out)
+                    call_env(
+                        self._watch,
+                        envs.owner,
+                        envs.envs.play,
+                        chosen,
+                        row * count,
+                        out,
+                        mask=self._mask,
+                    )
             except EnvFailure as failure:
                 failures[row] = failure
         return failures

@@ -39,7 +39,7 @@ def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator
     try:
         trial.play(env, stall_seconds)
     except EnvMistake as mistake:
-        yield str(mistake)
+        yield EnvBuilder(env).mask.text(str(mistake))
         return
     except (Exception, SystemExit, Stalled):
         return  # This machine need not be one that trains.
@@ -69,7 +69,7 @@ class _Trial:
         self.keys: set[str] = set()
         self.values: dict[Metric, list[float]] = {each: [] for each in self.missing}
         """For each episode that has ended, the last value that counts, or NaN."""
-        self._latest = dict.fromkeys(self.missing, np.nan)
+        self._latest = np.full((1, len(metrics)), np.nan)
 
     def play(self, env: RunEnv, stall_seconds: float) -> None:
         with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as lifetime:
@@ -84,23 +84,25 @@ class _Trial:
                 player.step()
                 self._note(player, env.facts.is_vector)
                 seconds = _SECONDS if self.missing else _SECONDS_ONCE_ALL_ARE_SEEN
-                is_over = self.episodes == _EPISODES or time.monotonic() > began + seconds
+                is_over = self.episodes >= _EPISODES or time.monotonic() > began + seconds
                 if is_over or not self.values:
                     break
 
     def _note(self, player: Player, is_vector: bool) -> None:
-        values = np.empty((1, len(self._metrics)))
+        values = np.empty((player.count, len(self._metrics)))
         if is_vector:
             read_vector_metrics(self._metrics, player.info, values)
         else:
             values[0] = read_metrics(self._metrics, player.info)
         self.keys |= {str(key) for key in player.info if not str(key).startswith("_")}
-        self.episodes += player.is_done
-        for metric, value in zip(self._metrics, values[0], strict=True):
-            counts = np.isfinite(value) and (player.is_done or metric.reduce != "last")
-            if counts and metric in self._latest:
-                self._latest[metric] = value
+        self.episodes += int(player.ended.sum())
+        is_last = np.array([each.reduce == "last" for each in self._metrics])
+        counts = np.isfinite(values) & (player.ended[:, None] | ~is_last)
+        self._latest = np.where(counts, values, self._latest)
+        for column, metric in enumerate(self._metrics):
+            if counts[:, column].any():
                 self.missing = [each for each in self.missing if each != metric]
-        for metric in self.values if player.is_done else ():
-            self.values[metric].append(self._latest[metric])
-            self._latest[metric] = np.nan
+            if metric in self.values:
+                self.values[metric] += self._latest[player.ended, column].tolist()
+        if player.is_done:
+            self._latest.fill(np.nan)

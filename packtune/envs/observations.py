@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from packtune.envs.actions import Path, leaves, part_at
+from packtune.envs.actions import Path, as_keys, leaves, part_at
 from packtune.envs.failures import EnvMistake
 from packtune.errors import short_repr
 
@@ -30,16 +30,12 @@ def observation_writer(space: gym.Space[Any]) -> Writer:
                 part = part_at(observation, path)
             except (LookupError, TypeError):
                 raise EnvMistake(
-                    f"the env gave an observation that has no {_keys(path)}, which its "
+                    f"the env gave an observation that has no {as_keys(path)}, which its "
                     f"observation_space declares; it was {short_repr(observation)}"
                 ) from None
             write_part(part, row[columns])
 
     return write
-
-
-def _keys(path: Path) -> str:
-    return "".join(f"[{key!r}]" for key in path)
 
 
 def _leaf_writer(space: Any, path: Path) -> Writer:
@@ -48,7 +44,7 @@ def _leaf_writer(space: Any, path: Path) -> Writer:
 
     def mistake(found: str, wanted: str) -> EnvMistake:
         return EnvMistake(
-            f"the env gave an observation{_keys(path)} {found}; it should {wanted}, as its "
+            f"the env gave an observation{as_keys(path)} {found}; it should {wanted}, as its "
             "observation_space declares"
         )
 

@@ -28,9 +28,12 @@ class Player:
         self._seed = seed
         actions = spaces_of(env)[1]
         self._decoder, self._axes = ActionDecoder(actions), axes_of(actions)
-        self._legal = np.ones(sum(facts.choices), bool)
+        self.count = env.num_envs if facts.is_vector else 1
+        self._legal = np.ones((self.count, sum(facts.choices)), bool)
         self._times: list[StepTime] = []
         self.is_done = self.lives = False
+        self.ended = np.zeros(self.count, bool)
+        """Which envs ended an episode in the last step. If any did, all are reset."""
         self.info: Any = {}
         self.mask_source: MaskSource | None = None
 
@@ -51,16 +54,17 @@ class Player:
             # A mask that does not fit is no mistake, unless the spec asks for masks.
             with contextlib.suppress(Exception):
                 if (mask := mask_reader(self._env, source)(observation, info)) is not None:
-                    write_mask(mask, self._legal)
+                    write_mask(mask, self._legal if self._facts.is_vector else self._legal[0])
                     self.mask_source = source
                     return
 
     def _action(self) -> Any:
-        ends = np.cumsum(self._facts.choices)
-        draws = np.split(self._random.random(len(self._legal)) + self._legal, ends)[:-1]
+        ends = np.cumsum(self._facts.choices, dtype=int)
+        draws = np.split(self._random.random(self._legal.shape) + self._legal, ends, axis=1)[:-1]
         low, high, centre, radius = self._axes
-        axes = np.clip(centre + radius * self._random.uniform(-1, 1, len(low)), low, high)
-        flat = np.array([[*map(np.argmax, draws), *axes]], np.float32)
+        spread = self._random.uniform(-1, 1, (self.count, len(low)))
+        axes = np.clip(centre + radius * spread, low, high)
+        flat = np.column_stack([*(each.argmax(1) for each in draws), axes]).astype(np.float32)
         return self._decoder.batch(flat) if self._facts.is_vector else self._decoder.each(flat)[0]
 
     def step(self) -> tuple[Any, bytes]:
@@ -70,7 +74,8 @@ class Player:
         action, began, cpu = self._action(), time.perf_counter(), time.process_time()
         observation, *outcome, info = self._env.step(action)
         self._times.append(StepTime(time.perf_counter() - began, time.process_time() - cpu))
-        self.is_done = bool(np.any(outcome[1]) or np.any(outcome[2]))
+        self.ended = np.logical_or(np.ravel(outcome[1]), np.ravel(outcome[2]))
+        self.is_done = bool(self.ended.any())
         self._read_mask(observation, info)
         self.info = info
         return action, as_bytes(observation, *outcome)

@@ -7,7 +7,7 @@ mean. An env's setting has none, and converting it would change what an existing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from packtune.envs.constructors import parameters_of
+from packtune.envs.keywords import parameters_of
 
 _MEANT = dict.fromkeys(("no", "off", "false"), "false") | {"none": "null"}
 

@@ -8,8 +8,10 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from packtune.algorithms.env_facts import EnvFacts, ImagePart
-from packtune.envs.actions import axes_of, choices_of, holds_whole_numbers, leaves
+from packtune.envs.actions import Path, as_keys, axes_of, choices_of, holds_whole_numbers, leaves
+from packtune.envs.yaml_lines import flow_yaml
 from packtune.errors import BadInput
+from packtune.search_spaces.wrappers import Wrapper
 
 
 def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -26,8 +28,8 @@ def facts_of(
     for name, space in {"observation_space": observations, "action_space": actions}.items():
         if not isinstance(space, gym.Space):
             raise BadInput(f"its {name} is {space!r}; it should be one of gymnasium.spaces")
-    if not observations.is_np_flattenable:
-        raise BadInput(f"its observations cannot be flattened to a vector: {observations}")
+    if unusable := unusable_parts(observations):
+        raise BadInput(_cannot_flatten(observations, unusable))
     size, is_box = gym.spaces.flatdim(observations), isinstance(observations, gym.spaces.Box)
     choices, kind = choices_of(actions), "other"
     if isinstance(actions, gym.spaces.Discrete):
@@ -45,6 +47,40 @@ def facts_of(
         "image_parts": () if is_box else _image_parts(observations),
     }
     return replace(known, **found) if known else EnvFacts(**found)
+
+
+def unusable_parts(observations: gym.Space[Any]) -> dict[Path, gym.Space[Any]]:
+    """The parts of an observation that Gymnasium cannot flatten to a fixed number of numbers."""
+    return {path: leaf for path, leaf in leaves(observations) if not _flattens(leaf)}
+
+
+def _flattens(space: gym.Space[Any]) -> bool:
+    try:
+        return space.is_np_flattenable and gym.spaces.flatdim(space) >= 0
+    except (NotImplementedError, ValueError):
+        return False
+
+
+def filter_for(observations: gym.Space[Any]) -> Wrapper | None:
+    """The wrapper that leaves out just the `unusable_parts`, if there is one."""
+    if not isinstance(observations, gym.spaces.Dict | gym.spaces.Tuple):
+        return None
+    unusable, paths = unusable_parts(observations), [path for path, _ in leaves(observations)]
+    kept = list(dict.fromkeys(path[0] for path in paths if path not in unusable))
+    if not kept or any(path[0] in kept for path in unusable):
+        return None
+    return Wrapper("gymnasium.wrappers:FilterObservation", {"filter_keys": kept})
+
+
+def _cannot_flatten(observations: gym.Space[Any], unusable: dict[Path, gym.Space[Any]]) -> str:
+    parts = (f"observation{as_keys(path)} is a {type(s).__name__}" for path, s in unusable.items())
+    fault = (
+        f"its {' and its '.join(parts)}, which cannot be flattened to a vector of numbers. Add a "
+        "wrapper that encodes it"
+    )
+    if wrapper := filter_for(observations):
+        return f"{fault}, or leave it out: `wrappers: {flow_yaml([wrapper.written()])}`"
+    return fault
 
 
 def _image_parts(observations: gym.Space[Any]) -> tuple[ImagePart, ...]:

@@ -23,6 +23,16 @@ from packtune.envs.spaces import spaces_of
 from packtune.store.checkpoints import unpickled
 
 
+def one_for_each(values: Any, name: str, count: int) -> np.ndarray:
+    """A step's rewards or flags, as a flat array."""
+    if np.size(values) != count:
+        raise EnvMistake(
+            f"step returned {np.size(values)} values as its {name}; it should return one "
+            f"for each of its {count} envs"
+        )
+    return np.ravel(values)
+
+
 class Vector:
     """The `RunEnvs` of a vector env: newly built, or restored from `saved`.
 
@@ -48,20 +58,24 @@ class Vector:
 
     def reset(self, seed: int | None, out: StepArrays) -> None:
         observations, info = self.inner.reset(seed=seed)
-        self._note(observations, info, out)
+        try:
+            self._note(observations, info, out)
+        except EnvMistake as mistake:
+            raise mistake.by(self.inner, "reset") from None
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
+        try:
+            self._step(actions, out)
+        except EnvMistake as mistake:
+            raise mistake.by(self.inner, "step") from None
+
+    def _step(self, actions: np.ndarray, out: StepArrays) -> None:
         if self._tap:
             self._tap.total = 0.0
         observations, *results, info = self.inner.step(self._actions.batch(actions))
         outcomes = out.outcomes
         for name, values in zip(("reward", "terminated", "truncated"), results, strict=True):
-            if np.size(values) != len(outcomes):
-                raise EnvMistake(
-                    f"step returned {np.size(values)} values as its {name}; it should return one "
-                    f"for each of its {len(outcomes)} envs"
-                )
-            outcomes[name] = np.ravel(values)
+            outcomes[name] = one_for_each(values, name, len(outcomes))
         outcomes["score"] = self._tap.total if self._tap else outcomes["reward"]
         self._note(observations, info, out)
         if self._metrics:

@@ -28,6 +28,7 @@ class RunEnv:
     run's own `env_config`. `registered` is Gymnasium's entry for the id, which workers lack if the
     user's program registered it. `objects` is as in `Spec`. A user's own trainer builds its env
     itself: `reference` is then only a name or empty, and `trainer_code` refers to that trainer.
+    `count` is how many envs the run trains on.
     """
 
     reference: str
@@ -39,6 +40,7 @@ class RunEnv:
     metrics: tuple[Metric, ...] = ()
     facts: EnvFacts = UNEXAMINED
     trainer_code: tuple[str, ...] | None = None
+    count: int = 1
 
     def with_settings(self, changes: Mapping[str, Any]) -> "RunEnv":
         return replace(self, settings={**self.settings, **changes})

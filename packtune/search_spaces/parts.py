@@ -23,7 +23,7 @@ class EnvFinder(Protocol):
     first: EnvFacts | None
     """The env's facts with each searched setting at its first value; None if it failed to build."""
 
-    def env_for(self, settings: Mapping[str, Any]) -> RunEnv: ...
+    def env_for(self, settings: Mapping[str, Any], count: int) -> RunEnv: ...
 
 
 class EngineChooser(Protocol):
@@ -182,9 +182,10 @@ class AlgorithmPart(Part):
         params, unmet, circular = self._resolved(point, usual)
         if any(self._meets(conditions, params.as_dict()) for conditions in self.spec.exclude):
             return None
-        env = self._envs.env_for(params.env_config)
+        env = self._envs.env_for(params.env_config, params.num_envs_per_env_runner)
         if first and (deciding := self._engines.deciding_facts(env.facts, first)) != usual:
             params, unmet, circular = self._resolved(point, deciding)
+            env = self._envs.env_for(params.env_config, params.num_envs_per_env_runner)
         given = self.spec.params.keys() - unmet
         engine, own = self._engines.choose(params, deciding), env.facts if first else None
         gaps = self._engines.unsupported(engine.name, params, own)

@@ -24,12 +24,12 @@ class EnvSource:
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
         self.run, self._runs, self._watch, builder = run, runs, watch, EnvBuilder(run.env)
         self._host: EnvHost = InProcess(builder, watch)
-        self._torch_env = call_env(watch, "", builder.torch_env)
+        self._torch_env = call_env(watch, "", builder.torch_env, mask=builder.mask)
         if self._torch_env:
             granted_device(self._torch_env.needs_gpu)
             return
         # Read again, since the driver only guesses the spaces of an env that it cannot build.
-        observations, self._actions = call_env(watch, "", read_spaces, builder)
+        observations, self._actions = call_env(watch, "", read_spaces, builder, mask=builder.mask)
         self._facts = facts_of(observations, self._actions, run.env.facts)
         if processes := env_processes(run, runs):
             self._host = EnvProcesses(replace(run.env, facts=self._facts), processes, watch.seconds)
