@@ -1,7 +1,18 @@
-"""Connects the driver to the terminal and to the experiment trackers."""
+"""Connects the driver to the terminal or the notebook, and to the experiment trackers."""
 
+from typing import TextIO
+
+from packtune.cli.notebook_progress import NotebookProgress
 from packtune.cli.progress import Progress
 from packtune.interop.trackers.processes import sending_to_trackers
-from packtune.sweeps.launch import Frontend
+from packtune.output import notebook_shell
+from packtune.search_spaces.spec import Spec
+from packtune.sweeps.launch import Frontend, ProgressDisplay
 
-TERMINAL = Frontend(Progress, sending_to_trackers)
+
+def _open_progress(screen: TextIO, spec: Spec) -> ProgressDisplay:
+    shell = notebook_shell()
+    return NotebookProgress(screen, spec, shell) if shell else Progress(screen, spec)
+
+
+TERMINAL = Frontend(_open_progress, sending_to_trackers)

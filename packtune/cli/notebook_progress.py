@@ -10,6 +10,7 @@ from packtune.analysis.display import printable
 from packtune.cli.progress import BoardProgress
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import Mask
 from packtune.store.records import RunRecord
 
 _REDRAW_SECONDS = 1.0
@@ -24,10 +25,12 @@ class NotebookProgress(BoardProgress):
         self._screen, self._publisher = screen, shell.display_pub
         self._has_time_budget = bool(spec.search.seconds)
         self._display_id, self._is_shown = uuid.uuid4().hex, False
+        # What is shown is saved in the notebook's file.
+        self._mask = Mask.of(spec.written())
         self._callers_error = sys.exception()
 
     def say(self, message: str) -> None:
-        print(printable(message), file=self._screen, flush=True)
+        print(printable(self._mask.text(message)), file=self._screen, flush=True)
 
     def recall(self, runs: Iterable[Run], records: Mapping[str, RunRecord], planned: int) -> None:
         super().recall(runs, records, planned)
@@ -39,7 +42,7 @@ class NotebookProgress(BoardProgress):
         return _REDRAW_SECONDS
 
     def _publish(self, share_done: float | None, lines: list[str]) -> None:
-        lines = [*lines, *self._board.failures().values()]
+        lines = list(map(self._mask.text, [*lines, *self._board.failures().values()]))
         value = "" if share_done is None else f' value="{share_done:.3f}"'
         # These classes keep MathJax from reading a user's dollar signs as maths.
         markup = (

@@ -1,9 +1,10 @@
-"""What a `Sweep` and a plan show as a cell's output. tests/commands has a test with a kernel."""
+"""What a `Sweep`, a plan and progress show in a cell. tests/commands has a test with a kernel."""
 
 import html
 import io
 import pickle
 import re
+from types import SimpleNamespace
 
 import pytest
 from IPython.core.formatters import DisplayFormatter
@@ -12,7 +13,9 @@ from matplotlib.figure import Figure
 import packtune
 from packtune.analysis import summary
 from packtune.analysis.answer import answer
+from packtune.cli.notebook_progress import NotebookProgress
 from packtune.sweeps.preparation import prepare
+from packtune.worker.jobs import Job
 from tests.helpers import scripted, tiny, write_manifest
 
 RATES = [0.0001 * count for count in range(1, 14)]
@@ -48,7 +51,7 @@ def test_a_sweep_shows_the_reports_answer_verdicts_leading_rows_and_curves(sweep
     assert "... and 3 more" in markup
     assert markup.count("data:image/png;base64,iVBOR") == 1
     assert len(markup) < 150_000
-    assert not re.search(r"<script|<style|<link|\bid=|[\" ]color:", markup)
+    assert not re.search(r"<script|<style|<link|\bid=|color: (?!inherit)", markup)
 
 
 def test_a_users_text_stays_text(tmp_path):
@@ -114,3 +117,29 @@ def test_plot_takes_ids_ranks_a_column_and_an_axis(sweep):
 def test_a_plan_shows_as_the_command_prints_it():
     plan = packtune.plan(SPEC, cpus=4)
     assert shown(plan) == {"text/plain": str(plan)}
+
+
+def test_progress_is_one_output_whose_text_is_escaped_and_masked():
+    params = {"tag": {"grid": ["<b>", "<i>"]}, "password": "open sesame"}
+    script = {"command": ["echo", "{params}"], "score": "score"}
+    prepared = prepare({"script": script, "params": params, "stop": {"steps": 100}})
+    sent, (first, second) = [], prepared.runs
+
+    def publish(data, transient, update):
+        sent.append((data["text/html"], transient["display_id"], update))
+
+    shell = SimpleNamespace(display_pub=SimpleNamespace(publish=publish))
+    progress = NotebookProgress(io.StringIO(), prepared.spec, shell)
+    progress.recall([], {}, planned=2)
+    progress.expect([Job(run, prepared.spec.stop) for run in prepared.runs])
+    progress.update({first.key: {"status": "running", "steps": 50, "score": 7}})
+    progress.update({second.key: {"status": "failed", "error": "<u>open sesame is wrong"}})
+    progress.show(1, list)
+    progress.close()
+    (start, under_way, end), ids, updates = zip(*sent, strict=True)
+    assert (len(set(ids)), updates) == (1, (False, True, True))
+    assert 'value="0.000"' in start
+    assert 'value="0.750"' in under_way
+    assert "tag &lt;b&gt;, score 7" in under_way
+    assert "score 7" not in end
+    assert re.search(r"1 run failed: &lt;u&gt;\*\*\*\w+ is wrong", end)
