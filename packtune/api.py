@@ -1,6 +1,6 @@
 """The public functions that take a spec or write files. Importing this registers our env ids."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -37,12 +37,14 @@ def run(
     address: str | None = None,
     retry_failed: bool = False,
     accept_code_change: bool = False,
+    trust: bool = False,
 ) -> "Sweep":
     """Run, resume or extend the sweep that `spec`, a path or a dict, describes.
 
     `overrides` are 'KEY=VALUE' texts, as for `--set`. A Ray that the program has started is used,
     and left running. Raises `BadInput` before anything starts, `SweepError` where the sweep cannot
     go on, and KeyboardInterrupt once it has stopped cleanly. A failed run or check raises nothing.
+    With `trust`, what someone else has left in `out` is loaded though it may be code.
     """
     with interruptible():
         from packtune.analysis.sweep import load
@@ -51,7 +53,7 @@ def run(
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
         reader = SpecReader(spec, overrides)
-        run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change)
+        run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change, trust=trust)
     return load(out)
 
 
@@ -65,6 +67,7 @@ def extend(
     simulate_gpus: int = 0,
     address: str | None = None,
     accept_code_change: bool = False,
+    trust: bool = False,
 ) -> "Sweep":
     """Train the `top` best configs of a finished sweep on, until each run has `steps` in all.
 
@@ -77,7 +80,7 @@ def extend(
         from packtune.sweeps.extension import extend_sweep
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
-        extend_sweep(folder, top, steps, ray_options, TERMINAL, None, accept_code_change, spec)
+        extend_sweep(folder, top, steps, ray_options, TERMINAL, None, accept_code_change, spec, trust)
     return load(folder)
 
 
@@ -132,21 +135,25 @@ def export(
     config_id: str | None = None,
     env: str | None = None,
     onnx: bool = True,
+    trust: bool = False,
 ) -> list[str]:
     """Write a sweep's best config, or the one named, into the folder `output`.
 
     It gets the config as a spec and as an RLlib script, the policy of its best seed, a video of
     that where the env gives images, and the sweep's Optuna study. Returns a remark on each thing
     that could not be carried over. With a list of envs, the policy is that of `env`, or the first.
-    With `onnx` it is also written as ONNX; in `sweeps.export` that is off by default.
+    With `onnx` it is also written as ONNX; in `sweeps.export` that is off by default. That and the
+    video build the env and the model, which for someone else's folder needs `trust`.
     """
     from packtune.interop.export import export_config
 
-    return export_config(folder, output, config_id, env, onnx)
+    return export_config(folder, output, config_id, env, onnx, trust)
 
 
 def load_policy(
-    folder: Location, env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]"
+    folder: Location, env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]",
+    *,
+    model: str | Callable[..., Any] | None = None,
 ) -> "Policy":
     """Load the policy that `export` wrote to `folder`, as a function from observation to action.
 
@@ -154,9 +161,12 @@ def load_policy(
     Pass `action_mask=` to one that was trained with masks, unless the observation holds them. Call
     its `reset()` as each episode begins, which an LSTM needs. Raises `BadInput` where the policy
     does not fit `env`.
+
+    No code that the file names is run. For a policy with your own module, pass that as `model`:
+    its class, or 'file.py:Class'.
     """
     from packtune.envs.spaces import spaces_of
-    from packtune.interop.policies import Policy
+    from packtune.interop.policies import Policy, with_named_model
     from packtune.store.policies import read_exported_policy
 
-    return Policy(read_exported_policy(folder), *spaces_of(env))
+    return Policy(with_named_model(read_exported_policy(folder), model), *spaces_of(env))

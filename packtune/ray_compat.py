@@ -4,7 +4,10 @@ This is why Ray is pinned to one minor version. After an upgrade, tests/test_ray
 which entry of `PRIVATE_NAMES` has gone. Ray is imported only once a function needs it.
 """
 
+import base64
 import contextlib
+import io
+import zlib
 import functools
 import json
 import os
@@ -70,6 +73,7 @@ PRIVATE_NAMES = {
         "_callbacks",
     ),
     "ray.rllib.env.multi_agent_env_runner:MultiAgentEnvRunner": ("_callbacks",),
+    "ray.rllib.utils.serialization": ("_deserialize_ndarray",),
     "ray.rllib.core.models.base:Encoder": ("_forward",),
     "ray.rllib.core.models.catalog:Catalog": ("_get_encoder_config",),
 }
@@ -99,6 +103,16 @@ def nodes_without_outward_services() -> Iterator[None]:
         mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
     ):
         yield
+
+
+def spaces_without_pickles() -> contextlib.AbstractContextManager[Any]:
+    """RLlib would unpickle the bounds of a space that it reads from a saved episode."""
+    import numpy as np
+
+    def array_of(text: str) -> Any:
+        return np.load(io.BytesIO(zlib.decompress(base64.b64decode(text))), allow_pickle=False)
+
+    return mock.patch("ray.rllib.utils.serialization._deserialize_ndarray", array_of)
 
 
 def set_auto_init(allowed: bool) -> None:

@@ -49,19 +49,28 @@ def variable_of(value: Any) -> str | None:
     return name if is_reference and isinstance(name := value.get(FROM_ENV), str) else None
 
 
-def variables_in(data: Any, path: DataPath = ()) -> Iterator[tuple[DataPath, str]]:
-    """Each `{from_env: NAME}` within plain data, as its path and the name."""
-    if name := variable_of(data):
-        yield path, name
-    else:
+def leaves(data: Any, path: DataPath = ()) -> Iterator[tuple[DataPath, Any]]:
+    """Each single value within plain data, with its path. A `{from_env: NAME}` counts as one."""
+    if isinstance(data, Mapping | list | tuple) and not variable_of(data):
         for key, child in _children(data):
-            yield from variables_in(child, (*path, key))
+            yield from leaves(child, (*path, key))
+    else:
+        yield path, data
+
+
+def texts_in(data: Any) -> list[str]:
+    return [value for _, value in leaves(data) if isinstance(value, str)]
+
+
+def variables_in(data: Any) -> Iterator[tuple[DataPath, str]]:
+    """Each `{from_env: NAME}` within plain data, as its path and the name."""
+    return ((path, name) for path, value in leaves(data) if (name := variable_of(value)))
 
 
 def resolved(data: Any) -> Any:
     """Plain data, with each `{from_env: NAME}` replaced by that variable's text."""
 
-    def read(value: Any) -> Any:
+    def read(_: DataPath, value: Any) -> Any:
         name = variable_of(value)
         if name and name not in os.environ:
             raise BadInput(f"the environment variable {name} is not set, and from_env names it")
@@ -70,13 +79,13 @@ def resolved(data: Any) -> Any:
     return with_leaves(data, read)
 
 
-def with_leaves(data: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of plain data, with `change` applied to all but its dicts, lists and tuples."""
+def with_leaves(data: Any, change: Callable[[DataPath, Any], Any], path: DataPath = ()) -> Any:
+    """A copy of plain data, in which `change(path, value)` replaces each single value."""
     if type(data) is dict and not variable_of(data):
-        return {key: with_leaves(child, change) for key, child in data.items()}
+        return {key: with_leaves(child, change, (*path, key)) for key, child in data.items()}
     if type(data) in (list, tuple):
-        return type(data)(with_leaves(child, change) for child in data)
-    return change(data)
+        return type(data)(with_leaves(child, change, (*path, key)) for key, child in enumerate(data))
+    return change(path, data)
 
 
 def _children(data: Any) -> Iterator[tuple[Any, Any]]:
@@ -180,13 +189,25 @@ class Mask:
         return self._pattern.sub(lambda found: self._marks.get(found[0], found[0]), text)
 
     def data(self, data: Any) -> Any:
-        """Plain data with its values masked. Its keys stay."""
+        """Plain data with its values masked. Its keys stay.
 
-        def masked(value: Any) -> Any:
-            is_secret_number = type(value) is int and str(value) in self.typed
-            return self.text(str(value)) if isinstance(value, str) or is_secret_number else value
+        A short typed secret may also be a plain word, so it is hidden only under a secret's name.
+        """
+        if not self._marks:
+            return data
+        named = {path for path, _ in typed_secrets(data)}
 
-        return with_leaves(data, masked) if self._marks else data
+        def masked(path: DataPath, value: Any) -> Any:
+            if path in named:
+                hidden = self.text(str(value))
+                return value if hidden == str(value) else hidden
+            return self._distinctive.text(value) if isinstance(value, str) else value
+
+        return with_leaves(data, masked)
+
+    @cached_property
+    def _distinctive(self) -> "Mask":
+        return Mask(tuple(each for each in self.typed if len(each) >= _DISTINCTIVE), self.variables)
 
     def stream(self) -> "MaskedStream":
         return MaskedStream(self, list(self._marks))

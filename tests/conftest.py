@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import tempfile
 import uuid
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,8 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ["TRITON_INTERPRET"] = "1"
 # Before onnxruntime is imported: it otherwise sends usage data to its makers.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The key that signs the tests' folders is not the user's. A test's subprocesses share it.
+os.environ["XDG_CONFIG_HOME"] = os.path.join(tempfile.gettempdir(), f"packtune-tests-{os.getuid()}")
 
 import pytest
 from hypothesis import settings

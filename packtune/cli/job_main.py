@@ -11,6 +11,8 @@ from packtune.cluster.connection import RayOptions
 from packtune.cluster.jobs_client import REQUEST
 from packtune.output import own_process
 from packtune.search_spaces.reading import SpecReader
+from packtune.store.folder import Folder
+from packtune.store.ownership import FolderKey
 from packtune.sweeps.driver import run_sweep
 
 
@@ -23,9 +25,11 @@ def main() -> int:
     ray_options = RayOptions(
         simulate_gpus=request["simulate_gpus"], address="auto", origin=request["origin"]
     )
+    folder = Folder(request["out"])
+    folder.key = FolderKey(**request["key"])
     try:
         choices = request["retry_failed"], request["accept_code_change"]
-        run_sweep(reader, request["out"], ray_options, TERMINAL, *choices)
+        run_sweep(reader, folder, ray_options, TERMINAL, *choices, trust=request["trust"])
     except KeyboardInterrupt:
         print("Stopped. To resume, submit the same sweep again.", file=sys.stderr)
         return 130

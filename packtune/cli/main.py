@@ -51,6 +51,10 @@ AcceptCodeChange = Annotated[
         help="Go on though your code has changed. Reports say which runs had which code.",
     ),
 ]
+Trust = Annotated[
+    bool,
+    typer.Option("--trust", help="Run the code that the folder names or holds, whoever wrote it."),
+]
 MovedCode = Annotated[
     Path | None, typer.Option(help="The folder of the spec's env file, if it has moved.")
 ]
@@ -103,11 +107,19 @@ def _options(
 def init(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
     algorithm: Annotated[str, typer.Option(help="PPO, DQN, SAC or TD3.")] = "PPO",
+    wrappers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--wrapper",
+            metavar="package.module:Class",
+            help="A wrapper for the env. Repeat it for more, innermost first.",
+        ),
+    ] = None,
 ) -> None:
     """Print a commented spec that suits an env, ready to run."""
     from packtune.cli.first_spec import first_spec
 
-    print(first_spec(env, algorithm), end="")
+    print(first_spec(env, algorithm, wrappers or ()), end="")
 
 
 @app.command("import")
@@ -177,6 +189,7 @@ def run(
     address: Address = None,
     retry_failed: RetryFailed = False,
     accept_code_change: AcceptCodeChange = False,
+    trust: Trust = False,
 ) -> None:
     """Run, resume or extend a sweep; then print the ranking and the checks."""
     if out is None:
@@ -191,7 +204,7 @@ def run(
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
         reader = SpecReader(spec, overrides or ())
-        run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change)
+        run_sweep(reader, out, ray_options, TERMINAL, retry_failed, accept_code_change, trust=trust)
     raise typer.Exit(report_and_judge(out))
 
 
@@ -217,6 +230,7 @@ def extend(
     simulate_gpus: SimulateGpus = 0,
     address: Address = None,
     accept_code_change: AcceptCodeChange = False,
+    trust: Trust = False,
 ) -> None:
     """Train only the best configs of a finished sweep further."""
     with _resumable():
@@ -226,7 +240,9 @@ def extend(
             from packtune.sweeps.extension import extend_sweep
 
         ray_options, moved = RayOptions(cpus, simulate_gpus, address), code and code.absolute()
-        extend_sweep(folder, top, steps, ray_options, TERMINAL, moved, accept_code_change)
+        extend_sweep(
+            folder, top, steps, ray_options, TERMINAL, moved, accept_code_change, trust=trust
+        )
     raise typer.Exit(report_and_judge(folder))
 
 
@@ -262,6 +278,7 @@ def verify(
     cpus: Cpus = None,
     simulate_gpus: SimulateGpus = 0,
     address: Address = None,
+    trust: Trust = False,
 ) -> None:
     """Train stored runs again in new processes, and compare them bit for bit."""
     from packtune.cli.frontend import TERMINAL
@@ -269,7 +286,8 @@ def verify(
     from packtune.sweeps.verification import verify_sweep
 
     ray_options = RayOptions(cpus, simulate_gpus, address)
-    verdict = verify_sweep(folder, ray_options, TERMINAL, runs or (), code and code.absolute())
+    moved = code and code.absolute()
+    verdict = verify_sweep(folder, ray_options, TERMINAL, runs or (), moved, trust)
     print(verdict)
     raise typer.Exit(status_of([verdict]))
 
@@ -322,12 +340,17 @@ def export(
     env: Annotated[
         str | None, typer.Option(help="Whose policy, in a list of envs. Default: the first.")
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Write the best config as a spec and an RLlib script, with its policy and Optuna study."""
     from packtune.interop.export import export_config
 
-    for remark in export_config(folder, output, config, env):
-        print(f"note: {printable(remark)}", file=sys.stderr)
+    for remark in export_config(folder, output, config, env, trust=trust):
+        _note(remark)
+
+
+def _note(remark: str) -> None:
+    print(f"note: {printable(remark)}", file=sys.stderr)
 
 
 def _show_output(text: str, file: TextIO | None = None) -> None:
@@ -362,6 +385,7 @@ def submit(
     simulate_gpus: SimulateGpus = 0,
     retry_failed: RetryFailed = False,
     accept_code_change: AcceptCodeChange = False,
+    trust: Trust = False,
 ) -> None:
     """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
     from packtune.cluster.connection import RayOptions
@@ -372,9 +396,9 @@ def submit(
     check_destination(out)
     simulated = RayOptions(simulate_gpus=simulate_gpus).simulate_gpus
     options = {"out": out, "simulate_gpus": simulated, "retry_failed": retry_failed}
-    options["accept_code_change"] = accept_code_change
+    options |= {"accept_code_change": accept_code_change, "trust": trust}
     client = JobsClient(address)
-    job = client.submit(prepared.spec, options, pip or (), variables)
+    job = client.submit(prepared.spec, options, pip or (), variables, _note)
     print(job, flush=True)
     if wait:
         try:

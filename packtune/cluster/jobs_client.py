@@ -20,6 +20,7 @@ from packtune.process import environment
 from packtune.provenance import versions
 from packtune.ray_compat import jobs_server_ray_version, literal_in_runtime_env
 from packtune.search_spaces.spec import Spec
+from packtune.store.ownership import FolderKey
 from packtune.store.storage import Storage
 
 REQUEST = "request.json"
@@ -101,17 +102,19 @@ class JobsClient:
             raise BadInput(f"cannot use the Jobs server at {address}: {reason}") from None
 
     def submit(
-        self, spec: Spec, options: dict[str, Any], pip: Sequence[str], variables: dict[str, str]
+        self, spec: Spec, options: dict[str, Any], pip: Sequence[str], variables: dict[str, str], say: Callable[[str], None]
     ) -> str:
         """Upload the sweep's code and start it as a job. Returns the job's id.
 
-        `options` are the job's `out`, `simulate_gpus`, `retry_failed` and `accept_code_change`.
+        `options` are the job's `out`, `simulate_gpus`, `retry_failed`, `accept_code_change` and
+        `trust`. The job signs its folder with a key of ours, so that it counts as the user's own.
         """
         ours = versions()["ray"]
         if self._version.split(".")[:2] != ours.split(".")[:2]:
             raise BadInput(f"the cluster runs Ray {self._version}, and packtune needs Ray {ours}")
-        with staged(spec) as (upload, folder):
+        with staged(spec, say) as (upload, folder):
             request = {"spec": spec.written(), "folder": str(folder), "origin": str(spec.folder)}
+            request["key"] = vars(FolderKey.for_new_folder(options["out"].rstrip("/")))
             (upload / REQUEST).write_text(json.dumps(request | options))
             variables = users_hash_seed() | variables
             literal = {name: literal_in_runtime_env(value) for name, value in variables.items()}

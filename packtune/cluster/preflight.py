@@ -9,28 +9,30 @@ from packtune.envs.building import EnvBuilder
 from packtune.errors import BadInput, SweepError, describe_error
 from packtune.resources.nodes import Node
 from packtune.search_spaces.configs import RunEnv
+from packtune.secret_values import FROM_ENV, resolved
 from packtune.store.folder import Folder
 from packtune.store.storage import PARTIAL, Storage
 from packtune.worker.saving import not_shared
 
 
 def check_nodes(cluster: Cluster, folder: Folder, envs: Sequence[RunEnv]) -> None:
-    """Raise BadInput unless every node can read and write the folder and find the env's code."""
+    """Raise BadInput unless each node has the folder, the env's code and the spec's variables."""
+    variables = [{FROM_ENV: name} for name in folder.mask.variables]
     if cluster.embedded:
+        resolved(variables)
         return
     import ray
 
     nodes = [node for node in cluster.nodes() if node.cpus and not node.expected]
     # A Ray that this program started on this one machine needs no check.
     only_this_node = [node.name for node in nodes] == [ray.get_runtime_context().get_node_id()]
-    if only_this_node and not cluster.attached:
+    if only_this_node and not (cluster.attached or variables):
         return
     marker = f"{uuid.uuid4().hex}{PARTIAL}"
     folder.storage.write(marker, b"")
     try:
-        faults = on_each(
-            nodes, _try_node, folder.location, marker, list(map(cluster.as_workers_find, envs))
-        )
+        shipped = list(map(cluster.as_workers_find, envs))
+        faults = on_each(nodes, _try_node, folder.location, marker, shipped, variables)
     except ray.exceptions.RayError as error:
         reason = describe_error(getattr(error, "cause", None) or error)
         raise BadInput(f"a node cannot run packtune: {reason}") from None
@@ -45,7 +47,7 @@ def check_nodes(cluster: Cluster, folder: Folder, envs: Sequence[RunEnv]) -> Non
         raise BadInput(*problems)
 
 
-def _try_node(node: Node, location: str, marker: str, envs: Sequence[RunEnv]) -> str | None:
+def _try_node(node: Node, location: str, marker: str, envs: Sequence[RunEnv], variables: list[dict[str, str]]) -> str | None:
     """Runs on a node. Returns what is wrong there, if anything."""
     try:
         storage, own = Storage(location), f"{node.name}{PARTIAL}"
@@ -53,6 +55,7 @@ def _try_node(node: Node, location: str, marker: str, envs: Sequence[RunEnv]) ->
             return not_shared(location)
         storage.write(own, b"")
         storage.delete(own)
+        resolved(variables)
         for env in [env for env in envs if env.trainer_code is None]:
             EnvBuilder(env).maker()
     except (BadInput, SweepError) as error:

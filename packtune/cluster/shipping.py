@@ -5,11 +5,12 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import packtune
 from packtune.algorithms.values import MIB, format_size
+from packtune.analysis.display import first_few
 from packtune.code_hashes import OUR_PACKAGES
 from packtune.errors import BadInput
 from packtune.search_spaces.spec import Spec
@@ -20,26 +21,28 @@ from packtune.user_code import code_file
 MAX_UPLOAD = 90 * MIB
 
 
-def user_files(spec: Spec) -> tuple[Path, list[Path]]:
+def user_files(spec: Spec, say: Callable[[str], None] = lambda _: None) -> tuple[Path, list[Path]]:
     """Find the user's files to upload. Returns a folder above them and the spec, and the files.
 
-    There are none for a spec that names no code of its own, or names it by an absolute path.
+    There are none for a spec that names no code of its own, or names it by an absolute path. `say`
+    is told of what is left out that the user may expect to go.
     """
     # Nodes import this module too, and need not have pathspec.
-    from packtune.cluster.ignore_files import IGNORE_FILE, files_to_upload
+    from packtune.cluster.ignore_files import BY_GIT, BY_LINK, IGNORE_FILE, Project
 
-    folders = {spec.folder} if spec.script else set()
-    for reference in spec.code_references:
-        path = code_file(reference, Path())
-        package = reference.split(":")[0].split(".")[0]
-        if path and not path.is_absolute():
-            folders.add(Path(os.path.normpath(spec.folder / path)).parent)
-        elif not path and any((spec.folder / f"{package}{end}").exists() for end in ("", ".py")):
-            folders.add(spec.folder)
-    policies = _starting_policy(spec)
+    named, folders = _named_code(spec)
+    policies, project = _starting_policy(spec), Project(spec.folder, folders)
     root = Path(os.path.commonpath([spec.folder, *folders, *policies]))
-    found = (path for folder in folders for path in files_to_upload(folder, spec.folder))
-    files, sizes = dict.fromkeys([*found, *policies]), Counter[str]()
+    files, sizes = dict.fromkeys([*project.files(), *policies]), Counter[str]()
+    for path in [path for path in named if path.is_file() and path not in files]:
+        reason = next(filter(None, map(project.left_out.get, (path, *path.parents))))
+        advice = f"; to upload it, add '!{path.name}' to {path.parent / IGNORE_FILE}"
+        advice = advice if reason == BY_GIT and path in project.left_out else ""
+        raise BadInput(f"the spec names {path}, which is not uploaded: {reason}{advice}")
+    for reason in (BY_GIT, BY_LINK):
+        paths = [path for path, why in project.left_out.items() if why == reason]
+        if names := [os.path.relpath(path, spec.folder) for path in paths]:
+            say(f"not uploaded, since {reason}: {first_few(names)}")
     for path in files:
         sizes["/".join(path.relative_to(root).parts[:2])] += path.stat().st_size
     if sizes.total() > MAX_UPLOAD:
@@ -52,6 +55,25 @@ def user_files(spec: Spec) -> tuple[Path, list[Path]]:
     return root, list(files)
 
 
+def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
+    """The files of code that the spec names by relative paths, and the folders to upload."""
+    names, folders = [], set()
+    if script := spec.script:
+        is_relative = script.cwd and not script.cwd.startswith(("/", "~"))
+        home = Path(os.path.normpath(spec.folder / script.cwd)) if is_relative else spec.folder
+        folders = {spec.folder, home}
+        names = [str(home / each) for each in script.command[1:2] if not os.path.isabs(each)]
+    for reference in spec.code_references:
+        path = code_file(reference, Path())
+        package = reference.split(":")[0].split(".")[0]
+        if path and not path.is_absolute():
+            names.append(str(path))
+        elif not path and any((spec.folder / f"{package}{end}").exists() for end in ("", ".py")):
+            folders.add(spec.folder)
+    files = [Path(os.path.normpath(spec.folder / name)) for name in names if name.endswith(".py")]
+    return files, folders | {file.parent for file in files}
+
+
 def _starting_policy(spec: Spec) -> list[Path]:
     """The file of a `start_from` that lies beside the spec. Any other must be on the cluster."""
     name = spec.start_from or ""
@@ -62,12 +84,12 @@ def _starting_policy(spec: Spec) -> list[Path]:
 
 
 @contextlib.contextmanager
-def staged(spec: Spec) -> Iterator[tuple[Path, Path]]:
+def staged(spec: Spec, say: Callable[[str], None] = lambda _: None) -> Iterator[tuple[Path, Path]]:
     """Copy all that is to be uploaded into a temporary folder.
 
     Yields that folder, which is Ray's working_dir, and where the spec's folder lies within it.
     """
-    root, files = user_files(spec)
+    root, files = user_files(spec, say)
     with tempfile.TemporaryDirectory(prefix="packtune-upload-") as scratch:
         upload, ours = Path(scratch), Path(packtune.__file__).parent.parent
         for package in OUR_PACKAGES:

@@ -19,7 +19,7 @@ from gymnasium.vector import VectorEnv
 from packtune.envs.layers import layers_of
 from packtune.envs.mujoco_state import is_mujoco, mujoco_state, set_mujoco_state
 from packtune.process import collection_paused
-from packtune.store.checkpoints import CheckpointUnpickler
+from packtune.store.unpickling import CheckpointUnpickler
 
 _ONLY_LOOKING = (hasattr, getattr, isinstance, len, print)
 
@@ -91,7 +91,7 @@ def with_state(fresh: Any, content: bytes) -> Any:
         def persistent_load(self, name: str) -> Any:
             return base
 
-    env, state, generator = Filling(io.BytesIO(content)).load()
+    env, state, generator = Filling(content).load()
     if _has_state_pair(base):
         base.set_state(state)
     else:

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.registry import params_class
+from packtune.analysis.best_runs import runs_best_first
 from packtune.analysis.checks import check
 from packtune.analysis.config_specs import ConfigSpecs
 from packtune.analysis.objectives.registry import objective_of
@@ -20,18 +21,21 @@ from packtune.analysis.sweep import Sweep, load
 from packtune.envs.building import EnvBuilder, env_of
 from packtune.envs.examining import examine, read_spaces
 from packtune.errors import BadInput, describe_error, not_one_of, suggestion
+from packtune.interop.exported_secrets import with_variables
 from packtune.interop.policies import film, loaded_policy
 from packtune.interop.rllib_script import rllib_has, script_gaps, script_text
 from packtune.search_spaces.commands import file_beside, literally
-from packtune.search_spaces.configs import run_key
+from packtune.search_spaces.configs import RunEnv, run_key
 from packtune.search_spaces.spec import Spec
 from packtune.search_spaces.wrappers import wrapper_of
 from packtune.store.checksums import Damaged
 from packtune.store.folder import REPAIR, Folder
-from packtune.store.layout import START, work_folder
+from packtune.store.layout import START, policy_name, work_folder
 from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, read_policy
 from packtune.store.storage import Location, Storage
+from packtune.store.stored_secrets import with_secrets
 from packtune.store.work_folders import FILES
+from packtune.sweeps.consent import code_in_spec, is_own, not_yours, runs_code
 from packtune.user_code import code_file, trying_user_code
 
 SPEC, SCRIPT, VIDEO, STUDY = "spec.yaml", "rllib_config.py", "policy.gif", "study.db"
@@ -46,6 +50,7 @@ def export_config(
     config_id: str | None,
     env: str | None = None,
     onnx: bool = True,
+    trust: bool = False,
 ) -> list[str]:
     """Write the files of a config, by default the best. Returns remarks on what is left out."""
     sweep, target = load(location), Storage(output)
@@ -61,11 +66,15 @@ def export_config(
             f"To export a config all the same, name it, as in --config {scored[0]}",
         )
     best = _best_run(sweep, config_id or scored[0], env)
-    written = ConfigSpecs(sweep).of(best["config_id"])
+    written, variables = with_variables(ConfigSpecs(sweep).of(best["config_id"]))
     if sweep._spec.has_own_trainer:
         files, remarks = _files_of_own_trainer(sweep, best, written)
     else:
-        files, remarks = _files_of_algorithm(sweep, best, written, env, onnx)
+        files, remarks = _files_of_algorithm(sweep, best, written, env, onnx, trust)
+    remarks += [
+        f"{SPEC} has no secret; to run it, set the variable {name} to what the reports show as {each}"
+        for name, each in variables.items()
+    ]
     remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]
     if sweep._spec.searched:
         files[STUDY] = _study(sweep)
@@ -85,29 +94,33 @@ def _files_of_own_trainer(
     written |= {key: _with_full_path(sweep, each) for key, each in named.items() if each}
     if spec.script:
         command, home = [], literally(str(folder))
-        for argument in spec.script.command:
-            name = file_beside(argument, folder)
+        for argument in written["script"]["command"]:
+            name = None if spec.script.cwd else file_beside(argument, folder)
             full = f"{argument.removesuffix(name)}{home}/{name}" if name else argument
             command.append(full.replace("{spec_folder}", home))
         written["script"] = written["script"] | {"command": command}
+        if spec.script.cwd:
+            written["script"]["cwd"] = str(folder / Path(spec.script.cwd).expanduser())
     own = f"{sweep.location}/{work_folder(run_key(best['run_id'], 0))}/{FILES}"
     remarks = [f"the policy is your trainer's own; its best run worked in {own}"]
-    if spec.script and "-m" in spec.script.command:
+    if spec.script and not spec.script.cwd and "-m" in spec.script.command:
         remarks.append(f"if the command's module lies in {folder}, run {SPEC} from a copy there")
     return {SPEC: _yaml(written)}, remarks
 
 
 def _files_of_algorithm(
-    sweep: Sweep, best: pd.Series, written: dict[str, Any], env: str | None, onnx: bool
+    sweep: Sweep, best: pd.Series, written: dict[str, Any], env: str | None, onnx: bool, trust: bool
 ) -> tuple[dict[str, bytes], list[str]]:
     folder = Folder(sweep.location)
+    folder.require_manifest()  # So that the records of an earlier format are masked.
     files, params = {SPEC: _yaml(_with_full_paths(sweep, written))}, _params_of(folder, best)
-    spec = sweep._spec.part(
-        params.algorithm, best["env"], list(map(wrapper_of, written["wrappers"]))
-    )
+    wrappers = ConfigSpecs(sweep).of(best["config_id"])["wrappers"]
+    spec = sweep._spec.part(params.algorithm, best["env"], list(map(wrapper_of, wrappers)))
     if rllib_has(spec.algorithm):
         remarks, steps = script_gaps(spec, params), written["stop"]["steps"] or int(best["steps"])
-        files[SCRIPT] = script_text(best["config_id"], spec, params, steps).encode()
+        files[SCRIPT] = script_text(
+            best["config_id"], spec, params, written["env_config"], steps
+        ).encode()
     else:
         remarks = [f"RLlib has no {spec.algorithm}, so there is no RLlib script"]
     if sweep._spec.envs[1:] and not env:
@@ -116,29 +129,32 @@ def _files_of_algorithm(
         files[SCHEDULE] = _yaml(list(best["schedule"]))
         remarks.append(f"{SPEC} has the values with which it ended, and {SCHEDULE} all of them")
     if policy := _policy_of(folder, best):
-        files |= _policy_files(sweep, spec, params, policy, onnx, remarks)
+        if policy.own_model:
+            policy.params["model"] = _with_full_path(sweep, params.model)
+        files[EXPORTED_POLICY] = policy.masked().encoded()
+        try:
+            run_env = _env_if_agreed(folder, spec, params, trust)
+        except BadInput as error:
+            remarks.append(f"there is no {ONNX} or video: {error}")
+        else:
+            files |= _played_files(run_env, spec.recovery.stall_seconds, policy, onnx, remarks)
     else:
         remarks.append(
-            "there is no policy: the run has not finished, checkpoint_disk is too low, or its "
-            "file was deleted"
+            "there is no policy: the run has not finished, recovery.checkpoint_disk had no room "
+            f"for it, or its file was deleted. `packtune run {SPEC}` trains it again"
         )
     return files, remarks
 
 
 def _best_run(sweep: Sweep, config_id: str, env: str | None) -> pd.Series:
-    """The config's best seed by the objective, on this env or the first."""
-    spec, runs = sweep._spec, sweep._frames.ranked
-    if env is not None and env not in spec.envs:
-        raise BadInput(f"--env: {not_one_of(env, spec.envs)}")
-    is_own = (runs["config_id"] == config_id) & (runs["env"] == (env or spec.envs[0]))
-    runs = runs[is_own & (runs["rerun"] == 0)]
-    keys = {
-        "broken": runs["error"].notna(),
-        "budget": -runs["extended_to"].fillna(0),
-        "utility": -objective_of(spec).utilities(spec, runs),
-        "score": -runs["score"],
-    }
-    return runs.loc[pd.DataFrame(keys).sort_values(list(keys)).index[0]]
+    """The config's best seed on this env or the first, of those that have kept a policy."""
+    envs, runs = sweep._spec.envs, runs_best_first(sweep, config_id)
+    if env is not None and env not in envs:
+        raise BadInput(f"--env: {not_one_of(env, envs)}")
+    runs, storage = runs[runs["env"] == (env or envs[0])], Storage(sweep.location)
+    sound = (run for _, run in runs.iterrows() if run["status"] in ("finished", "paused"))
+    kept = (run for run in sound if storage.exists(policy_name(run_key(run["run_id"], 0))))
+    return next(kept, runs.iloc[0])
 
 
 def _policy_of(folder: Folder, run: pd.Series) -> StoredPolicy | None:
@@ -167,20 +183,30 @@ def _with_full_path(sweep: Sweep, reference: str) -> str:
     return f"{path}:{reference.rpartition(':')[2]}" if path else reference
 
 
-def _policy_files(
-    sweep: Sweep,
-    part: Spec,
-    params: AlgorithmParams,
-    policy: StoredPolicy,
-    onnx: bool,
-    remarks: list[str],
+def _env_if_agreed(folder: Folder, part: Spec, params: AlgorithmParams, trust: bool) -> RunEnv:
+    """The env of a run. Raises BadInput where building it, or the model, runs code unasked.
+
+    A record and a policy are not signed, so they may name only what the signed spec does.
+    """
+    manifest, wrappers = folder.require_manifest(), [each.written() for each in part.wrappers]
+    of_run = {"env": part.env, "wrappers": wrappers, "params": [params.env_config, params.model]}
+    is_signed = is_own(folder, manifest)
+    agreed = code_in_spec(manifest.spec) if is_signed else []
+    if not trust and (unasked := [name for name in code_in_spec(of_run) if name not in agreed]):
+        what = runs_code(unasked)
+        raise BadInput(f"the run {what}; pass --trust" if is_signed else not_yours(folder, what))
+    originals = folder.originals(manifest)
+    home = Path(manifest.spec_folder) if trust or is_signed else Path.cwd()
+    wrapped = list(map(wrapper_of, with_secrets(wrappers, originals)))
+    part = dataclasses.replace(part, folder=home, wrappers=wrapped)
+    return env_of(part, with_secrets(params.env_config, originals))
+
+
+def _played_files(
+    env: RunEnv, stall_seconds: float, policy: StoredPolicy, onnx: bool, remarks: list[str]
 ) -> dict[str, bytes]:
-    """The policy file, its ONNX form, and a video if it sees images. Adds to `remarks`."""
-    if params.model != "mlp":
-        policy.params["model"] = _with_full_path(sweep, params.model)
-    files = {EXPORTED_POLICY: policy.encoded()}
-    spec = dataclasses.replace(part, folder=Path(sweep._manifest.spec_folder))
-    env = env_of(spec, params.env_config)
+    """The policy's ONNX form, and a video if it sees images. Adds to `remarks`."""
+    files: dict[str, bytes] = {}
 
     def traced() -> dict[str, bytes]:
         from packtune.interop.onnx_export import as_onnx
@@ -191,12 +217,13 @@ def _policy_files(
         return {ONNX: as_onnx(loaded, *spaces)}
 
     def filmed() -> dict[str, bytes]:
-        facts = examine(EnvBuilder(env), spec.recovery.stall_seconds)
+        facts = examine(EnvBuilder(env), stall_seconds)
         builder = EnvBuilder(dataclasses.replace(env, facts=facts))
         return {VIDEO: film(policy, builder, read_spaces(builder))} if facts.image else {}
 
     wanted = {ONNX: traced} if onnx else {}
-    for name, make in (wanted | ({} if params.model == "mlp" else {"video": filmed})).items():
+    sees_images = policy.params.get("model", "mlp") != "mlp"
+    for name, make in (wanted | ({"video": filmed} if sees_images else {})).items():
         try:
             with trying_user_code():
                 files |= make()

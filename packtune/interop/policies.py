@@ -1,5 +1,7 @@
 """Plays a stored policy in an env."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -18,12 +20,17 @@ from packtune.envs.spaces import facts_of
 from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
 from packtune.store.policies import StoredPolicy
+from packtune.sweeps.consent import code_in_settings
+from packtune.analysis.display import printable
 
 
 def loaded_policy(
     policy: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
 ) -> LoadedPolicy:
-    params = ALGORITHMS[policy.algorithm](policy.params)
+    """This imports the policy's `own_model`, and nothing else that its file names."""
+    # RLlib imports the classes that some settings name. None of those bears on the actions.
+    settings = {n: v for n, v in policy.params.items() if n == "model" or not code_in_settings(v)}
+    params = ALGORITHMS[policy.algorithm](settings)
     try:
         return ENGINES[policy.engine].load_policy(params, policy.weights, observations, actions)
     except BadInput:
@@ -33,6 +40,27 @@ def loaded_policy(
             "the policy does not fit this env and model: building its net raised "
             + describe_error(error)
         ) from error
+
+
+def with_named_model(policy: StoredPolicy, model: str | Callable[..., Any] | None) -> StoredPolicy:
+    """The policy with the caller's model, in place of any code that its file names."""
+    if not policy.own_model:
+        if model is not None:
+            raise BadInput("this policy has a built-in model, so it takes no model=")
+        return policy
+    if model is None:
+        raise BadInput(
+            f"the policy's model is code, {printable(policy.own_model)}, which runs only if you "
+            f"name it. Pass its class as model=, or if you trust it, model={policy.own_model!r}"
+        )
+    reference = model if isinstance(model, str) else _reference_to(model)
+    return replace(policy, params=policy.params | {"model": reference})
+
+
+def _reference_to(model: Callable[..., Any]) -> str:
+    """A model is loaded by name, so a class of any scope is given one in this module."""
+    globals()[name := f"model_{id(model)}"] = model
+    return f"{__name__}:{name}"
 
 
 class Policy:

@@ -3,6 +3,8 @@
 import math
 import pprint
 import textwrap
+from dataclasses import dataclass
+from typing import Any
 
 from packtune.algorithms.common import AlgorithmParams
 from packtune.algorithms.parameter import Role
@@ -12,11 +14,12 @@ from packtune.engines.rllib.translation import model_config, rllib_settings, unt
 from packtune.envs.arcade import ENVPOOL
 from packtune.envs.builtin import ENV_CLASSES
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import DataPath, variable_of, variables_in, with_leaves
 
 _SCRIPT = '''\
 """Config {config_id} as an RLlib AlgorithmConfig. Run this file to train it."""
 
-{import_inf}from ray.rllib.algorithms.{module} import {algorithm}Config
+{imports}from ray.rllib.algorithms.{module} import {algorithm}Config
 from ray.rllib.connectors.env_to_module import FlattenObservations
 {gaps}
 config = (
@@ -61,22 +64,36 @@ def script_gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
     return gaps
 
 
-def script_text(config_id: str, spec: Spec, params: AlgorithmParams, steps: int) -> str:
+@dataclass(frozen=True, repr=False)
+class _Variable:
+    name: str
+
+    def __repr__(self) -> str:
+        return f"os.environ[{self.name!r}]"
+
+
+def _in_python(_: DataPath, value: Any) -> Any:
+    return _Variable(name) if (name := variable_of(value)) else value
+
+
+def script_text(config_id: str, spec: Spec, params: AlgorithmParams, env_config: dict[str, Any], steps: int) -> str:
     """The source of a script that trains this config for `steps` env steps.
 
     Every value that a user wrote goes in through repr, so it cannot become code.
     """
     settings = textwrap.indent(pprint.pformat(rllib_settings(params), width=88), " " * 8)
-    uses_inf = repr(math.inf) in settings + repr(params.env_config)
+    uses_inf = repr(math.inf) in settings + repr(env_config)
+    imports = "import os\n" if any(variables_in(env_config)) else ""
+    imports += "from math import inf\n" if uses_inf else ""
     comments = "".join(f"# {gap}.\n" for gap in script_gaps(spec, params))
     return _SCRIPT.format(
         config_id=config_id,
-        import_inf="from math import inf\n\n" if uses_inf else "",
+        imports=imports + "\n" if imports else "",
         module=params.algorithm.lower(),
         algorithm=params.algorithm,
         gaps=f"\n{comments}" if comments else "",
         env=spec.env,
-        env_config=params.env_config,
+        env_config=with_leaves(env_config, _in_python),
         settings=settings,
         model=model_config(params),
         steps=steps,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from packtune.secret_values import Mask
 from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
 from packtune.store.folder import Folder
 from packtune.store.layout import BATCH
@@ -31,6 +32,7 @@ class Batch:
 
     def write(self, folder: Folder) -> None:
         data = {"sweep_id": folder.sweep_id} | vars(self)
+        data["samples"] = Mask(folder.mask.typed).data(self.samples)
         folder.storage.write(self.name, sealed_json(data, readable=True))
 
 

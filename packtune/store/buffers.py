@@ -16,6 +16,7 @@ from packtune.store.checksums import Damaged, checksum
 from packtune.store.folder import Folder
 from packtune.store.layout import BUFFER_PART, buffer_folder, checkpoint_name, draft_of
 from packtune.store.pickle_seal import check_pickle, sealed_checksum, sealed_pickle
+from packtune.store.unpickling import DATA, unpickled
 
 REPLAY = "replay_parts"
 """The entry of an engine's state that holds its `SavedBuffer`."""
@@ -112,7 +113,7 @@ class BufferFiles:
         def read(start: int) -> Iterator[Rows]:
             for part in self._parts:
                 if _last_of(part) > start:
-                    yield Rows(*pickle.loads(self._verified(part)))
+                    yield Rows(*unpickled(self._verified(part), DATA))
 
         for part in self._parts:
             self._verified(part)

@@ -1,6 +1,5 @@
 """A run's latest checkpoint: one file with its record, its scoreboard and its engine state."""
 
-import io
 import pickle
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +10,11 @@ from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.journal import History, Journal
 from packtune.store.layout import checkpoint_name
-from packtune.store.migrations import MOVED_MODULES
-from packtune.store.pickle_seal import check_pickle, sealed_pickle
+from packtune.store.locked_state import holds_secret, locked_state, unlock_state
+from packtune.store.pickle_seal import check_pickle, is_signed, sealed_pickle
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard
+from packtune.store.unpickling import DATA, NamesCode, unpickled
 
 EngineState = dict[str, Any]
 """What an engine needs to resume a run, in built-in types and numpy arrays.
@@ -23,6 +23,9 @@ Its `exact` entry says whether resuming gives the same results as never having s
 that saves its envs does so under `envs`, and builds new ones where that is None. One may give its
 replay buffer under `replay_parts`, as a `SavedBuffer`.
 """
+UNTRUSTED = "untrusted"
+"""An entry of a state that someone else may have written. Its engine must then unpickle nothing
+in it, other than through an allowed list of names."""
 
 
 @dataclass(frozen=True)
@@ -33,42 +36,51 @@ class Checkpoint:
     scoreboard: Scoreboard
     engine: EngineState
 
-    def encoded(self, sweep_id: str | None, with_history: bool = True) -> bytes:
-        """Serialise the checkpoint as a pickle of built-in types and arrays.
+    def encoded(self, folder: Folder, with_history: bool = True) -> bytes:
+        """Serialise the checkpoint as a signed pickle of built-in types and arrays.
 
         That way it survives changes to packtune's classes, and loads without a GPU. Leave out the
         history only where the run's journal has it.
         """
-        record = vars(self.record) | {"history": self.record.history if with_history else {}}
+        record = vars(self.record.masked(folder.mask))
+        record = record | {"history": self.record.history if with_history else {}}
         parts = {"record": record, "scoreboard": vars(self.scoreboard), "engine": self.engine}
-        return sealed_pickle(pickle.dumps(parts, protocol=5), sweep_id, self.record.key)
-
-
-class CheckpointUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(MOVED_MODULES.get(module, module), name)
-
-
-def unpickled(content: bytes) -> Any:
-    """Load a checkpoint or a pickle within one, also where it names a module that has moved."""
-    return CheckpointUnpickler(io.BytesIO(content)).load()
+        content = pickle.dumps(parts, protocol=5)
+        if holds_secret(content, folder.mask):
+            parts["engine"] = locked_state(self.engine, folder.mask, folder.key)
+            content = pickle.dumps(parts, protocol=5)
+        return sealed_pickle(content, folder.sweep_id, self.record.key, folder.key)
 
 
 def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
-    """Load a run's checkpoint, or return None where it has none. Raises Damaged."""
+    """Load a run's checkpoint, or return None where it has none. Raises Damaged.
+
+    One that the user has neither signed nor trusted is loaded only as data.
+    """
     name = checkpoint_name(key)
     content = folder.storage.read(name)
     if content is None:
         return None
     is_verified = check_pickle(name, content, folder.sweep_id, key)
+    is_trusted = folder.is_trusted or is_signed(content, folder.key)
     try:
-        parts = unpickled(content)
+        parts = unpickled(content, None if is_trusted else DATA)
         record = RunRecord(**parts["record"])
-        checkpoint = Checkpoint(record, Scoreboard(**parts["scoreboard"]), parts["engine"])
+        checkpoint = Checkpoint(record, Scoreboard(**parts["scoreboard"]), dict(parts["engine"]))
+    except NamesCode as error:
+        reason = f"you did not write it, and it names the code {error}, which only --trust allows"
+        raise Damaged(name, reason) from None
     except Exception as error:
-        if is_verified or is_out_of_memory(error):
+        if (is_verified and is_trusted) or is_out_of_memory(error):
             raise  # The fault is this process's, and the file may well load in another.
         raise Damaged(name, f"loading it raised {describe_error(error)}") from None
+    if not is_trusted:
+        checkpoint.engine[UNTRUSTED] = True  # It stays in a copy that `write_copy` signs.
+    if lost := unlock_state(checkpoint.engine, folder.mask, folder.key):
+        if lost != ["envs"]:
+            raise Damaged(name, "it holds a secret, and is locked with a key that is not yours")
+        checkpoint.engine.update(envs=None, exact=False)
+        record.add_notes("went on with newly built envs, since the saved ones hold another secret")
     if record.key != key:
         raise Damaged(name, f"it is that of run {record.key}")
     if record.iterations and not record.history:
@@ -85,7 +97,7 @@ def write_copy(folder: Folder, checkpoint: Checkpoint) -> None:
     files = BufferFiles(folder, key)
     gain = files.gain(state[REPLAY]) if REPLAY in state else Gain({"parts": []}, {})
     listed = state | ({REPLAY: gain.listing} if REPLAY in state else {})
-    files.write(gain, replace(checkpoint, engine=listed).encoded(folder.sweep_id))
+    files.write(gain, replace(checkpoint, engine=listed).encoded(folder))
 
 
 def delete_checkpoint(folder: Folder, key: str) -> None:

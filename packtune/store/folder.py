@@ -1,14 +1,18 @@
 """Reads and writes a sweep folder's manifest and run records. docs/folder.md has the format."""
 
 import contextlib
+import json
 import uuid
 from collections import Counter
 from functools import cached_property
 
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import digest
+from packtune.secret_values import Mask
+from packtune.store.ownership import FolderKey
+from packtune.store.stored_secrets import Originals, with_secrets
 from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
-from packtune.store.journal import Journal, length_of
+from packtune.store.journal import History, Journal, length_of
 from packtune.store.layout import MANIFEST, MANIFEST_COPY, RECORD, record_name
 from packtune.store.manifest import Manifest, read_manifest, write_manifest
 from packtune.store.records import RunRecord
@@ -18,11 +22,25 @@ REPAIR = "`packtune run` with the same spec repairs the folder"
 
 
 class Folder:
-    """Access to the manifest and run records of one sweep, on a disk or in an object store."""
+    """Access to the manifest and run records of one sweep, on a disk or in an object store.
+
+    `mask` hides the sweep's secrets in each record that is read or written. With `is_trusted`,
+    a checkpoint is unpickled whoever has written it.
+    """
 
     def __init__(self, location: Location) -> None:
         self.storage = Storage(location)
         self.location = self.storage.location
+        self.mask, self.is_trusted = Mask(), False
+
+    @cached_property
+    def key(self) -> FolderKey:
+        """The user's key for this folder, unless it has been set."""
+        for name in (MANIFEST, MANIFEST_COPY):
+            with contextlib.suppress(BadInput):
+                if (manifest := read_manifest(self.storage, name)) and manifest.salt:
+                    return FolderKey.with_salt(str(manifest.salt))
+        return FolderKey.for_new_folder(self.location)
 
     @cached_property
     def sweep_id(self) -> str | None:
@@ -45,6 +63,8 @@ class Folder:
         if manifest is None:
             raise BadInput(f"{self.location} is not a sweep folder: it has no {MANIFEST}")
         self.sweep_id = manifest.sweep_id
+        if manifest.originals and not self.mask:  # Format 4 and earlier stored secrets as typed.
+            self.mask = Mask(Mask.of(with_secrets(manifest.spec, manifest.originals)).typed)
         return manifest
 
     def check_against_copy(self, manifest: Manifest | None, copy: Manifest | None) -> None:
@@ -67,7 +87,15 @@ class Folder:
     def write_manifest(self, manifest: Manifest) -> None:
         """Write the manifest in the current format. One that has no id yet is given one."""
         self.sweep_id = manifest.sweep_id = manifest.sweep_id or uuid.uuid4().hex[:12]
+        if manifest.originals:
+            secrets = self.key.locked(json.dumps(manifest.originals).encode())
+            manifest.salt, manifest.secrets = self.key.salt, secrets
         write_manifest(self.storage, manifest)
+
+    def originals(self, manifest: Manifest) -> Originals:
+        """The spec's typed secrets. There are none to give where another key has locked them."""
+        content = manifest.secrets and self.key.unlocked(manifest.secrets)
+        return (json.loads(content) if content else {}) | manifest.originals
 
     def record(self, key: str) -> RunRecord | None:
         """A run's record with its history, or None if it has none. Raises Damaged."""
@@ -80,7 +108,7 @@ class Folder:
         while content is not None:
             data, is_sealed = unsealed_json(name, content)
             owner = data.pop("sweep_id", None)
-            record = build(RunRecord, name, data, is_sealed)
+            record = build(RunRecord, name, data, is_sealed).masked(self.mask)
             if not is_sealed:
                 _check_consistent(name, record)
             if record.history or not record.iterations:
@@ -96,16 +124,17 @@ class Folder:
 
     def write_record(self, record: RunRecord) -> None:
         """Write a record with its whole history. Do so only when its run ends or leaves a trial."""
-        self._write(record, vars(record))
+        self._write(record, record.history)
         Journal(self.storage, record.key).delete()
 
     def write_progress(self, record: RunRecord, journal: Journal, flush: bool = False) -> None:
         """Write the record of a run that is training. Its history goes into its journal."""
         journal.add(record, flush)
-        self._write(record, vars(record) | {"history": {}})
+        self._write(record, {})
 
-    def _write(self, record: RunRecord, data: dict[str, object]) -> None:
-        self.storage.write(record_name(record.key), sealed_json({"sweep_id": self.sweep_id} | data))
+    def _write(self, record: RunRecord, history: History) -> None:
+        data = {"sweep_id": self.sweep_id} | vars(record.masked(self.mask)) | {"history": history}
+        self.storage.write(record_name(record.key), sealed_json(data))
 
 
 def _check_consistent(name: str, record: RunRecord) -> None:

@@ -39,6 +39,14 @@ def read_generations(folder: Folder) -> Iterator[Generation | Damaged]:
             generation = build(Generation, name, data, is_sealed)
             if not is_sealed or generation.name != name or owner != folder.sweep_id:
                 raise Damaged(name, "it holds another generation")
+            if not _has_only_numbers(generation):
+                raise Damaged(name, "it has values that no exchange gives")
             yield generation
         except Damaged as damage:
             yield damage
+
+
+def _has_only_numbers(generation: Generation) -> bool:
+    """Text could name code, such as a model, which the spec does not."""
+    changes = (change for schedule in generation.schedules.values() for change in schedule)
+    return all(isinstance(v, int | float) for each in changes for v in each["values"].values())

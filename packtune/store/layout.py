@@ -10,6 +10,7 @@ SUBFOLDERS = ("runs", "checkpoints", "policies", "search", "videos")
 SET_ASIDE, WORK = "set-aside", "work"
 
 _KEY = r"[0-9a-f]{12}-(?:0|[1-9]\d*)"
+RUN_KEY = re.compile(_KEY)
 RECORD = re.compile(rf"({_KEY})\.json")
 JOURNAL_PART = re.compile(r"\d{10}\.jsonl")
 BUFFER_PART = re.compile(r"\d+-\d+-[0-9a-f]{8}\.pickle")

@@ -1,6 +1,7 @@
 """The manifest, sweep.json: what a sweep is, which runs it has, and each of its launches."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packtune.errors import BadInput
@@ -10,6 +11,8 @@ from packtune.store.checksums import Damaged, build, check_seal, parse_json, sea
 from packtune.store.layout import MANIFEST, MANIFEST_COPY
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS, FORMAT_VERSION, upgraded_manifest
 from packtune.store.storage import Storage
+from packtune.store.stored_secrets import Originals, without_secrets
+from packtune.store.ownership import FolderKey
 
 
 class NotAManifest(Damaged):
@@ -26,6 +29,10 @@ class Manifest:
     `sweep_id` is repeated in the sweep's other files. `runs` gives, by key, the fingerprint of each
     run that had a record when this was written. Both are None in a manifest of format 1 or 2.
     `extensions` has the `steps` and `configs` of each `packtune extend`.
+
+    `spec` never holds a typed secret. Those that it was made with are in `originals`, which is
+    stored only in encrypted form, as `secrets`. `signature` shows whose launch wrote the spec.
+    `trusted` says that its signer has agreed to load whatever the folder's checkpoints hold.
     """
 
     spec: dict[str, Any]
@@ -39,10 +46,36 @@ class Manifest:
     extensions: list[dict[str, Any]] = field(default_factory=list)
     defaults: int = LATEST_DEFAULTS
     format: int = FORMAT_VERSION
+    salt: str | None = None
+    signature: str | None = None
+    trusted: bool = False
+    secrets: str | None = None
+    evaluation_id: str | None = None
+    """That of the spec as it was typed, where its final evaluation holds a secret."""
+    originals: Originals = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        typed = self.spec
+        self.spec, originals = without_secrets(typed)
+        self.originals = self.originals | originals
+        if originals and typed.get("final_evaluation") != self.spec.get("final_evaluation"):
+            self.evaluation_id = load_spec(typed).under_defaults(self.defaults).evaluation_id
 
     def read_spec(self) -> Spec:
-        """Validate the stored spec and return it as a `Spec`."""
-        return load_spec(self.spec).under_defaults(self.defaults)
+        """Validate the stored spec and return it as a `Spec`, with its typed secrets masked."""
+        spec = load_spec(self.spec).under_defaults(self.defaults)
+        return replace(spec, typed_evaluation_id=self.evaluation_id) if self.evaluation_id else spec
+
+    def sign(self, key: FolderKey) -> None:
+        """Do so only for a spec that is the user's own, or whose code the user has agreed to run."""
+        self.salt, self.signature = key.salt, key.signature(self._signed_content)
+
+    def is_signed_by(self, key: FolderKey) -> bool:
+        return key.has_signed(self._signed_content, self.signature)
+
+    @property
+    def _signed_content(self) -> bytes:
+        return json.dumps([self.spec, self.spec_folder, self.trusted]).encode()
 
     @property
     def accepted_code(self) -> dict[str, list[str]]:
@@ -73,6 +106,7 @@ def read_manifest(storage: Storage, name: str = MANIFEST) -> Manifest | None:
 
 def write_manifest(storage: Storage, manifest: Manifest) -> None:
     """Write the manifest twice, since nothing else in the folder can replace it."""
-    content = sealed_json(vars(manifest), readable=True)
+    stored = {name: each for name, each in vars(manifest).items() if name != "originals"}
+    content = sealed_json(stored, readable=True)
     for name in (MANIFEST, MANIFEST_COPY):
         storage.write(name, content)

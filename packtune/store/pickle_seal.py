@@ -7,15 +7,28 @@ import pickle
 import re
 
 from packtune.store.checksums import MISMATCH, Damaged, checksum
+from packtune.store.ownership import FolderKey
 
 _START = pickle.PROTO + b"\x05"
-_HEADER = re.compile(re.escape(_START + pickle.UNICODE) + rb"packtune (\S+) (\S+) (\w{8})\n0")
+_HEADER = re.compile(
+    re.escape(_START + pickle.UNICODE) + rb"packtune (\S+) (\S+) (\w{8})(?: (\w{64}))?\n0"
+)
 
 
-def sealed_pickle(content: bytes, sweep_id: str | None, key: str) -> bytes:
-    """Put the sweep's id, the run's key and a checksum in front of a pickle."""
-    text = f"packtune {sweep_id} {key} {checksum(content)}\n".encode()
+def sealed_pickle(
+    content: bytes, sweep_id: str | None, key: str, signer: FolderKey | None = None
+) -> bytes:
+    """Put the sweep's id, the run's key, a checksum and any signature in front of a pickle."""
+    signature = f" {signer.signature(content)}" if signer else ""
+    text = f"packtune {sweep_id} {key} {checksum(content)}{signature}\n".encode()
     return _START + pickle.UNICODE + text + pickle.POP + content
+
+
+def is_signed(content: bytes, signer: FolderKey) -> bool:
+    header = _HEADER.match(content)
+    if not (header and header[4]):
+        return False
+    return signer.has_signed(memoryview(content)[header.end() :], header[4].decode())
 
 
 def sealed_checksum(content: bytes) -> str | None:

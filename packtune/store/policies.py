@@ -1,14 +1,17 @@
 """The policy file format: safetensors, with JSON metadata from which to rebuild the network."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from packtune.algorithms.registry import ALGORITHMS
+from packtune.algorithms.values import CNNS
 from packtune.errors import BadInput
+from packtune.secret_values import Mask
 from packtune.store.checksums import MISMATCH, Damaged, checksum
 from packtune.store.layout import policy_name
 from packtune.store.storage import Location, Storage
@@ -30,6 +33,16 @@ class StoredPolicy:
     params: dict[str, Any]
     weights: dict[str, np.ndarray]
     fingerprint: str | None = None
+
+    @property
+    def own_model(self) -> str | None:
+        """The user's module that it was trained with. It is code, so nothing loads it unasked."""
+        model = self.params.get("model", "mlp")
+        return None if model in ("mlp", *CNNS) else str(model)
+
+    def masked(self) -> "StoredPolicy":
+        """Without the typed secrets that the parameters of format 4 and earlier may hold."""
+        return replace(self, params=Mask(Mask.of(self.params).typed).data(self.params))
 
     def encoded(self) -> bytes:
         about: dict[str, Any] = {
@@ -53,6 +66,8 @@ class StoredPolicy:
             stored, policy = dict(listed or found), StoredPolicy(**about, weights=weights)
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
             raise Damaged(name, "it is not a whole policy file of packtune") from None
+        if not isinstance(policy.params, dict) or str(policy.algorithm) not in ALGORITHMS:
+            raise Damaged(name, "it is not the policy of an algorithm that packtune has")
         if missing := stored.keys() - found.keys():
             raise Damaged(name, f"the weight '{min(missing)}' is missing")
         if unexpected := found.keys() - stored.keys():

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from packtune.search_spaces.configs import Run, digest, run_key
+from packtune.secret_values import Mask
 
 Status = Literal["running", "finished", "paused", "pruned", "diverged", "failed", "skipped"]
 # The fields that repeat the last row of the history, with their values before there is one.
@@ -65,6 +66,7 @@ class RunRecord:
     schedule: list[dict[str, Any]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     ended_under: int | None = None
+    ended_early: bool = False
     choices: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     history: dict[str, list[Any]] = field(default_factory=dict)
@@ -77,6 +79,20 @@ class RunRecord:
     def assign_to(self, run: Run) -> None:
         """Take this run's ids, parameters and schedule, and keep all results."""
         vars(self).update(_identity(run))
+
+    def masked(self, mask: Mask) -> "RunRecord":
+        """This record as it is stored and shown, with no secret in it."""
+        if not mask:
+            return self
+        typed = Mask(mask.typed)
+        return replace(
+            self,
+            env=typed.data(self.env),
+            params=typed.data(self.params),
+            choices=typed.data(self.choices),
+            error=self.error and mask.text(self.error),
+            notes=list(map(mask.text, self.notes)),
+        )
 
     def evaluation(self, settings_id: str) -> dict[str, Any] | None:
         """The final evaluation of its latest weights with these settings, if there is one."""

@@ -13,6 +13,8 @@ from packtune.search_spaces.spec import Spec, Stop
 from packtune.store.layout import MANIFEST, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.scores import has_stopped
+from packtune.search_spaces.reading import load_spec
+from packtune.store.stored_secrets import without_secrets
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.search_clock import has_run_out
@@ -50,7 +52,7 @@ def refuse_contradictions(
     never took a step hold nothing, so a spec that was wrong can be corrected in place. A manifest
     that `is_rebuilt` does not know the old spec, so only the runs are checked.
     """
-    before, spec = manifest.read_spec(), prepared.spec
+    before, spec = manifest.read_spec(), _as_stored(prepared.spec)
     stored = [
         record for record in ledger.records.values() if record.iterations and not record.rerun
     ]
@@ -100,6 +102,12 @@ def refuse_contradictions(
             f"the spec contradicts the sweep in {ledger.folder.location}:{listed}\n"
             "A sweep can only gain seeds, values, samples or budget. Choose another --out."
         )
+
+
+def _as_stored(spec: Spec) -> Spec:
+    """With its typed secrets masked, as those of the stored spec are."""
+    masked, originals = without_secrets(spec.written())
+    return load_spec(masked).under_defaults(spec.defaults) if originals else spec
 
 
 def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:

@@ -50,7 +50,10 @@ from packtune.sweeps.searches.registry import search_for
 from packtune.sweeps.stages import Stages
 from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
 from packtune.user_code import load_attribute, load_module
-from packtune.worker.jobs import JobSource, once
+from packtune.worker.jobs import Job, JobSource, once
+from packtune.secret_values import Mask
+from packtune.sweeps.consent import adopt_consent, refuse_foreign_work
+from packtune.sweeps.policy_keeping import PolicyKeeper
 
 
 class Driver:
@@ -127,13 +130,14 @@ def open_driver(
     ray_options: RayOptions,
     frontend: Frontend,
     retry_failed: bool = False,
+    trust: bool = False,
 ) -> Iterator[Driver]:
     """Set up a launch, and yield its `Driver`.
 
     This checks that the cluster can train the sweep, locks the folder, and sends the launch's
-    output to the folder's log.
+    output to the folder's log. With `trust`, it loads what someone else has left in the folder.
     """
-    spec = prepared.spec
+    spec, folder.mask = prepared.spec, Mask.of(prepared.spec.written())
     with contextlib.ExitStack() as lifetime:
         interruption = lifetime.enter_context(interruptible())
         interruption.raise_if_requested()
@@ -143,7 +147,7 @@ def open_driver(
             scale_up(cluster, prepared, _stored_records(folder, spec), say)
             planner, plan = prepared.plan(cluster.nodes())
         lease = lifetime.enter_context(locked(folder, interruption))
-        log = lifetime.enter_context(open_log(folder.storage))
+        log = lifetime.enter_context(open_log(folder.storage, folder.mask))
         # What the workers of the program's own Ray print is the program's output.
         screen = lifetime.enter_context(output_to(log, cluster.embedded or cluster.attached))
         progress = frontend.open_progress(screen, spec)
@@ -154,6 +158,8 @@ def open_driver(
         if hint := preset_hint(prepared):
             progress.say(f"hint: {hint}")
         stored = find_manifest(folder, spec)
+        adopt_consent(folder, stored.manifest, trust)
+        refuse_foreign_work(folder, stored.manifest)
         manifest = stored.manifest or Manifest(spec.written(), "", 0, prepared.routing, runs={})
         folder.sweep_id = manifest.sweep_id
         ledger = Ledger(folder, spec, retry_failed, manifest)
@@ -188,21 +194,23 @@ def _stored_records(folder: Folder, spec: Spec) -> Iterator[RunRecord]:
 
 def run_sweep(
     reader: SpecReader,
-    out: Location,
+    out: Location | Folder,
     ray_options: RayOptions,
     frontend: Frontend,
     retry_failed: bool = False,
     accept_code_change: bool = False,
     extension: dict[str, Any] | None = None,
+    trust: bool = False,
 ) -> None:
     """Train what the spec asks for and `out` lacks. Raises KeyboardInterrupt after a clean stop.
 
     `extension` is a new entry for the manifest's list of them.
     """
-    folder, began = Folder(out), time.monotonic() - seconds_of_command()
+    folder = out if isinstance(out, Folder) else Folder(out)
+    began = time.monotonic() - seconds_of_command()
     prepared = _prepared_for(folder, reader, prefers_copy=extension is not None)
     spec = prepared.spec
-    with open_driver(prepared, folder, ray_options, frontend, retry_failed) as driver:
+    with open_driver(prepared, folder, ray_options, frontend, retry_failed, trust) as driver:
         launch, ledger = driver.launch, driver.launch.ledger
         manifest = _begin(driver, ray_options, accept_code_change)
         if extension and extension not in manifest.extensions:
@@ -237,10 +245,17 @@ def run_sweep(
 
 
 def _train(driver: Driver, stages: Stages) -> None:
-    driver.train(stages.next_jobs, stages.is_out_of_time)
+    keeper = PolicyKeeper(driver.launch.prepared, driver.launch.ledger.folder)
+
+    def next_jobs(busy: Set[str]) -> list[Job]:
+        keeper.tidy_now_and_then()
+        return stages.next_jobs(busy)
+
+    driver.train(next_jobs, stages.is_out_of_time)
     if stages.is_out_of_time():
         stages.pause_search()
-        driver.train(stages.next_jobs)
+        driver.train(next_jobs)
+    keeper.tidy()
     numbers = range(1, driver.launch.prepared.spec.checks.reruns + 1)
     driver.train(once(stages.reruns(stages.stored_runs, numbers)))
 
@@ -303,7 +318,7 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         "accepted_code": accepted_code(code, ledger, before, accept_code_change),
         "repairs": repair(driver.stored, ledger),
     }
-    return Manifest(
+    manifest = Manifest(
         spec.written(),
         str(ray_options.origin or spec.folder),
         len(prepared.runs),
@@ -312,7 +327,10 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         sweep_id=ledger.folder.sweep_id,
         extensions=list(previous.extensions) if previous else [],
         defaults=spec.defaults,
+        trusted=ledger.folder.is_trusted,
     )
+    manifest.sign(ledger.folder.key)
+    return manifest
 
 
 def _tidy(ledger: Ledger, runs: Set[str]) -> None:

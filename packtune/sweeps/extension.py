@@ -1,6 +1,5 @@
 """`packtune extend`: trains only the best configs of a stored sweep further."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ from packtune.errors import BadInput
 from packtune.search_spaces.document import SpecSource
 from packtune.search_spaces.reading import SpecReader
 from packtune.store.storage import Location
+from packtune.store.folder import Folder
+from packtune.sweeps.consent import stored_spec
 from packtune.sweeps.driver import as_last_launched, run_sweep
 from packtune.sweeps.launch import Frontend
 
@@ -28,6 +29,7 @@ def extend_sweep(
     code: Path | None = None,
     accept_code_change: bool = False,
     spec: SpecSource | None = None,
+    trust: bool = False,
 ) -> None:
     """Train the `top` best configs until they have `steps` in all. The same call resumes that.
 
@@ -37,18 +39,15 @@ def extend_sweep(
     if top < 1 or not 1 <= steps < 1e18 or steps % 1:
         raise BadInput("--top and --steps must be whole numbers, from 1")
     sweep = load(location)
-    manifest, reader = sweep._manifest, SpecReader(sweep.spec)
-    reader.spec = dataclasses.replace(reader.spec, folder=code or Path(manifest.spec_folder))
-    if spec is not None:
-        given = SpecReader(spec).spec.objects
-        reader.spec = dataclasses.replace(reader.spec, objects=given)
+    manifest, objects = sweep._manifest, None if spec is None else SpecReader(spec).spec.objects
+    reader = stored_spec(Folder(location), trust, code, objects)
     latest = manifest.extensions[-1] if manifest.extensions else {}
     is_repeated = (latest.get("top"), latest.get("steps")) == (top, steps)
     if is_repeated and sweep.complete:
         is_repeated = set(latest["configs"]) == set(_extendable(sweep)["config_id"][:top])
     extension = latest if is_repeated else _chosen(sweep, top, int(steps))
     options = as_last_launched(ray_options, manifest)
-    run_sweep(reader, location, options, frontend, False, accept_code_change, extension)
+    run_sweep(reader, location, options, frontend, False, accept_code_change, extension, trust)
 
 
 def _extendable(sweep: Sweep) -> pd.DataFrame:

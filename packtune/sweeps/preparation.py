@@ -21,6 +21,7 @@ from packtune.sweeps.equal_terms import unequal_terms
 from packtune.sweeps.idle_searches import idle_search_faults
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.searches.registry import SEARCH_METHODS
+from packtune.sweeps.secret_checks import secret_faults
 from packtune.sweeps.spec_warnings import spec_warnings
 from packtune.sweeps.starting_policy import described, fit_faults, read_starting_policy
 from packtune.user_code import load_attribute, trying_user_code
@@ -51,6 +52,8 @@ def prepare_spec(
     if too_large := size_fault(spec):
         document.add_problem(("params",) if spec.searched else ("seeds",), too_large)
         document.raise_problems()
+    if faults := list(secret_faults(spec)):
+        raise BadInput(*document.problems, *(document.locate(*each) for each in faults))
     envs = CheckedEnvs(spec, document, is_set_up)
     _check_setup(spec, document)
     _check_loggers(spec, document)

@@ -51,7 +51,7 @@ class PreparedSweep:
 
     @cached_property
     def allowance(self) -> int:
-        """The bytes of `checkpoint_disk` that one checkpoint, policy or video may take.
+        """The bytes of `checkpoint_disk` that one checkpoint, policy or video is sure to get.
 
         A run has a policy, maybe a video, and a checkpoint for itself, each rerun and `verify`.
         """

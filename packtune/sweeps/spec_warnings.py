@@ -11,11 +11,14 @@ from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import unused_parameters
 from packtune.search_spaces.spec import Spec
 from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.policy_keeping import policy_warnings
+from packtune.sweeps.secret_checks import secret_warnings
 
 
 def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
     """Yields the spec key that each warning is about, and its text."""
     spec, configs = prepared.spec, [c for each in prepared.configs for c in each.on_each_env]
+    yield from secret_warnings(spec)
     if incomparable := incomparable_returns(spec):
         yield ("search", "objective"), incomparable
     for name, condition in unused_parameters(spec, configs).items():
@@ -49,6 +52,7 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
             f"its images of shape {images.shape} are flattened into an MLP; see docs/pixels.md",
         )
 
+    yield from policy_warnings(prepared, configs)
     buffer = max(
         config.params.saved_buffer(config.env.facts, spec.stop.steps) for config in configs
     )

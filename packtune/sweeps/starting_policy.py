@@ -2,9 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.display import printable
 from packtune.engines.registry import ENGINES
 from packtune.envs.building import EnvBuilder
 from packtune.envs.examining import read_spaces
@@ -24,25 +27,42 @@ def read_starting_policy(
     spec: Spec, document: Document, folder: Folder | None = None, prefers_copy: bool = False
 ) -> StoredPolicy | None:
     """The sweep's own copy stands in for an export that is gone. A fault goes to `document`."""
-    if not (location := spec.start_location):
+    if not spec.start_location:
         return None
     try:
-        export = Storage(location)
-        if folder and (prefers_copy or not export.exists(EXPORTED_POLICY)):
-            with contextlib.suppress(BadInput):
-                return read_exported_policy(f"{folder.location}/{START}")
-        if export.exists(MANIFEST) and not export.exists(EXPORTED_POLICY):
-            raise BadInput("that is a sweep folder; name what `packtune export` writes from it")
-        return read_exported_policy(location)
+        policy = _found(spec.start_location, folder, prefers_copy)
+        return _with_the_specs_model(policy, spec)
     except BadInput as error:
         document.add_problem(("start_from",), str(error))
         return None
 
 
+def _found(location: str, folder: Folder | None, prefers_copy: bool) -> StoredPolicy:
+    export = Storage(location)
+    if folder and (prefers_copy or not export.exists(EXPORTED_POLICY)):
+        with contextlib.suppress(BadInput):
+            return read_exported_policy(f"{folder.location}/{START}")
+    if export.exists(MANIFEST) and not export.exists(EXPORTED_POLICY):
+        raise BadInput("that is a sweep folder; name what `packtune export` writes from it")
+    return read_exported_policy(location)
+
+
+def _with_the_specs_model(policy: StoredPolicy, spec: Spec) -> StoredPolicy:
+    """A user's module is code, so the spec must name it: by any path, since it may have moved."""
+    if not (model := policy.own_model):
+        return policy
+    if not spec.user_models:
+        raise BadInput(
+            f"its model is code, {printable(model)}, which runs only if your spec names it. "
+            f"If you trust that code, add under params: model: {json.dumps(model)}"
+        )
+    return replace(policy, params=policy.params | {"model": spec.user_models[0]})
+
+
 def keep_starting_policy(policy: StoredPolicy | None, folder: Folder) -> None:
     """Trials read it from there."""
     if policy:
-        folder.storage.write(f"{START}/{EXPORTED_POLICY}", policy.encoded())
+        folder.storage.write(f"{START}/{EXPORTED_POLICY}", policy.masked().encoded())
 
 
 def described(policy: StoredPolicy) -> StartingPolicy:

@@ -16,6 +16,7 @@ from packtune.store.folder import Folder
 from packtune.store.layout import MANIFEST
 from packtune.store.manifest import Manifest
 from packtune.store.storage import Location
+from packtune.sweeps.consent import stored_spec
 from packtune.sweeps.driver import as_last_launched, open_driver
 from packtune.sweeps.launch import Frontend
 from packtune.sweeps.preparation import prepare_spec
@@ -30,6 +31,7 @@ def verify_sweep(
     frontend: Frontend,
     run_ids: Sequence[str] = (),
     code: Path | None = None,
+    trust: bool = False,
 ) -> Verdict:
     """Rerun a sweep's finished runs, or those named, and judge whether they repeat.
 
@@ -39,11 +41,12 @@ def verify_sweep(
     """
     folder = Folder(location)
     manifest = _manifest_if_whole(folder)
-    spec = dataclasses.replace(manifest.read_spec(), folder=code or Path(manifest.spec_folder))
+    spec = stored_spec(folder, trust, code).spec.under_defaults(manifest.defaults)
     document = Document(f"{folder.location}/{MANIFEST}", spec.folder)
     start = read_starting_policy(spec, document, folder, prefers_copy=True)
     prepared = prepare_spec(spec, document, routing=manifest.routing, start=start)
-    with open_driver(prepared, folder, as_last_launched(ray_options, manifest), frontend) as driver:
+    options = as_last_launched(ray_options, manifest)
+    with open_driver(prepared, folder, options, frontend, trust=trust) as driver:
         ledger, manifest = driver.launch.ledger, folder.require_manifest()
         if not manifest.sweep_id:
             # The reruns will be in the current format, so the manifest must say so.

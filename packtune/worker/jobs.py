@@ -9,6 +9,8 @@ from packtune.engines.base import Allocation
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import FinalEvaluation, Recovery, Stop
 from packtune.store.generations import Generation
+from packtune.secret_values import Mask
+from packtune.store.ownership import FolderKey
 from packtune.store.records import RunRecord
 from packtune.store.scores import has_stopped
 from packtune.worker.population import Population
@@ -112,10 +114,11 @@ def once(jobs: list[Job]) -> JobSource:
 class TrialSpec:
     """All that a trial's actor needs to know: its jobs, its resources and where to save.
 
-    `allowance` bounds each checkpoint and policy, in bytes. `gpus` is the sum of the trial's
+    `allowance` bounds each checkpoint and video, in bytes. `gpus` is the sum of the trial's
     shares. With `measure`, the trial is only timed, and nothing is kept. `lease` is the token of
     the driver's lease, and `driver_code` has the hashes of the user's code that only it has loaded.
-    With `keeps_every_policy`, a run that has not finished saves its policy too.
+    With `keeps_every_policy`, a run that has not finished saves its policy too. `key`, `mask`
+    and `is_trusted` are those of the driver's `Folder`.
     """
 
     jobs: tuple[Job, ...]
@@ -130,6 +133,9 @@ class TrialSpec:
     sweep_id: str | None = None
     lease: str | None = None
     driver_code: Mapping[str, str] = field(default_factory=dict)
+    key: FolderKey | None = None
+    mask: Mask = field(default_factory=Mask)
+    is_trusted: bool = False
 
 
 FaultKind = Literal["memory", "eviction", "death", "storage", "error"]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from packtune.store.checkpoints import Checkpoint, read_checkpoint
+from packtune.store.checkpoints import UNTRUSTED, Checkpoint, read_checkpoint
 from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.layout import checkpoint_name, set_aside
@@ -29,7 +29,8 @@ def resume_point(
     upgrade_record(checkpoint.record, job.run.env.reference)
     changed = environment.changed_since(checkpoint.record)
     if not changed and not job.new_envs:
-        return (checkpoint if checkpoint.engine["exact"] or not job.run.rerun else None), []
+        is_exact = checkpoint.engine["exact"] and not checkpoint.engine.get(UNTRUSTED)
+        return (checkpoint if is_exact or not job.run.rerun else None), []
     if job.run.rerun:
         return None, []
     cause = f"{', '.join(changed)} had changed" if changed else "its env had failed"

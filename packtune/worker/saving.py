@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from packtune.algorithms.values import parse_size
 from packtune.engines.base import Trainer
 from packtune.engines.process_facts import takes_gpu_path
 from packtune.envs.videos import gif
@@ -80,6 +81,9 @@ class RunSaver:
             raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
         if trial_spec.sweep_id:
             self.folder.sweep_id = trial_spec.sweep_id  # A large sweep's manifest is slow to read.
+        if trial_spec.key:
+            self.folder.key = trial_spec.key
+        self.folder.mask, self.folder.is_trusted = trial_spec.mask, trial_spec.is_trusted
         if trial_spec.lease:
             self.folder.storage.guard = Lease(trial_spec.location, trial_spec.lease).confirm
 
@@ -144,7 +148,7 @@ class RunSaver:
         """Save a run that ends or leaves the trial. Returns whether it can resume exactly."""
         self.events(record)
         state, buffer_bytes, write = self._taken(record.key, trainer)
-        content = Checkpoint(record, scoreboard, state).encoded(self.folder.sweep_id)
+        content = Checkpoint(record, scoreboard, state).encoded(self.folder)
         if fits := self._fits("checkpoint", len(content) + buffer_bytes, record):
             self._writer.submit(write, content)
         return fits and state["exact"]
@@ -159,7 +163,7 @@ class RunSaver:
         board = copy.copy(scoreboard)
 
         def encode_and_write(frozen: RunRecord) -> None:
-            content = Checkpoint(frozen, board, state).encoded(self.folder.sweep_id, False)
+            content = Checkpoint(frozen, board, state).encoded(self.folder, False)
             if self._fits("checkpoint", len(content) + buffer_bytes, record):
                 write(content)
 
@@ -179,16 +183,22 @@ class RunSaver:
         return state | {REPLAY: gain.listing}, buffer.size, functools.partial(files.write, gain)
 
     def policy(self, record: RunRecord, trainer: Trainer) -> None:
+        """It may exceed the allowance. The driver then deletes those of the worse configs."""
         assert record.algorithm
-        if not record.rerun and (weights := trainer.policy(record.key)):
-            policy = StoredPolicy(
-                record.engine, record.algorithm, record.params, weights, record.fingerprint
-            )
-            self._write_if_small_enough("policy", policy_name(record.key), policy.encoded(), record)
+        if record.rerun or not (weights := trainer.policy(record.key)):
+            return
+        params, name = record.masked(self.folder.mask).params, policy_name(record.key)
+        policy = StoredPolicy(record.engine, record.algorithm, params, weights, record.fingerprint)
+        content = policy.encoded()
+        if len(content) <= parse_size(self._trial_spec.recovery.checkpoint_disk):
+            self._writer.submit(self.folder.storage.write, name, content)
+        else:
+            record.add_notes("its policy was not kept: it is larger than recovery.checkpoint_disk")
+            self._writer.submit(self.folder.storage.delete, name)  # One from an earlier stop.
 
     def video(self, record: RunRecord, frames: Sequence[np.ndarray]) -> None:
-        if not record.rerun:
-            self._write_if_small_enough("video", f"videos/{record.key}.gif", gif(frames), record)
+        if not record.rerun and self._fits("video", len(content := gif(frames)), record):
+            self._writer.submit(self.folder.storage.write, f"videos/{record.key}.gif", content)
 
     def events(self, record: RunRecord) -> None:
         """Write the iterations that TensorBoard lacks, if the spec asks for TensorBoard."""
@@ -196,16 +206,6 @@ class RunSaver:
             first = self._logged.get(record.key, 0)
             self._submit(lambda each: write_events(self.folder.storage, each, first), record)
             self._logged[record.key] = record.iterations
-
-    def _write_if_small_enough(
-        self, what: str, name: str, content: bytes, record: RunRecord
-    ) -> bool:
-        if fits := self._fits(what, len(content), record):
-            self._writer.submit(self.folder.storage.write, name, content)
-        elif what == "policy":
-            # One from an earlier stop would be stale.
-            self._writer.submit(self.folder.storage.delete, name)
-        return fits
 
     def _fits(self, what: str, size: int, record: RunRecord) -> bool:
         if size > self._trial_spec.allowance:

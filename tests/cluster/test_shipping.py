@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -39,6 +40,19 @@ def test_an_upload_holds_the_code_and_packtune_and_no_results_or_secrets(spec):
         assert shipped == {"packtune", "sweeps", "search_spaces", "resources", "analysis"}
 
 
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def uploaded(folder, env="env.py:Env"):
+    """The files, relative to the spec's folder, and what `submit` says."""
+    notes = []
+    _, files = user_files(Spec(env=env, folder=folder), notes.append)
+    return sorted(os.path.relpath(path, folder) for path in files), notes
+
+
 TREE = ["env.py", "a.bin", "keep.bin", "data", "top.txt", "#note", "sub/top.txt", "sub/data/x.txt"]
 TREE += ["sub/b.bin", "sub/deep/er/c.txt", "logs/keep.bin", "other/logs"]
 
@@ -55,14 +69,13 @@ TREE += ["sub/b.bin", "sub/deep/er/c.txt", "logs/keep.bin", "other/logs"]
         {".": "*.bin\n", "sub": "!b.bin\n/top.txt\n"},
     ],
 )
-def test_an_ignore_file_means_what_gits_does(tmp_path, ignore_files):
-    for name in TREE:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
+@pytest.mark.parametrize("name", [IGNORE_FILE, ".gitignore"])
+def test_an_ignore_file_means_what_gits_does(tmp_path, ignore_files, name):
+    touch(tmp_path, *TREE)
     for folder, patterns in ignore_files.items():
-        (tmp_path / folder / IGNORE_FILE).write_text(patterns)
+        (tmp_path / folder / name).write_text(patterns)
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
-    git = ["git", "-C", tmp_path, "ls-files", "--others", f"--exclude-per-directory={IGNORE_FILE}"]
+    git = ["git", "-C", tmp_path, "ls-files", "--others", f"--exclude-per-directory={name}"]
     kept = set(subprocess.check_output(git, text=True).split()) & set(TREE)
     _, files = user_files(Spec(env="env.py:Env", folder=tmp_path))
     assert {str(path.relative_to(tmp_path)) for path in files} == kept != set(TREE)
@@ -80,3 +93,44 @@ def test_an_upload_that_is_too_large_is_refused_with_its_biggest_paths(spec, tmp
         file.truncate(MAX_UPLOAD + 1)
     with pytest.raises(BadInput, match=r"biggest paths:\n +90 MiB  envs/data\n"):
         staged(spec).__enter__()
+
+
+def test_all_of_gits_ignore_files_count_for_a_spec_deep_in_a_repository(tmp_path):
+    repository, folder = tmp_path / "repository", tmp_path / "repository" / "a" / "b"
+    touch(folder, "env.py", "shared.key", "own.key", "global.key", "wanted.key")
+    subprocess.run(["git", "init", "--quiet", repository], check=True)
+    subprocess.run(["git", "-C", repository, "config", "core.excludesFile", "../all"], check=True)
+    (repository / ".gitignore").write_text("/a/b/shared.key\nwanted.key\n")
+    (repository / ".git" / "info" / "exclude").write_text("own.key\n")
+    (tmp_path / "all").write_text("global.key\n")
+    (folder / IGNORE_FILE).write_text("!wanted.key\n")
+    assert uploaded(folder) == (
+        ["env.py", "wanted.key"],
+        ["not uploaded, since git ignores it: global.key, own.key, shared.key"],
+    )
+
+
+def test_code_that_git_ignores_is_refused_with_the_line_that_brings_it(tmp_path):
+    touch(tmp_path, ".git/HEAD", "scratch/env.py", "scratch/secret.txt")
+    (tmp_path / ".gitignore").write_text("scratch/\n")
+    with pytest.raises(BadInput, match=r"git ignores it; to upload it, add '!env.py' to .*scratch"):
+        uploaded(tmp_path / "scratch")
+    (tmp_path / "scratch" / IGNORE_FILE).write_text("!env.py")
+    assert uploaded(tmp_path / "scratch")[0] == ["env.py"]
+
+
+def test_a_link_is_followed_only_to_a_file_that_could_go_itself(tmp_path):
+    project = tmp_path / "project"
+    touch(tmp_path, "outside.txt", "far/env.py")
+    touch(project, "env.py", ".env", "secrets.json", "private/a.txt", "data/map.txt")
+    (project / ".gitignore").write_text("secrets.json\nprivate/\n")
+    targets = ["../outside.txt", ".env", "secrets.json", "private/a.txt", "../far", "link-0", "data"]
+    for number, target in enumerate(targets):
+        (project / f"link-{number}").symlink_to(target)
+    (project / "map").symlink_to("data/map.txt")
+    files, notes = uploaded(project)
+    assert files == ["data/map.txt", "env.py", "map"]
+    assert "is a link" in notes[1]
+    assert "link-0, link-1" in notes[1]
+    with pytest.raises(BadInput, match="which is not uploaded: it is a link"):
+        uploaded(project, "link-4/env.py:Env")

@@ -23,6 +23,8 @@ from tests.release.samples import SAMPLES, copy_of, pinned
 SLOW_TO_LOAD = ("format-1-rllib", "format-1-dqn", "format-1-atari")
 # They normalise observations, which the C kernel now does itself.
 ROUND_DIFFERENTLY = ("format-1-own-env", "format-2", "format-3")
+# Their checkpoints or work folders hold more than data and Gymnasium's own envs, and are unsigned.
+HOLD_CODE = {name for name in SAMPLES if (DATA / name / "code").exists()}
 # It ties at a rung with a config that goes on. Its release pruned it, for being the later.
 KEPT_FOR_A_TIE = {
     "format-1-optuna": {
@@ -87,7 +89,8 @@ def test_it_is_extended_as_the_release_extended_it(tmp_path, name):
         pytest.skip("its later samples are pinned as Optuna 5 draws them")
     out, pin = copy_of(name, tmp_path), SAMPLES[name]
     before = analysis.load(out)
-    after = sweeps.run(out / "spec.json", out, overrides=pin["overrides"], simulate_gpus=1)
+    options = {"simulate_gpus": 1, "trust": name in HOLD_CODE}
+    after = sweeps.run(out / "spec.json", out, overrides=pin["overrides"], **options)
     assert set(before.history["fingerprint"]) < set(after.history["fingerprint"])
     hashes = after.history.query("rerun == 0").groupby("run_id")["returns_hash"].last()
     found = {
@@ -146,10 +149,11 @@ def test_a_resume_is_inexact_across_revisions_and_not_across_versions(
     assert train(tiny(), tmp_path).runs["resumed"].item() == resumed
 
 
+@pytest.mark.usefixtures("without_ray")
 def test_a_module_that_moves_without_a_migration_is_noticed(tmp_path, monkeypatch):
     monkeypatch.delitem(MOVED_MODULES, "packtune.sweeps.envs.torch_batch")
     out = copy_of("format-1-wrapped-torch-env", tmp_path)
-    run = train(out / "spec.json", out, ["stop.iterations=3"]).runs.iloc[0]
+    run = sweeps.run(out / "spec.json", out, overrides=["stop.iterations=3"], trust=True).runs.iloc[0]
     assert run["resumed"] == "inexactly"
     assert "No module named 'packtune.sweeps.envs" in run["notes"][0]
 

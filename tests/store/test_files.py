@@ -11,6 +11,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packtune.secret_values import Mask
 from packtune.analysis.sweep import load
 from packtune.store import log, storage
 from packtune.store.checksums import Damaged, sealed_json, unsealed_json
@@ -177,7 +178,7 @@ def test_a_journal_gives_the_history_up_to_its_first_damaged_line(tmp_path, appe
 def test_the_log_keeps_its_latest_lines_within_its_bound(tmp_path, monkeypatch):
     monkeypatch.setattr(log, "MAX_LOG_BYTES", 1000)
     for launch in range(2):
-        with log.open_log(Storage(tmp_path)) as file:
+        with log.open_log(Storage(tmp_path), Mask()) as file:
             for number in range(500):
                 print("line", launch, number, file=file)
                 assert (tmp_path / "ray.log").stat().st_size <= 1000

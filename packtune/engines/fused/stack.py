@@ -37,7 +37,8 @@ from packtune.envs.stalls import StallWatch
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import FinalEvaluation
 from packtune.store.buffers import REPLAY
-from packtune.store.checkpoints import EngineState
+from packtune.store.checkpoints import UNTRUSTED, EngineState
+from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 
 # The entries of the state that make up a policy. `restore_best` keeps a copy of each.
 _ACTING, _BEST = ("weights", MOMENTS), "best_"
@@ -173,6 +174,8 @@ class Stack:
         fault = reason and f"it began new episodes when it was resumed, since {reason}"
         if saved["envs"] is not None:
             try:
+                if saved.get(UNTRUSTED):
+                    require_plain_envs(saved["envs"])
                 self.sampler.reopen(member, saved["envs"])
                 return arrays
             except EnvFailure as failure:

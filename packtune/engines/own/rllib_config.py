@@ -20,7 +20,8 @@ from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.metrics import METRICS_PREFIX
 from packtune.search_spaces.spec import Spec
-from packtune.store.checkpoints import EngineState
+from packtune.store.checkpoints import UNTRUSTED, EngineState
+from packtune.secret_values import resolved
 from packtune.user_code import load_attribute, trying_user_code
 
 # RLlib's settings that the planner reads, under the same names.
@@ -208,6 +209,8 @@ class RLlibConfigEngine(OwnEngine):
 
         (run,) = runs
         assert isinstance(run.params, OwnParams)
+        if saved.get(run.key, {}).get(UNTRUSTED):
+            raise BadInput("you did not write its checkpoint, which is code; --trust loads it")
         base = base_config(self._source(run.env.folder))
-        config = overlaid(base, run.params.for_trainer, run.env.reference)
+        config = overlaid(base, resolved(run.params.for_trainer), run.env.reference)
         return RLlibConfigTrainer(config, run, allocation, saved.get(run.key), watch)

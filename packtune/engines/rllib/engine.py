@@ -24,6 +24,7 @@ from packtune.engines.rllib.effects import ALL, flattened, why_idle
 from packtune.engines.rllib.translation import added_by_packtune, untranslated
 from packtune.envs.stalls import StallWatch
 from packtune.process import importing
+from packtune.ray_compat import spaces_without_pickles
 from packtune.search_spaces.configs import Config, Footprint, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
@@ -148,7 +149,8 @@ class RLlibEngine(Engine):
         with importing():
             from packtune.engines.rllib.trainer import RLlibTrainer
 
-        return RLlibTrainer(runs[0], allocation, saved.get(runs[0].key), watch)
+        with spaces_without_pickles():
+            return RLlibTrainer(runs[0], allocation, saved.get(runs[0].key), watch)
 
     def load_policy(
         self,

@@ -139,9 +139,16 @@ class Dispatcher:
             self.tick()  # Tune takes no steps while it has no trial.
         if request is None:
             return None
-        lease, code = self._launch.lease.token, self._launch.driver_code
-        sweep_id = self._launch.ledger.folder.sweep_id
-        trial_spec = replace(request.trial_spec, sweep_id=sweep_id, lease=lease, driver_code=code)
+        folder = self._launch.ledger.folder
+        trial_spec = replace(
+            request.trial_spec,
+            lease=self._launch.lease.token,
+            driver_code=self._launch.driver_code,
+            sweep_id=folder.sweep_id,
+            key=folder.key,
+            mask=folder.mask,
+            is_trusted=folder.is_trusted,
+        )
         return replace(request, trial_spec=trial_spec)
 
     def started(self, trial_id: str) -> None:
@@ -155,7 +162,7 @@ class Dispatcher:
             self._auto.measured(run, report["cost"])
         else:
             self._queue.correct(trial_id, report["actors"])
-            self._launch.progress.update(report["runs"])
+            self._launch.progress.update(self._launch.ledger.folder.mask.data(report["runs"]))
             self._clear_dividing(trial_id)
             # Only on one machine's CPUs is a run sure to give the same results in any trial.
             movable = len(self._nodes) == 1 and not self._queue.admitted[trial_id].trial_spec.gpus
@@ -227,7 +234,8 @@ class Dispatcher:
             return
         requests = self._builder.for_retrying(request, unfinished, fault)
         outlook = "; retrying" if requests else ""
-        launch.progress.say(f"a trial stopped: {fault.message}{outlook}")
+        message = launch.ledger.folder.mask.text(fault.message)
+        launch.progress.say(f"a trial stopped: {message}{outlook}")
         for again in requests:
             self._queue.add(again)
         if not requests:

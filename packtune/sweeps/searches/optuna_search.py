@@ -4,6 +4,10 @@ import math
 from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING
 
+from typing import Any
+
+from packtune.errors import BadInput, short_repr
+from packtune.secret_values import Mask
 from packtune.analysis.utilities import config_utilities, undecided_configs
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
@@ -56,9 +60,27 @@ class OptunaSearch(SearchMethod):
         trained = {record.config_id for record in ledger.records.values() if record.has_result}
         while stored or trained - self._taken:
             if batch := stored.pop(len(self._batches), None):
+                batch.samples = [self._in_the_space(each, batch.name) for each in batch.samples]
                 self._adopt(batch)
             elif not self._make_again(list(stored.values()), trained):
                 break
+
+    def _in_the_space(self, sample: dict[str, Any], file: str) -> dict[str, Any]:
+        """A stored sample with the spec's own values, which any masked secret stands for.
+
+        Raises BadInput for text that the spec does not have, since it may name code.
+        """
+        mask, values = Mask(self.ledger.folder.mask.typed), {}
+        for name, value in sample.items():
+            options = self.spec.params[name].values if name in self.spec.params else []
+            same = [each for each in options if value in (each, mask.data({name: each})[name])]
+            if not same and not isinstance(value, int | float):
+                raise BadInput(
+                    f"the spec contradicts the sweep in {self.ledger.folder.location}: {file} has "
+                    f"{short_repr(value)} for {name}, which is none of the spec's choices"
+                )
+            values[name] = value if isinstance(value, int | float) else same[0]
+        return values
 
     def _make_again(self, later: list[Batch], trained: Set[str]) -> bool:
         """Replace a batch whose file is lost. Returns whether the folder's runs bear it out.

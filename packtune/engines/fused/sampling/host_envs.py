@@ -1,7 +1,6 @@
 """A stack's Gymnasium envs. Each run has its own, and so its own random stream and faults."""
 
 import contextlib
-import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,9 +23,8 @@ from packtune.envs.hosts import EnvHost, Playing
 from packtune.envs.joining import joined
 from packtune.envs.run_envs import FINAL, OUTCOME, EnvsWanted, SavedEnvs
 from packtune.search_spaces.metrics import Metric
-from packtune.store.checkpoints import unpickled
-
-_PARTS = b"parts:"
+from packtune.store.unpickling import unpickled
+from packtune.engines.fused.sampling.saved_envs import joined_parts, parts_of
 
 
 class HostEnvs:
@@ -74,28 +72,22 @@ class HostEnvs:
             "done": first.outcomes["truncated"].copy(),
         }
 
-    def _parts(self, saved: bytes) -> list[SavedEnvs]:
-        """Older checkpoints hold one pickle of all the envs."""
-        if not saved.startswith(_PARTS):
-            return [SavedEnvs("pickle", 0, self._wanted.count, saved)]
-        return [SavedEnvs(*each) for each in pickle.loads(saved.removeprefix(_PARTS))]
-
     def reopen(self, member: Member, saved: bytes) -> None:
-        parts = self._parts(saved)
+        parts = parts_of(saved, self._wanted.count)
         if parts[0].kind != self.facts.saving:
             raise EnvFailure(self.facts.why_unsaved or "the env is now saved in another way")
         member.envs = self._host.open(member.run.key, self._wanted, parts)
 
     def save(self, member: Member) -> bytes | None:
         parts = member.envs.save() if member.envs else None
-        return _PARTS + pickle.dumps(list(map(tuple, parts))) if parts else None
+        return joined_parts(parts) if parts else None
 
     def is_movable(self, member: Member) -> bool:
         """A state was tried out before the sweep. A pickle is loaded here, and left unclosed."""
         if self.facts.slow_to_restore or (saved := self.save(member)) is None:
             return False
         with contextlib.suppress(Exception):
-            for part in self._parts(saved):
+            for part in parts_of(saved, self._wanted.count):
                 if part.kind == "pickle":
                     unpickled(part.content)
             return True

@@ -1,6 +1,5 @@
 """Chooses how a stack samples. Beside a GPU, envs that step on the host need care."""
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.rollout import Sampler, Sampling
+from packtune.engines.fused.sampling.saved_envs import halves_of, joined_halves
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import StackEnvs
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
@@ -22,7 +22,6 @@ from packtune.engines.seeding import Stream
 from packtune.envs.failures import EnvFailure
 
 _CPU = torch.device("cpu")
-_HALVES = b"halves:"
 
 
 def sampler_for(source: EnvSource, algorithm: FusedAlgorithm[Any], envs: StackEnvs) -> Sampling:
@@ -98,15 +97,14 @@ class HalvedSampler:
         return {name: np.concatenate([first[name], second[name]]) for name in first}
 
     def reopen(self, member: Member, saved: bytes) -> None:
-        if not saved.startswith(_HALVES):
+        if (contents := halves_of(saved)) is None:
             raise EnvFailure("they were saved as one vector env, and a GPU steps them as two")
-        contents = pickle.loads(saved.removeprefix(_HALVES))
         for (half, part), content in zip(self._with_new_parts(member), contents, strict=True):
             half.reopen(part, content)
 
     def save(self, member: Member) -> bytes | None:
         saved = [half.save(part) for half, part in zip(self._halves, member.parts, strict=True)]
-        return None if None in saved else _HALVES + pickle.dumps(saved)
+        return None if None in saved else joined_halves(saved)
 
     def is_movable(self, member: Member) -> bool:
         return False

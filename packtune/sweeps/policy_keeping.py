@@ -1,0 +1,97 @@
+"""Holds a sweep's policies to `recovery.checkpoint_disk`, by deleting those of the worst configs."""
+
+from collections.abc import Iterator, Sequence
+
+from packtune.algorithms.footprint import mlp_size
+from packtune.algorithms.values import MIB, format_size, parse_size
+from packtune.search_spaces.configs import Config, run_key
+from packtune.search_spaces.document import KeyPath
+from packtune.search_spaces.spec import Spec
+from packtune.store.folder import Folder
+from packtune.store.layout import policy_name
+from packtune.sweeps.prepared import PreparedSweep
+from packtune.worker.saving import WriteTimer
+
+_LEADERS, _LOOK_SECONDS = 3, 10.0
+
+
+def _leaders(spec: Spec) -> int:
+    return max(_LEADERS, spec.checks.finalists if spec.checks.confirm_seeds else 0)
+
+
+def policy_warnings(
+    prepared: PreparedSweep, configs: Sequence[Config]
+) -> Iterator[tuple[KeyPath, str]]:
+    spec = prepared.spec
+    size = max(map(_policy_size, configs))
+    count = min(_leaders(spec), len(prepared.configs)) * len(spec.envs)
+    if size * count > parse_size(spec.recovery.checkpoint_disk):
+        needed = f"one for each leading config takes about {format_size(max(size * count, MIB))}"
+        yield (
+            ("recovery", "checkpoint_disk"),
+            f"is too low to keep the policies that matter: {needed}",
+        )
+
+
+def _policy_size(config: Config) -> int:
+    """An estimate. An MLP's file leaves out the value net, which `mlp_size` counts."""
+    params, env = config.params, config.env.facts
+    if params.model == "mlp":
+        return 2 * mlp_size(params.fcnet_hiddens, env).weights
+    return 4 * params.net_size(env).weights
+
+
+class PolicyKeeper:
+    """A policy within its run's allowance is always kept. Larger ones share the rest of the disk.
+
+    While the sweep runs, a config that has not finished keeps its policies, since it may yet lead.
+    """
+
+    def __init__(self, prepared: PreparedSweep, folder: Folder) -> None:
+        self._prepared, self._folder = prepared, folder
+        self._timer = WriteTimer(_LOOK_SECONDS)
+
+    def tidy_now_and_then(self) -> None:
+        """Ranking a large sweep takes a while, so this is rare where it is slow."""
+        if self._timer.due():
+            self._timer.begin()
+            self.tidy()
+            self._timer.done()
+
+    def tidy(self) -> None:
+        storage, allowance = self._folder.storage, self._prepared.allowance
+        sizes = {f"policies/{name}": size for name, size in storage.sizes("policies").items()}
+        large = {name: size for name, size in sizes.items() if size > allowance}
+        if not large:
+            return
+        # A run's replay buffer counts towards its checkpoint's allowance.
+        others = [
+            allowance if name.endswith(".replay") else size
+            for folder in ("checkpoints", "videos")
+            for name, size in storage.sizes(folder).items()
+        ]
+        room = parse_size(self._prepared.spec.recovery.checkpoint_disk) - sum(others)
+        room -= sum(sizes.values()) - sum(large.values())
+        if sum(large.values()) <= room:
+            return
+        wanted = [name for name in self._most_wanted_first() if name in large]
+        for place, name in enumerate(wanted):
+            room -= large[name]
+            if room < 0 and place:
+                storage.delete(name)
+
+    def _most_wanted_first(self) -> list[str]:
+        """The policies of the configs that have ended: each leader's best, then all by rank."""
+        from packtune.analysis.best_runs import runs_best_first
+        from packtune.analysis.sweep import load
+
+        sweep = load(self._folder.location)
+        ended = sweep.configs["config_id"][sweep.configs["status"] != "running"]
+        runs = runs_best_first(sweep)
+        runs = runs.assign(
+            place=runs["config_id"].map({each: place for place, each in enumerate(ended)}),
+            is_best=runs.groupby(["config_id", "env"]).cumcount() == 0,
+        ).dropna(subset="place")
+        runs["is_other"] = ~(runs["is_best"] & (runs["place"] < _leaders(self._prepared.spec)))
+        ordered = runs.sort_values(["is_other", "place"], kind="stable")
+        return [policy_name(run_key(run_id, 0)) for run_id in ordered["run_id"]]
