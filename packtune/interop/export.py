@@ -72,7 +72,7 @@ def export_config(
     else:
         files, remarks = _files_of_algorithm(sweep, best, written, env, onnx, trust)
     remarks += [
-        f"{SPEC} has no secret; to run it, set the variable {name} to what the reports show as {each}"
+        f"{SPEC} has no secret; to run it, set the variable {name} to what {each} stands for"
         for name, each in variables.items()
     ]
     remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]

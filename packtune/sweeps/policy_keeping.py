@@ -1,4 +1,4 @@
-"""Holds a sweep's policies to `recovery.checkpoint_disk`, by deleting those of the worst configs."""
+"""Holds a sweep's policies to `recovery.checkpoint_disk`, by deleting the worst configs'."""
 
 from collections.abc import Iterator, Sequence
 
@@ -86,8 +86,10 @@ class PolicyKeeper:
         from packtune.analysis.sweep import load
 
         sweep = load(self._folder.location)
-        ended = sweep.configs["config_id"][sweep.configs["status"] != "running"]
         runs = runs_best_first(sweep)
+        counts = runs["config_id"][runs["status"] != "running"].value_counts()
+        has_ended = sweep.configs["config_id"].map(counts) >= self._prepared.spec.runs_of_a_config
+        ended = sweep.configs["config_id"][has_ended & (sweep.configs["status"] != "running")]
         runs = runs.assign(
             place=runs["config_id"].map({each: place for place, each in enumerate(ended)}),
             is_best=runs.groupby(["config_id", "env"]).cumcount() == 0,
