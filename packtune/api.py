@@ -80,7 +80,9 @@ def extend(
         from packtune.sweeps.extension import extend_sweep
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
-        extend_sweep(folder, top, steps, ray_options, TERMINAL, None, accept_code_change, spec, trust)
+        extend_sweep(
+            folder, top, steps, ray_options, TERMINAL, None, accept_code_change, spec, trust
+        )
     return load(folder)
 
 
@@ -151,7 +153,8 @@ def export(
 
 
 def load_policy(
-    folder: Location, env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]",
+    folder: Location,
+    env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]",
     *,
     model: str | Callable[..., Any] | None = None,
 ) -> "Policy":

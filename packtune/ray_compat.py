@@ -6,15 +6,15 @@ which entry of `PRIVATE_NAMES` has gone. Ray is imported only once a function ne
 
 import base64
 import contextlib
-import io
-import zlib
 import functools
+import io
 import json
 import os
 import re
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple

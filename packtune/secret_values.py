@@ -84,7 +84,9 @@ def with_leaves(data: Any, change: Callable[[DataPath, Any], Any], path: DataPat
     if type(data) is dict and not variable_of(data):
         return {key: with_leaves(child, change, (*path, key)) for key, child in data.items()}
     if type(data) in (list, tuple):
-        return type(data)(with_leaves(child, change, (*path, key)) for key, child in enumerate(data))
+        return type(data)(
+            with_leaves(child, change, (*path, key)) for key, child in enumerate(data)
+        )
     return change(path, data)
 
 

@@ -77,7 +77,8 @@ def _gits_other_files(repository: Path) -> list[Path]:
 class Project:
     """The user's code folders, with the git repositories that hold them.
 
-    `spec_folder` is a real path, with no link in it. `left_out` has each path that `files` has passed over, with the reason.
+    `spec_folder` is a real path, with no link in it. `left_out` has each path that
+    `files` has passed over, with the reason.
     """
 
     def __init__(self, spec_folder: Path, code_folders: Collection[Path]) -> None:

@@ -102,7 +102,12 @@ class JobsClient:
             raise BadInput(f"cannot use the Jobs server at {address}: {reason}") from None
 
     def submit(
-        self, spec: Spec, options: dict[str, Any], pip: Sequence[str], variables: dict[str, str], say: Callable[[str], None]
+        self,
+        spec: Spec,
+        options: dict[str, Any],
+        pip: Sequence[str],
+        variables: dict[str, str],
+        say: Callable[[str], None],
     ) -> str:
         """Upload the sweep's code and start it as a job. Returns the job's id.
 

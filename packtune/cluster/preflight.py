@@ -47,7 +47,9 @@ def check_nodes(cluster: Cluster, folder: Folder, envs: Sequence[RunEnv]) -> Non
         raise BadInput(*problems)
 
 
-def _try_node(node: Node, location: str, marker: str, envs: Sequence[RunEnv], variables: list[dict[str, str]]) -> str | None:
+def _try_node(
+    node: Node, location: str, marker: str, envs: Sequence[RunEnv], variables: list[dict[str, str]]
+) -> str | None:
     """Runs on a node. Returns what is wrong there, if anything."""
     try:
         storage, own = Storage(location), f"{node.name}{PARTIAL}"

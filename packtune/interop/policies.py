@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from packtune.algorithms.registry import ALGORITHMS
+from packtune.analysis.display import printable
 from packtune.engines.base import LoadedPolicy
 from packtune.engines.registry import ENGINES
 from packtune.envs.actions import ActionDecoder
@@ -21,7 +22,6 @@ from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
 from packtune.store.policies import StoredPolicy
 from packtune.sweeps.consent import code_in_settings
-from packtune.analysis.display import printable
 
 
 def loaded_policy(

@@ -76,7 +76,9 @@ def _in_python(_: DataPath, value: Any) -> Any:
     return _Variable(name) if (name := variable_of(value)) else value
 
 
-def script_text(config_id: str, spec: Spec, params: AlgorithmParams, env_config: dict[str, Any], steps: int) -> str:
+def script_text(
+    config_id: str, spec: Spec, params: AlgorithmParams, env_config: dict[str, Any], steps: int
+) -> str:
     """The source of a script that trains this config for `steps` env steps.
 
     Every value that a user wrote goes in through repr, so it cannot become code.

@@ -10,9 +10,9 @@ from packtune.search_spaces.spec import LATEST_DEFAULTS, Spec
 from packtune.store.checksums import Damaged, build, check_seal, parse_json, sealed_json
 from packtune.store.layout import MANIFEST, MANIFEST_COPY
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS, FORMAT_VERSION, upgraded_manifest
+from packtune.store.ownership import FolderKey
 from packtune.store.storage import Storage
 from packtune.store.stored_secrets import Originals, without_secrets
-from packtune.store.ownership import FolderKey
 
 
 class NotAManifest(Damaged):
@@ -67,7 +67,7 @@ class Manifest:
         return replace(spec, typed_evaluation_id=self.evaluation_id) if self.evaluation_id else spec
 
     def sign(self, key: FolderKey) -> None:
-        """Do so only for a spec that is the user's own, or whose code the user has agreed to run."""
+        """Do so only for a spec that is the user's own, or whose code they have agreed to run."""
         self.salt, self.signature = key.salt, key.signature(self._signed_content)
 
     def is_signed_by(self, key: FolderKey) -> bool:

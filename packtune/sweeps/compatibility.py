@@ -9,11 +9,11 @@ from packtune.algorithms.parameter import Role
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.metrics import EVALUATION_PREFIX, METRICS_PREFIX
+from packtune.search_spaces.reading import load_spec
 from packtune.search_spaces.spec import Spec, Stop
 from packtune.store.layout import MANIFEST, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.scores import has_stopped
-from packtune.search_spaces.reading import load_spec
 from packtune.store.stored_secrets import without_secrets
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep

@@ -23,6 +23,7 @@ from packtune.provenance import versions
 from packtune.resources import advice
 from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.spec import LATEST_DEFAULTS, Spec
+from packtune.secret_values import Mask
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
@@ -36,9 +37,11 @@ from packtune.store.scores import SCORED_EPISODES
 from packtune.store.storage import Location
 from packtune.sweeps.code_changes import accepted_code, driver_code
 from packtune.sweeps.compatibility import refuse_contradictions
+from packtune.sweeps.consent import adopt_consent, refuse_foreign_work
 from packtune.sweeps.device_choices import DeviceChoices
 from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.ledger import Ledger
+from packtune.sweeps.policy_keeping import PolicyKeeper
 from packtune.sweeps.preparation import prepare_spec
 from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.preset_advice import preset_hint
@@ -51,9 +54,6 @@ from packtune.sweeps.stages import Stages
 from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import Job, JobSource, once
-from packtune.secret_values import Mask
-from packtune.sweeps.consent import adopt_consent, refuse_foreign_work
-from packtune.sweeps.policy_keeping import PolicyKeeper
 
 
 class Driver:

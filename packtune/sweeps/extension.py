@@ -13,8 +13,8 @@ from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput
 from packtune.search_spaces.document import SpecSource
 from packtune.search_spaces.reading import SpecReader
-from packtune.store.storage import Location
 from packtune.store.folder import Folder
+from packtune.store.storage import Location
 from packtune.sweeps.consent import stored_spec
 from packtune.sweeps.driver import as_last_launched, run_sweep
 from packtune.sweeps.launch import Frontend

@@ -10,8 +10,8 @@ from packtune.search_spaces.configs import Config
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import unused_parameters
 from packtune.search_spaces.spec import Spec
-from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.policy_keeping import policy_warnings
+from packtune.sweeps.prepared import PreparedSweep
 from packtune.sweeps.secret_checks import secret_warnings
 
 

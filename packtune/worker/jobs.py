@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from packtune.engines.base import Allocation
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import FinalEvaluation, Recovery, Stop
-from packtune.store.generations import Generation
 from packtune.secret_values import Mask
+from packtune.store.generations import Generation
 from packtune.store.ownership import FolderKey
 from packtune.store.records import RunRecord
 from packtune.store.scores import has_stopped

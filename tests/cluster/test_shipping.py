@@ -124,7 +124,15 @@ def test_a_link_is_followed_only_to_a_file_that_could_go_itself(tmp_path):
     touch(tmp_path, "outside.txt", "far/env.py")
     touch(project, "env.py", ".env", "secrets.json", "private/a.txt", "data/map.txt")
     (project / ".gitignore").write_text("secrets.json\nprivate/\n")
-    targets = ["../outside.txt", ".env", "secrets.json", "private/a.txt", "../far", "link-0", "data"]
+    targets = [
+        "../outside.txt",
+        ".env",
+        "secrets.json",
+        "private/a.txt",
+        "../far",
+        "link-0",
+        "data",
+    ]
     for number, target in enumerate(targets):
         (project / f"link-{number}").symlink_to(target)
     (project / "map").symlink_to("data/map.txt")

@@ -153,7 +153,9 @@ def test_a_resume_is_inexact_across_revisions_and_not_across_versions(
 def test_a_module_that_moves_without_a_migration_is_noticed(tmp_path, monkeypatch):
     monkeypatch.delitem(MOVED_MODULES, "packtune.sweeps.envs.torch_batch")
     out = copy_of("format-1-wrapped-torch-env", tmp_path)
-    run = sweeps.run(out / "spec.json", out, overrides=["stop.iterations=3"], trust=True).runs.iloc[0]
+    run = sweeps.run(out / "spec.json", out, overrides=["stop.iterations=3"], trust=True).runs.iloc[
+        0
+    ]
     assert run["resumed"] == "inexactly"
     assert "No module named 'packtune.sweeps.envs" in run["notes"][0]
 

@@ -11,8 +11,8 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.secret_values import Mask
 from packtune.analysis.sweep import load
+from packtune.secret_values import Mask
 from packtune.store import log, storage
 from packtune.store.checksums import Damaged, sealed_json, unsealed_json
 from packtune.store.folder import Folder

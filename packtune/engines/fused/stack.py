@@ -24,6 +24,7 @@ from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.rounds import rounds_for
 from packtune.engines.fused.sampling.samplers import sampler_for
+from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.snapshot import Snapshot
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, MOMENTS, Arrays, Tensors
@@ -38,7 +39,6 @@ from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import FinalEvaluation
 from packtune.store.buffers import REPLAY
 from packtune.store.checkpoints import UNTRUSTED, EngineState
-from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 
 # The entries of the state that make up a policy. `restore_best` keeps a copy of each.
 _ACTING, _BEST = ("weights", MOMENTS), "best_"

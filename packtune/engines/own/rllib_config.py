@@ -20,8 +20,8 @@ from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.metrics import METRICS_PREFIX
 from packtune.search_spaces.spec import Spec
-from packtune.store.checkpoints import UNTRUSTED, EngineState
 from packtune.secret_values import resolved
+from packtune.store.checkpoints import UNTRUSTED, EngineState
 from packtune.user_code import load_attribute, trying_user_code
 
 # RLlib's settings that the planner reads, under the same names.

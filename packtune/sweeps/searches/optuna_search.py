@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Iterator, Set
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from typing import Any
-
-from packtune.errors import BadInput, short_repr
-from packtune.secret_values import Mask
 from packtune.analysis.utilities import config_utilities, undecided_configs
+from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import Mask
 from packtune.store.batches import Batch, read_batches
 from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.prepared import PreparedSweep
