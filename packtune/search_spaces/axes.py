@@ -26,12 +26,14 @@ class Axis:
     """One entry under `params`: a fixed value, or the options or range to search.
 
     `form` is one of `FORMS`. `values` holds the one value, the options of a list form, or the two
-    ends of a range. The entry applies only where the conditions in `when` hold.
+    ends of a range. The entry applies only where the conditions in `when` hold. A logarithmic
+    range with `multiple_of` gives only multiples of that.
     """
 
     form: str
     values: list[Any]
     when: dict[str, Any] = field(default_factory=dict)
+    multiple_of: float | None = None
 
     @property
     def searched(self) -> bool:
@@ -56,7 +58,8 @@ class Axis:
         elif self.form == "int":
             value = low + int(quantile * (high - low + 1))
         elif self.form == "logint":
-            value = round(_geometric(low - 0.5, high + 0.5, quantile))
+            half = (self.multiple_of or 1) / 2
+            value = round(_geometric(low - half, high + half, quantile))
         else:
             value = low << int(quantile * (high.bit_length() - low.bit_length() + 1))
         return self.tidy(value)
@@ -74,11 +77,14 @@ class Axis:
         return (at - low) / (high - low) if high != low else 0.5
 
     def tidy(self, value: float) -> float:
-        """Round a sampled value to six significant digits, and clamp it to the range.
+        """Round a sampled value to six significant digits or `multiple_of`, and clamp it.
 
         Rounded, it stays the same when it is printed, or computed by another machine's libm.
         """
-        if self.form == "one_minus_loguniform":
+        if self.multiple_of:
+            value = round(value / self.multiple_of) * self.multiple_of
+            value = value if self.form in WHOLE_RANGES else float(f"{value:.15g}")
+        elif self.form == "one_minus_loguniform":
             value = round(1 - float(f"{1 - value:.6g}"), 15)
         elif self.form not in WHOLE_RANGES:
             value = float(f"{value:.6g}")
@@ -89,7 +95,8 @@ class Axis:
         body = self.values if self.searched else self.values[0]
         if not self.searched and not self.when and not isinstance(body, dict):
             return body
-        return {self.form: body} | ({"when": self.when} if self.when else {})
+        multiple = {"multiple_of": self.multiple_of} if self.multiple_of else {}
+        return {self.form: body} | multiple | ({"when": self.when} if self.when else {})
 
 
 def _geometric(low: float, high: float, quantile: float) -> float:
@@ -152,7 +159,13 @@ class AxisReader:
         if fault := _range_fault(form, self.name if self.parameter else None, *values):
             self.document.add_problem(path, f"{fault}; found {short_repr(body)}")
             raise InvalidEntry
-        return Axis(form, [int(end) if form in WHOLE_RANGES else end for end in values], when)
+        ends = [int(end) if form in WHOLE_RANGES else end for end in values]
+        if (multiple := entry.get("multiple_of")) is None:
+            return Axis(form, ends, when)
+        if fault := _multiple_fault(form, ends, multiple):
+            self.document.add_problem((*path[:-1], "multiple_of"), fault)
+            raise InvalidEntry
+        return Axis(form, ends, when, int(multiple) if form in WHOLE_RANGES else multiple)
 
     def values(self, path: KeyPath, written: list[Any]) -> list[Any]:
         """Convert each value to the parameter's type. Reports every invalid one, then raises."""
@@ -165,17 +178,21 @@ class AxisReader:
         return good
 
     def _form(self, path: KeyPath, entry: dict[str, Any]) -> str:
-        forms = [key for key in entry if key != "when"]
+        forms = [key for key in entry if key not in ("when", "multiple_of")]
         unknown = [key for key in forms if key not in FORMS]
         if unknown and (advice := our_form(entry)):
             self.document.add_problem(path, f"unknown form; {advice}")
             raise InvalidEntry
         for key in unknown:
-            hint = suggestion(key, (*FORMS, "when"))
+            hint = suggestion(key, (*FORMS, "when", "multiple_of"))
             self.document.add_problem((*path, key), f"unknown form; {hint}")
         if not unknown and len(forms) != 1:
             self.document.add_problem(path, f"expected exactly one of {', '.join(FORMS)}")
         if unknown or len(forms) != 1:
+            raise InvalidEntry
+        if "multiple_of" in entry and forms[0] not in ("loguniform", "logint"):
+            advice = "is for loguniform and logint; list evenly spaced values under choice"
+            self.document.add_problem((*path, "multiple_of"), advice)
             raise InvalidEntry
         return forms[0]
 
@@ -209,4 +226,14 @@ def _range_fault(form: str, parameter: str | None, low: Any, high: Any) -> str |
         return f"{form} needs ends below 1"
     if form == "pow2" and (int(low).bit_count(), int(high).bit_count()) != (1, 1):
         return "pow2 needs powers of two"
+    return None
+
+
+def _multiple_fault(form: str, ends: list[float], multiple: Any) -> str | None:
+    if type(multiple) not in (int, float) or not 0 < ends[1] * 1e-15 < multiple <= ends[0]:
+        return f"expected a number above 0 and at most the low end; found {short_repr(multiple)}"
+    if form in WHOLE_RANGES and multiple % 1:
+        return f"{form} needs a whole number"
+    if not all(math.isclose(end / multiple, round(end / multiple)) for end in ends):
+        return f"both ends of the range must be multiples of {multiple}"
     return None
