@@ -108,9 +108,9 @@ class Misfit:
             if name not in unknown
         } | dict.fromkeys(missing, "VALUE")
         names = ", ".join(map(repr, [*misspelt, *unknown] or missing))
+        how = "got an unexpected keyword argument" if misspelt or unknown else "needs"
         fault = (
-            f"the env's constructor{place_of_definition(self._maker)} "
-            f"{'has no argument' if misspelt or unknown else 'needs'} {names}; it takes "
+            f"the env's constructor{place_of_definition(self._maker)} {how} {names}; it takes "
             f"{', '.join(self._named) or 'none'}."
         )
         if not first:
