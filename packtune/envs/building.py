@@ -58,12 +58,8 @@ class EnvBuilder:
         """Hides the secrets among the settings of the env and its wrappers."""
         return Mask.of([dict(self.env.settings), *(each.settings for each in self.env.wrappers)])
 
-    def _settings(self) -> dict[str, Any]:
-        """A copy, because an id hashes the settings and a constructor may change them."""
-        return resolved(copy.deepcopy(dict(self.env.settings)))
-
     def _context(self, worker: WorkerIndex | None = None, position: int = 0) -> EnvContext:
-        return EnvContext(self._settings(), worker or WorkerIndex(), position)
+        return EnvContext(self.env.settings, worker or WorkerIndex(), position)
 
     def load(self, reference: str) -> Any:
         """The class or function that a reference names, or that was passed in its place."""
@@ -186,7 +182,7 @@ class EnvBuilder:
             # ale-py's vector env preprocesses frames, so it differs from this id's single env.
             return None
         try:
-            envs = make(**self._settings())
+            envs = make(**self._context())
         except TypeError:
             return None
         if autoreset_mode(envs) == AutoresetMode.NEXT_STEP:

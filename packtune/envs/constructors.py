@@ -1,5 +1,6 @@
 """Hands `env_config` to an env's constructor, in Gymnasium's style or in RLlib's."""
 
+import copy
 import fcntl
 import itertools
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from packtune.envs.keywords import NAMED, Misfit, parameters_of
+from packtune.secret_values import resolved
 
 _DICT_NAMES = ("config", "env_config")
 
@@ -56,13 +58,17 @@ class WorkerIndex:
 
 
 class EnvContext(dict[str, Any]):
-    """An `env_config` with the attributes of RLlib's. Checkpoints may name this class."""
+    """An `env_config` with the attributes of RLlib's. Checkpoints may name this class.
+
+    It holds the values of the environment variables that the `written` settings name.
+    """
 
     remote, recreated_worker, num_workers = False, False, 0
 
-    def __init__(self, settings: Mapping[str, Any], worker: WorkerIndex, vector_index: int) -> None:
-        super().__init__(settings)
-        self._worker, self.vector_index = worker, vector_index
+    def __init__(self, written: Mapping[str, Any], worker: WorkerIndex, vector_index: int) -> None:
+        # A copy, because an id hashes the settings and a constructor may change them.
+        super().__init__(resolved(copy.deepcopy(dict(written))))
+        self.written, self._worker, self.vector_index = written, worker, vector_index
 
     @property
     def worker_index(self) -> int:
@@ -120,6 +126,6 @@ def with_keywords(
     except TypeError:
         if not (misfit := Misfit(maker, context, preset or {})):
             raise
-    argument = misfit.dict_argument()
+    argument = misfit.dict_argument(context.written)
     keywords = {name: context.pop(name) for name in context.keys() - misfit.unnamed}
     return make(**{argument: context}, **keywords)

@@ -38,7 +38,7 @@ class Misfit:
     def __init__(
         self, maker: Callable[..., Any], settings: Mapping[str, Any], preset: Mapping[str, Any]
     ) -> None:
-        self._maker, self._settings = _receiver(maker), settings
+        self._maker = _receiver(maker)
         parameters = parameters_of(self._maker).values()
         self._named = [each.name for each in parameters if each.kind in NAMED]
         self.unnamed = [name for name in settings if name not in {*self._named, *preset}]
@@ -54,17 +54,18 @@ class Misfit:
     def __bool__(self) -> bool:
         return bool(self._missing or (self.unnamed and not self._takes_any))
 
-    def dict_argument(self) -> str:
+    def dict_argument(self, written: Mapping[str, Any]) -> str:
         """The argument that takes the `unnamed` settings as a dict.
 
         Raises BadInput where there is none or that is in doubt, with the lines that mend it.
+        Those quote the settings as they were `written`.
         """
         first, misspelt = self._candidate(), self._misspelt()
         if first and self._looks_up_the_settings():
             return first.name
         if first and self._is_declared_as_dict(first) and not misspelt:
             return first.name
-        raise BadInput(self._advice(first, misspelt))
+        raise BadInput(self._advice(written, first, misspelt))
 
     def _candidate(self) -> Parameter | None:
         """The first argument, unless something shows that it takes no dict."""
@@ -96,7 +97,9 @@ class Misfit:
         found = {name: closest(name, names, cutoff=0.75) for name in self.unnamed}
         return {name: meant for name, meant in found.items() if meant}
 
-    def _advice(self, first: Parameter | None, misspelt: dict[str, str]) -> str:
+    def _advice(
+        self, written: Mapping[str, Any], first: Parameter | None, misspelt: dict[str, str]
+    ) -> str:
         missing = [name for name in self._missing if name not in misspelt.values()]
         unknown = [] if self._takes_any else [n for n in self.unnamed if n not in misspelt]
         lone = missing or ([first.name] if first and not misspelt else [])
@@ -104,7 +107,7 @@ class Misfit:
             misspelt, missing, unknown = misspelt | {unknown[0]: lone[0]}, [], []
         as_keywords = {
             misspelt.get(name, name): value
-            for name, value in self._settings.items()
+            for name, value in written.items()
             if name not in unknown
         } | dict.fromkeys(missing, "VALUE")
         names = ", ".join(map(repr, [*misspelt, *unknown] or missing))
@@ -115,8 +118,8 @@ class Misfit:
         )
         if not first:
             return f"{fault} Write `{_line(as_keywords)}`"
-        own = {name: value for name, value in self._settings.items() if name not in self.unnamed}
-        as_dict = {first.name: {name: self._settings[name] for name in self.unnamed}} | own
+        own = {name: value for name, value in written.items() if name not in self.unnamed}
+        as_dict = {first.name: {n: value for n, value in written.items() if n not in own}} | own
         return (
             f"{fault} If each setting is a keyword, write `{_line(as_keywords)}`. If {first.name} "
             f"takes them as one dict, as in RLlib, rename it to env_config, or write "

@@ -31,7 +31,8 @@ _OUTCOMES = (
     Metric("solved", "max"),
     Metric("crashed", "max"),
 )
-_STEPS, _SECONDS, _MISSIONS, _MORE_ENVS = 1000, 2.0, 32, 16
+_EPISODES, _STEPS, _SECONDS = 3, 1000, 2.0
+_MISSIONS, _MORE_ENVS = 32, 16
 # FlatObsWrapper's room by default, and enough for BabyAI's longest: four tasks with two objects.
 _USUAL_MISSION, _LONGEST_MISSION = 96, 336
 
@@ -105,11 +106,13 @@ def outcome_metrics(env: RunEnv, stall_seconds: float) -> list[Metric]:
     with _trying(stall_seconds), contextlib.closing(EnvBuilder(env).sample()) as built:
         player, until = Player(built, env.facts), time.monotonic() + _SECONDS
         player.reset()
+        episodes = 0
         for _ in range(_STEPS):
             player.step()
             for metric, values in seen.items():
                 values += _values_of(metric, player, env.facts.is_vector)
-            if time.monotonic() > until:
+            episodes += player.is_done
+            if episodes == _EPISODES or time.monotonic() > until:
                 break
     return [
         replace(metric, default=0) if np.isnan(values).any() else metric

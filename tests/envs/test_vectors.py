@@ -4,9 +4,11 @@ import gymnasium as gym
 import pytest
 import torch
 
+from packtune.cli.first_spec import first_spec
 from packtune.errors import BadInput
 from packtune.sweeps.preparation import prepare
 from tests.helpers import fingerprints, learnt, tiny, train, trainer_for, written
+from tests.written_envs import batch_of
 
 AT_ONCE = ["SAME_STEP", "DISABLED"]
 MODES = ["NEXT_STEP", *AT_ONCE]
@@ -103,3 +105,38 @@ def test_envpools_envs_train_and_repeat_in_any_stack(tmp_path, env):
 def test_a_misspelt_envpool_id_gets_the_right_one():
     with pytest.raises(BadInput, match="envpool/Hopper-v4"):
         prepare(tiny(env="envpool/Hoper-v4"))
+
+
+def in_threes(num_envs, kind="Menu"):
+    if num_envs % 3:
+        raise ValueError("each table seats three")
+    return batch_of(num_envs, "NEXT_STEP", kind)
+
+
+def test_one_that_needs_a_multiple_of_three_trains_and_is_evaluated(tmp_path):
+    params = {"num_envs_per_env_runner": 6, "evaluation_interval": 3, "evaluation_duration": 8}
+    keys = {"final_evaluation": {"episodes": 4}}
+    picky = train(tiny(params, env=in_threes, **keys), tmp_path / "picky")
+    easy = train(batch("NEXT_STEP", "Menu", params, **keys), tmp_path / "easy")
+    columns = ["fingerprint", "score", "evaluation_score"]
+    assert picky.history[columns].equals(easy.history[columns])
+    assert picky.runs["evaluation.score"][0] == easy.runs["evaluation.score"][0] > 0
+
+
+def test_a_number_of_envs_that_it_refuses_is_named_before_the_sweep():
+    message = r"seats three \(test_vectors.py:\d+\); it was given num_envs=4, which num_envs_per"
+    with pytest.raises(BadInput, match=message):
+        prepare(tiny(env=in_threes))
+    searched = tiny({"num_envs_per_env_runner": {"grid": [3, 4, 6]}}, env=in_threes)
+    assert [bool(each.refusals) for each in prepare(searched).configs] == [False, True, False]
+
+
+def test_one_that_ignores_the_number_is_refused():
+    with pytest.raises(BadInput, match="asked for 4 envs, and has 3"):
+        prepare(tiny(env=lambda num_envs: in_threes(3)))
+
+
+def test_init_finds_a_number_that_it_takes(monkeypatch):
+    entry = gym.envs.registration.EnvSpec("Threes-v0", vector_entry_point=in_threes)
+    monkeypatch.setitem(gym.registry, entry.id, entry)
+    assert "  num_envs_per_env_runner: 9 " in first_spec(entry.id, "PPO")
