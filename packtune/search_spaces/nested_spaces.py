@@ -138,7 +138,7 @@ def _entry(value: Any, name: str) -> Any:
             "{'value': SPACE, 'when': {NAME: OPTION}}"
         )
     if isinstance(value, PythonSpace):
-        return {value.form: value.values}
+        return value.written()
     forms = {"choice" if space.form == "int" else space.form for space in spaces}
     if forms not in ({"grid"}, {"choice"}) or math.prod(map(_size, spaces)) > MAX_OPTIONS:
         raise _NoForm(
@@ -175,7 +175,7 @@ def _key_value(key: str, value: Any) -> Any:
         key in _PASSED_SECTIONS and isinstance(value, PythonSpace)
     ):
         return _entry(value, key)
-    raise _NoForm("it cannot be searched; give it fixed values, and put spaces under params")
+    raise _NoForm("a space cannot stand here; move it under params, or give a fixed value")
 
 
 def _at_first_values(value: Any) -> Any:

@@ -25,6 +25,11 @@ class PythonSpace:
     values: list[Any] = field(default_factory=list)
     method: str | None = None
     fault: str | None = None
+    multiple_of: float | None = None
+
+    def written(self) -> dict[str, Any]:
+        multiple = {"multiple_of": self.multiple_of} if self.multiple_of else {}
+        return {self.form: self.values} | multiple
 
 
 def python_space(value: Any) -> PythonSpace | None:
@@ -73,15 +78,15 @@ def _from_tune(domain: Any, tune: Any) -> PythonSpace:
         return PythonSpace("logint" if is_log else "int", [low, high - 1], "random")
     if step is None:
         return PythonSpace("loguniform" if is_log else "uniform", [low, high], "random")
-    if is_log:
-        plain = f"lograndint({low}, {high + 1})" if is_whole else f"loguniform({low}, {high})"
-        return PythonSpace(
-            fault=f"a logarithmic range takes no step. Write tune.{plain}, or tune.choice([...])"
-        )
     if not (step > 0 and math.isfinite(high - low)):
         return PythonSpace(fault="a range with a step needs finite ends, and a step above 0")
     # Tune's values are the multiples of the step, wherever the range begins.
     first = -(-low // step) * step if is_whole else low
+    if first > high:
+        return PythonSpace(fault=f"no multiple of its step, {step}, lies between its ends")
+    if is_log:
+        form, last = ("logint", high // step * step) if is_whole else ("loguniform", high)
+        return PythonSpace(form, [first, last], "random", multiple_of=step)
     return _stepped(first, high, step, int if is_whole else float, "random")
 
 
@@ -108,8 +113,6 @@ def _stepped(first: float, high: float, step: float, kind: type, method: str) ->
             fault=f"its step gives {count:,} values, and a range may have at most "
             f"{MAX_OPTIONS:,}. Use a larger step, or none"
         )
-    if count < 1:
-        return PythonSpace(fault=f"no multiple of its step, {step}, lies between its ends")
     exact = (start + index * stride for index in range(count))
     digits = 12 - stride.adjusted()
     values = [int(each) if kind is int else round(float(each), digits) + 0.0 for each in exact]

@@ -1,5 +1,7 @@
 """Tune's spaces and Optuna's distributions in a dict spec."""
 
+from collections import Counter
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -36,6 +38,8 @@ def problems(spec):
         ("num_epochs", tune.randint(1, 5), {"int": [1, 4]}),
         ("num_epochs", tune.lograndint(1, 33), {"logint": [1, 32]}),
         ("num_epochs", tune.qrandint(3, 12, 4), {"choice": [4, 8, 12]}),
+        ("lr", tune.qloguniform(0.01, 1, 0.01), {"loguniform": [0.01, 1], "multiple_of": 0.01}),
+        ("num_epochs", tune.qlograndint(3, 30, 4), {"logint": [4, 28], "multiple_of": 4}),
         ("fcnet_hiddens", tune.choice([(8,), (8, 8)]), {"choice": [[8], [8, 8]]}),
         ("lr", tune.grid_search(np.array([0.1, 0.2])), {"grid": [0.1, 0.2]}),
         ("lr", FloatDistribution(1e-4, 1e-2, log=True), {"loguniform": [1e-4, 1e-2]}),
@@ -75,12 +79,45 @@ def test_stepped_floats_are_those_that_tune_draws(first, count, step):
 
 
 @pytest.mark.parametrize(
+    ("space", "tolerance"),
+    [
+        (tune.qloguniform(1e-4, 1e-3, 5e-5), 0.01),
+        (tune.qloguniform(2**21, 2**23, 2**20), 0.01),
+        # Tune rounds whole numbers down, so its lowest has 35% of the draws, and ours 42%.
+        (tune.qlograndint(10, 100, 16), 0.08),
+    ],
+)
+def test_a_logarithmic_range_with_a_step_has_tunes_values_and_weights(space, tolerance):
+    spec = load_spec(SCRIPT | {"params": {"x": space}})
+    assert load_spec(spec.written()) == spec
+    ours = Counter(spec.params["x"].at(index / 20_000) for index in range(20_000))
+    tunes = Counter(round(each, 9) for each in space.sample(size=20_000, random_state=0))
+    assert dict(ours) == pytest.approx(dict(tunes), abs=tolerance * 20_000)
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_optuna_keeps_to_the_steps_of_a_space(tmp_path):
+    params = {
+        "lr": tune.qloguniform(1e-3, 1e-1, 1e-3),
+        "gamma": FloatDistribution(0.5, 1, step=0.25),
+    }
+    spec = tiny(params, search={"samples": 4, "batch": 2}, stop={"iterations": 1}, loggers=[])
+    configs = packtune.run(spec, tmp_path).configs
+    assert len(configs) == 4
+    assert set(configs["lr"]) <= {count / 1000 for count in range(1, 101)}
+    assert set(configs["gamma"]) <= {0.5, 0.75, 1}
+
+
+@pytest.mark.parametrize(
     ("keys", "advice"),
     [
         ({"params": {"lr": tune.randn(0.5, 0.1)}}, "params.lr: .* tune.uniform.0.3, 0.7."),
         ({"params": {"lr": tune.qrandn(0.5, 0.1, 0.1)}}, "no normal distribution"),
         ({"params": {"lr": tune.sample_from(lambda _: 1)}}, "use 'when' or 'exclude'"),
-        ({"params": {"lr": tune.qloguniform(0.01, 1, 0.01)}}, "tune.loguniform.0.01, 1."),
+        ({"params": {"lr": {"uniform": [0.1, 1], "multiple_of": 0.1}}}, "under choice"),
+        ({"params": {"lr": {"loguniform": [0.15, 1], "multiple_of": 0.1}}}, "both ends"),
+        ({"params": {"lr": {"loguniform": [0.1, 1], "multiple_of": 0}}}, "above 0"),
+        ({"params": {"num_epochs": {"logint": [3, 9], "multiple_of": 1.5}}}, "a whole number"),
         ({"params": {"lr": tune.quniform(0, 1, 1e-12)}}, "1,000,000,000,001 values"),
         ({"params": {"num_epochs": tune.randint(3, 3)}}, "leaves out the upper end"),
         ({"params": {"num_epochs": tune.qrandint(5, 7, 4)}}, "no multiple of its step"),
@@ -91,7 +128,7 @@ def test_stepped_floats_are_those_that_tune_draws(first, count, step):
         ({"params": {"fcnet_hiddens": [tune.randint(1, 999)] * 9}}, "at most 2,000 combinations"),
         ({"env_config": {"a": {"b": tune.uniform(0, 1)}}}, "env_config.a: a value is searched"),
         ({"env_config": tune.grid_search([{}, {}])}, "give each setting its own space"),
-        ({"stop": {"steps": tune.choice([1000, 2000])}}, "stop: it cannot be searched"),
+        ({"stop": {"steps": tune.choice([1000, 2000])}}, "stop: a space cannot stand here"),
         ({"seeds": tune.randint(1, 9)}, "seeds: write a plain list"),
         ({"env": tune.grid_search(["CartPole-v1", "Acrobot-v1"])}, "env: write a plain list"),
     ],
