@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from packtune.errors import BadInput, describe_error, suggestion
+from packtune.errors import BadInput, error_and_place, suggestion
 from packtune.output import current, redirected
 from packtune.process import environment
 from packtune.ray_compat import set_auto_init
@@ -85,7 +85,7 @@ def load_module(reference: str, folder: Path) -> ModuleType:
     try:
         module = _run_file(path) if path else importlib.import_module(where)
     except (Exception, SystemExit) as error:
-        raise BadInput(f"importing {where} raised {describe_error(error)}") from error
+        raise BadInput(f"importing {where} raised {error_and_place(error)}") from error
     imported_by.setdefault(where, {module.__name__}).update(sys.modules.keys() - before)
     return module
 

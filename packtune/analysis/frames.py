@@ -142,7 +142,9 @@ def _runs(spec: Spec, rows: list[Row]) -> pd.DataFrame:
     if_empty = dict.fromkeys([*RUN_COLUMNS, "held_out", *floats, *spec.params])
     runs = pd.DataFrame(rows, columns=None if rows else list(if_empty))
     # The copy joins the columns that `astype` has split, or pandas warns at the next new one.
-    runs = runs.astype(dict.fromkeys(floats, float) | {"held_out": bool}).copy()
+    runs = runs.astype(
+        dict.fromkeys(floats, float) | {"held_out": bool, "ended_early": bool}
+    ).copy()
     speed = runs["steps"].astype(float) / runs["trial_seconds"].where(runs["trial_seconds"] > 0)
     runs = runs.assign(steps_per_second=speed, **{n: None for n in spec.searched if n not in runs})
     for column in ("started", "ended"):

@@ -128,7 +128,8 @@ def measures_at_budget(spec: Spec, record: RunRecord) -> dict[str, float]:
 
 def result_row(spec: Spec, record: RunRecord, measured: Mapping[str, float]) -> dict[str, Any]:
     """What an objective may read of a run."""
-    facts = {name: getattr(record, name) for name in ("config_id", "status", "score", "steps")}
+    names = "config_id", "status", "score", "steps", "ended_early"
+    facts = {name: getattr(record, name) for name in names}
     return facts | {"env": record.env or spec.envs[0], **measured}
 
 

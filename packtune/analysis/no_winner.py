@@ -35,6 +35,8 @@ def why_no_winner(
         return f"{breakage(spec, first)}, and no other config that came as far is sound"
     if configs["status"].ne("skipped").sum() < 2:
         return None
+    if first["ended_early"] and (steps := unequal_steps(spec, runs)):
+        return f"every config ended far short of its budget, after {steps}"
     if unequal := _unequal_budgets(spec, runs):
         return unequal
     if first["status"] != "finished" or not nothing_improved(spec, first, runs, history):
@@ -57,6 +59,15 @@ def breakage(spec: Spec, config: Mapping[str, Any]) -> str:
         f"{broken} of the {runs} runs of config {config['config_id']} broke "
         f"(checks.allow_broken is {spec.checks.allow_broken:g})"
     )
+
+
+def why_no_target_is_met(spec: Spec, config: Mapping[str, Any]) -> str | None:
+    """Where a config passes no check, whatever its value."""
+    if config["too_broken"]:
+        return breakage(spec, config)
+    if config["ended_early"]:
+        return f"a run of config {config['config_id']} ended far short of its budget"
+    return None
 
 
 def unequal_steps(spec: Spec, runs: pd.DataFrame) -> str | None:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from packtune.algorithms.parameter import PASSED_PREFIXES
 from packtune.algorithms.registry import params_class
+from packtune.analysis.copies import without_copies
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
@@ -21,12 +22,14 @@ _COLUMNS = [
     *("config_id", "score", "ci_low", "ci_high", "seeds", "broken", "too_broken", "status"),
     *("steps", "reached", "steps_to_target", "seconds_to_target", "auc"),
     *("objective", "objective_low", "objective_high", "pruned_at", "paused_at", "extended_to"),
+    "ended_early",
 ]
 _CONFIRMED = [
     *("score", "ci_low", "ci_high", "seeds", "broken", "too_broken", "reached", "steps_to_target"),
-    *("objective", "objective_low", "objective_high"),
+    *("objective", "objective_low", "objective_high", "ended_early"),
 ]
 _STATUS_ORDER = ("running", "paused", "pruned", "finished", "diverged", "failed", "skipped")
+_DEMOTIONS = ["too_broken", "ended_early"]
 _BUDGETS = ["pruned_at", "paused_at", "extended_to"]
 
 
@@ -62,7 +65,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     Finalists come first, ordered by their results on held-out seeds. The rest keep the order that
     the search's seeds gave them. `reference` is as in `run_utilities`.
     """
-    runs = runs[runs["rerun"] == 0]
+    runs = without_copies(spec, runs[runs["rerun"] == 0])
     searched = _summarise(spec, runs[~runs["held_out"]], reference)
     configs = searched.configs.assign(search_rank=searched.configs.index + 1)
     finalists = configs[: spec.checks.finalists].set_index("config_id")["extended_to"].fillna(0)
@@ -75,8 +78,8 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     described = first[["engine", "simulated", *parameter_columns(spec, runs)]]
     configs = configs.join(added.add_prefix("confirmed_"), on="config_id")
     configs = configs.join(described, on="config_id")
-    too_broken = configs["too_broken"] | configs["confirmed_too_broken"].eq(True)
-    configs = configs.assign(too_broken=too_broken).drop(columns="confirmed_too_broken")
+    for flag in _DEMOTIONS:
+        configs[flag] |= configs.pop(f"confirmed_{flag}").eq(True)
     held_out_rank = configs["config_id"].map({name: row for row, name in enumerate(added.index)})
     keys = _standing(configs) | {"held out": held_out_rank, "searched": configs["search_rank"]}
     configs = configs.loc[_order(keys)]
@@ -94,7 +97,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
 
 def _comparable(configs: pd.DataFrame, estimates: Estimates) -> np.ndarray:
     """Which configs may win and have had the budget of the first. None do, unless that one may."""
-    budgets = configs[_BUDGETS].fillna(0)
+    budgets = configs[_BUDGETS].fillna(0).assign(ended_early=configs["ended_early"].astype(int))
     is_alike = (budgets == budgets[:1].max()).all(axis=1) & ~configs["too_broken"]
     found = is_alike.to_numpy(bool) & np.isfinite(estimates.values)
     return found & found[:1].any()
@@ -119,6 +122,7 @@ class _Summariser:
         self._has_result = ~self._broken & has_result
         self._to_target = runs[["steps_to_target", "seconds_to_target"]].to_numpy(float)
         self._reached = ~self._broken & np.isfinite(self._to_target[:, 0])
+        self._ended_early = runs["ended_early"].to_numpy(bool)
         self._budgets = runs[_BUDGETS].to_numpy(float)
         self._results = {name: runs[name].to_numpy(float) for name in spec.result_columns}
         self._on_env = {env: (runs["env"] == env).to_numpy() for env in spec.envs}
@@ -135,6 +139,7 @@ class _Summariser:
             "seeds": len(set(self._seeds[runs][self._status[runs] != "skipped"])),
             "broken": int(self._broken[runs].sum()),
             "too_broken": self._broken[runs].mean() > self._spec.checks.allow_broken,
+            "ended_early": self._ended_early[runs].any(),
             "status": min(self._status[runs], key=_STATUS_ORDER.index),
         }
         row |= dict(zip(_BUDGETS, np.fmax.reduce(self._budgets[runs]), strict=True))
@@ -184,7 +189,8 @@ def _summarise(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> _Summ
         for (config_id, own), strata in zip(groups.items(), samples, strict=True)
     ]
     columns = [*_COLUMNS, *spec.result_columns]
-    whole = {"config_id": str, "status": str, "seeds": int, "broken": int, "too_broken": bool}
+    whole = {"config_id": str, "status": str, "seeds": int, "broken": int}
+    whole |= dict.fromkeys(_DEMOTIONS, bool)
     configs = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns, float) | whole)
     scores, objectives = summariser.scores(samples), summariser.objectives(samples)
     on_envs = {
@@ -216,6 +222,7 @@ def _standing(configs: pd.DataFrame) -> dict[str, Any]:
     stopped_at = configs[["pruned_at", "paused_at"]].min(axis=1)
     return {
         "unscored": configs["score"].isna() & configs["objective"].isna(),
+        "ended early": configs["ended_early"],
         "stopped": -stopped_at.fillna(np.inf),
         "too broken": configs["too_broken"],
         "extended": -configs["extended_to"].fillna(0),

@@ -113,13 +113,14 @@ def _rows_by_env(runs: Runs, rows: list[int]) -> list[list[int]]:
 
 
 def config_utilities(spec: Spec, runs: Runs) -> dict[str, float | None]:
-    """What a search decides by. None for a config that was skipped, or broke too often to win."""
+    """What a search decides by. None for a config that was skipped, quit early or broke often."""
     objective, utilities, found = objective_of(spec), run_utilities(spec, runs), {}
     broken = is_broken(runs)
     for config_id, rows in _rows_by_config(runs).items():
         value = config_value(spec, objective, [utilities[at] for at in _rows_by_env(runs, rows)])
         is_sound = any(runs["status"][row] not in (*BROKEN, "skipped") for row in rows)
         is_sound &= spec.has_first_defaults or broken[rows].mean() <= spec.checks.allow_broken
+        is_sound &= not any(runs["ended_early"][row] for row in rows)
         found[config_id] = value if is_sound and math.isfinite(value) else None
     return found
 

@@ -1,6 +1,5 @@
 """What differs in reading a spec that brings its own trainer: names, defaults and idle keys."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ COLUMNS = frozenset(
     schedule held_out paused_at compared_score compared_steps auc steps_to_target
     seconds_to_target lowest_score worst_seen steps_per_second ci_low ci_high seeds broken reached
     objective objective_low objective_high search_rank tied_with_best too_broken skipped sweep
-    location wrappers rank config utility
+    location wrappers rank config utility ended_early
     """.split()  # noqa: SIM905
 )
 """The names that the frames and the reports use themselves."""
@@ -64,15 +63,9 @@ def without_idle_keys(data: dict[str, Any], document: Document) -> dict[str, Any
             document.add_problem((key,), f"{reason}; {advice}" if advice else reason)
     kept = {key: value for key, value in data.items() if key not in (*_IDLE_KEYS, *others)}
     stop = kept.get("stop", {})
-    if isinstance(stop, dict):
-        kept["stop"] = {"window": _usual_window(kept.get("script"))} | stop
+    if isinstance(stop, dict) and kind != "script":
+        kept["stop"] = {"window": 1} | stop  # What it reports is its score as it stands.
     return kept
-
-
-def _usual_window(script: Any) -> int | None:
-    """A run's score is its latest report, unless each report is one episode's return."""
-    name = str(script.get("score")).lower() if isinstance(script, dict) else ""
-    return None if "episod" in name and not re.search("mean|avg|average", name) else 1
 
 
 def own_trainer_faults(spec: Spec) -> Iterator[tuple[KeyPath, str]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -102,6 +103,8 @@ class Stop(Section):
 
     waits_for_full_window: ClassVar[bool] = False
     """Whether a target waits for `window` episodes even where the budget has no room for them."""
+    counts_reports: ClassVar[bool] = False
+    """Whether what counts as an episode is a script's report, which may be a mean already."""
 
     steps: Count | None = None
     iterations: Count | None = None
@@ -122,6 +125,12 @@ class FirstStop(Stop):
     """A stop under the first version of the defaults."""
 
     waits_for_full_window: ClassVar[bool] = True
+
+
+class ScriptStop(Stop):
+    """The stop of a spec that has a `script`."""
+
+    counts_reports: ClassVar[bool] = True
 
 
 class FinalEvaluation(Section):
@@ -191,6 +200,23 @@ class Script(Section):
     steps: Annotated[str, Field(min_length=1, max_length=500)] = "steps"
     cwd: Annotated[str, Field(min_length=1, max_length=500)] | None = None
     settings: dict[str, Any] | None = None
+
+    @property
+    def title(self) -> str:
+        """The program with its file or module, as in `python -m pkg.train`."""
+        words = list(itertools.dropwhile(re.compile(r"env$|\w+=").match, self.command))
+        for place, word in enumerate(words):
+            if words[place - 1 : place] == ["-m"]:
+                return f"{words[0]} -m {word}"
+            if place and re.fullmatch(r"[^=]+\.(py|sh)", word):
+                return f"{words[0]} {word}"
+        return " ".join(words[:1] if "".join(words[1:2]).startswith("-") else words[:2])
+
+    @property
+    def first_window(self) -> int:
+        """The window of its score under the first version of the defaults."""
+        name = self.score.lower()
+        return 100 if "episod" in name and not re.search("mean|avg|average", name) else 1
 
 
 def _seed_list(value: Any) -> Any:
@@ -273,11 +299,16 @@ class Spec:
     folder: Path = field(default=Path(), compare=False)
     objects: dict[str, Any] = field(default_factory=dict, compare=False)
     defaults: int = field(default=LATEST_DEFAULTS, compare=False)
+    typed_evaluation_id: str | None = field(default=None, compare=False)
+    """The `evaluation_id` that a stored spec had before its secrets were masked."""
 
     def under_defaults(self, version: int) -> "Spec":
         """This spec as a folder with that version of the defaults reads it."""
-        first = FirstStop(**self.stop.model_dump() | {"window": self.stop.window or 100})
-        return replace(self, defaults=version, stop=first if version == 1 else self.stop)
+        stop = ScriptStop(**self.stop.model_dump()) if self.script else self.stop
+        if version == 1:
+            window = stop.window or (self.script.first_window if self.script else 100)
+            stop = FirstStop(**stop.model_dump() | {"window": window})
+        return replace(self, defaults=version, stop=stop)
 
     @property
     def has_first_defaults(self) -> bool:
@@ -439,7 +470,8 @@ class Spec:
     def evaluation_id(self) -> str:
         """A stored evaluation counts only if it was made with these settings."""
         settings = self.evaluation and self.evaluation.model_dump()
-        return digest([settings, [each.written() for each in self.all_metrics]])
+        metrics = [each.written() for each in self.all_metrics]
+        return self.typed_evaluation_id or digest([settings, metrics])
 
     @cached_property
     def all_metrics(self) -> tuple[Metric, ...]:

@@ -25,6 +25,7 @@ Episodes = Sequence[Episode] | np.ndarray
 
 MOST_EPISODES, FEWEST_EPISODES = 100, 10
 """The bounds of the default window."""
+_FEWEST_REPORTS = 4
 SCORED_EPISODES = "scored_episodes"
 """The column of history with the size of the default window."""
 
@@ -36,6 +37,21 @@ def final_window(late: Any, held: Any) -> Any:
     few for a steady mean it reaches further back, but to no more than a quarter of all.
     """
     return np.maximum(late, np.minimum(FEWEST_EPISODES, -(-held // 4)))
+
+
+def reports_window(values: Sequence[float], usual: int) -> int:
+    """The window for a script's reports, each of which may be one episode's return or a mean.
+
+    It is the `usual` one, unless that mean would lag behind the latest report by more than the
+    reports ever jitter about a straight line. They are then means already, and the latest counts
+    alone. One lucky episode never does: it jitters by more than it leads.
+    """
+    if len(values) < _FEWEST_REPORTS:
+        return min(usual, 1)
+    if not 1 < usual < MOST_EPISODES:
+        return usual
+    lag = abs(values[-1] - sum(values[-usual:]) / usual)
+    return 1 if lag > np.abs(np.diff(values[-usual - 2 :], 2)).max() else usual
 
 
 def last_tenth_begins(steps: Any) -> Any:
@@ -85,6 +101,8 @@ class Scoreboard:
     """The metrics that any episode has given."""
     flags: list[str] = field(default_factory=list)
     """Those of them that have only ever been 0 or 1."""
+    holds_reports: bool = False
+    """Whether its episodes are a script's reports."""
 
     @property
     def capacity(self) -> int:
@@ -100,7 +118,9 @@ class Scoreboard:
         if self.window:
             return values
         late = len(ends) - bisect_right(ends, last_tenth_begins(steps))
-        return values[len(values) - final_window(late, len(ends)) :]
+        count = int(final_window(late, len(ends)))
+        count = reports_window(values, count) if self.holds_reports else count
+        return values[len(values) - count :]
 
     def add_metrics(
         self, values: Mapping[str, np.ndarray], steps: int, may_be_flags: Collection[str] = ()
@@ -160,7 +180,8 @@ def has_enough_episodes(
 
     That takes a full window, so that a few lucky episodes meet no target. But a good policy may
     have such long episodes that its whole budget holds fewer. Then `FEWEST_EPISODES` will do, or
-    all that there is room for at its pace.
+    all that there is room for at its pace. A script's reports may be means, so it waits for no
+    more than a tenth of those.
     """
     wanted = stop.window or FEWEST_EPISODES
     used = (stop.steps, steps), (stop.iterations, iterations), (stop.seconds, seconds)
@@ -168,6 +189,8 @@ def has_enough_episodes(
     if stop.waits_for_full_window or not shares:
         return episodes >= wanted
     room = np.floor(episodes / np.maximum(np.max(shares, axis=0), 1e-12))
+    if stop.counts_reports and not stop.window:
+        return episodes >= np.clip(room // 10, 1, FEWEST_EPISODES)
     return episodes >= np.where(room >= wanted, wanted, np.clip(room, 1, FEWEST_EPISODES))
 
 

@@ -59,7 +59,8 @@ class ActiveRun:
     def restart(self, restart: Restart) -> None:
         record = self.record
         record.set_history({})
-        self.scoreboard = Scoreboard(self.job.stop.window)
+        self.scoreboard = Scoreboard(self.job.stop.window, holds_reports=True)
+        record.ended_early = False
         record.resumed = "inexactly" if restart.has_resumed else None
         record.code = record.code if restart.has_resumed else {}
         for name, version in restart.code.items():
@@ -69,6 +70,7 @@ class ActiveRun:
     def end(self, end: RunEnd) -> None:
         record = self.record
         record.ended_under = self.job.step_budget or self.job.stop.steps or 0
+        record.ended_early = end.is_early
         for column, mean in self.add_metrics(end.metrics, record.steps).items():
             record.history.setdefault(column, [None] * record.iterations)[-1] = mean
 

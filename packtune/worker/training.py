@@ -260,7 +260,9 @@ class Training:
                     record.status = "finished"
                 if record.status == "finished" or self._trial_spec.keeps_every_policy:
                     self._saver.policy(record, self._trainer)
-                if not has_checkpoint:
+                if has_checkpoint:
+                    self._saver.events(record)  # Its evaluation may be new.
+                else:
                     self._saver.checkpoint(record, active.scoreboard, self._trainer)
                 # After the checkpoint, so that a retry has only the evaluation to do.
                 if failure := unevaluated.get(key):

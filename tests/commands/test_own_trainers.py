@@ -7,7 +7,7 @@ import pytest
 
 import packtune as api
 from tests.helpers import EXAMPLES, PACKTUNE, most_at_once, packtune, wait_for
-from tests.own_trainers.scripts import is_gone, script
+from tests.own_trainers.scripts import is_gone, script, write_spec
 
 WAITS = """
 child = subprocess.Popen(["sleep", "600"])
@@ -48,6 +48,22 @@ def test_ctrl_c_ends_a_scripts_processes_while_watch_follows(tmp_path):
             driver.kill()
     (pids,) = out.glob("work/*/files/pids")
     assert all(map(is_gone, pids.read_text().split()))
+
+
+@pytest.mark.long
+def test_no_process_of_a_script_outlives_a_killed_driver(tmp_path):
+    (tmp_path / "loop.sh").write_text("while :; do sleep 77 & echo $! >>pids; sleep 0.2; done")
+    spec = write_spec(tmp_path, {"script": {"command": ["sh", "loop.sh"], "score": "score"}})
+
+    def pids():
+        return [n for each in tmp_path.glob("out/work/*/files/pids") for n in each.read_text().split()]
+
+    with started("run", spec, "--out", tmp_path / "out") as driver:
+        try:
+            wait_for(lambda: len(pids()) > 25)
+        finally:
+            driver.kill()
+    wait_for(lambda: all(map(is_gone, pids())), 15)
 
 
 @pytest.mark.long

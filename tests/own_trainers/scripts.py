@@ -1,6 +1,7 @@
 """Small trainers, written into a test's folder."""
 
 import json
+import pathlib
 import textwrap
 
 import psutil
@@ -50,3 +51,8 @@ def is_gone(pid):
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def files_with(folder, *texts):
+    files = filter(pathlib.Path.is_file, folder.rglob("*"))
+    return [path for path in files if any(text.encode() in path.read_bytes() for text in texts)]

@@ -223,8 +223,6 @@ def test_a_stall_a_stop_or_an_exit_ends_the_whole_group(tmp_path, monkeypatch, r
 
 
 SPAWNS = "setsid sleep 60 & echo $! >>pids; while :; do sleep 60 & echo $! >>pids; sleep .1; done"
-    "setsid sleep 600 & echo $! >>pids; while true; do sleep 600 & echo $! >>pids; sleep .1; done"
-)
 STARTS_AND_DIES = f"""
 import os, pathlib, psutil, time
 from packtune.engines.own.processes import *

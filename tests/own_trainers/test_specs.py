@@ -1,12 +1,14 @@
 """Reading a spec that brings its own trainer, and filling its command."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import packtune
 from packtune.engines.own.reports import Report, Rows
-from packtune.search_spaces.commands import filled, literally
+from packtune.search_spaces.commands import filled, filled_settings, literally, nested, overrides_in
 from packtune.search_spaces.own_trainers import COLUMNS
 from packtune.search_spaces.reading import load_spec
 from tests.helpers import EXAMPLES, scripted, tiny
@@ -36,6 +38,29 @@ def test_a_switch_or_a_missing_value_leaves_its_argument_out():
     assert filled('{"a": {"b": {x}}}', {"x": 1}) == ['{"a": {"b": 1}}']
 
 
+def test_a_list_is_spread_and_a_form_may_be_named():
+    values = {"x": [64, "a b"], "none": None, "empty": []}
+    assert filled("{x*}", values) == ["64", "a b"]
+    assert filled("--tag={x*}", values) == ["--tag=64", "--tag=a b"]
+    assert filled("{empty*}", values) == []
+    assert filled("{none:json} {x:python}", values) == ["null [64, 'a b']"]
+
+
+def test_only_what_hydra_would_take_is_an_override():
+    command = ["env", "A={x}", "python", "a.py", "--b={x}", "c.d={x}", "+e={x}", "with", "f={x}"]
+    assert list(itertools.compress(command, overrides_in(command))) == ["c.d={x}", "+e={x}"]
+
+
+def test_parameters_nest_by_their_dots_or_as_a_template_says():
+    values = {"a.b.c": 1, "a": {"d": 2}, "e": 3, "e.f": 4}
+    assert nested(values) == {"a": {"d": 2, "b": {"c": 1}}, "e": 3, "e.f": 4}
+    assert values["a"] == {"d": 2}
+    template = {"x": {"y": "{a}"}, "name": "run-{e}", "off": "{missing}", "list": ["{e}", 0]}
+    assert filled_settings(template, values) == [
+        {"x": {"y": {"d": 2}}, "name": "run-3", "list": [3, 0]}
+    ]
+
+
 def test_a_command_may_be_one_line_or_have_unquoted_placeholders(tmp_path):
     forms = ["[python, a b.py, --lr, {lr}, 5]", "python 'a b.py' --lr {lr} 5"]
     for form in forms:
@@ -51,6 +76,12 @@ def test_a_command_may_be_one_line_or_have_unquoted_placeholders(tmp_path):
         ([], {"params": {"lr": 1}}, 'params.lr: the command never gets it: add "--lr={lr}"'),
         (["{steps}"], {}, "{steps} needs stop.steps"),
         ([], {"env": ["A", "B"]}, "no {env}"),
+        (["{a*}{b*}"], {"params": {"a": 1, "b": 2}}, "one argument can spread one list"),
+        (
+            ["{a}", "--b", "{b*}"],
+            {"params": {"a": 1, "b": {"value": [2], "when": {"a": 1}}}},
+            'write "--b{b?}"',
+        ),
         ([">", "log"], {}, "without a shell"),
         (["{seed}"], {"params": {"seed": {"grid": [1, 2]}}}, "under 'seeds'"),
         ([], {"preset": "fast"}, "preset: is for packtune's own algorithms"),
@@ -138,10 +169,11 @@ def test_ids_follow_the_command_and_the_values_and_never_change(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "window"),
-    [("charts/episodic_return", None), ("episode_reward_mean", 1), ("rollout/ep_rew_mean", 1)],
+    [("charts/episodic_return", 100), ("episode_reward_mean", 1), ("rollout/ep_rew_mean", 1)],
 )
-def test_only_the_returns_of_single_episodes_are_averaged(tmp_path, name, window):
-    assert load_spec(script(tmp_path, "", score=name)).stop.window == window
+def test_only_a_folder_of_the_first_defaults_takes_the_window_from_a_name(tmp_path, name, window):
+    spec = load_spec(script(tmp_path, "", score=name))
+    assert [spec.under_defaults(each).stop.window for each in (1, 2)] == [window, None]
 
 
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=300), st.integers(1, 100_000))

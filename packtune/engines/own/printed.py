@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ def _value(node: ast.expr) -> Any:
         case ast.Constant(None):
             return None
         case ast.Constant(int() | float() as number):
-            return float(number) if abs(number) < 1e308 else math.inf
+            return float(number) if abs(number) <= sys.float_info.max else math.inf
         case ast.Name("nan" | "inf" as name):
             return float(name)
         case ast.Attribute(attr="True_" | "False_" as name):

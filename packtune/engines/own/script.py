@@ -6,7 +6,7 @@ from typing import Any
 from packtune.algorithms.own_trainers import ESCAPED
 from packtune.engines.base import Allocation, Trainer
 from packtune.engines.own.base import OwnEngine
-from packtune.engines.own.script_files import CODE_SUFFIXES, ScriptFiles
+from packtune.engines.own.script_files import CODE_SUFFIXES, ScriptFiles, runs_module_in
 from packtune.engines.own.script_trainer import ScriptTrainer
 from packtune.envs.stalls import StallWatch
 from packtune.errors import suggestion
@@ -31,14 +31,19 @@ class ScriptEngine(OwnEngine):
 
     def __init__(self, spec: Spec) -> None:
         assert spec.script
-        self._script, self._has_first_defaults = spec.script, spec.has_first_defaults
+        self._written = self._script = spec.script
+        self._has_first_defaults = spec.has_first_defaults
+        if not (spec.script.cwd or spec.has_first_defaults) and runs_module_in(
+            spec.script, spec.folder
+        ):
+            self._script = spec.script.model_copy(update={"cwd": "."})
         self._only_in_config = [
             name for name, column in self._unpassed(spec).items() if column in spec.searched
         ]
 
     @property
     def identity(self) -> Any:
-        return self._script.model_dump(exclude_defaults=True)
+        return self._written.model_dump(exclude_defaults=True)
 
     def _unpassed(self, spec: Spec) -> dict[str, str]:
         """The parameters that no argument of the command holds, each with its column."""

@@ -20,6 +20,13 @@ _IMPORT = re.compile(r"(?m)^\s*(?:from +([\w.]+) +)?import +(\([^)]*\)|[\w., ]+)
 _NAMED_IN_SHELL = re.compile(r"-m +([\w.]+)|([\w./-]+\.(?:py|sh))\b")
 
 
+def runs_module_in(script: Script, folder: Path) -> bool:
+    """Whether it is `python -m` of a module in this folder, which by hand works only from there."""
+    _, has_module, module = script.title.partition(" -m ")
+    path = folder / module.replace(".", "/")
+    return bool(has_module) and any(map(os.path.isfile, (f"{path}.py", path / "__main__.py")))
+
+
 class ScriptFiles:
     """`folder` is the spec's. With a `cwd`, `root` is the folder that each run gets a mirror of."""
 

@@ -37,7 +37,7 @@ class StepCount:
         self._before = self._furthest = self._first = 0
 
     def total(self, steps: int) -> int:
-        if steps < self._furthest and steps <= max(self._first, self._furthest // 2):
+        if steps < self._furthest and (steps == self._first or steps <= self._furthest // 2):
             self._before, self._furthest = self._before + self._furthest, 0
         self._first = self._first if self._furthest else steps
         self._furthest = max(self._furthest, steps)
