@@ -168,6 +168,11 @@ class Mask:
         values = (os.environ.get(name, "") for name in self.variables)
         return [*self.typed, *(each for each in values if len(each) >= _SHORTEST)]
 
+    @property
+    def long_values(self) -> list[str]:
+        """Those that other bytes will not match by chance."""
+        return [each for each in self.values if len(each) >= _DISTINCTIVE]
+
     @cached_property
     def _marks(self) -> dict[str, str]:
         """What replaces each secret, in each way that a program may print it."""
@@ -203,12 +208,12 @@ class Mask:
             if path in named:
                 hidden = self.text(str(value))
                 return value if hidden == str(value) else hidden
-            return self._distinctive.text(value) if isinstance(value, str) else value
+            return self._without_short_typed.text(value) if isinstance(value, str) else value
 
         return with_leaves(data, masked)
 
     @cached_property
-    def _distinctive(self) -> "Mask":
+    def _without_short_typed(self) -> "Mask":
         return Mask(tuple(each for each in self.typed if len(each) >= _DISTINCTIVE), self.variables)
 
     def stream(self) -> "MaskedStream":

@@ -62,7 +62,7 @@ def _gits_other_files(repository: Path) -> list[Path]:
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git", "ignore")
     questions = {
         ("config", "--path", "core.excludesFile"): usual,
-        ("rev-parse", "--git-path", "info/exclude"): ".git/info/exclude",
+        ("rev-parse", "--git-path", "info/exclude"): Path(".git/info/exclude"),
     }
 
     def answer(question: tuple[str, ...]) -> str:
@@ -124,7 +124,7 @@ class Project:
     def _ignore_files_of(self, folder: Path) -> tuple[list[_IgnoreFile], list[_IgnoreFile]]:
         """Ours and git's that apply within a folder, the nearest last."""
         if folder not in self._ignore_files:
-            ours, gits = [], []
+            ours, gits = list[_IgnoreFile](), list[_IgnoreFile]()
             if self._is_below_a_root(folder):
                 ours, gits = self._ignore_files_of(folder.parent)
             if (folder / ".git").exists():

@@ -59,8 +59,8 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
     """The files of code that the spec names by relative paths, and the folders to upload."""
     names, folders = [], set()
     if script := spec.script:
-        is_relative = script.cwd and not script.cwd.startswith(("/", "~"))
-        home = Path(os.path.normpath(spec.folder / script.cwd)) if is_relative else spec.folder
+        cwd = script.cwd or "."
+        home = spec.folder if cwd[0] in "/~" else Path(os.path.normpath(spec.folder / cwd))
         folders = {spec.folder, home}
         names = [str(home / each) for each in script.command[1:2] if not os.path.isabs(each)]
     for reference in spec.code_references:

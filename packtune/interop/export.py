@@ -189,17 +189,16 @@ def _env_if_agreed(folder: Folder, part: Spec, params: AlgorithmParams, trust: b
     A record and a policy are not signed, so they may name only what the signed spec does.
     """
     manifest, wrappers = folder.require_manifest(), [each.written() for each in part.wrappers]
-    of_run = {"env": part.env, "wrappers": wrappers, "params": [params.env_config, params.model]}
-    is_signed = is_own(folder, manifest)
-    agreed = code_in_spec(manifest.spec) if is_signed else []
-    if not trust and (unasked := [name for name in code_in_spec(of_run) if name not in agreed]):
-        what = runs_code(unasked)
+    is_signed, originals = is_own(folder, manifest), folder.originals(manifest)
+    stored = {"env": part.env, "wrappers": wrappers, "env_config": params.env_config}
+    typed = with_secrets(stored, originals) | {"model": params.model}
+    agreed = code_in_spec(with_secrets(manifest.spec, originals)) if is_signed else []
+    if not trust and (unasked := [name for name in code_in_spec(typed) if name not in agreed]):
+        what = runs_code(folder, unasked)
         raise BadInput(f"the run {what}; pass --trust" if is_signed else not_yours(folder, what))
-    originals = folder.originals(manifest)
     home = Path(manifest.spec_folder) if trust or is_signed else Path.cwd()
-    wrapped = list(map(wrapper_of, with_secrets(wrappers, originals)))
-    part = dataclasses.replace(part, folder=home, wrappers=wrapped)
-    return env_of(part, with_secrets(params.env_config, originals))
+    wrapped = list(map(wrapper_of, typed["wrappers"]))
+    return env_of(dataclasses.replace(part, folder=home, wrappers=wrapped), typed["env_config"])
 
 
 def _played_files(

@@ -101,6 +101,7 @@ def read_manifest(storage: Storage, name: str = MANIFEST) -> Manifest | None:
         raise NotAManifest(name, "it was not written by packtune as a manifest")
     if version >= FIRST_WITH_CHECKSUMS and not is_sealed:
         raise Damaged(name, "it has no checksum")
+    data.pop("originals", None)  # packtune never stores them, and no signature would cover them.
     return build(Manifest, name, upgraded_manifest(data), is_sealed)
 
 

@@ -38,8 +38,10 @@ def code_in_spec(spec: dict[str, Any]) -> list[str]:
 
 
 def is_own(folder: Folder, manifest: Manifest | None) -> bool:
-    """Whether the user's own launch wrote this manifest."""
-    return bool(manifest and manifest.signature and manifest.is_signed_by(folder.key))
+    """Whether the user's own launch wrote this manifest. None writes a secret as it was typed."""
+    if not (manifest and manifest.signature) or manifest.originals:
+        return False
+    return manifest.is_signed_by(folder.key)
 
 
 def adopt_consent(folder: Folder, manifest: Manifest | None, trust: bool) -> None:
@@ -54,8 +56,8 @@ def not_yours(folder: Folder, what: str) -> str:
     )
 
 
-def runs_code(names: Iterable[str]) -> str:
-    return f"names code to run ({printable(first_few(list(names), 10))})"
+def runs_code(folder: Folder, names: Iterable[str]) -> str:
+    return f"names code to run ({printable(folder.mask.text(first_few(list(names), 10)))})"
 
 
 def refuse_foreign_work(folder: Folder, manifest: Manifest | None) -> None:
@@ -76,19 +78,17 @@ def stored_spec(
     The user names some code in the call itself: the files within `code`, and the `objects`.
     """
     manifest = folder.require_manifest()
-    is_agreed = trust or is_own(folder, manifest)
-    unasked = [
-        name for name in code_in_spec(manifest.spec) if not _is_given(name, code, objects or ())
-    ]
+    is_agreed, originals = trust or is_own(folder, manifest), folder.originals(manifest)
+    typed = with_secrets(manifest.spec, originals)
+    unasked = [name for name in code_in_spec(typed) if not _is_given(name, code, objects or ())]
     if unasked and not is_agreed:
-        raise BadInput(not_yours(folder, runs_code(unasked)))
-    originals = folder.originals(manifest)
+        raise BadInput(not_yours(folder, runs_code(folder, unasked)))
     if manifest.secrets and not originals:
         raise BadInput(
             f"the spec of {folder.location} has a secret, which is locked with another key than "
             f"yours ({key_file()}). Run the spec on this folder once, and that locks it with yours"
         )
-    reader = SpecReader(with_secrets(manifest.spec, originals))
+    reader = SpecReader(typed)
     home = code or (Path(manifest.spec_folder) if is_agreed else Path.cwd())
     reader.spec = dataclasses.replace(reader.spec, folder=home, objects=objects or {})
     return reader

@@ -7,7 +7,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 class Licensed(CartPoleEnv):
     def __init__(self, api_token, fails_at=0):
         super().__init__()
-        if not api_token.startswith("made-up-"):
+        if not api_token.startswith("made"):
             raise PermissionError("the token is wrong")
         print("logged in with", api_token)
         self.token, self.steps_left = api_token, fails_at
@@ -22,5 +22,22 @@ class Licensed(CartPoleEnv):
 class Reporting(gym.Wrapper):
     def __init__(self, env, url):
         super().__init__(env)
-        assert "made-up-" in url
+        assert "made" in url
         self.url = url
+
+
+def config():
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    return (
+        PPOConfig()
+        .environment(ForRLlib)
+        .env_runners(num_env_runners=0)
+        .training(train_batch_size_per_learner=64, minibatch_size=64, num_epochs=1)
+        .rl_module(model_config={"fcnet_hiddens": [8]})
+    )
+
+
+class ForRLlib(Licensed):
+    def __init__(self, config):
+        super().__init__(config["api_token"])

@@ -4,7 +4,9 @@ Each payload only leaves an empty file. Where consent lets it run, a test shows 
 """
 
 import base64
+import contextlib
 import io
+import json
 import pickle
 import zlib
 from dataclasses import replace
@@ -21,7 +23,7 @@ from packtune.errors import BadInput
 from packtune.ray_compat import spaces_without_pickles
 from packtune.store.batches import read_batches
 from packtune.store.buffers import BufferFiles
-from packtune.store.checksums import Damaged, checksum
+from packtune.store.checksums import Damaged, checksum, sealed_json
 from packtune.store.folder import Folder
 from packtune.store.generations import Generation, read_generations
 from packtune.store.ownership import FolderKey, key_file
@@ -127,6 +129,22 @@ def test_a_spec_that_was_changed_after_signing_is_no_longer_the_users(tmp_path, 
     folder.write_manifest(manifest)
     with pytest.raises(BadInput, match="names code to run"):
         command("verify", tmp_path / "out")
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize("where", ["as a secret", "in the list of secrets"])
+def test_code_cannot_hide_behind_a_mask(tmp_path, mark, where):
+    packtune.run(tiny(stop=SHORT), out := tmp_path / "out")
+    stored, theirs = json.loads((out / "sweep.json").read_text()), f"{tmp_path}/theirs.py:Env"
+    del stored["checksum"]
+    if where == "as a secret":
+        stored["spec"] |= {"env": theirs, "env_config": {"token": theirs}}
+    else:
+        stored["originals"] = {"CartPole-v1": theirs}
+    for name in ("sweep.json", "sweep.backup.json"):
+        (out / name).write_bytes(sealed_json(stored))
+    with contextlib.suppress(BadInput):
+        command("verify", out)
     assert not mark.exists()
 
 

@@ -49,6 +49,7 @@ def share(out, where, onnx=False):
         packtune.check(sweep),
     ]
     seen.append(CliRunner().invoke(app, ["watch", str(out), "--once"]).output)
+    seen.append(sweep._repr_html_())
     (where / "seen.txt").write_text(str(seen))
     return remarks
 

@@ -1,11 +1,13 @@
 """Trains one run of the user's `AlgorithmConfig`, in the trial's actor on its placement group."""
 
 import contextlib
+import os
 import pickle
 import random
 import re
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ from packtune.errors import close_name
 from packtune.resources.bundles import ONE, units
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.metrics import MAX_METRICS
+from packtune.secret_values import Mask
 from packtune.store.checkpoints import EngineState
 from packtune.store.work_folders import WorkFolder
 from packtune.user_code import MODULE_PREFIX
@@ -150,6 +153,7 @@ class RLlibConfigTrainer(OpaqueTrainer):
         """Only RLlib can load the user's modules, so they go into its own kind of checkpoint."""
         with contextlib.closing(WorkFolder(self._allocation.location, key)) as work:
             self.algorithm.save_to_path(str(work.files / "checkpoint"))
+            _blank_secrets(work.files / "checkpoint", Mask.of(self._run.params.as_dict()))
         return {}
 
     def drop(self, keys: Collection[str]) -> None:
@@ -167,6 +171,14 @@ class RLlibConfigTrainer(OpaqueTrainer):
         algorithm, self.algorithm = self.algorithm, None
         if algorithm is not None:
             algorithm.stop()
+
+
+def _blank_secrets(checkpoint: Path, mask: Mask) -> None:
+    """RLlib pickles the whole config. Stars of the same length leave those pickles whole."""
+    for secret in map(os.fsencode, mask.long_values):
+        for path in checkpoint.rglob("*.pkl"):
+            if secret in (content := path.read_bytes()):
+                path.write_bytes(content.replace(secret, b"*" * len(secret)))
 
 
 def _send_users_code_by_value() -> None:

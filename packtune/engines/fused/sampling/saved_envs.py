@@ -1,6 +1,7 @@
 """How a run's envs lie in its checkpoint, and which may be loaded from one that is not trusted."""
 
 import pickle
+from collections.abc import Sequence
 
 from packtune.envs.failures import EnvFailure
 from packtune.envs.run_envs import SavedEnvs
@@ -33,7 +34,7 @@ _PLAIN = DATA | {
 }
 
 
-def joined_parts(parts: list[SavedEnvs]) -> bytes:
+def joined_parts(parts: Sequence[SavedEnvs]) -> bytes:
     return _PARTS + pickle.dumps(list(map(tuple, parts)))
 
 
