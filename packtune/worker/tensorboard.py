@@ -1,11 +1,41 @@
 """Writes a run's history as TensorBoard event files, a whole file per stretch of iterations."""
 
 import time
+from dataclasses import replace
+from typing import Any
 
+from packtune.secret_values import Mask
 from packtune.store.events import scalars_record
 from packtune.store.layout import events_folder
 from packtune.store.records import RunRecord
 from packtune.store.storage import Storage
+
+EVALUATION_SUFFIX = ".evaluation"
+
+
+def without_secrets(record: RunRecord, mask: Mask | None = None) -> RunRecord:
+    """A record for a logger, which gets its parameters, its env and the names of its metrics.
+
+    Beside what `mask` knows, this hides the record's own secrets, which an earlier spec may have
+    had.
+    """
+    own, known = Mask.of([record.params, record.env]), mask or Mask()
+    both = Mask(known.typed + own.typed, known.variables + own.variables)
+    if not both:
+        return record
+
+    def renamed(columns: dict[str, Any]) -> dict[str, Any]:
+        # What follows a dot, as in `metrics.NAME`, is the user's.
+        parts = ((name.partition("."), each) for name, each in columns.items())
+        return {kind + dot + both.data(name): each for (kind, dot, name), each in parts}
+
+    return replace(
+        record,
+        params=both.data(record.params),
+        env=both.data(record.env),
+        history=renamed(record.history),
+        evaluations=[each | {"values": renamed(each["values"])} for each in record.evaluations],
+    )
 
 
 def scalar_rows(record: RunRecord, first: int = 0) -> list[tuple[int, dict[str, float]]]:
@@ -20,14 +50,28 @@ def scalar_rows(record: RunRecord, first: int = 0) -> list[tuple[int, dict[str, 
     ]
 
 
-def write_events(storage: Storage, record: RunRecord, first: int) -> None:
-    """Write the iterations from `first` on.
+def evaluation_rows(record: RunRecord) -> dict[int, dict[str, float]]:
+    """A run's final evaluations by their step counts. It has one for each time that it stopped."""
+    return {
+        each["steps"]: {name: value for name, value in each["values"].items() if value is not None}
+        for each in record.evaluations
+    }
 
-    The file is named by `first`, so a stretch that is trained again replaces itself.
+
+def write_events(storage: Storage, record: RunRecord, first: int) -> None:
+    """Write the iterations from `first` on, and the evaluations since the one before them.
+
+    A file is named by its first iteration, so a stretch that is trained again replaces itself.
+    An evaluation's file sorts between the stretches around it, as TensorBoard reads them by name.
     """
-    if not (rows := scalar_rows(record, first)):
-        return
+    record = without_secrets(record)
     started = (record.ended or time.time()) - record.seconds
-    records = (scalars_record(steps, started + each["seconds"], each) for steps, each in rows)
-    folder = events_folder(record.config_id, record.label)
-    storage.write(f"{folder}/events.out.tfevents.{first:010}", b"".join(records), flush=False)
+    name = f"{events_folder(record.config_id, record.label)}/events.out.tfevents."
+    if rows := scalar_rows(record, first):
+        events = (scalars_record(steps, started + each["seconds"], each) for steps, each in rows)
+        storage.write(f"{name}{first:010}", b"".join(events), flush=False)
+    if evaluations := evaluation_rows(record):
+        for row in range(max(first - 1, 0), record.iterations):
+            if scalars := evaluations.get(steps := record.history["steps"][row]):
+                event = scalars_record(steps, started + record.history["seconds"][row], scalars)
+                storage.write(f"{name}{row:010}{EVALUATION_SUFFIX}", event, flush=False)

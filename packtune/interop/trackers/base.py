@@ -10,6 +10,12 @@ from packtune.worker.tensorboard import scalar_rows
 class Tracker(Protocol):
     """Made from the sweep's name and id. It keeps one run of its own for each of ours."""
 
+    def __init__(self, name: str, sweep_id: str) -> None: ...
+
+    @staticmethod
+    def destination(name: str) -> list[str | None]:
+        """The settings that say where a sweep's runs go. When one changes, all are sent there."""
+
     def has_room_for(self, record: RunRecord) -> bool:
         """Whether it can follow this run while that trains. If not, it gets it at its end."""
 
@@ -17,7 +23,7 @@ class Tracker(Protocol):
         """Send the rows that it lacks. It goes by `sent_steps` only if it cannot tell itself."""
 
     def end(self, record: RunRecord) -> None:
-        """Close a run that has been sent. A later `send` opens it again."""
+        """Give a run that has been sent its evaluations, and close it. `send` opens it again."""
 
 
 def labels(record: RunRecord) -> dict[str, str]:

@@ -2,9 +2,12 @@
 
 import os
 import re
+import time
 
+from packtune.errors import SweepError
 from packtune.interop.trackers.base import labels, rows_after, settings, title
 from packtune.store.records import RunRecord
+from packtune.worker.tensorboard import evaluation_rows
 
 DEFAULTS = {
     # MLflow otherwise refuses a file store, even an `mlruns` that it has picked by itself.
@@ -32,6 +35,11 @@ class MlflowTracker:
 
         self._client, self._sweep_id = MlflowClient(), sweep_id
         known = self._client.get_experiment_by_name(name)
+        if known and known.lifecycle_stage == "deleted":
+            raise SweepError(
+                f"its experiment '{name}' is deleted, so restore it with `mlflow experiments "
+                f"restore -x {known.experiment_id}`, or rename it with the spec's key 'name'"
+            )
         self._experiment = known.experiment_id if known else self._client.create_experiment(name)
         self._ids: dict[str, str] = {}
         self._steps: dict[str, float] = {}
@@ -47,6 +55,10 @@ class MlflowTracker:
                 )
             if not (token := page.token):
                 break
+
+    @staticmethod
+    def destination(name: str) -> list[str | None]:
+        return [name, os.environ.get("MLFLOW_TRACKING_URI")]
 
     def has_room_for(self, record: RunRecord) -> bool:
         return True
@@ -82,8 +94,22 @@ class MlflowTracker:
             self._client.log_batch(theirs, [*metrics, Metric(_PROGRESS, last, now, last)])
             self._steps[record.run_id] = last
 
+    def _send_evaluations(self, theirs: str, record: RunRecord) -> None:
+        from mlflow.entities import Metric
+
+        rows, now = evaluation_rows(record).items(), int(1000 * time.time())
+        metrics = [Metric(_valid(k), v, now, steps) for steps, row in rows for k, v in row.items()]
+        known = {
+            (name, each.step, each.value)
+            for name in {each.key for each in metrics}
+            for each in self._client.get_metric_history(theirs, name)
+        }
+        if new := [each for each in metrics if (each.key, each.step, each.value) not in known]:
+            self._client.log_batch(theirs, new)
+
     def end(self, record: RunRecord) -> None:
         theirs = self._ids[record.run_id]
+        self._send_evaluations(theirs, record)
         self._client.set_tag(theirs, "status", record.status)
         self._client.set_terminated(theirs, _STATUSES.get(record.status, "FAILED"))
         self._open.discard(theirs)

@@ -1,6 +1,7 @@
 """Starts a process for each of a spec's trackers, so that none can slow or fail the driver."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -11,8 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import packtune
-from packtune.interop.trackers.progress import pass_over
+from packtune.interop.trackers.tensorboard_runs import catch_up
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import Mask
 from packtune.store.folder import Folder
 from packtune.store.log import Log
 from packtune.store.records import RunRecord
@@ -27,14 +29,16 @@ class _SenderProcess:
         ours = str(Path(packtune.__file__).absolute().parent.parent)
         path = os.pathsep.join(filter(None, [ours, os.environ.get("PYTHONPATH")]))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MAIN, kind, folder.location, spec.name],
+            [sys.executable, "-P", "-m", _MAIN],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log.fileno(),
             env=os.environ | {"PYTHONPATH": path},
             start_new_session=True,
-            text=True,
+            encoding="utf-8",
         )
+        mask = Mask.of(spec.written())
+        self._tell(json.dumps([kind, folder.location, spec.name, mask.typed, mask.variables]))
         self._heard, self._is_idle, self._error = time.monotonic(), False, ""
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -45,12 +49,16 @@ class _SenderProcess:
             self._heard, self._is_idle = time.monotonic(), word != "busy"
             self._error = cause if self._is_idle else self._error
 
+    def _tell(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            print(line, file=self._process.stdin, flush=True)
+
     def ask_to_finish(self) -> None:
         if self._is_idle:
             self._heard = time.monotonic()
+        self._tell("")
         with contextlib.suppress(OSError):
             assert self._process.stdin
-            self._process.stdin.write("\n")
             self._process.stdin.close()
 
     def wait(self) -> str:
@@ -76,12 +84,12 @@ def sending_to_trackers(
     log: Log,
     say: Callable[[str], None],
 ) -> Iterator[None]:
-    """Send the folder's runs as they change in this block. `records` are those that it has now."""
+    """Send each tracker the stored `records` that it lacks, and all that changes in this block."""
+    catch_up(spec, folder, records)
     kinds = [kind for kind in dict.fromkeys(spec.loggers) if kind != "tensorboard"]
     with contextlib.ExitStack() as cleanup:
         senders = {}
         for kind in kinds:
-            pass_over(kind, folder, records)
             senders[kind] = _SenderProcess(kind, spec, folder, log)
             cleanup.callback(senders[kind].kill)
         try:

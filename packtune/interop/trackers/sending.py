@@ -1,9 +1,11 @@
 """The process that follows a sweep folder for one tracker, and sends what is new.
 
-Its arguments are the tracker, the folder and the sweep's name. It prints `busy` after each run,
-and `ok` or `error` after each pass. A line on its standard input asks for a last pass.
+The first line on its standard input says what to send, as JSON; W&B would record arguments. It
+prints `busy` after each run, and `ok` or `error` after each pass. A second line asks for a last
+pass.
 """
 
+import json
 import os
 import select
 import sys
@@ -11,16 +13,19 @@ import time
 from collections.abc import Callable
 from typing import TextIO
 
-from packtune.errors import describe_error
+from packtune.errors import SweepError, describe_error
 from packtune.interop.trackers.base import Tracker
 from packtune.interop.trackers.mlflow_runs import MlflowTracker
 from packtune.interop.trackers.progress import ending_of, read_sent, write_sent
 from packtune.interop.trackers.wandb_runs import WandbTracker
+from packtune.search_spaces.configs import digest
+from packtune.secret_values import Mask
 from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
 from packtune.store.records import RunRecord
+from packtune.worker.tensorboard import without_secrets
 
-TRACKERS: dict[str, Callable[[str, str], Tracker]] = {
+TRACKERS: dict[str, type[Tracker]] = {
     "wandb": WandbTracker,
     "mlflow": MlflowTracker,
 }
@@ -30,11 +35,15 @@ _PASS_SECONDS, _RETRY_SECONDS = 3.0, 20.0
 class Sender:
     """Connects only once it has something to send."""
 
-    def __init__(self, kind: str, folder: Folder, name: str, heartbeat: Callable[[], None]) -> None:
-        self._kind, self._folder, self._name, self._heartbeat = kind, folder, name, heartbeat
+    def __init__(
+        self, kind: str, folder: Folder, name: str, mask: Mask, heartbeat: Callable[[], None]
+    ) -> None:
+        self._kind, self._folder, self._heartbeat = kind, folder, heartbeat
+        self._name, self._mask = mask.data(name), mask
+        self._destination = digest(TRACKERS[kind].destination(self._name))
         self._follower = RecordFollower(folder)
         self._tracker: Tracker | None = None
-        self._sent = read_sent(kind, folder)
+        self._sent = read_sent(kind, folder, self._destination)
 
     def send_new(self, is_last: bool) -> None:
         """The last pass also closes the runs that have not ended."""
@@ -53,20 +62,27 @@ class Sender:
 
     def _send(self, record: RunRecord, ends: bool) -> None:
         sent = self._sent.get(record.key, {})
-        if sent.get("ended") == ending_of(record):
+        ending = ending_of(record)
+        if sent.get("ended") == ending:
             return
+        record = without_secrets(record, self._mask)
         tracker = self._tracker or TRACKERS[self._kind](self._name, str(self._folder.sweep_id))
         self._tracker = tracker
         if ends or tracker.has_room_for(record):
             tracker.send(record, sent.get("steps", -1))
-            self._sent[record.key] = {"steps": max(record.steps, sent.get("steps", 0))}
+            steps = max(record.steps, sent.get("steps", 0))
+            self._sent[record.key] = {"steps": steps, "to": self._destination}
         if ends:
             tracker.end(record)
-            self._sent[record.key] = self._sent[record.key] | {"ended": ending_of(record)}
+            self._sent[record.key] = self._sent[record.key] | {"ended": ending}
 
 
-def main(kind: str, location: str, name: str, driver: TextIO) -> None:
-    sender = Sender(kind, Folder(location), name, lambda: print("busy", file=driver, flush=True))
+def main(driver: TextIO) -> None:
+    kind, location, name, typed, variables = json.loads(sys.stdin.readline())
+    mask = Mask(tuple(typed), tuple(variables))
+    sender = Sender(
+        kind, Folder(location), name, mask, lambda: print("busy", file=driver, flush=True)
+    )
     is_last = False
     while True:
         began = time.monotonic()
@@ -74,7 +90,8 @@ def main(kind: str, location: str, name: str, driver: TextIO) -> None:
             sender.send_new(is_last)
             outcome, pause = "ok", min(max(_PASS_SECONDS, 4 * (time.monotonic() - began)), 60)
         except Exception as error:
-            outcome, pause = f"error {describe_error(error)}", _RETRY_SECONDS
+            cause = describe_error(error).removeprefix(f"{SweepError.__name__}: ")
+            outcome, pause = f"error {mask.text(cause)}", _RETRY_SECONDS
         print(outcome, file=driver, flush=True)
         if is_last:
             return
@@ -86,6 +103,6 @@ def main(kind: str, location: str, name: str, driver: TextIO) -> None:
 
 if __name__ == "__main__":
     # What the libraries print goes to the sweep's log.
-    to_driver = os.fdopen(os.dup(1), "w")
+    to_driver = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
     os.dup2(2, 1)
-    main(sys.argv[1], sys.argv[2], sys.argv[3], to_driver)
+    main(to_driver)

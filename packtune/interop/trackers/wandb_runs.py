@@ -1,9 +1,11 @@
 """Weights & Biases: a group for the sweep's name, and a run for each of its runs."""
 
+import os
 from typing import Any
 
 from packtune.interop.trackers.base import labels, rows_after, settings, title
 from packtune.store.records import RunRecord
+from packtune.worker.tensorboard import evaluation_rows
 
 # Each open run has its own connection and threads.
 MOST_OPEN = 32
@@ -16,6 +18,10 @@ class WandbTracker:
         self._name, self._sweep_id = name, sweep_id
         self._open: dict[str, Any] = {}
         self._steps: dict[str, int] = {}
+
+    @staticmethod
+    def destination(name: str) -> list[str | None]:
+        return [os.environ.get(f"WANDB_{each}") for each in ("BASE_URL", "ENTITY", "PROJECT")]
 
     def has_room_for(self, record: RunRecord) -> bool:
         return record.run_id in self._open or len(self._open) < MOST_OPEN
@@ -43,4 +49,6 @@ class WandbTracker:
     def end(self, record: RunRecord) -> None:
         run = self._open.pop(record.run_id)
         run.config.update(labels(record), allow_val_change=True)
+        # Its last step is already logged, and W&B takes no more values for such a step.
+        run.summary.update(evaluation_rows(record).get(record.steps, {}))
         run.finish(exit_code=1 if record.error else 0)

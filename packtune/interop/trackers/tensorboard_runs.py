@@ -1,0 +1,41 @@
+"""Gives TensorBoard the stored runs that it lacks. Those that train write their own events."""
+
+import contextlib
+from collections.abc import Mapping
+
+from packtune.search_spaces.spec import Spec
+from packtune.store.checksums import Damaged
+from packtune.store.folder import Folder
+from packtune.store.layout import events_folder
+from packtune.store.records import RunRecord
+from packtune.worker.tensorboard import (
+    EVALUATION_SUFFIX,
+    evaluation_rows,
+    without_secrets,
+    write_events,
+)
+
+_EVENTS = "tensorboard"
+_BEHIND = "trackers/tensorboard.behind"
+"""An empty file. It says that a launch has left TensorBoard out since there were events."""
+
+
+def catch_up(spec: Spec, folder: Folder, records: Mapping[str, RunRecord]) -> None:
+    """Call this before a launch trains. `records` need no history."""
+    storage = folder.storage
+    files = [f"{_EVENTS}/{name}".rpartition("/") for name in storage.files_under(_EVENTS)]
+    if "tensorboard" not in spec.loggers:
+        if files:
+            storage.write(_BEHIND, b"")
+        return
+    logged = set() if storage.exists(_BEHIND) else {place for place, _, _ in files}
+    evaluated = {place for place, _, name in files if name.endswith(EVALUATION_SUFFIX)}
+    for key, record in records.items():
+        place = events_folder(record.config_id, without_secrets(record).label)
+        lacks_evaluation = any(evaluation_rows(record).values()) and place not in evaluated
+        if record.iterations and not record.rerun and (place not in logged or lacks_evaluation):
+            with contextlib.suppress(Damaged):
+                if whole := folder.record(key):
+                    storage.delete_folder(place)
+                    write_events(storage, whole, 0)
+    storage.delete(_BEHIND)
