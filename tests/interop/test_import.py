@@ -143,6 +143,28 @@ def test_hydra_gets_nested_parameters_by_dotted_names(tmp_path):
     assert arguments[:4] == ["++net.width=8", "++net.head.kind=a", '++a.b=["x", true]', "++on=True"]
 
 
+READS_ITS_CONFIG = """
+import json, sys, wandb
+wandb.init(project="mine", config={"net": {"width": 1}})
+json.dump([sys.argv[2:], dict(wandb.config)], open(sys.argv[1], "w"))
+wandb.log({"loss": float(open("data/loss.txt").read())})
+"""
+
+
+@pytest.mark.usefixtures("without_ray")
+@pytest.mark.long
+def test_an_imported_sweep_runs_a_script_that_knows_only_wandb(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    (tmp_path / "train.py").write_text(READS_ITS_CONFIG)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "loss.txt").write_text("0.25")
+    more = f"metric: {{name: loss}}\ncommand: [python, '${{program}}', {tmp_path}/seen]"
+    path, gaps = imported(tmp_path, wandb(NESTED, "grid", more))
+    assert (sweep(path).runs["score"].tolist(), gaps) == ([0.25], {})
+    assert json.loads((tmp_path / "seen").read_text()) == [[], CONFIG]
+
+
 def test_a_wandb_sweeps_search_and_what_it_leaves_out(tmp_path):
     more = """metric: {name: loss, target: 0.1}\nrun_cap: 7\nproject: "p\\nstop: 1"
 early_terminate: {type: hyperband}\ncommand: ['${program}', '${envvar:HOME}', '${args}']"""
