@@ -143,6 +143,16 @@ def test_hydra_gets_nested_parameters_by_dotted_names(tmp_path):
     assert arguments[:4] == ["++net.width=8", "++net.head.kind=a", '++a.b=["x", true]', "++on=True"]
 
 
+@pytest.mark.usefixtures("without_ray")
+def test_a_variable_in_the_command_is_read_where_the_run_starts(tmp_path, monkeypatch):
+    body = "say(1, score=sys.argv[1:] == ['--data=/sets/a', '{\"x\": 1}'] and 5)"
+    (tmp_path / "train.py").write_text(PRELUDE + body)
+    more = "command: [python, '${program}', '--data=${envvar:DATA_ROOT}/a', '${args_json}']"
+    path, _ = imported(tmp_path, wandb("{x: {value: 1}}", more=more))
+    monkeypatch.setenv("DATA_ROOT", "/sets")
+    assert sweep(path).runs["score"].tolist() == [5]
+
+
 READS_ITS_CONFIG = """
 import json, sys, wandb
 wandb.init(project="mine", config={"net": {"width": 1}})
@@ -167,7 +177,7 @@ def test_an_imported_sweep_runs_a_script_that_knows_only_wandb(tmp_path, monkeyp
 
 def test_a_wandb_sweeps_search_and_what_it_leaves_out(tmp_path):
     more = """metric: {name: loss, target: 0.1}\nrun_cap: 7\nproject: "p\\nstop: 1"
-early_terminate: {type: hyperband}\ncommand: ['${program}', '${envvar:HOME}', '${args}']"""
+early_terminate: {type: hyperband}\ncommand: ['${program}', '${unknown}', '${args}']"""
     parameters = "{x: {values: [1, 2], probabilities: [0.9, 0.1]}, seed: {values: [4, 5]}}"
     path, gaps = imported(tmp_path, wandb(parameters, "bayes", more))
     spec = load_spec(path)
@@ -413,6 +423,7 @@ def test_a_fragment_shorter_than_n_step_is_raised_to_it(tmp_path):
         (ZOO, {"name": "ppo.yml", "env": "Acrobat-v1"}, "did you mean 'Acrobot-v1'"),
         ("E: {n_timesteps: 5, policy_kwargs: 'dict('}", {"name": "ppo.yml"}, "not a Python"),
         ("E: {n_timesteps: 5, learning_rate: lin_x}", {"name": "ppo.yml"}, "expected a number"),
+        ("E: {policy: CnnPolcy}", {"name": "ppo.yml"}, "did you mean 'CnnPolicy'"),
         (RLLIB, {}, r"pick one experiment .* other \(DQN"),
         ("a: {run: A3C, env: E}", {}, "no such algorithm"),
         ("a: {run: PPO, config: {multiagent: {}}}", {}, "rllib_config"),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from packtune.errors import BadInput
 from packtune.interop.importing.draft import Draft
 from packtune.search_spaces.commands import as_argument, literally
+from packtune.secret_values import FROM_ENV
 
 _USUAL_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
 # The arguments that each macro makes of a parameter.
@@ -22,6 +23,7 @@ _OVERRIDE_MACROS = {
     "${args_override_hydra}": "++",
 }
 _JSON_MACROS = {"${args_json}": "{settings}", "${args_json_file}": "{settings_file}"}
+_VARIABLE = re.compile(r"\$\{envvar:(\w+)\}", re.ASCII)
 
 
 class Parameter(NamedTuple):
@@ -58,10 +60,9 @@ def script_for(data: dict[str, Any], parameters: list[Parameter], draft: Draft) 
         command.insert(0, "env")
     script: dict[str, Any] = {"command": command, "cwd": "."}
     is_passed = any(item in {*_OPTION_MACROS, *_OVERRIDE_MACROS, *_JSON_MACROS} for item in items)
-    # Otherwise the default will do: the spec's parameters, which have no seed, nested by dots.
-    if not is_passed or any(
-        each.name == "seed" or tuple(each.name.split(".")) != each.keys for each in parameters
-    ):
+    # By default a script gets all of the spec's parameters, which have no seed, nested by dots.
+    is_default = is_passed and list(draft.params) == [each.name for each in parameters]
+    if not is_default or any(tuple(each.name.split(".")) != each.keys for each in parameters):
         script["settings"] = _settings(_tree(parameters))
     return script
 
@@ -78,9 +79,14 @@ def _expanded(item: str, program: Any, parameters: list[Parameter], draft: Draft
         yield _JSON_MACROS[item]
     elif item != "${env}":
         item = item.replace("${interpreter}", "python").replace("${program}", str(program))
-        if "${" in item:
+        if "${" in _VARIABLE.sub("", item):
             draft.gap("command", f"the macro in {item} is not expanded; write its value there")
-        yield literally(item)
+        parts = _VARIABLE.split(item)
+        draft.params |= {f"envvar_{name}": {FROM_ENV: name} for name in parts[1::2]}
+        yield "".join(
+            f"{{envvar_{part}}}" if index % 2 else literally(part)
+            for index, part in enumerate(parts)
+        )
 
 
 def _options(macro: str, key: str, entry: Tree | Parameter, draft: Draft) -> list[str]:

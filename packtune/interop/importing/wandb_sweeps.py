@@ -20,6 +20,7 @@ from packtune.interop.importing.wandb_distributions import axis_for
 from packtune.search_spaces.axes import LISTS
 from packtune.search_spaces.commands import SETTINGS
 from packtune.search_spaces.other_names import OUR_PARAMETERS, our_name
+from packtune.secret_values import FROM_ENV
 
 _METHODS = {"grid": "grid", "random": "random", "bayes": "optuna"}
 _USUAL_SAMPLES, _USUAL_SEEDS, _USUAL_STEPS = 32, 3, 100_000
@@ -90,7 +91,8 @@ def _seeds(axis: Any, draft: Draft) -> Any:
 
 def _search(method: str, data: dict[str, Any], draft: Draft) -> dict[str, Any]:
     is_sampled = (
-        isinstance(e, dict) and not e.keys() & {"grid", "value"} for e in draft.params.values()
+        isinstance(e, dict) and not e.keys() & {"grid", "value", FROM_ENV}
+        for e in draft.params.values()
     )
     if method == "grid" or not any(is_sampled):
         return {}

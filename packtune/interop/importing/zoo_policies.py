@@ -1,18 +1,25 @@
 """Translates what an RL Zoo entry says of its net: `policy` and `policy_kwargs`."""
 
+import re
 from typing import Any
 
 from packtune.algorithms.spelling import respelt
-from packtune.errors import close_name
+from packtune.errors import BadInput, not_one_of
 from packtune.interop.importing.draft import Draft, mapping
 from packtune.interop.importing.python_text import Code, parsed
 
 _ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "SiLU": "silu"}
 _POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy", "MlpLstmPolicy")
+_OTHER_POLICIES = ("CnnLstmPolicy", "MultiInputLstmPolicy")
 
 
 def policy_of(entry: dict[str, Any]) -> Any:
-    return respelt(entry.get("policy") or "MlpPolicy", _POLICIES)
+    """One of Stable-Baselines3's names, or the dotted path of the user's own class."""
+    names = _POLICIES + _OTHER_POLICIES
+    policy = respelt(entry.get("policy") or "MlpPolicy", names)
+    if policy not in names and not re.fullmatch(r"\w+(\.\w+)+", str(policy)):
+        raise BadInput(f"policy: {not_one_of(policy, names)}")
+    return policy
 
 
 def translate_policy(entry: dict[str, Any], draft: Draft) -> None:
@@ -22,8 +29,7 @@ def translate_policy(entry: dict[str, Any], draft: Draft) -> None:
     is_ppo = draft.spec["algorithm"] == "PPO"
     settings = mapping("policy_kwargs", parsed("policy_kwargs", entry.pop("policy_kwargs", None)))
     if policy not in _POLICIES:
-        reason = close_name(policy, _POLICIES) or "the net follows from the env's observations"
-        draft.left_out("policy", policy, reason)
+        draft.left_out("policy", policy, "the net follows from the env's observations")
     elif policy == "MlpLstmPolicy":
         draft.params |= {"use_lstm": True, "lstm_cell_size": settings.pop("lstm_hidden_size", 256)}
         draft.gap("policy", "packtune's LSTM comes after the MLP, and the Zoo's before it")
