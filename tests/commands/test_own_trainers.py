@@ -56,7 +56,9 @@ def test_no_process_of_a_script_outlives_a_killed_driver(tmp_path):
     spec = write_spec(tmp_path, {"script": {"command": ["sh", "loop.sh"], "score": "score"}})
 
     def pids():
-        return [n for each in tmp_path.glob("out/work/*/files/pids") for n in each.read_text().split()]
+        return [
+            n for each in tmp_path.glob("out/work/*/files/pids") for n in each.read_text().split()
+        ]
 
     with started("run", spec, "--out", tmp_path / "out") as driver:
         try:

@@ -98,7 +98,9 @@ def test_a_run_far_short_of_its_budget_ranks_last_and_passes_no_check(tmp_path):
     assert "ended early" in report(done)
     for_a_search = config_utilities(done._spec, done.runs)
     assert [for_a_search[each] for each in done.configs["config_id"]] == [100, None]
-    alone = packtune.run(spec, tmp_path / "alone", overrides=["learner=quits", "checks.objective=1"])
+    alone = packtune.run(
+        spec, tmp_path / "alone", overrides=["learner=quits", "checks.objective=1"]
+    )
     for verdict in packtune.check(alone)[1:3]:
         assert (verdict.outcome, "far short of its budget" in verdict.detail) == ("fail", True)
 
@@ -142,7 +144,9 @@ def contents(folder):
         ("sweeps", {"command": "python pkg/train.py {x}", "cwd": "../repo"}),
     ],
 )
-def test_runs_work_in_the_repository_and_their_outputs_stay_apart(tmp_path, monkeypatch, home, keys):
+def test_runs_work_in_the_repository_and_their_outputs_stay_apart(
+    tmp_path, monkeypatch, home, keys
+):
     monkeypatch.setattr(mirror, "MOST_ENTRIES", 30)
     monkeypatch.setattr(mirror, "MOST_BYTES", 250)
     files = {"configs/base.json": '{"score": 100}', "results.txt": "old", "runs/a.tfevents": ""}
@@ -163,6 +167,21 @@ def test_runs_work_in_the_repository_and_their_outputs_stay_apart(tmp_path, monk
     (tmp_path / "repo" / "pkg" / "train.py").write_text("")
     with pytest.raises(packtune.BadInput, match=r"pkg/train\.py has changed"):
         packtune.run(spec, tmp_path / "out", overrides=["seeds=2"])
+
+
+def test_a_working_folder_that_is_a_link_or_is_entered_later_is_not_written_to(tmp_path):
+    (tmp_path / "repo" / ".cache").mkdir(parents=True)
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / "sweeps" / "code").symlink_to(tmp_path / "repo")
+    body = "os.system('touch a'); os.chdir('.cache'); os.system('touch b'); say(1, score=1)"
+    assert only_run(script(tmp_path / "sweeps", body), "script.cwd=code")["score"] == 1
+    assert contents(work_file(tmp_path / "sweeps", "files")) == {"code/a": "", "code/.cache/b": ""}
+    assert contents(tmp_path / "repo") == {}
+
+
+def test_a_printed_config_does_not_hurry_the_first_score(tmp_path):
+    body = "for _ in range(12): print({'lr': 0.1}); time.sleep(0.1)\nsay(1, score=1)"
+    assert only_run(script(tmp_path, body, recovery={"stall_seconds": 1}))["score"] == 1
 
 
 def test_a_mirror_that_a_kill_left_gives_way_to_the_repository_as_it_is_now(tmp_path):
@@ -265,10 +284,14 @@ def test_a_trainer_gets_its_secrets_and_the_folder_does_not(tmp_path, monkeypatc
 
 
 def test_what_a_trainer_pickles_loads_wherever_its_file_can_be_imported(tmp_path):
-    spec = function(tmp_path, "import pickle; pickle.dump(say, open('model', 'wb')); run.report(1, 1)")
+    spec = function(
+        tmp_path, "import pickle; pickle.dump(say, open('model', 'wb')); run.report(1, 1)"
+    )
     only_run(spec)
     program = f"import pickle; pickle.load(open('{work_file(tmp_path, 'files/model')}', 'rb'))(1)"
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b'{"steps": 1}\n'
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b'{"steps": 1}\n'
+    )
 
 
 LEARNS_IN_A_LOOP = """

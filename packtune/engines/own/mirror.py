@@ -1,7 +1,8 @@
 """Shows a script its repository inside its run's folder, so that what it writes stays there.
 
-Small files are copied. Large ones and large folders are linked, and `startup/_packtune_links.py`
-replaces a link before Python writes through it. What the script has not changed is removed again.
+Small files are copied. Large ones, large folders and hidden entries, which may hold secrets, are
+linked. `startup/_packtune_links.py` replaces a link before Python writes through it. What the
+script has not changed is removed again.
 """
 
 import contextlib
@@ -15,7 +16,6 @@ from packtune.algorithms.values import MIB
 from packtune.store.layout import MANIFEST
 
 MOST_ENTRIES, MOST_BYTES = 5000, 64 * MIB
-_ALWAYS_LINKED = (".git", ".env", "node_modules")
 
 Version = tuple[int, int]
 
@@ -40,10 +40,13 @@ class Mirror:
     def has_links(self) -> bool:
         return bool(self._linked)
 
-    def fill(self, without: Path) -> None:
-        """What the run wrote at an earlier start stays. `without` is the sweep's own folder."""
+    def fill(self, without: Path, cwd: Path = Path()) -> None:
+        """What the run wrote at an earlier start stays.
+
+        `without` is the sweep's own folder. The way to `cwd`, a relative path, is never a link.
+        """
         self.clear()
-        folders, files, links = self._plan(without.resolve())
+        folders, files, links = self._plan(without.resolve(), {cwd, *cwd.parents})
         with self._journal.open("w", buffering=1) as journal:
             print(json.dumps(str(self.source)), file=journal)
 
@@ -68,7 +71,7 @@ class Mirror:
     def _is_free(self, name: Path) -> bool:
         return (self._folder / name).parent.is_dir() and not os.path.lexists(self._folder / name)
 
-    def _plan(self, without: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    def _plan(self, without: Path, needed: set[Path]) -> tuple[list[Path], list[Path], list[Path]]:
         """The folders to make, the files to copy and all to link. Upper levels come first."""
         folders, links, sizes = [], [], {}
         queue, room = deque([Path()]), MOST_ENTRIES
@@ -78,26 +81,28 @@ class Mirror:
                 entries = {each.name: each for each in os.scandir(self.source / folder)}
             except OSError:
                 continue
-            if folder.name:
-                if (self.source / folder).resolve() == without or _is_sweep(entries):
+            if folder not in needed:
+                is_ours = (self.source / folder).resolve() in (without, without / "work")
+                if is_ours or _is_sweep(entries):
                     continue
                 is_installed = entries.keys() & {"pyvenv.cfg", "conda-meta"}
                 # No one folder may take all the room.
                 if is_installed or len(entries) > room / 2:
                     links.append(folder)
                     continue
-                folders.append(folder)
+            folders += [folder] if folder.name else []
             room -= len(entries)
             for name, entry in sorted(entries.items()):
                 if "tfevents" in name or name == "__pycache__":
                     continue
-                if entry.is_symlink() or name in _ALWAYS_LINKED:
+                if folder / name not in needed and (entry.is_symlink() or name.startswith(".")):
                     links.append(folder / name)
                 elif entry.is_dir():
                     queue.append(folder / name)
                 elif entry.is_file() and (version := _version(Path(entry.path))):
                     sizes[folder / name] = version[0]
-        files, room = [], MOST_BYTES
+        files: list[Path] = []
+        room = MOST_BYTES
         for path in sorted(sizes, key=sizes.__getitem__):
             room -= sizes[path]
             (files if room >= 0 else links).append(path)

@@ -68,7 +68,7 @@ class ScriptEngine(OwnEngine):
             if template is not None and name not in placeholders(texts_in(template)):
                 advice = f'add {name}: "{{{name}}}" to script.settings'
                 yield ("params", column), f"the script never gets it: {advice}"
-            elif template is None and not files.mentions("wandb"):
+            elif template is None and not files.may_use_wandb:
                 advice = f'add "--{name}={{{name}}}", or script.settings if it reads wandb.config'
                 yield ("params", column), f"the command never gets it: {advice}"
         yield from ((_COMMAND, fault) for fault in files.faults())
@@ -108,7 +108,7 @@ class ScriptEngine(OwnEngine):
         files = ScriptFiles(self._script, spec.folder)
         repeats = spec.seeds[1:] or spec.checks.reruns or spec.checks.confirm_seeds
         used = placeholders([*self._script.command, *texts_in(self._script.settings)])
-        if repeats and "seed" not in used and not files.mentions("wandb"):
+        if repeats and "seed" not in used and not files.may_use_wandb:
             outcome = "runs that come out the same count as one"
             yield _COMMAND, f"it has no {{seed}}, so every seed runs the same command; {outcome}"
         for name, home in filter(None, map(files.find, self._script.command[1:])):

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from packtune.code_hashes import import_root
@@ -24,7 +25,7 @@ def runs_module_in(script: Script, folder: Path) -> bool:
     """Whether it is `python -m` of a module in this folder, which by hand works only from there."""
     _, has_module, module = script.title.partition(" -m ")
     path = folder / module.replace(".", "/")
-    return bool(has_module) and any(map(os.path.isfile, (f"{path}.py", path / "__main__.py")))
+    return bool(has_module) and any(map(os.path.isfile, (f"{path}.py", f"{path}/__main__.py")))
 
 
 class ScriptFiles:
@@ -81,9 +82,16 @@ class ScriptFiles:
                 f"; {suggestion(path.name, files)}" if files else ""
             )
 
+    @cached_property
+    def may_use_wandb(self) -> bool:
+        return self._has(re.compile("wandb", re.IGNORECASE))
+
     def mentions(self, word: str) -> bool:
-        """Whether the word is in the command, or in a file that its text leads to. Runs nothing."""
-        pattern, line = re.compile(rf"(?<!\w){re.escape(word)}(?!\w)"), " ".join(self._command)
+        return self._has(re.compile(rf"(?<!\w){re.escape(word)}(?!\w)"))
+
+    def _has(self, pattern: re.Pattern[str]) -> bool:
+        """Whether it is in the command, or in a file that its text leads to. Runs nothing."""
+        line = " ".join(self._command)
         named = (found for each in self._command[:1] if (found := self.find(each)))
         files = [*(home / name for name, home in named), *self._named_in(line, self.homes)]
         for path in files:
@@ -96,7 +104,8 @@ class ScriptFiles:
         return bool(pattern.search(line))
 
     def _named_in(self, text: str, folders: Sequence[Path]) -> Iterator[Path]:
-        names, modules = [], []
+        names: list[str] = []
+        modules: list[str] = []
         for module, file in _NAMED_IN_SHELL.findall(text):
             (modules if module else names).append(module or file)
         for package, listed in _IMPORT.findall(text):

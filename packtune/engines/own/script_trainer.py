@@ -71,9 +71,10 @@ class ScriptTrainer(ProcessTrainer):
         return self._source.has_steps
 
     def launch(self) -> Launch:
+        folder = self._seen_at(self._files.cwd) if self._files.cwd else self.work.files
         if self._mirror:
             self.work.is_borrowed = self._mirror.is_borrowed
-            self._mirror.fill(without=Path(self.allocation.location))
+            self._mirror.fill(Path(self.allocation.location), folder.relative_to(self.work.files))
         values, settings = self._values()
         self._write_request(settings)
         written = self._script.command
@@ -86,14 +87,15 @@ class ScriptTrainer(ProcessTrainer):
         variables = wandb_scripts.with_wandb_variables(variables, wandb_folder)
         # Or `git status` would write to the index of the user's repository.
         variables |= {"GIT_OPTIONAL_LOCKS": "0"} if self._mirror else {}
-        folder = self._seen_at(self._files.cwd) if self._files.cwd else self.work.files
         return Launch(command, variables | {"PWD": str(folder)}, folder)
 
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What fills each placeholder, and the settings. A file that has a secret is temporary."""
         run, own, template = self.run, resolved(self.params.for_trainer), self._script.settings
         home = self.scratch if self.mask else self.work.files.parent
-        values = {name: getattr(self.params, name) for name in self.params.declared} | {
+        values: dict[str, Any] = {
+            name: getattr(self.params, name) for name in self.params.declared
+        } | {
             "seed": run.seed,
             "steps": self.allocation.steps,
             "env": run.env.reference,
@@ -180,13 +182,13 @@ class ScriptTrainer(ProcessTrainer):
     def last_notes(self) -> Iterator[str]:
         for name in self._reads.unread:
             yield f"the script never read {name} from wandb.config, so it had no effect"
-        for name in self._mirror.changed_originals() if self._mirror else ():
-            yield f"{name} in script.cwd changed meanwhile; if runs write it, name it in {{folder}}"
+        for path in self._mirror.changed_originals() if self._mirror else ():
+            yield f"{path} in script.cwd changed meanwhile; if runs write it, name it in {{folder}}"
         if self.allocation.steps and not self.has_steps:
             yield "wandb.log got no steps, so its calls count as steps; script.steps names a key"
 
     def is_reporting_other_names(self) -> bool:
-        return bool(self._source.seen)
+        return self._source.is_reporting
 
     def never_reported(self, name: str | None) -> str:
         return self._source.never_reported(name or self._script.score)

@@ -47,8 +47,9 @@ class StepCount:
 class ScriptReports:
     """Turns a script's values of the `score` and the `metrics` into reports.
 
-    `seen` has every name that it wrote. `has_steps` is false where it gives its scores none, so
-    that calls of `wandb.log` stand in for them.
+    `seen` has every name that it wrote. It `is_reporting` once any came as a JSON line or a scalar,
+    whereas a printed dict may be only its config. `has_steps` is false where it gives its scores
+    none, so that calls of `wandb.log` stand in for them.
     """
 
     def __init__(
@@ -69,11 +70,12 @@ class ScriptReports:
         """For each name, what is wrong with the most telling line that has it and was not read."""
         self._faulty_json: str | None = None
         self.seen: dict[str, None] = {}
-        self.uses_wandb, self.has_steps = False, True
+        self.is_reporting, self.uses_wandb, self.has_steps = False, False, True
 
     def _report(self, source: Source, steps: int, values: Mapping[str, float]) -> Iterator[Report]:
         if len(self.seen) < _MOST_NAMES:
             self.seen |= dict.fromkeys(values)
+        self.is_reporting |= bool(values) and source in (Source.JSON_OUTPUT, Source.TENSORBOARD)
         taken = {}
         for name in (name for name in self._wanted if name in values):
             if source <= (before := self._sources.get(name, source)):

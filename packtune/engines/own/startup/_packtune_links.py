@@ -33,7 +33,7 @@ class Links:
     def on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and arguments[2] & _WRITES:
             self._make_own(arguments[0], keeps_content=not arguments[2] & os.O_TRUNC)
-        elif event in ("sqlite3.connect", "shutil.rmtree", "os.truncate"):
+        elif event in ("os.chdir", "sqlite3.connect", "shutil.rmtree", "os.truncate"):
             self._make_own(arguments[0])
         elif event in _ENTRIES:
             for place in _ENTRIES[event]:
