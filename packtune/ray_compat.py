@@ -39,7 +39,11 @@ PRIVATE_NAMES = {
     ),
     "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
     "ray._private.services": ("ConsolePopen",),
-    "ray._private.utils": ("get_dashboard_dependency_error", "set_sigterm_handler"),
+    "ray._private.utils": (
+        "get_dashboard_dependency_error",
+        "get_entrypoint_name",
+        "set_sigterm_handler",
+    ),
     "ray.runtime_context:RuntimeContext": ("worker",),
     "ray._private.worker:Worker": ("mode",),
     "ray._private.worker:connect": ("core_worker", "gcs_client"),
@@ -165,6 +169,8 @@ def start_local_ray(
     with (
         mock.patch.object(Node, "start_ray_processes", start_and_wait),
         mock.patch.object(services, "ConsolePopen", in_own_group),
+        # Ray would store the command line, which may hold a secret or bytes that are not UTF-8.
+        mock.patch("ray._private.utils.get_entrypoint_name", return_value="packtune"),
         without_rays_signal_handlers(),
     ):
         ray.init("local", job_config=job, _memory=memory, _temp_dir=scratch, **public_options)

@@ -36,6 +36,9 @@ class Storage:
                 self._fs, self.root = fs.FileSystem.from_uri(text)
             else:
                 self._fs, self.root = fs.LocalFileSystem(), str(Path(text).expanduser().absolute())
+            self.root.encode()  # Arrow takes only paths in UTF-8.
+        except UnicodeError:
+            raise BadInput(f"cannot open {location}: its path is not text in this locale") from None
         except (OSError, pyarrow.ArrowException) as error:
             raise BadInput(f"cannot open {location}: {error}") from None
         self.location = self.root if self.local else text

@@ -105,7 +105,8 @@ class RunSaver:
         """As `start_afresh`, for a run whose whole history is about to be entered again."""
         self.start_afresh(record)
         if self._logged.pop(record.key, 0) and not record.rerun:
-            self.folder.storage.delete_folder(events_folder(record.config_id, record.label))
+            label = record.masked(self.folder.mask).label
+            self.folder.storage.delete_folder(events_folder(record.config_id, label))
 
     def wait(self) -> None:
         self._writer.wait()
@@ -204,7 +205,8 @@ class RunSaver:
         """Write the iterations that TensorBoard lacks, if the spec asks for TensorBoard."""
         if self._trial_spec.tensorboard and not record.rerun:
             first = self._logged.get(record.key, 0)
-            self._submit(lambda each: write_events(self.folder.storage, each, first), record)
+            masked = record.masked(self.folder.mask)
+            self._submit(lambda each: write_events(self.folder.storage, each, first), masked)
             self._logged[record.key] = record.iterations
 
     def _fits(self, what: str, size: int, record: RunRecord) -> bool:

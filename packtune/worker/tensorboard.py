@@ -1,41 +1,13 @@
 """Writes a run's history as TensorBoard event files, a whole file per stretch of iterations."""
 
 import time
-from dataclasses import replace
-from typing import Any
 
-from packtune.secret_values import Mask
 from packtune.store.events import scalars_record
 from packtune.store.layout import events_folder
 from packtune.store.records import RunRecord
 from packtune.store.storage import Storage
 
 EVALUATION_SUFFIX = ".evaluation"
-
-
-def without_secrets(record: RunRecord, mask: Mask | None = None) -> RunRecord:
-    """A record for a logger, which gets its parameters, its env and the names of its metrics.
-
-    Beside what `mask` knows, this hides the record's own secrets, which an earlier spec may have
-    had.
-    """
-    own, known = Mask.of([record.params, record.env]), mask or Mask()
-    both = Mask(known.typed + own.typed, known.variables + own.variables)
-    if not both:
-        return record
-
-    def renamed(columns: dict[str, Any]) -> dict[str, Any]:
-        # What follows a dot, as in `metrics.NAME`, is the user's.
-        parts = ((name.partition("."), each) for name, each in columns.items())
-        return {kind + dot + both.data(name): each for (kind, dot, name), each in parts}
-
-    return replace(
-        record,
-        params=both.data(record.params),
-        env=both.data(record.env),
-        history=renamed(record.history),
-        evaluations=[each | {"values": renamed(each["values"])} for each in record.evaluations],
-    )
 
 
 def scalar_rows(record: RunRecord, first: int = 0) -> list[tuple[int, dict[str, float]]]:
@@ -64,7 +36,6 @@ def write_events(storage: Storage, record: RunRecord, first: int) -> None:
     A file is named by its first iteration, so a stretch that is trained again replaces itself.
     An evaluation's file sorts between the stretches around it, as TensorBoard reads them by name.
     """
-    record = without_secrets(record)
     started = (record.ended or time.time()) - record.seconds
     name = f"{events_folder(record.config_id, record.label)}/events.out.tfevents."
     if rows := scalar_rows(record, first):

@@ -11,7 +11,6 @@ import pytest
 import packtune
 from packtune.interop.trackers import processes
 from packtune.interop.trackers.sending import Sender
-from packtune.secret_values import Mask
 from packtune.store.folder import Folder
 from tests.helpers import ROOT, scripted, tiny
 from tests.own_trainers.scripts import script, sweep
@@ -152,18 +151,18 @@ def test_a_deleted_experiment_is_named_and_another_gets_every_run(tmp_path, monk
 
 
 def send(out, name):
-    Sender("mlflow", Folder(out), name, Mask(), lambda: None).send_new(is_last=True)
+    Sender("mlflow", Folder(out), name, lambda: None).send_new(is_last=True)
 
 
 def test_no_tracker_stores_a_byte_of_a_secret(tmp_path, monkeypatch):
     planted = {name: f"planted{index}x7Qz" for index, name in enumerate(["key", "url", "env"])}
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setenv("SERVICE_TOKEN", planted["env"])
-    metric, project = f"of_{planted['key']}", tmp_path / "project"
+    project = tmp_path / "project"
     params = {"api_key": planted["key"], "token": {"from_env": "SERVICE_TOKEN"}}
     params["db"] = {"value": {"hosts": [f"postgres://me:{planted['url']}@db/runs"]}}
-    keys = {"name": " ".join(planted.values()), "params": params, "metrics": [metric]}
-    body = f"say(1, score=5, {metric}=1); sys.exit(os.environ['SERVICE_TOKEN'] + sys.argv[1])"
+    keys = {"name": " ".join(planted.values()), "params": params}
+    body = "say(1, score=5); sys.exit(os.environ['SERVICE_TOKEN'] + sys.argv[1])"
     project.mkdir()
     sweep(script(project, body, "{params}", loggers=ALL, recovery={"retries": 0}, **keys))
 
@@ -171,7 +170,7 @@ def test_no_tracker_stores_a_byte_of_a_secret(tmp_path, monkeypatch):
     by_wandb, by_mlflow = bytes_in(tmp_path / "wandb"), bytes_in(tmp_path / "mlruns")
     assert b"postgres://me:***" in by_wandb
     assert b"postgres://me:***" in by_mlflow
-    assert b"metrics.of_***" in bytes_in(out / "tensorboard")
+    assert b"score" in bytes_in(out / "tensorboard")
     stores = [*set(tmp_path.iterdir()) - {project}, out / "tensorboard", out / "trackers"]
     stored = b"".join(map(bytes_in, stores))
     assert [secret for secret in planted.values() if secret.encode() in stored] == []

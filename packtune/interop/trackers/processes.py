@@ -14,7 +14,6 @@ from pathlib import Path
 import packtune
 from packtune.interop.trackers.tensorboard_runs import catch_up
 from packtune.search_spaces.spec import Spec
-from packtune.secret_values import Mask
 from packtune.store.folder import Folder
 from packtune.store.log import Log
 from packtune.store.records import RunRecord
@@ -37,7 +36,7 @@ class _SenderProcess:
             start_new_session=True,
             encoding="utf-8",
         )
-        mask = Mask.of(spec.written())
+        mask = folder.mask
         self._tell(json.dumps([kind, folder.location, spec.name, mask.typed, mask.variables]))
         self._heard, self._is_idle, self._error = time.monotonic(), False, ""
         self._listener = threading.Thread(target=self._listen, daemon=True)

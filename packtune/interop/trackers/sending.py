@@ -23,7 +23,6 @@ from packtune.secret_values import Mask
 from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
 from packtune.store.records import RunRecord
-from packtune.worker.tensorboard import without_secrets
 
 TRACKERS: dict[str, type[Tracker]] = {
     "wandb": WandbTracker,
@@ -35,11 +34,9 @@ _PASS_SECONDS, _RETRY_SECONDS = 3.0, 20.0
 class Sender:
     """Connects only once it has something to send."""
 
-    def __init__(
-        self, kind: str, folder: Folder, name: str, mask: Mask, heartbeat: Callable[[], None]
-    ) -> None:
+    def __init__(self, kind: str, folder: Folder, name: str, heartbeat: Callable[[], None]) -> None:
         self._kind, self._folder, self._heartbeat = kind, folder, heartbeat
-        self._name, self._mask = mask.data(name), mask
+        self._name = folder.mask.data(name)
         self._destination = digest(TRACKERS[kind].destination(self._name))
         self._follower = RecordFollower(folder)
         self._tracker: Tracker | None = None
@@ -65,7 +62,6 @@ class Sender:
         ending = ending_of(record)
         if sent.get("ended") == ending:
             return
-        record = without_secrets(record, self._mask)
         tracker = self._tracker or TRACKERS[self._kind](self._name, str(self._folder.sweep_id))
         self._tracker = tracker
         if ends or tracker.has_room_for(record):
@@ -79,10 +75,9 @@ class Sender:
 
 def main(driver: TextIO) -> None:
     kind, location, name, typed, variables = json.loads(sys.stdin.readline())
-    mask = Mask(tuple(typed), tuple(variables))
-    sender = Sender(
-        kind, Folder(location), name, mask, lambda: print("busy", file=driver, flush=True)
-    )
+    folder = Folder(location)
+    folder.mask = Mask(tuple(typed), tuple(variables))
+    sender = Sender(kind, folder, name, lambda: print("busy", file=driver, flush=True))
     is_last = False
     while True:
         began = time.monotonic()
@@ -91,7 +86,7 @@ def main(driver: TextIO) -> None:
             outcome, pause = "ok", min(max(_PASS_SECONDS, 4 * (time.monotonic() - began)), 60)
         except Exception as error:
             cause = describe_error(error).removeprefix(f"{SweepError.__name__}: ")
-            outcome, pause = f"error {mask.text(cause)}", _RETRY_SECONDS
+            outcome, pause = f"error {folder.mask.text(cause)}", _RETRY_SECONDS
         print(outcome, file=driver, flush=True)
         if is_last:
             return

@@ -8,12 +8,7 @@ from packtune.store.checksums import Damaged
 from packtune.store.folder import Folder
 from packtune.store.layout import events_folder
 from packtune.store.records import RunRecord
-from packtune.worker.tensorboard import (
-    EVALUATION_SUFFIX,
-    evaluation_rows,
-    without_secrets,
-    write_events,
-)
+from packtune.worker.tensorboard import EVALUATION_SUFFIX, evaluation_rows, write_events
 
 _EVENTS = "tensorboard"
 _BEHIND = "trackers/tensorboard.behind"
@@ -31,7 +26,7 @@ def catch_up(spec: Spec, folder: Folder, records: Mapping[str, RunRecord]) -> No
     logged = set() if storage.exists(_BEHIND) else {place for place, _, _ in files}
     evaluated = {place for place, _, name in files if name.endswith(EVALUATION_SUFFIX)}
     for key, record in records.items():
-        place = events_folder(record.config_id, without_secrets(record).label)
+        place = events_folder(record.config_id, record.label)
         lacks_evaluation = any(evaluation_rows(record).values()) and place not in evaluated
         if record.iterations and not record.rerun and (place not in logged or lacks_evaluation):
             with contextlib.suppress(Damaged):
