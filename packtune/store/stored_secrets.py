@@ -6,7 +6,7 @@ from packtune.secret_values import DataPath, Mask, with_leaves
 
 # The keys under which a user may write any text. A mark elsewhere would make the spec invalid.
 _FREE_KEYS = ("name", "env_config", "wrappers", "params", "exclude", "rllib", "start_from")
-_FREE_ENTRIES = (("script", "command"), ("final_evaluation", "env_config"))
+_FREE_ENTRIES = (("script", "command"), ("script", "settings"), ("final_evaluation", "env_config"))
 
 Originals = dict[str, Any]
 """For each masked value of a spec, the value as it was typed."""

@@ -27,6 +27,8 @@ def secret_faults(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
 def _is_resolved(path: KeyPath, spec: Spec) -> bool:
     if path[0] == "params":
         return spec.has_own_trainer or str(path[1]).startswith(ENV_PREFIX)
+    if path[0] == "script":
+        return path[1] == "settings"
     return path[0] in ("env_config", "wrappers", "final_evaluation") and len(path) > 1
 
 
