@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.algorithms.parameter import with_prefix
+from packtune.analysis.copies import ignores_seeds
 from packtune.analysis.display import NO_SPREAD, numbers, plural, printable, ranges, ranks_in_words
 from packtune.analysis.no_winner import NO_RESULT, broken_runs, nothing_improved
 from packtune.analysis.objectives.registry import objective_of, objective_title
@@ -63,7 +64,7 @@ def _certainty(sweep: Results) -> tuple[str, str]:
     rivals = configs[configs["tied_with_best"]]
     if len(compared.values) < 2:
         return "", ""
-    if spec.has_own_trainer and _ignores_seeds(sweep._searched_runs):
+    if ignores_seeds(spec, sweep._frames.ranked):
         return (
             "",
             "Every seed gave the same curve, so if the trainer ignores its seed this may be luck",
@@ -94,8 +95,3 @@ def _certainty(sweep: Results) -> tuple[str, str]:
         setting += f", checks.finalists: {furthest}"
     more = plural(seeds_needed - int(compared.seeds[0]), "more seed")
     return ", but not clearly", f"{doubt}; about {more} would probably settle it ({setting})"
-
-
-def _ignores_seeds(runs: pd.DataFrame) -> bool:
-    curves = runs[runs["status"] == "finished"].groupby(["config_id", "env"])["fingerprint"]
-    return bool(curves.size().max() > 1 and curves.nunique().max() == 1)

@@ -5,9 +5,10 @@ import pandas as pd
 
 from packtune.analysis.code_versions import judge_code
 from packtune.analysis.completeness import judge_files, judge_runs
+from packtune.analysis.copies import without_copies
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
-from packtune.analysis.no_winner import breakage
+from packtune.analysis.no_winner import why_no_target_is_met
 from packtune.analysis.objectives.registry import objective_of, objective_title
 from packtune.analysis.reruns import judge_reruns
 from packtune.analysis.results import Results
@@ -53,8 +54,8 @@ def _judge_objective(sweep: Results, target: float) -> Verdict:
         lack = "is not confirmed yet" if spec.held_out_seeds else "has no value"
         return Verdict("objective", "fail", f"the best config {lack}; {goal}")
     seeds = " on held-out seeds" if spec.held_out_seeds else ""
-    if sweep.configs["too_broken"][0]:
-        return Verdict("objective", "fail", f"{breakage(spec, sweep.configs.iloc[0])}; {goal}")
+    if reason := why_no_target_is_met(spec, sweep.configs.iloc[0]):
+        return Verdict("objective", "fail", f"{reason}; {goal}")
     result = f"has {objective_title(spec)} {sign * utility:.6g}{seeds}"
     detail = f"the best config, {sweep.configs['config_id'][0]}, {result}; {goal}"
     return Verdict("objective", "pass" if utility >= sign * target else "fail", detail)
@@ -65,7 +66,8 @@ def _judge_reward(sweep: Results, reward: RewardCheck) -> Verdict:
     if (configs["status"] != "paused").any():
         configs = configs[configs["status"] != "paused"]
     judged = list(configs["config_id"][: 1 if reward.configs == "best" else None])
-    runs = sweep.runs[(sweep.runs["rerun"] == 0) & sweep.runs["config_id"].isin(judged)]
+    runs = without_copies(sweep._spec, sweep.runs)
+    runs = runs[(runs["rerun"] == 0) & runs["config_id"].isin(judged)]
     confirmed = runs["config_id"].isin(configs["config_id"][configs["confirmed_seeds"] > 0])
     runs = runs[runs["held_out"] == confirmed]
     scores = _eligible_scores(sweep, runs, reward.within_steps)
@@ -76,8 +78,9 @@ def _judge_reward(sweep: Results, reward: RewardCheck) -> Verdict:
     goal = f"the target is {reward.target:g}{within}"
     if not judged:
         return Verdict("reward", "fail", f"no config was trained; {goal}")
-    for _, config in configs[configs["config_id"].isin(judged) & configs["too_broken"]].iterrows():
-        return Verdict("reward", "fail", f"{breakage(sweep._spec, config)}; {goal}")
+    for _, config in configs[configs["config_id"].isin(judged)].iterrows():
+        if reason := why_no_target_is_met(sweep._spec, config):
+            return Verdict("reward", "fail", f"{reason}; {goal}")
     (config_id, env), score = by_config.idxmin(), by_config.min()
     seeds = scores[(runs["config_id"] == config_id) & (runs["env"] == env)]
     which = "the best config" if reward.configs == "best" else f"the worst of {len(judged)} configs"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.copies import without_copies
 from packtune.analysis.frames import hashable
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.registry import OBJECTIVES, is_log_scaled, objective_of
@@ -28,7 +29,7 @@ def trained_runs(sweep: Results, with_extensions: bool = False) -> pd.DataFrame:
     `utility` is the objective's, and `counted` is the score, with a broken run as the lowest seen.
     """
     spec, runs = sweep._spec, sweep._frames.ranked if with_extensions else sweep._frames.at_budget
-    runs = runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")]
+    runs = without_copies(spec, runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")])
     utilities, scores = (
         run_utilities(spec, runs, each, sweep._searched_runs)
         for each in (None, OBJECTIVES["score"])

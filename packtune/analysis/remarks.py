@@ -12,6 +12,7 @@ from packtune.analysis.comparisons import probability_better
 from packtune.analysis.display import first_few, plural, printable, ranks_in_words
 from packtune.analysis.importance import importances
 from packtune.analysis.objectives.registry import incomparable_returns, is_log_scaled, objective_of
+from packtune.analysis.own_trainer_remarks import own_trainer_remarks
 from packtune.analysis.results import Results
 from packtune.analysis.side_effects import side_effects
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
@@ -46,12 +47,17 @@ def remarks(sweep: Results) -> list[str]:
             f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
         )
     lines += [*_breakage_remarks(sweep), *_window_remarks(sweep), *_twin_remarks(sweep)]
-    lines += [*_side_effect_remarks(sweep), *_importance_remarks(sweep)]
+    lines += [
+        *own_trainer_remarks(sweep),
+        *_side_effect_remarks(sweep),
+        *_importance_remarks(sweep),
+    ]
     is_pair = len(configs) > 1 and configs["extended_to"][:2].nunique(dropna=False) == 1
     if (
         is_pair
         and (configs["status"][:2] == "finished").all()
-        and len(spec.seeds) > 1
+        and not configs["ended_early"][:2].any()
+        and (configs["seeds"][:2] > 1).all()
         and sweep.best is not None
     ):
         chance = probability_better(sweep, *configs["config_id"][:2])
@@ -142,6 +148,8 @@ def _breakage_remarks(sweep: Results) -> Iterator[str]:
 def _window_remarks(sweep: Results) -> Iterator[str]:
     """Where the leader's score is of much of its training, and so not of its end."""
     spec, runs, history = sweep._spec, sweep._searched_runs, sweep.history
+    if spec.script and not spec.stop.window:
+        return  # Its window is stated in any case.
     if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(sweep.configs):
         return
     ids = runs["run_id"][runs["config_id"] == sweep.configs["config_id"][0]]

@@ -43,7 +43,7 @@ def headline(sweep: Results) -> str:
 
 def _trainers(spec: Spec) -> str:
     if spec.script:
-        return " ".join(spec.script.command[:2])
+        return spec.script.title
     return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
 
 
@@ -116,10 +116,11 @@ def ranking(sweep: Results, most: int | None = None) -> Grid:
     has_other_budgets = configs[["extended_to", "paused_at"]].notna().any(axis=None)
     if has_other_budgets or unequal_steps(spec, sweep._searched_runs):
         columns["steps"] = _whole(configs["steps"])
-    if (configs["status"] != "finished").any() or configs["broken"].any():
+    statuses = configs["status"].mask(configs["ended_early"], "ended early")
+    if (statuses != "finished").any() or configs["broken"].any():
         columns["status"] = [
             f"{status}, {broken} broke" if broken and status not in BROKEN else status
-            for status, broken in configs[["status", "broken"]].to_numpy()
+            for status, broken in zip(statuses, configs["broken"], strict=True)
         ]
     return grid(columns)
 
