@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -145,15 +145,6 @@ def nested(parameters: Mapping[str, Any]) -> dict[str, Any]:
             branch = branch[first]
         branch[rest] = copy.deepcopy(parameters[name])
     return tree
-
-
-def texts_in(template: Any) -> Iterator[str]:
-    """All values of `script.settings` that may hold placeholders."""
-    if isinstance(template, dict | list):
-        for each in template.values() if isinstance(template, dict) else template:
-            yield from texts_in(each)
-    elif isinstance(template, str):
-        yield template
 
 
 def filled_settings(template: Any, values: Mapping[str, Any]) -> list[Any]:

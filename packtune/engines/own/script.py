@@ -16,11 +16,11 @@ from packtune.search_spaces.commands import (
     SETTINGS,
     placeholders,
     spread_names,
-    texts_in,
 )
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.spec import Spec
+from packtune.secret_values import texts_in
 from packtune.store.checkpoints import EngineState
 
 _COMMAND = "script", "command"
@@ -76,7 +76,7 @@ class ScriptEngine(OwnEngine):
             yield ("stop", "iterations"), "a script has no iterations; use stop.steps"
 
     def _placeholder_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
-        command, settings = self._script.command, list(texts_in(self._script.settings))
+        command, settings = self._script.command, texts_in(self._script.settings)
         own = {name.removeprefix(ESCAPED): name for name in spec.params}
         for where, texts in ((_COMMAND, command), (("script", "settings"), settings)):
             values = (name for name in RUN_VALUES if where == _COMMAND or name not in SETTINGS)

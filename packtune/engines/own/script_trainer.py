@@ -22,11 +22,10 @@ from packtune.search_spaces.commands import (
     nested,
     overrides_in,
     placeholders,
-    texts_in,
 )
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.spec import Script
-from packtune.secret_values import resolved
+from packtune.secret_values import resolved, texts_in
 from packtune.user_code import file_hash
 
 # Hydra looks for the file that follows one of these along its own search path.

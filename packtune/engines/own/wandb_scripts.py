@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from packtune.errors import suggestion
-from packtune.search_spaces.commands import placeholders, texts_in
-from packtune.secret_values import Mask
+from packtune.search_spaces.commands import placeholders
+from packtune.secret_values import Mask, texts_in
 
 # These would join the script to a run, a sweep or a service of another program.
 _OF_ANOTHER_RUN = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH")
