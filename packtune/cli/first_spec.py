@@ -116,7 +116,8 @@ def _params(config: Config, count: int | None) -> list[Row]:
 
 
 def _stop(algorithm: str, facts: EnvFacts) -> Row:
-    steps, comment = _STARTS[algorithm][2 if facts.has_frames else 1], "for each run"
+    _, for_vectors, for_images = _STARTS[algorithm]
+    steps, comment = for_images if facts.has_frames else for_vectors, "for each run"
     if _is_very_slow(facts):
         steps = max(steps // _CUT, _FEWEST_STEPS)
         minutes = steps * facts.step_time.seconds / 60

@@ -28,9 +28,14 @@ from packtune.secret_values import Mask, resolved
 def env_of(spec: Spec, settings: Mapping[str, Any]) -> RunEnv:
     """The env of a spec that has one, with this `env_config`, neither built nor examined."""
     (name,), wrappers = spec.envs, tuple(spec.wrappers)
-    registered = None if arcade.is_arcade(name) else gym.registry.get(name)
+    registered = registered_entry(name)
     env = RunEnv(name, spec.folder, settings, registered, wrappers, spec.objects, spec.all_metrics)
     return dataclasses.replace(env, count=_first_count(spec))
+
+
+def registered_entry(reference: str) -> EnvSpec | None:
+    """Gymnasium's entry for a bare id, if this process has registered it by now."""
+    return None if arcade.is_arcade(reference) else gym.registry.get(reference)
 
 
 def _first_count(spec: Spec) -> int:
@@ -40,7 +45,7 @@ def _first_count(spec: Spec) -> int:
         return int(spec.params[entry].values[0])
     preset = PRESETS.get(spec.preset or "", {}).get(algorithm)
     values = preset(Task(UNEXAMINED, {}, None)) if preset else {}
-    return int((params_class(algorithm).defaults() | values).get(key, 1))
+    return int(values.get(key, params_class(algorithm).defaults().get(key, 1)))
 
 
 def autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
@@ -186,7 +191,7 @@ class EnvBuilder:
         except TypeError:
             return None
         if autoreset_mode(envs) == AutoresetMode.NEXT_STEP:
-            return envs
+            return _of_size(envs, count)
         envs.close()
         return None
 
@@ -215,7 +220,10 @@ def _preset_of(spec: EnvSpec) -> dict[str, Any]:
 
 
 def _of_size(envs: Any, count: int) -> Any:
-    if (found := getattr(envs, "num_envs", count)) != count:
+    """A vector env that does not state its size is taken to have the one that was asked for."""
+    if not hasattr(envs, "num_envs"):
+        envs.num_envs = count
+    if envs.num_envs != count:
         envs.close()
-        raise ValueError(f"it was asked for {count} envs, and has {found}")
+        raise ValueError(f"it was asked for {count} envs, and has {envs.num_envs}")
     return envs

@@ -6,7 +6,7 @@ from typing import Any
 
 from packtune.algorithms.env_facts import EnvFacts
 from packtune.algorithms.parameter import ENV_PREFIX, with_prefix
-from packtune.envs.building import EnvBuilder, env_of
+from packtune.envs.building import EnvBuilder, env_of, registered_entry
 from packtune.envs.examining import EnvDoesNotBuild, examine
 from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.axes import RANGES, WHOLE_RANGES
@@ -51,6 +51,9 @@ class EnvCatalog:
         if self._awaits_setup and (fault := first.mistake or first.trouble):
             raise EnvDoesNotBuild(fault)
         self.first = first
+        # The id may only now be registered. A sweep must not depend on what was imported before.
+        entry = registered_entry(self._first_env.reference)
+        self._first_env = replace(self._first_env, registered=entry)
         self._follows_count = first.is_vector and not EnvBuilder(self._first_env).takes_any_count
         self._known[self._key(self._first_env)] = self.first
 

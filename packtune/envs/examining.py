@@ -49,8 +49,12 @@ def examine(builder: EnvBuilder, stall_seconds: float, ask_lives: bool = False) 
         raise type(error)(*map(hide, error.problems)) from (
             None if builder.mask else error.__cause__
         )
-    texts = {name: getattr(facts, name) for name in ("mistake", "trouble", "why_unsaved")}
-    return replace(facts, **{name: text and hide(text) for name, text in texts.items()})
+    return replace(
+        facts,
+        mistake=facts.mistake and hide(facts.mistake),
+        trouble=facts.trouble and hide(facts.trouble),
+        why_unsaved=facts.why_unsaved and hide(facts.why_unsaved),
+    )
 
 
 def _examined(builder: EnvBuilder, stall_seconds: float, ask_lives: bool) -> EnvFacts:

@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 
 class Family(NamedTuple):
-    """Importing `module` registers the ids that begin as the pattern `ids` says."""
+    """Importing `module` registers the ids that begin as the pattern `ids` says.
+
+    `simulators` are the packages that compute its steps, whose versions a run's record keeps.
+    """
 
     module: str
     requirement: str
     ids: str
+    simulators: tuple[str, ...] = ()
 
 
 FAMILIES = (
@@ -27,8 +31,9 @@ FAMILIES = (
         "gymnasium_robotics",
         "gymnasium-robotics",
         r"Fetch(Reach|Push|Slide|Pick)|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze_|FrankaK",
+        ("mujoco",),
     ),
-    Family("shimmy", "shimmy[dm-control]", r"dm_control/"),
+    Family("shimmy", "shimmy[dm-control]", r"dm_control/", ("dm_control", "mujoco")),
 )
 
 

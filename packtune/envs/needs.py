@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from packtune.envs.actions import as_keys
@@ -76,7 +77,7 @@ def needed_wrapper(env: RunEnv, stall_seconds: float) -> NeededWrapper | None:
         unusable = unusable_parts(space)
         if [type(each).__module__.partition(".")[0] for each in unusable.values()] == ["minigrid"]:
             return _for_missions(built)
-        if unusable and (wrapper := filter_for(space)):
+        if unusable and isinstance(built, gym.Env) and (wrapper := filter_for(space)):
             parts = ", ".join(f"observation{as_keys(path)}" for path in unusable)
             return NeededWrapper(wrapper, f"hides {parts}, which is no vector of numbers")
     return None

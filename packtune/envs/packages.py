@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from packtune.code_hashes import OUR_PACKAGES, users_modules
 from packtune.envs import arcade
 from packtune.envs.building import EnvBuilder
+from packtune.envs.families import family_of
 from packtune.errors import BadInput
 from packtune.provenance import versions
 from packtune.search_spaces.configs import RunEnv
@@ -38,6 +39,8 @@ def env_packages(env: RunEnv) -> dict[str, str]:
             *(name for module in modules for name in _names_used_by(module)),
         }
         names = {name.partition(".")[0] for name in used - own.keys()}
+        if (family := family_of(env.reference.rpartition(":")[2])) and family.module in names:
+            names |= set(family.simulators)
     names -= {
         "",
         "__main__",
@@ -57,6 +60,8 @@ def _home_of(env: RunEnv) -> str:
         entry = (
             maker.entry_point or maker.vector_entry_point if isinstance(maker, EnvSpec) else maker
         )
+        while isinstance(entry, functools.partial):
+            entry = entry.func
         if not isinstance(entry, str):
             return str(getattr(entry, "__module__", ""))
         __import__(name := entry.partition(":")[0])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from packtune.envs.keywords import parameters_of
+from packtune.secret_values import variable_of
 
 _MEANT = dict.fromkeys(("no", "off", "false"), "false") | {"none": "null"}
 
@@ -35,7 +36,7 @@ def doubts(maker: Callable[..., Any], settings: Mapping[str, Any]) -> Iterator[D
 
 
 def _words_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list) and not variable_of(value):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _words_in(each)
     elif isinstance(value, str) and value.lower() in _MEANT and value != "none":

@@ -12,6 +12,7 @@ import packtune
 from packtune.cli.first_spec import first_spec
 from packtune.envs.building import EnvBuilder
 from packtune.envs.families import FAMILIES, Family, family_of
+from packtune.envs.packages import env_packages
 from packtune.errors import BadInput
 from packtune.sweeps.preparation import prepare
 from tests import helpers
@@ -83,6 +84,13 @@ def test_an_id_that_an_entry_point_registers_is_found_in_either_form(install, en
     install("toys", source, "[gymnasium.envs]\nToys = toys:register")
     install("others", "raise SystemError", "[gymnasium.envs]\nOthers = others:register")
     assert prepare(tiny(env=env)).runs[0].env.facts.observation_size == 3
+
+
+def test_a_bare_id_has_its_entry_whether_or_not_its_package_was_imported_before(install):
+    source = f"def register(): {registering('Games/Top-v0')}"
+    install("games", source, "[gymnasium.envs]\nGames = games:register")
+    first, second = (prepare(tiny(env="Games/Top-v0")).runs[0].env for _ in range(2))
+    assert first.registered is second.registered is gym.registry["Games/Top-v0"]
 
 
 def test_a_bare_id_of_another_package_gets_its_line_and_nothing_is_imported(install):
@@ -179,6 +187,12 @@ def test_dm_controls_pixels_are_refused_with_a_cure_where_there_is_no_display(mo
 
 
 @long
+def test_a_run_of_dm_control_records_the_versions_of_its_simulator():
+    env = prepare(tiny(env="dm_control/cartpole-balance-v0")).runs[0].env
+    assert env_packages(env).keys() >= {"shimmy", "dm_control", "mujoco"}
+
+
+@long
 def test_minigrid_learns_the_shortest_way_under_inits_settings(tmp_path):
     (path := tmp_path / "first.yaml").write_text(first_spec("MiniGrid-Empty-5x5-v0", "PPO"))
     sweep = train(path, tmp_path / "out", ["lr=4e-3", "seeds=1", "stop.steps=24000"])
@@ -205,7 +219,7 @@ def test_each_family_trains_from_inits_spec_and_exports(tmp_path, monkeypatch, e
     options = [f"--set={each}" for each in ("lr=1e-3", "seeds=1", *cuts)]
     for command in (
         ["run", "first.yaml", "--out", "out", *options],
-        ["export", "out", "--output", "best", "--trust"],
+        ["export", "out", "--output", "best"],
     ):
         done = helpers.packtune(*command)
         assert done.returncode == 0, done.stderr
