@@ -24,14 +24,23 @@ MARK = re.compile(r"\*\*\*[0-9a-f]{6}")
 _SHORTEST, _DISTINCTIVE = 4, 8
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(pass(word|wd|phrase)|secret|token|credentials?|auth|authorization|cookie"
-    r"|(api|access|secret|private|licen[cs]e|auth|client|account|subscription|wandb)_?(key|token))$"
+    r"(^|_)(pass(word|wd|phrase)|(api|access|secret|private|licen[cs]e|auth|client|account"
+    r"|credentials?|subscription|wandb)_?(key|token))$"
 )
-# A sequence model's special tokens.
-_HARMLESS_NAME = re.compile(r"(^|_)(pad|eos|bos|cls|sep|mask|unk|start|end|stop|action)_token$")
-_NOT_A_VALUE = re.compile(r"(?i)true|false|none|null|auto|\{[^{}]*\}|\$.*|--.*|\*\*\*.*")
+# An env may well have a `secret` word or a `goal_token`, so under these a secret must be long.
+_DOUBTFUL_NAME = re.compile(r"(^|_)(secret|token|credentials?|auth|authorization|cookie)$")
+# Switches, and a sequence model's special tokens.
+_HARMLESS_NAME = re.compile(r"^_*(no|use)_|(^|_)(pad|eos|bos|cls|sep|mask|unk|start|end)_token$")
+_NOT_A_VALUE = re.compile(
+    r"(?i:true|false|none|null|auto)|--.*|\*\*\*.*"
+    # A command's placeholder, a shell's variable, and a file that holds the secret.
+    r"|.*\{[A-Za-z_][\w./:*?!-]*\}.*|\$[A-Z_][A-Z\d_]*|\$\(.*"
+    r"|\S+\.(json|ya?ml|toml|txt|ini|cfg|env|pem|key)"
+)
+_FORMS = ("value", "grid", "choice")
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])([\w.-]{1,100})(?=(?:=|["']?:\ *["']|\ +)["']?([^\s"'&;]+))"""
+    r"""(?<![\w.-])([\w.-]{1,100})(?=(=|["']?:\ *(?=["'])|\ +)"""
+    r"""(?:"([^"]+)"|'([^']+)'|([^\s"'&;]+)))"""
 )
 _SECRET_FORMS = re.compile(
     r"://[^/@:\s]*:([^/\s]+)@|://([^/@:\s]{16,})@|\b(?:Bearer|Basic) ([\w.~+/=-]{16,})"
@@ -96,43 +105,47 @@ def _children(data: Any) -> Iterator[tuple[Any, Any]]:
     return enumerate(data if isinstance(data, list | tuple) else ())
 
 
-def is_secret_name(name: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
+    """Whether a value is one by the key or the option under which it stands."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+    if _HARMLESS_NAME.search(words):
+        return False
+    if _SECRET_NAME.search(words):
+        return len(value) >= _SHORTEST
+    return bool(_DOUBTFUL_NAME.search(words)) and len(value) >= _DISTINCTIVE
 
 
-def typed_secrets(
-    data: Any, path: DataPath = (), is_named: bool = False
-) -> Iterator[tuple[DataPath, str]]:
+def typed_secrets(data: Any, path: DataPath = (), name: str = "") -> Iterator[tuple[DataPath, str]]:
     """Each typed secret within plain data, as the path of the value that holds it, and its text.
 
-    `is_named` says that a key above `data`, or the option before it, has a secret's name.
+    `name` joins the keys above `data`, or is the option before it.
     """
     if isinstance(data, str):
-        found = [data] if is_named else _secrets_in_text(data)
+        found = [data] if _is_secret(name, data) else _secrets_in_text(data)
         is_long = (each for each in found if len(each) >= _SHORTEST)
         yield from ((path, each) for each in is_long if not _NOT_A_VALUE.fullmatch(each))
-    elif is_named and type(data) is int and len(str(data)) >= _DISTINCTIVE:
+    elif type(data) is int and len(str(data)) >= _DISTINCTIVE and _is_secret(name, str(data)):
         yield path, str(data)
     elif not variable_of(data):
-        option = ""
+        option = None
         for key, child in _children(data):
-            name = key if isinstance(key, str) else option
-            names_it = name != "when" and (is_named or is_secret_name(name))
-            yield from typed_secrets(child, (*path, key), names_it)
-            option = child if isinstance(child, str) and re.fullmatch(r"-[\w.-]+", child) else ""
+            inner = f"{name}_{key}" if isinstance(key, str) and key not in _FORMS else name
+            yield from typed_secrets(child, (*path, key), option or inner)
+            is_argument = isinstance(key, int) and isinstance(child, str)
+            option = child if is_argument and re.fullmatch(r"-[\w.-]+", child) else None
 
 
 def _secrets_in_text(text: str) -> list[str]:
     """Those in an argument, a line of shell, a URL or JSON."""
     name, _, value = text.partition("=")
-    if re.fullmatch(r"[\w.+-]+", name) and is_secret_name(name):
+    if re.fullmatch(r"[\w.+-]+", name) and _is_secret(name, value):
         return [value]
-    found = [
-        each[2]
-        for each in _ASSIGNMENT.finditer(text)
-        if is_secret_name(each[1]) and (text[each.end()] != " " or each[1].startswith("--"))
-    ]
+    assigned = (
+        (key, "".join(values))
+        for key, between, *values in _ASSIGNMENT.findall(text)
+        if between.strip() or key.startswith("--")
+    )
+    found = [value for key, value in assigned if _is_secret(key, value)]
     return found + [secret for forms in _SECRET_FORMS.findall(text) for secret in forms if secret]
 
 

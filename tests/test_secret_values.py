@@ -21,7 +21,7 @@ FORMED = "hf_" + "madeup" * 5
     [
         {"env_config": {"api_token": SECRET}},
         {"params": {"env_config.apiKey": {"grid": [SECRET], "when": {"mode": ["online"]}}}},
-        {"sim": {"credentials": {"user": "me", "word": SECRET}}},
+        {"sim": {"credentials": {"user": "visible-name", "key": SECRET}}},
         {"headers": {"Authorization": SECRET}},
         ["python", "train.py", f"--api-key={SECRET}"],
         ["python", "train.py", "--password", SECRET, "--name", "visible"],
@@ -40,6 +40,12 @@ def test_a_typed_secret_is_found_and_nothing_else(data):
     assert not Mask.of(masked)
 
 
+@pytest.mark.parametrize("secret", ["$uperSecret9", "horse battery&staple", "hunt"])
+def test_a_password_is_taken_whole(secret):
+    for command in ([f"--password={secret}"], ["sh", "-c", f"login --password '{secret}' -v"]):
+        assert Mask.of(command).typed == (secret,)
+
+
 def test_a_secret_is_known_by_its_form_or_as_a_long_number():
     assert Mask.of({"who": FORMED}).typed == (FORMED,)
     data = {"license_key": 123456789, "steps": 1000}
@@ -52,6 +58,9 @@ def test_a_secret_is_known_by_its_form_or_as_a_long_number():
         {"max_tokens": 100_000_000, "tokenizer": "gpt2", "pad_token": "<pad>", "key": "yellow"},
         {"use_auth": True, "token": "none", "token_file": "token.txt", "monkey": "business"},
         ["--token={token}", "--token", "{token}", "--auth", "--verbose", "--password=$WORD"],
+        ["--no-auth", "learning_rate=0.001", "--auth=me:{word}", "--use-token", "something"],
+        {"goal_token": {"grid": ["word", "char"]}, "secret": "crane", "credentials": "creds.json"},
+        {"auth": {"host": "localhost"}},
         {"url": "ssh://git@host:22/repository", "name": "the token economy"},
     ],
 )

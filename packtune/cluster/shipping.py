@@ -12,6 +12,7 @@ import packtune
 from packtune.algorithms.values import MIB, format_size
 from packtune.analysis.display import first_few
 from packtune.code_hashes import OUR_PACKAGES
+from packtune.engines.own.script_files import CODE_SUFFIXES
 from packtune.errors import BadInput
 from packtune.search_spaces.spec import Spec
 from packtune.store.policies import EXPORTED_POLICY
@@ -62,7 +63,12 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
         cwd = script.cwd or "."
         home = spec.folder if cwd[0] in "/~" else Path(os.path.normpath(spec.folder / cwd))
         folders = {spec.folder, home}
-        names = [str(home / each) for each in script.command[1:2] if not os.path.isabs(each)]
+        for argument in script.command:
+            name = argument.rpartition("=")[2]
+            beside = name.removeprefix("{spec_folder}/")
+            path = (home if beside == name else spec.folder) / beside
+            is_code = name.endswith(CODE_SUFFIXES) and not os.path.isabs(name)
+            names += [str(path)] if is_code and os.path.isfile(path) else []
     for reference in spec.code_references:
         path = code_file(reference, Path())
         package = reference.split(":")[0].split(".")[0]
@@ -70,7 +76,7 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
             names.append(str(path))
         elif not path and any((spec.folder / f"{package}{end}").exists() for end in ("", ".py")):
             folders.add(spec.folder)
-    files = [Path(os.path.normpath(spec.folder / name)) for name in names if name.endswith(".py")]
+    files = [Path(os.path.normpath(spec.folder / name)) for name in names]
     return files, folders | {file.parent for file in files}
 
 

@@ -1,5 +1,6 @@
 """A run's latest checkpoint: one file with its record, its scoreboard and its engine state."""
 
+import contextlib
 import pickle
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from packtune.store.folder import Folder
 from packtune.store.journal import History, Journal
 from packtune.store.layout import checkpoint_name
 from packtune.store.locked_state import holds_secret, locked_state, unlock_state
-from packtune.store.pickle_seal import check_pickle, is_signed, sealed_pickle
+from packtune.store.pickle_seal import check_pickle, is_signed, sealed_pickle, without_seal
 from packtune.store.records import RunRecord
 from packtune.store.scores import Scoreboard
 from packtune.store.unpickling import DATA, NamesCode, unpickled
@@ -74,7 +75,9 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
         if (is_verified and is_trusted) or is_out_of_memory(error):
             raise  # The fault is this process's, and the file may well load in another.
         raise Damaged(name, f"loading it raised {describe_error(error)}") from None
-    if not is_trusted:
+    if folder.is_trusted:
+        checkpoint.engine.pop(UNTRUSTED, None)
+    elif not is_trusted:
         checkpoint.engine[UNTRUSTED] = True  # It stays in a copy that `write_copy` signs.
     if lost := unlock_state(checkpoint.engine, folder.mask, folder.key):
         if lost != ["envs"]:
@@ -89,6 +92,18 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
         files = BufferFiles(folder, key, listing.pop("parts"))
         checkpoint.engine[REPLAY] = files.opened(**listing)
     return checkpoint
+
+
+def sign_checkpoint(folder: Folder, key: str) -> None:
+    """Make a checkpoint that the user trusts their own. A damaged one is left as it is."""
+    name = checkpoint_name(key)
+    if (content := folder.storage.read(name)) is None or is_signed(content, folder.key):
+        return
+    with contextlib.suppress(Damaged):
+        if not check_pickle(name, content, folder.sweep_id, key):
+            read_checkpoint(folder, key)  # It has no checksum, so only this shows that it is whole.
+        signed = sealed_pickle(without_seal(content), folder.sweep_id, key, folder.key)
+        folder.storage.write(name, signed)
 
 
 def write_copy(folder: Folder, checkpoint: Checkpoint) -> None:

@@ -32,7 +32,6 @@ class Manifest:
 
     `spec` never holds a typed secret. Those that it was made with are in `originals`, which is
     stored only in encrypted form, as `secrets`. `signature` shows whose launch wrote the spec.
-    `trusted` says that its signer has agreed to load whatever the folder's checkpoints hold.
     """
 
     spec: dict[str, Any]
@@ -48,7 +47,6 @@ class Manifest:
     format: int = FORMAT_VERSION
     salt: str | None = None
     signature: str | None = None
-    trusted: bool = False
     secrets: str | None = None
     evaluation_id: str | None = None
     """That of the spec as it was typed, where its final evaluation holds a secret."""
@@ -75,7 +73,7 @@ class Manifest:
 
     @property
     def _signed_content(self) -> bytes:
-        return json.dumps([self.spec, self.spec_folder, self.trusted]).encode()
+        return json.dumps([self.spec, self.spec_folder]).encode()
 
     @property
     def accepted_code(self) -> dict[str, list[str]]:

@@ -31,6 +31,11 @@ def is_signed(content: bytes, signer: FolderKey) -> bool:
     return signer.has_signed(memoryview(content)[header.end() :], header[4].decode())
 
 
+def without_seal(content: bytes) -> bytes:
+    header = _HEADER.match(content)
+    return content[header.end() :] if header else content
+
+
 def sealed_checksum(content: bytes) -> str | None:
     """The checksum that a header states."""
     header = _HEADER.match(content)

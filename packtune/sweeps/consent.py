@@ -44,15 +44,11 @@ def is_own(folder: Folder, manifest: Manifest | None) -> bool:
     return manifest.is_signed_by(folder.key)
 
 
-def adopt_consent(folder: Folder, manifest: Manifest | None, trust: bool) -> None:
-    """A folder that the user has trusted stays so, until someone else's launch signs it."""
-    folder.is_trusted = trust or bool(manifest and manifest.trusted and is_own(folder, manifest))
-
-
 def not_yours(folder: Folder, what: str) -> str:
     return (
         f"{folder.location} {what}, and is not signed with your key ({key_file()}): someone else, "
-        "another machine or packtune 0.1 wrote it. If you trust it, pass --trust, or trust=True"
+        "another machine or packtune 0.1 wrote it, or its manifest was lost. If you trust it, "
+        "pass --trust, or trust=True"
     )
 
 
@@ -80,7 +76,9 @@ def stored_spec(
     manifest = folder.require_manifest()
     is_agreed, originals = trust or is_own(folder, manifest), folder.originals(manifest)
     typed = with_secrets(manifest.spec, originals)
-    unasked = [name for name in code_in_spec(typed) if not _is_given(name, code, objects or ())]
+    # A command can do anything, whichever files it names.
+    files = None if typed.get("script") else code
+    unasked = [name for name in code_in_spec(typed) if not _is_given(name, files, objects or ())]
     if unasked and not is_agreed:
         raise BadInput(not_yours(folder, runs_code(folder, unasked)))
     if manifest.secrets and not originals:

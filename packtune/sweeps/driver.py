@@ -25,6 +25,7 @@ from packtune.search_spaces.reading import SpecReader
 from packtune.search_spaces.spec import LATEST_DEFAULTS, Spec
 from packtune.secret_values import Mask
 from packtune.store.batches import read_batches
+from packtune.store.checkpoints import sign_checkpoint
 from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
 from packtune.store.inventory import Inventory
@@ -37,7 +38,7 @@ from packtune.store.scores import SCORED_EPISODES
 from packtune.store.storage import Location
 from packtune.sweeps.code_changes import accepted_code, driver_code
 from packtune.sweeps.compatibility import refuse_contradictions
-from packtune.sweeps.consent import adopt_consent, refuse_foreign_work
+from packtune.sweeps.consent import refuse_foreign_work
 from packtune.sweeps.device_choices import DeviceChoices
 from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.ledger import Ledger
@@ -137,7 +138,8 @@ def open_driver(
     This checks that the cluster can train the sweep, locks the folder, and sends the launch's
     output to the folder's log. With `trust`, it loads what someone else has left in the folder.
     """
-    spec, folder.mask = prepared.spec, Mask.of(prepared.spec.written())
+    spec = prepared.spec
+    folder.mask, folder.is_trusted = Mask.of(spec.written()), trust
     with contextlib.ExitStack() as lifetime:
         interruption = lifetime.enter_context(interruptible())
         interruption.raise_if_requested()
@@ -158,7 +160,6 @@ def open_driver(
         if hint := preset_hint(prepared):
             progress.say(f"hint: {hint}")
         stored = find_manifest(folder, spec)
-        adopt_consent(folder, stored.manifest, trust)
         refuse_foreign_work(folder, stored.manifest)
         manifest = stored.manifest or Manifest(spec.written(), "", 0, prepared.routing, runs={})
         folder.sweep_id = manifest.sweep_id
@@ -227,6 +228,8 @@ def run_sweep(
         _tidy(ledger, {run.run_id for run in stages.runs})
         manifest.runs = ledger.fingerprints()
         folder.write_manifest(manifest)
+        for key in ledger.records if trust else ():
+            sign_checkpoint(folder, key)
         launch.devices.store_in(manifest)
         launch.progress.recall(stages.runs, ledger.records, manifest.planned_runs)
         try:
@@ -256,6 +259,8 @@ def _train(driver: Driver, stages: Stages) -> None:
         stages.pause_search()
         driver.train(next_jobs)
     keeper.tidy()
+    if lack := keeper.what_the_winner_lacks():
+        driver.launch.progress.say(f"warning: {lack}")
     numbers = range(1, driver.launch.prepared.spec.checks.reruns + 1)
     driver.train(once(stages.reruns(stages.stored_runs, numbers)))
 
@@ -327,7 +332,6 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         sweep_id=ledger.folder.sweep_id,
         extensions=list(previous.extensions) if previous else [],
         defaults=spec.defaults,
-        trusted=ledger.folder.is_trusted,
     )
     manifest.sign(ledger.folder.key)
     return manifest

@@ -49,6 +49,7 @@ class PolicyKeeper:
 
     def __init__(self, prepared: PreparedSweep, folder: Folder) -> None:
         self._prepared, self._folder = prepared, folder
+        self._is_crowded = False
         self._timer = WriteTimer(_LOOK_SECONDS)
 
     def tidy_now_and_then(self) -> None:
@@ -62,6 +63,7 @@ class PolicyKeeper:
         storage, allowance = self._folder.storage, self._prepared.allowance
         sizes = {f"policies/{name}": size for name, size in storage.sizes("policies").items()}
         large = {name: size for name, size in sizes.items() if size > allowance}
+        self._is_crowded = bool(large)
         if not large:
             return
         # A run's replay buffer counts towards its checkpoint's allowance.
@@ -79,6 +81,16 @@ class PolicyKeeper:
             room -= large[name]
             if room < 0 and place:
                 storage.delete(name)
+
+    def what_the_winner_lacks(self) -> str | None:
+        """After `tidy`. Another objective or more seeds may have brought up a poor config."""
+        wanted = self._most_wanted_first() if self._is_crowded else []
+        if not wanted or self._folder.storage.exists(wanted[0]):
+            return None
+        return (
+            "the best run has no policy, since it ranked lower when recovery.checkpoint_disk was "
+            "full. To train that config again, export it and run the exported spec"
+        )
 
     def _most_wanted_first(self) -> list[str]:
         """The policies of the configs that have ended: each leader's best, then all by rank."""

@@ -1,5 +1,6 @@
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -66,6 +67,8 @@ TREE += ["sub/b.bin", "sub/deep/er/c.txt", "logs/keep.bin", "other/logs"]
         {".": "sub/*.txt\n**/er\n\\#note\n"},
         {".": "sub/**\n!sub/b.bin\n"},
         {".": "*\n!*/\n!*.py\n!*.txt\n"},
+        {".": "*.txt\n", "sub": "!data/\n!deep\n"},
+        {".": "logs/\n!logs/\n*.txt\n"},
         {".": "*.bin\n", "sub": "!b.bin\n/top.txt\n"},
     ],
 )
@@ -142,3 +145,33 @@ def test_a_link_is_followed_only_to_a_file_that_could_go_itself(tmp_path):
     assert "link-0, link-1" in notes[1]
     with pytest.raises(BadInput, match="which is not uploaded: it is a link"):
         uploaded(project, "link-4/env.py:Env")
+
+
+def test_what_git_tracks_or_accepts_is_not_held_against_it(tmp_path):
+    wanted = ["conf/sweep.json", "data/map.txt", "env.py", "src/results/__init__.py"]
+    touch(tmp_path, *wanted, "data/big.bin")
+    (tmp_path / ".gitignore").write_bytes(b"# donn\xe9es\nbroken\\\ndata/\n")
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    subprocess.run(["git", "-C", tmp_path, "add", "--force", "data/map.txt"], check=True)
+    assert uploaded(tmp_path)[0] == wanted
+
+
+def test_a_folder_that_is_brought_back_still_leaves_out_what_git_names_in_it(tmp_path):
+    touch(tmp_path, "env.py", "data/map.txt", "data/secret.key")
+    (tmp_path / ".gitignore").write_text("data/\n*.key\n")
+    (tmp_path / IGNORE_FILE).write_text("!data/\n")
+    assert uploaded(tmp_path)[0] == ["data/map.txt", "env.py"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        {"command": ["python", "-u", "../train.py"]},
+        {"command": ["python", "{spec_folder}/../train.py"]},
+        {"command": ["python", "train.py"], "cwd": ".."},
+    ],
+)
+def test_a_script_goes_with_its_folder_wherever_that_lies(tmp_path, script):
+    touch(tmp_path, "train.py", "nets.py", "sweeps/notes.txt")
+    spec = replace(load_spec({"script": script | {"score": "s"}}), folder=tmp_path / "sweeps")
+    assert {path.name for path in user_files(spec)[1]} == {"train.py", "nets.py", "notes.txt"}

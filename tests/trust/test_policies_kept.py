@@ -53,3 +53,10 @@ def test_plan_warns_only_where_the_leaders_may_not_fit():
     assert not packtune.plan(crowded("70KiB")).warnings
     (warning,) = packtune.plan(crowded("20KiB")).warnings
     assert "checkpoint_disk: is too low to keep the policies that matter" in warning
+
+
+def test_a_new_ranking_says_where_its_winner_has_lost_its_policy(tmp_path, without_ray, capsys):
+    packtune.run(crowded("70KiB"), tmp_path)
+    assert "has no policy" not in capsys.readouterr().err
+    packtune.run(crowded("70KiB", search={"direction": "min"}), tmp_path)
+    assert "the best run has no policy" in capsys.readouterr().err

@@ -222,11 +222,22 @@ def test_a_planted_checkpoint_is_not_unpickled(tmp_path, mark, place):
     assert not mark.exists()
 
 
-def test_consent_loads_a_planted_checkpoint(tmp_path, mark):
+def test_consent_covers_the_checkpoints_that_are_there_and_no_later_one(tmp_path, mark):
     packtune.run(tiny(stop=SHORT), tmp_path / "out")
     rewrite_checkpoints(tmp_path / "out", with_envs(pickle.dumps(Payload(mark))))
     packtune.run(tiny(stop=SHORT), tmp_path / "out", overrides=LONGER, trust=True)
-    assert mark.exists()
+    mark.unlink()
+    rewrite_checkpoints(tmp_path / "out", with_envs(pickle.dumps(Payload(mark))))
+    packtune.run(tiny(stop={"iterations": 3}), tmp_path / "out")
+    assert not mark.exists()
+
+
+def test_naming_a_folder_of_code_is_no_consent_to_a_command(tmp_path, change_user):
+    command_line = ["sh", "-c", """echo '{"steps": 1, "score": 1}'""", "a.py:b"]
+    packtune.run({"script": {"command": command_line, "score": "score"}}, tmp_path / "out")
+    change_user()
+    with pytest.raises(BadInput, match="names code to run"):
+        command("verify", tmp_path / "out", "--code", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,6 @@ def test_a_folder_of_an_earlier_format_is_masked_as_it_is_read(tmp_path):
         "defaults",
         "salt",
         "signature",
-        "trusted",
         "secrets",
         "evaluation_id",
     ):
