@@ -19,7 +19,7 @@ from packtune.envs.run_envs import EnvsWanted, SavedEnvs, StepArrays
 from packtune.envs.saving import pickled, saved_state, with_state
 from packtune.envs.spaces import spaces_of
 from packtune.errors import short_repr
-from packtune.store.checkpoints import unpickled
+from packtune.store.unpickling import unpickled
 
 _NOTHING = 0.0, 0.0, False, False
 _PLAIN_NUMBERS, _PLAIN_FLAGS = (float, int, np.generic), (bool, np.bool_)

@@ -20,7 +20,7 @@ from packtune.envs.raw_rewards import reward_tap
 from packtune.envs.run_envs import FINAL, EnvsWanted, SavedEnvs, StepArrays
 from packtune.envs.saving import pickled, saved_state, with_state
 from packtune.envs.spaces import spaces_of
-from packtune.store.checkpoints import unpickled
+from packtune.store.unpickling import unpickled
 
 
 def one_for_each(values: Any, name: str, count: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from packtune.engines.rllib.engine import RLlibEngine
 from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
 from packtune.envs.arcade import ENVPOOL
 from packtune.envs.builtin import ENV_CLASSES
+from packtune.envs.families import family_of
 from packtune.search_spaces.spec import Spec
 from packtune.secret_values import DataPath, variable_of, variables_in, with_leaves
 
@@ -58,7 +59,8 @@ def script_gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
     if spec.start_from:
         gaps.append("the script starts from new weights, and not from those of start_from")
     (env,) = spec.envs
-    if ":" in env or env in ENV_CLASSES or env.startswith(ENVPOOL) or spec.wrappers:
+    is_ours = env in ENV_CLASSES or env.startswith(ENVPOOL)
+    if ":" in env or is_ours or family_of(env) or spec.wrappers:
         wrapped = ", in the spec's wrappers," if spec.wrappers else ""
         gaps.append(f"RLlib must be given the env {env!r}: register it{wrapped} under that name")
     return gaps
