@@ -37,7 +37,8 @@ NOT_RAYS = {
     "_lazy_call",
     "_send",
 }
-NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_holdings", "_autoreset_envs"}
+NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_holdings", "_autoreset_envs", "_getframe"}
+NOT_RAYS |= {"_copies", "_remove_borrowed", "_allow_val_change"}
 LISTED = [(owner, name) for owner, names in ray_compat.PRIVATE_NAMES.items() for name in names]
 
 

@@ -74,7 +74,7 @@ def test_run_check_and_report(tmp_path):
     assert missed.returncode == packtune("check", out).returncode == 1
     assert "with simulated GPUs" in missed.stdout
     assert "FAIL  reward" in missed.stdout
-    assert all(line.startswith("[") for line in missed.stderr.splitlines()), "only plain progress"
+    assert [line for line in missed.stderr.splitlines() if not line.startswith("[")] == []
     assert "Started a local Ray" in (out / "ray.log").read_text()
     assert sorted(analysis.load(out).runs["gpu_ids"]) == [(0,), (1,)], "spread over both cards"
 

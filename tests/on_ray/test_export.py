@@ -115,14 +115,15 @@ def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algor
 def test_a_missing_an_extra_or_a_misshapen_weight_is_an_error(tmp_path, engine, model):
     train(tiny({"model": model}, engine=engine, stop={"iterations": 1}), tmp_path)
     sweeps.export(tmp_path, best := tmp_path / "best")
+    own = model if ":" in model else None
     with pytest.raises(sweeps.BadInput, match=r"does not fit.*the shape"):
-        sweeps.load_policy(best, gym.make("Acrobot-v1"))
+        sweeps.load_policy(best, gym.make("Acrobot-v1"), model=own)
     policy = read_exported_policy(best)
     (first, weight), *rest = policy.weights.items()
     for weights, name in [(dict(rest), first), (policy.weights | {"spare": weight}, "spare")]:
         (best / EXPORTED_POLICY).write_bytes(replace(policy, weights=weights).encoded())
         with pytest.raises(sweeps.BadInput, match=f"for '{name}'.*no such weight"):
-            sweeps.load_policy(best, gym.make("CartPole-v1"))
+            sweeps.load_policy(best, gym.make("CartPole-v1"), model=own)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +139,9 @@ def test_a_pixel_policy_is_exported_with_its_video(tmp_path, engine, model):
     train(tmp_path / "spec.yaml", tmp_path / "sweep")
     sweeps.export(tmp_path / "sweep", tmp_path / "best")
 
-    act, images = (
-        sweeps.load_policy(tmp_path / "best", Beacon()),
-        Beacon().observe(torch.arange(4)[:, None]),
-    )
+    own = f"{tmp_path}/{model}" if ":" in model else None
+    act = sweeps.load_policy(tmp_path / "best", Beacon(), model=own)
+    images = Beacon().observe(torch.arange(4)[:, None])
     assert [act(image.numpy()) for image in images] == [0, 1, 2, 3]
     videos = [tmp_path / "best" / "policy.gif", *tmp_path.glob("sweep/videos/*")]
     assert len(videos) == (2 if engine == "fused" else 1)

@@ -63,8 +63,10 @@ def evaluated_steps(spec, out):
 
 
 def exported(spec, out):
-    packtune.export(out, out / "best")
-    return packtune.load_policy(out / "best", Recording(**spec["env_config"]))
+    packtune.export(out, out / "best", onnx=False)
+    model = spec["params"].get("model", "")
+    env = Recording(**spec["env_config"])
+    return packtune.load_policy(out / "best", env, model=model if ":" in model else None)
 
 
 def assert_takes(act, steps):
