@@ -66,9 +66,9 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
         for argument in script.command:
             name = argument.rpartition("=")[2]
             beside = name.removeprefix("{spec_folder}/")
-            path = (home if beside == name else spec.folder) / beside
+            file = (home if beside == name else spec.folder) / beside
             is_code = name.endswith(CODE_SUFFIXES) and not os.path.isabs(name)
-            names += [str(path)] if is_code and os.path.isfile(path) else []
+            names += [str(file)] if is_code and os.path.isfile(file) else []
     for reference in spec.code_references:
         path = code_file(reference, Path())
         package = reference.split(":")[0].split(".")[0]
