@@ -116,21 +116,21 @@ class UserCode:
 
     def current(self, names: Iterable[str]) -> dict[str, str]:
         """The hash that each of these files has now. One that cannot be found is left out."""
-        found = {}
+        found, imported = {}, users_modules().values()
         for name in names:
             if name in self.known:
                 found[name] = self.known[name]
-            elif path := next(filter(Path.is_file, self._places(name)), None):
+            elif path := next(filter(Path.is_file, self._places(name, imported)), None):
                 found[name] = user_code.file_hash(path)
         return found
 
-    def _places(self, name: str) -> Iterator[Path]:
+    def _places(self, name: str, imported: Iterable[_File]) -> Iterator[Path]:
         if named := self._named_files().get(name):
             yield named
         for reference in self.references:
             yield from (each / name for each in user_code.import_folders(reference, self.folder))
         yield self.folder / name  # A script's command names its files from there.
-        yield from (file.path for file in users_modules().values() if file.name == name)
+        yield from (file.path for file in imported if file.name == name)
         yield from (Path(each, name) for each in sys.path)
         # An editable install may be found by a hook, and not through sys.path.
         package, *rest = Path(name).with_suffix("").parts
