@@ -29,7 +29,8 @@ def with_variables(spec: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]
             return MARK.sub(placeholder, value)
         keys = [key for key in path[1:] if isinstance(key, str) and key != "value"]
         if not keys:
-            return MARK.sub("secret", value)
+            # No variable can stand in an env's name, so there the mark stays, and is refused.
+            return MARK.sub("secret", value) if path == ("name",) else value
         return {FROM_ENV: variable_for(value, keys[-1].rpartition(".")[2])}
 
     spec = with_leaves(spec, changed)
