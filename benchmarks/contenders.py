@@ -12,7 +12,7 @@ import pandas as pd
 from timing import PACKTUNE, Timing, timed
 
 import analysis
-from packtune.search_spaces.document import read_document
+from packtune.search_spaces.reading.document import read_document
 
 HERE = Path(__file__).parent
 REFERENCE = read_document(HERE / "reference.yaml").data

@@ -18,8 +18,8 @@ from pathlib import Path
 import packtune
 from packtune.cli.main import app
 from packtune.cli.outcome import exit_status
-from packtune.cluster.embedded_ray import embedded_ray
-from packtune.resources.nodes import this_machine
+from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.resources.machines.nodes import this_machine
 
 SPEC = {
     "env": "CartPole-v1",

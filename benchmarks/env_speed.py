@@ -18,8 +18,8 @@ import torch
 from timing import machine, print_table
 
 from packtune.engines.base import Allocation, start_trainer
-from packtune.envs.stalls import StallWatch
-from packtune.sweeps.preparation import prepare
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.sweeps.preparation.preparing import prepare
 
 PRIZES = f"{Path(__file__).parent / 'made_up_envs.py'}:Prizes"
 STACK, MUJOCO = 8, ("Hopper-v4", "Walker2d-v4")

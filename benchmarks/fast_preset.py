@@ -16,8 +16,8 @@ import torch
 from timing import machine, print_table
 
 import packtune
-from packtune.cluster.embedded_ray import embedded_ray
-from packtune.resources.nodes import this_machine
+from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.resources.machines.nodes import this_machine
 
 # Each env's target, and the steps within which to reach it.
 _BOXES = {"Pendulum-v1": (-250, 30_000), "InvertedDoublePendulum-v5": (2000, 50_000)}

@@ -23,7 +23,7 @@ from pathlib import Path
 from gpu_parts import PARTS, Bench, Missing
 from timing import SIMULATED_GPU, machine
 
-from packtune.resources.cards import first_product_name
+from packtune.resources.machines.cards import first_product_name
 
 # A part that is still running by then is ended, which may take the rest of the 8 minutes.
 DEADLINE_SECONDS, GRACE_SECONDS = 455, 15

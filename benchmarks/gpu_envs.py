@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from packtune.envs.classic_control import GpuCartPole
+from packtune.envs.builtin.classic_control import GpuCartPole
 
 
 class Hoarder(GpuCartPole):

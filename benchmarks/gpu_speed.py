@@ -15,7 +15,7 @@ from pathlib import Path
 from contenders import REFERENCE, ours, peer
 from timing import SIMULATED_GPU, machine, print_table
 
-from packtune.resources.cards import first_product_name
+from packtune.resources.machines.cards import first_product_name
 
 ENVS = {"host": "CartPole-v1", "torch": "packtune/CartPole-v1"}
 LAYOUTS = {"CPUs": 0, "card": 1, "auto": "auto"}

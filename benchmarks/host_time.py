@@ -23,12 +23,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from packtune.engines.base import Allocation
 from packtune.engines.fused.backends.c.binding import CBackend, KernelDescent
-from packtune.engines.fused.capture import CapturedGraph
+from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.process_facts import GPU_PATH
 from packtune.store.folder import Folder
 from packtune.store.manifest import Manifest
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.training import Training
 

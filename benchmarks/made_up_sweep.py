@@ -7,8 +7,8 @@ import numpy as np
 
 from packtune.store.folder import Folder
 from packtune.store.manifest import Manifest
-from packtune.store.records import RunRecord
-from packtune.sweeps.preparation import prepare
+from packtune.store.runs.records import RunRecord
+from packtune.sweeps.preparation.preparing import prepare
 
 SEEDS, ITERATIONS, STACK = 5, 100, 25
 NUMBERS = "total_loss policy_loss vf_loss entropy kl kl_coeff learning_rate episode_length"

@@ -15,7 +15,7 @@ from contenders import HERE, peer_python
 from env_speed import Contenders, Round, rates, report
 from timing import machine
 
-from packtune.search_spaces.document import read_document
+from packtune.search_spaces.reading.document import read_document
 
 ZOO_CARTPOLE = {
     "learning_rate": 2.3e-3,

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from timing import machine, print_table
 
 import packtune
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 
 
 def seconds_to_open(path: Path) -> tuple[float, float]:

@@ -15,7 +15,7 @@ LOAD = f"import analysis, sys; assert len(analysis.load(sys.argv[1]).configs); {
 DRIVE = f"""import sys
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
-from packtune.search_spaces.reading import SpecReader
+from packtune.search_spaces.reading.validation import SpecReader
 from packtune.sweeps.driver import run_sweep
 run_sweep(SpecReader(sys.argv[1]), sys.argv[2], RayOptions(), TERMINAL)
 {USAGE}"""

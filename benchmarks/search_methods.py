@@ -17,8 +17,8 @@ import pandas as pd
 from timing import machine, print_table
 
 import sweeps
-from packtune.cluster.embedded_ray import embedded_ray
-from packtune.resources.nodes import this_machine
+from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.resources.machines.nodes import this_machine
 
 STEPS = {
     "packtune/CartPole-v1": 24_000,

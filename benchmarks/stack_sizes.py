@@ -7,8 +7,8 @@ from contenders import REFERENCE
 from timing import print_table
 
 from packtune.engines.base import Allocation, start_trainer
-from packtune.envs.stalls import StallWatch
-from packtune.sweeps.preparation import prepare
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.sweeps.preparation.preparing import prepare
 
 CASES = {f"a stack of {runs}": [f"seeds={runs}"] for runs in (1, 2, 4, 16, 64, 256)} | {
     "16 runs, 256x256 nets": ["seeds=16", "fcnet_hiddens=[256, 256]"],

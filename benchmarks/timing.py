@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from packtune.provenance import processor, versions
+from packtune.provenance.versions import processor, versions
 
 PACKTUNE = [sys.executable, "-m", "packtune"]
 SIMULATED_GPU = {"PACKTUNE_GPU_PATH": "1", "TRITON_INTERPRET": "1"}

@@ -3,15 +3,15 @@
 import json
 from pathlib import Path
 
-from packtune.algorithms.parameter import Role
-from packtune.algorithms.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 from packtune.engines.fused.engine import UNSUPPORTED_PARAMETERS
 from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
+from packtune.hyperparameters.parameter import Role
+from packtune.hyperparameters.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
 
 INTRODUCTION = """\
 # Parameters
 
-<!-- Written by `make docs` from packtune/algorithms/. -->
+<!-- Written by `make docs` from packtune/hyperparameters/. -->
 
 These go under a spec's `params`, fixed or [searched](spec.md#searched-forms). Names and defaults
 are RLlib's, except that `num_env_runners` and `num_learners` are 0.

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from packtune.analysis.checks import check
-    from packtune.analysis.comparisons import compare, probability_better
-    from packtune.analysis.importance import importances
-    from packtune.analysis.sweep import Sweep, load, load_many
-    from packtune.analysis.verdicts import Verdict
+    from packtune.analysis.checks.judging import check
+    from packtune.analysis.checks.verdicts import Verdict
+    from packtune.analysis.ranking.comparisons import compare, probability_better
+    from packtune.analysis.ranking.importance import importances
+    from packtune.analysis.results.sweep import Sweep, load, load_many
     from packtune.api import expand, export, extend, load_policy, plan, run
     from packtune.engines.own.run import Run
     from packtune.envs.torch_env import TorchEnv
@@ -42,11 +42,11 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "analysis.checks": ("check",),
-    "analysis.comparisons": ("compare", "probability_better"),
-    "analysis.importance": ("importances",),
-    "analysis.sweep": ("Sweep", "load", "load_many"),
-    "analysis.verdicts": ("Verdict",),
+    "analysis.checks.judging": ("check",),
+    "analysis.ranking.comparisons": ("compare", "probability_better"),
+    "analysis.ranking.importance": ("importances",),
+    "analysis.results.sweep": ("Sweep", "load", "load_many"),
+    "analysis.checks.verdicts": ("Verdict",),
     "api": ("TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"),
     "engines.own.run": ("Run",),
     "errors": ("BadInput", "SweepError"),

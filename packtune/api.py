@@ -10,18 +10,18 @@ from packtune.cli.planning import described_nodes, plan_sweep
 from packtune.cluster.connection import RayOptions
 from packtune.envs.torch_env import TorchEnv
 from packtune.errors import BadInput
-from packtune.process import interruptible
-from packtune.search_spaces.document import SpecSource
+from packtune.process_state import interruptible
 from packtune.search_spaces.expansion import is_open_ended
-from packtune.search_spaces.reading import SpecReader
-from packtune.store.storage import Location
-from packtune.sweeps.preparation import prepare
+from packtune.search_spaces.reading.document import SpecSource
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.store.files.storage import Location
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.searches.registry import SEARCH_METHODS
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from packtune.analysis.sweep import Sweep
+    from packtune.analysis.results.sweep import Sweep
     from packtune.interop.policies import Policy
 
 __all__ = ["TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"]
@@ -47,7 +47,7 @@ def run(
     With `trust`, what someone else has left in `out` is loaded though it may be code.
     """
     with interruptible():
-        from packtune.analysis.sweep import load
+        from packtune.analysis.results.sweep import load
         from packtune.cli.frontend import TERMINAL
         from packtune.sweeps.driver import run_sweep
 
@@ -75,9 +75,9 @@ def extend(
     and not a name. The other arguments and the errors are those of `run`.
     """
     with interruptible():
-        from packtune.analysis.sweep import load
+        from packtune.analysis.results.sweep import load
         from packtune.cli.frontend import TERMINAL
-        from packtune.sweeps.extension import extend_sweep
+        from packtune.sweeps.resume.extension import extend_sweep
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
         extend_sweep(
@@ -93,7 +93,7 @@ def expand(spec: SpecSource, *, overrides: Iterable[str] = ()) -> "pd.DataFrame"
     holds the reason where a config is impossible. Raises `BadInput` for a faulty spec, and for a
     search whose configs depend on its results, such as Optuna's.
     """
-    from packtune.analysis.frames import config_frame
+    from packtune.analysis.results.frames import config_frame
 
     prepared = prepare(spec, overrides)
     method = prepared.spec.search.method
@@ -168,8 +168,8 @@ def load_policy(
     No code that the file names is run. For a policy with your own module, pass that as `model`:
     its class, or 'file.py:Class'.
     """
-    from packtune.envs.spaces import spaces_of
+    from packtune.envs.spaces.facts import spaces_of
     from packtune.interop.policies import Policy, with_named_model
-    from packtune.store.policies import read_exported_policy
+    from packtune.store.runs.policies import read_exported_policy
 
     return Policy(with_named_model(read_exported_policy(folder), model), *spaces_of(env))

@@ -13,7 +13,7 @@ from typing import Any
 
 from packtune.errors import BadInput, error_and_place, suggestion
 from packtune.output import current, redirected
-from packtune.process import environment
+from packtune.process_state import environment
 from packtune.ray_compat import set_auto_init
 
 MODULE_PREFIX = "packtune_user_"

@@ -20,9 +20,9 @@ os.environ["XDG_CONFIG_HOME"] = os.path.join(tempfile.gettempdir(), f"packtune-t
 import pytest
 from hypothesis import settings
 
-from packtune.algorithms.values import GIB
-from packtune.cluster.embedded_ray import embedded_ray
-from packtune.resources.nodes import Node
+from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.hyperparameters.values import GIB
+from packtune.resources.machines.nodes import Node
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

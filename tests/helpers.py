@@ -6,15 +6,15 @@ import sysconfig
 import time
 from pathlib import Path
 
-from packtune.algorithms.values import GIB
-from packtune.analysis.sweep import load
+from packtune.analysis.results.sweep import load
 from packtune.engines.base import Allocation, start_trainer
-from packtune.envs.stalls import StallWatch
-from packtune.search_spaces.reading import SpecReader
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.hyperparameters.values import GIB
+from packtune.search_spaces.reading.validation import SpecReader
 from packtune.store.folder import Folder
 from packtune.store.manifest import Manifest, read_manifest
-from packtune.store.records import RunRecord
-from packtune.sweeps.preparation import prepare, prepare_spec
+from packtune.store.runs.records import RunRecord
+from packtune.sweeps.preparation.preparing import prepare, prepare_spec
 from packtune.worker.jobs import EvaluationRequest, Job, TrialSpec
 
 ROOT = Path(__file__).parent.parent

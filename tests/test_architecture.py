@@ -17,11 +17,11 @@ PACKAGE = ROOT / "packtune"
 # Each may import only those after it.
 LAYERS = [
     *("__main__", "api", "cli", "interop", "sweeps", "cluster", "worker", "engines", "envs"),
-    *("analysis", "store", "resources", "search_spaces", "algorithms"),
-    *("code_hashes", "provenance", "user_code", "output", "process", "ray_compat"),
+    *("analysis", "store", "resources", "search_spaces", "hyperparameters"),
+    *("provenance", "user_code", "output", "process_state", "ray_compat"),
     *("secret_values", "errors"),
 ]
-WITHOUT_RAY_OR_TORCH = ("analysis", "store", "resources", "search_spaces", "algorithms")
+WITHOUT_RAY_OR_TORCH = ("analysis", "store", "resources", "search_spaces", "hyperparameters")
 # A user's own modules may have these names, so nothing inside may import them.
 FACADES = ("sweeps", "search_spaces", "resources", "analysis")
 SOURCES = {
@@ -86,7 +86,7 @@ def test_the_lowest_packages_import_neither_ray_nor_torch_and_none_imports_a_fac
 
 def test_analysis_loads_no_pickle():
     for module in [name for name in IMPORTS if name.startswith("packtune.analysis")]:
-        assert not IMPORTS[module] & {"pickle", "packtune.store.checkpoints"}, module
+        assert not IMPORTS[module] & {"pickle", "packtune.store.runs.checkpoints"}, module
 
 
 def test_every_library_that_is_imported_is_declared():

@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 from packtune.cli.first_spec import first_spec
-from packtune.search_spaces.spec import KEYS, Section
+from packtune.search_spaces.schema.spec import KEYS, Section
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,7 +12,7 @@ import packtune
 import resources
 import search_spaces
 import sweeps
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import EXAMPLES, ROOT, tiny
 
 

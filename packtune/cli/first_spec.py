@@ -7,16 +7,16 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.spelling import respelt
-from packtune.envs.building import env_of
-from packtune.envs.needs import needed_count, needed_wrapper, outcome_metrics
-from packtune.envs.yaml_lines import flow_yaml
+from packtune.envs.building.builder import env_of
+from packtune.envs.building.yaml_lines import flow_yaml
+from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
 from packtune.errors import BadInput, not_one_of, short_repr
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.spelling import respelt
 from packtune.resources.advice import SLOW_STEP
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.reading import SpecReader
-from packtune.sweeps.preparation import prepare
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.sweeps.preparation.preparing import prepare
 
 Row = tuple[str, str]
 """A line of the spec, and its comment."""

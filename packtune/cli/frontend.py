@@ -6,7 +6,7 @@ from packtune.cli.notebook_progress import NotebookProgress
 from packtune.cli.progress import Progress
 from packtune.interop.trackers.processes import sending_to_trackers
 from packtune.output import notebook_shell
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.launch import Frontend, ProgressDisplay
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from packtune.cli.frontend import TERMINAL
 from packtune.cli.outcome import exit_status, report_and_judge
 from packtune.cluster.connection import RayOptions
-from packtune.cluster.jobs_client import REQUEST
+from packtune.cluster.launchers.jobs_client import REQUEST
 from packtune.output import own_process
-from packtune.search_spaces.reading import SpecReader
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.store.files.ownership import FolderKey
 from packtune.store.folder import Folder
-from packtune.store.ownership import FolderKey
 from packtune.sweeps.driver import run_sweep
 
 

@@ -13,10 +13,10 @@ from typing import Annotated, TextIO
 import typer
 
 import packtune
-from packtune.analysis.display import printable
+from packtune.analysis.report.display import printable
 from packtune.cli.outcome import exit_status, report_and_judge, status_of
 from packtune.errors import BadInput, SweepError
-from packtune.process import importing, interruptible
+from packtune.process_state import importing, interruptible
 
 app = typer.Typer(
     help="Fast, reproducible reinforcement-learning sweeps on Ray Tune.",
@@ -166,7 +166,7 @@ def plan(
     """
     from packtune.cli.planning import described_nodes, plan_sweep
     from packtune.cluster.connection import RayOptions
-    from packtune.sweeps.preparation import prepare
+    from packtune.sweeps.preparation.preparing import prepare
 
     ray_options = RayOptions(cpus, simulate_gpus, address)
     described = described_nodes(ray_options, node or (), gpus, nodes, memory, gpu_memory)
@@ -199,7 +199,7 @@ def run(
         with importing():
             from packtune.cli.frontend import TERMINAL
             from packtune.cluster.connection import RayOptions
-            from packtune.search_spaces.reading import SpecReader
+            from packtune.search_spaces.reading.validation import SpecReader
             from packtune.sweeps.driver import run_sweep
 
         ray_options = RayOptions(cpus, simulate_gpus, address)
@@ -237,7 +237,7 @@ def extend(
         with importing():
             from packtune.cli.frontend import TERMINAL
             from packtune.cluster.connection import RayOptions
-            from packtune.sweeps.extension import extend_sweep
+            from packtune.sweeps.resume.extension import extend_sweep
 
         ray_options, moved = RayOptions(cpus, simulate_gpus, address), code and code.absolute()
         extend_sweep(
@@ -260,10 +260,10 @@ def watch(
 @app.command()
 def check(folder: SweepFolder) -> None:
     """Judge a stored sweep against its checks."""
-    from packtune.analysis import checks
-    from packtune.analysis.sweep import load
+    from packtune.analysis.checks import judging
+    from packtune.analysis.results.sweep import load
 
-    verdicts = checks.check(load(folder))
+    verdicts = judging.check(load(folder))
     print("\n".join(map(str, verdicts)))
     raise typer.Exit(status_of(verdicts))
 
@@ -283,7 +283,7 @@ def verify(
     """Train stored runs again in new processes, and compare them bit for bit."""
     from packtune.cli.frontend import TERMINAL
     from packtune.cluster.connection import RayOptions
-    from packtune.sweeps.verification import verify_sweep
+    from packtune.sweeps.resume.verification import verify_sweep
 
     ray_options = RayOptions(cpus, simulate_gpus, address)
     moved = code and code.absolute()
@@ -310,10 +310,10 @@ def report(
     by: Annotated[Across | None, typer.Option(help="A figure's x axis. Default: steps.")] = None,
 ) -> None:
     """Report on a sweep, also while it runs. svg, pdf and png draw its learning curves."""
-    from packtune.analysis.curve_figure import FIGURE_FORMATS, CurveChoice
-    from packtune.analysis.reports import render
-    from packtune.analysis.sweep import load
-    from packtune.store.storage import Storage
+    from packtune.analysis.report.curve_figure import FIGURE_FORMATS, CurveChoice
+    from packtune.analysis.report.formats import render
+    from packtune.analysis.results.sweep import load
+    from packtune.store.files.storage import Storage
 
     if format in (Format.parquet, Format.pdf, Format.png) and not output and sys.stdout.isatty():
         raise BadInput(f"{format.value} is not text: pass --output FILE")
@@ -389,8 +389,8 @@ def submit(
 ) -> None:
     """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
     from packtune.cluster.connection import RayOptions
-    from packtune.cluster.jobs_client import JobsClient, check_destination, job_variables
-    from packtune.sweeps.preparation import prepare
+    from packtune.cluster.launchers.jobs_client import JobsClient, check_destination, job_variables
+    from packtune.sweeps.preparation.preparing import prepare
 
     prepared, variables = prepare(spec, overrides or ()), job_variables(env or ())
     check_destination(out)
@@ -416,7 +416,7 @@ def status(job: JobId, address: JobsAddress) -> None:
 
     Also shows what its queued trials are waiting for.
     """
-    from packtune.cluster.jobs_client import JobsClient
+    from packtune.cluster.launchers.jobs_client import JobsClient
 
     print(printable(JobsClient(address).status(job), keep="\n"))
 
@@ -430,7 +430,7 @@ def logs(
     ] = False,
 ) -> None:
     """Print a job's output."""
-    from packtune.cluster.jobs_client import JobsClient
+    from packtune.cluster.launchers.jobs_client import JobsClient
 
     client = JobsClient(address)
     if follow:
@@ -442,7 +442,7 @@ def logs(
 @app.command()
 def stop(job: JobId, address: JobsAddress) -> None:
     """Stop a job cleanly. Submitting the same sweep again resumes it."""
-    from packtune.cluster.jobs_client import JobsClient
+    from packtune.cluster.launchers.jobs_client import JobsClient
 
     JobsClient(address).stop(job)
 

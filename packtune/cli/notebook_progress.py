@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
-from packtune.analysis.display import printable
+from packtune.analysis.report.display import printable
 from packtune.cli.progress import BoardProgress
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import Mask
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 _REDRAW_SECONDS = 1.0
 _INTERRUPTED = "KeyboardInterrupt: the sweep has stopped. Run the cell again to resume it."

@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable
 
-from packtune.analysis.display import printable
-from packtune.analysis.verdicts import Verdict
+from packtune.analysis.checks.verdicts import Verdict
+from packtune.analysis.report.display import printable
 from packtune.errors import BadInput, SweepError
 
 
@@ -15,9 +15,9 @@ def status_of(verdicts: Iterable[Verdict]) -> int:
 
 def report_and_judge(location: str) -> int:
     """Print a sweep's ranking and checks, and return the exit status that the checks give."""
-    from packtune.analysis.checks import check
-    from packtune.analysis.reports import terminal_report
-    from packtune.analysis.sweep import load
+    from packtune.analysis.checks.judging import check
+    from packtune.analysis.report.formats import terminal_report
+    from packtune.analysis.results.sweep import load
 
     sweep = load(location)
     verdicts = check(sweep)

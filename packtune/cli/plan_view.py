@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from packtune.algorithms.values import format_size
-from packtune.analysis.display import plural, printable
-from packtune.analysis.side_effects import side_effects
+from packtune.analysis.report.display import plural, printable
+from packtune.analysis.report.side_effects import side_effects
+from packtune.hyperparameters.values import format_size
 from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
 from packtune.resources.planner import Plan, Planner, Trial
 from packtune.resources.sizing import is_auto
 from packtune.search_spaces.expansion import is_open_ended
-from packtune.search_spaces.spec import Spec
-from packtune.sweeps.prepared import PreparedSweep
-from packtune.sweeps.preset_advice import preset_hint
+from packtune.search_spaces.schema.spec import Spec
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.preparation.preset_advice import preset_hint
 
 _BAR_WIDTH, _MAX_SHOWN = 40, 16
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from packtune.cli.plan_view import PlanSummary, summarise_plan
 from packtune.cluster.connection import Cluster, RayOptions
 from packtune.errors import BadInput
-from packtune.resources.nodes import Node, describe_nodes, this_machine
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.resources.machines.nodes import Node, describe_nodes, this_machine
+from packtune.sweeps.preparation.prepared import PreparedSweep
 
 
 def described_nodes(

@@ -9,11 +9,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from packtune.analysis.display import printable
+from packtune.analysis.report.display import printable
 from packtune.cli.board import Board, RunState
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Spec
-from packtune.store.records import RunRecord
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.runs.records import RunRecord
 from packtune.worker.jobs import Job
 
 TERMINAL_SECONDS, PLAIN_SECONDS = 0.5, 10.0

@@ -6,13 +6,13 @@ import time
 
 from rich.console import Console, Group
 
-from packtune.analysis.display import printable
+from packtune.analysis.report.display import printable
 from packtune.cli.board import Board, RunState
 from packtune.cli.progress import PLAIN_SECONDS, live_display, picture
+from packtune.store.files.locking import has_live_driver
+from packtune.store.files.storage import Location
 from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
-from packtune.store.locking import has_live_driver
-from packtune.store.storage import Location
 
 # A trial writes its records no more often.
 _LOOK_SECONDS = 2.0

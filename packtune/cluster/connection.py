@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from packtune.cluster.embedded_ray import embedded_ray
+from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.cluster.launchers.shipping import staged
 from packtune.cluster.live_nodes import LiveNodes
-from packtune.cluster.shipping import staged
-from packtune.envs.hash_seed import hash_seed_variables, users_hash_seed
+from packtune.envs.processes.hash_seed import hash_seed_variables, users_hash_seed
 from packtune.errors import BadInput
 from packtune.output import output_to
 from packtune.ray_compat import (
@@ -20,9 +20,9 @@ from packtune.ray_compat import (
     trials_with_variables,
     without_rays_signal_handlers,
 )
-from packtune.resources.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
+from packtune.resources.machines.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
 from packtune.search_spaces.configs import RunEnv
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 
 WRONG_TOKEN = "refused the token: set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's"
 

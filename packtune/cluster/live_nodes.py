@@ -7,7 +7,7 @@ from typing import Any
 
 from packtune.ray_compat import autoscaler_report
 from packtune.resources.bundles import ACCELERATOR
-from packtune.resources.nodes import Node, with_local_cards
+from packtune.resources.machines.nodes import Node, with_local_cards
 
 _Kind = tuple[float, int, str | None]
 _ANSWER_SECONDS = 600

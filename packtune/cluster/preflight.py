@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from packtune.cluster.connection import Cluster
 from packtune.cluster.live_nodes import on_each
-from packtune.envs.building import EnvBuilder
+from packtune.envs.building.builder import EnvBuilder
 from packtune.errors import BadInput, SweepError, describe_error
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.search_spaces.configs import RunEnv
 from packtune.secret_values import FROM_ENV, resolved
+from packtune.store.files.storage import PARTIAL, Storage
 from packtune.store.folder import Folder
-from packtune.store.storage import PARTIAL, Storage
 from packtune.worker.saving import not_shared
 
 

@@ -11,7 +11,7 @@ import ray
 
 from packtune.engines.process_facts import is_poisoned
 from packtune.errors import EVICTED, ProcessKilled, SweepError, describe_error, out_of_memory_cause
-from packtune.process import collection_paused, importing
+from packtune.process_state import collection_paused, importing
 from packtune.worker.gpu_memory import describe_shortage
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
 

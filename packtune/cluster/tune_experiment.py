@@ -14,7 +14,7 @@ from packtune import ray_compat
 from packtune.cluster.requests import TrialSource
 from packtune.cluster.trainable import SweepTrial
 from packtune.errors import EVICTED, says_out_of_memory
-from packtune.process import environment
+from packtune.process_state import environment
 from packtune.worker.jobs import TrialFault
 
 # The sweep folder is the only state, so Tune's own logs and snapshots are switched off.

@@ -12,17 +12,17 @@ from typing import Any, Literal, NamedTuple, Protocol
 import gymnasium as gym
 import numpy as np
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.refusal import Refusal
 from packtune.engines.compilers import keep_torchs_cache
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.refusal import Refusal
 from packtune.search_spaces.configs import Config, Footprint, Overhead, Run
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import FinalEvaluation, Spec
-from packtune.store.checkpoints import EngineState
-from packtune.store.scores import Episodes
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import FinalEvaluation, Spec
+from packtune.store.runs.checkpoints import EngineState
+from packtune.store.runs.scores import Episodes
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from packtune.algorithms.env_facts import NATURE_LAYERS, EnvFacts
-from packtune.algorithms.stackable import StackableParams
 from packtune.errors import BadInput, describe_error
+from packtune.hyperparameters.env_facts import NATURE_LAYERS, EnvFacts
+from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.user_code import load_attribute
 
 # These act differently in training, so the learner would not see the policy that sampled.

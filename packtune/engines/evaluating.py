@@ -9,13 +9,13 @@ import numpy as np
 
 from packtune.engines.base import Evaluated, LoadedPolicy
 from packtune.engines.seeding import Stream, derived_seed
-from packtune.envs.building import EnvBuilder
-from packtune.envs.hosts import InProcess
-from packtune.envs.metrics import METRICS, episode_values, new_totals, wanted_info
-from packtune.envs.run_envs import EnvsWanted
-from packtune.envs.stalls import StallWatch
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.stepping.hosts import InProcess
+from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info
+from packtune.envs.stepping.run_envs import EnvsWanted
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import FinalEvaluation
+from packtune.search_spaces.schema.spec import FinalEvaluation
 
 
 def evaluate_alone(

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.refusal import Refusal
 from packtune.engines.base import Engine, Unsupported
 from packtune.engines.registry import ENGINES
 from packtune.errors import BadInput
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.refusal import Refusal
 
 
 class RoutingRule(NamedTuple):

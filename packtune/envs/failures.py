@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from packtune.envs.layers import place_of_method
-from packtune.envs.stalls import Stalled, StallWatch
+from packtune.envs.stepping.stalls import Stalled, StallWatch
 from packtune.errors import error_and_place, is_out_of_memory, place_of
 from packtune.secret_values import Mask
 

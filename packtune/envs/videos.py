@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from packtune.algorithms.env_facts import EnvFacts
+from packtune.hyperparameters.env_facts import EnvFacts
 
 MAX_FRAMES = 3000
 # Atari at a frame skip of 4 and Procgen both take 15 steps a second.

@@ -11,31 +11,31 @@ from typing import Any
 import pandas as pd
 from ruamel.yaml import YAML
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.registry import params_class
-from packtune.analysis.best_runs import runs_best_first
-from packtune.analysis.checks import check
-from packtune.analysis.config_specs import ConfigSpecs
+from packtune.analysis.checks.judging import check
 from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.sweep import Sweep, load
-from packtune.envs.building import EnvBuilder, env_of
-from packtune.envs.examining import examine, read_spaces
+from packtune.analysis.results.best_runs import runs_best_first
+from packtune.analysis.results.config_specs import ConfigSpecs
+from packtune.analysis.results.sweep import Sweep, load
+from packtune.envs.building.builder import EnvBuilder, env_of
+from packtune.envs.inspection.examining import examine, read_spaces
 from packtune.errors import BadInput, describe_error, not_one_of, suggestion
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.registry import params_class
 from packtune.interop.exported_secrets import with_variables
 from packtune.interop.policies import film, loaded_policy
 from packtune.interop.rllib_script import rllib_has, script_gaps, script_text
-from packtune.search_spaces.commands import file_beside, literally
 from packtune.search_spaces.configs import RunEnv, run_key
-from packtune.search_spaces.spec import Spec
-from packtune.search_spaces.wrappers import wrapper_of
-from packtune.store.checksums import Damaged
+from packtune.search_spaces.schema.commands import file_beside, literally
+from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.wrappers import wrapper_of
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import START, policy_name, work_folder
+from packtune.store.files.storage import Location, Storage
 from packtune.store.folder import REPAIR, Folder
-from packtune.store.layout import START, policy_name, work_folder
-from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, read_policy
-from packtune.store.storage import Location, Storage
+from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy, read_policy
+from packtune.store.runs.work_folders import FILES
 from packtune.store.stored_secrets import with_secrets
-from packtune.store.work_folders import FILES
-from packtune.sweeps.consent import code_in_spec, is_own, not_yours, runs_code
+from packtune.sweeps.resume.consent import code_in_spec, is_own, not_yours, runs_code
 from packtune.user_code import code_file, trying_user_code
 
 SPEC, SCRIPT, VIDEO, STUDY = "spec.yaml", "rllib_config.py", "policy.gif", "study.db"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from packtune.engines.base import LoadedPolicy
-from packtune.envs.actions import choices_of, holds_whole_numbers, leaves
+from packtune.envs.spaces.actions import choices_of, holds_whole_numbers, leaves
 
 _OPSET = 18
 

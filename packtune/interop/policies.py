@@ -7,21 +7,21 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from packtune.algorithms.registry import ALGORITHMS
-from packtune.analysis.display import printable
+from packtune.analysis.report.display import printable
 from packtune.engines.base import LoadedPolicy
 from packtune.engines.registry import ENGINES
-from packtune.envs.actions import ActionDecoder
-from packtune.envs.building import EnvBuilder
+from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvMistake
-from packtune.envs.hosts import open_envs
-from packtune.envs.masks import MASK, mask_reader, write_mask
-from packtune.envs.run_envs import EnvsWanted
-from packtune.envs.spaces import facts_of
+from packtune.envs.spaces.actions import ActionDecoder
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
+from packtune.envs.stepping.hosts import open_envs
+from packtune.envs.stepping.run_envs import EnvsWanted
 from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
-from packtune.store.policies import StoredPolicy
-from packtune.sweeps.consent import code_in_settings
+from packtune.hyperparameters.registry import ALGORITHMS
+from packtune.store.runs.policies import StoredPolicy
+from packtune.sweeps.resume.consent import code_in_settings
 
 
 def loaded_policy(

@@ -6,15 +6,15 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.parameter import Role
-from packtune.algorithms.sac import SACParams
 from packtune.engines.rllib.engine import RLlibEngine
 from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
-from packtune.envs.arcade import ENVPOOL
-from packtune.envs.builtin import ENV_CLASSES
-from packtune.envs.families import family_of
-from packtune.search_spaces.spec import Spec
+from packtune.envs.building.families import family_of
+from packtune.envs.builtin.arcade import ENVPOOL
+from packtune.envs.builtin.registered import ENV_CLASSES
+from packtune.hyperparameters.algorithms.sac import SACParams
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.parameter import Role
+from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import DataPath, variable_of, variables_in, with_leaves
 
 _SCRIPT = '''\

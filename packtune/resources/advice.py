@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from packtune.algorithms.own_trainers import OwnParams
+from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.resources.bundles import ONE, env_processes
 from packtune.resources.occupancy import slots
 from packtune.resources.planner import Plan, Planner

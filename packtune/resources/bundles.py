@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from packtune.algorithms.values import MIB
+from packtune.hyperparameters.values import MIB
 from packtune.resources.footprint import engine_footprint, host_bytes
 from packtune.search_spaces.configs import Run
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from packtune.algorithms.stackable import StackableParams
-from packtune.algorithms.values import MIB
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.values import MIB
 from packtune.resources.footprint import engine_footprint
 from packtune.search_spaces.configs import Run
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.stackable import StackableParams
-from packtune.algorithms.values import format_size
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import format_size
 from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bundles
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.sizing import has_real_gpus, memory_cap, smallest_card
 from packtune.search_spaces.configs import Run

@@ -1,6 +1,6 @@
 """Estimates the memory that one run needs, from its engine's and its algorithm's figures."""
 
-from packtune.algorithms.values import MIB
+from packtune.hyperparameters.values import MIB
 from packtune.search_spaces.configs import Footprint, Run
 
 _EMULATOR_BYTES = 4 * MIB

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from packtune.algorithms.parameter import Role
+from packtune.hyperparameters.parameter import Role
 from packtune.resources.bundles import Bundles
 from packtune.resources.costs import START_SECONDS, TrialCost, estimated_cost
 from packtune.resources.feasibility import placement_refusal
@@ -18,7 +18,7 @@ from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner
 from packtune.resources.sizing import choose_sizing, has_real_gpus, is_auto
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 
 MEASURED_STACKS = {"gpu": 256, "cpu": 8}
 """A card takes about as long for a few runs as for one, so its cost a run shows only in many."""

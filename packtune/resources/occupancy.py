@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from packtune.algorithms.values import format_size
+from packtune.hyperparameters.values import format_size
 from packtune.resources.bundles import ONE, Bundle, Bundles, itemise, units
-from packtune.resources.nodes import Node
-from packtune.search_spaces.spec import Packing
+from packtune.resources.machines.nodes import Node
+from packtune.search_spaces.schema.spec import Packing
 
 
 @dataclass(frozen=True)

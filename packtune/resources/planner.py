@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from packtune.algorithms.refusal import Refusal
+from packtune.hyperparameters.refusal import Refusal
 from packtune.resources.bundles import ONE, Bundles, bundles_for
 from packtune.resources.costs import TrialCost
 from packtune.resources.feasibility import placement_refusal
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import Occupancy, Placement
 from packtune.resources.sizing import choose_sizing, has_real_gpus, most_cpus
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Packing
+from packtune.search_spaces.schema.spec import Packing
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packtune.algorithms.values import parse_size
+from packtune.hyperparameters.values import parse_size
 from packtune.resources.bundles import CUDA_CONTEXT, ONE, bundles_for, units
 from packtune.resources.costs import TrialCost, estimated_cost
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import slots
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Packing
+from packtune.search_spaces.schema.spec import Packing
 
 CPU_STACK, GPU_STACK = 32, 1024
 # Processes take turns on a card, so beyond a few, more add CUDA contexts but no throughput.

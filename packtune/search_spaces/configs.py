@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.refusal import Refusal
-from packtune.search_spaces.metrics import Metric
-from packtune.search_spaces.wrappers import Wrapper
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.refusal import Refusal
+from packtune.search_spaces.schema.metrics import Metric
+from packtune.search_spaces.schema.wrappers import Wrapper
 
 UNEXAMINED = EnvFacts(observation_size=1, actions="discrete", action_size=2)
 """Stands in for the facts of an env that has not been built."""

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.parameter import PASSED_PREFIXES
-from packtune.algorithms.registry import ALGORITHMS
-from packtune.search_spaces.axes import Axis, matches
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.parameter import PASSED_PREFIXES
+from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.search_spaces.configs import Config, digest
+from packtune.search_spaces.schema.axes import Axis, matches
+from packtune.search_spaces.schema.spec import MAX_RUNS, SEARCHABLE_KEYS, Spec
 from packtune.search_spaces.space import Space
-from packtune.search_spaces.spec import MAX_RUNS, SEARCHABLE_KEYS, Spec
 
 # After this many draws in a row that add no config, the space counts as exhausted. Each draw is
 # crossed with the whole grid, so a large grid lowers the limit.

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from packtune.search_spaces.axes import Axis
 from packtune.search_spaces.configs import digest
+from packtune.search_spaces.schema.axes import Axis
 
 RESAMPLED = 0.25
 """The chance that a value is drawn afresh."""

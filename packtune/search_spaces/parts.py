@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.masks import ACTION_MASK, MaskParams, unused_mask
-from packtune.algorithms.own_trainers import OwnParams
-from packtune.algorithms.parameter import ENV_PREFIX, RLLIB_PREFIX, Role
-from packtune.algorithms.presets import PRESETS, Task, Values
-from packtune.algorithms.refusal import Refusal
-from packtune.search_spaces.axes import matches
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams, unused_mask
+from packtune.hyperparameters.own_trainers import OwnParams
+from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, Role
+from packtune.hyperparameters.presets import PRESETS, Task, Values
+from packtune.hyperparameters.refusal import Refusal
 from packtune.search_spaces.configs import UNEXAMINED, Config, EngineProfile, RunEnv, digest
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.axes import matches
+from packtune.search_spaces.schema.spec import Spec
 
 
 class EnvFinder(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.parts import Part
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 
 
 @dataclass(frozen=True)

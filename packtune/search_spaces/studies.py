@@ -12,11 +12,11 @@ from optuna import distributions as ranges
 from optuna import samplers
 from optuna.trial import FrozenTrial, TrialState
 
-from packtune.search_spaces.axes import Axis
 from packtune.search_spaces.configs import digest
 from packtune.search_spaces.expansion import cross_with_grid, draw, draw_limit
+from packtune.search_spaces.schema.axes import Axis
+from packtune.search_spaces.schema.spec import Spec
 from packtune.search_spaces.space import Space
-from packtune.search_spaces.spec import Spec
 
 # How often the sampler may repeat itself before a random draw takes its place.
 _SAMPLER_TRIES = 10

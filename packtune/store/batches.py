@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from packtune.secret_values import Mask
-from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
+from packtune.store.files.checksums import Damaged, build, sealed_json, unsealed_json
+from packtune.store.files.layout import BATCH
 from packtune.store.folder import Folder
-from packtune.store.layout import BATCH
 
 
 @dataclass

@@ -9,13 +9,13 @@ from functools import cached_property
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import digest
 from packtune.secret_values import Mask
-from packtune.store.checksums import Damaged, build, sealed_json, unsealed_json
-from packtune.store.journal import History, Journal, length_of
-from packtune.store.layout import MANIFEST, MANIFEST_COPY, RECORD, record_name
+from packtune.store.files.checksums import Damaged, build, sealed_json, unsealed_json
+from packtune.store.files.layout import MANIFEST, MANIFEST_COPY, RECORD, record_name
+from packtune.store.files.ownership import FolderKey
+from packtune.store.files.storage import Location, Storage
 from packtune.store.manifest import Manifest, read_manifest, write_manifest
-from packtune.store.ownership import FolderKey
-from packtune.store.records import RunRecord
-from packtune.store.storage import Location, Storage
+from packtune.store.runs.journal import History, Journal, length_of
+from packtune.store.runs.records import RunRecord
 from packtune.store.stored_secrets import Originals, with_secrets
 
 REPAIR = "`packtune run` with the same spec repairs the folder"

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from packtune.store.checksums import Damaged
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import RECORD
 from packtune.store.folder import Folder
-from packtune.store.layout import RECORD
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 
 class RecordFollower:

@@ -4,17 +4,23 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from packtune.store.batches import read_batches
-from packtune.store.buffers import BufferFiles
-from packtune.store.checksums import Damaged
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import (
+    MANIFEST,
+    RECORD,
+    buffer_folder,
+    checkpoint_name,
+    record_name,
+)
+from packtune.store.files.pickle_seal import check_pickle
+from packtune.store.files.storage import READERS
 from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
-from packtune.store.layout import MANIFEST, RECORD, buffer_folder, checkpoint_name, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.migrations import upgrade_record
-from packtune.store.pickle_seal import check_pickle
-from packtune.store.policies import read_policy
-from packtune.store.records import RunRecord
-from packtune.store.storage import READERS
+from packtune.store.runs.buffers import BufferFiles
+from packtune.store.runs.policies import read_policy
+from packtune.store.runs.records import RunRecord
 
 UNLISTED = f"{MANIFEST} does not list it"
 """The reason for a record of this sweep, or of a copy of it, that is newer than the manifest."""

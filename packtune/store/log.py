@@ -8,11 +8,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from packtune.algorithms.values import MIB
 from packtune.errors import SweepError
+from packtune.hyperparameters.values import MIB
 from packtune.secret_values import Mask
-from packtune.store.layout import LOG
-from packtune.store.storage import Storage
+from packtune.store.files.layout import LOG
+from packtune.store.files.storage import Storage
 
 MAX_LOG_BYTES = 4 * MIB
 _DROPPED = b"[earlier lines were dropped]\n"

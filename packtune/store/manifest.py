@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import load_spec
-from packtune.search_spaces.spec import LATEST_DEFAULTS, Spec
-from packtune.store.checksums import Damaged, build, check_seal, parse_json, sealed_json
-from packtune.store.layout import MANIFEST, MANIFEST_COPY
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
+from packtune.store.files.checksums import Damaged, build, check_seal, parse_json, sealed_json
+from packtune.store.files.layout import MANIFEST, MANIFEST_COPY
+from packtune.store.files.ownership import FolderKey
+from packtune.store.files.storage import Storage
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS, FORMAT_VERSION, upgraded_manifest
-from packtune.store.ownership import FolderKey
-from packtune.store.storage import Storage
 from packtune.store.stored_secrets import Originals, without_secrets
 
 

@@ -6,7 +6,7 @@ current format when a launch next changes it.
 
 from typing import Any
 
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 from packtune.user_code import file_part
 
 FORMAT_VERSION = 5
@@ -40,8 +40,12 @@ _MANIFEST_STEPS = {
 
 # Envs are pickled, so a checkpoint names the modules of any classes of ours that they hold.
 MOVED_MODULES = {
-    f"packtune.sweeps.envs.{name}": f"packtune.envs.{name}"
-    for name in ("arcade", "classic_control", "torch_batch", "torch_env")
+    f"{package}.{module.rpartition('.')[2]}": f"packtune.envs.{module}"
+    for package in ("packtune.sweeps.envs", "packtune.envs")
+    for module in (
+        *("builtin.arcade", "builtin.classic_control", "building.constructors"),
+        *("stepping.raw_rewards", "stepping.torch_batch", "torch_env"),
+    )
 }
 
 

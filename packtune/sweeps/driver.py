@@ -12,47 +12,47 @@ from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from packtune.cluster.connection import Cluster, RayOptions
+from packtune.cluster.launchers.watchdog import watching_ray
 from packtune.cluster.preflight import check_nodes
-from packtune.cluster.watchdog import watching_ray
-from packtune.code_hashes import UserCode
 from packtune.engines.routing import ROUTING_RULES
 from packtune.errors import BadInput, SweepError, describe_error
 from packtune.output import output_to, owns_process
-from packtune.process import interruptible
-from packtune.provenance import versions
+from packtune.process_state import interruptible
+from packtune.provenance.code_hashes import UserCode
+from packtune.provenance.versions import versions
 from packtune.resources import advice
-from packtune.search_spaces.reading import SpecReader
-from packtune.search_spaces.spec import LATEST_DEFAULTS, Spec
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
 from packtune.secret_values import Mask
 from packtune.store.batches import read_batches
-from packtune.store.checkpoints import sign_checkpoint
+from packtune.store.files.layout import discard_drafts
+from packtune.store.files.locking import locked
+from packtune.store.files.storage import Location
 from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
 from packtune.store.inventory import Inventory
-from packtune.store.layout import discard_drafts
-from packtune.store.locking import locked
 from packtune.store.log import open_log
 from packtune.store.manifest import Manifest
-from packtune.store.records import RunRecord
-from packtune.store.scores import SCORED_EPISODES
-from packtune.store.storage import Location
-from packtune.sweeps.code_changes import accepted_code, driver_code
-from packtune.sweeps.compatibility import refuse_contradictions
-from packtune.sweeps.consent import refuse_foreign_work
-from packtune.sweeps.device_choices import DeviceChoices
+from packtune.store.runs.checkpoints import sign_checkpoint
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import SCORED_EPISODES
 from packtune.sweeps.launch import Frontend, Launch
-from packtune.sweeps.ledger import Ledger
 from packtune.sweeps.policy_keeping import PolicyKeeper
-from packtune.sweeps.preparation import prepare_spec
-from packtune.sweeps.prepared import PreparedSweep
-from packtune.sweeps.preset_advice import preset_hint
-from packtune.sweeps.repair import StoredManifest, find_manifest, repair
-from packtune.sweeps.scaling import scale_up
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.preparation.preparing import prepare_spec
+from packtune.sweeps.preparation.preset_advice import preset_hint
+from packtune.sweeps.preparation.starting_policy import keep_starting_policy, read_starting_policy
+from packtune.sweeps.resume.code_changes import accepted_code, driver_code
+from packtune.sweeps.resume.compatibility import refuse_contradictions
+from packtune.sweeps.resume.consent import refuse_foreign_work
+from packtune.sweeps.resume.ledger import Ledger
+from packtune.sweeps.resume.repair import StoredManifest, find_manifest, repair
+from packtune.sweeps.scheduling.device_choices import DeviceChoices
 from packtune.sweeps.scheduling.dispatch import Dispatcher
+from packtune.sweeps.scheduling.scaling import scale_up
 from packtune.sweeps.search_clock import SearchClock, has_run_out, seconds_of_command
 from packtune.sweeps.searches.registry import search_for
 from packtune.sweeps.stages import Stages
-from packtune.sweeps.starting_policy import keep_starting_policy, read_starting_policy
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import Job, JobSource, once
 

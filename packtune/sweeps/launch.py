@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TextIO
 
 from packtune.cluster.connection import Cluster
-from packtune.cluster.watchdog import RayWatch
-from packtune.process import Interruption
+from packtune.cluster.launchers.watchdog import RayWatch
+from packtune.process_state import Interruption
 from packtune.resources.costs import TrialCost
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.locking import Lease
 from packtune.store.folder import Folder
-from packtune.store.locking import Lease
 from packtune.store.log import Log
-from packtune.store.records import RunRecord
-from packtune.sweeps.device_choices import DeviceChoices
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.store.runs.records import RunRecord
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
+from packtune.sweeps.scheduling.device_choices import DeviceChoices
 from packtune.worker.jobs import Job
 
 

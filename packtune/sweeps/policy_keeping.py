@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from packtune.algorithms.footprint import mlp_size
-from packtune.algorithms.values import MIB, format_size, parse_size
+from packtune.hyperparameters.footprint import mlp_size
+from packtune.hyperparameters.values import MIB, format_size, parse_size
 from packtune.search_spaces.configs import Config, run_key
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.layout import policy_name
 from packtune.store.folder import Folder
-from packtune.store.layout import policy_name
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.worker.saving import WriteTimer
 
 _LEADERS, _LOOK_SECONDS = 3, 10.0
@@ -94,8 +94,8 @@ class PolicyKeeper:
 
     def _most_wanted_first(self) -> list[str]:
         """The policies of the configs that have ended: each leader's best, then all by rank."""
-        from packtune.analysis.best_runs import runs_best_first
-        from packtune.analysis.sweep import load
+        from packtune.analysis.results.best_runs import runs_best_first
+        from packtune.analysis.results.sweep import load
 
         sweep = load(self._folder.location)
         runs = runs_best_first(sweep)

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 
 from packtune.output import owns_process
-from packtune.search_spaces.spec import Spec
-from packtune.sweeps.ledger import Ledger
+from packtune.search_spaces.schema.spec import Spec
+from packtune.sweeps.resume.ledger import Ledger
 
 _SPENT, _RAN_OUT = "search_seconds", "ran_out_at"
 # Stopping the search's trials and starting others.

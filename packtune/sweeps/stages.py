@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import Literal
 
-from packtune.analysis.verdicts import not_comparable
+from packtune.analysis.checks.verdicts import not_comparable
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import Stop
-from packtune.store.records import RunRecord
-from packtune.store.scores import has_stopped
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.search_spaces.schema.spec import Stop
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import has_stopped
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.search_clock import SearchClock
 from packtune.sweeps.searches.registry import search_for
 from packtune.worker.jobs import Job
@@ -112,7 +112,7 @@ class Stages:
         return self._ledger.missing(jobs)
 
     def _held_out_runs(self) -> list[Run]:
-        from packtune.analysis.sweep import load
+        from packtune.analysis.results.sweep import load
 
         ranked = load(self._ledger.folder.location).configs
         ranked = ranked[ranked["search_rank"] <= self._spec.checks.finalists]

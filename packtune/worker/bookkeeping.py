@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from packtune.engines.base import IterationResult, Outcome, Restart, RunEnd, RunFailure
-from packtune.envs.metric_checks import never_given
-from packtune.store.records import RunRecord
-from packtune.store.scores import Scoreboard, has_stopped
+from packtune.envs.inspection.metric_checks import never_given
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import Scoreboard, has_stopped
 from packtune.worker.jobs import Job
 
 Outcomes = Mapping[str, Outcome]

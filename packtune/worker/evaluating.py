@@ -5,11 +5,11 @@ import copy
 from collections.abc import Iterable
 
 from packtune.engines.base import RunFailure, Trainer
-from packtune.search_spaces.metrics import EVALUATION_SCORE
-from packtune.store.checksums import Damaged
+from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
+from packtune.store.files.checksums import Damaged
 from packtune.store.folder import Folder
-from packtune.store.records import RunRecord
-from packtune.store.scores import mean_of_given
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import mean_of_given
 from packtune.worker.bookkeeping import ActiveRun
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-from packtune.algorithms.values import format_size, parse_size
 from packtune.errors import describe_error
+from packtune.hyperparameters.values import format_size, parse_size
 
 _SIZE = r"([\d.]+ [KMG]iB)"
 _FIGURES = (

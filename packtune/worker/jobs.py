@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 from packtune.engines.base import Allocation
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import FinalEvaluation, Recovery, Stop
+from packtune.search_spaces.schema.spec import FinalEvaluation, Recovery, Stop
 from packtune.secret_values import Mask
+from packtune.store.files.ownership import FolderKey
 from packtune.store.generations import Generation
-from packtune.store.ownership import FolderKey
-from packtune.store.records import RunRecord
-from packtune.store.scores import has_stopped
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import has_stopped
 from packtune.worker.population import Population
 
 

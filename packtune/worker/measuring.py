@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 
 from packtune.engines.base import IterationResult, start_trainer
-from packtune.envs.stalls import StallWatch
-from packtune.resources.cards import card_load
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.resources.costs import Measurement, TrialCost
+from packtune.resources.machines.cards import card_load
 from packtune.search_spaces.configs import Run
 from packtune.worker.jobs import TrialSpec
 

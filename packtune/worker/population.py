@@ -9,14 +9,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from packtune.analysis.measures import BROKEN, result_table
-from packtune.analysis.utilities import config_utilities, undecided_configs
+from packtune.analysis.ranking.scales import config_utilities, undecided_configs
+from packtune.analysis.results.measures import BROKEN, result_table
 from packtune.search_spaces.configs import Change, Config
 from packtune.search_spaces.mutation import mutated, uniform
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 from packtune.store.folder import Folder
 from packtune.store.generations import Generation, read_generations
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 REPLACED = 0.25
 """The part of a population that is replaced, and the part that it copies from."""

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from packtune.store.checkpoints import UNTRUSTED, Checkpoint, read_checkpoint
-from packtune.store.checksums import Damaged
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import checkpoint_name, set_aside
 from packtune.store.folder import Folder
-from packtune.store.layout import checkpoint_name, set_aside
 from packtune.store.migrations import upgrade_record
+from packtune.store.runs.checkpoints import UNTRUSTED, Checkpoint, read_checkpoint
 from packtune.worker.jobs import Job
 from packtune.worker.run_environment import RunEnvironment
 

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from packtune.code_hashes import UserCode
 from packtune.engines.base import Trainer
-from packtune.envs.packages import env_packages
-from packtune.provenance import ARITHMETIC, code_hash, processor, versions
-from packtune.resources.cards import card_load
+from packtune.envs.inspection.packages import env_packages
+from packtune.provenance.code_hashes import UserCode
+from packtune.provenance.versions import ARITHMETIC, code_hash, processor, versions
+from packtune.resources.machines.cards import card_load
 from packtune.search_spaces.configs import Run
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 # Keys of a record's `replay`. If one changes when a run resumes, its results may differ from those
 # of a run that never stopped.

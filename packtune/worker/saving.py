@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from packtune.algorithms.values import parse_size
 from packtune.engines.base import Trainer
 from packtune.engines.process_facts import takes_gpu_path
 from packtune.envs.videos import gif
 from packtune.errors import SweepError
-from packtune.store.buffers import REPLAY, BufferFiles, Gain
-from packtune.store.checkpoints import Checkpoint, EngineState, delete_checkpoint
+from packtune.hyperparameters.values import parse_size
+from packtune.store.files.layout import MANIFEST, checkpoint_name, events_folder, policy_name
+from packtune.store.files.locking import Lease
 from packtune.store.folder import Folder
-from packtune.store.journal import Journal
-from packtune.store.layout import MANIFEST, checkpoint_name, events_folder, policy_name
-from packtune.store.locking import Lease
-from packtune.store.policies import StoredPolicy
-from packtune.store.records import RunRecord
-from packtune.store.scores import Scoreboard
+from packtune.store.runs.buffers import REPLAY, BufferFiles, Gain
+from packtune.store.runs.checkpoints import Checkpoint, EngineState, delete_checkpoint
+from packtune.store.runs.journal import Journal
+from packtune.store.runs.policies import StoredPolicy
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import Scoreboard
 from packtune.worker.jobs import TrialSpec
 from packtune.worker.tensorboard import write_events
 from packtune.worker.writers import BackgroundWriter, Writer

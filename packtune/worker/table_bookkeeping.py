@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from packtune.engines.table import IterationTable
-from packtune.store.scores import has_enough_episodes
-from packtune.store.stack_scores import HASHES, StackScoreboard, hexadecimal
+from packtune.store.runs.scores import has_enough_episodes
+from packtune.store.runs.stack_scores import HASHES, StackScoreboard, hexadecimal
 from packtune.worker.bookkeeping import (
     ActiveRun,
     Bookkeeper,

@@ -2,10 +2,10 @@
 
 import time
 
-from packtune.store.events import scalars_record
-from packtune.store.layout import events_folder
-from packtune.store.records import RunRecord
-from packtune.store.storage import Storage
+from packtune.store.files.layout import events_folder
+from packtune.store.files.storage import Storage
+from packtune.store.runs.events import scalars_record
+from packtune.store.runs.records import RunRecord
 
 EVALUATION_SUFFIX = ".evaluation"
 

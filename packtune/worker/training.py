@@ -10,13 +10,13 @@ from typing import Any
 from packtune.engines.base import Restart, RunFailure, Trainer, start_trainer
 from packtune.engines.process_facts import is_poisoned
 from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput, is_out_of_memory
 from packtune.resources.bundles import ONE
-from packtune.store.checkpoints import EngineState, read_checkpoint
-from packtune.store.policies import read_exported_policy
-from packtune.store.records import RunRecord
-from packtune.store.scores import Scoreboard, has_stopped
+from packtune.store.runs.checkpoints import EngineState, read_checkpoint
+from packtune.store.runs.policies import read_exported_policy
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import Scoreboard, has_stopped
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
 from packtune.worker.evaluating import evaluate, recall_evaluations
 from packtune.worker.exchanging import exchange, is_whole_population_paused

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 import analysis
 import packtune
-from packtune.analysis.measures import cut_at
-from packtune.analysis.remarks import remarks
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
+from packtune.analysis.report.remarks import remarks
+from packtune.analysis.results.measures import cut_at
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
-from packtune.store.records import RunRecord
-from packtune.sweeps.preparation import prepare
+from packtune.store.runs.records import RunRecord
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import probe, scripted_record, tiny, write_manifest
 
 BATCHES = {"train_batch_size": {"grid": [100, 900]}}

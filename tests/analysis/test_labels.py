@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from packtune.analysis.incidents import incidents
-from packtune.analysis.labels import distinct_cells, short_labels
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
+from packtune.analysis.report.incidents import incidents
+from packtune.analysis.results.labels import distinct_cells, short_labels
 from tests.helpers import BY_SCORE, probe, scripted, tiny
 
 

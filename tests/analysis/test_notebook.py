@@ -11,10 +11,10 @@ from IPython.core.formatters import DisplayFormatter
 from matplotlib.figure import Figure
 
 import packtune
-from packtune.analysis import summary
-from packtune.analysis.answer import answer
+from packtune.analysis.report import summary
+from packtune.analysis.report.answer import answer
 from packtune.cli.notebook_progress import NotebookProgress
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job
 from tests.helpers import scripted, tiny, write_manifest
 

@@ -6,8 +6,8 @@ import pytest
 
 import packtune
 from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.page_data import page_data
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
+from packtune.analysis.report.page.data import page_data
 from tests.analysis.browser import CHROMIUM, DESKTOP, PHONE, chromium, opened, resize, swipe_up
 from tests.helpers import BY_SCORE, DATA, probe, scripted, tiny
 
@@ -234,8 +234,8 @@ def test_a_sweep_with_no_runs_opens(browser, tmp_path):
 
 
 def test_the_curves_keep_within_their_part_of_the_page(tmp_path, monkeypatch):
-    monkeypatch.setattr("packtune.analysis.page_data.CURVE_BYTES", 40_000)
-    monkeypatch.setattr("packtune.analysis.page_data._LEADING_RUNS", 2)
+    monkeypatch.setattr("packtune.analysis.report.page.data.CURVE_BYTES", 40_000)
+    monkeypatch.setattr("packtune.analysis.report.page.data._LEADING_RUNS", 2)
     curves = page_data(scripted(tmp_path, tiny(seeds=40), lambda run: list(range(400))))["curves"]
     assert curves["counts"][0] > curves["counts"][-1] > 20
     assert sum(len(text) for each in curves["columns"].values() for text in each.values()) <= 40_000

@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analysis
-from packtune.analysis.answer import answer
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.registry import OBJECTIVES
-from packtune.analysis.remarks import remarks
-from packtune.analysis.statistics import iqm, probability_above, variance_explained
+from packtune.analysis.ranking.statistics import iqm, probability_above, variance_explained
+from packtune.analysis.report.answer import answer
+from packtune.analysis.report.remarks import remarks
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
 from packtune.store.folder import Folder
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import scripted, scripted_record, tiny
 
 SAMPLES = st.lists(st.integers(-50, 50).map(float), min_size=1, max_size=20)

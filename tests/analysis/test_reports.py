@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import analysis
-from packtune.analysis.curve_figure import CurveChoice
-from packtune.analysis.curves import band
-from packtune.analysis.reports import render
+from packtune.analysis.report.curve_figure import CurveChoice
+from packtune.analysis.report.formats import render
+from packtune.analysis.results.curves import band
 from packtune.errors import BadInput
 from tests.helpers import BY_SCORE, probe, scripted, tiny
 

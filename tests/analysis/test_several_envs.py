@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import packtune
-from packtune.analysis import statistics
-from packtune.analysis.reports import render
-from packtune.analysis.uncertainty import Estimates
-from packtune.search_spaces.reading import load_spec
-from packtune.sweeps.preparation import prepare
+from packtune.analysis.ranking import statistics
+from packtune.analysis.ranking.uncertainty import Estimates
+from packtune.analysis.report.formats import render
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import DATA, fingerprints, scripted, tiny, tiny_replay
 
 ENVS = ["CartPole-v1", "Acrobot-v1"]
@@ -151,7 +151,7 @@ def test_one_sweep_compares_two_algorithms_over_envs_and_exports_its_winner(tmp_
         packtune.export(tmp_path / "out", tmp_path / config_id, config_id=config_id, env=ENVS[1])
         again = packtune.run(tmp_path / config_id / "spec.yaml", tmp_path / f"{config_id} again")
         assert fingerprints(again).items() < fingerprints(sweep).items()
-        weights = packtune.store.policies.read_exported_policy(tmp_path / config_id).weights
+        weights = packtune.store.runs.policies.read_exported_policy(tmp_path / config_id).weights
         assert weights["0.weight"].shape == (8, 6)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from packtune.cli.board import Board, RunState, sparklines
 from packtune.cli.watch import watch
-from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.reading.validation import load_spec
 from tests.helpers import scripted, tiny
 
 

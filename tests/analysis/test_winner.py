@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import packtune
-from packtune.analysis.answer import answer
-from packtune.analysis.importance import importance_table
-from packtune.analysis.remarks import remarks
-from packtune.analysis.reports import render
+from packtune.analysis.ranking.importance import importance_table
+from packtune.analysis.report.answer import answer
+from packtune.analysis.report.formats import render
+from packtune.analysis.report.remarks import remarks
 from tests.helpers import scripted, tiny
 
 

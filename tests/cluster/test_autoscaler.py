@@ -7,9 +7,9 @@ import pytest
 from packtune.cluster import autoscaler
 from packtune.ray_compat import AutoscalerReport
 from packtune.resources.bundles import ONE
-from packtune.resources.nodes import Node
-from packtune.sweeps.preparation import prepare
-from packtune.sweeps.scaling import MOST_RUNS, runs_to_make_room_for, wanted_trials
+from packtune.resources.machines.nodes import Node
+from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.scheduling.scaling import MOST_RUNS, runs_to_make_room_for, wanted_trials
 from tests.helpers import tiny
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from packtune.cluster.ignore_files import IGNORE_FILE
-from packtune.cluster.shipping import MAX_UPLOAD, staged, user_files
+from packtune.cluster.launchers.ignore_files import IGNORE_FILE
+from packtune.cluster.launchers.shipping import MAX_UPLOAD, staged, user_files
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import load_spec
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.spec import Spec
 
 KEPT = ["envs/data/map.txt", "envs/maze.py", "specs/spec.yaml"]
 LEFT = [

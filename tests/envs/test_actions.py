@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Se
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.envs.actions import ActionDecoder, axes_of, choices_of
-from packtune.envs.observations import observation_writer
+from packtune.envs.spaces.actions import ActionDecoder, axes_of, choices_of
+from packtune.envs.spaces.observations import observation_writer
 from packtune.errors import BadInput
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])

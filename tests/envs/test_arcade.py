@@ -6,13 +6,13 @@ import envpool.procgen
 import numpy as np
 import pytest
 
-from packtune.algorithms.values import GIB
-from packtune.envs import arcade
-from packtune.envs.building import EnvBuilder
-from packtune.envs.examining import read_spaces
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.builtin import arcade
+from packtune.envs.inspection.examining import read_spaces
 from packtune.errors import BadInput
-from packtune.resources.nodes import Node
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.values import GIB
+from packtune.resources.machines.nodes import Node
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import EXAMPLES, learnt, tiny, train
 
 PONG, MINER = EXAMPLES / "atari" / "pong-reduced.yaml", EXAMPLES / "procgen" / "miner-reduced.yaml"

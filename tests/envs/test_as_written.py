@@ -5,7 +5,7 @@ import pytest
 
 import packtune
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import BY_SCORE, learnt, tiny, train, written
 from tests.written_envs import LENGTH, Bonus, Short, Wage
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from packtune.envs.building import EnvBuilder
-from packtune.envs.yaml_lines import flow_yaml
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.yaml_lines import flow_yaml
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny, train, written
 from tests.written_envs import LENGTH, Short
 

@@ -4,7 +4,7 @@ import pytest
 
 import packtune
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import BY_SCORE, prepare_as_stored, tiny, tiny_ppg, tiny_replay, train
 from tests.written_envs import LENGTH
 

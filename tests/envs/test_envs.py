@@ -6,11 +6,11 @@ from gymnasium.utils.env_checker import check_env
 
 from packtune.engines.base import Allocation, start_trainer
 from packtune.envs import granted_gpu
-from packtune.envs.building import EnvBuilder
+from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import BY_SCORE, probe, tiny, train
 
 GPU_ENV = "packtune/GpuCartPole-v0"

@@ -10,11 +10,11 @@ from gymnasium.spaces import Dict, Discrete, Sequence
 
 import packtune
 from packtune.cli.first_spec import first_spec
-from packtune.envs.building import EnvBuilder
-from packtune.envs.families import FAMILIES, Family, family_of
-from packtune.envs.packages import env_packages
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.families import FAMILIES, Family, family_of
+from packtune.envs.inspection.packages import env_packages
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests import helpers
 from tests.helpers import tiny, train, written
 from tests.written_envs import Short
@@ -109,7 +109,9 @@ def test_so_does_one_that_a_file_beside_the_spec_registers(tmp_path):
 
 
 def test_a_bare_id_never_imports_its_family_from_beside_the_spec(tmp_path, monkeypatch):
-    monkeypatch.setattr("packtune.envs.families.FAMILIES", [Family("planted", "real-one", "Pl-")])
+    monkeypatch.setattr(
+        "packtune.envs.building.families.FAMILIES", [Family("planted", "real-one", "Pl-")]
+    )
     (tmp_path / "planted.py").write_text("raise SystemError")
     (tmp_path / "spec.yaml").write_text("env: Pl-v0\nstop: {steps: 1}")
     with pytest.raises(BadInput, match="planted is not installed; pip install 'real-one'"):

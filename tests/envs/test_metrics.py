@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.envs.metrics import episode_values, new_totals
+from packtune.envs.stepping.metrics import episode_values, new_totals
 from packtune.errors import BadInput
-from packtune.search_spaces.metrics import Metric
-from packtune.search_spaces.reading import load_spec
-from packtune.search_spaces.spec import Stop
-from packtune.store.records import RunRecord
-from packtune.store.scores import Scoreboard
-from packtune.sweeps.preparation import prepare
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.metrics import Metric
+from packtune.search_spaces.schema.spec import Stop
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import Scoreboard
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.bookkeeping import ActiveRun
 from packtune.worker.jobs import Job
 from tests.helpers import fingerprints, learnt, prepare_as_stored, tiny, tiny_replay, train
@@ -153,7 +153,7 @@ def test_where_no_episode_ends_in_the_trial_a_run_fails_on_its_first(
     tmp_path, monkeypatch, on_gpu_path
 ):
     monkeypatch.setenv("PACKTUNE_GPU_PATH", on_gpu_path)
-    monkeypatch.setattr("packtune.envs.metric_checks._STEPS", 2)
+    monkeypatch.setattr("packtune.envs.inspection.metric_checks._STEPS", 2)
     run = train(tiny({"compile": "eager"}, env=TOLLS, metrics=["lives"]), tmp_path).runs.iloc[0]
     assert (run["status"], run["iterations"]) == ("failed", 1)
     assert "had no 'lives' in the run's first episodes" in run["error"]

@@ -7,7 +7,7 @@ import pytest
 
 import packtune
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import learnt, tiny, train, training_for, wait_for, written
 
 long = pytest.mark.long
@@ -21,7 +21,7 @@ def _leaves_no_process():
 
 def env_processes(among):
     alive = (each for each in among if is_running(each.pid))
-    return [each for each in alive if "packtune.envs.process_main" in each.cmdline()]
+    return [each for each in alive if "packtune.envs.processes.main" in each.cmdline()]
 
 
 def by_seed(sweep):

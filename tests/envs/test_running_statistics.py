@@ -3,7 +3,7 @@
 import pytest
 
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import prepare_as_stored, tiny, tiny_replay
 
 NORMALISE = "gymnasium.wrappers:NormalizeObservation"

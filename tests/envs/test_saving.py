@@ -4,8 +4,8 @@ import gymnasium as gym
 import pytest
 
 import packtune
-from packtune.envs.saving import saved_state, with_state
-from packtune.sweeps.preparation import prepare
+from packtune.envs.saving.pickles import saved_state, with_state
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import learnt, probe, tiny, train, training_for, written
 
 

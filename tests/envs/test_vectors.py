@@ -6,7 +6,7 @@ import torch
 
 from packtune.cli.first_spec import first_spec
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, tiny, train, trainer_for, written
 from tests.written_envs import batch_of
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from packtune.algorithms.parameter import number
-from packtune.algorithms.policy_gradient import PolicyGradientParams
-from packtune.algorithms.values import Number
 from packtune.engines.fused.algorithms.advantages import advantages
 from packtune.engines.fused.algorithms.losses import weighted_means
 from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
+from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
+from packtune.hyperparameters.parameter import number
+from packtune.hyperparameters.values import Number
 
 
 class ReinforceParams(PolicyGradientParams):

@@ -5,9 +5,9 @@ import re
 import pytest
 
 import packtune
-from packtune.algorithms.registry import ALGORITHMS
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.engines.fused.algorithms.registry import FUSED_ALGORITHMS
+from packtune.hyperparameters.registry import ALGORITHMS
 from tests.extending.reinforce import ReinforceParams
 from tests.helpers import fingerprints, probe, train
 from tests.probe_envs import MatchTheSign

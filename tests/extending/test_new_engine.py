@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import packtune
-from packtune.algorithms.values import GIB
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.engines.base import Engine, IterationResult, Unsupported
 from packtune.engines.devices import set_up_device
 from packtune.engines.registry import ENGINES
+from packtune.hyperparameters.values import GIB
 from packtune.search_spaces.configs import Footprint
 from packtune.sweeps.searches.listed import GridSearch
 from packtune.sweeps.searches.registry import SEARCH_METHODS

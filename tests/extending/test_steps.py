@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from packtune.algorithms.registry import ALGORITHMS
 from packtune.engines.fused.algorithms.base import Decision
 from packtune.engines.fused.algorithms.registry import FUSED_ALGORITHMS
+from packtune.hyperparameters.registry import ALGORITHMS
 from tests.extending.reinforce import Reinforce, ReinforceParams
 from tests.helpers import probe, tiny, train, trainer_for
 

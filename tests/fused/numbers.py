@@ -2,8 +2,8 @@
 
 import json
 
-from packtune.algorithms.parameter import Role
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.parameter import Role
+from packtune.sweeps.preparation.preparing import prepare
 
 EVERY_NUMBER_ACTIVE = {
     "lr": 0.01,

@@ -11,7 +11,7 @@ from torch import distributions
 import packtune
 from packtune.engines.fused.nets.joint import distribution_for
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.envs.test_actions import SPACES
 from tests.fused.test_backends import BUSY, assert_like_eager
 from tests.helpers import fingerprints, tiny, tiny_ppg, train, trainer_for, written

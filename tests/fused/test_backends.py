@@ -15,8 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packtune.algorithms.ppo import PPOParams
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.engines.base import Allocation, start_trainer
 from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.c import building, structs
@@ -27,12 +26,13 @@ from packtune.engines.fused.backends.c.structs import (
 from packtune.engines.fused.backends.registry import BACKENDS
 from packtune.engines.fused.numbers import numbers_class
 from packtune.engines.process_facts import GPU_PATH
-from packtune.envs.building import EnvBuilder
-from packtune.envs.hosts import InProcess
-from packtune.envs.joining import joined
-from packtune.envs.run_envs import EnvsWanted
-from packtune.envs.stalls import StallWatch
-from packtune.sweeps.preparation import prepare
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.stepping.hosts import InProcess
+from packtune.envs.stepping.joining import joined
+from packtune.envs.stepping.run_envs import EnvsWanted
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.hyperparameters.algorithms.ppo import PPOParams
+from packtune.sweeps.preparation.preparing import prepare
 from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
 

@@ -9,12 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packtune.analysis.reports import render
-from packtune.engines.fused.capture import CapturedGraph
+from packtune.analysis.report.formats import render
+from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.errors import BadInput
 from packtune.resources.footprint import engine_footprint
-from packtune.resources.nodes import Node
-from packtune.sweeps.preparation import prepare
+from packtune.resources.machines.nodes import Node
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import learnt, probe, tiny, tiny_ppg, tiny_replay, train, trainer_for
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from packtune.algorithms.values import GIB
 from packtune.engines import devices
 from packtune.engines.base import Allocation, start_trainer
 from packtune.engines.fused.algorithms.base import StackSetup
@@ -20,10 +19,11 @@ from packtune.engines.fused.sampling.device_envs import DeviceEnvs
 from packtune.engines.fused.sampling.rollout import Sampler
 from packtune.engines.precision import allow_tf32
 from packtune.envs import granted_gpu
-from packtune.envs.building import EnvBuilder
+from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError
-from packtune.envs.stalls import StallWatch
-from packtune.sweeps.preparation import prepare
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.hyperparameters.values import GIB
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker import measuring
 from packtune.worker.jobs import Job, TrialSpec
 from tests.helpers import probe, tiny, tiny_ppg, train, trainer_for

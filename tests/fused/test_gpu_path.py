@@ -18,7 +18,7 @@ from packtune.engines.fused.sampling.samplers import CpuSampler, HalvedSampler
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS
 from packtune.engines.fused.summaries import DeviceSummariser, Summariser, weights_digest
 from packtune.engines.seeding import Stream
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
 
 pytestmark = pytest.mark.usefixtures("gpu_path")
@@ -148,7 +148,7 @@ def test_a_small_net_acts_on_the_cpu_beside_host_envs(spec, sampler):
 def test_acting_on_the_cpu_collects_what_acting_on_the_device_does(monkeypatch):
     spec = tiny(EAGER | SCALED, env=probe("HitTheMark"), seeds=2)
     on_cpu = trainer_for(spec)
-    monkeypatch.setattr("packtune.algorithms.stackable._SMALL_STEP", 0)
+    monkeypatch.setattr("packtune.hyperparameters.groups.stackable._SMALL_STEP", 0)
     on_device = trainer_for(spec)
     assert type(on_cpu.sampler) is not type(on_device.sampler)
     for _ in range(3):

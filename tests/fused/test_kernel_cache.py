@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
-from packtune import provenance
 from packtune.engines.compilers import Compiler
 from packtune.engines.fused.backends.c import building
+from packtune.provenance import versions as provenance
 
 XEON = """\
 processor\t: 0

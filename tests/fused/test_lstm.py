@@ -8,7 +8,7 @@ import packtune
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for, written
 from tests.written_envs import LENGTH, Cue
 

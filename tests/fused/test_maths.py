@@ -4,7 +4,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.algorithms.ppo import PPOParams
 from packtune.engines.fused import normalisers
 from packtune.engines.fused.algorithms.advantages import advantages, standardised
 from packtune.engines.fused.algorithms.ppo import adapted_kl_coeff
@@ -13,8 +12,9 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.distributions import Categorical
 from packtune.engines.fused.numbers import numbers_class, numbers_of
 from packtune.engines.precision import FIRST_SCALE, STEPS_TO_GROW
-from packtune.envs.episodes import EpisodeTally
-from packtune.sweeps.preparation import prepare
+from packtune.envs.stepping.episodes import EpisodeTally
+from packtune.hyperparameters.algorithms.ppo import PPOParams
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny
 
 SEEDS = st.integers(0, 2**31)

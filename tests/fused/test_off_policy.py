@@ -8,13 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packtune.algorithms.parameter import Role
 from packtune.engines.base import Allocation, start_trainer
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.numbers import numbers_of
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.parameter import Role
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, probe, tiny_replay, train, trainer_for
 
 ALGORITHMS = ["DQN", "SAC", "TD3"]

@@ -9,16 +9,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.ppg import PPGParams
 from packtune.engines.base import Allocation
 from packtune.engines.fused.algorithms.augmenting import augment
 from packtune.engines.fused.algorithms.ppg import PPG
 from packtune.engines.fused.algorithms.rewards import shaped_rewards
+from packtune.engines.fused.episodes.recent_episodes import RecentEpisodes
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import numbers_of
-from packtune.engines.fused.recent_episodes import RecentEpisodes
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.algorithms.ppg import PPGParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.measuring import measure
 from tests.helpers import fingerprints, learnt, probe, tiny, tiny_ppg, train, trainer_for

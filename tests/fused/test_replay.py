@@ -12,8 +12,8 @@ import analysis
 from packtune.engines.fused.algorithms.transitions import SingleSteps, transitions
 from packtune.engines.fused.backends.updates import Round
 from packtune.engines.fused.replay import Replay, Transitions
-from packtune.store.storage import Storage
-from packtune.sweeps.preparation import prepare
+from packtune.store.files.storage import Storage
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, tiny_replay, train, trainer_for, training_for
 
 ENDS = st.lists(st.sampled_from(["", "", "terminated", "truncated"]), min_size=4, max_size=12)

@@ -5,7 +5,7 @@ import torch
 
 from packtune.engines.base import Allocation, IterationResult, start_trainer
 from packtune.engines.fused.nets.products import affine
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
 from tests.helpers import fingerprints, probe, tiny, tiny_ppg, train, trainer_for
 

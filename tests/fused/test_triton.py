@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.engines.fused.backends.triton import backend
 from packtune.engines.fused.backends.triton.backend import TOLERANCES, TritonBackend
 from packtune.engines.fused.backends.triton.comparison import largest_differences

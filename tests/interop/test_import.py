@@ -15,8 +15,8 @@ from packtune.interop.importing.draft import Draft
 from packtune.interop.importing.python_text import Code, parsed
 from packtune.interop.importing.translation import import_file
 from packtune.interop.importing.wandb_distributions import axis_for
-from packtune.search_spaces.reading import load_spec
-from packtune.sweeps.preparation import prepare
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import EXAMPLES, train
 from tests.helpers import packtune as command
 from tests.own_trainers.scripts import PRELUDE, sweep

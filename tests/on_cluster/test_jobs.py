@@ -12,7 +12,7 @@ from pyarrow import fs
 
 import analysis
 from packtune.errors import BadInput
-from packtune.store import locking
+from packtune.store.files import locking
 from packtune.store.folder import Folder
 from tests.helpers import DATA, ROOT, fingerprints, packtune, tiny, train, wait_for
 from tests.on_cluster.nodes import free_port, kill_tree

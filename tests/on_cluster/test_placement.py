@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import analysis
-from packtune.resources.nodes import Node
-from packtune.sweeps.preparation import prepare
+from packtune.resources.machines.nodes import Node
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import PACKTUNE, most_at_once, probe, tiny, wait_for
 
 NODES = [Node(name, cpus=4, gpus=2, memory=8 * 2**30, simulated=True) for name in "ab"]

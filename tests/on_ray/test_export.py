@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import sweeps
-from packtune.store.policies import EXPORTED_POLICY, read_exported_policy
+from packtune.store.runs.policies import EXPORTED_POLICY, read_exported_policy
 from tests.helpers import (
     MODELS,
     fingerprints,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import packtune
-from packtune.store.policies import EXPORTED_POLICY, StoredPolicy
+from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy
 from tests.helpers import MODELS, tiny, tiny_ppg, tiny_replay, train, trainer_for
 from tests.recording_envs import ACTIONS, Recording, numbers
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import packtune
-from packtune.envs.hash_seed import OURS, VARIABLE
+from packtune.envs.processes.hash_seed import OURS, VARIABLE
 from tests.hashing_envs import reward_under
 from tests.helpers import ROOT, tiny, train
 from tests.own_trainers.scripts import only_run, script

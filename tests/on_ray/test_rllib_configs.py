@@ -6,7 +6,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 
 import packtune
-from packtune.engines.own.rllib_config import overlaid
+from packtune.engines.own.rllib_configs.engine import overlaid
 from tests.helpers import EXAMPLES
 from tests.own_trainers.scripts import function, sweep, write_spec
 

@@ -5,12 +5,12 @@ import pytest
 import ray
 import torch
 
-from packtune.algorithms.registry import ALGORITHMS
-from packtune.analysis.reruns import first_difference
+from packtune.analysis.checks.reruns import first_difference
 from packtune.engines.rllib.precision import nets_of
 from packtune.engines.rllib.settings import blank_config
-from packtune.store.checkpoints import read_checkpoint
+from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.store.folder import Folder
+from packtune.store.runs.checkpoints import read_checkpoint
 from tests.helpers import probe, tiny, train, trainer_for
 
 REPLAYING = {

@@ -10,7 +10,7 @@ import pytest
 
 import packtune
 from packtune.engines.rllib.effects import ALL, EFFECTS, NESTED, WITHOUT_EFFECT, Settings
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import trainer_for
 from tests.recording_envs import Recording, numbers
 
@@ -270,7 +270,7 @@ def test_the_value_minus_one_changes_nothing_and_one_close_to_it_does(algorithm,
     with pytest.raises(packtune.BadInput, match="-1 has no effect"):
         warnings_of(algorithm, given | {key: -1.0})
     with monkeypatch.context() as patch:
-        patch.setattr("packtune.search_spaces.spec.Spec.has_first_defaults", True)
+        patch.setattr("packtune.search_spaces.schema.spec.Spec.has_first_defaults", True)
         assert observe(algorithm, given | {key: -1.0}) == control(algorithm, given)
     assert observe(algorithm, given | {key: -1.0001}) != control(algorithm, given)
 

@@ -7,14 +7,14 @@ import pytest
 
 import analysis
 import sweeps
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
 from packtune.resources import layouts
-from packtune.resources.nodes import Node
-from packtune.sweeps.preparation import prepare
+from packtune.resources.machines.nodes import Node
+from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.resume.verification import verify_sweep
 from packtune.sweeps.scheduling import dispatch
-from packtune.sweeps.verification import verify_sweep
 from tests.helpers import EXAMPLES, fingerprints, probe, tiny, train
 
 ONE_AT_A_TIME = {"num_gpus": 1}

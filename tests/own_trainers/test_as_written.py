@@ -7,11 +7,11 @@ import sys
 import pytest
 
 import packtune
-from packtune.analysis.curve_figure import CurveChoice
-from packtune.analysis.reports import render
-from packtune.analysis.utilities import config_utilities
-from packtune.engines.own import mirror
-from packtune.search_spaces.reading import load_spec
+from packtune.analysis.ranking.scales import config_utilities
+from packtune.analysis.report.curve_figure import CurveChoice
+from packtune.analysis.report.formats import render
+from packtune.engines.own.scripts import mirror
+from packtune.search_spaces.reading.validation import load_spec
 from tests.own_trainers.scripts import (
     PRELUDE,
     files_with,

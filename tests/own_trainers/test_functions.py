@@ -5,7 +5,7 @@ import pytest
 import packtune
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
-from packtune.sweeps.verification import verify_sweep
+from packtune.sweeps.resume.verification import verify_sweep
 from tests.own_trainers.scripts import function, only_run, sweep, work_file
 
 pytestmark = pytest.mark.usefixtures("without_ray")

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboardX import SummaryWriter
 
-from packtune.engines.own.printed import mappings_in
 from packtune.engines.own.reports import WITHDRAWN, BadReport
-from packtune.engines.own.sources import ScriptReports, StepCount
-from packtune.store.events import scalars_record
-from packtune.store.scores import reports_window
+from packtune.engines.own.scripts.printed import mappings_in
+from packtune.engines.own.scripts.sources import ScriptReports, StepCount
+from packtune.store.runs.events import scalars_record
+from packtune.store.runs.scores import reports_window
 
 
 def printed(folder, line, is_errors=False, score="return"):

@@ -14,10 +14,10 @@ import packtune
 from packtune.engines.base import Allocation
 from packtune.engines.own import processes, trainer, variables
 from packtune.engines.own.reports import BadReport
-from packtune.engines.own.sources import ScriptReports
+from packtune.engines.own.scripts.sources import ScriptReports
 from packtune.errors import ProcessKilled
-from packtune.resources.cards import Card
-from packtune.sweeps.preparation import prepare
+from packtune.resources.machines.cards import Card
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import wait_for
 from tests.own_trainers.scripts import is_gone, only_run, script, sweep, work_file
 
@@ -44,8 +44,8 @@ def test_a_script_is_ranked_confirmed_rerun_reported_and_exported(tmp_path):
     assert [each.outcome for each in packtune.check(done)] == ["pass"] * 3
     assert set(done.runs["steps"]) == {40}
     assert len(list((tmp_path / "out").glob("work/*/files/model"))) == len(done.runs) == 14
-    from packtune.analysis.curve_figure import CurveChoice
-    from packtune.analysis.reports import render
+    from packtune.analysis.report.curve_figure import CurveChoice
+    from packtune.analysis.report.formats import render
 
     for form in ("table", "markdown", "html", "json", "csv"):
         assert done.configs["config_id"][0].encode() in render(done, form, "configs", CurveChoice())

@@ -8,9 +8,15 @@ from hypothesis import strategies as st
 
 import packtune
 from packtune.engines.own.reports import Report, Rows
-from packtune.search_spaces.commands import filled, filled_settings, literally, nested, overrides_in
-from packtune.search_spaces.own_trainers import COLUMNS
-from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.reading.own_trainers import COLUMNS
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.commands import (
+    filled,
+    filled_settings,
+    literally,
+    nested,
+    overrides_in,
+)
 from tests.helpers import EXAMPLES, scripted, tiny
 from tests.own_trainers.scripts import function, script, write_spec
 

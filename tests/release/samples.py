@@ -7,9 +7,9 @@ import shutil
 import torch
 
 from packtune.engines.compilers import c_compiler
-from packtune.provenance import versions
+from packtune.provenance.versions import versions
+from packtune.store.files.pickle_seal import sealed_pickle
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS
-from packtune.store.pickle_seal import sealed_pickle
 from tests.helpers import DATA
 
 

@@ -11,12 +11,12 @@ import analysis
 import sweeps
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
-from packtune.envs.building import EnvBuilder
-from packtune.envs.spaces import spaces_of
-from packtune.provenance import ARITHMETIC, versions
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.spaces.facts import spaces_of
+from packtune.provenance.versions import ARITHMETIC, versions
 from packtune.store.migrations import FORMAT_VERSION, MOVED_MODULES
-from packtune.sweeps.preparation import prepare
-from packtune.sweeps.verification import verify_sweep
+from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.resume.verification import verify_sweep
 from tests.helpers import DATA, probe, tiny, train
 from tests.release.samples import SAMPLES, copy_of, pinned
 

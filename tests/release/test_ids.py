@@ -5,17 +5,17 @@ import re
 
 import pytest
 
-from packtune.algorithms.parameter import Role, shape
-from packtune.algorithms.ppo import PPOParams
-from packtune.algorithms.registry import ALGORITHMS
-from packtune.algorithms.values import Flag
 from packtune.engines.routing import Router
-from packtune.envs.catalog import EnvCatalog
+from packtune.envs.inspection.catalog import EnvCatalog
+from packtune.hyperparameters.algorithms.ppo import PPOParams
+from packtune.hyperparameters.parameter import Role, shape
+from packtune.hyperparameters.registry import ALGORITHMS
+from packtune.hyperparameters.values import Flag
 from packtune.search_spaces.expansion import expand
 from packtune.search_spaces.parts import AlgorithmPart
-from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.space import Space
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import EXAMPLES, tiny
 from tests.release.samples import pinned
 

@@ -6,16 +6,16 @@ import pytest
 
 import analysis
 import sweeps
-from packtune.algorithms.dqn import DQNParams
-from packtune.algorithms.ppo import PPOParams
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
 from packtune.engines.fused.algorithms.registry import FUSED_ALGORITHMS
 from packtune.engines.fused.engine import FusedEngine
 from packtune.engines.routing import ROUTING_RULES, Router, RoutingRule
-from packtune.search_spaces.reading import SpecReader
-from packtune.sweeps.preparation import prepare, prepare_spec
-from packtune.sweeps.verification import verify_sweep
+from packtune.hyperparameters.algorithms.dqn import DQNParams
+from packtune.hyperparameters.algorithms.ppo import PPOParams
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.sweeps.preparation.preparing import prepare, prepare_spec
+from packtune.sweeps.resume.verification import verify_sweep
 from tests.helpers import BY_SCORE, probe, tiny
 from tests.release.samples import SAMPLES, copy_of
 

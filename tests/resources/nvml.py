@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from packtune.algorithms.values import GIB
+from packtune.hyperparameters.values import GIB
 
 
 @dataclass

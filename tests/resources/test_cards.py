@@ -7,10 +7,10 @@ import psutil
 import pynvml
 import pytest
 
-from packtune.algorithms.values import GIB
-from packtune.resources import cards, nodes
-from packtune.resources.cuda_numbering import uuids_by_number
-from packtune.resources.nodes import NOMINAL_CARD, this_machine
+from packtune.hyperparameters.values import GIB
+from packtune.resources.machines import cards, nodes
+from packtune.resources.machines.cuda_numbering import uuids_by_number
+from packtune.resources.machines.nodes import NOMINAL_CARD, this_machine
 from tests.resources import nvml
 from tests.resources.nvml import Device, instance
 

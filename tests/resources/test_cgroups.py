@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from packtune.algorithms.values import GIB
-from packtune.resources import cgroups
-from packtune.resources.nodes import this_machine
+from packtune.hyperparameters.values import GIB
+from packtune.resources.machines import cgroups
+from packtune.resources.machines.nodes import this_machine
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = """\

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.algorithms.values import GIB, MIB
+from packtune.hyperparameters.values import GIB, MIB
 from packtune.resources.costs import START_SECONDS, TrialCost
 from packtune.resources.layouts import on_cpu
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.resources.planner import Planner
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import EXAMPLES, ROOT, tiny
 
 MACHINE = Node("node", 9, 1, gpu_memory=80 * GIB)

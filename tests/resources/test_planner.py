@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.algorithms.values import GIB
 from packtune.cli.plan_view import summarise_plan
 from packtune.errors import BadInput
+from packtune.hyperparameters.values import GIB
 from packtune.resources import advice
 from packtune.resources.bundles import ONE
-from packtune.resources.nodes import Node, describe_nodes
+from packtune.resources.machines.nodes import Node, describe_nodes
 from packtune.resources.planner import Planner
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import BY_SCORE, EXAMPLES, RECIPE_1, probe, tiny
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import packtune
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import MODELS, prepare_as_stored, written
 
 RATES = {"lr": {"grid": [1e-4, 1e-3]}}

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtune.errors import BadInput
-from packtune.search_spaces.axes import Axis
-from packtune.sweeps.preparation import prepare
+from packtune.search_spaces.schema.axes import Axis
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import BY_SCORE, probe, tiny
 from tests.probe_envs import Switchable
 
@@ -108,7 +108,7 @@ def test_a_setting_that_is_only_idle_on_a_later_env_is_not_refused():
 
 def test_an_env_is_built_for_each_listed_value_and_not_for_each_sampled_float(monkeypatch):
     monkeypatch.setattr(Switchable, "builds", 0)
-    monkeypatch.setattr("packtune.sweeps.equal_terms.rewards_differ", lambda *_: False)
+    monkeypatch.setattr("packtune.sweeps.preparation.equal_terms.rewards_differ", lambda *_: False)
     params = {
         "env_config.wind": {"uniform": [0, 1]},
         "env_config.discrete": {"grid": [False, True]},

@@ -3,8 +3,8 @@
 import pytest
 
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import SpecReader
-from packtune.sweeps.preparation import prepare, prepare_spec
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.sweeps.preparation.preparing import prepare, prepare_spec
 from tests.helpers import tiny, tiny_replay
 from tests.own_trainers.scripts import function
 

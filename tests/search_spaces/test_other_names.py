@@ -2,11 +2,11 @@
 
 import pytest
 
-from packtune.algorithms.registry import ALGORITHMS
 from packtune.errors import BadInput
-from packtune.search_spaces.other_names import OUR_KEYS, OUR_PARAMETERS, parameter_in
-from packtune.search_spaces.spec import KEYS
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.registry import ALGORITHMS
+from packtune.search_spaces.reading.other_names import OUR_KEYS, OUR_PARAMETERS, parameter_in
+from packtune.search_spaces.schema.spec import KEYS
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny
 
 

@@ -7,10 +7,10 @@ import pytest
 import stable_baselines3 as sb3
 
 import packtune
-from packtune.algorithms.presets import PRESETS
 from packtune.cli.first_spec import first_spec
 from packtune.errors import BadInput
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.presets import PRESETS
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import (
     EXAMPLES,
     MODELS,

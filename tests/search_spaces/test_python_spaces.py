@@ -11,7 +11,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from ray import tune
 
 import packtune
-from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.reading.validation import load_spec
 from tests.helpers import tiny
 
 RANDOM = {"method": "random", "samples": 6}

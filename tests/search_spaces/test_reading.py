@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.algorithms.registry import all_parameters
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import load_spec
-from packtune.search_spaces.spec import KEYS
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.registry import all_parameters
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.spec import KEYS
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import BY_SCORE, EXAMPLES, probe, tiny
 
 CLEAN = """\

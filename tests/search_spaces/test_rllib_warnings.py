@@ -6,7 +6,7 @@ import re
 import pytest
 
 from packtune.engines.rllib.effects import ALL, EFFECTS, WITHOUT_EFFECT
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import ROOT, tiny
 
 UNSHOWN = "is passed to RLlib, but not shown to take effect on PPO; see docs/rllib.md"

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.algorithms.registry import all_parameters
-from packtune.algorithms.spelling import respelt
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import load_spec
-from packtune.sweeps.preparation import prepare
+from packtune.hyperparameters.registry import all_parameters
+from packtune.hyperparameters.spelling import respelt
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.sweeps.preparation.preparing import prepare
 
 
 def spec_in(case):

@@ -11,17 +11,18 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.analysis.sweep import load
+from packtune.analysis.results.sweep import load
 from packtune.secret_values import Mask
-from packtune.store import log, storage
-from packtune.store.checksums import Damaged, sealed_json, unsealed_json
+from packtune.store import log
+from packtune.store.files import storage
+from packtune.store.files.checksums import Damaged, sealed_json, unsealed_json
+from packtune.store.files.layout import discard_drafts
+from packtune.store.files.pickle_seal import check_pickle, sealed_pickle
+from packtune.store.files.storage import Storage
 from packtune.store.folder import Folder
-from packtune.store.journal import Journal
-from packtune.store.layout import discard_drafts
-from packtune.store.pickle_seal import check_pickle, sealed_pickle
-from packtune.store.policies import StoredPolicy
-from packtune.store.storage import Storage
-from packtune.sweeps.preparation import prepare
+from packtune.store.runs.journal import Journal
+from packtune.store.runs.policies import StoredPolicy
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import learnt, scripted_record, tiny, train, training_for, write_manifest
 
 POLICY = StoredPolicy("fused", "PPO", {"lr": 0.1}, {"0.bias": np.float32([1, 2])}, "abc")

@@ -8,10 +8,10 @@ import pytest
 
 import analysis
 from packtune.errors import BadInput
-from packtune.store.records import RunRecord
-from packtune.store.scores import has_stopped
-from packtune.store.storage import Storage
-from packtune.sweeps.preparation import prepare
+from packtune.store.files.storage import Storage
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import has_stopped
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import scripted, tiny
 
 

@@ -12,10 +12,10 @@ from unittest import mock
 import pytest
 
 from packtune.errors import BadInput
-from packtune.store import locking
+from packtune.store.files import locking
+from packtune.store.files.layout import LOCK_HOLDER
+from packtune.store.files.locking import Lease, LeaseLost, has_live_driver, locked
 from packtune.store.folder import Folder
-from packtune.store.layout import LOCK_HOLDER
-from packtune.store.locking import Lease, LeaseLost, has_live_driver, locked
 from packtune.worker.training import Training
 from tests.helpers import tiny, training_for
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.search_spaces.spec import FirstStop, Stop
-from packtune.store.scores import Scoreboard, has_enough_episodes
+from packtune.search_spaces.schema.spec import FirstStop, Stop
+from packtune.store.runs.scores import Scoreboard, has_enough_episodes
 
 WEIGHTS = np.zeros(2)
 

@@ -6,10 +6,10 @@ import uuid
 import pytest
 
 import packtune
-from packtune.algorithms.values import GIB, MIB
+from packtune.hyperparameters.values import GIB, MIB
 from packtune.resources.bundles import ONE
 from packtune.resources.costs import TrialCost
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.store.folder import Folder
 from packtune.sweeps.scheduling import auto
 from tests.helpers import scripted_record, tiny

@@ -10,11 +10,12 @@ import gymnasium as gym
 import pytest
 
 import packtune
-from packtune import provenance, user_code
-from packtune.analysis.reports import render
-from packtune.code_hashes import users_modules
-from packtune.envs import packages
-from packtune.sweeps.preparation import prepare
+from packtune import user_code
+from packtune.analysis.report.formats import render
+from packtune.envs.inspection import packages
+from packtune.provenance import versions as provenance
+from packtune.provenance.code_hashes import users_modules
+from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, probe, tiny, train
 from tests.release.samples import copy_of
 

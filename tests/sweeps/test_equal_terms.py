@@ -3,10 +3,10 @@
 import pytest
 
 import packtune
-from packtune.analysis.answer import answer
-from packtune.analysis.remarks import remarks
-from packtune.search_spaces.reading import load_spec
-from packtune.store.layout import MANIFEST, MANIFEST_COPY
+from packtune.analysis.report.answer import answer
+from packtune.analysis.report.remarks import remarks
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.store.files.layout import MANIFEST, MANIFEST_COPY
 from tests.helpers import prepare_as_stored, tiny, tiny_replay
 from tests.own_trainers.scripts import function, sweep
 from tests.release.samples import SAMPLES, copy_of

@@ -3,8 +3,8 @@
 import pytest
 
 from packtune.store.folder import Folder
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.worker.jobs import Job
 from tests.helpers import scripted, tiny
 

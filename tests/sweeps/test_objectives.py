@@ -3,7 +3,7 @@
 import pytest
 
 import packtune
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from tests.helpers import BY_SCORE, prepare_as_stored, scripted, tiny

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import packtune
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.engines.fused.stack import Stack
-from packtune.search_spaces.axes import Axis
 from packtune.search_spaces.mutation import mutated
+from packtune.search_spaces.schema.axes import Axis
 from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.population import Population
 from tests.helpers import fingerprints, learnt, scripted_record, tiny, tiny_replay
 

@@ -9,14 +9,14 @@ from unittest import mock
 import pytest
 
 import packtune
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
 from packtune.envs.failures import EnvFailure
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.store.migrations import FORMAT_VERSION
-from packtune.sweeps.verification import verify_sweep
+from packtune.sweeps.resume.verification import verify_sweep
 from tests.helpers import fingerprints, learnt, tiny
 from tests.release.samples import copy_of
 
@@ -157,7 +157,7 @@ def test_a_policy_that_cannot_be_restored_leaves_its_run_finished(tmp_path):
 def test_a_whole_checkpoint_that_this_process_cannot_load_is_kept(tmp_path):
     packtune.run(SPEC, tmp_path)
     with (
-        mock.patch("packtune.store.checkpoints.unpickled", side_effect=ImportError),
+        mock.patch("packtune.store.runs.checkpoints.unpickled", side_effect=ImportError),
         pytest.raises(ImportError),
     ):
         packtune.run(SPEC, tmp_path, overrides=["stop.iterations=3"])

@@ -10,9 +10,9 @@ from packtune.errors import BadInput
 from packtune.search_spaces.studies import ConfigResult, as_trials
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
-from packtune.sweeps.compatibility import refuse_contradictions
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.resume.compatibility import refuse_contradictions
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.stages import Stages
 from tests.helpers import scripted_record, tiny, write_manifest
 

@@ -1,7 +1,7 @@
 """Where the disk cannot hold every policy, the leading configs keep theirs."""
 
 import packtune
-from packtune.store.policies import read_exported_policy
+from packtune.store.runs.policies import read_exported_policy
 from packtune.sweeps.policy_keeping import PolicyKeeper
 from tests.helpers import tiny
 

@@ -22,14 +22,14 @@ from packtune.cli.main import app
 from packtune.errors import BadInput
 from packtune.ray_compat import spaces_without_pickles
 from packtune.store.batches import read_batches
-from packtune.store.buffers import BufferFiles
-from packtune.store.checksums import Damaged, checksum, sealed_json
+from packtune.store.files.checksums import Damaged, checksum, sealed_json
+from packtune.store.files.ownership import FolderKey, key_file
+from packtune.store.files.pickle_seal import sealed_pickle
+from packtune.store.files.unpickling import NamesCode
 from packtune.store.folder import Folder
 from packtune.store.generations import Generation, read_generations
-from packtune.store.ownership import FolderKey, key_file
-from packtune.store.pickle_seal import sealed_pickle
-from packtune.store.policies import EXPORTED_POLICY, StoredPolicy, read_exported_policy
-from packtune.store.unpickling import NamesCode
+from packtune.store.runs.buffers import BufferFiles
+from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy, read_exported_policy
 from tests.helpers import MODELS, probe, tiny, tiny_replay
 from tests.probe_models import Small
 

@@ -9,14 +9,14 @@ import pytest
 from typer.testing import CliRunner
 
 import packtune
-from packtune.analysis.reports import render
+from packtune.analysis.report.formats import render
 from packtune.cli.main import app
 from packtune.errors import BadInput
-from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.reading.validation import load_spec
 from packtune.secret_values import MARK
-from packtune.store.checksums import sealed_json
+from packtune.store.files.checksums import sealed_json
 from packtune.store.folder import Folder
-from packtune.store.policies import StoredPolicy
+from packtune.store.runs.policies import StoredPolicy
 from tests.helpers import BY_SCORE, tiny
 
 pytestmark = pytest.mark.usefixtures("without_ray")

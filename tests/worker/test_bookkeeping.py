@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from packtune.engines.base import RunFailure
 from packtune.engines.table import IterationTable
-from packtune.search_spaces.spec import Stop
-from packtune.store.records import RunRecord
-from packtune.store.scores import EPISODE, Scoreboard
-from packtune.store.stack_scores import HASHES, StackScoreboard
-from packtune.sweeps.preparation import prepare
+from packtune.search_spaces.schema.spec import Stop
+from packtune.store.runs.records import RunRecord
+from packtune.store.runs.scores import EPISODE, Scoreboard
+from packtune.store.runs.stack_scores import HASHES, StackScoreboard
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper
 from packtune.worker.jobs import Job
 from packtune.worker.table_bookkeeping import TableBookkeeper

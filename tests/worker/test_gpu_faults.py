@@ -14,7 +14,7 @@ from packtune.engines import devices
 from packtune.engines.fused import stack
 from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.errors import SweepError
-from packtune.store.storage import Storage
+from packtune.store.files.storage import Storage
 from packtune.worker import training
 from packtune.worker.gpu_memory import describe_shortage
 from packtune.worker.jobs import TrialFault

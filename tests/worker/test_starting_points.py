@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import sweeps
-from packtune.store.checkpoints import read_checkpoint
 from packtune.store.folder import Folder
-from packtune.store.policies import StoredPolicy, policy_name
+from packtune.store.runs.checkpoints import read_checkpoint
+from packtune.store.runs.policies import StoredPolicy, policy_name
 from packtune.worker.jobs import FromCheckpoint, FromPolicy
 from tests.helpers import MODELS, fingerprints, probe, tiny, train
 

@@ -7,14 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from packtune.algorithms.values import GIB
-from packtune.analysis.reports import render
-from packtune.analysis.sweep import load
+from packtune.analysis.report.formats import render
+from packtune.analysis.results.sweep import load
 from packtune.engines.base import Allocation, IterationResult
 from packtune.engines.fused.stack import Stack
 from packtune.errors import SweepError
+from packtune.hyperparameters.values import GIB
 from packtune.store.folder import Folder
-from packtune.sweeps.preparation import prepare
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.training import Training

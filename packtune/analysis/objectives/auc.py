@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from packtune.analysis.measures import lowest_score_seen
 from packtune.analysis.objectives.base import Runs, TrainedObjective
-from packtune.search_spaces.spec import Spec
+from packtune.analysis.results.measures import lowest_score_seen
+from packtune.search_spaces.schema.spec import Spec
 
 
 class AreaUnderCurve(TrainedObjective):

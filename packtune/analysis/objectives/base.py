@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from packtune.analysis.measures import is_broken
-from packtune.analysis.statistics import iqm
-from packtune.search_spaces.spec import Spec
+from packtune.analysis.ranking.statistics import iqm
+from packtune.analysis.results.measures import is_broken
+from packtune.search_spaces.schema.spec import Spec
 
 Runs = Mapping[str, Any]
 """Columns of the `runs` frame by name: that frame itself, or a dict of lists."""

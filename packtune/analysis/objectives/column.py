@@ -3,8 +3,8 @@
 import numpy as np
 
 from packtune.analysis.objectives.base import Runs, TrainedObjective
-from packtune.search_spaces.metrics import EVALUATION_SCORE
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
+from packtune.search_spaces.schema.spec import Spec
 
 
 class ResultColumn(TrainedObjective):

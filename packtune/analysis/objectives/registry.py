@@ -3,16 +3,16 @@
 import copy
 from collections.abc import Iterator
 
-from packtune.algorithms.parameter import ENV_PREFIX
 from packtune.analysis.objectives.auc import AreaUnderCurve
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.column import ResultColumn
 from packtune.analysis.objectives.score import FinalScore
 from packtune.analysis.objectives.steps_to_target import StepsToTarget
 from packtune.errors import not_one_of
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.metrics import EVALUATION_SCORE
-from packtune.search_spaces.spec import Spec
+from packtune.hyperparameters.parameter import ENV_PREFIX
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
+from packtune.search_spaces.schema.spec import Spec
 
 OBJECTIVES: dict[str, Objective] = {
     "score": FinalScore(),

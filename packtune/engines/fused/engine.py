@@ -6,12 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.parameter import RLLIB_PREFIX
-from packtune.algorithms.sac import SACParams
-from packtune.algorithms.stackable import StackableParams
-from packtune.algorithms.values import MIB
 from packtune.engines.base import (
     Allocation,
     Engine,
@@ -20,10 +14,16 @@ from packtune.engines.base import (
     Trainer,
     Unsupported,
 )
-from packtune.envs.stalls import StallWatch
-from packtune.process import importing
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.hyperparameters.algorithms.sac import SACParams
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.parameter import RLLIB_PREFIX
+from packtune.hyperparameters.values import MIB
+from packtune.process_state import importing
 from packtune.search_spaces.configs import Footprint, Overhead, Run
-from packtune.store.checkpoints import EngineState
+from packtune.store.runs.checkpoints import EngineState
 
 if TYPE_CHECKING:
     from packtune.engines.fused.algorithms.base import FusedAlgorithm

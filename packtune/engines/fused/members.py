@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from packtune.algorithms.stackable import StackableParams
-from packtune.engines.fused.recent_episodes import RecentEpisodes
+from packtune.engines.fused.episodes.recent_episodes import RecentEpisodes
 from packtune.engines.seeding import Stream, generator
 from packtune.envs.failures import EnvFailure
-from packtune.envs.run_envs import RunEnvs
+from packtune.envs.stepping.run_envs import RunEnvs
+from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.search_spaces.configs import Run
 
 

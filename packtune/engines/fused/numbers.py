@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.transfers import to_device
 
 
 class Numbers(Protocol):

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.transfers import to_device
-from packtune.store.buffers import PART_BYTES, Rows, SavedBuffer
+from packtune.store.runs.buffers import PART_BYTES, Rows, SavedBuffer
 
 _FIRST_ROWS = 1024
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Update
+from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.rollout import Sampling
 from packtune.engines.fused.sampling.steps import Outcomes, StackEnvs
 from packtune.engines.fused.state import Tensors
-from packtune.engines.fused.transfers import PhaseClock
 
 
 class Taken(NamedTuple):

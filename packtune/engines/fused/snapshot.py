@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from packtune.engines.fused.device.transfers import to_host
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.state import Tensors
-from packtune.engines.fused.transfers import to_host
 
 # Runs are mostly saved in order, and each trip to the host has a fixed cost.
 _ROWS_A_TRIP = 32

@@ -16,10 +16,11 @@ from packtune.engines.base import (
 )
 from packtune.engines.devices import set_up_device
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
+from packtune.engines.fused.device.transfers import PhaseClock, to_host
 from packtune.engines.fused.draws import draws_for
-from packtune.engines.fused.evaluations import Evaluations
+from packtune.engines.fused.episodes.evaluations import Evaluations
+from packtune.engines.fused.episodes.metric_totals import MetricTotals
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.metric_totals import MetricTotals
 from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.rounds import rounds_for
@@ -29,16 +30,15 @@ from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.snapshot import Snapshot
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, MOMENTS, Arrays, Tensors
 from packtune.engines.fused.summaries import DeviceSummariser, Summariser, Summary
-from packtune.engines.fused.transfers import PhaseClock, to_host
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable
 from packtune.envs.failures import EnvFailure
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import FinalEvaluation
-from packtune.store.buffers import REPLAY
-from packtune.store.checkpoints import UNTRUSTED, EngineState
+from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.store.runs.buffers import REPLAY
+from packtune.store.runs.checkpoints import UNTRUSTED, EngineState
 
 # The entries of the state that make up a policy. `restore_best` keeps a copy of each.
 _ACTING, _BEST = ("weights", MOMENTS), "best_"

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.device.transfers import Download, to_host
 from packtune.engines.fused.draws import split_mix
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, Tensors
-from packtune.engines.fused.transfers import Download, to_host
-from packtune.envs.episodes import EpisodeTally
-from packtune.store.scores import EPISODE, as_array
+from packtune.envs.stepping.episodes import EpisodeTally
+from packtune.store.runs.scores import EPISODE, as_array
 
 # The episodes for each run that are copied back before anything is known of their number.
 _FIRST_GUESS = 256

@@ -6,14 +6,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.own_trainers import OwnParams
-from packtune.algorithms.values import parse_size
 from packtune.engines.base import Engine, LoadedPolicy, PolicyWeights, Unsupported
 from packtune.errors import BadInput
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.own_trainers import OwnParams
+from packtune.hyperparameters.values import parse_size
 from packtune.search_spaces.configs import Footprint
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 
 
 class OwnEngine(Engine):

@@ -14,18 +14,18 @@ import cloudpickle
 import packtune
 from packtune.engines.base import Allocation, Trainer
 from packtune.engines.own.base import OwnEngine
-from packtune.engines.own.printed import Lines
 from packtune.engines.own.processes import REPORT_PIPE, Chunk, Launch
 from packtune.engines.own.reports import Report
+from packtune.engines.own.scripts.printed import Lines
 from packtune.engines.own.trainer import ProcessTrainer
 from packtune.engines.own.variables import device_name, trainer_variables
-from packtune.envs.stalls import StallWatch
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import resolved
-from packtune.store.checkpoints import EngineState
+from packtune.store.runs.checkpoints import EngineState
 from packtune.user_code import load_attribute, trying_user_code
 
 _MAIN = "packtune.engines.own.function_main"

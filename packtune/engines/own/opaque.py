@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from packtune.engines.base import PolicyWeights
-from packtune.search_spaces.spec import FinalEvaluation
+from packtune.search_spaces.schema.spec import FinalEvaluation
 
 
 class OpaqueTrainer:

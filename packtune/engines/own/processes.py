@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import psutil
 
-from packtune.algorithms.values import KIB, MIB
 from packtune.engines.own import guard
-from packtune.engines.own.printed import without_colour
+from packtune.engines.own.scripts.printed import without_colour
+from packtune.hyperparameters.values import KIB, MIB
 from packtune.secret_values import Mask
 
 MAX_LOG = 2 * MIB

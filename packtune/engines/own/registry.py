@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.function import FunctionEngine
-from packtune.engines.own.rllib_config import RLlibConfigEngine
-from packtune.engines.own.script import ScriptEngine
-from packtune.search_spaces.spec import Spec
+from packtune.engines.own.rllib_configs.engine import RLlibConfigEngine
+from packtune.engines.own.scripts.engine import ScriptEngine
+from packtune.search_spaces.schema.spec import Spec
 
 OWN_ENGINES: dict[str, Callable[[Spec], OwnEngine]] = {
     "script": ScriptEngine,

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from packtune.algorithms.own_trainers import OwnParams
 from packtune.engines.base import Allocation, Outcome, Restart, RunEnd, RunFailure
 from packtune.engines.own.opaque import OpaqueTrainer
 from packtune.engines.own.processes import Chunk, Launch, OutputLog, ProcessGroup
@@ -19,10 +18,11 @@ from packtune.engines.own.reports import WITHDRAWN, BadReport, Origin, Report, R
 from packtune.engines.own.variables import device_name
 from packtune.engines.process_facts import process_facts
 from packtune.errors import BadInput, ProcessKilled, says_out_of_memory
+from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.search_spaces.configs import Run
 from packtune.secret_values import Mask
-from packtune.store.checkpoints import EngineState
-from packtune.store.work_folders import WorkFolder
+from packtune.store.runs.checkpoints import EngineState
+from packtune.store.runs.work_folders import WorkFolder
 
 _WAIT_SECONDS, _SHOWN_LINES = 0.25, 6
 # Past its budget, a trainer may go on reporting for this long, or this part of its time.

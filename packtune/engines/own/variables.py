@@ -8,10 +8,10 @@ from pathlib import Path
 
 from packtune import ray_compat
 from packtune.engines.base import Allocation
-from packtune.envs.hash_seed import hash_seed_variables
+from packtune.envs.processes.hash_seed import hash_seed_variables
 from packtune.resources.bundles import ONE
-from packtune.resources.cards import visible_cards, weakest
-from packtune.resources.nodes import NOMINAL_CARD
+from packtune.resources.machines.cards import visible_cards, weakest
+from packtune.resources.machines.nodes import NOMINAL_CARD
 from packtune.resources.sizing import memory_cap
 
 STARTUP = Path(__file__).parent / "startup"

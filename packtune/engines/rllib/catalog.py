@@ -10,9 +10,9 @@ from ray.rllib.core.models import base, configs
 from ray.rllib.core.models.torch.base import TorchModel
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.encoders import Encoder
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.ray_compat import CatalogHooks, EncoderHooks
 
 _KEY = "packtune_encoder"

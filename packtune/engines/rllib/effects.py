@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from packtune.algorithms.parameter import Condition
+from packtune.hyperparameters.parameter import Condition
 from packtune.ray_compat import given_module_spec
 from packtune.search_spaces.configs import UNEXAMINED, Config
 

@@ -6,12 +6,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.off_policy import ReplayParams
-from packtune.algorithms.parameter import RLLIB_PREFIX, with_prefix
-from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.values import MIB
 from packtune.engines.base import (
     Allocation,
     Engine,
@@ -22,13 +16,19 @@ from packtune.engines.base import (
 )
 from packtune.engines.rllib.effects import ALL, flattened, why_idle
 from packtune.engines.rllib.translation import added_by_packtune, untranslated
-from packtune.envs.stalls import StallWatch
-from packtune.process import importing
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.off_policy import ReplayParams
+from packtune.hyperparameters.parameter import RLLIB_PREFIX, with_prefix
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import MIB
+from packtune.process_state import importing
 from packtune.ray_compat import spaces_without_pickles
 from packtune.search_spaces.configs import Config, Footprint, Run
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import Spec
-from packtune.store.checkpoints import EngineState
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.runs.checkpoints import EngineState
 
 _PROCESS_BYTES = 448 * MIB
 _MODEL_CONFIG = RLLIB_PREFIX + "model_config"

@@ -10,17 +10,17 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.policy_gradient import PolicyGradientParams
-from packtune.envs.actions import axes_of, choices_of, holds_whole_numbers, leaves, part_at
-from packtune.envs.episodes import EpisodeTally
 from packtune.envs.failures import EnvNotFinite
-from packtune.envs.hosts import InProcess
-from packtune.envs.metrics import episode_values, new_totals, wanted_info
-from packtune.envs.run_envs import EnvsWanted
-from packtune.envs.spaces import facts_of
-from packtune.search_spaces.metrics import Metric
-from packtune.store.scores import Episode
+from packtune.envs.spaces.actions import axes_of, choices_of, holds_whole_numbers, leaves, part_at
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.episodes import EpisodeTally
+from packtune.envs.stepping.hosts import InProcess
+from packtune.envs.stepping.metrics import episode_values, new_totals, wanted_info
+from packtune.envs.stepping.run_envs import EnvsWanted
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
+from packtune.search_spaces.schema.metrics import Metric
+from packtune.store.runs.scores import Episode
 
 
 def flat_spaces(
@@ -51,7 +51,7 @@ def _plain(space: Any) -> gym.Space[Any]:
 
 
 class ActionFlattener:
-    """Lays RLlib's actions out as envs/actions.py wants them.
+    """Lays RLlib's actions out as envs/spaces/actions.py wants them.
 
     RLlib keeps an action within a Box only if that is bounded on all sides. The others are clipped
     here, unless the config has turned both scaling and clipping off.

@@ -11,9 +11,9 @@ from packtune.engines.rllib.greedy import squash_greedy_actions
 from packtune.engines.rllib.precision import DtypeRecorder, hold_in_half
 from packtune.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.engines.seeding import Stream
-from packtune.envs.building import EnvBuilder
-from packtune.envs.hosts import InProcess
-from packtune.envs.stalls import StallWatch
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.stepping.hosts import InProcess
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.ray_compat import EnvRunnerHooks
 from packtune.resources.bundles import units
 

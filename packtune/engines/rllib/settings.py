@@ -9,10 +9,6 @@ from typing import Any
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.parameter import RLLIB_PREFIX
-from packtune.algorithms.refusal import Refusal
-from packtune.algorithms.registry import ALGORITHMS, ALIASES
 from packtune.engines.rllib.effects import OLD_STACK
 from packtune.engines.rllib.translation import (
     MODEL_PARAMETERS,
@@ -22,6 +18,10 @@ from packtune.engines.rllib.translation import (
     rllib_settings,
 )
 from packtune.errors import describe_error, short_repr, suggestion
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.parameter import RLLIB_PREFIX
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.registry import ALGORITHMS, ALIASES
 from packtune.search_spaces.configs import digest
 
 # Settings that decide a trial's bundles, its env, its seeds or its classes.

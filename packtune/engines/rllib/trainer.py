@@ -29,16 +29,16 @@ from packtune.engines.rllib.runner import Runner
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.engines.rllib.setup import KEY, LEARNER, RunSetup
 from packtune.engines.seeding import Stream, derived_seed, generator
-from packtune.envs.building import EnvBuilder
-from packtune.envs.examining import read_spaces
+from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvFailure
-from packtune.envs.spaces import facts_of
-from packtune.envs.stalls import StallWatch
+from packtune.envs.inspection.examining import read_spaces
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.resources.bundles import ONE, units
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.spec import FinalEvaluation
-from packtune.store.checkpoints import EngineState
+from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.store.runs.checkpoints import EngineState
 
 _RENAMED = {
     "entropy": "entropy",

@@ -7,10 +7,10 @@ its default, so a new parameter needs no change here unless RLlib should take it
 import math
 from typing import Any
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.learning_rate import LearningRateParams
-from packtune.algorithms.off_policy import ReplayParams
-from packtune.algorithms.ppo import ProximalParams
+from packtune.hyperparameters.algorithms.ppo import ProximalParams
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.groups.learning_rate import LearningRateParams
+from packtune.hyperparameters.groups.off_policy import ReplayParams
 
 _SAME_NAME = """
     lr gamma lambda_ clip_param vf_clip_param vf_loss_coeff entropy_coeff use_kl_loss kl_coeff

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from packtune.algorithms.registry import ALGORITHMS
-from packtune.algorithms.spelling import respelt
-from packtune.algorithms.values import from_number_text
-from packtune.analysis.display import printable
-from packtune.envs.arcade import ATARI
+from packtune.analysis.report.display import printable
+from packtune.envs.builtin.arcade import ATARI
 from packtune.errors import BadInput, not_one_of, short_repr
-from packtune.search_spaces.spec import KEYS
+from packtune.hyperparameters.registry import ALGORITHMS
+from packtune.hyperparameters.spelling import respelt
+from packtune.hyperparameters.values import from_number_text
+from packtune.search_spaces.schema.spec import KEYS
 
 _FIRST_KEYS = ("name", "env", "algorithm", "preset", "engine", "script", "trainer")
 

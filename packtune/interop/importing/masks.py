@@ -2,11 +2,11 @@
 
 import gymnasium as gym
 
-from packtune.algorithms.masks import ACTION_MASK, MaskParams
 from packtune.engines.routing import Router
-from packtune.envs.arcade import is_arcade
+from packtune.envs.builtin.arcade import is_arcade
+from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams
 from packtune.interop.importing.draft import Draft
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 
 
 def settle_masks(draft: Draft, spec: Spec) -> None:

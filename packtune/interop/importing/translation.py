@@ -6,9 +6,9 @@ from packtune.errors import BadInput
 from packtune.interop.importing import rllib_experiments, wandb_sweeps, zoo
 from packtune.interop.importing.draft import Draft, Request
 from packtune.interop.importing.masks import settle_masks
-from packtune.search_spaces.document import read_document
-from packtune.search_spaces.other_files import RLLIB, WANDB, ZOO, kind_of_file
-from packtune.search_spaces.reading import load_spec
+from packtune.search_spaces.reading.document import read_document
+from packtune.search_spaces.reading.other_files import RLLIB, WANDB, ZOO, kind_of_file
+from packtune.search_spaces.reading.validation import load_spec
 
 TRANSLATORS = {
     WANDB: wandb_sweeps.translate,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from packtune.errors import BadInput
 from packtune.interop.importing.draft import Draft
-from packtune.search_spaces.commands import as_argument, literally
+from packtune.search_spaces.schema.commands import as_argument, literally
 from packtune.secret_values import FROM_ENV
 
 _USUAL_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from packtune.algorithms.own_trainers import ScriptParams
-from packtune.algorithms.registry import ALGORITHMS
 from packtune.errors import BadInput
+from packtune.hyperparameters.own_trainers import ScriptParams
+from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.interop.importing.draft import (
     Draft,
     Request,
@@ -17,9 +17,9 @@ from packtune.interop.importing.draft import (
 )
 from packtune.interop.importing.wandb_commands import Parameter, script_for
 from packtune.interop.importing.wandb_distributions import axis_for
-from packtune.search_spaces.axes import LISTS
-from packtune.search_spaces.commands import SETTINGS
-from packtune.search_spaces.other_names import OUR_PARAMETERS, our_name
+from packtune.search_spaces.reading.other_names import OUR_PARAMETERS, our_name
+from packtune.search_spaces.schema.axes import LISTS
+from packtune.search_spaces.schema.commands import SETTINGS
 from packtune.secret_values import FROM_ENV
 
 _METHODS = {"grid": "grid", "random": "random", "bayes": "optuna"}

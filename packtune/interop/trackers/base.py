@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 from packtune.worker.tensorboard import scalar_rows
 
 

@@ -6,7 +6,7 @@ import time
 
 from packtune.errors import SweepError
 from packtune.interop.trackers.base import labels, rows_after, settings, title
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 from packtune.worker.tensorboard import evaluation_rows
 
 DEFAULTS = {

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import packtune
 from packtune.interop.trackers.tensorboard_runs import catch_up
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.schema.spec import Spec
 from packtune.store.folder import Folder
 from packtune.store.log import Log
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 _MAIN = "packtune.interop.trackers.sending"
 # How long the end of a launch waits for a tracker's next answer, and for one that has just failed.

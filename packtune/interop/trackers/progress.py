@@ -5,7 +5,7 @@ from typing import Any
 
 from packtune.search_spaces.configs import digest
 from packtune.store.folder import Folder
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 Sent = dict[str, dict[str, Any]]
 """By a run's key: the `steps` that were sent, a hash of the destination that they went `to` and,

@@ -22,7 +22,7 @@ from packtune.search_spaces.configs import digest
 from packtune.secret_values import Mask
 from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 
 TRACKERS: dict[str, type[Tracker]] = {
     "wandb": WandbTracker,

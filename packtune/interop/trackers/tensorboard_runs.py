@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Mapping
 
-from packtune.search_spaces.spec import Spec
-from packtune.store.checksums import Damaged
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import events_folder
 from packtune.store.folder import Folder
-from packtune.store.layout import events_folder
-from packtune.store.records import RunRecord
+from packtune.store.runs.records import RunRecord
 from packtune.worker.tensorboard import EVALUATION_SUFFIX, evaluation_rows, write_events
 
 _EVENTS = "tensorboard"

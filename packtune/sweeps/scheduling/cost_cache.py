@@ -9,11 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from packtune.engines.compilers import cache_folder
 from packtune.errors import SweepError
-from packtune.provenance import code_hash, processor, versions
+from packtune.provenance.versions import code_hash, processor, versions
 from packtune.resources.costs import TrialCost
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.search_spaces.configs import Run, digest
-from packtune.store.storage import Storage
+from packtune.store.files.storage import Storage
 
 
 class CostCache:

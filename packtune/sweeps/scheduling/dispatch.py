@@ -9,10 +9,10 @@ from typing import Any
 from packtune.cluster.requests import TrialRequest
 from packtune.errors import SweepError
 from packtune.resources.bundles import itemise
-from packtune.resources.nodes import Node, with_accelerator
+from packtune.resources.machines.nodes import Node, with_accelerator
 from packtune.resources.planner import Planner
-from packtune.store.checksums import Damaged
-from packtune.store.locking import LeaseLost
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.locking import LeaseLost
 from packtune.sweeps.launch import Launch
 from packtune.sweeps.scheduling.auto import AutoPlacement
 from packtune.sweeps.scheduling.requests import RequestBuilder

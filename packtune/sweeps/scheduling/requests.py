@@ -10,7 +10,7 @@ from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner, Trial
 from packtune.resources.sizing import has_real_gpus
 from packtune.search_spaces.configs import Run, RunEnv
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.scheduling.retries import retries
 from packtune.worker.jobs import Job, TrialFault, TrialSpec, halves
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from packtune.cluster.requests import TrialRequest
 from packtune.resources.bundles import Bundles
-from packtune.resources.nodes import Node
+from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import Occupancy, Placement
-from packtune.search_spaces.spec import Packing
+from packtune.search_spaces.schema.spec import Packing
 
 
 class TrialQueue:

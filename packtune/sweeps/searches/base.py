@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence, Set
 from typing import ClassVar
 
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import Spec
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import Spec
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.worker.jobs import Job
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Set
 from itertools import islice
 
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import first_samples, most_samples, new_configs
-from packtune.search_spaces.spec import Spec
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import Spec
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.worker.jobs import Job
 

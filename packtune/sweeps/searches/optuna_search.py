@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING, Any
 
-from packtune.analysis.utilities import config_utilities, undecided_configs
+from packtune.analysis.ranking.scales import config_utilities, undecided_configs
 from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.configs import Config, Run
-from packtune.search_spaces.document import KeyPath
 from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
-from packtune.search_spaces.spec import Spec
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import Mask
 from packtune.store.batches import Batch, read_batches
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.worker.jobs import Job
 

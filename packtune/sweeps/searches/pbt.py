@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterator, Sequence, Set
 
-from packtune.algorithms.parameter import Role
-from packtune.search_spaces.axes import Axis
+from packtune.hyperparameters.parameter import Role
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.document import KeyPath
-from packtune.search_spaces.spec import SEARCHABLE_KEYS, Spec
-from packtune.store.checkpoints import read_checkpoint, write_copy
-from packtune.store.checksums import Damaged
-from packtune.store.layout import checkpoint_name
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.axes import Axis
+from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Spec
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import checkpoint_name
+from packtune.store.runs.checkpoints import read_checkpoint, write_copy
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.worker.jobs import Job
 from packtune.worker.population import Population, exchanges

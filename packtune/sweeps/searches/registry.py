@@ -1,7 +1,7 @@
 """The search methods that a spec may name."""
 
-from packtune.sweeps.ledger import Ledger
-from packtune.sweeps.prepared import PreparedSweep
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.sweeps.searches.listed import GridSearch, RandomSearch
 from packtune.sweeps.searches.optuna_search import OptunaSearch

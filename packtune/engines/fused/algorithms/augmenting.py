@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from packtune.algorithms.env_facts import EnvFacts
+from packtune.hyperparameters.env_facts import EnvFacts
 
 # As parts of an image's side: the padding that is cropped from, and a cut-out's least and most.
 _PADDING, _CUT = 1 / 16, (1 / 8, 3 / 8)

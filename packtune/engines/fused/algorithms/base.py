@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.backends.base import ActingBatch, Backend, Workload
+from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
@@ -23,8 +22,9 @@ from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay import Replay
 from packtune.engines.fused.sampling.steps import LentEnvs, Outcomes, PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import PhaseClock
-from packtune.envs.metrics import METRICS
+from packtune.envs.stepping.metrics import METRICS
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.stackable import StackableParams
 
 P = TypeVar("P", bound=StackableParams)
 

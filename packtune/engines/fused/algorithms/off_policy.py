@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.off_policy import ReplayParams
 from packtune.engines.fused.algorithms.base import (
     FusedAlgorithm,
     Rollout,
@@ -22,17 +20,19 @@ from packtune.engines.fused.backends.collector import CollectorInputs
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.backends.updates import Minibatch, Round, move_target
+from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_host
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay import Replay, Transitions
 from packtune.engines.fused.sampling.steps import LentEnvs
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import PhaseClock, to_device, to_host
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
-from packtune.envs.actions import axes_of
-from packtune.envs.masks import MASK
+from packtune.envs.spaces.actions import axes_of
+from packtune.envs.spaces.masks import MASK
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.off_policy import ReplayParams
 
 R = TypeVar("R", bound=ReplayParams)
 # Starts the names of each env's last n - 1 steps, whose transitions are not yet whole.

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.policy_gradient import PolicyGradientParams
 from packtune.engines.fused.algorithms.base import (
     ActingNet,
     Decision,
@@ -26,7 +24,8 @@ from packtune.engines.fused.backends.base import ActingBatch, ActingInputs, Back
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
-from packtune.engines.fused.capture import CapturedGraph
+from packtune.engines.fused.device.capture import CapturedGraph
+from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout, Heads
 from packtune.engines.fused.nets.distributions import ILLEGAL
@@ -35,11 +34,12 @@ from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
-from packtune.engines.fused.transfers import PhaseClock
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
-from packtune.envs.actions import axes_of
-from packtune.envs.masks import MASK
+from packtune.envs.spaces.actions import axes_of
+from packtune.envs.spaces.masks import MASK
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 
 G = TypeVar("G", bound=PolicyGradientParams)
 

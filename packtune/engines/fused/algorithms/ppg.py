@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from packtune.algorithms.ppg import PPGParams
 from packtune.engines.fused.algorithms.augmenting import augment
 from packtune.engines.fused.algorithms.base import Rollout, StackSetup, Update
 from packtune.engines.fused.algorithms.losses import capped_squared_error, weighted_means
 from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.engines.fused.backends.optimiser import AdamGroup
+from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_host
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import Heads
 from packtune.engines.fused.nets.distributions import ILLEGAL
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import PhaseClock, to_device, to_host
 from packtune.engines.precision import allow_tf32
 from packtune.engines.seeding import Stream
-from packtune.envs.masks import MASK
+from packtune.envs.spaces.masks import MASK
+from packtune.hyperparameters.algorithms.ppg import PPGParams
 
 _AUXILIARY_STATISTICS = ("aux_loss", "aux_kl", "aux_vf_loss", "aux_true_vf_loss")
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.ppo import ProximalParams
 from packtune.engines.fused.algorithms.advantages import advantages, standardised
 from packtune.engines.fused.algorithms.base import ActingNet, Rollout
 from packtune.engines.fused.algorithms.losses import (
@@ -24,7 +23,8 @@ from packtune.engines.fused.nets.base import Heads
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.envs.run_envs import FINAL
+from packtune.envs.stepping.run_envs import FINAL
+from packtune.hyperparameters.algorithms.ppo import ProximalParams
 
 Q = TypeVar("Q", bound=ProximalParams)
 _LOSS_STATISTICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.ppo import PPOParams
 from packtune.engines.fused.algorithms.base import ActingNet, Decision, Rollout
 from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.engines.fused.members import Member
@@ -19,7 +17,9 @@ from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import Stream
-from packtune.envs.run_envs import FINAL
+from packtune.envs.stepping.run_envs import FINAL
+from packtune.hyperparameters.algorithms.ppo import PPOParams
+from packtune.hyperparameters.env_facts import EnvFacts
 
 _MEMORY = "lstm"
 

@@ -3,13 +3,13 @@
 import numpy as np
 from torch import Tensor
 
-from packtune.algorithms.policy_gradient import PolicyGradientParams
-from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.normalisers import initial_moments, normalised_rewards
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
+from packtune.hyperparameters.groups.stackable import StackableParams
 
 
 def initial_reward_state(params: PolicyGradientParams) -> Arrays:

@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.sac import SACParams
 from packtune.engines.fused.algorithms.base import StackSetup
 from packtune.engines.fused.algorithms.twin_critics import CRITIC, TwinCritics, squashed
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
@@ -21,6 +19,8 @@ from packtune.engines.fused.nets.distributions import HALF_LOG_TAU
 from packtune.engines.fused.nets.mlp import VECTOR
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.hyperparameters.algorithms.sac import SACParams
+from packtune.hyperparameters.env_facts import EnvFacts
 
 LOG_STD_RANGE = -20.0, 2.0
 # Its weights are the log of the temperature, and padding.

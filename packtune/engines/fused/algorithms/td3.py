@@ -8,8 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.td3 import TD3Params
 from packtune.engines.fused.algorithms.base import StackSetup
 from packtune.engines.fused.algorithms.twin_critics import CRITIC, TwinCritics, squashed
 from packtune.engines.fused.backends.updates import Minibatch
@@ -17,6 +15,8 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Tensors
+from packtune.hyperparameters.algorithms.td3 import TD3Params
+from packtune.hyperparameters.env_facts import EnvFacts
 
 
 class TD3(TwinCritics[TD3Params]):

@@ -8,8 +8,8 @@ from torch import Tensor
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.nets.distributions import legal
 from packtune.engines.fused.replay import Transitions
-from packtune.envs.masks import MASK
-from packtune.envs.run_envs import FINAL
+from packtune.envs.spaces.masks import MASK
+from packtune.envs.stepping.run_envs import FINAL
 
 
 class SingleSteps(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.off_policy import TwinCriticParams
 from packtune.engines.fused.algorithms.base import ActingNet, Decision, StackSetup
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
 from packtune.engines.fused.backends.updates import Minibatch
+from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.critics import TWIN_HEADS, twin_values
 from packtune.engines.fused.nets.distributions import DiagonalGaussian
@@ -20,9 +20,9 @@ from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import to_device
 from packtune.engines.seeding import Stream
-from packtune.envs.actions import axes_of
+from packtune.envs.spaces.actions import axes_of
+from packtune.hyperparameters.groups.off_policy import TwinCriticParams
 
 T = TypeVar("T", bound=TwinCriticParams)
 CRITIC = "critic_"

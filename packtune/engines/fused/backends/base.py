@@ -8,8 +8,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.backends.collector import Collector, CollectorInputs
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
@@ -20,7 +18,9 @@ from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
-from packtune.envs.actions import Axes
+from packtune.envs.spaces.actions import Axes
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.stackable import StackableParams
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Finding values keeps no activations, so it can take at least this many samples at once.

@@ -9,8 +9,8 @@ from torch import Tensor
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay import Replay
-from packtune.envs.actions import Axes
-from packtune.envs.run_envs import StepArrays
+from packtune.envs.spaces.actions import Axes
+from packtune.envs.stepping.run_envs import StepArrays
 
 
 class CollectorInputs(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.capture import CapturedGraph
+from packtune.engines.fused.device.capture import CapturedGraph
+from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay import Transitions
 from packtune.engines.fused.state import Tensors
-from packtune.engines.fused.transfers import to_device
 
 
 class Round(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
-from packtune.envs.actions import Axes
+from packtune.envs.spaces.actions import Axes
 
 LOG_STD_LIMIT = 20.0
 HALF_LOG_TAU = 0.5 * math.log(math.tau)

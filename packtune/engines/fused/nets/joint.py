@@ -16,7 +16,7 @@ from packtune.engines.fused.nets.distributions import (
     Distribution,
 )
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
-from packtune.envs.actions import axes_of, choices_of
+from packtune.envs.spaces.actions import axes_of, choices_of
 
 
 def distribution_for(

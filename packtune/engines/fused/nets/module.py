@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from packtune.algorithms.env_facts import EnvFacts
-from packtune.algorithms.stackable import StackableParams
 from packtune.engines.encoders import Encoder, orthogonal
 from packtune.engines.fused.nets.base import HeadLayout, Heads
 from packtune.engines.fused.nets.mlp import VECTOR
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.stackable import StackableParams
 
 # The prefix of the weights on which only the true value depends.
 _VALUE = "value"

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.common import AlgorithmParams
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.envs.failures import call_env
-from packtune.envs.spaces import facts_of
-from packtune.envs.stalls import StallWatch
-from packtune.envs.torch_batch import Rows, start_rows, step_rows
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.stalls import StallWatch
+from packtune.envs.stepping.torch_batch import Rows, start_rows, step_rows
 from packtune.envs.torch_env import TorchEnv
-from packtune.search_spaces.metrics import Metric
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.search_spaces.schema.metrics import Metric
 
 
 class DeviceEnvs:

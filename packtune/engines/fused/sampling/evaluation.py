@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.algorithms.base import FusedAlgorithm
+from packtune.engines.fused.device.transfers import to_device, to_host
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import normalised_observations
 from packtune.engines.fused.sampling.acting import EnvsAndMemory
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import Steps
 from packtune.engines.fused.state import MOMENTS, Tensors
-from packtune.engines.fused.transfers import to_device, to_host
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
-from packtune.envs.metrics import METRICS, episode_values, new_totals, wanted_info
+from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info
 from packtune.envs.videos import MAX_FRAMES, frame_of
-from packtune.search_spaces.metrics import Metric
-from packtune.search_spaces.spec import FinalEvaluation
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.search_spaces.schema.metrics import Metric
+from packtune.search_spaces.schema.spec import FinalEvaluation
 
 _STEPS_AT_A_TIME = 32
 _FINAL_ENVS = 10

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.common import AlgorithmParams
-from packtune.algorithms.env_facts import EnvFacts
+from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.saved_envs import joined_parts, parts_of
 from packtune.engines.fused.sampling.steps import InfoDefaults, PolicyInput, Steps
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.engines.fused.transfers import to_device
 from packtune.engines.seeding import derived_seed
 from packtune.envs.failures import EnvFailure
-from packtune.envs.hosts import EnvHost, Playing
-from packtune.envs.joining import joined
-from packtune.envs.run_envs import FINAL, OUTCOME, EnvsWanted
-from packtune.search_spaces.metrics import Metric
-from packtune.store.unpickling import unpickled
+from packtune.envs.stepping.hosts import EnvHost, Playing
+from packtune.envs.stepping.joining import joined
+from packtune.envs.stepping.run_envs import FINAL, OUTCOME, EnvsWanted
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.search_spaces.schema.metrics import Metric
+from packtune.store.files.unpickling import unpickled
 
 
 class HostEnvs:

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.algorithms.stackable import StackableParams
 from packtune.engines.fused.algorithms.base import ActingNet, Decision, FusedAlgorithm, Rollout
-from packtune.engines.fused.capture import CapturedGraph
+from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
 from packtune.engines.fused.sampling.acting import EnvsAndMemory
@@ -18,8 +17,9 @@ from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.steps import PolicyInput, StackEnvs
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.precision import DTYPES
-from packtune.envs.metrics import wanted_info
-from packtune.envs.run_envs import FINAL
+from packtune.envs.stepping.metrics import wanted_info
+from packtune.envs.stepping.run_envs import FINAL
+from packtune.hyperparameters.groups.stackable import StackableParams
 
 # One step of the policy: (its input, its noise) -> (the observation that it saw, its decision).
 Act = Callable[[PolicyInput, Tensor], tuple[Tensor, Decision]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout
+from packtune.engines.fused.device.transfers import Download, to_device, to_host
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.rollout import Sampler, Sampling
@@ -17,7 +18,6 @@ from packtune.engines.fused.sampling.saved_envs import halves_of, joined_halves
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import StackEnvs
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
-from packtune.engines.fused.transfers import Download, to_device, to_host
 from packtune.engines.seeding import Stream
 from packtune.envs.failures import EnvFailure
 

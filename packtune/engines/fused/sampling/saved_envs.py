@@ -4,9 +4,9 @@ import pickle
 from collections.abc import Sequence
 
 from packtune.envs.failures import EnvFailure
-from packtune.envs.run_envs import SavedEnvs
+from packtune.envs.stepping.run_envs import SavedEnvs
 from packtune.errors import describe_error
-from packtune.store.unpickling import DATA, NamesCode, unpickled
+from packtune.store.files.unpickling import DATA, NamesCode, unpickled
 
 _PARTS, _HALVES = b"parts:", b"halves:"
 
@@ -27,7 +27,7 @@ _PLAIN_CLASSES = {
         "_pcg64.PCG64 _pickle.__bit_generator_ctor _pickle.__generator_ctor "
         "bit_generator.SeedSequence bit_generator.__pyx_unpickle_SeedSequence"
     ),
-    "packtune.envs.arcade": "ArcadeEnvs",
+    "packtune.envs.builtin.arcade": "ArcadeEnvs",
 }
 _PLAIN = DATA | {
     f"{package}.{name}" for package, names in _PLAIN_CLASSES.items() for name in names.split()

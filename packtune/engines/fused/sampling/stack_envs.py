@@ -6,14 +6,14 @@ from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
 from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.steps import StackEnvs
-from packtune.envs.building import EnvBuilder
-from packtune.envs.examining import read_spaces
+from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import call_env
 from packtune.envs.granted_gpu import granted_device
-from packtune.envs.hosts import EnvHost, InProcess
-from packtune.envs.processes import EnvProcesses
-from packtune.envs.spaces import facts_of
-from packtune.envs.stalls import StallWatch
+from packtune.envs.inspection.examining import read_spaces
+from packtune.envs.processes.host import EnvProcesses
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.hosts import EnvHost, InProcess
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.resources.bundles import env_processes
 from packtune.search_spaces.configs import Run
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from packtune.algorithms.env_facts import EnvFacts
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.state import Arrays, Tensors
-from packtune.envs.metrics import METRICS
-from packtune.envs.run_envs import FINAL, StepArrays
-from packtune.search_spaces.metrics import Metric
+from packtune.envs.stepping.metrics import METRICS
+from packtune.envs.stepping.run_envs import FINAL, StepArrays
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.search_spaces.schema.metrics import Metric
 
 InfoDefaults = Mapping[str, np.ndarray]
 """Keys of `info`, each with the value of one env that stands in where the env gives none."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packtune.engines.compilers import Compiler, NoCompiler, cache_folder
 from packtune.engines.fused.backends.c.structs import DECLARATIONS
-from packtune.provenance import processor
+from packtune.provenance.versions import processor
 
 _HERE = Path(__file__).parent
 FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]

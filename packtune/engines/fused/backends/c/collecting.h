@@ -3,7 +3,7 @@
 
 #include "bounds.h"
 
-/* As OUTCOME in envs/run_envs.py. */
+/* As OUTCOME in envs/stepping/run_envs.py. */
 typedef struct __attribute__((packed)) {
     double reward, score;
     uint8_t terminated, truncated;

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from packtune.engines.fused.backends.c.structs import CollectingStruct, NetStruct, address
 from packtune.engines.fused.backends.collector import CollectorInputs
-from packtune.envs.masks import MASK
-from packtune.envs.run_envs import FINAL
+from packtune.envs.spaces.masks import MASK
+from packtune.envs.stepping.run_envs import FINAL
 
 
 class KernelCollector:

@@ -1,0 +1,1 @@
+"""The checks that a sweep passes or fails: targets, reruns, completeness and code."""

@@ -1,0 +1,76 @@
+"""Says which runs were trained with which version of the user's code and of the packages."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from packtune.analysis.checks.verdicts import Verdict
+from packtune.analysis.report.display import first_few, plural
+from packtune.analysis.results.base import Results
+from packtune.provenance.code_hashes import GONE
+
+_PACKAGES = ("packtune", "torch", "gymnasium", "numpy")
+
+_RunsByVersion = dict[str, list[str]]
+
+
+def _with_results(sweep: Results) -> pd.DataFrame:
+    runs = sweep._holdings.originals
+    return runs[(runs["iterations"] > 0) | (runs["status"] == "diverged")].sort_values("started")
+
+
+def _mixed(found: Iterator[tuple[str, str, str]]) -> dict[str, _RunsByVersion]:
+    """From each name, version and run id: the names that have several versions."""
+    runs: dict[str, _RunsByVersion] = {}
+    for name, version, run_id in found:
+        runs.setdefault(name, {}).setdefault(version, []).append(run_id)
+    return {name: versions for name, versions in sorted(runs.items()) if len(versions) > 1}
+
+
+def _mixed_files(sweep: Results) -> dict[str, _RunsByVersion]:
+    removed = {name: [GONE] for name, each in sweep._manifest.accepted_code.items() if GONE in each}
+    return _mixed(
+        (name, version, run_id)
+        for run_id, code in _with_results(sweep)[["run_id", "code"]].to_numpy()
+        for name, versions in (removed | code).items()
+        for version in dict.fromkeys(versions)
+    )
+
+
+def _mixed_packages(sweep: Results) -> dict[str, _RunsByVersion]:
+    return _mixed(
+        (name, version, run_id)
+        for run_id, replay in _with_results(sweep)[["run_id", "replay"]].to_numpy()
+        for name, version in [
+            *((name, replay[name]) for name in _PACKAGES if name in replay),
+            *replay.get("env_packages", {}).items(),
+        ]
+    )
+
+
+def version_remarks(sweep: Results) -> list[str]:
+    """A sentence for each file or package in which the runs differ."""
+    return [
+        f"The runs differ in {name}: "
+        + "; ".join(
+            f"version {version} in {plural(len(ids), 'run')} ({first_few(ids)})"
+            for version, ids in versions.items()
+        )
+        + "."
+        for name, versions in (_mixed_files(sweep) | _mixed_packages(sweep)).items()
+    ]
+
+
+def judge_code(sweep: Results) -> Verdict | None:
+    """Where runs differ in the user's code, a verdict that passes only if that was accepted."""
+    mixed, accepted = _mixed_files(sweep), sweep._manifest.accepted_code
+    if not mixed:
+        return None
+    if files := [name for name in mixed if mixed[name].keys() - accepted.get(name, [])]:
+        return Verdict(
+            "code",
+            "fail",
+            f"{first_few(files)} changed while the sweep ran, so its runs are not comparable; "
+            "choose another --out, or run again with --accept-code-change",
+        )
+    return Verdict("code", "pass", f"the runs differ in {first_few(list(mixed))}, as was accepted")

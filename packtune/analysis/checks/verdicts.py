@@ -1,0 +1,32 @@
+"""The outcome of a check."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from packtune.analysis.report.display import printable
+from packtune.hyperparameters.registry import params_class
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One check's name and outcome, with a line of detail for the report."""
+
+    check: str
+    outcome: Literal["pass", "fail", "not compared", "running"]
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "pass"
+
+    def __str__(self) -> str:
+        return f"{self.outcome.upper():<4}  {self.check}: {printable(self.detail)}"
+
+
+def not_comparable(algorithm: str, run: Any) -> str | None:
+    """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
+    if params_class(algorithm).asynchronous:
+        return f"{algorithm} is asynchronous"
+    if kernels := run.replay.get("unrepeatable"):
+        return f"a GPU has no repeatable {kernels}"
+    return "resumed inexactly" if run.resumed == "inexactly" else None

@@ -1,0 +1,1 @@
+"""Ranks configs, and says how sure the ranking is."""

@@ -1,0 +1,247 @@
+"""Ranks configs: builds the `configs` frame, with each config's runs summarised in one row."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.objectives.base import Objective
+from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
+from packtune.analysis.ranking.copies import without_copies
+from packtune.analysis.ranking.scales import config_estimates, config_value, run_utilities
+from packtune.analysis.ranking.statistics import Strata, iqm
+from packtune.analysis.ranking.uncertainty import Estimates
+from packtune.analysis.results.measures import BROKEN
+from packtune.hyperparameters.parameter import PASSED_PREFIXES
+from packtune.hyperparameters.registry import params_class
+from packtune.search_spaces.schema.spec import Spec
+
+ENVS_PREFIX = "envs."
+_COLUMNS = [
+    *("config_id", "score", "ci_low", "ci_high", "seeds", "broken", "too_broken", "status"),
+    *("steps", "reached", "steps_to_target", "seconds_to_target", "auc"),
+    *("objective", "objective_low", "objective_high", "pruned_at", "paused_at", "extended_to"),
+    "ended_early",
+]
+_CONFIRMED = [
+    *("score", "ci_low", "ci_high", "seeds", "broken", "too_broken", "reached", "steps_to_target"),
+    *("objective", "objective_low", "objective_high", "ended_early"),
+]
+_STATUS_ORDER = ("running", "paused", "pruned", "finished", "diverged", "failed", "skipped")
+_DEMOTIONS = ["too_broken", "ended_early"]
+_BUDGETS = ["pruned_at", "paused_at", "extended_to"]
+
+
+def parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
+    known = {name for each in spec.algorithms for name in params_class(each).declared}
+    known |= {"algorithm", *(spec.params if spec.has_own_trainer else spec.searched)}
+    return [name for name in runs.columns if name in known or name.startswith(PASSED_PREFIXES)]
+
+
+class Ranking(NamedTuple):
+    """`compared` has the objective of rank 1 and of each config that can be set against it.
+
+    `on_envs` has each config's value on each env with its interval, in the objective's own unit.
+    """
+
+    configs: pd.DataFrame
+    compared: Estimates
+    on_envs: dict[str, pd.DataFrame]
+
+
+class _Summary(NamedTuple):
+    """A row for each config, best first, and their estimates in that order."""
+
+    configs: pd.DataFrame
+    scores: Estimates
+    objectives: Estimates
+    on_envs: dict[str, pd.DataFrame]
+
+
+def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
+    """Build the `configs` frame from the `runs` frame, best config first.
+
+    Finalists come first, ordered by their results on held-out seeds. The rest keep the order that
+    the search's seeds gave them. `reference` is as in `run_utilities`.
+    """
+    runs = without_copies(spec, runs[runs["rerun"] == 0])
+    searched = _summarise(spec, runs[~runs["held_out"]], reference)
+    configs = searched.configs.assign(search_rank=searched.configs.index + 1)
+    finalists = configs[: spec.checks.finalists].set_index("config_id")["extended_to"].fillna(0)
+    # Held-out runs count only with their config's own budget.
+    confirming = runs["config_id"].map(finalists) == runs["extended_to"].fillna(0)
+    confirming &= runs["held_out"] & (runs["status"] != "running")
+    confirmed = _summarise(spec, runs[confirming], reference)
+    added = confirmed.configs.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
+    first = runs.drop_duplicates("config_id").set_index("config_id")
+    described = first[["engine", "simulated", *parameter_columns(spec, runs)]]
+    configs = configs.join(added.add_prefix("confirmed_"), on="config_id")
+    configs = configs.join(described, on="config_id")
+    for flag in _DEMOTIONS:
+        configs[flag] |= configs.pop(f"confirmed_{flag}").eq(True)
+    held_out_rank = configs["config_id"].map({name: row for row, name in enumerate(added.index)})
+    keys = _standing(configs) | {"held out": held_out_rank, "searched": configs["search_rank"]}
+    configs = configs.loc[_order(keys)]
+    held_out_rows = held_out_rank[configs.index].fillna(-1).to_numpy(int)
+    estimates = searched.objectives[configs.index.to_numpy()]
+    # Held-out seeds flatter no config, so they replace the search's where they are enough.
+    if np.isfinite(confirmed.objectives.own_noise).any():
+        estimates = estimates.replaced(held_out_rows >= 0, confirmed.objectives[held_out_rows])
+    configs = configs.reset_index(drop=True)
+    is_compared, is_tied = _comparable(configs, estimates), np.zeros(len(configs), bool)
+    is_tied[is_compared] = estimates[is_compared].contenders()
+    is_tied[:1] = False
+    return Ranking(configs.assign(tied_with_best=is_tied), estimates[is_compared], searched.on_envs)
+
+
+def _comparable(configs: pd.DataFrame, estimates: Estimates) -> np.ndarray:
+    """Which configs may win and have had the budget of the first. None do, unless that one may."""
+    budgets = configs[_BUDGETS].fillna(0).assign(ended_early=configs["ended_early"].astype(int))
+    is_alike = (budgets == budgets[:1].max()).all(axis=1) & ~configs["too_broken"]
+    found = is_alike.to_numpy(bool) & np.isfinite(estimates.values)
+    return found & found[:1].any()
+
+
+class _Summariser:
+    """Holds the columns of some runs as arrays, and turns a config's rows into one."""
+
+    def __init__(self, spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> None:
+        self._spec, self.objective = spec, objective_of(spec)
+        self._status, self._seeds = runs["status"].to_numpy(object), runs["seed"].to_numpy()
+        self._steps, self._broken = (
+            runs["compared_steps"].to_numpy(float),
+            np.isin(self._status, BROKEN),
+        )
+        self._scores, self._areas, self._utilities = (
+            run_utilities(spec, runs, each, reference)
+            for each in (OBJECTIVES["score"], OBJECTIVES["auc"], self.objective)
+        )
+        self._values = self.objective.values(spec, runs)
+        has_result = runs["compared_score"].notna().to_numpy() | np.isfinite(self._values)
+        self._has_result = ~self._broken & has_result
+        self._to_target = runs[["steps_to_target", "seconds_to_target"]].to_numpy(float)
+        self._reached = ~self._broken & np.isfinite(self._to_target[:, 0])
+        self._ended_early = runs["ended_early"].to_numpy(bool)
+        self._budgets = runs[_BUDGETS].to_numpy(float)
+        self._results = {name: runs[name].to_numpy(float) for name in spec.result_columns}
+        self._on_env = {env: (runs["env"] == env).to_numpy() for env in spec.envs}
+
+    def strata(self, runs: np.ndarray) -> list[np.ndarray]:
+        """Those of a config's runs that count, by env. None do unless each env has some."""
+        runs = runs[(self._steps[runs] > 0) | self._broken[runs]]
+        strata = [runs[at[runs]] for at in self._on_env.values()]
+        counts = self._has_result[runs].any() and all(map(len, strata))
+        return strata if counts else [runs[:0] for _ in strata]
+
+    def row(self, runs: np.ndarray, strata: list[np.ndarray]) -> dict[str, Any]:
+        row: dict[str, Any] = {
+            "seeds": len(set(self._seeds[runs][self._status[runs] != "skipped"])),
+            "broken": int(self._broken[runs].sum()),
+            "too_broken": self._broken[runs].mean() > self._spec.checks.allow_broken,
+            "ended_early": self._ended_early[runs].any(),
+            "status": min(self._status[runs], key=_STATUS_ORDER.index),
+        }
+        row |= dict(zip(_BUDGETS, np.fmax.reduce(self._budgets[runs]), strict=True))
+        if not len(runs := np.concatenate(strata)):
+            return row
+        row["auc"] = config_value(self._spec, OBJECTIVES["auc"], [self._areas[at] for at in strata])
+        row["steps"], reached = self._steps[runs].mean(), self._reached[runs]
+        row["reached"] = np.nan if self._spec.target is None else reached.mean()
+        if reached.any():
+            row["steps_to_target"], row["seconds_to_target"] = iqm(self._to_target[runs][reached].T)
+        return row | {name: self._sound_iqm(values, runs) for name, values in self._results.items()}
+
+    def _sound(self, values: np.ndarray, runs: np.ndarray) -> np.ndarray:
+        return values[runs][~self._broken[runs] & np.isfinite(values[runs])]
+
+    def _sound_iqm(self, values: np.ndarray, runs: np.ndarray) -> float:
+        return float(iqm(given)) if len(given := self._sound(values, runs)) else np.nan
+
+    def scores(self, samples: Sequence[Strata]) -> Estimates:
+        by_env = [[self._scores[at] for at in strata] for strata in samples]
+        return config_estimates(self._spec, OBJECTIVES["score"], by_env)
+
+    def objectives(self, samples: Sequence[Strata]) -> Estimates:
+        # A run that is under way has not lost by lacking an evaluation.
+        is_open = np.isin(self._status, ("running", "paused")) & np.isnan(self._values)
+        is_open &= self._spec.ranks_by_evaluation
+        by_env = [
+            [
+                self._utilities[at[:0] if is_open[np.concatenate(strata)].any() else at]
+                for at in strata
+            ]
+            for strata in samples
+        ]
+        return config_estimates(self._spec, self.objective, by_env)
+
+    def on_env(self, samples: Sequence[Strata], index: int) -> np.ndarray:
+        """[configs, 3]: the objective on one env and its interval, of the runs that have one."""
+        found = Estimates.of([[self._sound(self._values, each[index])] for each in samples])
+        return np.column_stack([found.values, found.intervals()])
+
+
+def _summarise(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> _Summary:
+    summariser, groups = _Summariser(spec, runs, reference), runs.groupby("config_id").indices
+    samples = list(map(summariser.strata, groups.values()))
+    rows = [
+        {"config_id": config_id} | summariser.row(own, strata)
+        for (config_id, own), strata in zip(groups.items(), samples, strict=True)
+    ]
+    columns = [*_COLUMNS, *spec.result_columns]
+    whole = {"config_id": str, "status": str, "seeds": int, "broken": int}
+    whole |= dict.fromkeys(_DEMOTIONS, bool)
+    configs = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns, float) | whole)
+    scores, objectives = summariser.scores(samples), summariser.objectives(samples)
+    on_envs = {
+        env: pd.DataFrame(summariser.on_env(samples, at), list(groups), ["value", "low", "high"])
+        for at, env in enumerate(spec.envs if spec.envs[1:] else ())
+    }
+    on_each = {ENVS_PREFIX + env: each["value"].to_numpy() for env, each in on_envs.items()}
+    configs = configs.assign(score=scores.values, objective=objectives.values)
+    configs = pd.concat([configs, pd.DataFrame(on_each, configs.index)], axis=1)
+    order = _best_first(spec, summariser.objective, configs)
+    configs = configs.loc[order].reset_index(drop=True)
+    summary = _Summary(configs, scores[order], objectives[order], on_envs)
+    _add_intervals(summary)
+    return summary
+
+
+def _add_intervals(summary: _Summary) -> None:
+    """That of the first config allows for all that it was picked from, the pruned included."""
+    configs, objectives = summary.configs, summary.objectives
+    rivals = objectives[_comparable(configs, objectives)].contenders()[1:].sum()
+    chosen_from = np.ones(len(configs), int)
+    chosen_from[:1] += rivals + (configs["status"][1:] == "pruned").sum()
+    configs[["ci_low", "ci_high"]] = summary.scores.intervals(chosen_from)
+    configs[["objective_low", "objective_high"]] = objectives.intervals(chosen_from)
+
+
+def _standing(configs: pd.DataFrame) -> dict[str, Any]:
+    """The sort keys that come before any result. A config follows all that went further."""
+    stopped_at = configs[["pruned_at", "paused_at"]].min(axis=1)
+    return {
+        "unscored": configs["score"].isna() & configs["objective"].isna(),
+        "ended early": configs["ended_early"],
+        "stopped": -stopped_at.fillna(np.inf),
+        "too broken": configs["too_broken"],
+        "extended": -configs["extended_to"].fillna(0),
+    }
+
+
+def _order(keys: dict[str, Any]) -> np.ndarray:
+    return np.asarray(pd.DataFrame(keys).sort_values(list(keys)).index)
+
+
+def _best_first(spec: Spec, objective: Objective, configs: pd.DataFrame) -> np.ndarray:
+    """The order of the rows. Of two equal results, the one that was learnt sooner comes first."""
+    keys = _standing(configs) | ({} if spec.envs[1:] else objective.leading_sort_keys(configs))
+    keys |= {
+        "utility": -configs["objective"],
+        "until it has one": -objective.sign
+        * configs[spec.training_column].where(configs["objective"].isna(), 0),
+        "broken": configs["broken"],
+    }
+    if objective.is_return and not spec.has_first_defaults:
+        keys["slower"] = -objective.sign * configs["auc"]
+    return _order(keys | {"id": configs["config_id"]})

@@ -1,0 +1,59 @@
+"""How much each searched parameter matters, and whether the sweep is large enough to tell."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.ranking.comparisons import row_labels, trained_runs
+from packtune.analysis.ranking.statistics import Share, variance_explained
+from packtune.analysis.results.base import Results
+
+# A share whose interval runs from 0 to more than this could be nothing or a great deal.
+_LARGE = 0.3
+
+
+def importances(sweep: Results) -> pd.Series:
+    """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
+
+    It is NaN where the runs are too few to tell. The remainder up to 1 is seed noise and
+    interactions. A sampled range is cut into equally full bins. A pruned run ranks by its result
+    when it was pruned.
+    """
+    return importance_table(sweep)["importance"]
+
+
+def importance_table(sweep: Results) -> pd.DataFrame:
+    """`importance` with the `low` and `high` end of its 95% interval, largest first."""
+    runs = trained_runs(sweep)
+    runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}
+    # A population's final values are not those that it trained with.
+    if len(runs) and not runs["schedule"].map(len).any():
+        ranks = runs["utility"].groupby(runs["env"]).rank()
+        sampled = [name for name in spec.searched if spec.params[name].sampled]
+        draws = row_labels(runs[sampled])
+        for name in spec.searched:
+            # A lone choice has each of its values in one draw, as a grid has.
+            if name in sampled and (sampled[1:] or spec.params[name].form != "choice"):
+                shares[name] = _sampled_share(ranks, draws, runs[name], spec.params[name].form)
+            else:
+                shares[name] = variance_explained(ranks, row_labels(runs[[name]]))
+    table = pd.DataFrame(shares.values(), list(shares), ["importance", "low", "high"], float)
+    table.loc[(table["low"] == 0) & (table["high"] > _LARGE), "importance"] = np.nan
+    return table.sort_values("importance", ascending=False)
+
+
+def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form: str) -> Share:
+    """The importance of one sampled parameter: its share of the draws' share of the variance.
+
+    The runs of one draw agree on every sampled value, so they are one observation: counted singly,
+    they would lend each parameter the effect of the others.
+    """
+    means, values = ranks.groupby(draws).mean(), values.groupby(draws).first()
+    bins = max(2, min(8, math.isqrt(len(means))))
+    if form != "choice" and values.nunique() > bins:
+        values = pd.qcut(values.astype(float), bins, labels=False, duplicates="drop")
+    own = variance_explained(means, row_labels(values.to_frame()))
+    if len(ranks) == len(means):
+        return own
+    return Share(*np.multiply(variance_explained(ranks, draws), own))

@@ -1,0 +1,136 @@
+"""The reasons for which the first config of a ranking is no winner."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.objectives.registry import objective_of
+from packtune.search_spaces.schema.spec import Spec
+
+UNEQUAL_STEPS = 1.2
+"""Budgets that differ by more than this factor are unequal. Resets make a smaller difference."""
+# Runs whose shares of a time budget differ by more than this factor were not treated alike.
+_UNEQUAL_TIME = 1.05
+# With fewer scores, a noisy curve cannot show that it is flat.
+_POINTS_OF_A_CURVE = 10
+NO_RESULT = "no config has a result"
+
+
+def why_no_winner(
+    spec: Spec, configs: pd.DataFrame, runs: pd.DataFrame, history: pd.DataFrame
+) -> str | None:
+    """`runs` are the search's own, at the spec's budget."""
+    if not len(configs):
+        return NO_RESULT
+    first = configs.iloc[0]
+    if first["status"] == "finished" and pd.isna(first["objective"]):
+        is_of_episodes = spec.training_column == "score" and pd.isna(first["score"])
+        lack = "finished an episode" if is_of_episodes else f"gave a value of {spec.objective}"
+        return f"no config {lack}" + (" on every env" if spec.envs[1:] else "")
+    if pd.isna(first["score"]) and pd.isna(first["objective"]):
+        return NO_RESULT
+    if first["too_broken"]:
+        return f"{breakage(spec, first)}, and no other config that came as far is sound"
+    if configs["status"].ne("skipped").sum() < 2:
+        return None
+    if first["ended_early"] and (steps := unequal_steps(spec, runs)):
+        return f"every config ended far short of its budget, after {steps}"
+    if unequal := _unequal_budgets(spec, runs):
+        return unequal
+    if first["status"] != "finished" or not nothing_improved(spec, first, runs, history):
+        return None
+    if configs["objective"].nunique() == 1:
+        return f"all configs have the same {spec.objective}, and nothing improved in training"
+    return "nothing improved in training by more than its noise"
+
+
+def broken_runs(spec: Spec, config: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a config's runs broke, and how many it has. Held-out runs are among them."""
+    broken, seeds = (np.nansum([config[n], config[f"confirmed_{n}"]]) for n in ("broken", "seeds"))
+    return int(broken), int(seeds) * len(spec.envs)
+
+
+def breakage(spec: Spec, config: Mapping[str, Any]) -> str:
+    """Of a config that broke too often to win."""
+    broken, runs = broken_runs(spec, config)
+    return (
+        f"{broken} of the {runs} runs of config {config['config_id']} broke "
+        f"(checks.allow_broken is {spec.checks.allow_broken:g})"
+    )
+
+
+def why_no_target_is_met(spec: Spec, config: Mapping[str, Any]) -> str | None:
+    """Where a config passes no check, whatever its value."""
+    if config["too_broken"]:
+        return breakage(spec, config)
+    if config["ended_early"]:
+        return f"a run of config {config['config_id']} ended far short of its budget"
+    return None
+
+
+def unequal_steps(spec: Spec, runs: pd.DataFrame) -> str | None:
+    """The range of steps, where some configs trained for much longer than others."""
+    runs = _at_their_budget(spec, runs)
+    by_env = runs.groupby(["env", "config_id"])["compared_steps"].mean().groupby("env")
+    if not len(runs) or not (by_env.max() > UNEQUAL_STEPS * by_env.min()).any():
+        return None
+    return f"{runs['compared_steps'].min():,.0f} to {runs['compared_steps'].max():,.0f} steps"
+
+
+def _at_their_budget(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
+    runs = runs[runs["status"] == "finished"]
+    return runs if spec.stop.reward is None else runs[runs["steps_to_target"].isna()]
+
+
+def _unequal_budgets(spec: Spec, runs: pd.DataFrame) -> str | None:
+    """Where a stop that is not one of steps has given some configs more training than others."""
+    if not (steps := unequal_steps(spec, runs)):
+        return None
+    stop, runs = spec.stop, _at_their_budget(spec, runs)
+    if spec.searches_batch_size and (runs["iterations"] == stop.iterations).any():
+        return f"stop.iterations gave the configs {steps}; give stop.steps in its place"
+    # The mean size of the stacks in which a run trained.
+    sharing = runs["seconds"] / runs["trial_seconds"]
+    is_timed = stop.seconds and (runs["seconds"] >= stop.seconds).any()
+    if is_timed and sharing.max() > _UNEQUAL_TIME * sharing.min():
+        return (
+            f"stop.seconds ended stacks of different sizes, after {steps}; raise it, or in a new "
+            "sweep make it the only budget"
+        )
+    return None
+
+
+def nothing_improved(
+    spec: Spec, first: Mapping[str, Any], runs: pd.DataFrame, history: pd.DataFrame
+) -> bool:
+    """Whether the curves show that no config learnt. In doubt, and without curves, they do not.
+
+    `first` is the leading row of `configs`.
+    """
+    objective, column = objective_of(spec), spec.training_column
+    if column not in history or first["reached"] > 0:
+        return False
+    sign = objective.sign if objective.is_reversible else 1
+    curves = (sign * history[column][history["rerun"] == 0]).groupby(history["run_id"])
+    runs = runs[runs["status"].isin(["finished", "pruned"])]
+    facts = curves.agg(["first", "last", "max", "count"]).reindex(runs["run_id"])
+    facts = facts.set_axis(runs.index).join(runs[["env", "config_id"]])
+    if spec.ranks_by_evaluation:
+        facts["last"] = np.fmax(facts["last"], sign * runs[spec.objective])
+    facts = facts.dropna()
+    return bool(len(facts)) and all(_is_flat(own) for _, own in facts.groupby("env"))
+
+
+def _is_flat(runs: pd.DataFrame) -> bool:
+    """Of the runs on one env, by the `first`, `last`, `max` and `count` of their curves."""
+    starts, ends = (runs.groupby("config_id")[name] for name in ("first", "last"))
+    if runs["count"].max() > 1 and runs[["first", "last", "max"]].stack().nunique() == 1:
+        return True
+    if runs["count"].max() < _POINTS_OF_A_CURVE:
+        return False
+    # Untrained runs show how far apart seeds lie by chance.
+    beyond_chance = starts.max().min() + (starts.max() - starts.min()).max()
+    gains = runs["last"] - runs["first"]
+    return bool(ends.mean().max() <= beyond_chance and not gains.mean() > 2 * gains.sem())

@@ -1,0 +1,141 @@
+"""Puts runs on one scale, on which higher is better, also where they trained on different envs."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from packtune.analysis.objectives.base import Objective, Runs
+from packtune.analysis.objectives.registry import has_given_ranges, is_log_scaled, objective_of
+from packtune.analysis.ranking.statistics import Strata
+from packtune.analysis.ranking.uncertainty import Estimates, variance_of_iqm, variance_of_mean_iqm
+from packtune.analysis.results.measures import BROKEN, MEASURES, is_broken
+from packtune.search_spaces.schema.spec import Spec
+
+Ranges = dict[str, tuple[float, float]]
+
+
+def _columns(spec: Spec, runs: Runs) -> dict[str, np.ndarray]:
+    names = ["config_id", "env", "status", "score", "steps", *MEASURES, *spec.result_columns]
+    return {name: np.asarray(runs[name]) for name in names}
+
+
+def _by_env(spec: Spec, runs: Runs) -> list[tuple[str, np.ndarray, Runs]]:
+    """Each env, which of the runs are on it, and those runs."""
+    columns = _columns(spec, runs)
+    masks = {env: columns["env"].astype(object) == env for env in spec.envs}
+    return [(env, at, {n: each[at] for n, each in columns.items()}) for env, at in masks.items()]
+
+
+def env_ranges(spec: Spec, objective: Objective, runs: Runs) -> Ranges:
+    """Each env's low and high value: those of the spec, or else the extremes among these runs.
+
+    Only a folder with the first defaults ranks by those, as they move with every further config.
+    """
+    if has_given_ranges(spec, objective):
+        return {env: (low, high) for env, (low, high) in spec.score_ranges.items()}
+    ranges = {}
+    for env, _, own in _by_env(spec, runs):
+        values = objective.sign * objective.utilities(spec, own)[~is_broken(own)]
+        ended = np.isin(own["status"], ("finished", "pruned"))[~is_broken(own)]
+        # A run that has only begun would set the low end.
+        values = values[np.isfinite(values) & (ended | ~ended.any())]
+        ranges[env] = (values.min(), values.max()) if len(values) else (np.nan, np.nan)
+    return ranges
+
+
+def _own_utilities(spec: Spec, runs: Runs, objective: Objective) -> np.ndarray:
+    """Of runs on one env. One that has no value gets it from the runs of its own config alone."""
+    utilities = objective.utilities(spec, runs)
+    lacking = is_broken(runs) | ~np.isfinite(objective.values(spec, runs))
+    if spec.has_first_defaults or not lacking.any():
+        return utilities
+    columns = {name: np.asarray(runs[name]) for name in runs}
+    for rows in _rows_by_config(runs).values():
+        if lacking[rows].any():
+            own = {name: each[rows] for name, each in columns.items()}
+            utilities[rows] = objective.utilities(spec, own)
+    return utilities
+
+
+def run_utilities(
+    spec: Spec, runs: Runs, objective: Objective | None = None, reference: Runs | None = None
+) -> np.ndarray:
+    """Each run's utility under an objective, by default the spec's.
+
+    With several envs it is normalised: 0 at the worse end of its env's range, and 1 at the better.
+    Without ranges it is sign(x) ln(1 + |x|). `reference` stands in for the runs in `env_ranges`.
+    """
+    objective = objective or objective_of(spec)
+    if len(spec.envs) == 1:
+        return _own_utilities(spec, runs, objective)
+    scaled, on_each = np.full(len(runs["env"]), np.nan), _by_env(spec, runs)
+    for _, at, own in on_each:
+        scaled[at] = _own_utilities(spec, own, objective)
+    if is_log_scaled(spec, objective):
+        return np.sign(scaled) * np.log1p(np.abs(scaled))
+    ranges = env_ranges(spec, objective, runs if reference is None else reference)
+    for env, at, _ in on_each:
+        worse, better = np.sort(objective.sign * np.array(ranges[env]))
+        scaled[at] = (scaled[at] - worse) / (better - worse or 1)
+    # An env on which no run has a value must not hide the others.
+    return scaled if np.isnan(scaled).all() else np.nan_to_num(scaled)
+
+
+def config_value(spec: Spec, objective: Objective, strata: Strata) -> float:
+    """A config's utility from those of its runs on each env.
+
+    Logarithms lie at another height on each env, so trimming them together would drop whole envs.
+    """
+    if is_log_scaled(spec, objective):
+        return float(np.mean([objective.aggregate(each) for each in strata]))
+    return float(objective.aggregate(np.concatenate(strata)))
+
+
+def config_estimates(spec: Spec, objective: Objective, samples: Sequence[Strata]) -> Estimates:
+    """`config_value` for each of several configs, with its noise."""
+    variance = variance_of_mean_iqm if is_log_scaled(spec, objective) else variance_of_iqm
+    return Estimates.of(samples, functools.partial(config_value, spec, objective), variance)
+
+
+def _rows_by_config(runs: Runs) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for row, config_id in enumerate(runs["config_id"]):
+        rows[config_id].append(row)
+    return rows
+
+
+def _rows_by_env(runs: Runs, rows: list[int]) -> list[list[int]]:
+    envs = dict.fromkeys(runs["env"][row] for row in rows)
+    return [[row for row in rows if runs["env"][row] == env] for env in envs]
+
+
+def config_utilities(spec: Spec, runs: Runs) -> dict[str, float | None]:
+    """What a search decides by. None for a config that was skipped, quit early or broke often."""
+    objective, utilities, found = objective_of(spec), run_utilities(spec, runs), {}
+    broken = is_broken(runs)
+    for config_id, rows in _rows_by_config(runs).items():
+        value = config_value(spec, objective, [utilities[at] for at in _rows_by_env(runs, rows)])
+        is_sound = any(runs["status"][row] not in (*BROKEN, "skipped") for row in rows)
+        is_sound &= spec.has_first_defaults or broken[rows].mean() <= spec.checks.allow_broken
+        is_sound &= not any(runs["ended_early"][row] for row in rows)
+        found[config_id] = value if is_sound and math.isfinite(value) else None
+    return found
+
+
+def undecided_configs(spec: Spec, runs: Runs) -> set[str]:
+    """Those that have neither finished an episode nor broken yet. One may be the best of all.
+
+    On a logarithmic scale it is enough that this holds on one env, as the config then has no value.
+    """
+    objective = objective_of(spec)
+    has_value = np.isfinite(objective.values(spec, runs)) | is_broken(runs)
+    is_open = np.array([score is None for score in runs["score"]]) & ~has_value
+    on_envs = any if is_log_scaled(spec, objective) else all
+    return {
+        config_id
+        for config_id, rows in _rows_by_config(runs).items()
+        if on_envs(is_open[at].all() for at in _rows_by_env(runs, rows))
+    }

@@ -1,0 +1,104 @@
+"""The line of a report that people act on: which config won, how it did, and how sure that is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.ranking.copies import ignores_seeds
+from packtune.analysis.ranking.no_winner import NO_RESULT, broken_runs, nothing_improved
+from packtune.analysis.ranking.statistics import MIN_SEEDS_FOR_INTERVAL
+from packtune.analysis.ranking.uncertainty import MOST_SEEDS
+from packtune.analysis.report.display import (
+    NO_SPREAD,
+    numbers,
+    plural,
+    printable,
+    ranges,
+    ranks_in_words,
+)
+from packtune.analysis.report.summary import OBJECTIVE, in_own_unit, settings_in_words
+from packtune.analysis.results.base import Results
+from packtune.hyperparameters.parameter import with_prefix
+from packtune.search_spaces.schema.spec import Spec
+
+
+def answer(sweep: Results) -> str:
+    if (reason := sweep._why_no_winner) == NO_RESULT and not sweep.complete:
+        return "No config has a result yet."
+    if reason:
+        return printable(f"No winner{'' if sweep.complete else ' so far'}: {reason}.")
+    spec, (best,) = sweep._spec, sweep.configs[:1].to_dict("records")
+    is_open = not sweep.complete or best["status"] == "paused"
+    settings = settings_in_words(sweep, best)
+    settings = f"a schedule that ends at {settings}" if spec.search.method == "pbt" else settings
+    standing, doubt = ("", "") if is_open else _certainty(sweep)
+    sentences = [f"Best{' so far' if is_open else ''}: {settings}{standing}", _result(spec, best)]
+    broken, runs = broken_runs(spec, best)
+    if broken:
+        sentences.append(f"{broken} of its {runs} runs broke, which checks.allow_broken allows")
+    is_alone = len(sweep.configs) == 1 and not is_open
+    if is_alone and nothing_improved(spec, best, sweep._searched_runs, sweep.history):
+        sentences.append("That is no better than when it began")
+    return printable(". ".join(filter(None, [*sentences, doubt])) + ".")
+
+
+def _result(spec: Spec, config: Mapping[str, Any]) -> str:
+    """On the held-out seeds if there are any, and by its training until it has the objective."""
+    seeds = ""
+    if not pd.isna(config["confirmed_objective"]):
+        config = {**config, **with_prefix(config, "confirmed_")}
+        seeds = f" on {plural(int(config['seeds']), 'held-out seed')}"
+    title, ends = objective_title(spec), pd.DataFrame([config], columns=OBJECTIVE)
+    value, low, high = in_own_unit(spec, ends).iloc[0]
+    if pd.isna(value):
+        title = spec.training_column
+        value, low, high = config[title], np.nan, np.nan
+    result = f"Its {title} is {numbers([value])[0]}"
+    if not spec.envs[1:] and (words := objective_of(spec).in_words(spec, config)):
+        result = words
+        low, high = np.round([max(low, 0), high]) if config["reached"] == 1 else [np.nan] * 2
+    (interval,) = ranges([low], [high])
+    spread = {"-": "", NO_SPREAD: " on every seed"}.get(interval, f" (95% interval {interval})")
+    return result + (seeds if seeds and interval == NO_SPREAD else seeds + spread)
+
+
+def _certainty(sweep: Results) -> tuple[str, str]:
+    """What follows the winner's settings, and a sentence on its rivals."""
+    spec, configs, compared = sweep._spec, sweep.configs, sweep._ranking.compared
+    rivals = configs[configs["tied_with_best"]]
+    if len(compared.values) < 2:
+        return "", ""
+    if ignores_seeds(spec, sweep._frames.ranked):
+        return (
+            "",
+            "Every seed gave the same curve, so if the trainer ignores its seed this may be luck",
+        )
+    if not len(rivals):
+        return ", a clear win", ""
+    is_confirmed = not pd.isna(configs["confirmed_objective"][0])
+    values = configs["confirmed_objective" if is_confirmed else "objective"]
+    if len(equals := rivals.index[values[rivals.index] == values[0]]):
+        others = rivals.index.difference(equals)
+        doubt = f"{ranks_in_words(others).capitalize()} may be as good" if len(others) else ""
+        return f", in a tie with {ranks_in_words(equals)}", doubt
+    key = "checks.confirm_seeds" if is_confirmed or spec.search.method == "pbt" else "seeds"
+    if np.isnan(compared.own_noise).all():
+        seeds = plural(int(compared.seeds[0]), "seed")
+        return ", but perhaps by luck", (
+            f"With {seeds} a lead cannot be told from noise; set {key} to "
+            f"{MIN_SEEDS_FOR_INTERVAL} or more"
+        )
+    doubt = f"{ranks_in_words(rivals.index).capitalize()} may be as good"
+    if not (seeds_needed := compared.seeds_to_settle()):
+        return (
+            ", but not clearly",
+            f"{doubt}; even {MOST_SEEDS} seeds would probably not settle it",
+        )
+    setting = f"{key}: {seeds_needed}"
+    if key != "seeds" and (furthest := rivals["search_rank"].max()) > spec.checks.finalists:
+        setting += f", checks.finalists: {furthest}"
+    more = plural(seeds_needed - int(compared.seeds[0]), "more seed")
+    return ", but not clearly", f"{doubt}; about {more} would probably settle it ({setting})"

@@ -1,0 +1,123 @@
+"""The learning curves as a matplotlib figure, and as its file for a paper: SVG, PDF or PNG."""
+
+import contextlib
+import functools
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from packtune.analysis.report.display import printable
+from packtune.analysis.results.base import Results
+from packtune.analysis.results.curves import COLOURS, band, plottable_columns
+from packtune.analysis.results.labels import short_labels
+from packtune.errors import BadInput, not_one_of, suggestion
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FIGURE_FORMATS = ("svg", "pdf", "png")
+SCREEN_DPI, _PRINT_DPI = 110, 200
+_X_AXES = {"steps": "env steps", "seconds": "seconds"}
+_PANELS_IN_A_ROW, _MOST_CONFIGS, _LEGEND_LETTERS = 3, 24, 72
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "packtune",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+# Without a date, one sweep always gives the same file.
+_UNDATED: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
+
+
+class CurveChoice(NamedTuple):
+    """`configs` are ids or ranks; by default the best. `column` is one of `history`."""
+
+    configs: Sequence[str] = ()
+    column: str | None = None
+    by: str = "steps"
+
+
+def curve_figure(sweep: Results, format: str, choice: CurveChoice) -> bytes:
+    return as_file(draw_curves(sweep, choice), format, _PRINT_DPI)
+
+
+def as_file(figure: "Figure", format: str, dpi: float) -> bytes:
+    content = io.BytesIO()
+    with _styled():
+        figure.savefig(content, format=format, dpi=dpi, metadata=_UNDATED[format])
+    return content.getvalue()
+
+
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    import matplotlib
+
+    # A font that lacks a letter of the user's text draws a box, and need not say so too.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def draw_curves(sweep: Results, choice: CurveChoice) -> "Figure":
+    """A panel for each env. Each config is the interquartile mean of its seeds, in their range."""
+    from matplotlib.figure import Figure
+
+    columns, envs, rows = plottable_columns(sweep), sweep._spec.envs, _chosen(sweep, choice.configs)
+    if (column := choice.column or columns[0]) not in columns:
+        raise BadInput(f"column: {not_one_of(column, columns)}")
+    if choice.by not in _X_AXES:
+        raise BadInput(f"by: {not_one_of(choice.by, _X_AXES)}")
+    across, down = min(len(envs), _PANELS_IN_A_ROW), math.ceil(len(envs) / _PANELS_IN_A_ROW)
+    labels = [
+        textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)
+        for row, label in zip(rows, short_labels(sweep, sweep.configs.iloc[rows]), strict=True)
+    ]
+    with _styled():
+        size = max(3.2 * across, 5.5), 2.8 * down + 0.2 * sum(map(len, labels))
+        figure, lines = Figure(size, layout="constrained"), {}
+        for index, env in enumerate(envs, start=1):
+            axes = figure.add_subplot(down, across, index, title=printable(env))
+            axes.set(xlabel=_X_AXES[choice.by], ylabel=printable(column))
+            axes.ticklabel_format(axis="x", scilimits=(-3, 4))
+            for order, row in enumerate(rows):
+                config = sweep.configs.iloc[row]
+                if curve := band(sweep, config["config_id"], env, column, choice.by):
+                    colour, style = (
+                        COLOURS[order % len(COLOURS)],
+                        ("-", "--", ":", "-.")[order // len(COLOURS)],
+                    )
+                    axes.fill_between(
+                        curve.x, curve.low, curve.high, color=colour, alpha=0.15, lw=0
+                    )
+                    (lines["\n".join(labels[order])],) = axes.plot(
+                        curve.x,
+                        curve.middle,
+                        style,
+                        color=colour,
+                        marker="." if len(curve.x) == 1 else "",
+                    )
+        if lines:
+            figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
+    # A notebook shows a figure only after pyplot has been used, unless the figure has this method.
+    vars(figure)["_repr_png_"] = functools.partial(as_file, figure, "png", SCREEN_DPI)
+    return figure
+
+
+def _chosen(sweep: Results, names: Sequence[str]) -> list[int]:
+    """Rows of `configs`."""
+    ids = list(sweep.configs["config_id"])
+    known = {str(row + 1): row for row in range(len(ids))} | {n: row for row, n in enumerate(ids)}
+    if unknown := [name for name in names if name not in known]:
+        raise BadInput(
+            f"no config has the id or rank '{unknown[0]}'; {suggestion(unknown[0], ids)}"
+        )
+    if len(names) > _MOST_CONFIGS:
+        raise BadInput(f"a figure shows at most {_MOST_CONFIGS} configs")
+    return (
+        list(dict.fromkeys(known[name] for name in names)) or list(range(len(ids)))[: len(COLOURS)]
+    )

@@ -1,0 +1,144 @@
+"""Renders a sweep's report as terminal text, Markdown, HTML, JSON, CSV, Parquet or a figure."""
+
+import dataclasses
+import io
+import json
+import re
+from typing import Any
+
+import pandas as pd
+from rich.console import Console
+
+from packtune.analysis.checks.judging import check
+from packtune.analysis.checks.verdicts import Verdict
+from packtune.analysis.ranking.importance import importances
+from packtune.analysis.report import summary
+from packtune.analysis.report.answer import answer
+from packtune.analysis.report.curve_figure import FIGURE_FORMATS, CurveChoice, curve_figure
+from packtune.analysis.report.display import Grid, printable, strict_json, table_of
+from packtune.analysis.report.incidents import incidents
+from packtune.analysis.report.remarks import remarks
+from packtune.analysis.report.tables import tables
+from packtune.analysis.results.sweep import Sweep
+
+_TABLE_ROWS, _INCIDENTS = 40, 16
+# A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def render(
+    sweep: Sweep, format: str, frame: str = "configs", curves: CurveChoice | None = None
+) -> bytes:
+    """Render a sweep's report in a format. CSV and Parquet hold only the frame that is named."""
+    if format in FIGURE_FORMATS:
+        return curve_figure(sweep, format, curves or CurveChoice())
+    if format == "csv":
+        return csv_report(getattr(sweep, frame)).encode()
+    if format == "parquet":
+        return parquet_report(getattr(sweep, frame))
+    if format == "json":
+        return json_report(sweep).encode()
+    if format == "html":
+        from packtune.analysis.report.page.rendering import html_report
+
+        return html_report(sweep).encode()
+    readable = markdown_report if format == "markdown" else terminal_report
+    return (readable(sweep, check(sweep)) + "\n").encode()
+
+
+def _hidden_rows_note(sweep: Sweep) -> list[str]:
+    hidden = len(sweep.configs) - _TABLE_ROWS
+    return [f"... and {hidden:,} more; --format csv lists them all"] if hidden > 0 else []
+
+
+def _joined(sections: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def terminal_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
+    def drawn(grid: Grid) -> list[str]:
+        text = io.StringIO()
+        Console(file=text, width=10_000, color_system=None).print(table_of(*grid))
+        return [line.rstrip() for line in text.getvalue().splitlines()]
+
+    return _joined(
+        [
+            [summary.headline(sweep), answer(sweep)],
+            drawn(summary.ranking(sweep, _TABLE_ROWS)) + _hidden_rows_note(sweep),
+            remarks(sweep) + incidents(sweep)[:_INCIDENTS],
+            *([f"{printable(title)}:", *drawn(grid)] for title, grid in tables(sweep).items()),
+            [str(verdict) for verdict in verdicts],
+        ]
+    )
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", printable(text))
+
+
+def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
+    def drawn(grid: Grid) -> list[str]:
+        header, *rows = ([_escaped(value) for value in row] for row in (grid[0], *grid[1]))
+        return [f"| {' | '.join(row)} |" for row in (header, ["---:"] * len(header), *rows)]
+
+    def listed(lines: list[Any]) -> list[str]:
+        return [f"- {_escaped(str(line))}" for line in lines]
+
+    return _joined(
+        [
+            [f"# {_escaped(summary.headline(sweep))}"],
+            [_escaped(answer(sweep))],
+            listed(verdicts),
+            drawn(summary.ranking(sweep, _TABLE_ROWS)),
+            listed(_hidden_rows_note(sweep) + remarks(sweep) + incidents(sweep)[:_INCIDENTS]),
+            *([f"## {_escaped(title)}\n", *drawn(grid)] for title, grid in tables(sweep).items()),
+            [_escaped(summary.versions(sweep))],
+        ]
+    )
+
+
+def _csv_safe(value: Any) -> Any:
+    """Make a value safe for a CSV cell: no control characters, and no spreadsheet formula."""
+    if isinstance(value, tuple | list | dict):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    return f"'{printable(value)}" if value.startswith(_FORMULA_STARTS) else printable(value)
+
+
+def csv_report(frame: pd.DataFrame) -> str:
+    texts = [name for name in frame.columns if frame[name].dtype.kind == "O"]
+    return str(
+        frame.assign(**{name: frame[name].map(_csv_safe) for name in texts}).to_csv(index=False)
+    )
+
+
+def parquet_report(frame: pd.DataFrame) -> bytes:
+    """Encode a frame as Parquet.
+
+    A Parquet column has one type, so one with lists, mappings or a mixture becomes JSON text.
+    """
+    uniform = ("string", "boolean", "integer", "floating", "empty")
+    mixed = [n for n in frame.columns if frame[n].dtype == object]
+    mixed = [n for n in mixed if pd.api.types.infer_dtype(frame[n]) not in uniform]
+    as_json = {name: [json.dumps(strict_json(value)) for value in frame[name]] for name in mixed}
+    return bytes(frame.assign(**as_json).to_parquet(index=False))
+
+
+def json_report(sweep: Sweep) -> str:
+    data = {
+        "name": sweep._spec.name,
+        "complete": sweep.complete,
+        "simulated": bool(sweep.runs["simulated"].any()),
+        "checks": [dataclasses.asdict(verdict) for verdict in check(sweep)],
+        "answer": answer(sweep),
+        "tables": {title: [header, *rows] for title, (header, rows) in tables(sweep).items()},
+        "remarks": remarks(sweep),
+        "incidents": incidents(sweep, in_full=True),
+        "spec": sweep.spec,
+        "launches": sweep._manifest.launches,
+        "importances": importances(sweep).to_dict(),
+        "configs": sweep.configs.to_dict("records"),
+        "runs": sweep.runs.to_dict("records"),
+    }
+    return json.dumps(strict_json(data), indent=1) + "\n"

@@ -1,0 +1,232 @@
+"""The page's fixed charts, as Plotly's JSON."""
+
+import html
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.ranking.comparisons import performance_profiles, profile_thresholds
+from packtune.analysis.ranking.importance import importances
+from packtune.analysis.report.display import cell
+from packtune.analysis.report.tables import LEADERS, winners_schedule
+from packtune.analysis.results.curves import COLOURS
+from packtune.analysis.results.labels import short_labels
+from packtune.analysis.results.sweep import Sweep
+
+Figure = dict[str, Any]
+MOST_DRAWN = 1000
+"""Of more configs or trials than this, a chart has a sample."""
+_PROFILE_POINTS = 101
+_LEGEND_LETTERS = 40
+
+
+def _text(value: Any) -> str:
+    """Format a value as a label, escaped: Plotly reads HTML tags in labels, and %{...} in some."""
+    return html.escape(cell(value), quote=False).replace("%{", "% {")
+
+
+def _colour(index: int, opacity: float = 1.0) -> str:
+    red, green, blue = bytes.fromhex(COLOURS[index % len(COLOURS)].removeprefix("#"))
+    return f"rgba({red}, {green}, {blue}, {opacity})"
+
+
+def _axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": _text(title)}, "automargin": True, "zeroline": False} | more
+
+
+def _scored(sweep: Sweep) -> pd.DataFrame:
+    """The configs to draw, best first. They are at one budget, or pruned before it."""
+    configs = sweep._configs_at_budget
+    configs = configs[configs["objective"].notna() & configs["paused_at"].isna()]
+    best = MOST_DRAWN // 10
+    return pd.concat([configs[:best], _sample(configs[best:], MOST_DRAWN - best)])
+
+
+def _sample(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+    return rows[:: math.ceil(len(rows) / most) or 1]
+
+
+def _outcome(sweep: Sweep, configs: pd.DataFrame) -> tuple[str, pd.Series]:
+    """The objective's axis title, and each config's value of it with its natural sign."""
+    spec = sweep._spec
+    return objective_title(spec), configs["objective"] * (
+        1 if spec.envs[1:] else objective_of(spec).sign
+    )
+
+
+def profiles(sweep: Sweep) -> Figure:
+    """The performance profiles of the leading configs."""
+    thresholds, configs = (
+        profile_thresholds(sweep, np.linspace(0, 1, _PROFILE_POINTS)),
+        sweep.configs,
+    )
+    traces: list[dict[str, Any]] = []
+    found = performance_profiles(sweep, LEADERS, thresholds)
+    leaders = configs[configs["config_id"].isin(list(found))]
+    labels = dict(zip(leaders.index, short_labels(sweep, leaders), strict=True))
+    for config_id, shares in found.items():
+        row = configs.index[configs["config_id"] == config_id][0]
+        name = "<br>".join(map(_text, textwrap.wrap(f"{row + 1}. {labels[row]}", _LEGEND_LETTERS)))
+        line = {"color": _colour(len(traces)), "shape": "hv"}
+        traces.append({"mode": "lines", "x": thresholds, "y": shares, "name": name, "line": line})
+    axes = {"xaxis": _axis(objective_title(sweep._spec)), "yaxis": _axis("share of runs above")}
+    return {
+        "data": traces,
+        "layout": axes | {"height": 440, "legend": {"x": 0, "y": -0.2, "yanchor": "top"}},
+    }
+
+
+def schedules(sweep: Sweep) -> list[Figure]:
+    """For each value that population-based training has varied, the winner's over its steps."""
+    stretches, figures = winners_schedule(sweep), []
+    steps = [*(each.from_step for each in stretches), sweep.configs["steps"][0]]
+    for name in stretches[0].values if stretches else ():
+        values = pd.Series([each.values[name] for each in [*stretches, stretches[-1]]])
+        line = {
+            "mode": "lines",
+            "x": steps,
+            "y": values,
+            "line": {"color": _colour(0), "shape": "hv"},
+        }
+        scale = "log" if _is_logarithmic(values) else "linear"
+        axes = {"xaxis": _axis("env steps"), "yaxis": _axis(name, type=scale, exponentformat="e")}
+        figures.append({"parameter": name, "data": [line], "layout": axes | {"height": 260}})
+    return figures
+
+
+def _is_numeric(values: pd.Series) -> bool:
+    return values.dtype.kind in "if" and bool(values.notna().all())
+
+
+def _is_logarithmic(values: pd.Series) -> bool:
+    return bool(_is_numeric(values) and values.min() > 0 and values.max() / values.min() > 20)
+
+
+def against_parameter(sweep: Sweep, name: str) -> Figure:
+    """A scatter plot of each config's objective against one searched parameter."""
+    configs, traces = _scored(sweep), []
+    if configs[name].dtype.kind == "f" and len(sweep._spec.algorithms) > 1:
+        configs = configs[configs[name].notna()]  # The others' algorithm does not have it.
+    values = configs[name] if _is_numeric(configs[name]) else configs[name].map(_text)
+    title, outcome = _outcome(sweep, configs)
+    for index, pruned in enumerate((False, True)):
+        chosen = (configs["status"] == "pruned") == pruned
+        marker = {"color": _colour(index, 0.7), "symbol": "x" if pruned else "circle", "size": 8}
+        points = {"x": values[chosen], "y": outcome[chosen], "text": configs["config_id"][chosen]}
+        label = "pruned" if pruned else "trained in full"
+        if chosen.any():
+            traces.append(
+                {"type": "scatter", "mode": "markers", "marker": marker, "name": label} | points
+            )
+    scale = "log" if _is_logarithmic(values) else "linear" if _is_numeric(values) else "category"
+    layout = {"xaxis": _axis(name, type=scale, exponentformat="e"), "yaxis": _axis(title)}
+    return {
+        "parameter": name,
+        "data": traces,
+        "layout": layout | {"height": 300, "legend": {"orientation": "h", "y": 1.15}},
+    }
+
+
+def parallel_coordinates(sweep: Sweep) -> Figure:
+    """Plot each config as a line through its searched values and its objective.
+
+    Drawn as plain lines: Plotly's own parallel coordinates need WebGL, which a remote desktop may
+    lack.
+    """
+    if not len(configs := _scored(sweep)):
+        return {"data": []}
+    title, outcome = _outcome(sweep, configs)
+    columns = {name: configs[name] for name in sweep._spec.searched} | {title: outcome}
+    heights, notes = [], []
+    for position, values in enumerate(columns.values()):
+        if _is_numeric(values):
+            raw = np.log(values) if _is_logarithmic(values) else values
+        else:
+            raw = values.map(cell).rank(method="dense")
+        height = ((raw - raw.min()) / (raw.max() - raw.min())).fillna(0.5)
+        heights.append(height.to_numpy(float))
+        ticks = height.drop_duplicates().sort_values().index
+        crowded = len(ticks) > 6 or height[ticks].diff().min() < 0.08
+        for row in ticks[[0, -1]] if crowded else ticks:
+            label = {"text": _text(values[row]), "x": position, "y": height[row]}
+            notes.append(label | {"showarrow": False, "bgcolor": "rgba(255, 255, 255, 0.85)"})
+    lines, leading = np.array([*heights, np.full(len(configs), np.nan)]).T, -(-len(configs) // 10)
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines",
+            "name": name,
+            "x": np.tile(np.arange(lines.shape[1]), len(part)),
+            "y": part.ravel().round(4),
+            "line": {"color": colour, "width": 1.5},
+            "hoverinfo": "skip",
+        }
+        for name, part, colour in [
+            ("the rest", lines[leading:], "rgba(120, 120, 120, 0.25)"),
+            ("the best tenth", lines[:leading], _colour(0, 0.8)),
+        ]
+    ]
+    across = {"tickvals": list(range(len(columns))), "ticktext": [_text(name) for name in columns]}
+    across |= {"range": [-0.3, len(columns) - 0.7], "gridcolor": "#999"}
+    layout = {"xaxis": _axis("", **across), "yaxis": {"visible": False}, "annotations": notes}
+    return {
+        "data": traces,
+        "layout": layout | {"height": 360, "legend": {"orientation": "h", "y": 1.12}},
+    }
+
+
+def importance_bars(sweep: Sweep) -> Figure:
+    shares = importances(sweep).dropna()[::-1]
+    bars = {"type": "bar", "orientation": "h", "x": shares, "y": [_text(n) for n in shares.index]}
+    layout = {"xaxis": _axis("share of variance explained", range=[0, 1]), "yaxis": _axis("")}
+    data = [bars | {"marker": {"color": _colour(0)}}] if len(shares) else []
+    return {"data": data, "layout": layout | {"height": 90 + 30 * len(shares)}}
+
+
+def timeline(sweep: Sweep) -> Figure:
+    """Plot when each trial ran, as a bar on each card that it held.
+
+    Trials that overlap get rows of their own.
+    """
+    runs = sweep.runs[sweep.runs["started"].notna()]
+    origin, bars = runs["started"].min(), []
+    runs = runs.assign(
+        ended=runs["ended"].fillna(runs["started"] + pd.to_timedelta(runs["seconds"], "s"))
+    )
+    trials = runs.groupby("trial_id").agg(
+        start=("started", "min"),
+        end=("ended", "max"),
+        actors=("actors", "first"),
+        runs=("seed", "size"),
+    )
+    nodes: dict[str, int] = {}
+    free_from: dict[str, list[float]] = {}
+    for trial_id, trial in _sample(trials.sort_values("start"), 4 * MOST_DRAWN).iterrows():
+        start, end = ((trial[edge] - origin).total_seconds() for edge in ("start", "end"))
+        held = {(a["node"], f"GPU {card}") for a in trial["actors"] for card in a["gpu_ids"]}
+        for node, device in sorted(held) or [(a["node"], "CPU") for a in trial["actors"][:1]]:
+            place = f"node {nodes.setdefault(node, len(nodes))}, {device}"
+            rows = free_from.setdefault(place, [])
+            row = next((i for i, free in enumerate(rows) if free <= start), len(rows))
+            rows[row : row + 1] = [end]
+            bars.append((place, row, start, end - start, f"trial {trial_id}: {trial['runs']} runs"))
+    frame, traces = pd.DataFrame(bars, columns=["place", "row", "start", "length", "text"]), []
+    for index, (place, own) in enumerate(frame.sort_values("row").groupby("place")):
+        traces.append(
+            {
+                "type": "bar",
+                "orientation": "h",
+                "y": [f"{_text(place)} #{row + 1}" for row in own["row"]],
+                "base": own["start"],
+                "x": own["length"],
+                "hovertext": [_text(text) for text in own["text"]],
+                "marker": {"color": _colour(index, 0.8), "line": {"color": "white", "width": 1}},
+            }
+        )
+    height = min(100 + 22 * sum(map(len, free_from.values())), 1200)
+    layout = {"xaxis": _axis("seconds"), "yaxis": _axis("", autorange="reversed"), "height": height}
+    return {"data": traces, "layout": layout | {"barmode": "overlay", "showlegend": False}}

@@ -1,0 +1,199 @@
+"""The notes beneath a ranking, on how to read it and where it may mislead."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.checks.code_versions import version_remarks
+from packtune.analysis.objectives.registry import incomparable_returns, is_log_scaled, objective_of
+from packtune.analysis.ranking.comparisons import probability_better
+from packtune.analysis.ranking.importance import importances
+from packtune.analysis.ranking.statistics import MIN_SEEDS_FOR_INTERVAL
+from packtune.analysis.report.display import first_few, plural, printable, ranks_in_words
+from packtune.analysis.report.own_trainer_remarks import own_trainer_remarks
+from packtune.analysis.report.side_effects import side_effects
+from packtune.analysis.report.summary import RANKED
+from packtune.analysis.results.base import Results
+from packtune.store.runs.scores import SCORED_EPISODES
+
+_MUCH_OF_TRAINING, _MOST_TWINS = 0.4, 3
+
+
+def remarks(sweep: Results) -> list[str]:
+    """Notes on how to read the ranking, such as its scale and its budgets."""
+    spec, configs = sweep._spec, sweep.configs
+    lines = [*version_remarks(sweep), *filter(None, [incomparable_returns(spec)])]
+    if configs["objective"].notna().any():
+        objective = objective_of(spec)
+        is_reversed = objective.sign < 0 and not spec.envs[1:] and not objective.ranked_columns()
+        order = "; lower is better" if is_reversed else ""
+        lines.append(f"{RANKED} marks the columns that the ranking follows{order}.")
+    lines += [*_scale_remarks(sweep), *_budget_remarks(sweep), *_time_remarks(sweep)]
+    if spec.ranks_by_evaluation and not spec.search.objective:
+        lines.append(
+            f"Exploration differs with {' and '.join(spec.varied_exploration)}, so configs rank by "
+            "the return of their final greedy policies. score is the return while exploring."
+        )
+    if remark := objective_of(spec).remark(spec):
+        lines.append(remark)
+    if configs["confirmed_score"].notna().any():
+        seeds = plural(len(spec.held_out_seeds), "seed")
+        lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
+    if 0 < spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
+        lines.append(
+            f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
+        )
+    lines += [*_breakage_remarks(sweep), *_window_remarks(sweep), *_twin_remarks(sweep)]
+    lines += [
+        *own_trainer_remarks(sweep),
+        *_side_effect_remarks(sweep),
+        *_importance_remarks(sweep),
+    ]
+    is_pair = len(configs) > 1 and configs["extended_to"][:2].nunique(dropna=False) == 1
+    if (
+        is_pair
+        and (configs["status"][:2] == "finished").all()
+        and not configs["ended_early"][:2].any()
+        and (configs["seeds"][:2] > 1).all()
+        and sweep.best is not None
+    ):
+        chance = probability_better(sweep, *configs["config_id"][:2])
+        if not pd.isna(chance):
+            lines.append(f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs.")
+    return list(map(printable, lines))
+
+
+def _scale_remarks(sweep: Results) -> Iterator[str]:
+    spec = sweep._spec
+    if not spec.envs[1:]:
+        return
+    if is_log_scaled(spec, objective_of(spec)):
+        yield (
+            f"Configs rank by the mean over {len(spec.envs)} envs of sign(x) ln(1 + |x|), so the "
+            "same ratio counts alike on each. To weigh the envs by their ranges, give score_ranges."
+        )
+        return
+    scale = "the low and high of score_ranges"
+    if not spec.score_ranges:
+        scale = (
+            "the worst and the best of the search's runs on that env; score_ranges fixes the ends"
+        )
+    yield (
+        f"Configs rank by the interquartile mean over seeds and {len(spec.envs)} envs. Each run is "
+        f"normalised from 0 to 1 between {scale}."
+    )
+    if not sweep.configs["objective"].dropna().between(-1, 2).all():
+        yield f"Some values lie far outside score_ranges, which must be those of {spec.objective}."
+
+
+def _time_remarks(sweep: Results) -> Iterator[str]:
+    configs, spec = sweep.configs, sweep._spec
+    if not (paused := configs["status"] == "paused").any():
+        return
+    outlook = "Raise search.seconds to go on."
+    if (configs["status"] == "finished").any():
+        count = plural(int(paused.sum()), "config")
+        yield f"The search's time ran out on {count}, which rank after the finished. {outlook}"
+        return
+    if configs["score"].isna().all():
+        return
+    by = ""
+    if configs["objective"].isna().all():
+        by = f" by {spec.training_column}, as none has {spec.objective} yet"
+        instead = spec.search.model_copy(update={"objective": spec.training_column})
+        yield from filter(None, [incomparable_returns(replace(spec, search=instead))])
+    yield (
+        f"The search's time ran out before any config finished. The furthest are compared at "
+        f"{configs['paused_at'].max():,.0f} steps{by}. {outlook}"
+    )
+
+
+def _budget_remarks(sweep: Results) -> Iterator[str]:
+    """Sentences on budgets that did not give every run the same."""
+    stop, runs = sweep._spec.stop, sweep._holdings.originals
+    for steps, count in sweep.configs["extended_to"].value_counts().sort_index().items():
+        yield (
+            f"Extended to {steps:,.0f} steps: {plural(count, 'config')}. Only equal budgets are "
+            "ranked against each other, and the longest come first."
+        )
+    if broke := int((sweep._frames.ranked["status"] != sweep.runs["status"]).sum()):
+        yield (
+            f"{plural(broke, 'run')} broke when extended, so their configs rank at the spec's "
+            "budget."
+        )
+    is_cut = (runs["compared_steps"] < runs["steps"]) & runs["paused_at"].isna()
+    if stop.steps and sweep._spec.searches_batch_size and is_cut.any():
+        pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
+        yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
+    elif sweep._spec.is_timed and is_cut.any():
+        yield (
+            "The machine's load gave configs of the same speed unequal steps, so their scores are "
+            "read at the last step that all of them reached."
+        )
+
+
+def _breakage_remarks(sweep: Results) -> Iterator[str]:
+    configs = sweep.configs
+    demoted = configs["too_broken"] & configs["objective"].notna()
+    if demoted.any() and not demoted[0]:
+        yield (
+            f"A config whose runs broke ranks after the sound ones, whatever its value: "
+            f"{ranks_in_words(configs.index[demoted])}. checks.allow_broken would let it win."
+        )
+
+
+def _window_remarks(sweep: Results) -> Iterator[str]:
+    """Where the leader's score is of much of its training, and so not of its end."""
+    spec, runs, history = sweep._spec, sweep._searched_runs, sweep.history
+    if spec.script and not spec.stop.window:
+        return  # Its window is stated in any case.
+    if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(sweep.configs):
+        return
+    ids = runs["run_id"][runs["config_id"] == sweep.configs["config_id"][0]]
+    shares = []
+    for _, own in history[history["run_id"].isin(ids) & (history["rerun"] == 0)].groupby("run_id"):
+        last = own.iloc[-1]
+        counted = spec.stop.window or last.get(SCORED_EPISODES, 0)
+        ends = own.drop_duplicates("episodes")
+        before = np.interp(last["episodes"] - counted, [0, *ends["episodes"]], [0, *ends["steps"]])
+        shares += [1 - before / last["steps"]] if last["episodes"] else []
+    if shares and (share := sum(shares) / len(shares)) > _MUCH_OF_TRAINING:
+        advice = "Leave out stop.window" if spec.stop.window else "Train for longer"
+        advice = "Name evaluation.score as objective" if spec.has_first_defaults else advice
+        yield (
+            f"The score's window spans the last {share:.0%} of rank 1's training, so it lags "
+            f"behind the final policy. {advice} to score the end."
+        )
+
+
+def _twin_remarks(sweep: Results) -> Iterator[str]:
+    """Where configs differ in their settings, and in nothing that they did."""
+    runs, ranks = sweep._searched_runs, pd.Series(sweep.configs.index, sweep.configs["config_id"])
+    runs = runs[(runs["status"] == "finished") & ~runs["schedule"].map(bool).astype(bool)]
+    twins = defaultdict(list)
+    for config_id, fingerprints in runs.groupby("config_id")["fingerprint"].agg(tuple).items():
+        twins[fingerprints].append(ranks[config_id])
+    how = "gave the same scores" if sweep._spec.has_own_trainer else "trained bit for bit alike"
+    for rows in sorted(sorted(each) for each in twins.values() if each[1:])[:_MOST_TWINS]:
+        values = sweep.configs.loc[rows, sweep._spec.searched].map(repr)
+        names = " and ".join(values.columns[values.nunique() > 1]) or "what differs"
+        yield f"{ranks_in_words(rows).capitalize()} {how}, so {names} made no difference there."
+
+
+def _side_effect_remarks(sweep: Results) -> list[str]:
+    runs, settings = sweep._searched_runs, sweep._frames.settings
+    trained = runs[runs["status"] != "skipped"].drop_duplicates(["config_id", "env"])
+    configs = trained[["config_id", "env", "algorithm", "engine"]].to_dict("records")
+    return side_effects(
+        sweep._spec, (settings[each.pop("config_id")][each["env"]] | each for each in configs)
+    )
+
+
+def _importance_remarks(sweep: Results) -> Iterator[str]:
+    shares = importances(sweep)
+    if len(unknown := shares.index[shares.isna()]) and sweep.best is not None:
+        verb = "matter" if unknown[1:].size else "matters"
+        yield f"There are too few runs to tell how much {first_few(list(unknown))} {verb}."

@@ -1,0 +1,153 @@
+"""What every report shows: what was trained, the ranking, and the versions."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from packtune.analysis.objectives.registry import OBJECTIVES, objective_of, objective_title
+from packtune.analysis.ranking.no_winner import unequal_steps
+from packtune.analysis.report.display import (
+    Grid,
+    cell,
+    first_few,
+    grid,
+    numbers,
+    plural,
+    printable,
+    ranges,
+)
+from packtune.analysis.results.base import Results
+from packtune.analysis.results.measures import BROKEN
+from packtune.search_spaces.schema.spec import Spec
+
+RANKED = "*"
+"""Ends the title of a column that the ranking follows."""
+OBJECTIVE = ["objective", "objective_low", "objective_high"]
+
+
+def headline(sweep: Results) -> str:
+    """A report's first line: what was trained, how much of it, and where."""
+    spec, runs = sweep._spec, sweep.runs[sweep.runs["rerun"] == 0]
+    engines = " and ".join(sorted(set(runs["engine"]))) or "no"
+    places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
+    simulated = " with simulated GPUs" if runs["simulated"].any() else ""
+    envs = f" on {first_few(spec.envs)}" if spec.env else ""
+    return printable(
+        f"{spec.name}: {_trainers(spec)}{envs}, "
+        f"{plural(len(sweep.configs), 'config')}, "
+        f"{plural(len(runs), 'run')}, {engines} engine, on {places}{simulated}"
+    )
+
+
+def _trainers(spec: Spec) -> str:
+    if spec.script:
+        return spec.script.title
+    return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
+
+
+def settings_in_words(sweep: Results, config: Mapping[str, Any], most: int | None = None) -> str:
+    """A config's searched values. One that its algorithm does not take is left out."""
+    spec, algorithm = sweep._spec, config["algorithm"]
+    taken = {*spec.names_for(algorithm).values(), "wrappers"}
+    named = [
+        f"{name.removeprefix(f'{algorithm}.')} {searched_cell(config[name])}"
+        for name in spec.searched
+        if name in taken and algorithm in spec.params[name].when.get("algorithm", [algorithm])
+    ]
+    return ", ".join([algorithm, *named][0 if spec.algorithms[1:] or not named else 1 :][:most])
+
+
+def searched_cell(value: Any) -> str:
+    """As `cell`, for a value that is set to nothing and not missing."""
+    return "none" if (text := cell(value)) in ("-", "[]") else text
+
+
+def in_own_unit(spec: Spec, utilities: pd.DataFrame) -> pd.DataFrame:
+    """A value and its interval's ends, no longer negated where lower is better."""
+    if spec.envs[1:] or objective_of(spec).sign > 0:
+        return utilities
+    return (0.0 - utilities.iloc[:, [0, 2, 1]]).set_axis(utilities.columns, axis=1)
+
+
+def _shares(values: pd.Series) -> list[str]:
+    return ["-" if pd.isna(share) else f"{share:.0%}" for share in values]
+
+
+def _ranked_cells(spec: Spec, configs: pd.DataFrame, prefix: str) -> dict[str, list[str]]:
+    """The columns that the ranking follows, on the search's seeds or the confirmed ones."""
+    title, interval = ("confirmed ", "its interval") if prefix else ("", "95% interval")
+    values = in_own_unit(spec, configs[[prefix + name for name in OBJECTIVE]])
+    value, low, high = (values[name] for name in values)
+    if leading := ({} if spec.envs[1:] else objective_of(spec).ranked_columns()):
+        cells = {
+            f"{title}{name}{RANKED}": (_shares if column == "reached" else _whole)(
+                configs[prefix + column]
+            )
+            for name, column in leading.items()
+        }
+        # A miss has a penalty in place of steps, so the interval would not be one of steps.
+        low = low.where(configs[prefix + "reached"] == 1).clip(lower=0)
+        return cells | {interval: ranges(low.round(), high.round())}
+    return {f"{title}{objective_title(spec)}{RANKED}": numbers(value), interval: ranges(low, high)}
+
+
+def _whole(values: pd.Series) -> list[str]:
+    return [cell(each) for each in values.round()]
+
+
+def ranking(sweep: Results, most: int | None = None) -> Grid:
+    """The table of configs, best first, with at most `most` rows."""
+    spec, configs = sweep._spec, sweep.configs[:most]
+    columns = {"rank": [str(rank + 1) for rank in range(len(configs))]}
+    columns["config"] = list(configs["config_id"])
+    columns |= {name: [cell(value) for value in configs[name]] for name in spec.searched}
+    columns |= _ranked_cells(spec, configs, "confirmed_") | _ranked_cells(spec, configs, "")
+    if spec.objective != "score":
+        title = objective_title(spec, OBJECTIVES["score"])
+        columns |= {f"confirmed {title}": numbers(configs["confirmed_score"])}
+        columns |= {title: numbers(configs["score"])}
+    columns |= {n: numbers(configs[n]) for n in spec.result_columns if n != spec.objective}
+    columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
+    if f"reached{RANKED}" not in columns:
+        columns["reached"] = _shares(configs["reached"])
+        columns["steps to target"] = _whole(configs["steps_to_target"])
+    has_other_budgets = configs[["extended_to", "paused_at"]].notna().any(axis=None)
+    if has_other_budgets or unequal_steps(spec, sweep._searched_runs):
+        columns["steps"] = _whole(configs["steps"])
+    statuses = configs["status"].mask(configs["ended_early"], "ended early")
+    if (statuses != "finished").any() or configs["broken"].any():
+        columns["status"] = [
+            f"{status}, {broken} broke" if broken and status not in BROKEN else status
+            for status, broken in zip(statuses, configs["broken"], strict=True)
+        ]
+    return grid(columns)
+
+
+def command(sweep: Results) -> str:
+    """The command that repeats the sweep, once its spec is saved as spec.json beside its code."""
+    simulated = max((launch["simulated_gpus"] for launch in sweep._manifest.launches), default=0)
+    options = ["--simulate-gpus", str(simulated)] if simulated else []
+    return shlex.join(["packtune", "run", "spec.json", "--out", "repeated", *options])
+
+
+def versions(sweep: Results) -> str:
+    """List the package versions and hardware of the processes that trained.
+
+    On a cluster, these need not be the driver's.
+    """
+    seen: dict[str, set[str]] = {}
+    for replay in sweep.runs["replay"]:
+        for name in (
+            "packtune",
+            "python",
+            "ray",
+            "torch",
+            "gymnasium",
+            "numpy",
+            "processor",
+            "card",
+        ):
+            seen.setdefault(name, set()).update(filter(None, [replay.get(name)]))
+    return ", ".join(f"{name} {' and '.join(sorted(each))}" for name, each in seen.items() if each)

@@ -1,0 +1,1 @@
+"""The `Sweep` that `load` returns, and its data frames."""

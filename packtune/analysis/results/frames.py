@@ -1,0 +1,178 @@
+"""Builds the `runs` and `history` data frames from run records."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
+from packtune.analysis.results.measures import (
+    BROKEN,
+    MEASURES,
+    History,
+    has_reached,
+    measures,
+    until_stop,
+)
+from packtune.hyperparameters.parameter import with_prefix
+from packtune.hyperparameters.registry import params_class
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.schema.metrics import (
+    EVALUATION_PREFIX,
+    MAX_METRICS,
+    METRICS_PREFIX,
+    Metric,
+)
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.runs.records import RunRecord
+
+_NO_COLUMNS = ("evaluations", "ended_under", "choices", "params", "history")
+RUN_COLUMNS = [entry.name for entry in fields(RunRecord) if entry.name not in _NO_COLUMNS]
+_WHOLE = ("iteration", "steps", "episodes")
+_TEXT = ("fingerprint", "returns_hash", "lengths_hash", "weights_hash")
+_FLOATS = [
+    "score",
+    "pruned_at",
+    "paused_at",
+    "extended_to",
+    "trial_seconds",
+    "gpu_load",
+    "peak_gpu_memory",
+    "peak_host_memory",
+    *MEASURES,
+]
+
+
+def hashable(value: Any) -> Any:
+    """Turn lists into tuples, so that frames can be grouped by them."""
+    return tuple(map(hashable, value)) if isinstance(value, list) else value
+
+
+def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
+    """A row for each config of a sweep that has yet to run."""
+    return pd.DataFrame(
+        {
+            "config_id": config.config_id,
+            "engine": config.engine.name,
+            "skipped": config.refusals[0].reason if config.refusals else None,
+        }
+        | {name: hashable(value) for name, value in config.as_dict().items()}
+        for config in configs
+    )
+
+
+class Frames(NamedTuple):
+    """`at_budget` is `runs` as if no run had been extended. `ranked` is that, with the extensions
+    that count: it differs from `runs` where all of a config's runs broke in theirs.
+
+    `settings` holds each config's parameters that are not defaults, on each of its envs. `spec`
+    lists every metric, also those that a user's own trainer reported unasked.
+    """
+
+    runs: pd.DataFrame
+    history: pd.DataFrame
+    at_budget: pd.DataFrame
+    ranked: pd.DataFrame
+    settings: dict[str, dict[str, dict[str, Any]]]
+    spec: Spec
+
+
+def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
+    """Build the `runs` frame, with a row per run, and `history`, with a row per iteration."""
+    rows, curves, evaluations, seeds = [], [], [], set(spec.seeds)
+    settings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    for record in records:
+        env, algorithm = record.env or spec.envs[0], record.algorithm or spec.algorithm
+        curves.append(
+            {
+                column: np.array(values, object if column in _TEXT else float)
+                for column, values in record.history.items()
+            }
+        )
+        evaluations.append(record.evaluations)
+        row = {column: hashable(getattr(record, column)) for column in RUN_COLUMNS}
+        row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
+        values = record.params | record.choices
+        rows.append(row | {name: hashable(value) for name, value in values.items()})
+        if env not in settings[record.config_id]:
+            usual = params_class(algorithm).defaults()
+            own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
+            settings[record.config_id][env] = own
+    spec = _with_reported_metrics(spec, curves) if spec.has_own_trainer else spec
+    longer, survived = _measure(spec, rows, curves, evaluations)
+    runs = _runs(spec, rows)
+    history, frames = _history(runs, curves), [_sorted(runs)] * 3
+    if longer or survived:
+        within = {index: {"status": "finished"} for index in survived}
+        frames = [
+            _sorted(_runs(spec, [row | changes.get(index, {}) for index, row in enumerate(rows)]))
+            for changes in (longer, within, within | longer)
+        ]
+    return Frames(frames[0], history, frames[1], frames[2], dict(settings), spec)
+
+
+def _with_reported_metrics(spec: Spec, curves: Sequence[History]) -> Spec:
+    found = (Metric(name) for curve in curves for name in with_prefix(curve, METRICS_PREFIX))
+    return replace(spec, metrics=list(dict.fromkeys([*spec.all_metrics, *found]))[:MAX_METRICS])
+
+
+def _sorted(runs: pd.DataFrame) -> pd.DataFrame:
+    return runs.sort_values(["config_id", "seed", "env", "rerun"], ignore_index=True)
+
+
+def _measure(
+    spec: Spec, rows: list[Row], curves: Sequence[History], evaluations: Sequence[list[Any]]
+) -> tuple[dict[int, Row], list[int]]:
+    """Add each run's measures at the spec's budget.
+
+    Returns those at any longer budget by row, and the rows that broke only after the spec's.
+    """
+    extended, paused, longer, survived = extensions(spec, rows), pauses(rows), {}, []
+    specs = {
+        steps: replace(spec, stop=spec.stop.extended_to(steps)) for steps in set(extended.values())
+    }
+    for index, (row, curve, evaluated) in enumerate(zip(rows, curves, evaluations, strict=True)):
+        row["paused_at"] = cut = None if row["held_out"] else paused.get(row["config_id"])
+        within = until_stop(spec.stop, curve) if row["extended_to"] else curve
+        row |= measures(spec, {} if cut == 0 else within, evaluated, row["pruned_at"], cut)
+        if row["extended_to"] and row["status"] in BROKEN and has_reached(spec.stop, curve):
+            survived.append(index)
+        row["extended_to"] = None
+        if steps := extended.get((row["config_id"], row["held_out"])):
+            longer[index] = measures(specs[steps], curve, evaluated) | {"extended_to": steps}
+    for index, cut in steps_in_the_time(spec, rows).items():
+        found = measures(spec, curves[index], cut=cut)
+        rows[index] |= {n: each for n, each in found.items() if not n.startswith(EVALUATION_PREFIX)}
+    return longer, survived
+
+
+def _runs(spec: Spec, rows: list[Row]) -> pd.DataFrame:
+    floats = [*_FLOATS, *spec.result_columns]
+    if_empty = dict.fromkeys([*RUN_COLUMNS, "held_out", *floats, *spec.params])
+    runs = pd.DataFrame(rows, columns=None if rows else list(if_empty))
+    # The copy joins the columns that `astype` has split, or pandas warns at the next new one.
+    runs = runs.astype(
+        dict.fromkeys(floats, float) | {"held_out": bool, "ended_early": bool}
+    ).copy()
+    speed = runs["steps"].astype(float) / runs["trial_seconds"].where(runs["trial_seconds"] > 0)
+    runs = runs.assign(steps_per_second=speed, **{n: None for n in spec.searched if n not in runs})
+    for column in ("started", "ended"):
+        runs[column] = pd.to_datetime(runs[column].astype(float), unit="s", utc=True)
+    return runs
+
+
+def _history(runs: pd.DataFrame, curves: list[dict[str, np.ndarray]]) -> pd.DataFrame:
+    lengths = runs["iterations"].to_numpy(int)
+    ends = lengths.cumsum()
+    data = {key: runs[key].array.repeat(lengths) for key in ("run_id", "rerun")}
+    names = [*_WHOLE, "score", "seconds", *_TEXT, *(name for curve in curves for name in curve)]
+    for name in dict.fromkeys(names):
+        column = np.full(lengths.sum(), np.nan, object if name in _TEXT else float)
+        for curve, end, length in zip(curves, ends, lengths, strict=True):
+            if name in curve:
+                column[end - length : end] = curve.pop(name)
+        data[name] = column.astype(int) if name in _WHOLE else column
+    return pd.DataFrame(data, copy=False)

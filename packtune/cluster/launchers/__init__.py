@@ -1,0 +1,1 @@
+"""Where the driver runs, and how Ray comes up for it."""

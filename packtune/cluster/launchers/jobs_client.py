@@ -1,0 +1,207 @@
+"""Submits a sweep as a Ray Job, and follows or stops it, through Ray's Jobs server."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import re
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from packtune.cluster.connection import WRONG_TOKEN
+from packtune.cluster.launchers.shipping import staged
+from packtune.envs.processes.hash_seed import users_hash_seed
+from packtune.errors import BadInput, describe_error, short_repr
+from packtune.process_state import environment
+from packtune.provenance.versions import versions
+from packtune.ray_compat import jobs_server_ray_version, literal_in_runtime_env
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.ownership import FolderKey
+from packtune.store.files.storage import Storage
+
+REQUEST = "request.json"
+# No user input enters this shell command: all that a user chose travels in REQUEST, as data.
+_ENTRYPOINT = "exec python -u -m packtune.cli.job_main"
+# Ray would otherwise kill a stopped job after three seconds, before its runs are saved.
+_CLEAN_STOP = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
+_PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
+# Enough of a followed log to hold Ray's reason for a failure.
+_KEPT_CHUNKS = 1000
+
+
+def job_variables(settings: Sequence[str]) -> dict[str, str]:
+    """Parse the `--env` options into the job's environment variables.
+
+    Each is NAME=VALUE, or a bare NAME, which takes this process's value and so keeps it off the
+    command line.
+    """
+    variables = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise BadInput("--env takes NAME or NAME=VALUE, with a name of letters, digits and _")
+        if not equals and name not in os.environ:
+            raise BadInput(f"--env {name}: that variable is not set here")
+        variables[name] = value if equals else os.environ[name]
+        # Python holds each such byte as a lone surrogate, on which Ray's workers crash.
+        if re.search(r"[\ud800-\udfff]", variables[name]):
+            raise BadInput(
+                f"--env {name}: Ray can pass only UTF-8; encode the value, say in base64"
+            )
+    return variables
+
+
+def check_destination(out: str) -> None:
+    """Raise BadInput unless `out` will outlast the job: an absolute path or a storage URI."""
+    if "://" in out:
+        Storage.check_uri(out)
+    elif not os.path.isabs(out):
+        raise BadInput(
+            f"--out {short_repr(out)} would lie in the job's temporary folder and be lost; give an "
+            "absolute path that every node shares, or an object store such as s3://bucket/folder"
+        )
+
+
+def _missing_reason(info: Any, log: str) -> str:
+    """Ray's reason for a job that failed with no exit of its driver, unless the log has it.
+
+    The runtime env could not be built, say, or the driver's node died.
+    """
+    failed_in_ray = info.status == "FAILED" and info.driver_exit_code is None
+    reason = (info.message or "").strip() if failed_in_ray else ""
+    return "" if reason in log else f"{reason}\n"
+
+
+class JobsClient:
+    """Talks to a Ray Jobs server for `packtune submit`, `status`, `logs` and `stop`."""
+
+    def __init__(self, address: str) -> None:
+        if not re.fullmatch(r"https?://[^@\s]+", address):
+            raise BadInput("--address takes the Jobs server's URL, such as http://127.0.0.1:8265")
+        import ray
+        from ray.job_submission import JobSubmissionClient
+
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        self.address = address.rstrip("/")
+        try:
+            # Ray's client prefers this variable, and then RAY_ADDRESS, to its argument.
+            with environment({"RAY_API_SERVER_ADDRESS": self.address}):
+                self._client: Any = JobSubmissionClient(self.address)
+            self._version = jobs_server_ray_version(self._client)
+        except ray.exceptions.AuthenticationError:
+            raise BadInput(f"the Jobs server at {address} {WRONG_TOKEN}") from None
+        except OSError:
+            raise BadInput(f"cannot reach a Ray Jobs server at {address}") from None
+        except (RuntimeError, KeyError, ValueError) as error:
+            missing = "ray[default]" in str(error)
+            reason = "install packtune[cluster]" if missing else describe_error(error)
+            raise BadInput(f"cannot use the Jobs server at {address}: {reason}") from None
+
+    def submit(
+        self,
+        spec: Spec,
+        options: dict[str, Any],
+        pip: Sequence[str],
+        variables: dict[str, str],
+        say: Callable[[str], None],
+    ) -> str:
+        """Upload the sweep's code and start it as a job. Returns the job's id.
+
+        `options` are the job's `out`, `simulate_gpus`, `retry_failed`, `accept_code_change` and
+        `trust`. The job signs its folder with a key of ours, so that it counts as the user's own.
+        """
+        ours = versions()["ray"]
+        if self._version.split(".")[:2] != ours.split(".")[:2]:
+            raise BadInput(f"the cluster runs Ray {self._version}, and packtune needs Ray {ours}")
+        with staged(spec, say) as (upload, folder):
+            request = {"spec": spec.written(), "folder": str(folder), "origin": str(spec.folder)}
+            request["key"] = vars(FolderKey.for_new_folder(options["out"].rstrip("/")))
+            (upload / REQUEST).write_text(json.dumps(request | options))
+            variables = users_hash_seed() | variables
+            literal = {name: literal_in_runtime_env(value) for name, value in variables.items()}
+            runtime_env = {"working_dir": str(upload), "env_vars": _CLEAN_STOP | literal}
+            return str(
+                self._client.submit_job(
+                    entrypoint=_ENTRYPOINT,
+                    submission_id=f"packtune-{uuid.uuid4().hex[:10]}",
+                    runtime_env=runtime_env | ({"pip": list(pip)} if pip else {}),
+                    metadata={"name": spec.name, "out": options["out"]},
+                )
+            )
+
+    @contextlib.contextmanager
+    def _errors_as_messages(self, job: str) -> Iterator[None]:
+        """Check the job's id, and turn the errors of a request about the job into BadInput."""
+        import aiohttp
+
+        if not re.fullmatch(r"[\w-]+", job):
+            raise BadInput(f"{short_repr(job)} is not a job id")
+        try:
+            yield
+        except (OSError, aiohttp.ClientError):
+            raise BadInput(
+                f"lost the Jobs server at {self.address}; the job is not affected"
+            ) from None
+        except RuntimeError as error:
+            reason = (
+                f"has no job {job}" if "404" in str(error) else f"answered {describe_error(error)}"
+            )
+            raise BadInput(f"the Jobs server at {self.address} {reason}") from None
+
+    def _ask(self, method: str, job: str) -> Any:
+        with self._errors_as_messages(job):
+            return getattr(self._client, method)(job)
+
+    def logs(self, job: str) -> str:
+        """The job's output, and Ray's reason if the job failed outside our code."""
+        log = str(self._ask("get_job_logs", job))
+        return log + _missing_reason(self._ask("get_job_info", job), log)
+
+    def follow(self, job: str, show: Callable[[str], None]) -> None:
+        """Pass the job's output to `show` as it comes, until the job has ended."""
+        latest: deque[str] = deque(maxlen=_KEPT_CHUNKS)
+
+        async def tail() -> None:
+            async for text in self._client.tail_job_logs(job):
+                latest.append(text)
+                show(text)
+
+        self._ask("get_job_status", job)  # Only this request says that a job is unknown.
+        with self._errors_as_messages(job):
+            asyncio.run(tail())
+        self._wait_for_end(job)
+        if reason := _missing_reason(self._ask("get_job_info", job), "".join(latest)):
+            show(reason)
+
+    def _wait_for_end(self, job: str) -> None:
+        while not self._ask("get_job_status", job).is_terminal():
+            time.sleep(0.5)
+
+    def exit_status(self, job: str) -> int:
+        """The exit status of an ended job, as `packtune run` would have given it."""
+        info = self._ask("get_job_info", job)
+        if info.status == "STOPPED":
+            return 130
+        if info.status == "SUCCEEDED":
+            return 0
+        return 2 if info.driver_exit_code == 2 else 1
+
+    def status(self, job: str) -> str:
+        """Describe the job's state, with its latest progress or how it ended.
+
+        Read from the log, because the sweep folder may be out of this machine's reach.
+        """
+        info, log = self._ask("get_job_info", job), self.logs(job)
+        about = f"{info.metadata.get('name')} -> {info.metadata.get('out')}"
+        starts = [found.start() for found in _PROGRESS.finditer(log)]
+        latest = log[starts[-1] :] if starts else info.message or ""
+        return f"{job}: {str(info.status).lower()}; {about}\n{latest}".rstrip()
+
+    def stop(self, job: str) -> None:
+        """Stop a job, and wait until it has saved its runs and ended."""
+        self._ask("stop_job", job)
+        self._wait_for_end(job)

@@ -1,0 +1,1 @@
+"""Graphs, transfers and all else that only a GPU needs."""

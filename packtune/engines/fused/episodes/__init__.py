@@ -1,0 +1,1 @@
+"""What a stack learns from finished episodes: totals, recent returns and evaluations."""

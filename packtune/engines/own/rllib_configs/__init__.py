@@ -1,0 +1,1 @@
+"""The `rllib_config` engine: the user's own `AlgorithmConfig`."""

@@ -1,0 +1,188 @@
+"""Trains one run of the user's `AlgorithmConfig`, in the trial's actor on its placement group."""
+
+import contextlib
+import os
+import pickle
+import random
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray.cloudpickle
+import torch
+
+from packtune.engines.base import Allocation, IterationResult, Outcome, PolicyWeights, RunFailure
+from packtune.engines.devices import set_up_device
+from packtune.engines.own.opaque import OpaqueTrainer
+from packtune.engines.own.rllib_configs.callbacks import (
+    callback_functions,
+    has_callback_objects,
+    restore_callbacks,
+    saved_callbacks,
+    with_added_policies,
+)
+from packtune.engines.own.rllib_configs.results import Result, never_logged
+from packtune.engines.rllib.trainer import NAN_IN_A_DISTRIBUTION, STRICT
+from packtune.engines.seeding import Stream, derived_seed
+from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.errors import close_name
+from packtune.provenance.code_hashes import users_modules
+from packtune.resources.bundles import ONE, units
+from packtune.search_spaces.configs import Run
+from packtune.search_spaces.schema.metrics import MAX_METRICS
+from packtune.secret_values import Mask
+from packtune.store.runs.checkpoints import EngineState
+from packtune.store.runs.work_folders import WorkFolder
+from packtune.user_code import MODULE_PREFIX
+
+
+class RLlibConfigTrainer(OpaqueTrainer):
+    """The score is RLlib's `episode_return_mean`, and each policy's return is a metric."""
+
+    def __init__(
+        self,
+        config: Any,
+        run: Run,
+        allocation: Allocation,
+        saved: EngineState | None,
+        watch: StallWatch,
+    ) -> None:
+        super().__init__()
+        self._run, self._allocation, self._watch = run, allocation, watch
+        self._steps: int = saved["steps"] if saved else 0
+        self._metrics = dict.fromkeys(each.name for each in run.env.metrics)
+        self._logged: set[str] = set(saved.get("logged", ())) if saved else set()
+        self.inexact = {run.key: None} if saved else {}
+        share = 0 if run.params.num_learners else allocation.share
+        self._process = set_up_device(share, allocation.simulated)
+        torch.set_num_threads(max(int(run.params.num_cpus_for_main_process), 1))
+        # Those steps enter the seed, so that a resumed run does not draw the same numbers again.
+        seed = derived_seed(run.seed, Stream.PROCESS, self._steps) % 2**30
+        for seed_generator in (random.seed, np.random.seed, torch.manual_seed):
+            seed_generator(seed)
+        _send_users_code_by_value()
+        if saved and "callbacks" in saved:
+            config = with_added_policies(config, saved["callbacks"])
+        self.algorithm: Any = self._placed(config).debugging(seed=seed).build_algo()
+        if saved:
+            self._restore(saved)
+
+    def _restore(self, saved: EngineState) -> None:
+        self.algorithm.set_state(pickle.loads(saved["algorithm"]))
+        if saved["replay"]:
+            self.algorithm.local_replay_buffer.set_state(pickle.loads(saved["replay"]))
+        has_functions = any(callback_functions(self.algorithm.config))
+        lost = ["whatever its callback functions keep"] if has_functions else []
+        if "callbacks" in saved:
+            lost += restore_callbacks(self.algorithm, saved["callbacks"])
+        elif has_callback_objects(self.algorithm.config):
+            lost.append("its callbacks' attributes")
+        if lost:
+            self.notes.append(f"when it resumed it lost {', '.join(lost)}, which began anew")
+
+    def _placed(self, config: Any) -> Any:
+        """With the shares that its bundles have. RLlib's silent time-outs are off, unless set."""
+        usual, is_real = type(config)(), not self._allocation.simulated
+        for name, value in STRICT.items():
+            if getattr(config, name) == getattr(usual, name):
+                setattr(config, name, value)
+        runner_share = units(self._run.params.num_gpus_per_env_runner) / ONE
+        return config.env_runners(num_gpus_per_env_runner=runner_share * is_real).learners(
+            num_gpus_per_learner=self._allocation.share / ONE * is_real,
+            num_cpus_per_learner=1 if config.num_learners else "auto",
+        )
+
+    def iterate(self) -> dict[str, Outcome]:
+        try:
+            self._watch.begin(self._run.key)
+            outcome = self._outcome(Result(self.algorithm.train()))
+        except Stalled:
+            limit = f"{self._watch.seconds:g} s (recovery.stall_seconds)"
+            outcome = RunFailure("failed", f"an iteration took more than {limit}")
+        except (ValueError, RuntimeError) as error:
+            if not re.search(NAN_IN_A_DISTRIBUTION, str(error)):
+                raise
+            outcome = RunFailure("diverged", "the policy's outputs are not finite")
+        finally:
+            self._watch.end()
+        return {self._run.key: outcome}
+
+    def _outcome(self, result: Result) -> Outcome:
+        steps = max(result.steps - self._steps, 0)
+        self._steps += steps
+        if self.algorithm.config.is_multi_agent:
+            policies = [name for name in result.policy_returns if name not in self._metrics]
+            self._metrics |= dict.fromkeys(policies[: MAX_METRICS - len(self._metrics)])
+        metrics = {name: result.metric(name) for name in self._metrics}
+        self._logged |= result.logged_names | {name for name in metrics if len(metrics[name])}
+        missing = [each.name for each in self._run.env.metrics if each.name not in self._logged]
+        lack = RunFailure("failed", never_logged(missing[0], self._logged)) if missing else None
+        # A callback may log only now and then, so just a likely misspelling fails at once.
+        if lack and close_name(missing[0], self._logged - self._metrics.keys()):
+            return lack
+        episodes = [(score, 0) for score in result.score]
+        evaluated = result.evaluation_score
+        statistics = {"evaluation_score": float(evaluated[0])} if len(evaluated) else {}
+        weights = self._weights()
+        return IterationResult(steps, episodes, statistics, weights, metrics=metrics, lack=lack)
+
+    def _weights(self) -> np.ndarray:
+        modules = self.algorithm.learner_group.get_weights()
+        arrays = (
+            np.asarray(weights[name], np.float32).ravel()
+            for _, weights in sorted(modules.items())
+            for name in sorted(weights)
+        )
+        return np.concatenate([np.empty(0, np.float32), *arrays])
+
+    def save(self, key: str) -> EngineState:
+        replay = getattr(self.algorithm, "local_replay_buffer", None)
+        return {
+            "exact": False,
+            "steps": self._steps,
+            "algorithm": ray.cloudpickle.dumps(self.algorithm.get_state()),
+            "replay": replay is not None and ray.cloudpickle.dumps(replay.get_state()),
+            "callbacks": saved_callbacks(self.algorithm),
+            "logged": sorted(self._logged),
+        }
+
+    def policy(self, key: str) -> PolicyWeights:
+        """Only RLlib can load the user's modules, so they go into its own kind of checkpoint."""
+        with contextlib.closing(WorkFolder(self._allocation.location, key)) as work:
+            self.algorithm.save_to_path(str(work.files / "checkpoint"))
+            _blank_secrets(work.files / "checkpoint", Mask.of(self._run.params.as_dict()))
+        return {}
+
+    def drop(self, keys: Collection[str]) -> None:
+        if keys:
+            self.close()
+
+    def actors(self) -> list[dict[str, Any]]:
+        return [self._process.facts("main")]
+
+    def computed_in(self) -> dict[str, Any]:
+        is_on_gpu = self._allocation.share and not self._allocation.simulated
+        return {"device": "cuda" if is_on_gpu else "cpu", "stack_size": 1, "compiled": None}
+
+    def close(self) -> None:
+        algorithm, self.algorithm = self.algorithm, None
+        if algorithm is not None:
+            algorithm.stop()
+
+
+def _blank_secrets(checkpoint: Path, mask: Mask) -> None:
+    """RLlib pickles the whole config. Stars of the same length leave those pickles whole."""
+    for secret in map(os.fsencode, mask.long_values):
+        for path in checkpoint.rglob("*.pkl"):
+            if secret in (content := path.read_bytes()):
+                path.write_bytes(content.replace(secret, b"*" * len(secret)))
+
+
+def _send_users_code_by_value() -> None:
+    """RLlib's remote actors cannot import the user's files by name."""
+    files = [name for name in sys.modules if name.startswith(MODULE_PREFIX)]
+    for name in (*files, *users_modules()):
+        ray.cloudpickle.register_pickle_by_value(sys.modules[name])

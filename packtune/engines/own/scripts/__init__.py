@@ -1,0 +1,1 @@
+"""The `script` engine: any command that prints or logs its score."""

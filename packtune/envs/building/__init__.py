@@ -1,0 +1,1 @@
+"""Builds the env that a spec names, with its settings and wrappers."""

@@ -1,0 +1,153 @@
+"""Makes sense of an `env_config` that does not fit its constructor as keywords.
+
+Either the env is in RLlib's form, and its first argument takes all settings as one dict, or a
+setting is misspelt or missing.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from inspect import Parameter
+from types import CodeType
+from typing import Any, is_typeddict
+
+from packtune.envs.building.yaml_lines import flow_yaml
+from packtune.errors import BadInput, closest, place_of_definition
+
+NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_DICT_NAME = re.compile(
+    r"(?i)(.*_|env)?(config(uration)?|conf|cfg|settings|options|opts|param(eter)?s|context|ctx)"
+)
+_DICT_TYPE = re.compile(r"(?i)dict|mapping|EnvContext|EnvConfig")
+
+
+def parameters_of(maker: Callable[..., Any]) -> Mapping[str, Parameter]:
+    """Those of a class are its `__init__`'s, which a generic base class would hide."""
+    try:
+        if isinstance(maker, type) and inspect.isfunction(maker.__init__):  # type: ignore[misc]
+            own = list(inspect.signature(maker.__init__).parameters.values())[1:]  # type: ignore[misc]
+            return {each.name: each for each in own}
+        return inspect.signature(maker).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+class Misfit:
+    """How `settings` fail to be a constructor's keywords, beside those that it gets as `preset`."""
+
+    def __init__(
+        self, maker: Callable[..., Any], settings: Mapping[str, Any], preset: Mapping[str, Any]
+    ) -> None:
+        self._maker = _receiver(maker)
+        parameters = parameters_of(self._maker).values()
+        self._named = [each.name for each in parameters if each.kind in NAMED]
+        self.unnamed = [name for name in settings if name not in {*self._named, *preset}]
+        """The settings that have no argument of their own."""
+        self._open = [
+            each
+            for each in parameters
+            if each.kind in NAMED and each.name not in {*settings, *preset}
+        ]
+        self._missing = [each.name for each in self._open if each.default is Parameter.empty]
+        self._takes_any = not parameters or any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+    def __bool__(self) -> bool:
+        return bool(self._missing or (self.unnamed and not self._takes_any))
+
+    def dict_argument(self, written: Mapping[str, Any]) -> str:
+        """The argument that takes the `unnamed` settings as a dict.
+
+        Raises BadInput where there is none or that is in doubt, with the lines that mend it.
+        Those quote the settings as they were `written`.
+        """
+        first, misspelt = self._candidate(), self._misspelt()
+        if first and self._looks_up_the_settings():
+            return first.name
+        if first and self._is_declared_as_dict(first) and not misspelt:
+            return first.name
+        raise BadInput(self._advice(written, first, misspelt))
+
+    def _candidate(self) -> Parameter | None:
+        """The first argument, unless something shows that it takes no dict."""
+        first = next((each for each in self._open if each.name == self._named[0]), None)
+        if not first or set(self._missing) - {first.name}:
+            return None
+        is_plain = re.match(r"(<class ')?(int|float|bool|str|list|tuple)\b", str(first.annotation))
+        default = first.default
+        may_be_dict = default is Parameter.empty or default is None or isinstance(default, Mapping)
+        return first if may_be_dict and not is_plain else None
+
+    def _is_declared_as_dict(self, argument: Parameter) -> bool:
+        return bool(
+            _DICT_NAME.fullmatch(argument.name)
+            or _DICT_TYPE.search(str(argument.annotation))
+            or is_typeddict(argument.annotation)
+            or isinstance(argument.default, Mapping)
+            or (argument.name == "_" and not self.unnamed)
+        )
+
+    def _looks_up_the_settings(self) -> bool:
+        """Whether the constructor spells out each unnamed setting, as `cfg["size"]` does."""
+        code = getattr(_function_of(self._maker), "__code__", None)
+        return bool(code and self.unnamed) and set(self.unnamed) <= set(_texts_in(code))
+
+    def _misspelt(self) -> dict[str, str]:
+        """The argument that each unnamed setting is close to, if it is close to any."""
+        names = [each.name for each in self._open]
+        found = {name: closest(name, names, cutoff=0.75) for name in self.unnamed}
+        return {name: meant for name, meant in found.items() if meant}
+
+    def _advice(
+        self, written: Mapping[str, Any], first: Parameter | None, misspelt: dict[str, str]
+    ) -> str:
+        missing = [name for name in self._missing if name not in misspelt.values()]
+        unknown = [] if self._takes_any else [n for n in self.unnamed if n not in misspelt]
+        lone = missing or ([first.name] if first and not misspelt else [])
+        if len(unknown) == len(lone) == 1:
+            misspelt, missing, unknown = misspelt | {unknown[0]: lone[0]}, [], []
+        as_keywords = {
+            misspelt.get(name, name): value
+            for name, value in written.items()
+            if name not in unknown
+        } | dict.fromkeys(missing, "VALUE")
+        names = ", ".join(map(repr, [*misspelt, *unknown] or missing))
+        how = "got an unexpected keyword argument" if misspelt or unknown else "needs"
+        fault = (
+            f"the env's constructor{place_of_definition(self._maker)} {how} {names}; it takes "
+            f"{', '.join(self._named) or 'none'}."
+        )
+        if not first:
+            return f"{fault} Write `{_line(as_keywords)}`"
+        own = {name: value for name, value in written.items() if name not in self.unnamed}
+        as_dict = {first.name: {n: value for n, value in written.items() if n not in own}} | own
+        return (
+            f"{fault} If each setting is a keyword, write `{_line(as_keywords)}`. If {first.name} "
+            f"takes them as one dict, as in RLlib, rename it to env_config, or write "
+            f"`{_line(as_dict)}`"
+        )
+
+
+def _receiver(maker: Callable[..., Any]) -> Callable[..., Any]:
+    """A class whose constructor takes only `*args` and `**kwargs` passes them on to its base."""
+    for kind in maker.__mro__ if isinstance(maker, type) else ():
+        if any(each.kind in NAMED for each in parameters_of(kind).values()):
+            return kind
+        if not parameters_of(kind):
+            break
+    return maker
+
+
+def _function_of(maker: Callable[..., Any]) -> Callable[..., Any]:
+    return inspect.unwrap(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
+
+
+def _texts_in(code: Any) -> Iterator[str]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _texts_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _line(settings: dict[str, Any]) -> str:
+    return f"env_config: {flow_yaml(settings)}"

@@ -1,0 +1,97 @@
+"""The envs of a sweep: one for each distinct `env_config`, each examined once."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from packtune.envs.building.builder import EnvBuilder, env_of, registered_entry
+from packtune.envs.inspection.examining import EnvDoesNotBuild, examine
+from packtune.errors import BadInput, short_repr
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
+from packtune.search_spaces.configs import RunEnv, digest
+from packtune.search_spaces.schema.axes import RANGES, WHOLE_RANGES
+from packtune.search_spaces.schema.spec import Spec
+from packtune.user_code import trying_user_code
+
+
+class EnvCatalog:
+    """Gives each config its env, with the facts that it has under that config's settings.
+
+    `first` holds the facts under the first value of each searched setting, once `examine_first`
+    has succeeded. Until then, envs are handed out unexamined. A setting that is drawn from a range
+    of floats is taken not to change the facts, since each sample would otherwise cost a build.
+    """
+
+    def __init__(self, spec: Spec, awaits_setup: bool = False) -> None:
+        self._awaits_setup = awaits_setup
+        first_values = {name: axis.values[0] for name, axis in spec.params.items()}
+        settings = spec.env_config | with_prefix(first_values, ENV_PREFIX)
+        self._first_env = env_of(spec, settings)
+        self._stall_seconds = spec.recovery.stall_seconds
+        self._searched = [
+            n.removeprefix(ENV_PREFIX) for n in spec.searched if n.startswith(ENV_PREFIX)
+        ]
+        self._asks_lives = any(name.endswith("terminal_on_life_loss") for name in spec.params)
+        self._float_ranges = {
+            name
+            for name, axis in with_prefix(spec.params, ENV_PREFIX).items()
+            if axis.form in RANGES and axis.form not in WHOLE_RANGES
+        }
+        self._known: dict[str, EnvFacts] = {}
+        self._follows_count = False
+        self.first: EnvFacts | None = None
+
+    def examine_first(self) -> None:
+        """Examine the env under the first value of each searched setting, and set `first`.
+
+        Raises BadInput where the env cannot be found or built, or may need the spec's `setup`.
+        """
+        first = self._facts(self._first_env)
+        if self._awaits_setup and (fault := first.mistake or first.trouble):
+            raise EnvDoesNotBuild(fault)
+        self.first = first
+        # The id may only now be registered. A sweep must not depend on what was imported before.
+        entry = registered_entry(self._first_env.reference)
+        self._first_env = replace(self._first_env, registered=entry)
+        self._follows_count = first.is_vector and not EnvBuilder(self._first_env).takes_any_count
+        self._known[self._key(self._first_env)] = self.first
+
+    @property
+    def first_env(self) -> RunEnv:
+        return self.env_for(self._first_env.settings, self._first_env.count)
+
+    def _key(self, env: RunEnv) -> str:
+        settings = {n: value for n, value in env.settings.items() if n not in self._float_ranges}
+        return digest([settings, env.count if self._follows_count else 0])
+
+    def env_for(self, settings: Mapping[str, Any], count: int) -> RunEnv:
+        """The env for a config with this `env_config` and number of envs, examined once.
+
+        If it does not build under these settings, it gets the first env's facts. Its runs can then
+        be planned, and will fail with the env's own error. A number of envs that it refuses is a
+        mistake, so that config is skipped.
+        """
+        env = replace(self._first_env, settings=settings, count=count)
+        if self.first is None:
+            return env
+        if (key := self._key(env)) not in self._known:
+            try:
+                self._known[key] = self._facts(env)
+            except BadInput as error:
+                as_first = replace(env, count=self._first_env.count)
+                mistake = str(error) if self._key(as_first) == self._key(self._first_env) else None
+                self._known[key] = replace(self.first, mistake=mistake, trouble=None)
+        return replace(env, facts=self._known[key])
+
+    def _facts(self, env: RunEnv) -> EnvFacts:
+        with trying_user_code():
+            facts = examine(builder := EnvBuilder(env), self._stall_seconds, self._asks_lives)
+        shown = builder.mask.data(dict(env.settings))
+        own = (name for name in self._searched if name in env.settings.keys() - self._float_ranges)
+        if values := ", ".join(f"{name}={short_repr(shown[name])}" for name in own):
+            mistake, trouble = (
+                each and f"with {values}, {each}" for each in (facts.mistake, facts.trouble)
+            )
+            return replace(facts, mistake=mistake, trouble=trouble)
+        return facts

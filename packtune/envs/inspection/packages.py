@@ -1,0 +1,97 @@
+"""Finds the installed packages on which an env rests, with their versions."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from types import FunctionType, ModuleType
+
+from gymnasium.envs.registration import EnvSpec
+
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.families import family_of
+from packtune.envs.builtin import arcade
+from packtune.errors import BadInput
+from packtune.provenance.code_hashes import OUR_PACKAGES, users_modules
+from packtune.provenance.versions import versions
+from packtune.search_spaces.configs import RunEnv
+from packtune.user_code import MODULE_PREFIX
+
+
+def env_packages(env: RunEnv) -> dict[str, str]:
+    """The version of the env's own package, and of those that its modules import directly.
+
+    This imports the env's code. The packages that `versions` lists anyway are left out.
+    """
+    if env.trainer_code is not None:
+        return {}
+    if arcade.is_arcade(env.reference):
+        names = {"ale_py" if arcade.ATARI in env.reference.upper() else "envpool"}
+    else:
+        home, own = _home_of(env), users_modules()
+        wrapping = [wrapper.use.partition(":")[0] for wrapper in env.wrappers]
+        modules = set(filter(None, map(sys.modules.get, [home, *own])))
+        modules |= {base for module in modules for base in _modules_of_base_classes(module)}
+        used = {
+            home,
+            *(name for name in wrapping if name in sys.modules),
+            *(name for module in modules for name in _names_used_by(module)),
+        }
+        names = {name.partition(".")[0] for name in used - own.keys()}
+        if (family := family_of(env.reference.rpartition(":")[2])) and family.module in names:
+            names |= set(family.simulators)
+    names -= {
+        "",
+        "__main__",
+        "typing_extensions",
+        *OUR_PACKAGES,
+        *sys.stdlib_module_names,
+        *versions(),
+    }
+    found = {name: _version(name) for name in sorted(names) if not name.startswith(MODULE_PREFIX)}
+    return {name: version for name, version in found.items() if version}
+
+
+def _home_of(env: RunEnv) -> str:
+    """Import the module that defines the env, and return its name."""
+    with contextlib.suppress(BadInput, ImportError):
+        maker = EnvBuilder(env).maker()
+        entry = (
+            maker.entry_point or maker.vector_entry_point if isinstance(maker, EnvSpec) else maker
+        )
+        while isinstance(entry, functools.partial):
+            entry = entry.func
+        if not isinstance(entry, str):
+            return str(getattr(entry, "__module__", ""))
+        __import__(name := entry.partition(":")[0])
+        return name
+    return ""
+
+
+def _modules_of_base_classes(module: ModuleType) -> Iterator[ModuleType]:
+    """Not Python's own, since any library may put its classes there: MuJoCo does in `builtins`."""
+    for value in list(vars(module).values()):
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            names = {base.__module__ for base in value.__mro__} - sys.stdlib_module_names
+            yield from filter(None, map(sys.modules.get, names))
+
+
+def _names_used_by(module: ModuleType) -> Iterator[str]:
+    yield module.__name__
+    for value in list(vars(module).values()):
+        if isinstance(value, ModuleType):
+            yield value.__name__
+        elif isinstance(value, type | FunctionType):
+            yield str(value.__module__)
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    """Asks by the package's own name first, since listing all distributions takes a second."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return ", ".join(sorted(set(map(metadata.version, _distributions().get(package, []))))) or None
+
+
+_distributions = functools.cache(metadata.packages_distributions)

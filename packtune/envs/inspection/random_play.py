@@ -1,0 +1,111 @@
+"""Plays an env at random, to find out about it before a sweep."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.saving.pickles import saved_state, with_state
+from packtune.envs.spaces.actions import ActionDecoder, axes_of
+from packtune.envs.spaces.facts import spaces_of
+from packtune.envs.spaces.masks import mask_reader, write_mask
+from packtune.hyperparameters.env_facts import EnvFacts, MaskSource, StepTime
+
+_MASK_SOURCES: tuple[MaskSource, ...] = ("observation", "action_masks()", "info")
+# A first step may pay for warming up, so more are timed, unless each takes a second.
+_TIMED_STEPS = 3
+_COMPARED_STEPS = 8
+
+
+class Player:
+    """Plays seeded random actions, legal ones where the env has a mask, and notes what it sees."""
+
+    def __init__(self, env: Any, facts: EnvFacts, seed: int = 0) -> None:
+        self._env, self._facts, self._random = env, facts, np.random.default_rng(seed)
+        self._seed = seed
+        actions = spaces_of(env)[1]
+        self._decoder, self._axes = ActionDecoder(actions), axes_of(actions)
+        self.count = env.num_envs if facts.is_vector else 1
+        self._legal = np.ones((self.count, sum(facts.choices)), bool)
+        self._times: list[StepTime] = []
+        self.is_done = self.lives = False
+        self.ended = np.zeros(self.count, bool)
+        """Which envs ended an episode in the last step. If any did, all are reset."""
+        self.info: Any = {}
+        self.mask_source: MaskSource | None = None
+
+    @property
+    def step_time(self) -> StepTime:
+        return min(self._times, default=StepTime())
+
+    def wants_more_timing(self) -> bool:
+        return len(self._times) < _TIMED_STEPS and self.step_time.seconds < 1
+
+    def reset(self) -> None:
+        observation, info = self._env.reset(seed=self._seed)
+        self.is_done, self.lives = False, "lives" in info
+        self._read_mask(observation, info)
+
+    def _read_mask(self, observation: Any, info: Any) -> None:
+        for source in [self.mask_source] if self.mask_source else _MASK_SOURCES:
+            # A mask that does not fit is no mistake, unless the spec asks for masks.
+            with contextlib.suppress(Exception):
+                if (mask := mask_reader(self._env, source)(observation, info)) is not None:
+                    write_mask(mask, self._legal if self._facts.is_vector else self._legal[0])
+                    self.mask_source = source
+                    return
+
+    def _action(self) -> Any:
+        ends = np.cumsum(self._facts.choices, dtype=int)
+        draws = np.split(self._random.random(self._legal.shape) + self._legal, ends, axis=1)[:-1]
+        low, high, centre, radius = self._axes
+        spread = self._random.uniform(-1, 1, (self.count, len(low)))
+        axes = np.clip(centre + radius * spread, low, high)
+        flat = np.column_stack([*(each.argmax(1) for each in draws), axes]).astype(np.float32)
+        return self._decoder.batch(flat) if self._facts.is_vector else self._decoder.each(flat)[0]
+
+    def step(self) -> tuple[Any, bytes]:
+        """Returns the action, and what came of it."""
+        if self.is_done:
+            self.reset()
+        action, began, cpu = self._action(), time.perf_counter(), time.process_time()
+        observation, *outcome, info = self._env.step(action)
+        self._times.append(StepTime(time.perf_counter() - began, time.process_time() - cpu))
+        self.ended = np.logical_or(np.ravel(outcome[1]), np.ravel(outcome[2]))
+        self.is_done = bool(self.ended.any())
+        self._read_mask(observation, info)
+        self.info = info
+        return action, as_bytes(observation, *outcome)
+
+    def record(self) -> Callable[[EnvBuilder], bool] | None:
+        """Save the env's state and play on. Returns a test of whether a new env plays the same."""
+        if self.is_done:
+            self.reset()
+        try:
+            state = saved_state(self._env)
+        except Exception:
+            return None
+        steps: list[tuple[Any, bytes]] = []
+        while len(steps) < _COMPARED_STEPS and not (steps and self.is_done):
+            steps.append(self.step())
+        next_start = as_bytes(self._env.reset()[0])
+
+        def replay(builder: EnvBuilder) -> bool:
+            with contextlib.closing(builder.sample()) as fresh:
+                env = with_state(fresh, state)
+                same = all(as_bytes(*env.step(action)[:4]) == seen for action, seen in steps)
+                return same and as_bytes(env.reset()[0]) == next_start
+
+        return replay
+
+
+def as_bytes(*values: Any) -> bytes:
+    def content(value: Any) -> bytes:
+        if isinstance(value, dict | tuple):
+            return as_bytes(*(value.values() if isinstance(value, dict) else value))
+        return repr(np.asarray(value).tolist()).encode()
+
+    return b",".join(map(content, values))

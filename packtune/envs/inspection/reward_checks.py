@@ -1,0 +1,73 @@
+"""Finds out before a sweep whether two forms of an env pay differently for the same behaviour."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.inspection.random_play import Player, as_bytes
+from packtune.envs.stepping.raw_rewards import reward_tap
+from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.search_spaces.configs import RunEnv
+
+_STEPS, _SECONDS = 300, 1.0
+Step = tuple[bytes, float]
+"""All that happened in a step but its reward, and that raw reward."""
+
+
+class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._tap = reward_tap(env)
+        self.steps: list[Step] = []
+
+    def step(self, action: Any) -> Any:
+        before = self._tap.total if self._tap else 0
+        observation, reward, terminated, truncated, _ = result = self.env.step(action)
+        flat = np.asarray(gym.spaces.flatten(self.observation_space, observation))
+        paid = self._tap.total - before if self._tap else np.asarray(reward, float).item()
+        self.steps.append((flat.tobytes() + as_bytes(action, terminated, truncated), paid))
+        return result
+
+
+def _random_play(env: RunEnv, stall_seconds: float) -> list[Step]:
+    """Empty where it cannot be played here. This machine need not be one that trains."""
+    if env.facts.is_torch or env.facts.is_vector:
+        return []
+    with (
+        contextlib.suppress(Exception, SystemExit, Stalled),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.closing(StallWatch(stall_seconds, ends_process=False)) as watch,
+    ):
+        watch.begin("")
+        with contextlib.closing(_Recorder(EnvBuilder(env).sample())) as recorder:
+            player, until = Player(recorder, env.facts), time.monotonic() + _SECONDS
+            player.reset()
+            while len(recorder.steps) < _STEPS and time.monotonic() < until:
+                player.step()
+            return recorder.steps
+    return []
+
+
+def _pays_otherwise(first: Sequence[Step], second: Sequence[Step]) -> bool:
+    pairs = list(zip(first, second, strict=False))
+    is_same_play = all(ours[0] == theirs[0] for ours, theirs in pairs)
+    return is_same_play and not all(np.isclose(ours[1], theirs[1]) for ours, theirs in pairs)
+
+
+def rewards_differ(envs: Sequence[RunEnv], stall_seconds: float) -> bool:
+    """Whether the same random actions lead to the same states in two of these, at another pay.
+
+    False proves nothing: random play may never come to a reward that differs.
+    """
+    first = _random_play(envs[0], stall_seconds)
+    others = (_random_play(each, stall_seconds) for each in envs[1:])
+    if not any(_pays_otherwise(first, each) for each in others):
+        return False
+    # Unless the env's rewards ignore its seed.
+    return not _pays_otherwise(first, _random_play(envs[0], stall_seconds))

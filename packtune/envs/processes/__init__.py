@@ -1,0 +1,1 @@
+"""Steps a trial's envs in processes of their own."""

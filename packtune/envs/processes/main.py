@@ -1,0 +1,131 @@
+"""The program that forks env processes. Each holds parts of runs' envs, and calls them as told.
+
+A message is a list of calls, each as (part, method, arguments). The answer has a result or an
+`EnvFailure` for each. Actions and steps lie in shared memory.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.failures import EnvFailure
+from packtune.envs.processes.shared_arrays import Layout, mapped
+from packtune.envs.stepping.hosts import InProcess, WatchedEnvs
+from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs, StepArrays
+from packtune.envs.stepping.stalls import StallWatch
+
+IDLE = -1
+STATUS = np.dtype(
+    [("part", "i8"), ("since", "f8"), ("pid", "i8"), ("exit_code", "i8"), ("has_exited", "i8")]
+)
+"""`part` is the one that is being called, or IDLE. A status can be read during a hang."""
+_PR_SET_PDEATHSIG = 1
+
+
+def step_arrays(arrays: Sequence[np.ndarray], wanted: EnvsWanted) -> StepArrays:
+    observations, outcomes, *info = arrays
+    return StepArrays(observations, outcomes, dict(zip(wanted.info, info, strict=True)))
+
+
+class _Parts:
+    def __init__(self, host: InProcess) -> None:
+        self._host = host
+        self.held: dict[int, tuple[WatchedEnvs, np.ndarray, StepArrays]] = {}
+
+    def open(
+        self,
+        part: int,
+        wanted: EnvsWanted,
+        saved: Sequence[SavedEnvs] | None,
+        positions: range,
+        path: str,
+        layout: Layout,
+    ) -> None:
+        own = slice(positions.start, positions.stop)
+        actions, *arrays = (each[own] for each in mapped(path, layout))
+        envs = self._host.open("", wanted, saved, positions)
+        self.held[part] = envs, actions, step_arrays(arrays, wanted)
+
+    def reset(self, part: int, seed: int | None) -> None:
+        envs, _, out = self.held[part]
+        envs.reset(seed, out)
+
+    def step(self, part: int) -> None:
+        envs, actions, out = self.held[part]
+        envs.step(actions, out)
+
+    def save(self, part: int) -> Sequence[SavedEnvs] | None:
+        return self.held[part][0].save()
+
+    def close(self, part: int) -> None:
+        if part in self.held:
+            self.held.pop(part)[0].close()
+
+
+def _end_with_parent() -> None:
+    """An env that hangs would otherwise outlive a trial that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(connection: Connection, status: np.void) -> None:
+    """Answer calls until the trial closes the connection."""
+    _end_with_parent()
+    os.setsid()
+    # For an env that draws from numpy's global generator, which a fork leaves the same in all.
+    np.random.seed()
+    sys.path[:], env, stall_seconds = connection.recv()
+    parts = _Parts(InProcess(EnvBuilder(pickle.loads(env)), StallWatch(stall_seconds)))
+    connection.send([])
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            answers: list[Any] = []
+            for part, method, arguments in connection.recv():
+                status["since"], status["part"] = time.monotonic(), part
+                try:
+                    answers.append(getattr(parts, method)(part, *arguments))
+                except EnvFailure as failure:
+                    answers.append(failure)
+            status["part"] = IDLE
+            connection.send_bytes(pickle.dumps(answers))
+
+
+def launch(status_path: str, descriptors: list[int]) -> None:
+    """Fork a process for each connection. As each ends, so does all that it has started."""
+    _end_with_parent()
+    (statuses,) = mapped(status_path, [((len(descriptors),), STATUS)])
+    gc.freeze()  # The collector would copy every shared page.
+    children = {}
+    for index, (descriptor, status) in enumerate(zip(descriptors, statuses, strict=True)):
+        # The only other thread is that of Arrow's allocator, which is made for forks.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if not pid:
+            for later in descriptors[index + 1 :]:
+                os.close(later)
+            return serve(Connection(descriptor), status)
+        os.close(descriptor)
+        status["pid"], children[pid] = pid, status
+    while children:
+        pid, how = os.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        status = children.pop(pid)
+        status["exit_code"], status["has_exited"] = os.waitstatus_to_exitcode(how), True
+    return None
+
+
+if __name__ == "__main__":
+    launch(sys.argv[1], [int(each) for each in sys.argv[2:]])

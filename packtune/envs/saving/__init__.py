@@ -1,0 +1,1 @@
+"""Saves an env's state for a checkpoint, and restores it."""

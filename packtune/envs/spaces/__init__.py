@@ -1,0 +1,1 @@
+"""Lays observations, actions and action masks out as flat rows."""

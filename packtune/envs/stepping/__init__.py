@@ -1,0 +1,1 @@
+"""Steps a run's envs as a batch, and adds up their rewards and metrics."""

@@ -1,0 +1,35 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018), with the defaults of its authors' code."""
+
+import math
+from collections.abc import Iterator
+
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.off_policy import TwinCriticParams
+from packtune.hyperparameters.parameter import number, shape
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import NonNegative, SmallCount
+
+
+class TD3Params(TwinCriticParams):
+    algorithm = "TD3"
+
+    actor_lr = 3e-4
+    fcnet_activation = "relu"
+
+    policy_delay: SmallCount = shape(2, "The critics' updates for each one of the actor.")
+    exploration_noise: NonNegative = number(
+        0.1, "The deviation of the noise on an action, where [-1, 1] spans its box."
+    )
+    target_noise: NonNegative = number(0.2, "The same for the action in a critic's target.")
+    target_noise_clip: NonNegative = number(0.5, "The largest size of that noise.")
+
+    @property
+    def rounds(self) -> int:
+        """An iteration ends with an update of the actor, so every run of a stack is in step."""
+        cycle = self.policy_delay // math.gcd(self.policy_delay, self.gradient_steps)
+        return math.ceil(super().rounds / cycle) * cycle
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if env and not env.has_bounded_box:
+            yield Refusal(("algorithm",), "TD3 needs an env whose actions are a bounded Box")

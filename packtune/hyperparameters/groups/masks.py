@@ -1,0 +1,48 @@
+"""The parameter of the algorithms that may meet an env with an action mask."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.parameter import shape
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import Flag
+
+ACTION_MASK = "action_mask"
+
+
+class MaskParams(AlgorithmParams):
+    """For an algorithm that takes discrete actions."""
+
+    keeps_to_masks: ClassVar[bool] = True
+    """Whether any engine can. If none, `action_mask` only says that the mask is ignored."""
+
+    action_mask: Flag = shape(
+        False,
+        "Take only the actions that the env's [mask](envs.md#masks) allows. An env that has one "
+        "gets `true` by default.",
+    )
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if env and self.action_mask and not (env.mistake or env.trouble):
+            if not env.choices:
+                yield Refusal((ACTION_MASK,), "action_mask needs discrete actions")
+            elif not env.mask_source:
+                yield Refusal(
+                    (ACTION_MASK,),
+                    f"the env gives no mask of {sum(env.choices)} flags: give it under "
+                    "'action_mask' in a Dict observation or in info, or from action_masks()",
+                )
+
+
+def unused_mask(params: AlgorithmParams, engine: str, env: EnvFacts) -> Refusal:
+    """For a config that would use the env's mask by default, on an engine that cannot."""
+    return Refusal(
+        ("env",),
+        f"it has an action mask, in its {env.mask_source}, which {params.algorithm} on the "
+        f"{engine} engine cannot keep to. Train PPO or DQN on the fused engine, or ignore the mask "
+        "with action_mask: false under params",
+        refuses_spec=True,
+    )

@@ -1,0 +1,123 @@
+"""Groups of parameters that the off-policy algorithms share."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field
+
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.footprint import HostBuffer, NetSize
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.parameter import number, shape
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import Count, Positive, UnitInterval, Whole
+
+
+class TargetNetworkParams(AlgorithmParams):
+    """For algorithms that learn against a lagging copy of their nets."""
+
+    tau: UnitInterval = number(1.0, "How far each update moves the target net to the trained one.")
+    target_network_update_freq: Whole = shape(
+        500,
+        "The env steps between those updates, or 0 for one after each step of the optimiser. "
+        "APPO counts in RLlib's own unit.",
+    )
+
+
+class ReplayParams(TargetNetworkParams, StackableParams):
+    """For algorithms that learn from a replay buffer.
+
+    An iteration is some rounds. In each, the envs take `train_frequency` steps, and then the nets
+    take `gradient_steps` on `train_batch_size` samples each.
+    """
+
+    memory_parameters = ("replay_capacity", *AlgorithmParams.memory_parameters)
+
+    replay_capacity: Count = shape(50_000, "The steps that the replay buffer holds.")
+    n_step: Count = shape(1, "The rewards that a target sums before it bootstraps.")
+    num_steps_sampled_before_learning_starts: Whole = shape(
+        1000, "The steps that fill the buffer before the first update."
+    )
+    train_frequency: Count = shape(1, "The steps that each env takes between rounds of updates.")
+    gradient_steps: Annotated[Count, Field(le=10**5)] = shape(1, "The updates of each round.")
+    steps_per_iteration: Count = shape(
+        1000, "The steps behind one row of the history, rounded up to whole rounds."
+    )
+
+    def for_measuring(self) -> Self:
+        return self.replace(num_steps_sampled_before_learning_starts=0)
+
+    @property
+    def rounds(self) -> int:
+        steps = self.train_frequency * self.num_envs_per_env_runner
+        return math.ceil(self.steps_per_iteration / steps)
+
+    @property
+    def rollout_length(self) -> int:
+        return self.rounds * self.train_frequency
+
+    @property
+    def minibatch_rows(self) -> int:
+        return self.train_batch_size
+
+    @property
+    def updates(self) -> float:
+        return self.rounds * self.gradient_steps
+
+    def _row_bytes(self, env: EnvFacts) -> int:
+        """A step is two observations, an action, any mask, a reward and a discount."""
+        return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3)
+
+    def saved_buffer(self, env: EnvFacts, steps: int | None) -> HostBuffer:
+        rows = min(self.replay_capacity, steps or self.replay_capacity)
+        return HostBuffer(rows * self._row_bytes(env), "the replay buffer")
+
+    def replay_bytes(self, env: EnvFacts) -> int:
+        """A buffer doubles as it fills, and holds its old half too while it does."""
+        under_way = 4 * (self.train_frequency + self.n_step) * self.num_envs_per_env_runner
+        drawn = self.gradient_steps * self.train_batch_size * 8 * (env.axes + 2)
+        return (3 * self.replay_capacity // 2 + under_way) * self._row_bytes(env) + drawn
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.rollout_fragment_length and self.rollout_fragment_length < self.n_step:
+            yield Refusal(
+                ("rollout_fragment_length", "n_step"),
+                f"rollout_fragment_length {self.rollout_fragment_length} is below n_step "
+                f"{self.n_step}",
+            )
+        if self.compile == "torch":
+            yield Refusal(("compile",), f"{self.algorithm} has no form for compile: torch")
+
+
+class TwinCriticParams(ReplayParams):
+    """For algorithms that train an actor on the lesser of two critics."""
+
+    missing_parameter_hints: ClassVar[Mapping[str, str]] = {
+        "lr": "there is no single rate; set actor_lr and critic_lr"
+    }
+
+    train_batch_size = 256
+    tau = 0.005
+    target_network_update_freq = 0
+    replay_capacity = 1_000_000
+    num_steps_sampled_before_learning_starts = 1500
+    steps_per_iteration = 100
+
+    actor_lr: Positive = number(3e-5, "The policy's learning rate.")
+    critic_lr: Positive = number(3e-4, "The Q nets' learning rate.")
+
+    @classmethod
+    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def net_size(self, env: EnvFacts) -> NetSize:
+        """Three nets and their targets, where `super` counts two."""
+        return NetSize(*(2 * each for each in super().net_size(env)))
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.model != "mlp":
+            yield Refusal(("model",), f"{self.algorithm} needs model mlp")

@@ -1,0 +1,194 @@
+"""The parameters that the fused engine's stack honours, whichever algorithm it trains."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from packtune.hyperparameters.base import IS_EVALUATED, AlgorithmParams, Cpus
+from packtune.hyperparameters.env_facts import NATURE_LAYERS, NATURE_SIDE, EnvFacts
+from packtune.hyperparameters.footprint import NetSize, cnn_size
+from packtune.hyperparameters.groups.learning_rate import LearningRateParams
+from packtune.hyperparameters.parameter import Condition, equals, number, reservation, shape
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import (
+    CNNS,
+    Count,
+    Flag,
+    FlagOrAuto,
+    Model,
+    OptionalCount,
+    Positive,
+    UnitInterval,
+    Whole,
+    Width,
+    Widths,
+)
+
+_IS_CNN = equals("model", *CNNS)
+_HAS_PROCESSES = Condition("num_env_processes is set", lambda p: p.num_env_processes > 0)
+# The first release gave an image within a Dict to an MLP, so specs with these must still get one.
+_NEED_AN_MLP = ("normalize_observations", "rllib.model_config")
+# A core does this many multiplications in about the time of a round trip to a GPU.
+_SMALL_STEP = 2**19
+
+
+class StackableParams(AlgorithmParams):
+    """The base class of every algorithm that runs on the fused engine."""
+
+    # Fixed, for the algorithms that do not declare these as parameters.
+    adaptive_gamma: bool = False
+    max_return: float | None = None
+    normalize_observations: bool = False
+    action_mask: bool = False
+
+    restore_best: Flag = shape(
+        False,
+        "A finished run's policy is the one that played when its 100-episode mean was highest. "
+        "`history.best_score` is that mean. The score and an extension use the latest weights.",
+    )
+    adam_epsilon: Positive = number(1e-8, "As `eps` in `torch.optim.Adam`.")
+    clip_rewards: Flag = shape(False, "Learn from each reward's sign. Scores stay unclipped.")
+    reward_scale: Positive = number(
+        1.0, "A factor on the rewards that are learnt from, after any clipping and normalising."
+    )
+    terminal_on_life_loss: Flag = shape(False, "[A lost life ends the bootstrap](pixels.md#envs).")
+
+    model: Model = shape(
+        "mlp",
+        "`mlp`, `nature_cnn`, `impala_cnn` or `file.py:Class`. Large uint8 images get `nature_cnn` "
+        "by default; see [Models](pixels.md#models).",
+    )
+    cnn_channels: Widths = shape([32, 64, 64], "The channels of each stage of a CNN.", _IS_CNN)
+    cnn_hidden: Width = shape(512, "The units of a CNN's dense layer.", _IS_CNN)
+
+    evaluation_num_envs: OptionalCount = shape(
+        None, "The envs of an evaluation; one for each episode if `null`.", IS_EVALUATED
+    )
+    evaluation_max_steps: Annotated[Count, Field(le=10**9)] = shape(
+        27_000, "The steps allowed for each evaluation episode.", IS_EVALUATED
+    )
+    evaluation_video: Flag = shape(
+        False, "Keep a [video](pixels.md#evaluation-and-video) of the evaluation.", IS_EVALUATED
+    )
+
+    num_env_processes: Annotated[Whole, Field(le=1024)] = reservation(
+        0, "[Processes](envs.md#slow-envs) that step a trial's envs; with 0 the trial itself does."
+    )
+    num_cpus_per_env_process: Cpus = reservation(
+        1.0, "Each one's CPUs; a fraction suits an env that mostly waits.", _HAS_PROCESSES
+    )
+    compile: Literal["auto", "torch", "eager"] = reservation(
+        "auto", "Which back end computes; see [Compiling](performance.md#compiling)."
+    )
+    cuda_graphs: FlagOrAuto = reservation(
+        "auto",
+        "Record acting and the update as [CUDA graphs](gpu.md#cuda-graphs). `auto` does so on "
+        "a GPU, and `true` insists on one.",
+    )
+
+    first_defaults: ClassVar[Mapping[str, Any]] = {"cuda_graphs": False}
+
+    @classmethod
+    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+        if env.image_parts and any(map(given.get, _NEED_AN_MLP)):
+            return {}
+        are_bytes = all(image.uint8 for image in env.images)
+        return {"model": "nature_cnn"} if env.has_frames and are_bytes else {}
+
+    @property
+    def writes_videos(self) -> bool:
+        return self.evaluation_video
+
+    @property
+    def piece_rows(self) -> int:
+        """The samples that go through the nets at once."""
+        return self.minibatch_rows
+
+    def as_seen(self, env: EnvFacts) -> EnvFacts:
+        """Normalised observations are floats, which no model scales again."""
+        if not self.normalize_observations:
+            return env
+        parts = tuple(part._replace(uint8=False) for part in env.image_parts)
+        return replace(env, uint8=False, image_parts=parts)
+
+    def scheduled(self, name: str, steps: int, iterations: int) -> float:
+        """The value of a parameter that has a schedule, once a run has come this far."""
+        raise NotImplementedError
+
+    def replay_bytes(self, env: EnvFacts) -> int:
+        """The most that a run's replay buffer takes, on the device of `tensor_bytes`."""
+        return 0
+
+    def captures_graphs(self, on_gpu: bool) -> bool:
+        return on_gpu if self.cuda_graphs == "auto" else bool(self.cuda_graphs)
+
+    def acts_faster_on_cpu(self, env: EnvFacts) -> bool:
+        """Whether, with envs on the host, a step of the policy is not worth sending to a GPU."""
+        products = self.net_size(env).weights // 2 * self.num_envs_per_env_runner
+        is_plain_mlp = self.model == "mlp" and self.inference_precision == "fp32"
+        return is_plain_mlp and products <= _SMALL_STEP
+
+    def net_size(self, env: EnvFacts) -> NetSize:
+        images = [each.image for each in env.images if each.image]
+        if self.model == "mlp" or not images:
+            return super().net_size(env)
+        sizes = (cnn_size(self.model, each, self.cnn_channels, self.cnn_hidden) for each in images)
+        return NetSize(*map(sum, zip(*sizes, strict=True)))
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        yield from super().refusals(env)
+        if self.model == "nature_cnn" and len(self.cnn_channels) != len(NATURE_LAYERS):
+            yield Refusal(
+                ("cnn_channels",), "nature_cnn has three convolutions: give three channels"
+            )
+        if env:
+            yield from self._env_refusals(env)
+
+    def _env_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
+        small = [image.shape for image in env.images if not image.fits_nature_cnn]
+        if self.model in CNNS and not env.images:
+            yield needs_images("model", self.model, env)
+        elif self.model == "nature_cnn" and small:
+            yield Refusal(
+                ("model",),
+                f"nature_cnn needs images of at least {NATURE_SIDE} x {NATURE_SIDE}, and the env's "
+                f"have the shape {small[0]}; impala_cnn takes any size",
+            )
+        if self.num_env_processes and (env.threaded or env.is_torch):
+            instead = "set num_env_threads" if env.threaded else "it steps on the training device"
+            yield Refusal(("num_env_processes",), f"this env needs no processes: {instead}")
+        if self.evaluation_video and not env.image:
+            yield needs_images("evaluation_video", True, env)
+        if self.terminal_on_life_loss and not env.lives:
+            yield Refusal(
+                ("terminal_on_life_loss",),
+                "terminal_on_life_loss needs an env with 'lives' in its info",
+                is_harmless=True,
+            )
+
+
+class SingleRateParams(StackableParams, LearningRateParams):
+    """For a fused algorithm with one learning rate, and so with schedules."""
+
+    lr_decay: UnitInterval = number(
+        0.997, "The factor on `lr` at each iteration.", equals("lr_schedule", "exponential")
+    )
+
+    def scheduled(self, name: str, steps: int, iterations: int) -> float:
+        first, schedule = float(getattr(self, name)), self.schedules()[name]
+        kind = getattr(self, schedule.kind)
+        if kind == "linear":
+            assert self.schedule_steps is not None
+            change = float(getattr(self, schedule.final_value)) - first
+            return first + change * min(steps / self.schedule_steps, 1)
+        return first * self.lr_decay**iterations if kind == "exponential" else first
+
+
+def needs_images(name: str, value: Any, env: EnvFacts) -> Refusal:
+    return Refusal(
+        (name,),
+        f"{name}={value} needs images, a Box with three axes; the env's observations have the "
+        f"shape {env.shape}",
+    )

@@ -1,0 +1,86 @@
+"""The parameters of a trainer that the user brings: what it reserves, and any others by name."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from packtune.hyperparameters.base import AlgorithmParams, Cpus
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.parameter import reservation
+from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.values import ShareOrAuto, Size
+
+ESCAPED = "params."
+"""Begins the column of a parameter whose own name is that of another column."""
+_RESERVATIONS = ("num_gpus", "gpu_memory", "num_cpus", "host_memory")
+
+
+class OwnParams(AlgorithmParams):
+    """`own` holds the user's parameters, by their columns' names.
+
+    They are kept apart, so that one called `model` or `num_learners` means nothing to the planner.
+    """
+
+    memory_parameters = ("host_memory",)
+    policy_parameters = starting_parameters = ()
+    own: dict[str, Any]
+    given: list[str]
+    """The reservations that the spec sets."""
+
+    num_gpus: ShareOrAuto = reservation(0.0, "The run's GPU [share](shares.md).")
+    num_cpus: Cpus = reservation(1.0, "The run's CPUs, and its threads.")
+    host_memory: Size = reservation("512MiB", "The host memory that is reserved for the run.")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.declared = {name: cls.declared[name] for name in _RESERVATIONS}
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        own = {**self.defaults(), **(values or {})}
+        reserved = {name: own.pop(name) for name in _RESERVATIONS}
+        vars(self).update(AlgorithmParams.defaults(), **reserved, own=own)
+        given = [name for name in _RESERVATIONS if name in (values or {})]
+        vars(self).update(num_cpus_for_main_process=self.num_cpus, given=given)
+
+    @property
+    def for_trainer(self) -> dict[str, Any]:
+        """The user's parameters, by the names that the spec gave them."""
+        return {name.removeprefix(ESCAPED): value for name, value in self.own.items()}
+
+    @property
+    def fixed_share(self) -> float | None:
+        return None if self.gpu_memory else super().fixed_share
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.own | {name: getattr(self, name) for name in _RESERVATIONS}
+
+    def replace(self, **changes: Any) -> Self:
+        """Sets what the planner reads. The user's parameters stay."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def tensor_bytes(self, env: EnvFacts) -> int:
+        return 0
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        if self.num_gpus == "auto":
+            yield Refusal(
+                ("num_gpus",), "auto cannot measure your own trainer: give a share, such as 0.25"
+            )
+        elif self.gpu_memory and self.num_gpus:
+            yield Refusal(("gpu_memory", "num_gpus"), "give num_gpus or gpu_memory, not both")
+        yield from self._share_refusals()
+
+
+class ScriptParams(OwnParams):
+    algorithm = "script"
+
+
+class FunctionParams(OwnParams):
+    algorithm = "trainer"
+
+
+class RLlibConfigParams(OwnParams):
+    algorithm = "rllib_config"
+    host_memory = "1GiB"

@@ -1,0 +1,196 @@
+"""How a parameter is declared.
+
+A parameter is one annotated line in the class of the algorithms that have it:
+
+    gamma: UnitInterval = number(0.99, "The discount.")
+
+The annotation is its type and range. `number`, `shape` or `reservation` gives its role, its default
+and its line in the manual. Validation, ids, stacking, the stack's tensors and docs/parameters.md
+all follow from that line.
+
+Ids hash only the values that differ from their defaults, so a new parameter leaves old ids alone.
+For the same reason a default never changes, unless `first_defaults` keeps the old one for ids.
+"""
+
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cache, cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import TypeAdapter
+
+from packtune.hyperparameters.spelling import respelt_as
+
+PASSED_PREFIXES = ENV_PREFIX, RLLIB_PREFIX = "env_config.", "rllib."
+
+
+class Role(StrEnum):
+    """Says whether runs that differ in a parameter can be trained as one stack."""
+
+    NUMBER = "number"
+    """Each run of a stack has its own value."""
+    SHAPE = "shape"
+    """The runs of a stack share one value."""
+    RESERVATION = "reservation"
+    """Shared too. It decides where or how a run is computed, not what it learns."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    """When a parameter has an effect. Elsewhere it takes its default."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+
+def equals(name: str, *values: Any) -> Condition:
+    """The condition that the parameter `name` has one of these values."""
+    text = " or ".join(str(value).lower() for value in values)
+    return Condition(f"{name} is {text}", lambda params: getattr(params, name) in values)
+
+
+class Schedule(NamedTuple):
+    """Names the two parameters that move another in the course of a run."""
+
+    kind: str
+    final_value: str
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One declaration. `annotation` is filled in from the line that holds it."""
+
+    role: Role
+    default: Any
+    doc: str
+    only_if: Condition | None = None
+    schedule: Schedule | None = None
+    annotation: Any = None
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.annotation)
+
+    def validated(self, value: Any) -> Any:
+        """`value` in this parameter's type. Raises pydantic's ValidationError."""
+        return self._adapter.validate_python(respelt_as(self.annotation, value))
+
+    @property
+    def is_float(self) -> bool:
+        return _holds_float(self.annotation)
+
+
+def _holds_float(annotation: Any) -> bool:
+    return annotation is float or any(map(_holds_float, typing.get_args(annotation)))
+
+
+def number(
+    default: Any, doc: str, only_if: Condition | None = None, schedule: Schedule | None = None
+) -> Any:
+    """Declare a parameter in which the runs of a stack may differ."""
+    return Parameter(Role.NUMBER, default, doc, only_if, schedule)
+
+
+def shape(default: Any, doc: str, only_if: Condition | None = None) -> Any:
+    """Declare a parameter that the runs of a stack must share."""
+    return Parameter(Role.SHAPE, default, doc, only_if)
+
+
+def reservation(default: Any, doc: str, only_if: Condition | None = None) -> Any:
+    """Declare a parameter that is left out of ids, unless the sweep searches it."""
+    return Parameter(Role.RESERVATION, default, doc, only_if)
+
+
+class Params:
+    """The values of one config's parameters, as read-only typed fields.
+
+    A subclass declares parameters, and changes an inherited default by assigning a plain value.
+    Settings that are passed through to the env or to RLlib are held under their dotted names.
+    """
+
+    declared: ClassVar[dict[str, Parameter]] = {}
+    """By name, with those of the base classes first."""
+    first_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The released defaults of reservations that now have others. Ids go on leaving these out."""
+
+    def __init_subclass__(cls) -> None:
+        cls.declared = {}
+        for owner in reversed(cls.__mro__):
+            for name, value in vars(owner).items():
+                if isinstance(value, Parameter):
+                    cls.declared[name] = replace(value, annotation=owner.__annotations__[name])
+                elif name in cls.declared:
+                    cls.declared[name] = replace(cls.declared[name], default=value)
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        """A parameter that `values` leaves out takes its default."""
+        vars(self).update(self.defaults(), **values or {})
+
+    @classmethod
+    @cache
+    def defaults(cls) -> Mapping[str, Any]:
+        return {name: parameter.default for name, parameter in cls.declared.items()}
+
+    @classmethod
+    @cache
+    def float_numbers(cls) -> tuple[str, ...]:
+        """The names of the floats in which the runs of a stack may differ."""
+        declared = cls.declared.items()
+        return tuple(n for n, each in declared if each.role == Role.NUMBER and each.is_float)
+
+    @classmethod
+    @cache
+    def schedules(cls) -> Mapping[str, Schedule]:
+        """By the name of the parameter that each one moves."""
+        return {name: each.schedule for name, each in cls.declared.items() if each.schedule}
+
+    @classmethod
+    def role(cls, name: str) -> Role:
+        """A setting that is passed through counts as a shape."""
+        return cls.declared[name].role if name in cls.declared else Role.SHAPE
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def changed(self) -> dict[str, Any]:
+        """The parameters that differ from their defaults."""
+        values = vars(self)
+        return {
+            name: values[name] for name, usual in self.defaults().items() if values[name] != usual
+        }
+
+    def id_values(self) -> dict[str, Any]:
+        """The parameters that differ from the defaults with which they were released."""
+        values, released = vars(self), {**self.defaults(), **self.first_defaults}
+        return {name: values[name] for name, usual in released.items() if values[name] != usual}
+
+    def shared_values(self) -> dict[str, Any]:
+        """All but the per-run numbers: what the runs of a stack must agree on."""
+        return {name: each for name, each in vars(self).items() if self.role(name) != Role.NUMBER}
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(vars(self) | changes)
+
+    @property
+    def env_config(self) -> dict[str, Any]:
+        return with_prefix(vars(self), ENV_PREFIX)
+
+    @property
+    def rllib(self) -> dict[str, Any]:
+        return with_prefix(vars(self), RLLIB_PREFIX)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"{name} is read-only; use replace")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.changed()})"
+
+
+def with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries whose names start with `prefix`, without it."""
+    return {k.removeprefix(prefix): value for k, value in values.items() if k.startswith(prefix)}

@@ -1,0 +1,219 @@
+"""Named sets of values that stand in for the defaults. docs/presets.md describes them.
+
+Config ids hash the values that a preset gives, so a stored sweep must go on getting the same.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from packtune.hyperparameters.env_facts import EnvFacts
+
+Values = dict[str, Any]
+
+
+class Task(NamedTuple):
+    """What a preset may adapt to: the env, the values that the spec sets, and its `stop.steps`.
+
+    It never adapts to the model, or a search over models would compare much else too. Only a sweep
+    with the first defaults `follows_model`: there, any model but `mlp` is taken to play Atari.
+    """
+
+    env: EnvFacts
+    given: Mapping[str, Any]
+    steps: int | None
+    follows_model: bool = False
+
+    @property
+    def has_frames(self) -> bool:
+        if self.follows_model:
+            return self.given.get("model", "mlp") != "mlp"
+        return self.env.has_frames
+
+    def rewards_for_frames(self, elsewhere: Values) -> Values:
+        """Atari is learnt from the rewards' signs. In another env, that would change the task."""
+        if self.follows_model:
+            return {"clip_rewards": True, "terminal_on_life_loss": self.env.lives}
+        return {"clip_rewards": True} if self.env.is_atari else elsewhere
+
+    def envs(self, usual: int) -> int:
+        return self.given.get("num_envs_per_env_runner", usual)
+
+    def epsilon_steps(self, fraction: float) -> Values:
+        return {"epsilon_steps": math.ceil(fraction * self.steps)} if self.steps else {}
+
+
+def _usual_ppo(task: Task) -> Values:
+    """What the descendants of OpenAI's PPO agree on."""
+    values = {
+        "lr": 3e-4,
+        "adam_epsilon": 1e-5,
+        "lambda_": 0.95,
+        "clip_param": 0.2,
+        "vf_loss_coeff": 0.5,
+        "vf_clip_param": None,
+        "use_kl_loss": False,
+        "grad_clip": 0.5,
+        "advantage_scope": "minibatch",
+        "weight_init": "orthogonal",
+        "fcnet_hiddens": [64, 64],
+        "vf_share_layers": task.has_frames,
+    }
+    return values | ({"free_log_std": True, "scale_actions": False} if task.env.axes else {})
+
+
+def _sb3_ppo(task: Task) -> Values:
+    shapes = {"train_batch_size": 2048 * task.envs(1), "minibatch_size": 64, "num_epochs": 10}
+    return _usual_ppo(task) | shapes
+
+
+def _cleanrl_ppo(task: Task) -> Values:
+    """ppo_atari.py for frames, ppo_continuous_action.py for a Box, and else ppo.py."""
+    envs, steps, minibatches = 4, 128, 4
+    own: Values = {"lr": 2.5e-4, "num_epochs": 4, "entropy_coeff": 0.01}
+    if task.has_frames:
+        envs = 8
+        own |= {"clip_param": 0.1} | task.rewards_for_frames({"normalize_rewards": True})
+    elif task.env.axes:
+        envs, steps, minibatches = 1, 2048, 32
+        own = {"num_epochs": 10, "normalize_observations": True, "normalize_rewards": True}
+    batch = task.given.get("train_batch_size", steps * task.envs(envs))
+    values = _usual_ppo(task) | own
+    return values | {
+        "num_envs_per_env_runner": envs,
+        "train_batch_size": batch,
+        "minibatch_size": max(batch // minibatches, 1),
+        "lr_schedule": "linear",
+        # Its value loss is half the squared error.
+        "vf_loss_coeff": 0.25,
+        "vf_change_limit": task.given.get("clip_param", values["clip_param"]),
+        "bootstrap_truncated": False,
+    }
+
+
+def _fast_ppo(task: Task) -> Values:
+    """The winner of benchmarks/fast_preset.py's search, which had no images."""
+    if task.has_frames:
+        return _cleanrl_ppo(task) | {"bootstrap_truncated": True}
+    return _usual_ppo(task) | {
+        "num_envs_per_env_runner": 8,
+        "train_batch_size": 2048,
+        "minibatch_size": min(256, task.given.get("train_batch_size", 256)),
+        "num_epochs": 5,
+        "lr": 4e-3,
+        "advantage_scope": "batch",
+        "scale_actions": True,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+    }
+
+
+_PLAIN_DQN = {"double_q": False, "dueling": False, "fcnet_activation": "relu"}
+
+
+def _sb3_dqn(task: Task) -> Values:
+    return (
+        _PLAIN_DQN
+        | task.epsilon_steps(0.1)
+        | {
+            "lr": 1e-4,
+            "replay_capacity": 1_000_000,
+            "num_steps_sampled_before_learning_starts": 100,
+            "train_frequency": 4,
+            "target_network_update_freq": 10_000,
+            "grad_clip": 10.0,
+            "fcnet_hiddens": [64, 64],
+        }
+    )
+
+
+def _cleanrl_dqn(task: Task) -> Values:
+    """dqn_atari.py for frames, and else dqn.py."""
+    shared = _PLAIN_DQN | {"td_error_loss_fn": "mse", "grad_clip": None}
+    if task.has_frames:
+        return (
+            shared
+            | task.epsilon_steps(0.1)
+            | task.rewards_for_frames({})
+            | {
+                "lr": 1e-4,
+                "replay_capacity": 1_000_000,
+                "num_steps_sampled_before_learning_starts": 80_000,
+                "train_frequency": 4,
+                "target_network_update_freq": 1000,
+                "final_epsilon": 0.01,
+            }
+        )
+    return (
+        shared
+        | task.epsilon_steps(0.5)
+        | {
+            "lr": 2.5e-4,
+            "replay_capacity": 10_000,
+            "num_steps_sampled_before_learning_starts": 10_000,
+            "train_frequency": 10,
+            "train_batch_size": 128,
+            "fcnet_hiddens": [120, 84],
+        }
+    )
+
+
+def _fast_dqn(task: Task) -> Values:
+    """As for PPO, images get CleanRL's settings."""
+    if task.has_frames:
+        return _cleanrl_dqn(task)
+    return task.epsilon_steps(0.1) | {
+        "fcnet_activation": "relu",
+        "replay_capacity": 100_000,
+        "final_epsilon": 0.02,
+        "grad_clip": 10.0,
+        "lr": 2e-3,
+        "n_step": 5,
+        "fcnet_hiddens": [64, 64],
+        "train_batch_size": 128,
+        "num_envs_per_env_runner": 4,
+        "train_frequency": 8,
+        "gradient_steps": 8,
+        "target_network_update_freq": 128,
+    }
+
+
+_FAST_TWIN_CRITICS: Values = {
+    "actor_lr": 1e-3,
+    "critic_lr": 3e-3,
+    "tau": 0.04,
+    "fcnet_hiddens": [64, 64],
+    "train_batch_size": 64,
+    "num_envs_per_env_runner": 2,
+    "steps_per_iteration": 500,
+}
+
+
+def _fixed(learning_starts: int, **values: Any) -> Callable[[Task], Values]:
+    start = {"num_steps_sampled_before_learning_starts": learning_starts}
+    return lambda task: {"fcnet_activation": "relu"} | start | values
+
+
+PRESETS: dict[str, dict[str, Callable[[Task], Values]]] = {
+    "fast": {
+        "PPO": _fast_ppo,
+        "DQN": _fast_dqn,
+        "SAC": _fixed(1000, **_FAST_TWIN_CRITICS, initial_alpha=0.2, alpha_lr=1e-3),
+        "TD3": _fixed(1000, **_FAST_TWIN_CRITICS, exploration_noise=0.1),
+    },
+    "sb3": {
+        "PPO": _sb3_ppo,
+        "DQN": _sb3_dqn,
+        "SAC": _fixed(100, actor_lr=3e-4),
+        "TD3": _fixed(
+            100, actor_lr=1e-3, critic_lr=1e-3, fcnet_hiddens=[400, 300], exploration_noise=0.0
+        ),
+    },
+    "cleanrl": {
+        "PPO": _cleanrl_ppo,
+        "DQN": _cleanrl_dqn,
+        "SAC": _fixed(5000, actor_lr=3e-4, critic_lr=1e-3, alpha_lr=1e-3),
+        "TD3": _fixed(25_000),
+    },
+}
+"""By the preset's name, and then the algorithm's."""

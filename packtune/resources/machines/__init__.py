@@ -1,0 +1,1 @@
+"""Finds the CPUs, memory and GPUs that a machine has."""

@@ -1,0 +1,78 @@
+"""What differs in reading a spec that brings its own trainer: names, defaults and idle keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from packtune.hyperparameters.own_trainers import ESCAPED
+from packtune.hyperparameters.registry import OWN_TRAINERS
+from packtune.search_spaces.reading.document import Document, KeyPath
+from packtune.search_spaces.schema.metrics import Metric
+from packtune.search_spaces.schema.spec import Spec
+
+COLUMNS = frozenset(
+    """
+    run_id config_id seed rerun engine env algorithm status error score steps iterations episodes
+    seconds trial_seconds pruned_at extended_to fingerprint device simulated node gpu_ids trial_id
+    process started ended stack_size gpu_share gpu_seconds gpu_load peak_gpu_memory
+    peak_host_memory compiled learner_dtype inference_dtype resumed notes actors replay code
+    schedule held_out paused_at compared_score compared_steps auc steps_to_target
+    seconds_to_target lowest_score worst_seen steps_per_second ci_low ci_high seeds broken reached
+    objective objective_low objective_high search_rank tied_with_best too_broken skipped sweep
+    location wrappers rank config utility ended_early
+    """.split()  # noqa: SIM905
+)
+"""The names that the frames and the reports use themselves."""
+_COLUMN_PREFIXES = ("metrics.", "evaluation.", "confirmed_", "envs.")
+_IDLE_KEYS = {
+    "algorithm": "a parameter of that name goes under params",
+    "preset": "",
+    "engine": "",
+    "env_config": "its settings go under params",
+    "wrappers": "",
+    "rllib": "its settings go under params",
+    "start_from": "",
+    "final_evaluation": "evaluate in your own code, and report that as a metric",
+}
+
+
+def own_trainer_keys(data: dict[str, Any]) -> list[str]:
+    return [key for key in OWN_TRAINERS if data.get(key) is not None]
+
+
+def column_for(parameter: str) -> str:
+    is_taken = parameter in COLUMNS or parameter.startswith(_COLUMN_PREFIXES)
+    return ESCAPED + parameter if is_taken else parameter
+
+
+def name_by_columns(document: Document) -> None:
+    """Rename each parameter to its column, so that nothing later meets a name twice."""
+    if isinstance(params := document.data.get("params"), dict):
+        document.data["params"] = {column_for(name): entry for name, entry in params.items()}
+        for path in [path for path in document.origins if path[:1] == ("params",) and path[1:]]:
+            document.origins["params", column_for(str(path[1])), *path[2:]] = document.origins[path]
+
+
+def without_idle_keys(data: dict[str, Any], document: Document) -> dict[str, Any]:
+    """Reports the keys that only packtune's own algorithms read, and a second trainer."""
+    kind, *others = own_trainer_keys(data)
+    for key in others:
+        document.add_problem((key,), f"give {kind} or {key}, not both")
+    for key, advice in _IDLE_KEYS.items():
+        if data.get(key) and (key, data[key]) != ("engine", "auto"):
+            reason = f"is for packtune's own algorithms, and {kind} would ignore it"
+            document.add_problem((key,), f"{reason}; {advice}" if advice else reason)
+    kept = {key: value for key, value in data.items() if key not in (*_IDLE_KEYS, *others)}
+    stop = kept.get("stop", {})
+    if isinstance(stop, dict) and kind != "script":
+        kept["stop"] = {"window": 1} | stop  # What it reports is its score as it stands.
+    return kept
+
+
+def own_trainer_faults(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    if ESCAPED + "seed" in spec.params:
+        yield ("params", ESCAPED + "seed"), "list the seeds under 'seeds', outside params"
+    if spec.ranks_by_evaluation:
+        advice = "report it from your own code, and rank by metrics.NAME"
+        yield ("search", "objective"), f"packtune cannot evaluate your trainer's policy; {advice}"
+    if any(each != Metric(each.name) for each in spec.metrics):
+        yield ("metrics",), "your trainer reports each value whole, so list only the names"

@@ -1,0 +1,1 @@
+"""What the sweep folder keeps of each run: record, score, checkpoint and policy."""

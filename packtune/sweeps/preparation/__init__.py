@@ -1,0 +1,1 @@
+"""All that is checked and chosen before Ray starts."""

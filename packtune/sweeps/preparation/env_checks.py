@@ -1,0 +1,122 @@
+"""Tries each of a spec's envs before anything starts, and reports what is wrong with them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packtune.envs.building.builder import EnvBuilder, env_of
+from packtune.envs.inspection.catalog import EnvCatalog
+from packtune.envs.inspection.examining import EnvDoesNotBuild, examine
+from packtune.envs.inspection.metric_checks import metric_faults
+from packtune.envs.inspection.settings_checks import Doubt, doubts
+from packtune.errors import BadInput
+from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
+from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.reading.document import Document, KeyPath
+from packtune.search_spaces.schema.spec import Spec
+from packtune.user_code import trying_user_code
+
+
+class CheckedEnvs:
+    """A catalog for each env in each list of wrappers. Faults go to `document`.
+
+    An env that does not build is no fault yet if the spec has a `setup` that has still to run. It
+    then `needs_setup`. `doubts` are warnings. A user's own trainer builds its envs itself.
+    """
+
+    def __init__(self, spec: Spec, document: Document, is_set_up: bool) -> None:
+        self._document, self._awaits_setup = document, bool(spec.setup) and not is_set_up
+        self._catalogs: dict[str, EnvCatalog] = {}
+        self.doubts: list[tuple[KeyPath, str]] = []
+        for index, env in enumerate([] if spec.has_own_trainer else spec.envs):
+            for wrappers in spec.wrapper_options:
+                part = replace(spec, env=env, wrappers=wrappers)
+                self._catalogs[_key(part)] = EnvCatalog(part, self._awaits_setup)
+                self._check(part, ("env", index) if spec.envs[1:] else ("env",))
+        self.needs_setup = any(each.first is None for each in self._catalogs.values())
+
+    def catalog(self, part: Spec) -> EnvCatalog:
+        return self._catalogs[_key(part)]
+
+    def _check(self, part: Spec, path: KeyPath) -> None:
+        catalog, add_problem = self.catalog(part), self._document.add_problem
+        if not self._finds_wrappers(part) or not part.env:
+            return
+        try:
+            catalog.examine_first()
+        except BadInput as error:
+            if not self._awaits_setup or not isinstance(error, EnvDoesNotBuild):
+                add_problem(path, str(error))
+            return
+        env, where = catalog.first_env, f"on {part.env}, " if path[1:] else ""
+        for key, doubt in _doubtful_settings(part):
+            if doubt.is_certain:
+                add_problem(key, where + doubt.message)
+            else:
+                self.doubts.append((key, where + doubt.message))
+        with trying_user_code():
+            for key, message in (*_model_faults(part, env), *_measuring_faults(part, env)):
+                add_problem(key, where + message)
+
+    def _finds_wrappers(self, part: Spec) -> bool:
+        builder, before = EnvBuilder(env_of(part, {})), len(self._document.problems)
+        for index, wrapper in enumerate(part.wrappers):
+            try:
+                with trying_user_code():
+                    builder.load(wrapper.use)
+            except BadInput as error:
+                self._document.add_problem(("wrappers", index), str(error))
+        return len(self._document.problems) == before
+
+
+def _key(part: Spec) -> str:
+    return repr((part.env, part.wrappers))
+
+
+def _model_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
+    for reference in part.user_models:
+        from packtune.engines.encoders import model_fault
+
+        if fault := model_fault(reference, env.facts, part.folder):
+            yield ("params", "model"), fault
+
+
+def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
+    """Of the metrics, and of the env under the settings of the final evaluation."""
+    stall_seconds = part.recovery.stall_seconds
+    if env.facts.mistake or env.facts.trouble:
+        return
+    if env.metrics:
+        path = ("metrics",) if part.metrics else ("search", "objective")
+        yield from ((path, fault) for fault in metric_faults(env, stall_seconds, part.objective))
+    if not part.evaluation or not part.evaluation.env_config:
+        return
+    path = "final_evaluation", "env_config"
+    try:
+        facts = examine(EnvBuilder(env.with_settings(part.evaluation.env_config)), stall_seconds)
+    except BadInput as error:
+        yield path, str(error)
+        return
+    if facts.mistake:
+        yield path, facts.mistake
+    elif (facts.shape, facts.choices, facts.axes) != (
+        env.facts.shape,
+        env.facts.choices,
+        env.facts.axes,
+    ):
+        yield path, "it changes the env's spaces, so the trained policies could not play it"
+
+
+def _doubtful_settings(part: Spec) -> Iterator[tuple[KeyPath, Doubt]]:
+    """Of the env and its wrappers, which must have been found."""
+    builder = EnvBuilder(env_of(part, {}))
+    with trying_user_code():
+        maker = builder.constructor()
+        wrappers = [(builder.load(each.use), each.settings) for each in part.wrappers]
+    yield from ((("env_config", each.name), each) for each in doubts(maker, part.env_config))
+    for name, axis in with_prefix(part.params, ENV_PREFIX).items():
+        for value in axis.values:
+            yield from ((("params", ENV_PREFIX + name), d) for d in doubts(maker, {name: value}))
+    for each in doubts(maker, part.evaluation.env_config) if part.evaluation else ():
+        yield ("final_evaluation", "env_config", each.name), each
+    for index, wrapper in enumerate(wrappers):
+        yield from ((("wrappers", index, each.name), each) for each in doubts(*wrapper))

@@ -1,0 +1,104 @@
+"""Refuses a spec whose configs would not be compared on equal terms, and says what mends it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from packtune.analysis.objectives.registry import incomparable_returns, is_log_scaled, objective_of
+from packtune.analysis.ranking.no_winner import UNEQUAL_STEPS
+from packtune.envs.inspection.reward_checks import rewards_differ
+from packtune.hyperparameters.groups.off_policy import ReplayParams
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
+from packtune.search_spaces.schema.spec import Spec
+from packtune.user_code import trying_user_code
+
+_FORMS = 6
+Faults = Iterator[tuple[KeyPath, str]]
+
+
+def unequal_terms(spec: Spec, configs: Sequence[Config]) -> Faults:
+    """A folder with the first defaults is spared, since it must go on as it began."""
+    if not spec.has_first_defaults:
+        possible = [config for config in configs if not config.refusals]
+        yield from _reward_faults(spec, possible)
+        yield from _budget_faults(spec, possible)
+
+
+def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Faults:
+    is_named, reward = spec.search.objective, spec.stop.reward
+    if incomparable := incomparable_returns(spec):
+        if _pay_differently(spec, configs):
+            yield ("search", "objective"), incomparable.replace("may not be", "are not")
+        elif not is_named:
+            alike = f"say so with search: {{objective: {spec.objective}}}"
+            yield ("search", "objective"), f"{incomparable} If all have the same reward, {alike}"
+    if spec.checks.objective is not None and is_log_scaled(spec, objective_of(spec)):
+        yield ("checks", "objective"), "with a list of envs it is normalised, so give score_ranges"
+    if reward is None:
+        return
+    as_check = f"move the reward from stop to checks: {{reward: {reward:g}}}"
+    if spec.objective in ("score", EVALUATION_SCORE):
+        message = (
+            f"runs that stop at a reward all end near it, so {spec.objective} would rank their "
+            f"overshoot. Leave out the objective to rank by the steps to it, or {as_check}"
+        )
+        yield ("search", "objective"), message
+    adds_noise = any(isinstance(config.params, ReplayParams) for config in configs)
+    if not is_named and adds_noise and (names := " and ".join(spec.varied_exploration)):
+        message = (
+            f"training returns include exploration, which differs with {names}. To compare greedy "
+            f"policies, {as_check}. To race with that noise, set "
+            "search: {objective: steps_to_target}"
+        )
+        yield ("stop", "reward"), message
+
+
+def _pay_differently(spec: Spec, configs: Sequence[Config]) -> bool:
+    """By a few forms of the first env, as the objective would meet them."""
+    common = spec.evaluation.env_config if spec.evaluation and spec.ranks_by_evaluation else {}
+    envs = (config.env.with_settings(common) for config in configs if not spec.has_own_trainer)
+    forms = list({repr((env.settings, env.wrappers)): env for env in envs}.values())
+    with trying_user_code():
+        return bool(forms[1:]) and rewards_differ(forms[:_FORMS], spec.recovery.stall_seconds)
+
+
+def _budget_faults(spec: Spec, configs: Sequence[Config]) -> Faults:
+    steps, iterations = spec.stop.steps, spec.stop.iterations
+    if spec.has_own_trainer:
+        if iterations and not steps and (names := " and ".join(spec.varied_batch_sizes)):
+            message = f"the size of an iteration differs with {names}; give stop.steps in its place"
+            yield ("stop", "iterations"), message
+    elif iterations and (
+        ends := _unequal(configs, lambda n: min(steps or math.inf, iterations * n))
+    ):
+        message = (
+            f"it gives the configs {ends[0]:,} to {ends[1]:,} steps, since their iterations differ "
+            f"in size; in its place write stop: {{steps: {ends[1]}}}"
+        )
+        yield ("stop", "iterations"), message
+    elif steps and spec.ranks_by_evaluation:
+        yield from _overshoot_faults(steps, configs)
+
+
+def _overshoot_faults(steps: int, configs: Sequence[Config]) -> Faults:
+    """A curve can be read at any step, but a policy can be evaluated only where it has ended."""
+    if ends := _unequal(configs, lambda batch: math.ceil(steps / batch) * batch):
+        largest = max(each.params.batch_rows for config in configs for each in config.on_each_env)
+        message = (
+            f"a run ends with a whole iteration, so policies would be evaluated after {ends[0]:,} "
+            f"to {ends[1]:,} steps; raise it to {5 * largest:,} or more"
+        )
+        yield ("stop", "steps"), message
+
+
+def _unequal(configs: Sequence[Config], steps: Callable[[int], float]) -> tuple[int, int] | None:
+    """The fewest and the most steps that configs get on one env, if those are far apart.
+
+    `steps` gives them for the size of a config's iteration.
+    """
+    for on_one_env in zip(*(config.on_each_env for config in configs), strict=True):
+        found = [steps(each.params.batch_rows) for each in on_one_env]
+        if max(found) > UNEQUAL_STEPS * min(found):
+            return int(min(found)), int(max(found))
+    return None

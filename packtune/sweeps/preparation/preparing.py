@@ -1,0 +1,162 @@
+"""Checks a spec and expands it into configs, finding every fault before anything starts."""
+
+import importlib.util
+import itertools
+from collections.abc import Iterable, Set
+
+from packtune.analysis.objectives.registry import objective_faults
+from packtune.engines.own.registry import OWN_ENGINES
+from packtune.engines.registry import ENGINES
+from packtune.engines.routing import Router
+from packtune.errors import BadInput, not_one_of
+from packtune.search_spaces.expansion import expand, size_fault
+from packtune.search_spaces.parts import AlgorithmPart, OwnTrainerPart
+from packtune.search_spaces.reading.document import Document, SpecSource
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.space import Space
+from packtune.store.runs.policies import StoredPolicy
+from packtune.sweeps.preparation.env_checks import CheckedEnvs
+from packtune.sweeps.preparation.equal_terms import unequal_terms
+from packtune.sweeps.preparation.idle_searches import idle_search_faults
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.preparation.secret_checks import secret_faults
+from packtune.sweeps.preparation.spec_warnings import spec_warnings
+from packtune.sweeps.preparation.starting_policy import described, fit_faults, read_starting_policy
+from packtune.sweeps.searches.registry import SEARCH_METHODS
+from packtune.user_code import load_attribute, trying_user_code
+
+
+def prepare(source: SpecSource, overrides: Iterable[str] = ()) -> PreparedSweep:
+    """Read and prepare a spec as a new sweep. Raises BadInput with all of its faults."""
+    reader = SpecReader(source, overrides)
+    start = read_starting_policy(reader.spec, reader.document)
+    return prepare_spec(reader.spec, reader.document, reader.faulty, start=start)
+
+
+def prepare_spec(
+    spec: Spec,
+    document: Document,
+    faulty: Set[str] = frozenset(),
+    routing: int | None = None,
+    is_set_up: bool = False,
+    start: StoredPolicy | None = None,
+) -> PreparedSweep:
+    """Check a spec that has been read, and expand it. Raises BadInput with all of its faults.
+
+    `faulty` names the entries that the reader left out, and whose faults `document` holds.
+    `routing` is the version of the engine-choosing rule that an existing sweep folder keeps.
+    `is_set_up` says that the spec's `setup` has run. `start` is the policy of its `start_from`.
+    """
+    _check_search(spec, document, faulty)
+    if too_large := size_fault(spec):
+        document.add_problem(("params",) if spec.searched else ("seeds",), too_large)
+        document.raise_problems()
+    if faults := list(secret_faults(spec)):
+        raise BadInput(*document.problems, *(document.locate(*each) for each in faults))
+    envs = CheckedEnvs(spec, document, is_set_up)
+    _check_setup(spec, document)
+    _check_loggers(spec, document)
+    if spec.has_own_trainer:
+        router, space = Router("auto", routing), _space_of_own_trainer(spec, document, faulty)
+    else:
+        faulty = faulty | _check_engines(spec, document)
+        router = Router("auto" if "engine" in faulty else spec.engine, routing)
+        policy = described(start) if start else None
+        space = Space(spec, lambda part: AlgorithmPart(part, envs.catalog(part), router, policy))
+    configs = [] if "algorithm" in faulty else expand(space)
+    if not configs and not document.problems:
+        document.add_problem(("exclude",), "excludes every config")
+    # A refusal that involves a faulty entry only repeats that fault.
+    refusals = [[r for r in config.refusals if not faulty & set(r.keys)] for config in configs]
+    distinct, has_no_config = dict.fromkeys(itertools.chain.from_iterable(refusals)), all(refusals)
+    fatal = (each for each in distinct if has_no_config or each.refuses_spec)
+    document.problems += map(document.locate_refusal, fatal)
+    document.raise_problems()
+    method, sound = SEARCH_METHODS[spec.search.method], next(c for c in configs if not c.refusals)
+    for path, message in (
+        *method.config_faults(spec, configs),
+        *unequal_terms(spec, configs),
+        *idle_search_faults(space, configs),
+    ):
+        document.add_problem(path, message)
+    for message in fit_faults(start, sound) if start and not envs.needs_setup else ():
+        document.add_problem(("start_from",), message)
+    document.raise_problems()
+    prepared = PreparedSweep(
+        spec,
+        document,
+        space,
+        configs,
+        router.version,
+        method.runs_at_once(spec),
+        envs.needs_setup,
+        start,
+    )
+    warnings = (document.locate(*each) for each in (*spec_warnings(prepared), *envs.doubts))
+    prepared.warnings.extend(dict.fromkeys(warnings))
+    return prepared
+
+
+def _space_of_own_trainer(spec: Spec, document: Document, faulty: Set[str]) -> Space:
+    """Raises BadInput, since no config can be made for a faulty trainer."""
+    if not faulty and getattr(spec, spec.algorithm):
+        engine = OWN_ENGINES[spec.algorithm](spec)
+        for path, message in engine.spec_faults(spec):
+            document.add_problem(path, message)
+    document.raise_problems()
+    return Space(spec, lambda part: OwnTrainerPart(part, engine))
+
+
+def _check_search(spec: Spec, document: Document, faulty: Set[str]) -> None:
+    if "search" in faulty:
+        return
+    for path, message in objective_faults(spec, not faulty & {"stop", "checks"}):
+        document.add_problem(path, message)
+    method = SEARCH_METHODS.get(spec.search.method)
+    if method is None:
+        document.add_problem(("search", "method"), not_one_of(spec.search.method, SEARCH_METHODS))
+        return
+    changed = spec.search.model_dump(exclude_defaults=True).keys() - set(method.options)
+    # Under a time budget, grid and random search go by batches too.
+    changed -= {"batch"} if spec.search.seconds and not method.is_adaptive else set()
+    for name, other in SEARCH_METHODS.items():
+        for key in [key for key in other.options if key in changed]:
+            document.add_problem(("search", key), f"needs 'method: {name}'")
+    for path, message in method.spec_faults(spec, faulty):
+        document.add_problem(path, message)
+
+
+def _check_setup(spec: Spec, document: Document) -> None:
+    try:
+        with trying_user_code():
+            if spec.setup:
+                load_attribute(spec.setup, spec.folder)
+    except BadInput as error:
+        document.add_problem(("setup",), str(error))
+
+
+def _check_loggers(spec: Spec, document: Document) -> None:
+    """Check that each logger is installed. All but TensorBoard are optional libraries."""
+    for logger in spec.loggers:
+        # A logger is named after its library.
+        if logger != "tensorboard" and not importlib.util.find_spec(logger):
+            document.add_problem(
+                ("loggers",), f"{logger} is not installed: install packtune[{logger}]"
+            )
+
+
+def _check_engines(spec: Spec, document: Document) -> set[str]:
+    """Check `engine` and each engine's own settings. Returns the spec's keys that are at fault.
+
+    An engine's settings stand in the spec under the engine's name.
+    """
+    faulty = set()
+    if spec.engine not in (valid := ["auto", *ENGINES]):
+        document.add_problem(("engine",), not_one_of(spec.engine, valid))
+        faulty.add("engine")
+    for (name, engine), part in itertools.product(ENGINES.items(), spec.algorithm_parts):
+        for path, message in engine.spec_faults(part):
+            document.add_problem(path, message)
+            faulty.add(name)
+    return faulty

@@ -1,0 +1,87 @@
+"""Reads and checks the policy that a spec's `start_from` names, and keeps a copy with its sweep."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packtune.analysis.report.display import printable
+from packtune.engines.registry import ENGINES
+from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.inspection.examining import read_spaces
+from packtune.errors import BadInput, describe_error
+from packtune.hyperparameters.registry import ALGORITHMS
+from packtune.search_spaces.configs import Config, digest
+from packtune.search_spaces.parts import StartingPolicy
+from packtune.search_spaces.reading.document import Document
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.layout import MANIFEST, START
+from packtune.store.files.storage import Storage
+from packtune.store.folder import Folder
+from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy, read_exported_policy
+from packtune.user_code import trying_user_code
+
+
+def read_starting_policy(
+    spec: Spec, document: Document, folder: Folder | None = None, prefers_copy: bool = False
+) -> StoredPolicy | None:
+    """The sweep's own copy stands in for an export that is gone. A fault goes to `document`."""
+    if not spec.start_location:
+        return None
+    try:
+        policy = _found(spec.start_location, folder, prefers_copy)
+        return _with_the_specs_model(policy, spec)
+    except BadInput as error:
+        document.add_problem(("start_from",), str(error))
+        return None
+
+
+def _found(location: str, folder: Folder | None, prefers_copy: bool) -> StoredPolicy:
+    export = Storage(location)
+    if folder and (prefers_copy or not export.exists(EXPORTED_POLICY)):
+        with contextlib.suppress(BadInput):
+            return read_exported_policy(f"{folder.location}/{START}")
+    if export.exists(MANIFEST) and not export.exists(EXPORTED_POLICY):
+        raise BadInput("that is a sweep folder; name what `packtune export` writes from it")
+    return read_exported_policy(location)
+
+
+def _with_the_specs_model(policy: StoredPolicy, spec: Spec) -> StoredPolicy:
+    """A user's module is code, so the spec must name it: by any path, since it may have moved."""
+    if not (model := policy.own_model):
+        return policy
+    if not spec.user_models:
+        raise BadInput(
+            f"its model is code, {printable(model)}, which runs only if your spec names it. "
+            f"If you trust that code, add under params: model: {json.dumps(model)}"
+        )
+    return replace(policy, params=policy.params | {"model": spec.user_models[0]})
+
+
+def keep_starting_policy(policy: StoredPolicy | None, folder: Folder) -> None:
+    """Trials read it from there."""
+    if policy:
+        folder.storage.write(f"{START}/{EXPORTED_POLICY}", policy.masked().encoded())
+
+
+def described(policy: StoredPolicy) -> StartingPolicy:
+    kind, content = ALGORITHMS[policy.algorithm], hashlib.sha256()
+    for name in sorted(policy.weights):
+        content.update(policy.weights[name].tobytes())
+    values = kind(policy.params).as_dict()
+    inherited = {name: values[name] for name in kind.policy_parameters if name in kind.declared}
+    return StartingPolicy(digest(content.hexdigest()), policy.algorithm, policy.engine, inherited)
+
+
+def fit_faults(policy: StoredPolicy, config: Config) -> Iterator[str]:
+    """Why the policy cannot play this config's envs."""
+    for each in config.on_each_env:
+        try:
+            with trying_user_code():
+                spaces = read_spaces(EnvBuilder(each.env))
+                ENGINES[policy.engine].load_policy(each.params, policy.weights, *spaces)
+        except BadInput as error:
+            yield f"on {each.env.reference}, {error}"
+        except Exception as error:
+            yield f"on {each.env.reference}, building its net raised {describe_error(error)}"

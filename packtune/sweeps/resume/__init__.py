@@ -1,0 +1,1 @@
+"""Goes on from a stored sweep: what changed since, repair, extension and verification."""

@@ -1,0 +1,177 @@
+"""Checks that a spec only adds to what a folder holds, before the sweep is resumed or extended."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from packtune.analysis.report.display import first_few
+from packtune.errors import BadInput, short_repr
+from packtune.hyperparameters.parameter import Role
+from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, METRICS_PREFIX
+from packtune.search_spaces.schema.spec import Spec, Stop
+from packtune.store.files.layout import MANIFEST, record_name
+from packtune.store.manifest import Manifest
+from packtune.store.runs.scores import has_stopped
+from packtune.store.stored_secrets import without_secrets
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.resume.ledger import Ledger
+from packtune.sweeps.search_clock import has_run_out
+from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
+
+_RUN_DEFINING_KEYS = (
+    "env",
+    "env_config",
+    "wrappers",
+    "algorithm",
+    "preset",
+    "engine",
+    "script",
+    "trainer",
+    "rllib_config",
+    "params",
+    "rllib",
+    "exclude",
+    "seeds",
+    "start_from",
+    "search",
+)
+_BUDGETS = ("steps", "iterations", "seconds", "reward")
+# The columns of a history that a stop reads, and the same as fields of a record.
+_PROGRESS = ("iteration", "steps", "seconds", "episodes", "score")
+_FIELDS = ("iterations", *_PROGRESS[1:])
+
+
+def refuse_contradictions(
+    manifest: Manifest, ledger: Ledger, prepared: PreparedSweep, is_rebuilt: bool = False
+) -> None:
+    """Raise BadInput where a spec would change or drop what the folder holds.
+
+    Every stored run must still be asked for, and none may have gone past the new stop. Runs that
+    never took a step hold nothing, so a spec that was wrong can be corrected in place. A manifest
+    that `is_rebuilt` does not know the old spec, so only the runs are checked.
+    """
+    before, spec = manifest.read_spec(), _as_stored(prepared.spec)
+    stored = [
+        record for record in ledger.records.values() if record.iterations and not record.rerun
+    ]
+    old, new = before.written(), spec.written()
+    old_stop = Stop(window=spec.stop.window) if is_rebuilt else before.stop
+    differences = [*_stop_conflicts(old_stop, spec.stop, ledger), *_search_changes(before, spec)]
+    differences += _metric_changes(before, spec, ledger)
+    is_spent = has_run_out(spec, manifest.launches)
+    for key in ("seeds", "stop") if is_spent else ():
+        for difference in _differences(key, old[key], new[key]):
+            differences.append(f"{difference}; its search.seconds are spent, so raise those too")
+    if ledger.extensions and not spec.stop.steps:
+        for difference in _differences("stop", old["stop"], new["stop"]):
+            differences.append(f"{difference}; once configs are extended, give the budget in steps")
+    asked = {config.config_id for config in search_for(prepared, ledger).configs}
+    seeds = {*spec.seeds, *spec.held_out_seeds}
+    if orphans := [r for r in stored if r.config_id not in asked or r.seed not in seeds]:
+        names = first_few([record_name(record.key) for record in orphans], 3)
+        differences.append(
+            f"it does not ask for {len(orphans)} of {len(stored)} stored runs: {names}"
+        )
+        if is_rebuilt:
+            differences.append(f"{MANIFEST} is lost, and only the sweep's own spec can rebuild it")
+        elif old == new:
+            differences.append("if those were copied from another sweep, move them out")
+        for key in _RUN_DEFINING_KEYS:
+            differences += _differences(key, old[key], new[key])
+        differences += _differences(
+            "checks.confirm_seeds", *(s.checks.confirm_seeds for s in (before, spec))
+        )
+        if spec.start_from and spec.start_from == before.start_from:
+            differences.append("the weights of start_from are part of a config's id")
+        searched_in_one = set(before.searched) ^ set(spec.searched)
+        if Role.RESERVATION in {spec.params_class.role(name) for name in searched_in_one}:
+            differences.append("a searched share is part of a config's id, and a fixed one is not")
+        record = ledger.folder.record(orphans[0].key)
+        for name in ("schedule_steps", *(["epsilon_steps"] if spec.preset else [])):
+            horizon = record and record.params.get(name)
+            if horizon and old["stop"]["steps"] != new["stop"]["steps"]:
+                differences.append(
+                    f"a schedule's length is part of a run's id, and follows stop.steps; to extend "
+                    f"these runs, set {name}: {horizon} under params"
+                )
+    if differences:
+        listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
+        raise BadInput(
+            f"the spec contradicts the sweep in {ledger.folder.location}:{listed}\n"
+            "A sweep can only gain seeds, values, samples or budget. Choose another --out."
+        )
+
+
+def _as_stored(spec: Spec) -> Spec:
+    """With its typed secrets masked, as those of the stored spec are."""
+    masked, originals = without_secrets(spec.written())
+    return load_spec(masked).under_defaults(spec.defaults) if originals else spec
+
+
+def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
+    """Describe the forbidden changes to an adaptive search.
+
+    Its earlier choices rest on its space and settings, so only `samples` and `seconds` may change.
+    """
+    if not any(SEARCH_METHODS[each.search.method].is_adaptive for each in (before, spec)):
+        return
+    old, new = before.search.model_dump(), spec.search.model_dump()
+    if not old["samples"] or (new["samples"] or math.inf) > old["samples"]:
+        old["samples"] = new["samples"]
+    old["seconds"] = new["seconds"]
+    old["objective"], new["objective"] = before.objective, spec.objective
+    yield from _differences("search", old, new)
+    spaces = ({n: each.params[n].written() for n in each.searched} for each in (before, spec))
+    yield from _differences("params", *spaces)
+    yield from _differences("score_ranges", before.score_ranges, spec.score_ranges)
+    if spec.ranks_by_evaluation and before.evaluation and spec.evaluation:
+        settings = before.evaluation.model_dump(), spec.evaluation.model_dump()
+        yield from _differences("final_evaluation", *settings)
+    for key in SEARCH_METHODS[spec.search.method].fixed_keys:
+        for difference in _differences(key, before.written()[key], spec.written()[key]):
+            yield f"{difference}; it is fixed under {spec.search.method}, but see `packtune extend`"
+
+
+def _metric_changes(before: Spec, spec: Spec, ledger: Ledger) -> Iterator[str]:
+    """Metrics may come and go, but a name keeps its meaning."""
+    old = {each.name: each for each in before.all_metrics}
+    for new in spec.all_metrics:
+        if old.get(new.name, new) != new:
+            yield from _differences(new.column, old[new.name].written(), new.written())
+    if ledger.without_objective:
+        instead = spec.objective.replace(METRICS_PREFIX, EVALUATION_PREFIX, 1)
+        yield f"its runs trained without {spec.objective}; {instead} can be measured now"
+
+
+def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
+    """Describe the changes to `stop` that contradict the stored runs.
+
+    A stop may tighten as long as no stored run has trained past the point where it would end.
+    """
+    yield from _differences("stop.window", old.window, new.window)
+    changes = {name: (getattr(old, name), getattr(new, name)) for name in _BUDGETS}
+    tighter = {n: (a, b) for n, (a, b) in changes.items() if b is not None and (a is None or b < a)}
+    if not tighter:
+        return
+    for record in filter(None, map(ledger.folder.record, ledger.records)):
+        rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
+        record.ended_under = None
+        earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
+        if not (record.rerun or record.extended_to) and any(
+            has_stopped(new, each) for each in earlier
+        ):
+            for name, change in tighter.items():
+                yield from _differences(f"stop.{name}", *change)
+            yield f"run {record.run_id} is past that, at {record.steps:,} steps"
+            return
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict) and "." not in path:
+        for key in old | new:
+            yield from _differences(f"{path}.{key}", old.get(key), new.get(key))
+    elif old != new:
+        was, now = ("not set" if value is None else short_repr(value, 100) for value in (old, new))
+        yield f"{path}: was {was}, now {now}"

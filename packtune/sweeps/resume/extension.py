@@ -1,0 +1,80 @@
+"""`packtune extend`: trains only the best configs of a stored sweep further."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from packtune.analysis.checks.completeness import judge_runs
+from packtune.analysis.results.sweep import Sweep, load
+from packtune.cluster.connection import RayOptions
+from packtune.errors import BadInput
+from packtune.hyperparameters.groups.learning_rate import LearningRateParams
+from packtune.hyperparameters.registry import params_class
+from packtune.search_spaces.reading.document import SpecSource
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.store.files.storage import Location
+from packtune.store.folder import Folder
+from packtune.sweeps.driver import as_last_launched, run_sweep
+from packtune.sweeps.launch import Frontend
+from packtune.sweeps.resume.consent import stored_spec
+
+
+def extend_sweep(
+    location: Location,
+    top: int,
+    steps: float,
+    ray_options: RayOptions,
+    frontend: Frontend,
+    code: Path | None = None,
+    accept_code_change: bool = False,
+    spec: SpecSource | None = None,
+    trust: bool = False,
+) -> None:
+    """Train the `top` best configs until they have `steps` in all. The same call resumes that.
+
+    `code` is the folder of the spec's env and setup files, where they have moved. `spec` is the
+    sweep's own, where that holds objects which the folder cannot.
+    """
+    if top < 1 or not 1 <= steps < 1e18 or steps % 1:
+        raise BadInput("--top and --steps must be whole numbers, from 1")
+    sweep = load(location)
+    manifest, objects = sweep._manifest, None if spec is None else SpecReader(spec).spec.objects
+    reader = stored_spec(Folder(location), trust, code, objects)
+    latest = manifest.extensions[-1] if manifest.extensions else {}
+    is_repeated = (latest.get("top"), latest.get("steps")) == (top, steps)
+    if is_repeated and sweep.complete:
+        is_repeated = set(latest["configs"]) == set(_extendable(sweep)["config_id"][:top])
+    extension = latest if is_repeated else _chosen(sweep, top, int(steps))
+    options = as_last_launched(ray_options, manifest)
+    run_sweep(reader, location, options, frontend, False, accept_code_change, extension, trust)
+
+
+def _extendable(sweep: Sweep) -> pd.DataFrame:
+    configs, sound = sweep.configs, sweep.runs["config_id"][sweep.runs["status"] == "finished"]
+    return configs[(configs["status"] == "finished") & configs["config_id"].isin(sound)]
+
+
+def _chosen(sweep: Sweep, top: int, steps: int) -> dict[str, Any]:
+    if not sweep.complete:
+        raise BadInput(f"{sweep.location} has no final ranking yet: {judge_runs(sweep).detail}")
+    configs = _extendable(sweep)[:top]
+    if len(configs) < top:
+        raise BadInput(f"--top {top}: only {len(configs)} of the sweep's configs have finished")
+    runs = sweep.runs[sweep.runs["config_id"].isin(configs["config_id"])]
+    budgets = runs["extended_to"].fillna(sweep._spec.stop.steps or runs["steps"].max())
+    if (budgets > steps).any() or (budgets == steps).all():
+        raise BadInput(
+            f"--steps {steps:,} counts from the start of a run, and these have had "
+            f"{budgets.max():,.0f}"
+        )
+    for config_id, algorithm in zip(configs["config_id"], configs["algorithm"], strict=True):
+        for settings in sweep._frames.settings[config_id].values():
+            params = params_class(algorithm)(settings)
+            if isinstance(params, LearningRateParams) and params.has_run_down(budgets.min()):
+                raise BadInput(
+                    f"config {config_id}'s learning rate has reached 0 on its schedule, so it "
+                    f"would "
+                    "learn no more. Export it, and name that as start_from in a new sweep."
+                )
+    return {"top": top, "steps": steps, "configs": list(configs["config_id"])}
