@@ -1,19 +1,32 @@
 """The `packtune` command. Each command imports what it needs, so `--help` answers at once."""
 
 import contextlib
-import functools
 import json
 import shlex
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated
 
 import typer
 
 import packtune
 from packtune.analysis.report.display import printable
+from packtune.cli import job_commands
+from packtune.cli.options import (
+    AcceptCodeChange,
+    Address,
+    Cpus,
+    MovedCode,
+    Overrides,
+    RetryFailed,
+    SimulateGpus,
+    SpecFile,
+    SweepFolder,
+    Trust,
+    note,
+)
 from packtune.cli.outcome import exit_status, report_and_judge, status_of
 from packtune.errors import BadInput, SweepError
 from packtune.process_state import importing, interruptible
@@ -27,41 +40,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"token_normalize_func": str.lower},
 )
-
-SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, in YAML or JSON.")]
-SweepFolder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep folder.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Override a key, as in lr=1e-3 or stop.steps=1e5."
-    ),
-]
-Cpus = Annotated[int | None, typer.Option(help="How many CPUs to use. Default: this machine's.")]
-SimulateGpus = Annotated[
-    int, typer.Option(help="Pretend to have this many GPUs: Ray reserves them, the CPU computes.")
-]
-Address = Annotated[str | None, typer.Option(help="Use the running Ray cluster at HOST:PORT.")]
-RetryFailed = Annotated[
-    bool, typer.Option("--retry-failed", help="Also retry the runs that failed.")
-]
-AcceptCodeChange = Annotated[
-    bool,
-    typer.Option(
-        "--accept-code-change",
-        help="Go on though your code has changed. Reports say which runs had which code.",
-    ),
-]
-Trust = Annotated[
-    bool,
-    typer.Option("--trust", help="Run the code that the folder names or holds, whoever wrote it."),
-]
-MovedCode = Annotated[
-    Path | None, typer.Option(help="The folder of the spec's env file, if it has moved.")
-]
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
-JobsAddress = Annotated[
-    str, typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The Ray Jobs server.")
-]
 
 
 class Format(StrEnum):
@@ -346,105 +324,11 @@ def export(
     from packtune.interop.export import export_config
 
     for remark in export_config(folder, output, config, env, trust=trust):
-        _note(remark)
+        note(remark)
 
 
-def _note(remark: str) -> None:
-    print(f"note: {printable(remark)}", file=sys.stderr)
-
-
-def _show_output(text: str, file: TextIO | None = None) -> None:
-    print(printable(text, keep="\n"), end="", file=file, flush=True)
-
-
-@app.command()
-def submit(
-    spec: SpecFile,
-    address: JobsAddress,
-    out: Annotated[
-        str,
-        typer.Option(
-            metavar="DIR",
-            help="The sweep folder: a path that all nodes share, or a URI such as s3://bucket/dir.",
-        ),
-    ],
-    overrides: Overrides = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Show the job's output, and exit with its status.")
-    ] = False,
-    pip: Annotated[
-        list[str] | None, typer.Option(help="A requirement to install for the job.")
-    ] = None,
-    env: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME[=VALUE]",
-            help="An environment variable for the job. NAME alone passes its value in this shell.",
-        ),
-    ] = None,
-    simulate_gpus: SimulateGpus = 0,
-    retry_failed: RetryFailed = False,
-    accept_code_change: AcceptCodeChange = False,
-    trust: Trust = False,
-) -> None:
-    """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
-    from packtune.cluster.connection import RayOptions
-    from packtune.cluster.launchers.jobs_client import JobsClient, check_destination, job_variables
-    from packtune.sweeps.preparation.preparing import prepare
-
-    prepared, variables = prepare(spec, overrides or ()), job_variables(env or ())
-    check_destination(out)
-    simulated = RayOptions(simulate_gpus=simulate_gpus).simulate_gpus
-    options = {"out": out, "simulate_gpus": simulated, "retry_failed": retry_failed}
-    options |= {"accept_code_change": accept_code_change, "trust": trust}
-    client = JobsClient(address)
-    job = client.submit(prepared.spec, options, pip or (), variables, _note)
-    print(job, flush=True)
-    if wait:
-        try:
-            client.follow(job, functools.partial(_show_output, file=sys.stderr))
-        except KeyboardInterrupt:
-            command = shlex.join(["packtune", "stop", job, "--address", address])
-            print(f"The job goes on. To stop it:\n  {command}", file=sys.stderr)
-            raise typer.Exit(130) from None
-        raise typer.Exit(client.exit_status(job))
-
-
-@app.command()
-def status(job: JobId, address: JobsAddress) -> None:
-    """Show a job's progress and its best config so far.
-
-    Also shows what its queued trials are waiting for.
-    """
-    from packtune.cluster.launchers.jobs_client import JobsClient
-
-    print(printable(JobsClient(address).status(job), keep="\n"))
-
-
-@app.command()
-def logs(
-    job: JobId,
-    address: JobsAddress,
-    follow: Annotated[
-        bool, typer.Option("--follow", help="Keep printing until the job ends.")
-    ] = False,
-) -> None:
-    """Print a job's output."""
-    from packtune.cluster.launchers.jobs_client import JobsClient
-
-    client = JobsClient(address)
-    if follow:
-        client.follow(job, _show_output)
-    else:
-        _show_output(client.logs(job))
-
-
-@app.command()
-def stop(job: JobId, address: JobsAddress) -> None:
-    """Stop a job cleanly. Submitting the same sweep again resumes it."""
-    from packtune.cluster.launchers.jobs_client import JobsClient
-
-    JobsClient(address).stop(job)
+for _command in job_commands.COMMANDS:
+    app.command()(_command)
 
 
 def main() -> None:
