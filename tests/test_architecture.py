@@ -1,4 +1,4 @@
-"""Imports run one way, and each package keeps to what docs/architecture.md says of it."""
+"""Imports run one way, and each package keeps to what docs/internals/architecture.md says of it."""
 
 import ast
 import graphlib

@@ -14,11 +14,11 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 def test_the_parameter_reference_is_what_the_declarations_say():
     page = runpy.run_path(ROOT / "docs" / "write_parameters.py")["page"]()
-    assert (ROOT / "docs" / "parameters.md").read_text() == page, "run `make docs`"
+    assert (ROOT / "docs" / "reference" / "parameters.md").read_text() == page, "run `make docs`"
 
 
 def test_the_spec_reference_names_every_key():
-    reference = (ROOT / "docs" / "spec.md").read_text()
+    reference = (ROOT / "docs" / "reference" / "spec.md").read_text()
     nested = [name for section in Section.__subclasses__() for name in section.model_fields]
     assert [
         n for n in (*KEYS, *nested) if f"`{n}`" not in reference and f".{n}`" not in reference
@@ -40,7 +40,7 @@ def test_the_readme_shows_what_init_prints():
 
 
 def test_the_extending_page_shows_the_algorithm_that_is_tested():
-    page = (ROOT / "docs" / "extending.md").read_text()
+    page = (ROOT / "docs" / "internals" / "extending.md").read_text()
     source = (ROOT / "tests" / "extending" / "reinforce.py").read_text()
     for definition in source.split("\n\n\n")[1:]:
         assert definition.strip() in page

@@ -1,4 +1,4 @@
-"""The env of docs/tutorial.md."""
+"""The env of docs/index.md."""
 
 import gymnasium as gym
 import numpy as np

@@ -25,7 +25,7 @@ _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 class PlanSummary:
     """How a sweep would be run. It prints as the picture that `packtune plan` shows.
 
-    `limited_by` is 'GPU', 'CPU', 'memory' or 'trials'. docs/shares.md describes every field.
+    `limited_by` is 'GPU', 'CPU', 'memory' or 'trials'. docs/reference/commands.md has the rest.
     """
 
     configs: int

@@ -107,7 +107,7 @@ class Unsupported(NamedTuple):
 
 
 PolicyWeights = dict[str, np.ndarray]
-"""The weights that a run needs to act, by name. docs/folder.md gives each engine's names."""
+"""The weights that a run needs to act, by name. docs/reference/folder.md lists each engine's."""
 
 
 class Trainer(Protocol):

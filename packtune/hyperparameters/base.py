@@ -78,9 +78,9 @@ class AlgorithmParams(Params):
     fcnet_activation: Literal["tanh", "relu", "silu"] = shape(
         "tanh", "The MLP's activation.", IS_MLP
     )
-    precision: Precision = shape("fp32", "The learner's [precision](precision.md).")
+    precision: Precision = shape("fp32", "The learner's [precision](../guides/gpus.md#precision).")
     inference_precision: Literal["fp32", "bf16", "fp16"] = shape(
-        "fp32", "The [precision](precision.md) in which the policy acts."
+        "fp32", "The [precision](../guides/gpus.md#precision) in which the policy acts."
     )
 
     num_env_runners: _Actors = shape(0, "Remote actors that sample; with 0 the trial itself does.")
@@ -98,7 +98,7 @@ class AlgorithmParams(Params):
     evaluation_duration: SmallCount = shape(10, "The episodes of an evaluation.", IS_EVALUATED)
     evaluation_num_env_runners: _Actors = shape(0, "Remote actors that evaluate.", IS_EVALUATED)
 
-    num_gpus: ShareOrAuto = reservation("auto", "Each learner's GPU [share](shares.md).")
+    num_gpus: ShareOrAuto = reservation("auto", "Each learner's GPU [share](../guides/gpus.md).")
     gpu_memory: Size | None = reservation(None, "The same as an amount of memory, such as `4GiB`.")
     num_gpus_per_env_runner: Share = reservation(0.0, "Each remote runner's share.", _HAS_RUNNERS)
     num_cpus_for_main_process: Cpus = reservation(1.0, "The trial's own CPUs; may be a fraction.")

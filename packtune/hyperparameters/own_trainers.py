@@ -27,7 +27,7 @@ class OwnParams(AlgorithmParams):
     given: list[str]
     """The reservations that the spec sets."""
 
-    num_gpus: ShareOrAuto = reservation(0.0, "The run's GPU [share](shares.md).")
+    num_gpus: ShareOrAuto = reservation(0.0, "The run's GPU [share](../guides/gpus.md).")
     num_cpus: Cpus = reservation(1.0, "The run's CPUs, and its threads.")
     host_memory: Size = reservation("512MiB", "The host memory that is reserved for the run.")
 

@@ -5,8 +5,8 @@ A parameter is one annotated line in the class of the algorithms that have it:
     gamma: UnitInterval = number(0.99, "The discount.")
 
 The annotation is its type and range. `number`, `shape` or `reservation` gives its role, its default
-and its line in the manual. Validation, ids, stacking, the stack's tensors and docs/parameters.md
-all follow from that line.
+and its line in the manual. Validation, ids, stacking, the stack's tensors and
+docs/reference/parameters.md all follow from that line.
 
 Ids hash only the values that differ from their defaults, so a new parameter leaves old ids alone.
 For the same reason a default never changes, unless `first_defaults` keeps the old one for ids.

@@ -1,4 +1,4 @@
-"""Named sets of values that stand in for the defaults. docs/presets.md describes them.
+"""Named sets of values that stand in for the defaults. docs/guides/algorithms.md describes them.
 
 Config ids hash the values that a preset gives, so a stored sweep must go on getting the same.
 """

@@ -76,7 +76,7 @@ def _quietly() -> Iterator[None]:
 
 
 def as_onnx(policy: LoadedPolicy, observations: gym.Space[Any], actions: gym.Space[Any]) -> bytes:
-    """docs/analysis.md names the graph's inputs and outputs."""
+    """docs/reference/commands.md names the graph's inputs and outputs."""
     graph = _Graph(policy, actions).eval()
     memories = [f"memory.{name}" for name in graph.memory] if len(graph.memory) > 1 else ["memory"]
     inputs = {"observation": _blank_observation(observations)}

@@ -15,7 +15,8 @@ _USABLE_FRACTION = 0.8
 _WORKSPACES = 96 * MIB
 
 # The estimates need only be right to a factor of a few: where more matters, there is time to
-# measure. Those of a core are rounded from docs/performance.md, and those of a card are guesses.
+# measure. Those of a core are rounded from docs/internals/performance.md, and those of a card
+# are guesses.
 _CORE_PRODUCTS, _CARD_PRODUCTS = 25e9, 2.5e12
 _CARD_SECONDS_A_STEP, _CARD_SECONDS_AN_UPDATE = 100e-6, 300e-6
 _HOST_SECONDS_A_RUN = 30e-6

@@ -1,4 +1,4 @@
-"""Reads and writes a sweep folder's manifest and run records. docs/folder.md has the format."""
+"""Reads and writes a sweep folder's manifest and run records (see docs/reference/folder.md)."""
 
 import contextlib
 import json

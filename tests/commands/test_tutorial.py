@@ -1,4 +1,4 @@
-"""docs/tutorial.md, followed as it is written."""
+"""docs/index.md, followed as it is written."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from tests.helpers import EXAMPLES, ROOT, packtune
 
 @pytest.mark.long
 def test_the_tutorial_ends_with_a_boat_at_the_dock(tmp_path):
-    page, printed = (ROOT / "docs" / "tutorial.md").read_text(), []
+    page, printed = (ROOT / "docs" / "index.md").read_text(), []
     env, spec, *steps = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     for name, (_, text) in {"dock.py": env, "dock.yaml": spec}.items():
         assert text in (EXAMPLES / "tutorial" / name).read_text()

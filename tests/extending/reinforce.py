@@ -1,4 +1,4 @@
-"""REINFORCE (Williams 1992), added from outside the package. docs/extending.md walks through it."""
+"""REINFORCE (Williams 1992), added from outside the package (see docs/internals/extending.md)."""
 
 import torch
 

@@ -9,8 +9,8 @@ from packtune.engines.rllib.effects import ALL, EFFECTS, WITHOUT_EFFECT
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import ROOT, tiny
 
-UNSHOWN = "is passed to RLlib, but not shown to take effect on PPO; see docs/rllib.md"
-IDLE = "has no effect on PPO; see docs/rllib.md"
+UNSHOWN = "is passed to RLlib, but not shown to take effect on PPO; see docs/reference/spec.md"
+IDLE = "has no effect on PPO; see docs/reference/spec.md"
 
 
 @pytest.mark.slow

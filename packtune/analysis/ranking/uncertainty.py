@@ -1,8 +1,8 @@
 """How far a config's value may lie from the truth, and which configs may be the best.
 
-The truth is the interquartile mean over endless seeds. docs/analysis.md names the methods, and
-benchmarks/interval_coverage.py measures how often each claim holds. Higher values are better.
-scipy is slow to import, so that waits until there is work for it.
+The truth is the interquartile mean over endless seeds. docs/reference/results.md names the
+methods, and benchmarks/interval_coverage.py measures how often each claim holds. Higher values are
+better. scipy is slow to import, so that waits until there is work for it.
 """
 
 from collections.abc import Callable, Sequence

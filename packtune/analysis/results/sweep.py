@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class Sweep(Results):
     """A loaded sweep: its `runs`, `history` and `configs` frames, its `best` config and its spec.
 
-    docs/analysis.md lists the frames' columns. In a notebook it shows its answer, verdicts,
-    ranking and learning curves.
+    docs/reference/results.md lists the frames' columns. In a notebook it shows its answer,
+    verdicts, ranking and learning curves.
     """
 
     def plot(

@@ -206,10 +206,13 @@ WITHOUT_EFFECT: dict[str, tuple[str, ...]] = {
 def why_idle(algorithm: str, name: str, configs: Sequence[Config]) -> str | None:
     """Why a setting may change nothing in a sweep of these configs. None if it takes effect."""
     if algorithm in WITHOUT_EFFECT.get(name, ()):
-        return f"has no effect on {algorithm}; see docs/rllib.md"
+        return f"has no effect on {algorithm}; see docs/reference/spec.md"
     effect = EFFECTS.get(name)
     if effect is None or algorithm not in effect.algorithms:
-        return f"is passed to RLlib, but not shown to take effect on {algorithm}; see docs/rllib.md"
+        return (
+            f"is passed to RLlib, but not shown to take effect on {algorithm}; "
+            "see docs/reference/spec.md"
+        )
     having = [run for run in map(Settings.of, configs) if name in run.values]
     if effect.only_if and having and not any(map(effect.only_if.holds, having)):
         return f"has no effect: it applies only where {effect.only_if.text}"
@@ -230,7 +233,7 @@ def why_unread(config: Any, name: str) -> str | None:
     if name.startswith("model_config.") and given_module_spec(config):
         return None
     if algorithm in WITHOUT_EFFECT.get(name, ()):
-        return f"has no effect on {algorithm}; see docs/rllib.md"
+        return f"has no effect on {algorithm}; see docs/reference/spec.md"
     run = Settings(dict(flattened(vars(config) | {"model_config": config.model_config})))
     condition = effect.only_if if effect and algorithm in effect.algorithms else None
     if condition and not condition.holds(run):

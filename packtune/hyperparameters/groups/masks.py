@@ -20,8 +20,8 @@ class MaskParams(AlgorithmParams):
 
     action_mask: Flag = shape(
         False,
-        "Take only the actions that the env's [mask](envs.md#masks) allows. An env that has one "
-        "gets `true` by default.",
+        "Take only the actions that the env's [mask](../guides/envs.md#masks) allows. An env that "
+        "has one gets `true` by default.",
     )
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:

@@ -20,7 +20,9 @@ _USES_LSTM = equals("use_lstm", True)
 class RecurrentParams(PolicyGradientParams, MinibatchParams):
     """With `use_lstm`, minibatches and their pieces are made of whole sequences."""
 
-    use_lstm: Flag = shape(False, "Put an [LSTM](envs.md#memory) between the MLP and its heads.")
+    use_lstm: Flag = shape(
+        False, "Put an [LSTM](../guides/algorithms.md#memory) between the MLP and its heads."
+    )
     lstm_cell_size: Annotated[Count, Field(le=4096)] = shape(256, "The LSTM's units.", _USES_LSTM)
     max_seq_len: SmallCount = shape(
         20, "The steps through which a gradient flows back.", _USES_LSTM

@@ -53,12 +53,14 @@ class StackableParams(AlgorithmParams):
     reward_scale: Positive = number(
         1.0, "A factor on the rewards that are learnt from, after any clipping and normalising."
     )
-    terminal_on_life_loss: Flag = shape(False, "[A lost life ends the bootstrap](pixels.md#envs).")
+    terminal_on_life_loss: Flag = shape(
+        False, "[A lost life ends the bootstrap](../guides/envs.md#games)."
+    )
 
     model: Model = shape(
         "mlp",
         "`mlp`, `nature_cnn`, `impala_cnn` or `file.py:Class`. Large uint8 images get `nature_cnn` "
-        "by default; see [Models](pixels.md#models).",
+        "by default; see [Models](../guides/algorithms.md#models).",
     )
     cnn_channels: Widths = shape([32, 64, 64], "The channels of each stage of a CNN.", _IS_CNN)
     cnn_hidden: Width = shape(512, "The units of a CNN's dense layer.", _IS_CNN)
@@ -70,22 +72,24 @@ class StackableParams(AlgorithmParams):
         27_000, "The steps allowed for each evaluation episode.", IS_EVALUATED
     )
     evaluation_video: Flag = shape(
-        False, "Keep a [video](pixels.md#evaluation-and-video) of the evaluation.", IS_EVALUATED
+        False, "Keep a [video](../guides/ranking.md#videos) of the evaluation.", IS_EVALUATED
     )
 
     num_env_processes: Annotated[Whole, Field(le=1024)] = reservation(
-        0, "[Processes](envs.md#slow-envs) that step a trial's envs; with 0 the trial itself does."
+        0,
+        "[Processes](../guides/envs.md#slow-envs) that step a trial's envs; with 0 the trial "
+        "itself does.",
     )
     num_cpus_per_env_process: Cpus = reservation(
         1.0, "Each one's CPUs; a fraction suits an env that mostly waits.", _HAS_PROCESSES
     )
     compile: Literal["auto", "torch", "eager"] = reservation(
-        "auto", "Which back end computes; see [Compiling](performance.md#compiling)."
+        "auto", "Which back end computes; see [Compiling](../guides/algorithms.md#compiling)."
     )
     cuda_graphs: FlagOrAuto = reservation(
         "auto",
-        "Record acting and the update as [CUDA graphs](gpu.md#cuda-graphs). `auto` does so on "
-        "a GPU, and `true` insists on one.",
+        "Record acting and the update as [CUDA graphs](../guides/gpus.md#cuda-graphs). `auto` "
+        "does so on a GPU, and `true` insists on one.",
     )
 
     first_defaults: ClassVar[Mapping[str, Any]] = {"cuda_graphs": False}

@@ -42,7 +42,7 @@ from packtune.search_spaces.schema.axes import Axis, AxisReader, InvalidEntry
 from packtune.search_spaces.schema.spec import KEYS, SEARCHABLE_KEYS, Section, Spec
 from packtune.search_spaces.schema.wrappers import Wrappers
 
-_ALL_PARAMETERS = "docs/parameters.md lists them all"
+_ALL_PARAMETERS = "docs/reference/parameters.md lists them all"
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:

@@ -1,4 +1,4 @@
-"""The schema of a spec file: `Spec` and its sections. docs/spec.md describes each key."""
+"""The schema of a spec file: `Spec` and its sections. docs/reference/spec.md describes each key."""
 
 import itertools
 import os
@@ -39,7 +39,8 @@ from packtune.search_spaces.schema.wrappers import Wrapper, Wrappers, wrapper_of
 MAX_RUNS, MAX_ENVS = 100_000, 200
 LATEST_DEFAULTS = 2
 """The version of the rules that fill in what a spec leaves open. A sweep folder keeps the version
-under which it began, so that it finds its runs and keeps its numbers. docs/folder.md lists them."""
+under which it began, so that it finds its runs and keeps its numbers. docs/reference/folder.md
+lists them."""
 SEARCHABLE_KEYS = ("algorithm", "wrappers")
 """Where one of these keys is searched, its axis is kept under `params`, with its first option in
 the key's own field."""

@@ -17,7 +17,7 @@ _LATEST = {"score": None, "steps": 0, "episodes": 0, "seconds": 0.0, "fingerprin
 class RunRecord:
     """One run's status, results, resource use and per-iteration history.
 
-    Each field up to `schedule` is a column of the `runs` frame; docs/folder.md explains them.
+    Each field up to `schedule` is a column of the `runs` frame (see docs/reference/folder.md).
     """
 
     PROGRESS: ClassVar = ("status", "steps", "iterations", "seconds", "score", "error")

@@ -49,7 +49,8 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
     if images and "model" not in spec.params:
         yield (
             ("env",),
-            f"its images of shape {images.shape} are flattened into an MLP; see docs/pixels.md",
+            f"its images of shape {images.shape} are flattened into an MLP; "
+            "see docs/guides/algorithms.md",
         )
 
     yield from policy_warnings(prepared, configs)
