@@ -1,4 +1,4 @@
-"""Hints and warnings about a plan."""
+"""The hints and warnings that `plan` and `run` print about how trials are packed."""
 
 import math
 from collections import Counter
@@ -59,7 +59,7 @@ def hint(planner: Planner, plan: Plan) -> str | None:
 
 
 def _process_hint(planner: Planner, plan: Plan) -> str | None:
-    """Env processes pay for a slow env if CPUs are idle, or if it mostly waits."""
+    """Suggest `num_env_processes` for a slow env, if CPUs are idle or the env mostly waits."""
     trial = max(plan.trials, key=lambda each: each.first_run.env.facts.step_time)
     run, (seconds, computing) = trial.first_run, trial.first_run.env.facts.step_time
     if (

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packtune.hyperparameters.values import MIB
-from packtune.resources.footprint import engine_footprint, host_bytes
-from packtune.search_spaces.configs import Run
+from packtune.search_spaces.configs import Footprint, Run
 
 # Ray counts resources in ten-thousandths. Counting in the same whole units avoids rounding.
 ONE = 10_000
@@ -15,7 +14,7 @@ ONE = 10_000
 CUDA_CONTEXT = 768 * MIB
 # Host memory that CUDA's libraries add to a process.
 _CUDA_LIBRARIES = 1024 * MIB
-_ENV_PROCESS_BYTES = 96 * MIB
+_ENV_PROCESS_BYTES, _EMULATOR_BYTES = 96 * MIB, 4 * MIB
 # Tune reuses an actor only for equal bundles, so memory is reserved in coarse steps.
 _MEMORY_STEP = 256 * MIB
 
@@ -53,8 +52,22 @@ def units(amount: float) -> int:
     return math.floor(amount * ONE + 1e-6)
 
 
+def engine_footprint(run: Run) -> Footprint:
+    return run.config.engine.footprint(run.params, run.env.facts)
+
+
+def _host_bytes(run: Run) -> int:
+    """The host memory that a run's buffer and emulators need, whichever device trains it.
+
+    The buffer counts twice, since it is copied while a checkpoint is written.
+    """
+    env = run.env.facts
+    emulators = run.params.num_envs_per_env_runner * _EMULATOR_BYTES if env.threaded else 0
+    return 2 * run.params.host_buffer(env).size + emulators
+
+
 def env_processes(run: Run, stack: int) -> int:
-    """How many of its `num_env_processes` a stack can keep busy."""
+    """How many env processes a trial of `stack` runs starts: at most one for each env."""
     envs = 1 if run.env.facts.is_vector else run.params.num_envs_per_env_runner
     return min(run.params.num_env_processes, stack * envs)
 
@@ -79,7 +92,7 @@ def bundles_for(run: Run, share: int, stack: int, real_gpus: bool, node_cpus: fl
         return max(cpus, params.num_env_threads) if params.num_env_threads > 1 else cpus
 
     on_card = share and real_gpus and params.model != "mlp"
-    data = stack * (host_bytes(run) + (0 if on_card else footprint.tensors))
+    data = stack * (_host_bytes(run) + (0 if on_card else footprint.tensors))
     runner = with_env_threads(params.num_cpus_per_env_runner), units(params.num_gpus_per_env_runner)
     main_cpus = params.num_cpus_for_main_process
     if not params.num_env_runners:

@@ -1,14 +1,14 @@
-"""What a trial of one shape costs in time and GPU memory: as measured, or else as estimated."""
+"""What a trial costs in time and GPU memory, by the size of its stack: measured or estimated."""
 
 from dataclasses import dataclass
 
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.values import MIB
-from packtune.resources.footprint import engine_footprint
+from packtune.resources.bundles import engine_footprint
 from packtune.search_spaces.configs import Run
 
 START_SECONDS = {"cpu": 5.0, "gpu": 20.0}
-"""From a new process to its first iteration. A GPU adds its context, its kernels and its graphs."""
+"""A trial's time until its first iteration. A GPU must also set up CUDA, kernels and graphs."""
 # A stack is sized to this fraction of its memory cap, since the allocator fragments.
 _USABLE_FRACTION = 0.8
 # What torch's matrix libraries take from the allocator before any run does.
@@ -26,7 +26,7 @@ _TYPICAL_STACK = 16
 
 @dataclass(frozen=True)
 class Measurement:
-    """What a short trial of `stack` runs measured in one iteration, in which each took `steps`."""
+    """The time and peak GPU memory of one iteration of `stack` runs, each of `steps` env steps."""
 
     stack: int
     seconds: float
@@ -77,7 +77,7 @@ class TrialCost:
 
 
 def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
-    """From the shapes alone. The env's own time is unknown, so it counts as a quick one."""
+    """Estimate a cost from the sizes of the net and the batch, taking the env to be quick."""
     params, env, overhead = run.params, run.env.facts, run.config.engine.overhead
     steps, samples, updates = params.rollout_length, params.batch_rows, params.updates
     # A backward pass has twice the products of a forward one.
@@ -93,7 +93,7 @@ def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
     if env.is_torch and run.config.stacks:
         host, card = 0, card + steps * _CARD_SECONDS_A_STEP
     if isinstance(params, StackableParams) and params.cuda_graphs == "auto":
-        tensors *= 2  # As the footprint has it where graphs are asked for.
+        tensors *= 2  # A CUDA graph keeps a second copy of them.
     stack = _TYPICAL_STACK if run.config.stacks else 1
     busy = card + stack * card_per_run
     load = busy / (busy + host + stack * host_per_run)

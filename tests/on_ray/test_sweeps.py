@@ -10,7 +10,7 @@ import sweeps
 from packtune.analysis.report.formats import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
-from packtune.resources import layouts
+from packtune.resources import device_split
 from packtune.resources.machines.nodes import Node
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.resume.verification import verify_sweep
@@ -142,15 +142,19 @@ def test_a_stack_that_runs_out_of_memory_is_retried_in_halves(tmp_path):
 @pytest.fixture
 def measures(monkeypatch, tmp_path):
     """`auto` has time to measure, and remembers nothing."""
-    monkeypatch.setattr(layouts, "MEASURING_PART", 100)
+    monkeypatch.setattr(device_split, "MEASURING_PART", 100)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.mark.long
 def test_auto_measures_the_cpus_too_and_trains_on_both(tmp_path, monkeypatch, measures):
     """The logical card counts as real, and the choice is made up."""
-    monkeypatch.setattr(layouts, "has_real_gpus", lambda nodes: True)
-    monkeypatch.setattr(layouts.Layouts, "_choose", lambda *_: layouts.Layout(frozenset({2}), 60))
+    monkeypatch.setattr(device_split, "has_real_gpus", lambda nodes: True)
+    monkeypatch.setattr(
+        device_split.DeviceSplitter,
+        "_choose",
+        lambda *_: device_split.DeviceSplit(frozenset({2}), 60),
+    )
     sweep = run(tiny({"num_gpus": "auto"}, seeds=2, checks={"reruns": 1}), tmp_path / "out")
     assert outcomes(sweep) == {"runs": "pass", "reruns": "pass"}
     assert list(sweep.runs["gpu_ids"].map(len)) == list(2 - sweep.runs["seed"])

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from packtune.errors import BadInput
 from packtune.hyperparameters.values import parse_size
-from packtune.resources.layouts import Layouts
+from packtune.resources.device_split import DeviceSplitter
 from packtune.resources.machines.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run
@@ -62,11 +62,11 @@ class PreparedSweep:
         files = runs * (3 + spec.checks.reruns + (1 if videos else 0))
         return parse_size(spec.recovery.checkpoint_disk) // files
 
-    def layouts(self, planner: Planner, runs: Sequence[Run]) -> Layouts:
+    def splitter(self, planner: Planner, runs: Sequence[Run]) -> DeviceSplitter:
         """Where `num_gpus: auto` would train these runs."""
         total = self._config_count * self.spec.runs_of_a_config
         batches = max(total / self.runs_at_once, 1) if self.runs_at_once else 1
-        return Layouts(planner, self.spec, runs, batches)
+        return DeviceSplitter(planner, self.spec, runs, batches)
 
     def plan(self, nodes: Sequence[Node]) -> tuple[Planner, Plan]:
         """Plan the trials on these nodes. Raises BadInput if the nodes can train none."""
@@ -75,7 +75,7 @@ class PreparedSweep:
         planner = Planner(with_accelerator(nodes, packing.accelerator), packing)
 
         def placed(runs: Sequence[Run]) -> Plan:
-            return planner.plan(list(map(self.layouts(planner, runs).placed, runs)))
+            return planner.plan(list(map(self.splitter(planner, runs).placed, runs)))
 
         plan = placed(runs)
         if self.runs_at_once and plan.trials:

@@ -6,7 +6,7 @@ from time import monotonic
 from packtune.analysis.report.display import plural
 from packtune.cluster.requests import TrialRequest
 from packtune.resources.costs import TrialCost
-from packtune.resources.layouts import Layouts, on_cpu
+from packtune.resources.device_split import DeviceSplitter, on_cpu
 from packtune.resources.sizing import is_auto
 from packtune.search_spaces.configs import Run
 from packtune.sweeps.launch import Launch
@@ -70,8 +70,10 @@ class AutoPlacement:
         if self._measuring and not self.is_overdue:
             return []
         self._measuring.clear()
-        layouts, devices = self._open(), self._launch.devices
-        chosen = [(r, layouts.placed(r).on_cpu) for r in layouts.runs if r.shape in layouts.chosen]
+        splitter, devices = self._open(), self._launch.devices
+        chosen = [
+            (r, splitter.placed(r).on_cpu) for r in splitter.runs if r.shape in splitter.chosen
+        ]
         devices.add(chosen)
         jobs, self.held = [replace(job, run=self._placed(job.run)) for job in self.held], []
         self._say_once(sum(job.run.on_cpu for job in jobs), was_open=bool(chosen))
@@ -90,7 +92,7 @@ class AutoPlacement:
         is_ours = is_auto(run, self._builder.planner.nodes)
         return on_cpu(run) if is_ours and self._launch.devices.is_on_cpu(run) else run
 
-    def _open(self) -> Layouts:
+    def _open(self) -> DeviceSplitter:
         """The choices for the held runs whose device is not settled."""
         runs = [job.run for job in self.held if self._launch.devices.is_on_cpu(job.run) is None]
-        return self._launch.prepared.layouts(self._builder.planner, runs)
+        return self._launch.prepared.splitter(self._builder.planner, runs)

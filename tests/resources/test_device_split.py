@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from packtune.hyperparameters.values import GIB, MIB
 from packtune.resources.costs import START_SECONDS, TrialCost
-from packtune.resources.layouts import on_cpu
+from packtune.resources.device_split import on_cpu
 from packtune.resources.machines.nodes import Node
 from packtune.resources.planner import Planner
 from packtune.sweeps.preparation.preparing import prepare
@@ -16,14 +16,14 @@ MACHINE = Node("node", 9, 1, gpu_memory=80 * GIB)
 SPEC = tiny({"num_gpus": "auto", "lr": {"grid": [1e-3, 1e-2]}}, seeds=16)
 
 
-def layouts(overrides=(), cpu=None, gpu=None, spec=SPEC, node=MACHINE):
+def splitter(overrides=(), cpu=None, gpu=None, spec=SPEC, node=MACHINE):
     """`cpu` and `gpu` are the seconds of an iteration: for a trial, and for each of its runs."""
     prepared = prepare(spec, ["stop={iterations: 1000}", *overrides])
     costs = {}
     for run in prepared.runs:
         costs |= {on_cpu(run).shape: TrialCost(0, 0, *cpu)} if cpu else {}
         costs |= {run.shape: TrialCost(0, MIB, *gpu, load=1)} if gpu else {}
-    return prepared.layouts(Planner([node], prepared.spec.packing, costs), prepared.runs)
+    return prepared.splitter(Planner([node], prepared.spec.packing, costs), prepared.runs)
 
 
 def planned(choices):
@@ -43,14 +43,14 @@ def planned(choices):
 )
 def test_it_takes_the_layout_that_ends_soonest(gpu, on_cpus, seconds):
     """Nine cores take four runs each. Beside the card's trial, eight take two each."""
-    choices = layouts(cpu=(0, 0.08), gpu=gpu)
-    (layout,) = choices.chosen.values()
+    choices = splitter(cpu=(0, 0.08), gpu=gpu)
+    (split,) = choices.chosen.values()
     assert list(map(len, planned(choices))) == [on_cpus, 32 - on_cpus]
-    assert layout.seconds == pytest.approx(seconds)
+    assert split.seconds == pytest.approx(seconds)
 
 
 def test_with_both_the_cpus_take_the_cores_that_the_card_leaves():
-    choices = layouts(cpu=(0, 0.08), gpu=(0, 0.01))
+    choices = splitter(cpu=(0, 0.08), gpu=(0, 0.01))
     plan = choices.planner.plan(list(map(choices.placed, choices.runs)))
     assert [(trial.share, len(trial.runs)) for trial in plan.trials] == [(10_000, 16)] + [
         (0, 2)
@@ -60,14 +60,14 @@ def test_with_both_the_cpus_take_the_cores_that_the_card_leaves():
 
 def test_a_short_sweep_does_not_wait_for_a_card_to_start():
     quick = {"cpu": (0, 0.08), "gpu": (0.05, 0)}
-    assert not planned(layouts(["stop.iterations=10"], **quick))[1]
+    assert not planned(splitter(["stop.iterations=10"], **quick))[1]
 
 
 def test_many_shapes_take_turns_on_a_card_and_run_side_by_side_on_cpus():
     timings = {"cpu": (0, 0.08), "gpu": (0.05, 0)}
-    assert not planned(layouts(["seeds=1", "lr=0.1"], **timings))[0]
+    assert not planned(splitter(["seeds=1", "lr=0.1"], **timings))[0]
     shapes = ["seeds=1", "lr=0.1", "num_epochs={grid: [1, 2, 3, 4, 5, 6, 7, 8]}"]
-    assert not planned(layouts(shapes, **timings))[1]
+    assert not planned(splitter(shapes, **timings))[1]
 
 
 TIMINGS = st.tuples(st.floats(1e-4, 1), st.floats(0, 0.1))
@@ -75,12 +75,12 @@ TIMINGS = st.tuples(st.floats(1e-4, 1), st.floats(0, 0.1))
 
 @given(TIMINGS, TIMINGS, st.integers(1, 20))
 def test_every_config_has_the_same_seeds_on_cpus_and_no_layout_is_worse_than_cards(cpu, gpu, seeds):
-    choices = layouts([f"seeds={seeds}"], cpu, gpu)
+    choices = splitter([f"seeds={seeds}"], cpu, gpu)
     on_cpus, on_cards = planned(choices)
     assert len(on_cpus + on_cards) == 2 * seeds
     assert not {run.seed for run in on_cpus} & {run.seed for run in on_cards}
-    (layout,) = choices.chosen.values()
-    assert layout.seconds <= (START_SECONDS["gpu"] + 1000 * (gpu[0] + 2 * seeds * gpu[1])) * 1.0001
+    (split,) = choices.chosen.values()
+    assert split.seconds <= (START_SECONDS["gpu"] + 1000 * (gpu[0] + 2 * seeds * gpu[1])) * 1.0001
 
 
 @pytest.mark.parametrize(
@@ -96,12 +96,12 @@ def test_every_config_has_the_same_seeds_on_cpus_and_no_layout_is_worse_than_car
     ],
 )
 def test_a_sweep_that_needs_or_studies_the_card_stays_on_it(override):
-    assert not planned(layouts([override], cpu=(0, 1e-3), gpu=(1, 0)))[0]
+    assert not planned(splitter([override], cpu=(0, 1e-3), gpu=(1, 0)))[0]
 
 
 def test_a_simulated_card_is_always_used():
     simulated = Node("node", 9, 1, simulated=True)
-    assert not planned(layouts(cpu=(0, 1e-3), gpu=(1, 0), node=simulated))[0]
+    assert not planned(splitter(cpu=(0, 1e-3), gpu=(1, 0), node=simulated))[0]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_estimates_alone_tell_the_clear_cases_apart(spec, overrides, on_card):
 
 def test_it_measures_only_what_a_tenth_of_the_time_allows_and_nothing_twice():
     def measured(iterations, **timings):
-        stacks = layouts([f"stop.iterations={iterations}"], **timings).worth_measuring()
+        stacks = splitter([f"stop.iterations={iterations}"], **timings).worth_measuring()
         return [("cpu" if stack[0].on_cpu else "gpu", len(stack)) for stack in stacks]
 
     assert measured(100) == []
@@ -132,10 +132,10 @@ def test_it_measures_only_what_a_tenth_of_the_time_allows_and_nothing_twice():
 
 def test_cpus_are_not_measured_where_one_iteration_would_outlast_that():
     large = ["fcnet_hiddens=[4096, 4096, 4096]", "train_batch_size=4096", "stop.iterations=500"]
-    assert [stack[0].on_cpu for stack in layouts(large).worth_measuring()] == [False]
+    assert [stack[0].on_cpu for stack in splitter(large).worth_measuring()] == [False]
 
 
 def test_a_lone_run_is_measured_only_if_it_could_train_on_the_cpus():
     lone = ["seeds=1", "lr=1e-3", "stop.iterations=1000000"]
-    assert len(layouts(lone).worth_measuring()) == 2
-    assert layouts([*lone, "precision=bf16-mixed"]).worth_measuring() == []
+    assert len(splitter(lone).worth_measuring()) == 2
+    assert splitter([*lone, "precision=bf16-mixed"]).worth_measuring() == []

@@ -38,7 +38,7 @@ def on_cpu(run: Run) -> Run:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeviceSplit:
     """The seeds of one shape that train on the CPUs, and the predicted time until all have."""
 
     cpu_seeds: frozenset[int]
@@ -46,10 +46,10 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Layouts:
-    """The choices for `runs`, which are to start together. The planner's `costs` decide.
+class DeviceSplitter:
+    """Decides which of `runs` train on the CPUs and which on the cards, from the planner's costs.
 
-    An adaptive search trains `batches` such sets of runs, one after another.
+    The runs start together. An adaptive search trains `batches` such sets, one after another.
     """
 
     planner: Planner
@@ -66,17 +66,18 @@ class Layouts:
         return shapes
 
     @cached_property
-    def chosen(self) -> dict[str, Layout]:
-        """By shape, for each whose share is `auto`."""
+    def chosen(self) -> dict[str, DeviceSplit]:
+        """The quickest split for each shape of run whose GPU share is `auto`."""
         return {shape: self._choose(runs) for shape, runs in self._by_shape.items()}
 
     def placed(self, run: Run) -> Run:
-        layout = self.chosen.get(run.shape)
-        return on_cpu(run) if layout and run.seed in layout.cpu_seeds else run
+        split = self.chosen.get(run.shape)
+        return on_cpu(run) if split and run.seed in split.cpu_seeds else run
 
     @property
     def measuring_seconds(self) -> float:
-        """Each shape's prediction already allows for the others, so the longest is the sweep's."""
+        """How long the sweep may spend on measuring costs before it trains."""
+        # Each shape's prediction already allows for the others, so the longest is the sweep's.
         predicted = filter(math.isfinite, map(_seconds, self.chosen.values()))
         return MEASURING_PART * max(predicted, default=0)
 
@@ -108,7 +109,10 @@ class Layouts:
         return stacks
 
     def _may_use_cpus(self, run: Run) -> bool:
-        """Not if the sweep asks about the cards themselves, or its results would follow speed."""
+        """Whether a run may move to the CPUs without changing what the sweep compares.
+
+        It may not if the sweep searches precisions or shares, or stops its runs by the clock.
+        """
         spec, params, planner = self.spec, run.params, self.planner
         modes = params.learner_precisions | {"inference_precision": params.inference_precision}
         compares_devices = any(
@@ -123,21 +127,21 @@ class Layouts:
             run, 0, bundles, Occupancy(planner.nodes, planner.packing)
         )
 
-    def _choose(self, runs: list[Run]) -> Layout:
+    def _choose(self, runs: list[Run]) -> DeviceSplit:
         on_cards = _Pool(self, runs[0], len(runs))
-        cards_only = Layout(frozenset(), on_cards.seconds(1))
+        cards_only = DeviceSplit(frozenset(), on_cards.seconds(1))
         if not self._may_use_cpus(runs[0]):
             return cards_only
         counts = Counter(run.seed for run in runs)
         seeds, cpus = sorted(counts, reverse=True), _Pool(self, on_cpu(runs[0]), len(runs))
-        best = min(Layout(frozenset(seeds), cpus.seconds(1)), cards_only, key=_seconds)
+        best = min(DeviceSplit(frozenset(seeds), cpus.seconds(1)), cards_only, key=_seconds)
         leftover = replace(cpus, beside=on_cards)
         mixed = []
         for count in {len(seeds) * step // _DIVISIONS for step in range(1, _DIVISIONS)} - {0}:
             part = sum(counts[seed] for seed in seeds[:count]) / len(runs)
             seconds = max(leftover.seconds(part), on_cards.seconds(1 - part))
             if seconds <= _WORTH_MIXING * best.seconds:
-                mixed.append(Layout(frozenset(seeds[:count]), seconds))
+                mixed.append(DeviceSplit(frozenset(seeds[:count]), seconds))
         return min(mixed, key=_seconds, default=best)
 
     def cost(self, run: Run) -> TrialCost:
@@ -145,8 +149,8 @@ class Layouts:
         return self.planner.costs.get(run.shape) or estimated_cost(run, is_on_gpu)
 
 
-def _seconds(layout: Layout) -> float:
-    return layout.seconds
+def _seconds(split: DeviceSplit) -> float:
+    return split.seconds
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,7 @@ class _Pool:
     `beside` is a pool whose trials take their room first.
     """
 
-    layouts: Layouts
+    splitter: DeviceSplitter
     run: Run
     count: int
     beside: "_Pool | None" = None
@@ -165,27 +169,27 @@ class _Pool:
     @cached_property
     def trial(self) -> tuple[Bundles, int]:
         """What a trial reserves, and its largest stack."""
-        planner, total = self.layouts.planner, len(self.layouts.runs)
+        planner, total = self.splitter.planner, len(self.splitter.runs)
         measured = planner.costs.get(self.run.shape)
         sizing = choose_sizing(self.run, planner.nodes, total, planner.packing, measured)
         return planner.trial([self.run], sizing.share).bundles, sizing.max_stack
 
     @cached_property
     def _slots(self) -> int:
-        planner = self.layouts.planner
+        planner = self.splitter.planner
         occupancy = Occupancy(planner.nodes, planner.packing)
         if self.beside:
-            occupancy.fill(self.beside.trial[0], len(self.layouts.runs))
-        return occupancy.fill(self.trial[0], len(self.layouts.runs))
+            occupancy.fill(self.beside.trial[0], len(self.splitter.runs))
+        return occupancy.fill(self.trial[0], len(self.splitter.runs))
 
     def seconds(self, part: float) -> float:
-        """The time in which it trains this part of the runs."""
+        """The predicted time to train this fraction of the runs here."""
         if not self._slots:
             return math.inf
-        layouts, cost = self.layouts, self.layouts.cost(self.run)
-        total, count, stop = len(layouts.runs) * part, self.count * part, layouts.spec.stop
+        splitter, cost = self.splitter, self.splitter.cost(self.run)
+        total, count, stop = len(splitter.runs) * part, self.count * part, splitter.spec.stop
         trials = max(total / count * math.ceil(count / self.trial[1]), min(self._slots, total))
-        cards = sum(node.gpus for node in layouts.planner.nodes)
+        cards = sum(node.gpus for node in splitter.planner.nodes)
         turns = max(trials / cost.at_work(min(self._slots, trials), cards), 1)
         each = cost.iteration_seconds(math.ceil(total / trials))
         bounds = [
@@ -195,4 +199,4 @@ class _Pool:
         ]
         iterations = math.ceil(min(filter(None, bounds), default=_ITERATIONS_IF_UNBOUNDED))
         start = START_SECONDS["cpu" if self.run.on_cpu else "gpu"]
-        return start + layouts.batches * turns * iterations * each
+        return start + splitter.batches * turns * iterations * each
