@@ -2,7 +2,7 @@
 
 The parts, which gpu_parts.py has, run side by side, each in a process with a Ray of its own. So
 the speeds in the result are rough: gpu_speed.py measures those. The pixel recipes need
-packtune[atari,procgen], and are skipped without.
+packtune[atari,envpool], and are skipped without.
 
 With --simulate, a GPU's code runs on the CPU under a logical GPU, for as long as that takes. That
 checks these scripts, and proves nothing about a card.

@@ -1,5 +1,5 @@
 # Phasic policy gradient on Procgen, after a NeurIPS 2020 competition entry and Cobbe et al. 2020.
-# It needs packtune[procgen], Qt 5 and about 12 GB of host memory, and is meant for a GPU.
+# It needs packtune[envpool], Qt 5 and about 12 GB of host memory, and is meant for a GPU.
 name: miner
 env: Procgen/MinerEasy-v0
 algorithm: PPG

@@ -124,7 +124,7 @@ def test_bad_settings_name_their_cause(keys, message):
 
 
 @pytest.mark.parametrize(
-    ("example", "library", "extra"), [(PONG, "ale_py", "atari"), (MINER, "envpool", "procgen")]
+    ("example", "library", "extra"), [(PONG, "ale_py", "atari"), (MINER, "envpool", "envpool")]
 )
 def test_a_missing_extra_is_named(monkeypatch, example, library, extra):
     monkeypatch.setitem(sys.modules, library, None)

@@ -78,7 +78,7 @@ def require(reference: str) -> None:
         specs = _library("envpool", "envpool").registration.registry.specs
         games = [ENVPOOL + name for name, spec in specs.items() if spec[0] in _ENVPOOL_FAMILIES]
     else:
-        envpool, procgen = (_library(name, "procgen") for name in ("envpool", "envpool.procgen"))
+        envpool, procgen = (_library(name, "envpool") for name in ("envpool", "envpool.procgen"))
         try:
             procgen.ProcgenEnvSpec  # noqa: B018 - envpool reports a missing Qt only here.
         except ImportError as error:
