@@ -5,6 +5,8 @@ WORKERS ?= 2
 IN_PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 QUICK := -m 'not (ray or own_ray or slow or long)' --ignore tests/on_ray
+# Chooses the slice of the long tests that `make test` runs.
+COMMIT ?= $(shell git rev-parse HEAD 2>/dev/null || echo 0)
 # A second environment, with each dependency at its lower bound. It does not hold packtune itself.
 OLDEST ?= .venv-oldest
 # uv compiles no bytecode, so Python must be free to keep that of the modules in use.
@@ -25,7 +27,7 @@ quick: install
 	$(PYTEST) $(QUICK)
 
 test: lint
-	$(PYTEST) -m 'not long'
+	$(PYTEST) --long-slice $(COMMIT)
 
 long: install oldest
 	$(PYTEST) -m long

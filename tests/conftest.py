@@ -23,6 +23,7 @@ from hypothesis import settings
 from packtune.cluster.launchers.embedded_ray import embedded_ray
 from packtune.hyperparameters.values import GIB
 from packtune.resources.machines.nodes import Node
+from tests.long_slice import SLICES, slice_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -32,8 +33,25 @@ OWN_RAY = ("commands", "on_cluster")
 LONG_TIMEOUT_SECONDS = 1800
 
 
-def pytest_itemcollected(item):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--long-slice",
+        metavar="COMMIT",
+        help=f"of the long tests, run only the one in {SLICES} that this hash chooses",
+    )
 
+
+def pytest_collection_modifyitems(config, items):
+    if (commit := config.getoption("long_slice")) is None:
+        return
+    long = [item for item in items if item.get_closest_marker("long")]
+    chosen = slice_for(commit, long)
+    config.hook.pytest_deselected(items=[item for item in long if item not in chosen])
+    # They go first, so that no worker is still in a drill when the other has finished.
+    items[:] = [*chosen, *(item for item in items if not item.get_closest_marker("long"))]
+
+
+def pytest_itemcollected(item):
     if item.path.parent.name in OWN_RAY:
         item.add_marker("own_ray")
     elif item.path.parent.name == "on_ray":
