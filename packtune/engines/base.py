@@ -150,12 +150,6 @@ class Trainer(Protocol):
         Only an engine that stacks runs, and resumes them exactly, is asked.
         """
 
-    def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
-        """Give a run the weights and optimiser of another with the same shape.
-
-        It keeps its own parameters, envs, random streams and counters.
-        """
-
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         """Make a run act as this policy does. Raises BadInput if the nets differ."""
 

@@ -15,7 +15,7 @@ from packtune.store.files.ownership import FolderKey
 from packtune.store.files.storage import Location, Storage
 from packtune.store.manifest import Manifest, read_manifest, write_manifest
 from packtune.store.runs.journal import History, Journal, length_of
-from packtune.store.runs.records import RunRecord
+from packtune.store.runs.records import RunRecord, as_fields
 from packtune.store.stored_secrets import Originals, with_secrets
 
 REPAIR = "`packtune run` with the same spec repairs the folder"
@@ -108,7 +108,7 @@ class Folder:
         while content is not None:
             data, is_sealed = unsealed_json(name, content)
             owner = data.pop("sweep_id", None)
-            record = build(RunRecord, name, data, is_sealed).masked(self.mask)
+            record = build(RunRecord, name, as_fields(data), is_sealed).masked(self.mask)
             if not is_sealed:
                 _check_consistent(name, record)
             if record.history or not record.iterations:
@@ -133,7 +133,8 @@ class Folder:
         self._write(record, {})
 
     def _write(self, record: RunRecord, history: History) -> None:
-        data = {"sweep_id": self.sweep_id} | vars(record.masked(self.mask)) | {"history": history}
+        stored = record.masked(self.mask).as_stored()
+        data = {"sweep_id": self.sweep_id} | stored | {"history": history}
         self.storage.write(record_name(record.key), sealed_json(data))
 
 

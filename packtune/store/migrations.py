@@ -59,8 +59,8 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 def upgrade_record(record: RunRecord, env: str) -> None:
     """Add what an earlier format implies but does not store. `env` is the spec's."""
     is_before_format_4 = not record.algorithm
-    if record.replay:
-        record.replay.setdefault("arithmetic", 1 if is_before_format_4 else 2)
+    if record.conditions:
+        record.conditions.setdefault("arithmetic", 1 if is_before_format_4 else 2)
     if is_before_format_4:
         _add_code_hashes(record, env)
 
@@ -69,7 +69,7 @@ def _add_code_hashes(record: RunRecord, env: str) -> None:
     """Formats 1 and 2 have only those of the env's file and the model's."""
     references = {"env_code": env, "model_code": record.params.get("model", "")}
     record.code = record.code or {
-        file: [record.replay[entry]]
+        file: [record.conditions[entry]]
         for entry, reference in references.items()
-        if record.replay.get(entry) and (file := file_part(reference))
+        if record.conditions.get(entry) and (file := file_part(reference))
     }

@@ -295,7 +295,7 @@ def _has_first_defaults(ledger: Ledger, spec: Spec) -> bool:
     """By its records: 0.1.0 wrote one, or one has a fixed window where the spec gives none."""
     records = (each for each in map(ledger.folder.record, ledger.records) if each)
     return any(
-        each.replay.get("packtune") == "0.1.0"
+        each.conditions.get("packtune") == "0.1.0"
         or not (spec.stop.window or SCORED_EPISODES in each.history)
         for each in records
         if each.iterations

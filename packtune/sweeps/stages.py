@@ -129,7 +129,7 @@ class Stages:
                 continue
             if not not_comparable(run.params.algorithm, original):
                 stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
-                padded_size = original.replay.get("stack_size") or 0
+                padded_size = original.conditions.get("stack_size") or 0
                 again = (replace(run, rerun=number) for number in numbers)
                 jobs += [self._ledger.job(r, stop=stop, padded_size=padded_size) for r in again]
         return self._ledger.missing(jobs)

@@ -16,18 +16,6 @@ from packtune.store.runs.scores import has_stopped
 from packtune.worker.population import Population
 
 
-class FromCheckpoint(NamedTuple):
-    """Start with the weights and optimiser of the run with this key, in the same folder."""
-
-    key: str
-
-
-class FromPolicy(NamedTuple):
-    """Start with the policy that `export` wrote to this folder."""
-
-    location: str
-
-
 class EvaluationRequest(NamedTuple):
     """A run is evaluated when it stops and, if its search decides by that, when it pauses."""
 
@@ -49,7 +37,7 @@ class Job:
     run: Run
     stop: Stop
     pause_at: int | None = None
-    start_from: FromCheckpoint | FromPolicy | None = None
+    start_from: str | None = None
     padded_size: int = 0
     deaths: int = 0
     notes: tuple[str, ...] = ()

@@ -12,8 +12,8 @@ from packtune.resources.machines.cards import card_load
 from packtune.search_spaces.configs import Run
 from packtune.store.runs.records import RunRecord
 
-# Keys of a record's `replay`. If one changes when a run resumes, its results may differ from those
-# of a run that never stopped.
+# Keys of a record's `conditions`. If one changes when a run resumes, its results may differ from
+# those of a run that never stopped.
 _AFFECTS_ARITHMETIC = (
     "torch",
     "numpy",
@@ -56,7 +56,7 @@ class RunEnvironment:
         code = self._code.current(record.code) | self._code.imported()
         changed = [name for name, was in record.code.items() if code.get(name, was[-1]) != was[-1]]
         packages = self._machine["env_packages"]
-        before = record.replay.get("env_packages", {})
+        before = record.conditions.get("env_packages", {})
         return changed + [name for name, was in before.items() if packages.get(name, was) != was]
 
     def note(self, trainer: Trainer, records: Iterable[RunRecord]) -> None:
@@ -91,13 +91,13 @@ class RunEnvironment:
             "gpu_ids": list(dict.fromkeys(i for actor in self.actors for i in actor["gpu_ids"])),
             "gpu_load": sum(self._loads) / len(self._loads) if self._loads else None,
             "actors": self.actors,
-            "replay": conditions,
+            "conditions": conditions,
         }
         facts = {name: value for name, value in facts.items() if value is not None}
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
         for record in records:
-            if first and record.iterations and _computes_otherwise(record.replay, conditions):
+            if first and record.iterations and _computes_otherwise(record.conditions, conditions):
                 record.resumed = "inexactly"
             if kernels and record.resumed:
                 record.resumed = "inexactly"

@@ -13,14 +13,14 @@ from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput, is_out_of_memory
 from packtune.resources.bundles import ONE
-from packtune.store.runs.checkpoints import EngineState, read_checkpoint
+from packtune.store.runs.checkpoints import EngineState
 from packtune.store.runs.policies import read_exported_policy
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import Scoreboard, has_stopped
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
 from packtune.worker.evaluating import evaluate, recall_evaluations
 from packtune.worker.exchanging import exchange, is_whole_population_paused
-from packtune.worker.jobs import FromPolicy, Job, TrialSpec
+from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.resuming import resume_point
 from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.saving import RunSaver, WriteTimer
@@ -158,16 +158,11 @@ class Training:
             record.add_notes(*filter(None, [trainer.inexact[key]]))
 
     def _apply_start(self, job: Job, trainer: Trainer) -> RunFailure | None:
-        """Give a new run the weights that its job's `start_from` names, if any."""
-        start, key = job.start_from, job.run.key
+        """Give a new run the weights of the exported policy that its job names, if any."""
         try:
-            if isinstance(start, FromPolicy):
-                trainer.start_from_policy(key, read_exported_policy(start.location).weights)
-            elif start:
-                checkpoint = read_checkpoint(self._saver.folder, start.key)
-                if checkpoint is None:
-                    raise BadInput(f"there is no checkpoint of {start.key} to start from")
-                trainer.start_from_checkpoint(key, checkpoint.engine)
+            if job.start_from:
+                weights = read_exported_policy(job.start_from).weights
+                trainer.start_from_policy(job.run.key, weights)
         except BadInput as error:
             return RunFailure("failed", str(error))
         return None

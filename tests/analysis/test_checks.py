@@ -105,7 +105,7 @@ def with_rerun(tmp_path, change, **keys):
     run = prepare(spec).runs[0]
     records = [scripted_record(replace(run, rerun=number), [1, 2, 3]) for number in (0, 1)]
     for record in records:
-        record.replay = {"torch": "2.13.0"}
+        record.conditions = {"torch": "2.13.0"}
         record.history |= {name: ["a", "b", "c"] for name in ("weights_hash", "lengths_hash")}
         record.history |= {"kl": [0.1, None, 0.3], "learn_seconds": [record.rerun] * 3}
     change(*records)
@@ -130,7 +130,7 @@ def test_equal_reruns_pass_whatever_their_timings(tmp_path):
 def test_a_mismatch_names_the_first_difference_and_the_versions(tmp_path, column, value, named):
     def change(original, rerun):
         rerun.history[column][1], rerun.history["weights_hash"][2] = value, "later"
-        rerun.replay = {"torch": "2.11.0"}
+        rerun.conditions = {"torch": "2.11.0"}
 
     found = with_rerun(tmp_path, change)
     assert found.outcome == "fail"

@@ -1,13 +1,10 @@
-"""A job may start from another run's checkpoint, or from an exported policy."""
+"""A job may start from an exported policy."""
 
 import numpy as np
 import pytest
 
 import sweeps
-from packtune.store.folder import Folder
-from packtune.store.runs.checkpoints import read_checkpoint
 from packtune.store.runs.policies import StoredPolicy, policy_name
-from packtune.worker.jobs import FromCheckpoint, FromPolicy
 from tests.helpers import MODELS, fingerprints, probe, tiny, train
 
 FROZEN = ["seeds=[2]", "lr=1e-30", "stop.iterations=1"]
@@ -26,32 +23,18 @@ def policy_of(out, run_id):
     ],
     ids=["MLP", "module", "RLlib"],
 )
-@pytest.mark.parametrize("source", ["checkpoint", "policy"])
-def test_a_new_run_begins_with_the_weights_and_keeps_its_own_rate(tmp_path, spec, source):
+def test_a_new_run_begins_with_the_weights_and_keeps_its_own_rate(tmp_path, spec):
     donor = train(spec, tmp_path).runs["run_id"].item()
     sweeps.export(tmp_path, tmp_path / "best")
-    start = (
-        FromCheckpoint(f"{donor}-0") if source == "checkpoint" else FromPolicy(tmp_path / "best")
-    )
+    start = tmp_path / "best"
     (heir,) = train(spec, tmp_path, FROZEN, start_from=start).runs.query("seed == 2").itertuples()
     assert (heir.status, heir.iterations) == ("finished", 1)
     np.testing.assert_equal(policy_of(tmp_path, heir.run_id), policy_of(tmp_path, donor))
 
 
-def test_a_checkpoint_also_gives_its_optimiser_and_normaliser(tmp_path):
-    spec = tiny({"normalize_observations": True})
-    donor = train(spec, tmp_path).runs["run_id"].item()
-    runs = train(spec, tmp_path, FROZEN, start_from=FromCheckpoint(f"{donor}-0")).runs
-    key = f"{runs.query('seed == 2')['run_id'].item()}-0"
-    arrays = read_checkpoint(Folder(tmp_path), key).engine["arrays"]
-    # Four iterations in all, of four steps and 128 observations each.
-    assert arrays["weight1"].item() == pytest.approx(1 - 0.9**16)
-    assert arrays["observation_moments"][0, 0] == pytest.approx(4 * 128)
-
-
 def test_a_run_with_a_checkpoint_of_its_own_goes_on_from_that(tmp_path):
     train(tiny(stop={"iterations": 1}), tmp_path / "cut")
-    resumed = train(tiny(), tmp_path / "cut", start_from=FromCheckpoint("nobody-0"))
+    resumed = train(tiny(), tmp_path / "cut", start_from=tmp_path / "nowhere")
     assert fingerprints(resumed) == fingerprints(train(tiny(), tmp_path / "whole"))
 
 
@@ -59,8 +42,8 @@ def test_a_start_that_is_missing_or_does_not_fit_fails_the_run(tmp_path):
     train(tiny({"fcnet_hiddens": [5]}), tmp_path / "donor")
     sweeps.export(tmp_path / "donor", tmp_path / "best")
     for start, cause in [
-        (FromCheckpoint("nobody-0"), "no checkpoint of nobody-0"),
-        (FromPolicy(tmp_path / "best"), "does not fit"),
+        (tmp_path / "nowhere", "holds no policy"),
+        (tmp_path / "best", "does not fit"),
     ]:
         run = train(tiny(), tmp_path / "heir", start_from=start).runs.iloc[0]
         assert (run["status"], cause in run["error"]) == ("failed", True)

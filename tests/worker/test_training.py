@@ -179,7 +179,7 @@ def test_half_precision_from_before_products_had_one_kernel_resumes_inexactly(
 
     def as_then(self, trainer, records):
         now(self, trainer, records := list(records))
-        assert all(record.replay.pop("products") for record in records)
+        assert all(record.conditions.pop("products") for record in records)
 
     with monkeypatch.context() as then:
         then.setattr(RunEnvironment, "note", as_then)

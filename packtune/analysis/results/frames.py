@@ -27,10 +27,11 @@ from packtune.search_spaces.schema.metrics import (
     Metric,
 )
 from packtune.search_spaces.schema.spec import Spec
-from packtune.store.runs.records import RunRecord
+from packtune.store.runs.records import RunRecord, stored_key
 
 _NO_COLUMNS = ("evaluations", "ended_under", "choices", "params", "history")
-RUN_COLUMNS = [entry.name for entry in fields(RunRecord) if entry.name not in _NO_COLUMNS]
+RUN_COLUMNS = {stored_key(f.name): f.name for f in fields(RunRecord) if f.name not in _NO_COLUMNS}
+"""The columns of `runs` that come straight from a record, each with the name of its field."""
 _WHOLE = ("iteration", "steps", "episodes")
 _TEXT = ("fingerprint", "returns_hash", "lengths_hash", "weights_hash")
 _FLOATS = [
@@ -93,7 +94,7 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             }
         )
         evaluations.append(record.evaluations)
-        row = {column: hashable(getattr(record, column)) for column in RUN_COLUMNS}
+        row = {column: hashable(getattr(record, name)) for column, name in RUN_COLUMNS.items()}
         row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
         values = record.params | record.choices
         rows.append(row | {name: hashable(value) for name, value in values.items()})

@@ -224,11 +224,6 @@ class Stack:
         self.algorithm.set_policy_weights(self.state["weights"][row : row + 1], tensors)
         self.algorithm.adopt_policy(self.state, row)
 
-    def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
-        row = self._rows[key]
-        for name in self._untrained(self.members[row]):
-            self.state[name][row] = torch.tensor(saved["arrays"][name])
-
     def save(self, key: str) -> EngineState:
         row, state = self._rows[key], self._settled
         if self._snapshot and self._snapshot.state:

@@ -31,4 +31,4 @@ class OpaqueTrainer:
     def _refuse(self, *arguments: Any, **more: Any) -> None:
         raise NotImplementedError("the policy is the user's own")
 
-    copy_run = start_from_checkpoint = start_from_policy = _refuse
+    copy_run = start_from_policy = _refuse

@@ -90,15 +90,6 @@ class LearnerAdditions(LearnerHooks, TorchLearner):
         }
         return adapted | {"scale": self._mixed and (self._mixed.scale, self._mixed.streak)}
 
-    def take_optimisers(self, state: dict[str, Any]) -> None:
-        """Take another run's optimiser state, and keep this run's learning rates."""
-        optimisers = [each for _, each in self.get_optimizers_for_module(DEFAULT_MODULE_ID)]
-        rates = [[group["lr"] for group in each.param_groups] for each in optimisers]
-        self.set_state({"optimizer": state})
-        for optimiser, own in zip(optimisers, rates, strict=True):
-            for group, rate in zip(optimiser.param_groups, own, strict=True):
-                group["lr"] = rate
-
     def restore_unsaved(self, state: dict[str, Any]) -> None:
         """Load what `unsaved_state` returned."""
         for table in _ADAPTED:

@@ -184,12 +184,6 @@ class RLlibTrainer:
     def _restore_unsaved(self, state: dict[str, Any]) -> None:
         self._on_learners(lambda learner: learner.restore_unsaved(state))
 
-    def start_from_checkpoint(self, key: str, saved: EngineState) -> None:
-        learner = saved["algorithm"]["learner_group"]["learner"]
-        self._on_learners(lambda each: each.take_optimisers(learner["optimizer"]))
-        self._restore_unsaved(saved["learner"])
-        self.start_from_policy(key, learner["rl_module"][DEFAULT_MODULE_ID])
-
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         require_same_weights(weights, self._weights())
         self.algorithm.learner_group.set_weights({DEFAULT_MODULE_ID: weights})

@@ -14,7 +14,7 @@ from packtune.store.files.unpickling import DATA, NamesCode, unpickled
 from packtune.store.folder import Folder
 from packtune.store.runs.buffers import REPLAY, BufferFiles, Gain
 from packtune.store.runs.journal import History, Journal
-from packtune.store.runs.records import RunRecord
+from packtune.store.runs.records import RunRecord, as_fields
 from packtune.store.runs.scores import Scoreboard
 
 EngineState = dict[str, Any]
@@ -43,7 +43,7 @@ class Checkpoint:
         That way it survives changes to packtune's classes, and loads without a GPU. Leave out the
         history only where the run's journal has it.
         """
-        record = vars(self.record.masked(folder.mask))
+        record = self.record.masked(folder.mask).as_stored()
         record = record | {"history": self.record.history if with_history else {}}
         parts = {"record": record, "scoreboard": vars(self.scoreboard), "engine": self.engine}
         content = pickle.dumps(parts, protocol=5)
@@ -66,7 +66,7 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
     is_trusted = folder.is_trusted or is_signed(content, folder.key)
     try:
         parts = unpickled(content, None if is_trusted else DATA)
-        record = RunRecord(**parts["record"])
+        record = RunRecord(**as_fields(parts["record"]))
         checkpoint = Checkpoint(record, Scoreboard(**parts["scoreboard"]), dict(parts["engine"]))
     except NamesCode as error:
         reason = f"you did not write it, and it names the code {error}, which only --trust allows"

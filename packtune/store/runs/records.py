@@ -61,7 +61,8 @@ class RunRecord:
     resumed: Literal["exactly", "inexactly"] | None = None
     notes: list[str] = field(default_factory=list)
     actors: list[dict[str, Any]] = field(default_factory=list)
-    replay: dict[str, Any] = field(default_factory=dict)
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """What decides a run's bits besides its config and seed: versions, hardware and stack size."""
     code: dict[str, list[str]] = field(default_factory=dict)
     schedule: list[dict[str, Any]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
@@ -75,6 +76,10 @@ class RunRecord:
     def of(run: Run, **facts: Any) -> "RunRecord":
         """Start a record for `run`. `facts` sets further fields."""
         return RunRecord(**_identity(run), **facts)
+
+    def as_stored(self) -> dict[str, Any]:
+        """Its fields under the keys that files and the `runs` frame use."""
+        return {stored_key(name): value for name, value in vars(self).items()}
 
     def assign_to(self, run: Run) -> None:
         """Take this run's ids, parameters and schedule, and keep all results."""
@@ -146,6 +151,16 @@ class RunRecord:
         self.iterations += len(blank)
         for column in _LATEST:
             setattr(self, column, columns[column][-1])
+
+
+def stored_key(field_name: str) -> str:
+    """Files and frames have a record's `conditions` under the key `replay`."""
+    return "replay" if field_name == "conditions" else field_name
+
+
+def as_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """Undo `RunRecord.as_stored`, to get the arguments of a record."""
+    return {"conditions" if key == "replay" else key: value for key, value in stored.items()}
 
 
 def _identity(run: Run) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from packtune.store.runs.checkpoints import delete_checkpoint
 from packtune.store.runs.journal import Journal
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import has_stopped
-from packtune.worker.jobs import EvaluationRequest, FromPolicy, Job
+from packtune.worker.jobs import EvaluationRequest, Job
 
 
 class Ledger:
@@ -89,7 +89,7 @@ class Ledger:
         job = Job(
             run,
             spec.stop.extended_to(steps) if steps else spec.stop,
-            start_from=FromPolicy(f"{self.folder.location}/{START}") if spec.start_from else None,
+            start_from=f"{self.folder.location}/{START}" if spec.start_from else None,
             evaluation=request,
             extended_to=steps,
             step_budget=steps or spec.stop.steps,
@@ -137,7 +137,7 @@ class Ledger:
                 continue
             self.to_retry.discard(job.run.key)
             if record := self.records.get(job.run.key):
-                padded_size = job.padded_size or record.replay.get("stack_size") or 0
+                padded_size = job.padded_size or record.conditions.get("stack_size") or 0
                 job = replace(job, padded_size=padded_size, new_envs=record.failed_in_env)
             missing.append(job)
         return missing
