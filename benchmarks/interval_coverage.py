@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtri
 
-from packtune.analysis.ranking.statistics import iqm
-from packtune.analysis.ranking.uncertainty import Estimates
+from packtune.analysis.statistics import iqm
+from packtune.analysis.uncertainty import Estimates
 
 NORMAL = ndtri((np.arange(2000) + 0.5) / 2000)
 

@@ -35,7 +35,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write_made_up_sweep(Path(scratch), runs)
             began, page = time.perf_counter(), Path(scratch, "report.html")
-            page.write_bytes(render(packtune.load(scratch), "html"))
+            page.write_bytes(render(packtune.load(scratch).internal, "html"))
             seconds = time.perf_counter() - began, *seconds_to_open(page)
             rows.append(
                 [f"{runs:,}", f"{page.stat().st_size / 1e6:.1f}", *(f"{s:.1f}" for s in seconds)]

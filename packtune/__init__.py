@@ -10,11 +10,16 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from packtune.analysis.checks.judging import check
     from packtune.analysis.checks.verdicts import Verdict
-    from packtune.analysis.ranking.comparisons import compare, probability_better
-    from packtune.analysis.ranking.importance import importances
-    from packtune.analysis.results.sweep import Sweep, load, load_many
+    from packtune.analysis.sweep import (
+        Sweep,
+        check,
+        compare,
+        importances,
+        load,
+        load_many,
+        probability_better,
+    )
     from packtune.api import expand, export, extend, load_policy, plan, run
     from packtune.engines.own.run import Run
     from packtune.envs.torch_env import TorchEnv
@@ -42,20 +47,17 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "analysis.checks.judging": ("check",),
-    "analysis.ranking.comparisons": ("compare", "probability_better"),
-    "analysis.ranking.importance": ("importances",),
-    "analysis.results.sweep": ("Sweep", "load", "load_many"),
-    "analysis.checks.verdicts": ("Verdict",),
-    "api": ("TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"),
-    "engines.own.run": ("Run",),
-    "errors": ("BadInput", "SweepError"),
+    "analysis.sweep": "Sweep check compare importances load load_many probability_better",
+    "analysis.checks.verdicts": "Verdict",
+    "api": "TorchEnv expand export extend load_policy plan run",
+    "engines.own.run": "Run",
+    "errors": "BadInput SweepError",
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_BY_MODULE.items():
-        if name in names:
+        if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module 'packtune' has no attribute '{name}'")
 

@@ -21,7 +21,7 @@ from packtune.sweeps.searches.registry import SEARCH_METHODS
 if TYPE_CHECKING:
     import pandas as pd
 
-    from packtune.analysis.results.sweep import Sweep
+    from packtune.analysis.sweep import Sweep
     from packtune.interop.policies import Policy
 
 __all__ = ["TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"]
@@ -47,7 +47,7 @@ def run(
     With `trust`, what someone else has left in `out` is loaded though it may be code.
     """
     with interruptible():
-        from packtune.analysis.results.sweep import load
+        from packtune.analysis.sweep import load
         from packtune.cli.frontend import TERMINAL
         from packtune.sweeps.driver import run_sweep
 
@@ -75,7 +75,7 @@ def extend(
     and not a name. The other arguments and the errors are those of `run`.
     """
     with interruptible():
-        from packtune.analysis.results.sweep import load
+        from packtune.analysis.sweep import load
         from packtune.cli.frontend import TERMINAL
         from packtune.sweeps.resume.extension import extend_sweep
 
@@ -144,8 +144,8 @@ def export(
     It gets the config as a spec and as an RLlib script, the policy of its best seed, a video of
     that where the env gives images, and the sweep's Optuna study. Returns a remark on each thing
     that could not be carried over. With a list of envs, the policy is that of `env`, or the first.
-    With `onnx` it is also written as ONNX; in `sweeps.export` that is off by default. That and the
-    video build the env and the model, which for someone else's folder needs `trust`.
+    With `onnx` it is also written as ONNX. That and the video build the env and the model, which
+    for someone else's folder needs `trust`.
     """
     from packtune.interop.export import export_config
 

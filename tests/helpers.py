@@ -6,7 +6,8 @@ import sysconfig
 import time
 from pathlib import Path
 
-from packtune.analysis.results.sweep import load
+from packtune.analysis.report import formats
+from packtune.analysis.sweep import load
 from packtune.engines.base import Allocation, start_trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.values import GIB
@@ -138,6 +139,10 @@ def train(spec, out, overrides=(), **job_options):
     finally:
         training.close(save=False)
     return load(out)
+
+
+def render(sweep, *arguments, **options):
+    return formats.render(sweep.internal, *arguments, **options)
 
 
 def fingerprints(sweep):

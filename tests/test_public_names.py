@@ -19,7 +19,6 @@ from tests.helpers import EXAMPLES, ROOT, tiny
 def test_packtune_offers_every_public_name_and_no_other():
     facades = (sweeps, search_spaces, resources, analysis)
     offered = {name: getattr(facade, name) for facade in facades for name in facade.__all__}
-    offered["export"] = sweeps.export.__wrapped__
     assert {name: getattr(packtune, name) for name in packtune.__all__} == offered
     assert set(offered) <= set(dir(packtune))
     assert all(each.__doc__ for each in offered.values())

@@ -17,13 +17,8 @@ from tests.test_architecture import SOURCES
 
 # These are ours, or belong to named tuples, ctypes, torch or ruamel.
 NOT_RAYS = {
-    "_frames",
-    "_ranking",
     "_columns",
     "_on_env",
-    "_why_no_winner",
-    "_searched_runs",
-    "_configs_at_budget",
     "_asdict",
     "_spec",
     "_manifest",
@@ -37,7 +32,7 @@ NOT_RAYS = {
     "_lazy_call",
     "_send",
 }
-NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_holdings", "_autoreset_envs", "_getframe"}
+NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_autoreset_envs", "_getframe"}
 NOT_RAYS |= {"_copies", "_remove_borrowed", "_allow_val_change"}
 LISTED = [(owner, name) for owner, names in ray_compat.PRIVATE_NAMES.items() for name in names]
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packtune.analysis.report.display import cell, plural, printable, table_of
-from packtune.analysis.results.measures import BROKEN
+from packtune.analysis.display import cell, plural, printable, table_of
+from packtune.analysis.measures import BROKEN
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord
 

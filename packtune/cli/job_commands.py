@@ -7,7 +7,7 @@ from typing import Annotated, TextIO
 
 import typer
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.cli.options import (
     AcceptCodeChange,
     Overrides,

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import packtune
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.cli import job_commands
 from packtune.cli.options import (
     AcceptCodeChange,
@@ -239,9 +239,9 @@ def watch(
 def check(folder: SweepFolder) -> None:
     """Judge a stored sweep against its checks."""
     from packtune.analysis.checks import judging
-    from packtune.analysis.results.sweep import load
+    from packtune.analysis.results.loading import load_results
 
-    verdicts = judging.check(load(folder))
+    verdicts = judging.judge(load_results(folder))
     print("\n".join(map(str, verdicts)))
     raise typer.Exit(status_of(verdicts))
 
@@ -288,9 +288,9 @@ def report(
     by: Annotated[Across | None, typer.Option(help="A figure's x axis. Default: steps.")] = None,
 ) -> None:
     """Report on a sweep, also while it runs. svg, pdf and png draw its learning curves."""
-    from packtune.analysis.report.curve_figure import FIGURE_FORMATS, CurveChoice
+    from packtune.analysis.report.curves import FIGURE_FORMATS, CurveChoice
     from packtune.analysis.report.formats import render
-    from packtune.analysis.results.sweep import load
+    from packtune.analysis.results.loading import load_results
     from packtune.store.files.storage import Storage
 
     if format in (Format.parquet, Format.pdf, Format.png) and not output and sys.stdout.isatty():
@@ -300,7 +300,7 @@ def report(
             "--config, --column and --by are for a figure: pass --format svg, pdf or png"
         )
     curves = CurveChoice(configs or (), column, (by or Across.steps).value)
-    content = render(load(folder), format.value, frame.value, curves)
+    content = render(load_results(folder), format.value, frame.value, curves)
     if output:
         try:
             Storage(output.parent).write(output.name, content)

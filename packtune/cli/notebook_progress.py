@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.cli.progress import BoardProgress
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import Spec

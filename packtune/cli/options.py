@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 
 SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, in YAML or JSON.")]
 SweepFolder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep folder.")]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from packtune.analysis.checks.verdicts import Verdict
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.errors import BadInput, SweepError
 
 
@@ -15,12 +15,12 @@ def status_of(verdicts: Iterable[Verdict]) -> int:
 
 def report_and_judge(location: str) -> int:
     """Print a sweep's ranking and checks, and return the exit status that the checks give."""
-    from packtune.analysis.checks.judging import check
+    from packtune.analysis.checks.judging import judge
     from packtune.analysis.report.formats import terminal_report
-    from packtune.analysis.results.sweep import load
+    from packtune.analysis.results.loading import load_results
 
-    sweep = load(location)
-    verdicts = check(sweep)
+    sweep = load_results(location)
+    verdicts = judge(sweep)
     print(terminal_report(sweep, verdicts))
     return status_of(verdicts)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from packtune.analysis.report.display import plural, printable
+from packtune.analysis.display import plural, printable
 from packtune.analysis.report.side_effects import side_effects
 from packtune.hyperparameters.values import format_size
 from packtune.resources import advice

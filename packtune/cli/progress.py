@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.cli.board import Board, RunState
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import Spec

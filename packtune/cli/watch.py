@@ -6,7 +6,7 @@ import time
 
 from rich.console import Console, Group
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.cli.board import Board, RunState
 from packtune.cli.progress import PLAIN_SECONDS, live_display, picture
 from packtune.store.files.locking import has_live_driver

@@ -11,11 +11,10 @@ from typing import Any
 import pandas as pd
 from ruamel.yaml import YAML
 
-from packtune.analysis.checks.judging import check
+from packtune.analysis.checks.judging import judge
 from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.results.best_runs import runs_best_first
 from packtune.analysis.results.config_specs import ConfigSpecs
-from packtune.analysis.results.sweep import Sweep, load
+from packtune.analysis.results.loading import Results, load_results
 from packtune.envs.building.builder import EnvBuilder, env_of
 from packtune.envs.inspection.examining import examine, read_spaces
 from packtune.errors import BadInput, describe_error, not_one_of, suggestion
@@ -53,31 +52,31 @@ def export_config(
     trust: bool = False,
 ) -> list[str]:
     """Write the files of a config, by default the best. Returns remarks on what is left out."""
-    sweep, target = load(location), Storage(output)
-    configs = sweep.configs
+    results, target = load_results(location), Storage(output)
+    configs = results.configs
     scored = list(configs["config_id"][configs[["score", "objective"]].notna().any(axis=1)])
     if not scored:
-        raise BadInput(f"no config in {sweep.location} has a score yet")
+        raise BadInput(f"no config in {results.location} has a score yet")
     if config_id is not None and config_id not in scored:
         raise BadInput(f"no config '{config_id}' has a score; {suggestion(config_id, scored)}")
-    if config_id is None and sweep._why_no_winner:
+    if config_id is None and results.why_no_winner:
         raise BadInput(
-            f"{sweep.location} has no winner: {sweep._why_no_winner}",
+            f"{results.location} has no winner: {results.why_no_winner}",
             f"To export a config all the same, name it, as in --config {scored[0]}",
         )
-    best = _best_run(sweep, config_id or scored[0], env)
-    written, variables = with_variables(ConfigSpecs(sweep).of(best["config_id"]))
-    if sweep._spec.has_own_trainer:
-        files, remarks = _files_of_own_trainer(sweep, best, written)
+    best = _best_run(results, config_id or scored[0], env)
+    written, variables = with_variables(ConfigSpecs(results).of(best["config_id"]))
+    if results.spec.has_own_trainer:
+        files, remarks = _files_of_own_trainer(results, best, written)
     else:
-        files, remarks = _files_of_algorithm(sweep, best, written, env, onnx, trust)
+        files, remarks = _files_of_algorithm(results, best, written, env, onnx, trust)
     remarks += [
         f"{SPEC} has no secret; to run it, set the variable {name} to what {each} stands for"
         for name, each in variables.items()
     ]
-    remarks += [str(each) for each in check(sweep) if each.check in _DOUBTS and not each.passed]
-    if sweep._spec.searched:
-        files[STUDY] = _study(sweep)
+    remarks += [str(each) for each in judge(results) if each.check in _DOUBTS and not each.passed]
+    if results.spec.searched:
+        files[STUDY] = _study(results)
     if taken := sorted(files.keys() & target.sizes().keys()):
         raise BadInput(f"{target.location} already holds {', '.join(taken)}; choose another folder")
     for name, content in files.items():
@@ -86,12 +85,12 @@ def export_config(
 
 
 def _files_of_own_trainer(
-    sweep: Sweep, best: pd.Series, written: dict[str, Any]
+    results: Results, best: pd.Series, written: dict[str, Any]
 ) -> tuple[dict[str, bytes], list[str]]:
     """The spec names the trainer's files by their full paths."""
-    spec, folder = sweep._spec, Path(sweep._manifest.spec_folder)
+    spec, folder = results.spec, Path(results.manifest.spec_folder)
     named = {key: getattr(spec, key) for key in ("trainer", "rllib_config", "setup")}
-    written |= {key: _with_full_path(sweep, each) for key, each in named.items() if each}
+    written |= {key: _with_full_path(results, each) for key, each in named.items() if each}
     if spec.script:
         command, home = [], literally(str(folder))
         for argument in written["script"]["command"]:
@@ -101,7 +100,7 @@ def _files_of_own_trainer(
         written["script"] = written["script"] | {"command": command}
         if spec.script.cwd:
             written["script"]["cwd"] = str(folder / Path(spec.script.cwd).expanduser())
-    own = f"{sweep.location}/{work_folder(run_key(best['run_id'], 0))}/{FILES}"
+    own = f"{results.location}/{work_folder(run_key(best['run_id'], 0))}/{FILES}"
     remarks = [f"the policy is your trainer's own; its best run worked in {own}"]
     if spec.script and not spec.script.cwd and "-m" in spec.script.command:
         remarks.append(f"if the command's module lies in {folder}, run {SPEC} from a copy there")
@@ -109,13 +108,18 @@ def _files_of_own_trainer(
 
 
 def _files_of_algorithm(
-    sweep: Sweep, best: pd.Series, written: dict[str, Any], env: str | None, onnx: bool, trust: bool
+    results: Results,
+    best: pd.Series,
+    written: dict[str, Any],
+    env: str | None,
+    onnx: bool,
+    trust: bool,
 ) -> tuple[dict[str, bytes], list[str]]:
-    folder = Folder(sweep.location)
+    folder = Folder(results.location)
     folder.require_manifest()  # So that the records of an earlier format are masked.
-    files, params = {SPEC: _yaml(_with_full_paths(sweep, written))}, _params_of(folder, best)
-    wrappers = ConfigSpecs(sweep).of(best["config_id"])["wrappers"]
-    spec = sweep._spec.part(params.algorithm, best["env"], list(map(wrapper_of, wrappers)))
+    files, params = {SPEC: _yaml(_with_full_paths(results, written))}, _params_of(folder, best)
+    wrappers = ConfigSpecs(results).of(best["config_id"])["wrappers"]
+    spec = results.spec.part(params.algorithm, best["env"], list(map(wrapper_of, wrappers)))
     if rllib_has(spec.algorithm):
         remarks, steps = script_gaps(spec, params), written["stop"]["steps"] or int(best["steps"])
         files[SCRIPT] = script_text(
@@ -123,14 +127,14 @@ def _files_of_algorithm(
         ).encode()
     else:
         remarks = [f"RLlib has no {spec.algorithm}, so there is no RLlib script"]
-    if sweep._spec.envs[1:] and not env:
+    if results.spec.envs[1:] and not env:
         remarks.append(f"the policy and the script are those of {best['env']}; --env picks another")
     if best["schedule"]:
         files[SCHEDULE] = _yaml(list(best["schedule"]))
         remarks.append(f"{SPEC} has the values with which it ended, and {SCHEDULE} all of them")
     if policy := _policy_of(folder, best):
         if policy.own_model:
-            policy.params["model"] = _with_full_path(sweep, params.model)
+            policy.params["model"] = _with_full_path(results, params.model)
         files[EXPORTED_POLICY] = policy.masked().encoded()
         try:
             run_env = _env_if_agreed(folder, spec, params, trust)
@@ -146,12 +150,12 @@ def _files_of_algorithm(
     return files, remarks
 
 
-def _best_run(sweep: Sweep, config_id: str, env: str | None) -> pd.Series:
+def _best_run(results: Results, config_id: str, env: str | None) -> pd.Series:
     """The config's best seed on this env or the first, of those that have kept a policy."""
-    envs, runs = sweep._spec.envs, runs_best_first(sweep, config_id)
+    envs, runs = results.spec.envs, results.runs_best_first(config_id)
     if env is not None and env not in envs:
         raise BadInput(f"--env: {not_one_of(env, envs)}")
-    runs, storage = runs[runs["env"] == (env or envs[0])], Storage(sweep.location)
+    runs, storage = runs[runs["env"] == (env or envs[0])], Storage(results.location)
     sound = (run for _, run in runs.iterrows() if run["status"] in ("finished", "paused"))
     kept = (run for run in sound if storage.exists(policy_name(run_key(run["run_id"], 0))))
     return next(kept, runs.iloc[0])
@@ -177,9 +181,9 @@ def _params_of(folder: Folder, run: pd.Series) -> AlgorithmParams:
     return params_class(run["algorithm"])(record.params)
 
 
-def _with_full_path(sweep: Sweep, reference: str) -> str:
+def _with_full_path(results: Results, reference: str) -> str:
     """A reference to a user's file by its full path, so that it works from the export's folder."""
-    path = code_file(reference, Path(sweep._manifest.spec_folder))
+    path = code_file(reference, Path(results.manifest.spec_folder))
     return f"{path}:{reference.rpartition(':')[2]}" if path else reference
 
 
@@ -231,8 +235,8 @@ def _played_files(
     return files
 
 
-def _with_full_paths(sweep: Sweep, written: dict[str, Any]) -> dict[str, Any]:
-    spec, full = sweep._spec, functools.partial(_with_full_path, sweep)
+def _with_full_paths(results: Results, written: dict[str, Any]) -> dict[str, Any]:
+    spec, full = results.spec, functools.partial(_with_full_path, results)
     wrappers = map(wrapper_of, written["wrappers"])
     model = {"model": full(written["params"]["model"])} if "model" in written["params"] else {}
     return written | {
@@ -240,7 +244,7 @@ def _with_full_paths(sweep: Sweep, written: dict[str, Any]) -> dict[str, Any]:
         "score_ranges": {full(env): ends for env, ends in spec.score_ranges.items()},
         "wrappers": [dataclasses.replace(each, use=full(each.use)).written() for each in wrappers],
         "setup": spec.setup and full(spec.setup),
-        "start_from": spec.start_from and f"{sweep.location}/{START}",
+        "start_from": spec.start_from and f"{results.location}/{START}",
         "params": written["params"] | model,
     }
 
@@ -252,12 +256,12 @@ def _yaml(written: Any) -> bytes:
     return text.getvalue()
 
 
-def _study(sweep: Sweep) -> bytes:
+def _study(results: Results) -> bytes:
     """The whole sweep as an Optuna study in SQLite, with every config at the spec's budget."""
     from packtune.search_spaces.studies import ConfigResult, write_study
 
-    rows, results = sweep._configs_at_budget.set_index("config_id"), []
-    for config_id in sweep.runs.sort_values("started")["config_id"].drop_duplicates():
+    rows, trials = results.configs_at_budget.set_index("config_id"), []
+    for config_id in results.runs.sort_values("started")["config_id"].drop_duplicates():
         config = rows.loc[config_id]
         if config["status"] not in ("running", "paused", "skipped"):
             value, rung = config["objective"], config["pruned_at"]
@@ -266,10 +270,10 @@ def _study(sweep: Sweep) -> bytes:
                 "algorithm": config["algorithm"],
                 **params_class(config["algorithm"]).defaults(),
             }
-            values |= next(iter(sweep._frames.settings[config_id].values()))
-            results.append(ConfigResult(config_id, values, {}, *outcome))
+            values |= next(iter(results.frames.settings[config_id].values()))
+            trials.append(ConfigResult(config_id, values, {}, *outcome))
     # Over several envs the objective is normalised, and its better end is always 1.
-    sign = 1 if sweep._spec.envs[1:] else objective_of(sweep._spec).sign
+    sign = 1 if results.spec.envs[1:] else objective_of(results.spec).sign
     with tempfile.TemporaryDirectory() as scratch:
-        write_study(sweep._spec, results, sign, f"{scratch}/{STUDY}")
+        write_study(results.spec, trials, sign, f"{scratch}/{STUDY}")
         return Path(scratch, STUDY).read_bytes()

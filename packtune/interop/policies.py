@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.engines.base import LoadedPolicy
 from packtune.engines.registry import ENGINES
 from packtune.envs.building.builder import EnvBuilder

@@ -94,11 +94,10 @@ class PolicyKeeper:
 
     def _most_wanted_first(self) -> list[str]:
         """The policies of the configs that have ended: each leader's best, then all by rank."""
-        from packtune.analysis.results.best_runs import runs_best_first
-        from packtune.analysis.results.sweep import load
+        from packtune.analysis.results.loading import load_results
 
-        sweep = load(self._folder.location)
-        runs = runs_best_first(sweep)
+        sweep = load_results(self._folder.location)
+        runs = sweep.runs_best_first()
         counts = runs["config_id"][runs["status"] != "running"].value_counts()
         has_ended = sweep.configs["config_id"].map(counts) >= self._prepared.spec.runs_of_a_config
         ended = sweep.configs["config_id"][has_ended & (sweep.configs["status"] != "running")]

@@ -112,9 +112,9 @@ class Stages:
         return self._ledger.missing(jobs)
 
     def _held_out_runs(self) -> list[Run]:
-        from packtune.analysis.results.sweep import load
+        from packtune.analysis.results.loading import load_results
 
-        ranked = load(self._ledger.folder.location).configs
+        ranked = load_results(self._ledger.folder.location).configs
         ranked = ranked[ranked["search_rank"] <= self._spec.checks.finalists]
         finalists = set(ranked["config_id"][ranked["status"] == "finished"])
         configs = [config for config in self._search.configs if config.config_id in finalists]

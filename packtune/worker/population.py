@@ -9,8 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from packtune.analysis.ranking.scales import config_utilities, undecided_configs
-from packtune.analysis.results.measures import BROKEN, result_table
+from packtune.analysis.measures import BROKEN, result_table
+from packtune.analysis.objectives.fitness import config_fitness, undecided_configs
 from packtune.search_spaces.configs import Change, Config
 from packtune.search_spaces.mutation import mutated, uniform
 from packtune.search_spaces.schema.spec import Spec
@@ -84,7 +84,7 @@ class Population:
         with a broken run. One that has no result yet is left as it is.
         """
         table = result_table(self.spec, sorted(records, key=lambda r: (r.config_id, r.key)))
-        utilities = config_utilities(self.spec, table)
+        utilities = config_fitness(self.spec, table)
         utilities |= dict.fromkeys(undecided_configs(self.spec, table))
         broken = {each.config_id for each in records if each.status in BROKEN}
         sound = {n: each for n, each in utilities.items() if each is not None and n not in broken}

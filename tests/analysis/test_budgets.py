@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 
 import analysis
 import packtune
-from packtune.analysis.report.formats import render
+from packtune.analysis.measures import cut_at
 from packtune.analysis.report.remarks import remarks
-from packtune.analysis.results.measures import cut_at
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.store.runs.records import RunRecord
 from packtune.sweeps.preparation.preparing import prepare
-from tests.helpers import probe, scripted_record, tiny, write_manifest
+from tests.helpers import probe, render, scripted_record, tiny, write_manifest
 
 BATCHES = {"train_batch_size": {"grid": [100, 900]}}
 
@@ -44,14 +43,14 @@ def test_a_large_batch_does_not_win_by_its_overshoot(tmp_path, objective):
     assert configs.loc[900, "auc"] == pytest.approx(0.9 * 720 + 0.1 * 800)
     assert configs.index[0] == 100 or objective == "auc"
     assert analysis.check(sweep)[1].outcome == "fail"
-    assert "scores are read at 1,000 steps" in " ".join(remarks(sweep))
+    assert "scores are read at 1,000 steps" in " ".join(remarks(sweep.internal))
 
 
 def test_with_one_batch_size_a_run_counts_to_its_end(tmp_path):
     spec = tiny({"train_batch_size": 900, "lr": {"grid": [0.1, 0.2]}}, stop={"steps": 1000})
     sweep = sweep_of(tmp_path, spec, slower_with_large_batches)
     assert list(sweep.configs["score"]) == [1440, 1440]
-    assert "scores are read" not in " ".join(remarks(sweep))
+    assert "scores are read" not in " ".join(remarks(sweep.internal))
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.integers(1, 300))
@@ -108,4 +107,4 @@ def test_more_steps_in_equal_time_count_only_for_a_faster_config(tmp_path, param
     configs = sweep.configs.set_index("config_id").loc[[r.config.config_id for r in prepared.runs]]
     assert (configs["steps"].tolist(), configs["score"].tolist()) == (steps, scores)
     assert sweep.best["score"] == max(scores)
-    assert ("load gave" in " ".join(remarks(sweep))) == (steps[0] == steps[1])
+    assert ("load gave" in " ".join(remarks(sweep.internal))) == (steps[0] == steps[1])

@@ -4,11 +4,10 @@ from dataclasses import replace
 import pytest
 
 import analysis
-from packtune.analysis.report.formats import render
 from packtune.store.files.locking import locked
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation.preparing import prepare
-from tests.helpers import scripted, scripted_record, tiny
+from tests.helpers import render, scripted, scripted_record, tiny
 
 RATES = {"lr": {"grid": [0.1, 0.2]}}
 

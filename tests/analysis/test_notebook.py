@@ -42,11 +42,11 @@ def sweep(tmp_path_factory):
 
 def test_a_sweep_shows_the_reports_answer_verdicts_leading_rows_and_curves(sweep):
     markup = shown(sweep)["text/html"]
-    assert text_of(markup).count(answer(sweep)) == 1
+    assert text_of(markup).count(answer(sweep.internal)) == 1
     assert "PASS runs" in text_of(markup)
     assert "FAIL reward: the best config" in text_of(markup)
     rows = [re.findall("<td>(.*?)</td>", row) for row in re.findall("<tr><td>.*", markup)]
-    assert rows == summary.ranking(sweep, 10)[1]
+    assert rows == summary.ranking(sweep.internal, 10)[1]
     assert rows[0][1] == sweep.best["config_id"]
     assert "... and 3 more" in markup
     assert markup.count("data:image/png;base64,iVBOR") == 1

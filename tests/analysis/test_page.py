@@ -6,10 +6,9 @@ import pytest
 
 import packtune
 from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.report.formats import render
 from packtune.analysis.report.page.data import page_data
 from tests.analysis.browser import CHROMIUM, DESKTOP, PHONE, chromium, opened, resize, swipe_up
-from tests.helpers import BY_SCORE, DATA, probe, scripted, tiny
+from tests.helpers import BY_SCORE, DATA, probe, render, scripted, tiny
 
 pytestmark = [
     pytest.mark.slow,
@@ -236,7 +235,9 @@ def test_a_sweep_with_no_runs_opens(browser, tmp_path):
 def test_the_curves_keep_within_their_part_of_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr("packtune.analysis.report.page.data.CURVE_BYTES", 40_000)
     monkeypatch.setattr("packtune.analysis.report.page.data._LEADING_RUNS", 2)
-    curves = page_data(scripted(tmp_path, tiny(seeds=40), lambda run: list(range(400))))["curves"]
+    curves = page_data(scripted(tmp_path, tiny(seeds=40), lambda run: list(range(400))).internal)[
+        "curves"
+    ]
     assert curves["counts"][0] > curves["counts"][-1] > 20
     assert sum(len(text) for each in curves["columns"].values() for text in each.values()) <= 40_000
 
@@ -295,7 +296,7 @@ def test_after_back_the_controls_say_what_is_shown(wide):
 
 def test_an_opened_row_has_the_values_that_the_ranking_counts(wide, wide_sweep):
     wide.locator(ROWS).first.locator("button").first.click()
-    best, title = wide_sweep.configs.iloc[0], objective_of(wide_sweep._spec).label
+    best, title = wide_sweep.configs.iloc[0], objective_of(wide_sweep.internal.spec).label
 
     def of_seeds(env, title):
         cells = wide.locator(f"td.opened tr:has-text('{env}') td[data-title='{title}']")

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import analysis
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.registry import OBJECTIVES
-from packtune.analysis.ranking.statistics import iqm, probability_above, variance_explained
 from packtune.analysis.report.answer import answer
 from packtune.analysis.report.remarks import remarks
+from packtune.analysis.statistics import iqm, probability_above, variance_explained
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
 from packtune.store.folder import Folder
@@ -71,7 +71,7 @@ def test_a_config_with_one_lucky_seed_does_not_win(tmp_path):
     sweep = scripted(tmp_path, tiny(RATES, seeds=5), by_rate(curves))
     assert sweep.configs[["lr", "score"]].to_numpy().tolist() == [[0.2, 22], [0.1, 12]]
     assert analysis.probability_better(sweep, *sweep.configs["config_id"]) == 0.8
-    assert "Rank 2 may be as good" in answer(sweep)
+    assert "Rank 2 may be as good" in answer(sweep.internal)
 
 
 def test_clearly_different_configs_are_told_apart(tmp_path):
@@ -79,7 +79,9 @@ def test_clearly_different_configs_are_told_apart(tmp_path):
         tmp_path, tiny(RATES, seeds=3), by_rate({0.1: flat(1, 2, 3), 0.2: flat(7, 8, 9)})
     )
     assert not sweep.configs["tied_with_best"].any()
-    assert answer(sweep).startswith("Best: lr 0.2, a clear win. Its score is 8 (95% interval ")
+    assert answer(sweep.internal).startswith(
+        "Best: lr 0.2, a clear win. Its score is 8 (95% interval "
+    )
 
 
 def test_a_broken_seed_counts_as_the_lowest_score_seen(tmp_path):
@@ -164,7 +166,7 @@ def test_too_few_held_out_seeds_are_said_and_hide_no_tie(tmp_path):
     for config in prepare(spec).configs:
         Folder(tmp_path).write_record(scripted_record(Run(config, config.env, 1_000_001), [0, 2]))
     sweep = analysis.load(tmp_path)
-    assert "Too few held-out seeds" in " ".join(remarks(sweep))
+    assert "Too few held-out seeds" in " ".join(remarks(sweep.internal))
     assert sweep.configs["tied_with_best"][1]
 
 

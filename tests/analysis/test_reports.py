@@ -9,11 +9,9 @@ import pandas as pd
 import pytest
 
 import analysis
-from packtune.analysis.report.curve_figure import CurveChoice
-from packtune.analysis.report.formats import render
-from packtune.analysis.results.curves import band
+from packtune.analysis.report.curves import CurveChoice, band
 from packtune.errors import BadInput
-from tests.helpers import BY_SCORE, probe, scripted, tiny
+from tests.helpers import BY_SCORE, probe, render, scripted, tiny
 
 FORMATS = ["table", "csv", "json", "markdown", "parquet", "html", "svg"]
 HOSTILE = [
@@ -100,7 +98,7 @@ def test_a_figure_has_the_chosen_curves_with_text_as_text(hostile):
 
 def test_a_band_is_the_interquartile_mean_within_the_seeds_range(tmp_path):
     sweep = scripted(tmp_path, tiny(seeds=4), lambda run: [0, run.seed**2][: 1 + (run.seed > 1)])
-    curve = band(sweep, sweep.configs["config_id"][0], "CartPole-v1", "score", "steps")
+    curve = band(sweep.internal, sweep.configs["config_id"][0], "CartPole-v1", "score", "steps")
     assert [each[-1] for each in curve] == [2000, (4 + 9) / 2, 0, 16]
 
 

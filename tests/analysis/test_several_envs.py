@@ -8,12 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import packtune
-from packtune.analysis.ranking import statistics
-from packtune.analysis.ranking.uncertainty import Estimates
-from packtune.analysis.report.formats import render
+from packtune.analysis import statistics
+from packtune.analysis.uncertainty import Estimates
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.sweeps.preparation.preparing import prepare
-from tests.helpers import DATA, fingerprints, scripted, tiny, tiny_replay
+from tests.helpers import DATA, fingerprints, render, scripted, tiny, tiny_replay
 
 ENVS = ["CartPole-v1", "Acrobot-v1"]
 RATES = {"lr": {"grid": [0.1, 0.2, 0.3]}}

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.analysis.ranking import uncertainty
-from packtune.analysis.ranking.uncertainty import Estimates
+from packtune.analysis import uncertainty
+from packtune.analysis.uncertainty import Estimates
 from tests.helpers import ROOT
 
 BENCHMARK = runpy.run_path(ROOT / "benchmarks" / "interval_coverage.py")

@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import packtune
-from packtune.analysis.ranking.importance import importance_table
 from packtune.analysis.report.answer import answer
-from packtune.analysis.report.formats import render
 from packtune.analysis.report.remarks import remarks
-from tests.helpers import scripted, tiny
+from packtune.analysis.results.importance import importance_table
+from tests.helpers import render, scripted, tiny
 
 
 def sweep_of(out, ends, **keys):
@@ -35,13 +34,13 @@ TARGETS = {"reward": 95, "objective": 95}
 def test_a_config_that_broke_does_not_win_by_having_that_run_trimmed(tmp_path):
     sweep = sweep_of(tmp_path, FRAGILE, checks=TARGETS)
     assert (sweep.best["lr"], list(sweep.configs["too_broken"])) == (0.2, [False, True])
-    assert "ranks after the sound ones" in " ".join(remarks(sweep))
+    assert "ranks after the sound ones" in " ".join(remarks(sweep.internal))
 
 
 def test_where_the_spec_allows_it_the_first_line_says_that_the_winner_broke(tmp_path):
     sweep = sweep_of(tmp_path, FRAGILE, checks=TARGETS | {"allow_broken": 0.25})
     assert (sweep.best["lr"], set(outcomes(sweep).values())) == (0.1, {"pass"})
-    assert "1 of its 4 runs broke" in answer(sweep)
+    assert "1 of its 4 runs broke" in answer(sweep.internal)
 
 
 def test_where_all_broke_none_wins_or_passes(tmp_path):
@@ -54,7 +53,11 @@ def test_where_all_broke_none_wins_or_passes(tmp_path):
 def test_where_nothing_learns_there_is_no_winner(tmp_path):
     sweep = sweep_of(tmp_path, {0.1: [-50] * 3, 0.2: [-50] * 3})
     expected = "No winner: all configs have the same score, and nothing improved in training."
-    assert (answer(sweep), sweep.best, outcomes(sweep)) == (expected, None, {"runs": "fail"})
+    assert (answer(sweep.internal), sweep.best, outcomes(sweep)) == (
+        expected,
+        None,
+        {"runs": "fail"},
+    )
 
 
 @pytest.mark.parametrize(("gain", "has_winner"), [(0, False), (6, True)])
@@ -70,7 +73,7 @@ def test_noise_alone_is_not_learning(tmp_path, gain, has_winner):
 
 def test_equal_results_are_a_tie(tmp_path):
     sweep = sweep_of(tmp_path, {0.1: [50] * 3, 0.2: [50] * 3})
-    assert answer(sweep).endswith(", in a tie with rank 2. Its score is 50 on every seed.")
+    assert answer(sweep.internal).endswith(", in a tie with rank 2. Its score is 50 on every seed.")
 
 
 def test_the_seeds_that_an_unclear_sweep_asks_for_settle_it(tmp_path):
@@ -79,12 +82,12 @@ def test_the_seeds_that_an_unclear_sweep_asks_for_settle_it(tmp_path):
         return sweep_of(tmp_path / str(seeds), {0.1: noise + 1.5, 0.2: noise})
 
     few = sweep_with(3)
-    wanted = few._ranking.compared.seeds_to_settle()
+    wanted = few.internal.ranking.compared.seeds_to_settle()
     assert f"about {wanted - 3} more seeds would probably settle it (seeds: {wanted})" in answer(
-        few
+        few.internal
     )
-    assert ("but not clearly" in answer(few), wanted < 20) == (True, True)
-    assert "a clear win" in answer(sweep_with(wanted))
+    assert ("but not clearly" in answer(few.internal), wanted < 20) == (True, True)
+    assert "a clear win" in answer(sweep_with(wanted).internal)
 
 
 def test_the_interval_of_the_best_of_many_reaches_further_down(tmp_path):
@@ -129,19 +132,21 @@ def test_a_small_sweep_says_that_it_cannot_tell_importances(tmp_path):
     params, noise = {"lr": {"grid": [0.1, 0.2]}, "gamma": {"grid": [0.5, 0.9]}}, iter([3, 1, 2, 4])
     sweep = scripted(tmp_path / "small", tiny(params), lambda run: [0, next(noise)])
     assert packtune.importances(sweep).isna().all()
-    assert "too few runs to tell how much" in " ".join(remarks(sweep))
+    assert "too few runs to tell how much" in " ".join(remarks(sweep.internal))
     noise = np.random.default_rng(0)
     large = scripted(
         tmp_path / "large", tiny(params, seeds=15), lambda r: [0, 9 * r.params.lr + noise.random()]
     )
-    table = importance_table(large)
+    table = importance_table(large.internal)
     assert table["low"]["lr"] > 0.4 > table["high"]["gamma"]
     assert not table.isna().any(axis=None)
 
 
 def test_configs_that_trained_alike_are_said_to(tmp_path):
     sweep = sweep_of(tmp_path, {0.1: [1, 2], 0.2: [1, 2], 0.3: [0, 1]})
-    assert "Ranks 1 and 2 trained bit for bit alike, so lr made no" in " ".join(remarks(sweep))
+    assert "Ranks 1 and 2 trained bit for bit alike, so lr made no" in " ".join(
+        remarks(sweep.internal)
+    )
 
 
 def test_what_differs_though_it_was_not_searched_is_listed(tmp_path):

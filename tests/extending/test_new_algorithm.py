@@ -5,11 +5,10 @@ import re
 import pytest
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.engines.fused.algorithms.registry import FUSED_ALGORITHMS
 from packtune.hyperparameters.registry import ALGORITHMS
 from tests.extending.reinforce import ReinforceParams
-from tests.helpers import fingerprints, probe, train
+from tests.helpers import fingerprints, probe, render, train
 from tests.probe_envs import MatchTheSign
 
 PARAMS = {"fcnet_hiddens": [16], "num_envs_per_env_runner": 8, "train_batch_size": 128}

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.engines.base import Engine, IterationResult, Unsupported
 from packtune.engines.devices import set_up_device
 from packtune.engines.registry import ENGINES
@@ -15,7 +14,7 @@ from packtune.hyperparameters.values import GIB
 from packtune.search_spaces.configs import Footprint
 from packtune.sweeps.searches.listed import GridSearch
 from packtune.sweeps.searches.registry import SEARCH_METHODS
-from tests.helpers import tiny
+from tests.helpers import render, tiny
 
 
 class RandomPlay:

@@ -15,7 +15,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packtune.analysis.report.formats import render
 from packtune.engines.base import Allocation, start_trainer
 from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.c import building, structs
@@ -34,7 +33,7 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.sweeps.preparation.preparing import prepare
 from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
-from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
+from tests.helpers import fingerprints, learnt, probe, render, tiny, train, trainer_for
 
 BUSY = {"entropy_coeff": 0.02, "clip_param": 0.01, "lambda_": 0.9, "adam_epsilon": 1e-3, "lr": 0.01}
 

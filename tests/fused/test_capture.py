@@ -9,13 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packtune.analysis.report.formats import render
 from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.errors import BadInput
 from packtune.resources.bundles import engine_footprint
 from packtune.resources.machines.nodes import Node
 from packtune.sweeps.preparation.preparing import prepare
-from tests.helpers import learnt, probe, tiny, tiny_ppg, tiny_replay, train, trainer_for
+from tests.helpers import learnt, probe, render, tiny, tiny_ppg, tiny_replay, train, trainer_for
 
 
 class Tape(TorchDispatchMode):

@@ -6,11 +6,10 @@ import sys
 import pytest
 import torch
 
-from packtune.analysis.report.formats import render
 from packtune.engines.fused.backends.triton import backend
 from packtune.engines.fused.backends.triton.backend import TOLERANCES, TritonBackend
 from packtune.engines.fused.backends.triton.comparison import largest_differences
-from tests.helpers import ROOT, fingerprints, learnt, tiny, tiny_ppg, train, trainer_for
+from tests.helpers import ROOT, fingerprints, learnt, render, tiny, tiny_ppg, train, trainer_for
 
 pytestmark = pytest.mark.usefixtures("gpu_path")
 # The interpreter takes a good part of a second for each minibatch.

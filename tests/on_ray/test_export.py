@@ -47,7 +47,7 @@ def test_the_exported_spec_repeats_the_best_config_and_the_study_opens(tmp_path)
     study = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/best/study.db")
     assert (len(study.trials), study.best_value) == (2, sweep.configs["score"][0])
     with pytest.raises(sweeps.BadInput, match="already holds"):
-        sweeps.export(tmp_path / "sweep", tmp_path / "best")
+        sweeps.export(tmp_path / "sweep", tmp_path / "best", onnx=False)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_an_exported_policy_plays_what_it_learnt(tmp_path, engine, params):
     train(
         tiny(params | {"lr": 0.02}, env=probe("MatchTheSign"), engine=engine, stop=stop), tmp_path
     )
-    sweeps.export(tmp_path, tmp_path / "best")
+    sweeps.export(tmp_path, tmp_path / "best", onnx=False)
     act = sweeps.load_policy(tmp_path / "best", MatchTheSign())
     assert [act({"sign": 0}), act({"sign": 1})] == [5, 6]
 
@@ -67,7 +67,7 @@ def test_an_exported_policy_plays_what_it_learnt(tmp_path, engine, params):
 def test_an_exported_continuous_policy_gives_the_mean_action_within_the_bounds(tmp_path):
     spec = tiny({"free_log_std": True, "fcnet_hiddens": [7, 5]}, env=probe("HitTheMark"))
     train(spec, tmp_path)
-    sweeps.export(tmp_path, tmp_path / "best")
+    sweeps.export(tmp_path, tmp_path / "best", onnx=False)
     trainer = trainer_for(spec)
     for _ in range(3):
         trainer.iterate()
@@ -91,7 +91,7 @@ def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algor
     module = training._trainer.algorithm.learner_group._learner.module["default_policy"]
     training.advance(float("inf"))
     training.close(save=False)
-    sweeps.export(tmp_path, tmp_path / "best")
+    sweeps.export(tmp_path, tmp_path / "best", onnx=False)
 
     env = gym.make(env)
     seen = 5 * torch.randn(
@@ -114,7 +114,7 @@ def test_an_exported_rllib_policy_takes_the_trained_nets_actions(tmp_path, algor
 @pytest.mark.parametrize("model", ["mlp", f"{MODELS}:Small"])
 def test_a_missing_an_extra_or_a_misshapen_weight_is_an_error(tmp_path, engine, model):
     train(tiny({"model": model}, engine=engine, stop={"iterations": 1}), tmp_path)
-    sweeps.export(tmp_path, best := tmp_path / "best")
+    sweeps.export(tmp_path, best := tmp_path / "best", onnx=False)
     own = model if ":" in model else None
     with pytest.raises(sweeps.BadInput, match=r"does not fit.*the shape"):
         sweeps.load_policy(best, gym.make("Acrobot-v1"), model=own)
@@ -137,7 +137,7 @@ def test_a_pixel_policy_is_exported_with_its_video(tmp_path, engine, model):
     spec = tiny(params, env=probe("Beacon"), engine=engine, stop={"steps": 8000, "reward": 1.8})
     (tmp_path / "spec.yaml").write_text(json.dumps(spec))
     train(tmp_path / "spec.yaml", tmp_path / "sweep")
-    sweeps.export(tmp_path / "sweep", tmp_path / "best")
+    sweeps.export(tmp_path / "sweep", tmp_path / "best", onnx=False)
 
     own = f"{tmp_path}/{model}" if ":" in model else None
     act = sweeps.load_policy(tmp_path / "best", Beacon(), model=own)

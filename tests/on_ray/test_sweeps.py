@@ -7,7 +7,6 @@ import pytest
 
 import analysis
 import sweeps
-from packtune.analysis.report.formats import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
 from packtune.resources import device_split
@@ -15,7 +14,7 @@ from packtune.resources.machines.nodes import Node
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.resume.verification import verify_sweep
 from packtune.sweeps.scheduling import dispatch
-from tests.helpers import EXAMPLES, fingerprints, probe, tiny, train
+from tests.helpers import EXAMPLES, fingerprints, probe, render, tiny, train
 
 ONE_AT_A_TIME = {"num_gpus": 1}
 

@@ -7,11 +7,11 @@ import sys
 import pytest
 
 import packtune
-from packtune.analysis.ranking.scales import config_utilities
-from packtune.analysis.report.curve_figure import CurveChoice
-from packtune.analysis.report.formats import render
+from packtune.analysis.objectives.fitness import config_fitness
+from packtune.analysis.report.curves import CurveChoice
 from packtune.engines.own.scripts import mirror
 from packtune.search_spaces.reading.validation import load_spec
+from tests.helpers import render
 from tests.own_trainers.scripts import (
     PRELUDE,
     files_with,
@@ -96,7 +96,7 @@ def test_a_run_far_short_of_its_budget_ranks_last_and_passes_no_check(tmp_path):
     assert done.configs[columns].to_numpy().tolist() == [["finishes", False], ["quits", True]]
     assert [each.outcome for each in packtune.check(done)] == ["pass", "fail"]
     assert "ended early" in report(done)
-    for_a_search = config_utilities(done._spec, done.runs)
+    for_a_search = config_fitness(done.internal.spec, done.runs)
     assert [for_a_search[each] for each in done.configs["config_id"]] == [100, None]
     alone = packtune.run(
         spec, tmp_path / "alone", overrides=["learner=quits", "checks.objective=1"]

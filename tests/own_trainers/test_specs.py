@@ -158,7 +158,7 @@ def test_any_name_is_a_parameter_and_means_nothing_to_the_planner(tmp_path):
 
 def test_every_column_of_the_frames_is_known_to_be_taken(tmp_path):
     sweep = scripted(tmp_path, tiny(), lambda run: [1.0])
-    columns = {*sweep.runs, *sweep.configs} - sweep._spec.params_class.declared.keys()
+    columns = {*sweep.runs, *sweep.configs} - sweep.internal.spec.params_class.declared.keys()
     assert {name for name in columns if not name.startswith("confirmed_")} <= COLUMNS
 
 

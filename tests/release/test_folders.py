@@ -72,7 +72,7 @@ def test_the_frames_keep_their_columns():
 def test_its_policy_takes_the_actions_that_it_took(tmp_path, monkeypatch, name):
     monkeypatch.setattr("packtune.interop.policies.MAX_FRAMES", 5)
     out = copy_of(name, tmp_path)
-    sweeps.export(out, tmp_path / "best")
+    sweeps.export(out, tmp_path / "best", onnx=False)
     env = EnvBuilder(prepare(out / "spec.json").runs[0].env).sample()
     space, act = spaces_of(env)[0], sweeps.load_policy(tmp_path / "best", env)
     draws = np.random.default_rng(0).normal(size=(40, *space.shape))

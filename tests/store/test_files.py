@@ -11,7 +11,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.analysis.results.sweep import load
+from packtune.analysis.sweep import load
 from packtune.secret_values import Mask
 from packtune.store import log
 from packtune.store.files import storage

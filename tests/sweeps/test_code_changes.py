@@ -11,12 +11,11 @@ import pytest
 
 import packtune
 from packtune import user_code
-from packtune.analysis.report.formats import render
 from packtune.envs.inspection import packages
 from packtune.provenance import versions as provenance
 from packtune.provenance.code_hashes import users_modules
 from packtune.sweeps.preparation.preparing import prepare
-from tests.helpers import fingerprints, probe, tiny, train
+from tests.helpers import fingerprints, probe, render, tiny, train
 from tests.release.samples import copy_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_ray")]

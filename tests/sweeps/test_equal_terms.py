@@ -25,7 +25,7 @@ def test_a_short_run_is_scored_by_its_end_unless_a_window_is_given(tmp_path, win
     """
     done = sweep(function(tmp_path, body, stop={"steps": 20_000, "window": window}))
     assert done.best["score"] == score
-    assert ("spans the last 100% of" in " ".join(remarks(done))) == bool(window)
+    assert ("spans the last 100% of" in " ".join(remarks(done.internal))) == bool(window)
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -98,7 +98,7 @@ def test_two_algorithms_with_equal_greedy_policies_tie(tmp_path):
     spec |= {"env_config": {"bonus": -1}, "stop": {"steps": 1280}, "seeds": 3}
     done = packtune.run(spec, tmp_path)
     assert done.configs["score"].nunique() == 2
-    assert "in a tie with rank 2. Its evaluation.score is 1 on every seed" in answer(done)
+    assert "in a tie with rank 2. Its evaluation.score is 1 on every seed" in answer(done.internal)
 
 
 @pytest.mark.parametrize("is_manifest_lost", [False, True])
@@ -109,12 +109,15 @@ def test_a_released_folder_keeps_its_window_for_new_runs(tmp_path, is_manifest_l
     before = len(list(out.glob("runs/*-0.json")))
     overrides = [*SAMPLES["format-4"]["overrides"], "seeds=3"]
     after = packtune.run(out / "spec.json", out, overrides=overrides, simulate_gpus=1)
-    assert (after._manifest.defaults, len(after.runs.query("rerun == 0")) > before) == (1, True)
+    assert (after.internal.manifest.defaults, len(after.runs.query("rerun == 0")) > before) == (
+        1,
+        True,
+    )
     assert "scored_episodes" not in after.history
 
 
 @pytest.mark.parametrize(("noise", "is_clear"), [(0, False), (0.01, True)])
 def test_seeds_that_a_trainer_ignores_make_no_win_clear(tmp_path, noise, is_clear):
     body = f"run.report(1, params['lr'] + {noise} * run.seed)"
-    said = answer(sweep(function(tmp_path, body, params=RATES, seeds=3)))
+    said = answer(sweep(function(tmp_path, body, params=RATES, seeds=3)).internal)
     assert ("a clear win" in said, "ignores its seed" in said) == (is_clear, not is_clear)

@@ -3,10 +3,9 @@
 import pytest
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
-from tests.helpers import BY_SCORE, prepare_as_stored, scripted, tiny
+from tests.helpers import BY_SCORE, prepare_as_stored, render, scripted, tiny
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 DOOR, TOLLS = "tests.metric_envs:Door", "tests.metric_envs:Tolls"

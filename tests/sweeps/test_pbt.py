@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.engines.fused.stack import Stack
 from packtune.search_spaces.mutation import mutated
 from packtune.search_spaces.schema.axes import Axis
@@ -15,7 +14,7 @@ from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.population import Population
-from tests.helpers import fingerprints, learnt, scripted_record, tiny, tiny_replay
+from tests.helpers import fingerprints, learnt, render, scripted_record, tiny, tiny_replay
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 SEARCH = {"method": "pbt", "population": 4, "interval": 256}

@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
 from packtune.envs.failures import EnvFailure
@@ -17,7 +16,7 @@ from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.store.migrations import FORMAT_VERSION
 from packtune.sweeps.resume.verification import verify_sweep
-from tests.helpers import fingerprints, learnt, tiny
+from tests.helpers import fingerprints, learnt, render, tiny
 from tests.release.samples import copy_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_ray")]

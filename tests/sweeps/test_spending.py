@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.cluster.launchers.shipping import user_files
 from packtune.engines.fused.stack import Stack
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.store.runs.policies import StoredPolicy, read_exported_policy
-from tests.helpers import fingerprints, learnt, tiny, tiny_replay, trainer_for
+from tests.helpers import fingerprints, learnt, render, tiny, tiny_replay, trainer_for
 from tests.metric_envs import Tolls
 
 pytestmark = pytest.mark.usefixtures("without_ray")

@@ -9,7 +9,6 @@ import pytest
 from typer.testing import CliRunner
 
 import packtune
-from packtune.analysis.report.formats import render
 from packtune.cli.main import app
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import load_spec
@@ -17,7 +16,7 @@ from packtune.secret_values import MARK
 from packtune.store.files.checksums import sealed_json
 from packtune.store.folder import Folder
 from packtune.store.runs.policies import StoredPolicy
-from tests.helpers import BY_SCORE, tiny
+from tests.helpers import BY_SCORE, render, tiny
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 LICENSED = Path(__file__).with_name("licensed.py")

@@ -25,7 +25,7 @@ def policy_of(out, run_id):
 )
 def test_a_new_run_begins_with_the_weights_and_keeps_its_own_rate(tmp_path, spec):
     donor = train(spec, tmp_path).runs["run_id"].item()
-    sweeps.export(tmp_path, tmp_path / "best")
+    sweeps.export(tmp_path, tmp_path / "best", onnx=False)
     start = tmp_path / "best"
     (heir,) = train(spec, tmp_path, FROZEN, start_from=start).runs.query("seed == 2").itertuples()
     assert (heir.status, heir.iterations) == ("finished", 1)
@@ -40,7 +40,7 @@ def test_a_run_with_a_checkpoint_of_its_own_goes_on_from_that(tmp_path):
 
 def test_a_start_that_is_missing_or_does_not_fit_fails_the_run(tmp_path):
     train(tiny({"fcnet_hiddens": [5]}), tmp_path / "donor")
-    sweeps.export(tmp_path / "donor", tmp_path / "best")
+    sweeps.export(tmp_path / "donor", tmp_path / "best", onnx=False)
     for start, cause in [
         (tmp_path / "nowhere", "holds no policy"),
         (tmp_path / "best", "does not fit"),

@@ -7,8 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from packtune.analysis.report.formats import render
-from packtune.analysis.results.sweep import load
+from packtune.analysis.sweep import load
 from packtune.engines.base import Allocation, IterationResult
 from packtune.engines.fused.stack import Stack
 from packtune.errors import SweepError
@@ -18,7 +17,16 @@ from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.training import Training
-from tests.helpers import fingerprints, learnt, probe, tiny, train, training_for, write_manifest
+from tests.helpers import (
+    fingerprints,
+    learnt,
+    probe,
+    render,
+    tiny,
+    train,
+    training_for,
+    write_manifest,
+)
 
 STATEFUL = {"normalize_observations": True, "normalize_rewards": True, "precision": "fp16-mixed"}
 STATEFUL |= {"lr_schedule": "linear", "schedule_steps": 1000, "evaluation_interval": 2}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from packtune.analysis.checks.verdicts import Verdict
-from packtune.analysis.report.display import first_few, plural
-from packtune.analysis.results.base import Results
+from packtune.analysis.display import first_few, plural
+from packtune.analysis.results.loading import Results
 from packtune.provenance.code_hashes import GONE
 
 _PACKAGES = ("packtune", "torch", "gymnasium", "numpy")
@@ -14,8 +14,8 @@ _PACKAGES = ("packtune", "torch", "gymnasium", "numpy")
 _RunsByVersion = dict[str, list[str]]
 
 
-def _with_results(sweep: Results) -> pd.DataFrame:
-    runs = sweep._holdings.originals
+def _with_results(results: Results) -> pd.DataFrame:
+    runs = results.contents.originals
     return runs[(runs["iterations"] > 0) | (runs["status"] == "diverged")].sort_values("started")
 
 
@@ -27,20 +27,22 @@ def _mixed(found: Iterator[tuple[str, str, str]]) -> dict[str, _RunsByVersion]:
     return {name: versions for name, versions in sorted(runs.items()) if len(versions) > 1}
 
 
-def _mixed_files(sweep: Results) -> dict[str, _RunsByVersion]:
-    removed = {name: [GONE] for name, each in sweep._manifest.accepted_code.items() if GONE in each}
+def _mixed_files(results: Results) -> dict[str, _RunsByVersion]:
+    removed = {
+        name: [GONE] for name, each in results.manifest.accepted_code.items() if GONE in each
+    }
     return _mixed(
         (name, version, run_id)
-        for run_id, code in _with_results(sweep)[["run_id", "code"]].to_numpy()
+        for run_id, code in _with_results(results)[["run_id", "code"]].to_numpy()
         for name, versions in (removed | code).items()
         for version in dict.fromkeys(versions)
     )
 
 
-def _mixed_packages(sweep: Results) -> dict[str, _RunsByVersion]:
+def _mixed_packages(results: Results) -> dict[str, _RunsByVersion]:
     return _mixed(
         (name, version, run_id)
-        for run_id, replay in _with_results(sweep)[["run_id", "replay"]].to_numpy()
+        for run_id, replay in _with_results(results)[["run_id", "replay"]].to_numpy()
         for name, version in [
             *((name, replay[name]) for name in _PACKAGES if name in replay),
             *replay.get("env_packages", {}).items(),
@@ -48,7 +50,7 @@ def _mixed_packages(sweep: Results) -> dict[str, _RunsByVersion]:
     )
 
 
-def version_remarks(sweep: Results) -> list[str]:
+def version_remarks(results: Results) -> list[str]:
     """A sentence for each file or package in which the runs differ."""
     return [
         f"The runs differ in {name}: "
@@ -57,13 +59,13 @@ def version_remarks(sweep: Results) -> list[str]:
             for version, ids in versions.items()
         )
         + "."
-        for name, versions in (_mixed_files(sweep) | _mixed_packages(sweep)).items()
+        for name, versions in (_mixed_files(results) | _mixed_packages(results)).items()
     ]
 
 
-def judge_code(sweep: Results) -> Verdict | None:
+def judge_code(results: Results) -> Verdict | None:
     """Where runs differ in the user's code, a verdict that passes only if that was accepted."""
-    mixed, accepted = _mixed_files(sweep), sweep._manifest.accepted_code
+    mixed, accepted = _mixed_files(results), results.manifest.accepted_code
     if not mixed:
         return None
     if files := [name for name in mixed if mixed[name].keys() - accepted.get(name, [])]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.checks.verdicts import Verdict, not_comparable
-from packtune.analysis.report.display import plural
+from packtune.analysis.display import plural
 from packtune.search_spaces.schema.metrics import METRICS_PREFIX
 
 # In the order in which an iteration produces them, so the first to differ is nearest the cause.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.hyperparameters.registry import params_class
 
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from packtune.analysis.ranking.statistics import iqm
-from packtune.analysis.results.measures import is_broken
+from packtune.analysis.measures import is_broken
+from packtune.analysis.statistics import iqm
 from packtune.search_spaces.schema.spec import Spec
 
 Runs = Mapping[str, Any]
@@ -18,7 +18,7 @@ class Objective(ABC):
     """Turns runs into the number by which their configs are ranked.
 
     The report calls it to rank, and a search calls it to prune and to guide its sampler. Both work
-    with *utilities*: values, negated if need be, so that higher is better.
+    with *fitness*: values, negated if need be, so that higher is better.
     """
 
     label: str
@@ -43,18 +43,18 @@ class Objective(ABC):
     def sign(self) -> int:
         return 1 if self.direction == "max" else -1
 
-    def utilities(self, spec: Spec, runs: Runs) -> np.ndarray:
-        """Each run's utility. A run that broke or has no value counts as `worst_value`."""
+    def fitness(self, spec: Spec, runs: Runs) -> np.ndarray:
+        """Each run's fitness. A run that broke or has no value counts as `worst_value`."""
         values = self.values(spec, runs)
         counts = np.isfinite(values) & ~is_broken(runs)
         return self.sign * np.where(counts, values, self.worst_value(spec, runs))
 
-    def aggregate(self, utilities: np.ndarray) -> np.ndarray:
-        """A config's utility from those of its runs, which lie along the last axis."""
-        return iqm(utilities)
+    def aggregate(self, fitness: np.ndarray) -> np.ndarray:
+        """A config's fitness from those of its runs, which lie along the last axis."""
+        return iqm(fitness)
 
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
-        """Sort keys that take precedence over utility when configs are ranked, lowest first."""
+        """Sort keys that take precedence over fitness when configs are ranked, lowest first."""
         return {}
 
     def ranked_columns(self) -> dict[str, str]:

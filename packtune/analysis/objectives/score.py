@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from packtune.analysis.measures import lowest_score_seen
 from packtune.analysis.objectives.base import Runs, TrainedObjective
-from packtune.analysis.results.measures import lowest_score_seen
 from packtune.search_spaces.schema.spec import Spec
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from packtune.analysis.measures import with_broken_as_lowest
 from packtune.analysis.objectives.base import Objective, Runs
-from packtune.analysis.results.measures import with_broken_as_lowest
 from packtune.search_spaces.schema.spec import Spec
 
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.base import Objective
+from packtune.analysis.objectives.fitness import config_estimates, config_value, run_fitness
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
-from packtune.analysis.ranking.copies import without_copies
-from packtune.analysis.ranking.scales import config_estimates, config_value, run_utilities
-from packtune.analysis.ranking.statistics import Strata, iqm
-from packtune.analysis.ranking.uncertainty import Estimates
-from packtune.analysis.results.measures import BROKEN
+from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.statistics import Strata, iqm
+from packtune.analysis.uncertainty import Estimates
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
@@ -63,7 +63,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     """Build the `configs` frame from the `runs` frame, best config first.
 
     Finalists come first, ordered by their results on held-out seeds. The rest keep the order that
-    the search's seeds gave them. `reference` is as in `run_utilities`.
+    the search's seeds gave them. `reference` is as in `run_fitness`.
     """
     runs = without_copies(spec, runs[runs["rerun"] == 0])
     searched = _summarise(spec, runs[~runs["held_out"]], reference)
@@ -113,8 +113,8 @@ class _Summariser:
             runs["compared_steps"].to_numpy(float),
             np.isin(self._status, BROKEN),
         )
-        self._scores, self._areas, self._utilities = (
-            run_utilities(spec, runs, each, reference)
+        self._scores, self._areas, self._fitness = (
+            run_fitness(spec, runs, each, reference)
             for each in (OBJECTIVES["score"], OBJECTIVES["auc"], self.objective)
         )
         self._values = self.objective.values(spec, runs)
@@ -168,7 +168,7 @@ class _Summariser:
         is_open &= self._spec.ranks_by_evaluation
         by_env = [
             [
-                self._utilities[at[:0] if is_open[np.concatenate(strata)].any() else at]
+                self._fitness[at[:0] if is_open[np.concatenate(strata)].any() else at]
                 for at in strata
             ]
             for strata in samples
@@ -237,7 +237,7 @@ def _best_first(spec: Spec, objective: Objective, configs: pd.DataFrame) -> np.n
     """The order of the rows. Of two equal results, the one that was learnt sooner comes first."""
     keys = _standing(configs) | ({} if spec.envs[1:] else objective.leading_sort_keys(configs))
     keys |= {
-        "utility": -configs["objective"],
+        "fitness": -configs["objective"],
         "until it has one": -objective.sign
         * configs[spec.training_column].where(configs["objective"].isna(), 0),
         "broken": configs["broken"],

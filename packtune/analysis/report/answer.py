@@ -6,12 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.objectives.registry import objective_of, objective_title
-from packtune.analysis.ranking.copies import ignores_seeds
-from packtune.analysis.ranking.no_winner import NO_RESULT, broken_runs, nothing_improved
-from packtune.analysis.ranking.statistics import MIN_SEEDS_FOR_INTERVAL
-from packtune.analysis.ranking.uncertainty import MOST_SEEDS
-from packtune.analysis.report.display import (
+from packtune.analysis.display import (
     NO_SPREAD,
     numbers,
     plural,
@@ -19,28 +14,33 @@ from packtune.analysis.report.display import (
     ranges,
     ranks_in_words,
 )
+from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.ranking.identical_seeds import ignores_seeds
+from packtune.analysis.ranking.no_winner import NO_RESULT, broken_runs, nothing_improved
 from packtune.analysis.report.summary import OBJECTIVE, in_own_unit, settings_in_words
-from packtune.analysis.results.base import Results
+from packtune.analysis.results.loading import Results
+from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
+from packtune.analysis.uncertainty import MOST_SEEDS
 from packtune.hyperparameters.parameter import with_prefix
 from packtune.search_spaces.schema.spec import Spec
 
 
-def answer(sweep: Results) -> str:
-    if (reason := sweep._why_no_winner) == NO_RESULT and not sweep.complete:
+def answer(results: Results) -> str:
+    if (reason := results.why_no_winner) == NO_RESULT and not results.complete:
         return "No config has a result yet."
     if reason:
-        return printable(f"No winner{'' if sweep.complete else ' so far'}: {reason}.")
-    spec, (best,) = sweep._spec, sweep.configs[:1].to_dict("records")
-    is_open = not sweep.complete or best["status"] == "paused"
-    settings = settings_in_words(sweep, best)
+        return printable(f"No winner{'' if results.complete else ' so far'}: {reason}.")
+    spec, (best,) = results.spec, results.configs[:1].to_dict("records")
+    is_open = not results.complete or best["status"] == "paused"
+    settings = settings_in_words(results, best)
     settings = f"a schedule that ends at {settings}" if spec.search.method == "pbt" else settings
-    standing, doubt = ("", "") if is_open else _certainty(sweep)
+    standing, doubt = ("", "") if is_open else _certainty(results)
     sentences = [f"Best{' so far' if is_open else ''}: {settings}{standing}", _result(spec, best)]
     broken, runs = broken_runs(spec, best)
     if broken:
         sentences.append(f"{broken} of its {runs} runs broke, which checks.allow_broken allows")
-    is_alone = len(sweep.configs) == 1 and not is_open
-    if is_alone and nothing_improved(spec, best, sweep._searched_runs, sweep.history):
+    is_alone = len(results.configs) == 1 and not is_open
+    if is_alone and nothing_improved(spec, best, results.searched_runs, results.history):
         sentences.append("That is no better than when it began")
     return printable(". ".join(filter(None, [*sentences, doubt])) + ".")
 
@@ -65,13 +65,13 @@ def _result(spec: Spec, config: Mapping[str, Any]) -> str:
     return result + (seeds if seeds and interval == NO_SPREAD else seeds + spread)
 
 
-def _certainty(sweep: Results) -> tuple[str, str]:
+def _certainty(results: Results) -> tuple[str, str]:
     """What follows the winner's settings, and a sentence on its rivals."""
-    spec, configs, compared = sweep._spec, sweep.configs, sweep._ranking.compared
+    spec, configs, compared = results.spec, results.configs, results.ranking.compared
     rivals = configs[configs["tied_with_best"]]
     if len(compared.values) < 2:
         return "", ""
-    if ignores_seeds(spec, sweep._frames.ranked):
+    if ignores_seeds(spec, results.frames.ranked):
         return (
             "",
             "Every seed gave the same curve, so if the trainer ignores its seed this may be luck",

@@ -9,17 +9,17 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 
-from packtune.analysis.checks.judging import check
+from packtune.analysis.checks.judging import judge
 from packtune.analysis.checks.verdicts import Verdict
-from packtune.analysis.ranking.importance import importances
+from packtune.analysis.display import Grid, printable, strict_json, table_of
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
-from packtune.analysis.report.curve_figure import FIGURE_FORMATS, CurveChoice, curve_figure
-from packtune.analysis.report.display import Grid, printable, strict_json, table_of
+from packtune.analysis.report.curves import FIGURE_FORMATS, CurveChoice, curve_figure
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.remarks import remarks
 from packtune.analysis.report.tables import tables
-from packtune.analysis.results.sweep import Sweep
+from packtune.analysis.results.importance import importance_table
+from packtune.analysis.results.loading import Results
 
 _TABLE_ROWS, _INCIDENTS = 40, 16
 # A spreadsheet takes a cell that starts with one of these for a formula.
@@ -27,27 +27,27 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def render(
-    sweep: Sweep, format: str, frame: str = "configs", curves: CurveChoice | None = None
+    results: Results, format: str, frame: str = "configs", curves: CurveChoice | None = None
 ) -> bytes:
     """Render a sweep's report in a format. CSV and Parquet hold only the frame that is named."""
     if format in FIGURE_FORMATS:
-        return curve_figure(sweep, format, curves or CurveChoice())
+        return curve_figure(results, format, curves or CurveChoice())
     if format == "csv":
-        return csv_report(getattr(sweep, frame)).encode()
+        return csv_report(getattr(results, frame)).encode()
     if format == "parquet":
-        return parquet_report(getattr(sweep, frame))
+        return parquet_report(getattr(results, frame))
     if format == "json":
-        return json_report(sweep).encode()
+        return json_report(results).encode()
     if format == "html":
         from packtune.analysis.report.page.rendering import html_report
 
-        return html_report(sweep).encode()
+        return html_report(results).encode()
     readable = markdown_report if format == "markdown" else terminal_report
-    return (readable(sweep, check(sweep)) + "\n").encode()
+    return (readable(results, judge(results)) + "\n").encode()
 
 
-def _hidden_rows_note(sweep: Sweep) -> list[str]:
-    hidden = len(sweep.configs) - _TABLE_ROWS
+def _hidden_rows_note(results: Results) -> list[str]:
+    hidden = len(results.configs) - _TABLE_ROWS
     return [f"... and {hidden:,} more; --format csv lists them all"] if hidden > 0 else []
 
 
@@ -55,7 +55,7 @@ def _joined(sections: list[list[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def terminal_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
+def terminal_report(results: Results, verdicts: list[Verdict]) -> str:
     def drawn(grid: Grid) -> list[str]:
         text = io.StringIO()
         Console(file=text, width=10_000, color_system=None).print(table_of(*grid))
@@ -63,10 +63,10 @@ def terminal_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
 
     return _joined(
         [
-            [summary.headline(sweep), answer(sweep)],
-            drawn(summary.ranking(sweep, _TABLE_ROWS)) + _hidden_rows_note(sweep),
-            remarks(sweep) + incidents(sweep)[:_INCIDENTS],
-            *([f"{printable(title)}:", *drawn(grid)] for title, grid in tables(sweep).items()),
+            [summary.headline(results), answer(results)],
+            drawn(summary.ranking(results, _TABLE_ROWS)) + _hidden_rows_note(results),
+            remarks(results) + incidents(results)[:_INCIDENTS],
+            *([f"{printable(title)}:", *drawn(grid)] for title, grid in tables(results).items()),
             [str(verdict) for verdict in verdicts],
         ]
     )
@@ -76,7 +76,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", printable(text))
 
 
-def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
+def markdown_report(results: Results, verdicts: list[Verdict]) -> str:
     def drawn(grid: Grid) -> list[str]:
         header, *rows = ([_escaped(value) for value in row] for row in (grid[0], *grid[1]))
         return [f"| {' | '.join(row)} |" for row in (header, ["---:"] * len(header), *rows)]
@@ -86,13 +86,13 @@ def markdown_report(sweep: Sweep, verdicts: list[Verdict]) -> str:
 
     return _joined(
         [
-            [f"# {_escaped(summary.headline(sweep))}"],
-            [_escaped(answer(sweep))],
+            [f"# {_escaped(summary.headline(results))}"],
+            [_escaped(answer(results))],
             listed(verdicts),
-            drawn(summary.ranking(sweep, _TABLE_ROWS)),
-            listed(_hidden_rows_note(sweep) + remarks(sweep) + incidents(sweep)[:_INCIDENTS]),
-            *([f"## {_escaped(title)}\n", *drawn(grid)] for title, grid in tables(sweep).items()),
-            [_escaped(summary.versions(sweep))],
+            drawn(summary.ranking(results, _TABLE_ROWS)),
+            listed(_hidden_rows_note(results) + remarks(results) + incidents(results)[:_INCIDENTS]),
+            *([f"## {_escaped(title)}\n", *drawn(grid)] for title, grid in tables(results).items()),
+            [_escaped(summary.versions(results))],
         ]
     )
 
@@ -125,20 +125,20 @@ def parquet_report(frame: pd.DataFrame) -> bytes:
     return bytes(frame.assign(**as_json).to_parquet(index=False))
 
 
-def json_report(sweep: Sweep) -> str:
+def json_report(results: Results) -> str:
     data = {
-        "name": sweep._spec.name,
-        "complete": sweep.complete,
-        "simulated": bool(sweep.runs["simulated"].any()),
-        "checks": [dataclasses.asdict(verdict) for verdict in check(sweep)],
-        "answer": answer(sweep),
-        "tables": {title: [header, *rows] for title, (header, rows) in tables(sweep).items()},
-        "remarks": remarks(sweep),
-        "incidents": incidents(sweep, in_full=True),
-        "spec": sweep.spec,
-        "launches": sweep._manifest.launches,
-        "importances": importances(sweep).to_dict(),
-        "configs": sweep.configs.to_dict("records"),
-        "runs": sweep.runs.to_dict("records"),
+        "name": results.spec.name,
+        "complete": results.complete,
+        "simulated": bool(results.runs["simulated"].any()),
+        "checks": [dataclasses.asdict(verdict) for verdict in judge(results)],
+        "answer": answer(results),
+        "tables": {title: [header, *rows] for title, (header, rows) in tables(results).items()},
+        "remarks": remarks(results),
+        "incidents": incidents(results, in_full=True),
+        "spec": results.manifest.spec,
+        "launches": results.manifest.launches,
+        "importances": importance_table(results)["importance"].to_dict(),
+        "configs": results.configs.to_dict("records"),
+        "runs": results.runs.to_dict("records"),
     }
     return json.dumps(strict_json(data), indent=1) + "\n"

@@ -8,30 +8,30 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.checks.code_versions import version_remarks
+from packtune.analysis.display import first_few, plural, printable, ranks_in_words
 from packtune.analysis.objectives.registry import incomparable_returns, is_log_scaled, objective_of
-from packtune.analysis.ranking.comparisons import probability_better
-from packtune.analysis.ranking.importance import importances
-from packtune.analysis.ranking.statistics import MIN_SEEDS_FOR_INTERVAL
-from packtune.analysis.report.display import first_few, plural, printable, ranks_in_words
-from packtune.analysis.report.own_trainer_remarks import own_trainer_remarks
+from packtune.analysis.ranking.identical_seeds import ignores_seeds
 from packtune.analysis.report.side_effects import side_effects
 from packtune.analysis.report.summary import RANKED
-from packtune.analysis.results.base import Results
+from packtune.analysis.results.comparisons import samples_to_compare
+from packtune.analysis.results.importance import importance_table
+from packtune.analysis.results.loading import Results
+from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL, probability_of_improvement
 from packtune.store.runs.scores import SCORED_EPISODES
 
 _MUCH_OF_TRAINING, _MOST_TWINS = 0.4, 3
 
 
-def remarks(sweep: Results) -> list[str]:
+def remarks(results: Results) -> list[str]:
     """Notes on how to read the ranking, such as its scale and its budgets."""
-    spec, configs = sweep._spec, sweep.configs
-    lines = [*version_remarks(sweep), *filter(None, [incomparable_returns(spec)])]
+    spec, configs = results.spec, results.configs
+    lines = [*version_remarks(results), *filter(None, [incomparable_returns(spec)])]
     if configs["objective"].notna().any():
         objective = objective_of(spec)
         is_reversed = objective.sign < 0 and not spec.envs[1:] and not objective.ranked_columns()
         order = "; lower is better" if is_reversed else ""
         lines.append(f"{RANKED} marks the columns that the ranking follows{order}.")
-    lines += [*_scale_remarks(sweep), *_budget_remarks(sweep), *_time_remarks(sweep)]
+    lines += [*_scale_remarks(results), *_budget_remarks(results), *_time_remarks(results)]
     if spec.ranks_by_evaluation and not spec.search.objective:
         lines.append(
             f"Exploration differs with {' and '.join(spec.varied_exploration)}, so configs rank by "
@@ -46,11 +46,11 @@ def remarks(sweep: Results) -> list[str]:
         lines.append(
             f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
         )
-    lines += [*_breakage_remarks(sweep), *_window_remarks(sweep), *_twin_remarks(sweep)]
+    lines += [*_breakage_remarks(results), *_window_remarks(results), *_twin_remarks(results)]
     lines += [
-        *own_trainer_remarks(sweep),
-        *_side_effect_remarks(sweep),
-        *_importance_remarks(sweep),
+        *own_trainer_remarks(results),
+        *_side_effect_remarks(results),
+        *_importance_remarks(results),
     ]
     is_pair = len(configs) > 1 and configs["extended_to"][:2].nunique(dropna=False) == 1
     if (
@@ -58,16 +58,18 @@ def remarks(sweep: Results) -> list[str]:
         and (configs["status"][:2] == "finished").all()
         and not configs["ended_early"][:2].any()
         and (configs["seeds"][:2] > 1).all()
-        and sweep.best is not None
+        and not results.why_no_winner
     ):
-        chance = probability_better(sweep, *configs["config_id"][:2])
+        chance = probability_of_improvement(
+            *samples_to_compare(results, list(configs["config_id"][:2]))
+        )
         if not pd.isna(chance):
             lines.append(f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs.")
     return list(map(printable, lines))
 
 
-def _scale_remarks(sweep: Results) -> Iterator[str]:
-    spec = sweep._spec
+def _scale_remarks(results: Results) -> Iterator[str]:
+    spec = results.spec
     if not spec.envs[1:]:
         return
     if is_log_scaled(spec, objective_of(spec)):
@@ -85,12 +87,12 @@ def _scale_remarks(sweep: Results) -> Iterator[str]:
         f"Configs rank by the interquartile mean over seeds and {len(spec.envs)} envs. Each run is "
         f"normalised from 0 to 1 between {scale}."
     )
-    if not sweep.configs["objective"].dropna().between(-1, 2).all():
+    if not results.configs["objective"].dropna().between(-1, 2).all():
         yield f"Some values lie far outside score_ranges, which must be those of {spec.objective}."
 
 
-def _time_remarks(sweep: Results) -> Iterator[str]:
-    configs, spec = sweep.configs, sweep._spec
+def _time_remarks(results: Results) -> Iterator[str]:
+    configs, spec = results.configs, results.spec
     if not (paused := configs["status"] == "paused").any():
         return
     outlook = "Raise search.seconds to go on."
@@ -111,32 +113,32 @@ def _time_remarks(sweep: Results) -> Iterator[str]:
     )
 
 
-def _budget_remarks(sweep: Results) -> Iterator[str]:
+def _budget_remarks(results: Results) -> Iterator[str]:
     """Sentences on budgets that did not give every run the same."""
-    stop, runs = sweep._spec.stop, sweep._holdings.originals
-    for steps, count in sweep.configs["extended_to"].value_counts().sort_index().items():
+    stop, runs = results.spec.stop, results.contents.originals
+    for steps, count in results.configs["extended_to"].value_counts().sort_index().items():
         yield (
             f"Extended to {steps:,.0f} steps: {plural(count, 'config')}. Only equal budgets are "
             "ranked against each other, and the longest come first."
         )
-    if broke := int((sweep._frames.ranked["status"] != sweep.runs["status"]).sum()):
+    if broke := int((results.frames.ranked["status"] != results.runs["status"]).sum()):
         yield (
             f"{plural(broke, 'run')} broke when extended, so their configs rank at the spec's "
             "budget."
         )
     is_cut = (runs["compared_steps"] < runs["steps"]) & runs["paused_at"].isna()
-    if stop.steps and sweep._spec.searches_batch_size and is_cut.any():
+    if stop.steps and results.spec.searches_batch_size and is_cut.any():
         pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
         yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
-    elif sweep._spec.is_timed and is_cut.any():
+    elif results.spec.is_timed and is_cut.any():
         yield (
             "The machine's load gave configs of the same speed unequal steps, so their scores are "
             "read at the last step that all of them reached."
         )
 
 
-def _breakage_remarks(sweep: Results) -> Iterator[str]:
-    configs = sweep.configs
+def _breakage_remarks(results: Results) -> Iterator[str]:
+    configs = results.configs
     demoted = configs["too_broken"] & configs["objective"].notna()
     if demoted.any() and not demoted[0]:
         yield (
@@ -145,14 +147,14 @@ def _breakage_remarks(sweep: Results) -> Iterator[str]:
         )
 
 
-def _window_remarks(sweep: Results) -> Iterator[str]:
+def _window_remarks(results: Results) -> Iterator[str]:
     """Where the leader's score is of much of its training, and so not of its end."""
-    spec, runs, history = sweep._spec, sweep._searched_runs, sweep.history
+    spec, runs, history = results.spec, results.searched_runs, results.history
     if spec.script and not spec.stop.window:
         return  # Its window is stated in any case.
-    if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(sweep.configs):
+    if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(results.configs):
         return
-    ids = runs["run_id"][runs["config_id"] == sweep.configs["config_id"][0]]
+    ids = runs["run_id"][runs["config_id"] == results.configs["config_id"][0]]
     shares = []
     for _, own in history[history["run_id"].isin(ids) & (history["rerun"] == 0)].groupby("run_id"):
         last = own.iloc[-1]
@@ -169,31 +171,64 @@ def _window_remarks(sweep: Results) -> Iterator[str]:
         )
 
 
-def _twin_remarks(sweep: Results) -> Iterator[str]:
+def _twin_remarks(results: Results) -> Iterator[str]:
     """Where configs differ in their settings, and in nothing that they did."""
-    runs, ranks = sweep._searched_runs, pd.Series(sweep.configs.index, sweep.configs["config_id"])
+    runs, ranks = (
+        results.searched_runs,
+        pd.Series(results.configs.index, results.configs["config_id"]),
+    )
     runs = runs[(runs["status"] == "finished") & ~runs["schedule"].map(bool).astype(bool)]
     twins = defaultdict(list)
     for config_id, fingerprints in runs.groupby("config_id")["fingerprint"].agg(tuple).items():
         twins[fingerprints].append(ranks[config_id])
-    how = "gave the same scores" if sweep._spec.has_own_trainer else "trained bit for bit alike"
+    how = "gave the same scores" if results.spec.has_own_trainer else "trained bit for bit alike"
     for rows in sorted(sorted(each) for each in twins.values() if each[1:])[:_MOST_TWINS]:
-        values = sweep.configs.loc[rows, sweep._spec.searched].map(repr)
+        values = results.configs.loc[rows, results.spec.searched].map(repr)
         names = " and ".join(values.columns[values.nunique() > 1]) or "what differs"
         yield f"{ranks_in_words(rows).capitalize()} {how}, so {names} made no difference there."
 
 
-def _side_effect_remarks(sweep: Results) -> list[str]:
-    runs, settings = sweep._searched_runs, sweep._frames.settings
+def _side_effect_remarks(results: Results) -> list[str]:
+    runs, settings = results.searched_runs, results.frames.settings
     trained = runs[runs["status"] != "skipped"].drop_duplicates(["config_id", "env"])
     configs = trained[["config_id", "env", "algorithm", "engine"]].to_dict("records")
     return side_effects(
-        sweep._spec, (settings[each.pop("config_id")][each["env"]] | each for each in configs)
+        results.spec, (settings[each.pop("config_id")][each["env"]] | each for each in configs)
     )
 
 
-def _importance_remarks(sweep: Results) -> Iterator[str]:
-    shares = importances(sweep)
-    if len(unknown := shares.index[shares.isna()]) and sweep.best is not None:
+def _importance_remarks(results: Results) -> Iterator[str]:
+    shares = importance_table(results)["importance"]
+    if len(unknown := shares.index[shares.isna()]) and not results.why_no_winner:
         verb = "matter" if unknown[1:].size else "matters"
         yield f"There are too few runs to tell how much {first_few(list(unknown))} {verb}."
+
+
+def own_trainer_remarks(results: Results) -> Iterator[str]:
+    spec, configs = results.spec, results.configs
+    if spec.script:
+        yield from _script_window_remarks(results)
+    if configs["ended_early"].any():
+        ranks = ranks_in_words(configs.index[configs["ended_early"]])
+        yield (
+            f"A config with a run that ended far short of its budget ranks after those that used "
+            f"theirs, and meets no target: {ranks}."
+        )
+    if ignores_seeds(spec, results.frames.ranked):
+        how = "{seed} in its command" if spec.script else "the run's seed"
+        yield (
+            "Every seed gave the same curve, so each config's runs count as one and have no "
+            f"interval. Seed your trainer with {how}."
+        )
+
+
+def _script_window_remarks(results: Results) -> Iterator[str]:
+    history, window = results.history[results.history["rerun"] == 0], results.spec.stop.window
+    if not len(history) or not (window or SCORED_EPISODES in history):
+        return
+    counts = [window] if window else history.groupby("run_id")[SCORED_EPISODES].last().dropna()
+    fewest, most = int(min(counts)), int(max(counts))
+    span = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    what = "its latest report" if most == 1 else f"the mean of its latest {span} reports"
+    why = "" if window else " That window follows from the reports, unless stop.window sets one."
+    yield f"A run's score is {what}.{why}"

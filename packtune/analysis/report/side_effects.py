@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from packtune.analysis.report.display import cell, first_few
+from packtune.analysis.display import cell, first_few
 from packtune.hyperparameters.parameter import Role
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec

@@ -6,9 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from packtune.analysis.objectives.registry import OBJECTIVES, objective_of, objective_title
-from packtune.analysis.ranking.no_winner import unequal_steps
-from packtune.analysis.report.display import (
+from packtune.analysis.display import (
     Grid,
     cell,
     first_few,
@@ -18,8 +16,10 @@ from packtune.analysis.report.display import (
     printable,
     ranges,
 )
-from packtune.analysis.results.base import Results
-from packtune.analysis.results.measures import BROKEN
+from packtune.analysis.measures import BROKEN
+from packtune.analysis.objectives.registry import OBJECTIVES, objective_of, objective_title
+from packtune.analysis.ranking.no_winner import unequal_steps
+from packtune.analysis.results.loading import Results
 from packtune.search_spaces.schema.spec import Spec
 
 RANKED = "*"
@@ -27,16 +27,16 @@ RANKED = "*"
 OBJECTIVE = ["objective", "objective_low", "objective_high"]
 
 
-def headline(sweep: Results) -> str:
+def headline(results: Results) -> str:
     """A report's first line: what was trained, how much of it, and where."""
-    spec, runs = sweep._spec, sweep.runs[sweep.runs["rerun"] == 0]
+    spec, runs = results.spec, results.runs[results.runs["rerun"] == 0]
     engines = " and ".join(sorted(set(runs["engine"]))) or "no"
     places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
     simulated = " with simulated GPUs" if runs["simulated"].any() else ""
     envs = f" on {first_few(spec.envs)}" if spec.env else ""
     return printable(
         f"{spec.name}: {_trainers(spec)}{envs}, "
-        f"{plural(len(sweep.configs), 'config')}, "
+        f"{plural(len(results.configs), 'config')}, "
         f"{plural(len(runs), 'run')}, {engines} engine, on {places}{simulated}"
     )
 
@@ -47,9 +47,9 @@ def _trainers(spec: Spec) -> str:
     return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
 
 
-def settings_in_words(sweep: Results, config: Mapping[str, Any], most: int | None = None) -> str:
+def settings_in_words(results: Results, config: Mapping[str, Any], most: int | None = None) -> str:
     """A config's searched values. One that its algorithm does not take is left out."""
-    spec, algorithm = sweep._spec, config["algorithm"]
+    spec, algorithm = results.spec, config["algorithm"]
     taken = {*spec.names_for(algorithm).values(), "wrappers"}
     named = [
         f"{name.removeprefix(f'{algorithm}.')} {searched_cell(config[name])}"
@@ -64,11 +64,11 @@ def searched_cell(value: Any) -> str:
     return "none" if (text := cell(value)) in ("-", "[]") else text
 
 
-def in_own_unit(spec: Spec, utilities: pd.DataFrame) -> pd.DataFrame:
+def in_own_unit(spec: Spec, fitness: pd.DataFrame) -> pd.DataFrame:
     """A value and its interval's ends, no longer negated where lower is better."""
     if spec.envs[1:] or objective_of(spec).sign > 0:
-        return utilities
-    return (0.0 - utilities.iloc[:, [0, 2, 1]]).set_axis(utilities.columns, axis=1)
+        return fitness
+    return (0.0 - fitness.iloc[:, [0, 2, 1]]).set_axis(fitness.columns, axis=1)
 
 
 def _shares(values: pd.Series) -> list[str]:
@@ -97,9 +97,9 @@ def _whole(values: pd.Series) -> list[str]:
     return [cell(each) for each in values.round()]
 
 
-def ranking(sweep: Results, most: int | None = None) -> Grid:
+def ranking(results: Results, most: int | None = None) -> Grid:
     """The table of configs, best first, with at most `most` rows."""
-    spec, configs = sweep._spec, sweep.configs[:most]
+    spec, configs = results.spec, results.configs[:most]
     columns = {"rank": [str(rank + 1) for rank in range(len(configs))]}
     columns["config"] = list(configs["config_id"])
     columns |= {name: [cell(value) for value in configs[name]] for name in spec.searched}
@@ -114,7 +114,7 @@ def ranking(sweep: Results, most: int | None = None) -> Grid:
         columns["reached"] = _shares(configs["reached"])
         columns["steps to target"] = _whole(configs["steps_to_target"])
     has_other_budgets = configs[["extended_to", "paused_at"]].notna().any(axis=None)
-    if has_other_budgets or unequal_steps(spec, sweep._searched_runs):
+    if has_other_budgets or unequal_steps(spec, results.searched_runs):
         columns["steps"] = _whole(configs["steps"])
     statuses = configs["status"].mask(configs["ended_early"], "ended early")
     if (statuses != "finished").any() or configs["broken"].any():
@@ -125,20 +125,20 @@ def ranking(sweep: Results, most: int | None = None) -> Grid:
     return grid(columns)
 
 
-def command(sweep: Results) -> str:
+def command(results: Results) -> str:
     """The command that repeats the sweep, once its spec is saved as spec.json beside its code."""
-    simulated = max((launch["simulated_gpus"] for launch in sweep._manifest.launches), default=0)
+    simulated = max((launch["simulated_gpus"] for launch in results.manifest.launches), default=0)
     options = ["--simulate-gpus", str(simulated)] if simulated else []
     return shlex.join(["packtune", "run", "spec.json", "--out", "repeated", *options])
 
 
-def versions(sweep: Results) -> str:
+def versions(results: Results) -> str:
     """List the package versions and hardware of the processes that trained.
 
     On a cluster, these need not be the driver's.
     """
     seen: dict[str, set[str]] = {}
-    for replay in sweep.runs["replay"]:
+    for replay in results.runs["replay"]:
         for name in (
             "packtune",
             "python",

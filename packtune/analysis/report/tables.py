@@ -6,19 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.display import NO_SPREAD, Grid, cell, grid, numbers, ranges
+from packtune.analysis.objectives.fitness import env_ranges
 from packtune.analysis.objectives.registry import is_log_scaled, objective_of
-from packtune.analysis.ranking.comparisons import (
-    compare,
+from packtune.analysis.report.summary import settings_in_words
+from packtune.analysis.results.comparisons import (
+    compare_values,
     performance_profiles,
     profile_thresholds,
     samples_to_compare,
 )
-from packtune.analysis.ranking.importance import importance_table
-from packtune.analysis.ranking.scales import env_ranges
-from packtune.analysis.ranking.statistics import improvement_interval, probability_of_improvement
-from packtune.analysis.report.display import NO_SPREAD, Grid, cell, grid, numbers, ranges
-from packtune.analysis.report.summary import settings_in_words
-from packtune.analysis.results.sweep import Sweep
+from packtune.analysis.results.importance import importance_table
+from packtune.analysis.results.loading import Results
+from packtune.analysis.statistics import improvement_interval, probability_of_improvement
 from packtune.hyperparameters.values import format_size
 
 LEADERS = 5
@@ -32,26 +32,26 @@ _COMPARED = (
 )
 
 
-def tables(sweep: Sweep) -> dict[str, Grid]:
+def tables(results: Results) -> dict[str, Grid]:
     """By their titles."""
-    spec, found = sweep._spec, {}
-    if sweep.configs["score"].notna().any():
-        found["The winner's schedule and ancestry"] = _schedule(sweep)
+    spec, found = results.spec, {}
+    if results.configs["score"].notna().any():
+        found["The winner's schedule and ancestry"] = _schedule(results)
         if spec.algorithms[1:]:
-            found["The best config of each algorithm"] = _each_algorithm(sweep)
+            found["The best config of each algorithm"] = _each_algorithm(results)
         if spec.envs[1:]:
-            found[f"Each env: {objective_of(spec).label} (95% interval)"] = _each_env(sweep)
-            found["The probability that rank 1 improves on each"] = _improvements(sweep)
-            found["Performance profile: the share of runs"] = _profiles(sweep)
+            found[f"Each env: {objective_of(spec).label} (95% interval)"] = _each_env(results)
+            found["The probability that rank 1 improves on each"] = _improvements(results)
+            found["Performance profile: the share of runs"] = _profiles(results)
         found["Importance: the share of the variance that a parameter explains"] = _importances(
-            sweep
+            results
         )
-    return {title: each for title, each in (found | _on_matched_seeds(sweep)).items() if each[1]}
+    return {title: each for title, each in (found | _on_matched_seeds(results)).items() if each[1]}
 
 
-def _leaders(sweep: Sweep) -> pd.DataFrame:
+def _leaders(results: Results) -> pd.DataFrame:
     """The best configs, and the best of each algorithm. The index is their rank less one."""
-    configs = sweep.configs[sweep.configs["score"].notna()]
+    configs = results.configs[results.configs["score"].notna()]
     return configs[(configs.index < LEADERS) | ~configs["algorithm"].duplicated()]
 
 
@@ -64,13 +64,13 @@ class Stretch(NamedTuple):
     values: dict[str, float]
 
 
-def winners_schedule(sweep: Sweep) -> list[Stretch]:
+def winners_schedule(results: Results) -> list[Stretch]:
     """Empty unless the sweep is population-based. Steps are those on the first env."""
-    runs, winner = sweep._searched_runs, sweep.configs["config_id"][0]
-    own = runs[(runs["config_id"] == winner) & (runs["env"] == sweep._spec.envs[0])]
+    runs, winner = results.searched_runs, results.configs["config_id"][0]
+    own = runs[(runs["config_id"] == winner) & (runs["env"] == results.spec.envs[0])]
     if not (changes := max(own["schedule"], key=len, default=())):
         return []
-    history = sweep.history[sweep.history["run_id"].isin(own["run_id"])]
+    history = results.history[results.history["run_id"].isin(own["run_id"])]
     steps = history.groupby("iteration")["steps"].mean().round()
     members = [*(each["parent"] for each in changes[1:]), winner]
     return [
@@ -79,8 +79,8 @@ def winners_schedule(sweep: Sweep) -> list[Stretch]:
     ]
 
 
-def _schedule(sweep: Sweep) -> Grid:
-    if not (stretches := winners_schedule(sweep)):
+def _schedule(results: Results) -> Grid:
+    if not (stretches := winners_schedule(results)):
         return [], []
     columns = {
         "generation": [cell(each.generation) for each in stretches],
@@ -91,27 +91,27 @@ def _schedule(sweep: Sweep) -> Grid:
     return grid(columns | {n: [cell(each.values[n]) for each in stretches] for n in names})
 
 
-def _each_algorithm(sweep: Sweep) -> Grid:
-    best = sweep.configs[sweep.configs["score"].notna()].drop_duplicates("algorithm")
-    counts = sweep.configs["algorithm"].value_counts()
+def _each_algorithm(results: Results) -> Grid:
+    best = results.configs[results.configs["score"].notna()].drop_duplicates("algorithm")
+    counts = results.configs["algorithm"].value_counts()
     return grid(
         {
             "rank": [str(index + 1) for index in best.index],
-            "settings": [settings_in_words(sweep, each) for each in best.to_dict("records")],
+            "settings": [settings_in_words(results, each) for each in best.to_dict("records")],
             "configs tried": [cell(int(counts[each])) for each in best["algorithm"]],
         }
     )
 
 
-def _each_env(sweep: Sweep) -> Grid:
-    spec, objective = sweep._spec, objective_of(sweep._spec)
+def _each_env(results: Results) -> Grid:
+    spec, objective = results.spec, objective_of(results.spec)
     columns = {"env": [cell(env) for env in spec.envs]}
     if not is_log_scaled(spec, objective):
-        ends = env_ranges(spec, objective, sweep._searched_runs)
+        ends = env_ranges(spec, objective, results.searched_runs)
         columns["normalised over"] = ranges(*zip(*(ends[env] for env in spec.envs), strict=True))
-    for index, config in _leaders(sweep).iterrows():
+    for index, config in _leaders(results).iterrows():
         title = f"rank {index + 1}" + (f", {config['algorithm']}" if spec.algorithms[1:] else "")
-        found = (sweep._ranking.on_envs[env].loc[config["config_id"]] for env in spec.envs)
+        found = (results.ranking.on_envs[env].loc[config["config_id"]] for env in spec.envs)
         values, lows, highs = zip(*found, strict=True)
         columns[title] = [
             value if interval == "-" else f"{value} ({interval})"
@@ -120,8 +120,8 @@ def _each_env(sweep: Sweep) -> Grid:
     return grid(columns)
 
 
-def _importances(sweep: Sweep) -> Grid:
-    if len(found := importance_table(sweep)) < 2 or found["importance"].isna().all():
+def _importances(results: Results) -> Grid:
+    if len(found := importance_table(results)) < 2 or found["importance"].isna().all():
         return [], []
     return grid(
         {
@@ -135,37 +135,37 @@ def _importances(sweep: Sweep) -> Grid:
     )
 
 
-def _improvements(sweep: Sweep) -> Grid:
-    leaders = _leaders(sweep)
+def _improvements(results: Results) -> Grid:
+    leaders = _leaders(results)
     others = leaders[1:][leaders["status"][1:] == "finished"]
     if leaders["status"].iloc[0] != "finished" or not len(others):
         return [], []
     best = leaders["config_id"].iloc[0]
-    pairs = [samples_to_compare(sweep, [best, other]) for other in others["config_id"]]
+    pairs = [samples_to_compare(results, [best, other]) for other in others["config_id"]]
     return grid(
         {
             "rank": [str(index + 1) for index in others.index],
-            "settings": [settings_in_words(sweep, each, 4) for each in others.to_dict("records")],
+            "settings": [settings_in_words(results, each, 4) for each in others.to_dict("records")],
             "probability": numbers(round(probability_of_improvement(*each), 2) for each in pairs),
             "95% interval": ranges(*np.round([improvement_interval(*each) for each in pairs], 2).T),
         }
     )
 
 
-def _profiles(sweep: Sweep) -> Grid:
-    thresholds, ranks = profile_thresholds(sweep, _THRESHOLDS), list(sweep.configs["config_id"])
-    profiles = performance_profiles(sweep, LEADERS, thresholds)
+def _profiles(results: Results) -> Grid:
+    thresholds, ranks = profile_thresholds(results, _THRESHOLDS), list(results.configs["config_id"])
+    profiles = performance_profiles(results, LEADERS, thresholds)
     columns = {"rank": [str(ranks.index(each) + 1) for each in profiles]}
     for at, threshold in enumerate(numbers(thresholds)):
         columns[f"above {threshold}"] = [f"{shares[at]:.0%}" for shares in profiles.values()]
     return grid(columns)
 
 
-def _on_matched_seeds(sweep: Sweep) -> dict[str, Grid]:
+def _on_matched_seeds(results: Results) -> dict[str, Grid]:
     """A table of matched runs for each precision or GPU share parameter that the sweep searches."""
     grids = {}
-    for name in [name for name in _COMPARED if name in sweep._spec.searched]:
-        if len(rows := compare(sweep, name)) > 1:
+    for name in [name for name in _COMPARED if name in results.spec.searched]:
+        if len(rows := compare_values(results, name)) > 1:
             columns = {
                 name: [cell(value) for value in rows[name]],
                 "runs": [cell(count) for count in rows["runs"]],

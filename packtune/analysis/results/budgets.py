@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from packtune.analysis.results.measures import BROKEN
+from packtune.analysis.measures import BROKEN
 from packtune.hyperparameters.parameter import Role
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec

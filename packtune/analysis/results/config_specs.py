@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from packtune.analysis.report.display import printable
-from packtune.analysis.results.sweep import Sweep
+from packtune.analysis.display import printable
+from packtune.analysis.results.loading import Results
 from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, with_prefix
 from packtune.hyperparameters.registry import OWN_TRAINERS, params_class
 from packtune.search_spaces.schema.axes import Axis
@@ -15,12 +15,12 @@ from packtune.search_spaces.schema.spec import Search
 class ConfigSpecs:
     """A parameter that differs between a config's envs is left to the preset and the defaults."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        spec, self._settings = sweep._spec, sweep._frames.settings
+    def __init__(self, results: Results) -> None:
+        spec, self._settings = results.spec, results.frames.settings
         search = Search(objective=spec.search.objective, direction=spec.search.direction)
         self._base = spec.written() | {"exclude": [], "search": search.model_dump()}
         self._stop, self._count = spec.stop, len(spec.envs)
-        facts = sweep.configs.set_index("config_id")[["algorithm", "engine", "extended_to"]]
+        facts = results.configs.set_index("config_id")[["algorithm", "engine", "extended_to"]]
         self._facts = dict(zip(facts.index, facts.to_numpy().tolist(), strict=True))
 
     def of(self, config_id: str) -> dict[str, Any]:
@@ -44,12 +44,12 @@ class ConfigSpecs:
         }
 
 
-def schedule_comments(sweep: Sweep) -> list[str]:
+def schedule_comments(results: Results) -> list[str]:
     """For each row of a population's `configs`, its schedule as comments for the sweep's spec.
 
     No key of a spec states a schedule, so only the whole population repeats a member.
     """
-    spec, runs, history = sweep._spec, sweep._searched_runs, sweep.history
+    spec, runs, history = results.spec, results.searched_runs, results.history
     runs = runs[runs["env"] == spec.envs[0]]
     furthest = runs.sort_values("schedule", key=lambda each: each.map(len), kind="stable")
     schedules = dict(zip(furthest["config_id"], furthest["schedule"], strict=True))
@@ -57,7 +57,7 @@ def schedule_comments(sweep: Sweep) -> list[str]:
     steps = history.groupby([members, "iteration"])["steps"].mean().round().to_dict()
     where = f" on {printable(spec.envs[0])}" if spec.envs[1:] else ""
     comments = []
-    for config_id, extended_to in sweep.configs[["config_id", "extended_to"]].to_numpy():
+    for config_id, extended_to in results.configs[["config_id", "extended_to"]].to_numpy():
         lines = [f"The whole population. Its member {config_id} has this schedule{where}:"]
         for change in schedules.get(config_id, ()):
             values = ", ".join(f"{name} {each!r}" for name, each in change["values"].items())

@@ -15,7 +15,7 @@ from packtune.store.manifest import Manifest
 
 
 @dataclass(frozen=True, eq=False)
-class Holdings:
+class FolderContents:
     """A loaded folder's gaps and damage. `originals` is its `runs` frame without the reruns."""
 
     manifest: Manifest

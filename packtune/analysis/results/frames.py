@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
-from packtune.analysis.results.measures import (
+from packtune.analysis.measures import (
     BROKEN,
     MEASURES,
     History,
@@ -17,6 +16,7 @@ from packtune.analysis.results.measures import (
     measures,
     until_stop,
 )
+from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
 from packtune.hyperparameters.parameter import with_prefix
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.configs import Config

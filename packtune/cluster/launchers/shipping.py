@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import packtune
-from packtune.analysis.report.display import first_few
+from packtune.analysis.display import first_few
 from packtune.engines.own.scripts.files import CODE_SUFFIXES
 from packtune.errors import BadInput
 from packtune.hyperparameters.values import MIB, format_size

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.envs.builtin.arcade import ATARI
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.registry import ALGORITHMS

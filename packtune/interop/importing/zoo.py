@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from packtune.analysis.report.display import first_few
+from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr, suggestion
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.hyperparameters.spelling import folded

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.engines.registry import ENGINES
 from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.inspection.examining import read_spaces

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from packtune.analysis.report.display import first_few
+from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import Role
 from packtune.search_spaces.reading.validation import load_spec

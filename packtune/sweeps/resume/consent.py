@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from packtune.analysis.report.display import first_few, printable
+from packtune.analysis.display import first_few, printable
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.secret_values import texts_in

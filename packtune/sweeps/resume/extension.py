@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from packtune.analysis.checks.completeness import judge_runs
-from packtune.analysis.results.sweep import Sweep, load
+from packtune.analysis.results.loading import Results, load_results
 from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput
 from packtune.hyperparameters.groups.learning_rate import LearningRateParams
@@ -38,8 +38,8 @@ def extend_sweep(
     """
     if top < 1 or not 1 <= steps < 1e18 or steps % 1:
         raise BadInput("--top and --steps must be whole numbers, from 1")
-    sweep = load(location)
-    manifest, objects = sweep._manifest, None if spec is None else SpecReader(spec).spec.objects
+    sweep = load_results(location)
+    manifest, objects = sweep.manifest, None if spec is None else SpecReader(spec).spec.objects
     reader = stored_spec(Folder(location), trust, code, objects)
     latest = manifest.extensions[-1] if manifest.extensions else {}
     is_repeated = (latest.get("top"), latest.get("steps")) == (top, steps)
@@ -50,26 +50,26 @@ def extend_sweep(
     run_sweep(reader, location, options, frontend, False, accept_code_change, extension, trust)
 
 
-def _extendable(sweep: Sweep) -> pd.DataFrame:
+def _extendable(sweep: Results) -> pd.DataFrame:
     configs, sound = sweep.configs, sweep.runs["config_id"][sweep.runs["status"] == "finished"]
     return configs[(configs["status"] == "finished") & configs["config_id"].isin(sound)]
 
 
-def _chosen(sweep: Sweep, top: int, steps: int) -> dict[str, Any]:
+def _chosen(sweep: Results, top: int, steps: int) -> dict[str, Any]:
     if not sweep.complete:
         raise BadInput(f"{sweep.location} has no final ranking yet: {judge_runs(sweep).detail}")
     configs = _extendable(sweep)[:top]
     if len(configs) < top:
         raise BadInput(f"--top {top}: only {len(configs)} of the sweep's configs have finished")
     runs = sweep.runs[sweep.runs["config_id"].isin(configs["config_id"])]
-    budgets = runs["extended_to"].fillna(sweep._spec.stop.steps or runs["steps"].max())
+    budgets = runs["extended_to"].fillna(sweep.spec.stop.steps or runs["steps"].max())
     if (budgets > steps).any() or (budgets == steps).all():
         raise BadInput(
             f"--steps {steps:,} counts from the start of a run, and these have had "
             f"{budgets.max():,.0f}"
         )
     for config_id, algorithm in zip(configs["config_id"], configs["algorithm"], strict=True):
-        for settings in sweep._frames.settings[config_id].values():
+        for settings in sweep.frames.settings[config_id].values():
             params = params_class(algorithm)(settings)
             if isinstance(params, LearningRateParams) and params.has_run_down(budgets.min()):
                 raise BadInput(

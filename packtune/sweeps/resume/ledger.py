@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtune.analysis.results.measures import (
+from packtune.analysis.measures import (
     BROKEN,
     as_columns,
     measures,

@@ -7,7 +7,7 @@ from pathlib import Path
 from packtune.analysis.checks.completeness import judge_runs
 from packtune.analysis.checks.reruns import judge_reruns
 from packtune.analysis.checks.verdicts import Verdict
-from packtune.analysis.results.sweep import load
+from packtune.analysis.results.loading import load_results
 from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput, suggestion
 from packtune.search_spaces.configs import run_key
@@ -63,14 +63,14 @@ def verify_sweep(
         for run_id in chosen:
             ledger.forget(run_key(run_id, number))
         driver.train(once(stages.reruns([known[run_id] for run_id in chosen], [number])))
-    sweep = load(location)
+    sweep = load_results(location)
     runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]
     return judge_reruns(runs, sweep.history, [number])
 
 
 def _manifest_if_whole(folder: Folder) -> Manifest:
     """Raises BadInput if a finished sweep has lost a run, which a passing verdict would hide."""
-    sweep = load(folder.location)
-    if sweep._manifest.complete and not sweep.complete:
+    sweep = load_results(folder.location)
+    if sweep.manifest.complete and not sweep.complete:
         raise BadInput(f"{folder.location}: {judge_runs(sweep).detail}")
-    return sweep._manifest
+    return sweep.manifest

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from time import monotonic
 
-from packtune.analysis.report.display import plural
+from packtune.analysis.display import plural
 from packtune.cluster.requests import TrialRequest
 from packtune.resources.costs import TrialCost
 from packtune.resources.device_split import DeviceSplitter, on_cpu

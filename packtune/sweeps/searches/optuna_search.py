@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING, Any
 
-from packtune.analysis.ranking.scales import config_utilities, undecided_configs
+from packtune.analysis.objectives.fitness import config_fitness, undecided_configs
 from packtune.errors import BadInput, short_repr
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
@@ -174,7 +174,7 @@ class OptunaSearch(SearchMethod):
         alive = [c for c, _ in self._members[batch.index] if c.config_id not in batch.pruned]
         rung = batch.rungs.pop(0) if batch.rungs else None
         columns = self.ledger.columns([run for c in alive for run in self._runs(c)], rung)
-        batch.values |= config_utilities(self.spec, columns)
+        batch.values |= config_fitness(self.spec, columns)
         batch.over = rung is None
         if rung is not None:
             undecided = undecided_configs(self.spec, columns)
@@ -220,7 +220,7 @@ class OptunaSearch(SearchMethod):
         if scored and spec.has_first_defaults and spec.envs[1:] and not spec.score_ranges:
             # Each batch was normalised by its own runs, so those values do not compare.
             runs = [r for _, c, _ in scored for r in self._runs(c) if r.key in self.ledger.records]
-            values |= config_utilities(self.spec, self.ledger.columns(runs)) if runs else {}
+            values |= config_fitness(self.spec, self.ledger.columns(runs)) if runs else {}
         return [
             ConfigResult(
                 c.config_id, c.as_dict(), sample, values[c.config_id], b.pruned.get(c.config_id)

@@ -139,7 +139,7 @@ def python_interface():
     assert list(analysis.importances(sweep=sweep).index) == ["lr"]
     assert list(analysis.compare(sweep=sweep, parameter="lr")["runs"]) == [3, 3]
 
-    remarks = sweeps.export(folder="sweep", output="best", config_id=other)
+    remarks = sweeps.export(folder="sweep", output="best", config_id=other, onnx=False)
     assert all(isinstance(remark, str) for remark in remarks)
     written = {"spec.yaml", "rllib_config.py", "policy.safetensors", "study.db"}
     assert {path.name for path in Path("best").iterdir()} == written

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.display import numbers, printable
+from packtune.analysis.measures import is_broken
 from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.report import summary
-from packtune.analysis.report.display import numbers, printable
+from packtune.analysis.report.curves import plottable_columns
+from packtune.analysis.report.labels import distinct_cells, short_labels
 from packtune.analysis.results.config_specs import ConfigSpecs, schedule_comments
-from packtune.analysis.results.curves import plottable_columns
-from packtune.analysis.results.labels import distinct_cells, short_labels
-from packtune.analysis.results.measures import is_broken
-from packtune.analysis.results.sweep import Sweep
+from packtune.analysis.results.loading import Results
 from packtune.search_spaces.schema.spec import Spec
 
 CURVE_BYTES = 11_000_000
@@ -24,22 +24,22 @@ _MISSING = 2**16 - 1
 _MOST_OPTIONS = 12
 
 
-def page_data(sweep: Sweep) -> dict[str, Any]:
-    spec, configs = sweep._spec, sweep.configs
+def page_data(results: Results) -> dict[str, Any]:
+    spec, configs = results.spec, results.configs
     ranks = pd.Series(configs.index, configs["config_id"])
-    runs = sweep.runs[(sweep.runs["rerun"] == 0) & sweep.runs["config_id"].isin(ranks.index)]
+    runs = results.runs[(results.runs["rerun"] == 0) & results.runs["config_id"].isin(ranks.index)]
     runs = runs.assign(rank=runs["config_id"].map(ranks)).sort_values("rank", kind="stable")
-    header, rows = summary.ranking(sweep)
+    header, rows = summary.ranking(results)
     causes, texts = pd.factorize(runs["error"])
     return {
         "name": spec.name,
         "envs": list(map(printable, spec.envs)),
         "header": header,
         "rows": rows,
-        "labels": short_labels(sweep, configs),
+        "labels": short_labels(results, configs),
         "statuses": configs["status"].tolist(),
         "filters": [_filter(name, configs[name]) for name in spec.searched],
-        "specs": _specs(sweep),
+        "specs": _specs(results),
         "causes": list(map(printable, texts)),
         "runs": {
             "config": runs["rank"].tolist(),
@@ -47,18 +47,18 @@ def page_data(sweep: Sweep) -> dict[str, Any]:
             "cause": causes.tolist(),
             **{name: runs[name].tolist() for name in ("seed", "held_out", "status", "steps")},
         },
-        "results": _results(sweep, runs),
-        "curves": _curves(sweep, runs),
+        "results": _results(results, runs),
+        "curves": _curves(results, runs),
     }
 
 
-def _results(sweep: Sweep, runs: pd.DataFrame) -> dict[str, list[str]]:
+def _results(results: Results, runs: pd.DataFrame) -> dict[str, list[str]]:
     """By their titles: each run's value of the objective, and its last score if that differs."""
-    objective, ranked = objective_of(sweep._spec), sweep._frames.ranked
-    values = np.where(is_broken(ranked), np.nan, objective.values(sweep._spec, ranked))
+    objective, ranked = objective_of(results.spec), results.frames.ranked
+    values = np.where(is_broken(ranked), np.nan, objective.values(results.spec, ranked))
     counted, last = numbers(pd.Series(values, ranked.index)[runs.index]), numbers(runs["score"])
-    results = {printable(objective.label): counted}
-    return results if last == counted else results | {"score at last iteration": last}
+    shown = {printable(objective.label): counted}
+    return shown if last == counted else shown | {"score at last iteration": last}
 
 
 def _filter(name: str, values: pd.Series) -> dict[str, Any]:
@@ -69,17 +69,17 @@ def _filter(name: str, values: pd.Series) -> dict[str, Any]:
     return {"name": printable(name), "values": codes.tolist(), "options": list(options)}
 
 
-def _specs(sweep: Sweep) -> dict[str, Any]:
+def _specs(results: Results) -> dict[str, Any]:
     """Each config's spec as lines of YAML by key, given as changes to one of a few `bases`.
 
     A member of a population has the sweep's own spec, after `schedules` of its own.
     """
-    specs, unset = ConfigSpecs(sweep), Spec().written()
-    is_population = sweep._spec.search.method == "pbt"
+    specs, unset = ConfigSpecs(results), Spec().written()
+    is_population = results.spec.search.method == "pbt"
     bases: dict[tuple[str, ...], tuple[int, dict[str, Any]]] = {}
     changes = []
-    for config_id in sweep.configs["config_id"]:
-        written = sweep._spec.written() if is_population else specs.of(config_id)
+    for config_id in results.configs["config_id"]:
+        written = results.spec.written() if is_population else specs.of(config_id)
         params = {f"  {name}": value for name, value in written.pop("params").items()}
         entries = {key: each for key, each in written.items() if each != unset[key]}
         entries |= {"params": ..., **params}
@@ -89,7 +89,7 @@ def _specs(sweep: Sweep) -> dict[str, Any]:
     return {
         "bases": [_lines(base, unset) for _, base in bases.values()],
         "changes": changes,
-        "schedules": schedule_comments(sweep) if is_population else None,
+        "schedules": schedule_comments(results) if is_population else None,
     }
 
 
@@ -104,14 +104,14 @@ def _lines(entries: dict[str, Any], unset: dict[str, Any]) -> dict[str, str]:
     return {key: text(key, value) for key, value in entries.items()}
 
 
-def _curves(sweep: Sweep, runs: pd.DataFrame) -> dict[str, Any]:
+def _curves(results: Results, runs: pd.DataFrame) -> dict[str, Any]:
     """Each column as 16-bit numbers between the lowest and highest value of each run.
 
     A run keeps evenly spaced points, and its first and last. A column with gaps, such as an
     evaluation's, gives at each point its latest value since the point before.
     """
-    history = sweep.history[sweep.history["rerun"] == 0]
-    names = ["steps", "seconds", *plottable_columns(sweep)]
+    history = results.history[results.history["rerun"] == 0]
+    names = ["steps", "seconds", *plottable_columns(results)]
     positions = history.groupby("run_id").indices
     # Two bytes a value, in base64, and four values' worth for each run's ends.
     share = int(CURVE_BYTES * 3 / 8 / len(names) / (len(runs) + _LEADING_RUNS * 4)) - 4

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from packtune.analysis.display import cell
 from packtune.analysis.objectives.registry import objective_of, objective_title
-from packtune.analysis.ranking.comparisons import performance_profiles, profile_thresholds
-from packtune.analysis.ranking.importance import importances
-from packtune.analysis.report.display import cell
+from packtune.analysis.report.curves import COLOURS
+from packtune.analysis.report.labels import short_labels
 from packtune.analysis.report.tables import LEADERS, winners_schedule
-from packtune.analysis.results.curves import COLOURS
-from packtune.analysis.results.labels import short_labels
-from packtune.analysis.results.sweep import Sweep
+from packtune.analysis.results.comparisons import performance_profiles, profile_thresholds
+from packtune.analysis.results.importance import importance_table
+from packtune.analysis.results.loading import Results
 
 Figure = dict[str, Any]
 MOST_DRAWN = 1000
@@ -38,9 +38,9 @@ def _axis(title: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": _text(title)}, "automargin": True, "zeroline": False} | more
 
 
-def _scored(sweep: Sweep) -> pd.DataFrame:
+def _scored(results: Results) -> pd.DataFrame:
     """The configs to draw, best first. They are at one budget, or pruned before it."""
-    configs = sweep._configs_at_budget
+    configs = results.configs_at_budget
     configs = configs[configs["objective"].notna() & configs["paused_at"].isna()]
     best = MOST_DRAWN // 10
     return pd.concat([configs[:best], _sample(configs[best:], MOST_DRAWN - best)])
@@ -50,40 +50,40 @@ def _sample(rows: pd.DataFrame, most: int) -> pd.DataFrame:
     return rows[:: math.ceil(len(rows) / most) or 1]
 
 
-def _outcome(sweep: Sweep, configs: pd.DataFrame) -> tuple[str, pd.Series]:
+def _outcome(results: Results, configs: pd.DataFrame) -> tuple[str, pd.Series]:
     """The objective's axis title, and each config's value of it with its natural sign."""
-    spec = sweep._spec
+    spec = results.spec
     return objective_title(spec), configs["objective"] * (
         1 if spec.envs[1:] else objective_of(spec).sign
     )
 
 
-def profiles(sweep: Sweep) -> Figure:
+def profiles(results: Results) -> Figure:
     """The performance profiles of the leading configs."""
     thresholds, configs = (
-        profile_thresholds(sweep, np.linspace(0, 1, _PROFILE_POINTS)),
-        sweep.configs,
+        profile_thresholds(results, np.linspace(0, 1, _PROFILE_POINTS)),
+        results.configs,
     )
     traces: list[dict[str, Any]] = []
-    found = performance_profiles(sweep, LEADERS, thresholds)
+    found = performance_profiles(results, LEADERS, thresholds)
     leaders = configs[configs["config_id"].isin(list(found))]
-    labels = dict(zip(leaders.index, short_labels(sweep, leaders), strict=True))
+    labels = dict(zip(leaders.index, short_labels(results, leaders), strict=True))
     for config_id, shares in found.items():
         row = configs.index[configs["config_id"] == config_id][0]
         name = "<br>".join(map(_text, textwrap.wrap(f"{row + 1}. {labels[row]}", _LEGEND_LETTERS)))
         line = {"color": _colour(len(traces)), "shape": "hv"}
         traces.append({"mode": "lines", "x": thresholds, "y": shares, "name": name, "line": line})
-    axes = {"xaxis": _axis(objective_title(sweep._spec)), "yaxis": _axis("share of runs above")}
+    axes = {"xaxis": _axis(objective_title(results.spec)), "yaxis": _axis("share of runs above")}
     return {
         "data": traces,
         "layout": axes | {"height": 440, "legend": {"x": 0, "y": -0.2, "yanchor": "top"}},
     }
 
 
-def schedules(sweep: Sweep) -> list[Figure]:
+def schedules(results: Results) -> list[Figure]:
     """For each value that population-based training has varied, the winner's over its steps."""
-    stretches, figures = winners_schedule(sweep), []
-    steps = [*(each.from_step for each in stretches), sweep.configs["steps"][0]]
+    stretches, figures = winners_schedule(results), []
+    steps = [*(each.from_step for each in stretches), results.configs["steps"][0]]
     for name in stretches[0].values if stretches else ():
         values = pd.Series([each.values[name] for each in [*stretches, stretches[-1]]])
         line = {
@@ -106,13 +106,13 @@ def _is_logarithmic(values: pd.Series) -> bool:
     return bool(_is_numeric(values) and values.min() > 0 and values.max() / values.min() > 20)
 
 
-def against_parameter(sweep: Sweep, name: str) -> Figure:
+def against_parameter(results: Results, name: str) -> Figure:
     """A scatter plot of each config's objective against one searched parameter."""
-    configs, traces = _scored(sweep), []
-    if configs[name].dtype.kind == "f" and len(sweep._spec.algorithms) > 1:
+    configs, traces = _scored(results), []
+    if configs[name].dtype.kind == "f" and len(results.spec.algorithms) > 1:
         configs = configs[configs[name].notna()]  # The others' algorithm does not have it.
     values = configs[name] if _is_numeric(configs[name]) else configs[name].map(_text)
-    title, outcome = _outcome(sweep, configs)
+    title, outcome = _outcome(results, configs)
     for index, pruned in enumerate((False, True)):
         chosen = (configs["status"] == "pruned") == pruned
         marker = {"color": _colour(index, 0.7), "symbol": "x" if pruned else "circle", "size": 8}
@@ -131,16 +131,16 @@ def against_parameter(sweep: Sweep, name: str) -> Figure:
     }
 
 
-def parallel_coordinates(sweep: Sweep) -> Figure:
+def parallel_coordinates(results: Results) -> Figure:
     """Plot each config as a line through its searched values and its objective.
 
     Drawn as plain lines: Plotly's own parallel coordinates need WebGL, which a remote desktop may
     lack.
     """
-    if not len(configs := _scored(sweep)):
+    if not len(configs := _scored(results)):
         return {"data": []}
-    title, outcome = _outcome(sweep, configs)
-    columns = {name: configs[name] for name in sweep._spec.searched} | {title: outcome}
+    title, outcome = _outcome(results, configs)
+    columns = {name: configs[name] for name in results.spec.searched} | {title: outcome}
     heights, notes = [], []
     for position, values in enumerate(columns.values()):
         if _is_numeric(values):
@@ -179,20 +179,20 @@ def parallel_coordinates(sweep: Sweep) -> Figure:
     }
 
 
-def importance_bars(sweep: Sweep) -> Figure:
-    shares = importances(sweep).dropna()[::-1]
+def importance_bars(results: Results) -> Figure:
+    shares = importance_table(results)["importance"].dropna()[::-1]
     bars = {"type": "bar", "orientation": "h", "x": shares, "y": [_text(n) for n in shares.index]}
     layout = {"xaxis": _axis("share of variance explained", range=[0, 1]), "yaxis": _axis("")}
     data = [bars | {"marker": {"color": _colour(0)}}] if len(shares) else []
     return {"data": data, "layout": layout | {"height": 90 + 30 * len(shares)}}
 
 
-def timeline(sweep: Sweep) -> Figure:
+def timeline(results: Results) -> Figure:
     """Plot when each trial ran, as a bar on each card that it held.
 
     Trials that overlap get rows of their own.
     """
-    runs = sweep.runs[sweep.runs["started"].notna()]
+    runs = results.runs[results.runs["started"].notna()]
     origin, bars = runs["started"].min(), []
     runs = runs.assign(
         ended=runs["ended"].fillna(runs["started"] + pd.to_timedelta(runs["seconds"], "s"))

@@ -9,15 +9,22 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from packtune.analysis.report.display import printable
-from packtune.analysis.results.base import Results
-from packtune.analysis.results.curves import COLOURS, band, plottable_columns
-from packtune.analysis.results.labels import short_labels
+import numpy as np
+
+from packtune.analysis.display import printable
+from packtune.analysis.report.labels import short_labels
+from packtune.analysis.results.loading import Results
+from packtune.analysis.statistics import iqm
 from packtune.errors import BadInput, not_one_of, suggestion
+from packtune.store.runs.scores import SCORED_EPISODES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
+"""Okabe and Ito's, which stay apart under colour blindness."""
+_POINTS = 200
+_NOT_RESULTS = ("rerun", "iteration", "steps", "seconds", SCORED_EPISODES)
 FIGURE_FORMATS = ("svg", "pdf", "png")
 SCREEN_DPI, _PRINT_DPI = 110, 200
 _X_AXES = {"steps": "env steps", "seconds": "seconds"}
@@ -35,6 +42,34 @@ _STYLE: Any = {
 _UNDATED: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 
 
+class Band(NamedTuple):
+    """At each x, the interquartile mean over seeds, the lowest seed and the highest."""
+
+    x: np.ndarray
+    middle: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def plottable_columns(results: Results) -> list[str]:
+    """The columns of `history` that hold numbers. The one to show by default comes first."""
+    numeric = results.history.select_dtypes("number").columns
+    leading = [name for name in (results.spec.objective, "score") if name in numeric]
+    return list(dict.fromkeys([*leading, *(n for n in numeric if n not in _NOT_RESULTS)]))
+
+
+def band(results: Results, config_id: str, env: str, column: str, by: str) -> Band | None:
+    """Over the search's seeds. A run that has ended is held at its last value."""
+    runs, history = results.searched_runs, results.history
+    ids = runs["run_id"][(runs["config_id"] == config_id) & (runs["env"] == env)]
+    own = history[history["run_id"].isin(ids) & (history["rerun"] == 0)]
+    if not len(own := own[np.isfinite(own[column])]):
+        return None
+    x = np.unique(np.linspace(own[by].min(), own[by].max(), _POINTS))
+    seeds = np.array([np.interp(x, each[by], each[column]) for _, each in own.groupby("run_id")])
+    return Band(x, iqm(seeds.T), seeds.min(axis=0), seeds.max(axis=0))
+
+
 class CurveChoice(NamedTuple):
     """`configs` are ids or ranks; by default the best. `column` is one of `history`."""
 
@@ -43,8 +78,8 @@ class CurveChoice(NamedTuple):
     by: str = "steps"
 
 
-def curve_figure(sweep: Results, format: str, choice: CurveChoice) -> bytes:
-    return as_file(draw_curves(sweep, choice), format, _PRINT_DPI)
+def curve_figure(results: Results, format: str, choice: CurveChoice) -> bytes:
+    return as_file(draw_curves(results, choice), format, _PRINT_DPI)
 
 
 def as_file(figure: "Figure", format: str, dpi: float) -> bytes:
@@ -63,11 +98,15 @@ def _styled() -> Iterator[None]:
         yield
 
 
-def draw_curves(sweep: Results, choice: CurveChoice) -> "Figure":
+def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
     """A panel for each env. Each config is the interquartile mean of its seeds, in their range."""
     from matplotlib.figure import Figure
 
-    columns, envs, rows = plottable_columns(sweep), sweep._spec.envs, _chosen(sweep, choice.configs)
+    columns, envs, rows = (
+        plottable_columns(results),
+        results.spec.envs,
+        _chosen(results, choice.configs),
+    )
     if (column := choice.column or columns[0]) not in columns:
         raise BadInput(f"column: {not_one_of(column, columns)}")
     if choice.by not in _X_AXES:
@@ -75,7 +114,7 @@ def draw_curves(sweep: Results, choice: CurveChoice) -> "Figure":
     across, down = min(len(envs), _PANELS_IN_A_ROW), math.ceil(len(envs) / _PANELS_IN_A_ROW)
     labels = [
         textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)
-        for row, label in zip(rows, short_labels(sweep, sweep.configs.iloc[rows]), strict=True)
+        for row, label in zip(rows, short_labels(results, results.configs.iloc[rows]), strict=True)
     ]
     with _styled():
         size = max(3.2 * across, 5.5), 2.8 * down + 0.2 * sum(map(len, labels))
@@ -85,8 +124,8 @@ def draw_curves(sweep: Results, choice: CurveChoice) -> "Figure":
             axes.set(xlabel=_X_AXES[choice.by], ylabel=printable(column))
             axes.ticklabel_format(axis="x", scilimits=(-3, 4))
             for order, row in enumerate(rows):
-                config = sweep.configs.iloc[row]
-                if curve := band(sweep, config["config_id"], env, column, choice.by):
+                config = results.configs.iloc[row]
+                if curve := band(results, config["config_id"], env, column, choice.by):
                     colour, style = (
                         COLOURS[order % len(COLOURS)],
                         ("-", "--", ":", "-.")[order // len(COLOURS)],
@@ -108,9 +147,9 @@ def draw_curves(sweep: Results, choice: CurveChoice) -> "Figure":
     return figure
 
 
-def _chosen(sweep: Results, names: Sequence[str]) -> list[int]:
+def _chosen(results: Results, names: Sequence[str]) -> list[int]:
     """Rows of `configs`."""
-    ids = list(sweep.configs["config_id"])
+    ids = list(results.configs["config_id"])
     known = {str(row + 1): row for row in range(len(ids))} | {n: row for row, n in enumerate(ids)}
     if unknown := [name for name in names if name not in known]:
         raise BadInput(

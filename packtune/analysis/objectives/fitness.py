@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from packtune.analysis.measures import BROKEN, MEASURES, is_broken
 from packtune.analysis.objectives.base import Objective, Runs
 from packtune.analysis.objectives.registry import has_given_ranges, is_log_scaled, objective_of
-from packtune.analysis.ranking.statistics import Strata
-from packtune.analysis.ranking.uncertainty import Estimates, variance_of_iqm, variance_of_mean_iqm
-from packtune.analysis.results.measures import BROKEN, MEASURES, is_broken
+from packtune.analysis.statistics import Strata
+from packtune.analysis.uncertainty import Estimates, variance_of_iqm, variance_of_mean_iqm
 from packtune.search_spaces.schema.spec import Spec
 
 Ranges = dict[str, tuple[float, float]]
@@ -38,7 +38,7 @@ def env_ranges(spec: Spec, objective: Objective, runs: Runs) -> Ranges:
         return {env: (low, high) for env, (low, high) in spec.score_ranges.items()}
     ranges = {}
     for env, _, own in _by_env(spec, runs):
-        values = objective.sign * objective.utilities(spec, own)[~is_broken(own)]
+        values = objective.sign * objective.fitness(spec, own)[~is_broken(own)]
         ended = np.isin(own["status"], ("finished", "pruned"))[~is_broken(own)]
         # A run that has only begun would set the low end.
         values = values[np.isfinite(values) & (ended | ~ended.any())]
@@ -46,34 +46,34 @@ def env_ranges(spec: Spec, objective: Objective, runs: Runs) -> Ranges:
     return ranges
 
 
-def _own_utilities(spec: Spec, runs: Runs, objective: Objective) -> np.ndarray:
+def _own_fitness(spec: Spec, runs: Runs, objective: Objective) -> np.ndarray:
     """Of runs on one env. One that has no value gets it from the runs of its own config alone."""
-    utilities = objective.utilities(spec, runs)
+    fitness = objective.fitness(spec, runs)
     lacking = is_broken(runs) | ~np.isfinite(objective.values(spec, runs))
     if spec.has_first_defaults or not lacking.any():
-        return utilities
+        return fitness
     columns = {name: np.asarray(runs[name]) for name in runs}
     for rows in _rows_by_config(runs).values():
         if lacking[rows].any():
             own = {name: each[rows] for name, each in columns.items()}
-            utilities[rows] = objective.utilities(spec, own)
-    return utilities
+            fitness[rows] = objective.fitness(spec, own)
+    return fitness
 
 
-def run_utilities(
+def run_fitness(
     spec: Spec, runs: Runs, objective: Objective | None = None, reference: Runs | None = None
 ) -> np.ndarray:
-    """Each run's utility under an objective, by default the spec's.
+    """Each run's fitness under an objective, by default the spec's.
 
     With several envs it is normalised: 0 at the worse end of its env's range, and 1 at the better.
     Without ranges it is sign(x) ln(1 + |x|). `reference` stands in for the runs in `env_ranges`.
     """
     objective = objective or objective_of(spec)
     if len(spec.envs) == 1:
-        return _own_utilities(spec, runs, objective)
+        return _own_fitness(spec, runs, objective)
     scaled, on_each = np.full(len(runs["env"]), np.nan), _by_env(spec, runs)
     for _, at, own in on_each:
-        scaled[at] = _own_utilities(spec, own, objective)
+        scaled[at] = _own_fitness(spec, own, objective)
     if is_log_scaled(spec, objective):
         return np.sign(scaled) * np.log1p(np.abs(scaled))
     ranges = env_ranges(spec, objective, runs if reference is None else reference)
@@ -85,7 +85,7 @@ def run_utilities(
 
 
 def config_value(spec: Spec, objective: Objective, strata: Strata) -> float:
-    """A config's utility from those of its runs on each env.
+    """A config's fitness from those of its runs on each env.
 
     Logarithms lie at another height on each env, so trimming them together would drop whole envs.
     """
@@ -112,12 +112,12 @@ def _rows_by_env(runs: Runs, rows: list[int]) -> list[list[int]]:
     return [[row for row in rows if runs["env"][row] == env] for env in envs]
 
 
-def config_utilities(spec: Spec, runs: Runs) -> dict[str, float | None]:
+def config_fitness(spec: Spec, runs: Runs) -> dict[str, float | None]:
     """What a search decides by. None for a config that was skipped, quit early or broke often."""
-    objective, utilities, found = objective_of(spec), run_utilities(spec, runs), {}
+    objective, fitness, found = objective_of(spec), run_fitness(spec, runs), {}
     broken = is_broken(runs)
     for config_id, rows in _rows_by_config(runs).items():
-        value = config_value(spec, objective, [utilities[at] for at in _rows_by_env(runs, rows)])
+        value = config_value(spec, objective, [fitness[at] for at in _rows_by_env(runs, rows)])
         is_sound = any(runs["status"][row] not in (*BROKEN, "skipped") for row in rows)
         is_sound &= spec.has_first_defaults or broken[rows].mean() <= spec.checks.allow_broken
         is_sound &= not any(runs["ended_early"][row] for row in rows)

@@ -7,21 +7,21 @@ from typing import Any
 
 import pandas as pd
 
-from packtune.analysis.report.display import printable
+from packtune.analysis.display import printable
 from packtune.analysis.report.summary import searched_cell
-from packtune.analysis.results.base import Results
+from packtune.analysis.results.loading import Results
 from packtune.search_spaces.schema.spec import Spec
 
 _USUAL_PARTS = 3
 
 
-def short_labels(sweep: Results, configs: pd.DataFrame) -> list[str]:
+def short_labels(results: Results, configs: pd.DataFrame) -> list[str]:
     """A label for each of these rows of `configs`. No two configs get the same one.
 
     It has the first few searched values that vary among them, and each further one that it takes to
     tell the config from another. Where none does, as between members of a population, its id does.
     """
-    parts = _parts(sweep._spec, configs)
+    parts = _parts(results.spec, configs)
     names = sorted(parts, key=lambda name: len(set(parts[name])) == 1)
     shown: list[set[str]] = [set() for _ in range(len(configs))]
     lookalikes = [list(range(len(configs)))]

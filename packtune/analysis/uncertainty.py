@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packtune.analysis.ranking.statistics import MIN_SEEDS_FOR_INTERVAL, Strata, iqm
+from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL, Strata, iqm
 
 MOST_SEEDS = 100
 """A lead that would take more seeds than this to show is too small to matter."""

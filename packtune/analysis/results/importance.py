@@ -5,31 +5,21 @@ import math
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.ranking.comparisons import row_labels, trained_runs
-from packtune.analysis.ranking.statistics import Share, variance_explained
-from packtune.analysis.results.base import Results
+from packtune.analysis.results.comparisons import row_labels, trained_runs
+from packtune.analysis.results.loading import Results
+from packtune.analysis.statistics import Share, variance_explained
 
 # A share whose interval runs from 0 to more than this could be nothing or a great deal.
 _LARGE = 0.3
 
 
-def importances(sweep: Results) -> pd.Series:
-    """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
-
-    It is NaN where the runs are too few to tell. The remainder up to 1 is seed noise and
-    interactions. A sampled range is cut into equally full bins. A pruned run ranks by its result
-    when it was pruned.
-    """
-    return importance_table(sweep)["importance"]
-
-
-def importance_table(sweep: Results) -> pd.DataFrame:
+def importance_table(results: Results) -> pd.DataFrame:
     """`importance` with the `low` and `high` end of its 95% interval, largest first."""
-    runs = trained_runs(sweep)
-    runs, spec, shares = runs[~runs["held_out"]], sweep._spec, {}
+    runs = trained_runs(results)
+    runs, spec, shares = runs[~runs["held_out"]], results.spec, {}
     # A population's final values are not those that it trained with.
     if len(runs) and not runs["schedule"].map(len).any():
-        ranks = runs["utility"].groupby(runs["env"]).rank()
+        ranks = runs["objective"].groupby(runs["env"]).rank()
         sampled = [name for name in spec.searched if spec.params[name].sampled]
         draws = row_labels(runs[sampled])
         for name in spec.searched:

@@ -1,0 +1,136 @@
+"""The public interface for analysing a sweep: `Sweep`, and the functions that take one."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
+
+from packtune.analysis.checks.judging import judge
+from packtune.analysis.checks.verdicts import Verdict
+from packtune.analysis.results.comparisons import compare_values, samples_to_compare
+from packtune.analysis.results.importance import importance_table
+from packtune.analysis.results.loading import Results, load_results
+from packtune.analysis.statistics import probability_of_improvement
+from packtune.errors import BadInput, suggestion
+from packtune.store.files.storage import Location
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Sweep:
+    """A loaded sweep. In a notebook it shows its answer, verdicts, ranking and learning curves.
+
+    The data frame `runs` has a row for each run, and `history` one for each iteration. `spec` is
+    the resolved spec of the latest launch. `internal` is for packtune's own code, and may change.
+    """
+
+    def __init__(self, results: Results) -> None:
+        self.location, self.spec = results.location, results.manifest.spec
+        self.runs, self.history, self.internal = results.runs, results.history, results
+
+    @property
+    def configs(self) -> pd.DataFrame:
+        """A row for each config, best first."""
+        return self.internal.configs
+
+    @property
+    def best(self) -> pd.Series | None:
+        """The winner's row of `configs`, or None where there is no winner."""
+        return None if self.internal.why_no_winner else self.configs.iloc[0]
+
+    @property
+    def complete(self) -> bool:
+        """Whether all that the spec asks for has been done, and the folder still holds it."""
+        return self.internal.complete
+
+    def plot(
+        self,
+        configs: str | int | Iterable[str | int] = (),
+        column: str | None = None,
+        by: Literal["steps", "seconds"] = "steps",
+    ) -> "Figure":
+        """Draw learning curves as a matplotlib figure, with a panel for each env.
+
+        `configs` are ids, or ranks from 1; by default the best six. `column` is one of `history`.
+        The figure needs no display, and pyplot does not hold it: show it as a cell's last
+        expression, or call its `savefig`.
+        """
+        from packtune.analysis.report.curves import CurveChoice, draw_curves
+
+        if isinstance(configs, str) or not isinstance(configs, Iterable):
+            configs = [configs]
+        return draw_curves(self.internal, CurveChoice(list(map(str, configs)), column, by))
+
+    def _repr_html_(self) -> str:
+        from packtune.analysis.report.notebook import notebook_html
+
+        return notebook_html(self.internal)
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.location}: {len(self.configs)} configs, {len(self.runs)} runs>"
+
+
+def load(location: Location) -> Sweep:
+    """Open a sweep folder, finished or not, from a path or an object-store URI.
+
+    Raises `BadInput` where its manifest or one of its records is damaged.
+    """
+    return Sweep(load_results(location))
+
+
+def load_many(
+    locations: Iterable[Location], frame: Literal["runs", "history", "configs"] = "runs"
+) -> pd.DataFrame:
+    """Load several sweeps and concatenate one frame of each.
+
+    The added columns `sweep` and `location` hold each sweep's name and folder.
+    """
+    frames = [
+        getattr(sweep, frame).assign(sweep=sweep.spec["name"], location=sweep.location)
+        for sweep in map(load, locations)
+    ]
+    return pd.concat(frames, ignore_index=True)
+
+
+def check(sweep: Sweep) -> list[Verdict]:
+    """Run a sweep's checks.
+
+    Returns a verdict on whether its runs completed, then one for each check that the spec sets. One
+    on `files` follows if any is damaged, and one on `code` if the runs differ in the user's code.
+    While the sweep is running, a check that may yet pass has the outcome 'running'.
+    """
+    return judge(sweep.internal)
+
+
+def probability_better(sweep: Sweep, first: str, second: str) -> float:
+    """The chance that a seed of config `first` beats a seed of `second` on the sweep's objective.
+
+    With several envs it is the mean over them: the probability of improvement. Held-out seeds
+    count alone where both configs have them, and an extension only where both had the same.
+    """
+    for config_id in (first, second):
+        if config_id not in (known := list(sweep.configs["config_id"])):
+            raise BadInput(f"no config '{config_id}'; {suggestion(config_id, known)}")
+    return probability_of_improvement(*samples_to_compare(sweep.internal, [first, second]))
+
+
+def compare(sweep: Sweep, parameter: str = "precision") -> pd.DataFrame:
+    """Compare the values of one searched parameter on matched runs, with a row for each value.
+
+    Runs match when they differ in that parameter alone, and count only where every value has one.
+    `score_change` is against the first value, with its 95% interval.
+    """
+    if parameter not in (searched := sweep.internal.spec.searched):
+        raise BadInput(f"'{parameter}' is not searched; {suggestion(parameter, searched)}")
+    return compare_values(sweep.internal, parameter)
+
+
+def importances(sweep: Sweep) -> pd.Series:
+    """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
+
+    It is NaN where the runs are too few to tell. The remainder up to 1 is seed noise and
+    interactions. A sampled range is cut into equally full bins. A pruned run ranks by its result
+    when it was pruned.
+    """
+    return importance_table(sweep.internal)["importance"]
