@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from timing import machine, print_table
 
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
+from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.sweeps.preparation.preparing import prepare
 

@@ -21,11 +21,11 @@ from contenders import REFERENCE
 from timing import machine, print_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from packtune.engines.base import Allocation
 from packtune.engines.fused.backends.c.binding import CBackend, KernelDescent
 from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.process_facts import GPU_PATH
+from packtune.engines.trainer import Allocation
 from packtune.store.folder import Folder
 from packtune.store.manifest import Manifest
 from packtune.sweeps.preparation.preparing import prepare

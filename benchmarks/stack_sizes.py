@@ -6,7 +6,8 @@ import time
 from contenders import REFERENCE
 from timing import print_table
 
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
+from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.sweeps.preparation.preparing import prepare
 

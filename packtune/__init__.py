@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         probability_better,
     )
     from packtune.api import expand, export, extend, load_policy, plan, run
-    from packtune.engines.own.run import Run
+    from packtune.engines.own.functions.run import Run
     from packtune.envs.torch_env import TorchEnv
     from packtune.errors import BadInput, SweepError
 
@@ -50,7 +50,7 @@ _NAMES_BY_MODULE = {
     "analysis.sweep": "Sweep check compare importances load load_many probability_better",
     "analysis.checks.verdicts": "Verdict",
     "api": "TorchEnv expand export extend load_policy plan run",
-    "engines.own.run": "Run",
+    "engines.own.functions.run": "Run",
     "errors": "BadInput SweepError",
 }
 

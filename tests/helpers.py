@@ -8,7 +8,8 @@ from pathlib import Path
 
 from packtune.analysis.report import formats
 from packtune.analysis.sweep import load
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
+from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.values import GIB
 from packtune.search_spaces.reading.validation import SpecReader

@@ -12,7 +12,7 @@ from packtune.envs.building.yaml_lines import flow_yaml
 from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.spelling import respelt
+from packtune.hyperparameters.values import respelt
 from packtune.resources.advice import SLOW_STEP
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.reading.validation import SpecReader

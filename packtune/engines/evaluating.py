@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from packtune.engines.base import Evaluated, LoadedPolicy
+from packtune.engines.base import LoadedPolicy
 from packtune.engines.seeding import Stream, derived_seed
+from packtune.engines.trainer import Evaluated
 from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info

@@ -15,7 +15,7 @@ from packtune.engines.registry import ENGINES
 from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 
 
 class RoutingRule(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from packtune.engines.base import IterationResult, RunFailure
+from packtune.engines.trainer import IterationResult, RunFailure
 
 
 @dataclass(frozen=True, eq=False)

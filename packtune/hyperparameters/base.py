@@ -8,8 +8,15 @@ from pydantic import Field
 
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize, mlp_size
-from packtune.hyperparameters.parameter import Condition, Params, equals, number, reservation, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import (
+    Condition,
+    Params,
+    Refusal,
+    equals,
+    number,
+    reservation,
+    shape,
+)
 from packtune.hyperparameters.values import (
     Count,
     Limit,

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from packtune.hyperparameters.base import AlgorithmParams, Cpus
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.parameter import reservation
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, reservation
 from packtune.hyperparameters.values import ShareOrAuto, Size
 
 ESCAPED = "params."

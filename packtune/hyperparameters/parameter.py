@@ -21,7 +21,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
-from packtune.hyperparameters.spelling import respelt_as
+from packtune.hyperparameters.values import respelt_as
 
 PASSED_PREFIXES = ENV_PREFIX, RLLIB_PREFIX = "env_config.", "rllib."
 
@@ -194,3 +194,18 @@ class Params:
 def with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The entries whose names start with `prefix`, without it."""
     return {k.removeprefix(prefix): value for k, value in values.items() if k.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`keys` are the settings involved. The one to change comes first.
+
+    `is_harmless` marks a setting that could be trained with, and would only have no effect.
+    `refuses_spec` marks one that the spec's author must settle, where skipping the config would
+    leave a comparison that nobody asked for.
+    """
+
+    keys: tuple[str, ...]
+    reason: str
+    is_harmless: bool = False
+    refuses_spec: bool = False

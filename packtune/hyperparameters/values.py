@@ -2,13 +2,15 @@
 
 import math
 import re
+import typing
+import unicodedata
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError
 
 from packtune.errors import not_one_of, short_repr
-from packtune.hyperparameters.spelling import folded, respelt
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 CNNS = ("nature_cnn", "impala_cnn")
@@ -16,6 +18,36 @@ _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40, "mi": MIB, "gi": GIB}
 _FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+
+
+def folded(text: str) -> str:
+    """Without what only differs in typing: letter case, full-width letters and outer spaces."""
+    return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
+def respelt(value: Any, names: Iterable[Any]) -> Any:
+    """The one of `names` that `value` spells. Any other value is returned as it is."""
+    known = [name for name in names if isinstance(name, str)]
+    if not isinstance(value, str) or value in known:
+        return value
+    return next((name for name in known if folded(name) == folded(value)), value)
+
+
+def respelt_as(annotation: Any, value: Any) -> Any:
+    """`value`, respelt wherever this type has a `Literal`, also within lists and models."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return respelt(value, parts)
+    if origin is list:
+        return [respelt_as(parts[0], each) for each in value] if type(value) is list else value
+    if origin is Annotated:
+        return respelt_as(parts[0], value)
+    if origin is None and isinstance(value, dict) and issubclass(annotation, BaseModel):
+        kinds = {key: field.annotation for key, field in annotation.model_fields.items()}
+        return {key: respelt_as(kinds.get(key, Any), each) for key, each in value.items()}
+    for option in () if origin is dict else parts:
+        value = respelt_as(option, value)
+    return value
 
 
 def from_number_text(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from packtune.hyperparameters.groups.stackable import StackableParams
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 from packtune.hyperparameters.values import format_size
 from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bundles
 from packtune.resources.machines.nodes import Node

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 from packtune.resources.bundles import ONE, Bundles, bundles_for
 from packtune.resources.costs import TrialCost
 from packtune.resources.feasibility import placement_refusal

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.wrappers import Wrapper
 

@@ -9,9 +9,8 @@ from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams, unused_mask
 from packtune.hyperparameters.own_trainers import OwnParams
-from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, Role
+from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, Refusal, Role
 from packtune.hyperparameters.presets import PRESETS, Task, Values
-from packtune.hyperparameters.refusal import Refusal
 from packtune.search_spaces.configs import UNEXAMINED, Config, EngineProfile, RunEnv, digest
 from packtune.search_spaces.schema.axes import matches
 from packtune.search_spaces.schema.spec import Spec

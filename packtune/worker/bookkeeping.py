@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packtune.engines.base import IterationResult, Outcome, Restart, RunEnd, RunFailure
+from packtune.engines.trainer import IterationResult, Outcome, Restart, RunEnd, RunFailure
 from packtune.envs.inspection.metric_checks import never_given
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import Scoreboard, has_stopped

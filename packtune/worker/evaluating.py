@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterable
 
-from packtune.engines.base import RunFailure, Trainer
+from packtune.engines.trainer import RunFailure, Trainer
 from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
 from packtune.store.files.checksums import Damaged
 from packtune.store.folder import Folder

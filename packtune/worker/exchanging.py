@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 
-from packtune.engines.base import Trainer
+from packtune.engines.trainer import Trainer
 from packtune.store.generations import Generation
 from packtune.worker.bookkeeping import ActiveRun, Ended
 from packtune.worker.saving import RunSaver

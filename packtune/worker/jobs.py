@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from packtune.engines.base import Allocation
+from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import FinalEvaluation, Recovery, Stop
 from packtune.secret_values import Mask

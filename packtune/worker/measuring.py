@@ -5,7 +5,8 @@ import threading
 import time
 from dataclasses import replace
 
-from packtune.engines.base import IterationResult, start_trainer
+from packtune.engines.base import start_trainer
+from packtune.engines.trainer import IterationResult
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.resources.costs import Measurement, TrialCost
 from packtune.resources.machines.cards import card_load

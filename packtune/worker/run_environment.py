@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from packtune.engines.base import Trainer
+from packtune.engines.trainer import Trainer
 from packtune.envs.inspection.packages import env_packages
 from packtune.provenance.code_hashes import UserCode
 from packtune.provenance.versions import ARITHMETIC, code_hash, processor, versions

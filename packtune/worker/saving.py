@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from packtune.engines.base import Trainer
 from packtune.engines.process_facts import takes_gpu_path
+from packtune.engines.trainer import Trainer
 from packtune.envs.videos import gif
 from packtune.errors import SweepError
 from packtune.hyperparameters.values import parse_size

@@ -7,8 +7,9 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from packtune.engines.base import Restart, RunFailure, Trainer, start_trainer
+from packtune.engines.base import start_trainer
 from packtune.engines.process_facts import is_poisoned
+from packtune.engines.trainer import Restart, RunFailure, Trainer
 from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput, is_out_of_memory

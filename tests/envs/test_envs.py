@@ -4,7 +4,8 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
+from packtune.engines.trainer import Allocation
 from packtune.envs import granted_gpu
 from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import packtune
-from packtune.engines.base import Engine, IterationResult, Unsupported
+from packtune.engines.base import Engine, Unsupported
 from packtune.engines.devices import set_up_device
 from packtune.engines.registry import ENGINES
+from packtune.engines.trainer import IterationResult
 from packtune.hyperparameters.values import GIB
 from packtune.search_spaces.configs import Footprint
 from packtune.sweeps.searches.listed import GridSearch

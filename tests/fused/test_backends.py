@@ -15,7 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
 from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.c import building, structs
 from packtune.engines.fused.backends.c.structs import (
@@ -25,6 +25,7 @@ from packtune.engines.fused.backends.c.structs import (
 from packtune.engines.fused.backends.registry import BACKENDS
 from packtune.engines.fused.numbers import numbers_class
 from packtune.engines.process_facts import GPU_PATH
+from packtune.engines.trainer import Allocation
 from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.joining import joined

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from packtune.engines import devices
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
 from packtune.engines.fused.algorithms.base import StackSetup
 from packtune.engines.fused.algorithms.ppg import PPG
 from packtune.engines.fused.algorithms.ppo import PPO
@@ -18,6 +18,7 @@ from packtune.engines.fused.numbers import numbers_of
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
 from packtune.engines.fused.sampling.rollout import Sampler
 from packtune.engines.precision import allow_tf32
+from packtune.engines.trainer import Allocation
 from packtune.envs import granted_gpu
 from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError

@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packtune.engines.base import Allocation, start_trainer
+from packtune.engines.base import start_trainer
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.hyperparameters.parameter import Role

@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.engines.base import Allocation
 from packtune.engines.fused.algorithms.augmenting import augment
 from packtune.engines.fused.algorithms.ppg import PPG
 from packtune.engines.fused.algorithms.rewards import shaped_rewards
 from packtune.engines.fused.episodes.recent_episodes import RecentEpisodes
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.trainer import Allocation
 from packtune.hyperparameters.algorithms.ppg import PPGParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.sweeps.preparation.preparing import prepare

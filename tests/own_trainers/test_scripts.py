@@ -11,10 +11,10 @@ from tensorboardX import RecordWriter, SummaryWriter
 from tensorboardX.proto.event_pb2 import Event
 
 import packtune
-from packtune.engines.base import Allocation
 from packtune.engines.own import processes, trainer, variables
 from packtune.engines.own.reports import BadReport
 from packtune.engines.own.scripts.sources import ScriptReports
+from packtune.engines.trainer import Allocation
 from packtune.errors import ProcessKilled
 from packtune.resources.machines.cards import Card
 from packtune.sweeps.preparation.preparing import prepare

@@ -4,7 +4,7 @@ import pytest
 
 from packtune.errors import BadInput
 from packtune.hyperparameters.registry import ALGORITHMS
-from packtune.search_spaces.reading.other_names import OUR_KEYS, OUR_PARAMETERS, parameter_in
+from packtune.search_spaces.reading.other_tools import OUR_KEYS, OUR_PARAMETERS, parameter_in
 from packtune.search_spaces.schema.spec import KEYS
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny

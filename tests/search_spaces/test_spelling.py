@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from packtune.errors import BadInput
 from packtune.hyperparameters.registry import all_parameters
-from packtune.hyperparameters.spelling import respelt
+from packtune.hyperparameters.values import respelt
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.sweeps.preparation.preparing import prepare
 

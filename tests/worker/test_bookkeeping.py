@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.engines.base import RunFailure
 from packtune.engines.table import IterationTable
+from packtune.engines.trainer import RunFailure
 from packtune.search_spaces.schema.spec import Stop
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import EPISODE, Scoreboard

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from packtune.analysis.sweep import load
-from packtune.engines.base import Allocation, IterationResult
 from packtune.engines.fused.stack import Stack
+from packtune.engines.trainer import Allocation, IterationResult
 from packtune.errors import SweepError
 from packtune.hyperparameters.values import GIB
 from packtune.store.folder import Folder

@@ -6,14 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from packtune.engines.base import (
-    Allocation,
-    Engine,
-    LoadedPolicy,
-    PolicyWeights,
-    Trainer,
-    Unsupported,
-)
+from packtune.engines.base import Engine, LoadedPolicy, Unsupported
+from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.algorithms.sac import SACParams
 from packtune.hyperparameters.base import AlgorithmParams

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.base import PolicyWeights, require_same_weights
+from packtune.engines.base import require_same_weights
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup
 from packtune.engines.fused.normalisers import initial_moments, normalised_observations
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS
 from packtune.engines.precision import DTYPES
+from packtune.engines.trainer import PolicyWeights
 from packtune.envs.spaces.facts import facts_of
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.groups.stackable import StackableParams

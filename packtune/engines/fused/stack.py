@@ -7,13 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from packtune.engines.base import (
-    Allocation,
-    Evaluated,
-    PolicyWeights,
-    RunFailure,
-    require_same_weights,
-)
+from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
 from packtune.engines.fused.device.transfers import PhaseClock, to_host
@@ -33,6 +27,7 @@ from packtune.engines.fused.summaries import DeviceSummariser, Summariser, Summa
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable
+from packtune.engines.trainer import Allocation, Evaluated, PolicyWeights, RunFailure
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run

@@ -1,19 +1,20 @@
 """What the engines of a user's own trainer share. Each is made for one spec."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NoReturn
 
 import gymnasium as gym
 
-from packtune.engines.base import Engine, LoadedPolicy, PolicyWeights, Unsupported
+from packtune.engines.base import Engine, LoadedPolicy, Unsupported
+from packtune.engines.trainer import PolicyWeights
 from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.hyperparameters.values import parse_size
 from packtune.search_spaces.configs import Footprint
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import FinalEvaluation, Spec
 
 
 class OwnEngine(Engine):
@@ -57,3 +58,30 @@ class OwnEngine(Engine):
         actions: gym.Space[Any],
     ) -> LoadedPolicy:
         raise BadInput("packtune cannot load the policy of your own trainer")
+
+
+class OpaqueTrainer:
+    """A spec that would need to evaluate, copy or set a policy is refused when it is read."""
+
+    warm_up_iterations, works_ahead, reports_tables = 0, False, False
+
+    def __init__(self) -> None:
+        self.inexact: dict[str, str | None] = {}
+        self.notes: list[str] = []
+
+    def roll_back(self) -> bool:
+        return False
+
+    def is_movable(self) -> bool:
+        return False
+
+    def policy(self, key: str) -> PolicyWeights:
+        return {}
+
+    def evaluate(self, keys: Collection[str], settings: FinalEvaluation) -> NoReturn:
+        raise NotImplementedError("the policy is the user's own")
+
+    def _refuse(self, *arguments: Any, **more: Any) -> None:
+        raise NotImplementedError("the policy is the user's own")
+
+    copy_run = start_from_policy = _refuse

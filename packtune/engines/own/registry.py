@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from packtune.engines.own.base import OwnEngine
-from packtune.engines.own.function import FunctionEngine
+from packtune.engines.own.functions.engine import FunctionEngine
 from packtune.engines.own.rllib_configs.engine import RLlibConfigEngine
 from packtune.engines.own.scripts.engine import ScriptEngine
 from packtune.search_spaces.schema.spec import Spec

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packtune.engines.base import IterationResult
+from packtune.engines.trainer import IterationResult
 from packtune.search_spaces.schema.metrics import MAX_METRICS
 
 # A row is at least this much further than the one before, so a history has a few thousand at most.

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from packtune.engines.base import Allocation, Outcome, Restart, RunEnd, RunFailure
-from packtune.engines.own.opaque import OpaqueTrainer
+from packtune.engines.own.base import OpaqueTrainer
 from packtune.engines.own.processes import Chunk, Launch, OutputLog, ProcessGroup
 from packtune.engines.own.reports import WITHDRAWN, BadReport, Origin, Report, ReportLog, Rows
 from packtune.engines.own.variables import device_name
 from packtune.engines.process_facts import process_facts
+from packtune.engines.trainer import Allocation, Outcome, Restart, RunEnd, RunFailure
 from packtune.errors import BadInput, ProcessKilled, says_out_of_memory
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.search_spaces.configs import Run

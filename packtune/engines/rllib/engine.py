@@ -6,22 +6,15 @@ from typing import Any
 
 import gymnasium as gym
 
-from packtune.engines.base import (
-    Allocation,
-    Engine,
-    LoadedPolicy,
-    PolicyWeights,
-    Trainer,
-    Unsupported,
-)
+from packtune.engines.base import Engine, LoadedPolicy, Unsupported
 from packtune.engines.rllib.effects import ALL, flattened, why_idle
 from packtune.engines.rllib.translation import added_by_packtune, untranslated
+from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import ReplayParams
-from packtune.hyperparameters.parameter import RLLIB_PREFIX, with_prefix
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import RLLIB_PREFIX, Refusal, with_prefix
 from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
 from packtune.ray_compat import spaces_without_pickles

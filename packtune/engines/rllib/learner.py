@@ -1,5 +1,9 @@
 """What packtune adds to each of RLlib's learners."""
 
+import contextlib
+import queue
+import threading
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -9,13 +13,41 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
 from packtune.engines.devices import set_up_device
 from packtune.engines.precision import DTYPES
-from packtune.engines.rllib.learner_thread import WatchedEvent, drain_queues
 from packtune.engines.rllib.precision import DtypeRecorder, MixedPrecision
 from packtune.engines.rllib.setup import LEARNER, RunSetup
 from packtune.ray_compat import LearnerHooks
 
 # The learner's tables of the KL coefficient and of SAC's temperature.
 _ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha")
+
+
+class WatchedEvent(threading.Event):
+    """The event on which a learner's `update` waits for its thread.
+
+    If the thread has died, `wait` raises its error rather than block for ever.
+    """
+
+    def __init__(self, thread: threading.Thread) -> None:
+        super().__init__()
+        self._thread = thread
+        self.error: BaseException = RuntimeError("the learner thread has ended")
+
+    def raise_if_dead(self) -> None:
+        if not self._thread.is_alive():
+            raise self.error
+
+    def wait(self, timeout: float | None = None) -> bool:
+        while not super().wait(0.2):
+            self.raise_if_dead()
+        return True
+
+
+def drain_queues(queues: Iterable[Any]) -> None:
+    """Drop waiting batches. The GPU loader threads never end, and would keep them on the card."""
+    for waiting in queues:
+        with contextlib.suppress(queue.Empty):
+            for _ in range(waiting.qsize()):  # APPO's buffer blocks when it is empty.
+                waiting.get_nowait()
 
 
 class LearnerAdditions(LearnerHooks, TorchLearner):

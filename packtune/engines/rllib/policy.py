@@ -13,13 +13,13 @@ from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces import space_utils
 
-from packtune.engines.base import PolicyWeights, require_same_weights
+from packtune.engines.base import require_same_weights
 from packtune.engines.precision import DTYPES
-from packtune.engines.rllib.catalog import use_encoder
 from packtune.engines.rllib.envs import ActionFlattener, flat_spaces
-from packtune.engines.rllib.greedy import squash_greedy_actions
+from packtune.engines.rllib.modules import squash_greedy_actions, use_encoder
 from packtune.engines.rllib.precision import hold_in_half
 from packtune.engines.rllib.settings import algorithm_config
+from packtune.engines.trainer import PolicyWeights
 from packtune.envs.spaces.facts import facts_of
 from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams

@@ -7,7 +7,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from packtune.engines.devices import ProcessDevice, set_up_device
 from packtune.engines.precision import DTYPES
 from packtune.engines.rllib.envs import CountingEnvs
-from packtune.engines.rllib.greedy import squash_greedy_actions
+from packtune.engines.rllib.modules import squash_greedy_actions
 from packtune.engines.rllib.precision import DtypeRecorder, hold_in_half
 from packtune.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.engines.seeding import Stream

@@ -19,8 +19,7 @@ from packtune.engines.rllib.translation import (
 )
 from packtune.errors import describe_error, short_repr, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.hyperparameters.parameter import RLLIB_PREFIX
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import RLLIB_PREFIX, Refusal
 from packtune.hyperparameters.registry import ALGORITHMS, ALIASES
 from packtune.search_spaces.configs import digest
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from packtune.engines.base import Allocation
 from packtune.engines.seeding import Stream, derived_seed
+from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
 
 KEY = "packtune"

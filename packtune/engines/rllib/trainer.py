@@ -11,24 +11,24 @@ import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 
-from packtune.engines.base import (
-    Allocation,
-    Evaluated,
-    IterationResult,
-    PolicyWeights,
-    RunFailure,
-    require_same_weights,
-)
+from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
 from packtune.engines.evaluating import evaluate_alone
 from packtune.engines.precision import dtype_name
-from packtune.engines.rllib.catalog import use_encoder
 from packtune.engines.rllib.learner import learner_class
+from packtune.engines.rllib.modules import use_encoder
 from packtune.engines.rllib.policy import GreedyModule
 from packtune.engines.rllib.runner import Runner
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.engines.rllib.setup import KEY, LEARNER, RunSetup
 from packtune.engines.seeding import Stream, derived_seed, generator
+from packtune.engines.trainer import (
+    Allocation,
+    Evaluated,
+    IterationResult,
+    PolicyWeights,
+    RunFailure,
+)
 from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvFailure
 from packtune.envs.inspection.examining import read_spaces

@@ -7,8 +7,7 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.masks import MaskParams
 from packtune.hyperparameters.groups.off_policy import ReplayParams
 from packtune.hyperparameters.groups.stackable import SingleRateParams
-from packtune.hyperparameters.parameter import number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, number, shape
 from packtune.hyperparameters.values import Count, Flag, UnitInterval
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.actor_critic import ActorCriticParams, MinibatchParams
 from packtune.hyperparameters.groups.masks import MaskParams
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 
 
 class IMPALAParams(ActorCriticParams, MinibatchParams, MaskParams):

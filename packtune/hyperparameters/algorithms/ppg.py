@@ -8,8 +8,7 @@ from packtune.hyperparameters.algorithms.ppo import ProximalParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer
 from packtune.hyperparameters.groups.stackable import needs_images
-from packtune.hyperparameters.parameter import equals, number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, equals, number, shape
 from packtune.hyperparameters.values import (
     Count,
     Flag,

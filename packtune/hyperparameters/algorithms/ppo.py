@@ -12,8 +12,7 @@ from packtune.hyperparameters.groups.actor_critic import (
 )
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 from packtune.hyperparameters.groups.recurrent import RecurrentParams
-from packtune.hyperparameters.parameter import Schedule, equals, number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, Schedule, equals, number, shape
 from packtune.hyperparameters.values import Flag, Limit, NonNegative, Positive, UnitInterval
 
 

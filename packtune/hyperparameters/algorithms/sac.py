@@ -6,8 +6,7 @@ from typing import ClassVar
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.masks import MaskParams
 from packtune.hyperparameters.groups.off_policy import TwinCriticParams
-from packtune.hyperparameters.parameter import equals, number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, equals, number, shape
 from packtune.hyperparameters.values import Flag, OptionalNumber, Positive
 
 _TUNES = equals("tune_alpha", True)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import TwinCriticParams
-from packtune.hyperparameters.parameter import number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, number, shape
 from packtune.hyperparameters.values import NonNegative, SmallCount
 
 

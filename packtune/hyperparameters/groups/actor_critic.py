@@ -6,8 +6,7 @@ from typing import Literal
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.learning_rate import LearningRateParams
-from packtune.hyperparameters.parameter import Schedule, equals, number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, Schedule, equals, number, shape
 from packtune.hyperparameters.values import Flag, NonNegative, OptionalCount, Positive, SmallCount
 
 LinearSchedule = Literal["none", "linear"]

@@ -5,8 +5,7 @@ from typing import Literal, Self
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.parameter import Condition, Schedule, equals, number
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Condition, Refusal, Schedule, equals, number
 from packtune.hyperparameters.values import NonNegative, OptionalCount, Positive
 
 _IS_SCHEDULED = Condition("a schedule is linear", lambda p: p.has_linear_schedule)

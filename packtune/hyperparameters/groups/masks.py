@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.parameter import shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, shape
 from packtune.hyperparameters.values import Flag
 
 ACTION_MASK = "action_mask"

@@ -10,8 +10,7 @@ from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize
 from packtune.hyperparameters.groups.stackable import StackableParams
-from packtune.hyperparameters.parameter import number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, number, shape
 from packtune.hyperparameters.values import Count, Positive, UnitInterval, Whole
 
 

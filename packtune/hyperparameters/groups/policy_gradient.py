@@ -11,8 +11,7 @@ from packtune.hyperparameters.footprint import NetSize
 from packtune.hyperparameters.groups.actor_critic import PolicyNetParams
 from packtune.hyperparameters.groups.masks import MaskParams
 from packtune.hyperparameters.groups.stackable import SingleRateParams
-from packtune.hyperparameters.parameter import Condition, equals, number, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Condition, Refusal, equals, number, shape
 from packtune.hyperparameters.values import (
     Flag,
     Limit,

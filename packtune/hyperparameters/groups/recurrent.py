@@ -10,8 +10,7 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import NetSize
 from packtune.hyperparameters.groups.actor_critic import MinibatchParams
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
-from packtune.hyperparameters.parameter import equals, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal, equals, shape
 from packtune.hyperparameters.values import Count, Flag, SmallCount
 
 _USES_LSTM = equals("use_lstm", True)

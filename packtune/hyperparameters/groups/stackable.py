@@ -10,8 +10,14 @@ from packtune.hyperparameters.base import IS_EVALUATED, AlgorithmParams, Cpus
 from packtune.hyperparameters.env_facts import NATURE_LAYERS, NATURE_SIDE, EnvFacts
 from packtune.hyperparameters.footprint import NetSize, cnn_size
 from packtune.hyperparameters.groups.learning_rate import LearningRateParams
-from packtune.hyperparameters.parameter import Condition, equals, number, reservation, shape
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import (
+    Condition,
+    Refusal,
+    equals,
+    number,
+    reservation,
+    shape,
+)
 from packtune.hyperparameters.values import (
     CNNS,
     Count,

@@ -15,8 +15,7 @@ from packtune.analysis.display import printable
 from packtune.envs.builtin.arcade import ATARI
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.registry import ALGORITHMS
-from packtune.hyperparameters.spelling import respelt
-from packtune.hyperparameters.values import from_number_text
+from packtune.hyperparameters.values import from_number_text, respelt
 from packtune.search_spaces.schema.spec import KEYS
 
 _FIRST_KEYS = ("name", "env", "algorithm", "preset", "engine", "script", "trainer")

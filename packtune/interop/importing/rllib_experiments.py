@@ -7,10 +7,10 @@ from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS, ALIASES
-from packtune.hyperparameters.spelling import folded, respelt
+from packtune.hyperparameters.values import folded, respelt
 from packtune.interop.importing.atari import translate_rllib_wrappers
 from packtune.interop.importing.draft import Draft, Request, algorithm_named, mapping, with_numbers
-from packtune.search_spaces.reading.other_files import is_rllib_experiment
+from packtune.search_spaces.reading.other_tools import is_rllib_experiment
 
 _RENAMED = ALIASES | {
     "num_workers": "num_env_runners",

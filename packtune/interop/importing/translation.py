@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
+import gymnasium as gym
+
+from packtune.engines.routing import Router
+from packtune.envs.builtin.arcade import is_arcade
 from packtune.errors import BadInput
+from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams
 from packtune.interop.importing import rllib_experiments, wandb_sweeps, zoo
 from packtune.interop.importing.draft import Draft, Request
-from packtune.interop.importing.masks import settle_masks
 from packtune.search_spaces.reading.document import read_document
-from packtune.search_spaces.reading.other_files import RLLIB, WANDB, ZOO, kind_of_file
+from packtune.search_spaces.reading.other_tools import RLLIB, WANDB, ZOO, kind_of_file
 from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.schema.spec import Spec
 
 TRANSLATORS = {
     WANDB: wandb_sweeps.translate,
@@ -53,3 +58,22 @@ def _leave_out_refused_values(draft: Draft) -> None:
             key, _, reason = problem.removeprefix("spec: ").partition(": ")
             if key.startswith("params.") and (name := key.removeprefix("params.")) in draft.params:
                 draft.left_out(name, draft.params.pop(name), reason)
+
+
+def settle_masks(draft: Draft, spec: Spec) -> None:
+    """`spec` is the draft as it reads. The file's own tool ignores a mask too."""
+    kind = spec.params_class
+    if not issubclass(kind, MaskParams) or ACTION_MASK in spec.params:
+        return
+    router = Router(spec.engine)
+    options = [{}, *({name: each} for name, axis in spec.params.items() for each in axis.values)]
+    is_fused = all(router.choose(kind(each), None).name == "fused" for each in options)
+    if not (is_fused and kind.keeps_to_masks) and any(map(_may_have_mask, spec.envs)):
+        draft.params[ACTION_MASK] = False
+
+
+def _may_have_mask(env: str) -> bool:
+    """Told from its name, since an import loads no env. Of Gymnasium's own, only Taxi has one."""
+    entry = str(gym.registry[env].entry_point) if env in gym.registry else ""
+    is_known = is_arcade(env) or entry.startswith(("gymnasium.", "packtune."))
+    return not is_known or "Taxi" in entry

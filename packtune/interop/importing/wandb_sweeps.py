@@ -17,7 +17,7 @@ from packtune.interop.importing.draft import (
 )
 from packtune.interop.importing.wandb_commands import Parameter, script_for
 from packtune.interop.importing.wandb_distributions import axis_for
-from packtune.search_spaces.reading.other_names import OUR_PARAMETERS, our_name
+from packtune.search_spaces.reading.other_tools import OUR_PARAMETERS, our_name
 from packtune.search_spaces.schema.axes import LISTS
 from packtune.search_spaces.schema.commands import SETTINGS
 from packtune.secret_values import FROM_ENV

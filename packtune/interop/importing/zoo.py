@@ -7,7 +7,7 @@ from typing import Any
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr, suggestion
 from packtune.hyperparameters.registry import ALGORITHMS
-from packtune.hyperparameters.spelling import folded
+from packtune.hyperparameters.values import folded
 from packtune.interop.importing.atari import translate_sb3_wrapper
 from packtune.interop.importing.draft import (
     Draft,
@@ -19,7 +19,7 @@ from packtune.interop.importing.draft import (
 )
 from packtune.interop.importing.python_text import has_code, parsed
 from packtune.interop.importing.zoo_policies import policy_of, translate_policy
-from packtune.search_spaces.reading.other_files import is_zoo_entry
+from packtune.search_spaces.reading.other_tools import is_zoo_entry
 
 _ALGORITHMS = {"ppo": "PPO", "ppo_lstm": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3"}
 _RENAMED = {

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from packtune.errors import BadInput, not_one_of
-from packtune.hyperparameters.spelling import respelt
+from packtune.hyperparameters.values import respelt
 from packtune.interop.importing.draft import Draft, mapping
 from packtune.interop.importing.python_text import Code, parsed
 

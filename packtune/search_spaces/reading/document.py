@@ -18,7 +18,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.scalarint import ScalarInt
 
 from packtune.errors import BadInput, short_repr
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 from packtune.hyperparameters.registry import ALGORITHMS, OWN_TRAINERS
 from packtune.search_spaces.reading.nested_spaces import (
     spaces_in,

@@ -20,16 +20,15 @@ from packtune.errors import BadInput, close_name, not_one_of, short_repr, sugges
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
-from packtune.hyperparameters.spelling import folded, respelt, respelt_as
-from packtune.hyperparameters.values import explain, from_number_text
+from packtune.hyperparameters.values import explain, folded, from_number_text, respelt, respelt_as
+from packtune.search_spaces.reading.axis_reader import AxisReader, InvalidEntry
 from packtune.search_spaces.reading.document import (
     KeyPath,
     SpecSource,
     apply_overrides,
     read_document,
 )
-from packtune.search_spaces.reading.other_files import kind_of_file
-from packtune.search_spaces.reading.other_names import our_name
+from packtune.search_spaces.reading.other_tools import kind_of_file, our_name
 from packtune.search_spaces.reading.own_trainers import (
     column_for,
     name_by_columns,
@@ -38,7 +37,7 @@ from packtune.search_spaces.reading.own_trainers import (
     without_idle_keys,
 )
 from packtune.search_spaces.schema import axes
-from packtune.search_spaces.schema.axes import Axis, AxisReader, InvalidEntry
+from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import KEYS, SEARCHABLE_KEYS, Section, Spec
 from packtune.search_spaces.schema.wrappers import Wrappers
 

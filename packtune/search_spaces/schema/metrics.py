@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import PlainValidator
 
 from packtune.errors import not_one_of, short_repr
-from packtune.hyperparameters.spelling import respelt
+from packtune.hyperparameters.values import respelt
 
 METRICS_PREFIX, EVALUATION_PREFIX = "metrics.", "evaluation."
 EVALUATION_SCORE = f"{EVALUATION_PREFIX}score"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from packtune.cluster.requests import TrialRequest
-from packtune.engines.base import Allocation
+from packtune.engines.trainer import Allocation
 from packtune.resources.bundles import ONE
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner, Trial

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtune.engines.base import Evaluated, RunFailure
 from packtune.engines.fused.algorithms.base import FusedAlgorithm
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.evaluation import Evaluation, EvaluationPlan, Evaluator
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.state import Tensors
+from packtune.engines.trainer import Evaluated, RunFailure
 from packtune.envs.failures import EnvFailure
 from packtune.search_spaces.schema.spec import FinalEvaluation
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from packtune.engines.base import Allocation, Trainer
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.rllib.effects import why_unread
+from packtune.engines.trainer import Allocation, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput, describe_error, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.own_trainers import ESCAPED, OwnParams
-from packtune.hyperparameters.refusal import Refusal
+from packtune.hyperparameters.parameter import Refusal
 from packtune.process_state import importing
 from packtune.ray_compat import CONFIG_ATTRIBUTES, given_batch_per_learner, given_module_spec
 from packtune.search_spaces.configs import Config, Run

@@ -14,9 +14,8 @@ import numpy as np
 import ray.cloudpickle
 import torch
 
-from packtune.engines.base import Allocation, IterationResult, Outcome, PolicyWeights, RunFailure
 from packtune.engines.devices import set_up_device
-from packtune.engines.own.opaque import OpaqueTrainer
+from packtune.engines.own.base import OpaqueTrainer
 from packtune.engines.own.rllib_configs.callbacks import (
     callback_functions,
     has_callback_objects,
@@ -27,6 +26,7 @@ from packtune.engines.own.rllib_configs.callbacks import (
 from packtune.engines.own.rllib_configs.results import Result, never_logged
 from packtune.engines.rllib.trainer import NAN_IN_A_DISTRIBUTION, STRICT
 from packtune.engines.seeding import Stream, derived_seed
+from packtune.engines.trainer import Allocation, IterationResult, Outcome, PolicyWeights, RunFailure
 from packtune.envs.stepping.stalls import Stalled, StallWatch
 from packtune.errors import close_name
 from packtune.provenance.code_hashes import users_modules

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from packtune.engines.base import Allocation, Trainer
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.scripts.files import CODE_SUFFIXES, ScriptFiles, runs_module_in
 from packtune.engines.own.scripts.trainer import ScriptTrainer
+from packtune.engines.trainer import Allocation, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import suggestion
 from packtune.hyperparameters.own_trainers import ESCAPED

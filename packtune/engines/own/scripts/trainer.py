@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from packtune.engines.base import Allocation
 from packtune.engines.own.processes import Chunk, Launch
 from packtune.engines.own.reports import BadReport, Report
 from packtune.engines.own.scripts import wandb_scripts
@@ -16,6 +15,7 @@ from packtune.engines.own.scripts.printed import Lines
 from packtune.engines.own.scripts.sources import ScriptReports
 from packtune.engines.own.trainer import ProcessTrainer
 from packtune.engines.own.variables import STARTUP, device_name, trainer_variables
+from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.commands import (
     filled,

@@ -116,3 +116,26 @@ def our_name(name: str, parameters: Collection[str], where: str) -> str | None:
 def our_form(entry: Mapping[str, Any]) -> str | None:
     """Advice for a parameter whose values are written as W&B or Tune has them."""
     return next((f"packtune writes it as {_FORMS[key]}" for key in entry if key in _FORMS), None)
+
+
+WANDB, ZOO, RLLIB = "a W&B sweep file", "an RL Zoo file", "an RLlib experiment file"
+
+
+def is_zoo_entry(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and bool({"n_timesteps", "policy"} & entry.keys())
+
+
+def is_rllib_experiment(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "run" in entry and bool({"env", "config"} & entry.keys())
+
+
+def kind_of_file(data: Mapping[str, Any]) -> str | None:
+    """None for a spec, also for one in which some keys have another tool's names."""
+    if data.keys() & {"params", "script", "trainer", "rllib_config", "algorithm", "search"}:
+        return None
+    if "parameters" in data and data.keys() & {"program", "command", "method", "metric"}:
+        return None if data.keys() & {"env", "stop"} else WANDB
+    if is_rllib_experiment(data) or any(map(is_rllib_experiment, data.values())):
+        return RLLIB
+    is_zoo = is_zoo_entry(data) or any(map(is_zoo_entry, data.values()))
+    return ZOO if is_zoo and not data.keys() & {"env", "stop"} else None

@@ -6,6 +6,10 @@ from typing import Any
 
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.distribution.torch.torch_distribution import (
+    TorchDeterministic,
+    TorchSquashedGaussian,
+)
 from ray.rllib.core.models import base, configs
 from ray.rllib.core.models.torch.base import TorchModel
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -50,3 +54,17 @@ def use_encoder(config: Any, params: AlgorithmParams, env: EnvFacts, folder: Pat
     """Make an `AlgorithmConfig` build the config's `model` in place of RLlib's own MLP."""
     model = config.model_config | {_KEY: (params, env, folder)}
     config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(catalog_class=_Catalog))
+
+
+class _SquashedWhenGreedy(TorchSquashedGaussian):
+    def to_deterministic(self) -> TorchDeterministic:
+        return TorchDeterministic(loc=self.loc.tanh())
+
+
+def squash_greedy_actions(module: Any) -> None:
+    """Make a module that samples tanh(mean + noise) take tanh(mean) as its greedy action.
+
+    RLlib leaves out the tanh there, and so plays larger actions than the policy has learnt.
+    """
+    if module.get_inference_action_dist_cls() is TorchSquashedGaussian:
+        module.action_dist_cls = _SquashedWhenGreedy

@@ -12,13 +12,13 @@ from typing import Any
 import cloudpickle
 
 import packtune
-from packtune.engines.base import Allocation, Trainer
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.processes import REPORT_PIPE, Chunk, Launch
 from packtune.engines.own.reports import Report
 from packtune.engines.own.scripts.printed import Lines
 from packtune.engines.own.trainer import ProcessTrainer
 from packtune.engines.own.variables import device_name, trainer_variables
+from packtune.engines.trainer import Allocation, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
@@ -28,7 +28,7 @@ from packtune.secret_values import resolved
 from packtune.store.runs.checkpoints import EngineState
 from packtune.user_code import load_attribute, trying_user_code
 
-_MAIN = "packtune.engines.own.function_main"
+_MAIN = "packtune.engines.own.functions.main"
 
 
 class FunctionEngine(OwnEngine):

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from packtune.engines.own.run import Run
+from packtune.engines.own.functions.run import Run
 from packtune.provenance.code_hashes import UserCode
 from packtune.user_code import file_part, keep_own_name, load_attribute, load_module
 
