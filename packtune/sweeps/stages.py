@@ -127,7 +127,7 @@ class Stages:
             original = self._ledger.records.get(run.key)
             if not original or original.status != "finished":
                 continue
-            if not not_comparable(run.params.algorithm, original):
+            if not not_comparable(run.params.algorithm, original.conditions, original.resumed):
                 stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
                 padded_size = original.conditions.get("stack_size") or 0
                 again = (replace(run, rerun=number) for number in numbers)

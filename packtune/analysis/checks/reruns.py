@@ -71,7 +71,7 @@ def judge_reruns(runs: pd.DataFrame, history: pd.DataFrame, numbers: Sequence[in
     for original in originals:
         for number in numbers:
             rerun = by_key.get((original.run_id, number))
-            reason = not_comparable(original.algorithm, original)
+            reason = not_comparable(original.algorithm, original.replay, original.resumed)
             if reason := reason or _why_unusable(original, rerun):
                 missing[reason] += 1
                 continue

@@ -1,5 +1,6 @@
 """The outcome of a check."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,10 +24,10 @@ class Verdict:
         return f"{self.outcome.upper():<4}  {self.check}: {printable(self.detail)}"
 
 
-def not_comparable(algorithm: str, run: Any) -> str | None:
-    """Why a run cannot be reproduced exactly, or None if a rerun should match it."""
+def not_comparable(algorithm: str, conditions: Mapping[str, Any], resumed: Any) -> str | None:
+    """Why a run with this record cannot be reproduced exactly, or None if a rerun should match."""
     if params_class(algorithm).asynchronous:
         return f"{algorithm} is asynchronous"
-    if kernels := run.replay.get("unrepeatable"):
+    if kernels := conditions.get("unrepeatable"):
         return f"a GPU has no repeatable {kernels}"
-    return "resumed inexactly" if run.resumed == "inexactly" else None
+    return "resumed inexactly" if resumed == "inexactly" else None
