@@ -6,9 +6,9 @@ it began, and a released rule never changes, whatever the engines learn to suppo
 differently, add a rule.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from packtune.engines.base import Engine, Unsupported
 from packtune.engines.registry import ENGINES
@@ -24,6 +24,8 @@ class RoutingRule(NamedTuple):
 
     choose: Callable[[AlgorithmParams, EnvFacts | None], str]
     deciding_facts: Callable[[EnvFacts, EnvFacts], EnvFacts] = lambda own, first: own
+    mlp_beside: tuple[str, ...] = ()
+    """Settings beside which an image within a Dict or Tuple gets an MLP by default, and no CNN."""
 
 
 def _sets_what_only_rllib_has(params: AlgorithmParams) -> bool:
@@ -54,10 +56,12 @@ def _rule_3(params: AlgorithmParams, env: EnvFacts | None) -> str:
     return "rllib" if _sets_what_only_rllib_has(params) or has_other_actions else "fused"
 
 
+_MLP_BESIDE = ("normalize_observations", "rllib.model_config")
 ROUTING_RULES = {
     1: RoutingRule(_rule_1, lambda own, first: replace(first, image_parts=())),
-    2: RoutingRule(_rule_2),
-    3: RoutingRule(_rule_3),
+    2: RoutingRule(_rule_2, mlp_beside=_MLP_BESIDE),
+    3: RoutingRule(_rule_3, mlp_beside=_MLP_BESIDE),
+    4: RoutingRule(_rule_3),
 }
 
 
@@ -78,6 +82,9 @@ class Router:
 
     def deciding_facts(self, own: EnvFacts, first: EnvFacts) -> EnvFacts:
         return self._rule.deciding_facts(own, first)
+
+    def facts_for_model(self, env: EnvFacts, given: Mapping[str, Any]) -> EnvFacts:
+        return replace(env, image_parts=()) if any(map(given.get, self._rule.mlp_beside)) else env
 
     def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> Engine:
         return ENGINES[self._rule.choose(params, env) if self._wanted == "auto" else self._wanted]

@@ -113,8 +113,8 @@ class AlgorithmParams(Params):
     num_env_threads: SmallCount = reservation(1, "The threads of an Atari or envpool env.")
 
     @classmethod
-    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Values that replace the declared defaults on such an env, beside those `given`."""
+    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
+        """Values that replace the declared defaults on such an env."""
         return {}
 
     def with_step_budget(self, steps: int | None) -> Self:

@@ -34,6 +34,9 @@ class EngineChooser(Protocol):
         `own` are those of the config's own env, and `first` those of `EnvFinder.first`.
         """
 
+    def facts_for_model(self, env: EnvFacts, given: Mapping[str, Any]) -> EnvFacts:
+        """The deciding facts from which the default model is chosen, beside the `given` values."""
+
     def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> EngineProfile: ...
 
     def unsupported(
@@ -249,7 +252,8 @@ class AlgorithmPart(Part):
 
     def _unset_values(self, given: Values, env: EnvFacts | None) -> _Unset:
         kind = self.spec.params_class
-        for_env = kind.defaults_for_env(env, self._passed_through | given) if env else {}
+        facts = env and self._engines.facts_for_model(env, self._passed_through | given)
+        for_env = kind.defaults_for_env(facts) if facts else {}
         if env and env.has_mask and self._masks_by_default:
             for_env |= {ACTION_MASK: True}
         defaults = {**kind.defaults(), **for_env}

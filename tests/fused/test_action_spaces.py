@@ -157,9 +157,14 @@ def test_log_std_init_sets_the_spread_of_the_first_actions(params):
     assert wide - narrow == pytest.approx(1.5, abs=0.1)
 
 
-def test_an_image_among_vectors_gets_a_cnn():
-    params = prepare({"env": written("Dashboard"), "stop": {"iterations": 1}}).runs[0].params
-    assert params.model == "nature_cnn"
+@pytest.mark.parametrize("normalised", [False, True])
+def test_an_image_among_vectors_gets_a_cnn(normalised):
+    spec = tiny({"normalize_observations": normalised, "num_epochs": 1}, env=written("Dashboard"))
+    del spec["params"]["fcnet_hiddens"]
+    trainer = trainer_for(spec)
+    (result,) = trainer.iterate().values()
+    assert trainer.algorithm.params.model == "nature_cnn"
+    assert np.isfinite(result.weights).all()
 
 
 @pytest.mark.parametrize("engine", ["fused", pytest.param("rllib", marks=pytest.mark.ray)])

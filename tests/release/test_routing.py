@@ -16,7 +16,7 @@ from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.sweeps.preparation.preparing import prepare, prepare_spec
 from packtune.sweeps.resume.verification import verify_sweep
-from tests.helpers import BY_SCORE, probe, tiny
+from tests.helpers import BY_SCORE, probe, tiny, written
 from tests.release.samples import SAMPLES, copy_of
 
 LATER = max(ROUTING_RULES) + 1
@@ -70,6 +70,22 @@ def test_a_rule_says_whose_env_chooses_the_default_model(rule, models):
     )
     prepared = prepare_spec(reader.spec, reader.document, routing=rule)
     assert [config.params.model for config in prepared.configs] == models
+
+
+@pytest.mark.parametrize(("rule", "model"), [(2, "mlp"), (3, "mlp"), (4, "nature_cnn")])
+def test_a_normalised_image_within_a_dict_gets_a_cnn_from_rule_4(rule, model):
+    params = {"normalize_observations": True}
+    reader = SpecReader({"env": written("Dashboard"), "params": params, "stop": {"steps": 1}})
+    assert prepare_spec(reader.spec, reader.document, routing=rule).configs[0].params.model == model
+
+
+def test_rllibs_model_config_beside_an_image_within_a_dict_is_refused_from_rule_4():
+    rllib = {"model_config": {"use_lstm": True}}
+    spec = {"env": written("Dashboard"), "rllib": rllib, "stop": {"steps": 1}}
+    stored, new = SpecReader(spec), SpecReader(spec)
+    assert prepare_spec(stored.spec, stored.document, routing=3).configs[0].params.model == "mlp"
+    with pytest.raises(sweeps.BadInput, match="nature_cnn replaces"):
+        prepare_spec(new.spec, new.document, routing=4)
 
 
 def test_rule_1_does_not_follow_what_the_fused_engine_learns_later(monkeypatch):

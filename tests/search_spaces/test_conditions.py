@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import packtune
 from packtune.errors import BadInput
-from packtune.sweeps.preparation.preparing import prepare
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.sweeps.preparation.preparing import prepare, prepare_spec
 from tests.helpers import MODELS, prepare_as_stored, written
 
 RATES = {"lr": {"grid": [1e-4, 1e-3]}}
@@ -65,8 +66,10 @@ def test_the_default_model_gives_way_to_rllib_where_the_specs_own_is_left_out():
 
 
 def test_an_envs_default_model_does_not_see_it():
+    """Under routing rule 3, an image within a Dict gets an MLP where it is normalised."""
     params = RATES | {"normalize_observations": at_high_rate(True)}
-    configs = prepare(spec_of(params, env=written("Dashboard"))).configs
+    reader = SpecReader(spec_of(params, env=written("Dashboard")))
+    configs = prepare_spec(reader.spec, reader.document, routing=3).configs
     assert [each.params.model for each in configs] == ["nature_cnn", "mlp"]
 
 

@@ -109,7 +109,7 @@ class TwinCriticParams(ReplayParams):
     critic_lr: Positive = number(3e-4, "The Q nets' learning rate.")
 
     @classmethod
-    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
         return {}
 
     def net_size(self, env: EnvFacts) -> NetSize:

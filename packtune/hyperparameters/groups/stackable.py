@@ -34,8 +34,6 @@ from packtune.hyperparameters.values import (
 
 _IS_CNN = equals("model", *CNNS)
 _HAS_PROCESSES = Condition("num_env_processes is set", lambda p: p.num_env_processes > 0)
-# The first release gave an image within a Dict to an MLP, so specs with these must still get one.
-_NEED_AN_MLP = ("normalize_observations", "rllib.model_config")
 # A core does this many multiplications in about the time of a round trip to a GPU.
 _SMALL_STEP = 2**19
 
@@ -101,9 +99,7 @@ class StackableParams(AlgorithmParams):
     first_defaults: ClassVar[Mapping[str, Any]] = {"cuda_graphs": False}
 
     @classmethod
-    def defaults_for_env(cls, env: EnvFacts, given: Mapping[str, Any]) -> dict[str, Any]:
-        if env.image_parts and any(map(given.get, _NEED_AN_MLP)):
-            return {}
+    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
         are_bytes = all(image.uint8 for image in env.images)
         return {"model": "nature_cnn"} if env.has_frames and are_bytes else {}
 
