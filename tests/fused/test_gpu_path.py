@@ -10,13 +10,13 @@ from scipy import stats
 from packtune.engines.fused import stack
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.draws import CountedDraws, split_mix
+from packtune.engines.fused.episodes.summaries import DeviceSummariser, Summariser, weights_digest
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.reductions import IN_TORCH
 from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.rollout import Sampler
 from packtune.engines.fused.sampling.samplers import CpuSampler, HalvedSampler
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS
-from packtune.engines.fused.summaries import DeviceSummariser, Summariser, weights_digest
 from packtune.engines.seeding import Stream
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analysis
-from packtune.engines.fused.algorithms.transitions import SingleSteps, transitions
 from packtune.engines.fused.backends.updates import Round
-from packtune.engines.fused.replay import Replay, Transitions
+from packtune.engines.fused.replay.buffers import Replay, Transitions
+from packtune.engines.fused.replay.transitions import SingleSteps, transitions
 from packtune.store.files.storage import Storage
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, tiny_replay, train, trainer_for, training_for

@@ -10,10 +10,12 @@ import torch
 from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup, Update
+from packtune.engines.fused.device.gpu import Snapshot
 from packtune.engines.fused.device.transfers import PhaseClock, to_host
 from packtune.engines.fused.draws import draws_for
 from packtune.engines.fused.episodes.evaluations import Evaluations
 from packtune.engines.fused.episodes.metric_totals import MetricTotals
+from packtune.engines.fused.episodes.summaries import DeviceSummariser, Summariser, Summary
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import as_tensors, current_numbers
@@ -21,9 +23,7 @@ from packtune.engines.fused.rounds import rounds_for
 from packtune.engines.fused.sampling.samplers import sampler_for
 from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.snapshot import Snapshot
 from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS, MOMENTS, Arrays, Tensors
-from packtune.engines.fused.summaries import DeviceSummariser, Summariser, Summary
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable

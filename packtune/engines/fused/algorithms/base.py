@@ -19,7 +19,7 @@ from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.replay import Replay
+from packtune.engines.fused.replay.buffers import Replay
 from packtune.engines.fused.sampling.steps import LentEnvs, Outcomes, PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS

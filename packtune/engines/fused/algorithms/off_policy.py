@@ -15,7 +15,6 @@ from packtune.engines.fused.algorithms.base import (
     Update,
 )
 from packtune.engines.fused.algorithms.rewards import scaled_rewards, signed_rewards
-from packtune.engines.fused.algorithms.transitions import SingleSteps, transitions
 from packtune.engines.fused.backends.collector import CollectorInputs
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
@@ -24,7 +23,8 @@ from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_ho
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.replay import Replay, Transitions
+from packtune.engines.fused.replay.buffers import Replay, Transitions
+from packtune.engines.fused.replay.transitions import SingleSteps, transitions
 from packtune.engines.fused.sampling.steps import LentEnvs
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.precision import DTYPES

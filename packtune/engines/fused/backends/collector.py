@@ -8,7 +8,7 @@ from torch import Tensor
 
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.replay import Replay
+from packtune.engines.fused.replay.buffers import Replay
 from packtune.envs.spaces.actions import Axes
 from packtune.envs.stepping.run_envs import StepArrays
 

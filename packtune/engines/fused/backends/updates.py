@@ -11,7 +11,7 @@ from torch import Tensor
 from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.replay import Transitions
+from packtune.engines.fused.replay.buffers import Transitions
 from packtune.engines.fused.state import Tensors
 
 

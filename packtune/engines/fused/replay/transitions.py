@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.nets.distributions import legal
-from packtune.engines.fused.replay import Transitions
+from packtune.engines.fused.replay.buffers import Transitions
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.run_envs import FINAL
 
