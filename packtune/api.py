@@ -11,7 +11,6 @@ from packtune.cluster.connection import RayOptions
 from packtune.envs.torch_env import TorchEnv
 from packtune.errors import BadInput
 from packtune.process_state import interruptible
-from packtune.search_spaces.expansion import is_open_ended
 from packtune.search_spaces.reading.document import SpecSource
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.store.files.storage import Location
@@ -101,7 +100,7 @@ def expand(spec: SpecSource, *, overrides: Iterable[str] = ()) -> "pd.DataFrame"
         raise BadInput(
             f"{method} chooses configs from the results so far, so they cannot be listed in advance"
         )
-    if is_open_ended(prepared.spec):
+    if prepared.spec.search.is_open_ended:
         raise BadInput("search.seconds decides how many configs are drawn; give search.samples too")
     return config_frame(prepared.configs)
 

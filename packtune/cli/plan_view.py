@@ -12,7 +12,6 @@ from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
 from packtune.resources.planner import Plan, Planner, Trial
 from packtune.resources.sizing import is_auto
-from packtune.search_spaces.expansion import is_open_ended
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preset_advice import preset_hint
@@ -122,7 +121,7 @@ def _counts(spec: Spec, summary: PlanSummary) -> Iterator[str]:
         f"{envs} = {plural(summary.runs, 'run')} in {plural(summary.trials, 'trial')}{reruns}"
     )
     if spec.search.seconds:
-        more = ", and draws further configs" if is_open_ended(spec) else ""
+        more = ", and draws further configs" if spec.search.is_open_ended else ""
         yield f"it goes a batch at a time{more} until {spec.search.seconds:g} seconds are spent"
     limit = "the number of trials" if summary.limited_by == "trials" else summary.limited_by
     yield f"{plural(summary.concurrent_trials, 'trial')} at once, limited by {limit}"

@@ -258,7 +258,7 @@ def _yaml(written: Any) -> bytes:
 
 def _study(results: Results) -> bytes:
     """The whole sweep as an Optuna study in SQLite, with every config at the spec's budget."""
-    from packtune.search_spaces.studies import ConfigResult, write_study
+    from packtune.sweeps.searches.studies import ConfigResult, write_study
 
     rows, trials = results.configs_at_budget.set_index("config_id"), []
     for config_id in results.runs.sort_values("started")["config_id"].drop_duplicates():

@@ -27,30 +27,17 @@ def draw_limit(spec: Spec) -> int:
     return max(20, min(MAX_REPEATED_DRAWS, MAX_RUNS // grid_size(spec)))
 
 
-def first_samples(spec: Spec) -> int:
-    """How many samples are drawn before anything starts. Only the clock may bound the rest."""
-    search = spec.search
-    if search.method == "pbt":
-        return search.population
-    return search.samples or (search.batch if is_open_ended(spec) else 1)
-
-
-def is_open_ended(spec: Spec) -> bool:
-    """Whether it draws samples until its seconds are spent."""
-    search = spec.search
-    return bool(search.seconds and not search.samples) and search.method in ("random", "optuna")
-
-
 def most_samples(spec: Spec) -> int:
-    if not is_open_ended(spec):
-        return first_samples(spec)
+    """The most samples that a search may ever draw."""
+    if not spec.search.is_open_ended:
+        return spec.search.first_samples
     return MAX_RUNS // (grid_size(spec) * spec.runs_of_a_config * (1 + spec.checks.reruns))
 
 
 def size_fault(spec: Spec) -> str | None:
     """An error message if the spec asks for too many runs, judged without expanding it."""
     grid = grid_size(spec)
-    samples, seeds, repeats = first_samples(spec), len(spec.seeds), 1 + spec.checks.reruns
+    samples, seeds, repeats = spec.search.first_samples, len(spec.seeds), 1 + spec.checks.reruns
     total = (grid * samples * seeds + spec.checks.finalists * spec.checks.confirm_seeds) * repeats
     total, envs = total * len(spec.envs), f" x {len(spec.envs)} envs" if spec.envs[1:] else ""
     if total <= MAX_RUNS:
@@ -109,7 +96,7 @@ def new_configs(space: Space) -> Iterator[list[Config]]:
 
 def expand(space: Space) -> list[Config]:
     """List the distinct configs of the samples that are known at the start."""
-    draws = itertools.islice(new_configs(space), first_samples(space.spec))
+    draws = itertools.islice(new_configs(space), space.spec.search.first_samples)
     return list(itertools.chain.from_iterable(draws))
 
 

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
 
 from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import FinalEvaluation, Recovery, Stop
 from packtune.secret_values import Mask
 from packtune.store.files.ownership import FolderKey
-from packtune.store.generations import Generation
+from packtune.store.folder import Folder
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import has_stopped
-from packtune.worker.population import Population
 
 
 class EvaluationRequest(NamedTuple):
@@ -45,7 +44,7 @@ class Job:
     evaluation: EvaluationRequest | None = None
     extended_to: int | None = None
     pause_after: int | None = None
-    population: Population | None = None
+    on_pause: "PauseHook | None" = None
     step_budget: int | None = None
 
     def pauses(self, record: RunRecord) -> bool:
@@ -75,12 +74,31 @@ class Job:
             return False
         return wanted.at_pauses or has_stopped(self.stop, record)
 
-    def in_generation(self, generation: Generation) -> "Job":
-        """This job of a population's member, with that generation's schedule and pause."""
-        assert self.population
-        config = self.population.scheduled(self.run.config, generation)
-        pause = self.population.pause_after(config, generation)
-        return replace(self, run=replace(self.run, config=config), pause_after=pause)
+
+class Continuation(NamedTuple):
+    """How a paused run goes on: under `job`, and as an exact copy of the run `copy_of`, if any."""
+
+    job: Job
+    copy_of: str | None = None
+
+
+class PauseHook(Protocol):
+    """Takes a search method's decision inside a trial, so that paused runs need not leave it.
+
+    It only saves time: where a trial lacks some of the runs, the driver takes the same decision.
+    It travels with the jobs, so it must pickle.
+    """
+
+    def up_to_date(self, jobs: Sequence[Job], folder: Folder) -> list[Job]:
+        """These jobs as they are after the decisions that an earlier trial may have stored."""
+
+    def can_decide(self, jobs: Sequence[Job]) -> bool:
+        """Whether a decision is due now that these jobs have paused, and needs no other runs."""
+
+    def decide(
+        self, jobs: Sequence[Job], records: Sequence[RunRecord], folder: Folder
+    ) -> list[Continuation]:
+        """Take the decision, store it in the folder, and say how each job's run goes on."""
 
 
 def halves(jobs: Sequence[Job]) -> list[tuple[Job, ...]]:

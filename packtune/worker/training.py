@@ -1,6 +1,7 @@
 """Trains the runs of one trial, and says when each has ended. Needs no Ray."""
 
 import contextlib
+import copy
 import dataclasses
 import time
 import uuid
@@ -20,7 +21,6 @@ from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import Scoreboard, has_stopped
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
 from packtune.worker.evaluating import evaluate, recall_evaluations
-from packtune.worker.exchanging import exchange, is_whole_population_paused
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.resuming import resume_point
 from packtune.worker.run_environment import RunEnvironment
@@ -52,10 +52,8 @@ class Training:
 
     def _take_up(self, jobs: Sequence[Job]) -> None:
         self._saved: dict[str, EngineState] = {}
-        if jobs and (population := jobs[0].population):
-            # An earlier trial may have gone through generations since the driver made these jobs.
-            self._generation = population.latest(self._saver.folder)
-            jobs = [job.in_generation(self._generation) for job in jobs]
+        if jobs and (hook := jobs[0].on_pause):
+            jobs = hook.up_to_date(jobs, self._saver.folder)
         self._active = {job.run.key: self._activate(job) for job in jobs}
         self._records |= {key: active.record for key, active in self._active.items()}
         self._books = Bookkeeper(self._active, self._trial_spec.gpus, self._saver.video)
@@ -188,8 +186,8 @@ class Training:
             self._books.catch_up()
         if noted := self._active if records_due or checkpoints_due else ended:
             self._environment.note(trainer, (self._active[key].record for key in noted))
-        if is_whole_population_paused(self._active, ended):
-            ended = self._exchange(ended, trainer)
+        if len(ended) == len(self._active) and not any(ended.values()):
+            ended = self._try_to_go_on(ended, trainer)
         self._retire(ended)
         if records_due:
             with self._saver.timed(self._record_timer):
@@ -199,11 +197,24 @@ class Training:
                 for active in self._active.values():
                     self._saver.periodic_checkpoint(active.record, active.scoreboard, trainer)
 
-    def _exchange(self, paused: Ended, trainer: Trainer) -> Ended:
-        """Returns the runs that leave the trial all the same."""
-        if failures := evaluate(self._active.values(), trainer):
+    def _try_to_go_on(self, paused: Ended, trainer: Trainer) -> Ended:
+        """Let the jobs' `on_pause` keep the runs, which have all paused. Returns those that end."""
+        runs = self._active.values()
+        jobs = [active.job for active in runs]
+        if not (hook := jobs[0].on_pause) or not hook.can_decide(jobs):
+            return paused
+        if failures := evaluate(runs, trainer):
             return paused | failures
-        self._generation = exchange(self._active, self._generation, trainer, self._saver)
+        self._saver.wait()
+        for job, source in hook.decide(jobs, [each.record for each in runs], self._saver.folder):
+            active = self._active[job.run.key]
+            active.job = job
+            if source:
+                trainer.copy_run(source, job.run)
+                vars(active.record).update(vars(copy.deepcopy(self._active[source].record)))
+                active.record.assign_to(job.run)
+                active.scoreboard = copy.deepcopy(self._active[source].scoreboard)
+                self._saver.start_afresh(active.record)
         self._note_inexact(trainer)
         self._open_books(trainer)
         return {}

@@ -157,7 +157,7 @@ def test_one_sweep_compares_two_algorithms_over_envs_and_exports_its_winner(tmp_
 @pytest.mark.usefixtures("without_ray")
 @pytest.mark.slow
 def test_optuna_chooses_the_algorithm_and_compares_batches_on_one_scale(tmp_path, monkeypatch):
-    from packtune.search_spaces import studies
+    from packtune.sweeps.searches import studies
 
     told, suggest = [], studies.suggest
     monkeypatch.setattr(studies, "suggest", lambda *given: told.append(given[3]) or suggest(*given))

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 import packtune
 from packtune.engines.fused.stack import Stack
-from packtune.search_spaces.mutation import mutated
 from packtune.search_spaces.schema.axes import Axis
 from packtune.store.folder import Folder
 from packtune.store.generations import read_generations
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.worker.population import Population
+from packtune.sweeps.searches.population import Population, mutated
 from tests.helpers import fingerprints, learnt, render, scripted_record, tiny, tiny_replay
 
 pytestmark = pytest.mark.usefixtures("without_ray")
@@ -155,12 +154,12 @@ def test_a_member_that_diverges_is_replaced(tmp_path):
 def test_only_a_member_that_is_worse_or_broken_is_replaced(scores, copies):
     prepared = prepare(PPO | {"seeds": 1})
     population, ids = (
-        Population.of(prepared.spec, prepared.configs),
+        Population.at_start(prepared.spec, SEARCH["interval"], prepared.configs),
         [c.config_id for c in prepared.configs],
     )
     pairs = zip(prepared.runs, scores, strict=True)
     records = [scripted_record(run, s if isinstance(s, str) else [s]) for run, s in pairs]
-    schedules = population.following(population.first, records).schedules
+    schedules = population.following(records).generation.schedules
     found = {
         ids.index(n): ids.index(each[1]["parent"]) for n, each in schedules.items() if each[1:]
     }

@@ -7,12 +7,12 @@ import pytest
 
 import analysis
 from packtune.errors import BadInput
-from packtune.search_spaces.studies import ConfigResult, as_trials
 from packtune.store.batches import read_batches
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.resume.compatibility import refuse_contradictions
 from packtune.sweeps.resume.ledger import Ledger
+from packtune.sweeps.searches.studies import ConfigResult, as_trials
 from packtune.sweeps.stages import Stages
 from tests.helpers import scripted_record, tiny, write_manifest
 

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -118,7 +118,9 @@ class SpecReader:
         key_axes = {key: axis for key, axis in searched.items() if axis}
         for key in [key for key in KEYS if key in data]:
             kind: Any = dict[str, Any] if key == "params" else KEYS[key]
-            self._refuse_unknown_keys((key,), kind, data[key])
+            # The keys of `search` depend on its method, which checks them later.
+            for path, message in unknown_keys((key,), kind, data[key]) if key != "search" else ():
+                self.document.add_problem(path, message)
             try:
                 values[key] = TypeAdapter(kind).validate_python(data[key])
             except ValidationError as error:
@@ -201,18 +203,6 @@ class SpecReader:
             self.document.add_problem(("score_ranges", env), not_one_of(env, spec.envs))
         if missing := [env for env in spec.envs if env not in spec.score_ranges]:
             self.document.add_problem(("score_ranges",), f"has no range for {', '.join(missing)}")
-
-    def _refuse_unknown_keys(self, path: KeyPath, kind: Any, value: Any) -> None:
-        inner = typing.get_args(kind)
-        for option in (kind, *inner, *(each for part in inner for each in typing.get_args(part))):
-            if isinstance(option, type) and issubclass(option, Section) and isinstance(value, dict):
-                known = option.model_fields
-                for key in value:
-                    if key in known:
-                        self._refuse_unknown_keys((*path, key), known[key].annotation, value[key])
-                    else:
-                        hint = our_name(key, (), str(path[0])) or suggestion(key, known)
-                        self.document.add_problem((*path, key), f"unknown key; {hint}")
 
     def _params(self, entries: dict[str, Any], spec: Spec) -> dict[str, Axis]:
         params = {}
@@ -334,6 +324,20 @@ class SpecReader:
                 ("stop",),
                 "needs a hard budget: steps, iterations or seconds (a reward may never be reached)",
             )
+
+
+def unknown_keys(path: KeyPath, kind: Any, value: Any) -> Iterator[tuple[KeyPath, str]]:
+    """Each key within `value` that no section of the type `kind` has, with advice."""
+    inner = typing.get_args(kind)
+    for option in (kind, *inner, *(each for part in inner for each in typing.get_args(part))):
+        if isinstance(option, type) and issubclass(option, Section) and isinstance(value, dict):
+            known = option.model_fields
+            for key in value:
+                if key in known:
+                    yield from unknown_keys((*path, key), known[key].annotation, value[key])
+                else:
+                    hint = our_name(key, (), str(path[0])) or suggestion(key, known)
+                    yield (*path, key), f"unknown key; {hint}"
 
 
 def _preset_fault(preset: str | None, algorithm: str) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -64,18 +64,15 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Halving(Section):
-    """Successive halving: prunes `rungs` times, each time keeping one config in `factor`."""
-
-    factor: Annotated[Number, Field(gt=1, le=100)] = 4.0
-    rungs: Annotated[Count, Field(le=10)] = 1
-
-
 class Search(Section):
-    """How configs are chosen, and the objective by which they are ranked.
+    """The keys of `search` that every method has: how much to search, and what to rank by.
 
-    `method` and `objective` are checked against their registries when a sweep is prepared.
+    A method adds keys of its own in a subclass, in its file under sweeps/searches/. That subclass
+    takes this one's place when a sweep is prepared. Until then such keys are kept unchecked, so a
+    folder can be read without its method's code.
     """
+
+    model_config = ConfigDict(extra="allow")
 
     method: str = "grid"
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
@@ -83,17 +80,22 @@ class Search(Section):
     seconds: Positive | None = None
     objective: Annotated[str, Field(min_length=1)] | None = None
     direction: Literal["max", "min"] | None = None
-    sampler: Literal["tpe", "random", "gp"] = "tpe"
-    batch: Annotated[Count, Field(le=10_000)] = 8
-    overlap: Flag = False
-    halving: Halving | None = None
-    population: Annotated[Count, Field(ge=2, le=10_000)] = 8
-    interval: Count | None = None
 
-    @field_validator("halving", mode="before")
     @classmethod
-    def _halving_from_flag(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+    def of(cls, spec: "Spec") -> Self:
+        """The `search` of a prepared spec, typed as its method's subclass."""
+        assert isinstance(spec.search, cls)
+        return spec.search
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether it draws samples until its seconds are spent."""
+        return bool(self.seconds and not self.samples)
+
+    @property
+    def first_samples(self) -> int:
+        """How many random samples are drawn, checked and planned before anything trains."""
+        return self.samples or 1
 
 
 class Stop(Section):
@@ -492,13 +494,6 @@ class Spec:
     def result_columns(self) -> list[str]:
         """The columns that its metrics and its final evaluation add to the frames."""
         return [*(each.column for each in self.all_metrics), *self.evaluation_columns]
-
-    @property
-    def rungs(self) -> list[int]:
-        """The step counts at which successive halving prunes."""
-        halving, steps = self.search.halving, self.stop.steps or 0
-        levels = range(halving.rungs, 0, -1) if halving else ()
-        return [max(round(steps / halving.factor**level), 1) for level in levels if halving]
 
     @property
     def held_out_seeds(self) -> list[int]:

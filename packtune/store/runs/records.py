@@ -85,6 +85,9 @@ class RunRecord:
         """Take this run's ids, parameters and schedule, and keep all results."""
         vars(self).update(_identity(run))
 
+    def has_schedule_of(self, run: Run) -> bool:
+        return self.schedule == [change._asdict() for change in run.config.schedule]
+
     def masked(self, mask: Mask) -> "RunRecord":
         """This record as it is stored and shown, with no secret in it."""
         if not mask:

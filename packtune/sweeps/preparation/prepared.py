@@ -10,7 +10,7 @@ from packtune.resources.device_split import DeviceSplitter
 from packtune.resources.machines.nodes import Node, require_accelerator, with_accelerator
 from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config, Run
-from packtune.search_spaces.expansion import first_samples, grid_size, is_open_ended
+from packtune.search_spaces.expansion import grid_size
 from packtune.search_spaces.reading.document import Document
 from packtune.search_spaces.schema.spec import Spec
 from packtune.search_spaces.space import Space
@@ -46,7 +46,11 @@ class PreparedSweep:
     @property
     def _config_count(self) -> int:
         """Those of the whole search, though an adaptive one knows only some."""
-        samples = _OPEN_ENDED_SAMPLES if is_open_ended(self.spec) else first_samples(self.spec)
+        samples = (
+            _OPEN_ENDED_SAMPLES
+            if self.spec.search.is_open_ended
+            else self.spec.search.first_samples
+        )
         return max(len(self.configs), samples * grid_size(self.spec))
 
     @cached_property

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 from collections.abc import Iterable, Set
+from dataclasses import replace
 
 from packtune.analysis.objectives.registry import objective_faults
 from packtune.engines.own.registry import OWN_ENGINES
@@ -23,7 +24,7 @@ from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.secret_checks import secret_faults
 from packtune.sweeps.preparation.spec_warnings import spec_warnings
 from packtune.sweeps.preparation.starting_policy import described, fit_faults, read_starting_policy
-from packtune.sweeps.searches.registry import SEARCH_METHODS
+from packtune.sweeps.searches.registry import SEARCH_METHODS, read_search
 from packtune.user_code import load_attribute, trying_user_code
 
 
@@ -48,7 +49,7 @@ def prepare_spec(
     `routing` is the version of the engine-choosing rule that an existing sweep folder keeps.
     `is_set_up` says that the spec's `setup` has run. `start` is the policy of its `start_from`.
     """
-    _check_search(spec, document, faulty)
+    spec = _with_checked_search(spec, document, faulty)
     if too_large := size_fault(spec):
         document.add_problem(("params",) if spec.searched else ("seeds",), too_large)
         document.raise_problems()
@@ -108,23 +109,16 @@ def _space_of_own_trainer(spec: Spec, document: Document, faulty: Set[str]) -> S
     return Space(spec, lambda part: OwnTrainerPart(part, engine))
 
 
-def _check_search(spec: Spec, document: Document, faulty: Set[str]) -> None:
+def _with_checked_search(spec: Spec, document: Document, faulty: Set[str]) -> Spec:
     if "search" in faulty:
-        return
-    for path, message in objective_faults(spec, not faulty & {"stop", "checks"}):
+        return spec
+    search, faults = read_search(spec.search)
+    if search:
+        spec = replace(spec, search=search)
+        faults += SEARCH_METHODS[search.method].spec_faults(spec, faulty)
+    for path, message in (*objective_faults(spec, not faulty & {"stop", "checks"}), *faults):
         document.add_problem(path, message)
-    method = SEARCH_METHODS.get(spec.search.method)
-    if method is None:
-        document.add_problem(("search", "method"), not_one_of(spec.search.method, SEARCH_METHODS))
-        return
-    changed = spec.search.model_dump(exclude_defaults=True).keys() - set(method.options)
-    # Under a time budget, grid and random search go by batches too.
-    changed -= {"batch"} if spec.search.seconds and not method.is_adaptive else set()
-    for name, other in SEARCH_METHODS.items():
-        for key in [key for key in other.options if key in changed]:
-            document.add_problem(("search", key), f"needs 'method: {name}'")
-    for path, message in method.spec_faults(spec, faulty):
-        document.add_problem(path, message)
+    return spec
 
 
 def _check_setup(spec: Spec, document: Document) -> None:

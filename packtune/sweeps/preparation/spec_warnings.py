@@ -13,6 +13,7 @@ from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.policy_keeping import policy_warnings
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.secret_checks import secret_warnings
+from packtune.sweeps.searches.registry import SEARCH_METHODS
 
 
 def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
@@ -34,13 +35,7 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[tuple[KeyPath, str]]:
         for each in ENGINES.values():
             yield from each.spec_warnings(part, own)
 
-    inexact = (config.engine.name for config in configs if not config.engine.resumes_exactly)
-    if spec.search.halving and (engine_name := next(inexact, None)):
-        yield (
-            ("search", "halving"),
-            f"the {engine_name} engine resumes inexactly at each rung, so reruns cannot check it",
-        )
-
+    yield from SEARCH_METHODS[spec.search.method].warnings(spec, configs)
     yield from _env_warnings(spec, configs)
 
     flattened = (config.env.facts for config in configs if config.params.model == "mlp")
@@ -69,12 +64,3 @@ def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPa
     envs = [config.env.facts for config in configs]
     if trouble := next((env.trouble for env in envs if env.trouble), None):
         yield ("env",), f"when it was tried on this machine, {trouble}"
-
-    unsaved = next((env.why_unsaved for env in envs if env.why_unsaved), None)
-    if spec.search.halving and unsaved:
-        yield ("search", "halving"), f"runs resume inexactly at each rung, since {unsaved}"
-    if spec.search.interval and unsaved:
-        yield (
-            ("search", "interval"),
-            f"an exchange begins new episodes and is not exact, since {unsaved}",
-        )

@@ -18,7 +18,7 @@ from packtune.store.stored_secrets import without_secrets
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.search_clock import has_run_out
-from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
+from packtune.sweeps.searches.registry import SEARCH_METHODS, read_search, search_for
 
 _RUN_DEFINING_KEYS = (
     "env",
@@ -52,7 +52,7 @@ def refuse_contradictions(
     never took a step hold nothing, so a spec that was wrong can be corrected in place. A manifest
     that `is_rebuilt` does not know the old spec, so only the runs are checked.
     """
-    before, spec = manifest.read_spec(), _as_stored(prepared.spec)
+    before, spec = map(_with_method_keys, (manifest.read_spec(), _as_stored(prepared.spec)))
     stored = [
         record for record in ledger.records.values() if record.iterations and not record.rerun
     ]
@@ -110,12 +110,18 @@ def _as_stored(spec: Spec) -> Spec:
     return load_spec(masked).under_defaults(spec.defaults) if originals else spec
 
 
+def _with_method_keys(spec: Spec) -> Spec:
+    """With the keys of its own search method filled in, and those of other methods left out."""
+    return replace(spec, search=read_search(spec.search)[0] or spec.search)
+
+
 def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
     """Describe the forbidden changes to an adaptive search.
 
     Its earlier choices rest on its space and settings, so only `samples` and `seconds` may change.
     """
-    if not any(SEARCH_METHODS[each.search.method].is_adaptive for each in (before, spec)):
+    methods = (SEARCH_METHODS.get(each.search.method) for each in (before, spec))
+    if not any(method and method.is_adaptive for method in methods):
         return
     old, new = before.search.model_dump(), spec.search.model_dump()
     if not old["samples"] or (new["samples"] or math.inf) > old["samples"]:

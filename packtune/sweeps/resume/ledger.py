@@ -161,8 +161,8 @@ class Ledger:
 
 def _is_done(job: Job, record: RunRecord) -> bool:
     if record.status in BROKEN:
-        # A population's member gets another schedule when it is replaced.
-        return record.schedule == [change._asdict() for change in job.run.config.schedule]
+        # A broken run is tried again only once its search has given it another schedule.
+        return record.has_schedule_of(job.run)
     if record.status == "skipped":
         return True
     is_finished = record.status == "finished" and has_stopped(job.stop, record)

@@ -1,61 +1,77 @@
-"""The base class that every search method implements."""
+"""The contract of a search method: the keys of `search` that it takes, and which runs come next."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import ClassVar
 
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.reading.document import KeyPath
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import Search, Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.worker.jobs import Job
+
+Faults = Iterable[tuple[KeyPath, str]]
+"""Messages for the user, each with the key of the spec that it is about."""
 
 
 class SearchMethod(ABC):
     """Decides which runs a sweep trains, given the results that its folder holds.
 
-    The driver asks for `jobs` at the start, and again whenever a trial has ended. A method keeps
-    its decisions in the folder, so that a resumed sweep takes the same ones.
+    The driver makes one for each launch, and calls `jobs` at the start and whenever a trial has
+    ended. A resumed sweep must take the same decisions, so a method either stores them in the
+    folder or derives them from the stored runs alone. The class methods check a spec beforehand.
     """
 
+    keys: ClassVar[type[Search]] = Search
+    """The schema of its `search` section. To add keys, subclass `Search`, with defaults."""
     is_adaptive: ClassVar[bool] = False
-    """Whether later configs depend on earlier results. A stored sweep's space is then fixed."""
-    options: ClassVar[tuple[str, ...]] = ()
-    """The keys under `search` that it reads, beyond those that every method has."""
+    """Whether later configs depend on earlier results. If so, a stored sweep may change neither
+    its space nor any key of `search` other than `samples` and `seconds`."""
     fixed_keys: ClassVar[tuple[str, ...]] = ()
-    """Further keys of the spec on which its decisions rest, so that a stored sweep keeps them."""
+    """Further keys of the spec that a stored sweep may not change, since decisions rest on them."""
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         self.spec, self.ledger = prepared.spec, ledger
         self.repairs: list[str] = []
-        """A line on each of its stored decisions that was lost, and has been taken again."""
+        """A line for the user on each stored decision that was lost, and has been taken again."""
 
     @classmethod
-    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:
-        """Yield the key and message of each fault that the spec has under this method.
-
-        `faulty` names the entries that did not validate.
-        """
+    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Faults:
+        """Why this method refuses a spec. `faulty` names the entries that did not validate."""
         if not (spec.search.samples or spec.search.seconds):
             method = spec.search.method
             yield ("search", "samples"), f"is required by method {method}, unless it has seconds"
 
     @classmethod
-    def config_faults(cls, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
-        """As `spec_faults`, for what shows only once a valid spec is expanded."""
-        return iter(())
+    def config_faults(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
+        """Why it refuses a valid spec, where that shows only in the first samples' configs."""
+        return ()
+
+    @classmethod
+    def warnings(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
+        """What the user should know before these configs are trained under this method."""
+        return ()
 
     @classmethod
     def runs_at_once(cls, spec: Spec) -> int | None:
-        """The most runs that it asks for at a time, if that is not all of them."""
+        """The most runs that it asks for at a time, for the plan. None if it asks for all."""
         return None
 
     @property
     @abstractmethod
     def configs(self) -> list[Config]:
-        """The configs that the search has asked for so far."""
+        """The configs that it has asked for so far, those of earlier launches included."""
 
     @abstractmethod
     def jobs(self, busy: Set[str]) -> list[Job]:
-        """Returns the jobs to start now. `busy` holds the keys of the queued and training runs."""
+        """The jobs to start now. `busy` holds the keys of the queued and training runs.
+
+        The search is over when there are neither. `ledger.job` makes a run's job, and
+        `ledger.missing` drops those whose results the folder holds.
+        """
+
+
+def why_unsaved(configs: Sequence[Config]) -> str | None:
+    """Why the envs of one of these configs cannot be saved, which makes each pause inexact."""
+    return next(filter(None, (config.env.facts.why_unsaved for config in configs)), None)

@@ -1,16 +1,37 @@
 """Grid search and random search, whose configs do not depend on any result."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from itertools import islice
+from typing import Annotated
 
+from pydantic import Field
+
+from packtune.hyperparameters.values import Count
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.expansion import first_samples, most_samples, new_configs
-from packtune.search_spaces.reading.document import KeyPath
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.expansion import most_samples, new_configs
+from packtune.search_spaces.schema.spec import Search, Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
-from packtune.sweeps.searches.base import SearchMethod
+from packtune.sweeps.searches.base import Faults, SearchMethod
 from packtune.worker.jobs import Job
+
+
+class BatchKeys(Search):
+    """`batch` is the number of samples that are asked for together."""
+
+    batch: Annotated[Count, Field(le=10_000)] = 8
+
+    @property
+    def first_samples(self) -> int:
+        return self.batch if self.is_open_ended else super().first_samples
+
+
+class GridKeys(BatchKeys):
+    """A grid has an end, however many seconds it is given."""
+
+    @property
+    def is_open_ended(self) -> bool:
+        return False
 
 
 class RandomSearch(SearchMethod):
@@ -20,19 +41,27 @@ class RandomSearch(SearchMethod):
     So whole configs finish in turn, and it can draw further ones for as long as there is time.
     """
 
+    keys = BatchKeys
+
+    @classmethod
+    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Faults:
+        yield from _batch_faults(spec)
+        yield from super().spec_faults(spec, faulty)
+
     @classmethod
     def runs_at_once(cls, spec: Spec) -> int | None:
-        return spec.search.batch * spec.runs_of_a_config if spec.search.seconds else None
+        return BatchKeys.of(spec).batch * spec.runs_of_a_config if spec.search.seconds else None
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
         spec, self._configs, self._asked = prepared.spec, list(prepared.configs), 0
-        first, most = first_samples(spec), most_samples(spec)
+        self._full_batch = BatchKeys.of(spec).batch
+        first, most = spec.search.first_samples, most_samples(spec)
         self._draws = islice(new_configs(prepared.space), first, most) if most > first else iter(())
         stored = {record.config_id for record in ledger.records.values()}
         unknown = stored - {config.config_id for config in self._configs}
         # A stored config that the spec asks for follows at most two batches that never began.
-        for added in islice(self._draws, len(stored) + 2 * spec.search.batch) if unknown else ():
+        for added in islice(self._draws, len(stored) + 2 * self._full_batch) if unknown else ():
             self._configs += added
             if not (unknown := unknown - {config.config_id for config in added}):
                 break
@@ -53,11 +82,14 @@ class RandomSearch(SearchMethod):
 
     @property
     def _batch(self) -> int:
-        """Envs train one after another, so small batches come first and give an early result."""
+        """How many configs to ask for next.
+
+        Several envs train one after another, so there the first batches are small and end early.
+        """
         spec = self.spec
         if not spec.search.seconds:
             return len(self._configs)
-        return min(spec.search.batch, self._asked + 1) if spec.envs[1:] else spec.search.batch
+        return min(self._full_batch, self._asked + 1) if spec.envs[1:] else self._full_batch
 
     def _next_configs(self) -> list[Config]:
         count = self._batch
@@ -69,10 +101,13 @@ class RandomSearch(SearchMethod):
 
 
 class GridSearch(RandomSearch):
-    """Asks for all its runs at once, as `RandomSearch` does, but allows no sampled parameter."""
+    """Trains every combination of the `grid` values: a random search with nothing to sample."""
+
+    keys = GridKeys
 
     @classmethod
-    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Faults:
+        yield from _batch_faults(spec)
         for name, axis in spec.params.items():
             if axis.sampled:
                 advice = "add 'search: {method: random, samples: N}' or use grid"
@@ -82,3 +117,8 @@ class GridSearch(RandomSearch):
                 )
         if spec.search.samples:
             yield ("search", "samples"), "a grid search takes no samples"
+
+
+def _batch_faults(spec: Spec) -> Faults:
+    if BatchKeys.of(spec).batch != BatchKeys().batch and not spec.search.seconds:
+        yield ("search", "batch"), "needs 'method: optuna', or search.seconds"

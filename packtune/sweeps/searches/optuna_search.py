@@ -1,24 +1,47 @@
 """The search of `method: optuna`. Optuna itself is imported only once a batch is suggested."""
 
 import math
-from collections.abc import Iterator, Set
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence, Set
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
 
 from packtune.analysis.objectives.fitness import config_fitness, undecided_configs
 from packtune.errors import BadInput, short_repr
+from packtune.hyperparameters.values import Count, Flag, Number
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
-from packtune.search_spaces.reading.document import KeyPath
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import Section, Spec
 from packtune.secret_values import Mask
 from packtune.store.batches import Batch, read_batches
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
-from packtune.sweeps.searches.base import SearchMethod
+from packtune.sweeps.searches.base import Faults, SearchMethod, why_unsaved
+from packtune.sweeps.searches.listed import BatchKeys
 from packtune.worker.jobs import Job
 
 if TYPE_CHECKING:
-    from packtune.search_spaces.studies import ConfigResult
+    from packtune.sweeps.searches.studies import ConfigResult
+
+
+class Halving(Section):
+    """Successive halving: prunes `rungs` times, each time keeping one config in `factor`."""
+
+    factor: Annotated[Number, Field(gt=1, le=100)] = 4.0
+    rungs: Annotated[Count, Field(le=10)] = 1
+
+    def steps_of_rungs(self, budget: int) -> list[int]:
+        return [max(round(budget / self.factor**level), 1) for level in range(self.rungs, 0, -1)]
+
+
+class OptunaKeys(BatchKeys):
+    """With `overlap`, a batch is suggested while the one before it still trains."""
+
+    sampler: Literal["tpe", "random", "gp"] = "tpe"
+    overlap: Flag = False
+    halving: Annotated[
+        Halving | None, BeforeValidator(lambda v: ({} if v else None) if type(v) is bool else v)
+    ] = None
 
 
 class OptunaSearch(SearchMethod):
@@ -28,26 +51,36 @@ class OptunaSearch(SearchMethod):
     end, and with it the number of cores, changes nothing.
     """
 
-    is_adaptive = True
-    options = ("sampler", "batch", "overlap", "halving")
+    keys, is_adaptive = OptunaKeys, True
 
     @classmethod
-    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Faults:
         yield from super().spec_faults(spec, faulty)
+        search = OptunaKeys.of(spec)
         if not faulty and not any(axis.sampled for axis in spec.params.values()):
             yield ("search", "method"), "optuna needs a sampled parameter"
-        if spec.search.halving and spec.search.sampler == "gp":
+        if search.halving and search.sampler == "gp":
             yield ("search", "sampler"), "gp cannot learn from pruned configs; use tpe with halving"
-        if spec.search.halving and not spec.stop.steps and "stop" not in faulty:
+        if search.halving and not spec.stop.steps and "stop" not in faulty:
             yield ("search", "halving"), "needs stop.steps to place its rungs"
 
     @classmethod
+    def warnings(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
+        if not OptunaKeys.of(spec).halving:
+            return
+        if engine := next((c.engine.name for c in configs if not c.engine.resumes_exactly), None):
+            reason = f"the {engine} engine resumes inexactly at each rung"
+            yield ("search", "halving"), f"{reason}, so reruns cannot check it"
+        if unsaved := why_unsaved(configs):
+            yield ("search", "halving"), f"runs resume inexactly at each rung, since {unsaved}"
+
+    @classmethod
     def runs_at_once(cls, spec: Spec) -> int:
-        return spec.search.batch * grid_size(spec) * spec.runs_of_a_config
+        return OptunaKeys.of(spec).batch * grid_size(spec) * spec.runs_of_a_config
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
-        self._space = prepared.space
+        self._space, self._search = prepared.space, OptunaKeys.of(prepared.spec)
         self._batches: list[Batch] = []
         self._members: list[list[tuple[Config, dict[str, object]]]] = []
         self._taken: set[str] = set()
@@ -183,9 +216,9 @@ class OptunaSearch(SearchMethod):
 
     def _prune(self, batch: Batch, judged: list[str], rung: int) -> None:
         """A config that ties with the last one kept is kept too, so no order decides."""
-        assert self.spec.search.halving is not None
+        assert self._search.halving is not None
         judged.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
-        kept = math.ceil(len(judged) / self.spec.search.halving.factor)
+        kept = math.ceil(len(judged) / self._search.halving.factor)
         for name in judged[kept:]:
             value, bar = batch.values[name], batch.values[judged[kept - 1]]
             is_tied = value is not None and bar is not None and math.isclose(value, bar)
@@ -193,21 +226,23 @@ class OptunaSearch(SearchMethod):
 
     def _suggested(self, reserved: int = 0) -> Batch | None:
         """The next batch, if its time has come. Later batches have `reserved` of the samples."""
-        search, index = self.spec.search, len(self._batches)
+        search, index = self._search, len(self._batches)
         left = most_samples(self.spec) - reserved - sum(len(b.samples) for b in self._batches)
         seen = self._batches[: max(index - search.overlap, 0)]
         if left <= 0 or not all(batch.over for batch in seen):
             return None
-        from packtune.search_spaces.studies import suggest
+        from packtune.sweeps.searches.studies import Sampling, suggest
 
         count = min(search.batch, left)
-        samples = suggest(self._space, index, count, self.results(seen), self._taken)
+        sampling = Sampling(search.sampler, search.batch, prunes=bool(search.halving))
+        samples = suggest(self._space, index, count, self.results(seen), self._taken, sampling)
         self._used_up = len(samples) < count
-        return Batch(index, samples, self.spec.rungs) if samples else None
+        rungs = search.halving.steps_of_rungs(self.spec.stop.steps or 0) if search.halving else []
+        return Batch(index, samples, rungs) if samples else None
 
     def results(self, batches: list[Batch]) -> "list[ConfigResult]":
         """The scored configs of these batches, in the form in which Optuna is told of them."""
-        from packtune.search_spaces.studies import ConfigResult
+        from packtune.sweeps.searches.studies import ConfigResult
 
         scored = [
             (batch, config, sample)

@@ -1,38 +1,59 @@
-"""The search of `method: pbt`. worker/population.py has its rules."""
+"""The search of `method: pbt`. sweeps/searches/population.py has its rules."""
 
 import contextlib
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
+from typing import Annotated
+
+from pydantic import Field
 
 from packtune.hyperparameters.parameter import Role
+from packtune.hyperparameters.values import Count
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.reading.document import KeyPath
 from packtune.search_spaces.schema.axes import Axis
-from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Spec
+from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Search, Spec
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.layout import checkpoint_name
 from packtune.store.runs.checkpoints import read_checkpoint, write_copy
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
-from packtune.sweeps.searches.base import SearchMethod
+from packtune.sweeps.searches.base import Faults, SearchMethod, why_unsaved
+from packtune.sweeps.searches.population import Population, parent_keys
 from packtune.worker.jobs import Job
-from packtune.worker.population import Population, exchanges
+
+
+class PopulationKeys(Search):
+    """`population` counts the members, and `interval` the steps between two exchanges."""
+
+    population: Annotated[Count, Field(ge=2, le=10_000)] = 8
+    interval: Count | None = None
+
+    @property
+    def is_open_ended(self) -> bool:
+        return False
+
+    @property
+    def first_samples(self) -> int:
+        return self.population
+
+
+def _first_population(spec: Spec, members: Sequence[Config]) -> Population:
+    return Population.at_start(spec, PopulationKeys.of(spec).interval or 1, members)
 
 
 class PopulationBasedTraining(SearchMethod):
-    """Trains all members to their next pause, and then exchanges through their checkpoints.
+    """Trains all members up to the next exchange, where the worst take copies of the best.
 
-    A trial that holds the whole population does not pause, and takes the same exchanges itself.
+    The driver copies their checkpoints. A trial that holds the whole population takes the same
+    decisions itself, through the jobs' `on_pause`, and copies in memory without stopping.
     """
 
-    is_adaptive = True
-    options = ("population", "interval")
-    fixed_keys = ("seeds", "stop")
+    keys, is_adaptive, fixed_keys = PopulationKeys, True, ("seeds", "stop")
 
     @classmethod
-    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Faults:
         if spec.search.samples:
             yield ("search", "samples"), "pbt takes search.population in its place"
-        if not spec.search.interval:
+        if not PopulationKeys.of(spec).interval:
             yield ("search", "interval"), "is required by method pbt: the steps between exchanges"
         stop = spec.stop
         if "stop" not in faulty and (stop.iterations or stop.seconds or stop.reward is not None):
@@ -46,7 +67,7 @@ class PopulationBasedTraining(SearchMethod):
                 yield (name,) if name in SEARCHABLE_KEYS else ("params", name), fault
 
     @classmethod
-    def config_faults(cls, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+    def config_faults(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
         first = configs[0]
         if inexact := [
             each.engine.name for each in first.on_each_env if not each.engine.resumes_exactly
@@ -55,9 +76,9 @@ class PopulationBasedTraining(SearchMethod):
                 ("search", "method"),
                 f"pbt copies runs exactly, and the {inexact[0]} engine cannot",
             )
-        if len(configs) < spec.search.population:
+        if len(configs) < PopulationKeys.of(spec).population:
             yield ("search", "population"), f"the space has only {len(configs)} distinct configs"
-        if not exchanges(spec, first):
+        if _first_population(spec, [first]).is_in_last_generation:
             yield (
                 ("search", "interval"),
                 "in whole iterations it leaves no exchange before stop.steps",
@@ -75,54 +96,47 @@ class PopulationBasedTraining(SearchMethod):
                         f"{name} follows a value that pbt varies; set it under params",
                     )
 
+    @classmethod
+    def warnings(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
+        if unsaved := why_unsaved(configs):
+            message = f"an exchange begins new episodes and is not exact, since {unsaved}"
+            yield ("search", "interval"), message
+
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
-        self._members = prepared.configs
-        self._population = Population.of(prepared.spec, prepared.configs)
+        self._members, self._runs = prepared.configs, prepared.runs
+        self._first = _first_population(prepared.spec, prepared.configs)
 
     @property
     def configs(self) -> list[Config]:
-        generation = self._population.latest(self.ledger.folder)
-        return [self._population.scheduled(config, generation) for config in self._members]
+        return list(map(self._first.latest(self.ledger.folder).scheduled, self._members))
 
     def jobs(self, busy: Set[str]) -> list[Job]:
         if busy:
             return []
-        folder, population = self.ledger.folder, self._population
-        runs = [run for config in self._members for run in config.runs(self.spec.seeds)]
-        generation = population.latest(folder)
+        folder = self.ledger.folder
+        population = self._first.latest(folder)
         while True:
-            wanted = [
-                self.ledger.job(run, population=population).in_generation(generation)
-                for run in runs
-            ]
+            wanted = [population.job(self.ledger.job(run)) for run in self._runs]
             if jobs := self.ledger.missing(wanted):
-                self._copy_parents(jobs, wanted)
+                self._copy_parents(jobs, parent_keys(wanted))
                 return jobs
-            if generation.index >= population.last:
+            if population.is_in_last_generation:
                 return []
-            records = [record for run in runs if (record := folder.record(run.key))]
-            generation = population.following(generation, records)
-            generation.write(folder)
+            records = [record for run in self._runs if (record := folder.record(run.key))]
+            population = population.following(records)
+            population.generation.write(folder)
 
-    def _copy_parents(self, jobs: Sequence[Job], everyone: Sequence[Job]) -> None:
+    def _copy_parents(self, jobs: Sequence[Job], parents: dict[str, str]) -> None:
         """Give each replaced run its parent's checkpoint. Without that it trains from the start."""
         folder = self.ledger.folder
-        keys = {
-            (j.run.config.config_id, j.run.env.reference, j.run.seed): j.run.key for j in everyone
-        }
-        for job in jobs:
+        for job in (each for each in jobs if each.run.key in parents):
             run, record = job.run, self.ledger.records.get(job.run.key)
-            schedule = [change._asdict() for change in run.config.schedule]
-            is_ready = (
-                record
-                and record.schedule == schedule
-                and folder.storage.exists(checkpoint_name(run.key))
-            )
-            if is_ready or not (parent := run.config.schedule[-1].parent):
+            is_copied = record and record.has_schedule_of(run)
+            if is_copied and folder.storage.exists(checkpoint_name(run.key)):
                 continue
             with contextlib.suppress(Damaged):
-                saved = read_checkpoint(folder, keys[parent, run.env.reference, run.seed])
+                saved = read_checkpoint(folder, parents[run.key])
                 if saved and job.is_on_course(saved.record):
                     saved.record.assign_to(run)
                     write_copy(folder, saved)

@@ -1,5 +1,12 @@
-"""The search methods that a spec may name."""
+"""The search methods that a spec may name, and the reading of their keys."""
 
+from pydantic import ValidationError
+
+from packtune.errors import not_one_of
+from packtune.hyperparameters.values import explain, respelt_as
+from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.validation import unknown_keys
+from packtune.search_spaces.schema.spec import Search
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import SearchMethod
@@ -18,3 +25,27 @@ SEARCH_METHODS: dict[str, type[SearchMethod]] = {
 def search_for(prepared: PreparedSweep, ledger: Ledger) -> SearchMethod:
     """Create the search that the spec's `search.method` names."""
     return SEARCH_METHODS[prepared.spec.search.method](prepared, ledger)
+
+
+def read_search(search: Search) -> tuple[Search | None, list[tuple[KeyPath, str]]]:
+    """Validate a `search` section against its method's `keys`.
+
+    Returns it as an instance of those, or None if it cannot be one, and all its faults.
+    """
+    if search.method not in SEARCH_METHODS:
+        return None, [(("search", "method"), not_one_of(search.method, SEARCH_METHODS))]
+    keys, given = SEARCH_METHODS[search.method].keys, search.model_dump()
+    faults: list[tuple[KeyPath, str]] = []
+    for key in [key for key in given if key not in keys.model_fields]:
+        fields = {name: each.keys.model_fields.get(key) for name, each in SEARCH_METHODS.items()}
+        defaults = {name: field.default or None for name, field in fields.items() if field}
+        # Stored and exported specs may list the keys of other methods, at their defaults.
+        if defaults and (given.pop(key) or None) not in defaults.values():
+            owners = " or ".join(f"'method: {name}'" for name in defaults)
+            faults.append((("search", key), f"needs {owners}"))
+    faults += unknown_keys(("search",), keys, given)
+    known = {key: value for key, value in given.items() if key in keys.model_fields}
+    try:
+        return keys.model_validate(respelt_as(keys, known)), faults
+    except ValidationError as error:
+        return None, faults + [(("search", *where), message) for where, message in explain(error)]

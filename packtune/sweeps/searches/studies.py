@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 from optuna import distributions as ranges
@@ -84,7 +84,7 @@ def _dimensions(spec: Spec) -> list[_Dimension]:
     return [_Dimension(name, spec.params[name]) for name in sorted(spec.searched)]
 
 
-def as_trials(spec: Spec, results: list[ConfigResult]) -> list[FrozenTrial]:
+def as_trials(spec: Spec, results: list[ConfigResult], prunes: bool = False) -> list[FrozenTrial]:
     """Convert config results to finished Optuna trials.
 
     A parameter is left out where it was inactive. A config with no value counts as the worst.
@@ -101,7 +101,7 @@ def as_trials(spec: Spec, results: list[ConfigResult]) -> list[FrozenTrial]:
             and each.sample.get(dimension.name, chosen) == chosen
         ]
         # TPE puts a pruned trial below all complete ones, so one with no value is pruned too.
-        step = each.pruned_at or (0 if each.value is None and spec.rungs else None)
+        step = each.pruned_at or (0 if each.value is None and prunes else None)
         trials.append(
             optuna.trial.create_trial(
                 state=TrialState.COMPLETE if step is None else TrialState.PRUNED,
@@ -115,17 +115,29 @@ def as_trials(spec: Spec, results: list[ConfigResult]) -> list[FrozenTrial]:
     return trials
 
 
-def _sampler(spec: Spec, seed: int) -> samplers.BaseSampler:
-    first = spec.search.batch
-    if spec.search.sampler == "tpe":
-        return samplers.TPESampler(seed=seed, n_startup_trials=first, constant_liar=True)
-    if spec.search.sampler == "gp":
-        return samplers.GPSampler(seed=seed, n_startup_trials=first)
-    return samplers.RandomSampler(seed=seed)
+class Sampling(NamedTuple):
+    """Which of Optuna's samplers to ask. Its first `random_samples` are drawn at random."""
+
+    sampler: str
+    random_samples: int
+    prunes: bool
+
+    def seeded(self, seed: int) -> samplers.BaseSampler:
+        first = self.random_samples
+        if self.sampler == "tpe":
+            return samplers.TPESampler(seed=seed, n_startup_trials=first, constant_liar=True)
+        if self.sampler == "gp":
+            return samplers.GPSampler(seed=seed, n_startup_trials=first)
+        return samplers.RandomSampler(seed=seed)
 
 
 def suggest(
-    space: Space, batch: int, count: int, results: list[ConfigResult], taken: Set[str]
+    space: Space,
+    batch: int,
+    count: int,
+    results: list[ConfigResult],
+    taken: Set[str],
+    sampling: Sampling,
 ) -> list[dict[str, Any]]:
     """Ask Optuna for the next batch of samples, given the results so far.
 
@@ -137,8 +149,8 @@ def suggest(
     samples: list[dict[str, Any]] = []
     with warnings.catch_warnings(action="ignore"):
         seed = int(digest([spec.search.seed, batch]), 16) % 2**32
-        study = optuna.create_study(direction="maximize", sampler=_sampler(spec, seed))
-        study.add_trials(as_trials(spec, results))
+        study = optuna.create_study(direction="maximize", sampler=sampling.seeded(seed))
+        study.add_trials(as_trials(spec, results, sampling.prunes))
         while len(samples) < count:
             for sample in _candidates(spec, study, seed):
                 if new := {config.config_id for config in cross_with_grid(space, sample)} - taken:
