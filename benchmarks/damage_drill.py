@@ -18,7 +18,7 @@ from pathlib import Path
 import packtune
 from packtune.cli.main import app
 from packtune.cli.outcome import exit_status
-from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.cluster.embedded.start import embedded_ray
 from packtune.resources.machines.nodes import this_machine
 
 SPEC = {

@@ -16,7 +16,7 @@ import torch
 from timing import machine, print_table
 
 import packtune
-from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.cluster.embedded.start import embedded_ray
 from packtune.resources.machines.nodes import this_machine
 
 # Each env's target, and the steps within which to reach it.

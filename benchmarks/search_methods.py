@@ -17,7 +17,7 @@ import pandas as pd
 from timing import machine, print_table
 
 import sweeps
-from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.cluster.embedded.start import embedded_ray
 from packtune.resources.machines.nodes import this_machine
 
 STEPS = {

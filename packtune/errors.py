@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import errno
 import inspect
+import io
 import linecache
 import re
 import sys
@@ -92,6 +93,17 @@ def short_repr(value: object, width: int = 60) -> str:
     """`repr(value)`, cut to fit a message."""
     text = repr(value)
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def flow_yaml(value: Any) -> str:
+    """A value as a user would type it on one line of a spec, quoted where YAML needs that."""
+    from ruamel.yaml import YAML
+
+    text, yaml = io.StringIO(), YAML()
+    yaml.width, yaml.default_flow_style = 10**6, True
+    yaml.representer.ignore_aliases = lambda data: True
+    yaml.dump({"key": value}, text)
+    return text.getvalue().strip().removeprefix("{key: ").removesuffix("}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

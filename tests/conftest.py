@@ -20,7 +20,7 @@ os.environ["XDG_CONFIG_HOME"] = os.path.join(tempfile.gettempdir(), f"packtune-t
 import pytest
 from hypothesis import settings
 
-from packtune.cluster.launchers.embedded_ray import embedded_ray
+from packtune.cluster.embedded.start import embedded_ray
 from packtune.hyperparameters.values import GIB
 from packtune.resources.machines.nodes import Node
 from tests.long_slice import SLICES, slice_for

@@ -18,7 +18,7 @@ PACKAGE = ROOT / "packtune"
 LAYERS = [
     *("__main__", "api", "cli", "interop", "sweeps", "cluster", "worker", "engines", "envs"),
     *("analysis", "store", "resources", "search_spaces", "hyperparameters"),
-    *("provenance", "user_code", "output", "process_state", "ray_compat"),
+    *("provenance", "user_code", "output", "child_processes", "process_state", "ray_compat"),
     *("secret_values", "errors"),
 ]
 WITHOUT_RAY_OR_TORCH = ("analysis", "store", "resources", "search_spaces", "hyperparameters")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from packtune.cluster.launchers.embedded_ray import private_start
+from packtune.cluster.embedded.start import private_start
 
 spec = json.loads(Path(sys.argv[1]).read_text())
 params = spec["params"]

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from packtune.cluster.launchers.embedded_ray import private_start
+from packtune.cluster.embedded.start import private_start
 
 spec = json.loads(Path(sys.argv[1]).read_text())
 params = spec["params"]

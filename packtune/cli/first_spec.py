@@ -7,10 +7,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from packtune.envs.building.builder import env_of
-from packtune.envs.building.yaml_lines import flow_yaml
+from packtune.envs.inspection.catalog import env_of
 from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
-from packtune.errors import BadInput, not_one_of, short_repr
+from packtune.errors import BadInput, flow_yaml, not_one_of, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.values import respelt
 from packtune.resources.advice import SLOW_STEP

@@ -59,7 +59,7 @@ def submit(
 ) -> None:
     """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
     from packtune.cluster.connection import RayOptions
-    from packtune.cluster.launchers.jobs_client import JobsClient, check_destination, job_variables
+    from packtune.cluster.launchers.ray_jobs import JobsClient, check_destination, job_variables
     from packtune.sweeps.preparation.preparing import prepare
 
     prepared, variables = prepare(spec, overrides or ()), job_variables(env or ())
@@ -85,7 +85,7 @@ def status(job: JobId, address: JobsAddress) -> None:
 
     Also shows what its queued trials are waiting for.
     """
-    from packtune.cluster.launchers.jobs_client import JobsClient
+    from packtune.cluster.launchers.ray_jobs import JobsClient
 
     print(printable(JobsClient(address).status(job), keep="\n"))
 
@@ -98,7 +98,7 @@ def logs(
     ] = False,
 ) -> None:
     """Print a job's output."""
-    from packtune.cluster.launchers.jobs_client import JobsClient
+    from packtune.cluster.launchers.ray_jobs import JobsClient
 
     client = JobsClient(address)
     if follow:
@@ -109,7 +109,7 @@ def logs(
 
 def stop(job: JobId, address: JobsAddress) -> None:
     """Stop a job cleanly. Submitting the same sweep again resumes it."""
-    from packtune.cluster.launchers.jobs_client import JobsClient
+    from packtune.cluster.launchers.ray_jobs import JobsClient
 
     JobsClient(address).stop(job)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from packtune.cli.frontend import TERMINAL
 from packtune.cli.outcome import exit_status, report_and_judge
 from packtune.cluster.connection import RayOptions
-from packtune.cluster.launchers.jobs_client import REQUEST
+from packtune.cluster.launchers.ray_jobs import REQUEST
 from packtune.output import own_process
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.store.files.ownership import FolderKey

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from packtune.cluster.launchers.embedded_ray import embedded_ray
-from packtune.cluster.launchers.shipping import staged
+from packtune.child_processes import hash_seed_variables, users_hash_seed
+from packtune.cluster.embedded.start import embedded_ray
 from packtune.cluster.live_nodes import LiveNodes
-from packtune.envs.processes.hash_seed import hash_seed_variables, users_hash_seed
+from packtune.cluster.upload import staged
 from packtune.errors import BadInput
 from packtune.output import output_to
 from packtune.ray_compat import (

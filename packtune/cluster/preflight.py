@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from packtune.cluster.connection import Cluster
 from packtune.cluster.live_nodes import on_each
-from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, SweepError, describe_error
 from packtune.resources.machines.nodes import Node
 from packtune.search_spaces.configs import RunEnv
@@ -59,7 +59,7 @@ def _try_node(
         storage.delete(own)
         resolved(variables)
         for env in [env for env in envs if env.trainer_code is None]:
-            EnvBuilder(env).maker()
+            kind_of(env).maker()
     except (BadInput, SweepError) as error:
         return str(error)
     return None

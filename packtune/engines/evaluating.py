@@ -10,7 +10,6 @@ import numpy as np
 from packtune.engines.base import LoadedPolicy
 from packtune.engines.seeding import Stream, derived_seed
 from packtune.engines.trainer import Evaluated
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info
 from packtune.envs.stepping.run_envs import EnvsWanted
@@ -30,7 +29,7 @@ def evaluate_alone(
     wanted = EnvsWanted(1, 0, info=wanted_info(metrics))
     total, ends = 0.0, []
     values: list[np.ndarray] = []
-    with contextlib.closing(InProcess(EnvBuilder(env), watch).open(run.key, wanted)) as envs:
+    with contextlib.closing(InProcess(env, watch).open(run.key, wanted)) as envs:
         policy, features = load(*envs.envs.spaces), gym.spaces.flatdim(envs.envs.spaces[0])
         latest = EnvsWanted(1, features, info=wanted.info).blank()
         for episode in range(settings.episodes):

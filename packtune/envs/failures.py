@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from packtune.envs.layers import place_of_method
 from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.envs.wrappers import place_of_method
 from packtune.errors import error_and_place, is_out_of_memory, place_of
 from packtune.secret_values import Mask
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # The Nature CNN's (kernel, stride) for each layer, and the smallest image side that it accepts:
 # the layers reduce that side to one pixel.
@@ -50,6 +50,8 @@ class EnvFacts:
     uint8: bool = False
     image_parts: tuple[ImagePart, ...] = ()
 
+    kind: "type[Any] | None" = field(default=None, compare=False, repr=False)
+    """The subclass of `EnvKind` that builds and steps it. None until it has been examined."""
     needs_gpu: bool = False
     lives: bool = False
     """Whether its info counts lives, as Atari's does."""

@@ -15,8 +15,8 @@ from packtune.analysis.checks.judging import judge
 from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.results.config_specs import ConfigSpecs
 from packtune.analysis.results.loading import Results, load_results
-from packtune.envs.building.builder import EnvBuilder, env_of
-from packtune.envs.inspection.examining import examine, read_spaces
+from packtune.envs.inspection.catalog import env_of, examine
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, describe_error, not_one_of, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.registry import params_class
@@ -215,14 +215,14 @@ def _played_files(
         from packtune.interop.onnx_export import as_onnx
 
         in_fp32 = policy.params | {"inference_precision": "fp32"}
-        spaces = read_spaces(EnvBuilder(env))
+        spaces = kind_of(env).spaces()
         loaded = loaded_policy(dataclasses.replace(policy, params=in_fp32), *spaces)
         return {ONNX: as_onnx(loaded, *spaces)}
 
     def filmed() -> dict[str, bytes]:
-        facts = examine(EnvBuilder(env), stall_seconds)
-        builder = EnvBuilder(dataclasses.replace(env, facts=facts))
-        return {VIDEO: film(policy, builder, read_spaces(builder))} if facts.image else {}
+        facts = examine(env, stall_seconds)
+        kind = kind_of(dataclasses.replace(env, facts=facts))
+        return {VIDEO: film(policy, kind)} if facts.image else {}
 
     wanted = {ONNX: traced} if onnx else {}
     sees_images = policy.params.get("model", "mlp") != "mlp"

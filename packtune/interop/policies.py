@@ -10,12 +10,11 @@ import numpy as np
 from packtune.analysis.display import printable
 from packtune.engines.base import LoadedPolicy
 from packtune.engines.registry import ENGINES
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvMistake
+from packtune.envs.kinds.base import EnvKind
 from packtune.envs.spaces.actions import ActionDecoder
 from packtune.envs.spaces.facts import facts_of
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
-from packtune.envs.stepping.hosts import open_envs
 from packtune.envs.stepping.run_envs import EnvsWanted
 from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
@@ -104,11 +103,12 @@ def _read_mask(mask: Any, out: np.ndarray) -> None:
         raise BadInput(str(mistake)) from None
 
 
-def film(policy: StoredPolicy, builder: EnvBuilder, spaces: tuple[Any, Any]) -> bytes:
+def film(policy: StoredPolicy, kind: EnvKind) -> bytes:
     """Record one greedy episode as a GIF, of at most MAX_FRAMES frames."""
+    spaces = kind.spaces()
     loaded, facts = loaded_policy(policy, *spaces), facts_of(*spaces)
     wanted = EnvsWanted(1, facts.observation_size, info=loaded.info_defaults)
-    envs, latest = open_envs(builder, wanted), wanted.blank()
+    envs, latest = kind.open(wanted, None, range(1)), wanted.blank()
     seen, outcome, info = latest.at(0)
     try:
         envs.reset(0, latest)

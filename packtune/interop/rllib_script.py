@@ -9,8 +9,8 @@ from typing import Any
 from packtune.engines.rllib.engine import RLlibEngine
 from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
 from packtune.envs.building.families import family_of
-from packtune.envs.builtin.arcade import ENVPOOL
-from packtune.envs.builtin.registered import ENV_CLASSES
+from packtune.envs.builtin.classic_control import ENV_CLASSES
+from packtune.envs.kinds.emulators import ENVPOOL
 from packtune.hyperparameters.algorithms.sac import SACParams
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import Role

@@ -38,14 +38,20 @@ _MANIFEST_STEPS = {
     4: _add_defaults,
 }
 
-# Envs are pickled, so a checkpoint names the modules of any classes of ours that they hold.
+# Checkpoints hold pickled envs, which name the modules of any classes of ours that are in them.
+# By its name in a flat folder of envs, where each such module is now.
+_ENV_MODULES = {
+    "arcade": "kinds.emulators",
+    "classic_control": "builtin.classic_control",
+    "constructors": "building.constructors",
+    "raw_rewards": "wrappers",
+    "torch_batch": "stepping.torch_batch",
+    "torch_env": "torch_env",
+}
 MOVED_MODULES = {
-    f"{package}.{module.rpartition('.')[2]}": f"packtune.envs.{module}"
+    f"{package}.{old}": f"packtune.envs.{new}"
     for package in ("packtune.sweeps.envs", "packtune.envs")
-    for module in (
-        *("builtin.arcade", "builtin.classic_control", "building.constructors"),
-        *("stepping.raw_rewards", "stepping.torch_batch", "torch_env"),
-    )
+    for old, new in _ENV_MODULES.items()
 }
 
 

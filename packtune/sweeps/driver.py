@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from packtune.cluster.connection import Cluster, RayOptions
-from packtune.cluster.launchers.watchdog import watching_ray
+from packtune.cluster.embedded.watchdog import watching_ray
 from packtune.cluster.preflight import check_nodes
 from packtune.engines.routing import ROUTING_RULES
 from packtune.errors import BadInput, SweepError, describe_error

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TextIO
 
 from packtune.cluster.connection import Cluster
-from packtune.cluster.launchers.watchdog import RayWatch
+from packtune.cluster.embedded.watchdog import RayWatch
 from packtune.process_state import Interruption
 from packtune.resources.costs import TrialCost
 from packtune.search_spaces.configs import Run

@@ -6,9 +6,8 @@ import envpool.procgen
 import numpy as np
 import pytest
 
-from packtune.envs.building.builder import EnvBuilder
-from packtune.envs.builtin import arcade
-from packtune.envs.inspection.examining import read_spaces
+from packtune.envs.kinds import emulators
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
 from packtune.hyperparameters.values import GIB
 from packtune.resources.machines.nodes import Node
@@ -36,7 +35,7 @@ def test_a_game_repeats_on_other_threads_and_resumes_exactly(tmp_path, example):
 
 @pytest.mark.slow
 def test_past_the_replay_limit_a_run_goes_on_inexactly(tmp_path, monkeypatch):
-    monkeypatch.setattr(arcade, "MAX_LOGGED_STEPS", 50)
+    monkeypatch.setattr(emulators, "MAX_LOGGED_STEPS", 50)
     for iterations in (1, 2):
         runs = train(MINER, tmp_path, [*TINY[MINER], f"stop={{iterations: {iterations}}}"]).runs
     assert (runs["resumed"].item(), runs["iterations"].item()) == ("inexactly", 2)
@@ -44,7 +43,7 @@ def test_past_the_replay_limit_a_run_goes_on_inexactly(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_atari_gives_whole_games_unclipped_and_counts_lives():
-    envs, actions = arcade.ArcadeEnvs("ALE/SpaceInvaders-v5", {}, 1), np.random.default_rng(0)
+    envs, actions = emulators.ArcadeEnvs("ALE/SpaceInvaders-v5", {}, 1), np.random.default_rng(0)
     lives, rewards, over = {envs.reset(seed=0)[1]["lives"].item()}, set(), False
     while not over:
         _, reward, over, _, info = envs.step(actions.integers(6, size=1))
@@ -59,7 +58,7 @@ def test_atari_gives_whole_games_unclipped_and_counts_lives():
 )
 def test_the_planner_and_the_engines_see_the_same_env(env, shape):
     env = prepare(tiny(env=env)).runs[0].env
-    assert env.facts.shape == read_spaces(EnvBuilder(env))[0].shape == shape
+    assert env.facts.shape == kind_of(env).spaces()[0].shape == shape
 
 
 def test_images_that_no_cnn_sees_draw_a_warning():
@@ -73,7 +72,7 @@ def test_images_that_no_cnn_sees_draw_a_warning():
 
 @pytest.mark.slow
 def test_procgens_levels_follow_the_seed():
-    envs = arcade.ArcadeEnvs("Procgen/MinerEasy-v0", {}, 2)
+    envs = emulators.ArcadeEnvs("Procgen/MinerEasy-v0", {}, 2)
     first, other, again = (envs.reset(seed=seed)[0].tobytes() for seed in (5, 50, 5))
     assert first == again != other
 

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from packtune.envs.building.builder import EnvBuilder
-from packtune.envs.building.yaml_lines import flow_yaml
-from packtune.errors import BadInput
+from packtune.envs.kinds.registry import kind_of
+from packtune.errors import BadInput, flow_yaml
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny, train, written
 from tests.written_envs import LENGTH, Short
@@ -72,7 +71,7 @@ class Required(Sized):
 
 
 def built(env, settings):
-    return EnvBuilder(prepare(tiny(env=env, env_config=settings)).runs[0].env).single().unwrapped
+    return kind_of(prepare(tiny(env=env, env_config=settings)).runs[0].env).sample().unwrapped
 
 
 def mending_lines(env, settings):

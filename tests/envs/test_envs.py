@@ -7,8 +7,8 @@ from gymnasium.utils.env_checker import check_env
 from packtune.engines.base import start_trainer
 from packtune.engines.trainer import Allocation
 from packtune.envs import granted_gpu
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError
+from packtune.envs.kinds.registry import kind_of
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
@@ -90,10 +90,10 @@ def test_the_gpu_env_names_the_setting_that_it_lacks():
 
 
 @pytest.mark.parametrize(
-    ("env", "form"), [("CartPole-v1", "CartPoleVectorEnv"), ("Acrobot-v1", "NoneType")]
+    ("env", "form"), [("CartPole-v1", "CartPoleVectorEnv"), ("Acrobot-v1", "TimeLimit")]
 )
 def test_a_native_vector_env_is_used_where_there_is_one(env, form):
-    assert type(EnvBuilder(prepare(tiny(env=env)).runs[0].env).vector(2)).__name__ == form
+    assert type(kind_of(prepare(tiny(env=env)).runs[0].env).sample()).__name__ == form
 
 
 @pytest.mark.parametrize(

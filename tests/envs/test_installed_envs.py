@@ -10,9 +10,9 @@ from gymnasium.spaces import Dict, Discrete, Sequence
 
 import packtune
 from packtune.cli.first_spec import first_spec
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.building.families import FAMILIES, Family, family_of
 from packtune.envs.inspection.packages import env_packages
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
 from tests import helpers
@@ -228,5 +228,5 @@ def test_each_family_trains_from_inits_spec_and_exports(tmp_path, monkeypatch, e
     run = packtune.load("out").runs.iloc[0]
     assert np.isfinite([run["score"], *(run[f"metrics.{name}"] for name in metrics)]).all()
     assert (tmp_path / "best" / "policy.onnx").exists()
-    played = EnvBuilder(prepare("best/spec.yaml").runs[0].env).single()
+    played = kind_of(prepare("best/spec.yaml").runs[0].env).sample()
     assert packtune.load_policy("best", played)(played.reset(seed=0)[0]) in played.action_space

@@ -7,7 +7,7 @@ from types import ModuleType
 import pytest
 from gymnasium.envs.registration import EnvSpec
 
-from packtune.envs.inspection.program_hashes import hashes_of_program
+from packtune.provenance.program_hashes import hashes_of_program
 
 SCRIPT = """
 import functools

@@ -26,7 +26,6 @@ from packtune.engines.fused.backends.registry import BACKENDS
 from packtune.engines.fused.numbers import numbers_class
 from packtune.engines.process_facts import GPU_PATH
 from packtune.engines.trainer import Allocation
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.joining import joined
 from packtune.envs.stepping.run_envs import EnvsWanted
@@ -233,7 +232,7 @@ def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks
 
 def test_joined_cartpoles_step_as_they_do_apart():
     env = prepare(tiny(env_config={"max_episode_steps": 30})).runs[0].env
-    host, wanted = InProcess(EnvBuilder(env), StallWatch(60)), EnvsWanted(5, 4)
+    host, wanted = InProcess(env, StallWatch(60)), EnvsWanted(5, 4)
     apart, parts = ([host.open("", wanted) for _ in range(3)] for _ in range(2))
     expected, found = wanted.blank(3), wanted.blank(3)
     for seed, envs in [*enumerate(apart), *enumerate(parts)]:
@@ -246,5 +245,5 @@ def test_joined_cartpoles_step_as_they_do_apart():
                 envs.step(step[row], expected.at(row))
             np.testing.assert_equal(found, expected)
         whole.part()
-    copies = InProcess(EnvBuilder(prepare(tiny(env="Acrobot-v1")).runs[0].env), StallWatch(60))
+    copies = InProcess(prepare(tiny(env="Acrobot-v1")).runs[0].env, StallWatch(60))
     assert joined([copies.open("", wanted)]) is None

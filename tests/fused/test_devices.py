@@ -20,8 +20,8 @@ from packtune.engines.fused.sampling.rollout import Sampler
 from packtune.engines.precision import allow_tf32
 from packtune.engines.trainer import Allocation
 from packtune.envs import granted_gpu
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.granted_gpu import DeviceError
+from packtune.envs.kinds.registry import kind_of
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.values import GIB
 from packtune.sweeps.preparation.preparing import prepare
@@ -71,7 +71,7 @@ def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     state = {name: tensor.to(META) for name, tensor in state.items()}
     run, members = prepared.runs[0], [Member(run) for run in prepared.runs]
     envs = DeviceEnvs(
-        EnvBuilder(run.env).torch_env(), run.params, 4, CountedDraws(META), StallWatch(60)
+        kind_of(run.env).torch_env(), run.params, 4, CountedDraws(META), StallWatch(60)
     )
     setup = StackSetup(envs.facts, envs.action_space, run.env.folder, META, on_gpu_path=True)
     algorithm = {"PPO": PPO, "PPG": PPG}[run.params.algorithm]([run.params] * 2, setup)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from packtune.cluster.launchers.embedded_ray import PRIVATE
+from packtune.cluster.embedded.start import PRIVATE
 from tests.helpers import bare_environment, wait_for
 
 # Started through `ray.init`, a head posts no usage report; `ray start` would.

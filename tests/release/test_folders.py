@@ -11,7 +11,7 @@ import analysis
 import sweeps
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
-from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.kinds.registry import kind_of
 from packtune.envs.spaces.facts import spaces_of
 from packtune.provenance.versions import ARITHMETIC, versions
 from packtune.store.migrations import FORMAT_VERSION, MOVED_MODULES
@@ -73,7 +73,7 @@ def test_its_policy_takes_the_actions_that_it_took(tmp_path, monkeypatch, name):
     monkeypatch.setattr("packtune.interop.policies.MAX_FRAMES", 5)
     out = copy_of(name, tmp_path)
     sweeps.export(out, tmp_path / "best", onnx=False)
-    env = EnvBuilder(prepare(out / "spec.json").runs[0].env).sample()
+    env = kind_of(prepare(out / "spec.json").runs[0].env).sample()
     space, act = spaces_of(env)[0], sweeps.load_policy(tmp_path / "best", env)
     draws = np.random.default_rng(0).normal(size=(40, *space.shape))
     seen = (draws * 100 + 128).clip(0, 255) if space.dtype == np.uint8 else 3 * draws

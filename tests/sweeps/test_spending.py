@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import packtune
-from packtune.cluster.launchers.shipping import user_files
+from packtune.cluster.upload import user_files
 from packtune.engines.fused.stack import Stack
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.store.runs.policies import StoredPolicy, read_exported_policy

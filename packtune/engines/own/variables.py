@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from packtune import ray_compat
+from packtune.child_processes import hash_seed_variables
 from packtune.engines.trainer import Allocation
-from packtune.envs.processes.hash_seed import hash_seed_variables
 from packtune.resources.bundles import ONE
 from packtune.resources.machines.cards import visible_cards, weakest
 from packtune.resources.machines.nodes import NOMINAL_CARD

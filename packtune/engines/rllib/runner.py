@@ -11,7 +11,6 @@ from packtune.engines.rllib.modules import squash_greedy_actions
 from packtune.engines.rllib.precision import DtypeRecorder, hold_in_half
 from packtune.engines.rllib.setup import EVALUATION_RUNNER, TRAINING_RUNNER, RunSetup
 from packtune.engines.seeding import Stream
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.ray_compat import EnvRunnerHooks
@@ -58,7 +57,7 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
 
     def _build_envs(self, context: dict[str, Any]) -> CountingEnvs:
         run = self._setup.run
-        host = InProcess(EnvBuilder(run.env), self._watch)
+        host = InProcess(run.env, self._watch)
         self._envs = CountingEnvs(
             host, run.key, context["num_envs"], run.params, self.config, run.env.metrics
         )

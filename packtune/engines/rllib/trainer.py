@@ -29,9 +29,8 @@ from packtune.engines.trainer import (
     PolicyWeights,
     RunFailure,
 )
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvFailure
-from packtune.envs.inspection.examining import read_spaces
+from packtune.envs.kinds.registry import kind_of
 from packtune.envs.spaces.facts import facts_of
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
@@ -68,7 +67,7 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
     config = algorithm_config(params)
     if params.model != "mlp":
         # Examined again, since the driver only guesses the facts of an env that it cannot build.
-        facts = facts_of(*read_spaces(EnvBuilder(run.env)))
+        facts = facts_of(*kind_of(run.env).spaces())
         use_encoder(config, params, facts, run.env.folder)
     config.update_from_dict({k: v for k, v in STRICT.items() if k not in params.rllib})
     config.environment(run.config.config_id).debugging(seed=derived_seed(run.seed, Stream.WEIGHTS))

@@ -45,7 +45,7 @@ class WorkerIndex:
                 lock.close()
         return self._number
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._lock:
             self._lock.close()
         self._lock = None
@@ -65,10 +65,16 @@ class EnvContext(dict[str, Any]):
 
     remote, recreated_worker, num_workers = False, False, 0
 
-    def __init__(self, written: Mapping[str, Any], worker: WorkerIndex, vector_index: int) -> None:
+    def __init__(
+        self, written: Mapping[str, Any], worker: WorkerIndex | None = None, vector_index: int = 0
+    ) -> None:
         # A copy, because an id hashes the settings and a constructor may change them.
         super().__init__(resolved(copy.deepcopy(dict(written))))
-        self.written, self._worker, self.vector_index = written, worker, vector_index
+        self.written, self._worker, self.vector_index = (
+            written,
+            worker or WorkerIndex(),
+            vector_index,
+        )
 
     @property
     def worker_index(self) -> int:

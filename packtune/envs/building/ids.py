@@ -17,7 +17,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from packtune import user_code
 from packtune.envs.building.families import Family, family_of, import_variables
-from packtune.envs.builtin import arcade
 from packtune.errors import BadInput, close_name, error_and_place, suggestion
 from packtune.process_state import environment
 
@@ -72,8 +71,8 @@ def _load_entry_points(module: str, name: str) -> None:
 
 
 def _hint(name: str, where: str, folder: Path) -> str:
-    if games := arcade.naming_hint(name):
-        return games
+    if re.search(r"(NoFrameskip|Deterministic|Easy|Hard)-v\d|procgen", name):
+        return "games are named as in ALE/Pong-v5 and Procgen/MinerEasy-v0"
     if where and (family := family_of(name)) and where != family.module:
         return f"write env: {family.module}:{name}"
     if home := next((each for each in _homes_of(name, folder) if each != where), None):

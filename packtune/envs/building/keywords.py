@@ -1,7 +1,7 @@
-"""Makes sense of an `env_config` that does not fit its constructor as keywords.
+"""Compares an `env_config` with the keywords of its constructor, to find and explain mistakes.
 
-Either the env is in RLlib's form, and its first argument takes all settings as one dict, or a
-setting is misspelt or missing.
+Where the two do not fit, either the env is in RLlib's form, and its first argument takes all
+settings as one dict, or a setting is misspelt or missing.
 """
 
 import inspect
@@ -9,16 +9,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
 from types import CodeType
-from typing import Any, is_typeddict
+from typing import Any, NamedTuple, is_typeddict
 
-from packtune.envs.building.yaml_lines import flow_yaml
-from packtune.errors import BadInput, closest, place_of_definition
+from packtune.errors import BadInput, closest, flow_yaml, place_of_definition
+from packtune.secret_values import variable_of
 
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _DICT_NAME = re.compile(
     r"(?i)(.*_|env)?(config(uration)?|conf|cfg|settings|options|opts|param(eter)?s|context|ctx)"
 )
 _DICT_TYPE = re.compile(r"(?i)dict|mapping|EnvContext|EnvConfig")
+_MEANT = dict.fromkeys(("no", "off", "false"), "false") | {"none": "null"}
 
 
 def parameters_of(maker: Callable[..., Any]) -> Mapping[str, Parameter]:
@@ -151,3 +152,38 @@ def _texts_in(code: Any) -> Iterator[str]:
 
 def _line(settings: dict[str, Any]) -> str:
     return f"env_config: {flow_yaml(settings)}"
+
+
+class Doubt(NamedTuple):
+    """A setting that is probably mistyped. `is_certain` if the constructor declares it a bool."""
+
+    name: str
+    message: str
+    is_certain: bool
+
+
+def doubts(maker: Callable[..., Any], settings: Mapping[str, Any]) -> Iterator[Doubt]:
+    """Find words in an env's or a wrapper's settings that were probably meant as false or null.
+
+    In YAML 1.2, `no` and `off` are text. A value under `params` has a type, which settles what
+    they mean. An env's setting has none, and converting it would change stored ids.
+    """
+    parameters = parameters_of(maker)
+    for name, value in settings.items():
+        parameter = parameters.get(name)
+        kinds = [type(parameter.default), parameter.annotation] if parameter else []
+        if str in kinds or "str" in kinds:
+            continue
+        for word in _words_in(value):
+            is_flag = word is value and (bool in kinds or "bool" in kinds)
+            meant = _MEANT[word.lower()]
+            message = f"'{word}' is text here, which Python takes as true; write {meant}"
+            yield Doubt(name, message if is_flag else f"{message} if that is meant", is_flag)
+
+
+def _words_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list) and not variable_of(value):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _words_in(each)
+    elif isinstance(value, str) and value.lower() in _MEANT and value != "none":
+        yield value

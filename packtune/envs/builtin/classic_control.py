@@ -1,4 +1,7 @@
-"""Gymnasium's classic-control tasks as batched torch envs, in float32."""
+"""Gymnasium's classic-control tasks as batched torch envs, in float32.
+
+Importing this registers their ids with Gymnasium.
+"""
 
 from __future__ import annotations
 
@@ -144,3 +147,19 @@ class TorchAcrobot(TorchEnv):
     def observe(self, state: Tensor) -> Tensor:
         (sin1, cos1), (sin2, cos2) = _sin_cos(state[:, 0]), _sin_cos(state[:, 1])
         return _columns(cos1, sin1, cos2, sin2, state[:, 2], state[:, 3])
+
+
+ENV_CLASSES: dict[str, type[TorchEnv]] = {
+    "packtune/GpuCartPole-v0": GpuCartPole,
+    "packtune/CartPole-v1": TorchCartPole,
+    "packtune/Pendulum-v1": TorchPendulum,
+    "packtune/Acrobot-v1": TorchAcrobot,
+}
+
+for _id in ENV_CLASSES:
+    gym.register(
+        _id,
+        entry_point="packtune.envs.stepping.torch_batch:make_single",
+        vector_entry_point="packtune.envs.stepping.torch_batch:make_vector",
+        kwargs={"env_id": _id},
+    )

@@ -1,18 +1,72 @@
-"""The envs of a sweep: one for each distinct `env_config`, each examined once."""
+"""Makes a spec's envs into `RunEnv`s with facts. Each distinct `env_config` is examined once."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from packtune.envs.building.builder import EnvBuilder, env_of, registered_entry
-from packtune.envs.inspection.examining import EnvDoesNotBuild, examine
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from packtune.envs.building.builder import mask_of
+from packtune.envs.inspection.examining import EnvDoesNotBuild, building
+from packtune.envs.kinds.registry import kind_of, owner_of_name
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
-from packtune.search_spaces.configs import RunEnv, digest
+from packtune.hyperparameters.presets import PRESETS, Task
+from packtune.hyperparameters.registry import params_class
+from packtune.search_spaces.configs import UNEXAMINED, RunEnv, digest
 from packtune.search_spaces.schema.axes import RANGES, WHOLE_RANGES
 from packtune.search_spaces.schema.spec import Spec
 from packtune.user_code import trying_user_code
+
+
+def env_of(spec: Spec, settings: Mapping[str, Any]) -> RunEnv:
+    """The env of a spec that has one, with this `env_config`, neither built nor examined."""
+    (name,), wrappers = spec.envs, tuple(spec.wrappers)
+    registered = _registered_entry(name)
+    env = RunEnv(name, spec.folder, settings, registered, wrappers, spec.objects, spec.all_metrics)
+    return replace(env, count=_first_count(spec))
+
+
+def _registered_entry(reference: str) -> EnvSpec | None:
+    """Gymnasium's entry for a bare id, if this process has registered it by now."""
+    return None if owner_of_name(reference) else gym.registry.get(reference)
+
+
+def _first_count(spec: Spec) -> int:
+    """How many envs a run of the first config has, as far as that is known without the env."""
+    key, algorithm = "num_envs_per_env_runner", spec.algorithms[0]
+    if entry := spec.names_for(algorithm).get(key):
+        return int(spec.params[entry].values[0])
+    preset = PRESETS.get(spec.preset or "", {}).get(algorithm)
+    values = preset(Task(UNEXAMINED, {}, None)) if preset else {}
+    return int(values.get(key, params_class(algorithm).defaults().get(key, 1)))
+
+
+def examine(env: RunEnv, stall_seconds: float, ask_lives: bool = False) -> EnvFacts:
+    """Find an env's kind, and have that find its facts. No message shows a secret.
+
+    Raises BadInput where the env cannot be found or built. What goes wrong later is in its facts.
+    """
+    mask = mask_of(env)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            with building():
+                kind = kind_of(env)
+            if env.wrappers and not kind.takes_wrappers:
+                raise BadInput("it steps as a whole batch, so it takes no wrappers")
+            facts = kind.examine(stall_seconds, ask_lives)
+    except BadInput as error:
+        raise type(error)(*map(mask.text, error.problems)) from (None if mask else error.__cause__)
+    return replace(
+        facts,
+        kind=facts.kind or type(kind),
+        mistake=facts.mistake and mask.text(facts.mistake),
+        trouble=facts.trouble and mask.text(facts.trouble),
+        why_unsaved=facts.why_unsaved and mask.text(facts.why_unsaved),
+    )
 
 
 class EnvCatalog:
@@ -52,9 +106,9 @@ class EnvCatalog:
             raise EnvDoesNotBuild(fault)
         self.first = first
         # The id may only now be registered. A sweep must not depend on what was imported before.
-        entry = registered_entry(self._first_env.reference)
+        entry = _registered_entry(self._first_env.reference)
         self._first_env = replace(self._first_env, registered=entry)
-        self._follows_count = first.is_vector and not EnvBuilder(self._first_env).takes_any_count
+        self._follows_count = not kind_of(replace(self._first_env, facts=first)).takes_any_count
         self._known[self._key(self._first_env)] = self.first
 
     @property
@@ -86,8 +140,8 @@ class EnvCatalog:
 
     def _facts(self, env: RunEnv) -> EnvFacts:
         with trying_user_code():
-            facts = examine(builder := EnvBuilder(env), self._stall_seconds, self._asks_lives)
-        shown = builder.mask.data(dict(env.settings))
+            facts = examine(env, self._stall_seconds, self._asks_lives)
+        shown = mask_of(env).data(dict(env.settings))
         own = (name for name in self._searched if name in env.settings.keys() - self._float_ranges)
         if values := ", ".join(f"{name}={short_repr(shown[name])}" for name in own):
             mistake, trouble = (

@@ -12,11 +12,11 @@ from gymnasium.vector.utils import iterate
 
 from packtune.envs.building.keywords import parameters_of
 from packtune.envs.failures import EnvMistake
-from packtune.envs.layers import layers_of
 from packtune.envs.spaces.facts import spaces_of
 from packtune.envs.spaces.observations import observation_writer
 from packtune.envs.stepping.copies import single_number
 from packtune.envs.stepping.vectors import one_for_each
+from packtune.envs.wrappers import layers_of
 from packtune.errors import short_repr
 
 _RESULTS = {

@@ -1,20 +1,17 @@
-"""Finds an env's `EnvFacts` before anything starts, by building, resetting and stepping it."""
+"""Finds the `EnvFacts` of a Gymnasium env or vector env, by playing, saving and closing it."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from packtune.envs.building.builder import EnvBuilder, autoreset_mode
 from packtune.envs.building.constructors import WorkerIndex
 from packtune.envs.building.families import known_cure
-from packtune.envs.builtin import arcade
 from packtune.envs.failures import EnvMistake
 from packtune.envs.inspection.contract import checked_layers
-from packtune.envs.inspection.random_play import Player
+from packtune.envs.inspection.random_play import Build, Player, time_limit
 from packtune.envs.inspection.running_statistics import (
     has_own_wrappers,
     known_normaliser,
@@ -27,8 +24,9 @@ from packtune.envs.saving.pickles import (
     restores_itself,
 )
 from packtune.envs.spaces.facts import facts_of, spaces_of
-from packtune.envs.stepping.raw_rewards import has_reward_wrappers
-from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.envs.stepping.stalls import Stalled
+from packtune.envs.stepping.vectors import autoreset_mode
+from packtune.envs.wrappers import has_reward_wrappers
 from packtune.errors import BadInput, describe_error, error_and_place, place_of
 from packtune.hyperparameters.env_facts import EnvFacts
 
@@ -41,90 +39,38 @@ class EnvDoesNotBuild(BadInput):
     """The env's code was found, and its constructor raised."""
 
 
-def examine(builder: EnvBuilder, stall_seconds: float, ask_lives: bool = False) -> EnvFacts:
-    """Raises BadInput where the env cannot be built. What goes wrong later is in its facts.
-
-    A library's emulator is trusted, and is reset only with `ask_lives`.
-    """
-    hide = builder.mask.text
-    try:
-        facts = _examined(builder, stall_seconds, ask_lives)
-    except BadInput as error:
-        raise type(error)(*map(hide, error.problems)) from (
-            None if builder.mask else error.__cause__
-        )
-    return replace(
-        facts,
-        mistake=facts.mistake and hide(facts.mistake),
-        trouble=facts.trouble and hide(facts.trouble),
-        why_unsaved=facts.why_unsaved and hide(facts.why_unsaved),
-    )
-
-
-def _examined(builder: EnvBuilder, stall_seconds: float, ask_lives: bool) -> EnvFacts:
-    is_emulator, worker = arcade.is_arcade(builder.reference), WorkerIndex()
-    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as lifetime:
-        lifetime.callback(worker.release)
-        with _building():
-            torch_env = builder.torch_env()
-            if builder.env.wrappers and (torch_env or is_emulator):
-                raise BadInput("it steps as a whole batch, so it takes no wrappers")
-            if torch_env:
-                facts = facts_of(torch_env.observation_space, torch_env.action_space)
-                return replace(facts, is_torch=True, is_vector=True, needs_gpu=torch_env.needs_gpu)
-            env = _vector_form(builder, worker)
-            is_vector = env is not None
-            env = env if is_vector else builder.single(worker)
-            try:
-                facts = replace(facts_of(*spaces_of(env)), is_vector=is_vector)
-                facts = replace(facts, needs_gpu=getattr(env, "needs_gpu", False))
-                facts = replace(facts, is_atari=arcade.is_atari(builder.reference, env))
-            except BaseException:
-                env.close()
-                raise
-            if is_emulator:
-                lives = ask_lives and "lives" in env.reset(seed=0)[1]
-                env.close()
-                return replace(facts, lives=lives, threaded=True, slow_to_restore=True)
-        watch = StallWatch(stall_seconds, ends_process=False)
-        lifetime.callback(watch.close)
-        watch.begin("")
-        return _tried(builder, env, facts, worker)
-
-
-def read_spaces(builder: EnvBuilder) -> tuple[Any, Any]:
-    """Build one env, for its observation and action space alone."""
-    if torch_env := builder.torch_env():
-        return spaces_of(torch_env)
-    with contextlib.closing(builder.sample()) as env:
-        return spaces_of(env)
-
-
 @contextlib.contextmanager
-def _building() -> Iterator[None]:
+def building(advice: str = "") -> Iterator[None]:
+    """Turn an error in this block into `EnvDoesNotBuild`, with `advice` after its message."""
     try:
         yield
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
         fault = error_and_place(error)
-        raise EnvDoesNotBuild(f"building the env raised {fault}{known_cure(fault)}") from error
+        message = f"building the env raised {fault}{known_cure(fault)}{advice}"
+        raise EnvDoesNotBuild(message) from error
 
 
-def _vector_form(builder: EnvBuilder, worker: WorkerIndex) -> Any:
-    size = builder.sample_size
-    try:
-        with _building():
-            return builder.vector(size, worker=worker)
-    except EnvDoesNotBuild as error:
-        if arcade.is_arcade(builder.reference):
+def facts_from_play(env: Any, worker: WorkerIndex, build: Build, stall_seconds: float) -> EnvFacts:
+    """Examine an env that has just been built with `worker`, and close it. `build` makes more."""
+    with building():
+        try:
+            bases = type(getattr(env, "unwrapped", env)).__mro__
+            facts = replace(
+                facts_of(*spaces_of(env)),
+                is_vector=isinstance(env, VectorEnv),
+                needs_gpu=getattr(env, "needs_gpu", False),
+                is_atari=any(base.__module__.startswith("ale_py") for base in bases),
+            )
+        except BaseException:
+            env.close()
             raise
-        raise EnvDoesNotBuild(
-            f"{error}; it was given num_envs={size}, which num_envs_per_env_runner sets"
-        ) from error.__cause__
+    with time_limit(stall_seconds):
+        return _played(build, env, facts, worker)
 
 
-def _tried(builder: EnvBuilder, env: Any, facts: EnvFacts, worker: WorkerIndex) -> EnvFacts:
+def _played(build: Build, env: Any, facts: EnvFacts, worker: WorkerIndex) -> EnvFacts:
     """Add what shows once the env plays, and close it."""
     at_once = isinstance(env, VectorEnv) and autoreset_mode(env) != AutoresetMode.NEXT_STEP
     facts = replace(facts, resets_at_once=at_once, wraps_rewards=has_reward_wrappers(env))
@@ -149,14 +95,14 @@ def _tried(builder: EnvBuilder, env: Any, facts: EnvFacts, worker: WorkerIndex) 
     facts = replace(
         facts, lives=player.lives, mask_source=player.mask_source, step_time=player.step_time
     )
-    facts = replace(facts, **_way_of_saving(builder, env, worker, replay))
+    facts = replace(facts, **_way_of_saving(build, env, worker, replay))
     if may_remember and not (facts.running_statistics or facts.mistake or facts.trouble):
-        return replace(facts, running_statistics=remembering_wrapper(builder, facts))
+        return replace(facts, running_statistics=remembering_wrapper(build, facts))
     return facts
 
 
 def _way_of_saving(
-    builder: EnvBuilder, env: Any, worker: WorkerIndex, replay: Callable[[Any], bool] | None
+    build: Build, env: Any, worker: WorkerIndex, replay: Callable[[Any], bool] | None
 ) -> dict[str, Any]:
     """Close the env, and find out on the way how it can be saved."""
     reason, working = None, []
@@ -174,7 +120,7 @@ def _way_of_saving(
         return {"slow_to_restore": bool(working)}
     if replay and all(each is env.unwrapped for each in holding):
         with contextlib.suppress(Exception, SystemExit, Stalled):
-            if replay(builder):
+            if replay(build):
                 return {"saving": "state"}
         reason = "a new env that is given its state does not go on as the original does"
     return {"saving": None, "why_unsaved": reason}

@@ -2,16 +2,15 @@
 
 import contextlib
 import time
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
-from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.builder import mask_of
 from packtune.envs.failures import EnvMistake
-from packtune.envs.inspection.random_play import Player
-from packtune.envs.stepping.metrics import read_metrics, read_vector_metrics
-from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.envs.inspection.random_play import Player, time_limit
+from packtune.envs.kinds.registry import kind_of
+from packtune.envs.stepping.stalls import Stalled
 from packtune.errors import close_name
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.schema.metrics import Metric
@@ -32,29 +31,29 @@ def never_given(name: str, where: str) -> str:
 
 def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator[str]:
     """Plays at random. Where no episode ends in time, the runs will find out instead."""
-    if env.facts.is_torch:
-        yield "a TorchEnv has no info, so it gives no metrics"
+    if reason := kind_of(env).why_no_info:
+        yield reason
         return
-    trial = _Trial(env.metrics)
+    seen = _MetricsSeen(env.metrics)
     try:
-        trial.play(env, stall_seconds)
+        seen.play(env, stall_seconds)
     except EnvMistake as mistake:
-        yield EnvBuilder(env).mask.text(str(mistake))
+        yield mask_of(env).text(str(mistake))
         return
     except (Exception, SystemExit, Stalled):
         return  # This machine need not be one that trains.
-    for metric in trial.missing if trial.episodes else ():
-        if metric.name in trial.keys:
+    for metric in seen.missing if seen.episodes else ():
+        if metric.name in seen.keys:
             yield never_given(metric.name, "at an episode's last step") + (
                 f", or take it from all steps: metrics: [{{{metric.name}: max}}]"
             )
-        elif hint := close_name(metric.name, trial.keys):
+        elif hint := close_name(metric.name, seen.keys):
             yield f"the env's info has no '{metric.name}'; {hint}"
         else:
-            keys = ", ".join(sorted(trial.keys)[:20]) or "none"
+            keys = ", ".join(sorted(seen.keys)[:20]) or "none"
             yield never_given(metric.name, f"under random play (its keys: {keys})")
-    for metric in (each for each in env.metrics if each.may_be_flag and each not in trial.missing):
-        values = np.array(trial.values.get(metric, ()))
+    for metric in (each for each in env.metrics if each.may_be_flag and each not in seen.missing):
+        values = np.array(seen.values.get(metric, ()))
         if lacking := int(np.isnan(values).sum()):
             is_ranked_by = objective in (metric.column, metric.evaluation_column)
             if 1 - lacking / len(values) < _RARE if are_flags(values) else is_ranked_by:
@@ -62,7 +61,7 @@ def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator
                 yield never_given(metric.name, where)
 
 
-class _Trial:
+class _MetricsSeen:
     def __init__(self, metrics: tuple[Metric, ...]) -> None:
         self._metrics, self.episodes = metrics, 0
         self.missing = [each for each in metrics if each.default is None]
@@ -72,28 +71,19 @@ class _Trial:
         self._latest = np.full((1, len(metrics)), np.nan)
 
     def play(self, env: RunEnv, stall_seconds: float) -> None:
-        with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as lifetime:
-            watch = lifetime.enter_context(
-                contextlib.closing(StallWatch(stall_seconds, ends_process=False))
-            )
-            watch.begin("")
-            built = lifetime.enter_context(contextlib.closing(EnvBuilder(env).sample()))
+        with time_limit(stall_seconds), contextlib.closing(kind_of(env).sample()) as built:
             player, began = Player(built, env.facts), time.monotonic()
             player.reset()
             for _ in range(_STEPS):
                 player.step()
-                self._note(player, env.facts.is_vector)
+                self._note(player)
                 seconds = _SECONDS if self.missing else _SECONDS_ONCE_ALL_ARE_SEEN
                 is_over = self.episodes >= _EPISODES or time.monotonic() > began + seconds
                 if is_over or not self.values:
                     break
 
-    def _note(self, player: Player, is_vector: bool) -> None:
-        values = np.empty((player.count, len(self._metrics)))
-        if is_vector:
-            read_vector_metrics(self._metrics, player.info, values)
-        else:
-            values[0] = read_metrics(self._metrics, player.info)
+    def _note(self, player: Player) -> None:
+        values = player.metric_values(self._metrics)
         self.keys |= {str(key) for key in player.info if not str(key).startswith("_")}
         self.episodes += int(player.ended.sum())
         is_last = np.array([each.reduce == "last" for each in self._metrics])

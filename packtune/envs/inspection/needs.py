@@ -5,7 +5,6 @@ Whatever goes wrong here is passed over, since the check before a sweep reports 
 
 import contextlib
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,13 +12,12 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvMistake
-from packtune.envs.inspection.random_play import Player
+from packtune.envs.inspection.random_play import Player, time_limit
+from packtune.envs.kinds.registry import kind_of
 from packtune.envs.spaces.actions import as_keys
 from packtune.envs.spaces.facts import filter_for, spaces_of, unusable_parts
-from packtune.envs.stepping.metrics import read_metrics, read_vector_metrics
-from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.envs.stepping.stalls import Stalled
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.wrappers import Wrapper
@@ -48,10 +46,8 @@ def _trying(stall_seconds: float) -> Iterator[None]:
     with (
         contextlib.suppress(Exception, SystemExit, Stalled),
         trying_user_code(),
-        warnings.catch_warnings(action="ignore"),
-        contextlib.closing(StallWatch(stall_seconds, ends_process=False)) as watch,
+        time_limit(stall_seconds),
     ):
-        watch.begin("")
         yield
 
 
@@ -60,10 +56,9 @@ def needed_count(env: RunEnv, stall_seconds: float) -> int | None:
     for count in range(env.count, env.count + _MORE_ENVS):
         may_help = False
         with _trying(stall_seconds):
-            builder = EnvBuilder(replace(env, count=count))
-            may_help = not builder.takes_any_count
-            if may_help and (envs := builder.vector(count)) is not None:
-                envs.close()
+            kind = kind_of(replace(env, count=count))
+            if may_help := not kind.takes_any_count:
+                kind.sample().close()
             return None if count == env.count else count
         if not may_help:
             break
@@ -72,7 +67,7 @@ def needed_count(env: RunEnv, stall_seconds: float) -> int | None:
 
 def needed_wrapper(env: RunEnv, stall_seconds: float) -> NeededWrapper | None:
     """The wrapper that makes an observation usable, where some of it is not numbers."""
-    with _trying(stall_seconds), contextlib.closing(EnvBuilder(env).sample()) as built:
+    with _trying(stall_seconds), contextlib.closing(kind_of(env).sample()) as built:
         space = spaces_of(built)[0]
         unusable = unusable_parts(space)
         if [type(each).__module__.partition(".")[0] for each in unusable.values()] == ["minigrid"]:
@@ -101,17 +96,17 @@ def _for_missions(env: Any) -> NeededWrapper:
 
 def outcome_metrics(env: RunEnv, stall_seconds: float) -> list[Metric]:
     """The flags of success or failure that `info` has under random play, of an examined env."""
-    if env.facts.is_torch or env.facts.threaded:
+    if kind_of(env).why_no_info or env.facts.threaded:
         return []
     seen: dict[Metric, list[float]] = {each: [] for each in _OUTCOMES}
-    with _trying(stall_seconds), contextlib.closing(EnvBuilder(env).sample()) as built:
+    with _trying(stall_seconds), contextlib.closing(kind_of(env).sample()) as built:
         player, until = Player(built, env.facts), time.monotonic() + _SECONDS
         player.reset()
         episodes = 0
         for _ in range(_STEPS):
             player.step()
             for metric, values in seen.items():
-                values += _values_of(metric, player, env.facts.is_vector)
+                values += _values_of(metric, player)
             episodes += player.is_done
             if episodes == _EPISODES or time.monotonic() > until:
                 break
@@ -122,14 +117,9 @@ def outcome_metrics(env: RunEnv, stall_seconds: float) -> list[Metric]:
     ]
 
 
-def _values_of(metric: Metric, player: Player, is_vector: bool) -> list[float]:
-    """NaN where `info` lacks it, and infinity where it is no number."""
-    values = np.empty((player.count, 1))
+def _values_of(metric: Metric, player: Player) -> list[float]:
+    """A metric in each env's last `info`: NaN if it is missing, and infinity if it is no number."""
     try:
-        if is_vector:
-            read_vector_metrics([metric], player.info, values)
-        else:
-            values[0] = read_metrics([metric], player.info)
+        return player.metric_values([metric])[:, 0].tolist()
     except EnvMistake:
         return [np.inf]
-    return values[:, 0].tolist()

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from importlib import metadata
 from types import FunctionType, ModuleType
 
-from gymnasium.envs.registration import EnvSpec
-
-from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.builder import Maker, entry_point_of
 from packtune.envs.building.families import family_of
-from packtune.envs.builtin import arcade
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
 from packtune.provenance.code_hashes import OUR_PACKAGES, users_modules
 from packtune.provenance.versions import versions
@@ -26,21 +24,12 @@ def env_packages(env: RunEnv) -> dict[str, str]:
     """
     if env.trainer_code is not None:
         return {}
-    if arcade.is_arcade(env.reference):
-        names = {"ale_py" if arcade.ATARI in env.reference.upper() else "envpool"}
-    else:
-        home, own = _home_of(env), users_modules()
-        wrapping = [wrapper.use.partition(":")[0] for wrapper in env.wrappers]
-        modules = set(filter(None, map(sys.modules.get, [home, *own])))
-        modules |= {base for module in modules for base in _modules_of_base_classes(module)}
-        used = {
-            home,
-            *(name for name in wrapping if name in sys.modules),
-            *(name for module in modules for name in _names_used_by(module)),
-        }
-        names = {name.partition(".")[0] for name in used - own.keys()}
-        if (family := family_of(env.reference.rpartition(":")[2])) and family.module in names:
-            names |= set(family.simulators)
+    names, home = set[str](), ""
+    with contextlib.suppress(BadInput, ImportError):
+        kind = kind_of(env)
+        if not (names := kind.libraries()):
+            home = _home_of(kind.maker())
+    names = names or _packages_used_by(env, home)
     names -= {
         "",
         "__main__",
@@ -53,20 +42,30 @@ def env_packages(env: RunEnv) -> dict[str, str]:
     return {name: version for name, version in found.items() if version}
 
 
-def _home_of(env: RunEnv) -> str:
-    """Import the module that defines the env, and return its name."""
-    with contextlib.suppress(BadInput, ImportError):
-        maker = EnvBuilder(env).maker()
-        entry = (
-            maker.entry_point or maker.vector_entry_point if isinstance(maker, EnvSpec) else maker
-        )
-        while isinstance(entry, functools.partial):
-            entry = entry.func
-        if not isinstance(entry, str):
-            return str(getattr(entry, "__module__", ""))
-        __import__(name := entry.partition(":")[0])
-        return name
-    return ""
+def _home_of(maker: Maker) -> str:
+    """Import the module that defines an env, and return its name."""
+    entry = entry_point_of(maker)
+    while isinstance(entry, functools.partial):
+        entry = entry.func
+    if not isinstance(entry, str):
+        return str(getattr(entry, "__module__", ""))
+    __import__(name := entry.partition(":")[0])
+    return name
+
+
+def _packages_used_by(env: RunEnv, home: str) -> set[str]:
+    """The packages that the env's module `home`, its wrappers and the user's modules refer to."""
+    own, wrapping = users_modules(), [wrapper.use.partition(":")[0] for wrapper in env.wrappers]
+    modules = set(filter(None, map(sys.modules.get, [home, *own])))
+    modules |= {base for module in modules for base in _modules_of_base_classes(module)}
+    used = {
+        home,
+        *(name for name in wrapping if name in sys.modules),
+        *(name for module in modules for name in _names_used_by(module)),
+    }
+    names = {name.partition(".")[0] for name in used - own.keys()}
+    family = family_of(env.reference.rpartition(":")[2])
+    return names | set(family.simulators if family and family.module in names else ())
 
 
 def _modules_of_base_classes(module: ModuleType) -> Iterator[ModuleType]:

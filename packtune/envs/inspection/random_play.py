@@ -2,22 +2,38 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.saving.pickles import saved_state, with_state
 from packtune.envs.spaces.actions import ActionDecoder, axes_of
 from packtune.envs.spaces.facts import spaces_of
 from packtune.envs.spaces.masks import mask_reader, write_mask
+from packtune.envs.stepping.metrics import read_metrics, read_vector_metrics
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.env_facts import EnvFacts, MaskSource, StepTime
+from packtune.search_spaces.schema.metrics import Metric
 
 _MASK_SOURCES: tuple[MaskSource, ...] = ("observation", "action_masks()", "info")
 # A first step may pay for warming up, so more are timed, unless each takes a second.
 _TIMED_STEPS = 3
 _COMPARED_STEPS = 8
+Build = Callable[[], Any]
+"""Builds a new env like the one that is being played."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise `Stalled` in this block once it has lasted this long. The env's warnings are hidden."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.closing(StallWatch(seconds, ends_process=False)) as watch,
+    ):
+        watch.begin("")
+        yield
 
 
 class Player:
@@ -80,7 +96,16 @@ class Player:
         self.info = info
         return action, as_bytes(observation, *outcome)
 
-    def record(self) -> Callable[[EnvBuilder], bool] | None:
+    def metric_values(self, metrics: Sequence[Metric]) -> np.ndarray:
+        """[envs, metrics]: what the last step's `info` holds, with NaN where it has nothing."""
+        values = np.empty((self.count, len(metrics)))
+        if self._facts.is_vector:
+            read_vector_metrics(metrics, self.info, values)
+        else:
+            values[0] = read_metrics(metrics, self.info)
+        return values
+
+    def record(self) -> Callable[[Build], bool] | None:
         """Save the env's state and play on. Returns a test of whether a new env plays the same."""
         if self.is_done:
             self.reset()
@@ -93,8 +118,8 @@ class Player:
             steps.append(self.step())
         next_start = as_bytes(self._env.reset()[0])
 
-        def replay(builder: EnvBuilder) -> bool:
-            with contextlib.closing(builder.sample()) as fresh:
+        def replay(build: Build) -> bool:
+            with contextlib.closing(build()) as fresh:
                 env = with_state(fresh, state)
                 same = all(as_bytes(*env.step(action)[:4]) == seen for action, seen in steps)
                 return same and as_bytes(env.reset()[0]) == next_start

@@ -2,17 +2,16 @@
 
 import contextlib
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from packtune.envs.building.builder import EnvBuilder
-from packtune.envs.inspection.random_play import Player, as_bytes
-from packtune.envs.stepping.raw_rewards import reward_tap
-from packtune.envs.stepping.stalls import Stalled, StallWatch
+from packtune.envs.inspection.random_play import Player, as_bytes, time_limit
+from packtune.envs.kinds.registry import kind_of
+from packtune.envs.stepping.stalls import Stalled
+from packtune.envs.wrappers import reward_tap
 from packtune.search_spaces.configs import RunEnv
 
 _STEPS, _SECONDS = 300, 1.0
@@ -37,20 +36,18 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
 
 def _random_play(env: RunEnv, stall_seconds: float) -> list[Step]:
     """Empty where it cannot be played here. This machine need not be one that trains."""
-    if env.facts.is_torch or env.facts.is_vector:
+    if env.facts.is_vector:
         return []
     with (
         contextlib.suppress(Exception, SystemExit, Stalled),
-        warnings.catch_warnings(action="ignore"),
-        contextlib.closing(StallWatch(stall_seconds, ends_process=False)) as watch,
+        time_limit(stall_seconds),
+        contextlib.closing(_Recorder(kind_of(env).sample())) as recorder,
     ):
-        watch.begin("")
-        with contextlib.closing(_Recorder(EnvBuilder(env).sample())) as recorder:
-            player, until = Player(recorder, env.facts), time.monotonic() + _SECONDS
-            player.reset()
-            while len(recorder.steps) < _STEPS and time.monotonic() < until:
-                player.step()
-            return recorder.steps
+        player, until = Player(recorder, env.facts), time.monotonic() + _SECONDS
+        player.reset()
+        while len(recorder.steps) < _STEPS and time.monotonic() < until:
+            player.step()
+        return recorder.steps
     return []
 
 

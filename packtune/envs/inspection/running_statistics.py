@@ -11,10 +11,9 @@ from typing import Any
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from packtune.envs.building.builder import EnvBuilder
-from packtune.envs.inspection.random_play import Player, as_bytes
-from packtune.envs.layers import layers_of
+from packtune.envs.inspection.random_play import Build, Player, as_bytes
 from packtune.envs.stepping.stalls import Stalled
+from packtune.envs.wrappers import layers_of
 from packtune.hyperparameters.env_facts import EnvFacts
 
 _NORMALISERS = wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation
@@ -48,7 +47,7 @@ def has_own_wrappers(env: Any) -> bool:
     return any(not type(each).__module__.startswith("gymnasium.") for each in layers)
 
 
-def remembering_wrapper(builder: EnvBuilder, facts: EnvFacts) -> str | None:
+def remembering_wrapper(build: Build, facts: EnvFacts) -> str | None:
     """The name of a wrapper whose observations depend on what it saw several episodes ago.
 
     Two new envs get different pasts and then the same seed. The innermost layer in which they
@@ -57,19 +56,19 @@ def remembering_wrapper(builder: EnvBuilder, facts: EnvFacts) -> str | None:
     if facts.step_time.seconds > _SLOW_STEP:
         return None
     with contextlib.suppress(Exception, SystemExit, Stalled):
-        first, second = (list(_starts_after(builder, facts, past)) for past in (1, 2))
+        first, second = (list(_starts_after(build, facts, past)) for past in (1, 2))
         differing = (i for i, (a, b) in enumerate(zip(first, second, strict=True)) if a != b)
-        if (index := next(differing, 0)) and list(_starts_after(builder, facts, 1)) == first:
+        if (index := next(differing, 0)) and list(_starts_after(build, facts, 1)) == first:
             return first[index][0]
     return None
 
 
-def _starts_after(builder: EnvBuilder, facts: EnvFacts, past: int) -> Iterator[tuple[str, bytes]]:
+def _starts_after(build: Build, facts: EnvFacts, past: int) -> Iterator[tuple[str, bytes]]:
     """Each layer's name and first observation, from the env outwards, after this past.
 
     All pasts end alike, so that a memory of just the last steps leaves no trace.
     """
-    with contextlib.closing(builder.sample()) as env:
+    with contextlib.closing(build()) as env:
         for seed in [*range(past * _STARTS, (past + 1) * _STARTS), 0, 0]:
             player = Player(env, facts, seed)
             player.reset()

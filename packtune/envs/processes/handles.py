@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 import packtune
+from packtune.child_processes import hash_seed_variables
 from packtune.envs.processes import main as process_main
-from packtune.envs.processes.hash_seed import hash_seed_variables
 from packtune.envs.processes.main import IDLE, STATUS
 from packtune.envs.processes.shared_arrays import mapped, shared_file
 from packtune.envs.stepping.stalls import stall_reason, tick_seconds

@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.failures import EnvFailure
 from packtune.envs.processes.shared_arrays import Layout, mapped
 from packtune.envs.stepping.hosts import InProcess, WatchedEnvs
@@ -87,7 +86,7 @@ def serve(connection: Connection, status: np.void) -> None:
     # For an env that draws from numpy's global generator, which a fork leaves the same in all.
     np.random.seed()
     sys.path[:], env, stall_seconds = connection.recv()
-    parts = _Parts(InProcess(EnvBuilder(pickle.loads(env)), StallWatch(stall_seconds)))
+    parts = _Parts(InProcess(pickle.loads(env), StallWatch(stall_seconds)))
     connection.send([])
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -16,8 +16,8 @@ import cloudpickle
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
-from packtune.envs.layers import layers_of
 from packtune.envs.saving.mujoco_state import is_mujoco, mujoco_state, set_mujoco_state
+from packtune.envs.wrappers import layers_of
 from packtune.process_state import collection_paused
 from packtune.store.files.unpickling import CheckpointUnpickler
 

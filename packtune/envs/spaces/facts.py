@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from packtune.envs.building.yaml_lines import flow_yaml
 from packtune.envs.spaces.actions import (
     Path,
     as_keys,
@@ -16,12 +15,15 @@ from packtune.envs.spaces.actions import (
     holds_whole_numbers,
     leaves,
 )
-from packtune.errors import BadInput
+from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts, ImagePart
 from packtune.search_spaces.schema.wrappers import Wrapper
 
+Spaces = tuple[gym.Space[Any], gym.Space[Any]]
+"""The observation space and the action space of one env."""
 
-def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
+
+def spaces_of(env: Any) -> Spaces:
     """The observation and action space of one env, also where `env` is a vector of them."""
     if isinstance(env, VectorEnv):
         return env.single_observation_space, env.single_action_space

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packtune.envs.failures import EnvMistake
-from packtune.envs.layers import layers_of
+from packtune.envs.wrappers import layers_of
 from packtune.hyperparameters.env_facts import MaskSource
 
 MASK = "action_mask"

@@ -1,13 +1,12 @@
 """Steps copies of a plain Gymnasium env in turn, with no vector env in between."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
-from packtune.envs.building.builder import EnvBuilder
 from packtune.envs.building.constructors import WorkerIndex
 from packtune.envs.failures import EnvMistake
 from packtune.envs.saving.pickles import pickled, saved_state, with_state
@@ -16,9 +15,10 @@ from packtune.envs.spaces.facts import spaces_of
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
 from packtune.envs.spaces.observations import observation_writer
 from packtune.envs.stepping.metrics import METRICS, read_metrics
-from packtune.envs.stepping.raw_rewards import reward_tap
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs, StepArrays
+from packtune.envs.wrappers import reward_tap
 from packtune.errors import short_repr
+from packtune.search_spaces.configs import RunEnv
 from packtune.store.files.unpickling import unpickled
 
 _NOTHING = 0.0, 0.0, False, False
@@ -39,34 +39,36 @@ class Copies:
 
     def __init__(
         self,
-        builder: EnvBuilder,
+        env: RunEnv,
+        build: Callable[[WorkerIndex, int], Any],
         wanted: EnvsWanted,
         positions: range,
         saved: Sequence[SavedEnvs] | None = None,
     ) -> None:
-        self._builder, self._positions, self._worker = builder, positions, WorkerIndex()
+        self._build, self._positions, self._worker = build, positions, WorkerIndex()
+        self._saving = env.facts.saving
         self._defaults = {
             name: each for name, each in wanted.info.items() if name not in (MASK, METRICS)
         }
-        self._metrics = builder.env.metrics if METRICS in wanted.info else ()
+        self._metrics = env.metrics if METRICS in wanted.info else ()
         self.envs: list[Any] = []
         self._done: list[bool] = []
         try:
-            for env, done in self._built() if saved is None else self._restored(saved):
-                self.envs.append(env)
+            for built, done in self._built() if saved is None else self._restored(saved):
+                self.envs.append(built)
                 self._done.append(done)
         except BaseException:
             self.close()
             raise
         self.spaces = observations, actions = spaces_of(self.envs[0])
         self._write, self.decoder = observation_writer(observations), ActionDecoder(actions)
-        self._taps = [reward_tap(env) for env in self.envs]
-        source = builder.facts.mask_source
-        self._masks = [mask_reader(env, source) for env in self.envs if MASK in wanted.info]
+        self._taps = [reward_tap(each) for each in self.envs]
+        source = env.facts.mask_source
+        self._masks = [mask_reader(each, source) for each in self.envs if MASK in wanted.info]
 
     def _built(self) -> Iterator[tuple[Any, bool]]:
         for position in self._positions:
-            yield self._builder.single(self._worker, position), False
+            yield self._build(self._worker, position), False
 
     def _restored(self, saved: Sequence[SavedEnvs]) -> Iterator[tuple[Any, bool]]:
         for kind, first, last, content in saved:
@@ -83,7 +85,7 @@ class Copies:
                 )
 
     def _from_state(self, position: int, state: bytes) -> Any:
-        fresh = self._builder.single(self._worker, position)
+        fresh = self._build(self._worker, position)
         try:
             return with_state(fresh, state)
         except BaseException:
@@ -143,7 +145,7 @@ class Copies:
             write_mask(self._masks[index](observation, info), out.info[MASK][index])
 
     def save(self) -> list[SavedEnvs] | None:
-        kind, positions = self._builder.facts.saving, self._positions
+        kind, positions = self._saving, self._positions
         with contextlib.suppress(Exception):
             if kind == "state":
                 return [
@@ -158,7 +160,7 @@ class Copies:
     def close(self) -> None:
         """Closes every env, also if one raises."""
         with contextlib.ExitStack() as closing:
-            closing.callback(self._worker.release)
+            closing.callback(self._worker.close)
             while self.envs:
                 closing.callback(self.envs.pop().close)
 

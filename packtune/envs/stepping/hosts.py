@@ -5,17 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.builder import mask_of
 from packtune.envs.failures import EnvFailure, call_env
-from packtune.envs.stepping.copies import Copies
-from packtune.envs.stepping.run_envs import EnvsWanted, RunEnvs, SavedEnvs, StepArrays
+from packtune.envs.kinds.registry import kind_of
+from packtune.envs.stepping.run_envs import EnvsWanted, OpenEnvs, RunEnvs, SavedEnvs, StepArrays
 from packtune.envs.stepping.stalls import StallWatch
-from packtune.envs.stepping.vector_groups import VectorGroups
-from packtune.envs.stepping.vectors import Vector
-from packtune.errors import is_out_of_memory
+from packtune.search_spaces.configs import RunEnv
 from packtune.secret_values import Mask
-
-OpenEnvs = Copies | Vector | VectorGroups
 
 
 class Playing(NamedTuple):
@@ -40,23 +36,6 @@ class EnvHost(Protocol):
     def close(self) -> None: ...
 
 
-def open_envs(
-    builder: EnvBuilder,
-    wanted: EnvsWanted,
-    saved: Sequence[SavedEnvs] | None = None,
-    positions: range | None = None,
-) -> OpenEnvs:
-    """A run's envs in this process. Only copies of a plain env can be opened in part."""
-    if not builder.facts.is_vector:
-        return Copies(builder, wanted, positions or range(wanted.count), saved)
-    try:
-        return Vector(builder, wanted, saved)
-    except Exception as error:
-        if saved or builder.sample_size in (1, wanted.count) or is_out_of_memory(error):
-            raise
-    return VectorGroups(builder, wanted)
-
-
 class WatchedEnvs:
     """`RunEnvs` whose errors and hangs come out as an `EnvFailure`."""
 
@@ -79,8 +58,8 @@ class WatchedEnvs:
 class InProcess:
     """The `EnvHost` that steps one run's envs after another's, in the calling process."""
 
-    def __init__(self, builder: EnvBuilder, watch: StallWatch) -> None:
-        self._builder, self._watch, self._mask = builder, watch, builder.mask
+    def __init__(self, env: RunEnv, watch: StallWatch) -> None:
+        self._kind, self._watch, self._mask = kind_of(env), watch, mask_of(env)
 
     def open(
         self,
@@ -89,30 +68,17 @@ class InProcess:
         saved: Sequence[SavedEnvs] | None = None,
         positions: range | None = None,
     ) -> WatchedEnvs:
-        envs = call_env(
-            self._watch, owner, open_envs, self._builder, wanted, saved, positions, mask=self._mask
-        )
+        arguments = wanted, saved, positions or range(wanted.count)
+        envs = call_env(self._watch, owner, self._kind.open, *arguments, mask=self._mask)
         return WatchedEnvs(envs, self._watch, owner, self._mask)
 
     def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
-        failures, count, chosen = {}, actions.shape[1], None
-        if playing and not self._builder.facts.is_vector:
-            # For all runs at once, since a run often has only one env.
-            chosen = playing[0].envs.envs.decoder.each(actions.reshape(len(actions) * count, -1))
+        if not playing:
+            return {}
+        failures, step = {}, self._kind.stepper(playing[0].envs.envs, actions)
         for row, envs, out in playing:
             try:
-                if chosen is None:
-                    envs.step(actions[row], out)
-                else:
-                    call_env(
-                        self._watch,
-                        envs.owner,
-                        envs.envs.play,
-                        chosen,
-                        row * count,
-                        out,
-                        mask=self._mask,
-                    )
+                call_env(self._watch, envs.owner, step, envs.envs, row, out, mask=self._mask)
             except EnvFailure as failure:
                 failures[row] = failure
         return failures

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -76,3 +76,11 @@ class RunEnvs(Protocol):
         """None where they cannot be saved safely."""
 
     def close(self) -> None: ...
+
+
+class OpenEnvs(RunEnvs, Protocol):
+    """`RunEnvs` that lie in this process, as a kind of env opens them."""
+
+    @property
+    def spaces(self) -> tuple[Any, Any]:
+        """The observation space and the action space of one env."""

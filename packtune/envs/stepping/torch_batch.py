@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from packtune.envs.builtin.registered import ENV_CLASSES
+from packtune.envs.builtin.classic_control import ENV_CLASSES
 from packtune.envs.granted_gpu import granted_device
 from packtune.envs.torch_env import TorchEnv
 

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from packtune.analysis.display import printable
-from packtune.envs.builtin.arcade import ATARI
+from packtune.envs.kinds.emulators import ATARI
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.hyperparameters.values import from_number_text, respelt

@@ -5,7 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 
 from packtune.engines.routing import Router
-from packtune.envs.builtin.arcade import is_arcade
+from packtune.envs.kinds.emulators import EmulatorKind
 from packtune.errors import BadInput
 from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams
 from packtune.interop.importing import rllib_experiments, wandb_sweeps, zoo
@@ -75,5 +75,5 @@ def settle_masks(draft: Draft, spec: Spec) -> None:
 def _may_have_mask(env: str) -> bool:
     """Told from its name, since an import loads no env. Of Gymnasium's own, only Taxi has one."""
     entry = str(gym.registry[env].entry_point) if env in gym.registry else ""
-    is_known = is_arcade(env) or entry.startswith(("gymnasium.", "packtune."))
+    is_known = EmulatorKind.owns_name(env) or entry.startswith(("gymnasium.", "packtune."))
     return not is_known or "Taxi" in entry

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from packtune.envs.building.builder import EnvBuilder, env_of
-from packtune.envs.inspection.catalog import EnvCatalog
-from packtune.envs.inspection.examining import EnvDoesNotBuild, examine
+from packtune.envs.building.builder import constructor_of, load_code
+from packtune.envs.building.keywords import Doubt, doubts
+from packtune.envs.inspection.catalog import EnvCatalog, env_of, examine
+from packtune.envs.inspection.examining import EnvDoesNotBuild
 from packtune.envs.inspection.metric_checks import metric_faults
-from packtune.envs.inspection.settings_checks import Doubt, doubts
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
 from packtune.search_spaces.configs import RunEnv
@@ -58,11 +59,11 @@ class CheckedEnvs:
                 add_problem(key, where + message)
 
     def _finds_wrappers(self, part: Spec) -> bool:
-        builder, before = EnvBuilder(env_of(part, {})), len(self._document.problems)
+        env, before = env_of(part, {}), len(self._document.problems)
         for index, wrapper in enumerate(part.wrappers):
             try:
                 with trying_user_code():
-                    builder.load(wrapper.use)
+                    load_code(env, wrapper.use)
             except BadInput as error:
                 self._document.add_problem(("wrappers", index), str(error))
         return len(self._document.problems) == before
@@ -92,7 +93,7 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
         return
     path = "final_evaluation", "env_config"
     try:
-        facts = examine(EnvBuilder(env.with_settings(part.evaluation.env_config)), stall_seconds)
+        facts = examine(env.with_settings(part.evaluation.env_config), stall_seconds)
     except BadInput as error:
         yield path, str(error)
         return
@@ -108,10 +109,10 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
 
 def _doubtful_settings(part: Spec) -> Iterator[tuple[KeyPath, Doubt]]:
     """Of the env and its wrappers, which must have been found."""
-    builder = EnvBuilder(env_of(part, {}))
+    env = env_of(part, {})
     with trying_user_code():
-        maker = builder.constructor()
-        wrappers = [(builder.load(each.use), each.settings) for each in part.wrappers]
+        maker = constructor_of(kind_of(env).maker())
+        wrappers = [(load_code(env, each.use), each.settings) for each in part.wrappers]
     yield from ((("env_config", each.name), each) for each in doubts(maker, part.env_config))
     for name, axis in with_prefix(part.params, ENV_PREFIX).items():
         for value in axis.values:

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from packtune.analysis.display import printable
 from packtune.engines.registry import ENGINES
-from packtune.envs.building.builder import EnvBuilder
-from packtune.envs.inspection.examining import read_spaces
+from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, describe_error
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.search_spaces.configs import Config, digest
@@ -79,7 +78,7 @@ def fit_faults(policy: StoredPolicy, config: Config) -> Iterator[str]:
     for each in config.on_each_env:
         try:
             with trying_user_code():
-                spaces = read_spaces(EnvBuilder(each.env))
+                spaces = kind_of(each.env).spaces()
                 ENGINES[policy.engine].load_policy(each.params, policy.weights, *spaces)
         except BadInput as error:
             yield f"on {each.env.reference}, {error}"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from packtune.envs.inspection.program_hashes import hashes_of_objects, hashes_of_program
 from packtune.errors import BadInput
 from packtune.provenance.code_hashes import GONE, UserCode, hashes_of_setup
+from packtune.provenance.program_hashes import hashes_of_objects, hashes_of_program
 from packtune.store.runs.records import RunRecord
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger

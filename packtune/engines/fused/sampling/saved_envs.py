@@ -27,7 +27,7 @@ _PLAIN_CLASSES = {
         "_pcg64.PCG64 _pickle.__bit_generator_ctor _pickle.__generator_ctor "
         "bit_generator.SeedSequence bit_generator.__pyx_unpickle_SeedSequence"
     ),
-    "packtune.envs.builtin.arcade": "ArcadeEnvs",
+    "packtune.envs.kinds.emulators": "ArcadeEnvs",
 }
 _PLAIN = DATA | {
     f"{package}.{name}" for package, names in _PLAIN_CLASSES.items() for name in names.split()

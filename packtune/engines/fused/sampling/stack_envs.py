@@ -6,10 +6,10 @@ from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
 from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.steps import StackEnvs
-from packtune.envs.building.builder import EnvBuilder
+from packtune.envs.building.builder import mask_of
 from packtune.envs.failures import call_env
 from packtune.envs.granted_gpu import granted_device
-from packtune.envs.inspection.examining import read_spaces
+from packtune.envs.kinds.registry import kind_of
 from packtune.envs.processes.host import EnvProcesses
 from packtune.envs.spaces.facts import facts_of
 from packtune.envs.stepping.hosts import EnvHost, InProcess
@@ -22,14 +22,15 @@ class EnvSource:
     """Gives a stack of `runs` runs like this one its envs, for training and for evaluation."""
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
-        self.run, self._runs, self._watch, builder = run, runs, watch, EnvBuilder(run.env)
-        self._host: EnvHost = InProcess(builder, watch)
-        self._torch_env = call_env(watch, "", builder.torch_env, mask=builder.mask)
+        self.run, self._runs, self._watch = run, runs, watch
+        kind, mask = kind_of(run.env), mask_of(run.env)
+        self._host: EnvHost = InProcess(run.env, watch)
+        self._torch_env = call_env(watch, "", kind.torch_env, mask=mask)
         if self._torch_env:
             granted_device(self._torch_env.needs_gpu)
             return
         # Read again, since the driver only guesses the spaces of an env that it cannot build.
-        observations, self._actions = call_env(watch, "", read_spaces, builder, mask=builder.mask)
+        observations, self._actions = call_env(watch, "", kind.spaces, mask=mask)
         self._facts = facts_of(observations, self._actions, run.env.facts)
         if processes := env_processes(run, runs):
             self._host = EnvProcesses(replace(run.env, facts=self._facts), processes, watch.seconds)

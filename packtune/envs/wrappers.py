@@ -1,7 +1,8 @@
-"""Finds an env's own rewards beneath the wrappers that normalise or clip them.
+"""Looks beneath an env's wrappers: for its layers, and for its raw rewards.
 
-The policy learns from what the outermost wrapper gives. The score counts the raw rewards.
-Checkpoints name the two wrappers below, so they must not move.
+The policy learns from the rewards of the outermost wrapper, which may normalise or clip them. The
+score counts the raw ones, which a `RewardTap` reads further in. Checkpoints hold taps, so moving
+them needs a line in store/migrations.py.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
-from packtune.envs.layers import layers_of
+from packtune.errors import place_of_definition
 
 _CHANGING = (
     gym.RewardWrapper,
@@ -21,6 +22,22 @@ _CHANGING = (
 )
 # By name, to cover Gymnasium's two and Stable-Baselines3's. They mark where the score is meant.
 _RECORDING = ("RecordEpisodeStatistics", "Monitor")
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def place_of_method(env: Any, name: str) -> str:
+    """Where the outermost layer that is not one of Gymnasium's wrappers defines this method."""
+    *wrappers, base = layers_of(env)
+    methods = (getattr(type(layer), name) for layer in wrappers)
+    own = (each for each in methods if not each.__module__.startswith(("gymnasium.", "packtune.")))
+    return place_of_definition(next(own, getattr(type(base), name)))
 
 
 class RewardTap(gym.Wrapper[Any, Any, Any, Any]):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from packtune.cluster.launchers.jobs_client import JobsClient, job_variables
+from packtune.cluster.launchers.ray_jobs import JobsClient, job_variables
 from packtune.errors import BadInput
 
 pytestmark = pytest.mark.slow

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from packtune.child_processes import users_hash_seed
 from packtune.cluster.connection import WRONG_TOKEN
-from packtune.cluster.launchers.shipping import staged
-from packtune.envs.processes.hash_seed import users_hash_seed
+from packtune.cluster.upload import staged
 from packtune.errors import BadInput, describe_error, short_repr
 from packtune.process_state import environment
 from packtune.provenance.versions import versions

@@ -29,7 +29,7 @@ def user_files(spec: Spec, say: Callable[[str], None] = lambda _: None) -> tuple
     is told of what is left out that the user may expect to go.
     """
     # Nodes import this module too, and need not have pathspec.
-    from packtune.cluster.launchers.ignore_files import BY_GIT, BY_LINK, IGNORE_FILE, Project
+    from packtune.cluster.ignore_files import BY_GIT, BY_LINK, IGNORE_FILE, Project
 
     named, folders = _named_code(spec)
     policies, project = _starting_policy(spec), Project(spec.folder, folders)

@@ -1,8 +1,10 @@
-"""Emulators that step a batch natively: Atari through ale-py, and Procgen and more in envpool."""
+"""The kind of an emulator that steps a batch natively: Atari in ale-py, and envpool's games."""
 
 import importlib
 import re
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -11,14 +13,20 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from packtune.envs.building.builder import Maker
+from packtune.envs.building.constructors import WorkerIndex
+from packtune.envs.inspection.examining import building
+from packtune.envs.kinds.vectors import VectorKind
+from packtune.envs.spaces.facts import facts_of, spaces_of
 from packtune.errors import BadInput, suggestion
+from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.secret_values import resolved
 
 ATARI, PROCGEN, ENVPOOL = "ALE/", "Procgen/", "envpool/"
 # A game resumes by playing its logged actions again, which takes a few minutes for this many steps.
 # Past it, a resumed run starts new episodes.
 MAX_LOGGED_STEPS = 500_000
-# Those whose envs have one player, a flat observation, and scores that no setting clips.
+# The families of envpool whose envs have one player, a flat observation and unclipped scores.
 _ENVPOOL_FAMILIES = (
     "envpool.mujoco.gym",
     "envpool.classic_control",
@@ -34,25 +42,38 @@ _RESERVED = {
 } | dict.fromkeys(("seed", "env_seed", "num_envs", "batch_size", "autoreset_mode"), _OURS)
 
 
-def is_arcade(reference: str) -> bool:
-    """Whether a spec's `env` names an Atari game, a Procgen game or another of envpool's."""
-    pattern = f"(ale_py:)?({ATARI}|{PROCGEN}|{ENVPOOL})[^:]*"
-    return bool(re.fullmatch(pattern, reference, re.IGNORECASE))
+class EmulatorKind(VectorKind):
+    """A game named `ALE/...`, `Procgen/...` or `envpool/...`, which steps on threads of its own."""
+
+    takes_wrappers, takes_any_count = False, True
+
+    @staticmethod
+    def owns_name(reference: str) -> bool:
+        pattern = f"(ale_py:)?({ATARI}|{PROCGEN}|{ENVPOOL})[^:]*"
+        return bool(re.fullmatch(pattern, reference, re.IGNORECASE))
+
+    def maker(self) -> Maker:
+        _require(self.env.reference)
+        return ArcadeEnvs
+
+    def libraries(self) -> set[str]:
+        return {"ale_py" if _is_atari(self.env.reference) else "envpool"}
+
+    def vector(self, count: int, threads: int = 1, worker: WorkerIndex | None = None) -> Any:
+        games = ArcadeEnvs(self.env.reference, self.env.settings, count)
+        games.threads = threads
+        return games
+
+    def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
+        """A library's emulator is trusted and not played. Even a reset is slow."""
+        with building(), closing(self.vector(1)) as games:
+            facts = replace(facts_of(*spaces_of(games)), is_atari=_is_atari(self.env.reference))
+            lives = ask_lives and "lives" in games.reset(seed=0)[1]
+        return replace(facts, is_vector=True, lives=lives, threaded=True, slow_to_restore=True)
 
 
-def is_atari(reference: str, env: Any) -> bool:
-    """Whether an env is a game of ale-py, by its name or beneath its wrappers."""
-    is_named = reference.removeprefix("ale_py:").upper().startswith(ATARI)
-    return is_named or any(
-        kind.__module__.startswith("ale_py") for kind in type(env.unwrapped).__mro__
-    )
-
-
-def naming_hint(name: str) -> str | None:
-    """Advice on how games are named, for an unknown env name that looks like a game's."""
-    if re.search(r"(NoFrameskip|Deterministic|Easy|Hard)-v\d|procgen", name):
-        return f"games are named as in {ATARI}Pong-v5 and {PROCGEN}MinerEasy-v0"
-    return None
+def _is_atari(reference: str) -> bool:
+    return reference.removeprefix("ale_py:").upper().startswith(ATARI)
 
 
 def _library(name: str, extra: str) -> ModuleType:
@@ -68,10 +89,10 @@ def _no_qt() -> BadInput:
     return BadInput("Procgen needs the Qt 5 GUI library: on Debian or Ubuntu, install libqt5gui5")
 
 
-def require(reference: str) -> None:
+def _require(reference: str) -> None:
     """Raises BadInput unless this process has the game and its libraries."""
     reference = reference.removeprefix("ale_py:")
-    if reference.upper().startswith(ATARI):
+    if _is_atari(reference):
         _library("ale_py", "atari")
         games = [name for name in gym.registry if name.startswith(ATARI)]
     elif reference.lower().startswith(ENVPOOL):
@@ -99,7 +120,7 @@ class ArcadeEnvs(VectorEnv[Any, Any, Any]):
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
 
     def __init__(self, reference: str, settings: Mapping[str, Any], count: int) -> None:
-        require(reference)
+        _require(reference)
         if reserved := settings.keys() & _RESERVED.keys():
             name = min(reserved)
             raise BadInput(f"env_config.{name} {_RESERVED[name]}")

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from packtune import ray_compat
-from packtune.cluster.launchers import cleanup
-from packtune.envs.processes.hash_seed import hash_seed_variables
+from packtune.child_processes import hash_seed_variables
+from packtune.cluster.embedded import cleanup
 from packtune.hyperparameters.values import GIB
 from packtune.process_state import collection_paused, environment
 from packtune.resources.machines.nodes import Node

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from packtune.cluster.launchers.ignore_files import IGNORE_FILE
-from packtune.cluster.launchers.shipping import MAX_UPLOAD, staged, user_files
+from packtune.cluster.ignore_files import IGNORE_FILE
+from packtune.cluster.upload import MAX_UPLOAD, staged, user_files
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.spec import Spec

@@ -1,0 +1,96 @@
+"""The contract of a kind of env: how packtune recognises, examines, steps and saves it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any, ClassVar
+
+import numpy as np
+
+from packtune.envs.building.builder import Maker, maker_of
+from packtune.envs.spaces.facts import Spaces, spaces_of
+from packtune.envs.stepping.run_envs import EnvsWanted, OpenEnvs, SavedEnvs, StepArrays
+from packtune.envs.torch_env import TorchEnv
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.search_spaces.configs import RunEnv
+
+StepOneRun = Callable[[Any, int, StepArrays], None]
+"""Called with a run's open envs, its row of the stack's actions, and where to write the step."""
+
+
+class EnvKind(ABC):
+    """One way in which an env may be written. An instance stands for one run's env.
+
+    A new kind is a subclass and a line in registry.py. It defines `owns_name` or `recognises`,
+    `examine`, `open`, and `sample` or `spaces`. If it can put its env into a Gymnasium vector env,
+    it need only derive from `VectorKind` and define `vector`.
+    """
+
+    takes_wrappers: ClassVar[bool] = True
+    why_no_info: ClassVar[str | None] = None
+    """What to tell a user who asks for metrics, if its steps give no `info`."""
+
+    def __init__(self, env: RunEnv) -> None:
+        self.env = env
+
+    @staticmethod
+    def owns_name(reference: str) -> bool:
+        """Whether a spec's `env` is a name of this kind's own, which `maker` then looks up."""
+        return False
+
+    def recognises(self, maker: Maker) -> bool:
+        """Whether this class, function or Gymnasium entry builds an env of this kind."""
+        return False
+
+    def maker(self) -> Maker:
+        """Find what builds the env. Raises BadInput if this process lacks it."""
+        return maker_of(self.env)
+
+    def libraries(self) -> set[str]:
+        """The packages whose versions a run records. If none, they are found from its imports."""
+        return set()
+
+    @property
+    def takes_any_count(self) -> bool:
+        """Whether every number of envs works. If not, each that a config asks for is examined."""
+        return True
+
+    @abstractmethod
+    def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
+        """Find the env's facts, in the driver and before anything trains.
+
+        Raises BadInput where it cannot be built; a fault in playing it goes into the facts.
+        `ask_lives` says that the spec needs to know `lives`, even if that takes time.
+        """
+
+    def sample(self) -> Any:
+        """Build it as a Gymnasium env or vector env, which the caller closes.
+
+        The checks of metrics and rewards play this at random, and pass over a kind without it.
+        """
+        raise NotImplementedError
+
+    def spaces(self) -> Spaces:
+        """The observation and action space of one env."""
+        with closing(self.sample()) as built:
+            return spaces_of(built)
+
+    @abstractmethod
+    def open(
+        self, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None, positions: range
+    ) -> OpenEnvs:
+        """Build a run's envs in this process, or restore them from what their `save` returned.
+
+        `positions` says which of them. That is all, if the facts say `is_vector`.
+        """
+
+    def stepper(self, first: Any, actions: np.ndarray) -> StepOneRun:
+        """Prepare one step of a stack, from its flat actions [runs, envs, ...].
+
+        A kind overrides this to do work once for all runs. `first` is one run's open envs.
+        """
+        return lambda envs, row, out: envs.step(actions[row], out)
+
+    def torch_env(self) -> TorchEnv | None:
+        """Build it as a `TorchEnv`, if it has that form, to step it on the training device."""
+        return None

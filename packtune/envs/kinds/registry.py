@@ -1,0 +1,34 @@
+"""Lists the kinds of env, and finds the kind of a run's env."""
+
+from packtune.envs.building.builder import maker_of
+from packtune.envs.kinds.base import EnvKind
+from packtune.envs.kinds.copies import CopiesKind
+from packtune.envs.kinds.emulators import EmulatorKind
+from packtune.envs.kinds.torch_envs import TorchKind
+from packtune.envs.kinds.vectors import VectorKind
+from packtune.search_spaces.configs import RunEnv
+
+ENV_KINDS: dict[str, type[EnvKind]] = {
+    "copies": CopiesKind,
+    "vector": VectorKind,
+    "torch": TorchKind,
+    "emulator": EmulatorKind,
+}
+"""From the general to the special: where several recognise an env, the last of them gets it."""
+
+
+def owner_of_name(reference: str) -> type[EnvKind] | None:
+    """The kind that looks this `env` up by itself, so that Gymnasium is not asked for it."""
+    return next((each for each in reversed(ENV_KINDS.values()) if each.owns_name(reference)), None)
+
+
+def kind_of(env: RunEnv) -> EnvKind:
+    """The kind that builds and steps this env.
+
+    An examined env carries its kind in its facts, so a worker looks nothing up. For any other,
+    this imports the env's code, and raises BadInput if there is none.
+    """
+    if known := env.facts.kind or owner_of_name(env.reference):
+        return known(env)
+    maker, kinds = maker_of(env), (each(env) for each in reversed(ENV_KINDS.values()))
+    return next(kind for kind in kinds if kind.recognises(maker))
