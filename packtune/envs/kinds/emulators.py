@@ -45,7 +45,7 @@ _RESERVED = {
 class EmulatorKind(VectorKind):
     """A game named `ALE/...`, `Procgen/...` or `envpool/...`, which steps on threads of its own."""
 
-    takes_wrappers, takes_any_count = False, True
+    takes_wrappers = False
 
     @staticmethod
     def owns_name(reference: str) -> bool:

@@ -5,12 +5,12 @@ from packtune.envs.kinds.base import EnvKind
 from packtune.envs.kinds.copies import CopiesKind
 from packtune.envs.kinds.emulators import EmulatorKind
 from packtune.envs.kinds.torch_envs import TorchKind
-from packtune.envs.kinds.vectors import VectorKind
+from packtune.envs.kinds.vectors import GymnasiumVectorKind
 from packtune.search_spaces.configs import RunEnv
 
 ENV_KINDS: dict[str, type[EnvKind]] = {
     "copies": CopiesKind,
-    "vector": VectorKind,
+    "vector": GymnasiumVectorKind,
     "torch": TorchKind,
     "emulator": EmulatorKind,
 }

@@ -16,7 +16,7 @@ from packtune.hyperparameters.env_facts import EnvFacts
 class TorchKind(VectorKind):
     """The fused engine steps it on the training device. All else steps it as a vector env."""
 
-    takes_wrappers, takes_any_count = False, True
+    takes_wrappers = False
     why_no_info = "a TorchEnv has no info, so it gives no metrics"
 
     @staticmethod

@@ -1,6 +1,7 @@
 """The kind of a Gymnasium vector env, which holds all of a run's envs in one object."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -23,6 +24,46 @@ from packtune.hyperparameters.env_facts import EnvFacts
 
 
 class VectorKind(EnvKind):
+    """The base of all kinds that can give a run's envs as one Gymnasium vector env.
+
+    A subclass says which envs are its own, and defines `vector`. Examining, stepping and saving
+    then come from here.
+    """
+
+    @abstractmethod
+    def vector(self, count: int, threads: int = 1, worker: WorkerIndex | None = None) -> Any:
+        """Build `count` envs as one vector env, in its wrappers. None where copies must be used."""
+
+    @property
+    def _sample_size(self) -> int:
+        return 1 if self.takes_any_count else self.env.count
+
+    def sample(self) -> Any:
+        envs = self.vector(self._sample_size)
+        return CopiesKind(self.env).sample() if envs is None else envs
+
+    def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
+        size = self._sample_size
+        with closing(WorkerIndex()) as worker:
+            with building(f"; it was given num_envs={size}, which num_envs_per_env_runner sets"):
+                envs = self.vector(size, worker=worker)
+            if envs is not None:
+                return facts_from_play(envs, worker, self.sample, stall_seconds)
+        return replace(CopiesKind(self.env).examine(stall_seconds, ask_lives), kind=CopiesKind)
+
+    def open(
+        self, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None, positions: range
+    ) -> Vector | VectorGroups:
+        """An evaluation may want a size that the env refuses. It gets groups of training's size."""
+        try:
+            return Vector(self.env, self.vector, wanted, saved)
+        except Exception as error:
+            if saved or self._sample_size in (1, wanted.count) or is_out_of_memory(error):
+                raise
+        return VectorGroups(self.env, self.vector, wanted)
+
+
+class GymnasiumVectorKind(VectorKind):
     """A `VectorEnv` class, a function that takes `num_envs`, or an id with a vector entry point.
 
     For the last two, only building shows whether the vector form can be used. If it cannot, the env
@@ -41,7 +82,6 @@ class VectorKind(EnvKind):
         return maker.entry_point is None or bool(entry and not differs)
 
     def vector(self, count: int, threads: int = 1, worker: WorkerIndex | None = None) -> Any:
-        """Build `count` envs as one vector env, in its wrappers. None where copies must be used."""
         maker, context = self.maker(), EnvContext(self.env.settings, worker)
         if isinstance(maker, EnvSpec):
             return self._registered_vector(maker, count, context)
@@ -75,34 +115,6 @@ class VectorKind(EnvKind):
         """Gymnasium's own vector envs do. Another may need, say, an even number."""
         maker = self.maker()
         return isinstance(maker, EnvSpec) and str(maker.vector_entry_point).startswith("gymnasium.")
-
-    @property
-    def _sample_size(self) -> int:
-        return 1 if self.takes_any_count else self.env.count
-
-    def sample(self) -> Any:
-        envs = self.vector(self._sample_size)
-        return CopiesKind(self.env).sample() if envs is None else envs
-
-    def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
-        size = self._sample_size
-        with closing(WorkerIndex()) as worker:
-            with building(f"; it was given num_envs={size}, which num_envs_per_env_runner sets"):
-                envs = self.vector(size, worker=worker)
-            if envs is not None:
-                return facts_from_play(envs, worker, self.sample, stall_seconds)
-        return replace(CopiesKind(self.env).examine(stall_seconds, ask_lives), kind=CopiesKind)
-
-    def open(
-        self, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None, positions: range
-    ) -> Vector | VectorGroups:
-        """An evaluation may want a size that the env refuses. It gets groups of training's size."""
-        try:
-            return Vector(self.env, self.vector, wanted, saved)
-        except Exception as error:
-            if saved or self._sample_size in (1, wanted.count) or is_out_of_memory(error):
-                raise
-        return VectorGroups(self.env, self.vector, wanted)
 
 
 def _of_size(envs: Any, count: int) -> Any:
