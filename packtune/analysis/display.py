@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 Grid = tuple[list[str], list[list[str]]]
+"""A table of text: its header, and its rows."""
 NO_SPREAD = "no spread"
 
 _JOINERS_AND_SPACES = "\u200c\u200d\u00a0\u202f\u3000"
@@ -30,9 +31,8 @@ def plural(count: int, noun: str) -> str:
 
 def first_few(items: Sequence[str], most: int = 5) -> str:
     """List the first items, and count the rest."""
-    return ", ".join(items[:most]) + (
-        f" and {len(items) - most:,} more" if len(items) > most else ""
-    )
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
 
 
 def ranks_in_words(rows: Iterable[int]) -> str:

@@ -1,4 +1,4 @@
-"""Summary measures of a run's learning curve, and the score that stands in for a broken run's."""
+"""Reduces a run's learning curve to the numbers that it is ranked by, such as its area."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,7 +42,7 @@ def measures(
     rung: int | None = None,
     cut: int | None = None,
 ) -> dict[str, float]:
-    """The `MEASURES` of one run, and the spec's result columns; NaN for those that it lacks.
+    """Compute one run's `MEASURES`, final metrics and evaluation; NaN for those that it lacks.
 
     The history counts only up to the step `cut`. Where batch sizes differ, that is by default
     `stop.steps`, or the run's `rung`. An evaluation is that of the history's last weights.
@@ -53,7 +53,7 @@ def measures(
     found = dict.fromkeys([*MEASURES, *spec.result_columns], np.nan) | {"compared_steps": 0.0}
     if not len(history.get("steps", ())):
         return found
-    if evaluations and (cut is None or cut >= history["steps"][-1]):
+    if evaluations:
         entry = find_evaluation(evaluations, history["fingerprint"][-1], spec.evaluation_id)
         values = entry["values"].items() if entry else ()
         found |= {name: value for name, value in values if value is not None}
@@ -93,16 +93,13 @@ def _meets(stop: Stop, target: float | None, curve: np.ndarray) -> np.ndarray:
 
 
 def _rows_at(stop: Stop, history: History) -> np.ndarray:
-    """The rows of a history at which this stop is met."""
+    """The indices of the iterations of a history at which a stop condition holds."""
     if not len(history.get("steps", ())):
         return np.empty(0, int)
     curve = np.array([history[name] for name in _CURVE], float)
     steps, seconds = curve[:2]
-    used = (
-        (stop.steps, steps),
-        (stop.seconds, seconds),
-        (stop.iterations, np.arange(len(steps)) + 1),
-    )
+    used = [(stop.steps, steps), (stop.seconds, seconds)]
+    used.append((stop.iterations, np.arange(len(steps)) + 1))
     met = [amounts >= budget for budget, amounts in used if budget]
     met.append(_meets(stop, stop.reward, curve))
     return np.flatnonzero(np.any(met, axis=0))
@@ -115,19 +112,17 @@ def has_reached(stop: Stop, history: History) -> bool:
 def until_stop(stop: Stop, history: History) -> History:
     """The part of a history that a run would have if it had ended at this stop."""
     rows = _rows_at(stop, history)
-    return (
-        {name: values[: rows[0] + 1] for name, values in history.items()} if len(rows) else history
-    )
+    return {name: each[: rows[0] + 1] for name, each in history.items()} if len(rows) else history
 
 
 def measures_at_budget(spec: Spec, record: RunRecord) -> dict[str, float]:
-    """Without what `packtune extend` has added, so that all of a sweep's runs compare."""
+    """Measure a run without the training that `packtune extend` added, so that all runs compare."""
     history = until_stop(spec.stop, record.history) if record.extended_to else record.history
     return measures(spec, history, record.evaluations, record.pruned_at)
 
 
 def result_row(spec: Spec, record: RunRecord, measured: Mapping[str, float]) -> dict[str, Any]:
-    """What an objective may read of a run."""
+    """The facts of a run that an objective reads, for a search that has no `runs` frame."""
     names = "config_id", "status", "score", "steps", "ended_early"
     facts = {name: getattr(record, name) for name in names}
     return facts | {"env": record.env or spec.envs[0], **measured}
@@ -150,9 +145,3 @@ def lowest_score_seen(runs: Mapping[str, Any]) -> float:
     """The lowest score that any of these runs had at any time."""
     lowest = np.asarray(runs["lowest_score"], float)
     return float(np.nanmin(lowest)) if np.isfinite(lowest).any() else np.nan
-
-
-def with_broken_as_lowest(runs: Mapping[str, Any], column: str) -> np.ndarray:
-    """A column of scores, with the lowest seen filled in for runs that broke or have no score."""
-    values = np.asarray(runs[column], float)
-    return np.where(is_broken(runs) | ~np.isfinite(values), lowest_score_seen(runs), values)

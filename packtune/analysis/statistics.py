@@ -25,13 +25,8 @@ def iqm(values: ArrayLike) -> np.ndarray:
     return np.asarray(ordered[..., count // 4 : count - count // 4].mean(axis=-1))
 
 
-def probability_above(first: np.ndarray, second: np.ndarray) -> float:
-    """P(x > y) for x from `first` and y from `second`, a tie counting half."""
-    return probability_of_improvement([np.asarray(first)], [np.asarray(second)])
-
-
 def probability_of_improvement(first: Strata, second: Strata) -> float:
-    """The mean of `probability_above` over the strata."""
+    """P(a seed of `first` beats one of `second`), averaged over envs. A tie counts half."""
     if not all(map(len, (*first, *second))):
         return np.nan
     from scipy import stats
@@ -44,9 +39,10 @@ def probability_of_improvement(first: Strata, second: Strata) -> float:
 
 
 def improvement_interval(first: Strata, second: Strata) -> np.ndarray:
-    """Its 95% interval: Wilson's, for as many coin flips as have the Mann-Whitney variance.
+    """The 95% interval of `probability_of_improvement`.
 
-    A bootstrap would say "1 to 1" whenever three seeds happen to beat three others.
+    It is Wilson's, for as many coin flips as have the Mann-Whitney variance. A bootstrap would say
+    "1 to 1" whenever three seeds happen to beat three others.
     """
     if min(map(len, (*first, *second))) < MIN_SEEDS_FOR_INTERVAL:
         return np.full(2, np.nan)
@@ -58,7 +54,7 @@ def improvement_interval(first: Strata, second: Strata) -> np.ndarray:
 
 
 def performance_profile(strata: Strata, thresholds: np.ndarray) -> np.ndarray:
-    """For each threshold, the share of runs above it, with the strata weighted equally."""
+    """For each threshold, the share of runs above it, with the envs weighted equally."""
     return np.mean([(each[:, None] > thresholds).mean(axis=0) for each in strata], axis=0)
 
 
@@ -97,7 +93,7 @@ def variance_explained(values: ArrayLike, groups: ArrayLike) -> Share:
 
 
 def _noncentrality(ratio: float, freedoms: tuple[int, int], below: float) -> float:
-    """That at which F falls under `ratio` with the probability `below`; at least 0."""
+    """Solve P(noncentral F < `ratio`) = `below` for the noncentrality, which is at least 0."""
     from scipy import optimize, special
 
     def excess(noncentrality: float) -> float:

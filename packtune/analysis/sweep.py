@@ -63,7 +63,7 @@ class Sweep:
         return draw_curves(self.internal, CurveChoice(list(map(str, configs)), column, by))
 
     def _repr_html_(self) -> str:
-        from packtune.analysis.report.notebook import notebook_html
+        from packtune.analysis.report.page.rendering import notebook_html
 
         return notebook_html(self.internal)
 

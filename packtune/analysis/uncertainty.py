@@ -1,8 +1,8 @@
-"""How far a config's value may lie from the truth, and which configs may be the best.
+"""Confidence intervals for configs' values, and tests of which configs may be the best.
 
-The truth is the interquartile mean over endless seeds. docs/reference/results.md names the
-methods, and benchmarks/interval_coverage.py measures how often each claim holds. Higher values are
-better. scipy is slow to import, so that waits until there is work for it.
+A true value is the interquartile mean (IQM) over endless seeds, and higher is better.
+docs/reference/results.md names the methods, and benchmarks/interval_coverage.py measures how often
+each claim holds. scipy is slow to import, so that waits until there is work for it.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ def _satterthwaite(variances: np.ndarray, freedoms: np.ndarray) -> np.ndarray:
 
 
 def variance_of_iqm(strata: Strata) -> tuple[float, float]:
-    """Of the IQM over all strata, where seeds vary within each. Also its degrees of freedom.
+    """Estimate the variance of the IQM of all envs' seeds together, and its degrees of freedom.
 
     Tukey and McLaughlin's estimate, from the winsorised values, suits any distribution. But of
     few seeds it sees only the middle two or three, so it is held to at least that for normal ones.
@@ -60,17 +60,17 @@ def variance_of_iqm(strata: Strata) -> tuple[float, float]:
 
 
 def variance_of_mean_iqm(strata: Strata) -> tuple[float, float]:
-    """As `variance_of_iqm`, for the mean of the strata's own IQMs."""
+    """Estimate the variance of the mean of each env's own IQM, and its degrees of freedom."""
     variances, freedoms = np.array([variance_of_iqm([each]) for each in strata]).T
     return float(variances.sum() / len(strata) ** 2), float(_satterthwaite(variances, freedoms))
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """The values of a sweep's configs, with their noise. That is NaN for too few seeds.
+    """Each config's estimated value and its noise over seeds, as arrays with a row per config.
 
-    `own_noise` is the variance of a value times its seeds, with `own_freedoms` degrees of freedom.
-    `usual_noise` is the mean of that over the `others`, the other configs that have one.
+    `own_noise` is the variance of a value times its seeds, with `own_freedoms` degrees of freedom,
+    or NaN for too few seeds. `usual_noise` is its mean over the `others` that have one.
     `bounds` are the floor and the ceiling of a run's value, or infinite where none shows.
     """
 
@@ -100,6 +100,11 @@ class Estimates:
         return Estimates(values, seeds, own, freedoms, usual, np.full(len(own), others), bounds)
 
     @property
+    def has_noise(self) -> bool:
+        """Whether any config has enough seeds to estimate the noise, which intervals need."""
+        return not np.isnan(self.own_noise).all()
+
+    @property
     def _borrowed(self) -> np.ndarray:
         return np.minimum(self.others, _MOST_BORROWED)
 
@@ -112,10 +117,7 @@ class Estimates:
         return Estimates(**columns, bounds=self.bounds)
 
     def replaced(self, where: np.ndarray, others: "Estimates") -> "Estimates":
-        columns = {
-            name: np.where(where, others._columns[name], each)
-            for name, each in self._columns.items()
-        }
+        columns = {n: np.where(where, vars(others)[n], each) for n, each in self._columns.items()}
         return Estimates(**columns, bounds=self.bounds)
 
     def intervals(self, chosen_from: np.ndarray | int = 1) -> np.ndarray:
@@ -124,7 +126,7 @@ class Estimates:
         The best of several is partly lucky. So for one that was `chosen_from` that many, the low
         end is one that holds for all of them at once (Bonferroni).
         """
-        if np.isnan(self.own_noise).all():
+        if not self.has_noise:
             return np.full((len(self.values), 2), np.nan)
         # A config that is noisier than the others learns less from them.
         own, usual = self.own_noise, self.usual_noise
@@ -140,14 +142,16 @@ class Estimates:
         This is subset selection (Gupta 1956) with Welch's test for each pair. The true best could
         fall to any of the others, so each test gets an equal share of the risk.
         """
-        if len(self.values) < 2 or np.isnan(self.own_noise).all():
+        if len(self.values) < 2 or not self.has_noise:
             return np.ones(len(self.values), bool)
         leads, variances, freedoms = self._against_highest()
         return ~(leads > _t(_RISK / (len(leads) - 1), freedoms) * np.sqrt(variances))
 
     def seeds_to_settle(self) -> int | None:
-        """The seeds of each config with which the highest would probably beat all others clearly,
-        if leads and noise stayed as they are. None where `MOST_SEEDS` would not do."""
+        """Estimate how many seeds of each config would make the leader a clear winner.
+
+        That assumes that leads and noise stay as they are. None if `MOST_SEEDS` would not do.
+        """
         top = np.argmax(self.values)
         rivals = self.contenders() & (np.arange(len(self.values)) != top)
         for seeds in range(self.seeds[top] + 1, MOST_SEEDS + 1):
@@ -158,7 +162,7 @@ class Estimates:
         return None
 
     def _against_highest(self, seeds: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Its lead over each config, that lead's variance, and the degrees of freedom.
+        """The leader's lead over each config, that lead's variance, and its degrees of freedom.
 
         They are as if each config had at least `seeds`. One with too few to show its own noise is
         taken to have that of the others.
@@ -174,7 +178,7 @@ class Estimates:
         return leads, variances.sum(axis=0), _satterthwaite(variances, freedoms)
 
     def _noise(self, own_freedoms: np.ndarray) -> np.ndarray:
-        """A few seeds may agree by chance, so their noise is drawn up towards that of the others.
+        """Each config's noise, drawn up towards the others', as a few seeds may agree by chance.
 
         This is a moderated variance (Smyth 2004) with a fixed weight, which is never drawn down. A
         wild config must not blur a steady one, so the pull ends at an upper confidence limit of
@@ -190,7 +194,7 @@ class Estimates:
 
 
 def _bounds(values: np.ndarray) -> tuple[float, float]:
-    """Where several runs have exactly the highest value, or the lowest, none can go beyond it."""
+    """Infer a floor and a ceiling, where several runs have exactly the lowest or highest value."""
     if not len(values):
         return -np.inf, np.inf
     low, high = values.min(), values.max()

@@ -26,17 +26,17 @@ def sweep(tmp_path_factory):
 
 
 def test_a_label_has_what_differs_among_the_configs_shown(sweep):
-    assert len(set(labels := short_labels(sweep.internal, sweep.configs))) == 32
+    assert len(set(labels := short_labels(sweep.internal.spec, sweep.configs))) == 32
     assert not any(", id " in each for each in labels)
     pair = sweep.configs.sort_values(sweep.internal.spec.searched)[:2]
-    assert short_labels(sweep.internal, pair) == [
+    assert short_labels(sweep.internal.spec, pair) == [
         f"lr 1, num_epochs 1, env_config.at {n}" for n in (1, 2)
     ]
 
 
 def test_configs_with_the_same_values_are_told_apart_by_id(sweep):
     twins = sweep.configs.iloc[[0, 0]].assign(config_id=["a", "b"])
-    assert [each[-6:] for each in short_labels(sweep.internal, twins)] == [", id a", ", id b"]
+    assert [each[-6:] for each in short_labels(sweep.internal.spec, twins)] == [", id a", ", id b"]
 
 
 def test_a_label_leaves_out_what_its_algorithm_does_not_take(tmp_path):
@@ -45,7 +45,7 @@ def test_a_label_leaves_out_what_its_algorithm_does_not_take(tmp_path):
         "params": params
     }
     sweep = scripted(tmp_path, spec, lambda run: [1])
-    labels = sorted(short_labels(sweep.internal, sweep.configs))
+    labels = sorted(short_labels(sweep.internal.spec, sweep.configs))
     assert labels == ["DQN", "PPO, clip_param 0.1", "PPO, clip_param 0.2"]
 
 
@@ -61,7 +61,7 @@ def test_only_values_that_look_alike_are_given_in_full(values):
 def test_a_figures_legend_cuts_no_label(sweep):
     texts = [each.text for each in ElementTree.fromstring(render(sweep, "svg")).iter() if each.text]
     legend = "".join("".join(texts).split())
-    labels = short_labels(sweep.internal, sweep.configs[:6])
+    labels = short_labels(sweep.internal.spec, sweep.configs[:6])
     assert all(each.replace(" ", "") in legend for each in labels)
 
 

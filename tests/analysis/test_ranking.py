@@ -11,7 +11,7 @@ from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.registry import OBJECTIVES
 from packtune.analysis.report.answer import answer
 from packtune.analysis.report.remarks import remarks
-from packtune.analysis.statistics import iqm, probability_above, variance_explained
+from packtune.analysis.statistics import iqm, probability_of_improvement, variance_explained
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
 from packtune.store.folder import Folder
@@ -39,7 +39,8 @@ def test_the_iqm_is_scipys_trimmed_mean(values):
 @given(SAMPLES, SAMPLES)
 def test_the_probability_of_beating_counts_all_pairs_and_half_of_the_ties(first, second):
     wins = [(x > y) + (x == y) / 2 for x in first for y in second]
-    assert probability_above(first, second) == pytest.approx(sum(wins) / len(wins))
+    chance = probability_of_improvement([np.array(first)], [np.array(second)])
+    assert chance == pytest.approx(sum(wins) / len(wins))
 
 
 class Slowness(Objective):

@@ -20,7 +20,7 @@ def _with_results(results: Results) -> pd.DataFrame:
 
 
 def _mixed(found: Iterator[tuple[str, str, str]]) -> dict[str, _RunsByVersion]:
-    """From each name, version and run id: the names that have several versions."""
+    """Group (name, version, run id) triples, and keep the names that have several versions."""
     runs: dict[str, _RunsByVersion] = {}
     for name, version, run_id in found:
         runs.setdefault(name, {}).setdefault(version, []).append(run_id)
@@ -28,9 +28,8 @@ def _mixed(found: Iterator[tuple[str, str, str]]) -> dict[str, _RunsByVersion]:
 
 
 def _mixed_files(results: Results) -> dict[str, _RunsByVersion]:
-    removed = {
-        name: [GONE] for name, each in results.manifest.accepted_code.items() if GONE in each
-    }
+    accepted = results.manifest.accepted_code
+    removed = {name: [GONE] for name, versions in accepted.items() if GONE in versions}
     return _mixed(
         (name, version, run_id)
         for run_id, code in _with_results(results)[["run_id", "code"]].to_numpy()
@@ -42,10 +41,10 @@ def _mixed_files(results: Results) -> dict[str, _RunsByVersion]:
 def _mixed_packages(results: Results) -> dict[str, _RunsByVersion]:
     return _mixed(
         (name, version, run_id)
-        for run_id, replay in _with_results(results)[["run_id", "replay"]].to_numpy()
+        for run_id, conditions in _with_results(results)[["run_id", "replay"]].to_numpy()
         for name, version in [
-            *((name, replay[name]) for name in _PACKAGES if name in replay),
-            *replay.get("env_packages", {}).items(),
+            *((name, conditions[name]) for name in _PACKAGES if name in conditions),
+            *conditions.get("env_packages", {}).items(),
         ]
     )
 
@@ -64,7 +63,7 @@ def version_remarks(results: Results) -> list[str]:
 
 
 def judge_code(results: Results) -> Verdict | None:
-    """Where runs differ in the user's code, a verdict that passes only if that was accepted."""
+    """The verdict `code`, if runs differ in the user's code. It passes if that was accepted."""
     mixed, accepted = _mixed_files(results), results.manifest.accepted_code
     if not mixed:
         return None

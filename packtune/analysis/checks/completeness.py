@@ -9,16 +9,14 @@ from packtune.store.folder import REPAIR
 
 
 def judge_runs(results: Results) -> Verdict:
-    """It passes where every run has ended, none has failed, and there is a winner."""
+    """The verdict `runs`. It passes if every run has ended, none failed, and there is a winner."""
     contents = results.contents
     counts = dict(contents.originals["status"].value_counts())
     if contents.unrecorded > 0 and not contents.manifest.complete:
         counts["not started"] = contents.unrecorded
     tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
-    faults = [
-        f"run {run.run_id}: {run.error}"
-        for run in results.runs[results.runs["status"] == "failed"][:1].itertuples()
-    ]
+    failed = results.runs[results.runs["status"] == "failed"]
+    faults = [f"run {run.run_id}: {run.error}" for run in failed[:1].itertuples()]
     if contents.is_running:
         detail = "; ".join([tally, *faults, "the sweep is running"])
         return Verdict("runs", "fail" if faults else "running", detail)
@@ -34,7 +32,7 @@ def judge_runs(results: Results) -> Verdict:
 
 
 def _gap(contents: FolderContents) -> str:
-    """Why a sweep that no driver works on is not complete."""
+    """Say why a sweep that is no longer running is incomplete, and what to do about it."""
     if contents.unrecorded < 0 and contents.manifest.complete:
         surplus = plural(-contents.unrecorded, "record")
         return f"runs/ holds {surplus} more than the sweep planned; `packtune run` names them"

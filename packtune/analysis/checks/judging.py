@@ -9,7 +9,7 @@ from packtune.analysis.checks.reruns import judge_reruns
 from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
-from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.objectives.registry import fitness_sign, objective_title
 from packtune.analysis.ranking.identical_seeds import without_copies
 from packtune.analysis.ranking.no_winner import why_no_target_is_met
 from packtune.analysis.results.loading import Results
@@ -39,10 +39,8 @@ def _undecided(verdict: Verdict) -> Verdict:
 
 
 def _judge_objective(results: Results, target: float) -> Verdict:
-    """The best config's value, on the held-out seeds if the spec has any."""
-    spec, objective = results.spec, objective_of(results.spec)
-    # Normalised values are higher for better, whatever the direction.
-    sign = 1 if spec.envs[1:] else objective.sign
+    """The verdict `objective`: whether rank 1 reaches the target, on held-out seeds if any."""
+    spec, sign = results.spec, fitness_sign(results.spec)
     goal = f"the target is {'at least' if sign > 0 else 'at most'} {target:g}"
     column = "confirmed_objective" if spec.held_out_seeds else "objective"
     if not len(results.configs) or np.isnan(fitness := results.configs[column][0]):
@@ -57,6 +55,7 @@ def _judge_objective(results: Results, target: float) -> Verdict:
 
 
 def _judge_reward(results: Results, reward: RewardCheck) -> Verdict:
+    """The verdict `reward`: whether the best config, or each, reaches the target on every env."""
     configs = results.configs[~results.configs["status"].isin(["skipped", "pruned"])]
     if (configs["status"] != "paused").any():
         configs = configs[configs["status"] != "paused"]
@@ -66,9 +65,7 @@ def _judge_reward(results: Results, reward: RewardCheck) -> Verdict:
     confirmed = runs["config_id"].isin(configs["config_id"][configs["confirmed_seeds"] > 0])
     runs = runs[runs["held_out"] == confirmed]
     scores = _eligible_scores(results, runs, reward.within_steps)
-    by_config = scores.groupby([runs["config_id"], runs["env"]]).agg(
-        lambda seeds: float(iqm(seeds))
-    )
+    by_config = scores.groupby([runs["config_id"], runs["env"]]).agg(lambda each: float(iqm(each)))
     within = f" within {reward.within_steps:,} steps" if reward.within_steps else ""
     goal = f"the target is {reward.target:g}{within}"
     if not judged:
@@ -83,9 +80,8 @@ def _judge_reward(results: Results, reward: RewardCheck) -> Verdict:
     if results.spec.held_out_seeds and reward.configs == "best" and not held_out:
         return Verdict("reward", "fail", f"the best config is not confirmed yet; {goal}")
     if np.isfinite(score):
-        result = (
-            f"scores {score:.6g} over {plural(len(seeds), 'held-out seed' if held_out else 'seed')}"
-        )
+        kind = "held-out seed" if held_out else "seed"
+        result = f"scores {score:.6g} over {plural(len(seeds), kind)}"
     else:
         result = (
             f"has no score in {int(np.isinf(seeds).sum())} of {plural(len(seeds), 'seed')}, "

@@ -17,7 +17,7 @@ _DERIVED = {"run_id", "rerun", "iteration", "score", "episodes", "episode_length
 
 
 def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
-    """Describe where two histories first differ, but for timings and what is only measured."""
+    """Say where a rerun's history first differs, or None. Timings and metrics are ignored."""
     statistics = [
         name
         for name in original.columns
@@ -41,8 +41,8 @@ def first_difference(original: pd.DataFrame, rerun: pd.DataFrame) -> str | None:
 
 
 def _conditions(run: Any) -> dict[str, Any]:
-    """How a run was trained: its `replay`, with an entry for each file and each env package."""
-    # Releases with one revision of the arithmetic compute alike.
+    """The versions, hardware and code with which a row of `runs` was trained, as one mapping."""
+    # packtune's own version is left out, since `arithmetic` says whether two compute alike.
     left_out = ("env_code", "model_code", "env_packages", "packtune")
     facts = {name: value for name, value in run.replay.items() if name not in left_out}
     code = {name: " then ".join(versions) for name, versions in run.code.items()}

@@ -1,12 +1,11 @@
 """The base class that every objective implements."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 
-from packtune.analysis.measures import is_broken
+from packtune.analysis.measures import is_broken, lowest_score_seen
 from packtune.analysis.statistics import iqm
 from packtune.search_spaces.schema.spec import Spec
 
@@ -14,24 +13,26 @@ Runs = Mapping[str, Any]
 """Columns of the `runs` frame by name: that frame itself, or a dict of lists."""
 
 
-class Objective(ABC):
+class Objective:
     """Turns runs into the number by which their configs are ranked.
 
     The report calls it to rank, and a search calls it to prune and to guide its sampler. Both work
-    with *fitness*: values, negated if need be, so that higher is better.
+    with a run's *fitness*: its value, negated if need be, so that higher is better.
     """
 
     label: str
     """What a chart's axis calls it."""
+    column: str
+    """The column of `runs` that holds its values."""
     direction: Literal["max", "min"] = "max"
     is_return = False
     """Whether its values are returns, which searched rewards would make incomparable."""
     is_reversible = True
     """Whether a spec may give it the other `direction`."""
 
-    @abstractmethod
     def values(self, spec: Spec, runs: Runs) -> np.ndarray:
         """Each run's value in its own unit, or NaN where it has none."""
+        return np.asarray(runs[self.column], float)
 
     def worst_value(self, spec: Spec, runs: Runs) -> float | np.ndarray:
         """What a run counts as if it broke or has no value: by default the worst of these runs."""
@@ -58,11 +59,11 @@ class Objective(ABC):
         return {}
 
     def ranked_columns(self) -> dict[str, str]:
-        """The columns of `configs` that lead the ranking before the objective, by their titles."""
+        """The columns of `configs` behind `leading_sort_keys`, by their titles in a report."""
         return {}
 
     def in_words(self, spec: Spec, config: Mapping[str, Any]) -> str | None:
-        """A config's result for a reader, where its value of the objective would not tell that."""
+        """The report's sentence on the winner's result, if its bare value would be unclear."""
         return None
 
     def remark(self, spec: Spec) -> str | None:
@@ -75,10 +76,10 @@ class Objective(ABC):
 
 
 class TrainedObjective(Objective):
-    """An objective in the unit of one of the history's columns, the spec's `training_column`."""
+    """An objective whose quantity is also logged during training, as `spec.training_column`."""
 
     def worst_value(self, spec: Spec, runs: Runs) -> float | np.ndarray:
-        """The worst that any of these runs has had, also while it trained.
+        """The worst value that any of these runs has had, also while it trained.
 
         Their final values alone may all be good, and breaking would then cost nothing.
         """
@@ -86,3 +87,12 @@ class TrainedObjective(Objective):
         if not np.isfinite(values).any():
             return np.nan
         return self.sign * np.nanmin(self.sign * np.concatenate([values, runs["worst_seen"]]))
+
+
+class ScoreObjective(TrainedObjective):
+    """An objective that summarises the curve of training scores."""
+
+    is_return = True
+
+    def worst_value(self, spec: Spec, runs: Runs) -> float | np.ndarray:
+        return lowest_score_seen(runs) if self.sign > 0 else super().worst_value(spec, runs)

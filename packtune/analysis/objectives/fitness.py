@@ -1,4 +1,4 @@
-"""Puts runs on one scale, on which higher is better, also where they trained on different envs."""
+"""Computes the fitness of runs and configs: the objective on one scale across all envs."""
 
 import functools
 import math
@@ -14,25 +14,20 @@ from packtune.analysis.statistics import Strata
 from packtune.analysis.uncertainty import Estimates, variance_of_iqm, variance_of_mean_iqm
 from packtune.search_spaces.schema.spec import Spec
 
-Ranges = dict[str, tuple[float, float]]
-
-
-def _columns(spec: Spec, runs: Runs) -> dict[str, np.ndarray]:
-    names = ["config_id", "env", "status", "score", "steps", *MEASURES, *spec.result_columns]
-    return {name: np.asarray(runs[name]) for name in names}
-
 
 def _by_env(spec: Spec, runs: Runs) -> list[tuple[str, np.ndarray, Runs]]:
-    """Each env, which of the runs are on it, and those runs."""
-    columns = _columns(spec, runs)
+    """Split runs by env. Gives each env, a mask of the runs on it, and those runs."""
+    names = ["config_id", "env", "status", "score", "steps", *MEASURES, *spec.result_columns]
+    columns = {name: np.asarray(runs[name]) for name in names}
     masks = {env: columns["env"].astype(object) == env for env in spec.envs}
     return [(env, at, {n: each[at] for n, each in columns.items()}) for env, at in masks.items()]
 
 
-def env_ranges(spec: Spec, objective: Objective, runs: Runs) -> Ranges:
-    """Each env's low and high value: those of the spec, or else the extremes among these runs.
+def env_ranges(spec: Spec, objective: Objective, runs: Runs) -> dict[str, tuple[float, float]]:
+    """The low and high value between which each env's results are normalised.
 
-    Only a folder with the first defaults ranks by those, as they move with every further config.
+    They are `score_ranges`, or else the extremes among these runs. Only a folder with version 1 of
+    the defaults ranks by the extremes, which move with every further config.
     """
     if has_given_ranges(spec, objective):
         return {env: (low, high) for env, (low, high) in spec.score_ranges.items()}
@@ -46,8 +41,8 @@ def env_ranges(spec: Spec, objective: Objective, runs: Runs) -> Ranges:
     return ranges
 
 
-def _own_fitness(spec: Spec, runs: Runs, objective: Objective) -> np.ndarray:
-    """Of runs on one env. One that has no value gets it from the runs of its own config alone."""
+def _fitness_on_one_env(spec: Spec, runs: Runs, objective: Objective) -> np.ndarray:
+    """Unscaled fitness. A run without a value counts as the worst that its own config has had."""
     fitness = objective.fitness(spec, runs)
     lacking = is_broken(runs) | ~np.isfinite(objective.values(spec, runs))
     if spec.has_first_defaults or not lacking.any():
@@ -63,17 +58,17 @@ def _own_fitness(spec: Spec, runs: Runs, objective: Objective) -> np.ndarray:
 def run_fitness(
     spec: Spec, runs: Runs, objective: Objective | None = None, reference: Runs | None = None
 ) -> np.ndarray:
-    """Each run's fitness under an objective, by default the spec's.
+    """Compute each run's fitness under an objective, by default the spec's.
 
     With several envs it is normalised: 0 at the worse end of its env's range, and 1 at the better.
-    Without ranges it is sign(x) ln(1 + |x|). `reference` stands in for the runs in `env_ranges`.
+    Without ranges it is sign(x) ln(1 + |x|). `reference` are the runs for `env_ranges`.
     """
     objective = objective or objective_of(spec)
     if len(spec.envs) == 1:
-        return _own_fitness(spec, runs, objective)
+        return _fitness_on_one_env(spec, runs, objective)
     scaled, on_each = np.full(len(runs["env"]), np.nan), _by_env(spec, runs)
     for _, at, own in on_each:
-        scaled[at] = _own_fitness(spec, own, objective)
+        scaled[at] = _fitness_on_one_env(spec, own, objective)
     if is_log_scaled(spec, objective):
         return np.sign(scaled) * np.log1p(np.abs(scaled))
     ranges = env_ranges(spec, objective, runs if reference is None else reference)
@@ -84,7 +79,7 @@ def run_fitness(
     return scaled if np.isnan(scaled).all() else np.nan_to_num(scaled)
 
 
-def config_value(spec: Spec, objective: Objective, strata: Strata) -> float:
+def aggregate_runs(spec: Spec, objective: Objective, strata: Strata) -> float:
     """A config's fitness from those of its runs on each env.
 
     Logarithms lie at another height on each env, so trimming them together would drop whole envs.
@@ -95,9 +90,9 @@ def config_value(spec: Spec, objective: Objective, strata: Strata) -> float:
 
 
 def config_estimates(spec: Spec, objective: Objective, samples: Sequence[Strata]) -> Estimates:
-    """`config_value` for each of several configs, with its noise."""
+    """Each config's fitness with its noise. `samples` has its runs' fitness on each env."""
     variance = variance_of_mean_iqm if is_log_scaled(spec, objective) else variance_of_iqm
-    return Estimates.of(samples, functools.partial(config_value, spec, objective), variance)
+    return Estimates.of(samples, functools.partial(aggregate_runs, spec, objective), variance)
 
 
 def _rows_by_config(runs: Runs) -> dict[str, list[int]]:
@@ -113,11 +108,11 @@ def _rows_by_env(runs: Runs, rows: list[int]) -> list[list[int]]:
 
 
 def config_fitness(spec: Spec, runs: Runs) -> dict[str, float | None]:
-    """What a search decides by. None for a config that was skipped, quit early or broke often."""
+    """Fitness by config id, for a search. None if it was skipped, quit early or broke often."""
     objective, fitness, found = objective_of(spec), run_fitness(spec, runs), {}
     broken = is_broken(runs)
     for config_id, rows in _rows_by_config(runs).items():
-        value = config_value(spec, objective, [fitness[at] for at in _rows_by_env(runs, rows)])
+        value = aggregate_runs(spec, objective, [fitness[at] for at in _rows_by_env(runs, rows)])
         is_sound = any(runs["status"][row] not in (*BROKEN, "skipped") for row in rows)
         is_sound &= spec.has_first_defaults or broken[rows].mean() <= spec.checks.allow_broken
         is_sound &= not any(runs["ended_early"][row] for row in rows)
@@ -126,7 +121,7 @@ def config_fitness(spec: Spec, runs: Runs) -> dict[str, float | None]:
 
 
 def undecided_configs(spec: Spec, runs: Runs) -> set[str]:
-    """Those that have neither finished an episode nor broken yet. One may be the best of all.
+    """The configs that a search must not judge yet: no run has ended an episode, or broken.
 
     On a logarithmic scale it is enough that this holds on one env, as the config then has no value.
     """

@@ -29,7 +29,10 @@ def objective_of(spec: Spec) -> Objective:
 
 
 def objective_faults(spec: Spec, has_stop_and_checks: bool) -> Iterator[tuple[KeyPath, str]]:
-    """`has_stop_and_checks` is false where those sections did not validate."""
+    """Yield each mistake in a spec's choice of objective, with the key that it concerns.
+
+    `has_stop_and_checks` is false where those sections did not validate.
+    """
     name, path = spec.objective, ("search", "objective")
     if name not in (*OBJECTIVES, *spec.result_columns):
         named = [*OBJECTIVES, EVALUATION_SCORE, *spec.result_columns]
@@ -40,11 +43,8 @@ def objective_faults(spec: Spec, has_stop_and_checks: bool) -> Iterator[tuple[Ke
         return
     objective = objective_of(spec)
     if spec.score_ranges and not spec.search.objective and not objective.is_return:
-        yield (
-            ("score_ranges",),
-            f"under stop.reward configs rank by {name}; name the objective that these ranges are "
-            f"for",
-        )
+        reason = f"under stop.reward configs rank by {name}"
+        yield ("score_ranges",), f"{reason}; name the objective that these ranges are for"
     if has_stop_and_checks and (fault := objective.spec_fault(spec)):
         yield path, fault
     is_of_returns = objective.is_return or not spec.search.objective
@@ -56,7 +56,7 @@ def objective_faults(spec: Spec, has_stop_and_checks: bool) -> Iterator[tuple[Ke
 
 
 def has_given_ranges(spec: Spec, objective: Objective) -> bool:
-    """`score_ranges` are in the unit of the spec's objective."""
+    """Whether the spec has `score_ranges` in this objective's unit, to normalise it by."""
     own = objective_of(spec)
     is_alike = objective.label == own.label or (objective.is_return and own.is_return)
     return bool(spec.score_ranges) and is_alike
@@ -68,6 +68,11 @@ def is_log_scaled(spec: Spec, objective: Objective) -> bool:
     return bool(spec.envs[1:]) and not has_ranges
 
 
+def fitness_sign(spec: Spec) -> int:
+    """-1 if fitness is the negated objective. On several envs it is normalised, and keeps 1."""
+    return 1 if spec.envs[1:] else objective_of(spec).sign
+
+
 def objective_title(spec: Spec, objective: Objective | None = None) -> str:
     """What a report calls a config's value of an objective, by default the spec's."""
     objective = objective or objective_of(spec)
@@ -76,7 +81,7 @@ def objective_title(spec: Spec, objective: Objective | None = None) -> str:
 
 
 def incomparable_returns(spec: Spec) -> str | None:
-    """A message where configs are ranked by returns from envs that the search itself changes."""
+    """A warning if configs are ranked by return, though the search may change the rewards."""
     evaluation = spec.evaluation if spec.ranks_by_evaluation else None
     fixed = {ENV_PREFIX + name for name in evaluation.env_config} if evaluation else set()
     names = [n for n in spec.varied if n == "wrappers" or n.startswith(ENV_PREFIX)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from packtune.analysis.measures import with_broken_as_lowest
+from packtune.analysis.measures import is_broken, lowest_score_seen
 from packtune.analysis.objectives.base import Objective, Runs
 from packtune.search_spaces.schema.spec import Spec
 
@@ -14,11 +14,9 @@ class StepsToTarget(Objective):
     """The env steps that a run took to reach the spec's target score."""
 
     label = "steps to target, misses penalised"
+    column = "steps_to_target"
     direction = "min"
     is_reversible = False
-
-    def values(self, spec: Spec, runs: Runs) -> np.ndarray:
-        return np.asarray(runs["steps_to_target"], float)
 
     def worst_value(self, spec: Spec, runs: Runs) -> np.ndarray:
         """The penalty for a run that missed the target: one to two step budgets, by its shortfall.
@@ -27,8 +25,10 @@ class StepsToTarget(Objective):
         """
         assert spec.target is not None
         budget = max([spec.stop.steps or 0, *runs["compared_steps"]])
-        span = max(spec.target - min(with_broken_as_lowest(runs, "lowest_score"), default=0), 1e-12)
-        shortfall = (spec.target - with_broken_as_lowest(runs, "compared_score")) / span
+        span = max(
+            spec.target - min(_with_broken_as_lowest(runs, "lowest_score"), default=0), 1e-12
+        )
+        shortfall = (spec.target - _with_broken_as_lowest(runs, "compared_score")) / span
         return budget * (1 + np.clip(shortfall, 0, 1))
 
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,3 +50,9 @@ class StepsToTarget(Objective):
 
     def spec_fault(self, spec: Spec) -> str | None:
         return "needs stop.reward or checks.reward" if spec.target is None else None
+
+
+def _with_broken_as_lowest(runs: Runs, column: str) -> np.ndarray:
+    """A column of scores, with the lowest seen filled in for runs that broke or have no score."""
+    values = np.asarray(runs[column], float)
+    return np.where(is_broken(runs) | ~np.isfinite(values), lowest_score_seen(runs), values)

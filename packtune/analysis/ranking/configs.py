@@ -8,7 +8,7 @@ import pandas as pd
 
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.base import Objective
-from packtune.analysis.objectives.fitness import config_estimates, config_value, run_fitness
+from packtune.analysis.objectives.fitness import aggregate_runs, config_estimates, run_fitness
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
 from packtune.analysis.ranking.identical_seeds import without_copies
 from packtune.analysis.statistics import Strata, iqm
@@ -17,7 +17,7 @@ from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
 
-ENVS_PREFIX = "envs."
+_ENVS_PREFIX = "envs."
 _COLUMNS = [
     *("config_id", "score", "ci_low", "ci_high", "seeds", "broken", "too_broken", "status"),
     *("steps", "reached", "steps_to_target", "seconds_to_target", "auc"),
@@ -33,16 +33,17 @@ _DEMOTIONS = ["too_broken", "ended_early"]
 _BUDGETS = ["pruned_at", "paused_at", "extended_to"]
 
 
-def parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
+def _parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
     known = {name for each in spec.algorithms for name in params_class(each).declared}
     known |= {"algorithm", *(spec.params if spec.has_own_trainer else spec.searched)}
     return [name for name in runs.columns if name in known or name.startswith(PASSED_PREFIXES)]
 
 
 class Ranking(NamedTuple):
-    """`compared` has the objective of rank 1 and of each config that can be set against it.
+    """The `configs` frame, and the estimates behind it that reports need.
 
-    `on_envs` has each config's value on each env with its interval, in the objective's own unit.
+    `compared` has the fitness of rank 1 and of each config with the same budget. `on_envs` has each
+    config's value on each env with its interval, in the objective's own unit.
     """
 
     configs: pd.DataFrame
@@ -75,7 +76,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     confirmed = _summarise(spec, runs[confirming], reference)
     added = confirmed.configs.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
     first = runs.drop_duplicates("config_id").set_index("config_id")
-    described = first[["engine", "simulated", *parameter_columns(spec, runs)]]
+    described = first[["engine", "simulated", *_parameter_columns(spec, runs)]]
     configs = configs.join(added.add_prefix("confirmed_"), on="config_id")
     configs = configs.join(described, on="config_id")
     for flag in _DEMOTIONS:
@@ -86,7 +87,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     held_out_rows = held_out_rank[configs.index].fillna(-1).to_numpy(int)
     estimates = searched.objectives[configs.index.to_numpy()]
     # Held-out seeds flatter no config, so they replace the search's where they are enough.
-    if np.isfinite(confirmed.objectives.own_noise).any():
+    if confirmed.objectives.has_noise:
         estimates = estimates.replaced(held_out_rows >= 0, confirmed.objectives[held_out_rows])
     configs = configs.reset_index(drop=True)
     is_compared, is_tied = _comparable(configs, estimates), np.zeros(len(configs), bool)
@@ -96,7 +97,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
 
 
 def _comparable(configs: pd.DataFrame, estimates: Estimates) -> np.ndarray:
-    """Which configs may win and have had the budget of the first. None do, unless that one may."""
+    """A mask of the configs that can be tested against rank 1: sound, and with its budget."""
     budgets = configs[_BUDGETS].fillna(0).assign(ended_early=configs["ended_early"].astype(int))
     is_alike = (budgets == budgets[:1].max()).all(axis=1) & ~configs["too_broken"]
     found = is_alike.to_numpy(bool) & np.isfinite(estimates.values)
@@ -104,15 +105,13 @@ def _comparable(configs: pd.DataFrame, estimates: Estimates) -> np.ndarray:
 
 
 class _Summariser:
-    """Holds the columns of some runs as arrays, and turns a config's rows into one."""
+    """Reduces each config's runs to a row of `configs`. It takes runs as arrays of row numbers."""
 
     def __init__(self, spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> None:
         self._spec, self.objective = spec, objective_of(spec)
         self._status, self._seeds = runs["status"].to_numpy(object), runs["seed"].to_numpy()
-        self._steps, self._broken = (
-            runs["compared_steps"].to_numpy(float),
-            np.isin(self._status, BROKEN),
-        )
+        self._steps = runs["compared_steps"].to_numpy(float)
+        self._broken = np.isin(self._status, BROKEN)
         self._scores, self._areas, self._fitness = (
             run_fitness(spec, runs, each, reference)
             for each in (OBJECTIVES["score"], OBJECTIVES["auc"], self.objective)
@@ -128,7 +127,7 @@ class _Summariser:
         self._on_env = {env: (runs["env"] == env).to_numpy() for env in spec.envs}
 
     def strata(self, runs: np.ndarray) -> list[np.ndarray]:
-        """Those of a config's runs that count, by env. None do unless each env has some."""
+        """Split a config's runs that have trained by env. All are empty unless each env has one."""
         runs = runs[(self._steps[runs] > 0) | self._broken[runs]]
         strata = [runs[at[runs]] for at in self._on_env.values()]
         counts = self._has_result[runs].any() and all(map(len, strata))
@@ -145,7 +144,9 @@ class _Summariser:
         row |= dict(zip(_BUDGETS, np.fmax.reduce(self._budgets[runs]), strict=True))
         if not len(runs := np.concatenate(strata)):
             return row
-        row["auc"] = config_value(self._spec, OBJECTIVES["auc"], [self._areas[at] for at in strata])
+        row["auc"] = aggregate_runs(
+            self._spec, OBJECTIVES["auc"], [self._areas[at] for at in strata]
+        )
         row["steps"], reached = self._steps[runs].mean(), self._reached[runs]
         row["reached"] = np.nan if self._spec.target is None else reached.mean()
         if reached.any():
@@ -167,16 +168,13 @@ class _Summariser:
         is_open = np.isin(self._status, ("running", "paused")) & np.isnan(self._values)
         is_open &= self._spec.ranks_by_evaluation
         by_env = [
-            [
-                self._fitness[at[:0] if is_open[np.concatenate(strata)].any() else at]
-                for at in strata
-            ]
-            for strata in samples
+            [self._fitness[at[:0] if is_open[np.concatenate(each)].any() else at] for at in each]
+            for each in samples
         ]
         return config_estimates(self._spec, self.objective, by_env)
 
     def on_env(self, samples: Sequence[Strata], index: int) -> np.ndarray:
-        """[configs, 3]: the objective on one env and its interval, of the runs that have one."""
+        """Each config's objective on one env, as [configs, (value, low, high)]."""
         found = Estimates.of([[self._sound(self._values, each[index])] for each in samples])
         return np.column_stack([found.values, found.intervals()])
 
@@ -197,7 +195,7 @@ def _summarise(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> _Summ
         env: pd.DataFrame(summariser.on_env(samples, at), list(groups), ["value", "low", "high"])
         for at, env in enumerate(spec.envs if spec.envs[1:] else ())
     }
-    on_each = {ENVS_PREFIX + env: each["value"].to_numpy() for env, each in on_envs.items()}
+    on_each = {_ENVS_PREFIX + env: each["value"].to_numpy() for env, each in on_envs.items()}
     configs = configs.assign(score=scores.values, objective=objectives.values)
     configs = pd.concat([configs, pd.DataFrame(on_each, configs.index)], axis=1)
     order = _best_first(spec, summariser.objective, configs)
@@ -208,7 +206,7 @@ def _summarise(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> _Summ
 
 
 def _add_intervals(summary: _Summary) -> None:
-    """That of the first config allows for all that it was picked from, the pruned included."""
+    """Add the 95% intervals. Rank 1's is wider, since it was picked as the best of several."""
     configs, objectives = summary.configs, summary.objectives
     rivals = objectives[_comparable(configs, objectives)].contenders()[1:].sum()
     chosen_from = np.ones(len(configs), int)
@@ -218,7 +216,7 @@ def _add_intervals(summary: _Summary) -> None:
 
 
 def _standing(configs: pd.DataFrame) -> dict[str, Any]:
-    """The sort keys that come before any result. A config follows all that went further."""
+    """The sort keys that outweigh any score: a config ranks after all that trained for longer."""
     stopped_at = configs[["pruned_at", "paused_at"]].min(axis=1)
     return {
         "unscored": configs["score"].isna() & configs["objective"].isna(),
@@ -236,12 +234,10 @@ def _order(keys: dict[str, Any]) -> np.ndarray:
 def _best_first(spec: Spec, objective: Objective, configs: pd.DataFrame) -> np.ndarray:
     """The order of the rows. Of two equal results, the one that was learnt sooner comes first."""
     keys = _standing(configs) | ({} if spec.envs[1:] else objective.leading_sort_keys(configs))
-    keys |= {
-        "fitness": -configs["objective"],
-        "until it has one": -objective.sign
-        * configs[spec.training_column].where(configs["objective"].isna(), 0),
-        "broken": configs["broken"],
-    }
+    in_training = -objective.sign * configs[spec.training_column]
+    keys["fitness"] = -configs["objective"]
+    keys["until it has a fitness"] = in_training.where(configs["objective"].isna(), 0)
+    keys["broken"] = configs["broken"]
     if objective.is_return and not spec.has_first_defaults:
         keys["slower"] = -objective.sign * configs["auc"]
     return _order(keys | {"id": configs["config_id"]})

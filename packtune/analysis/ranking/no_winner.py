@@ -21,7 +21,7 @@ NO_RESULT = "no config has a result"
 def why_no_winner(
     spec: Spec, configs: pd.DataFrame, runs: pd.DataFrame, history: pd.DataFrame
 ) -> str | None:
-    """`runs` are the search's own, at the spec's budget."""
+    """Why rank 1 is no winner, or None if it is one. `runs` are `Results.searched_runs`."""
     if not len(configs):
         return NO_RESULT
     first = configs.iloc[0]
@@ -32,13 +32,14 @@ def why_no_winner(
     if pd.isna(first["score"]) and pd.isna(first["objective"]):
         return NO_RESULT
     if first["too_broken"]:
-        return f"{breakage(spec, first)}, and no other config that came as far is sound"
+        return f"{_breakage(spec, first)}, and no other config that came as far is sound"
     if configs["status"].ne("skipped").sum() < 2:
         return None
-    if first["ended_early"] and (steps := unequal_steps(spec, runs)):
-        return f"every config ended far short of its budget, after {steps}"
-    if unequal := _unequal_budgets(spec, runs):
-        return unequal
+    if steps := unequal_steps(finished := runs_at_their_budget(spec, runs)):
+        if first["ended_early"]:
+            return f"every config ended far short of its budget, after {steps}"
+        if reason := _unfair_stop(spec, finished, steps):
+            return reason
     if first["status"] != "finished" or not nothing_improved(spec, first, runs, history):
         return None
     if configs["objective"].nunique() == 1:
@@ -52,8 +53,8 @@ def broken_runs(spec: Spec, config: Mapping[str, Any]) -> tuple[int, int]:
     return int(broken), int(seeds) * len(spec.envs)
 
 
-def breakage(spec: Spec, config: Mapping[str, Any]) -> str:
-    """Of a config that broke too often to win."""
+def _breakage(spec: Spec, config: Mapping[str, Any]) -> str:
+    """The reason given for a config whose runs broke too often."""
     broken, runs = broken_runs(spec, config)
     return (
         f"{broken} of the {runs} runs of config {config['config_id']} broke "
@@ -62,33 +63,31 @@ def breakage(spec: Spec, config: Mapping[str, Any]) -> str:
 
 
 def why_no_target_is_met(spec: Spec, config: Mapping[str, Any]) -> str | None:
-    """Where a config passes no check, whatever its value."""
+    """Why a config fails every target whatever its value, or None if it may be judged."""
     if config["too_broken"]:
-        return breakage(spec, config)
+        return _breakage(spec, config)
     if config["ended_early"]:
         return f"a run of config {config['config_id']} ended far short of its budget"
     return None
 
 
-def unequal_steps(spec: Spec, runs: pd.DataFrame) -> str | None:
-    """The range of steps, where some configs trained for much longer than others."""
-    runs = _at_their_budget(spec, runs)
+def unequal_steps(runs: pd.DataFrame) -> str | None:
+    """The text 'A to B steps' if some configs trained for much longer than others, else None."""
     by_env = runs.groupby(["env", "config_id"])["compared_steps"].mean().groupby("env")
     if not len(runs) or not (by_env.max() > UNEQUAL_STEPS * by_env.min()).any():
         return None
     return f"{runs['compared_steps'].min():,.0f} to {runs['compared_steps'].max():,.0f} steps"
 
 
-def _at_their_budget(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
+def runs_at_their_budget(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
+    """The finished runs, without those that `stop.reward` ended early."""
     runs = runs[runs["status"] == "finished"]
     return runs if spec.stop.reward is None else runs[runs["steps_to_target"].isna()]
 
 
-def _unequal_budgets(spec: Spec, runs: pd.DataFrame) -> str | None:
-    """Where a stop that is not one of steps has given some configs more training than others."""
-    if not (steps := unequal_steps(spec, runs)):
-        return None
-    stop, runs = spec.stop, _at_their_budget(spec, runs)
+def _unfair_stop(spec: Spec, runs: pd.DataFrame, steps: str) -> str | None:
+    """The reason for no winner, if a stop by iterations or seconds caused the unequal `steps`."""
+    stop = spec.stop
     if spec.searches_batch_size and (runs["iterations"] == stop.iterations).any():
         return f"stop.iterations gave the configs {steps}; give stop.steps in its place"
     # The mean size of the stacks in which a run trained.
@@ -124,7 +123,7 @@ def nothing_improved(
 
 
 def _is_flat(runs: pd.DataFrame) -> bool:
-    """Of the runs on one env, by the `first`, `last`, `max` and `count` of their curves."""
+    """Whether no run on one env learnt, by the `first`, `last`, `max` and `count` of each curve."""
     starts, ends = (runs.groupby("config_id")[name] for name in ("first", "last"))
     if runs["count"].max() > 1 and runs[["first", "last", "max"]].stack().nunique() == 1:
         return True

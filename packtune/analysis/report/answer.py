@@ -6,18 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.display import (
-    NO_SPREAD,
-    numbers,
-    plural,
-    printable,
-    ranges,
-    ranks_in_words,
-)
+from packtune.analysis.display import NO_SPREAD, numbers, plural, printable, ranges, ranks_in_words
 from packtune.analysis.objectives.registry import objective_of, objective_title
 from packtune.analysis.ranking.identical_seeds import ignores_seeds
 from packtune.analysis.ranking.no_winner import NO_RESULT, broken_runs, nothing_improved
-from packtune.analysis.report.summary import OBJECTIVE, in_own_unit, settings_in_words
+from packtune.analysis.report.labels import settings_in_words
+from packtune.analysis.report.summary import OBJECTIVE, in_own_unit
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 from packtune.analysis.uncertainty import MOST_SEEDS
@@ -26,13 +20,14 @@ from packtune.search_spaces.schema.spec import Spec
 
 
 def answer(results: Results) -> str:
+    """Write a line such as 'Best: lr 0.2, a clear win. Its score is 8.', or why none won."""
     if (reason := results.why_no_winner) == NO_RESULT and not results.complete:
         return "No config has a result yet."
     if reason:
         return printable(f"No winner{'' if results.complete else ' so far'}: {reason}.")
     spec, (best,) = results.spec, results.configs[:1].to_dict("records")
     is_open = not results.complete or best["status"] == "paused"
-    settings = settings_in_words(results, best)
+    settings = settings_in_words(spec, best)
     settings = f"a schedule that ends at {settings}" if spec.search.method == "pbt" else settings
     standing, doubt = ("", "") if is_open else _certainty(results)
     sentences = [f"Best{' so far' if is_open else ''}: {settings}{standing}", _result(spec, best)]
@@ -46,7 +41,7 @@ def answer(results: Results) -> str:
 
 
 def _result(spec: Spec, config: Mapping[str, Any]) -> str:
-    """On the held-out seeds if there are any, and by its training until it has the objective."""
+    """The sentence on the winner's result, on held-out seeds if it has any."""
     seeds = ""
     if not pd.isna(config["confirmed_objective"]):
         config = {**config, **with_prefix(config, "confirmed_")}
@@ -66,16 +61,14 @@ def _result(spec: Spec, config: Mapping[str, Any]) -> str:
 
 
 def _certainty(results: Results) -> tuple[str, str]:
-    """What follows the winner's settings, and a sentence on its rivals."""
+    """How sure the win is: a clause such as ', a clear win', and a sentence on the rivals."""
     spec, configs, compared = results.spec, results.configs, results.ranking.compared
     rivals = configs[configs["tied_with_best"]]
     if len(compared.values) < 2:
         return "", ""
     if ignores_seeds(spec, results.frames.ranked):
-        return (
-            "",
-            "Every seed gave the same curve, so if the trainer ignores its seed this may be luck",
-        )
+        doubt = "so if the trainer ignores its seed this may be luck"
+        return "", f"Every seed gave the same curve, {doubt}"
     if not len(rivals):
         return ", a clear win", ""
     is_confirmed = not pd.isna(configs["confirmed_objective"][0])
@@ -85,7 +78,7 @@ def _certainty(results: Results) -> tuple[str, str]:
         doubt = f"{ranks_in_words(others).capitalize()} may be as good" if len(others) else ""
         return f", in a tie with {ranks_in_words(equals)}", doubt
     key = "checks.confirm_seeds" if is_confirmed or spec.search.method == "pbt" else "seeds"
-    if np.isnan(compared.own_noise).all():
+    if not compared.has_noise:
         seeds = plural(int(compared.seeds[0]), "seed")
         return ", but perhaps by luck", (
             f"With {seeds} a lead cannot be told from noise; set {key} to "
@@ -93,10 +86,8 @@ def _certainty(results: Results) -> tuple[str, str]:
         )
     doubt = f"{ranks_in_words(rivals.index).capitalize()} may be as good"
     if not (seeds_needed := compared.seeds_to_settle()):
-        return (
-            ", but not clearly",
-            f"{doubt}; even {MOST_SEEDS} seeds would probably not settle it",
-        )
+        outlook = f"even {MOST_SEEDS} seeds would probably not settle it"
+        return ", but not clearly", f"{doubt}; {outlook}"
     setting = f"{key}: {seeds_needed}"
     if key != "seeds" and (furthest := rivals["search_rank"].max()) > spec.checks.finalists:
         setting += f", checks.finalists: {furthest}"

@@ -1,4 +1,4 @@
-"""The learning curves as a matplotlib figure, and as its file for a paper: SVG, PDF or PNG."""
+"""Learning curves: each config's curve over its seeds, and the matplotlib figure of them."""
 
 import contextlib
 import functools
@@ -19,6 +19,7 @@ from packtune.errors import BadInput, not_one_of, suggestion
 from packtune.store.runs.scores import SCORED_EPISODES
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
@@ -26,7 +27,7 @@ COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _POINTS = 200
 _NOT_RESULTS = ("rerun", "iteration", "steps", "seconds", SCORED_EPISODES)
 FIGURE_FORMATS = ("svg", "pdf", "png")
-SCREEN_DPI, _PRINT_DPI = 110, 200
+SCREEN_DPI, PRINT_DPI = 110, 200
 _X_AXES = {"steps": "env steps", "seconds": "seconds"}
 _PANELS_IN_A_ROW, _MOST_CONFIGS, _LEGEND_LETTERS = 3, 24, 72
 _STYLE: Any = {
@@ -59,10 +60,9 @@ def plottable_columns(results: Results) -> list[str]:
 
 
 def band(results: Results, config_id: str, env: str, column: str, by: str) -> Band | None:
-    """Over the search's seeds. A run that has ended is held at its last value."""
-    runs, history = results.searched_runs, results.history
-    ids = runs["run_id"][(runs["config_id"] == config_id) & (runs["env"] == env)]
-    own = history[history["run_id"].isin(ids) & (history["rerun"] == 0)]
+    """A config's curve over the search's seeds. A run that has ended keeps its last value."""
+    runs = results.searched_runs
+    own = results.history_of(runs[(runs["config_id"] == config_id) & (runs["env"] == env)])
     if not len(own := own[np.isfinite(own[column])]):
         return None
     x = np.unique(np.linspace(own[by].min(), own[by].max(), _POINTS))
@@ -71,15 +71,11 @@ def band(results: Results, config_id: str, env: str, column: str, by: str) -> Ba
 
 
 class CurveChoice(NamedTuple):
-    """`configs` are ids or ranks; by default the best. `column` is one of `history`."""
+    """What a figure shows: configs by id or rank (default: the best), a column, and the x axis."""
 
     configs: Sequence[str] = ()
     column: str | None = None
     by: str = "steps"
-
-
-def curve_figure(results: Results, format: str, choice: CurveChoice) -> bytes:
-    return as_file(draw_curves(results, choice), format, _PRINT_DPI)
 
 
 def as_file(figure: "Figure", format: str, dpi: float) -> bytes:
@@ -99,14 +95,11 @@ def _styled() -> Iterator[None]:
 
 
 def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
-    """A panel for each env. Each config is the interquartile mean of its seeds, in their range."""
+    """Draw a panel for each env, with each config's interquartile mean inside its seeds' range."""
     from matplotlib.figure import Figure
 
-    columns, envs, rows = (
-        plottable_columns(results),
-        results.spec.envs,
-        _chosen(results, choice.configs),
-    )
+    columns, envs = plottable_columns(results), results.spec.envs
+    configs = results.configs.iloc[_chosen(results, choice.configs)]
     if (column := choice.column or columns[0]) not in columns:
         raise BadInput(f"column: {not_one_of(column, columns)}")
     if choice.by not in _X_AXES:
@@ -114,7 +107,7 @@ def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
     across, down = min(len(envs), _PANELS_IN_A_ROW), math.ceil(len(envs) / _PANELS_IN_A_ROW)
     labels = [
         textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)
-        for row, label in zip(rows, short_labels(results, results.configs.iloc[rows]), strict=True)
+        for row, label in zip(configs.index, short_labels(results.spec, configs), strict=True)
     ]
     with _styled():
         size = max(3.2 * across, 5.5), 2.8 * down + 0.2 * sum(map(len, labels))
@@ -123,23 +116,9 @@ def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
             axes = figure.add_subplot(down, across, index, title=printable(env))
             axes.set(xlabel=_X_AXES[choice.by], ylabel=printable(column))
             axes.ticklabel_format(axis="x", scilimits=(-3, 4))
-            for order, row in enumerate(rows):
-                config = results.configs.iloc[row]
-                if curve := band(results, config["config_id"], env, column, choice.by):
-                    colour, style = (
-                        COLOURS[order % len(COLOURS)],
-                        ("-", "--", ":", "-.")[order // len(COLOURS)],
-                    )
-                    axes.fill_between(
-                        curve.x, curve.low, curve.high, color=colour, alpha=0.15, lw=0
-                    )
-                    (lines["\n".join(labels[order])],) = axes.plot(
-                        curve.x,
-                        curve.middle,
-                        style,
-                        color=colour,
-                        marker="." if len(curve.x) == 1 else "",
-                    )
+            for order, config_id in enumerate(configs["config_id"]):
+                if curve := band(results, config_id, env, column, choice.by):
+                    lines["\n".join(labels[order])] = _draw_band(axes, curve, order)
         if lines:
             figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
     # A notebook shows a figure only after pyplot has been used, unless the figure has this method.
@@ -147,16 +126,21 @@ def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
     return figure
 
 
+def _draw_band(axes: "Axes", curve: Band, order: int) -> Any:
+    """Draw the `order`th config in its own colour and dashes. Returns its line, for the legend."""
+    colour, style = COLOURS[order % len(COLOURS)], ("-", "--", ":", "-.")[order // len(COLOURS)]
+    axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.15, lw=0)
+    marker = "." if len(curve.x) == 1 else ""
+    return axes.plot(curve.x, curve.middle, style, color=colour, marker=marker)[0]
+
+
 def _chosen(results: Results, names: Sequence[str]) -> list[int]:
-    """Rows of `configs`."""
+    """The rows of `configs` that these ids or ranks name; with none, the best few."""
     ids = list(results.configs["config_id"])
     known = {str(row + 1): row for row in range(len(ids))} | {n: row for row, n in enumerate(ids)}
-    if unknown := [name for name in names if name not in known]:
-        raise BadInput(
-            f"no config has the id or rank '{unknown[0]}'; {suggestion(unknown[0], ids)}"
-        )
+    for name in names:
+        if name not in known:
+            raise BadInput(f"no config has the id or rank '{name}'; {suggestion(name, ids)}")
     if len(names) > _MOST_CONFIGS:
         raise BadInput(f"a figure shows at most {_MOST_CONFIGS} configs")
-    return (
-        list(dict.fromkeys(known[name] for name in names)) or list(range(len(ids)))[: len(COLOURS)]
-    )
+    return list(dict.fromkeys(known[name] for name in names) or range(len(ids))[: len(COLOURS)])

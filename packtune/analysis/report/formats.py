@@ -14,7 +14,13 @@ from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import Grid, printable, strict_json, table_of
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
-from packtune.analysis.report.curves import FIGURE_FORMATS, CurveChoice, curve_figure
+from packtune.analysis.report.curves import (
+    FIGURE_FORMATS,
+    PRINT_DPI,
+    CurveChoice,
+    as_file,
+    draw_curves,
+)
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.remarks import remarks
 from packtune.analysis.report.tables import tables
@@ -31,18 +37,18 @@ def render(
 ) -> bytes:
     """Render a sweep's report in a format. CSV and Parquet hold only the frame that is named."""
     if format in FIGURE_FORMATS:
-        return curve_figure(results, format, curves or CurveChoice())
+        return as_file(draw_curves(results, curves or CurveChoice()), format, PRINT_DPI)
     if format == "csv":
-        return csv_report(getattr(results, frame)).encode()
+        return _csv_report(getattr(results, frame)).encode()
     if format == "parquet":
-        return parquet_report(getattr(results, frame))
+        return _parquet_report(getattr(results, frame))
     if format == "json":
-        return json_report(results).encode()
+        return _json_report(results).encode()
     if format == "html":
         from packtune.analysis.report.page.rendering import html_report
 
         return html_report(results).encode()
-    readable = markdown_report if format == "markdown" else terminal_report
+    readable = _markdown_report if format == "markdown" else terminal_report
     return (readable(results, judge(results)) + "\n").encode()
 
 
@@ -56,6 +62,8 @@ def _joined(sections: list[list[str]]) -> str:
 
 
 def terminal_report(results: Results, verdicts: list[Verdict]) -> str:
+    """The plain text that `packtune run` ends with, and that `packtune report` prints."""
+
     def drawn(grid: Grid) -> list[str]:
         text = io.StringIO()
         Console(file=text, width=10_000, color_system=None).print(table_of(*grid))
@@ -76,7 +84,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", printable(text))
 
 
-def markdown_report(results: Results, verdicts: list[Verdict]) -> str:
+def _markdown_report(results: Results, verdicts: list[Verdict]) -> str:
     def drawn(grid: Grid) -> list[str]:
         header, *rows = ([_escaped(value) for value in row] for row in (grid[0], *grid[1]))
         return [f"| {' | '.join(row)} |" for row in (header, ["---:"] * len(header), *rows)]
@@ -106,18 +114,14 @@ def _csv_safe(value: Any) -> Any:
     return f"'{printable(value)}" if value.startswith(_FORMULA_STARTS) else printable(value)
 
 
-def csv_report(frame: pd.DataFrame) -> str:
+def _csv_report(frame: pd.DataFrame) -> str:
     texts = [name for name in frame.columns if frame[name].dtype.kind == "O"]
-    return str(
-        frame.assign(**{name: frame[name].map(_csv_safe) for name in texts}).to_csv(index=False)
-    )
+    safe = frame.assign(**{name: frame[name].map(_csv_safe) for name in texts})
+    return str(safe.to_csv(index=False))
 
 
-def parquet_report(frame: pd.DataFrame) -> bytes:
-    """Encode a frame as Parquet.
-
-    A Parquet column has one type, so one with lists, mappings or a mixture becomes JSON text.
-    """
+def _parquet_report(frame: pd.DataFrame) -> bytes:
+    """Encode a frame as Parquet, where a column of lists, mappings or mixed types becomes JSON."""
     uniform = ("string", "boolean", "integer", "floating", "empty")
     mixed = [n for n in frame.columns if frame[n].dtype == object]
     mixed = [n for n in mixed if pd.api.types.infer_dtype(frame[n]) not in uniform]
@@ -125,7 +129,7 @@ def parquet_report(frame: pd.DataFrame) -> bytes:
     return bytes(frame.assign(**as_json).to_parquet(index=False))
 
 
-def json_report(results: Results) -> str:
+def _json_report(results: Results) -> str:
     data = {
         "name": results.spec.name,
         "complete": results.complete,

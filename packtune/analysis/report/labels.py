@@ -1,5 +1,6 @@
-"""Short names for configs, which tell them apart in a legend or a list."""
+"""Names configs by their searched values, for a sentence, a legend or a list."""
 
+import functools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,21 +8,42 @@ from typing import Any
 
 import pandas as pd
 
-from packtune.analysis.display import printable
-from packtune.analysis.report.summary import searched_cell
-from packtune.analysis.results.loading import Results
+from packtune.analysis.display import cell, printable
 from packtune.search_spaces.schema.spec import Spec
 
 _USUAL_PARTS = 3
 
 
-def short_labels(results: Results, configs: pd.DataFrame) -> list[str]:
+def settings_in_words(spec: Spec, config: Mapping[str, Any], most: int | None = None) -> str:
+    """A config's searched values as text, such as 'lr 0.001, gamma 0.99', or the first `most`."""
+    algorithm = config["algorithm"]
+    titles = _titles(spec, algorithm).items()
+    named = [f"{title} {_searched_cell(config[name])}" for name, title in titles]
+    return ", ".join([algorithm, *named][0 if spec.algorithms[1:] or not named else 1 :][:most])
+
+
+def _titles(spec: Spec, algorithm: str) -> dict[str, str]:
+    """The searched parameters that an algorithm takes, each with its name less any 'PPO.'."""
+    taken = {*spec.names_for(algorithm).values(), "wrappers"}
+    return {
+        name: name.removeprefix(f"{algorithm}.")
+        for name in spec.searched
+        if name in taken and algorithm in spec.params[name].when.get("algorithm", [algorithm])
+    }
+
+
+def _searched_cell(value: Any) -> str:
+    """Format a searched value. None and [] are settings here, and not missing values."""
+    return "none" if (text := cell(value)) in ("-", "[]") else text
+
+
+def short_labels(spec: Spec, configs: pd.DataFrame) -> list[str]:
     """A label for each of these rows of `configs`. No two configs get the same one.
 
     It has the first few searched values that vary among them, and each further one that it takes to
     tell the config from another. Where none does, as between members of a population, its id does.
     """
-    parts = _parts(results.spec, configs)
+    parts = _parts(spec, configs)
     names = sorted(parts, key=lambda name: len(set(parts[name])) == 1)
     shown: list[set[str]] = [set() for _ in range(len(configs))]
     lookalikes = [list(range(len(configs)))]
@@ -50,7 +72,7 @@ def short_labels(results: Results, configs: pd.DataFrame) -> list[str]:
 def distinct_cells(values: Iterable[Any]) -> list[str]:
     """Each value as a table shows it, or in full where that would look like another of them."""
     exact = [(repr(value), value) for value in values]
-    cells = {key: searched_cell(value) for key, value in dict(exact).items()}
+    cells = {key: _searched_cell(value) for key, value in dict(exact).items()}
     counts = Counter(map(_as_read, cells.values()))
     return [
         cells[key] if counts[_as_read(cells[key])] == 1 else _in_full(value) for key, value in exact
@@ -64,21 +86,16 @@ def _in_full(value: Any) -> str:
 
 
 def _as_read(text: str) -> str:
-    """A page shows a run of spaces as one."""
+    """The text as it looks on a page, where a run of spaces shows as one."""
     return " ".join(text.split())
 
 
 def _parts(spec: Spec, configs: pd.DataFrame) -> Mapping[str, list[str]]:
-    """Each config's words for each searched parameter. Empty if its algorithm lacks that one."""
+    """By searched parameter, each config's 'name value'; empty if its algorithm lacks it."""
     algorithms = configs["algorithm"].tolist()
     parts = {"algorithm": algorithms} if spec.algorithms[1:] else {}
+    titles = list(map(functools.cache(lambda each: _titles(spec, each)), algorithms))
     for name in (name for name in spec.searched if name not in parts):
-        titles = {
-            each: printable(name.removeprefix(f"{each}."))
-            for each in set(algorithms)
-            if name in (*spec.names_for(each).values(), "wrappers")
-            and each in spec.params[name].when.get("algorithm", [each])
-        }
-        cells = zip(algorithms, distinct_cells(configs[name].tolist()), strict=True)
-        parts[name] = [f"{titles[each]} {text}" if each in titles else "" for each, text in cells]
+        cells = zip(titles, distinct_cells(configs[name].tolist()), strict=True)
+        parts[name] = [printable(f"{own[name]} {x}") if name in own else "" for own, x in cells]
     return parts

@@ -1,7 +1,10 @@
-"""The notes beneath a ranking, on how to read it and where it may mislead."""
+"""The notes beneath a ranking, on how to read it and where it may mislead.
+
+To add one, write a function that yields its sentences, and list it in `REMARKS`.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +12,12 @@ import pandas as pd
 
 from packtune.analysis.checks.code_versions import version_remarks
 from packtune.analysis.display import first_few, plural, printable, ranks_in_words
-from packtune.analysis.objectives.registry import incomparable_returns, is_log_scaled, objective_of
+from packtune.analysis.objectives.registry import (
+    fitness_sign,
+    incomparable_returns,
+    is_log_scaled,
+    objective_of,
+)
 from packtune.analysis.ranking.identical_seeds import ignores_seeds
 from packtune.analysis.report.side_effects import side_effects
 from packtune.analysis.report.summary import RANKED
@@ -23,49 +31,16 @@ _MUCH_OF_TRAINING, _MOST_TWINS = 0.4, 3
 
 
 def remarks(results: Results) -> list[str]:
-    """Notes on how to read the ranking, such as its scale and its budgets."""
-    spec, configs = results.spec, results.configs
-    lines = [*version_remarks(results), *filter(None, [incomparable_returns(spec)])]
-    if configs["objective"].notna().any():
-        objective = objective_of(spec)
-        is_reversed = objective.sign < 0 and not spec.envs[1:] and not objective.ranked_columns()
+    return [printable(line) for remark in REMARKS for line in remark(results)]
+
+
+def _ranked_column_remarks(results: Results) -> Iterator[str]:
+    spec = results.spec
+    yield from filter(None, [incomparable_returns(spec)])
+    if results.configs["objective"].notna().any():
+        is_reversed = fitness_sign(spec) < 0 and not objective_of(spec).ranked_columns()
         order = "; lower is better" if is_reversed else ""
-        lines.append(f"{RANKED} marks the columns that the ranking follows{order}.")
-    lines += [*_scale_remarks(results), *_budget_remarks(results), *_time_remarks(results)]
-    if spec.ranks_by_evaluation and not spec.search.objective:
-        lines.append(
-            f"Exploration differs with {' and '.join(spec.varied_exploration)}, so configs rank by "
-            "the return of their final greedy policies. score is the return while exploring."
-        )
-    if remark := objective_of(spec).remark(spec):
-        lines.append(remark)
-    if configs["confirmed_score"].notna().any():
-        seeds = plural(len(spec.held_out_seeds), "seed")
-        lines.append(f"The finalists are ranked on {seeds} that the search never saw (confirmed).")
-    if 0 < spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
-        lines.append(
-            f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
-        )
-    lines += [*_breakage_remarks(results), *_window_remarks(results), *_twin_remarks(results)]
-    lines += [
-        *own_trainer_remarks(results),
-        *_side_effect_remarks(results),
-        *_importance_remarks(results),
-    ]
-    is_pair = len(configs) > 1 and configs["extended_to"][:2].nunique(dropna=False) == 1
-    if (
-        is_pair
-        and (configs["status"][:2] == "finished").all()
-        and not configs["ended_early"][:2].any()
-        and (configs["seeds"][:2] > 1).all()
-        and not results.why_no_winner
-    ):
-        chance = probability_of_improvement(
-            *samples_to_compare(results, list(configs["config_id"][:2]))
-        )
-        if not pd.isna(chance):
-            lines.append(f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs.")
-    return list(map(printable, lines))
+        yield f"{RANKED} marks the columns that the ranking follows{order}."
 
 
 def _scale_remarks(results: Results) -> Iterator[str]:
@@ -80,15 +55,36 @@ def _scale_remarks(results: Results) -> Iterator[str]:
         return
     scale = "the low and high of score_ranges"
     if not spec.score_ranges:
-        scale = (
-            "the worst and the best of the search's runs on that env; score_ranges fixes the ends"
-        )
+        scale = "the worst and the best of the search's runs on that env"
+        scale += "; score_ranges fixes the ends"
     yield (
         f"Configs rank by the interquartile mean over seeds and {len(spec.envs)} envs. Each run is "
         f"normalised from 0 to 1 between {scale}."
     )
     if not results.configs["objective"].dropna().between(-1, 2).all():
         yield f"Some values lie far outside score_ranges, which must be those of {spec.objective}."
+
+
+def _budget_remarks(results: Results) -> Iterator[str]:
+    """Sentences on budgets that did not give every run the same."""
+    stop, runs = results.spec.stop, results.contents.originals
+    for steps, count in results.configs["extended_to"].value_counts().sort_index().items():
+        yield (
+            f"Extended to {steps:,.0f} steps: {plural(count, 'config')}. Only equal budgets are "
+            "ranked against each other, and the longest come first."
+        )
+    if broke := int((results.frames.ranked["status"] != results.runs["status"]).sum()):
+        count = plural(broke, "run")
+        yield f"{count} broke when extended, so their configs rank at the spec's budget."
+    is_cut = (runs["compared_steps"] < runs["steps"]) & runs["paused_at"].isna()
+    if stop.steps and results.spec.searches_batch_size and is_cut.any():
+        pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
+        yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
+    elif results.spec.is_timed and is_cut.any():
+        yield (
+            "The machine's load gave configs of the same speed unequal steps, so their scores are "
+            "read at the last step that all of them reached."
+        )
 
 
 def _time_remarks(results: Results) -> Iterator[str]:
@@ -113,28 +109,22 @@ def _time_remarks(results: Results) -> Iterator[str]:
     )
 
 
-def _budget_remarks(results: Results) -> Iterator[str]:
-    """Sentences on budgets that did not give every run the same."""
-    stop, runs = results.spec.stop, results.contents.originals
-    for steps, count in results.configs["extended_to"].value_counts().sort_index().items():
+def _objective_remarks(results: Results) -> Iterator[str]:
+    spec = results.spec
+    if spec.ranks_by_evaluation and not spec.search.objective:
         yield (
-            f"Extended to {steps:,.0f} steps: {plural(count, 'config')}. Only equal budgets are "
-            "ranked against each other, and the longest come first."
+            f"Exploration differs with {' and '.join(spec.varied_exploration)}, so configs rank by "
+            "the return of their final greedy policies. score is the return while exploring."
         )
-    if broke := int((results.frames.ranked["status"] != results.runs["status"]).sum()):
-        yield (
-            f"{plural(broke, 'run')} broke when extended, so their configs rank at the spec's "
-            "budget."
-        )
-    is_cut = (runs["compared_steps"] < runs["steps"]) & runs["paused_at"].isna()
-    if stop.steps and results.spec.searches_batch_size and is_cut.any():
-        pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
-        yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
-    elif results.spec.is_timed and is_cut.any():
-        yield (
-            "The machine's load gave configs of the same speed unequal steps, so their scores are "
-            "read at the last step that all of them reached."
-        )
+    yield from filter(None, [objective_of(spec).remark(spec)])
+
+
+def _held_out_remarks(results: Results) -> Iterator[str]:
+    if results.configs["confirmed_score"].notna().any():
+        seeds = plural(len(results.spec.held_out_seeds), "seed")
+        yield f"The finalists are ranked on {seeds} that the search never saw (confirmed)."
+    if 0 < results.spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
+        yield f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
 
 
 def _breakage_remarks(results: Results) -> Iterator[str]:
@@ -148,15 +138,14 @@ def _breakage_remarks(results: Results) -> Iterator[str]:
 
 
 def _window_remarks(results: Results) -> Iterator[str]:
-    """Where the leader's score is of much of its training, and so not of its end."""
-    spec, runs, history = results.spec, results.searched_runs, results.history
+    """Warn if rank 1's score averages over so much of its training that it hides the end."""
+    spec, runs, shares = results.spec, results.searched_runs, []
     if spec.script and not spec.stop.window:
         return  # Its window is stated in any case.
     if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(results.configs):
         return
-    ids = runs["run_id"][runs["config_id"] == results.configs["config_id"][0]]
-    shares = []
-    for _, own in history[history["run_id"].isin(ids) & (history["rerun"] == 0)].groupby("run_id"):
+    runs = runs[runs["config_id"] == results.configs["config_id"][0]]
+    for _, own in results.history_of(runs).groupby("run_id"):
         last = own.iloc[-1]
         counted = spec.stop.window or last.get(SCORED_EPISODES, 0)
         ends = own.drop_duplicates("episodes")
@@ -172,42 +161,36 @@ def _window_remarks(results: Results) -> Iterator[str]:
 
 
 def _twin_remarks(results: Results) -> Iterator[str]:
-    """Where configs differ in their settings, and in nothing that they did."""
-    runs, ranks = (
-        results.searched_runs,
-        pd.Series(results.configs.index, results.configs["config_id"]),
-    )
+    """Point out configs that trained identically, so that what differs in them had no effect."""
+    runs, configs = results.searched_runs, results.configs
+    ranks = pd.Series(configs.index, configs["config_id"])
     runs = runs[(runs["status"] == "finished") & ~runs["schedule"].map(bool).astype(bool)]
     twins = defaultdict(list)
     for config_id, fingerprints in runs.groupby("config_id")["fingerprint"].agg(tuple).items():
         twins[fingerprints].append(ranks[config_id])
     how = "gave the same scores" if results.spec.has_own_trainer else "trained bit for bit alike"
     for rows in sorted(sorted(each) for each in twins.values() if each[1:])[:_MOST_TWINS]:
-        values = results.configs.loc[rows, results.spec.searched].map(repr)
+        values = configs.loc[rows, results.spec.searched].map(repr)
         names = " and ".join(values.columns[values.nunique() > 1]) or "what differs"
         yield f"{ranks_in_words(rows).capitalize()} {how}, so {names} made no difference there."
 
 
-def _side_effect_remarks(results: Results) -> list[str]:
-    runs, settings = results.searched_runs, results.frames.settings
-    trained = runs[runs["status"] != "skipped"].drop_duplicates(["config_id", "env"])
-    configs = trained[["config_id", "env", "algorithm", "engine"]].to_dict("records")
-    return side_effects(
-        results.spec, (settings[each.pop("config_id")][each["env"]] | each for each in configs)
-    )
+def _script_window_remarks(results: Results) -> Iterator[str]:
+    history, window = results.history, results.spec.stop.window
+    if not results.spec.script or not (window or SCORED_EPISODES in history):
+        return
+    if not len(history := history[history["rerun"] == 0]):
+        return
+    counts = [window] if window else history.groupby("run_id")[SCORED_EPISODES].last().dropna()
+    fewest, most = int(min(counts)), int(max(counts))
+    span = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    what = "its latest report" if most == 1 else f"the mean of its latest {span} reports"
+    why = "" if window else " That window follows from the reports, unless stop.window sets one."
+    yield f"A run's score is {what}.{why}"
 
 
-def _importance_remarks(results: Results) -> Iterator[str]:
-    shares = importance_table(results)["importance"]
-    if len(unknown := shares.index[shares.isna()]) and not results.why_no_winner:
-        verb = "matter" if unknown[1:].size else "matters"
-        yield f"There are too few runs to tell how much {first_few(list(unknown))} {verb}."
-
-
-def own_trainer_remarks(results: Results) -> Iterator[str]:
+def _users_trainer_remarks(results: Results) -> Iterator[str]:
     spec, configs = results.spec, results.configs
-    if spec.script:
-        yield from _script_window_remarks(results)
     if configs["ended_early"].any():
         ranks = ranks_in_words(configs.index[configs["ended_early"]])
         yield (
@@ -222,13 +205,45 @@ def own_trainer_remarks(results: Results) -> Iterator[str]:
         )
 
 
-def _script_window_remarks(results: Results) -> Iterator[str]:
-    history, window = results.history[results.history["rerun"] == 0], results.spec.stop.window
-    if not len(history) or not (window or SCORED_EPISODES in history):
+def _side_effect_remarks(results: Results) -> list[str]:
+    runs, settings = results.searched_runs, results.frames.settings
+    trained = runs[runs["status"] != "skipped"].drop_duplicates(["config_id", "env"])
+    configs = trained[["config_id", "env", "algorithm", "engine"]].to_dict("records")
+    values = (settings[each.pop("config_id")][each["env"]] | each for each in configs)
+    return side_effects(results.spec, values)
+
+
+def _importance_remarks(results: Results) -> Iterator[str]:
+    shares = importance_table(results)["importance"]
+    if len(unknown := shares.index[shares.isna()]) and not results.why_no_winner:
+        verb = "matter" if unknown[1:].size else "matters"
+        yield f"There are too few runs to tell how much {first_few(list(unknown))} {verb}."
+
+
+def _head_to_head_remarks(results: Results) -> Iterator[str]:
+    top = results.configs[:2]
+    is_sound = (top["status"] == "finished") & ~top["ended_early"] & (top["seeds"] > 1)
+    if is_sound.sum() < 2 or top["extended_to"].nunique(dropna=False) > 1 or results.why_no_winner:
         return
-    counts = [window] if window else history.groupby("run_id")[SCORED_EPISODES].last().dropna()
-    fewest, most = int(min(counts)), int(max(counts))
-    span = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    what = "its latest report" if most == 1 else f"the mean of its latest {span} reports"
-    why = "" if window else " That window follows from the reports, unless stop.window sets one."
-    yield f"A run's score is {what}.{why}"
+    chance = probability_of_improvement(*samples_to_compare(results, list(top["config_id"])))
+    if not pd.isna(chance):
+        yield f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs."
+
+
+REMARKS: list[Callable[[Results], Iterable[str]]] = [
+    version_remarks,
+    _ranked_column_remarks,
+    _scale_remarks,
+    _budget_remarks,
+    _time_remarks,
+    _objective_remarks,
+    _held_out_remarks,
+    _breakage_remarks,
+    _window_remarks,
+    _twin_remarks,
+    _script_window_remarks,
+    _users_trainer_remarks,
+    _side_effect_remarks,
+    _importance_remarks,
+    _head_to_head_remarks,
+]

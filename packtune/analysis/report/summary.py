@@ -1,8 +1,6 @@
 """What every report shows: what was trained, the ranking, and the versions."""
 
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
 
@@ -17,13 +15,19 @@ from packtune.analysis.display import (
     ranges,
 )
 from packtune.analysis.measures import BROKEN
-from packtune.analysis.objectives.registry import OBJECTIVES, objective_of, objective_title
-from packtune.analysis.ranking.no_winner import unequal_steps
+from packtune.analysis.objectives.registry import (
+    OBJECTIVES,
+    fitness_sign,
+    objective_of,
+    objective_title,
+)
+from packtune.analysis.ranking.no_winner import runs_at_their_budget, unequal_steps
 from packtune.analysis.results.loading import Results
 from packtune.search_spaces.schema.spec import Spec
 
 RANKED = "*"
 """Ends the title of a column that the ranking follows."""
+_VERSIONS = ("packtune", "python", "ray", "torch", "gymnasium", "numpy", "processor", "card")
 OBJECTIVE = ["objective", "objective_low", "objective_high"]
 
 
@@ -47,26 +51,9 @@ def _trainers(spec: Spec) -> str:
     return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
 
 
-def settings_in_words(results: Results, config: Mapping[str, Any], most: int | None = None) -> str:
-    """A config's searched values. One that its algorithm does not take is left out."""
-    spec, algorithm = results.spec, config["algorithm"]
-    taken = {*spec.names_for(algorithm).values(), "wrappers"}
-    named = [
-        f"{name.removeprefix(f'{algorithm}.')} {searched_cell(config[name])}"
-        for name in spec.searched
-        if name in taken and algorithm in spec.params[name].when.get("algorithm", [algorithm])
-    ]
-    return ", ".join([algorithm, *named][0 if spec.algorithms[1:] or not named else 1 :][:most])
-
-
-def searched_cell(value: Any) -> str:
-    """As `cell`, for a value that is set to nothing and not missing."""
-    return "none" if (text := cell(value)) in ("-", "[]") else text
-
-
 def in_own_unit(spec: Spec, fitness: pd.DataFrame) -> pd.DataFrame:
-    """A value and its interval's ends, no longer negated where lower is better."""
-    if spec.envs[1:] or objective_of(spec).sign > 0:
+    """Turn columns of fitness, low and high back into values of the objective."""
+    if fitness_sign(spec) > 0:
         return fitness
     return (0.0 - fitness.iloc[:, [0, 2, 1]]).set_axis(fitness.columns, axis=1)
 
@@ -81,12 +68,10 @@ def _ranked_cells(spec: Spec, configs: pd.DataFrame, prefix: str) -> dict[str, l
     values = in_own_unit(spec, configs[[prefix + name for name in OBJECTIVE]])
     value, low, high = (values[name] for name in values)
     if leading := ({} if spec.envs[1:] else objective_of(spec).ranked_columns()):
-        cells = {
-            f"{title}{name}{RANKED}": (_shares if column == "reached" else _whole)(
-                configs[prefix + column]
-            )
-            for name, column in leading.items()
-        }
+        cells = {}
+        for name, column in leading.items():
+            as_text = _shares if column == "reached" else _whole
+            cells[f"{title}{name}{RANKED}"] = as_text(configs[prefix + column])
         # A miss has a penalty in place of steps, so the interval would not be one of steps.
         low = low.where(configs[prefix + "reached"] == 1).clip(lower=0)
         return cells | {interval: ranges(low.round(), high.round())}
@@ -114,7 +99,7 @@ def ranking(results: Results, most: int | None = None) -> Grid:
         columns["reached"] = _shares(configs["reached"])
         columns["steps to target"] = _whole(configs["steps_to_target"])
     has_other_budgets = configs[["extended_to", "paused_at"]].notna().any(axis=None)
-    if has_other_budgets or unequal_steps(spec, results.searched_runs):
+    if has_other_budgets or unequal_steps(runs_at_their_budget(spec, results.searched_runs)):
         columns["steps"] = _whole(configs["steps"])
     statuses = configs["status"].mask(configs["ended_early"], "ended early")
     if (statuses != "finished").any() or configs["broken"].any():
@@ -133,21 +118,6 @@ def command(results: Results) -> str:
 
 
 def versions(results: Results) -> str:
-    """List the package versions and hardware of the processes that trained.
-
-    On a cluster, these need not be the driver's.
-    """
-    seen: dict[str, set[str]] = {}
-    for replay in results.runs["replay"]:
-        for name in (
-            "packtune",
-            "python",
-            "ray",
-            "torch",
-            "gymnasium",
-            "numpy",
-            "processor",
-            "card",
-        ):
-            seen.setdefault(name, set()).update(filter(None, [replay.get(name)]))
+    """List the package versions and hardware of the processes that trained, not the driver's."""
+    seen = {n: {run[n] for run in results.runs["replay"] if run.get(n)} for n in _VERSIONS}
     return ", ".join(f"{name} {' and '.join(sorted(each))}" for name, each in seen.items() if each)

@@ -1,7 +1,10 @@
-"""The tables that follow a ranking. Each appears only in the sweeps that it concerns."""
+"""The tables that follow the ranking, in every format of the report.
+
+To add one, write a function that yields its title and its grid, and list it in `TABLES`.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -9,7 +12,8 @@ import pandas as pd
 from packtune.analysis.display import NO_SPREAD, Grid, cell, grid, numbers, ranges
 from packtune.analysis.objectives.fitness import env_ranges
 from packtune.analysis.objectives.registry import is_log_scaled, objective_of
-from packtune.analysis.report.summary import settings_in_words
+from packtune.analysis.report.labels import settings_in_words
+from packtune.analysis.report.schedules import winners_schedule
 from packtune.analysis.results.comparisons import (
     compare_values,
     performance_profiles,
@@ -23,30 +27,15 @@ from packtune.hyperparameters.values import format_size
 
 LEADERS = 5
 _THRESHOLDS = np.array([0, 0.25, 0.5, 0.75, 0.9])
-_COMPARED = (
-    "precision",
-    "inference_precision",
-    "num_gpus",
-    "gpu_memory",
-    "num_gpus_per_env_runner",
-)
+_COMPARED = ["precision", "inference_precision"]
+_COMPARED += ["num_gpus", "gpu_memory", "num_gpus_per_env_runner"]
+_Tables = Iterator[tuple[str, Grid]]
 
 
 def tables(results: Results) -> dict[str, Grid]:
-    """By their titles."""
-    spec, found = results.spec, {}
-    if results.configs["score"].notna().any():
-        found["The winner's schedule and ancestry"] = _schedule(results)
-        if spec.algorithms[1:]:
-            found["The best config of each algorithm"] = _each_algorithm(results)
-        if spec.envs[1:]:
-            found[f"Each env: {objective_of(spec).label} (95% interval)"] = _each_env(results)
-            found["The probability that rank 1 improves on each"] = _improvements(results)
-            found["Performance profile: the share of runs"] = _profiles(results)
-        found["Importance: the share of the variance that a parameter explains"] = _importances(
-            results
-        )
-    return {title: each for title, each in (found | _on_matched_seeds(results)).items() if each[1]}
+    """The tables that concern this sweep, by their titles."""
+    makers = TABLES if results.configs["score"].notna().any() else [_on_matched_seeds]
+    return {title: table for make in makers for title, table in make(results) if table[1]}
 
 
 def _leaders(results: Results) -> pd.DataFrame:
@@ -55,56 +44,38 @@ def _leaders(results: Results) -> pd.DataFrame:
     return configs[(configs.index < LEADERS) | ~configs["algorithm"].duplicated()]
 
 
-class Stretch(NamedTuple):
-    """A part of a run's training under one set of values, and the member that trained it."""
-
-    generation: int
-    from_step: float
-    member: str
-    values: dict[str, float]
-
-
-def winners_schedule(results: Results) -> list[Stretch]:
-    """Empty unless the sweep is population-based. Steps are those on the first env."""
-    runs, winner = results.searched_runs, results.configs["config_id"][0]
-    own = runs[(runs["config_id"] == winner) & (runs["env"] == results.spec.envs[0])]
-    if not (changes := max(own["schedule"], key=len, default=())):
-        return []
-    history = results.history[results.history["run_id"].isin(own["run_id"])]
-    steps = history.groupby("iteration")["steps"].mean().round()
-    members = [*(each["parent"] for each in changes[1:]), winner]
-    return [
-        Stretch(each["generation"], float(steps.get(each["iteration"], 0)), member, each["values"])
-        for each, member in zip(changes, members, strict=True)
-    ]
-
-
-def _schedule(results: Results) -> Grid:
+def _schedule(results: Results) -> _Tables:
     if not (stretches := winners_schedule(results)):
-        return [], []
+        return
     columns = {
         "generation": [cell(each.generation) for each in stretches],
         "from step": [f"{each.from_step:,.0f}" for each in stretches],
         "trained as config": [each.member for each in stretches],
     }
-    names = stretches[0].values
-    return grid(columns | {n: [cell(each.values[n]) for each in stretches] for n in names})
+    columns |= {n: [cell(each.values[n]) for each in stretches] for n in stretches[0].values}
+    yield "The winner's schedule and ancestry", grid(columns)
 
 
-def _each_algorithm(results: Results) -> Grid:
+def _ranks_and_settings(
+    results: Results, configs: pd.DataFrame, most: int | None = None
+) -> dict[str, list[str]]:
+    settings = [settings_in_words(results.spec, each, most) for each in configs.to_dict("records")]
+    return {"rank": [str(index + 1) for index in configs.index], "settings": settings}
+
+
+def _each_algorithm(results: Results) -> _Tables:
+    if not results.spec.algorithms[1:]:
+        return
     best = results.configs[results.configs["score"].notna()].drop_duplicates("algorithm")
     counts = results.configs["algorithm"].value_counts()
-    return grid(
-        {
-            "rank": [str(index + 1) for index in best.index],
-            "settings": [settings_in_words(results, each) for each in best.to_dict("records")],
-            "configs tried": [cell(int(counts[each])) for each in best["algorithm"]],
-        }
-    )
+    tried = {"configs tried": [cell(int(counts[each])) for each in best["algorithm"]]}
+    yield "The best config of each algorithm", grid(_ranks_and_settings(results, best) | tried)
 
 
-def _each_env(results: Results) -> Grid:
+def _each_env(results: Results) -> _Tables:
     spec, objective = results.spec, objective_of(results.spec)
+    if not spec.envs[1:]:
+        return
     columns = {"env": [cell(env) for env in spec.envs]}
     if not is_log_scaled(spec, objective):
         ends = env_ranges(spec, objective, results.searched_runs)
@@ -117,53 +88,49 @@ def _each_env(results: Results) -> Grid:
             value if interval == "-" else f"{value} ({interval})"
             for value, interval in zip(numbers(values), ranges(lows, highs), strict=True)
         ]
-    return grid(columns)
+    yield f"Each env: {objective.label} (95% interval)", grid(columns)
 
 
-def _importances(results: Results) -> Grid:
-    if len(found := importance_table(results)) < 2 or found["importance"].isna().all():
-        return [], []
-    return grid(
-        {
-            "parameter": [cell(name) for name in found.index],
-            "share": ["unknown" if pd.isna(s) else f"{s:.0%}" for s in found["importance"]],
-            "95% interval": [
-                f"{math.floor(100 * low)}% to {math.ceil(100 * high)}%" if low < 1 else NO_SPREAD
-                for low, high in found[["low", "high"]].to_numpy()
-            ],
-        }
-    )
-
-
-def _improvements(results: Results) -> Grid:
+def _improvements(results: Results) -> _Tables:
     leaders = _leaders(results)
-    others = leaders[1:][leaders["status"][1:] == "finished"]
-    if leaders["status"].iloc[0] != "finished" or not len(others):
-        return [], []
-    best = leaders["config_id"].iloc[0]
-    pairs = [samples_to_compare(results, [best, other]) for other in others["config_id"]]
-    return grid(
-        {
-            "rank": [str(index + 1) for index in others.index],
-            "settings": [settings_in_words(results, each, 4) for each in others.to_dict("records")],
-            "probability": numbers(round(probability_of_improvement(*each), 2) for each in pairs),
-            "95% interval": ranges(*np.round([improvement_interval(*each) for each in pairs], 2).T),
-        }
-    )
+    best, others = leaders.iloc[0], leaders[1:][leaders["status"][1:] == "finished"]
+    if not results.spec.envs[1:] or best["status"] != "finished" or not len(others):
+        return
+    pairs = [samples_to_compare(results, [best["config_id"], each]) for each in others["config_id"]]
+    columns = _ranks_and_settings(results, others, 4) | {
+        "probability": numbers(round(probability_of_improvement(*each), 2) for each in pairs),
+        "95% interval": ranges(*np.round([improvement_interval(*each) for each in pairs], 2).T),
+    }
+    yield "The probability that rank 1 improves on each", grid(columns)
 
 
-def _profiles(results: Results) -> Grid:
+def _profiles(results: Results) -> _Tables:
+    if not results.spec.envs[1:]:
+        return
     thresholds, ranks = profile_thresholds(results, _THRESHOLDS), list(results.configs["config_id"])
     profiles = performance_profiles(results, LEADERS, thresholds)
     columns = {"rank": [str(ranks.index(each) + 1) for each in profiles]}
     for at, threshold in enumerate(numbers(thresholds)):
         columns[f"above {threshold}"] = [f"{shares[at]:.0%}" for shares in profiles.values()]
-    return grid(columns)
+    yield "Performance profile: the share of runs", grid(columns)
 
 
-def _on_matched_seeds(results: Results) -> dict[str, Grid]:
+def _importances(results: Results) -> _Tables:
+    if len(found := importance_table(results)) < 2 or found["importance"].isna().all():
+        return
+    columns = {
+        "parameter": [cell(name) for name in found.index],
+        "share": ["unknown" if pd.isna(each) else f"{each:.0%}" for each in found["importance"]],
+        "95% interval": [
+            f"{math.floor(100 * low)}% to {math.ceil(100 * high)}%" if low < 1 else NO_SPREAD
+            for low, high in found[["low", "high"]].to_numpy()
+        ],
+    }
+    yield "Importance: the share of the variance that a parameter explains", grid(columns)
+
+
+def _on_matched_seeds(results: Results) -> _Tables:
     """A table of matched runs for each precision or GPU share parameter that the sweep searches."""
-    grids = {}
     for name in [name for name in _COMPARED if name in results.spec.searched]:
         if len(rows := compare_values(results, name)) > 1:
             columns = {
@@ -178,5 +145,8 @@ def _on_matched_seeds(results: Results) -> dict[str, Grid]:
             for title, column in (("GPU", "peak_gpu_memory"), ("host", "peak_host_memory")):
                 sizes = ["-" if pd.isna(size) else format_size(size) for size in rows[column]]
                 columns[f"{title} memory"] = sizes
-            grids[f"{name} on matched seeds"] = grid(columns)
-    return grids
+            yield f"{name} on matched seeds", grid(columns)
+
+
+TABLES = [_schedule, _each_algorithm, _each_env, _improvements, _profiles, _importances]
+TABLES += [_on_matched_seeds]

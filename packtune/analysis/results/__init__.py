@@ -1,1 +1,1 @@
-"""The `Sweep` that `load` returns, and its data frames."""
+"""Reads a sweep folder into data frames, and compares its configs and parameters."""

@@ -10,11 +10,11 @@ from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
 
 Row = dict[str, Any]
-"""Of the `runs` frame."""
+"""A row of the `runs` frame."""
 
 
 def _by_config(rows: Sequence[Row]) -> Iterator[list[Row]]:
-    """The sound originals of each config. Its held-out runs are a group of their own."""
+    """Group runs by config, held-out seeds apart. Reruns and broken runs are left out."""
     groups = defaultdict(list)
     for row in rows:
         if not row["rerun"] and row["status"] not in (*BROKEN, "skipped"):
@@ -23,7 +23,7 @@ def _by_config(rows: Sequence[Row]) -> Iterator[list[Row]]:
 
 
 def extensions(spec: Spec, rows: Sequence[Row]) -> dict[tuple[str, bool], int]:
-    """The longer budget of each group whose runs have all finished one."""
+    """The steps of each completed `packtune extend`, by config id and whether held out."""
     found = {}
     for group in _by_config(rows):
         budgets = {row["extended_to"] if row["status"] == "finished" else None for row in group}
@@ -33,7 +33,7 @@ def extensions(spec: Spec, rows: Sequence[Row]) -> dict[tuple[str, bool], int]:
 
 
 def pauses(rows: Sequence[Row]) -> dict[str, int]:
-    """The step at which to read each config that the search's time left unfinished.
+    """By config id, the step at which to score each config that `search.seconds` paused.
 
     Those that came at least half as far as the furthest are read at one step, the last that all of
     their runs that began reached. A config that has not begun on every env is at 0.
@@ -41,25 +41,21 @@ def pauses(rows: Sequence[Row]) -> dict[str, int]:
     reached = {}
     for group in _by_config(rows):
         if paused := [row for row in group if row["status"] == "paused"]:
-            begun = [row for row in paused if row["steps"]] or [
-                row for row in group if row["steps"]
-            ]
-            is_on_each_env = all(
-                any(r["steps"] and r["env"] == row["env"] for r in group) for row in group
-            )
-            reached[group[0]["config_id"]] = (
-                min(row["steps"] for row in begun) if is_on_each_env else 0
-            )
+            begun = [row for row in group if row["steps"]]
+            is_on_each_env = {row["env"] for row in begun} == {row["env"] for row in group}
+            counted = [row["steps"] for row in [r for r in paused if r["steps"]] or begun]
+            reached[group[0]["config_id"]] = min(counted) if is_on_each_env else 0
     far = max(reached.values(), default=0) / 2
     common = min((steps for steps in reached.values() if steps >= far), default=0)
     return {config_id: min(steps, common) for config_id, steps in reached.items()}
 
 
-def steps_in_the_time(spec: Spec, rows: Sequence[Row]) -> dict[int, int]:
-    """Where time is the budget, the step at which to read each finished run, by its row.
+def steps_in_the_time(spec: Spec, rows: Sequence[Row], ends: Sequence[int]) -> dict[int, int]:
+    """By row, the step at which to score each finished run where `stop.seconds` is the budget.
 
-    Configs that differ only in numbers such as `lr` do the same work in a step, so only the load
-    on the machine gave some more steps. They are read at the last step that all of them reached.
+    Configs that differ only in numbers such as `lr` do the same work in a step, so only the load on
+    the machine gave some more steps. They are read at the least of their `ends`. `Config.shape`
+    cannot group them: it also covers reservations, which may change between launches.
     """
     if not spec.is_timed or spec.has_own_trainer or spec.has_first_defaults:
         return {}
@@ -72,7 +68,8 @@ def steps_in_the_time(spec: Spec, rows: Sequence[Row]) -> dict[int, int]:
             groups[repr([row["algorithm"], row["env"], row["held_out"], work])].append(index)
     found: dict[int, int] = {}
     for group in groups.values():
-        timed_out = [rows[i] for i in group if rows[i]["seconds"] >= spec.stop.seconds]
+        timed_out = [i for i in group if rows[i]["seconds"] >= spec.stop.seconds]
         if timed_out and len({rows[i]["config_id"] for i in group}) > 1:
-            found |= dict.fromkeys(group, int(min(row["compared_steps"] for row in timed_out)))
+            paused = [at for i in timed_out if (at := rows[i]["paused_at"]) is not None]
+            found |= dict.fromkeys(group, min([*paused, *(ends[i] for i in timed_out)]))
     return found

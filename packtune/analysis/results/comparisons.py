@@ -22,14 +22,12 @@ COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds
 
 
 def trained_runs(results: Results, with_extensions: bool = False) -> pd.DataFrame:
-    """The original runs that have ended with a result, with two columns added.
+    """The runs that have ended with a result, without reruns, ready to be compared.
 
-    `fitness` is the objective's, and `counted` is the score, with a broken run as the lowest seen.
+    `objective` holds their fitness. In that and in `score`, a broken run counts as the lowest.
     """
-    spec, runs = (
-        results.spec,
-        results.frames.ranked if with_extensions else results.frames.at_budget,
-    )
+    spec, frames = results.spec, results.frames
+    runs = frames.ranked if with_extensions else frames.at_budget
     runs = without_copies(spec, runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")])
     fitness, scores = (
         run_fitness(spec, runs, each, results.searched_runs) for each in (None, OBJECTIVES["score"])
@@ -44,7 +42,7 @@ def trained_runs(results: Results, with_extensions: bool = False) -> pd.DataFram
 
 
 def samples_to_compare(results: Results, config_ids: Sequence[str]) -> list[Strata]:
-    """These configs' fitness by env, at the spec's budget unless all were extended alike.
+    """Each config's runs' fitness by env, at the spec's budget unless all were extended alike.
 
     Where all have held-out seeds, those alone count: the search's seeds flatter its winners.
     """
@@ -53,14 +51,12 @@ def samples_to_compare(results: Results, config_ids: Sequence[str]) -> list[Stra
     runs = trained_runs(results, is_extended)
     runs = runs[runs["extended_to"] == budgets.max()] if is_extended else runs
     runs = runs[runs["held_out"] == (set(config_ids) <= set(runs["config_id"][runs["held_out"]]))]
-    own = (runs[runs["config_id"] == config_id] for config_id in config_ids)
-    return [
-        [each["objective"][each["env"] == e].to_numpy() for e in results.spec.envs] for each in own
-    ]
+    own, envs = (runs[runs["config_id"] == each] for each in config_ids), results.spec.envs
+    return [[each["objective"][each["env"] == env].to_numpy() for env in envs] for each in own]
 
 
 def profile_thresholds(results: Results, shares: np.ndarray) -> np.ndarray:
-    """The values at these shares of the scale: that is 0 to 1, or else the span of the runs."""
+    """Turn fractions of the range of fitness into thresholds for a performance profile."""
     if not is_log_scaled(results.spec, objective_of(results.spec)):
         return shares
     fitness = trained_runs(results)["objective"]
@@ -71,9 +67,8 @@ def performance_profiles(
     results: Results, count: int, thresholds: np.ndarray
 ) -> dict[str, np.ndarray]:
     """By the id of each of the best configs, the share of its runs above each threshold."""
-    configs = results.configs[
-        (results.configs["status"] == "finished") & results.configs["objective"].notna()
-    ]
+    configs = results.configs
+    configs = configs[(configs["status"] == "finished") & configs["objective"].notna()]
     ids = list(configs["config_id"][:count])
     samples = zip(ids, samples_to_compare(results, ids), strict=True) if ids else ()
     return {n: performance_profile(each, thresholds) for n, each in samples if all(map(len, each))}
@@ -99,13 +94,8 @@ def compare_values(results: Results, parameter: str) -> pd.DataFrame:
     for _, group in groups:
         group, base = (each.sort_values("match") for each in (group, groups[0][1]))
         changes = group["score"].to_numpy() - base["score"].to_numpy()
-        row = [
-            group[parameter].iloc[0],
-            len(group),
-            float(iqm(group["score"])),
-            float(iqm(changes)),
-            *Estimates.of([[changes]]).intervals()[0],
-        ]
-        rows.append(row + [group[cost].mean() if len(group) else np.nan for cost in COSTS])
+        scores = float(iqm(group["score"])), float(iqm(changes))
+        interval, costs = Estimates.of([[changes]]).intervals()[0], (group[n].mean() for n in COSTS)
+        rows.append([group[parameter].iloc[0], len(group), *scores, *interval, *costs])
     columns = [parameter, "runs", "score", "score_change", "change_low", "change_high", *COSTS]
     return pd.DataFrame(rows, columns=columns)

@@ -16,7 +16,7 @@ from packtune.store.manifest import Manifest
 
 @dataclass(frozen=True, eq=False)
 class FolderContents:
-    """A loaded folder's gaps and damage. `originals` is its `runs` frame without the reruns."""
+    """What a sweep folder lacks or has damaged. `originals` is `runs` without the reruns."""
 
     manifest: Manifest
     spec: Spec
@@ -57,12 +57,9 @@ class FolderContents:
         return sorted(map(record_name, self._expected_keys() - self.inventory.keys))
 
     def _expected_keys(self) -> set[str]:
-        """Formats 1 and 2 list no runs, so they are worked out from the configs that are left."""
-        spec, runs, configs = (
-            self.spec,
-            self.originals,
-            rank(self.spec, self.originals, self.originals).configs,
-        )
+        """The runs that a folder of format 1 or 2 should hold, since its manifest lists none."""
+        spec, runs = self.spec, self.originals
+        configs = rank(spec, runs, runs).configs
         is_finalist = configs["search_rank"] <= spec.checks.finalists
         is_finalist &= configs["status"] == "finished"
         # The release that wrote the folder may have ranked, and so confirmed, other finalists.

@@ -8,24 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import (
-    BROKEN,
-    MEASURES,
-    History,
-    has_reached,
-    measures,
-    until_stop,
-)
+from packtune.analysis.measures import BROKEN, MEASURES, History, has_reached, measures, until_stop
 from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
 from packtune.hyperparameters.parameter import with_prefix
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.schema.metrics import (
-    EVALUATION_PREFIX,
-    MAX_METRICS,
-    METRICS_PREFIX,
-    Metric,
-)
+from packtune.search_spaces.schema.metrics import MAX_METRICS, METRICS_PREFIX, Metric
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, stored_key
 
@@ -34,17 +22,8 @@ RUN_COLUMNS = {stored_key(f.name): f.name for f in fields(RunRecord) if f.name n
 """The columns of `runs` that come straight from a record, each with the name of its field."""
 _WHOLE = ("iteration", "steps", "episodes")
 _TEXT = ("fingerprint", "returns_hash", "lengths_hash", "weights_hash")
-_FLOATS = [
-    "score",
-    "pruned_at",
-    "paused_at",
-    "extended_to",
-    "trial_seconds",
-    "gpu_load",
-    "peak_gpu_memory",
-    "peak_host_memory",
-    *MEASURES,
-]
+_FLOATS = ["score", "pruned_at", "paused_at", "extended_to", "trial_seconds", "gpu_load"]
+_FLOATS += ["peak_gpu_memory", "peak_host_memory", *MEASURES]
 
 
 def hashable(value: Any) -> Any:
@@ -66,11 +45,12 @@ def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
 
 
 class Frames(NamedTuple):
-    """`at_budget` is `runs` as if no run had been extended. `ranked` is that, with the extensions
-    that count: it differs from `runs` where all of a config's runs broke in theirs.
+    """The data frames that are built from a sweep's records.
 
-    `settings` holds each config's parameters that are not defaults, on each of its envs. `spec`
-    lists every metric, also those that a user's own trainer reported unasked.
+    `at_budget` is `runs` as if no run had been extended. `ranked` is what the ranking uses: as
+    `runs`, but a run that broke only in its extension counts as finished. `settings` holds each
+    config's non-default parameters on each env. `spec` also lists the metrics that a user's trainer
+    reported unasked.
     """
 
     runs: pd.DataFrame
@@ -87,12 +67,8 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
     settings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     for record in records:
         env, algorithm = record.env or spec.envs[0], record.algorithm or spec.algorithm
-        curves.append(
-            {
-                column: np.array(values, object if column in _TEXT else float)
-                for column, values in record.history.items()
-            }
-        )
+        history = record.history.items()
+        curves.append({n: np.array(each, object if n in _TEXT else float) for n, each in history})
         evaluations.append(record.evaluations)
         row = {column: hashable(getattr(record, name)) for column, name in RUN_COLUMNS.items()}
         row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
@@ -105,14 +81,14 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
     spec = _with_reported_metrics(spec, curves) if spec.has_own_trainer else spec
     longer, survived = _measure(spec, rows, curves, evaluations)
     runs = _runs(spec, rows)
-    history, frames = _history(runs, curves), [_sorted(runs)] * 3
+    iterations, frames = _history(runs, curves), [_sorted(runs)] * 3
     if longer or survived:
         within = {index: {"status": "finished"} for index in survived}
         frames = [
             _sorted(_runs(spec, [row | changes.get(index, {}) for index, row in enumerate(rows)]))
             for changes in (longer, within, within | longer)
         ]
-    return Frames(frames[0], history, frames[1], frames[2], dict(settings), spec)
+    return Frames(frames[0], iterations, frames[1], frames[2], dict(settings), spec)
 
 
 def _with_reported_metrics(spec: Spec, curves: Sequence[History]) -> Spec:
@@ -127,37 +103,38 @@ def _sorted(runs: pd.DataFrame) -> pd.DataFrame:
 def _measure(
     spec: Spec, rows: list[Row], curves: Sequence[History], evaluations: Sequence[list[Any]]
 ) -> tuple[dict[int, Row], list[int]]:
-    """Add each run's measures at the spec's budget.
+    """Add each run's measures at the spec's budget to its row.
 
-    Returns those at any longer budget by row, and the rows that broke only after the spec's.
+    Returns each extended row's measures at its longer budget, and the rows that broke only there.
     """
     extended, paused, longer, survived = extensions(spec, rows), pauses(rows), {}, []
-    specs = {
-        steps: replace(spec, stop=spec.stop.extended_to(steps)) for steps in set(extended.values())
-    }
+    specs = {n: replace(spec, stop=spec.stop.extended_to(n)) for n in set(extended.values())}
+    histories, ends = [], []
+    for row, curve in zip(rows, curves, strict=True):
+        row["paused_at"] = None if row["held_out"] else paused.get(row["config_id"])
+        histories.append(until_stop(spec.stop, curve) if row["extended_to"] else curve)
+        ends.append(int(np.max(histories[-1].get("steps", ()), initial=0)))
+    timed = steps_in_the_time(spec, rows, ends)
     for index, (row, curve, evaluated) in enumerate(zip(rows, curves, evaluations, strict=True)):
-        row["paused_at"] = cut = None if row["held_out"] else paused.get(row["config_id"])
-        within = until_stop(spec.stop, curve) if row["extended_to"] else curve
-        row |= measures(spec, {} if cut == 0 else within, evaluated, row["pruned_at"], cut)
+        pause, history = row["paused_at"], {} if row["paused_at"] == 0 else histories[index]
+        # An evaluation is of the last weights, so it says nothing of an earlier pause.
+        counted = evaluated if pause is None or pause >= ends[index] else ()
+        row |= measures(spec, history, counted, row["pruned_at"], timed.get(index, pause))
         if row["extended_to"] and row["status"] in BROKEN and has_reached(spec.stop, curve):
             survived.append(index)
         row["extended_to"] = None
         if steps := extended.get((row["config_id"], row["held_out"])):
             longer[index] = measures(specs[steps], curve, evaluated) | {"extended_to": steps}
-    for index, cut in steps_in_the_time(spec, rows).items():
-        found = measures(spec, curves[index], cut=cut)
-        rows[index] |= {n: each for n, each in found.items() if not n.startswith(EVALUATION_PREFIX)}
     return longer, survived
 
 
 def _runs(spec: Spec, rows: list[Row]) -> pd.DataFrame:
     floats = [*_FLOATS, *spec.result_columns]
+    flags = {"held_out": bool, "ended_early": bool}
     if_empty = dict.fromkeys([*RUN_COLUMNS, "held_out", *floats, *spec.params])
     runs = pd.DataFrame(rows, columns=None if rows else list(if_empty))
     # The copy joins the columns that `astype` has split, or pandas warns at the next new one.
-    runs = runs.astype(
-        dict.fromkeys(floats, float) | {"held_out": bool, "ended_early": bool}
-    ).copy()
+    runs = runs.astype(dict.fromkeys(floats, float) | flags).copy()
     speed = runs["steps"].astype(float) / runs["trial_seconds"].where(runs["trial_seconds"] > 0)
     runs = runs.assign(steps_per_second=speed, **{n: None for n in spec.searched if n not in runs})
     for column in ("started", "ended"):

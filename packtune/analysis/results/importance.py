@@ -14,7 +14,7 @@ _LARGE = 0.3
 
 
 def importance_table(results: Results) -> pd.DataFrame:
-    """`importance` with the `low` and `high` end of its 95% interval, largest first."""
+    """For each searched parameter, its `importance` with a 95% interval from `low` to `high`."""
     runs = trained_runs(results)
     runs, spec, shares = runs[~runs["held_out"]], results.spec, {}
     # A population's final values are not those that it trained with.

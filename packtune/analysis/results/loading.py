@@ -65,6 +65,11 @@ class Results:
     def complete(self) -> bool:
         return self.contents.is_complete
 
+    def history_of(self, runs: pd.DataFrame) -> pd.DataFrame:
+        """The rows of `history` that belong to these runs, without their reruns."""
+        history = self.history
+        return history[history["run_id"].isin(runs["run_id"]) & (history["rerun"] == 0)]
+
     def runs_best_first(self, config_id: str | None = None) -> pd.DataFrame:
         """Sort all runs, or one config's, to choose whose policies to keep or export."""
         spec, runs = self.spec, self.frames.ranked

@@ -1,1 +1,1 @@
-"""The HTML report and its assets."""
+"""The report as HTML, for a browser or a notebook, with its templates, style and script."""

@@ -1,4 +1,4 @@
-"""What the report page's script needs: every config, every run, and their curves in brief."""
+"""Builds the data that page.js reads: every config, every run, and their thinned curves."""
 
 import base64
 import json
@@ -13,12 +13,13 @@ from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.report import summary
 from packtune.analysis.report.curves import plottable_columns
 from packtune.analysis.report.labels import distinct_cells, short_labels
-from packtune.analysis.results.config_specs import ConfigSpecs, schedule_comments
+from packtune.analysis.report.schedules import schedule_comments
+from packtune.analysis.results.config_specs import ConfigSpecs
 from packtune.analysis.results.loading import Results
 from packtune.search_spaces.schema.spec import Spec
 
 CURVE_BYTES = 11_000_000
-"""Of the page. The more runs there are, the fewer points each keeps."""
+"""The room for curves in the page. The more runs there are, the fewer points each keeps."""
 _MOST_POINTS, _FEWEST_POINTS, _LEADING_RUNS = 300, 2, 200
 _MISSING = 2**16 - 1
 _MOST_OPTIONS = 12
@@ -36,7 +37,7 @@ def page_data(results: Results) -> dict[str, Any]:
         "envs": list(map(printable, spec.envs)),
         "header": header,
         "rows": rows,
-        "labels": short_labels(results, configs),
+        "labels": short_labels(spec, configs),
         "statuses": configs["status"].tolist(),
         "filters": [_filter(name, configs[name]) for name in spec.searched],
         "specs": _specs(results),
@@ -47,12 +48,12 @@ def page_data(results: Results) -> dict[str, Any]:
             "cause": causes.tolist(),
             **{name: runs[name].tolist() for name in ("seed", "held_out", "status", "steps")},
         },
-        "results": _results(results, runs),
+        "results": _run_values(results, runs),
         "curves": _curves(results, runs),
     }
 
 
-def _results(results: Results, runs: pd.DataFrame) -> dict[str, list[str]]:
+def _run_values(results: Results, runs: pd.DataFrame) -> dict[str, list[str]]:
     """By their titles: each run's value of the objective, and its last score if that differs."""
     objective, ranked = objective_of(results.spec), results.frames.ranked
     values = np.where(is_broken(ranked), np.nan, objective.values(results.spec, ranked))
@@ -62,7 +63,7 @@ def _results(results: Results, runs: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def _filter(name: str, values: pd.Series) -> dict[str, Any]:
-    """A range for many numbers, and else a list of options."""
+    """The page's filter for a searched parameter: a range for many numbers, or else options."""
     if values.dtype.kind in "if" and values.nunique() > _MOST_OPTIONS:
         return {"name": printable(name), "values": values.tolist()}
     codes, options = pd.factorize(pd.Series(distinct_cells(values.tolist())))
@@ -94,7 +95,7 @@ def _specs(results: Results) -> dict[str, Any]:
 
 
 def _lines(entries: dict[str, Any], unset: dict[str, Any]) -> dict[str, str]:
-    """JSON is YAML too. A section keeps only what is not its default."""
+    """Write each entry's value as JSON, which is YAML too. A section leaves out its defaults."""
 
     def text(key: str, value: Any) -> str:
         if isinstance(usual := unset.get(key), dict) and isinstance(value, dict):
@@ -105,7 +106,7 @@ def _lines(entries: dict[str, Any], unset: dict[str, Any]) -> dict[str, str]:
 
 
 def _curves(results: Results, runs: pd.DataFrame) -> dict[str, Any]:
-    """Each column as 16-bit numbers between the lowest and highest value of each run.
+    """Encode each column of history as 16-bit numbers between each run's lowest and highest value.
 
     A run keeps evenly spaced points, and its first and last. A column with gaps, such as an
     evaluation's, gives at each point its latest value since the point before.
@@ -127,12 +128,10 @@ def _curves(results: Results, runs: pd.DataFrame) -> dict[str, Any]:
     columns = {}
     for name in names:
         values = history[name].to_numpy(float)
-        latest = np.maximum.accumulate(np.where(np.isfinite(values), np.arange(len(values)), -1))[
-            rows
-        ]
-        columns[printable(name)] = _quantised(
-            np.where(latest >= since, values[latest], np.nan), counts
-        )
+        finite = np.where(np.isfinite(values), np.arange(len(values)), -1)
+        latest = np.maximum.accumulate(finite)[rows]
+        kept_values = np.where(latest >= since, values[latest], np.nan)
+        columns[printable(name)] = _quantised(kept_values, counts)
     return {"counts": counts.tolist(), "columns": columns, "names": list(columns)}
 
 

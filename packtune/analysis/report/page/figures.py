@@ -1,27 +1,30 @@
-"""The page's fixed charts, as Plotly's JSON."""
+"""The page's fixed charts, as Plotly's JSON. Each entry of `CHARTS` is a section of the page."""
 
 import html
 import math
 import textwrap
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from packtune.analysis.display import cell
-from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.objectives.registry import fitness_sign, objective_title
 from packtune.analysis.report.curves import COLOURS
 from packtune.analysis.report.labels import short_labels
-from packtune.analysis.report.tables import LEADERS, winners_schedule
+from packtune.analysis.report.schedules import winners_schedule
+from packtune.analysis.report.tables import LEADERS
 from packtune.analysis.results.comparisons import performance_profiles, profile_thresholds
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
 
 Figure = dict[str, Any]
 MOST_DRAWN = 1000
-"""Of more configs or trials than this, a chart has a sample."""
+"""A chart draws a sample where there are more configs than this."""
 _PROFILE_POINTS = 101
 _LEGEND_LETTERS = 40
+_MOST_PARAMETERS = 12
 
 
 def _text(value: Any) -> str:
@@ -52,50 +55,48 @@ def _sample(rows: pd.DataFrame, most: int) -> pd.DataFrame:
 
 def _outcome(results: Results, configs: pd.DataFrame) -> tuple[str, pd.Series]:
     """The objective's axis title, and each config's value of it with its natural sign."""
-    spec = results.spec
-    return objective_title(spec), configs["objective"] * (
-        1 if spec.envs[1:] else objective_of(spec).sign
-    )
+    return objective_title(results.spec), configs["objective"] * fitness_sign(results.spec)
 
 
-def profiles(results: Results) -> Figure:
-    """The performance profiles of the leading configs."""
-    thresholds, configs = (
-        profile_thresholds(results, np.linspace(0, 1, _PROFILE_POINTS)),
-        results.configs,
-    )
-    traces: list[dict[str, Any]] = []
+def _has_results(results: Results) -> bool:
+    return bool(results.configs["objective"].notna().any())
+
+
+def _searched(results: Results) -> list[str]:
+    """The parameters to plot results against. PBT's final values are not those it trained with."""
+    is_fixed = results.spec.search.method != "pbt"
+    return results.spec.searched if is_fixed and _has_results(results) else []
+
+
+def _profiles(results: Results) -> Iterator[Figure]:
+    spec, configs, traces = results.spec, results.configs, []
+    if not spec.envs[1:] or not _has_results(results):
+        return
+    thresholds = profile_thresholds(results, np.linspace(0, 1, _PROFILE_POINTS))
     found = performance_profiles(results, LEADERS, thresholds)
     leaders = configs[configs["config_id"].isin(list(found))]
-    labels = dict(zip(leaders.index, short_labels(results, leaders), strict=True))
-    for config_id, shares in found.items():
-        row = configs.index[configs["config_id"] == config_id][0]
-        name = "<br>".join(map(_text, textwrap.wrap(f"{row + 1}. {labels[row]}", _LEGEND_LETTERS)))
-        line = {"color": _colour(len(traces)), "shape": "hv"}
+    rows = zip(leaders.index, short_labels(spec, leaders), found.values(), strict=True)
+    for index, (row, label, shares) in enumerate(rows):
+        name = "<br>".join(map(_text, textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)))
+        line = {"color": _colour(index), "shape": "hv"}
         traces.append({"mode": "lines", "x": thresholds, "y": shares, "name": name, "line": line})
-    axes = {"xaxis": _axis(objective_title(results.spec)), "yaxis": _axis("share of runs above")}
-    return {
-        "data": traces,
-        "layout": axes | {"height": 440, "legend": {"x": 0, "y": -0.2, "yanchor": "top"}},
-    }
+    layout = {"xaxis": _axis(objective_title(spec)), "yaxis": _axis("share of runs above")}
+    legend = {"x": 0, "y": -0.2, "yanchor": "top"}
+    yield {"data": traces, "layout": layout | {"height": 440, "legend": legend}}
 
 
-def schedules(results: Results) -> list[Figure]:
+def _schedules(results: Results) -> Iterator[Figure]:
     """For each value that population-based training has varied, the winner's over its steps."""
-    stretches, figures = winners_schedule(results), []
+    if not _has_results(results) or not (stretches := winners_schedule(results)):
+        return
     steps = [*(each.from_step for each in stretches), results.configs["steps"][0]]
-    for name in stretches[0].values if stretches else ():
+    for name in list(stretches[0].values)[:_MOST_PARAMETERS]:
         values = pd.Series([each.values[name] for each in [*stretches, stretches[-1]]])
-        line = {
-            "mode": "lines",
-            "x": steps,
-            "y": values,
-            "line": {"color": _colour(0), "shape": "hv"},
-        }
+        style = {"color": _colour(0), "shape": "hv"}
+        line = {"mode": "lines", "x": steps, "y": values, "line": style}
         scale = "log" if _is_logarithmic(values) else "linear"
         axes = {"xaxis": _axis("env steps"), "yaxis": _axis(name, type=scale, exponentformat="e")}
-        figures.append({"parameter": name, "data": [line], "layout": axes | {"height": 260}})
-    return figures
+        yield {"parameter": name, "data": [line], "layout": axes | {"height": 260}}
 
 
 def _is_numeric(values: pd.Series) -> bool:
@@ -106,7 +107,11 @@ def _is_logarithmic(values: pd.Series) -> bool:
     return bool(_is_numeric(values) and values.min() > 0 and values.max() / values.min() > 20)
 
 
-def against_parameter(results: Results, name: str) -> Figure:
+def _against_parameters(results: Results) -> Iterator[Figure]:
+    return (_against_parameter(results, name) for name in _searched(results)[:_MOST_PARAMETERS])
+
+
+def _against_parameter(results: Results, name: str) -> Figure:
     """A scatter plot of each config's objective against one searched parameter."""
     configs, traces = _scored(results), []
     if configs[name].dtype.kind == "f" and len(results.spec.algorithms) > 1:
@@ -119,26 +124,21 @@ def against_parameter(results: Results, name: str) -> Figure:
         points = {"x": values[chosen], "y": outcome[chosen], "text": configs["config_id"][chosen]}
         label = "pruned" if pruned else "trained in full"
         if chosen.any():
-            traces.append(
-                {"type": "scatter", "mode": "markers", "marker": marker, "name": label} | points
-            )
+            trace = {"type": "scatter", "mode": "markers", "marker": marker, "name": label}
+            traces.append(trace | points)
     scale = "log" if _is_logarithmic(values) else "linear" if _is_numeric(values) else "category"
     layout = {"xaxis": _axis(name, type=scale, exponentformat="e"), "yaxis": _axis(title)}
-    return {
-        "parameter": name,
-        "data": traces,
-        "layout": layout | {"height": 300, "legend": {"orientation": "h", "y": 1.15}},
-    }
+    legend = {"orientation": "h", "y": 1.15}
+    return {"parameter": name, "data": traces, "layout": layout | {"height": 300, "legend": legend}}
 
 
-def parallel_coordinates(results: Results) -> Figure:
+def _parallel_coordinates(results: Results) -> Iterator[Figure]:
     """Plot each config as a line through its searched values and its objective.
 
-    Drawn as plain lines: Plotly's own parallel coordinates need WebGL, which a remote desktop may
-    lack.
+    These are plain lines, as Plotly's own chart needs WebGL, which a remote desktop may lack.
     """
-    if not len(configs := _scored(results)):
-        return {"data": []}
+    if not _searched(results) or not len(configs := _scored(results)):
+        return
     title, outcome = _outcome(results, configs)
     columns = {name: configs[name] for name in results.spec.searched} | {title: outcome}
     heights, notes = [], []
@@ -173,26 +173,24 @@ def parallel_coordinates(results: Results) -> Figure:
     across = {"tickvals": list(range(len(columns))), "ticktext": [_text(name) for name in columns]}
     across |= {"range": [-0.3, len(columns) - 0.7], "gridcolor": "#999"}
     layout = {"xaxis": _axis("", **across), "yaxis": {"visible": False}, "annotations": notes}
-    return {
-        "data": traces,
-        "layout": layout | {"height": 360, "legend": {"orientation": "h", "y": 1.12}},
-    }
+    legend = {"orientation": "h", "y": 1.12}
+    yield {"data": traces, "layout": layout | {"height": 360, "legend": legend}}
 
 
-def importance_bars(results: Results) -> Figure:
+def _importance_bars(results: Results) -> Iterator[Figure]:
+    if not _searched(results):
+        return
     shares = importance_table(results)["importance"].dropna()[::-1]
     bars = {"type": "bar", "orientation": "h", "x": shares, "y": [_text(n) for n in shares.index]}
     layout = {"xaxis": _axis("share of variance explained", range=[0, 1]), "yaxis": _axis("")}
     data = [bars | {"marker": {"color": _colour(0)}}] if len(shares) else []
-    return {"data": data, "layout": layout | {"height": 90 + 30 * len(shares)}}
+    yield {"data": data, "layout": layout | {"height": 90 + 30 * len(shares)}}
 
 
-def timeline(results: Results) -> Figure:
-    """Plot when each trial ran, as a bar on each card that it held.
-
-    Trials that overlap get rows of their own.
-    """
-    runs = results.runs[results.runs["started"].notna()]
+def _timeline(results: Results) -> Iterator[Figure]:
+    """Plot when each trial ran, as a bar on each card that it held. Overlaps get their own rows."""
+    if not len(runs := results.runs[results.runs["started"].notna()]):
+        return
     origin, bars = runs["started"].min(), []
     runs = runs.assign(
         ended=runs["ended"].fillna(runs["started"] + pd.to_timedelta(runs["seconds"], "s"))
@@ -229,4 +227,44 @@ def timeline(results: Results) -> Figure:
         )
     height = min(100 + 22 * sum(map(len, free_from.values())), 1200)
     layout = {"xaxis": _axis("seconds"), "yaxis": _axis("", autorange="reversed"), "height": height}
-    return {"data": traces, "layout": layout | {"barmode": "overlay", "showlegend": False}}
+    yield {"data": traces, "layout": layout | {"barmode": "overlay", "showlegend": False}}
+
+
+class Section(NamedTuple):
+    """A part of the page. It is left out where `figures` yields none with data."""
+
+    figures: Callable[[Results], Iterator[Figure]]
+    title: str
+    note: str
+    samples_configs: bool = False
+
+
+CHARTS = {
+    "profiles": Section(
+        _profiles,
+        "Performance profiles",
+        "For the leading configs, the share of runs above each normalised value, over all envs.",
+    ),
+    "schedule": Section(_schedules, "The winner's schedule", "The values with which it trained."),
+    "parameters": Section(
+        _against_parameters,
+        "Result against each parameter",
+        "A point for each config, at the spec's own budget.",
+        samples_configs=True,
+    ),
+    "parallel": Section(
+        _parallel_coordinates,
+        "Parallel coordinates",
+        "A line for each config.",
+        samples_configs=True,
+    ),
+    "importances": Section(
+        _importance_bars,
+        "Importances",
+        "What each parameter alone explains of the runs' ranks. The rest is seed noise and "
+        "interactions.",
+    ),
+    "timeline": Section(
+        _timeline, "Trials on each card", "Each run is shown in the last trial that trained it."
+    ),
+}

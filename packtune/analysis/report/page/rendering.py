@@ -1,57 +1,79 @@
-"""The HTML report: one file that needs no network. page.js is what it does in the browser."""
+"""Renders a sweep as HTML: the report page, and the summary that a notebook shows."""
 
+import base64
 import json
+from typing import Any
 
 import jinja2
-from plotly.offline import get_plotlyjs
 
 from packtune.analysis.checks.judging import judge
 from packtune.analysis.display import strict_json
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
-from packtune.analysis.report.curves import COLOURS
+from packtune.analysis.report.curves import COLOURS, SCREEN_DPI, CurveChoice, as_file, draw_curves
 from packtune.analysis.report.incidents import incidents
-from packtune.analysis.report.page import figures
 from packtune.analysis.report.page.data import page_data
+from packtune.analysis.report.page.figures import CHARTS, MOST_DRAWN
 from packtune.analysis.report.remarks import remarks
 from packtune.analysis.report.tables import tables
 from packtune.analysis.results.loading import Results
 
-_MAX_PARAMETERS, _MAX_INCIDENTS = 12, 100
+_PAGE_INCIDENTS, _NOTEBOOK_INCIDENTS, _NOTEBOOK_ROWS = 100, 5, 10
+_LOADER = jinja2.PackageLoader("packtune.analysis.report.page", ".")
+_TEMPLATES = jinja2.Environment(
+    loader=_LOADER, autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
-def html_report(results: Results) -> str:
-    """Render a sweep's report as one HTML page, with its data and Plotly embedded."""
-    spec, scored = results.spec, bool(results.configs["objective"].notna().any())
-    # A population's final values are not those that it trained with.
-    searched = spec.searched if scored and spec.search.method != "pbt" else []
-    charts = {
-        "profiles": [figures.profiles(results)] if scored and spec.envs[1:] else [],
-        "schedule": figures.schedules(results)[:_MAX_PARAMETERS] if scored else [],
-        "parameters": [figures.against_parameter(results, n) for n in searched[:_MAX_PARAMETERS]],
-        "parallel": [figures.parallel_coordinates(results)] if searched else [],
-        "importances": [figures.importance_bars(results)] if searched else [],
-        "timeline": [figures.timeline(results)] if results.runs["started"].notna().any() else [],
-    }
-    charts = {name: [each for each in listed if each["data"]] for name, listed in charts.items()}
-    loader = jinja2.PackageLoader("packtune.analysis.report.page", ".")
-    page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return page.get_template("page.html").render(
-        name=spec.name,
+def _render(template: str, results: Results, **more: Any) -> str:
+    return _TEMPLATES.get_template(template).render(
         headline=summary.headline(results),
         answer=answer(results),
         verdicts=judge(results),
         remarks=remarks(results),
+        **more,
+    )
+
+
+def html_report(results: Results) -> str:
+    """Render the report as one page that needs no network. page.js runs it in the browser."""
+    from plotly.offline import get_plotlyjs
+
+    charts = {
+        key: [figure for figure in section.figures(results) if figure["data"]]
+        for key, section in CHARTS.items()
+    }
+    return _render(
+        "page.html",
+        results,
+        name=results.spec.name,
         tables=tables(results),
-        incidents=incidents(results)[:_MAX_INCIDENTS],
-        charts=charts,
-        is_sampled=len(results.configs) > figures.MOST_DRAWN,
+        incidents=incidents(results)[:_PAGE_INCIDENTS],
+        sections={key: section for key, section in CHARTS.items() if charts[key]},
+        is_sampled=len(results.configs) > MOST_DRAWN,
         data=strict_json(page_data(results) | {"charts": charts, "colours": COLOURS}),
         command=summary.command(results),
         versions=summary.versions(results),
         spec=json.dumps(results.manifest.spec, indent=1, ensure_ascii=False),
-        style=loader.get_source(page, "page.css")[0],
-        script=loader.get_source(page, "page.js")[0],
+        style=_LOADER.get_source(_TEMPLATES, "page.css")[0],
+        script=_LOADER.get_source(_TEMPLATES, "page.js")[0],
         plotly=get_plotlyjs(),
+    )
+
+
+def notebook_html(results: Results) -> str:
+    """Render the start of the report for a notebook, whose theme styles it. It has no script."""
+    (header, rows), problems = summary.ranking(results, _NOTEBOOK_ROWS), incidents(results)
+    figure = draw_curves(results, CurveChoice())
+    has_curves = any(axes.lines for axes in figure.axes)
+    return _render(
+        "notebook.html",
+        results,
+        header=header,
+        rows=rows,
+        more_rows=len(results.configs) - len(rows),
+        incidents=problems[:_NOTEBOOK_INCIDENTS],
+        more_incidents=len(problems[_NOTEBOOK_INCIDENTS:]),
+        curves=has_curves and base64.b64encode(as_file(figure, "png", SCREEN_DPI)).decode(),
     )
