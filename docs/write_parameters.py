@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 from packtune.engines.fused.engine import UNSUPPORTED_PARAMETERS
-from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
+from packtune.engines.rllib.translation import honoured_parameters
 from packtune.hyperparameters.parameter import Role
-from packtune.hyperparameters.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
+from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
+from packtune.search_spaces.reading.other_tools import ALIASES
 
 INTRODUCTION = """\
 # Parameters
@@ -56,9 +57,9 @@ def row(name: str) -> str:
         notes.append(f"Only where {parameter.only_if.text}.")
     if name in UNSUPPORTED_PARAMETERS:
         notes.append("RLlib engine only.")
-    elif name not in TRANSLATED | added_by_packtune(ALGORITHMS["PPO"]):
+    elif name not in honoured_parameters(ALGORITHMS["PPO"]):
         notes.append("Fused engine only.")
-    elif name not in TRANSLATED | added_by_packtune(ALGORITHMS["DQN"]):
+    elif name not in honoured_parameters(ALGORITHMS["DQN"]):
         notes.append("For DQN and SAC, fused engine only.")
     return f"| `{name}` | {defaults(name)} | {' '.join(notes)} |"
 

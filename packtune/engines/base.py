@@ -1,4 +1,4 @@
-"""The contract of an engine.
+"""The contract of an engine: a way of training, such as the fused engine or RLlib.
 
 An `Engine` is asked questions while a sweep is planned, so its module imports neither Ray nor
 torch. In a trial it starts a `Trainer`, which does the work.
@@ -25,31 +25,31 @@ from packtune.store.runs.checkpoints import EngineState
 
 
 class Unsupported(NamedTuple):
-    """Something that a config asks for and an engine lacks. `key` is where the spec sets it."""
+    """A feature that a config asks for and an engine lacks. `key` is where the spec sets it."""
 
     key: str
     description: str
 
 
 class LoadedPolicy(Protocol):
-    """A stored policy that plays one env."""
+    """A trained policy that has been loaded to act greedily in one env."""
 
     info_defaults: Mapping[str, np.ndarray]
-    """What it reads beside the observation, each with a value that stands in."""
+    """The keys of `info` that it reads, such as an action mask, each with a default value."""
 
     def act(self, observation: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
-        """From a flat float32 observation to the flat action that an evaluation would take."""
+        """Map a flat float32 observation to the flat action that an evaluation would take."""
 
     def reset(self) -> None:
-        """Forget the episode so far."""
+        """Clear any recurrent state, at the start of an episode."""
 
     def carried_memory(self) -> Mapping[str, np.ndarray]:
-        """What it carries from step to step, as [1, ...] at an episode's start."""
+        """Its recurrent state at an episode's start, as arrays of the shape [1, ...]."""
 
     def act_on_tensors(self, observation: Any, info: dict[str, Any], memory: dict[str, Any]) -> Any:
-        """As `act`, on torch tensors [1, ...] so that it can be traced. Changes `memory` in place.
+        """`act` on torch tensors [1, ...], which the ONNX export traces. Updates `memory` in place.
 
-        Raises BadInput where it has no such form.
+        Raises BadInput for a policy that cannot be traced.
         """
 
 
@@ -65,21 +65,21 @@ class Engine(ABC):
     has_env_processes = False
     """Whether it honours `num_env_processes`."""
     overhead = Overhead(step=1e-3, sample=1e-4, update=4e-3)
-    """For estimates. The default is that of RLlib."""
+    """The host time of its own code, for the planner's estimates. The default is RLlib's."""
 
     @abstractmethod
     def trains(self, algorithm: str) -> bool: ...
 
     @abstractmethod
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
-        """What it would have to ignore of a config whose algorithm it trains."""
+        """Yield each setting of a config, or feature of its env, that this engine cannot honour."""
 
     def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
-        """What is wrong in the spec's settings for this engine, whichever configs use it."""
+        """Yield the errors in the spec's settings for this engine. Called before it is expanded."""
         return iter(())
 
     def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
-        """Which of the spec's valid settings for this engine may not do what their author meant."""
+        """Yield warnings about valid settings for this engine, once the configs are known."""
         return iter(())
 
     def idle_searches(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
@@ -87,7 +87,7 @@ class Engine(ABC):
         return iter(())
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
-        """Why it cannot train a config that breaks no other rule."""
+        """Yield why this engine cannot train a config. Called only if it breaks no other rule."""
         return iter(())
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Engine(ABC):
         saved: Mapping[str, EngineState],
         watch: StallWatch,
     ) -> Trainer:
-        """Set up a trial's runs in this process. Those in `saved` go on from there."""
+        """Build the trainer of a trial's runs, in the worker. Those in `saved` resume."""
 
     @abstractmethod
     def load_policy(
@@ -117,13 +117,13 @@ class Engine(ABC):
         observations: gym.Space[Any],
         actions: gym.Space[Any],
     ) -> LoadedPolicy:
-        """Raises BadInput where the weights do not fit the net, or the policy cannot be played."""
+        """Rebuild a policy from its stored weights. Raises BadInput if they do not fit the net."""
 
 
 def start_trainer(
     runs: Sequence[Run], allocation: Allocation, saved: Mapping[str, EngineState], watch: StallWatch
 ) -> Trainer:
-    """Start the engine that these runs carry."""
+    """Start a trial's trainer, with the engine that its runs' config names."""
     keep_torchs_cache()
     engine = runs[0].config.engine
     assert isinstance(engine, Engine)

@@ -24,7 +24,10 @@ def evaluate_alone(
     load: Callable[[gym.Space[Any], gym.Space[Any]], LoadedPolicy],
     watch: StallWatch,
 ) -> Evaluated:
-    """`load` gets the env's spaces. Raises EnvFailure."""
+    """Play a run's final evaluation in one new env, an episode at a time. Raises EnvFailure.
+
+    `load` builds the policy from the env's observation and action space.
+    """
     env, metrics = run.env.with_settings(settings.env_config), run.env.metrics
     wanted = EnvsWanted(1, 0, info=wanted_info(metrics))
     total, ends = 0.0, []
@@ -44,6 +47,6 @@ def evaluate_alone(
                     break
             ends.append(len(values) - 1)
     done = np.isin(np.arange(len(values)), ends)[None, :, None]
-    steps = np.array(values)[None], done, np.ones_like(done)
-    found = episode_values(metrics, new_totals(metrics, 1, 1), *steps)
+    totals, real = new_totals(metrics, 1, 1), np.ones_like(done)
+    found = episode_values(metrics, totals, np.array(values)[None], done, real)
     return Evaluated(total / settings.episodes, found)

@@ -1,4 +1,4 @@
-"""What a trial says of each of its processes. Imports no torch, which a script's trial spares."""
+"""Facts about a trial's process: its node, GPU and memory. It imports no torch, to start fast."""
 
 import os
 import platform
@@ -14,11 +14,12 @@ GPU_PATH = "PACKTUNE_GPU_PATH"
 
 
 def takes_gpu_path(has_gpu: bool) -> bool:
+    """Whether to run the code that is written for a GPU, which GPU_PATH forces on a CPU."""
     return has_gpu or os.environ.get(GPU_PATH) == "1"
 
 
 def process_facts(role: str) -> dict[str, Any]:
-    """This process's entry in `runs.actors`, as if it computed on the CPU."""
+    """Describe this process for the `actors` column. A caller on a GPU overwrites the device."""
     import ray
 
     ids = ray_compat.granted_gpu_ids()

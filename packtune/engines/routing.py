@@ -19,8 +19,12 @@ from packtune.hyperparameters.parameter import Refusal
 
 
 class RoutingRule(NamedTuple):
-    """`choose` names a config's engine. That choice and the default model follow `deciding_facts`,
-    given those of the config's own env and of the env with each searched setting's first value."""
+    """One version of the rule behind `engine: auto`.
+
+    `choose` returns the name of a config's engine. `deciding_facts` picks the env facts on which
+    that choice and the default model rest. It gets those of the config's own env, and those of the
+    env with each searched setting at its first value.
+    """
 
     choose: Callable[[AlgorithmParams, EnvFacts | None], str]
     deciding_facts: Callable[[EnvFacts, EnvFacts], EnvFacts] = lambda own, first: own
@@ -66,7 +70,7 @@ ROUTING_RULES = {
 
 
 class Router:
-    """Gives each config of a sweep its engine, and says what that engine cannot do of it.
+    """Chooses the engine of each config of a sweep, and refuses what that engine cannot do.
 
     `wanted` is the spec's `engine`. `version` is the folder's rule; None takes the latest.
     """
@@ -98,7 +102,7 @@ class Router:
     def _reason(
         self, gap: Unsupported, chosen: str, params: AlgorithmParams, env: EnvFacts | None
     ) -> str:
-        """Names an engine that has what the chosen one lacks, and why `auto` did not take it."""
+        """Word a refusal: which other engine has the feature, and why `auto` did not choose it."""
         for name, engine in ENGINES.items():
             lacking = _gaps(engine, params, env)
             if not {gap.key, "algorithm"} & {each.key for each in lacking}:

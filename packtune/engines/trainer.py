@@ -1,5 +1,6 @@
 """The contract of a `Trainer`: the object that an engine starts in a trial, and what it returns."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -14,10 +15,11 @@ from packtune.store.runs.scores import Episodes
 
 @dataclass(frozen=True)
 class Allocation:
-    """What a trial was given: each learner's GPU share, in units of 1 / ONE.
+    """The resources and limits of a trial, which an engine gets as it starts a trainer.
 
-    On a GPU a stack is padded to at least `padded_size` runs. The rest is for a user's own trainer,
-    which keeps its own files and count: the sweep folder, its budget, and the step of its pause.
+    `share` is each learner's part of a GPU, in units of 1 / ONE. On a GPU a stack is padded to at
+    least `padded_size` runs. The rest is for a user's own trainer, which keeps its own files and
+    counts its own steps: the sweep folder, the step budget, and the step at which to pause.
     """
 
     share: int = 0
@@ -40,25 +42,26 @@ class IterationResult:
     frames: Sequence[np.ndarray] = ()
     """The video of this iteration's evaluation."""
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """By name, each episode's value. NaN where its `info` had none."""
+    """Each metric's value in each episode, by the metric's name. NaN where `info` had none."""
     seconds: float | None = None
-    """How long it took, where that is not the time of the call that gave it."""
+    """The iteration's duration, for a trainer that runs on between calls of `iterate`."""
     lack: "RunFailure | None" = None
-    """How the run fails if it ends here, for a metric that has not come."""
+    """The failure to record if the run ends now, because a metric has not been reported yet."""
 
 
 @dataclass(frozen=True)
 class RunFailure:
-    """Ends one run. The others of its trial go on."""
+    """An outcome that ends one run as diverged or failed. The others of its trial go on."""
 
     status: Literal["diverged", "failed"]
     error: str
 
 
 class Restart(NamedTuple):
-    """Empties a run's history. If it `has_resumed`, its earlier iterations are given once more.
+    """An outcome that clears a run's history, when a user's own trainer starts to report.
 
-    `code` has the hashes of the files with which those iterations began.
+    If that trainer `has_resumed`, its earlier iterations are then given once more. `code` has the
+    hashes of the files with which those iterations began.
     """
 
     has_resumed: bool
@@ -67,9 +70,10 @@ class Restart(NamedTuple):
 
 
 class RunEnd(NamedTuple):
-    """A run has ended by itself. `metrics` are those that came after its last iteration.
+    """An outcome that says that a user's own trainer has finished.
 
-    It `is_early` where it has ended far short of its budget.
+    `metrics` were reported after its last iteration. `is_early` marks an end far short of its
+    budget.
     """
 
     metrics: Mapping[str, np.ndarray]
@@ -94,11 +98,11 @@ class Trainer(Protocol):
     """Trains the runs of one trial, an iteration at a time. Runs are named by their `key`."""
 
     inexact: dict[str, str | None]
-    """The runs that were resumed without some of their state, with the cause if it is a fault."""
+    """The runs that were resumed without some of their state, each with any error behind that."""
     notes: list[str]
-    """What the report should say of every run."""
+    """Remarks that are added to the record of each of its runs, and shown in the report."""
     warm_up_iterations: int
-    """How many iterations pass before each takes its usual time."""
+    """The number of first iterations that are slower than usual, which timings leave out."""
     works_ahead: bool
     """Whether its device is already on the next iteration when `iterate` returns."""
     reports_tables: bool
@@ -109,15 +113,15 @@ class Trainer(Protocol):
         """Train every run for one iteration. One that `works_ahead` may give nothing yet."""
 
     def roll_back(self) -> bool:
-        """After `iterate` has raised, get ready to `save` what was learnt before, if it can."""
+        """Undo an iteration that raised. Returns whether `save` can now store the earlier state."""
 
     def save(self, key: str) -> EngineState: ...
 
     def is_movable(self) -> bool:
-        """Whether its runs would go on in another trial exactly, and at little cost."""
+        """Whether its runs can move to another trial cheaply, and go on there bit for bit."""
 
     def policy(self, key: str) -> PolicyWeights:
-        """Empty where packtune could not load it."""
+        """The weights to store as a run's policy. Empty if packtune could not load them again."""
 
     def evaluate(
         self, keys: Collection[str], settings: FinalEvaluation
@@ -125,26 +129,51 @@ class Trainer(Protocol):
         """Score each run's `policy`, greedily, on env seeds that follow from the run's seed."""
 
     def copy_run(self, source: str, run: Run) -> None:
-        """Make a run the exact copy of another with its env and seed, but for `run`'s schedule.
+        """Overwrite a run with a copy of `source`, for population-based training.
 
-        Only an engine that stacks runs, and resumes them exactly, is asked.
+        Both have the same env and seed, and `run` keeps its own schedule. It is called only on an
+        engine that stacks runs and resumes them exactly.
         """
 
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
-        """Make a run act as this policy does. Raises BadInput if the nets differ."""
+        """Load the weights of `start_from` into a new run. Raises BadInput if the nets differ."""
 
     def drop(self, keys: Collection[str]) -> None:
         """Stop training these runs."""
 
     def actors(self) -> list[dict[str, Any]]:
-        """`ProcessDevice.facts` of each process, in the order of the trial's bundles."""
+        """The facts of each of the trial's processes, such as its device, in bundle order."""
 
     def computed_in(self) -> dict[str, Any]:
-        """`device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and `inference_dtype`.
+        """Describe how the runs were computed, for their records.
 
-        Where they apply, also `needs_one_size`, as in a back end, the kind of `streams`, and
-        what in its `sampling` gives other bits than the first release did. `code` has the hashes of
-        the user's files that other processes ran.
+        The keys are `device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and
+        `inference_dtype`. Where they apply, it adds `needs_one_size` (see the back ends), the kind
+        of random `streams`, the options of `sampling` that change a run's bits, and under `code`
+        the hashes of the user's files that other processes ran.
         """
 
+    def close(self) -> None: ...
+
+
+class SingleRunTrainer(ABC):
+    """Base class of a `Trainer` that holds one run, and cannot resume it exactly."""
+
+    warm_up_iterations, works_ahead, reports_tables = 0, False, False
+
+    def __init__(self) -> None:
+        self.inexact: dict[str, str | None] = {}
+        self.notes: list[str] = []
+
+    def is_movable(self) -> bool:
+        return False
+
+    def copy_run(self, source: str, run: Run) -> None:
+        raise NotImplementedError("the trial has only one run")
+
+    def drop(self, keys: Collection[str]) -> None:
+        if keys:
+            self.close()
+
+    @abstractmethod
     def close(self) -> None: ...

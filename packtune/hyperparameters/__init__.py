@@ -1,4 +1,4 @@
-"""What each algorithm takes and needs: its parameters, its rules and its memory footprint.
+"""Each algorithm's parameters, the rules that their values must meet, and its memory estimate.
 
 Nothing here trains; the engines do. Imports neither Ray nor torch.
 """

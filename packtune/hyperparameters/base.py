@@ -41,34 +41,34 @@ _SMALLEST_SHARE = 0.0001
 
 
 class AlgorithmParams(Params):
-    """Declares an algorithm. An instance holds the values of one config.
+    """Base class that declares an algorithm's parameters. An instance is one config's values.
 
     A subclass sets `algorithm`, adds its parameters, and extends `refusals` and the memory
     estimates. A parameter's condition may read only parameters that are declared before it.
     """
 
     algorithm: ClassVar[str]
-    """Its name in a spec."""
+    """The algorithm's name in a spec."""
     asynchronous: ClassVar[bool] = False
-    """Whether timing decides what it learns from, so that no run can be repeated."""
+    """Whether sampling and learning overlap, so that timing makes its runs unrepeatable."""
     missing_parameter_hints: ClassVar[Mapping[str, str]] = {}
-    """What to tell a user who sets one of these parameters, which it does not have."""
+    """The error message for each parameter that users expect it to have, and that it lacks."""
     memory_parameters: ClassVar[tuple[str, ...]] = ("train_batch_size", "num_env_runners")
-    """What to lower where a trial needs too much host memory, the most telling first."""
+    """The parameters that an out-of-memory message advises lowering, the most effective first."""
     policy_parameters: ClassVar[tuple[str, ...]] = (
         *("model", "fcnet_hiddens", "fcnet_activation", "cnn_channels", "cnn_hidden", "dueling"),
         *("use_lstm", "lstm_cell_size", "vf_share_layers", "free_log_std", "scale_actions"),
         *("normalize_observations", "action_mask"),
     )
-    """Those on which a trained policy's weights rest, where the algorithm has them."""
+    """The parameters that trained weights depend on, and which `start_from` therefore inherits."""
     starting_parameters: ClassVar[tuple[str, ...]] = ("log_std_init", "kl_coeff", "initial_alpha")
-    """Numbers that only set how a run begins, so that changing them later does nothing."""
+    """The parameters that only set a run's initial state, so that PBT cannot mutate them."""
     exploration_parameters: ClassVar[tuple[str, ...]] = (
         *("initial_epsilon", "final_epsilon", "epsilon_steps", "epsilon", "exploration_noise"),
         *("entropy_coeff", "final_entropy_coeff", "entropy_schedule", "log_std_init"),
         *("initial_alpha", "tune_alpha", "target_entropy"),
     )
-    """Those that set how much noise there is on its actions while it trains."""
+    """The parameters that set the exploration noise, which lowers the returns in training."""
     weight_copies: ClassVar[int] = 8
     """Weights, gradients, optimiser state and temporaries, as a multiple of the weights."""
 
@@ -114,20 +114,20 @@ class AlgorithmParams(Params):
 
     @classmethod
     def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
-        """Values that replace the declared defaults on such an env."""
+        """The defaults that depend on the env, such as a CNN for images."""
         return {}
 
     def with_step_budget(self, steps: int | None) -> Self:
-        """These values, with any that default to the spec's `stop.steps` filled in."""
+        """A copy in which any parameter that defaults to the spec's `stop.steps` has that value."""
         return self
 
     def for_measuring(self) -> Self:
-        """Values under which each of the first iterations costs what an average one does."""
+        """A copy for probing speed and memory: it skips any warm-up phase that would cost less."""
         return self
 
     @property
     def variant(self) -> str:
-        """The name under which an engine finds the code that trains these values."""
+        """The key of its implementation in an engine's registry, such as 'recurrent PPO'."""
         return self.algorithm
 
     @property
@@ -136,7 +136,7 @@ class AlgorithmParams(Params):
 
     @property
     def fixed_share(self) -> float | None:
-        """`num_gpus`, or None where that is `auto`."""
+        """The GPU share that the spec asks for, or None where packtune is to size it."""
         return None if isinstance(self.num_gpus, str) else self.num_gpus
 
     @property
@@ -165,6 +165,7 @@ class AlgorithmParams(Params):
 
     @property
     def batch_rows(self) -> int:
+        """The env steps of one iteration, over all of a run's envs."""
         return self.rollout_length * self.num_envs_per_env_runner
 
     @property
@@ -186,7 +187,7 @@ class AlgorithmParams(Params):
         return mlp_size(self.fcnet_hiddens, env)
 
     def as_seen(self, env: EnvFacts) -> EnvFacts:
-        """The env with its observations as they reach the model."""
+        """The env's facts after this config's preprocessing, such as normalised observations."""
         return env
 
     def keeps_uint8(self, env: EnvFacts) -> bool:
@@ -196,7 +197,7 @@ class AlgorithmParams(Params):
         return env.observation_size * (1 if self.keeps_uint8(env) else 4)
 
     def tensor_bytes(self, env: EnvFacts) -> int:
-        """An estimate of one run's tensors, on whichever device trains it."""
+        """Estimate the bytes of one run's tensors, on whichever device trains it."""
         net, batch = self.net_size(env), self.train_batch_size
         floats = self.weight_copies * net.weights + self.largest_pass * net.activations
         floats += batch * 2 * max(self.fcnet_hiddens)
@@ -207,11 +208,11 @@ class AlgorithmParams(Params):
         return HostBuffer()
 
     def saved_buffer(self, env: EnvFacts, steps: int | None) -> HostBuffer:
-        """The samples that a checkpoint holds within this budget, wherever the run keeps them."""
+        """The largest sample buffer that a checkpoint holds, for a run of this many steps."""
         return self.host_buffer(env)
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
-        """Why no engine could train these values on this env.
+        """Yield each rule that these values break on this env, whichever engine would train them.
 
         `env` is None where the env could not be built; the rules that need it are then left out.
         """

@@ -1,4 +1,4 @@
-"""What parameter validation and the planner need to know about an env."""
+"""Describes an env as plain data, for parameter validation and for the planner."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class ImagePart(NamedTuple):
 
 
 class StepTime(NamedTuple):
-    """How long one step of an env took, and for how much of that its process computed."""
+    """The wall-clock and CPU seconds of one env step, as measured when the env was tried."""
 
     seconds: float = 0.0
     cpu_seconds: float = 0.0
@@ -40,13 +40,13 @@ class EnvFacts:
 
     observation_size: int
     actions: Literal["discrete", "continuous", "other"]
-    """A Discrete, a Box of floats, or any other space."""
+    """The kind of action space: a Discrete, a Box of floats, or any other."""
     action_size: int
-    """The options of all choices, plus the axes."""
+    """The number of options of all discrete choices, plus the number of continuous axes."""
     other_choices: tuple[int, ...] = ()
     unbounded_actions: bool = False
     shape: tuple[int, ...] = ()
-    """Of an observation, like `uint8`."""
+    """The shape of an observation. `uint8` says whether it is made of bytes."""
     uint8: bool = False
     image_parts: tuple[ImagePart, ...] = ()
 
@@ -62,11 +62,11 @@ class EnvFacts:
     is_vector: bool = False
     """Whether a run's envs are one vector env, and not copies of a plain one."""
     resets_at_once: bool = False
-    """Whether an episode's last step gives the next one's first observation."""
+    """Whether it resets within an episode's last step (same-step autoreset)."""
     wraps_rewards: bool = False
     mask_source: MaskSource | None = None
     running_statistics: str | None = None
-    """The name of a wrapper that changes each observation by those that came before it."""
+    """The name of any wrapper that keeps running statistics, such as NormalizeObservation."""
 
     saving: Literal["pickle", "state"] | None = "pickle"
     why_unsaved: str | None = None
@@ -74,9 +74,9 @@ class EnvFacts:
     """Whether a saved copy is too costly to try out, or to move to another trial."""
 
     mistake: str | None = None
-    """How it breaks Gymnasium's contract."""
+    """An error message if the env breaks Gymnasium's contract. It refuses the config."""
     trouble: str | None = None
-    """What else went wrong when it was tried, which need not happen where it trains."""
+    """A warning if trying the env failed in a way that may not recur where it trains."""
     step_time: StepTime = field(default=StepTime(), compare=False, repr=False)
 
     @property
@@ -98,7 +98,7 @@ class EnvFacts:
 
     @property
     def images(self) -> "list[EnvFacts]":
-        """Each image of an observation, as if it were the whole of one."""
+        """The facts of each image in an observation, as if it were the whole observation."""
         if self.image:
             return [self]
         return [
@@ -127,7 +127,7 @@ class EnvFacts:
 
     @property
     def has_frames(self) -> bool:
-        """Whether it shows images, all of which are large enough for the Nature CNN."""
+        """Whether its observations hold images, and all are large enough for the Nature CNN."""
         return bool(self.images) and all(image.fits_nature_cnn for image in self.images)
 
     def keeps_uint8(self, model: str) -> bool:

@@ -1,4 +1,4 @@
-"""The sizes from which an algorithm estimates the memory and the time of one run."""
+"""Counts the weights, activations and multiplications of nets, for memory and time estimates."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from packtune.hyperparameters.env_facts import NATURE_LAYERS, EnvFacts
 
 
 class NetSize(NamedTuple):
-    """How many numbers a net's weights hold, and how many a backward pass holds for each sample.
+    """The size of a net: its weights, and the activations that backpropagation keeps per sample.
 
     `products` are the multiplications of one sample's forward pass.
     """
@@ -20,17 +20,14 @@ class NetSize(NamedTuple):
 
 
 class HostBuffer(NamedTuple):
-    """Samples that a run keeps in host memory on any device, and that its checkpoint holds.
-
-    `name` is what messages call it.
-    """
+    """The bytes of a run's sample buffer, such as PPG's, and the name that messages give it."""
 
     size: int = 0
     name: str = ""
 
 
 def mlp_size(hiddens: Sequence[int], env: EnvFacts) -> NetSize:
-    """Of a policy net and a value net together."""
+    """The size of a policy MLP and a value MLP together."""
     widths = [env.observation_size, *hiddens, 2 * env.action_size]
     weights = sum((before + 1) * after for before, after in itertools.pairwise(widths))
     return NetSize(2 * weights, 6 * sum(widths), 2 * weights)
@@ -39,7 +36,7 @@ def mlp_size(hiddens: Sequence[int], env: EnvFacts) -> NetSize:
 def cnn_size(
     model: str, image: tuple[int, int, int], widths: Sequence[int], hidden: int
 ) -> NetSize:
-    """Of one encoder. A user's module is counted as an IMPALA CNN."""
+    """The size of one CNN encoder. A user's module is counted as an IMPALA CNN."""
     channels, *sides = image
     weights, activations, products = 0, 2 * math.prod(image), 0
     for width, (kernel, stride) in zip(widths, itertools.cycle(NATURE_LAYERS)):

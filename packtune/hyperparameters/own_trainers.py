@@ -1,4 +1,4 @@
-"""The parameters of a trainer that the user brings: what it reserves, and any others by name."""
+"""The parameters of a trainer that the user brings: its resources, and any others by name."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -10,21 +10,22 @@ from packtune.hyperparameters.parameter import Refusal, reservation
 from packtune.hyperparameters.values import ShareOrAuto, Size
 
 ESCAPED = "params."
-"""Begins the column of a parameter whose own name is that of another column."""
+"""The prefix of a user's parameter whose name, such as `steps`, is that of a results column."""
 _RESERVATIONS = ("num_gpus", "gpu_memory", "num_cpus", "host_memory")
 
 
 class OwnParams(AlgorithmParams):
-    """`own` holds the user's parameters, by their columns' names.
+    """One config's values for a user's own trainer. Only its resources are declared.
 
-    They are kept apart, so that one called `model` or `num_learners` means nothing to the planner.
+    All other parameters are in `own`, under their column names. They are kept apart so that one
+    called `model` or `num_learners` means nothing to the planner.
     """
 
     memory_parameters = ("host_memory",)
     policy_parameters = starting_parameters = ()
     own: dict[str, Any]
     given: list[str]
-    """The reservations that the spec sets."""
+    """The names of the resource parameters that the spec sets explicitly."""
 
     num_gpus: ShareOrAuto = reservation(0.0, "The run's GPU [share](../guides/gpus.md).")
     num_cpus: Cpus = reservation(1.0, "The run's CPUs, and its threads.")
@@ -54,7 +55,7 @@ class OwnParams(AlgorithmParams):
         return self.own | {name: getattr(self, name) for name in _RESERVATIONS}
 
     def replace(self, **changes: Any) -> Self:
-        """Sets what the planner reads. The user's parameters stay."""
+        """A copy with other values for the planner's fields. The user's parameters stay."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed

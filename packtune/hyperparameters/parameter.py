@@ -52,7 +52,7 @@ def equals(name: str, *values: Any) -> Condition:
 
 
 class Schedule(NamedTuple):
-    """Names the two parameters that move another in the course of a run."""
+    """Names the parameters that anneal another: its kind of schedule, and its final value."""
 
     kind: str
     final_value: str
@@ -60,7 +60,7 @@ class Schedule(NamedTuple):
 
 @dataclass(frozen=True)
 class Parameter:
-    """One declaration. `annotation` is filled in from the line that holds it."""
+    """The declaration of one parameter. `annotation`, its type, is filled in by `Params`."""
 
     role: Role
     default: Any
@@ -74,7 +74,7 @@ class Parameter:
         return TypeAdapter(self.annotation)
 
     def validated(self, value: Any) -> Any:
-        """`value` in this parameter's type. Raises pydantic's ValidationError."""
+        """Convert a spec's value to this parameter's type. Raises pydantic's ValidationError."""
         return self._adapter.validate_python(respelt_as(self.annotation, value))
 
     @property
@@ -111,9 +111,9 @@ class Params:
     """
 
     declared: ClassVar[dict[str, Parameter]] = {}
-    """By name, with those of the base classes first."""
+    """Every parameter's declaration by its name, with those of the base classes first."""
     first_defaults: ClassVar[Mapping[str, Any]] = {}
-    """The released defaults of reservations that now have others. Ids go on leaving these out."""
+    """The original default of each reservation whose default has changed. Ids still use these."""
 
     def __init_subclass__(cls) -> None:
         cls.declared = {}
@@ -143,12 +143,12 @@ class Params:
     @classmethod
     @cache
     def schedules(cls) -> Mapping[str, Schedule]:
-        """By the name of the parameter that each one moves."""
+        """The schedule of each parameter that can have one, by that parameter's name."""
         return {name: each.schedule for name, each in cls.declared.items() if each.schedule}
 
     @classmethod
     def role(cls, name: str) -> Role:
-        """A setting that is passed through counts as a shape."""
+        """The role of a parameter. A setting that is passed to the env or to RLlib is a shape."""
         return cls.declared[name].role if name in cls.declared else Role.SHAPE
 
     def as_dict(self) -> dict[str, Any]:
@@ -162,7 +162,7 @@ class Params:
         }
 
     def id_values(self) -> dict[str, Any]:
-        """The parameters that differ from the defaults with which they were released."""
+        """The values that a config's id hashes: those that differ from their original defaults."""
         values, released = vars(self), {**self.defaults(), **self.first_defaults}
         return {name: values[name] for name, usual in released.items() if values[name] != usual}
 
@@ -198,11 +198,11 @@ def with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Refusal:
-    """`keys` are the settings involved. The one to change comes first.
+    """The reason why a config cannot run, which is then skipped.
 
-    `is_harmless` marks a setting that could be trained with, and would only have no effect.
-    `refuses_spec` marks one that the spec's author must settle, where skipping the config would
-    leave a comparison that nobody asked for.
+    `keys` are the settings involved, with the one to change first. `is_harmless` marks a setting
+    that could be trained with, and would only have no effect. `refuses_spec` makes it an error of
+    the whole spec, since skipping the config would leave a comparison that nobody asked for.
     """
 
     keys: tuple[str, ...]

@@ -13,10 +13,11 @@ Values = dict[str, Any]
 
 
 class Task(NamedTuple):
-    """What a preset may adapt to: the env, the values that the spec sets, and its `stop.steps`.
+    """The input of a preset: the env, the values that the spec sets, and its `stop.steps`.
 
-    It never adapts to the model, or a search over models would compare much else too. Only a sweep
-    with the first defaults `follows_model`: there, any model but `mlp` is taken to play Atari.
+    A preset never adapts to the model, or a search over models would compare much else too. The
+    exception is `follows_model`, for folders with version 1 of the defaults: there, any model but
+    `mlp` gets the settings for Atari.
     """
 
     env: EnvFacts
@@ -31,7 +32,10 @@ class Task(NamedTuple):
         return self.env.has_frames
 
     def rewards_for_frames(self, elsewhere: Values) -> Values:
-        """Atari is learnt from the rewards' signs. In another env, that would change the task."""
+        """The reward settings for an env with images: clipping on Atari, and else `elsewhere`.
+
+        In any other env, learning from the rewards' signs would change the task.
+        """
         if self.follows_model:
             return {"clip_rewards": True, "terminal_on_life_loss": self.env.lives}
         return {"clip_rewards": True} if self.env.is_atari else elsewhere
@@ -44,7 +48,7 @@ class Task(NamedTuple):
 
 
 def _usual_ppo(task: Task) -> Values:
-    """What the descendants of OpenAI's PPO agree on."""
+    """The PPO settings that Stable-Baselines3 and CleanRL share."""
     values = {
         "lr": 3e-4,
         "adam_epsilon": 1e-5,
@@ -68,7 +72,7 @@ def _sb3_ppo(task: Task) -> Values:
 
 
 def _cleanrl_ppo(task: Task) -> Values:
-    """ppo_atari.py for frames, ppo_continuous_action.py for a Box, and else ppo.py."""
+    """The settings of CleanRL's ppo_atari.py, ppo_continuous_action.py or ppo.py, by the env."""
     envs, steps, minibatches = 4, 128, 4
     own: Values = {"lr": 2.5e-4, "num_epochs": 4, "entropy_coeff": 0.01}
     if task.has_frames:
@@ -92,7 +96,7 @@ def _cleanrl_ppo(task: Task) -> Values:
 
 
 def _fast_ppo(task: Task) -> Values:
-    """The winner of benchmarks/fast_preset.py's search, which had no images."""
+    """The settings that won benchmarks/fast_preset.py. It had no images, which get CleanRL's."""
     if task.has_frames:
         return _cleanrl_ppo(task) | {"bootstrap_truncated": True}
     return _usual_ppo(task) | {
@@ -128,7 +132,7 @@ def _sb3_dqn(task: Task) -> Values:
 
 
 def _cleanrl_dqn(task: Task) -> Values:
-    """dqn_atari.py for frames, and else dqn.py."""
+    """The settings of CleanRL's dqn_atari.py for images, and else of its dqn.py."""
     shared = _PLAIN_DQN | {"td_error_loss_fn": "mse", "grad_clip": None}
     if task.has_frames:
         return (
@@ -159,7 +163,7 @@ def _cleanrl_dqn(task: Task) -> Values:
 
 
 def _fast_dqn(task: Task) -> Values:
-    """As for PPO, images get CleanRL's settings."""
+    """The settings that won benchmarks/fast_preset.py. It had no images, which get CleanRL's."""
     if task.has_frames:
         return _cleanrl_dqn(task)
     return task.epsilon_steps(0.1) | {
@@ -216,4 +220,4 @@ PRESETS: dict[str, dict[str, Callable[[Task], Values]]] = {
         "TD3": _fixed(25_000),
     },
 }
-"""By the preset's name, and then the algorithm's."""
+"""The function that gives a preset's values, by the preset's name and then the algorithm's."""

@@ -26,14 +26,7 @@ OWN_TRAINERS: dict[str, type[AlgorithmParams]] = {
     "trainer": FunctionParams,
     "rllib_config": RLlibConfigParams,
 }
-"""The spec keys that bring a trainer of the user's. Such a key then stands for the algorithm."""
-
-ALIASES = {
-    "lambda": "lambda_",
-    "num_gpus_per_learner": "num_gpus",
-    "train_batch_size_per_learner": "train_batch_size",
-}
-"""Other names that a spec may use for a parameter."""
+"""The spec keys that name a trainer of the user's. Such a key takes the algorithm's place."""
 
 
 def params_class(algorithm: str) -> type[AlgorithmParams]:

@@ -21,12 +21,12 @@ _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
 def folded(text: str) -> str:
-    """Without what only differs in typing: letter case, full-width letters and outer spaces."""
+    """Normalise text for comparing: drop letter case, full-width forms and outer spaces."""
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def respelt(value: Any, names: Iterable[Any]) -> Any:
-    """The one of `names` that `value` spells. Any other value is returned as it is."""
+    """Correct a value's spelling to one of `names`, as `ppo` to `PPO`. Others stay unchanged."""
     known = [name for name in names if isinstance(name, str)]
     if not isinstance(value, str) or value in known:
         return value
@@ -34,7 +34,7 @@ def respelt(value: Any, names: Iterable[Any]) -> Any:
 
 
 def respelt_as(annotation: Any, value: Any) -> Any:
-    """`value`, respelt wherever this type has a `Literal`, also within lists and models."""
+    """Apply `respelt` wherever a type has a `Literal`, also within lists and models."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return respelt(value, parts)
@@ -51,7 +51,7 @@ def respelt_as(annotation: Any, value: Any) -> Any:
 
 
 def from_number_text(value: Any) -> Any:
-    """Text that spells a number is that number, as when a JSON or YAML 1.1 tool quoted it."""
+    """Convert a quoted number, such as '1e-4', to a float. Other values stay unchanged."""
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         return float(value)
     if isinstance(value, str) and re.fullmatch(r"[-\d., ]+", value):

@@ -22,7 +22,7 @@ UNEXAMINED = EnvFacts(observation_size=1, actions="discrete", action_size=2)
 
 @dataclass(frozen=True)
 class RunEnv:
-    """Describes a run's env: all that a process needs to build it, and the facts known about it.
+    """A run's env: all that a process needs to build it, and the facts known about it.
 
     `reference` is the spec's `env`, `folder` is where the spec's code lies, and `settings` is the
     run's own `env_config`. `registered` is Gymnasium's entry for the id, which workers lack if the
@@ -62,10 +62,10 @@ class Footprint(NamedTuple):
 
 
 class Overhead(NamedTuple):
-    """Roughly the seconds that an engine's own code takes on the host, apart from arithmetic."""
+    """An engine's estimate of the host seconds that its own code takes, apart from arithmetic."""
 
     step: float
-    """For each step of a trial's envs, however many they are."""
+    """For each step of a trial's envs, however many they are. `sample` is for each env's step."""
     sample: float
     update: float
     """For each of a run's minibatches."""
@@ -92,9 +92,9 @@ class EngineProfile(Protocol):
 
 
 class Change(NamedTuple):
-    """A step of a schedule: once a run has done `iteration` iterations, it has these `values`.
+    """A step of a PBT schedule: from `iteration` on, a run trains with these `values`.
 
-    Up to there it is the run of the config `parent` with the same env and seed.
+    Up to there it is a copy of the run of the config `parent` with the same env and seed.
     """
 
     generation: int
@@ -122,23 +122,24 @@ class Config:
     is_on_several: bool = False
     schedule: tuple[Change, ...] = ()
     unmet: frozenset[str] = frozenset()
-    """The parameters whose `when` fails here, so that the spec's value is left out."""
+    """The parameters whose `when` condition fails in this config, so that they keep their defaults.
+    """
 
     @property
     def on_each_env(self) -> "tuple[Config, ...]":
         return self.per_env or (self,)
 
     def params_at(self, iterations: float = math.inf) -> AlgorithmParams:
-        """The parameters of a run that has done this many iterations; by default its last."""
+        """The parameters in force after this many iterations of its schedule, or at its end."""
         due = [change for change in self.schedule if change.iteration <= iterations]
         return self.params.replace(**due[-1].values) if due else self.params
 
     def as_dict(self) -> dict[str, Any]:
-        """Its values, by the names that a spec's search gives them."""
+        """Its algorithm, final parameters and `choices`, under the spec's names for them."""
         return {"algorithm": self.params.algorithm, **self.params_at().as_dict(), **self.choices}
 
     def changed(self, change: "Callable[[Config], Config]") -> "Config":
-        """This config with a change made on each of its envs."""
+        """Apply a function to this config on each of its envs, and return the combined result."""
         first, *others = each = tuple(map(change, self.on_each_env))
         return replace(first, per_env=each) if others else first
 

@@ -20,7 +20,7 @@ class EnvFinder(Protocol):
     """Gives a `Space` the env of each config. Implemented by `envs.catalog.EnvCatalog`."""
 
     first: EnvFacts | None
-    """The env's facts with each searched setting at its first value; None if it failed to build."""
+    """The env's facts with each searched setting at its first value; None if it did not build."""
 
     def env_for(self, settings: Mapping[str, Any], count: int) -> RunEnv: ...
 
@@ -46,7 +46,7 @@ class EngineChooser(Protocol):
 
 
 class StartingPolicy(NamedTuple):
-    """What `start_from` names: a hash of its content, and the values that its weights rest on."""
+    """The policy of `start_from`: a hash of its weights, and the parameters that they depend on."""
 
     digest: str
     algorithm: str
@@ -54,7 +54,7 @@ class StartingPolicy(NamedTuple):
     values: Mapping[str, Any]
 
     def free_to_mask(self) -> "StartingPolicy":
-        """Weights that were trained without a mask serve as well with one."""
+        """A copy that does not insist on `action_mask: false`, as a mask needs no new weights."""
         values = {n: each for n, each in self.values.items() if n != ACTION_MASK or each}
         return self._replace(values=values)
 
@@ -71,7 +71,7 @@ class StartingPolicy(NamedTuple):
 
 
 class OwnEngineProfile(EngineProfile, Protocol):
-    """Implemented by `engines.own.base.OwnEngine`."""
+    """The part of `engines.own.base.OwnEngine` that is needed to make its configs."""
 
     @property
     def identity(self) -> Any: ...
@@ -80,7 +80,7 @@ class OwnEngineProfile(EngineProfile, Protocol):
 
 
 class Part(ABC):
-    """The space of a spec with one algorithm, one env and one list of wrappers."""
+    """Makes the configs of a spec that has one algorithm, one env and one list of wrappers."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self._searched = spec, set(spec.searched)
@@ -110,7 +110,7 @@ class Part(ABC):
 
 
 class OwnTrainerPart(Part):
-    """A part that the user's own trainer trains. A parameter whose condition fails is left out."""
+    """Makes the configs of a user's own trainer. A parameter whose `when` fails is left out."""
 
     def __init__(self, spec: Spec, engine: OwnEngineProfile) -> None:
         super().__init__(spec)
@@ -140,14 +140,14 @@ class OwnTrainerPart(Part):
 
 
 class _Unset(NamedTuple):
-    """What the parameters are where the spec does not set them: by default, and in the end."""
+    """The values of the parameters that a spec leaves out: the `defaults`, and with the preset."""
 
     defaults: Values
     values: Values
 
 
 class _Resolved(NamedTuple):
-    """`unmet` is as in `Config`. The conditions of the `circular` names never settle."""
+    """A point's parameters. The `when` fails for `unmet` ones, and never settles for `circular`."""
 
     params: AlgorithmParams
     unmet: frozenset[str] = frozenset()
@@ -155,7 +155,7 @@ class _Resolved(NamedTuple):
 
 
 class AlgorithmPart(Part):
-    """A part that one of packtune's algorithms trains."""
+    """Makes the configs of a built-in algorithm: applies presets, conditions and routing."""
 
     def __init__(
         self, spec: Spec, envs: EnvFinder, engines: EngineChooser, start: StartingPolicy | None
@@ -240,7 +240,7 @@ class AlgorithmPart(Part):
             rounds.append(unmet)
 
     def _as_first_resolved(self, chosen: Values, env: EnvFacts | None) -> AlgorithmParams:
-        """Under the first defaults, presets see every value, whether or not its `when` holds."""
+        """Resolve as version 1 of the defaults does, where a preset ignores every `when`."""
         kind = self.spec.params_class
         if issubclass(kind, MaskParams) and not kind.keeps_to_masks:
             chosen.pop(ACTION_MASK, None)  # Such an algorithm had no such parameter.
@@ -261,7 +261,7 @@ class AlgorithmPart(Part):
         return _Unset(defaults, defaults | preset | self._inherited | self._passed_through)
 
     def _params(self, unset: _Unset, given: Values) -> AlgorithmParams:
-        """A parameter that has no effect beside the others takes its default."""
+        """Lay the spec's values over the rest, and reset any parameter that has no effect."""
         defaults, values = unset.defaults, dict(unset.values)
         for name in filter(given.__contains__, self._order):
             # 1 and 1.0 would hash differently.
@@ -309,5 +309,5 @@ def _lost_statistics(params: AlgorithmParams, wrapper: str) -> Refusal:
 def _broken_rules(
     params: AlgorithmParams, own: EnvFacts | None, first: EnvFacts | None
 ) -> list[Refusal]:
-    """A harmless setting is refused only if it is idle on the first env too."""
+    """The rules that a config breaks on its env. A harmless one must also hold on the first env."""
     return [r for r in params.refusals(own) if not r.is_harmless or r in params.refusals(first)]

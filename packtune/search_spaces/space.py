@@ -12,9 +12,10 @@ from packtune.search_spaces.schema.spec import Spec
 
 @dataclass(frozen=True)
 class Space:
-    """A spec's search space. A point of it is a value for each searched entry.
+    """A spec's search space, which turns a point (a value for each searched entry) into a config.
 
-    `part_of` gives the space of a part of the spec.
+    It cuts the spec into parts with one algorithm, env and list of wrappers each. `part_of` builds
+    the `Part` of such a spec.
     """
 
     spec: Spec
@@ -22,7 +23,7 @@ class Space:
 
     @cached_property
     def _parts(self) -> dict[tuple[str, str], list[Part]]:
-        """By algorithm and wrappers, one for each env."""
+        """The parts, by algorithm and wrappers, in a list with one for each env."""
         spec = self.spec
         return {
             (algorithm, repr([each.written() for each in wrappers])): [
@@ -63,7 +64,10 @@ class Space:
         return config.changed(lambda each: replace(each, choices=choices)) if choices else config
 
     def _on_env(self, algorithm: str, point: Mapping[str, Any], index: int) -> Config | None:
-        """Where the `when` of an entry such as `DQN.lr` fails, the plain `lr` applies again."""
+        """Resolve a point on the env with this index.
+
+        Where the `when` of an entry such as `DQN.lr` fails, the plain `lr` applies again.
+        """
         wrappers = repr(point["wrappers"]) if "wrappers" in point else next(iter(self._parts))[1]
         part, names = self._parts[algorithm, wrappers][index], self._names[algorithm]
         config = part.config({name: point[e] for name, e in names.items() if e in point})
@@ -74,7 +78,7 @@ class Space:
 
 
 def _across_envs(configs: Sequence[Config]) -> Config:
-    """One config from those of several envs. It cannot be ranked unless it trains on all.
+    """Merge a point's configs on several envs into one, which is refused if any of them is.
 
     A harmless setting is refused only if it is idle on every env.
     """

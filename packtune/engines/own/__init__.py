@@ -1,1 +1,1 @@
-"""The engines of a trainer that the user brings: a script, or a function that reports."""
+"""The engines of a trainer that the user brings: a script, a function or an RLlib config."""

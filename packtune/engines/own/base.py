@@ -1,4 +1,4 @@
-"""What the engines of a user's own trainer share. Each is made for one spec."""
+"""The base classes of the engines and trainers that run a user's own training code."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import gymnasium as gym
 
 from packtune.engines.base import Engine, LoadedPolicy, Unsupported
-from packtune.engines.trainer import PolicyWeights
+from packtune.engines.trainer import PolicyWeights, SingleRunTrainer
 from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
@@ -18,7 +18,10 @@ from packtune.search_spaces.schema.spec import FinalEvaluation, Spec
 
 
 class OwnEngine(Engine):
-    """It trains one run a trial, and knows nothing of the trainer's env or policy."""
+    """An engine that is built for one spec, to run its `script`, `trainer` or `rllib_config`.
+
+    It trains one run a trial, and knows nothing of the trainer's env or policy.
+    """
 
     resumes_exactly = False
 
@@ -28,10 +31,10 @@ class OwnEngine(Engine):
     @property
     @abstractmethod
     def identity(self) -> Any:
-        """What a config's id hashes of the trainer, as JSON data."""
+        """JSON data that identifies the trainer, such as its command. Config ids hash it."""
 
     def with_processes(self, params: OwnParams) -> OwnParams:
-        """These values, with any further processes that the planner must reserve for."""
+        """Add to `params` any actors that the trainer starts, for the planner to reserve."""
         return params
 
     def trains(self, algorithm: str) -> bool:
@@ -60,19 +63,13 @@ class OwnEngine(Engine):
         raise BadInput("packtune cannot load the policy of your own trainer")
 
 
-class OpaqueTrainer:
-    """A spec that would need to evaluate, copy or set a policy is refused when it is read."""
+class OpaqueTrainer(SingleRunTrainer):
+    """Base class of the trainers that run the user's code, whose policy packtune cannot reach.
 
-    warm_up_iterations, works_ahead, reports_tables = 0, False, False
-
-    def __init__(self) -> None:
-        self.inexact: dict[str, str | None] = {}
-        self.notes: list[str] = []
+    A spec that would need that policy evaluated or replaced is refused when it is read.
+    """
 
     def roll_back(self) -> bool:
-        return False
-
-    def is_movable(self) -> bool:
         return False
 
     def policy(self, key: str) -> PolicyWeights:
@@ -81,7 +78,5 @@ class OpaqueTrainer:
     def evaluate(self, keys: Collection[str], settings: FinalEvaluation) -> NoReturn:
         raise NotImplementedError("the policy is the user's own")
 
-    def _refuse(self, *arguments: Any, **more: Any) -> None:
+    def start_from_policy(self, key: str, weights: PolicyWeights) -> NoReturn:
         raise NotImplementedError("the policy is the user's own")
-
-    copy_run = start_from_policy = _refuse

@@ -1,4 +1,4 @@
-"""What a trainer reports, and how its reports become the rows of a run's history."""
+"""The reports of a user's trainer: how they are logged, and grouped into rows of history."""
 
 import json
 import math
@@ -14,11 +14,28 @@ from packtune.search_spaces.schema.metrics import MAX_METRICS
 # A row is at least this much further than the one before, so a history has a few thousand at most.
 _GROWTH = 1.002
 _NEARLY_ALL = 0.9
+_LONGEST_LINE = 2**20
 NO_WEIGHTS = np.empty(0, np.float32)
 
 
+class Lines:
+    """Splits a stream of bytes into whole lines. One that is longer than a MiB is dropped."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the lines that `data` completes. Empty data ends the stream; a CR ends a line."""
+        *lines, rest = (self._rest + (data or b"\n").replace(b"\r", b"\n")).split(b"\n")
+        self._rest = rest if len(rest) <= _LONGEST_LINE else b"-"
+        return lines
+
+
 class Report(NamedTuple):
-    """One with no `score` gives only metrics. `seconds` count from the run's start."""
+    """One report of a user's trainer: a score, or only metrics, at a step.
+
+    `seconds` count from the run's start.
+    """
 
     steps: int
     score: float | None
@@ -27,7 +44,7 @@ class Report(NamedTuple):
 
 
 WITHDRAWN = Report(-1, None, {})
-"""Takes back the scores that this start has reported, since a better source has begun."""
+"""A marker that cancels a script's scores so far, when a preferred source begins to report."""
 
 
 class Origin(NamedTuple):
@@ -69,7 +86,7 @@ class Rows:
             self.steps, self._seconds = max(self.steps, report.steps), report.seconds
 
     def is_far_short_of(self, budget: int) -> bool:
-        """A trainer that reports seldom may have gone on for as long again as between reports."""
+        """Whether the trainer ended well before its budget, allowing for gaps between reports."""
         return self.steps <= budget / 2 or self.steps + self._longest_gap < _NEARLY_ALL * budget
 
     @property
@@ -87,7 +104,7 @@ class Rows:
         return taken
 
     def take(self) -> IterationResult:
-        """The row of all that was added since the last one. Each score counts as an episode."""
+        """Close the current row, and return it as an iteration. Each score counts as an episode."""
         row = IterationResult(
             self.steps - self._entered,
             [(score, 0) for score in self._scores],
@@ -101,7 +118,7 @@ class Rows:
 
 
 class ReportLog:
-    """A run's origin and reports, as JSON lines. It lets a resumed trainer's history be whole.
+    """A file of a run's reports, as JSON lines, from which a resumed run's history is rebuilt.
 
     The run's record cannot do that, since it may lag behind the trainer's own checkpoint.
     """
@@ -119,7 +136,7 @@ class ReportLog:
             return Origin()
 
     def read(self) -> list[Report]:
-        """Up to the first line that is cut short."""
+        """Read the logged reports, up to any line that a crash has cut short."""
         reports = []
         for line in self._lines()[1:]:
             try:

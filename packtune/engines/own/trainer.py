@@ -1,13 +1,13 @@
-"""Follows a trainer that runs in a process of its own, and hands its reports on as iterations."""
+"""Runs a user's trainer in a process of its own, and turns its reports into iterations."""
 
 import math
 import shlex
 import signal
 import tempfile
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,26 +30,29 @@ _OVERRUN_SECONDS, _OVERRUN_PART = 10.0, 0.1
 
 
 def _is_rescaled(before: int, old_budget: int | None, now: float, budget: int | None) -> bool:
-    """Whether a first report has only moved with the budget, as one at every tenth of it does."""
+    """Whether a restarted trainer's first report is later only because its budget has grown.
+
+    One that reports at every tenth of its budget would otherwise seem to have resumed.
+    """
     if not (old_budget and budget) or old_budget == budget:
         return False
     return math.isclose(before / old_budget, now / budget, rel_tol=0.05)
 
 
-class ProcessTrainer(OpaqueTrainer, ABC):
-    """A `Trainer` whose subclass says what to start, and how to read its reports.
+class ProcessTrainer(OpaqueTrainer):
+    """Base class of the script and function trainers. A subclass launches and parses reports.
 
-    Whether a trainer has resumed shows in its first report: the earlier ones before that step stay.
-    At its budget it is left to end by itself, since it may still save or evaluate. If it trains on
-    instead it is ended, and its later reports do not count.
+    The first report shows whether the trainer has resumed: earlier reports before its step are
+    kept. At its budget the trainer is left to end by itself, since it may still save or evaluate.
+    If it trains on instead it is ended, and its later reports do not count.
 
-    `scratch` is a private, temporary folder for files that may hold a secret. `given` is all that
-    the trainer gets beside its parameters, and in which `mask` should know the secrets.
+    `scratch` is a private, temporary folder for files that may hold a secret. `given` is any input
+    beside the parameters, such as the command, whose secrets `mask` must hide too.
     """
 
     works_ahead = True
     subject: str
-    """What messages call it."""
+    """The name that messages give the trainer, such as 'the command'."""
     knows_budget = True
 
     def __init__(
@@ -84,7 +87,7 @@ class ProcessTrainer(OpaqueTrainer, ABC):
 
     @property
     def has_steps(self) -> bool:
-        """Whether the steps of its reports are those that its budget counts."""
+        """Whether its reports carry real steps, and not a count of calls in their place."""
         return True
 
     @abstractmethod
@@ -98,13 +101,13 @@ class ProcessTrainer(OpaqueTrainer, ABC):
 
     @abstractmethod
     def never_reported(self, name: str | None) -> str:
-        """The error for a metric that never came, or for the score."""
+        """The error message for a metric that was never reported, or with None for the score."""
 
     def is_reporting_other_names(self) -> bool:
         return False
 
     def check_first_score(self) -> None:
-        """Called at the first score after step 0. Raises BadReport where the run must not count."""
+        """Hook for the first score after step 0. It may raise BadReport to fail the run."""
 
     def last_notes(self) -> Iterable[str]:
         return ()
@@ -113,10 +116,10 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         return None
 
     def clean_up(self) -> None:
-        """Called once its processes have ended, before the run's folder is stored."""
+        """Hook that is called once the processes have ended, before the run's folder is stored."""
 
     def iterate(self) -> dict[str, Outcome]:
-        """Gives nothing where no row is ready within a moment."""
+        """Start or poll the process, and return the next outcome, if one is ready soon."""
         if not self._outcomes:
             try:
                 self._follow(self._group) if self._group else self._start()
@@ -184,7 +187,10 @@ class ProcessTrainer(OpaqueTrainer, ABC):
             self._enter(report)
 
     def _without_leading_nan(self, reports: list[Report]) -> list[Report]:
-        """Before any finite score, another is the mean of no episodes, or a best so far of -inf."""
+        """Drop the NaN or infinite scores that precede the first finite one.
+
+        They are no divergence, but the mean of no episodes, or a best so far of -inf.
+        """
         for place, report in enumerate(reports):
             if report.score is not None and math.isfinite(report.score):
                 break
@@ -193,14 +199,14 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         return [each for each in reports if each.score is not None or each.metrics]
 
     def _withdraw(self, pending: list[Report]) -> None:
-        """Go back to before this start's first score. Its metrics stay."""
+        """Discard the scores since the latest launch, and keep the metrics. See WITHDRAWN."""
         own = self._reports.read()[self._kept :] if self._has_scored else self._early
         self._early = [each._replace(score=None) for each in (*own, *pending) if each.metrics]
         self._began = self._launched
         self._forget_scores()
 
     def _go_back_to(self, steps: float) -> None:
-        """Begin the history anew, with the reports of earlier starts before this step."""
+        """Rebuild the history from the reports that earlier launches made before this step."""
         earlier, origin, budget = self._earlier, self._origin, self.allocation.steps
         scored = [i for i, each in enumerate(earlier) if each.score is not None]
         kept = [index for index in scored if earlier[index].steps < steps]
@@ -236,7 +242,7 @@ class ProcessTrainer(OpaqueTrainer, ABC):
             self._outcomes.append(RunFailure("diverged", "its score is not finite"))
 
     def _give_up(self, what: str) -> None:
-        """What goes wrong after the budget is spent costs the run nothing."""
+        """Fail the run with the log's last lines. If its budget is spent, only add a note."""
         lines = " | ".join(self._log.last_lines(_SHOWN_LINES))
         message = f"{self.subject} {what}" + (f"; its last lines: {lines}" if lines else "")
         if self._spent_at:
@@ -291,10 +297,6 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         self.work.store()
         return {"exact": False}
 
-    def drop(self, keys: Collection[str]) -> None:
-        if keys:
-            self.close()
-
     def actors(self) -> list[dict[str, Any]]:
         self._memory = max(self._memory, self._group.host_memory() if self._group else 0)
         facts = {"device": device_name(self.allocation), "host_memory": self._memory}
@@ -305,7 +307,7 @@ class ProcessTrainer(OpaqueTrainer, ABC):
         return {"device": device, "stack_size": 1, "compiled": None, "code": self.code}
 
     def close(self) -> None:
-        """What it reports as it ends is logged, since its checkpoint may be that far."""
+        """End the process. Its last reports are still logged, as its checkpoint may be that far."""
         group, self._group = self._group, None
         try:
             if group:

@@ -19,7 +19,7 @@ _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
 
 
 def search_path() -> str:
-    """PATH, with `python` meaning the one that runs packtune."""
+    """The PATH for a trainer, in which `python` is the interpreter that runs packtune."""
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
@@ -30,7 +30,7 @@ def device_name(allocation: Allocation) -> str:
 def trainer_variables(
     allocation: Allocation, cpus: float, seed: int, import_folders: Sequence[Path]
 ) -> dict[str, str]:
-    """This process's variables, with the run's card, memory cap and thread counts."""
+    """Build a trainer's environment: this process's, with its GPU, memory cap and threads set."""
     threads = str(max(math.floor(cpus), 1))
     variables = dict(os.environ) | {f"{name}_NUM_THREADS": threads for name in _THREAD_COUNTS}
     variables |= {"TF_NUM_INTRAOP_THREADS": threads, "TF_NUM_INTEROP_THREADS": threads}

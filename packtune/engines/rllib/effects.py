@@ -35,7 +35,7 @@ _READ_PARAMETERS = (
 
 
 class Effect(NamedTuple):
-    """The algorithms on which a setting takes effect, and what it needs of a run's `Settings`."""
+    """The algorithms on which a setting takes effect, and any condition that it needs for that."""
 
     algorithms: tuple[str, ...]
     only_if: Condition | None = None
@@ -51,7 +51,7 @@ def flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 class Settings(NamedTuple):
-    """What a condition reads of a run: its flattened settings, and its env's kind of actions."""
+    """The input of an `Effect`'s condition: a run's flattened settings, and its kind of actions."""
 
     values: Mapping[str, Any]
     may_have_box: bool = True

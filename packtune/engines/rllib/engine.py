@@ -1,4 +1,4 @@
-"""What the RLlib engine supports and costs. RLlib is imported only where it must be asked."""
+"""The RLlib engine's checks and estimates. RLlib is imported only to validate or to train."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from packtune.engines.base import Engine, LoadedPolicy, Unsupported
 from packtune.engines.rllib.effects import ALL, flattened, why_idle
-from packtune.engines.rllib.translation import added_by_packtune, untranslated
+from packtune.engines.rllib.translation import honoured_parameters, untranslated
 from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.base import AlgorithmParams
@@ -29,7 +29,7 @@ _ENCODER_SETTINGS = ("fcnet_", "use_lstm", "lstm_", "max_seq_len")
 
 
 def _written_settings(spec: Spec) -> list[tuple[KeyPath, str, Any]]:
-    """The place, name and value of each RLlib setting, and of each option of a searched one."""
+    """List the key path, name and value of each RLlib setting, once for each searched option."""
     written: list[tuple[KeyPath, str, Any]] = [
         (("rllib", name), name, value) for name, value in spec.rllib.items()
     ]
@@ -39,7 +39,10 @@ def _written_settings(spec: Spec) -> list[tuple[KeyPath, str, Any]]:
 
 
 def _options(spec: Spec) -> dict[tuple[KeyPath, str], list[Any]]:
-    """Each setting's values, by its place and flattened name. `...` where an option lacks it."""
+    """Collect each RLlib setting's searched values, by its key path and its flattened name.
+
+    `...` stands where one option of a nested setting lacks a key that another has.
+    """
     written = defaultdict(list)
     for path, outer, value in _written_settings(spec):
         written[path, outer].append(dict(flattened({outer: value})))
@@ -54,7 +57,7 @@ def _options(spec: Spec) -> dict[tuple[KeyPath, str], list[Any]]:
 
 
 def _read_as_unset(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
-    """The settings that may be -1, which RLlib takes for 'not set'."""
+    """Yield a message for each setting that may be -1, which RLlib takes for 'not set'."""
     for (path, name), values in _options(spec).items():
         form = spec.params[str(path[1])].form if path[0] == "params" else "value"
         has_it = values[0] <= -1 <= values[1] if form == "int" else -1 in values
@@ -73,7 +76,7 @@ class RLlibEngine(Engine):
         if env and env.resets_at_once:
             yield Unsupported("env", "a vector env whose autoreset mode is not next-step")
         for name, value in untranslated(params).items():
-            if name not in added_by_packtune(type(params)):
+            if name == "lr_schedule" or name not in honoured_parameters(type(params)):
                 yield Unsupported(name, f"{name}={value}")
 
     def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
@@ -102,7 +105,7 @@ class RLlibEngine(Engine):
                 yield path, reason
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
-        """Only RLlib can judge its own settings, so a config that has some pays for the import."""
+        """Have RLlib validate a config. Importing it is slow, so only one with `rllib` settings."""
         if not params.rllib:
             return
         model_settings = params.rllib.get("model_config")

@@ -26,7 +26,7 @@ from packtune.store.runs.scores import Episode
 def flat_spaces(
     observations: gym.Space[Any], actions: gym.Space[Any], uint8: bool = False
 ) -> tuple[gym.Space[Any], gym.Space[Any]]:
-    """The observation and action space that RLlib sees of an env."""
+    """The spaces that RLlib is shown in place of an env's own: flat observations, plain actions."""
     size = gym.spaces.flatdim(observations)
     if uint8:
         return Box(0, 255, (size,), np.uint8), _plain(actions)
@@ -34,7 +34,7 @@ def flat_spaces(
 
 
 def _plain(space: Any) -> gym.Space[Any]:
-    """The same actions with one axis, counted from 0, and with floats in every Box."""
+    """Simplify an action space for RLlib: flat arrays, choices from 0, and floats in every Box."""
     if isinstance(space, Dict):
         return Dict([(key, _plain(part)) for key, part in space.items()])
     if isinstance(space, Tuple):
@@ -51,7 +51,7 @@ def _plain(space: Any) -> gym.Space[Any]:
 
 
 class ActionFlattener:
-    """Lays RLlib's actions out as envs/spaces/actions.py wants them.
+    """Converts RLlib's actions to the flat rows that our envs take; see envs/spaces/actions.py.
 
     RLlib keeps an action within a Box only if that is bounded on all sides. The others are clipped
     here, unless the config has turned both scaling and clipping off.
@@ -72,7 +72,7 @@ class ActionFlattener:
 
 
 class CountingEnvs(VectorEnv[Any, Any, Any]):
-    """It counts its own steps and episodes, as RLlib reports only means of means.
+    """The vector env that RLlib steps. It counts steps and episodes, as RLlib gives only means.
 
     Whatever goes wrong in the env comes out as an `EnvFailure`.
     """

@@ -1,4 +1,4 @@
-"""What packtune adds to each of RLlib's learners."""
+"""Extends RLlib's learners with GPU shares, mixed precision, seeding and failure checks."""
 
 import contextlib
 import queue
@@ -22,7 +22,7 @@ _ADAPTED = ("curr_kl_coeffs_per_module", "curr_log_alpha")
 
 
 class WatchedEvent(threading.Event):
-    """The event on which a learner's `update` waits for its thread.
+    """Replaces the event on which an APPO or IMPALA learner's `update` waits for its thread.
 
     If the thread has died, `wait` raises its error rather than block for ever.
     """

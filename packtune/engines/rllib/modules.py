@@ -1,4 +1,4 @@
-"""Puts packtune's encoders into RLlib's PPO module, in place of RLlib's own MLP."""
+"""Changes to RLlib's RLModules: packtune's encoders, and the right greedy action for SAC."""
 
 from dataclasses import dataclass
 from pathlib import Path

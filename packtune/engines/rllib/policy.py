@@ -27,7 +27,7 @@ from packtune.hyperparameters.values import CNNS
 
 
 class GreedyModule:
-    """A `LoadedPolicy`. It acts as the run's evaluation does, in its precision and its scaling."""
+    """The RLlib engine's `LoadedPolicy`, with the precision and action scaling of evaluation."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class GreedyModule:
         self.info_defaults: Mapping[str, np.ndarray] = {}
 
     def reset(self) -> None:
-        """It carries nothing from step to step."""
+        """Do nothing, since this policy has no recurrent state."""
 
     def carried_memory(self) -> dict[str, np.ndarray]:
         return {}
@@ -102,7 +102,7 @@ def _loaded(config: Any, spaces: tuple[gym.Space[Any], ...], weights: PolicyWeig
 
 @torch.no_grad()
 def _require_same_outputs(model: str, *copies: Any) -> None:
-    """Raise BadInput if the stored weights do not decide what a user's model computes."""
+    """Raise BadInput if two copies of a user's model, with equal weights, give other outputs."""
     seen = {Columns.OBS: torch.rand(4, *copies[0].observation_space.shape)}
     first, second = (each.forward_inference(seen)[Columns.ACTION_DIST_INPUTS] for each in copies)
     if not torch.allclose(first, second, atol=1e-6, equal_nan=True):

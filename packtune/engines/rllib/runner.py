@@ -87,7 +87,7 @@ class Runner(EnvRunnerHooks, SingleAgentEnvRunner):
         self._dtype_recorder = DtypeRecorder(self.module)
 
     def drain(self) -> dict[str, Any]:
-        """Returns the steps and episodes since the last call, and the runner's dtype and facts."""
+        """Return the steps and episodes since the last call, and the runner's dtype and facts."""
         envs, report = self._envs, {"steps": 0, "episodes": (), "metrics": []}
         if envs:
             envs.settle()

@@ -12,16 +12,16 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from packtune.engines.rllib.effects import OLD_STACK
 from packtune.engines.rllib.translation import (
     MODEL_PARAMETERS,
-    TRANSLATED,
-    added_by_packtune,
+    honoured_parameters,
     model_config,
     rllib_settings,
 )
 from packtune.errors import describe_error, short_repr, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import RLLIB_PREFIX, Refusal
-from packtune.hyperparameters.registry import ALGORITHMS, ALIASES
+from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.search_spaces.configs import digest
+from packtune.search_spaces.reading.other_tools import ALIASES
 
 # Settings that decide a trial's bundles, its env, its seeds or its classes.
 _RESERVED = re.compile(
@@ -57,7 +57,7 @@ def setting_fault(algorithm: str, name: str, value: Any) -> str | None:
     kind, parameter = ALGORITHMS[algorithm], ALIASES.get(name, name)
     # A parameter that only the fused engine has leaves RLlib's setting of that name valid.
     is_rllibs_own = name in known and not _IGNORED.fullmatch(name)
-    is_honoured = parameter in TRANSLATED | added_by_packtune(kind)
+    is_honoured = parameter in honoured_parameters(kind)
     if parameter in kind.declared and (is_honoured or not is_rllibs_own):
         return f"is a parameter: set {parameter} under params"
     if name not in known:

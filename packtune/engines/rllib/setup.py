@@ -1,4 +1,4 @@
-"""What the processes of an RLlib run need to know, carried inside its `AlgorithmConfig`."""
+"""Carries a run's settings to RLlib's learners and env runners, inside its `AlgorithmConfig`."""
 
 import random
 from dataclasses import dataclass

@@ -28,6 +28,7 @@ from packtune.engines.trainer import (
     IterationResult,
     PolicyWeights,
     RunFailure,
+    SingleRunTrainer,
 )
 from packtune.envs.failures import EnvFailure
 from packtune.envs.kinds.registry import kind_of
@@ -81,19 +82,19 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
     )
 
 
-class RLlibTrainer:
-    """The `Trainer` of the RLlib engine."""
+class RLlibTrainer(SingleRunTrainer):
+    """Trains one run of one of packtune's algorithms on RLlib."""
 
-    warm_up_iterations, works_ahead, reports_tables = 1, False, False
+    warm_up_iterations = 1
 
     def __init__(
         self, run: Run, allocation: Allocation, saved: EngineState | None, watch: StallWatch
     ) -> None:
+        super().__init__()
         self._runners: list[dict[str, Any]] = []
         self._evaluators: list[dict[str, Any]] = []
         self._run, self._steps = run, saved["steps"] if saved else 0
-        self.inexact: dict[str, str | None] = {run.key: None} if saved else {}
-        self.notes: list[str] = []
+        self.inexact = {run.key: None} if saved else {}
         self._watch = watch
         self._process = set_up_device(
             0 if run.params.num_learners else allocation.share, allocation.simulated
@@ -149,7 +150,11 @@ class RLlibTrainer:
         return {name: np.asarray(weights[name]) for name in sorted(weights)}
 
     def _statistics(self, result: dict[str, Any]) -> dict[str, float]:
-        """RLlib gives NaN for an iteration with no update; the learner reports real NaNs itself."""
+        """Pick the losses and other statistics for the history from an iteration's result.
+
+        NaNs are dropped: RLlib gives them for an iteration with no update, and the learner reports
+        real ones itself.
+        """
         reported = result.get("learners", {}).get(DEFAULT_MODULE_ID, {})
         statistics = {
             _RENAMED.get(name, name): float(np.mean(value))
@@ -162,7 +167,7 @@ class RLlibTrainer:
         return {name: value for name, value in statistics.items() if math.isfinite(value)}
 
     def roll_back(self) -> bool:
-        """The weights stay as the broken iteration left them. A remote learner may be gone."""
+        """Undo nothing. Saving is possible unless a learner is remote, since that may have died."""
         return not self._run.params.num_learners
 
     def save(self, key: str) -> EngineState:
@@ -193,9 +198,6 @@ class RLlibTrainer:
     def _runner_groups(self) -> tuple[Any, Any]:
         return self.algorithm.env_runner_group, self.algorithm.eval_env_runner_group
 
-    def is_movable(self) -> bool:
-        return False
-
     def policy(self, key: str) -> PolicyWeights:
         return {name: np.ascontiguousarray(each) for name, each in self._weights().items()}
 
@@ -208,13 +210,6 @@ class RLlibTrainer:
             return {run.key: evaluate_alone(run, settings, load, self._watch)}
         except (EnvFailure, BadInput) as error:
             return {run.key: RunFailure("failed", str(error))}
-
-    def copy_run(self, source: str, run: Run) -> None:
-        raise NotImplementedError("RLlib trains one run in a trial")
-
-    def drop(self, keys: Collection[str]) -> None:
-        if keys:
-            self.close()
 
     def actors(self) -> list[dict[str, Any]]:
         learners = self._learners if self._run.params.num_learners else []

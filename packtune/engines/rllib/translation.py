@@ -1,4 +1,4 @@
-"""A config's parameters under RLlib's names, as plain data. Imports no RLlib.
+"""Converts a config's parameters to RLlib's settings, as plain data. Imports no RLlib.
 
 The lists below are all that the RLlib engine honours. It refuses any other parameter that is not at
 its default, so a new parameter needs no change here unless RLlib should take it too.
@@ -20,21 +20,21 @@ _SAME_NAME = """
     evaluation_num_env_runners num_cpus_per_env_runner num_cpus_for_main_process
 """.split()  # noqa: SIM905
 MODEL_PARAMETERS = ("fcnet_hiddens", "fcnet_activation", "vf_share_layers", "free_log_std")
-_SCHEDULED = ("lr", "entropy_coeff")
+SCHEDULED = ("lr", "entropy_coeff")
 _CONVERTED = """
     train_batch_size rollout_fragment_length replay_capacity lr_schedule final_lr entropy_schedule
     final_entropy_coeff schedule_steps num_gpus gpu_memory num_gpus_per_env_runner
 """.split()  # noqa: SIM905
-TRANSLATED = frozenset([*_SAME_NAME, *MODEL_PARAMETERS, *_CONVERTED])
+_TRANSLATED = frozenset([*_SAME_NAME, *MODEL_PARAMETERS, *_CONVERTED])
 """The parameters that a plain RLlib script can express."""
 _ADDED = frozenset(["precision", "inference_precision", "num_env_threads"])
 _ADDED_ON_POLICY = frozenset(["model", "cnn_channels", "cnn_hidden", "clip_rewards"])
 _REPLAY_BUFFER = {"type": "PrioritizedEpisodeReplayBuffer", "alpha": 0.6, "beta": 0.4}
 
 
-def added_by_packtune(kind: type[AlgorithmParams]) -> frozenset[str]:
-    """The parameters that the engine honours with runners, learners and encoders of its own."""
-    return _ADDED if issubclass(kind, ReplayParams) else _ADDED | _ADDED_ON_POLICY
+def honoured_parameters(kind: type[AlgorithmParams]) -> frozenset[str]:
+    """The parameters that the engine supports: RLlib's, and those that our subclasses add."""
+    return _TRANSLATED | _ADDED | (set() if issubclass(kind, ReplayParams) else _ADDED_ON_POLICY)
 
 
 def untranslated(params: AlgorithmParams) -> dict[str, Any]:
@@ -42,13 +42,13 @@ def untranslated(params: AlgorithmParams) -> dict[str, Any]:
     return {
         name: value
         for name, value in params.changed().items()
-        if (name not in TRANSLATED or (name, value) == ("lr_schedule", "exponential"))
-        and (name, value) not in params.first_defaults.items()
+        if (name not in _TRANSLATED or (name, value) == ("lr_schedule", "exponential"))
+        and (name, value) != ("cuda_graphs", False)  # RLlib records no graphs.
     }
 
 
 def rllib_settings(params: AlgorithmParams) -> dict[str, Any]:
-    """The argument for `AlgorithmConfig.update_from_dict`. It sets no env, model, seed or GPU."""
+    """Build the dict for `AlgorithmConfig.update_from_dict`, with no env, model, seed or GPU."""
     settings = {name: getattr(params, name) for name in _SAME_NAME if name in params.declared}
     batch = params.train_batch_size
     settings["train_batch_size_per_learner"] = math.ceil(batch / max(params.num_learners, 1))
@@ -57,7 +57,7 @@ def rllib_settings(params: AlgorithmParams) -> dict[str, Any]:
         settings["vf_clip_param"] = math.inf
     if isinstance(params, LearningRateParams):
         for name, schedule in params.schedules().items():
-            if name in _SCHEDULED and getattr(params, schedule.kind) == "linear":
+            if name in SCHEDULED and getattr(params, schedule.kind) == "linear":
                 last = [params.schedule_steps, getattr(params, schedule.final_value)]
                 settings[name] = [[0, settings[name]], last]
     # An iteration is bounded by steps alone. RLlib's own bounds on some algorithms are in seconds.

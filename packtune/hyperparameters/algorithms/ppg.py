@@ -92,7 +92,7 @@ class PPGParams(ProximalParams):
         return position >= self.skips and (self.num_retunes is None or cycle < self.num_retunes)
 
     def host_buffer(self, env: EnvFacts) -> HostBuffer:
-        """Observations, value targets and the policy's recorded outputs."""
+        """The auxiliary phase's buffer: observations, value targets and the policy's outputs."""
         row = self.observation_bytes(env) + 4 * (2 * env.action_size + 2)
         return HostBuffer(self.n_pi * self.batch_rows * row, "PPG's buffer of n_pi batches")
 

@@ -24,7 +24,7 @@ class TD3Params(TwinCriticParams):
 
     @property
     def rounds(self) -> int:
-        """An iteration ends with an update of the actor, so every run of a stack is in step."""
+        """Rounded up to whole `policy_delay` cycles, so an iteration ends on an actor update."""
         cycle = self.policy_delay // math.gcd(self.policy_delay, self.gradient_steps)
         return math.ceil(super().rounds / cycle) * cycle
 

@@ -15,7 +15,7 @@ _USES_KL = equals("use_kl_loss", True)
 
 
 class PolicyNetParams(AlgorithmParams):
-    """For algorithms with a stochastic policy and a value net."""
+    """Parameters of algorithms with a stochastic policy and a value net."""
 
     vf_share_layers: Flag = shape(False, "Whether the policy and the value share one encoder.")
     free_log_std: Flag = shape(
@@ -31,7 +31,7 @@ class PolicyNetParams(AlgorithmParams):
 
 
 class ActorCriticParams(PolicyNetParams, LearningRateParams):
-    """For a loss that adds a value term and an entropy bonus to the policy's."""
+    """Parameters of a loss that adds a value term and an entropy bonus to the policy's."""
 
     num_epochs: SmallCount = shape(30, "Passes over each batch.")
     vf_loss_coeff: NonNegative = number(1.0, "The weight of the value loss.")
@@ -47,7 +47,7 @@ class ActorCriticParams(PolicyNetParams, LearningRateParams):
 
 
 class KlPenaltyParams(AlgorithmParams):
-    """For a loss with an adaptive penalty on moving away from the policy that sampled."""
+    """Parameters of an adaptive KL penalty on moving away from the policy that sampled."""
 
     use_kl_loss: Flag = shape(True, "Whether the loss has an adaptive KL penalty.")
     kl_coeff: NonNegative = number(0.2, "The penalty's first weight.", _USES_KL)
@@ -55,7 +55,7 @@ class KlPenaltyParams(AlgorithmParams):
 
 
 class MinibatchParams(AlgorithmParams):
-    """For algorithms that cut a batch into minibatches of a given size."""
+    """Parameters of algorithms that cut a batch into minibatches of a given size."""
 
     minibatch_size: OptionalCount = shape(
         128, "The samples of one step of the optimiser; `null` for the whole batch."

@@ -42,6 +42,6 @@ class LearningRateParams(AlgorithmParams):
             )
 
     def has_run_down(self, steps: float) -> bool:
-        """Whether the rate is 0 from this step on."""
+        """Whether the schedule has brought the learning rate to 0 by this step."""
         has_ended = self.lr_schedule == "linear" and steps >= (self.schedule_steps or 0)
         return has_ended and not self.final_lr

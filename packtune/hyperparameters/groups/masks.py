@@ -1,4 +1,4 @@
-"""The parameter of the algorithms that may meet an env with an action mask."""
+"""The `action_mask` parameter, which restricts a policy to the actions that its env allows."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -12,10 +12,10 @@ ACTION_MASK = "action_mask"
 
 
 class MaskParams(AlgorithmParams):
-    """For an algorithm that takes discrete actions."""
+    """Adds `action_mask` to an algorithm that takes discrete actions."""
 
     keeps_to_masks: ClassVar[bool] = True
-    """Whether any engine can. If none, `action_mask` only says that the mask is ignored."""
+    """Whether any engine masks its actions. If not, only `action_mask: false` is valid."""
 
     action_mask: Flag = shape(
         False,
@@ -37,7 +37,7 @@ class MaskParams(AlgorithmParams):
 
 
 def unused_mask(params: AlgorithmParams, engine: str, env: EnvFacts) -> Refusal:
-    """For a config that would use the env's mask by default, on an engine that cannot."""
+    """The refusal for a config whose env has an action mask that its engine cannot apply."""
     return Refusal(
         ("env",),
         f"it has an action mask, in its {env.mask_source}, which {params.algorithm} on the "

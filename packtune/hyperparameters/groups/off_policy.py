@@ -15,7 +15,7 @@ from packtune.hyperparameters.values import Count, Positive, UnitInterval, Whole
 
 
 class TargetNetworkParams(AlgorithmParams):
-    """For algorithms that learn against a lagging copy of their nets."""
+    """Parameters of algorithms that learn against a target net, a lagging copy of their own."""
 
     tau: UnitInterval = number(1.0, "How far each update moves the target net to the trained one.")
     target_network_update_freq: Whole = shape(
@@ -26,7 +26,7 @@ class TargetNetworkParams(AlgorithmParams):
 
 
 class ReplayParams(TargetNetworkParams, StackableParams):
-    """For algorithms that learn from a replay buffer.
+    """Parameters of algorithms that learn from a replay buffer.
 
     An iteration is some rounds. In each, the envs take `train_frequency` steps, and then the nets
     take `gradient_steps` on `train_batch_size` samples each.
@@ -66,7 +66,7 @@ class ReplayParams(TargetNetworkParams, StackableParams):
         return self.rounds * self.gradient_steps
 
     def _row_bytes(self, env: EnvFacts) -> int:
-        """A step is two observations, an action, any mask, a reward and a discount."""
+        """The bytes of one transition: two observations, an action or mask, reward and discount."""
         return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3)
 
     def saved_buffer(self, env: EnvFacts, steps: int | None) -> HostBuffer:
@@ -74,7 +74,7 @@ class ReplayParams(TargetNetworkParams, StackableParams):
         return HostBuffer(rows * self._row_bytes(env), "the replay buffer")
 
     def replay_bytes(self, env: EnvFacts) -> int:
-        """A buffer doubles as it fills, and holds its old half too while it does."""
+        """The buffer's peak size. It doubles as it fills, and briefly holds its old half too."""
         under_way = 4 * (self.train_frequency + self.n_step) * self.num_envs_per_env_runner
         drawn = self.gradient_steps * self.train_batch_size * 8 * (env.axes + 2)
         return (3 * self.replay_capacity // 2 + under_way) * self._row_bytes(env) + drawn
@@ -92,7 +92,7 @@ class ReplayParams(TargetNetworkParams, StackableParams):
 
 
 class TwinCriticParams(ReplayParams):
-    """For algorithms that train an actor on the lesser of two critics."""
+    """Parameters of SAC and TD3, which train an actor on the lesser of two critics."""
 
     missing_parameter_hints: ClassVar[Mapping[str, str]] = {
         "lr": "there is no single rate; set actor_lr and critic_lr"
@@ -113,7 +113,7 @@ class TwinCriticParams(ReplayParams):
         return {}
 
     def net_size(self, env: EnvFacts) -> NetSize:
-        """Three nets and their targets, where `super` counts two."""
+        """The size of the actor, both critics and their targets: about twice that of two nets."""
         return NetSize(*(2 * each for each in super().net_size(env)))
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:

@@ -28,7 +28,7 @@ _IS_PLAIN_MLP = Condition(
 
 
 class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
-    """For an algorithm that samples a batch with a stochastic policy, and then descends a loss."""
+    """Parameters of algorithms that sample a batch with a stochastic policy and train on it."""
 
     use_lstm: bool = False  # Fixed, for the algorithms that do not declare it.
 

@@ -1,4 +1,4 @@
-"""The parameters of a policy that remembers."""
+"""The parameters of a recurrent (LSTM) policy."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _USES_LSTM = equals("use_lstm", True)
 
 
 class RecurrentParams(PolicyGradientParams, MinibatchParams):
-    """With `use_lstm`, minibatches and their pieces are made of whole sequences."""
+    """Adds `use_lstm`. With it, minibatch sizes are rounded to whole sequences."""
 
     use_lstm: Flag = shape(
         False, "Put an [LSTM](../guides/algorithms.md#memory) between the MLP and its heads."
@@ -57,7 +57,7 @@ class RecurrentParams(PolicyGradientParams, MinibatchParams):
         )
 
     def observation_bytes(self, env: EnvFacts) -> int:
-        """A batch keeps the memory that went with each observation."""
+        """The bytes stored for each observation, which include the LSTM's state at that step."""
         return super().observation_bytes(env) + (16 * self.lstm_cell_size if self.use_lstm else 0)
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:

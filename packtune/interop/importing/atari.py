@@ -13,7 +13,7 @@ _NEW_STACK = ("enable_env_runner_and_connector_v2", "enable_rl_module_and_learne
 
 
 def translate_rllib_wrappers(config: dict[str, Any], draft: Draft) -> None:
-    """Write into an experiment's `config` what RLlib's old API stack does to a game unasked."""
+    """Add to an experiment's `config` the Atari preprocessing that RLlib's old stack implies."""
     is_deepmind = config.pop("preprocessor_pref", "deepmind") == "deepmind"
     if not is_deepmind or any(map(config.get, _NEW_STACK)):
         draft.gap("env", "RLlib gave this game's frames as they are; here ale-py preprocesses them")
@@ -36,7 +36,7 @@ def translate_rllib_wrappers(config: dict[str, Any], draft: Draft) -> None:
 
 
 def translate_sb3_wrapper(keywords: dict[str, Any], settings: dict[str, Any], draft: Draft) -> None:
-    """`keywords` are those of `AtariWrapper`, and `settings` the env's, which this changes."""
+    """Turn the `keywords` of SB3's `AtariWrapper` into parameters and into the env's `settings`."""
     draft.gap("env_wrapper", "ale-py's own preprocessing stands in for AtariWrapper")
     draft.params["clip_rewards"] = keywords.pop("clip_reward", True)
     draft.params["terminal_on_life_loss"] = keywords.pop("terminal_on_life_loss", True)

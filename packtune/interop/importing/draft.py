@@ -1,4 +1,4 @@
-"""A spec that is being translated, with a list of all that it does not carry over."""
+"""The spec that an importer is building, and helpers for reading another tool's values."""
 
 import contextlib
 import io
@@ -22,7 +22,7 @@ _FIRST_KEYS = ("name", "env", "algorithm", "preset", "engine", "script", "traine
 
 
 class Request(NamedTuple):
-    """The file's name without its suffix, and the command's `--env` and `--algorithm`."""
+    """The arguments of `packtune import`: the file's stem, `--env` and `--algorithm`."""
 
     stem: str
     env: str | None
@@ -31,6 +31,8 @@ class Request(NamedTuple):
 
 @dataclass
 class Draft:
+    """A spec under construction. `gaps` has a line on each thing that it could not carry over."""
+
     spec: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
@@ -45,7 +47,7 @@ class Draft:
         self.spec["env"] = self.env_named(name)
 
     def env_named(self, name: str) -> str:
-        """An Atari game of the old names becomes ale-py's, without sticky actions as they were."""
+        """Translate an env's name. An old Atari id becomes ale-py's, with no sticky actions."""
         if game := re.fullmatch(r"(?:ale_py:)?(\w+)(?:NoFrameskip|Deterministic)-v4", name):
             self.spec.setdefault("env_config", {})["repeat_action_probability"] = 0.0
             return f"ALE/{game[1]}-v5"
@@ -72,7 +74,7 @@ class Draft:
 
 
 def _styled(value: Any, depth: int) -> Any:
-    """Each parameter on one line, as people write a spec."""
+    """Mark data for ruamel so that each parameter is dumped on one line, as people write a spec."""
     styled: CommentedMap | CommentedSeq
     if isinstance(value, dict):
         styled = CommentedMap({key: _styled(each, depth + 1) for key, each in value.items()})
@@ -87,7 +89,7 @@ def _styled(value: Any, depth: int) -> Any:
 
 
 def reference_to(path: str) -> str:
-    """From `package.module.Class`."""
+    """Convert `package.module.Class` to `package.module:Class`."""
     return ":".join(path.rsplit(".", 1))
 
 
@@ -96,7 +98,7 @@ def algorithm_named(name: str) -> str:
 
 
 def one_of(key: str, value: Any, names: Collection[str]) -> str:
-    """The name that `value` is, in any letter case."""
+    """Match `value` to one of `names`, in any letter case. Raises BadInput about `key`."""
     name = respelt(value, names)
     if not isinstance(name, str) or name not in names:
         raise BadInput(f"{key}: {not_one_of(value, names)}")
@@ -104,7 +106,7 @@ def one_of(key: str, value: Any, names: Collection[str]) -> str:
 
 
 def with_numbers(value: Any, but: Collection[str] = ()) -> Any:
-    """Plain data in which text that spells a number is that number, except under these keys."""
+    """Convert the quoted numbers in nested data to numbers, except under the keys in `but`."""
     if isinstance(value, dict):
         return {k: each if k in but else with_numbers(each, but) for k, each in value.items()}
     if isinstance(value, list):
@@ -117,7 +119,7 @@ def with_numbers(value: Any, but: Collection[str] = ()) -> Any:
 
 
 def number(key: str, value: Any) -> float:
-    """Also from text, since YAML 1.1 reads 1e-5 as that and other tools then convert it."""
+    """Read the number under `key`, also from text such as YAML 1.1's '1e-5'. Raises BadInput."""
     value = with_numbers(value)
     try:
         if not isinstance(value, bool) and abs(float(value)) < 1e300:

@@ -18,7 +18,7 @@ def has_code(value: Any) -> bool:
 
 
 def parsed(key: str, value: Any) -> Any:
-    """Text such as "dict(net_arch=[64, 64])" as its value. Anything else is returned as it is."""
+    """Parse text such as "dict(net_arch=[64, 64])" into data. Other values stay unchanged."""
     if not isinstance(value, str):
         return value
     if len(value) > _LONGEST:

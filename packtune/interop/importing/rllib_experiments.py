@@ -3,56 +3,31 @@
 from collections.abc import Iterator
 from typing import Any
 
-from packtune.engines.rllib.translation import TRANSLATED, added_by_packtune
+from packtune.engines.rllib.translation import (
+    SCHEDULED,
+    honoured_parameters,
+)
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX
-from packtune.hyperparameters.registry import ALGORITHMS, ALIASES
+from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.hyperparameters.values import folded, respelt
 from packtune.interop.importing.atari import translate_rllib_wrappers
 from packtune.interop.importing.draft import Draft, Request, algorithm_named, mapping, with_numbers
-from packtune.search_spaces.reading.other_tools import is_rllib_experiment
+from packtune.search_spaces.reading.other_tools import (
+    RLLIB_PARAMETERS,
+    RLLIB_STOPS,
+    is_rllib_experiment,
+)
 
-_RENAMED = ALIASES | {
-    "num_workers": "num_env_runners",
-    "num_rollout_workers": "num_env_runners",
-    "num_envs_per_worker": "num_envs_per_env_runner",
-    "num_cpus_per_worker": "num_cpus_per_env_runner",
-    "num_gpus_per_worker": "num_gpus_per_env_runner",
-    "num_cpus_for_driver": "num_cpus_for_main_process",
-    "num_learner_workers": "num_learners",
-    "num_gpus_per_learner_worker": "num_gpus",
-    "evaluation_num_workers": "evaluation_num_env_runners",
-    "evaluation_num_episodes": "evaluation_duration",
-    "sgd_minibatch_size": "minibatch_size",
-    "mini_batch_size_per_learner": "minibatch_size",
-    "num_sgd_iter": "num_epochs",
-    "learning_starts": "num_steps_sampled_before_learning_starts",
-    "buffer_size": "replay_capacity",
-    "replay_buffer_config.capacity": "replay_capacity",
-    "replay_buffer_config.learning_starts": "num_steps_sampled_before_learning_starts",
-    "optimization.actor_learning_rate": "actor_lr",
-    "optimization.critic_learning_rate": "critic_lr",
-    "optimization.entropy_learning_rate": "alpha_lr",
-}
 _MODELS = ("model", "model_config", "_model_config_dict", "policy_model", "policy_model_config")
 _MODEL_KEYS = (
     *("fcnet_hiddens", "fcnet_activation", "vf_share_layers", "free_log_std"),
     *("use_lstm", "lstm_cell_size", "max_seq_len"),
 )
-_RENAMED |= {f"{model}.{key}": key for model in _MODELS for key in _MODEL_KEYS}
+_RENAMED = RLLIB_PARAMETERS | {f"{model}.{key}": key for model in _MODELS for key in _MODEL_KEYS}
 _NESTED = (*_MODELS, "replay_buffer_config", "optimization", "env_config")
 _WINDOWS = ("metrics_smoothing_episodes", "metrics_num_episodes_for_smoothing")
-# By the last part of a key of `stop`.
-_STOPS = {
-    "timesteps_total": "steps",
-    "num_env_steps_sampled_lifetime": "steps",
-    "num_env_steps_sampled": "steps",
-    "training_iteration": "iterations",
-    "time_total_s": "seconds",
-    "episode_reward_mean": "reward",
-    "episode_return_mean": "reward",
-}
-# Values that ask for what packtune does anyway.
+# Settings whose value is packtune's behaviour anyway, so that nothing is lost by dropping them.
 _IDLE = {
     "framework": "torch",
     "observation_filter": "NoFilter",
@@ -62,11 +37,7 @@ _IDLE = {
     "enable_rl_module_and_learner": True,
     "enable_env_runner_and_connector_v2": True,
 }
-_SCHEDULES = {
-    "lr": ("lr_schedule", "final_lr"),
-    "entropy_coeff": ("entropy_schedule", "final_entropy_coeff"),
-}
-# What only says how RLlib spreads its work over actors.
+# Settings that only say how RLlib spreads its work over actors.
 _ACTORS = ("rollout_fragment_length", "num_cpus_per_env_runner", "num_gpus_per_env_runner")
 _USUAL_STEPS = 1_000_000
 
@@ -140,8 +111,8 @@ def _env(written: Any, request: Request, draft: Draft) -> None:
 def _stop(written: dict[str, Any], draft: Draft) -> None:
     stop = draft.spec["stop"] = {}
     for key, value in written.items():
-        if (ours := _STOPS.get(key.rpartition("/")[2])) and not key.startswith("evaluation"):
-            stop[ours] = value
+        if (ours := RLLIB_STOPS.get(key.rpartition("/")[2])) and not key.startswith("evaluation"):
+            stop[ours.removeprefix("stop.")] = value
         else:
             draft.left_out(f"stop.{key}", value)
     if not stop.keys() - {"reward"}:
@@ -150,10 +121,11 @@ def _stop(written: dict[str, Any], draft: Draft) -> None:
 
 
 def _schedules(config: dict[str, Any], draft: Draft) -> None:
-    """A schedule is a list of [step, value], under the setting's name or with `_schedule`."""
-    for name, (kind, final) in _SCHEDULES.items():
+    """Translate RLlib's lists of [step, value] for `lr` and `entropy_coeff` to linear schedules."""
+    schedules = ALGORITHMS[draft.spec["algorithm"]].schedules()
+    for name, (kind, final) in schedules.items():
         key = name if isinstance(config.get(name), list) else f"{name}_schedule"
-        if kind not in ALGORITHMS[draft.spec["algorithm"]].declared or key not in config:
+        if name not in SCHEDULED or key not in config:
             continue
         match config.pop(key):
             case [[0, first], [steps, last]] if draft.params.get("schedule_steps", steps) == steps:
@@ -192,11 +164,11 @@ def _setting(key: str, value: Any, draft: Draft) -> None:
     elif key == "replay_buffer_config.type" and "Episode" not in str(value):
         draft.left_out(key, value, "it is a buffer of RLlib's old API")
     else:
-        _rllibs_own(key, value, draft)
+        _pass_to_rllib(key, value, draft)
 
 
-def _rllibs_own(key: str, value: Any, draft: Draft) -> None:
-    """Keep a setting that the RLlib engine would honour, unless it is at its default."""
+def _pass_to_rllib(key: str, value: Any, draft: Draft) -> None:
+    """Keep a setting that is no parameter of ours under `rllib`, if it would take effect there."""
     from packtune.engines.rllib.effects import ALL, EFFECTS
     from packtune.engines.rllib.settings import blank_config, setting_fault
 
@@ -229,7 +201,11 @@ def _batch_of_all_learners(config: dict[str, Any], draft: Draft) -> None:
 
 
 def _choose_engine(draft: Draft) -> None:
-    """PPO is the same on the fused engine, and much faster. DQN and SAC replay differently."""
+    """Choose the imported spec's engine, and drop or convert what that engine does not take.
+
+    PPO goes to the fused engine, where it is the same and much faster. DQN and SAC stay on RLlib,
+    whose replay differs.
+    """
     params, algorithm = draft.params, draft.spec["algorithm"]
     runners, envs = params.get("num_env_runners", 1), params.get("num_envs_per_env_runner", 1)
     needs_rllib = draft.spec.get("rllib") or any(n.startswith(RLLIB_PREFIX) for n in params)
@@ -252,9 +228,11 @@ def _choose_engine(draft: Draft) -> None:
             )
     kind = ALGORITHMS[algorithm]
     for name in [name for name in params if name in kind.declared]:
-        if name not in TRANSLATED | added_by_packtune(kind):
+        if name not in honoured_parameters(kind):
             value = params.pop(name)
             if isinstance(value, dict):
-                _rllibs_own(name, {"grid_search": value.get("grid")}, draft)
+                _pass_to_rllib(name, {"grid_search": value.get("grid")}, draft)
             elif value != kind.defaults()[name]:
-                _rllibs_own(f"model_config.{name}" if name in _MODEL_KEYS else name, value, draft)
+                _pass_to_rllib(
+                    f"model_config.{name}" if name in _MODEL_KEYS else name, value, draft
+                )

@@ -29,7 +29,7 @@ _FLAG_WORDS = {
 
 
 def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str, list[str]]:
-    """The spec's text, and a line on each thing that it does not carry over. Raises BadInput.
+    """Translate a file. Returns the spec's text, and a line on each thing that is lost.
 
     Neither the file's env nor its code is loaded, so `plan` may still find them missing.
     """
@@ -50,7 +50,7 @@ def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str,
 
 
 def _leave_out_refused_values(draft: Draft) -> None:
-    """A value that one of our algorithms does not take is listed, and the rest is imported."""
+    """Drop each parameter whose value fails validation, and list it, so that the rest imports."""
     try:
         load_spec(draft.data())
     except BadInput as error:
@@ -61,7 +61,11 @@ def _leave_out_refused_values(draft: Draft) -> None:
 
 
 def settle_masks(draft: Draft, spec: Spec) -> None:
-    """`spec` is the draft as it reads. The file's own tool ignores a mask too."""
+    """Add `action_mask: false` where the env may have a mask that the engine cannot apply.
+
+    The spec would otherwise be refused, and the original tool ignored the mask too. `spec` is the
+    draft, validated.
+    """
     kind = spec.params_class
     if not issubclass(kind, MaskParams) or ACTION_MASK in spec.params:
         return
@@ -73,7 +77,7 @@ def settle_masks(draft: Draft, spec: Spec) -> None:
 
 
 def _may_have_mask(env: str) -> bool:
-    """Told from its name, since an import loads no env. Of Gymnasium's own, only Taxi has one."""
+    """Guess from an env's name, without loading it. Of Gymnasium's own, only Taxi has a mask."""
     entry = str(gym.registry[env].entry_point) if env in gym.registry else ""
     is_known = EmulatorKind.owns_name(env) or entry.startswith(("gymnasium.", "packtune."))
     return not is_known or "Taxi" in entry

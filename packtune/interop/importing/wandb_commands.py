@@ -27,7 +27,7 @@ _VARIABLE = re.compile(r"\$\{envvar:(\w+)\}", re.ASCII)
 
 
 class Parameter(NamedTuple):
-    """Its keys from the top of the file's `parameters`, its name in the spec, and its values.
+    """A W&B parameter: its nested keys in the file, its name in the spec, and its listed values.
 
     A range has no `options`.
     """
@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
 
     @property
     def placeholder(self) -> str:
-        """W&B writes a list or a mapping as Python prints it."""
+        """Its placeholder in the command. A list or mapping is written as Python would print it."""
         kinds = set(map(type, self.options))
         is_literal = kinds & {list, dict} and str not in kinds
         return f"{{{self.name}{':python' if is_literal else ''}}}"
@@ -48,7 +48,7 @@ Tree = dict[str, "Tree | Parameter"]
 
 
 def script_for(data: dict[str, Any], parameters: list[Parameter], draft: Draft) -> dict[str, Any]:
-    """Takes `command` and `program` from `data`."""
+    """Build the spec's `script` from `command` and `program`, which it pops from `data`."""
     written, program = data.pop("command", None) or _USUAL_COMMAND, data.pop("program", None)
     if not isinstance(written, list | str):
         raise BadInput("command: expected a list of arguments")

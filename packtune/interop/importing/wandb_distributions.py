@@ -33,7 +33,7 @@ def axis_for(key: str, written: dict[str, Any], is_grid: bool, draft: Draft) -> 
 
 
 def _axis(key: str, entry: dict[str, Any], listed: str, draft: Draft) -> Any:
-    """Takes from `entry` what it uses."""
+    """Translate one W&B parameter, popping from `entry` each key that is used."""
     kind = entry.pop("distribution", None)
     kind = None if kind is None else one_of(f"{key}.distribution", kind, _KINDS)
     if "value" in entry:
@@ -80,7 +80,7 @@ def _axis(key: str, entry: dict[str, Any], listed: str, draft: Draft) -> Any:
 
 
 def _as_sent(value: Any) -> Any:
-    """W&B's server sends a whole float, such as 1e6, as an integer."""
+    """Turn whole floats, such as 1e6, into integers, as W&B's server does."""
     if isinstance(value, dict):
         return {key: _as_sent(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -90,7 +90,7 @@ def _as_sent(value: Any) -> Any:
 
 
 def _grid(key: str, start: float, stop: float, step: float, draft: Draft) -> list[float]:
-    """W&B's grid is `numpy.arange(start, stop, step)`, whose length is worked out as here."""
+    """List the values of W&B's grid over a range, which is `numpy.arange(start, stop, step)`."""
     count = math.ceil((stop - start) / step)
     if count < 1:
         raise ValueError("max must be above min")
@@ -102,7 +102,7 @@ def _grid(key: str, start: float, stop: float, step: float, draft: Draft) -> lis
 
 
 def _multiple(value: float) -> float:
-    """Without the rounding error of 3 * 0.1."""
+    """Remove the rounding error from a multiple of a step, such as 3 * 0.1."""
     return value if isinstance(value, int) else _as_sent(round(float(f"{value:.14g}"), 15))
 
 

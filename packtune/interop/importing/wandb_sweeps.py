@@ -76,7 +76,7 @@ def _flattened(
 
 
 def _options(axis: Any) -> list[Any] | None:
-    """All values of an entry, unless it is a range."""
+    """List the values of a translated parameter. Returns None for a range."""
     if not isinstance(axis, dict):
         return [axis]
     ((form, body),) = axis.items()
@@ -124,7 +124,7 @@ def _for_our_algorithm(axes: Axes, request: Request, draft: Draft) -> None:
 def _for_own_trainer(
     data: dict[str, Any], axes: Axes, metric: dict[str, Any], draft: Draft
 ) -> dict[str, str]:
-    """Returns the search's direction."""
+    """Fill in a spec that runs the sweep's own program. Returns any `search.direction` entry."""
     parameters = []
     for keys, axis in axes.items():
         name = re.sub(r"[^\w./-]|^(?=[\d./-])", "_", ".".join(keys), flags=re.ASCII)

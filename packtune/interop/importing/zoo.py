@@ -19,27 +19,9 @@ from packtune.interop.importing.draft import (
 )
 from packtune.interop.importing.python_text import has_code, parsed
 from packtune.interop.importing.zoo_policies import policy_of, translate_policy
-from packtune.search_spaces.reading.other_tools import is_zoo_entry
+from packtune.search_spaces.reading.other_tools import ZOO_PARAMETERS, is_zoo_entry
 
 _ALGORITHMS = {"ppo": "PPO", "ppo_lstm": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3"}
-_RENAMED = {
-    "n_envs": "num_envs_per_env_runner",
-    "gamma": "gamma",
-    "tau": "tau",
-    "n_epochs": "num_epochs",
-    "gae_lambda": "lambda_",
-    "vf_coef": "vf_loss_coeff",
-    "max_grad_norm": "grad_clip",
-    "clip_range_vf": "vf_change_limit",
-    "normalize_advantage": "normalize_advantages",
-    "buffer_size": "replay_capacity",
-    "learning_starts": "num_steps_sampled_before_learning_starts",
-    "exploration_initial_eps": "initial_epsilon",
-    "exploration_final_eps": "final_epsilon",
-    "policy_delay": "policy_delay",
-    "target_policy_noise": "target_noise",
-    "target_noise_clip": "target_noise_clip",
-}
 # Values that ask for nothing.
 _IDLE = {"use_sde": False, "target_entropy": "auto", "target_kl": None, "frame_stack": 1}
 _ATARI_WRAPPER, _USUAL_STEPS = "AtariWrapper", 1_000_000
@@ -71,8 +53,8 @@ def translate(data: dict[str, Any], request: Request) -> Draft:
         _off_policy(entry, envs, steps, draft)
     declared = ALGORITHMS[draft.spec["algorithm"]].declared
     for key, value in entry.items():
-        if _RENAMED.get(key) in declared:
-            draft.params[_RENAMED[key]] = value
+        if ZOO_PARAMETERS.get(key) in declared:
+            draft.params[ZOO_PARAMETERS[key]] = value
         elif (key, value) not in _IDLE.items():
             draft.left_out(key, value)
     return draft
@@ -133,7 +115,7 @@ def _env_settings(entry: dict[str, Any], draft: Draft) -> None:
 
 
 def _normalising_wrapper(written: Any, draft: Draft) -> None:
-    """The wrapper itself would be refused, since its statistics do not go with the policy."""
+    """Replace the NormalizeObservation wrapper, which packtune refuses, by its parameter."""
     if draft.spec["algorithm"] != "PPO":
         draft.left_out("env_wrapper", written, "only PPO normalises")
         return
@@ -160,7 +142,7 @@ def _normalisation(entry: dict[str, Any], draft: Draft) -> None:
 
 
 def _scheduled(key: str, written: Any) -> tuple[float, bool]:
-    """The first value, and whether it falls to 0 in a line, as `lin_0.001` does."""
+    """Read a Zoo value such as `lin_0.001`: its start, and whether it falls linearly to 0."""
     is_linear = isinstance(written, str) and folded(written).startswith("lin_")
     return number(key, folded(written).removeprefix("lin_") if is_linear else written), is_linear
 

@@ -1,4 +1,4 @@
-"""Translates what an RL Zoo entry says of its net: `policy` and `policy_kwargs`."""
+"""Translates an RL Zoo entry's `policy` and `policy_kwargs` into our model parameters."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _OTHER_POLICIES = ("CnnLstmPolicy", "MultiInputLstmPolicy")
 
 
 def policy_of(entry: dict[str, Any]) -> Any:
-    """One of Stable-Baselines3's names, or the dotted path of the user's own class."""
+    """The entry's policy: a name of Stable-Baselines3's, or the dotted path of a user's class."""
     names = _POLICIES + _OTHER_POLICIES
     policy = respelt(entry.get("policy") or "MlpPolicy", names)
     if policy not in names and not re.fullmatch(r"\w+(\.\w+)+", str(policy)):
@@ -23,7 +23,7 @@ def policy_of(entry: dict[str, Any]) -> Any:
 
 
 def translate_policy(entry: dict[str, Any], draft: Draft) -> None:
-    """Takes those two keys from `entry`."""
+    """Set the draft's model from `policy` and `policy_kwargs`, which it pops from `entry`."""
     policy = policy_of(entry)
     entry.pop("policy", None)
     is_ppo = draft.spec["algorithm"] == "PPO"
@@ -57,7 +57,7 @@ def translate_policy(entry: dict[str, Any], draft: Draft) -> None:
 
 
 def _widths(key: str, value: Any, draft: Draft) -> list[int] | None:
-    """Of the policy's net. Older files have a list of shared layers, and then the mapping."""
+    """Read the policy's layer widths from `net_arch`: a list, a mapping, or both in turn."""
     listed = value if isinstance(value, list) else [value]
     shared = [each for each in listed if type(each) is int]
     rest = [each for each in listed if type(each) is not int]

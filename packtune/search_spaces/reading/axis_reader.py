@@ -22,7 +22,7 @@ class InvalidEntry(Exception):
 
 @dataclass(frozen=True)
 class AxisReader:
-    """Validates what a spec gives for one parameter, and builds its `Axis`.
+    """Validates a spec's entry for one parameter, and builds its `Axis`.
 
     A setting that is passed through to the env or to RLlib has no `parameter`, and takes any value.
     """
@@ -104,8 +104,8 @@ class AxisReader:
         except ValidationError as error:
             bare_list = isinstance(value, list) and path[-1] == self.name and not self.takes_lists
             hint = " (to search it, write {grid: [...]})" if bare_list else ""
-            for where, message in explain(error):
-                self.document.add_problem((*path, *where), message + hint)
+            for inner_keys, message in explain(error):
+                self.document.add_problem((*path, *inner_keys), message + hint)
             raise InvalidEntry from None
 
 

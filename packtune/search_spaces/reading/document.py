@@ -91,7 +91,7 @@ class Document:
 def read_document(source: SpecSource, words: Mapping[str, Any] | None = None) -> Document:
     """Parse a spec from a YAML file or a mapping. Raises BadInput where it cannot be read.
 
-    `words` gives values to some unquoted texts, as YAML 1.1 does to `yes` and `no`.
+    `words` maps unquoted texts to values, as YAML 1.1 does `yes` and `no`; importers need that.
     """
     if not isinstance(source, str | os.PathLike):
         loaded = source if isinstance(source, Mapping) else {"rllib_config": source}
@@ -215,7 +215,7 @@ class _PlainCopier:
         return self._scalar(value, path)
 
     def _reference_for(self, maker: Any) -> str:
-        """Name a class or function, and keep it. Two of one name, as lambdas are, are numbered."""
+        """Keep a class or function in `objects`, and return a `module:name` for it."""
         inner = maker
         while isinstance(inner, functools.partial):
             inner = inner.func
@@ -262,7 +262,7 @@ class _PlainCopier:
 
 
 def _names_code(path: KeyPath) -> bool:
-    """Whether this is the place of the env, a wrapper or a trainer."""
+    """Whether a class or function may stand at this key: as the env, a wrapper or a trainer."""
     if path in (("trainer",), ("rllib_config",)):
         return True
     if path[:2] in (("wrappers", "grid"), ("wrappers", "choice")):

@@ -21,7 +21,7 @@ _RLLIB_DEPTH = 6
 
 
 class _NoForm(Exception):
-    """A spec file has no way to say this. The message says what to write."""
+    """Raised for a space that a spec file cannot express. The message says what to write."""
 
 
 def spaces_in(value: Any) -> Iterator[PythonSpace]:
@@ -34,7 +34,7 @@ def spaces_in(value: Any) -> Iterator[PythonSpace]:
 
 
 def with_spaces_of_rllib_config(spec: dict[str, Any]) -> dict[str, Any]:
-    """Add the spaces that its `AlgorithmConfig` holds to `params`, unless the spec sets those."""
+    """Copy the Tune spaces inside a spec's `AlgorithmConfig` to `params`, unless set there."""
     config, params = spec.get("rllib_config"), spec.get("params") or {}
     if not hasattr(config, "build_algo") or not isinstance(params, dict):
         return spec
@@ -56,7 +56,7 @@ def _searched_settings(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str,
 
 
 def _holds_space(value: Any, depth: int) -> bool:
-    """Whether it is a space, or a list with one in it."""
+    """Whether a value is a Tune or Optuna space, or a list with one in it."""
     if isinstance(value, list | tuple):
         return depth > 0 and any(_holds_space(each, depth - 1) for each in value)
     return python_space(value) is not None
@@ -65,7 +65,10 @@ def _holds_space(value: Any, depth: int) -> bool:
 def written_out(
     spec: dict[str, Any], add_problem: Callable[[tuple[str, ...], str], None]
 ) -> dict[str, Any]:
-    """The spec with a written form in place of each `PythonSpace`. One with none is left out."""
+    """Replace each `PythonSpace` in a spec by its file form, such as {uniform: [0, 1]}.
+
+    A space that has no such form is reported, and left out.
+    """
     methods = {space.method for space in spaces_in(spec)} - {None}
     spec, params = dict(spec), {}
     for path, name, value in _parameters(spec):
@@ -88,7 +91,7 @@ def written_out(
 
 
 def _parameters(spec: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], str, Any]]:
-    """Take out of `spec` all that belongs under `params`: its place, its name there, its value."""
+    """Pop from `spec` all that belongs under `params`. Yields each one's path, name and value."""
     nests = any(map(spec.get, _NESTING_TRAINERS))
     has_own_trainer = nests or bool(spec.get("trainer"))
 
@@ -121,7 +124,7 @@ def _is_mapping_with_spaces(value: Any) -> bool:
 
 
 def _entry(value: Any, name: str) -> Any:
-    """What a spec file has for the parameter `name`, or for a key that can be searched."""
+    """Convert a value that may hold spaces to the entry that a spec file would have for `name`."""
     spaces = list(spaces_in(value))
     if not spaces:
         return value
@@ -166,7 +169,7 @@ def _combinations(value: Any) -> list[Any]:
 
 
 def _key_value(key: str, value: Any) -> Any:
-    """For a key of the spec other than `params`."""
+    """Convert a top-level key other than `params` whose value holds spaces. Raises _NoForm."""
     if key == "seeds" and isinstance(value, PythonSpace) and value.form == "grid":
         return _entry(value, key)["grid"]
     if key in ("seeds", "env"):
@@ -179,7 +182,7 @@ def _key_value(key: str, value: Any) -> Any:
 
 
 def _at_first_values(value: Any) -> Any:
-    """Stands in for a key that has been refused, so that the same fault is not reported twice."""
+    """Replace each space by its first value, so that a refused key causes no second error."""
     if isinstance(value, PythonSpace):
         return _at_first_values(value.values[0]) if value.values else None
     if isinstance(value, dict):

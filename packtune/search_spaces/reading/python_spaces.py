@@ -16,7 +16,7 @@ MAX_OPTIONS = 2000
 
 @dataclass(frozen=True)
 class PythonSpace:
-    """A space as the spec's `{form: values}`, or with a `fault` that says why it has no such form.
+    """A Tune or Optuna space, translated to `{form: values}`, or a `fault` that says why not.
 
     `method` is the search method with which its own library would sample it.
     """
@@ -33,7 +33,7 @@ class PythonSpace:
 
 
 def python_space(value: Any) -> PythonSpace | None:
-    """None where `value` is no space."""
+    """Translate a Tune or Optuna space. Returns None for any other value."""
     # What `tune.grid_search` returns. A YAML file's mappings have another type.
     if type(value) is dict and value.keys() == {"grid_search"}:
         options = value["grid_search"]

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from packtune.errors import BadInput, close_name, not_one_of, short_repr, suggestion
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.presets import PRESETS
-from packtune.hyperparameters.registry import ALGORITHMS, ALIASES, algorithms_with, all_parameters
+from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
 from packtune.hyperparameters.values import explain, folded, from_number_text, respelt, respelt_as
 from packtune.search_spaces.reading.axis_reader import AxisReader, InvalidEntry
 from packtune.search_spaces.reading.document import (
@@ -28,7 +28,7 @@ from packtune.search_spaces.reading.document import (
     apply_overrides,
     read_document,
 )
-from packtune.search_spaces.reading.other_tools import kind_of_file, our_name
+from packtune.search_spaces.reading.other_tools import ALIASES, kind_of_file, our_name
 from packtune.search_spaces.reading.own_trainers import (
     column_for,
     name_by_columns,

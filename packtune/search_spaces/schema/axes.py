@@ -1,4 +1,4 @@
-"""Axes of the search space: reads, validates and samples each entry under a spec's `params`."""
+"""`Axis`: one entry under a spec's `params`, and how values are drawn from it."""
 
 import math
 from collections.abc import Mapping
@@ -55,7 +55,7 @@ class Axis:
         return self.tidy(value)
 
     def quantile(self, value: Any) -> float:
-        """The reverse of `at`, for a choice or a range of floats."""
+        """Map a value back to its position in [0, 1]: the inverse of `at`, but for integers."""
         if self.form == "choice":
             return (self.values.index(value) + 0.5) / len(self.values)
         at, low, high = (

@@ -36,7 +36,7 @@ def _argument(written: Any) -> str:
 
 
 def _command(written: Any) -> list[str]:
-    """One line of text is split as a shell would split it, and nothing in it is expanded."""
+    """Validate `script.command`. One line of text is split as by a shell, with no expansion."""
     listed = shlex.split(written.replace("\\\n", "")) if isinstance(written, str) else written
     if not isinstance(listed, list) or not 0 < len(listed) <= _MAX_ARGUMENTS:
         raise ValueError(f"expected a list of 1 to {_MAX_ARGUMENTS} arguments")
@@ -52,19 +52,20 @@ Command = Annotated[list[str], PlainValidator(_command)]
 
 
 def placeholders(arguments: Iterable[str]) -> list[str]:
+    """List the names of the `{name}` placeholders in these arguments."""
     return [
         each[2] for argument in arguments for each in _PLACEHOLDER.finditer(argument) if each[2]
     ]
 
 
 def spread_names(arguments: Iterable[str]) -> list[list[str]]:
-    """For each argument, the names that it has as `{name*}`."""
+    """For each argument, list the names of its `{name*}` placeholders, which spread a list."""
     found = map(_PLACEHOLDER.findall, arguments)
     return [[name for _, name, form in each if form == "*"] for each in found]
 
 
 def file_beside(argument: str, folder: Path) -> str | None:
-    """The relative file that an argument is, or that follows its `=`, if `folder` has it."""
+    """The relative file name in an argument, or after its `=`, if that file exists in `folder`."""
     for name in (argument, argument.partition("=")[2]):
         if name and not os.path.isabs(name) and os.path.isfile(os.path.join(folder, name)):
             return name
@@ -72,19 +73,19 @@ def file_beside(argument: str, folder: Path) -> str | None:
 
 
 def literally(text: str) -> str:
-    """An argument that comes out as this text."""
+    """Escape text so that nothing in it is read as a placeholder."""
     return re.sub(rf"\{{{_NAME}(?:{_FORM})?\}}", r"{\g<0>}", text)
 
 
 def as_argument(value: Any) -> str:
-    """A whole float has no point, since YAML reads 1e6 as one and scripts take it as an integer."""
+    """Format a value for a command line. A whole float such as 1e6 is written as an integer."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
     return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
 def _as_override(value: Any, is_inner: bool = False) -> str:
-    """The value in the grammar of Hydra's overrides, which has `null` and no quoted keys."""
+    """Format a value in the grammar of Hydra's overrides, which has `null` and no quoted keys."""
     if isinstance(value, list):
         return f"[{', '.join(_as_override(each, True) for each in value)}]"
     if isinstance(value, dict):
@@ -94,10 +95,11 @@ def _as_override(value: Any, is_inner: bool = False) -> str:
 
 
 def filled(argument: str, values: Mapping[str, Any], is_override: bool = False) -> list[str]:
-    """What an argument becomes. A value is never read for placeholders itself.
+    """Fill in one argument's placeholders. Returns none, one or several arguments.
 
     It is left out where a value is missing, that of a `{name?}` is false or that of a `{name!}` is
-    true. With a `{name*}` it is repeated for each entry of that list.
+    true. With a `{name*}` it is repeated for each entry of that list. Placeholders within a value
+    stay as they are.
     """
     found = [(name, form) for _, name, form in _PLACEHOLDER.findall(argument) if name]
     for name, form in found:
@@ -122,7 +124,7 @@ def filled(argument: str, values: Mapping[str, Any], is_override: bool = False) 
 
 
 def overrides_in(command: Sequence[str]) -> list[bool]:
-    """Which arguments are overrides as Hydra and OmegaConf take them, such as `+clip=0.2`.
+    """Mark the arguments that are Hydra or OmegaConf overrides, such as `+clip=0.2`.
 
     The variables of a leading `env` and the settings after Sacred's `with` only look like those.
     """
@@ -133,9 +135,9 @@ def overrides_in(command: Sequence[str]) -> list[bool]:
 
 
 def nested(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"optimizer.lr": 1}` becomes `{"optimizer": {"lr": 1}}`.
+    """Nest dotted names: `{"optimizer.lr": 1}` becomes `{"optimizer": {"lr": 1}}`.
 
-    A name stays whole from where its start is also the name of a plain value.
+    If `optimizer` is itself a plain value, the name `optimizer.lr` stays whole.
     """
     tree: dict[str, Any] = {}
     for name in sorted(parameters, key=lambda each: each.count(".")):
@@ -148,7 +150,7 @@ def nested(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def filled_settings(template: Any, values: Mapping[str, Any]) -> list[Any]:
-    """What an entry of `script.settings` becomes: one value, or none where it is left out.
+    """Fill in the placeholders of `script.settings`. Returns [value], or [] if it is left out.
 
     Text that is only `{name}` gives the value with its own type.
     """

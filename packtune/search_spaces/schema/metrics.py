@@ -18,9 +18,10 @@ Reduction = Literal["last", "sum", "mean", "max", "min"]
 
 @dataclass(frozen=True)
 class Metric:
-    """`default` stands in at a step whose `info` lacks the key.
+    """A key of the env's `info` that is recorded, and how an episode's values are reduced to one.
 
-    One that `may_be_flag` counts as 0 in an episode without it, while all its values are 0 or 1.
+    `default` stands in at a step whose `info` lacks the key. With `may_be_flag`, a metric whose
+    values are all 0 or 1 counts as 0 in an episode that never gives it.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Metric:
 
     @property
     def evaluation_column(self) -> str:
-        """`evaluation.score` is the return, so a metric named `score` gives way."""
+        """Its column in a final evaluation. One named `score` is prefixed, as that is taken."""
         return EVALUATION_PREFIX + (self.column if self.name == "score" else self.name)
 
     def written(self) -> Any:

@@ -11,7 +11,7 @@ from packtune.search_spaces.schema.axes import LISTS, RANGES
 
 @dataclass(frozen=True)
 class Wrapper:
-    """`use` names a class or function, which gets the env and then `settings` as keywords."""
+    """An env wrapper. `use` names a class or function, called with the env and `settings`."""
 
     use: str
     settings: dict[str, Any] = field(default_factory=dict)

@@ -14,8 +14,7 @@ import cloudpickle
 import packtune
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.processes import REPORT_PIPE, Chunk, Launch
-from packtune.engines.own.reports import Report
-from packtune.engines.own.scripts.printed import Lines
+from packtune.engines.own.reports import Lines, Report
 from packtune.engines.own.trainer import ProcessTrainer
 from packtune.engines.own.variables import device_name, trainer_variables
 from packtune.engines.trainer import Allocation, Trainer

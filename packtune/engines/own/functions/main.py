@@ -1,4 +1,4 @@
-"""The process of a `trainer` function. Its argument is a pickle that says what to call."""
+"""The program that calls a spec's `trainer` function. Its argument is a pickle of that call."""
 
 import json
 import math
@@ -63,7 +63,7 @@ def main(path: str) -> None:
 
 
 def _prepare_spawned_child() -> None:
-    """It unpickles what the user's file defines, whose module may go by a name of ours."""
+    """Import the user's file in a `multiprocessing` child, so that its objects unpickle there."""
     call = pickle.loads(Path(os.environ[_CALL]).read_bytes())
     if file_part(call["reference"]):
         keep_own_name(call["reference"])

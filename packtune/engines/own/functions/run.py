@@ -1,4 +1,4 @@
-"""The object through which a trainer function learns of its run, and reports."""
+"""`packtune.Run`, which tells a trainer function its seed and budget, and takes its reports."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,6 +1,6 @@
-"""Saves and restores what an RLlib config's callbacks have built up, which RLlib does not.
+"""Saves and restores the state of an RLlib config's callbacks, which RLlib's checkpoints omit.
 
-That is their attributes and their classes', and the policies that they have added, as in self-play.
+That is their instance and class attributes, and any policies that they have added, as in self-play.
 """
 
 import contextlib
@@ -19,7 +19,10 @@ from ray.tune import Trainable
 from packtune.ray_compat import callbacks_of_runner, given_module_spec
 
 State = dict[tuple[int, bool, str], bytes | None]
-"""By a callback's place, whether it is of the class, and its name. None if it cannot be saved."""
+"""Pickled attributes, by the callback's index, whether it is a class attribute, and its name.
+
+The value is None for one that cannot be pickled.
+"""
 # A copy of one of these would be cut off from the run.
 _LIVE = (Trainable, EnvRunner, ActorHandle, gym.Env, gym.vector.VectorEnv)
 
@@ -54,7 +57,7 @@ def _state_of(callbacks: list[Any]) -> State:
 
 
 def _restore(callbacks: list[Any], state: State) -> list[str]:
-    """Returns the attributes that begin anew."""
+    """Set the callbacks' saved attributes. Returns the names of those that could not be saved."""
     lost = []
     for (place, is_of_class, name), saved in state.items():
         for callback in callbacks[place : place + 1]:
@@ -67,7 +70,7 @@ def _restore(callbacks: list[Any], state: State) -> list[str]:
 
 
 def _in_each_process(algorithm: Any, work: Callable[[list[Any], str], Any]) -> dict[str, Any]:
-    """Call `work` with the callbacks of the algorithm and of each runner, and a name for those."""
+    """Call `work` on the callbacks of the algorithm and of each env runner, with their name."""
     found = {"algorithm": work(force_list(algorithm.callbacks), "algorithm")}
     groups = {"runner": algorithm.env_runner_group, "evaluator": algorithm.eval_env_runner_group}
     for kind, group in groups.items():
@@ -108,7 +111,7 @@ def with_added_policies(config: Any, saved: bytes) -> Any:
 
 
 def restore_callbacks(algorithm: Any, saved: bytes) -> list[str]:
-    """Returns the names of what could not be restored."""
+    """Restore the callbacks' attributes in every process. Returns the names of lost ones."""
     if not (states := pickle.loads(saved).get("attributes")):
         return []
     lost = _in_each_process(algorithm, lambda each, name: _restore(each, states.get(name, {})))

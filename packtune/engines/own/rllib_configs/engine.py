@@ -39,7 +39,7 @@ _SPEC_KEYS = {"env": "env", "num_cpus_for_main_process": "num_cpus"}
 
 
 def base_config(source: Any) -> Any:
-    """From an `AlgorithmConfig`, or a function that returns one. Raises BadInput."""
+    """Get the user's `AlgorithmConfig`, which `source` is or returns. Raises BadInput."""
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
     try:
@@ -54,7 +54,7 @@ def base_config(source: Any) -> Any:
 
 
 def overlaid(base: Any, values: Mapping[str, Any], env: str = "") -> Any:
-    """A copy with these settings. A dotted name sets one entry of a mapping, and keeps the rest."""
+    """Copy an `AlgorithmConfig` and apply `values`. A dotted name sets one entry of a mapping."""
     config = base.copy(copy_frozen=False)
     for name, value in values.items():
         setting, *keys = name.split(".")
@@ -131,7 +131,7 @@ class RLlibConfigEngine(OwnEngine):
         self._object, self._env = spec.objects.get(self._reference), spec.envs[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker calls the user's function itself, which may also register an env there."""
+        """Leave out the built config: a worker must call the function, which may register envs."""
         return {name: each for name, each in vars(self).items() if name != "_base"}
 
     def _source(self, folder: Any) -> Any:

@@ -21,13 +21,13 @@ _LISTED = 20
 
 
 def _finite(value: Any) -> np.ndarray:
-    """RLlib gives NaN, or nothing, until an episode has ended."""
+    """Wrap a finite number in an array. Anything else, as before any episode ends, gives none."""
     is_number = isinstance(value, int | float | np.number) and math.isfinite(value)
     return np.array([value] if is_number else [], float)
 
 
 class Result:
-    """Each value is an array of one number, or of none. RLlib's means are of one iteration."""
+    """The numbers in one result of RLlib's `train`, each as an array with one value or none."""
 
     def __init__(self, result: Mapping[str, Any]) -> None:
         self._result, self._sampled = result, result.get("env_runners", {})
@@ -39,13 +39,13 @@ class Result:
         self.policy_returns = {str(name): _finite(mean) for name, mean in means.items()}
 
     def metric(self, name: str) -> np.ndarray:
-        """A policy's return, or what a callback logged on the runners or put into the result."""
+        """Look up a metric: a policy's return, or a value that a callback has logged."""
         logged = self._sampled.get(name, self._result.get(name))
         return self.policy_returns.get(name, _finite(logged))
 
     @property
     def logged_names(self) -> set[str]:
-        """Of the numbers that are not RLlib's own."""
+        """The names that could serve as metrics: the policies', and those that callbacks logged."""
         names = (str(name) for each in (self._sampled, self._result) for name in each)
         names = (n for n in names if n not in _RLLIBS and not n.startswith(_RLLIBS_PREFIXES))
         return {name for name in (*self.policy_returns, *names) if len(self.metric(name))}

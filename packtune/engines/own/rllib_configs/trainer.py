@@ -6,7 +6,6 @@ import pickle
 import random
 import re
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,10 @@ from packtune.user_code import MODULE_PREFIX
 
 
 class RLlibConfigTrainer(OpaqueTrainer):
-    """The score is RLlib's `episode_return_mean`, and each policy's return is a metric."""
+    """Trains a user's `AlgorithmConfig`. The score is RLlib's `episode_return_mean`.
+
+    With several agents, each policy's return becomes a metric.
+    """
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class RLlibConfigTrainer(OpaqueTrainer):
             self.notes.append(f"when it resumed it lost {', '.join(lost)}, which began anew")
 
     def _placed(self, config: Any) -> Any:
-        """With the shares that its bundles have. RLlib's silent time-outs are off, unless set."""
+        """Give the config the trial's GPU shares, and turn off time-outs that it leaves unset."""
         usual, is_real = type(config)(), not self._allocation.simulated
         for name, value in STRICT.items():
             if getattr(config, name) == getattr(usual, name):
@@ -150,15 +152,11 @@ class RLlibConfigTrainer(OpaqueTrainer):
         }
 
     def policy(self, key: str) -> PolicyWeights:
-        """Only RLlib can load the user's modules, so they go into its own kind of checkpoint."""
+        """Write an RLlib checkpoint to the run's folder, since only RLlib can load its modules."""
         with contextlib.closing(WorkFolder(self._allocation.location, key)) as work:
             self.algorithm.save_to_path(str(work.files / "checkpoint"))
             _blank_secrets(work.files / "checkpoint", Mask.of(self._run.params.as_dict()))
         return {}
-
-    def drop(self, keys: Collection[str]) -> None:
-        if keys:
-            self.close()
 
     def actors(self) -> list[dict[str, Any]]:
         return [self._process.facts("main")]
@@ -174,7 +172,7 @@ class RLlibConfigTrainer(OpaqueTrainer):
 
 
 def _blank_secrets(checkpoint: Path, mask: Mask) -> None:
-    """RLlib pickles the whole config. Stars of the same length leave those pickles whole."""
+    """Overwrite secrets in an RLlib checkpoint. Stars of equal length keep its pickles valid."""
     for secret in map(os.fsencode, mask.long_values):
         for path in checkpoint.rglob("*.pkl"):
             if secret in (content := path.read_bytes()):
@@ -182,7 +180,7 @@ def _blank_secrets(checkpoint: Path, mask: Mask) -> None:
 
 
 def _send_users_code_by_value() -> None:
-    """RLlib's remote actors cannot import the user's files by name."""
+    """Have Ray pickle the user's modules by value, since remote actors cannot import them."""
     files = [name for name in sys.modules if name.startswith(MODULE_PREFIX)]
     for name in (*files, *users_modules()):
         ray.cloudpickle.register_pickle_by_value(sys.modules[name])

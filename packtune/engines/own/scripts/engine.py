@@ -32,7 +32,7 @@ class ScriptEngine(OwnEngine):
     def __init__(self, spec: Spec) -> None:
         assert spec.script
         self._written = self._script = spec.script
-        self._has_first_defaults = spec.has_first_defaults
+        self._has_overrides = not spec.has_first_defaults
         if not (spec.script.cwd or spec.has_first_defaults) and runs_module_in(
             spec.script, spec.folder
         ):
@@ -46,7 +46,7 @@ class ScriptEngine(OwnEngine):
         return self._written.model_dump(exclude_defaults=True)
 
     def _unpassed(self, spec: Spec) -> dict[str, str]:
-        """The parameters that no argument of the command holds, each with its column."""
+        """Find the parameters that the command line does not pass. Maps each name to its column."""
         own = {name.removeprefix(ESCAPED): name for name in spec.params}
         passed, template = placeholders(self._script.command), self._script.settings
         has_settings = any(name in passed and name not in own for name in SETTINGS)
@@ -125,5 +125,11 @@ class ScriptEngine(OwnEngine):
         saved: Mapping[str, EngineState],
         watch: StallWatch,
     ) -> Trainer:
-        options = self._only_in_config, not self._has_first_defaults
-        return ScriptTrainer(self._script, runs[0], allocation, watch.seconds, *options)
+        return ScriptTrainer(
+            self._script,
+            runs[0],
+            allocation,
+            watch.seconds,
+            self._only_in_config,
+            self._has_overrides,
+        )

@@ -17,7 +17,7 @@ _SEARCH_SECONDS = 1.0
 
 
 class Scalars(NamedTuple):
-    """Those of one event. `writer` is the folder of its file, from the run's."""
+    """The scalars of one TensorBoard event. `writer` is its folder, relative to the run's."""
 
     time: float
     steps: int
@@ -27,7 +27,10 @@ class Scalars(NamedTuple):
 
 @dataclass
 class _File:
-    """`add_hparams` writes a file that has hyperparameters and then one value of each tag.
+    """An event file, and how far it has been read.
+
+    `add_hparams` writes hyperparameters and then one summary value of each tag. So after
+    hyperparameters, a tag's first value is `held` until a second shows that it is a curve.
 
     So after hyperparameters, a tag's first value is `held` until a second shows it to be a curve's.
     """
@@ -40,9 +43,10 @@ class _File:
 
 
 class EventFiles:
-    """Reads each file once, however many links lead to it, in the order of the events' times.
+    """Reads new scalars from all event files under a folder, in the order of their times.
 
-    What the files hold already is from an earlier start, and is passed over.
+    A file is read once, however many links lead to it. What it holds at the start is from an
+    earlier launch, and is skipped.
     """
 
     def __init__(self, folder: Path, wanted: Collection[str]) -> None:
@@ -78,7 +82,7 @@ class EventFiles:
         return path.stat().st_nlink > 1 and any(map(path.samefile, known))
 
     def read(self, is_last: bool) -> Iterator[Scalars]:
-        """What is new. Raises BadReport where two writers have a wanted tag at the same time."""
+        """Yield the scalars since the last call. Raises BadReport if two writers share a tag."""
         if is_last or time.monotonic() >= self._search_due:
             self._search()
             self._search_due = time.monotonic() + _SEARCH_SECONDS
@@ -113,7 +117,7 @@ class EventFiles:
             yield Scalars(event.time, event.step, values, writer)
 
     def _named(self, values: dict[str, float], writer: Path) -> dict[str, float]:
-        """A tag also goes by any end of its folder's path and its own name, as `eval/return`."""
+        """Also offer each tag under a name that has its folder before it, such as `eval/return`."""
         named = {
             name: value
             for tag, value in values.items()
@@ -123,7 +127,10 @@ class EventFiles:
         return named | values
 
     def _check_writer(self, scalars: Scalars) -> None:
-        """Folders that differ only in numbers, as PPO_1 and PPO_2, may take turns in one curve."""
+        """Raise BadReport if a wanted tag comes from two folders, which would mix two curves.
+
+        Folders that differ only in numbers, as PPO_1 and PPO_2 do, may follow one another.
+        """
         for name in (name for name in self._wanted if name in scalars.values):
             began, ours = self._writers.setdefault(name, {}), scalars.writer
             began.setdefault(ours, scalars.time)
@@ -142,7 +149,7 @@ class EventFiles:
 
 
 def _distinct_end(folder: Path, other: Path) -> str:
-    """The shortest end of a path that the other does not have."""
+    """The shortest trailing part of `folder` that tells it from `other`."""
     for count in range(1, len(folder.parts) + 1):
         if folder.parts[-count:] != other.parts[-count:]:
             return "/".join(folder.parts[-count:])

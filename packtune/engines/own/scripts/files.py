@@ -1,4 +1,4 @@
-"""Where a script's files are: those that its command names, and those that it imports."""
+"""Finds a script's source files: those that its command names, and those that it imports."""
 
 import os
 import re
@@ -22,14 +22,17 @@ _NAMED_IN_SHELL = re.compile(r"-m +([\w.]+)|([\w./-]+\.(?:py|sh))\b")
 
 
 def runs_module_in(script: Script, folder: Path) -> bool:
-    """Whether it is `python -m` of a module in this folder, which by hand works only from there."""
+    """Whether the command is `python -m` of a module in `folder`, and so must start from there."""
     _, has_module, module = script.title.partition(" -m ")
     path = folder / module.replace(".", "/")
     return bool(has_module) and any(map(os.path.isfile, (f"{path}.py", f"{path}/__main__.py")))
 
 
 class ScriptFiles:
-    """`folder` is the spec's. With a `cwd`, `root` is the folder that each run gets a mirror of."""
+    """Resolves the file names in a script's command, relative to `folder`, which is the spec's.
+
+    With `script.cwd`, `root` is the folder that is mirrored into each run's own.
+    """
 
     def __init__(self, script: Script, folder: Path) -> None:
         self._command, self.folder, self._began = script.command, folder.absolute(), time.time()
@@ -41,17 +44,17 @@ class ScriptFiles:
         """The folders in which a relative name is looked for."""
 
     def find(self, argument: str) -> tuple[str, Path] | None:
-        """The name of a file that an argument is or ends in, and the home that has it."""
+        """Find the file that an argument names, also after an `=`. Returns its name and home."""
         found = ((file_beside(argument, home), home) for home in self.homes)
         return next(((name, home) for name, home in found if name), None)
 
     def name_of(self, path: Path) -> str:
-        """What a record calls a file. A relative name lets the project move."""
+        """The name of a file in a run's record: relative if possible, so the project can move."""
         is_near = any(Path(os.path.normpath(path)).is_relative_to(each) for each in self.homes)
         return os.path.relpath(path, self.folder) if is_near else str(path)
 
     def original(self, module: str, path: Path, run_folder: Path) -> Path | None:
-        """The user's file behind one that a run has imported. None if installed or generated."""
+        """Map an imported file to the user's source file. None if installed or generated."""
         for folder in (run_folder, run_folder.resolve()):
             if path.is_relative_to(folder):
                 source = self.root and self.root / path.relative_to(folder)
@@ -65,7 +68,10 @@ class ScriptFiles:
         return path if is_old and not is_cached and import_root(module, path) else None
 
     def faults(self) -> Iterator[str]:
-        """An absolute path may exist on a cluster's nodes alone, so it is not looked for."""
+        """Yield an error if the command's program or script file is missing.
+
+        An absolute path is not checked, since it may exist only on a cluster's nodes.
+        """
         program, script, *_ = (
             "" if placeholders([each]) or os.path.isabs(each) else each
             for each in (*self._command, "")
@@ -90,7 +96,7 @@ class ScriptFiles:
         return self._has(re.compile(rf"(?<!\w){re.escape(word)}(?!\w)"))
 
     def _has(self, pattern: re.Pattern[str]) -> bool:
-        """Whether it is in the command, or in a file that its text leads to. Runs nothing."""
+        """Search the command, the files that it names and their imports for a pattern, as text."""
         line = " ".join(self._command)
         named = (found for each in self._command[:1] if (found := self.find(each)))
         files = [*(home / name for name, home in named), *self._named_in(line, self.homes)]

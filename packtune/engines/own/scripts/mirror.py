@@ -1,4 +1,4 @@
-"""Shows a script its repository inside its run's folder, so that what it writes stays there.
+"""Mirrors a script's repository into its run's folder, so that what it writes stays there.
 
 Small files are copied. Large ones, large folders and hidden entries, which may hold secrets, are
 linked. `startup/_packtune_links.py` replaces a link before Python writes through it. What the
@@ -28,7 +28,7 @@ def _version(path: Path) -> Version | None:
 
 
 class Mirror:
-    """Of `source`, in `folder`. The file `journal` lists the copies, and outlasts a crash."""
+    """A mirror of `source` in `folder`. The file `journal` lists the copies, in case of a crash."""
 
     def __init__(self, source: Path, folder: Path, journal: Path) -> None:
         self.source, self._folder, self._journal = source, folder, journal
@@ -41,9 +41,10 @@ class Mirror:
         return bool(self._linked)
 
     def fill(self, without: Path, cwd: Path = Path()) -> None:
-        """What the run wrote at an earlier start stays.
+        """Copy or link the source's files in. Any that the run wrote at an earlier launch stay.
 
-        `without` is the sweep's own folder. The way to `cwd`, a relative path, is never a link.
+        `without` is the sweep's folder, which is left out. The folders on the way to `cwd`, a
+        relative path, are real ones and never links.
         """
         self.clear()
         folders, files, links = self._plan(without.resolve(), {cwd, *cwd.parents})
@@ -72,7 +73,7 @@ class Mirror:
         return (self._folder / name).parent.is_dir() and not os.path.lexists(self._folder / name)
 
     def _plan(self, without: Path, needed: set[Path]) -> tuple[list[Path], list[Path], list[Path]]:
-        """The folders to make, the files to copy and all to link. Upper levels come first."""
+        """List the folders to make, the files to copy and the links, upper levels first."""
         folders, links, sizes = [], [], {}
         queue, room = deque([Path()]), MOST_ENTRIES
         while queue:
@@ -109,7 +110,7 @@ class Mirror:
         return folders, files, links
 
     def is_borrowed(self, path: Path) -> bool:
-        """Whether a file is the repository's or the mirror's own, and not the run's."""
+        """Whether a file is only there for the mirror, and so is not stored as the run's output."""
         if not path.is_relative_to(self._folder):
             return path in (self._journal, self._journal.with_suffix(".partial"))
         name = path.relative_to(self._folder)
@@ -123,7 +124,7 @@ class Mirror:
         return [name for name in linked if _version(self.source / name) != self._linked[name]]
 
     def clear(self) -> None:
-        """Leave only what the run has written, also after a start that was killed."""
+        """Remove the mirror, also one left by a killed launch, and keep what the run wrote."""
         if not self._journal.exists():
             return
         entries = []

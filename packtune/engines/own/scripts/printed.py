@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_LONGEST_LINE, _LONGEST_DICT, _MOST_BRACES = 2**20, 2**15, 16
+_LONGEST_DICT, _MOST_BRACES = 2**15, 16
 _ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 # An integer of any length becomes a float, if only an infinite one.
 _JSON = json.JSONDecoder(parse_int=float)
@@ -18,21 +18,8 @@ _JSON = json.JSONDecoder(parse_int=float)
 _WRAPPER = re.compile(r"(?i)tensor|\w*array|b?float\d*|u?int\d*")
 
 
-class Lines:
-    """Cuts a stream into whole lines. One that is longer than a MiB is dropped."""
-
-    def __init__(self) -> None:
-        self._rest = b""
-
-    def feed(self, data: bytes) -> list[bytes]:
-        """No data means that the stream has ended. A progress bar's return also ends a line."""
-        *lines, rest = (self._rest + (data or b"\n").replace(b"\r", b"\n")).split(b"\n")
-        self._rest = rest if len(rest) <= _LONGEST_LINE else b"-"
-        return lines
-
-
 class Printed(NamedTuple):
-    """A mapping, with the keys of nested ones joined by dots. Each number in it is a float."""
+    """A mapping that a script printed, with nested keys joined by dots and numbers as floats."""
 
     entries: dict[str, Any]
     is_json: bool
@@ -43,7 +30,7 @@ def without_colour(text: str) -> str:
 
 
 def mappings_in(line: str) -> Iterator[Printed]:
-    """Whatever text stands around them. Nothing in the line is evaluated."""
+    """Yield the JSON objects and Python dicts in a line of text. Nothing in it is evaluated."""
     start = 0
     for _ in range(_MOST_BRACES):
         if (start := line.find("{", start)) < 0:
@@ -75,7 +62,7 @@ def _dict_at(line: str, start: int) -> tuple[Printed, int] | None:
 
 
 def _value(node: ast.expr) -> Any:
-    """A mapping, a float or None. Anything else is given as its text."""
+    """Convert a parsed expression to a dict, a float or None. Anything else becomes its text."""
     match node:
         case ast.Dict(keys, values):
             pairs = zip(keys, values, strict=True)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from packtune.engines.own.reports import WITHDRAWN, BadReport, Report
+from packtune.engines.own.reports import WITHDRAWN, BadReport, Lines, Report
 from packtune.engines.own.scripts.event_files import EventFiles
-from packtune.engines.own.scripts.printed import Lines, mappings_in, without_colour
+from packtune.engines.own.scripts.printed import mappings_in, without_colour
 from packtune.errors import close_name, short_repr
 from packtune.secret_values import Mask
 
@@ -16,7 +16,7 @@ _MOST_NAMES, _MOST_LISTED, _MOST_STEPS = 200, 40, 1e18
 
 
 class Source(enum.IntEnum):
-    """Where a script reports. Of several that have a name, only the first of these counts."""
+    """The channels on which a script may report. If several carry a name, the first here wins."""
 
     JSON_OUTPUT = enum.auto()
     WANDB_LOG = enum.auto()
@@ -28,9 +28,9 @@ class Source(enum.IntEnum):
 
 
 class StepCount:
-    """Counts on where a script's steps begin again, as at each call of Stable-Baselines3's `learn`.
+    """Keeps a script's steps rising when its counter restarts, as at each SB3 `learn` call.
 
-    A smaller step back is of reports that came out of order.
+    A small step back is taken for a report that came out of order.
     """
 
     def __init__(self) -> None:
@@ -45,11 +45,11 @@ class StepCount:
 
 
 class ScriptReports:
-    """Turns a script's values of the `score` and the `metrics` into reports.
+    """Turns the `score` and `metrics` that a script prints or logs into `Report`s.
 
-    `seen` has every name that it wrote. It `is_reporting` once any came as a JSON line or a scalar,
-    whereas a printed dict may be only its config. `has_steps` is false where it gives its scores
-    none, so that calls of `wandb.log` stand in for them.
+    `seen` has every name that it wrote. `is_reporting` is set by the first JSON line or TensorBoard
+    scalar; a printed dict may be only its config. `has_steps` is false where its scores come
+    without steps, so that the calls of `wandb.log` are counted instead.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class ScriptReports:
             yield Report(steps if score is None else self._count.total(steps), score, metrics)
 
     def from_output(self, data: bytes, is_errors: bool = False) -> Iterator[Report]:
-        """From the next bytes of standard output, or of standard error."""
+        """Yield the reports in the next bytes of standard output, or of standard error."""
         for raw in self._lines[is_errors].feed(data):
             line = without_colour(raw.decode(errors="replace")).strip()
             for entries, is_json in mappings_in(line):
@@ -135,7 +135,7 @@ class ScriptReports:
     def from_wandb(
         self, call: str, steps: float | None, calls: int, values: dict[str, Any], new: list[str]
     ) -> Iterator[Report]:
-        """From a message of `startup/_packtune_wandb.py`."""
+        """Yield the report in a logging call that `startup/_packtune_wandb.py` has passed on."""
         source = Source.WANDB_LOG if call == "wandb.log" else Source.WANDB_SUMMARY
         if len(self.seen) < _MOST_NAMES:
             self.seen |= dict.fromkeys(new)
@@ -148,7 +148,11 @@ class ScriptReports:
             self.has_steps = given is not None
 
     def from_files(self, is_last: bool) -> Iterator[Report]:
-        """Raises BadReport also for a faulty line of JSON, where no other source may mend it."""
+        """Yield the reports in new TensorBoard events.
+
+        It also raises BadReport for an earlier faulty JSON line, once no other source can give the
+        score.
+        """
         for _, steps, values, _ in self._events.read(is_last):
             yield from self._report(Source.TENSORBOARD, steps, values)
         source = self._sources.get(self._score)
@@ -157,7 +161,7 @@ class ScriptReports:
             raise BadReport(self._faulty_json)
 
     def never_reported(self, name: str) -> str:
-        """What the script wrote in place of a name."""
+        """The error message for a name that never came, with those that the script did write."""
         seen = sorted(self.seen.keys() - {name})
         parts = [f"the command never reported '{name}'", *filter(None, [self._faults.get(name)])]
         if seen:
@@ -173,6 +177,6 @@ class ScriptReports:
 
 
 def _mention_of(name: str) -> re.Pattern[str]:
-    """Finds a name before a number. Tables show only the part after its last slash."""
+    """A pattern for a name followed by a number. Tables print only what follows its last slash."""
     word = re.escape(name.rpartition("/")[2] or name)
     return re.compile(rf"(?<!\w){word}(?!\w)[^\n\d]{{0,40}}\d", re.IGNORECASE)

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from packtune.engines.own.processes import Chunk, Launch
-from packtune.engines.own.reports import BadReport, Report
+from packtune.engines.own.reports import BadReport, Lines, Report
 from packtune.engines.own.scripts import wandb_scripts
 from packtune.engines.own.scripts.files import CODE_SUFFIXES, ScriptFiles
 from packtune.engines.own.scripts.mirror import Mirror
-from packtune.engines.own.scripts.printed import Lines
 from packtune.engines.own.scripts.sources import ScriptReports
 from packtune.engines.own.trainer import ProcessTrainer
 from packtune.engines.own.variables import STARTUP, device_name, trainer_variables
@@ -33,10 +32,11 @@ _CONFIG_NAME = ("--config-name", "-cn")
 
 
 class ScriptTrainer(ProcessTrainer):
-    """The modules in `startup/` read its request in the script's processes, and send messages.
+    """Runs a spec's `script` for one run.
 
-    `only_in_config` are the searched parameters that no argument holds. Without `has_overrides`,
-    no argument is taken for an override of Hydra's.
+    It writes a request file for the hooks in `startup/`, which run inside the script and send
+    messages back. `only_in_config` are the searched parameters that reach the script only through
+    `wandb.config`. `has_overrides` writes `name=value` arguments in Hydra's syntax.
     """
 
     subject = "the command"
@@ -89,7 +89,10 @@ class ScriptTrainer(ProcessTrainer):
         return Launch(command, variables | {"PWD": str(folder)}, folder)
 
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What fills each placeholder, and the settings. A file that has a secret is temporary."""
+        """Return each placeholder's value and the script's settings, and write any that are files.
+
+        Where the run has a secret, those files go into the temporary folder.
+        """
         run, own, template = self.run, resolved(self.params.for_trainer), self._script.settings
         home = self.scratch if self.mask else self.work.files.parent
         values: dict[str, Any] = {
@@ -128,14 +131,17 @@ class ScriptTrainer(ProcessTrainer):
         (self.scratch / "request.json").write_text(json.dumps(request, default=str))
 
     def _seen_at(self, path: Path) -> Path:
-        """Where the run sees one of the user's files or folders."""
+        """The path of a user's file as the script sees it: in the mirror, if that has it."""
         root, path = self._files.root, Path(os.path.normpath(path))
         return (
             self.work.files / path.relative_to(root) if root and path.is_relative_to(root) else path
         )
 
     def _located(self, argument: str, before: str | None) -> str:
-        """With the full path of a file of the user's, unless its relative name leads to it."""
+        """Rewrite an argument that names a user's file, so that it is found from the run's folder.
+
+        It also records the hash of a code file. `before` is the previous argument.
+        """
         if not (found := self._files.find(argument)):
             return argument
         name, home = found
@@ -193,7 +199,7 @@ class ScriptTrainer(ProcessTrainer):
         return self._source.never_reported(name or self._script.score)
 
     def advice_on_exit(self) -> str | None:
-        """Where the script lacks a file that lies beside the spec, the key that shows it those."""
+        """Suggest `script.cwd` if the script crashed for lack of a file beside the spec."""
         last = "".join(self._log.last_lines(1))
         name = last.rpartition(": ")[2].strip("'\"").removeprefix(f"{self.work.files}/")
         is_beside = not os.path.isabs(name) and os.path.exists(self._files.folder / name)
@@ -210,7 +216,7 @@ class ScriptTrainer(ProcessTrainer):
 
 
 def _message(line: bytes) -> list[Any]:
-    """One that a kill or a full disk has cut short is empty."""
+    """Parse one message from the script's hooks. One that was cut short gives an empty kind."""
     try:
         return list(json.loads(line))
     except ValueError:

@@ -1,4 +1,7 @@
-"""The trial's side of a script that uses wandb. `startup/_packtune_wandb.py` is the script's."""
+"""Sets up W&B for a script, and checks that it reads its parameters from `wandb.config`.
+
+This runs in the trial. `startup/_packtune_wandb.py` is the part that runs in the script.
+"""
 
 import os
 import shutil
@@ -30,7 +33,7 @@ def with_wandb_variables(variables: Mapping[str, str], folder: Path) -> dict[str
 
 
 def keep_files_without_secrets(scratch: Path, folder: Path, mask: Mask) -> None:
-    """W&B's own files hold a run's config and arguments. A model in `run.dir` is worth keeping."""
+    """Move the files that a script saved in W&B's `run.dir` to its folder, if free of secrets."""
     for run in (each for each in scratch.glob("wandb/*") if not each.is_symlink()):
         for path in run.glob("files/**/*"):
             if path.is_file() and not path.is_symlink():
@@ -43,7 +46,7 @@ def keep_files_without_secrets(scratch: Path, folder: Path, mask: Mask) -> None:
 
 
 class ConfigReads:
-    """Finds the parameters that could reach a run only through `wandb.config`, and did not.
+    """Tracks which parameters a script reads from `wandb.config`, to catch those it ignores.
 
     `template` is `script.settings`.
     """
@@ -64,9 +67,9 @@ class ConfigReads:
         return [name for name, keys in self._keys.items() if not keys & self._read]
 
     def fault(self, is_in_code: Callable[[str], bool]) -> str | None:
-        """A script may well skip one parameter for another's value, as `momentum` under Adam.
+        """An error message if the script reads no parameter, or does not know an unread one's name.
 
-        But it is a fault where it reads none of them, or does not know one's name.
+        Merely skipping one is no error: a script may well ignore `momentum` under Adam.
         """
         known = self._defaults or set()
         for name in self.unread:

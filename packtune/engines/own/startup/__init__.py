@@ -1,1 +1,1 @@
-"""A folder for the import path of a trainer. Python runs its sitecustomize at each start."""
+"""Hooks for a user's trainer. This folder is put on its PYTHONPATH, so sitecustomize runs first."""

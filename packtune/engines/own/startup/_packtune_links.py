@@ -40,7 +40,7 @@ class Links:
                 self._make_own(arguments[place], only_folders_above=True)
 
     def guard_torch_save(self, torch: Any) -> None:
-        """It opens its file in C++, which raises no event."""
+        """Wrap `torch.save`, which opens its file in C++ and so raises no audit event."""
         save = torch.save
 
         @functools.wraps(save)

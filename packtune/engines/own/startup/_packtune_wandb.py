@@ -15,7 +15,7 @@ Send = Callable[..., None]
 
 
 def take_over(request: dict[str, Any], send: Send, wandb: Any) -> None:
-    """`wandb` may also be a folder or a module of the user's that has this name."""
+    """Patch the imported `wandb` module. A user's module that only has its name is left alone."""
     if not hasattr(wandb, "sdk"):
         return
     config, log, init = _Config(request, send), _Log(request, send), wandb.init
@@ -73,7 +73,7 @@ def _call_before(kind: type, name: str, first: Callable[..., None]) -> None:
 
 
 class _Config:
-    """Locks the settings in a run's config, as a sweep does, and says which the script reads.
+    """Puts a run's settings into `wandb.config`, and tells the trial which the script reads.
 
     The seed goes only to a script that has one there or asks for one, since another may pass its
     whole config on as keywords.
@@ -111,7 +111,7 @@ class _Config:
 
 
 def _is_called_by_script() -> bool:
-    """False also where the script only prints its config, or writes to it."""
+    """Whether the script itself is reading its config, and not printing or writing it, or wandb."""
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__name__") in (__name__, "wandb.sdk.wandb_config"):
         name = frame.f_code.co_name
@@ -122,7 +122,7 @@ def _is_called_by_script() -> bool:
 
 
 def _with_whole_numbers(value: Any, default: Any) -> Any:
-    """YAML reads 1e6 as a float. W&B's agent gives an integer, and scripts count on that."""
+    """Turn whole floats such as 1e6 into integers, as W&B does, unless the default is a float."""
     if isinstance(value, dict):
         defaults = default if isinstance(default, dict) else {}
         return {key: _with_whole_numbers(each, defaults.get(key)) for key, each in value.items()}
@@ -131,10 +131,10 @@ def _with_whole_numbers(value: Any, default: Any) -> Any:
 
 
 class _Log:
-    """Sends the values that the trial wants with their steps, and each other name once.
+    """Sends the trial the score and metrics that a script logs, and each other name once.
 
-    The steps are the first of: the key that the spec names, the score's `step_metric`, `step=`,
-    the key `steps`, and the number of calls.
+    The steps are the first of: the key that the spec names, the score's `step_metric`, `step=`, the
+    key `steps`, and the number of calls.
     """
 
     def __init__(self, request: dict[str, Any], send: Send) -> None:
@@ -182,7 +182,7 @@ def _flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _plain(value: Any) -> Any:
-    """A number, None, or the name of a type that is neither."""
+    """Convert a logged value to a float. For one that is no number, return its type's name."""
     if value is None or isinstance(value, str):
         return None if value is None else "str"
     try:

@@ -17,7 +17,7 @@ from typing import Any
 
 
 class _AfterImport:
-    """Finds a module as the other finders would, and hands it to `then` once it has run."""
+    """An import hook that calls `then` with a module, right after that module has been imported."""
 
     def __init__(self, name: str, then: Callable[[Any], None]) -> None:
         self._name, self._then, self._is_asking = name, then, False
@@ -54,7 +54,7 @@ def _cap_at_first_use(fraction: float, torch: Any) -> None:
 
 
 def _serve_script(scratch: str) -> None:
-    """Do what the trial's request says, and send it messages as lines of JSON."""
+    """Install the hooks that the trial's request asks for. They send it lines of JSON."""
     import json
 
     with open(os.path.join(scratch, "request.json"), encoding="utf-8") as file:
