@@ -3,9 +3,11 @@
 import functools
 import shlex
 import sys
-from typing import Annotated, TextIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
+from typer.core import TyperCommand
 
 from packtune.analysis.display import printable
 from packtune.cli.options import (
@@ -18,10 +20,46 @@ from packtune.cli.options import (
     note,
 )
 
+if TYPE_CHECKING:
+    from packtune.cluster.launchers.base import Launcher
+
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id that submit printed.")]
 JobsAddress = Annotated[
-    str, typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The Ray Jobs server.")
+    str | None,
+    typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The Ray Jobs server."),
 ]
+
+
+class _SubmitCommand(TyperCommand):
+    """Takes `--NAME` and that launcher's own flags off the command line, into `ctx.meta`.
+
+    They are not declared as options, since `packtune --help` would then import every launcher.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from packtune.cluster.launchers.registry import DEFAULT_LAUNCHER, LAUNCHERS
+
+        usages = (f"--{name}: {each.usage}" for name, each in LAUNCHERS.items())
+        self.epilog = "\n\n".join(usages) or None
+        end = args.index("--") if "--" in args else len(args)
+        name = next((name for name in LAUNCHERS if f"--{name}" in args[:end]), None)
+        launcher = LAUNCHERS[name] if name else DEFAULT_LAUNCHER
+        ctx.meta.update(launcher=launcher, flags=[f for f in launcher.flags if f in args[:end]])
+        if name:
+            ctx.meta["arguments"], own = args[end + 1 :], (f"--{name}", *launcher.flags)
+            args = [each for each in args[:end] if each not in own]
+        return super().parse_args(ctx, args)
+
+
+def _launcher(ctx: typer.Context) -> "Launcher":
+    """The launcher that `submit` was asked for, or that the command's job belongs to."""
+    from packtune.cluster.launchers.registry import launcher_of
+
+    launcher: type[Launcher] = ctx.meta.get("launcher") or launcher_of(ctx.params["job"])
+    for name in launcher.required:
+        if ctx.params.get(name, "") is None:
+            ctx.fail(f"Missing option '--{name}'.")
+    return launcher(ctx.params["address"] or "")
 
 
 def _show_output(text: str, file: TextIO | None = None) -> None:
@@ -29,15 +67,16 @@ def _show_output(text: str, file: TextIO | None = None) -> None:
 
 
 def submit(
+    ctx: typer.Context,
     spec: SpecFile,
-    address: JobsAddress,
+    address: JobsAddress = None,
     out: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="DIR",
             help="The sweep folder: a path that all nodes share, or a URI such as s3://bucket/dir.",
         ),
-    ],
+    ] = None,
     overrides: Overrides = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="Show the job's output, and exit with its status.")
@@ -59,59 +98,68 @@ def submit(
 ) -> None:
     """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
     from packtune.cluster.connection import RayOptions
-    from packtune.cluster.launchers.ray_jobs import JobsClient, check_destination, job_variables
+    from packtune.cluster.launchers.base import Submission, job_variables
     from packtune.sweeps.preparation.preparing import prepare
 
-    prepared, variables = prepare(spec, overrides or ()), job_variables(env or ())
-    check_destination(out)
-    simulated = RayOptions(simulate_gpus=simulate_gpus).simulate_gpus
-    options = {"out": out, "simulate_gpus": simulated, "retry_failed": retry_failed}
-    options |= {"accept_code_change": accept_code_change, "trust": trust}
-    client = JobsClient(address)
-    job = client.submit(prepared.spec, options, pip or (), variables, note)
+    launcher, prepared = _launcher(ctx), prepare(spec, overrides or ())
+    submission = Submission(
+        prepared.spec,
+        prepared.plan,
+        str(Path("results", Path(spec).stem).absolute()) if out is None else out,
+        run_options={
+            "simulate_gpus": RayOptions(simulate_gpus=simulate_gpus).simulate_gpus,
+            "retry_failed": retry_failed,
+            "accept_code_change": accept_code_change,
+            "trust": trust,
+        },
+        pip=pip or (),
+        variables=job_variables(env or ()),
+        flags=ctx.meta["flags"],
+        arguments=ctx.meta.get("arguments", ()),
+    )
+    if (job := launcher.submit(submission, note)) is None:
+        return
     print(job, flush=True)
     if wait:
         try:
-            client.follow(job, functools.partial(_show_output, file=sys.stderr))
+            launcher.follow(job, functools.partial(_show_output, file=sys.stderr))
         except KeyboardInterrupt:
-            command = shlex.join(["packtune", "stop", job, "--address", address])
+            where = ["--address", address] if address else []
+            command = shlex.join(["packtune", "stop", job, *where])
             print(f"The job goes on. To stop it:\n  {command}", file=sys.stderr)
             raise typer.Exit(130) from None
-        raise typer.Exit(client.exit_status(job))
+        raise typer.Exit(launcher.exit_status(job))
 
 
-def status(job: JobId, address: JobsAddress) -> None:
+def status(ctx: typer.Context, job: JobId, address: JobsAddress = None) -> None:
     """Show a job's progress and its best config so far.
 
     Also shows what its queued trials are waiting for.
     """
-    from packtune.cluster.launchers.ray_jobs import JobsClient
-
-    print(printable(JobsClient(address).status(job), keep="\n"))
+    print(printable(_launcher(ctx).status(job), keep="\n"))
 
 
 def logs(
+    ctx: typer.Context,
     job: JobId,
-    address: JobsAddress,
+    address: JobsAddress = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep printing until the job ends.")
     ] = False,
 ) -> None:
     """Print a job's output."""
-    from packtune.cluster.launchers.ray_jobs import JobsClient
-
-    client = JobsClient(address)
     if follow:
-        client.follow(job, _show_output)
+        _launcher(ctx).follow(job, _show_output)
     else:
-        _show_output(client.logs(job))
+        _show_output(_launcher(ctx).logs(job))
 
 
-def stop(job: JobId, address: JobsAddress) -> None:
+def stop(ctx: typer.Context, job: JobId, address: JobsAddress = None) -> None:
     """Stop a job cleanly. Submitting the same sweep again resumes it."""
-    from packtune.cluster.launchers.ray_jobs import JobsClient
-
-    JobsClient(address).stop(job)
+    _launcher(ctx).stop(job)
 
 
-COMMANDS = (submit, status, logs, stop)
+def add_to(app: typer.Typer) -> None:
+    app.command(cls=_SubmitCommand)(submit)
+    for command in (status, logs, stop):
+        app.command()(command)

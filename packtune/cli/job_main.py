@@ -1,4 +1,4 @@
-"""The entry point of a sweep's Ray Job. It starts in the folder that `submit` uploaded."""
+"""The driver of a submitted sweep. A launcher starts it in the folder that holds its request."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from packtune.cli.frontend import TERMINAL
 from packtune.cli.outcome import exit_status, report_and_judge
 from packtune.cluster.connection import RayOptions
-from packtune.cluster.launchers.ray_jobs import REQUEST
+from packtune.cluster.launchers.base import REQUEST
 from packtune.output import own_process
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.store.files.ownership import FolderKey
@@ -17,13 +17,13 @@ from packtune.sweeps.driver import run_sweep
 
 
 def main() -> int:
-    """Run the submitted sweep on the cluster, and return the job's exit status."""
+    """Run the submitted sweep, and return the job's exit status."""
     request = json.loads(Path(REQUEST).read_text())
     reader = SpecReader(request["spec"])
-    # Relative, since each node unpacks the upload in a place of its own.
+    # Relative in a Ray Job, since each node unpacks the upload in a place of its own.
     reader.spec = dataclasses.replace(reader.spec, folder=Path(request["folder"]))
     ray_options = RayOptions(
-        simulate_gpus=request["simulate_gpus"], address="auto", origin=request["origin"]
+        simulate_gpus=request["simulate_gpus"], address=request["address"], origin=request["origin"]
     )
     folder = Folder(request["out"])
     folder.key = FolderKey(**request["key"])

@@ -327,8 +327,7 @@ def export(
         note(remark)
 
 
-for _command in job_commands.COMMANDS:
-    app.command()(_command)
+job_commands.add_to(app)
 
 
 def main() -> None:

@@ -38,8 +38,8 @@ class RayOptions:
 
     On a Ray that packtune does not start, `simulate_gpus` says that its GPUs are logical.
 
-    `origin` is set only in a Ray Job, whose code has already been uploaded. It is the spec's folder
-    on the machine that submitted the job.
+    `origin` is set only in a submitted job, whose code the nodes have already. It is the spec's
+    folder on the machine that submitted the job.
     """
 
     cpus: int | None = None

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import packtune
 from packtune.analysis.display import first_few
+from packtune.child_processes import IMPORT_ROOT
 from packtune.engines.own.scripts.files import CODE_SUFFIXES
 from packtune.errors import BadInput
 from packtune.hyperparameters.values import MIB, format_size
@@ -97,10 +97,10 @@ def staged(spec: Spec, say: Callable[[str], None] = lambda _: None) -> Iterator[
     """
     root, files = user_files(spec, say)
     with tempfile.TemporaryDirectory(prefix="packtune-upload-") as scratch:
-        upload, ours = Path(scratch), Path(packtune.__file__).parent.parent
+        upload = Path(scratch)
         for package in OUR_PACKAGES:
             skipped = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ours / package, upload / package, ignore=skipped)
+            shutil.copytree(IMPORT_ROOT / package, upload / package, ignore=skipped)
         inside = "user" / spec.folder.relative_to(root)
         # The spec's own folder must exist for a path such as ../envs/maze.py to lead anywhere.
         (upload / inside).mkdir(parents=True)

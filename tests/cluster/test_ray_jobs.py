@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from packtune.cluster.launchers.ray_jobs import JobsClient, job_variables
+from packtune.cluster.launchers.base import job_variables
+from packtune.cluster.launchers.ray_jobs import RayJobs
 from packtune.errors import BadInput
 
 pytestmark = pytest.mark.slow
@@ -38,19 +39,19 @@ def jobs_server(log, **job):
 def test_the_given_address_outranks_rays_variables(monkeypatch, variable):
     with jobs_server("ours") as ours, jobs_server("another") as another:
         monkeypatch.setenv(variable, another)
-        assert JobsClient(ours).logs("job") == "ours"
+        assert RayJobs(ours).logs("job") == "ours"
 
 
 @pytest.mark.parametrize("log", ["", REASON, "[  10 s] runs: 1 running\n"])
 def test_rays_reason_for_a_failure_is_shown_once(log):
     with jobs_server(log, message=REASON) as address:
-        client = JobsClient(address)
+        client = RayJobs(address)
         assert [client.logs("job").count(REASON), client.status("job").count(REASON)] == [1, 1]
 
 
 def test_a_driver_that_exited_has_given_its_own_reason():
     with jobs_server("bad input", message="Job failed: bad input", driver_exit_code=2) as address:
-        assert JobsClient(address).logs("job") == "bad input"
+        assert RayJobs(address).logs("job") == "bad input"
 
 
 def test_a_value_that_is_not_utf8_is_refused():

@@ -1,7 +1,7 @@
 """Ends what is left of an embedded Ray once its driver is gone, and removes its scratch folder.
 
 After a SIGKILL of the driver, Ray's agents would spend a minute trying to report it. This runs as
-a script of its own, and knows that the driver has gone when its standard input closes.
+a program of its own, and knows that the driver has gone when its standard input closes.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-# It kills a script's processes once their trial has gone, also those that began a moment ago.
+# A trainer's guard is spared: it must first kill the trainer's processes, which it knows better.
 _GUARD = os.path.join("engines", "own", "guard.py")
 
 

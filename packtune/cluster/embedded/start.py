@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from packtune import ray_compat
-from packtune.child_processes import hash_seed_variables
+from packtune.child_processes import hash_seed_variables, start_module
 from packtune.cluster.embedded import cleanup
 from packtune.hyperparameters.values import GIB
 from packtune.process_state import collection_paused, environment
@@ -60,9 +60,7 @@ def embedded_ray(machine: Node, needed_later: Sequence[str] = ()) -> Iterator[No
     scratch = tempfile.mkdtemp(
         prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
     )
-    # -P keeps this package's folder off the script's import path.
-    watcher = [sys.executable, "-P", cleanup.__file__, scratch]
-    watching = subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
+    watching = start_module(cleanup.__name__, scratch, stdin=subprocess.PIPE)
     with watching, environment(settings), private_start():
         import ray
 

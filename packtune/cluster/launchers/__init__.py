@@ -1,1 +1,1 @@
-"""Where the driver runs, and how Ray comes up for it."""
+"""Runs a sweep as a job elsewhere. base.py has the contract, and registry.py the launchers."""

@@ -1,31 +1,27 @@
-"""Submits a sweep as a Ray Job, and follows or stops it, through Ray's Jobs server."""
+"""The default launcher: it runs a sweep as a Ray Job, through a cluster's Jobs server."""
 
 import asyncio
 import contextlib
-import json
+import functools
 import logging
 import os
 import re
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from packtune.child_processes import users_hash_seed
 from packtune.cluster.connection import WRONG_TOKEN
+from packtune.cluster.launchers.base import JOB_MODULE, Launcher, Submission
 from packtune.cluster.upload import staged
 from packtune.errors import BadInput, describe_error, short_repr
 from packtune.process_state import environment
 from packtune.provenance.versions import versions
 from packtune.ray_compat import jobs_server_ray_version, literal_in_runtime_env
-from packtune.search_spaces.schema.spec import Spec
-from packtune.store.files.ownership import FolderKey
 from packtune.store.files.storage import Storage
 
-REQUEST = "request.json"
-# No user input enters this shell command: all that a user chose travels in REQUEST, as data.
-_ENTRYPOINT = "exec python -u -m packtune.cli.job_main"
 # Ray would otherwise kill a stopped job after three seconds, before its runs are saved.
 _CLEAN_STOP = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
 _PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
@@ -33,29 +29,7 @@ _PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
 _KEPT_CHUNKS = 1000
 
 
-def job_variables(settings: Sequence[str]) -> dict[str, str]:
-    """Parse the `--env` options into the job's environment variables.
-
-    Each is NAME=VALUE, or a bare NAME, which takes this process's value and so keeps it off the
-    command line.
-    """
-    variables = {}
-    for setting in settings:
-        name, equals, value = setting.partition("=")
-        if not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise BadInput("--env takes NAME or NAME=VALUE, with a name of letters, digits and _")
-        if not equals and name not in os.environ:
-            raise BadInput(f"--env {name}: that variable is not set here")
-        variables[name] = value if equals else os.environ[name]
-        # Python holds each such byte as a lone surrogate, on which Ray's workers crash.
-        if re.search(r"[\ud800-\udfff]", variables[name]):
-            raise BadInput(
-                f"--env {name}: Ray can pass only UTF-8; encode the value, say in base64"
-            )
-    return variables
-
-
-def check_destination(out: str) -> None:
+def _check_destination(out: str) -> None:
     """Raise BadInput unless `out` will outlast the job: an absolute path or a storage URI."""
     if "://" in out:
         Storage.check_uri(out)
@@ -76,22 +50,26 @@ def _missing_reason(info: Any, log: str) -> str:
     return "" if reason in log else f"{reason}\n"
 
 
-class JobsClient:
-    """Talks to a Ray Jobs server for `packtune submit`, `status`, `logs` and `stop`."""
+class RayJobs(Launcher):
+    """Runs the driver on a running Ray cluster. `address` is the URL of its Jobs server."""
 
-    def __init__(self, address: str) -> None:
+    required = ("address", "out")
+
+    @functools.cached_property
+    def _connection(self) -> tuple[Any, str]:
+        """Ray's client for the server, and the version of Ray that runs there."""
+        address = self.address
         if not re.fullmatch(r"https?://[^@\s]+", address):
             raise BadInput("--address takes the Jobs server's URL, such as http://127.0.0.1:8265")
         import ray
         from ray.job_submission import JobSubmissionClient
 
         logging.getLogger("ray").setLevel(logging.ERROR)
-        self.address = address.rstrip("/")
         try:
             # Ray's client prefers this variable, and then RAY_ADDRESS, to its argument.
-            with environment({"RAY_API_SERVER_ADDRESS": self.address}):
-                self._client: Any = JobSubmissionClient(self.address)
-            self._version = jobs_server_ray_version(self._client)
+            with environment({"RAY_API_SERVER_ADDRESS": address.rstrip("/")}):
+                client = JobSubmissionClient(address.rstrip("/"))
+            return client, jobs_server_ray_version(client)
         except ray.exceptions.AuthenticationError:
             raise BadInput(f"the Jobs server at {address} {WRONG_TOKEN}") from None
         except OSError:
@@ -101,36 +79,22 @@ class JobsClient:
             reason = "install packtune[cluster]" if missing else describe_error(error)
             raise BadInput(f"cannot use the Jobs server at {address}: {reason}") from None
 
-    def submit(
-        self,
-        spec: Spec,
-        options: dict[str, Any],
-        pip: Sequence[str],
-        variables: dict[str, str],
-        say: Callable[[str], None],
-    ) -> str:
-        """Upload the sweep's code and start it as a job. Returns the job's id.
-
-        `options` are the job's `out`, `simulate_gpus`, `retry_failed`, `accept_code_change` and
-        `trust`. The job signs its folder with a key of ours, so that it counts as the user's own.
-        """
-        ours = versions()["ray"]
-        if self._version.split(".")[:2] != ours.split(".")[:2]:
-            raise BadInput(f"the cluster runs Ray {self._version}, and packtune needs Ray {ours}")
-        with staged(spec, say) as (upload, folder):
-            request = {"spec": spec.written(), "folder": str(folder), "origin": str(spec.folder)}
-            request["key"] = vars(FolderKey.for_new_folder(options["out"].rstrip("/")))
-            (upload / REQUEST).write_text(json.dumps(request | options))
-            variables = users_hash_seed() | variables
-            literal = {name: literal_in_runtime_env(value) for name, value in variables.items()}
+    def submit(self, submission: Submission, say: Callable[[str], None]) -> str:
+        """Upload packtune and the user's code, and start the driver in that upload."""
+        _check_destination(submission.out)
+        (client, theirs), ours = self._connection, versions()["ray"]
+        if theirs.split(".")[:2] != ours.split(".")[:2]:
+            raise BadInput(f"the cluster runs Ray {theirs}, and packtune needs Ray {ours}")
+        variables, pip = {**users_hash_seed(), **submission.variables}, list(submission.pip)
+        literal = {name: literal_in_runtime_env(value) for name, value in variables.items()}
+        with staged(submission.spec, say) as (upload, spec_folder):
+            submission.write_request(upload, spec_folder, "auto")
             runtime_env = {"working_dir": str(upload), "env_vars": _CLEAN_STOP | literal}
-            return str(
-                self._client.submit_job(
-                    entrypoint=_ENTRYPOINT,
-                    submission_id=f"packtune-{uuid.uuid4().hex[:10]}",
-                    runtime_env=runtime_env | ({"pip": list(pip)} if pip else {}),
-                    metadata={"name": spec.name, "out": options["out"]},
-                )
+            return client.submit_job(
+                entrypoint=f"exec python -u -m {JOB_MODULE}",
+                submission_id=f"packtune-{uuid.uuid4().hex[:10]}",
+                runtime_env=runtime_env | ({"pip": pip} if pip else {}),
+                metadata={"name": submission.spec.name, "out": submission.out},
             )
 
     @contextlib.contextmanager
@@ -153,8 +117,9 @@ class JobsClient:
             raise BadInput(f"the Jobs server at {self.address} {reason}") from None
 
     def _ask(self, method: str, job: str) -> Any:
+        client, _ = self._connection
         with self._errors_as_messages(job):
-            return getattr(self._client, method)(job)
+            return getattr(client, method)(job)
 
     def logs(self, job: str) -> str:
         """The job's output, and Ray's reason if the job failed outside our code."""
@@ -162,11 +127,10 @@ class JobsClient:
         return log + _missing_reason(self._ask("get_job_info", job), log)
 
     def follow(self, job: str, show: Callable[[str], None]) -> None:
-        """Pass the job's output to `show` as it comes, until the job has ended."""
         latest: deque[str] = deque(maxlen=_KEPT_CHUNKS)
 
         async def tail() -> None:
-            async for text in self._client.tail_job_logs(job):
+            async for text in self._connection[0].tail_job_logs(job):
                 latest.append(text)
                 show(text)
 
@@ -182,7 +146,6 @@ class JobsClient:
             time.sleep(0.5)
 
     def exit_status(self, job: str) -> int:
-        """The exit status of an ended job, as `packtune run` would have given it."""
         info = self._ask("get_job_info", job)
         if info.status == "STOPPED":
             return 130
@@ -191,10 +154,7 @@ class JobsClient:
         return 2 if info.driver_exit_code == 2 else 1
 
     def status(self, job: str) -> str:
-        """Describe the job's state, with its latest progress or how it ended.
-
-        Read from the log, because the sweep folder may be out of this machine's reach.
-        """
+        """Progress is read from the log, because the sweep folder may be out of reach."""
         info, log = self._ask("get_job_info", job), self.logs(job)
         about = f"{info.metadata.get('name')} -> {info.metadata.get('out')}"
         starts = [found.start() for found in _PROGRESS.finditer(log)]
@@ -202,6 +162,5 @@ class JobsClient:
         return f"{job}: {str(info.status).lower()}; {about}\n{latest}".rstrip()
 
     def stop(self, job: str) -> None:
-        """Stop a job, and wait until it has saved its runs and ended."""
         self._ask("stop_job", job)
         self._wait_for_end(job)

@@ -1,7 +1,8 @@
 """Kills every process of a trainer once its standard input closes, as when the trial has died.
 
-It runs as a script in the trainer's process group. Its argument is the run's scratch folder, which
-the trainer's processes also have in a variable. That finds those which have left the group.
+It leads the trainer's process group. Its argument is the run's scratch folder, which the trainer's
+processes also have in a variable, so that those which have left the group can be found. It starts
+once for each run, and so imports nothing of packtune.
 """
 
 import contextlib

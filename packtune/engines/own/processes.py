@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
+from packtune.child_processes import end_child
 from packtune.engines.own import guard
 from packtune.engines.own.scripts.printed import without_colour
 from packtune.hyperparameters.values import KIB, MIB
@@ -25,7 +26,10 @@ REPORT_PIPE = "PACKTUNE_REPORT_PIPE"
 
 
 class Launch(NamedTuple):
-    """With `has_report_pipe`, reports come through the pipe that REPORT_PIPE names."""
+    """How to start a trainer's process.
+
+    With `has_report_pipe` it reports through the pipe that REPORT_PIPE names, and else by printing.
+    """
 
     command: Sequence[str]
     variables: Mapping[str, str]
@@ -112,7 +116,7 @@ class ProcessGroup:
         return self._process.poll()
 
     def read(self, seconds: float) -> Iterator[Chunk]:
-        """Wait this long for output, and log it. Yields that which may have reports."""
+        """Wait at most this long for output, and log it. Yields chunks that may hold reports."""
         if not self._streams.get_map():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)
@@ -129,7 +133,7 @@ class ProcessGroup:
                 yield Chunk(data, is_errors)
 
     def end(self) -> Iterator[Chunk]:
-        """Ask the group to end, kill it once the command has or is late, and yield the rest."""
+        """Send SIGTERM, wait a while for the command, kill its group, and yield its last output."""
         deadline = time.monotonic() + _GRACE_SECONDS
         if self.status is None:
             os.killpg(self._guard.pid, signal.SIGTERM)
@@ -143,7 +147,7 @@ class ProcessGroup:
             yield from self.read(0.05)
 
     def _kill(self) -> None:
-        """The guard finds the processes that have left the group. Its output ends as it does."""
+        """Have the guard kill all of the command's processes, also those that left the group."""
         assert self._guard.stdin
         assert self._guard.stdout
         if self._guard.returncode is None:
@@ -151,10 +155,8 @@ class ProcessGroup:
                 with contextlib.suppress(BrokenPipeError), self._guard.stdin as request:
                     request.write(b".")
                 output.read()
-            # In case the command has killed the guard. Until it is reaped, its number is ours.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
-            self._guard.wait()
+            # In case the command has killed the guard.
+            end_child(self._guard)
 
     def host_memory(self) -> int:
         with contextlib.suppress(psutil.Error):

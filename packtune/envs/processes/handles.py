@@ -1,4 +1,4 @@
-"""Starts env processes, talks to them and ends them. process_main.py is the other side."""
+"""Starts env processes, talks to them and ends them. main.py is the other side."""
 
 import contextlib
 import multiprocessing
@@ -14,36 +14,38 @@ from typing import Any
 
 import numpy as np
 
-import packtune
-from packtune.child_processes import hash_seed_variables
-from packtune.envs.processes import main as process_main
-from packtune.envs.processes.main import IDLE, STATUS
-from packtune.envs.processes.shared_arrays import mapped, shared_file
+from packtune.child_processes import end_child, hash_seed_variables, start_module
+from packtune.envs.processes.shared_arrays import IDLE, STATUS, mapped, shared_file
 from packtune.envs.stepping.stalls import stall_reason, tick_seconds
 
 EXIT_SECONDS = 5.0
+_MAIN = "packtune.envs.processes.main"
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "RAY_ENABLE_AUTO_CONNECT": "0", "PYTHONUNBUFFERED": "1"}
 _CHECK_MILLISECONDS = 250
 
 
 class Ended(Exception):
-    """A process has died or been killed. `part` is the one that it was calling, or IDLE."""
+    """An env process has died or been killed. `part` is the part that it was in, or IDLE."""
 
     def __init__(self, part: int, reason: str) -> None:
         self.part, self.reason = part, reason
 
 
 class EnvProcess:
-    """One env process. `parts` gives the owner and the number of envs of each that it holds."""
+    """The trial's handle on one env process.
+
+    A *part* is the piece of a run's envs that one process holds. `parts` has the run's key and the
+    number of envs of each, by the part's number.
+    """
 
     def __init__(
         self,
-        launcher: "subprocess.Popen[bytes]",
+        server: "subprocess.Popen[bytes]",
         connection: Connection,
         status: np.void,
         stall_seconds: float,
     ) -> None:
-        self._launcher, self._connection = launcher, connection
+        self._server, self._connection = server, connection
         self._status, self._stall_seconds = status, stall_seconds
         self.parts: dict[int, tuple[str, int]] = {}
         self.has_ended = False
@@ -60,7 +62,7 @@ class EnvProcess:
             self._connection.send_bytes(pickle.dumps(message))
 
     def receive(self) -> list[Any]:
-        """Wait for the answers. An env that its own process cannot interrupt is killed with it."""
+        """Wait for the answers to `send`. Raises `Ended` if the process dies, or hangs for good."""
         patience = self._stall_seconds + 2 * tick_seconds(self._stall_seconds) + 1
         with contextlib.suppress(EOFError, OSError):
             while not self._answered.poll(_CHECK_MILLISECONDS):
@@ -77,9 +79,9 @@ class EnvProcess:
         return 0 if self._status["part"] == IDLE else time.monotonic() - self._status["since"]
 
     def _exit_code(self) -> int | None:
-        """A process ends with its launcher, which then leaves no code for it."""
-        launchers = self._launcher.poll()
-        return int(self._status["exit_code"]) if self._status["has_exited"] else launchers
+        """None while it runs. It dies with the fork server, whose exit code then stands in."""
+        servers = self._server.poll()
+        return int(self._status["exit_code"]) if self._status["has_exited"] else servers
 
     def _wait(self, seconds: float) -> int | None:
         until = time.monotonic() + seconds
@@ -101,8 +103,8 @@ class EnvProcess:
         return -signal.SIGKILL if code is None else code
 
 
-class Launcher:
-    """A Python that imports packtune once, and forks `count` env processes from that.
+class ForkServer:
+    """A process that imports packtune once, and then forks `count` env processes.
 
     Starting each by itself would take most of a second. The user's code is imported only after the
     fork, so the processes share none of its threads or connections.
@@ -112,17 +114,16 @@ class Launcher:
         layout = [((count,), STATUS)]
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
         descriptors = [each.fileno() for each in theirs]
-        variables = _ENVIRONMENT | hash_seed_variables() | {"PYTHONPATH": _python_path()}
         with shared_file(layout) as path:
             (statuses,) = mapped(path, layout)
             statuses["part"] = IDLE
-            # In a session of its own, so that Ctrl-C spares it.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", process_main.__name__, path, *map(str, descriptors)],
+            self._child = start_module(
+                _MAIN,
+                path,
+                *descriptors,
+                variables=_ENVIRONMENT | hash_seed_variables(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env=os.environ | variables,
-                start_new_session=True,
             )
             for connection in theirs:
                 connection.close()
@@ -145,13 +146,4 @@ class Launcher:
         until = time.monotonic() + EXIT_SECONDS
         for process in self.processes:
             process.end(until - time.monotonic())
-        self._child.kill()
-        self._child.wait()
-
-
-def _python_path() -> str:
-    """On a cluster, packtune itself may be an upload."""
-    ours = os.path.dirname(os.path.dirname(packtune.__file__))
-    inherited = os.environ.get("PYTHONPATH")
-    is_installed = os.path.basename(ours) in ("site-packages", "dist-packages")
-    return os.pathsep.join(filter(None, [None if is_installed else ours, inherited]))
+        end_child(self._child)

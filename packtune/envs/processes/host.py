@@ -14,9 +14,8 @@ import cloudpickle
 import numpy as np
 
 from packtune.envs.failures import EnvFailure, EnvsLost
-from packtune.envs.processes.handles import Ended, EnvProcess, Launcher
-from packtune.envs.processes.main import step_arrays
-from packtune.envs.processes.shared_arrays import mapped, shared_file
+from packtune.envs.processes.handles import Ended, EnvProcess, ForkServer
+from packtune.envs.processes.shared_arrays import mapped, shared_file, step_arrays
 from packtune.envs.stepping.hosts import Playing
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs, StepArrays
 from packtune.search_spaces.configs import RunEnv
@@ -84,7 +83,7 @@ class EnvProcesses:
 
     def __init__(self, env: RunEnv, count: int, stall_seconds: float) -> None:
         self._env, self._stall_seconds = env, stall_seconds
-        self._launchers: list[Launcher] = []
+        self._servers: list[ForkServer] = []
         self._processes: list[EnvProcess] = []
         self._part_numbers = itertools.count()
         self._endings: dict[EnvProcess, Ended] = {}
@@ -92,11 +91,11 @@ class EnvProcesses:
 
     def _start(self, count: int) -> None:
         try:
-            launcher = Launcher(cloudpickle.dumps(self._env), count, self._stall_seconds)
+            server = ForkServer(cloudpickle.dumps(self._env), count, self._stall_seconds)
         except Ended as ended:
             raise EnvFailure(f"{ended.reason} as it started; ray.log has the cause") from None
-        self._launchers.append(launcher)
-        self._processes += launcher.processes
+        self._servers.append(server)
+        self._processes += server.processes
 
     def open(
         self, owner: str, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None = None
@@ -173,5 +172,5 @@ class EnvProcesses:
             raise EnvsLost(others[0], at_fault)
 
     def close(self) -> None:
-        while self._launchers:
-            self._launchers.pop().close()
+        while self._servers:
+            self._servers.pop().close()

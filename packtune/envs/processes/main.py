@@ -5,11 +5,9 @@ A message is a list of calls, each as (part, method, arguments). The answer has 
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import pickle
-import signal
 import sys
 import time
 import warnings
@@ -19,26 +17,17 @@ from typing import Any
 
 import numpy as np
 
+from packtune.child_processes import end_with_parent, kill_group
 from packtune.envs.failures import EnvFailure
-from packtune.envs.processes.shared_arrays import Layout, mapped
+from packtune.envs.processes.shared_arrays import IDLE, STATUS, Layout, mapped, step_arrays
 from packtune.envs.stepping.hosts import InProcess, WatchedEnvs
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs, StepArrays
 from packtune.envs.stepping.stalls import StallWatch
 
-IDLE = -1
-STATUS = np.dtype(
-    [("part", "i8"), ("since", "f8"), ("pid", "i8"), ("exit_code", "i8"), ("has_exited", "i8")]
-)
-"""`part` is the one that is being called, or IDLE. A status can be read during a hang."""
-_PR_SET_PDEATHSIG = 1
-
-
-def step_arrays(arrays: Sequence[np.ndarray], wanted: EnvsWanted) -> StepArrays:
-    observations, outcomes, *info = arrays
-    return StepArrays(observations, outcomes, dict(zip(wanted.info, info, strict=True)))
-
 
 class _Parts:
+    """The parts of runs' envs that this process holds. The trial calls these methods by name."""
+
     def __init__(self, host: InProcess) -> None:
         self._host = host
         self.held: dict[int, tuple[WatchedEnvs, np.ndarray, StepArrays]] = {}
@@ -73,15 +62,9 @@ class _Parts:
             self.held.pop(part)[0].close()
 
 
-def _end_with_parent() -> None:
-    """An env that hangs would otherwise outlive a trial that is killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def serve(connection: Connection, status: np.void) -> None:
     """Answer calls until the trial closes the connection."""
-    _end_with_parent()
+    end_with_parent()
     os.setsid()
     # For an env that draws from numpy's global generator, which a fork leaves the same in all.
     np.random.seed()
@@ -101,9 +84,9 @@ def serve(connection: Connection, status: np.void) -> None:
             connection.send_bytes(pickle.dumps(answers))
 
 
-def launch(status_path: str, descriptors: list[int]) -> None:
-    """Fork a process for each connection. As each ends, so does all that it has started."""
-    _end_with_parent()
+def fork_and_wait(status_path: str, descriptors: list[int]) -> None:
+    """Fork an env process for each connection. When one ends, kill all that it has started."""
+    end_with_parent()
     (statuses,) = mapped(status_path, [((len(descriptors),), STATUS)])
     gc.freeze()  # The collector would copy every shared page.
     children = {}
@@ -119,12 +102,11 @@ def launch(status_path: str, descriptors: list[int]) -> None:
         status["pid"], children[pid] = pid, status
     while children:
         pid, how = os.wait()
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
+        kill_group(pid)
         status = children.pop(pid)
         status["exit_code"], status["has_exited"] = os.waitstatus_to_exitcode(how), True
     return None
 
 
 if __name__ == "__main__":
-    launch(sys.argv[1], [int(each) for each in sys.argv[2:]])
+    fork_and_wait(sys.argv[1], [int(each) for each in sys.argv[2:]])

@@ -9,8 +9,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from packtune.envs.stepping.run_envs import EnvsWanted, StepArrays
+
 Layout = Sequence[tuple[tuple[int, ...], np.dtype]]
 """The shape and dtype of each array."""
+IDLE = -1
+STATUS = np.dtype(
+    [("part", "i8"), ("since", "f8"), ("pid", "i8"), ("exit_code", "i8"), ("has_exited", "i8")]
+)
+"""An env process's status, readable during a hang. `part` is the one being called, or IDLE."""
 _CACHE_LINE = 64
 
 
@@ -31,7 +38,13 @@ def shared_file(layout: Layout) -> Iterator[str]:
 
 
 def mapped(path: str, layout: Layout) -> list[np.ndarray]:
+    """The arrays in a `shared_file`, as views of its memory."""
     with open(path, "r+b") as file:
         memory = mmap.mmap(file.fileno(), 0)
     places = zip(layout, _offsets(layout), strict=False)
     return [np.ndarray(shape, dtype, memory, offset) for (shape, dtype), offset in places]
+
+
+def step_arrays(arrays: Sequence[np.ndarray], wanted: EnvsWanted) -> StepArrays:
+    observations, outcomes, *info = arrays
+    return StepArrays(observations, outcomes, dict(zip(wanted.info, info, strict=True)))

@@ -2,16 +2,12 @@
 
 import contextlib
 import json
-import os
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 
-import packtune
+from packtune.child_processes import end_child, start_module
 from packtune.interop.trackers.tensorboard_runs import catch_up
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.folder import Folder
@@ -24,17 +20,12 @@ PATIENCE_SECONDS, _AFTER_ERROR_SECONDS = 20.0, 1.0
 
 
 class _SenderProcess:
+    """The process that sends runs to one tracker. It exits once its standard input closes."""
+
     def __init__(self, kind: str, spec: Spec, folder: Folder, log: Log) -> None:
-        ours = str(Path(packtune.__file__).absolute().parent.parent)
-        path = os.pathsep.join(filter(None, [ours, os.environ.get("PYTHONPATH")]))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MAIN],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log.fileno(),
-            env=os.environ | {"PYTHONPATH": path},
-            start_new_session=True,
-            encoding="utf-8",
+        pipe = subprocess.PIPE
+        self._process = start_module(
+            _MAIN, stdin=pipe, stdout=pipe, stderr=log.fileno(), encoding="utf-8"
         )
         mask = folder.mask
         self._tell(json.dumps([kind, folder.location, spec.name, mask.typed, mask.variables]))
@@ -61,7 +52,7 @@ class _SenderProcess:
             self._process.stdin.close()
 
     def wait(self) -> str:
-        """For as long as it gets on. Returns why it has not sent everything, or nothing."""
+        """Wait as long as it makes progress. Returns why it has not sent everything, or ''."""
         while self._listener.is_alive():
             patience = _AFTER_ERROR_SECONDS if self._error else PATIENCE_SECONDS
             if time.monotonic() > self._heard + patience:
@@ -70,9 +61,7 @@ class _SenderProcess:
         return self._error or ("its process ended; see ray.log" if self._process.wait() else "")
 
     def kill(self) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        end_child(self._process)
 
 
 @contextlib.contextmanager
