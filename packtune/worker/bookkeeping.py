@@ -1,23 +1,38 @@
 """Enters each iteration in the runs' records, and finds the runs that have ended."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from packtune.engines.trainer import IterationResult, Outcome, Restart, RunEnd, RunFailure
+from packtune.engines.table import IterationTable
+from packtune.engines.trainer import (
+    Evaluated,
+    IterationResult,
+    Outcome,
+    Restart,
+    RunEnd,
+    RunFailure,
+)
 from packtune.envs.inspection.metric_checks import never_given
+from packtune.search_spaces.schema.metrics import EVALUATION_SCORE, METRICS_PREFIX
+from packtune.store.runs.fingerprints import HASHES, Sha256, SplitMix, hexadecimal
 from packtune.store.runs.records import RunRecord
-from packtune.store.runs.scores import Scoreboard, has_stopped
+from packtune.store.runs.scoreboard import SavedScores, Scoreboard
+from packtune.store.runs.scores import (
+    PROGRESS_COLUMNS,
+    Progress,
+    as_array,
+    has_stopped,
+    meets_stop,
+)
 from packtune.worker.jobs import Job
+from packtune.worker.saving import RunSaver
 
-Outcomes = Mapping[str, Outcome]
-SaveVideo = Callable[[RunRecord, Sequence[np.ndarray]], None]
 Ended = dict[str, RunFailure | None]
-"""By key. A run with None has not failed: it has reached its stop, or the step where it pauses."""
-_EPISODES_FOR_A_METRIC = 20
+"""The runs that end, by key. One with None has not failed: it has reached its stop or its pause."""
 
 
 @dataclass
@@ -26,7 +41,7 @@ class ActiveRun:
 
     job: Job
     record: RunRecord
-    scoreboard: Scoreboard
+    scores: SavedScores
 
     @property
     def should_stop(self) -> bool:
@@ -43,23 +58,11 @@ class ActiveRun:
         ratios_left = (budget / spent - 1 for budget, spent in pairs if budget and spent)
         return record.seconds * min(ratios_left, default=0)
 
-    def add_iteration(self, result: IterationResult, seconds: float) -> None:
-        record, seconds = self.record, seconds if result.seconds is None else result.seconds
-        steps = record.steps + result.steps
-        row = {
-            "iteration": record.iterations + 1,
-            "steps": steps,
-            "seconds": record.seconds + seconds,
-            "iteration_seconds": seconds,
-        }
-        row |= self.scoreboard.add(result.episodes, result.weights, steps)
-        row |= self.add_metrics(result.metrics, steps)
-        record.append(row | dict(result.statistics))
-
     def restart(self, restart: Restart) -> None:
+        """Empty the history of a user's own trainer, which is about to report from the start."""
         record = self.record
         record.set_history({})
-        self.scoreboard = Scoreboard(self.job.stop.window, holds_reports=True)
+        self.scores = SavedScores(self.job.stop.window, holds_reports=True)
         record.ended_early = False
         record.resumed = "inexactly" if restart.has_resumed else None
         record.code = record.code if restart.has_resumed else {}
@@ -68,81 +71,225 @@ class ActiveRun:
         record.add_notes(*filter(None, [restart.note]))
 
     def end(self, end: RunEnd) -> None:
-        record = self.record
+        """Note that a user's own trainer has ended. Its last metrics join its last iteration."""
+        record, board = self.record, Scoreboard([self.scores], Sha256())
         record.ended_under = self.job.step_budget or self.job.stop.steps or 0
         record.ended_early = end.is_early
-        for column, mean in self.add_metrics(end.metrics, record.steps).items():
-            record.history.setdefault(column, [None] * record.iterations)[-1] = mean
+        columns = _add_metrics(board, {0: self}, end.metrics, None, np.array([record.steps]))
+        for name, means in columns.items():
+            record.history.setdefault(name, [None] * record.iterations)[-1] = _or_none(means.item())
+        self.scores = board.saved(0)
 
-    def add_metrics(self, values: Mapping[str, np.ndarray], steps: int) -> dict[str, Any]:
-        """Enter an iteration's episodes. Returns columns of history."""
-        may_be_flags = [each.name for each in self.job.run.env.metrics if each.may_be_flag]
-        columns = self.scoreboard.add_metrics(values, steps, may_be_flags)
-        for name in (name for name in self.scoreboard.given if name not in self.scoreboard.flags):
-            if not np.isfinite([*values[name], *self.scoreboard.metrics[name]]).all():
-                self.record.add_notes(
-                    f"some episodes gave no '{name}', and are left out of its mean; to count them, "
-                    "give the metric a default"
-                )
-        return columns
-
-    @property
-    def missing_metric(self) -> RunFailure | None:
-        """A failure if none of the run's first episodes has given one of its metrics."""
-        board = self.scoreboard
-        for name, values in board.metrics.items():
-            if name not in board.given and len(values) >= min(
-                _EPISODES_FOR_A_METRIC, board.capacity
-            ):
-                return RunFailure("failed", never_given(name, "in the run's first episodes"))
-        return None
+    def add_evaluation(self, result: Evaluated, settings_id: str) -> None:
+        record = self.record
+        values = {EVALUATION_SCORE: float(result.score)} | {
+            m.evaluation_column: self.scores.evaluated(
+                m.name, result.metrics[m.name], m.may_be_flag
+            )
+            for m in self.job.run.env.metrics
+        }
+        entry = {"steps": record.steps, "fingerprint": record.fingerprint, "settings": settings_id}
+        stored = {name: _or_none(value) for name, value in values.items()}
+        record.evaluations = [*record.evaluations, entry | {"values": stored}]
 
 
 class Bookkeeper:
-    """Takes one run at a time. `gpus` is the sum of the trial's shares."""
+    """Scores each iteration of a trial's runs and applies their stops, for all runs at once.
 
-    def __init__(self, runs: Mapping[str, ActiveRun], gpus: float, save_video: SaveVideo) -> None:
-        self._runs, self._gpus, self._save_video = dict(runs), gpus, save_video
+    Iterations wait in arrays until a run ends or `catch_up` is called, so an ordinary one touches
+    no record. `gpus` is the sum of the trial's shares. `on_gpu` says that the trainer gives tables
+    whose runs keep their rows; they then get the GPU's hashes.
+    """
 
-    def add(self, outcomes: Outcomes, seconds: float) -> Ended:
-        """Enter an iteration. The records of the runs that it ends are then up to date."""
+    def __init__(
+        self, runs: Mapping[str, ActiveRun], saver: RunSaver, gpus: float, on_gpu: bool = False
+    ) -> None:
+        self._runs, self._saver, self._gpus, self._on_gpu = dict(runs), saver, gpus, on_gpu
+        self._rows: Mapping[str, int] = {}
+        self._waiting: list[tuple[dict[str, np.ndarray], Mapping[int, Mapping[str, float]]]] = []
+        self._uncharged = 0.0
+
+    def add(self, outcomes: Mapping[str, Outcome], seconds: float) -> Ended:
+        """Enter what `Trainer.iterate` gave. The records of the runs that end are up to date."""
         ended: Ended = {}
+        share = seconds / max(len(outcomes), 1)
+        if isinstance(outcomes, IterationTable):
+            return self._add_table(outcomes, seconds, share, outcomes.bounds) if outcomes else {}
         for key, outcome in outcomes.items():
-            active = self._runs[key]
-            self._charge([active], seconds / len(outcomes))
-            if failure := failure_of(outcome):
-                ended[key] = failure
-            elif isinstance(outcome, Restart):
+            if isinstance(outcome, IterationResult):
+                own_seconds = seconds if outcome.seconds is None else outcome.seconds
+                ended |= self._add_table(_as_table(key, outcome), own_seconds, share, None)
+                if key in ended and self._runs[key].should_stop:
+                    ended[key] = ended[key] or outcome.lack
+                continue
+            self.catch_up()
+            self._rows, active = {}, self._runs[key]
+            self._charge(active, share)
+            if isinstance(outcome, Restart):
                 active.restart(outcome)
+                self._saver.restart(active.record)
             elif isinstance(outcome, RunEnd):
                 active.end(outcome)
                 ended[key] = None
-            elif isinstance(outcome, IterationResult):
-                active.add_iteration(outcome, seconds)
-                if outcome.frames:
-                    self._save_video(active.record, outcome.frames)
-                if (missing := active.missing_metric) or active.should_stop:
-                    ended[key] = missing or outcome.lack
+            else:
+                ended[key] = outcome
         return ended
 
     def catch_up(self) -> None:
-        """Bring every record and scoreboard up to date. Call this before reading any."""
+        """Bring each run's record and scores up to date. Call this before reading any."""
+        if self._waiting:
+            self._enter(list(self._by_row))
+        self._waiting, self._uncharged = [], 0.0
 
-    def _charge(self, runs: Iterable[ActiveRun], seconds: float) -> None:
-        for active in runs:
-            active.record.trial_seconds += seconds
-            active.record.gpu_seconds += self._gpus * seconds
+    def _lay_out(self, table: IterationTable) -> None:
+        """Make the arrays for a table's rows. A row that holds no run repeats one that does."""
+        self.catch_up()
+        self._rows = dict(table.rows)
+        self._by_row = {row: self._runs[key] for key, row in table.rows.items()}
+        filler = next(iter(self._by_row.values()))
+        runs = [self._by_row.get(row, filler) for row in range(len(table.steps))]
+        self._is_training = np.array([row in self._by_row for row in range(len(runs))])
+        hashing = SplitMix() if self._on_gpu else Sha256()
+        self._board = Scoreboard([each.scores for each in runs], hashing)
+        self._used = {
+            "iteration": np.array([each.record.iterations for each in runs]),
+            "steps": np.array([each.record.steps for each in runs]),
+            "seconds": np.array([each.record.seconds for each in runs]),
+        }
+        # The runs that end by the same rule are judged together. Most stacks have only one rule.
+        rules: dict[object, tuple[Job, np.ndarray]] = {}
+        for row, job in enumerate(each.job for each in runs):
+            rule = job.stop, job.pause_at, job.pause_after
+            rules.setdefault(rule, (job, np.zeros(len(runs), bool)))[1][row] = True
+        self._rules = list(rules.values())
+
+    def _add_table(
+        self, table: IterationTable, seconds: float, share: float, metric_bounds: np.ndarray | None
+    ) -> Ended:
+        """Each run has aged by `seconds`, and is charged its `share` of the trial's time."""
+        if not self._rows or (not self._on_gpu and table.rows != self._rows):
+            self._lay_out(table)
+        self._uncharged += share
+        ended = self._finish(self._failures(table))
+        if not self._by_row:
+            return ended
+        for row in filter(self._by_row.__contains__, table.frames):
+            self._saver.video(self._by_row[row].record, table.frames[row])
+
+        added = {"iteration": 1, "steps": table.steps, "seconds": seconds}
+        self._used = {name: self._used[name] + added[name] for name in added}
+        board, steps = self._board, self._used["steps"]
+        columns = self._used | {"iteration_seconds": np.full(len(steps), seconds)}
+        columns |= board.add(table.episodes, table.bounds, table.weights, steps)
+        columns |= _add_metrics(board, self._by_row, table.metrics, metric_bounds, steps)
+        columns |= {name: each.astype(float) for name, each in table.statistics.items()}
+        self._waiting.append((columns, table.occasional))
+
+        progress, is_due = Progress(*map(columns.get, PROGRESS_COLUMNS)), np.zeros(len(steps), bool)
+        for job, has_its_rule in self._rules:
+            is_due |= has_its_rule & (meets_stop(job.stop, progress) | job.pauses(progress))
+        ending: dict[int, RunFailure | None] = dict.fromkeys(self._training_rows(is_due))
+        for row, name in board.absent_metrics():
+            if row in self._by_row and not ending.get(row):
+                ending[row] = RunFailure("failed", never_given(name, "in the run's first episodes"))
+        return ended | self._finish(ending)
+
+    def _failures(self, table: IterationTable) -> dict[int, RunFailure]:
+        """The rows that have failed or diverged in this iteration, which is then not entered."""
+        has_bad_loss = np.zeros(len(table.steps), bool)
+        for name in filter(_is_loss, table.statistics):
+            has_bad_loss |= ~np.isfinite(table.statistics[name])
+        for row, values in table.occasional.items():
+            has_bad_loss[row] |= not all(math.isfinite(values[n]) for n in filter(_is_loss, values))
+        has_bad_weights = ~np.isfinite(table.weights).all(axis=1)
+        failures = {
+            row: RunFailure("diverged", f"the {what} not finite")
+            for what, rows in (("weights are", has_bad_weights), ("loss is", has_bad_loss))
+            for row in self._training_rows(rows)
+        }
+        return failures | {r: each for r, each in table.failures.items() if r in self._by_row}
+
+    def _training_rows(self, chosen: np.ndarray) -> list[int]:
+        return (chosen & self._is_training).nonzero()[0].tolist()
+
+    def _finish(self, ending: Mapping[int, RunFailure | None]) -> Ended:
+        if rows := sorted(ending):
+            self._enter(rows)
+            self._is_training[rows] = False
+        return {self._by_row.pop(row).record.key: ending[row] for row in rows}
+
+    def _charge(self, active: ActiveRun, seconds: float) -> None:
+        active.record.trial_seconds += seconds
+        active.record.gpu_seconds += self._gpus * seconds
+
+    def _enter(self, rows: Sequence[int]) -> None:
+        """Add the waiting iterations to the records of these rows."""
+        count, values = len(self._waiting), {}
+        for name in dict.fromkeys(name for columns, _ in self._waiting for name in columns):
+            # A user's own trainer may begin to report a metric at any time.
+            blank = np.full(len(self._is_training), np.nan)
+            stacked = np.stack([each.get(name, blank)[rows] for each, _ in self._waiting], axis=1)
+            values[name] = _as_list(name, stacked.ravel())
+        occasions = [(at, each) for at, (_, each) in enumerate(self._waiting) if each]
+        for index, row in enumerate(rows):
+            active = self._by_row[row]
+            self._charge(active, self._uncharged)
+            own = {name: each[index * count : (index + 1) * count] for name, each in values.items()}
+            for at, occasional in occasions:
+                for name, value in occasional.get(row, {}).items():
+                    own.setdefault(name, [None] * count)[at] = value
+            if own:
+                active.record.extend(own)
+                active.scores = self._board.saved(row)
 
 
-def is_loss(column: str) -> bool:
+def _as_table(key: str, result: IterationResult) -> IterationTable:
+    """The iteration of an engine that trains one run at a time, as a stack of one."""
+    episodes = as_array(result.episodes)
+    return IterationTable(
+        rows={key: 0},
+        steps=np.array([result.steps]),
+        episodes=episodes,
+        bounds=np.array([0, len(episodes)]),
+        statistics={},
+        weights=result.weights.reshape(1, -1),
+        occasional={0: result.statistics},
+        frames={0: result.frames} if result.frames else {},
+        failures={},
+        metrics=result.metrics,
+    )
+
+
+def _add_metrics(
+    board: Scoreboard,
+    runs: Mapping[int, ActiveRun],
+    metrics: Mapping[str, np.ndarray],
+    bounds: np.ndarray | None,
+    steps: np.ndarray,
+) -> dict[str, np.ndarray]:
+    """As `Scoreboard.add_metrics`, with a note for each run whose mean leaves out episodes."""
+    declared = next(iter(runs.values())).job.run.env.metrics
+    columns = board.add_metrics(metrics, bounds, steps, [m.name for m in declared if m.may_be_flag])
+    for row, name in board.metrics_with_gaps():
+        if row in runs:
+            runs[row].record.add_notes(
+                f"some episodes gave no '{name}', and are left out of its mean; to count them, "
+                "give the metric a default"
+            )
+    return columns
+
+
+def _is_loss(column: str) -> bool:
     return column.endswith("_loss")
 
 
-def failure_of(outcome: Outcome) -> RunFailure | None:
-    if not isinstance(outcome, IterationResult):
-        return outcome if isinstance(outcome, RunFailure) else None
-    if not all(math.isfinite(each) for name, each in outcome.statistics.items() if is_loss(name)):
-        return RunFailure("diverged", "the loss is not finite")
-    if not np.isfinite(outcome.weights).all():
-        return RunFailure("diverged", "the weights are not finite")
-    return None
+def _or_none(mean: float) -> float | None:
+    return mean if math.isfinite(mean) else None
+
+
+def _as_list(name: str, values: np.ndarray) -> list[Any]:
+    """A column as a record holds it."""
+    if name in HASHES:
+        return hexadecimal(values)
+    is_mean = name in ("score", "episode_length") or name.startswith(METRICS_PREFIX)
+    return list(map(_or_none, values.tolist())) if is_mean else values.tolist()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
@@ -12,7 +12,7 @@ from packtune.secret_values import Mask
 from packtune.store.files.ownership import FolderKey
 from packtune.store.folder import Folder
 from packtune.store.runs.records import RunRecord
-from packtune.store.runs.scores import has_stopped
+from packtune.store.runs.scores import Progress, has_stopped
 
 
 class EvaluationRequest(NamedTuple):
@@ -47,9 +47,10 @@ class Job:
     on_pause: "PauseHook | None" = None
     step_budget: int | None = None
 
-    def pauses(self, record: RunRecord) -> bool:
-        limits = (self.pause_at, record.steps), (self.pause_after, record.iterations)
-        return any(limit is not None and used >= limit for limit, used in limits)
+    def pauses(self, run: Progress | RunRecord) -> Any:
+        """Whether a run has come to this job's pause. Gives an array for arrays."""
+        at, after = self.pause_at or math.inf, self.pause_after or math.inf
+        return (run.steps >= at) | (run.iterations >= after)
 
     def is_on_course(self, record: RunRecord) -> bool:
         """Whether this job's run could have come to that record, and can go on from there."""

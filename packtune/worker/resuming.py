@@ -1,5 +1,6 @@
 """Decides whether a run goes on from its checkpoint, and which parts of that it can still use."""
 
+import contextlib
 from dataclasses import replace
 
 from packtune.store.files.checksums import Damaged
@@ -7,6 +8,7 @@ from packtune.store.files.layout import checkpoint_name, set_aside
 from packtune.store.folder import Folder
 from packtune.store.migrations import upgrade_record
 from packtune.store.runs.checkpoints import UNTRUSTED, Checkpoint, read_checkpoint
+from packtune.store.runs.records import RunRecord
 from packtune.worker.jobs import Job
 from packtune.worker.run_environment import RunEnvironment
 
@@ -27,6 +29,8 @@ def resume_point(
     if checkpoint is None or not job.is_on_course(checkpoint.record):
         return None, []
     upgrade_record(checkpoint.record, job.run.env.reference)
+    if job.evaluation:
+        _recall_evaluations(checkpoint.record, folder)
     changed = environment.changed_since(checkpoint.record)
     if not changed and not job.new_envs:
         is_exact = checkpoint.engine["exact"] and not checkpoint.engine.get(UNTRUSTED)
@@ -36,3 +40,12 @@ def resume_point(
     cause = f"{', '.join(changed)} had changed" if changed else "its env had failed"
     without_envs = replace(checkpoint, engine=checkpoint.engine | {"envs": None, "exact": False})
     return without_envs, [f"went on with newly built envs, since {cause}"]
+
+
+def _recall_evaluations(record: RunRecord, folder: Folder) -> None:
+    """Give a checkpoint's record the evaluations that were made after it was written."""
+    with contextlib.suppress(Damaged):
+        if stored := folder.record(record.key):
+            own = set(record.history.get("fingerprint", ()))
+            later = [each for each in stored.evaluations if each not in record.evaluations]
+            record.evaluations += [each for each in later if each["fingerprint"] in own]

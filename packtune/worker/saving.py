@@ -22,7 +22,7 @@ from packtune.store.runs.checkpoints import Checkpoint, EngineState, delete_chec
 from packtune.store.runs.journal import Journal
 from packtune.store.runs.policies import StoredPolicy
 from packtune.store.runs.records import RunRecord
-from packtune.store.runs.scores import Scoreboard
+from packtune.store.runs.scoreboard import SavedScores
 from packtune.worker.jobs import TrialSpec
 from packtune.worker.tensorboard import write_events
 from packtune.worker.writers import BackgroundWriter, Writer
@@ -145,26 +145,23 @@ class RunSaver:
         if record.status == "diverged":
             self._writer.submit(delete_checkpoint, self.folder, record.key)
 
-    def checkpoint(self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer) -> bool:
+    def checkpoint(self, record: RunRecord, scores: SavedScores, trainer: Trainer) -> bool:
         """Save a run that ends or leaves the trial. Returns whether it can resume exactly."""
         self.events(record)
         state, buffer_bytes, write = self._taken(record.key, trainer)
-        content = Checkpoint(record, scoreboard, state).encoded(self.folder)
+        content = Checkpoint(record, scores, state).encoded(self.folder)
         if fits := self._fits("checkpoint", len(content) + buffer_bytes, record):
             self._writer.submit(write, content)
         return fits and state["exact"]
 
-    def periodic_checkpoint(
-        self, record: RunRecord, scoreboard: Scoreboard, trainer: Trainer
-    ) -> None:
+    def periodic_checkpoint(self, record: RunRecord, scores: SavedScores, trainer: Trainer) -> None:
         """It leaves the history to the journal, or each would be larger than the one before."""
         self.events(record)
         self.progress(record, flush=True)
         state, buffer_bytes, write = self._taken(record.key, trainer)
-        board = copy.copy(scoreboard)
 
         def encode_and_write(frozen: RunRecord) -> None:
-            content = Checkpoint(frozen, board, state).encoded(self.folder, False)
+            content = Checkpoint(frozen, scores, state).encoded(self.folder, False)
             if self._fits("checkpoint", len(content) + buffer_bytes, record):
                 write(content)
 

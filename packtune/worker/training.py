@@ -5,12 +5,12 @@ import copy
 import dataclasses
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from packtune.engines.base import start_trainer
 from packtune.engines.process_facts import is_poisoned
-from packtune.engines.trainer import Restart, RunFailure, Trainer
+from packtune.engines.trainer import RunFailure, Trainer
 from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput, is_out_of_memory
@@ -18,14 +18,13 @@ from packtune.resources.bundles import ONE
 from packtune.store.runs.checkpoints import EngineState
 from packtune.store.runs.policies import read_exported_policy
 from packtune.store.runs.records import RunRecord
-from packtune.store.runs.scores import Scoreboard, has_stopped
+from packtune.store.runs.scoreboard import SavedScores
+from packtune.store.runs.scores import has_stopped
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
-from packtune.worker.evaluating import evaluate, recall_evaluations
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.resuming import resume_point
 from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.saving import RunSaver, WriteTimer
-from packtune.worker.table_bookkeeping import TableBookkeeper
 
 _PROCESS = uuid.uuid4().hex[:8]
 RECORD_SECONDS = 2.0
@@ -56,17 +55,15 @@ class Training:
             jobs = hook.up_to_date(jobs, self._saver.folder)
         self._active = {job.run.key: self._activate(job) for job in jobs}
         self._records |= {key: active.record for key, active in self._active.items()}
-        self._books = Bookkeeper(self._active, self._trial_spec.gpus, self._saver.video)
+        self._books = Bookkeeper(self._active, self._saver, self._trial_spec.gpus)
 
     def _activate(self, job: Job) -> ActiveRun:
         """Take up a job, from its checkpoint if it has one."""
-        active = ActiveRun(job, RunRecord.of(job.run), Scoreboard(job.stop.window))
+        active = ActiveRun(job, RunRecord.of(job.run), SavedScores(job.stop.window))
         checkpoint, notes = resume_point(job, self._saver.folder, self._environment)
         if checkpoint:
-            active = ActiveRun(job, checkpoint.record, checkpoint.scoreboard)
+            active = ActiveRun(job, checkpoint.record, checkpoint.scores)
             self._saved[job.run.key] = checkpoint.engine
-            if job.evaluation:
-                recall_evaluations(active.record, self._saver.folder)
         record, allocation = active.record, self._trial_spec.allocation
         # A run may be at its stop already, after a crash or where its record was lost.
         if not active.should_stop:
@@ -105,6 +102,7 @@ class Training:
             # From a remote runner it comes wrapped in Ray's traceback.
             cause = str(getattr(error, "cause", error))
             failure = RunFailure("diverged" if isinstance(error, EnvNotFinite) else "failed", cause)
+            self._books.catch_up()
             self._retire(dict.fromkeys(self._active, failure))
         if self.done:
             self._saver.wait()
@@ -147,8 +145,8 @@ class Training:
         return trainer
 
     def _open_books(self, trainer: Trainer) -> None:
-        kind = TableBookkeeper if trainer.reports_tables else Bookkeeper
-        self._books = kind(self._active, self._trial_spec.gpus, self._saver.video)
+        gpus, on_gpu = self._trial_spec.gpus, trainer.reports_tables
+        self._books = Bookkeeper(self._active, self._saver, gpus, on_gpu)
 
     def _note_inexact(self, trainer: Trainer) -> None:
         for key in trainer.inexact.keys() & self._active.keys():
@@ -178,9 +176,6 @@ class Training:
         seconds = time.perf_counter() - began
         self._working_since = began + (seconds if outcomes else 0) if trainer.works_ahead else None
         ended = self._books.add(outcomes, seconds)
-        for key, outcome in () if trainer.reports_tables else outcomes.items():
-            if isinstance(outcome, Restart):
-                self._saver.restart(self._active[key].record)
         records_due, checkpoints_due = self._record_timer.due(), self._checkpoint_timer.due()
         if records_due or checkpoints_due:
             self._books.catch_up()
@@ -195,7 +190,7 @@ class Training:
         if checkpoints_due:
             with self._saver.timed(self._checkpoint_timer):
                 for active in self._active.values():
-                    self._saver.periodic_checkpoint(active.record, active.scoreboard, trainer)
+                    self._saver.periodic_checkpoint(active.record, active.scores, trainer)
 
     def _try_to_go_on(self, paused: Ended, trainer: Trainer) -> Ended:
         """Let the jobs' `on_pause` keep the runs, which have all paused. Returns those that end."""
@@ -203,7 +198,7 @@ class Training:
         jobs = [active.job for active in runs]
         if not (hook := jobs[0].on_pause) or not hook.can_decide(jobs):
             return paused
-        if failures := evaluate(runs, trainer):
+        if failures := self._evaluate(runs, trainer):
             return paused | failures
         self._saver.wait()
         for job, source in hook.decide(jobs, [each.record for each in runs], self._saver.folder):
@@ -213,7 +208,7 @@ class Training:
                 trainer.copy_run(source, job.run)
                 vars(active.record).update(vars(copy.deepcopy(self._active[source].record)))
                 active.record.assign_to(job.run)
-                active.scoreboard = copy.deepcopy(self._active[source].scoreboard)
+                active.scores = self._active[source].scores
                 self._saver.start_afresh(active.record)
         self._note_inexact(trainer)
         self._open_books(trainer)
@@ -239,7 +234,7 @@ class Training:
     def _write_checkpoints(self, trainer: Trainer) -> bool:
         """Save every run, and say whether all can go on from there exactly."""
         exact = [
-            self._saver.checkpoint(each.record, each.scoreboard, trainer)
+            self._saver.checkpoint(each.record, each.scores, trainer)
             for each in self._active.values()
         ]
         return all(exact)
@@ -254,7 +249,7 @@ class Training:
     def _retire(self, ended: Ended, has_checkpoint: bool = False) -> None:
         """Save these runs and stop training them."""
         sound = [self._active[key] for key, failure in ended.items() if not failure]
-        unevaluated = evaluate(sound, self._trainer) if self._trainer else {}
+        unevaluated = self._evaluate(sound, self._trainer) if self._trainer else {}
         for key, failure in ended.items():
             active = self._active[key]
             record, job = active.record, active.job
@@ -270,7 +265,7 @@ class Training:
                 if has_checkpoint:
                     self._saver.events(record)  # Its evaluation may be new.
                 else:
-                    self._saver.checkpoint(record, active.scoreboard, self._trainer)
+                    self._saver.checkpoint(record, active.scores, self._trainer)
                 # After the checkpoint, so that a retry has only the evaluation to do.
                 if failure := unevaluated.get(key):
                     record.status, record.error = failure.status, failure.error
@@ -278,6 +273,19 @@ class Training:
             del self._active[key]
         if self._trainer:
             self._trainer.drop(ended)
+
+    def _evaluate(self, runs: Iterable[ActiveRun], trainer: Trainer) -> dict[str, RunFailure]:
+        """Give these runs any final evaluation that they lack. Returns those that failed in it."""
+        due = {each.record.key: each for each in runs if each.job.lacks_evaluation(each.record)}
+        if not due or not (request := next(iter(due.values())).job.evaluation):
+            return {}
+        failures = {}
+        for key, result in trainer.evaluate(due.keys(), request.settings).items():
+            if isinstance(result, RunFailure):
+                failures[key] = RunFailure("failed", f"{result.error}, in the final evaluation")
+            else:
+                due[key].add_evaluation(result, request.settings_id)
+        return failures
 
     def _give_up_on(self, key: str, reason: str) -> None:
         """Record a run as failed. Its env hangs beyond interruption, so the process will end."""

@@ -7,15 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from packtune.engines.trainer import IterationResult
 from packtune.envs.stepping.metrics import episode_values, new_totals
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.spec import Stop
 from packtune.store.runs.records import RunRecord
-from packtune.store.runs.scores import Scoreboard
+from packtune.store.runs.scoreboard import SavedScores
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.worker.bookkeeping import ActiveRun
+from packtune.worker.bookkeeping import ActiveRun, Bookkeeper
 from packtune.worker.jobs import Job
 from tests.helpers import fingerprints, learnt, prepare_as_stored, tiny, tiny_replay, train
 
@@ -112,8 +113,10 @@ def test_a_flag_that_no_episode_of_the_evaluation_gives_is_zero(tmp_path):
 
 def test_a_stored_sweep_goes_on_leaving_a_missing_flag_out():
     (run,) = prepare_as_stored(tiny(env=TOLLS, metrics="won")).runs
-    active = ActiveRun(Job(run, Stop(steps=9)), RunRecord.of(run), Scoreboard(100))
-    assert active.add_metrics({"won": np.array([1, np.nan])}, 2) == {"metrics.won": 1}
+    active = ActiveRun(Job(run, Stop(steps=9)), RunRecord.of(run), SavedScores(100))
+    result = IterationResult(9, [(0, 1)] * 2, {}, np.zeros(1), (), {"won": np.array([1, np.nan])})
+    Bookkeeper({run.key: active}, None, 0).add({run.key: result}, 1)
+    assert active.record.history["metrics.won"] == [1]
 
 
 def test_episodes_without_a_number_are_left_out_and_that_is_said(tmp_path):

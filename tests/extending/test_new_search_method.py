@@ -9,12 +9,11 @@ from pydantic import Field
 
 import packtune
 from packtune.analysis.objectives.fitness import config_fitness
-from packtune.analysis.report.formats import render
 from packtune.engines.fused.stack import Stack
 from packtune.search_spaces.schema.spec import Search
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.sweeps.searches.registry import SEARCH_METHODS
-from tests.helpers import fingerprints, tiny
+from tests.helpers import fingerprints, render, tiny
 
 
 class RaceKeys(Search):

@@ -11,7 +11,7 @@ from torch import Tensor
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
 from packtune.engines.seeding import Stream
-from packtune.store.runs.stack_scores import SPLIT_MIX_ROUNDS, SPLIT_MIX_STEP
+from packtune.store.runs.fingerprints import SPLIT_MIX_ROUNDS, SPLIT_MIX_STEP
 
 # Room in a counter for the numbers of `Stream`, and for a run's iterations.
 _STREAMS, _ITERATIONS = 64, 2**32

@@ -1,4 +1,4 @@
-"""A run's latest checkpoint: one file with its record, its scoreboard and its engine state."""
+"""A run's latest checkpoint: one file with its record, its latest scores and its engine state."""
 
 import contextlib
 import pickle
@@ -15,7 +15,7 @@ from packtune.store.folder import Folder
 from packtune.store.runs.buffers import REPLAY, BufferFiles, Gain
 from packtune.store.runs.journal import History, Journal
 from packtune.store.runs.records import RunRecord, as_fields
-from packtune.store.runs.scores import Scoreboard
+from packtune.store.runs.scoreboard import SavedScores
 
 EngineState = dict[str, Any]
 """What an engine needs to resume a run, in built-in types and numpy arrays.
@@ -34,7 +34,7 @@ class Checkpoint:
     """All that is needed to resume one run, in whichever trial trains it next."""
 
     record: RunRecord
-    scoreboard: Scoreboard
+    scores: SavedScores
     engine: EngineState
 
     def encoded(self, folder: Folder, with_history: bool = True) -> bytes:
@@ -45,7 +45,7 @@ class Checkpoint:
         """
         record = self.record.masked(folder.mask).as_stored()
         record = record | {"history": self.record.history if with_history else {}}
-        parts = {"record": record, "scoreboard": vars(self.scoreboard), "engine": self.engine}
+        parts = {"record": record, "scoreboard": vars(self.scores), "engine": self.engine}
         content = pickle.dumps(parts, protocol=5)
         if holds_secret(content, folder.mask):
             parts["engine"] = locked_state(self.engine, folder.mask, folder.key)
@@ -67,7 +67,7 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
     try:
         parts = unpickled(content, None if is_trusted else DATA)
         record = RunRecord(**as_fields(parts["record"]))
-        checkpoint = Checkpoint(record, Scoreboard(**parts["scoreboard"]), dict(parts["engine"]))
+        checkpoint = Checkpoint(record, SavedScores(**parts["scoreboard"]), dict(parts["engine"]))
     except NamesCode as error:
         reason = f"you did not write it, and it names the code {error}, which only --trust allows"
         raise Damaged(name, reason) from None

@@ -1,19 +1,15 @@
-"""Computes a run's score and fingerprint, in the same way for every engine.
+"""The rules of a run's score, and of when the run stops. They are the same for every engine.
 
 The score is the mean return of the latest episodes: the last `stop.window`, or by default those
-that `final_window` counts.
+that `final_window` counts. scoreboard.py applies these rules as a trial trains.
 """
 
-import hashlib
 import math
-from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtune.search_spaces.schema.metrics import METRICS_PREFIX
 from packtune.search_spaces.schema.spec import Stop
 from packtune.store.runs.records import RunRecord
 
@@ -54,123 +50,26 @@ def reports_window(values: Sequence[float], usual: int) -> int:
     return 1 if lag > np.abs(np.diff(values[-usual - 2 :], 2)).max() else usual
 
 
-def last_tenth_begins(steps: Any) -> Any:
-    return steps * 9 // 10
-
-
 def as_array(episodes: Episodes) -> np.ndarray:
     return episodes if isinstance(episodes, np.ndarray) else np.array(list(episodes), EPISODE)
-
-
-def _hash(*parts: bytes | memoryview) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:16]
-
-
-def mean_of_given(values: Iterable[float]) -> float | None:
-    given = [float(each) for each in values if math.isfinite(each)]
-    return sum(given) / len(given) if given else None
 
 
 def are_flags(values: Iterable[float]) -> bool:
     return all(each in (0, 1) for each in values if math.isfinite(each))
 
 
-@dataclass
-class Scoreboard:
-    """Tracks a run's moving-average score, and the hashes by which reruns are compared.
+class Progress(NamedTuple):
+    """The fields of a record that a stop reads. Each is a number, or an array over many runs."""
 
-    `returns` and `lengths` are those of the latest episodes, and the hashes cover all. Under the
-    default window, `ends` has the run's steps after the iteration of each of those episodes.
-    """
+    iterations: Any
+    steps: Any
+    seconds: Any
+    episodes: Any
+    score: Any
 
-    window: int | None
-    episodes: int = 0
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    returns_hash: str = ""
-    lengths_hash: str = ""
-    metrics: dict[str, list[float]] = field(default_factory=dict)
-    """By name, the values of the latest episodes. NaN where an episode gave none."""
-    metric_ends: dict[str, list[int]] = field(default_factory=dict)
-    """A user's own trainer may report each metric at a pace of its own."""
-    given: list[str] = field(default_factory=list)
-    """The metrics that any episode has given."""
-    flags: list[str] = field(default_factory=list)
-    """Those of them that have only ever been 0 or 1."""
-    holds_reports: bool = False
-    """Whether its episodes are a script's reports."""
 
-    @property
-    def capacity(self) -> int:
-        return self.window or MOST_EPISODES
-
-    def _joined(self, held: list[Any], new: np.ndarray) -> list[Any]:
-        return (held + new[-self.capacity :].tolist())[-self.capacity :]
-
-    def _with_ends(self, ends: list[int], count: int, steps: int) -> list[int]:
-        return [] if self.window else self._joined(ends, np.full(count, steps))
-
-    def _counted(self, values: list[Any], ends: list[int], steps: int) -> list[Any]:
-        if self.window:
-            return values
-        late = len(ends) - bisect_right(ends, last_tenth_begins(steps))
-        count = int(final_window(late, len(ends)))
-        count = reports_window(values, count) if self.holds_reports else count
-        return values[len(values) - count :]
-
-    def add_metrics(
-        self, values: Mapping[str, np.ndarray], steps: int, may_be_flags: Collection[str] = ()
-    ) -> dict[str, float | None]:
-        """Record an iteration's episodes. Returns each metric's mean, as a column of history."""
-        self.metrics = {n: self._joined(self.metrics.get(n, []), v) for n, v in values.items()}
-        self.metric_ends = {
-            name: self._with_ends(self.metric_ends.get(name, []), len(each), steps)
-            for name, each in values.items()
-        }
-        numbers = set(self.given) - set(self.flags)
-        self.given = [n for n in values if n in self.given or np.isfinite(values[n]).any()]
-        self.flags = [
-            name
-            for name in self.given
-            if name in may_be_flags and name not in numbers and are_flags(values[name].tolist())
-        ]
-        return {
-            METRICS_PREFIX + name: self.mean(name, self._counted(v, self.metric_ends[name], steps))
-            for name, v in self.metrics.items()
-        }
-
-    def mean(self, metric: str, values: Collection[float]) -> float | None:
-        """Over some episodes. One without a value is left out, but a missing flag is false."""
-        is_flag = metric in self.flags and are_flags(values)
-        return mean_of_given([each == 1 for each in values] if is_flag else values)
-
-    def add(self, episodes: Episodes, weights: np.ndarray, steps: int) -> dict[str, Any]:
-        """Record an iteration, after which the run has `steps`. Returns its entries for history."""
-        ended = as_array(episodes)
-        self.episodes += len(ended)
-        self.returns = self._joined(self.returns, ended["return"])
-        self.lengths = self._joined(self.lengths, ended["length"])
-        self.ends = self._with_ends(self.ends, len(ended), steps)
-        self.returns_hash = _hash(self.returns_hash.encode(), ended["return"].tobytes())
-        self.lengths_hash = _hash(self.lengths_hash.encode(), ended["length"].tobytes())
-        weights_hash = _hash(np.ascontiguousarray(weights, "<f4").data)
-        returns = self._counted(self.returns, self.ends, steps)
-        lengths = self.lengths[len(self.lengths) - len(returns) :]
-        score = sum(returns) / len(returns) if returns else math.nan
-        return {
-            "score": score if math.isfinite(score) else None,
-            "episodes": self.episodes,
-            **({} if self.window else {SCORED_EPISODES: len(returns)}),
-            "episode_length": sum(lengths) / len(lengths) if any(lengths) else None,
-            "fingerprint": _hash(weights_hash.encode(), self.returns_hash.encode()),
-            "returns_hash": self.returns_hash,
-            "lengths_hash": self.lengths_hash,
-            "weights_hash": weights_hash,
-        }
+PROGRESS_COLUMNS = ("iteration", *Progress._fields[1:])
+"""The same, as columns of a history."""
 
 
 def has_enough_episodes(
@@ -194,20 +93,23 @@ def has_enough_episodes(
     return episodes >= np.where(room >= wanted, wanted, np.clip(room, 1, FEWEST_EPISODES))
 
 
-def has_stopped(stop: Stop, record: RunRecord) -> bool:
-    """Whether a run is done: it has used up a budget, or met the reward.
+def meets_stop(stop: Stop, run: Progress | RunRecord) -> Any:
+    """Whether a run has used up a budget, or met the reward. Gives an array for arrays."""
+    budgets = (
+        (stop.steps, run.steps),
+        (stop.iterations, run.iterations),
+        (stop.seconds, run.seconds),
+    )
+    is_met: Any = False
+    for budget, used in budgets:
+        is_met = is_met if budget is None else is_met | (used >= budget)
+    if stop.reward is None or run.score is None or not np.any(is_high := run.score >= stop.reward):
+        return is_met
+    return is_met | is_high & has_enough_episodes(stop, run.episodes, *(u for _, u in budgets))
 
-    A user's own trainer is also done once it has ended by itself, unless its budget has grown.
-    """
-    if record.ended_under is not None and record.ended_under >= (stop.steps or 0):
-        return True
-    budgets = [
-        (stop.steps, record.steps),
-        (stop.iterations, record.iterations),
-        (stop.seconds, record.seconds),
-    ]
-    if any(budget is not None and used >= budget for budget, used in budgets):
-        return True
-    if stop.reward is None or record.score is None or record.score < stop.reward:
-        return False
-    return bool(has_enough_episodes(stop, record.episodes, *(used for _, used in budgets)))
+
+def has_stopped(stop: Stop, record: RunRecord) -> bool:
+    """Whether a run is done: it meets its stop, or it is a user's own trainer that has ended by
+    itself, and its budget has not grown since."""
+    has_ended = record.ended_under is not None and record.ended_under >= (stop.steps or 0)
+    return has_ended or bool(meets_stop(stop, record))

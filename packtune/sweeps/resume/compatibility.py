@@ -13,7 +13,7 @@ from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, METRICS_PRE
 from packtune.search_spaces.schema.spec import Spec, Stop
 from packtune.store.files.layout import MANIFEST, record_name
 from packtune.store.manifest import Manifest
-from packtune.store.runs.scores import has_stopped
+from packtune.store.runs.scores import PROGRESS_COLUMNS, Progress, meets_stop
 from packtune.store.stored_secrets import without_secrets
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
@@ -38,9 +38,6 @@ _RUN_DEFINING_KEYS = (
     "search",
 )
 _BUDGETS = ("steps", "iterations", "seconds", "reward")
-# The columns of a history that a stop reads, and the same as fields of a record.
-_PROGRESS = ("iteration", "steps", "seconds", "episodes", "score")
-_FIELDS = ("iterations", *_PROGRESS[1:])
 
 
 def refuse_contradictions(
@@ -162,12 +159,9 @@ def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:
     if not tighter:
         return
     for record in filter(None, map(ledger.folder.record, ledger.records)):
-        rows = zip(*(record.history.get(name, [])[:-1] for name in _PROGRESS), strict=True)
-        record.ended_under = None
-        earlier = (replace(record, **dict(zip(_FIELDS, row, strict=True))) for row in rows)
-        if not (record.rerun or record.extended_to) and any(
-            has_stopped(new, each) for each in earlier
-        ):
+        earlier = zip(*(record.history.get(n, [])[:-1] for n in PROGRESS_COLUMNS), strict=True)
+        has_own_stop = record.rerun or record.extended_to
+        if not has_own_stop and any(meets_stop(new, Progress(*row)) for row in earlier):
             for name, change in tighter.items():
                 yield from _differences(f"stop.{name}", *change)
             yield f"run {record.run_id} is past that, at {record.steps:,} steps"
