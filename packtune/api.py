@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from packtune.cli.plan_view import PlanSummary
-from packtune.cli.planning import described_nodes, plan_sweep
+from packtune.cli.plan import PlanSummary, described_nodes, plan_sweep
 from packtune.cluster.connection import RayOptions
 from packtune.envs.torch_env import TorchEnv
 from packtune.errors import BadInput

@@ -1,1 +1,1 @@
-"""The `packtune` command: its options, the plan's picture and the progress table."""
+"""The `packtune` command: main.py has the commands, and the other modules what they print."""

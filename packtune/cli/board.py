@@ -21,7 +21,7 @@ _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
 
 @dataclass
 class RunState:
-    """`curve` holds some of its (steps, score) points."""
+    """What the board knows of one run. `curve` holds a sample of its (steps, score) points."""
 
     config_id: str
     is_rerun: bool = False
@@ -53,7 +53,10 @@ class RunState:
 
 
 class Board:
-    """`runs` are by key, and `settings` by config. `planned` counts the search's own runs."""
+    """The state of a running sweep, from which progress lines and the live table are made.
+
+    `runs` are by key, and `settings` by config id. `planned` counts the search's own runs.
+    """
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self.planned = spec, 0
@@ -65,7 +68,7 @@ class Board:
 
     @property
     def total(self) -> int:
-        """The runs of the whole sweep, with those of its checks."""
+        """How many runs the whole sweep will have, with held-out seeds and reruns."""
         spec, checks = self._spec, self._spec.checks
         finalists = min(checks.finalists, self.planned // spec.runs_of_a_config)
         originals = self.planned + finalists * checks.confirm_seeds * len(spec.envs)
@@ -85,7 +88,7 @@ class Board:
         return sum(map(self._part_done, self.runs.values())) / (self.total or 1)
 
     def seconds_left(self) -> float | None:
-        """If the rest go as fast as those so far, and as many at once. None where that is open."""
+        """Estimate the time left from the speed so far. None if it cannot be told."""
         begun = [(run, self._part_done(run)) for run in self.runs.values() if run.seconds]
         done = sum(part for _, part in begun)
         running = [run for run in self.runs.values() if run.status == "running"]
@@ -104,7 +107,7 @@ class Board:
         return f"runs: {', '.join(f'{count} {status}' for status, count in counts.items())}"
 
     def outlook(self) -> str:
-        """The steps so far, and for a sweep under way how far it is."""
+        """The line with the steps so far and, if known, the share done and the time left."""
         line = f"steps: {sum(run.steps for run in self.runs.values()):,}"
         if (left := self.seconds_left()) is None:
             return line
@@ -152,7 +155,7 @@ class Board:
         return table_of(header, rows)
 
     def failures(self) -> dict[str, str]:
-        """A line for each of the commonest causes, by cause."""
+        """A line for each of the commonest causes of broken runs, keyed by the cause."""
         broken = (run for run in self.runs.values() if run.status in BROKEN)
         counts = Counter(f"{run.status}: {run.error}" for run in broken if run.error)
         return {

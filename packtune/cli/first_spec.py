@@ -19,16 +19,13 @@ from packtune.sweeps.preparation.preparing import prepare
 
 Row = tuple[str, str]
 """A line of the spec, and its comment."""
+_CRITIC_RATES = "critic_lr: {grid: [1e-3, 3e-3]}"
 # For each algorithm: what to search, and the steps for vectors and for images.
 _STARTS = {
     "PPO": (["lr: {grid: [5e-4, 1.5e-3, 4e-3]}"], 100_000, 2_000_000),
     "DQN": (["lr: {grid: [5e-4, 1e-3, 2e-3]}"], 100_000, 2_000_000),
-    "SAC": (["critic_lr: {grid: [1e-3, 3e-3]}", "gamma: {grid: [0.98, 0.99]}"], 20_000, 20_000),
-    "TD3": (
-        ["critic_lr: {grid: [1e-3, 3e-3]}", "exploration_noise: {grid: [0.1, 0.3]}"],
-        20_000,
-        20_000,
-    ),
+    "SAC": ([_CRITIC_RATES, "gamma: {grid: [0.98, 0.99]}"], 20_000, 20_000),
+    "TD3": ([_CRITIC_RATES, "exploration_noise: {grid: [0.1, 0.3]}"], 20_000, 20_000),
 }
 _FOR_IMAGES = {
     "PPO": ["lr: {grid: [1e-4, 2.5e-4]}"],
@@ -39,9 +36,10 @@ _VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
 
 
 def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
-    """Tries the env. Raises BadInput where it is faulty, or the algorithm cannot train it.
+    """Try an env, and write a commented spec that suits it, as YAML.
 
-    Each of `wrappers` is a reference, or a mapping as a spec would have it.
+    Each of `wrappers` is a reference, or a mapping as a spec would have it. Raises BadInput where
+    the env is faulty, or the algorithm cannot train it.
     """
     if (algorithm := respelt(algorithm, _STARTS)) not in _STARTS:
         raise BadInput(f"--algorithm: {not_one_of(algorithm, _STARTS)}")
@@ -125,7 +123,7 @@ def _stop(algorithm: str, facts: EnvFacts) -> Row:
 
 
 def _scalar(value: Any) -> str:
-    """Outside brackets, the colon of a reference needs no quotes."""
+    """Write a value as YAML, leaving a reference such as file.py:Class without quotes."""
     is_plain = isinstance(value, str) and re.fullmatch(r"\w[\w./-]*:[\w./-]+", value)
     return value if is_plain else flow_yaml(value)
 

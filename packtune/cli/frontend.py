@@ -1,4 +1,4 @@
-"""Connects the driver to the terminal or the notebook, and to the experiment trackers."""
+"""`TERMINAL` gives the driver its progress display, for a terminal or notebook, and trackers."""
 
 from typing import TextIO
 

@@ -42,27 +42,9 @@ app = typer.Typer(
 )
 
 
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    json = "json"
-    markdown = "markdown"
-    parquet = "parquet"
-    html = "html"
-    svg = "svg"
-    pdf = "pdf"
-    png = "png"
-
-
-class Across(StrEnum):
-    steps = "steps"
-    seconds = "seconds"
-
-
-class Frame(StrEnum):
-    configs = "configs"
-    runs = "runs"
-    history = "history"
+Format = StrEnum("Format", "table csv json markdown parquet html svg pdf png")
+Across = StrEnum("Across", "steps seconds")
+Frame = StrEnum("Frame", "configs runs history")
 
 
 def _show_version(wanted: bool) -> None:
@@ -142,7 +124,7 @@ def plan(
 
     It plans for this machine, a running cluster or the nodes that you describe. Trains nothing.
     """
-    from packtune.cli.planning import described_nodes, plan_sweep
+    from packtune.cli.plan import described_nodes, plan_sweep
     from packtune.cluster.connection import RayOptions
     from packtune.sweeps.preparation.preparing import prepare
 
@@ -188,7 +170,7 @@ def run(
 
 @contextlib.contextmanager
 def _resumable() -> Iterator[None]:
-    """For a command that Ctrl-C stops cleanly, and that goes on when it is given again."""
+    """Let Ctrl-C stop the block cleanly, then print the command that resumes it, and exit."""
     try:
         with interruptible():
             yield
@@ -238,10 +220,10 @@ def watch(
 @app.command()
 def check(folder: SweepFolder) -> None:
     """Judge a stored sweep against its checks."""
-    from packtune.analysis.checks import judging
+    from packtune.analysis.checks.judging import judge
     from packtune.analysis.results.loading import load_results
 
-    verdicts = judging.judge(load_results(folder))
+    verdicts = judge(load_results(folder))
     print("\n".join(map(str, verdicts)))
     raise typer.Exit(status_of(verdicts))
 

@@ -58,7 +58,7 @@ class NotebookProgress(BoardProgress):
         self._is_shown = True
 
     def close(self) -> None:
-        """Leave the last counts. They name no leader: the `Sweep` that follows has the answer."""
+        """Leave the final counts on screen. They name no leader, since the `Sweep` shows that."""
         board, error = self._board, sys.exception()
         error = None if error is self._callers_error else error
         if isinstance(error, KeyboardInterrupt):

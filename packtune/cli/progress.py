@@ -20,7 +20,7 @@ TERMINAL_SECONDS, PLAIN_SECONDS = 0.5, 10.0
 
 
 def live_display(console: Console) -> Live | None:
-    """None unless the console is a terminal that can be redrawn."""
+    """A Rich display that redraws in place, or None if the console is no capable terminal."""
     if not console.file.isatty() or console.is_dumb_terminal:
         return None
     return Live(

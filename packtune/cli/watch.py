@@ -19,27 +19,25 @@ _LOOK_SECONDS = 2.0
 
 
 class Watcher:
-    """`is_live` says whether a driver was at work at the last look."""
+    """Keeps a `Board` up to date from a sweep folder. `is_live` says if a driver is running."""
 
     def __init__(self, location: Location, console: Console) -> None:
         self._folder, self._console = Folder(location), console
         self._manifest = self._folder.require_manifest()
-        self._board, self._follower = (
-            Board(self._manifest.read_spec()),
-            RecordFollower(self._folder),
-        )
+        self._board = Board(self._manifest.read_spec())
+        self._follower = RecordFollower(self._folder)
         self.is_live = True
 
     def look(self) -> Group:
+        """Read the records that have changed, and return the picture to print."""
         # Asked first, so that the last picture has all that the driver wrote.
         self.is_live, board = has_live_driver(self._folder.storage), self._board
         if not self.is_live:
             self._manifest = self._folder.require_manifest()
         for record in self._follower.changed():
             board.runs[record.key] = state = RunState.of(record)
-            board.settings[record.config_id] = (
-                {"algorithm": record.algorithm} | record.params | record.choices
-            )
+            settings = {"algorithm": record.algorithm} | record.params | record.choices
+            board.settings[record.config_id] = settings
             if record.status == "running" and record.ended:
                 state.status = "waiting"  # At a rung.
         board.runs = {key: run for key, run in board.runs.items() if key in self._follower.keys}
@@ -49,9 +47,8 @@ class Watcher:
         to_come = 0 if self._manifest.complete else board.total - len(board.runs)
         counts = board.progress() + (f"; {to_come:,} to come" if to_come else "")
         summary = "; ".join(filter(None, [counts, board.outlook(), board.leader()]))
-        return picture(
-            board, self._console, summary, *([] if self.is_live else [self._last_word()])
-        )
+        lines = [summary] if self.is_live else [summary, self._last_word()]
+        return picture(board, self._console, *lines)
 
     def _last_word(self) -> str:
         if not self._manifest.complete:
@@ -61,7 +58,7 @@ class Watcher:
 
 
 def watch(location: Location, once: bool) -> None:
-    """Until no driver is at work. Reading takes at most a tenth of the time."""
+    """Show a sweep's progress until its driver ends. Reading takes at most a tenth of the time."""
     console = Console(soft_wrap=True)
     watcher, live, printed = Watcher(location, console), live_display(console), -PLAIN_SECONDS
     with live or contextlib.nullcontext():

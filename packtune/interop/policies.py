@@ -26,7 +26,7 @@ from packtune.sweeps.resume.consent import code_in_settings
 def loaded_policy(
     policy: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
 ) -> LoadedPolicy:
-    """This imports the policy's `own_model`, and nothing else that its file names."""
+    """Build a stored policy's net. Of the code that it names, only `own_model` is imported."""
     # RLlib imports the classes that some settings name. None of those bears on the actions.
     settings = {n: v for n, v in policy.params.items() if n == "model" or not code_in_settings(v)}
     params = ALGORITHMS[policy.algorithm](settings)
@@ -42,7 +42,7 @@ def loaded_policy(
 
 
 def with_named_model(policy: StoredPolicy, model: str | Callable[..., Any] | None) -> StoredPolicy:
-    """The policy with the caller's model, in place of any code that its file names."""
+    """Put the caller's `model` in place of the untrusted code that a policy file names."""
     if not policy.own_model:
         if model is not None:
             raise BadInput("this policy has a built-in model, so it takes no model=")
@@ -57,7 +57,7 @@ def with_named_model(policy: StoredPolicy, model: str | Callable[..., Any] | Non
 
 
 def _reference_to(model: Callable[..., Any]) -> str:
-    """A model is loaded by name, so a class of any scope is given one in this module."""
+    """Give a class a 'module:name' reference, even a local one, since models are loaded by name."""
     globals()[name := f"model_{id(model)}"] = model
     return f"{__name__}:{name}"
 
@@ -68,21 +68,16 @@ class Policy:
     def __init__(
         self, stored: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
     ) -> None:
-        self._policy, self._observations = (
-            loaded_policy(stored, observations, actions),
-            observations,
-        )
-        self._decoder, self._is_discrete = (
-            ActionDecoder(actions),
-            isinstance(actions, gym.spaces.Discrete),
-        )
+        self._policy = loaded_policy(stored, observations, actions)
+        self._observations, self._decoder = observations, ActionDecoder(actions)
+        self._is_discrete = isinstance(actions, gym.spaces.Discrete)
 
     def reset(self) -> None:
         """Call this as an episode begins. A policy with an LSTM then forgets the last one."""
         self._policy.reset()
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """A policy that was trained with masks needs one: here, or in a Dict observation."""
+        """The greedy action. If it trained with masks, pass one here or in a Dict observation."""
         info = {name: each.copy() for name, each in self._policy.info_defaults.items()}
         if MASK in info:
             own = mask_reader(None, "observation")(observation, {})

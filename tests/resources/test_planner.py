@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.cli.plan_view import summarise_plan
+from packtune.cli.plan import summarise_plan
 from packtune.errors import BadInput
 from packtune.hyperparameters.values import GIB
 from packtune.resources import advice

@@ -1,4 +1,4 @@
-"""What a tracker must do. Each reads its own library's environment variables."""
+"""The interface of an experiment tracker. Each reads its own library's environment variables."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from packtune.worker.tensorboard import scalar_rows
 
 
 class Tracker(Protocol):
-    """Made from the sweep's name and id. It keeps one run of its own for each of ours."""
+    """Mirrors a sweep's runs in a service such as W&B. List a new one in `sending.TRACKERS`."""
 
     def __init__(self, name: str, sweep_id: str) -> None: ...
 
@@ -17,13 +17,13 @@ class Tracker(Protocol):
         """The settings that say where a sweep's runs go. When one changes, all are sent there."""
 
     def has_room_for(self, record: RunRecord) -> bool:
-        """Whether it can follow this run while that trains. If not, it gets it at its end."""
+        """Whether it can stream this run now. If not, the run is sent whole once it ends."""
 
     def send(self, record: RunRecord, sent_steps: int) -> None:
-        """Send the rows that it lacks. It goes by `sent_steps` only if it cannot tell itself."""
+        """Log the run's new iterations: those after `sent_steps`, unless the service knows."""
 
     def end(self, record: RunRecord) -> None:
-        """Give a run that has been sent its evaluations, and close it. `send` opens it again."""
+        """Log a sent run's evaluations, and close it. A later `send` opens it again."""
 
 
 def labels(record: RunRecord) -> dict[str, str]:

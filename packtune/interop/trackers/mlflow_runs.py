@@ -27,7 +27,7 @@ def _valid(name: str) -> str:
 
 
 class MlflowTracker:
-    """Each request ends with the metric `steps`, so MLflow itself knows how far a run has come."""
+    """Logs runs to MLflow. Each batch ends with the metric `steps`, from which a resume goes on."""
 
     def __init__(self, name: str, sweep_id: str) -> None:
         os.environ.update(DEFAULTS | dict(os.environ))
@@ -49,10 +49,8 @@ class MlflowTracker:
             page = self._client.search_runs([self._experiment], wanted, page_token=token)
             for run in page:
                 ours = run.data.tags["run_id"]
-                self._ids[ours], self._steps[ours] = (
-                    run.info.run_id,
-                    run.data.metrics.get(_PROGRESS, -1),
-                )
+                self._ids[ours] = run.info.run_id
+                self._steps[ours] = run.data.metrics.get(_PROGRESS, -1)
             if not (token := page.token):
                 break
 

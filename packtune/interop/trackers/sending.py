@@ -11,12 +11,11 @@ import select
 import sys
 import time
 from collections.abc import Callable
-from typing import TextIO
+from typing import Any, TextIO
 
 from packtune.errors import SweepError, describe_error
 from packtune.interop.trackers.base import Tracker
 from packtune.interop.trackers.mlflow_runs import MlflowTracker
-from packtune.interop.trackers.progress import ending_of, read_sent, write_sent
 from packtune.interop.trackers.wandb_runs import WandbTracker
 from packtune.search_spaces.configs import digest
 from packtune.secret_values import Mask
@@ -24,15 +23,16 @@ from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
 from packtune.store.runs.records import RunRecord
 
-TRACKERS: dict[str, type[Tracker]] = {
-    "wandb": WandbTracker,
-    "mlflow": MlflowTracker,
-}
+TRACKERS: dict[str, type[Tracker]] = {"wandb": WandbTracker, "mlflow": MlflowTracker}
 _PASS_SECONDS, _RETRY_SECONDS = 3.0, 20.0
 
 
 class Sender:
-    """Connects only once it has something to send."""
+    """Sends a folder's runs to one tracker. It connects only once it has something to send.
+
+    trackers/KIND.json notes, by run key, the `steps` that were sent, a hash of where they went `to`
+    and, once the run is closed there, how it had `ended`.
+    """
 
     def __init__(self, kind: str, folder: Folder, name: str, heartbeat: Callable[[], None]) -> None:
         self._kind, self._folder, self._heartbeat = kind, folder, heartbeat
@@ -40,10 +40,22 @@ class Sender:
         self._destination = digest(TRACKERS[kind].destination(self._name))
         self._follower = RecordFollower(folder)
         self._tracker: Tracker | None = None
-        self._sent = read_sent(kind, folder, self._destination)
+        self._note = f"trackers/{kind}.json"
+        self._sent = self._read_note()
+
+    def _read_note(self) -> dict[str, dict[str, Any]]:
+        """What has gone to this destination. Losing it is harmless: a tracker knows its runs."""
+        here = self._destination
+        try:
+            note = json.loads(self._folder.storage.read(self._note) or "{}")
+            # An older note has no destination, and no steps for a run that was not sent.
+            sent = {key: {"to": here} | each for key, each in note.items() if "steps" in each}
+        except (ValueError, TypeError, AttributeError):
+            return {}
+        return {key: each for key, each in sent.items() if each["to"] == here}
 
     def send_new(self, is_last: bool) -> None:
-        """The last pass also closes the runs that have not ended."""
+        """Send what has changed since the last call. The last call also closes unfinished runs."""
         before = dict(self._sent)
         try:
             for record in self._follower.changed():
@@ -55,11 +67,12 @@ class Sender:
             raise
         finally:
             if self._sent != before:
-                write_sent(self._kind, self._folder, self._sent)
+                self._folder.storage.write(self._note, json.dumps(self._sent).encode(), flush=False)
 
     def _send(self, record: RunRecord, ends: bool) -> None:
         sent = self._sent.get(record.key, {})
-        ending = ending_of(record)
+        evaluations = [digest(record.evaluations)] if record.evaluations else []
+        ending = [record.status, record.iterations, *evaluations]
         if sent.get("ended") == ending:
             return
         tracker = self._tracker or TRACKERS[self._kind](self._name, str(self._folder.sweep_id))

@@ -1,4 +1,4 @@
-"""Gives TensorBoard the stored runs that it lacks. Those that train write their own events."""
+"""Writes TensorBoard events for stored runs that lack them. A training run writes its own."""
 
 import contextlib
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from packtune.worker.tensorboard import EVALUATION_SUFFIX, evaluation_rows, writ
 
 _EVENTS = "tensorboard"
 _BEHIND = "trackers/tensorboard.behind"
-"""An empty file. It says that a launch has left TensorBoard out since there were events."""
+"""An empty marker file: a launch ran without TensorBoard, so the existing events are stale."""
 
 
 def catch_up(spec: Spec, folder: Folder, records: Mapping[str, RunRecord]) -> None:
-    """Call this before a launch trains. `records` need no history."""
+    """Write the missing events, before a launch trains. `records` need no history."""
     storage = folder.storage
     files = [f"{_EVENTS}/{name}".rpartition("/") for name in storage.files_under(_EVENTS)]
     if "tensorboard" not in spec.loggers:

@@ -12,7 +12,7 @@ MOST_OPEN = 32
 
 
 class WandbTracker:
-    """A run's id there is the sweep's and its own, so a later launch resumes it."""
+    """Logs runs to W&B, under ids made of the sweep's and the run's, so that they can resume."""
 
     def __init__(self, name: str, sweep_id: str) -> None:
         self._name, self._sweep_id = name, sweep_id

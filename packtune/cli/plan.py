@@ -1,15 +1,19 @@
-"""Presents a plan for `packtune plan`, as JSON data and as text."""
+"""`packtune plan`: plans a sweep for real or described nodes, and shows it as data and text."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from packtune.analysis.display import plural, printable
 from packtune.analysis.report.side_effects import side_effects
+from packtune.cluster.connection import Cluster, RayOptions
+from packtune.errors import BadInput
 from packtune.hyperparameters.values import format_size
 from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
+from packtune.resources.machines.nodes import Node, describe_nodes, this_machine
 from packtune.resources.planner import Plan, Planner, Trial
 from packtune.resources.sizing import is_auto
 from packtune.search_spaces.schema.spec import Spec
@@ -55,6 +59,38 @@ class PlanSummary:
         printer.text(self._picture)
 
 
+def described_nodes(
+    ray_options: RayOptions,
+    descriptions: Sequence[str],
+    gpus: int | None,
+    count: int | None,
+    memory: str | None,
+    gpu_memory: str | None,
+) -> list[Node]:
+    """Build the hypothetical nodes that `plan`'s options describe, if any.
+
+    Each of `descriptions` is one kind of node. The last four arguments together describe another.
+    """
+    facts = {"gpus": gpus, "count": count, "memory": memory, "gpu_memory": gpu_memory}
+    if given := [f"{key}={value}" for key, value in facts.items() if value is not None]:
+        cpus = ray_options.cpus or this_machine().cpus
+        descriptions = [",".join([f"cpus={cpus}", *given]), *descriptions]
+    if descriptions and (ray_options.simulate_gpus or ray_options.address):
+        raise BadInput("describe a cluster, or pass --simulate-gpus or --address; not both")
+    return describe_nodes(list(descriptions))
+
+
+def plan_sweep(
+    prepared: PreparedSweep, described: list[Node], ray_options: RayOptions
+) -> PlanSummary:
+    """Plan on the `described` nodes or, with none, on the Ray that `ray_options` selects."""
+    if not described and ray_options.cpus:
+        described = [this_machine(ray_options.cpus, ray_options.simulate_gpus)]
+    with contextlib.ExitStack() as lifetime:
+        nodes = described or Cluster(ray_options, prepared.spec, lifetime).nodes()
+        return summarise_plan(prepared, *prepared.plan(nodes))
+
+
 def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> PlanSummary:
     kinds, reasons = _kinds(planner, plan), Counter(refusal.reason for _, refusal in plan.skipped)
     summary = PlanSummary(
@@ -88,16 +124,9 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
 
 
 def _side_effects(prepared: PreparedSweep) -> list[str]:
-    configs = (
-        each for config in prepared.configs if not config.refusals for each in config.on_each_env
-    )
-    return side_effects(
-        prepared.spec,
-        (
-            each.as_dict() | {"engine": each.engine.name, "env": each.env.reference}
-            for each in configs
-        ),
-    )
+    configs = (each for c in prepared.configs if not c.refusals for each in c.on_each_env)
+    values = (c.as_dict() | {"engine": c.engine.name, "env": c.env.reference} for c in configs)
+    return side_effects(prepared.spec, values)
 
 
 def _engine(trial: Trial) -> str:
@@ -162,7 +191,7 @@ def _notes(
 
 
 def _occupancy(planner: Planner, plan: Plan) -> Iterator[str]:
-    """A bar for each card, with a letter for each trial."""
+    """Draw how the first trials fill each node: a bar for each GPU, a letter for each trial."""
     for node in planner.nodes[:_MAX_SHOWN]:
         placements = [
             (_LETTERS[index % len(_LETTERS)], placement)
