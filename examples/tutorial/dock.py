@@ -23,4 +23,5 @@ class Dock(gym.Env):
         self.position += 0.1 * self.speed
         self.clock += 1
         observation = np.float32([self.position, self.speed])
-        return observation, -abs(self.position), False, self.clock == 50, {}
+        info = {"is_success": abs(self.position) < 0.02}
+        return observation, -abs(self.position), False, self.clock == 50, info

@@ -13,9 +13,9 @@ from tests.helpers import EXAMPLES, ROOT, packtune
 @pytest.mark.long
 def test_the_tutorial_ends_with_a_boat_at_the_dock(tmp_path):
     page, printed = (ROOT / "docs" / "index.md").read_text(), []
-    env, spec, *steps = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
+    _install, env, spec, *steps = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     for name, (_, text) in {"dock.py": env, "dock.yaml": spec}.items():
-        assert text in (EXAMPLES / "tutorial" / name).read_text()
+        assert text.removeprefix(f"# {name}\n") in (EXAMPLES / "tutorial" / name).read_text()
         (tmp_path / name).write_text(text)
     for language, text in steps:
         if language == "yaml":
