@@ -31,7 +31,8 @@ import typer
 import packtune
 from packtune.cli.first_spec import first_spec
 from packtune.cli.main import app
-from packtune.search_spaces.schema.spec import KEYS, Section
+from packtune.search_spaces.schema.sections import Section
+from packtune.search_spaces.schema.spec import KEYS
 from tests.helpers import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.xdist_group("docs")  # so that the first sweep is trained once

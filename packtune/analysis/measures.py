@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from packtune.search_spaces.schema.spec import Spec, Stop
+from packtune.search_spaces.schema.sections import Stop
+from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, find_evaluation
 from packtune.store.runs.scores import has_enough_episodes
 

@@ -19,7 +19,7 @@ from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import Refusal
 from packtune.search_spaces.configs import Config, Footprint, Overhead, Run
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.checkpoints import EngineState
 
@@ -29,6 +29,19 @@ class Unsupported(NamedTuple):
 
     key: str
     description: str
+
+
+class IdleSetting(NamedTuple):
+    """A setting of a spec that may change nothing in any of its configs.
+
+    It draws a warning. It is refused if it `is_searched`, and in a new sweep also if it
+    `is_never_read`, whatever the other settings are.
+    """
+
+    path: KeyPath
+    reason: str
+    is_searched: bool = False
+    is_never_read: bool = False
 
 
 class LoadedPolicy(Protocol):
@@ -74,16 +87,16 @@ class Engine(ABC):
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
         """Yield each setting of a config, or feature of its env, that this engine cannot honour."""
 
-    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         """Yield the errors in the spec's settings for this engine. Called before it is expanded."""
         return iter(())
 
-    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
         """Yield warnings about valid settings for this engine, once the configs are known."""
         return iter(())
 
-    def idle_searches(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
-        """The searched settings for this engine that change nothing in these configs, and why."""
+    def idle_settings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[IdleSetting]:
+        """Yield the spec's settings for this engine that may change nothing in these configs."""
         return iter(())
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:

@@ -15,7 +15,7 @@ from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, 
 from packtune.envs.stepping.run_envs import EnvsWanted
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.search_spaces.schema.sections import FinalEvaluation
 
 
 def evaluate_alone(

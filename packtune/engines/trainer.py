@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.search_spaces.schema.sections import FinalEvaluation
 from packtune.store.runs.checkpoints import EngineState
 from packtune.store.runs.scores import Episodes
 

@@ -1,7 +1,7 @@
 """The base class of every algorithm: the parameters and rules that they all share."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -9,6 +9,7 @@ from pydantic import Field
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize, mlp_size
 from packtune.hyperparameters.parameter import (
+    PASSED_PREFIXES,
     Condition,
     Params,
     Refusal,
@@ -17,6 +18,7 @@ from packtune.hyperparameters.parameter import (
     reservation,
     shape,
 )
+from packtune.hyperparameters.trainer_kind import TrainerKind
 from packtune.hyperparameters.values import (
     Count,
     Limit,
@@ -49,6 +51,7 @@ class AlgorithmParams(Params):
 
     algorithm: ClassVar[str]
     """The algorithm's name in a spec."""
+    trainer_kind: ClassVar[TrainerKind] = TrainerKind()
     asynchronous: ClassVar[bool] = False
     """Whether sampling and learning overlap, so that timing makes its runs unrepeatable."""
     missing_parameter_hints: ClassVar[Mapping[str, str]] = {}
@@ -111,6 +114,16 @@ class AlgorithmParams(Params):
     num_cpus_for_main_process: Cpus = reservation(1.0, "The trial's own CPUs; may be a fraction.")
     num_cpus_per_env_runner: Cpus = reservation(1.0, "Each remote runner's CPUs.", _HAS_RUNNERS)
     num_env_threads: SmallCount = reservation(1, "The threads of an Atari or envpool env.")
+
+    @classmethod
+    def entries_among(cls, entries: Collection[str]) -> dict[str, str]:
+        """Pick the entries of a spec's `params` that apply to it, by the parameter that each sets.
+
+        An entry such as `DQN.lr` applies to that algorithm alone, and there overrides `lr`.
+        """
+        own = f"{cls.algorithm}."
+        shared = {n: n for n in entries if n in cls.declared or n.startswith(PASSED_PREFIXES)}
+        return shared | {n.removeprefix(own): n for n in entries if n.startswith(own)}
 
     @classmethod
     def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:

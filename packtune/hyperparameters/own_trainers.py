@@ -1,17 +1,28 @@
 """The parameters of a trainer that the user brings: its resources, and any others by name."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from packtune.hyperparameters.base import AlgorithmParams, Cpus
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import Refusal, reservation
+from packtune.hyperparameters.trainer_kind import TrainerKind
 from packtune.hyperparameters.values import ShareOrAuto, Size
 
 ESCAPED = "params."
 """The prefix of a user's parameter whose name, such as `steps`, is that of a results column."""
 _RESERVATIONS = ("num_gpus", "gpu_memory", "num_cpus", "host_memory")
+_USERS_CODE = TrainerKind(
+    declares_parameters=False,
+    builds_envs=False,
+    has_policy=False,
+    knows_workload=False,
+    hashes_weights=False,
+    may_ignore_seed=True,
+    adds_metrics=True,
+)
 
 
 class OwnParams(AlgorithmParams):
@@ -22,7 +33,7 @@ class OwnParams(AlgorithmParams):
     """
 
     memory_parameters = ("host_memory",)
-    policy_parameters = starting_parameters = ()
+    policy_parameters = starting_parameters = exploration_parameters = ()
     own: dict[str, Any]
     given: list[str]
     """The names of the resource parameters that the spec sets explicitly."""
@@ -41,6 +52,10 @@ class OwnParams(AlgorithmParams):
         vars(self).update(AlgorithmParams.defaults(), **reserved, own=own)
         given = [name for name in _RESERVATIONS if name in (values or {})]
         vars(self).update(num_cpus_for_main_process=self.num_cpus, given=given)
+
+    @classmethod
+    def entries_among(cls, entries: Collection[str]) -> dict[str, str]:
+        return {name: name for name in entries}
 
     @property
     def for_trainer(self) -> dict[str, Any]:
@@ -75,12 +90,15 @@ class OwnParams(AlgorithmParams):
 
 class ScriptParams(OwnParams):
     algorithm = "script"
+    trainer_kind = replace(_USERS_CODE, nests_parameters=True)
 
 
 class FunctionParams(OwnParams):
     algorithm = "trainer"
+    trainer_kind = replace(_USERS_CODE, window=1)
 
 
 class RLlibConfigParams(OwnParams):
     algorithm = "rllib_config"
+    trainer_kind = replace(_USERS_CODE, nests_parameters=True, hashes_weights=True, window=1)
     host_memory = "1GiB"

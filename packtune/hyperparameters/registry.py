@@ -1,5 +1,8 @@
 """The algorithms that a spec may name."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from packtune.hyperparameters.algorithms.appo import APPOParams
 from packtune.hyperparameters.algorithms.dqn import DQNParams
 from packtune.hyperparameters.algorithms.impala import IMPALAParams
@@ -10,6 +13,7 @@ from packtune.hyperparameters.algorithms.td3 import TD3Params
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.own_trainers import FunctionParams, RLlibConfigParams, ScriptParams
 from packtune.hyperparameters.parameter import Parameter
+from packtune.hyperparameters.trainer_kind import TrainerKind
 
 ALGORITHMS: dict[str, type[AlgorithmParams]] = {
     "PPO": PPOParams,
@@ -31,6 +35,16 @@ OWN_TRAINERS: dict[str, type[AlgorithmParams]] = {
 
 def params_class(algorithm: str) -> type[AlgorithmParams]:
     return OWN_TRAINERS.get(algorithm) or ALGORITHMS[algorithm]
+
+
+def own_trainer_keys(data: Mapping[str, Any]) -> list[str]:
+    """The keys of OWN_TRAINERS that an unvalidated spec sets. A valid one has at most one."""
+    return [key for key in OWN_TRAINERS if data.get(key) is not None]
+
+
+def trainer_kind_in(data: Mapping[str, Any]) -> TrainerKind:
+    """The kind of trainer that an unvalidated spec asks for."""
+    return next((OWN_TRAINERS[key].trainer_kind for key in own_trainer_keys(data)), TrainerKind())
 
 
 def all_parameters() -> dict[str, Parameter]:

@@ -8,9 +8,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError
-
-from packtune.errors import not_one_of, short_repr
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 CNNS = ("nature_cnn", "impala_cnn")
@@ -143,22 +141,3 @@ SmallCount = Annotated[Count, Field(le=1000)]
 Width = Annotated[Count, Field(le=65536)]
 Widths = Annotated[list[Width], Field(min_length=1, max_length=64)]
 Precision = Literal["fp32", "tf32", "bf16-mixed", "fp16-mixed"]
-
-
-def explain(error: ValidationError) -> list[tuple[tuple[str | int, ...], str]]:
-    """Turn pydantic's error into a (key path, message) for each fault."""
-    faults = []
-    for fault in error.errors():
-        found = short_repr(fault["input"])
-        if fault["type"] == "missing":
-            message = "is required"
-        elif fault["type"] == "literal_error":
-            options = re.findall(r"'([^']*)'", fault["ctx"]["expected"])
-            message = not_one_of(fault["input"], options)
-        elif fault["type"] in ("model_type", "dict_type"):
-            message = f"expected a mapping; found {found}"
-        else:
-            rule = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-            message = f"{rule}; found {found}"
-        faults.append((fault["loc"], message))
-    return faults

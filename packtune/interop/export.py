@@ -66,7 +66,7 @@ def export_config(
         )
     best = _best_run(results, config_id or scored[0], env)
     written, variables = with_variables(ConfigSpecs(results).of(best["config_id"]))
-    if results.spec.has_own_trainer:
+    if not results.spec.trainer_kind.has_policy:
         files, remarks = _files_of_own_trainer(results, best, written)
     else:
         files, remarks = _files_of_algorithm(results, best, written, env, onnx, trust)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from packtune.hyperparameters.values import format_size
 from packtune.resources.bundles import ONE, Bundle, Bundles, itemise, units
 from packtune.resources.machines.nodes import Node
-from packtune.search_spaces.schema.spec import Packing
+from packtune.search_spaces.schema.sections import Packing
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import Occupancy, Placement
 from packtune.resources.sizing import choose_sizing, has_real_gpus, most_cpus
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import Packing
+from packtune.search_spaces.schema.sections import Packing
 
 
 @dataclass(frozen=True)

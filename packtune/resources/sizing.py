@@ -10,7 +10,7 @@ from packtune.resources.costs import TrialCost, estimated_cost
 from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import slots
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import Packing
+from packtune.search_spaces.schema.sections import Packing
 
 CPU_STACK, GPU_STACK = 32, 1024
 # Processes take turns on a card, so beyond a few, more add CUDA contexts but no throughput.

@@ -7,10 +7,11 @@ from typing import Any
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
-from packtune.hyperparameters.registry import ALGORITHMS
+from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.schema.axes import Axis, matches
-from packtune.search_spaces.schema.spec import MAX_RUNS, SEARCHABLE_KEYS, Spec
+from packtune.search_spaces.schema.sections import MAX_RUNS
+from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Spec
 from packtune.search_spaces.space import Space
 
 # After this many draws in a row that add no config, the space counts as exhausted. Each draw is
@@ -101,7 +102,7 @@ def expand(space: Space) -> list[Config]:
 
 
 def applies(axis: Axis, config: Config) -> bool:
-    """Whether a config meets an entry's `when`."""
+    """Whether an entry of `params` applies in a config, which it does unless its `when` fails."""
     return not axis.when or matches(axis.when, config.as_dict())
 
 
@@ -115,18 +116,16 @@ def unused_parameters(spec: Spec, configs: Sequence[Config]) -> dict[str, str]:
         for name, axis in spec.params.items()
         if not any(applies(axis, each) for config in configs for each in config.on_each_env)
     }
-    if spec.has_own_trainer:
-        return unused
     entries = {algorithm: spec.names_for(algorithm) for algorithm in spec.algorithms}
     for entry, axis in spec.params.items():
-        name, owners = entry.rpartition(".")[2], axis.when.get("algorithm", ALGORITHMS)
+        name, owners = entry.rpartition(".")[2], axis.when.get("algorithm", entries)
         takers = [each for each in entries if entry in entries[each].values() and each in owners]
         if not takers and entry not in SEARCHABLE_KEYS:
             unused[entry] = "an algorithm of the sweep takes it"
         if not takers or entry.startswith(PASSED_PREFIXES):
             continue
-        parameter = ALGORITHMS[takers[0]].declared[name]
-        if not parameter.only_if or axis.values == [parameter.default]:
+        parameter = params_class(takers[0]).declared.get(name)
+        if not parameter or not parameter.only_if or axis.values == [parameter.default]:
             continue
         found = (each for config in configs for each in config.on_each_env if applies(axis, each))
         taking = (each.params for each in found if each.params.algorithm in takers)

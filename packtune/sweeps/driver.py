@@ -270,7 +270,7 @@ def _prepared_for(folder: Folder, reader: SpecReader, prefers_copy: bool) -> Pre
     spec, stored = reader.spec, find_manifest(folder, reader.spec)
     start = read_starting_policy(spec, reader.document, folder, prefers_copy)
 
-    def under(routing: int | None, defaults: int) -> PreparedSweep:
+    def under(routing: int | None, defaults: int | None) -> PreparedSweep:
         document = dataclasses.replace(reader.document, problems=[*reader.document.problems])
         return prepare_spec(
             spec.under_defaults(defaults), document, reader.faulty, routing, start=start
@@ -287,7 +287,7 @@ def _prepared_for(folder: Folder, reader: SpecReader, prefers_copy: bool) -> Pre
                 if trained <= {each.config_id for each in search_for(prepared, ledger).configs}:
                     return prepared
     if not stored.manifest:
-        return under(None, LATEST_DEFAULTS)
+        return under(None, None)
     return under(stored.manifest.routing, stored.manifest.defaults)
 
 

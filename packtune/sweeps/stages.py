@@ -7,7 +7,7 @@ from typing import Literal
 
 from packtune.analysis.checks.verdicts import not_comparable
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import Stop
+from packtune.search_spaces.schema.sections import Stop
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import has_stopped
 from packtune.sweeps.preparation.prepared import PreparedSweep

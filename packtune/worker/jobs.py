@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import FinalEvaluation, Recovery, Stop
+from packtune.search_spaces.schema.sections import FinalEvaluation, Recovery, Stop
 from packtune.secret_values import Mask
 from packtune.store.files.ownership import FolderKey
 from packtune.store.folder import Folder

@@ -12,7 +12,7 @@ from packtune.envs.stepping.metrics import episode_values, new_totals
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.metrics import Metric
-from packtune.search_spaces.schema.spec import Stop
+from packtune.search_spaces.schema.sections import Stop
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scoreboard import SavedScores
 from packtune.sweeps.preparation.preparing import prepare

@@ -10,7 +10,7 @@ from pydantic import Field
 import packtune
 from packtune.analysis.objectives.fitness import config_fitness
 from packtune.engines.fused.stack import Stack
-from packtune.search_spaces.schema.spec import Search
+from packtune.search_spaces.schema.sections import Search
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.sweeps.searches.registry import SEARCH_METHODS
 from tests.helpers import fingerprints, render, tiny

@@ -238,13 +238,14 @@ def test_callbacks_and_the_policies_that_they_added_go_on_when_a_run_resumes(tmp
     assert "it lost League.algorithm, League.lock," in done.runs["notes"][0][0]
 
 
-def test_a_setting_that_rllib_never_reads_warns_unless_the_users_own_class_may():
+def test_a_setting_that_rllib_never_reads_is_refused_unless_the_users_own_class_may():
     class Mine(PPOTorchLearner):
         pass
 
     spec = {"rllib_config": small, "stop": {"steps": 1}}
     spec["params"] = {"observation_filter": "MeanStdFilter"}
-    assert "only RLlib's old API stack" in packtune.plan(spec).warnings[0]
+    with pytest.raises(packtune.BadInput, match=r"only RLlib's old API stack reads it\. Delete it"):
+        packtune.plan(spec)
     spec["rllib_config"] = lambda: small().learners(learner_class=Mine)
     assert "old API stack" not in str(packtune.plan(spec))
 

@@ -223,6 +223,11 @@ def cases(pairs, quick):
     return [pytest.param(*pair, marks=[] if pair in quick else pytest.mark.long) for pair in pairs]
 
 
+def accept_idle_settings(monkeypatch):
+    """As the releases did that wrote folders with such settings."""
+    monkeypatch.setattr("packtune.sweeps.preparation.idle_settings._refusals", lambda *_: ())
+
+
 def warnings_of(algorithm, values):
     return [each for each in prepare(spec_for(algorithm, values)).warnings if "rllib." in each]
 
@@ -250,7 +255,8 @@ def test_a_listed_setting_changes_the_run(algorithm, name):
     ("algorithm", "part"),
     cases([(a, part) for a in ALL for part in ("mlp", "lstm")][:-1], quick=[("DQN", "mlp")]),
 )
-def test_the_settings_without_effect_change_nothing(algorithm, part):
+def test_the_settings_without_effect_change_nothing(algorithm, part, monkeypatch):
+    accept_idle_settings(monkeypatch)
     given = (
         EVALUATED | HEAD | ({} if algorithm == "DQN" else BOX) | (LSTM if part == "lstm" else {})
     )
@@ -276,12 +282,20 @@ def test_the_value_minus_one_changes_nothing_and_one_close_to_it_does(algorithm,
 
 
 @pytest.mark.usefixtures("trials_in_this_process")
-def test_run_warns_of_a_setting_without_effect_and_trains(tmp_path, capfd):
-    sweep = packtune.run(spec_for("DQN", {"rllib.clip_rewards": True}), tmp_path, simulate_gpus=1)
-    assert sweep.runs["status"].item() == "finished"
-    assert "rllib.clip_rewards: has no effect on DQN" in " ".join(
-        "".join(capfd.readouterr()).split()
-    )
+def test_only_a_stored_folder_trains_with_a_setting_without_effect(tmp_path, capfd, monkeypatch):
+    spec = spec_for("DQN", {"rllib.clip_rewards": True})
+    with pytest.raises(packtune.BadInput, match=r"clip_rewards: has no effect on DQN.* Delete it"):
+        packtune.run(spec, tmp_path, simulate_gpus=1)
+    with monkeypatch.context() as patch:
+        accept_idle_settings(patch)
+        (before,) = packtune.run(spec, tmp_path, simulate_gpus=1).runs.to_dict("records")
+    capfd.readouterr()
+    longer = packtune.extend(tmp_path, top=1, steps=2 * before["steps"], simulate_gpus=1)
+    (after,) = longer.runs.to_dict("records")
+    assert (after["run_id"], after["status"]) == (before["run_id"], "finished")
+    assert after["steps"] > before["steps"]
+    printed = " ".join("".join(capfd.readouterr()).split())
+    assert "rllib.clip_rewards: has no effect on DQN" in printed
 
 
 # The runs in which the conditions fail that a plain run meets.

@@ -7,15 +7,16 @@ import pytest
 
 from packtune.engines.routing import Router
 from packtune.envs.inspection.catalog import EnvCatalog
+from packtune.errors import BadInput
 from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.hyperparameters.parameter import Role, shape
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.hyperparameters.values import Flag
 from packtune.search_spaces.expansion import expand
 from packtune.search_spaces.parts import AlgorithmPart
-from packtune.search_spaces.reading.validation import load_spec
+from packtune.search_spaces.reading.validation import SpecReader, load_spec
 from packtune.search_spaces.space import Space
-from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.preparation.preparing import prepare, prepare_spec
 from tests.helpers import EXAMPLES, tiny
 from tests.release.samples import pinned
 
@@ -39,12 +40,21 @@ def test_no_parameter_has_gone_and_no_default_has_changed(algorithm, defaults):
     assert {kind.role(name) for name in kind.first_defaults} <= {Role.RESERVATION}
 
 
-def test_cuda_graphs_keeps_its_ids_and_rllib_still_takes_false():
+def test_cuda_graphs_keeps_its_ids():
     ids = [
         prepare(tiny({"cuda_graphs": {"grid": [x]}})).configs[0].config_id for x in (False, "auto")
     ]
     assert ids[0] == prepare(tiny()).configs[0].config_id != ids[1]
-    assert not prepare(tiny({"cuda_graphs": False}, engine="rllib")).configs[0].refusals
+
+
+@pytest.mark.parametrize("defaults", [1, 2])
+def test_only_a_stored_sweep_may_turn_off_cuda_graphs_on_rllib(defaults):
+    reader = SpecReader(spec := tiny({"cuda_graphs": False}, engine="rllib"))
+    (config,) = prepare_spec(reader.spec.under_defaults(defaults), reader.document).configs
+    assert not config.refusals
+    assert config.config_id == prepare(tiny(engine="rllib")).configs[0].config_id
+    with pytest.raises(BadInput, match=r"params\.cuda_graphs: has no effect.* Delete it"):
+        prepare(spec)
 
 
 def test_each_parameter_alone_gives_the_same_id_and_engine_and_is_not_newly_refused():

@@ -2,7 +2,7 @@ from packtune.hyperparameters.values import GIB, MIB
 from packtune.resources.costs import Measurement, TrialCost
 from packtune.resources.machines.nodes import Node
 from packtune.resources.sizing import Sizing, choose_sizing
-from packtune.search_spaces.schema.spec import Packing
+from packtune.search_spaces.schema.sections import Packing
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny
 

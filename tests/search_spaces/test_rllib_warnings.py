@@ -6,7 +6,10 @@ import re
 import pytest
 
 from packtune.engines.rllib.effects import ALL, EFFECTS, WITHOUT_EFFECT
-from packtune.sweeps.preparation.preparing import prepare
+from packtune.errors import BadInput
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.search_spaces.schema.spec import LATEST_DEFAULTS
+from packtune.sweeps.preparation.preparing import prepare, prepare_spec
 from tests.helpers import ROOT, tiny
 
 UNSHOWN = "is passed to RLlib, but not shown to take effect on PPO; see docs/reference/spec.md"
@@ -34,9 +37,16 @@ IDLE = "has no effect on PPO; see docs/reference/spec.md"
         ({"grad_clip": {"grid": [None, 1]}}, {"grad_clip_by": "value"}, []),
     ],
 )
-def test_a_warning_names_the_setting_and_says_what_is_known(params, rllib, warnings):
-    found = prepare(tiny(params, rllib=rllib)).warnings
+def test_an_idle_setting_warns_or_needs_a_stored_sweep(params, rllib, warnings):
+    reader = SpecReader(spec := tiny(params, rllib=rllib))
+    found = prepare_spec(reader.spec.under_defaults(LATEST_DEFAULTS), reader.document).warnings
     assert [each.removeprefix("spec: ") for each in found] == warnings
+    if IDLE not in str(warnings):
+        assert prepare(spec).warnings == found
+        return
+    with pytest.raises(BadInput) as refused:
+        prepare(spec)
+    assert refused.value.problems == [f"{found[0]}. Delete it from the spec"]
 
 
 @pytest.mark.slow
@@ -46,11 +56,18 @@ def test_the_plan_shows_the_warning_and_the_setting_still_reaches_rllib(tmp_path
     from packtune.cli.main import app
     from packtune.engines.rllib.settings import algorithm_config
 
-    (path := tmp_path / "spec.json").write_text(json.dumps(tiny(rllib={"shuffle_buffer_size": 5})))
+    (path := tmp_path / "spec.json").write_text(json.dumps(tiny(rllib={"log_gradients": True})))
     planned = CliRunner().invoke(app, ["plan", str(path), "--gpus", "0", "--cpus", "2"])
     assert planned.exit_code == 0
-    assert f"rllib.shuffle_buffer_size: {IDLE}" in " ".join(planned.output.split())
-    assert algorithm_config(prepare(path).configs[0].params).shuffle_buffer_size == 5
+    assert f"rllib.log_gradients: {UNSHOWN}" in " ".join(planned.output.split())
+    assert algorithm_config(prepare(path).configs[0].params).log_gradients is True
+
+
+@pytest.mark.slow
+def test_a_setting_that_one_of_two_algorithms_reads_only_warns():
+    spec = {"env": "CartPole-v1", "algorithm": {"grid": ["PPO", "DQN"]}, "stop": {"steps": 20_000}}
+    (warning,) = prepare(spec | {"rllib": {"shuffle_batch_per_epoch": False}}).warnings
+    assert "has no effect on DQN" in warning
 
 
 def test_no_setting_is_on_both_lists_for_an_algorithm():

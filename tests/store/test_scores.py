@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.search_spaces.schema.spec import FirstStop, Stop
+from packtune.search_spaces.schema.sections import FirstStop, Stop
 from packtune.store.runs.fingerprints import Sha256
 from packtune.store.runs.scoreboard import SavedScores, Scoreboard
 from packtune.store.runs.scores import as_array, has_enough_episodes

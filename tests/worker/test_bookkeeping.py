@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from packtune.engines.table import IterationTable
 from packtune.engines.trainer import RunFailure
-from packtune.search_spaces.schema.spec import Stop
+from packtune.search_spaces.schema.sections import Stop
 from packtune.store.runs.fingerprints import HASHES, Sha256, SplitMix
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scoreboard import SavedScores, Scoreboard

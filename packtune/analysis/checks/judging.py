@@ -14,7 +14,7 @@ from packtune.analysis.ranking.identical_seeds import without_copies
 from packtune.analysis.ranking.no_winner import why_no_target_is_met
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import iqm
-from packtune.search_spaces.schema.spec import RewardCheck
+from packtune.search_spaces.schema.sections import RewardCheck
 from packtune.store.runs.scores import has_enough_episodes
 
 

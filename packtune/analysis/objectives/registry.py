@@ -88,8 +88,8 @@ def incomparable_returns(spec: Spec) -> str | None:
     names = [name for name in names if name not in fixed]
     if not names or not (objective_of(spec).is_return or spec.objective == "steps_to_target"):
         return None
-    metric = "metrics.is_success" if spec.has_own_trainer else "evaluation.is_success"
-    can_evaluate_alike = "wrappers" not in names and not spec.has_own_trainer
+    metric = "evaluation.is_success" if spec.trainer_kind.has_policy else "metrics.is_success"
+    can_evaluate_alike = "wrappers" not in names and spec.trainer_kind.has_policy
     alike = ", or by evaluation.score under one final_evaluation.env_config"
     return (
         f"The search varies {' and '.join(names)}, so the configs' returns may not be comparable: "

@@ -35,7 +35,7 @@ _BUDGETS = ["pruned_at", "paused_at", "extended_to"]
 
 def _parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
     known = {name for each in spec.algorithms for name in params_class(each).declared}
-    known |= {"algorithm", *(spec.params if spec.has_own_trainer else spec.searched)}
+    known |= {"algorithm", *spec.searched, *spec.names_for(spec.algorithm)}
     return [name for name in runs.columns if name in known or name.startswith(PASSED_PREFIXES)]
 
 

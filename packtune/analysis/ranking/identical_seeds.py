@@ -11,7 +11,7 @@ def _ended(runs: pd.DataFrame) -> pd.DataFrame:
 
 def ignores_seeds(spec: Spec, runs: pd.DataFrame) -> bool:
     """Whether there are several seeds, and in every config they all gave the same curve."""
-    if not spec.has_own_trainer or not len(ended := _ended(runs)):
+    if not spec.trainer_kind.may_ignore_seed or not len(ended := _ended(runs)):
         return False
     rows = ended[["fingerprint", *spec.result_columns]].to_numpy().tolist()
     results = pd.Series(map(repr, rows), ended.index).groupby([ended["config_id"], ended["env"]])

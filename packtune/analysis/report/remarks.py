@@ -168,7 +168,8 @@ def _twin_remarks(results: Results) -> Iterator[str]:
     twins = defaultdict(list)
     for config_id, fingerprints in runs.groupby("config_id")["fingerprint"].agg(tuple).items():
         twins[fingerprints].append(ranks[config_id])
-    how = "gave the same scores" if results.spec.has_own_trainer else "trained bit for bit alike"
+    has_weights = results.spec.trainer_kind.hashes_weights
+    how = "trained bit for bit alike" if has_weights else "gave the same scores"
     for rows in sorted(sorted(each) for each in twins.values() if each[1:])[:_MOST_TWINS]:
         values = configs.loc[rows, results.spec.searched].map(repr)
         names = " and ".join(values.columns[values.nunique() > 1]) or "what differs"

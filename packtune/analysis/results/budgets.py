@@ -57,7 +57,7 @@ def steps_in_the_time(spec: Spec, rows: Sequence[Row], ends: Sequence[int]) -> d
     the machine gave some more steps. They are read at the least of their `ends`. `Config.shape`
     cannot group them: it also covers reservations, which may change between launches.
     """
-    if not spec.is_timed or spec.has_own_trainer or spec.has_first_defaults:
+    if not spec.is_timed or not spec.trainer_kind.knows_workload or spec.has_first_defaults:
         return {}
     groups = defaultdict(list)
     for index, row in enumerate(rows):

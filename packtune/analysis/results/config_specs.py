@@ -6,9 +6,9 @@ import pandas as pd
 
 from packtune.analysis.results.loading import Results
 from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, with_prefix
-from packtune.hyperparameters.registry import OWN_TRAINERS, params_class
+from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.axes import Axis
-from packtune.search_spaces.schema.spec import Search
+from packtune.search_spaces.schema.sections import Search
 
 
 class ConfigSpecs:
@@ -27,14 +27,17 @@ class ConfigSpecs:
         usual = params_class(algorithm).defaults()
         first, *others = ({**usual, **each} for each in self._settings[config_id].values())
         agreed = {n: each for n, each in first.items() if all(o.get(n) == each for o in others)}
+        preset = None if len(agreed) == len(first) else self._base["preset"]
         stop = self._stop if pd.isna(extended_to) else self._stop.extended_to(int(extended_to))
-        if algorithm in OWN_TRAINERS:
+        if not params_class(algorithm).trainer_kind.declares_parameters:
             params = {name: Axis("value", [each]).written() for name, each in agreed.items()}
             return self._base | {"params": params, "stop": stop.model_dump()}
+        if engine == "rllib":
+            agreed.pop("cuda_graphs", None)  # Format 1 stores false, which a new spec may not give.
         return self._base | {
             "algorithm": algorithm,
             "engine": engine if self._count == 1 else self._base["engine"],
-            "preset": None if len(agreed) == len(first) else self._base["preset"],
+            "preset": preset,
             "wrappers": first.get("wrappers", self._base["wrappers"]),
             "params": {name: agreed[name] for name in usual if name in agreed},
             "env_config": with_prefix(first, ENV_PREFIX),

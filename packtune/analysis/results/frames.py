@@ -78,7 +78,7 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             usual = params_class(algorithm).defaults()
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
-    spec = _with_reported_metrics(spec, curves) if spec.has_own_trainer else spec
+    spec = _with_reported_metrics(spec, curves) if spec.trainer_kind.adds_metrics else spec
     longer, survived = _measure(spec, rows, curves, evaluations)
     runs = _runs(spec, rows)
     iterations, frames = _history(runs, curves), [_sorted(runs)] * 3

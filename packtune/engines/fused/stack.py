@@ -31,7 +31,7 @@ from packtune.engines.trainer import Allocation, Evaluated, PolicyWeights, RunFa
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.search_spaces.schema.sections import FinalEvaluation
 from packtune.store.runs.buffers import REPLAY
 from packtune.store.runs.checkpoints import UNTRUSTED, EngineState
 

@@ -14,7 +14,8 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.hyperparameters.values import parse_size
 from packtune.search_spaces.configs import Footprint
-from packtune.search_spaces.schema.spec import FinalEvaluation, Spec
+from packtune.search_spaces.schema.sections import FinalEvaluation
+from packtune.search_spaces.schema.spec import Spec
 
 
 class OwnEngine(Engine):

@@ -25,6 +25,7 @@ OLD_STACK = re.compile(
     r"|replay_buffer_num_slots|num_multi_gpu_tower_stacks|minibatch_buffer_size"
 )
 """The settings that the new API stack accepts and never reads."""
+_SEE = "see docs/reference/spec.md"
 _READ_PARAMETERS = (
     "grad_clip",
     "num_epochs",
@@ -203,23 +204,23 @@ WITHOUT_EFFECT: dict[str, tuple[str, ...]] = {
 """The settings that are known to do nothing, with the algorithms of which that holds."""
 
 
-def why_idle(algorithm: str, name: str, configs: Sequence[Config]) -> str | None:
-    """Why a setting may change nothing in a sweep of these configs. None if it takes effect."""
-    if algorithm in WITHOUT_EFFECT.get(name, ()):
-        return f"has no effect on {algorithm}; see docs/reference/spec.md"
-    effect = EFFECTS.get(name)
-    if effect is None or algorithm not in effect.algorithms:
-        return (
-            f"is passed to RLlib, but not shown to take effect on {algorithm}; "
-            "see docs/reference/spec.md"
-        )
+class Idle(NamedTuple):
+    """Why a setting may change nothing. It `is_never_read` if that holds in any config."""
+
+    reason: str
+    is_never_read: bool = False
+
+
+def why_idle(algorithm: str, name: str, configs: Sequence[Config]) -> Idle | None:
+    """Why a spec's RLlib setting may change nothing in these configs. None if it takes effect."""
+    is_shown = name in EFFECTS and algorithm in EFFECTS[name].algorithms
+    if not is_shown and algorithm not in WITHOUT_EFFECT.get(name, ()):
+        return Idle(f"is passed to RLlib, but not shown to take effect on {algorithm}; {_SEE}")
     having = [run for run in map(Settings.of, configs) if name in run.values]
-    if effect.only_if and having and not any(map(effect.only_if.holds, having)):
-        return f"has no effect: it applies only where {effect.only_if.text}"
-    return None
+    return _by_the_tables(algorithm, name, having)
 
 
-def why_unread(config: Any, name: str) -> str | None:
+def why_unread(config: Any, name: str) -> Idle | None:
     """Why a setting changes nothing in a user's `AlgorithmConfig`, where that is certain.
 
     The user's own algorithm, learner or runner may read any, and their module its `model_config`.
@@ -228,14 +229,17 @@ def why_unread(config: Any, name: str) -> str | None:
     if not all(each.__module__.startswith("ray.rllib.") for each in classes if each):
         return None
     if OLD_STACK.fullmatch(name.partition(".")[0]):
-        return "has no effect: only RLlib's old API stack reads it"
-    algorithm, effect = config.algo_class.__name__, EFFECTS.get(name)
+        return Idle("has no effect: only RLlib's old API stack reads it", is_never_read=True)
     if name.startswith("model_config.") and given_module_spec(config):
         return None
-    if algorithm in WITHOUT_EFFECT.get(name, ()):
-        return f"has no effect on {algorithm}; see docs/reference/spec.md"
     run = Settings(dict(flattened(vars(config) | {"model_config": config.model_config})))
-    condition = effect.only_if if effect and algorithm in effect.algorithms else None
-    if condition and not condition.holds(run):
-        return f"has no effect: it applies only where {condition.text}"
+    return _by_the_tables(config.algo_class.__name__, name, [run])
+
+
+def _by_the_tables(algorithm: str, name: str, runs: Sequence[Settings]) -> Idle | None:
+    if algorithm in WITHOUT_EFFECT.get(name, ()):
+        return Idle(f"has no effect on {algorithm}; {_SEE}", is_never_read=True)
+    algorithms, condition = EFFECTS.get(name, Effect(()))
+    if algorithm in algorithms and condition and runs and not any(map(condition.holds, runs)):
+        return Idle(f"has no effect: it applies only where {condition.text}")
     return None

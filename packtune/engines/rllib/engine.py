@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from packtune.engines.base import Engine, LoadedPolicy, Unsupported
+from packtune.engines.base import Engine, IdleSetting, LoadedPolicy, Unsupported
 from packtune.engines.rllib.effects import ALL, flattened, why_idle
 from packtune.engines.rllib.translation import honoured_parameters, untranslated
 from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
@@ -19,7 +19,7 @@ from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
 from packtune.ray_compat import spaces_without_pickles
 from packtune.search_spaces.configs import Config, Footprint, Run
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.checkpoints import EngineState
 
@@ -38,7 +38,7 @@ def _written_settings(spec: Spec) -> list[tuple[KeyPath, str, Any]]:
     return written
 
 
-def _options(spec: Spec) -> dict[tuple[KeyPath, str], list[Any]]:
+def _options(spec: Spec) -> dict[Remark, list[Any]]:
     """Collect each RLlib setting's searched values, by its key path and its flattened name.
 
     `...` stands where one option of a nested setting lacks a key that another has.
@@ -56,7 +56,7 @@ def _options(spec: Spec) -> dict[tuple[KeyPath, str], list[Any]]:
     }
 
 
-def _read_as_unset(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+def _read_as_unset(spec: Spec) -> Iterator[Remark]:
     """Yield a message for each setting that may be -1, which RLlib takes for 'not set'."""
     for (path, name), values in _options(spec).items():
         form = spec.params[str(path[1])].form if path[0] == "params" else "value"
@@ -79,7 +79,7 @@ class RLlibEngine(Engine):
             if name == "lr_schedule" or name not in honoured_parameters(type(params)):
                 yield Unsupported(name, f"{name}={value}")
 
-    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         if (written := _written_settings(spec)) and self.trains(spec.algorithm):
             from packtune.engines.rllib.settings import setting_fault
 
@@ -92,17 +92,18 @@ class RLlibEngine(Engine):
         if spec.evaluation and ("model_config.use_lstm", True) in named:
             yield ("final_evaluation",), "cannot play RLlib's use_lstm; set use_lstm under params"
 
-    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
-        yield from _read_as_unset(spec)
-        for path, name in _options(spec):
-            if reason := why_idle(spec.algorithm, name, configs):
-                yield path, reason
+    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
+        return _read_as_unset(spec)
 
-    def idle_searches(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+    def idle_settings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[IdleSetting]:
         for (path, name), (first, *others) in _options(spec).items():
-            is_searched = any(each != first for each in others)
-            if is_searched and (reason := why_idle(spec.algorithm, name, configs)):
-                yield path, reason
+            if idle := why_idle(spec.algorithm, name, configs):
+                is_searched = any(each != first for each in others)
+                yield IdleSetting(path, idle.reason, is_searched, idle.is_never_read)
+        graphs, engines = spec.params.get("cuda_graphs"), {each.engine.name for each in configs}
+        if graphs and False in graphs.values and engines == {self.name}:
+            reason = "has no effect on the rllib engine, which records no graphs"
+            yield IdleSetting(("params", "cuda_graphs"), reason, is_never_read=True)
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
         """Have RLlib validate a config. Importing it is slow, so only one with `rllib` settings."""

@@ -37,7 +37,7 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.resources.bundles import ONE, units
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.search_spaces.schema.sections import FinalEvaluation
 from packtune.store.runs.checkpoints import EngineState
 
 _RENAMED = {

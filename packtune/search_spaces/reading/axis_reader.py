@@ -9,15 +9,10 @@ from pydantic import ValidationError
 
 from packtune.errors import short_repr, suggestion
 from packtune.hyperparameters.parameter import Parameter
-from packtune.hyperparameters.values import explain
-from packtune.search_spaces.reading.document import Document, KeyPath
+from packtune.search_spaces.reading.document import Document, InvalidEntry, KeyPath, explain
 from packtune.search_spaces.reading.other_tools import our_form
 from packtune.search_spaces.schema.axes import FORMS, LISTS, RANGES, WHOLE_RANGES, Axis
 from packtune.secret_values import FROM_ENV, variable_of
-
-
-class InvalidEntry(Exception):
-    """Abandons an invalid spec entry, whose problem has already been added to the document."""
 
 
 @dataclass(frozen=True)
@@ -49,20 +44,17 @@ class AxisReader:
             return Axis(form, [self._value(path, body)], when)
         if not isinstance(body, list) or not body or (form in RANGES and len(body) != 2):
             expected = "[low, high]" if form in RANGES else "a list of at least one value"
-            self.document.add_problem(path, f"expected {expected}; found {short_repr(body)}")
-            raise InvalidEntry
+            raise self.document.invalid(path, f"expected {expected}; found {short_repr(body)}")
         values = self.values(path, body)
         if form in LISTS:
             return Axis(form, list({repr(value): value for value in values}.values()), when)
         if fault := _range_fault(form, self.name if self.parameter else None, *values):
-            self.document.add_problem(path, f"{fault}; found {short_repr(body)}")
-            raise InvalidEntry
+            raise self.document.invalid(path, f"{fault}; found {short_repr(body)}")
         ends = [int(end) if form in WHOLE_RANGES else end for end in values]
         if (multiple := entry.get("multiple_of")) is None:
             return Axis(form, ends, when)
         if fault := _multiple_fault(form, ends, multiple):
-            self.document.add_problem((*path[:-1], "multiple_of"), fault)
-            raise InvalidEntry
+            raise self.document.invalid((*path[:-1], "multiple_of"), fault)
         return Axis(form, ends, when, int(multiple) if form in WHOLE_RANGES else multiple)
 
     def values(self, path: KeyPath, written: list[Any]) -> list[Any]:
@@ -79,8 +71,7 @@ class AxisReader:
         forms = [key for key in entry if key not in ("when", "multiple_of")]
         unknown = [key for key in forms if key not in FORMS]
         if unknown and (advice := our_form(entry)):
-            self.document.add_problem(path, f"unknown form; {advice}")
-            raise InvalidEntry
+            raise self.document.invalid(path, f"unknown form; {advice}")
         for key in unknown:
             hint = suggestion(key, (*FORMS, "when", "multiple_of"))
             self.document.add_problem((*path, key), f"unknown form; {hint}")
@@ -90,22 +81,19 @@ class AxisReader:
             raise InvalidEntry
         if "multiple_of" in entry and forms[0] not in ("loguniform", "logint"):
             advice = "is for loguniform and logint; list evenly spaced values under choice"
-            self.document.add_problem((*path, "multiple_of"), advice)
-            raise InvalidEntry
+            raise self.document.invalid((*path, "multiple_of"), advice)
         return forms[0]
 
     def _value(self, path: KeyPath, value: Any) -> Any:
         if self.parameter and variable_of(value):
             reason = "decides what is learnt or reserved, so it cannot come from the environment"
-            self.document.add_problem(path, reason)
-            raise InvalidEntry
+            raise self.document.invalid(path, reason)
         try:
             return self.parameter.validated(value) if self.parameter else value
         except ValidationError as error:
             bare_list = isinstance(value, list) and path[-1] == self.name and not self.takes_lists
             hint = " (to search it, write {grid: [...]})" if bare_list else ""
-            for inner_keys, message in explain(error):
-                self.document.add_problem((*path, *inner_keys), message + hint)
+            self.document.add_problems((at, message + hint) for at, message in explain(error, path))
             raise InvalidEntry from None
 
 

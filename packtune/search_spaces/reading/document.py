@@ -5,11 +5,13 @@ import functools
 import itertools
 import numbers
 import os
+import re
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, Protocol
 
+from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.composer import MaxDepthExceededError
@@ -17,9 +19,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.scalarint import ScalarInt
 
-from packtune.errors import BadInput, short_repr
+from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.parameter import Refusal
-from packtune.hyperparameters.registry import ALGORITHMS, OWN_TRAINERS
+from packtune.hyperparameters.registry import ALGORITHMS, OWN_TRAINERS, trainer_kind_in
 from packtune.search_spaces.reading.nested_spaces import (
     spaces_in,
     with_spaces_of_rllib_config,
@@ -32,6 +34,9 @@ MAX_DEPTH = 16
 MAX_VALUES = 50_000
 
 KeyPath = tuple[str | int, ...]
+"""The place of a value in a spec, such as ("params", "lr", "grid", 0)."""
+Remark = tuple[KeyPath, str]
+"""An error or a warning, with the place in the spec that it is about."""
 
 
 class RLlibConfig(Protocol):
@@ -41,6 +46,10 @@ class RLlibConfig(Protocol):
 
 
 SpecSource = str | PurePath | Mapping[str, Any] | RLlibConfig
+
+
+class InvalidEntry(Exception):
+    """Abandons an invalid spec entry, whose problem has already been added to the document."""
 
 
 @dataclass
@@ -60,6 +69,15 @@ class Document:
 
     def add_problem(self, path: KeyPath, message: str) -> None:
         self.problems.append(self.locate(path, message))
+
+    def add_problems(self, problems: Iterable[Remark]) -> None:
+        for path, message in problems:
+            self.add_problem(path, message)
+
+    def invalid(self, path: KeyPath, message: str) -> InvalidEntry:
+        """Add a problem, and return the exception with which to abandon its entry."""
+        self.add_problem(path, message)
+        return InvalidEntry()
 
     def locate(self, path: KeyPath, message: str) -> str:
         """Prefix a message with the file, line and key that it is about.
@@ -86,6 +104,25 @@ class Document:
     def raise_problems(self) -> None:
         if self.problems:
             raise BadInput(*self.problems)
+
+
+def explain(error: ValidationError, path: KeyPath) -> list[Remark]:
+    """Turn pydantic's error about the value at `path` into a message for each fault."""
+    faults = []
+    for fault in error.errors():
+        found = short_repr(fault["input"])
+        if fault["type"] == "missing":
+            message = "is required"
+        elif fault["type"] == "literal_error":
+            options = re.findall(r"'([^']*)'", fault["ctx"]["expected"])
+            message = not_one_of(fault["input"], options)
+        elif fault["type"] in ("model_type", "dict_type"):
+            message = f"expected a mapping; found {found}"
+        else:
+            rule = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+            message = f"{rule}; found {found}"
+        faults.append(((*path, *fault["loc"]), message))
+    return faults
 
 
 def read_document(source: SpecSource, words: Mapping[str, Any] | None = None) -> Document:
@@ -133,7 +170,7 @@ def apply_overrides(
             continue
         if parts[0] not in sections:
             parts.insert(0, "params")
-        if parts[0] == "params" and any(map(document.data.get, OWN_TRAINERS)):
+        if parts[0] == "params" and not trainer_kind_in(document.data).declares_parameters:
             # Such a trainer's names may have dots of their own.
             end = len(parts) - (len(parts) > 2 and parts[-1] in forms)
             parts[1:end] = [".".join(parts[1:end])] if parts[1:] else []

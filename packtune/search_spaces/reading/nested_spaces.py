@@ -11,12 +11,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from packtune.hyperparameters.registry import trainer_kind_in
 from packtune.ray_compat import CONFIG_ATTRIBUTES
 from packtune.search_spaces.reading.python_spaces import MAX_OPTIONS, PythonSpace, python_space
 
 _PASSED_SECTIONS = ("env_config", "rllib")
-# These trainers read a dotted name as an entry of a nested mapping.
-_NESTING_TRAINERS = ("script", "rllib_config")
 _RLLIB_DEPTH = 6
 
 
@@ -92,12 +91,11 @@ def written_out(
 
 def _parameters(spec: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], str, Any]]:
     """Pop from `spec` all that belongs under `params`. Yields each one's path, name and value."""
-    nests = any(map(spec.get, _NESTING_TRAINERS))
-    has_own_trainer = nests or bool(spec.get("trainer"))
+    kind = trainer_kind_in(spec)
+    sections = _PASSED_SECTIONS if kind.declares_parameters else ()
 
     def flattened(path: tuple[str, ...], name: str, value: Any) -> Iterator[Any]:
-        is_section = nests or (name in _PASSED_SECTIONS and not has_own_trainer)
-        if is_section and _is_mapping_with_spaces(value):
+        if (kind.nests_parameters or name in sections) and _is_mapping_with_spaces(value):
             for key, each in value.items():
                 is_fixed = isinstance(each, dict) and not any(spaces_in(each))
                 entry = {"value": each} if is_fixed else each
@@ -108,7 +106,7 @@ def _parameters(spec: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], str, An
     if isinstance(spec.get("params"), dict):
         for name, value in spec.pop("params").items():
             yield from flattened(("params", name), name, value)
-    for section in () if has_own_trainer else _PASSED_SECTIONS:
+    for section in sections:
         if isinstance(settings := spec.get(section), dict):
             spec[section] = {n: each for n, each in settings.items() if not any(spaces_in(each))}
             for name in (name for name in settings if name not in spec[section]):

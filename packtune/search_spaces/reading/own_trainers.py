@@ -1,11 +1,13 @@
-"""What differs in reading a spec that brings its own trainer: names, defaults and idle keys."""
+"""Reads the parts of a spec that differ when it has a `script`, `trainer` or `rllib_config`."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from packtune.hyperparameters.own_trainers import ESCAPED
-from packtune.hyperparameters.registry import OWN_TRAINERS
-from packtune.search_spaces.reading.document import Document, KeyPath
+from packtune.hyperparameters.registry import own_trainer_keys, trainer_kind_in
+from packtune.search_spaces.reading.axis_reader import AxisReader
+from packtune.search_spaces.reading.document import Document, KeyPath, Remark
+from packtune.search_spaces.reading.params_reader import ParamsReader
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.spec import Spec
 
@@ -21,7 +23,7 @@ COLUMNS = frozenset(
     location wrappers rank config utility ended_early
     """.split()  # noqa: SIM905
 )
-"""The names that the frames and the reports use themselves."""
+"""The column names of the results. A user's parameter with such a name gets a prefix."""
 _COLUMN_PREFIXES = ("metrics.", "evaluation.", "confirmed_", "envs.")
 _IDLE_KEYS = {
     "algorithm": "a parameter of that name goes under params",
@@ -35,8 +37,17 @@ _IDLE_KEYS = {
 }
 
 
-def own_trainer_keys(data: dict[str, Any]) -> list[str]:
-    return [key for key in OWN_TRAINERS if data.get(key) is not None]
+class OwnParamsReader(ParamsReader):
+    """Reads `params` and `exclude` for a user's own trainer, which takes any name and value."""
+
+    def _meant_for(self, entry: Any, spec: Spec) -> Spec:
+        return spec
+
+    def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
+        return AxisReader(self.document, name, spec.params_class.declared.get(name))
+
+    def _name_in_condition(self, path: KeyPath, written: str) -> str:
+        return column_for(written)
 
 
 def column_for(parameter: str) -> str:
@@ -45,7 +56,7 @@ def column_for(parameter: str) -> str:
 
 
 def name_by_columns(document: Document) -> None:
-    """Rename each parameter to its column, so that nothing later meets a name twice."""
+    """Prefix each parameter whose name is a results column, so that `steps` is `params.steps`."""
     if isinstance(params := document.data.get("params"), dict):
         document.data["params"] = {column_for(name): entry for name, entry in params.items()}
         for path in [path for path in document.origins if path[:1] == ("params",) and path[1:]]:
@@ -53,7 +64,7 @@ def name_by_columns(document: Document) -> None:
 
 
 def without_idle_keys(data: dict[str, Any], document: Document) -> dict[str, Any]:
-    """Reports the keys that only packtune's own algorithms read, and a second trainer."""
+    """Report and drop a second trainer, and the keys that only built-in algorithms read."""
     kind, *others = own_trainer_keys(data)
     for key in others:
         document.add_problem((key,), f"give {kind} or {key}, not both")
@@ -63,12 +74,12 @@ def without_idle_keys(data: dict[str, Any], document: Document) -> dict[str, Any
             document.add_problem((key,), f"{reason}; {advice}" if advice else reason)
     kept = {key: value for key, value in data.items() if key not in (*_IDLE_KEYS, *others)}
     stop = kept.get("stop", {})
-    if isinstance(stop, dict) and kind != "script":
-        kept["stop"] = {"window": 1} | stop  # What it reports is its score as it stands.
+    if isinstance(stop, dict) and (window := trainer_kind_in(data).window):
+        kept["stop"] = {"window": window} | stop
     return kept
 
 
-def own_trainer_faults(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+def own_trainer_faults(spec: Spec) -> Iterator[Remark]:
     if ESCAPED + "seed" in spec.params:
         yield ("params", ESCAPED + "seed"), "list the seeds under 'seeds', outside params"
     if spec.ranks_by_evaluation:

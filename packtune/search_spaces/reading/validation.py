@@ -4,7 +4,6 @@ An invalid part is reported and left out, so that one pass finds every problem.
 """
 
 import contextlib
-import graphlib
 import os
 import re
 import shlex
@@ -16,32 +15,38 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtune.errors import BadInput, close_name, not_one_of, short_repr, suggestion
+from packtune.errors import BadInput, not_one_of, suggestion
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.presets import PRESETS
-from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
-from packtune.hyperparameters.values import explain, folded, from_number_text, respelt, respelt_as
-from packtune.search_spaces.reading.axis_reader import AxisReader, InvalidEntry
+from packtune.hyperparameters.registry import (
+    ALGORITHMS,
+    all_parameters,
+    own_trainer_keys,
+)
+from packtune.hyperparameters.values import folded, from_number_text, respelt, respelt_as
+from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import (
+    InvalidEntry,
     KeyPath,
+    Remark,
     SpecSource,
     apply_overrides,
+    explain,
     read_document,
 )
 from packtune.search_spaces.reading.other_tools import ALIASES, kind_of_file, our_name
 from packtune.search_spaces.reading.own_trainers import (
-    column_for,
+    OwnParamsReader,
     name_by_columns,
     own_trainer_faults,
-    own_trainer_keys,
     without_idle_keys,
 )
+from packtune.search_spaces.reading.params_reader import ParamsReader
 from packtune.search_spaces.schema import axes
 from packtune.search_spaces.schema.axes import Axis
-from packtune.search_spaces.schema.spec import KEYS, SEARCHABLE_KEYS, Section, Spec
+from packtune.search_spaces.schema.sections import Section
+from packtune.search_spaces.schema.spec import KEYS, SEARCHABLE_KEYS, Spec
 from packtune.search_spaces.schema.wrappers import Wrappers
-
-_ALL_PARAMETERS = "docs/reference/parameters.md lists them all"
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:
@@ -70,10 +75,9 @@ class SpecReader:
             self._rename_aliases()
             overrides = [self._with_params_prefix(_with_own_name(o)) for o in overrides]
         apply_overrides(self.document, overrides, KEYS, (*axes.FORMS, "when"))
-        self._own_trainer = next(iter(own_trainer_keys(self.document.data)), None)
-        if self._own_trainer:
-            name_by_columns(self.document)
-        self.spec = self._read()
+        own_keys = own_trainer_keys(self.document.data)
+        self.spec = self._read_own_trainer(own_keys[0]) if own_keys else self._read_algorithms()
+        self._check_score_ranges(self.spec)
 
     def _rename_aliases(self) -> None:
         params, origins = self.document.data.get("params"), self.document.origins
@@ -102,62 +106,67 @@ class SpecReader:
         passed = key.startswith(PASSED_PREFIXES)
         return f"params.{override.strip()}" if passed and is_parameter else override
 
-    def _read(self) -> Spec:
-        data = {key: value for key, value in self.document.data.items() if value is not None}
-        values: dict[str, Any] = {"folder": self.document.folder, "objects": self.document.objects}
-        if self.document.name != "spec":
-            values["name"] = Path(self.document.name).stem
-        for key in [key for key in self.document.data if key not in KEYS]:
+    def _read_algorithms(self) -> Spec:
+        data, problems = self._entries(), self.document.problems
+        searched = {key: self._searched_key(key, data) for key in SEARCHABLE_KEYS}
+        values = self._typed(data)
+        if "env" not in data and not any(": env: " in each for each in problems):
+            self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")
+        if values.get("algorithm", Spec.algorithm) not in ALGORITHMS:
+            self.faulty.add("algorithm")
+            message = not_one_of(values.pop("algorithm"), ALGORITHMS)
+            self.document.add_problem(("algorithm",), message)
+        entries = values.pop("params", {})
+        spec = Spec(**values, params={key: axis for key, axis in searched.items() if axis})
+        if faults := list(filter(None, (_preset_fault(spec.preset, a) for a in spec.algorithms))):
+            self.document.add_problem(("preset",), faults[0])
+            spec = replace(spec, preset=None)
+        spec = ParamsReader(self.document, self.faulty).read(entries, spec)
+        if "stop" not in self.faulty and not spec.stop.has_budget:
+            self.faulty.add("stop")
+            self.document.add_problem(
+                ("stop",),
+                "needs a hard budget: steps, iterations or seconds (a reward may never be reached)",
+            )
+        return spec
+
+    def _read_own_trainer(self, key: str) -> Spec:
+        name_by_columns(self.document)
+        values = self._typed(without_idle_keys(self._entries(), self.document))
+        entries = values.pop("params", {})
+        reader = OwnParamsReader(self.document, self.faulty)
+        spec = reader.read(entries, Spec(**values, algorithm=key))
+        self.document.add_problems(own_trainer_faults(spec))
+        return spec
+
+    def _entries(self) -> dict[str, Any]:
+        """The top-level keys that are set, with their spelling corrected. Reports unknown ones."""
+        data = self.document.data
+        for key in [key for key in data if key not in KEYS]:
             hint = "it belongs under params" if key in all_parameters() else None
             hint = hint or our_name(key, all_parameters(), "") or suggestion(key, KEYS)
             self.document.add_problem((key,), f"unknown key; {hint}")
-        data = {key: _respelt_entry(key, value) for key, value in data.items()}
-        if self._own_trainer:
-            data = without_idle_keys(data, self.document)
-        searched = {key: self._searched_key(key, data) for key in SEARCHABLE_KEYS}
-        key_axes = {key: axis for key, axis in searched.items() if axis}
+        return {key: _respelt_entry(key, each) for key, each in data.items() if each is not None}
+
+    def _typed(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Validate each key against its type. Returns keywords for `Spec`, with `params` unread."""
+        values: dict[str, Any] = {"folder": self.document.folder, "objects": self.document.objects}
+        if self.document.name != "spec":
+            values["name"] = Path(self.document.name).stem
         for key in [key for key in KEYS if key in data]:
             kind: Any = dict[str, Any] if key == "params" else KEYS[key]
             # The keys of `search` depend on its method, which checks them later.
-            for path, message in unknown_keys((key,), kind, data[key]) if key != "search" else ():
-                self.document.add_problem(path, message)
+            if key != "search":
+                self.document.add_problems(unknown_keys((key,), kind, data[key]))
             try:
                 values[key] = TypeAdapter(kind).validate_python(data[key])
             except ValidationError as error:
                 self.faulty.add(key)
-                for where, message in explain(error):
-                    self.document.add_problem((key, *where), message)
-        if self._own_trainer:
-            return self._with_own_trainer(values)
-        if "env" not in data and not any(": env: " in each for each in self.document.problems):
-            self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")
-        if values.get("algorithm", Spec.algorithm) not in ALGORITHMS:
-            self.faulty.add("algorithm")
-            self.document.add_problem(
-                ("algorithm",), not_one_of(values.pop("algorithm"), ALGORITHMS)
-            )
-        spec = replace(Spec(**values), params=key_axes)
-        if faults := list(filter(None, (_preset_fault(spec.preset, a) for a in spec.algorithms))):
-            self.document.add_problem(("preset",), faults[0])
-            spec = replace(spec, preset=None)
-        spec = replace(spec, params=key_axes | self._params(values.get("params", {}), spec))
-        spec = replace(spec, exclude=self._exclusions(spec))
-        self._check_budget(spec)
-        self._check_score_ranges(spec)
-        return spec
-
-    def _with_own_trainer(self, values: dict[str, Any]) -> Spec:
-        entries = values.pop("params", {})
-        spec = Spec(**values, algorithm=str(self._own_trainer))
-        spec = replace(spec, params=self._params(entries, spec))
-        spec = replace(spec, exclude=self._exclusions(spec))
-        self._check_score_ranges(spec)
-        for path, message in own_trainer_faults(spec):
-            self.document.add_problem(path, message)
-        return spec
+                self.document.add_problems(explain(error, (key,)))
+        return values
 
     def _searched_key(self, key: str, data: dict[str, Any]) -> Axis | None:
-        """The axis of a key such as `algorithm`, if searched. `data` gets its first option."""
+        """Read a searched `algorithm` or `wrappers` as an axis. `data` gets its first option."""
         entry = data.get(key)
         if key == "algorithm" and isinstance(entry, list):
             self.document.add_problem((key,), "to compare algorithms, write {grid: [...]}")
@@ -183,14 +192,12 @@ class SpecReader:
             option = respelt(option, ALGORITHMS)
             if isinstance(option, str) and option in ALGORITHMS:
                 return option
-            self.document.add_problem(path, not_one_of(str(option), ALGORITHMS))
-            raise InvalidEntry
+            raise self.document.invalid(path, not_one_of(str(option), ALGORITHMS))
         listed = option if isinstance(option, list) else [option] if option else []
         try:
             return [each.written() for each in TypeAdapter(Wrappers).validate_python(listed)]
         except ValidationError as error:
-            for where, message in explain(error):
-                self.document.add_problem((*path, *where), message)
+            self.document.add_problems(explain(error, path))
             raise InvalidEntry from None
 
     def _check_score_ranges(self, spec: Spec) -> None:
@@ -204,129 +211,8 @@ class SpecReader:
         if missing := [env for env in spec.envs if env not in spec.score_ranges]:
             self.document.add_problem(("score_ranges",), f"has no range for {', '.join(missing)}")
 
-    def _params(self, entries: dict[str, Any], spec: Spec) -> dict[str, Axis]:
-        params = {}
-        for name, entry in entries.items():
-            path = ("params", name)
-            try:
-                axis = self._axis_reader(path, name, self._meant_for(entry, spec)).axis(path, entry)
-                when = self._conditions((*path, "when"), axis.when, spec) if axis.when else {}
-                params[name] = replace(axis, when=when)
-            except InvalidEntry:
-                self.faulty.add(name)
-        try:
-            graphlib.TopologicalSorter({n: axis.when for n, axis in params.items()}).prepare()
-        except graphlib.CycleError as error:
-            cycle = error.args[1]
-            self.document.add_problem(
-                ("params", cycle[0], "when"), f"conditions form a circle: {' -> '.join(cycle)}"
-            )
-            self.faulty.update(params)
-            return {}
-        return params
 
-    def _meant_for(self, entry: Any, spec: Spec) -> Spec:
-        """A stand-in with the algorithms that an entry's condition names, if it names any."""
-        when = entry.get("when") if isinstance(entry, dict) and not self._own_trainer else None
-        wanted = when.get("algorithm") if isinstance(when, dict) else None
-        names = [name for name in _algorithm_names(wanted) if name in ALGORITHMS]
-        return (
-            Spec(algorithm=names[0], params={"algorithm": Axis("grid", names)}) if names else spec
-        )
-
-    def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
-        """The reader for one parameter. Raises InvalidEntry where the algorithm lacks it."""
-        if self._own_trainer:
-            return AxisReader(self.document, name, spec.params_class.declared.get(name))
-        owner, _, own_name = name.partition(".")
-        if owner in ALGORITHMS and own_name and "algorithm" not in self.faulty:
-            if "." not in own_name:
-                return self._axis_reader(path, own_name, Spec(algorithm=owner))
-            self.document.add_problem(path, f"write {own_name}, with when: {{algorithm: {owner}}}")
-            raise InvalidEntry
-        kinds = [ALGORITHMS[each] for each in reversed(spec.algorithms)]
-        known = {name: each for kind in kinds for name, each in kind.declared.items()}
-        known = all_parameters() if "algorithm" in self.faulty else known
-        if name in known or name.startswith(PASSED_PREFIXES):
-            return AxisReader(self.document, name, known.get(name))
-        if name in spec.params_class.missing_parameter_hints:
-            message = spec.params_class.missing_parameter_hints[name]
-        elif owners := ", ".join(algorithms_with(name)):
-            lack = f"{' and '.join(spec.algorithms)} {'have' if kinds[1:] else 'has'}"
-            message = f"{lack} no such parameter; it belongs to {owners}"
-        elif advice := our_name(name, known, "params"):
-            message = f"unknown parameter; {advice}"
-        elif name in KEYS:
-            message = "is no parameter; it belongs outside params"
-        else:
-            message = f"unknown parameter; {close_name(name, known) or _ALL_PARAMETERS}"
-            message += " (other RLlib settings go under 'rllib:')"
-        self.document.add_problem(path, message)
-        raise InvalidEntry
-
-    def _conditions(self, path: KeyPath, entries: Any, spec: Spec) -> dict[str, Any]:
-        """Validate a `when` or `exclude` entry. Returns {name: [values]} or {name: {min, max}}."""
-        if not isinstance(entries, dict) or not entries:
-            self.document.add_problem(
-                path, f"expected {{parameter: value}}; found {short_repr(entries)}"
-            )
-            raise InvalidEntry
-        conditions: dict[str, Any] = {}
-        for written, wanted in entries.items():
-            name, where = str(ALIASES.get(written, written)), (*path, written)
-            name = column_for(written) if self._own_trainer else name
-            if name == "algorithm":
-                conditions[name] = self._algorithms(where, wanted)
-                continue
-            if (owner := name.partition(".")[0]) in ALGORITHMS and not self._own_trainer:
-                advice = f"write {{algorithm: {owner}, {name.partition('.')[2]}: ...}}"
-                self.document.add_problem(where, advice)
-                raise InvalidEntry
-            reader = self._axis_reader(where, name, spec)
-            if not reader.parameter and name not in (self.document.data.get("params") or ()):
-                self.document.add_problem(where, "is not under params")
-                raise InvalidEntry
-            if isinstance(wanted, dict):
-                numeric = all(type(end) in (int, float) for end in wanted.values())
-                if not wanted or wanted.keys() - {"min", "max"} or not numeric:
-                    self.document.add_problem(
-                        where, "expected bounds as {min: number, max: number}"
-                    )
-                    raise InvalidEntry
-                conditions[name] = wanted
-                continue
-            several = isinstance(wanted, list)
-            if several and reader.takes_lists:
-                several = all(isinstance(option, list) for option in wanted)
-            options = wanted if several else [wanted]
-            conditions[name] = reader.values(where, options)
-        return conditions
-
-    def _algorithms(self, path: KeyPath, wanted: Any) -> list[str]:
-        """One that the sweep lacks is no fault, so that `--set algorithm=...` can narrow it."""
-        names = _algorithm_names(wanted)
-        if unknown := [name for name in names if name not in ALGORITHMS]:
-            self.document.add_problem(path, not_one_of(unknown[0], ALGORITHMS))
-            raise InvalidEntry
-        return names
-
-    def _exclusions(self, spec: Spec) -> list[dict[str, Any]]:
-        exclusions = []
-        for index, entry in enumerate(spec.exclude):
-            with contextlib.suppress(InvalidEntry):
-                exclusions.append(self._conditions(("exclude", index), entry, spec))
-        return exclusions
-
-    def _check_budget(self, spec: Spec) -> None:
-        if "stop" not in self.faulty and not spec.stop.has_budget:
-            self.faulty.add("stop")
-            self.document.add_problem(
-                ("stop",),
-                "needs a hard budget: steps, iterations or seconds (a reward may never be reached)",
-            )
-
-
-def unknown_keys(path: KeyPath, kind: Any, value: Any) -> Iterator[tuple[KeyPath, str]]:
+def unknown_keys(path: KeyPath, kind: Any, value: Any) -> Iterator[Remark]:
     """Each key within `value` that no section of the type `kind` has, with advice."""
     inner = typing.get_args(kind)
     for option in (kind, *inner, *(each for part in inner for each in typing.get_args(part))):
@@ -349,7 +235,7 @@ def _preset_fault(preset: str | None, algorithm: str) -> str | None:
 
 
 def _respelt_entry(key: str, value: Any) -> Any:
-    """A spec's entry, with each choice among fixed names spelt as its registry or type has it."""
+    """Correct the letter case of the fixed names in a top-level entry, as `ppo` to `PPO`."""
     match key, value:
         case "algorithm" | "preset", _:
             return respelt(value, ALGORITHMS if key == "algorithm" else PRESETS)
@@ -367,11 +253,6 @@ def _respelt_entry(key: str, value: Any) -> Any:
                 kind, dot, metric = objective.partition(".")
                 value = value | {"objective": folded(kind) + dot + metric}
     return respelt_as(KEYS.get(key, Any), value)
-
-
-def _algorithm_names(wanted: Any) -> list[str]:
-    listed = wanted if isinstance(wanted, list) else [wanted]
-    return [respelt(str(each), ALGORITHMS) for each in listed]
 
 
 def _own_name(name: str) -> str:

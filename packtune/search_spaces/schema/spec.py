@@ -1,32 +1,19 @@
-"""The schema of a spec file: `Spec` and its sections. docs/reference/spec.md describes each key."""
+"""`Spec`, a validated spec file, and what follows from it. docs/reference/spec.md has each key."""
 
 import itertools
 import os
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
-
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    TypeAdapter,
-    field_validator,
-)
+from typing import Any, Literal
 
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.hyperparameters.parameter import ENV_PREFIX, PASSED_PREFIXES, RLLIB_PREFIX
-from packtune.hyperparameters.registry import OWN_TRAINERS, params_class
-from packtune.hyperparameters.values import Count, Flag, Number, Positive, Size, UnitInterval, Whole
+from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.hyperparameters.registry import ALGORITHMS, params_class
+from packtune.hyperparameters.trainer_kind import TrainerKind
 from packtune.search_spaces.configs import digest
-from packtune.search_spaces.schema.axes import LISTS, Axis
-from packtune.search_spaces.schema.commands import Command
+from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.metrics import (
     EVALUATION_PREFIX,
     EVALUATION_SCORE,
@@ -34,9 +21,27 @@ from packtune.search_spaces.schema.metrics import (
     Metric,
     Metrics,
 )
+from packtune.search_spaces.schema.sections import (
+    UNASKED_EVALUATION,
+    Checks,
+    EnvNames,
+    Evaluated,
+    FinalEvaluation,
+    FirstStop,
+    Name,
+    Packing,
+    Recovery,
+    ScoreRange,
+    Script,
+    ScriptStop,
+    Search,
+    Section,
+    Seeds,
+    Stop,
+    Text,
+)
 from packtune.search_spaces.schema.wrappers import Wrapper, Wrappers, wrapper_of
 
-MAX_RUNS, MAX_ENVS = 100_000, 200
 LATEST_DEFAULTS = 2
 """The version of the rules that fill in what a spec leaves open. A sweep folder keeps the version
 under which it began, so that it finds its runs and keeps its numbers. docs/reference/folder.md
@@ -58,218 +63,13 @@ _BATCH_SIZES = (
 )
 
 
-class Section(BaseModel):
-    """Base class of a spec's nested mappings, such as `search` and `stop`."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Search(Section):
-    """The keys of `search` that every method has: how much to search, and what to rank by.
-
-    A method adds keys of its own in a subclass, in its file under sweeps/searches/. That subclass
-    takes this one's place when a sweep is prepared. Until then such keys are kept unchecked, so a
-    folder can be read without its method's code.
-    """
-
-    model_config = ConfigDict(extra="allow")
-
-    method: str = "grid"
-    samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
-    seed: Whole = 0
-    seconds: Positive | None = None
-    objective: Annotated[str, Field(min_length=1)] | None = None
-    direction: Literal["max", "min"] | None = None
-
-    @classmethod
-    def of(cls, spec: "Spec") -> Self:
-        """The `search` of a prepared spec, typed as its method's subclass."""
-        assert isinstance(spec.search, cls)
-        return spec.search
-
-    @property
-    def is_open_ended(self) -> bool:
-        """Whether it draws samples until its seconds are spent."""
-        return bool(self.seconds and not self.samples)
-
-    @property
-    def first_samples(self) -> int:
-        """How many random samples are drawn, checked and planned before anything trains."""
-        return self.samples or 1
-
-
-class Stop(Section):
-    """The stopping conditions. A run ends after the first iteration that meets any of them.
-
-    Without a `window`, the score's window follows the run's length; see store/runs/scores.py.
-    """
-
-    waits_for_full_window: ClassVar[bool] = False
-    """Whether a target waits for `window` episodes even where the budget has no room for them."""
-    counts_reports: ClassVar[bool] = False
-    """Whether what counts as an episode is a script's report, which may be a mean already."""
-
-    steps: Count | None = None
-    iterations: Count | None = None
-    seconds: Positive | None = None
-    reward: Number | None = None
-    window: Annotated[Count, Field(le=100_000)] | None = None
-
-    @property
-    def has_budget(self) -> bool:
-        return bool(self.steps or self.iterations or self.seconds)
-
-    def extended_to(self, steps: int) -> "Stop":
-        """This stop with that budget in place of its own."""
-        return type(self)(steps=steps, reward=self.reward, window=self.window)
-
-
-class FirstStop(Stop):
-    """A stop under the first version of the defaults."""
-
-    waits_for_full_window: ClassVar[bool] = True
-
-
-class ScriptStop(Stop):
-    """The stop of a spec that has a `script`."""
-
-    counts_reports: ClassVar[bool] = True
-
-
-class FinalEvaluation(Section):
-    """How each run's greedy policy is scored once it has trained, on seeds that it never saw."""
-
-    episodes: Annotated[Count, Field(le=100_000)] = 50
-    max_steps: Annotated[Count, Field(le=10**9)] = 27_000
-    env_config: dict[str, Any] = Field(default_factory=dict)
-
-
-_UNASKED_EVALUATION = FinalEvaluation.model_construct(episodes=20)
-"""Shorter, since a sweep that names no objective should not take much longer for it."""
-
-
-class RewardCheck(Section):
-    """The score that the best config, or every config, must reach for the check to pass."""
-
-    target: Number
-    configs: Literal["best", "all"] = "best"
-    within_steps: Count | None = None
-
-
-class Checks(Section):
-    """What a sweep verifies: a target reward, exact reruns, and finalists on held-out seeds."""
-
-    reward: RewardCheck | None = None
-    objective: Number | None = None
-    allow_broken: UnitInterval = 0.0
-    reruns: Annotated[Whole, Field(le=100)] = 0
-    confirm_seeds: Annotated[Whole, Field(le=1000)] = 0
-    finalists: Annotated[Count, Field(le=1000)] = 3
-
-    @field_validator("reward", mode="before")
-    @classmethod
-    def _bare_target(cls, value: Any) -> Any:
-        return value if value is None or isinstance(value, dict) else {"target": value}
-
-
-class Packing(Section):
-    """How runs are stacked and spread over GPUs, and how much of a cluster a sweep may take."""
-
-    max_stack: Annotated[Count, Field(le=4096)] | None = None
-    spread: Flag = True
-    max_trials: Count | None = None
-    max_gpus: Positive | None = None
-    accelerator: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-
-
-class Recovery(Section):
-    """How a sweep survives failures: retries, stall detection and checkpoints."""
-
-    retries: Annotated[Whole, Field(le=100)] = 3
-    stall_seconds: Positive = 600.0
-    checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30.0
-    checkpoint_disk: Size = "10GiB"
-
-
-class Script(Section):
-    """A command that trains one run, and the names under which it reports.
-
-    `cwd` is the folder that it expects to work in, from the spec's. `settings` is what it gets as
-    `wandb.config` and as `{settings}`, in place of the parameters nested by their dots.
-    """
-
-    command: Command
-    score: Annotated[str, Field(min_length=1, max_length=500)]
-    steps: Annotated[str, Field(min_length=1, max_length=500)] = "steps"
-    cwd: Annotated[str, Field(min_length=1, max_length=500)] | None = None
-    settings: dict[str, Any] | None = None
-
-    @property
-    def title(self) -> str:
-        """The program with its file or module, as in `python -m pkg.train`."""
-        words = list(itertools.dropwhile(re.compile(r"env$|\w+=").match, self.command))
-        for place, word in enumerate(words):
-            if words[place - 1 : place] == ["-m"]:
-                return f"{words[0]} -m {word}"
-            if place and re.fullmatch(r"[^=]+\.(py|sh)", word):
-                return f"{words[0]} {word}"
-        return " ".join(words[:1] if "".join(words[1:2]).startswith("-") else words[:2])
-
-    @property
-    def first_window(self) -> int:
-        """The window of its score under the first version of the defaults."""
-        name = self.score.lower()
-        return 100 if "episod" in name and not re.search("mean|avg|average", name) else 1
-
-
-def _seed_list(value: Any) -> Any:
-    if isinstance(value, list):
-        if len(set(map(repr, value))) < len(value):
-            raise ValueError("each seed may be listed only once")
-        return value
-    if type(value) not in (int, float) or not 1 <= value <= MAX_RUNS or value % 1:
-        raise ValueError(f"expected a list of seeds, or a count from 1 to {MAX_RUNS:,}")
-    return list(range(1, int(value) + 1))
-
-
-Text = Annotated[str, Field(min_length=1, max_length=500)]
-Name = Annotated[Text, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
-Seeds = Annotated[list[Whole], Field(min_length=1), BeforeValidator(_seed_list)]
-
-
-def _env_names(value: Any) -> Any:
-    """A list of one env is that env."""
-    if isinstance(value, dict) and value.keys() & set(LISTS):
-        raise ValueError("to rank configs across envs, list them: [CartPole-v1, Acrobot-v1]")
-    if not isinstance(value, list):
-        return TypeAdapter(Text).validate_python(value)
-    kind: Any = Annotated[list[Text], Field(min_length=1, max_length=MAX_ENVS)]
-    names = TypeAdapter(kind).validate_python(value)
-    if len(set(names)) < len(names):
-        raise ValueError("each env may be listed only once")
-    return names if names[1:] else names[0]
-
-
-def _score_range(ends: list[float]) -> list[float]:
-    if len(ends) != 2 or ends[0] >= ends[1]:
-        raise ValueError("expected [low, high], with the lower number first")
-    return ends
-
-
-EnvNames = Annotated[str | list[str], PlainValidator(_env_names)]
-ScoreRange = Annotated[list[Number], AfterValidator(_score_range)]
-Evaluated = Annotated[
-    FinalEvaluation | None,
-    BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v),
-]
-
-
 @dataclass(frozen=True)
 class Spec:
     """The validated description of a sweep. Each field before `folder` is a key of the spec file.
 
-    `objects` holds the classes and functions that a program passed as its env, its wrappers or its
-    trainer, by the references that stand for them.
+    With a user's own trainer, `algorithm` is the key that names it, such as 'script'. `objects`
+    holds the classes and functions that a program passed as its env, wrappers or trainer, by the
+    references that stand for them.
     """
 
     env: EnvNames = ""
@@ -302,20 +102,23 @@ class Spec:
     folder: Path = field(default=Path(), compare=False)
     objects: dict[str, Any] = field(default_factory=dict, compare=False)
     defaults: int = field(default=LATEST_DEFAULTS, compare=False)
+    has_folder: bool = field(default=False, compare=False)
+    """Whether its sweep exists already, so that its ids may rest on settings that do nothing."""
     typed_evaluation_id: str | None = field(default=None, compare=False)
     """The `evaluation_id` that a stored spec had before its secrets were masked."""
 
-    def under_defaults(self, version: int) -> "Spec":
-        """This spec as a folder with that version of the defaults reads it."""
+    def under_defaults(self, version: int | None) -> "Spec":
+        """This spec for a folder that stores that version of the defaults; None if it is new."""
         stop = ScriptStop(**self.stop.model_dump()) if self.script else self.stop
         if version == 1:
             window = stop.window or (self.script.first_window if self.script else 100)
             stop = FirstStop(**stop.model_dump() | {"window": window})
-        return replace(self, defaults=version, stop=stop)
+        defaults = version or LATEST_DEFAULTS
+        return replace(self, defaults=defaults, has_folder=bool(version), stop=stop)
 
     @property
     def has_first_defaults(self) -> bool:
-        """Whether its folder was begun by packtune 0.1, whose ids and scores it must keep."""
+        """Whether its folder has version 1 of the defaults, whose ids and scores it must keep."""
         return self.defaults == 1
 
     @property
@@ -324,9 +127,8 @@ class Spec:
         return params_class(self.algorithm)
 
     @property
-    def has_own_trainer(self) -> bool:
-        """If so, `algorithm` is the key that brings it, and `params` may have any names."""
-        return self.algorithm in OWN_TRAINERS
+    def trainer_kind(self) -> TrainerKind:
+        return self.params_class.trainer_kind
 
     @property
     def envs(self) -> list[str]:
@@ -344,21 +146,16 @@ class Spec:
 
     def names_for(self, algorithm: str) -> dict[str, str]:
         """The entries of `params` that an algorithm takes, by the parameter that each one sets."""
-        if self.has_own_trainer:
-            return {name: name for name in self.params}
-        own, declared = f"{algorithm}.", params_class(algorithm).declared
-        shared = (n for n in self.params if n in declared or n.startswith(PASSED_PREFIXES))
-        qualified = {n.removeprefix(own): n for n in self.params if n.startswith(own)}
-        return {name: name for name in shared} | qualified
+        return params_class(algorithm).entries_among(self.params)
 
     def part(self, algorithm: str, env: str, wrappers: list[Wrapper]) -> "Spec":
-        """The spec for one of its algorithms, on one of its envs, in one list of wrappers."""
+        """A copy that is narrowed to one algorithm, one env and one list of wrappers."""
         params = {name: self.params[entry] for name, entry in self.names_for(algorithm).items()}
         return replace(self, algorithm=algorithm, env=env, wrappers=wrappers, params=params)
 
     @property
     def algorithm_parts(self) -> "list[Spec]":
-        """A part for each algorithm, for what does not depend on the env."""
+        """A `part` for each of its algorithms, for checks that do not depend on the env."""
         return [self.part(each, self.envs[0], self.wrappers) for each in self.algorithms]
 
     @property
@@ -377,7 +174,7 @@ class Spec:
         return list(dict.fromkeys([*self.searched, *names]))
 
     def _varied_among(self, parameters: Collection[str]) -> list[str]:
-        """Also where an entry is an algorithm's own, such as `DQN.lr`, or a setting of RLlib."""
+        """The varied entries that set any of these parameters, also as `DQN.lr` or `rllib.x`."""
         own = (name for name in self.varied if not name.startswith(ENV_PREFIX))
         return [name for name in own if name.rpartition(".")[2] in parameters]
 
@@ -387,8 +184,8 @@ class Spec:
 
     @property
     def varied_exploration(self) -> list[str]:
-        """The entries that make the noise in training returns differ from config to config."""
-        if self.has_own_trainer or self.has_first_defaults:
+        """The varied entries that set exploration noise, and so bias the training returns."""
+        if self.has_first_defaults:
             return []
         kinds = map(params_class, self.algorithms)
         names = {name for kind in kinds for name in kind.exploration_parameters}
@@ -396,9 +193,9 @@ class Spec:
 
     @property
     def searches_batch_size(self) -> bool:
-        """Whether its configs may overshoot a step budget by different amounts."""
+        """Whether its configs' iterations may differ in size, and overshoot a budget unequally."""
         has_rllibs = any(name.startswith(RLLIB_PREFIX) for name in self.varied)
-        return self.has_own_trainer or has_rllibs or bool(self.varied_batch_sizes)
+        return has_rllibs or bool(self.varied_batch_sizes) or not self.trainer_kind.knows_workload
 
     @property
     def is_timed(self) -> bool:
@@ -407,16 +204,18 @@ class Spec:
 
     @property
     def planned_packing(self) -> Packing:
-        """Where time is the only budget, runs train alone: a stack's runs would share theirs."""
+        """`packing` as the planner applies it: with only a time budget, runs do not stack.
+
+        The runs of a stack would have to share their seconds.
+        """
         return self.packing.model_copy(update={"max_stack": 1}) if self.is_timed else self.packing
 
     @property
     def code_references(self) -> list[str]:
         """The spec's references to user code: its env, wrappers, setup, models and trainer."""
-        if self.has_own_trainer:
-            return list(filter(None, [self.trainer, self.rllib_config, self.setup]))
+        envs = self.envs if self.trainer_kind.builds_envs else []
         wrappers = (each.use for option in self.wrapper_options for each in option)
-        named = *self.envs, *wrappers, self.setup, *self.user_models
+        named = self.trainer, self.rllib_config, *envs, *wrappers, self.setup, *self.user_models
         return [reference for reference in named if reference and ":" in reference]
 
     @property
@@ -429,7 +228,9 @@ class Spec:
 
     @property
     def user_models(self) -> list[str]:
-        entries = dict.fromkeys(self.names_for(each).get("model") for each in self.algorithms)
+        """The values of `model` that name a class of the user's, such as `nets.py:Net`."""
+        takers = (each for each in self.algorithms if "model" in params_class(each).declared)
+        entries = dict.fromkeys(self.names_for(each).get("model") for each in takers)
         models = (model for name in entries if name for model in self.params[name].values)
         return [model for model in models if ":" in model]
 
@@ -467,18 +268,18 @@ class Spec:
         """The final evaluation: the spec's own, or the default one if the objective needs it."""
         if self.final_evaluation or not self.ranks_by_evaluation:
             return self.final_evaluation
-        return FinalEvaluation() if self.search.objective else _UNASKED_EVALUATION
+        return FinalEvaluation() if self.search.objective else UNASKED_EVALUATION
 
     @cached_property
     def evaluation_id(self) -> str:
-        """A stored evaluation counts only if it was made with these settings."""
+        """A hash of the final evaluation's settings. A stored result counts only if it matches."""
         settings = self.evaluation and self.evaluation.model_dump()
         metrics = [each.written() for each in self.all_metrics]
         return self.typed_evaluation_id or digest([settings, metrics])
 
     @cached_property
     def all_metrics(self) -> tuple[Metric, ...]:
-        """The spec's metrics, and the one that the objective names if they leave that out."""
+        """The metrics to record: those listed, and any other that the objective names."""
         name = self.objective.removeprefix(EVALUATION_PREFIX).removeprefix(METRICS_PREFIX)
         is_metric = name and self.objective not in (name, EVALUATION_SCORE)
         is_new = is_metric and all(each.name != name for each in self.metrics)
@@ -508,7 +309,8 @@ class Spec:
     def written(self) -> dict[str, Any]:
         """The spec as plain data that reads back to an equal spec."""
         data = {key: getattr(self, key) for key in KEYS}
-        data |= {"algorithm": None, "env": self.env or None} if self.has_own_trainer else {}
+        data["algorithm"] = self.algorithm if self.algorithm in ALGORITHMS else None
+        data["env"] = self.env or None
         data["params"] = {name: axis.written() for name, axis in self.params.items()}
         data["wrappers"] = [wrapper.written() for wrapper in self.wrappers]
         data["metrics"] = [metric.written() for metric in self.metrics]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packtune.search_spaces.schema.spec import Stop
+from packtune.search_spaces.schema.sections import Stop
 from packtune.store.runs.records import RunRecord
 
 Episode = tuple[float, int]

@@ -12,23 +12,23 @@ from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
 from packtune.search_spaces.configs import RunEnv
-from packtune.search_spaces.reading.document import Document, KeyPath
+from packtune.search_spaces.reading.document import Document, KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.user_code import trying_user_code
 
 
 class CheckedEnvs:
-    """A catalog for each env in each list of wrappers. Faults go to `document`.
+    """Builds and tries each env of a spec in each list of wrappers, and keeps their catalogs.
 
-    An env that does not build is no fault yet if the spec has a `setup` that has still to run. It
-    then `needs_setup`. `doubts` are warnings. A user's own trainer builds its envs itself.
+    Errors go to `document`, and warnings to `doubts`. An env that does not build is no error yet if
+    the spec has a `setup` that has still to run. It then `needs_setup`.
     """
 
     def __init__(self, spec: Spec, document: Document, is_set_up: bool) -> None:
         self._document, self._awaits_setup = document, bool(spec.setup) and not is_set_up
         self._catalogs: dict[str, EnvCatalog] = {}
-        self.doubts: list[tuple[KeyPath, str]] = []
-        for index, env in enumerate([] if spec.has_own_trainer else spec.envs):
+        self.doubts: list[Remark] = []
+        for index, env in enumerate(spec.envs if spec.trainer_kind.builds_envs else []):
             for wrappers in spec.wrapper_options:
                 part = replace(spec, env=env, wrappers=wrappers)
                 self._catalogs[_key(part)] = EnvCatalog(part, self._awaits_setup)
@@ -48,15 +48,15 @@ class CheckedEnvs:
             if not self._awaits_setup or not isinstance(error, EnvDoesNotBuild):
                 add_problem(path, str(error))
             return
-        env, where = catalog.first_env, f"on {part.env}, " if path[1:] else ""
+        env, prefix = catalog.first_env, f"on {part.env}, " if path[1:] else ""
         for key, doubt in _doubtful_settings(part):
             if doubt.is_certain:
-                add_problem(key, where + doubt.message)
+                add_problem(key, prefix + doubt.message)
             else:
-                self.doubts.append((key, where + doubt.message))
+                self.doubts.append((key, prefix + doubt.message))
         with trying_user_code():
             for key, message in (*_model_faults(part, env), *_measuring_faults(part, env)):
-                add_problem(key, where + message)
+                add_problem(key, prefix + message)
 
     def _finds_wrappers(self, part: Spec) -> bool:
         env, before = env_of(part, {}), len(self._document.problems)
@@ -73,7 +73,7 @@ def _key(part: Spec) -> str:
     return repr((part.env, part.wrappers))
 
 
-def _model_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
+def _model_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
     for reference in part.user_models:
         from packtune.engines.encoders import model_fault
 
@@ -81,8 +81,8 @@ def _model_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
             yield ("params", "model"), fault
 
 
-def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
-    """Of the metrics, and of the env under the settings of the final evaluation."""
+def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
+    """Yield errors in the metrics, and in the env under the final evaluation's `env_config`."""
     stall_seconds = part.recovery.stall_seconds
     if env.facts.mistake or env.facts.trouble:
         return
@@ -108,7 +108,7 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[tuple[KeyPath, str]]:
 
 
 def _doubtful_settings(part: Spec) -> Iterator[tuple[KeyPath, Doubt]]:
-    """Of the env and its wrappers, which must have been found."""
+    """Yield the settings that the constructor of the env, or of a wrapper, may not accept."""
     env = env_of(part, {})
     with trying_user_code():
         maker = constructor_of(kind_of(env).maker())

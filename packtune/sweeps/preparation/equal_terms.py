@@ -1,4 +1,4 @@
-"""Refuses a spec whose configs would not be compared on equal terms, and says what mends it."""
+"""Refuses a spec whose configs would be compared unfairly: on other rewards, or other budgets."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,24 +8,23 @@ from packtune.analysis.ranking.no_winner import UNEQUAL_STEPS
 from packtune.envs.inspection.reward_checks import rewards_differ
 from packtune.hyperparameters.groups.off_policy import ReplayParams
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
 from packtune.search_spaces.schema.spec import Spec
 from packtune.user_code import trying_user_code
 
 _FORMS = 6
-Faults = Iterator[tuple[KeyPath, str]]
 
 
-def unequal_terms(spec: Spec, configs: Sequence[Config]) -> Faults:
-    """A folder with the first defaults is spared, since it must go on as it began."""
+def unequal_terms(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
+    """Yield an error for each unfair comparison. A folder with the first defaults is exempt."""
     if not spec.has_first_defaults:
         possible = [config for config in configs if not config.refusals]
         yield from _reward_faults(spec, possible)
         yield from _budget_faults(spec, possible)
 
 
-def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Faults:
+def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
     is_named, reward = spec.search.objective, spec.stop.reward
     if incomparable := incomparable_returns(spec):
         if _pay_differently(spec, configs):
@@ -55,17 +54,19 @@ def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Faults:
 
 
 def _pay_differently(spec: Spec, configs: Sequence[Config]) -> bool:
-    """By a few forms of the first env, as the objective would meet them."""
+    """Whether a few of the searched variants of the env give different rewards when played."""
+    if not spec.trainer_kind.builds_envs:
+        return False
     common = spec.evaluation.env_config if spec.evaluation and spec.ranks_by_evaluation else {}
-    envs = (config.env.with_settings(common) for config in configs if not spec.has_own_trainer)
+    envs = (config.env.with_settings(common) for config in configs)
     forms = list({repr((env.settings, env.wrappers)): env for env in envs}.values())
     with trying_user_code():
         return bool(forms[1:]) and rewards_differ(forms[:_FORMS], spec.recovery.stall_seconds)
 
 
-def _budget_faults(spec: Spec, configs: Sequence[Config]) -> Faults:
+def _budget_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
     steps, iterations = spec.stop.steps, spec.stop.iterations
-    if spec.has_own_trainer:
+    if not spec.trainer_kind.knows_workload:
         if iterations and not steps and (names := " and ".join(spec.varied_batch_sizes)):
             message = f"the size of an iteration differs with {names}; give stop.steps in its place"
             yield ("stop", "iterations"), message
@@ -81,8 +82,11 @@ def _budget_faults(spec: Spec, configs: Sequence[Config]) -> Faults:
         yield from _overshoot_faults(steps, configs)
 
 
-def _overshoot_faults(steps: int, configs: Sequence[Config]) -> Faults:
-    """A curve can be read at any step, but a policy can be evaluated only where it has ended."""
+def _overshoot_faults(steps: int, configs: Sequence[Config]) -> Iterator[Remark]:
+    """Refuse a budget that the configs overshoot by very different amounts before evaluation.
+
+    A training curve can be read at any step, but a policy is evaluated only where it has ended.
+    """
     if ends := _unequal(configs, lambda batch: math.ceil(steps / batch) * batch):
         largest = max(each.params.batch_rows for config in configs for each in config.on_each_env)
         message = (

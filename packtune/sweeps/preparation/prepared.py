@@ -45,7 +45,7 @@ class PreparedSweep:
 
     @property
     def _config_count(self) -> int:
-        """Those of the whole search, though an adaptive one knows only some."""
+        """The expected number of configs in the whole search, also where few are known yet."""
         samples = (
             _OPEN_ENDED_SAMPLES
             if self.spec.search.is_open_ended

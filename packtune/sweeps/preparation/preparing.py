@@ -19,7 +19,7 @@ from packtune.search_spaces.space import Space
 from packtune.store.runs.policies import StoredPolicy
 from packtune.sweeps.preparation.env_checks import CheckedEnvs
 from packtune.sweeps.preparation.equal_terms import unequal_terms
-from packtune.sweeps.preparation.idle_searches import idle_search_faults
+from packtune.sweeps.preparation.idle_settings import idle_settings
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.secret_checks import secret_faults
 from packtune.sweeps.preparation.spec_warnings import spec_warnings
@@ -54,11 +54,12 @@ def prepare_spec(
         document.add_problem(("params",) if spec.searched else ("seeds",), too_large)
         document.raise_problems()
     if faults := list(secret_faults(spec)):
-        raise BadInput(*document.problems, *(document.locate(*each) for each in faults))
+        document.add_problems(faults)
+        document.raise_problems()
     envs = CheckedEnvs(spec, document, is_set_up)
     _check_setup(spec, document)
     _check_loggers(spec, document)
-    if spec.has_own_trainer:
+    if spec.algorithm in OWN_ENGINES:
         router, space = Router("auto", routing), _space_of_own_trainer(spec, document, faulty)
     else:
         faulty = faulty | _check_engines(spec, document)
@@ -75,12 +76,9 @@ def prepare_spec(
     document.problems += map(document.locate_refusal, fatal)
     document.raise_problems()
     method, sound = SEARCH_METHODS[spec.search.method], next(c for c in configs if not c.refusals)
-    for path, message in (
-        *method.config_faults(spec, configs),
-        *unequal_terms(spec, configs),
-        *idle_search_faults(space, configs),
-    ):
-        document.add_problem(path, message)
+    idle_faults, idle_warnings = idle_settings(space, configs)
+    document.add_problems(method.config_faults(spec, configs))
+    document.add_problems([*unequal_terms(spec, configs), *idle_faults])
     for message in fit_faults(start, sound) if start and not envs.needs_setup else ():
         document.add_problem(("start_from",), message)
     document.raise_problems()
@@ -94,17 +92,16 @@ def prepare_spec(
         envs.needs_setup,
         start,
     )
-    warnings = (document.locate(*each) for each in (*spec_warnings(prepared), *envs.doubts))
-    prepared.warnings.extend(dict.fromkeys(warnings))
+    warnings = (*idle_warnings, *spec_warnings(prepared), *envs.doubts)
+    prepared.warnings.extend(dict.fromkeys(itertools.starmap(document.locate, warnings)))
     return prepared
 
 
 def _space_of_own_trainer(spec: Spec, document: Document, faulty: Set[str]) -> Space:
-    """Raises BadInput, since no config can be made for a faulty trainer."""
+    """Check a user's own trainer and build its space. Raises BadInput if the spec has faults."""
     if not faulty and getattr(spec, spec.algorithm):
         engine = OWN_ENGINES[spec.algorithm](spec)
-        for path, message in engine.spec_faults(spec):
-            document.add_problem(path, message)
+        document.add_problems(engine.spec_faults(spec))
     document.raise_problems()
     return Space(spec, lambda part: OwnTrainerPart(part, engine))
 
@@ -116,8 +113,7 @@ def _with_checked_search(spec: Spec, document: Document, faulty: Set[str]) -> Sp
     if search:
         spec = replace(spec, search=search)
         faults += SEARCH_METHODS[search.method].spec_faults(spec, faulty)
-    for path, message in (*objective_faults(spec, not faulty & {"stop", "checks"}), *faults):
-        document.add_problem(path, message)
+    document.add_problems([*objective_faults(spec, not faulty & {"stop", "checks"}), *faults])
     return spec
 
 

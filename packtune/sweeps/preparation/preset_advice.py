@@ -10,7 +10,7 @@ _SEVERAL = 3
 
 
 def preset_hint(prepared: PreparedSweep) -> str | None:
-    """By an estimate for the first config, on a CPU. What the spec sets stays as it is."""
+    """Advise `preset: fast` if the first config would train several times quicker on a CPU."""
     spec = prepared.spec
     if spec.preset or spec.start_from or not set(spec.algorithms) <= PRESETS["fast"].keys():
         return None

@@ -1,18 +1,18 @@
-"""What is wrong or unwise about a spec's secrets, found before anything starts."""
+"""Checks a spec's secrets and its `from_env` references, before anything starts."""
 
 import os
 import re
 from collections.abc import Iterator
 
 from packtune.hyperparameters.parameter import ENV_PREFIX
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import MARK, leaves, typed_secrets, variables_in
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
-def secret_faults(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+def secret_faults(spec: Spec) -> Iterator[Remark]:
     written = spec.written()
     for path, name in variables_in(written):
         if not _VARIABLE.fullmatch(name):
@@ -26,13 +26,13 @@ def secret_faults(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
 
 def _is_resolved(path: KeyPath, spec: Spec) -> bool:
     if path[0] == "params":
-        return spec.has_own_trainer or str(path[1]).startswith(ENV_PREFIX)
+        return str(path[1]).startswith(ENV_PREFIX) or not spec.trainer_kind.declares_parameters
     if path[0] == "script":
         return path[1] == "settings"
     return path[0] in ("env_config", "wrappers", "final_evaluation") and len(path) > 1
 
 
-def secret_warnings(spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+def secret_warnings(spec: Spec) -> Iterator[Remark]:
     written = spec.written()
     for path, _ in typed_secrets(written):
         advice = "write {from_env: NAME} in its place"

@@ -25,7 +25,10 @@ from packtune.user_code import trying_user_code
 def read_starting_policy(
     spec: Spec, document: Document, folder: Folder | None = None, prefers_copy: bool = False
 ) -> StoredPolicy | None:
-    """The sweep's own copy stands in for an export that is gone. A fault goes to `document`."""
+    """Load the policy of `start_from`, if the spec has one. Errors go to `document`.
+
+    The copy in `folder` is used if the export is gone, or with `prefers_copy`.
+    """
     if not spec.start_location:
         return None
     try:
@@ -47,7 +50,7 @@ def _found(location: str, folder: Folder | None, prefers_copy: bool) -> StoredPo
 
 
 def _with_the_specs_model(policy: StoredPolicy, spec: Spec) -> StoredPolicy:
-    """A user's module is code, so the spec must name it: by any path, since it may have moved."""
+    """Replace a policy's own model class by the spec's, since only code that it names may run."""
     if not (model := policy.own_model):
         return policy
     if not spec.user_models:
@@ -59,7 +62,7 @@ def _with_the_specs_model(policy: StoredPolicy, spec: Spec) -> StoredPolicy:
 
 
 def keep_starting_policy(policy: StoredPolicy | None, folder: Folder) -> None:
-    """Trials read it from there."""
+    """Copy the policy of `start_from` into the sweep folder, where the trials read it."""
     if policy:
         folder.storage.write(f"{START}/{EXPORTED_POLICY}", policy.masked().encoded())
 
@@ -74,7 +77,7 @@ def described(policy: StoredPolicy) -> StartingPolicy:
 
 
 def fit_faults(policy: StoredPolicy, config: Config) -> Iterator[str]:
-    """Why the policy cannot play this config's envs."""
+    """Yield an error for each env of this config that the policy's weights do not fit."""
     for each in config.on_each_env:
         try:
             with trying_user_code():

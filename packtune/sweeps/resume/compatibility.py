@@ -10,7 +10,8 @@ from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import Role
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, METRICS_PREFIX
-from packtune.search_spaces.schema.spec import Spec, Stop
+from packtune.search_spaces.schema.sections import Stop
+from packtune.search_spaces.schema.spec import Spec
 from packtune.store.files.layout import MANIFEST, record_name
 from packtune.store.manifest import Manifest
 from packtune.store.runs.scores import PROGRESS_COLUMNS, Progress, meets_stop

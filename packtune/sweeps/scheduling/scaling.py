@@ -12,7 +12,7 @@ from packtune.resources.machines.nodes import MAX_CARDS, MAX_CPUS, Node, with_ac
 from packtune.resources.occupancy import Occupancy
 from packtune.resources.planner import Planner
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.schema.spec import Packing
+from packtune.search_spaces.schema.sections import Packing
 from packtune.store.runs.records import RunRecord
 from packtune.sweeps.preparation.prepared import PreparedSweep
 

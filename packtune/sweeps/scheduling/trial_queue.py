@@ -15,7 +15,7 @@ from packtune.cluster.requests import TrialRequest
 from packtune.resources.bundles import Bundles
 from packtune.resources.machines.nodes import Node
 from packtune.resources.occupancy import Occupancy, Placement
-from packtune.search_spaces.schema.spec import Packing
+from packtune.search_spaces.schema.sections import Packing
 
 
 class TrialQueue:

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.reading.document import KeyPath
-from packtune.search_spaces.schema.spec import Search, Spec
+from packtune.search_spaces.schema.sections import Search
+from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.worker.jobs import Job

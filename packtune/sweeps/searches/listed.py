@@ -9,7 +9,8 @@ from pydantic import Field
 from packtune.hyperparameters.values import Count
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.expansion import most_samples, new_configs
-from packtune.search_spaces.schema.spec import Search, Spec
+from packtune.search_spaces.schema.sections import Search
+from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import Faults, SearchMethod

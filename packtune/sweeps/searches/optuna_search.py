@@ -11,7 +11,8 @@ from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.values import Count, Flag, Number
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
-from packtune.search_spaces.schema.spec import Section, Spec
+from packtune.search_spaces.schema.sections import Section
+from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import Mask
 from packtune.store.batches import Batch, read_batches
 from packtune.sweeps.preparation.prepared import PreparedSweep

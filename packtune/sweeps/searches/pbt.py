@@ -10,7 +10,8 @@ from packtune.hyperparameters.parameter import Role
 from packtune.hyperparameters.values import Count
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.schema.axes import Axis
-from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Search, Spec
+from packtune.search_spaces.schema.sections import Search
+from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Spec
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.layout import checkpoint_name
 from packtune.store.runs.checkpoints import read_checkpoint, write_copy

@@ -3,10 +3,10 @@
 from pydantic import ValidationError
 
 from packtune.errors import not_one_of
-from packtune.hyperparameters.values import explain, respelt_as
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.hyperparameters.values import respelt_as
+from packtune.search_spaces.reading.document import KeyPath, explain
 from packtune.search_spaces.reading.validation import unknown_keys
-from packtune.search_spaces.schema.spec import Search
+from packtune.search_spaces.schema.sections import Search
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import SearchMethod
@@ -48,4 +48,4 @@ def read_search(search: Search) -> tuple[Search | None, list[tuple[KeyPath, str]
     try:
         return keys.model_validate(respelt_as(keys, known)), faults
     except ValidationError as error:
-        return None, faults + [(("search", *where), message) for where, message in explain(error)]
+        return None, faults + explain(error, ("search",))

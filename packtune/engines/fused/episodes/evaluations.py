@@ -12,7 +12,7 @@ from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.state import Tensors
 from packtune.engines.trainer import Evaluated, RunFailure
 from packtune.envs.failures import EnvFailure
-from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.search_spaces.schema.sections import FinalEvaluation
 
 
 class Evaluations:

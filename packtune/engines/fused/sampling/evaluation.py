@@ -20,7 +20,7 @@ from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, 
 from packtune.envs.videos import MAX_FRAMES, frame_of
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.search_spaces.schema.metrics import Metric
-from packtune.search_spaces.schema.spec import FinalEvaluation
+from packtune.search_spaces.schema.sections import FinalEvaluation
 
 _STEPS_AT_A_TIME = 32
 _FINAL_ENVS = 10

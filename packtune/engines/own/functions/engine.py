@@ -21,7 +21,7 @@ from packtune.engines.trainer import Allocation, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import Run
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import resolved
 from packtune.store.runs.checkpoints import EngineState
@@ -41,7 +41,7 @@ class FunctionEngine(OwnEngine):
     def identity(self) -> Any:
         return self._reference
 
-    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         if spec.stop.iterations:
             yield ("stop", "iterations"), "a trainer counts in the steps that it reports"
         try:

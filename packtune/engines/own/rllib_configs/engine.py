@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+from packtune.engines.base import IdleSetting
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.rllib.effects import why_unread
 from packtune.engines.trainer import Allocation, Trainer
@@ -17,7 +18,7 @@ from packtune.hyperparameters.parameter import Refusal
 from packtune.process_state import importing
 from packtune.ray_compat import CONFIG_ATTRIBUTES, given_batch_per_learner, given_module_spec
 from packtune.search_spaces.configs import Config, Run
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.metrics import METRICS_PREFIX
 from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import resolved
@@ -100,7 +101,7 @@ def _has_own_model_configs(base: Any) -> bool:
     return all(getattr(each, "model_config", None) for each in specs)
 
 
-def _metric_faults(spec: Spec, base: Any) -> Iterator[tuple[KeyPath, str]]:
+def _metric_faults(spec: Spec, base: Any) -> Iterator[Remark]:
     from packtune.engines.own.rllib_configs.callbacks import (
         callback_functions,
         has_callback_objects,
@@ -146,7 +147,7 @@ class RLlibConfigEngine(OwnEngine):
     def identity(self) -> Any:
         return self._reference
 
-    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         stop = spec.stop
         if not (stop.steps or stop.iterations or stop.seconds):
             yield ("stop",), "needs a hard budget: steps, iterations or seconds"
@@ -162,18 +163,16 @@ class RLlibConfigEngine(OwnEngine):
                 yield ("params", name), fault
         yield from _metric_faults(spec, base)
 
-    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+    def idle_settings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[IdleSetting]:
         given = [each.params.for_trainer for each in configs if isinstance(each.params, OwnParams)]
-        for name in spec.params:
+        config_at = cache(lambda index: overlaid(self._base, given[index]))
+        for name, axis in spec.params.items():
             setting = name.removeprefix(ESCAPED)
-            having = (overlaid(self._base, values) for values in given if setting in values)
-            reasons = (why_unread(config, setting) for config in having)
-            if (reason := next(reasons, None)) and all(reasons):
-                yield ("params", name), reason
-
-    def idle_searches(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
-        idle = self.spec_warnings(spec, configs)
-        return ((path, reason) for path, reason in idle if spec.params[str(path[1])].values[1:])
+            having = (config_at(index) for index, values in enumerate(given) if setting in values)
+            found = (why_unread(config, setting) for config in having)
+            if (idle := next(found, None)) and all(found):
+                is_searched = len(axis.values) > 1
+                yield IdleSetting(("params", name), idle.reason, is_searched, idle.is_never_read)
 
     def with_processes(self, params: OwnParams) -> OwnParams:
         config = overlaid(self._base, params.for_trainer)

@@ -11,7 +11,7 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import suggestion
 from packtune.hyperparameters.own_trainers import ESCAPED
 from packtune.search_spaces.configs import Config, Run
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.commands import (
     ALL_PARAMETERS,
     RUN_VALUES,
@@ -57,7 +57,7 @@ class ScriptEngine(OwnEngine):
         exempt = (*passed, *spec.params_class.declared, "seed")
         return {name: column for name, column in own.items() if name not in exempt}
 
-    def spec_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         files = ScriptFiles(self._script, spec.folder)
         yield from self._placeholder_faults(spec)
         if files.cwd and not files.cwd.is_dir():
@@ -75,7 +75,7 @@ class ScriptEngine(OwnEngine):
         if spec.stop.iterations:
             yield ("stop", "iterations"), "a script has no iterations; use stop.steps"
 
-    def _placeholder_faults(self, spec: Spec) -> Iterator[tuple[KeyPath, str]]:
+    def _placeholder_faults(self, spec: Spec) -> Iterator[Remark]:
         command, settings = self._script.command, texts_in(self._script.settings)
         own = {name.removeprefix(ESCAPED): name for name in spec.params}
         for where, texts in ((_COMMAND, command), (("script", "settings"), settings)):
@@ -104,7 +104,7 @@ class ScriptEngine(OwnEngine):
                     reason = f'is left out where its condition fails, so write "{flag}{{{name}?}}"'
                     yield _COMMAND, f"{{{name}*}} {reason}"
 
-    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[tuple[KeyPath, str]]:
+    def spec_warnings(self, spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
         files = ScriptFiles(self._script, spec.folder)
         repeats = spec.seeds[1:] or spec.checks.reruns or spec.checks.confirm_seeds
         used = placeholders([*self._script.command, *texts_in(self._script.settings)])

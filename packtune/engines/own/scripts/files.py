@@ -12,7 +12,7 @@ from packtune.engines.own.variables import search_path
 from packtune.errors import suggestion
 from packtune.provenance.code_hashes import import_root
 from packtune.search_spaces.schema.commands import file_beside, placeholders
-from packtune.search_spaces.schema.spec import Script
+from packtune.search_spaces.schema.sections import Script
 
 # Any other file that a command names may be one that it writes.
 CODE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin")

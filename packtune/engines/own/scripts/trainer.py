@@ -23,7 +23,7 @@ from packtune.search_spaces.schema.commands import (
     overrides_in,
     placeholders,
 )
-from packtune.search_spaces.schema.spec import Script
+from packtune.search_spaces.schema.sections import Script
 from packtune.secret_values import resolved, texts_in
 from packtune.user_code import file_hash
 
