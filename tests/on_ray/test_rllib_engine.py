@@ -1,5 +1,8 @@
 """The RLlib engine, with this process as the trial's main one."""
 
+import contextlib
+import pickle
+
 import numpy as np
 import pytest
 import ray
@@ -91,6 +94,17 @@ def test_counters_schedule_optimiser_and_kl_coefficient_carry_on(tmp_path):
     saved = read_checkpoint(Folder(tmp_path), f"{after.runs['run_id'].item()}-0").engine
     optimiser = next(iter(saved["algorithm"]["learner_group"]["learner"]["optimizer"].values()))
     assert optimiser["state"]["state"][0]["step"] >= 5 * 4
+
+
+def test_a_checkpoint_names_no_module_of_ours_so_those_may_move():
+    """With our runner, learner, encoder and precision, all of which RLlib's config names."""
+    params = {"model": "impala_cnn", "cnn_channels": [2], "cnn_hidden": 8, "num_epochs": 1}
+    params |= {"evaluation_interval": 1, "evaluation_duration": 1, "precision": "bf16-mixed"}
+    spec = tiny(params, env=probe("Beacon"), env_config={"side": 8}, engine="rllib")
+    del spec["params"]["fcnet_hiddens"]
+    with contextlib.closing(trainer_for(spec)) as trainer:
+        (key,) = trainer.iterate()
+        assert b"packtune" not in pickle.dumps(trainer.save(key))
 
 
 def test_sacs_temperature_carries_on(tmp_path):
