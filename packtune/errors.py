@@ -37,7 +37,7 @@ _OUT_OF_MEMORY = re.compile(
     ),
     re.MULTILINE,
 )
-# What these raise is the fault of the line that called them. Gymnasium's own envs are excepted.
+# An error in these libraries is blamed on the calling line. Gymnasium's own envs are excepted.
 _TOOLS = {"packtune", "gymnasium", "numpy", "scipy", "torch", "ray", *sys.stdlib_module_names}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -71,7 +71,7 @@ def suggestion(name: object, valid: Iterable[str]) -> str:
 
 
 def close_name(name: object, valid: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """Ask after the valid name that is this close, if any. Among many names, only a slip is."""
+    """A 'did you mean' hint if some valid name is as similar as `cutoff`, and else None."""
     close = closest(name, valid, cutoff)
     return close and f"did you mean '{close}'?"
 
@@ -159,26 +159,26 @@ class _Place(NamedTuple):
         return self.module.partition(".")[0] in _TOOLS and not is_env
 
     def __str__(self) -> str:
-        """No folder of this machine is named, since the text may be stored and passed on."""
+        """As `file:line`, with no folder of this machine, since the text may be passed on."""
         folders = self.module.count(".") if self.is_installed else 0
         folders += self.file.stem == "__init__"
         return f"{'/'.join(self.file.parts[-1 - folders :])}:{self.line}"
 
 
 def error_and_place(error: BaseException) -> str:
-    """An error as one line, with its place. One with no message is shown by its line of code."""
+    """An error and where it arose, as one line. One with no message shows its line of code."""
     places = _places_of(error)
     code = places and not str(error) and linecache.getline(str(places[-1].file), places[-1].line)
     return describe_error(error) + (f" at `{code.strip()}`" if code else "") + _listed(places)
 
 
 def place_of(error: BaseException) -> str:
-    """As in ` (maze.py:12)`, to follow a message. Empty where only packtune's code took part."""
+    """Where in the user's code an error arose, as in ` (maze.py:12)`. Empty if in none."""
     return _listed(_places_of(error))
 
 
 def place_of_definition(code: Callable[..., Any]) -> str:
-    """As `place_of`, for the first line of a function, a method or a class's constructor."""
+    """Where a function or a class's constructor is defined, as in ` (maze.py:12)`."""
     with contextlib.suppress(AttributeError):
         function = inspect.unwrap(code.__init__ if isinstance(code, type) else code)  # type: ignore[misc]
         body = function.__code__
@@ -191,7 +191,7 @@ def _listed(places: list[_Place]) -> str:
 
 
 def _places_of(error: BaseException) -> list[_Place]:
-    """The last line of the user's own that ran, and the last of an installed package after it."""
+    """The lines to blame: the user's last in the traceback, and then an installed env's last."""
     places = _frames_of(error)
     # `gymnasium.make` raises a new error in place of the constructor's.
     while all(each.is_in_tool for each in places) and error.__context__:

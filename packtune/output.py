@@ -35,7 +35,7 @@ def notebook_shell() -> Any:
 
 
 class _ByThread:
-    """Stands in for a standard stream. The latest rule that covers a thread gives its target."""
+    """Replaces sys.stdout or sys.stderr, and sends each thread's writes to its own target."""
 
     def __init__(self, name: str, original: Any) -> None:
         self.original, self.rules = original, _rules[name]
@@ -62,7 +62,7 @@ def current(name: str) -> Any:
 def redirected(name: str, file: Any, with_rays_threads: bool = False) -> Iterator[None]:
     """Send this thread's 'stdout' or 'stderr' to a file.
 
-    Ray's threads are those that print what its workers print.
+    `with_rays_threads` also redirects the threads in which Ray echoes its workers' output.
     """
     caller = threading.current_thread()
 
@@ -87,8 +87,8 @@ def redirected(name: str, file: Any, with_rays_threads: bool = False) -> Iterato
 def output_to(file: Any, with_rays_threads: bool = False) -> Iterator[TextIO]:
     """Send this thread's output to an open file. Yields what was its standard error.
 
-    In a process that packtune owns, all output goes there, that of native code too. So does
-    that of native code while a notebook's cell waits for this.
+    In a process that packtune owns, every thread's output goes there. There and in a notebook's
+    main thread, so does that of native code.
     """
     is_cell = notebook_shell() and threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as undo:
@@ -111,7 +111,7 @@ def output_to(file: Any, with_rays_threads: bool = False) -> Iterator[TextIO]:
 
 
 def _let_rays_logger_follow() -> None:
-    """Ray's handler keeps the stream that it found when Ray was imported. Give it a stand-in."""
+    """Make Ray's log obey redirections. Its handler keeps the stream that it found on import."""
     for handler in logging.getLogger("ray").handlers:
         stream = vars(handler).get("stream")
         if stream and handler.__module__.startswith("ray.") and not isinstance(stream, _ByThread):

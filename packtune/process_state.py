@@ -71,7 +71,7 @@ class Interruption:
 
     @contextlib.contextmanager
     def immediately(self) -> Iterator[None]:
-        """Within this the first signal raises too. It is for a long wait that leaves no trace."""
+        """Let the first signal raise at once in this block: for a wait with nothing to save."""
         self._is_immediate = True
         try:
             self.raise_if_requested()

@@ -81,7 +81,7 @@ PRIVATE_NAMES = {
     "ray.rllib.core.models.base:Encoder": ("_forward",),
     "ray.rllib.core.models.catalog:Catalog": ("_get_encoder_config",),
 }
-"""By the module, class or function that has them as attributes or arguments."""
+"""The private names that we use, by the module, class or function that has them."""
 
 _AUTO_INIT_HOOK = "ray._private.auto_init_hook"
 # After this long, Ray is left to wait for its node and to say what went wrong.
@@ -110,7 +110,7 @@ def nodes_without_outward_services() -> Iterator[None]:
 
 
 def spaces_without_pickles() -> contextlib.AbstractContextManager[Any]:
-    """RLlib would unpickle the bounds of a space that it reads from a saved episode."""
+    """Makes RLlib read a saved episode's spaces without unpickling, which runs code."""
     import numpy as np
 
     def array_of(text: str) -> Any:
@@ -189,7 +189,7 @@ def trials_without_runtime_env() -> contextlib.AbstractContextManager[Any]:
 
 
 def tune_without_callback_tags() -> contextlib.AbstractContextManager[Any]:
-    """For its usage statistics, Tune would spend over a second importing MLflow and W&B."""
+    """Keeps Tune from spending a second importing MLflow and W&B for its usage statistics."""
     return mock.patch("ray.air._internal.usage.tag_callbacks")
 
 
@@ -293,7 +293,7 @@ def literal_in_runtime_env(value: str) -> str:
 
 
 class _LiteralEnvironment:
-    """This process's variables, as a runtime env must hold them."""
+    """Stands in for `os.environ`, with each value escaped for a runtime env."""
 
     def __contains__(self, name: str) -> bool:
         return name in os.environ
@@ -303,7 +303,7 @@ class _LiteralEnvironment:
 
 
 def trials_with_literal_variables() -> contextlib.AbstractContextManager[Any]:
-    """Tune copies AWS's credentials into its actors' runtime env, where Ray would expand them."""
+    """Keeps Ray from expanding a `$` in the AWS credentials that Tune copies to its actors."""
     escaped = SimpleNamespace(environ=_LiteralEnvironment())
     return mock.patch("ray.tune.execution.class_cache.os", escaped)
 
@@ -318,13 +318,13 @@ def jobs_server_ray_version(client: Any) -> str:
 
 
 class LearnerHooks:
-    """A mixin for RLlib's `TorchLearner`. It stands before that among the bases."""
+    """Public names for what we need of RLlib's `TorchLearner`. List it first among the bases."""
 
     _params: dict[Any, Any]
 
     @property
     def trainable_weights(self) -> dict[Any, Any]:
-        """By the keys that a dict of gradients has."""
+        """The learner's parameters, under the same keys as its gradients."""
         return self._params
 
     @property
@@ -356,7 +356,7 @@ class LearnerHooks:
 
 
 class EnvRunnerHooks:
-    """A mixin for RLlib's `SingleAgentEnvRunner`. It stands before that among the bases."""
+    """Public names for what we need of `SingleAgentEnvRunner`. List it first among the bases."""
 
     def set_env_seed(self, seed: int) -> None:
         self._seed = seed
@@ -370,7 +370,7 @@ class EnvRunnerHooks:
 
 
 class EncoderHooks:
-    """A mixin for an RLlib encoder, which defines `encode`."""
+    """Lets an RLlib encoder define `encode` in place of the private `_forward`."""
 
     encode: Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -379,7 +379,7 @@ class EncoderHooks:
 
 
 class CatalogHooks:
-    """A mixin for an RLlib catalog, which defines `encoder_config` as a static method."""
+    """Lets an RLlib catalog define a static `encoder_config` in place of the private method."""
 
     encoder_config: Callable[[dict[str, Any]], Any]
 
@@ -396,7 +396,7 @@ CONFIG_ATTRIBUTES = {
 
 
 def given_batch_per_learner(config: Any) -> int | None:
-    """As the user set it on an `AlgorithmConfig`, whose public attribute fills in a default."""
+    """`train_batch_size_per_learner` if the user set it. The public one fills in a default."""
     batch: int | None = config._train_batch_size_per_learner
     return batch
 

@@ -20,7 +20,7 @@ from packtune.errors import BadInput
 FROM_ENV = "from_env"
 HIDDEN = "***"
 MARK = re.compile(r"\*\*\*[0-9a-f]{6}")
-"""Stands for a typed secret. Its digits tell two of them apart."""
+"""Matches what is shown in place of a typed secret. Its digits tell two secrets apart."""
 _SHORTEST, _DISTINCTIVE = 4, 8
 
 _SECRET_NAME = re.compile(
@@ -106,7 +106,7 @@ def _children(data: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Whether a value is one by the key or the option under which it stands."""
+    """Whether a value is a secret, judged by its key or option, such as `api_key`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
     if _HARMLESS_NAME.search(words):
         return False
@@ -136,7 +136,7 @@ def typed_secrets(data: Any, path: DataPath = (), name: str = "") -> Iterator[tu
 
 
 def _secrets_in_text(text: str) -> list[str]:
-    """Those in an argument, a line of shell, a URL or JSON."""
+    """The secrets within a longer text: an argument, a line of shell, a URL or JSON."""
     name, _, value = text.partition("=")
     if re.fullmatch(r"[\w.+-]+", name) and _is_secret(name, value):
         return [value]
@@ -155,7 +155,7 @@ def mark_of(secret: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Mask:
-    """Hides the `typed` secrets, and the values that `variables` have in the process that uses it.
+    """Hides secrets in text and data: those `typed` in a spec, and the values of `variables`.
 
     A secret of under 8 characters is hidden only as a whole word, and one of under 4 not at all.
     """
@@ -173,7 +173,7 @@ class Mask:
         return bool(self.typed or self.variables)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves behind what this process has read from its environment."""
+        """Pickle without the variables' values, which each process reads for itself."""
         return Mask, (self.typed, self.variables)
 
     @property
@@ -183,7 +183,7 @@ class Mask:
 
     @property
     def long_values(self) -> list[str]:
-        """Those that other bytes will not match by chance."""
+        """The secrets that are long enough not to occur in other data by chance."""
         return [each for each in self.values if len(each) >= _DISTINCTIVE]
 
     @cached_property
@@ -248,7 +248,7 @@ class MaskedStream:
         self._mask, self._forms, self._held = mask, list(map(os.fsencode, forms)), b""
 
     def feed(self, data: bytes) -> bytes:
-        """No data means that the stream has ended."""
+        """Take the next chunk, and return what can be shown now. An empty one ends the stream."""
         if not self._forms:
             return data
         content = self._held + data

@@ -101,7 +101,7 @@ def load_attribute(reference: str, folder: Path) -> Any:
 
 
 def keep_own_name(reference: str) -> None:
-    """Have a reference's file imported under its own name, unless another module has that.
+    """Have `train.py` imported as `train`, and not under our prefix, if that name is free.
 
     What it defines is then pickled by a name that any program which can import the file knows.
     """

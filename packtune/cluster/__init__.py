@@ -1,1 +1,1 @@
-"""All that talks to Ray as a cluster: the embedded Ray, live nodes, Tune, Jobs and the upload."""
+"""All that talks to Ray as a cluster: the embedded Ray, nodes, Tune, launchers and the upload."""

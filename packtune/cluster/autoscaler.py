@@ -25,7 +25,7 @@ _STRAGGLER_SECONDS = 120.0
 def ask_for_nodes(
     demand: Demand, can_start: Callable[[], bool], say: Callable[[str], None]
 ) -> None:
-    """Hold `demand` until it is met, or until the autoscaler adds no more nodes for it.
+    """Make a cluster grow: request `demand` until it is met, or no more nodes are coming.
 
     `can_start` says whether the nodes so far could train the sweep.
     """
@@ -55,7 +55,7 @@ def wait_for_answer(
     alive: Callable[[], int],
     say: Callable[[str], None],
 ) -> None:
-    """Follow the autoscaler's rounds until waiting is of no more use. `alive` counts the nodes."""
+    """Wait until the demand is met, or the autoscaler adds no more. `alive` counts the nodes."""
     stamp, heard, quiet = autoscaler_report().stamp, time.monotonic(), 0
     nodes, launching, usable_since, warned = alive(), 0, None, False
     while quiet < _QUIET_ROUNDS and not is_met():

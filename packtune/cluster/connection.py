@@ -11,7 +11,7 @@ from typing import Any
 
 from packtune.child_processes import hash_seed_variables, users_hash_seed
 from packtune.cluster.embedded.start import embedded_ray
-from packtune.cluster.live_nodes import LiveNodes
+from packtune.cluster.live_nodes import LiveNodes, NodeType, type_of
 from packtune.cluster.upload import staged
 from packtune.errors import BadInput
 from packtune.output import output_to
@@ -66,7 +66,7 @@ class Cluster:
     """
 
     def __init__(self, ray_options: RayOptions, spec: Spec, lifetime: contextlib.ExitStack) -> None:
-        self._kinds: dict[tuple[float, int, str | None], Node] = {}
+        self._kinds: dict[NodeType, Node] = {}
         self._live = LiveNodes(ray_options.simulate_gpus > 0)
         self._machine: Node | None = None
         self._shipped: Path | None = None
@@ -103,12 +103,12 @@ class Cluster:
     def nodes(self) -> list[Node]:
         """The nodes to plan for: those alive, and those that an autoscaler may bring back."""
         nodes = [self._machine] if self._machine else self._live.nodes()
-        self._kinds |= {(node.cpus, node.gpus, node.accelerator): node for node in nodes}
+        self._kinds |= {type_of(node): node for node in nodes}
         return nodes
 
     def departed(self, nodes: list[Node]) -> list[Node]:
-        """One of each kind of node that this launch has seen and that is not among these."""
-        present = {(node.cpus, node.gpus, node.accelerator) for node in nodes}
+        """One node of each type that the cluster had earlier in this launch, and `nodes` lack."""
+        present = {type_of(node) for node in nodes}
         return [node for kind, node in self._kinds.items() if kind not in present]
 
     def as_workers_find(self, env: RunEnv) -> RunEnv:

@@ -80,7 +80,7 @@ def _repository(folder: Path) -> Path | None:
 
 
 def _ask_git(repository: Path, *question: str) -> str:
-    """Empty where git has no answer, or is not installed."""
+    """The output of a git command. Empty where it fails, or git is not installed."""
     if not shutil.which("git"):
         return ""
     asked = subprocess.run(["git", *question], cwd=repository, capture_output=True)
@@ -88,7 +88,7 @@ def _ask_git(repository: Path, *question: str) -> str:
 
 
 def _gits_other_files(repository: Path) -> list[Path]:
-    """The user's ignore file for all repositories, and then this one's own that is not shared."""
+    """Git's ignore files outside the working tree: the user's global one, and info/exclude."""
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git", "ignore")
     users = _ask_git(repository, "config", "--path", "core.excludesFile") or usual
     own = _ask_git(repository, "rev-parse", "--git-path", "info/exclude") or ".git/info/exclude"
@@ -96,10 +96,9 @@ def _gits_other_files(repository: Path) -> list[Path]:
 
 
 class Project:
-    """The user's code folders, with the git repositories that hold them.
+    """Lists what to upload from the user's code folders, by git's ignore files and ours.
 
-    `spec_folder` is a real path, with no link in it. `left_out` has each path that
-    `files` has passed over, with the reason.
+    `spec_folder` must hold no link. `left_out` has each path that `files` skipped, with the reason.
     """
 
     def __init__(self, spec_folder: Path, code_folders: Collection[Path]) -> None:
@@ -128,7 +127,7 @@ class Project:
                 yield path
 
     def _why_ignored(self, path: Path, inherited: str | None) -> str | None:
-        """`inherited` is the same for its folder. Our ignore files outrank git's."""
+        """Which ignore files exclude a path, given its folder's answer. Ours outrank git's."""
         ours, gits = self._ignore_files_of(path.parent)
         if (verdict := _verdict(path, ours)) is not None:
             return BY_OUR_FILE if verdict else None
@@ -153,7 +152,7 @@ class Project:
         return any(root in path.parents for root in self._roots)
 
     def _ignore_files_of(self, folder: Path) -> tuple[list[_IgnoreFile], list[_IgnoreFile]]:
-        """Ours and git's that apply within a folder, the nearest last."""
+        """Our ignore files and git's that apply within a folder, each with the nearest last."""
         if folder not in self._ignore_files:
             ours, gits = list[_IgnoreFile](), list[_IgnoreFile]()
             if self._is_below_a_root(folder):
@@ -172,7 +171,7 @@ class Project:
         return self._ignore_files[folder]
 
     def _link_fault(self, path: Path) -> str | None:
-        """A file that is reached through a link goes only if it could go by its real path."""
+        """Why a link is left out, if it is. It goes only if its target is a file that would go."""
         real = Path(os.path.realpath(path))
         if real == path:
             return None

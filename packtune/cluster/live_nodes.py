@@ -9,8 +9,13 @@ from packtune.ray_compat import autoscaler_report
 from packtune.resources.bundles import ACCELERATOR
 from packtune.resources.machines.nodes import Node, with_local_cards
 
-_Kind = tuple[float, int, str | None]
+NodeType = tuple[float, int, str | None]
 _ANSWER_SECONDS = 600
+
+
+def type_of(node: Node) -> NodeType:
+    """What nodes that can replace each other have in common."""
+    return node.cpus, node.gpus, node.accelerator
 
 
 def on_each(nodes: list[Node], function: Callable[..., Any], *args: Any) -> dict[str, Any]:
@@ -38,7 +43,7 @@ class LiveNodes:
     def __init__(self, simulated: bool) -> None:
         self._simulated = simulated
         self._with_cards: dict[str, Node] = {}
-        self._most: dict[_Kind, list[Node]] = {}
+        self._most: dict[NodeType, list[Node]] = {}
 
     def nodes(self) -> list[Node]:
         import ray
@@ -66,9 +71,9 @@ class LiveNodes:
 
         Trials are planned for these too, because an autoscaler answers only to demand.
         """
-        kinds: dict[_Kind, list[Node]] = {}
+        kinds: dict[NodeType, list[Node]] = {}
         for node in alive:
-            kinds.setdefault((node.cpus, node.gpus, node.accelerator), []).append(node)
+            kinds.setdefault(type_of(node), []).append(node)
         for kind, nodes in kinds.items():
             self._most[kind] = max(self._most.get(kind, []), nodes, key=len)
         missing = [

@@ -59,7 +59,7 @@ class SweepTrial(tune.Trainable):
     def step(self) -> dict[str, Any]:
         """Train for a while, and report progress. Any error comes out as a `TrialFault`.
 
-        Only the driver ends a trial, so one whose work is over idles until then.
+        Only the driver ends a trial, so one whose work is over idles until it does.
         """
         if self._over:
             time.sleep(IDLE_SECONDS)

@@ -81,7 +81,7 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
 
 
 def _starting_policy(spec: Spec) -> list[Path]:
-    """The file of a `start_from` that lies beside the spec. Any other must be on the cluster."""
+    """The policy file to upload for a relative `start_from`. Any other must be on the cluster."""
     name = spec.start_from or ""
     if not spec.start_location or "://" in name or os.path.isabs(os.path.expanduser(name)):
         return []

@@ -23,13 +23,13 @@ class EnvNotFinite(EnvFailure):
 
 
 class EnvMistake(Exception):
-    """The env broke Gymnasium's contract. The message says what it gave, and what it should."""
+    """The env broke Gymnasium's contract. The message says what it gave and what was due."""
 
     place = ""
-    """Where the method that broke it is defined."""
+    """The file and line of the method at fault, to follow the message."""
 
     def by(self, env: Any, method: str) -> "EnvMistake":
-        """This mistake, with the place of the env's method unless it has one already."""
+        """Blame this method of an env, by its file and line, unless one is blamed already."""
         self.place = self.place or place_of_method(env, method)
         return self
 
@@ -38,9 +38,9 @@ class EnvMistake(Exception):
 
 
 class EnvsLost(Exception):
-    """An env process has ended, and with it the envs of runs that were not at fault.
+    """An env process has died, and has taken the envs of innocent runs with it.
 
-    `at_fault` gives the reason for each run that was, by its key.
+    `at_fault` has the runs that caused it, by key, each with the reason. The others can be retried.
     """
 
     def __init__(self, reason: str, at_fault: Mapping[str, str]) -> None:

@@ -16,6 +16,7 @@ class DeviceError(RuntimeError):
 
 
 def set_simulated(simulated: bool) -> None:
+    """Say whether the GPUs that Ray grants this process come from `--simulate-gpus`."""
     global _simulated
     _simulated = simulated
 

@@ -20,7 +20,7 @@ _CHANGING = (
     wrappers.NormalizeReward,
     wrappers.vector.NormalizeReward,
 )
-# By name, to cover Gymnasium's two and Stable-Baselines3's. They mark where the score is meant.
+# By name, to cover Gymnasium's two and Stable-Baselines3's. The score is what they see.
 _RECORDING = ("RecordEpisodeStatistics", "Monitor")
 
 
@@ -33,7 +33,7 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def place_of_method(env: Any, name: str) -> str:
-    """Where the outermost layer that is not one of Gymnasium's wrappers defines this method."""
+    """The file and line of the `reset` or `step` to blame: the outermost that the user wrote."""
     *wrappers, base = layers_of(env)
     methods = (getattr(type(layer), name) for layer in wrappers)
     own = (each for each in methods if not each.__module__.startswith(("gymnasium.", "packtune.")))
@@ -41,7 +41,7 @@ def place_of_method(env: Any, name: str) -> str:
 
 
 class RewardTap(gym.Wrapper[Any, Any, Any, Any]):
-    """Adds up the rewards that pass, since a wrapper above it may take several steps for one."""
+    """Sums the raw rewards in `total`, since an outer wrapper may take several steps for one."""
 
     total: Any = 0.0
 
@@ -52,6 +52,8 @@ class RewardTap(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class VectorRewardTap(VectorWrapper):
+    """A `RewardTap` for a vector env."""
+
     total: Any = 0.0
 
     def step(self, actions: Any) -> Any:

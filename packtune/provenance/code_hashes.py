@@ -49,7 +49,7 @@ def _holds_installed_packages(folder: Path) -> bool:
 def import_root(name: str, path: Path, home: Path | None = None) -> Path | None:
     """The folder from which a module was imported, if the module is the user's.
 
-    `home` is a folder of the user's code, whatever else it holds.
+    `home` is known to be a folder of the user's code, even if packages are installed in it.
     """
     depth = name.count(".") + (path.stem == "__init__")
     if "site-packages" in str(path) or depth >= len(path.parents):
@@ -90,9 +90,10 @@ def users_modules() -> dict[str, _File]:
 
 @dataclass(frozen=True)
 class UserCode:
-    """The code behind some references, such as `env.py:Maze`. `folder` is the spec's.
+    """Hashes the user's files behind references such as `env.py:Maze`, to notice edits.
 
-    `known` holds the hashes of code that only the driver has.
+    `folder` is the spec's. `known` holds the hashes of code that only the driver has, such as a
+    notebook's classes.
     """
 
     references: Sequence[str]

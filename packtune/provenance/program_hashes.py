@@ -35,7 +35,7 @@ def hashes_of_objects(objects: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _parts_of(held: Any) -> list[Any]:
-    """An RLlib config counts by its settings, and by the fields of its module specs."""
+    """What to hash of an object in a spec: a callable itself, or an RLlib config's settings."""
     if callable(held):
         return [held]
     settings = vars(held)
@@ -59,7 +59,7 @@ def _hash_of(parts: list[Any]) -> str:
 
 
 def _is_programs_code(part: Any) -> bool:
-    """Whether no import can find it: it is the program's own, or was made inside a function."""
+    """Whether a class or function is defined in the running program, or inside a function."""
     is_code = isinstance(part, type | FunctionType)
     return is_code and (part.__module__ == "__main__" or "<" in part.__qualname__)
 

@@ -26,10 +26,10 @@ def versions() -> dict[str, str]:
 
 @cache
 def processor(field: str = "model name") -> str:
-    """A field of /proc/cpuinfo, by its name on x86.
+    """Describe this machine's CPU for a run's record, by a field of x86's /proc/cpuinfo.
 
-    Elsewhere it is the machine's architecture, and then the fields that stand for that one. These
-    hold each kind of core, since one chip may have several.
+    On another architecture it gives that one's name and its corresponding fields, for each kind of
+    core, since one chip may have several.
     """
     lines = _CPU_INFO.read_text().splitlines() if _CPU_INFO.exists() else []
     pairs = [(key.strip(), value.strip()) for key, _, value in (x.partition(":") for x in lines)]

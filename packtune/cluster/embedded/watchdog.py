@@ -17,11 +17,11 @@ _STUCK_SECONDS = 5.0
 
 
 class RayDied(BaseException):
-    """Not an Exception, which Tune would answer by waiting for its dead actors to stop."""
+    """The embedded Ray has died. On a plain Exception, Tune would wait for its dead actors."""
 
 
 class RayWatch:
-    """Knows the vital processes of the Ray that this process starts, and how one of them ended."""
+    """Watches the embedded Ray's raylet and GCS. `cause` is set once one of them has died."""
 
     def __init__(self) -> None:
         self._others = set(psutil.Process().children())
@@ -37,7 +37,7 @@ class RayWatch:
                         self._pids[child.name()] = child.pid
 
     def shutting_down(self) -> None:
-        """From now on, Ray's processes are meant to end."""
+        """Call this before Ray is shut down, so that the end of its processes is no fault."""
         self.poll()
         self._is_shutting_down = True
 
@@ -56,7 +56,7 @@ class RayWatch:
 
 
 def _how_it_ended(pid: int) -> str | None:
-    """None while a child process lives. It is left for Ray to reap."""
+    """How a child process ended, in words, or None while it lives. Ray is left to reap it."""
     try:
         if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
             return None

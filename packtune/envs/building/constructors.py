@@ -17,7 +17,7 @@ _DICT_NAMES = ("config", "env_config")
 
 
 class WorkerIndex:
-    """A number from 1 that no other live group of envs on this machine has.
+    """RLlib's `worker_index`: a number from 1 that no other run's envs on this machine hold.
 
     Envs derive ports and folders from it, and trials know nothing of each other. So it is a lock on
     a numbered file, taken when the number is first read. The system frees it if the process dies.
@@ -58,9 +58,10 @@ class WorkerIndex:
 
 
 class EnvContext(dict[str, Any]):
-    """An `env_config` with the attributes of RLlib's. Checkpoints may name this class.
+    """The `env_config` that a constructor gets: a dict with the attributes of RLlib's EnvContext.
 
-    It holds the values of the environment variables that the `written` settings name.
+    In it each `{from_env: NAME}` of the `written` settings is resolved. An env may keep it, so
+    checkpoints name this class.
     """
 
     remote, recreated_worker, num_workers = False, False, 0
@@ -87,11 +88,13 @@ def construct(
     call: Callable[..., Any] | None = None,
     preset: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Build an env. For a registered id, `call` builds it with the keywords in `preset`.
+    """Call an env's constructor `maker` with its `env_config`, in the form that it expects.
+
+    For a registered id, `call` is `gymnasium.make`, which adds the keywords in `preset`.
 
     A setting that the constructor names is a keyword. If its first argument is called `config` or
     `env_config`, the others go into that, and also into its `**kwargs`. Any other constructor is
-    called `with_keywords`.
+    left to `with_keywords`.
     """
     parameters, make = parameters_of(maker), call or maker
     first = next(iter(parameters.values()), None)

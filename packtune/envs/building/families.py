@@ -1,4 +1,4 @@
-"""Packages of envs that many people install, and what packtune knows of each."""
+"""Popular packages of envs: which ids each registers, and how to get round their known faults."""
 
 import os
 import re
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 
 class Family(NamedTuple):
-    """Importing `module` registers the ids that begin as the pattern `ids` says.
+    """A package of envs. Importing `module` registers the ids that match the pattern `ids`.
 
-    `simulators` are the packages that compute its steps, whose versions a run's record keeps.
+    `requirement` is its name for pip. `simulators` are the packages that compute its steps, whose
+    versions a run's record keeps.
     """
 
     module: str
@@ -53,7 +54,7 @@ def import_variables(module: str) -> dict[str, str]:
 
 
 def known_cure(fault: str) -> str:
-    """What to add to the description of an error of these packages that has a known cause."""
+    """Advice to append to an env's error message, if its cause is a known one. Else empty."""
     if "No OpenGL rendering backend" in fault:
         return "; to render with no display, set the variable MUJOCO_GL to egl or osmesa"
     if re.search(r"`assert joint_type in .*gymnasium_robotics/", fault):

@@ -45,7 +45,7 @@ def registered_env(reference: str, folder: Path) -> EnvSpec:
 
 
 def _import_family(family: Family, name: str) -> None:
-    """The spec does not name it, so the spec's folder is not searched for it."""
+    """Import the package that registers an id. The spec's folder is not searched for it."""
     if not importlib.util.find_spec(family.module):
         hint = close_name(name, gym.registry) or f"pip install '{family.requirement}'"
         raise BadInput(f"unknown env '{name}', and {family.module} is not installed; {hint}")
@@ -57,7 +57,7 @@ def _import_family(family: Family, name: str) -> None:
 
 
 def _load_entry_points(module: str, name: str) -> None:
-    """Those of the module's package or, without a module, those named as the id's namespace."""
+    """Run the Gymnasium plugins of a module's package or, with none, of the id's namespace."""
     package, namespace = module.partition(".")[0], name.rpartition("/")[0].lower()
     for entry in (each for group in _ENTRY_POINTS for each in metadata.entry_points(group=group)):
         is_of_package = entry.module.partition(".")[0] == package
@@ -84,7 +84,7 @@ def _hint(name: str, where: str, folder: Path) -> str:
 
 
 def _homes_of(name: str, folder: Path) -> Iterator[str]:
-    """The files beside the spec, and the modules that need Gymnasium, whose text has this id."""
+    """Files and installed modules that seem to register this id, judged by their text alone."""
     yield from (file.name for file in sorted(folder.glob("*.py")) if _registers(file, name))
     beside = {file.parent.name: file.parent for file in folder.glob("*/__init__.py")}
     for package, root in sorted((_gymnasium_packages() | beside).items()):

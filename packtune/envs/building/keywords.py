@@ -23,7 +23,7 @@ _MEANT = dict.fromkeys(("no", "off", "false"), "false") | {"none": "null"}
 
 
 def parameters_of(maker: Callable[..., Any]) -> Mapping[str, Parameter]:
-    """Those of a class are its `__init__`'s, which a generic base class would hide."""
+    """A function's parameters, or those of a class's `__init__`. Empty if they cannot be read."""
     try:
         if isinstance(maker, type) and inspect.isfunction(maker.__init__):  # type: ignore[misc]
             own = list(inspect.signature(maker.__init__).parameters.values())[1:]  # type: ignore[misc]
@@ -34,7 +34,10 @@ def parameters_of(maker: Callable[..., Any]) -> Mapping[str, Parameter]:
 
 
 class Misfit:
-    """How `settings` fail to be a constructor's keywords, beside those that it gets as `preset`."""
+    """Why a constructor refuses `settings` as keywords: some are unknown to it, or it needs more.
+
+    False if neither is so. `preset` has the keywords that Gymnasium adds for a registered id.
+    """
 
     def __init__(
         self, maker: Callable[..., Any], settings: Mapping[str, Any], preset: Mapping[str, Any]
@@ -58,8 +61,8 @@ class Misfit:
     def dict_argument(self, written: Mapping[str, Any]) -> str:
         """The argument that takes the `unnamed` settings as a dict.
 
-        Raises BadInput where there is none or that is in doubt, with the lines that mend it.
-        Those quote the settings as they were `written`.
+        Raises BadInput unless there clearly is one. The message proposes an `env_config`, made from
+        the settings as they were `written`, with no secret resolved.
         """
         first, misspelt = self._candidate(), self._misspelt()
         if first and self._looks_up_the_settings():
@@ -69,7 +72,7 @@ class Misfit:
         raise BadInput(self._advice(written, first, misspelt))
 
     def _candidate(self) -> Parameter | None:
-        """The first argument, unless something shows that it takes no dict."""
+        """The constructor's first argument, if it is unfilled and might take a dict."""
         first = next((each for each in self._open if each.name == self._named[0]), None)
         if not first or set(self._missing) - {first.name}:
             return None
@@ -93,7 +96,7 @@ class Misfit:
         return bool(code and self.unnamed) and set(self.unnamed) <= set(_texts_in(code))
 
     def _misspelt(self) -> dict[str, str]:
-        """The argument that each unnamed setting is close to, if it is close to any."""
+        """For each unknown setting that looks like a typo, the argument that was probably meant."""
         names = [each.name for each in self._open]
         found = {name: closest(name, names, cutoff=0.75) for name in self.unnamed}
         return {name: meant for name, meant in found.items() if meant}
@@ -129,7 +132,7 @@ class Misfit:
 
 
 def _receiver(maker: Callable[..., Any]) -> Callable[..., Any]:
-    """A class whose constructor takes only `*args` and `**kwargs` passes them on to its base."""
+    """The class that really takes the keywords: a base, if `maker` only passes `**kwargs` on."""
     for kind in maker.__mro__ if isinstance(maker, type) else ():
         if any(each.kind in NAMED for each in parameters_of(kind).values()):
             return kind

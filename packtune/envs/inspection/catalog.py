@@ -23,7 +23,7 @@ from packtune.user_code import trying_user_code
 
 
 def env_of(spec: Spec, settings: Mapping[str, Any]) -> RunEnv:
-    """The env of a spec that has one, with this `env_config`, neither built nor examined."""
+    """Describe the env of a spec that names just one, with this `env_config`. Builds nothing."""
     (name,), wrappers = spec.envs, tuple(spec.wrappers)
     registered = _registered_entry(name)
     env = RunEnv(name, spec.folder, settings, registered, wrappers, spec.objects, spec.all_metrics)

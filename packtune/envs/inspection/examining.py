@@ -71,7 +71,7 @@ def facts_from_play(env: Any, worker: WorkerIndex, build: Build, stall_seconds: 
 
 
 def _played(build: Build, env: Any, facts: EnvFacts, worker: WorkerIndex) -> EnvFacts:
-    """Add what shows once the env plays, and close it."""
+    """Play an env, add to its facts what that shows, and close it."""
     at_once = isinstance(env, VectorEnv) and autoreset_mode(env) != AutoresetMode.NEXT_STEP
     facts = replace(facts, resets_at_once=at_once, wraps_rewards=has_reward_wrappers(env))
     player, replay, may_remember = Player(env, facts), None, has_own_wrappers(env)
@@ -104,7 +104,7 @@ def _played(build: Build, env: Any, facts: EnvFacts, worker: WorkerIndex) -> Env
 def _way_of_saving(
     build: Build, env: Any, worker: WorkerIndex, replay: Callable[[Any], bool] | None
 ) -> dict[str, Any]:
-    """Close the env, and find out on the way how it can be saved."""
+    """Close the env, and return the facts that say how it can be saved, or why it cannot."""
     reason, working = None, []
     try:
         pickled(env)

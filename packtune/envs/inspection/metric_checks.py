@@ -23,6 +23,7 @@ _RARE = 1 / 3
 
 
 def never_given(name: str, where: str) -> str:
+    """The message for a metric that `info` lacked. `where` says in which episodes or steps."""
     return (
         f"the env's info had no '{name}' {where}. If only some episodes give it, say what the "
         f"others count as: metrics: [{{{name}: {{default: 0}}}}]"
@@ -30,7 +31,10 @@ def never_given(name: str, where: str) -> str:
 
 
 def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator[str]:
-    """Plays at random. Where no episode ends in time, the runs will find out instead."""
+    """Play an env at random, and yield a message for each metric that its `info` lacks.
+
+    If no episode ends in time, nothing is said, and the runs will find out instead.
+    """
     if reason := kind_of(env).why_no_info:
         yield reason
         return
@@ -62,6 +66,8 @@ def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator
 
 
 class _MetricsSeen:
+    """Which of the metrics turn up in `info` during random play, and in how many episodes."""
+
     def __init__(self, metrics: tuple[Metric, ...]) -> None:
         self._metrics, self.episodes = metrics, 0
         self.missing = [each for each in metrics if each.default is None]

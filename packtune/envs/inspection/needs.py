@@ -79,7 +79,7 @@ def needed_wrapper(env: RunEnv, stall_seconds: float) -> NeededWrapper | None:
 
 
 def _for_missions(env: Any) -> NeededWrapper:
-    """MiniGrid states its task as text. The policy needs that only where it differs by episode."""
+    """Choose MiniGrid's wrapper: one that encodes the mission's text only if that ever changes."""
     missions, until = set(), time.monotonic() + _SECONDS
     for seed in range(_MISSIONS):
         missions.add(env.reset(seed=seed)[0]["mission"])
@@ -95,7 +95,7 @@ def _for_missions(env: Any) -> NeededWrapper:
 
 
 def outcome_metrics(env: RunEnv, stall_seconds: float) -> list[Metric]:
-    """The flags of success or failure that `info` has under random play, of an examined env."""
+    """Find flags such as `is_success` in an examined env's `info`, by playing it at random."""
     if kind_of(env).why_no_info or env.facts.threaded:
         return []
     seen: dict[Metric, list[float]] = {each: [] for each in _OUTCOMES}

@@ -1,4 +1,4 @@
-"""Finds the installed packages on which an env rests, with their versions."""
+"""Finds the installed packages that an env uses, so that a run's record has their versions."""
 
 import contextlib
 import functools
@@ -69,7 +69,10 @@ def _packages_used_by(env: RunEnv, home: str) -> set[str]:
 
 
 def _modules_of_base_classes(module: ModuleType) -> Iterator[ModuleType]:
-    """Not Python's own, since any library may put its classes there: MuJoCo does in `builtins`."""
+    """The modules that define the base classes of this module's classes.
+
+    Python's own are left out, since any library may put classes there: MuJoCo does in `builtins`.
+    """
     for value in list(vars(module).values()):
         if isinstance(value, type) and value.__module__ == module.__name__:
             names = {base.__module__ for base in value.__mro__} - sys.stdlib_module_names
@@ -87,7 +90,7 @@ def _names_used_by(module: ModuleType) -> Iterator[str]:
 
 @functools.cache
 def _version(package: str) -> str | None:
-    """Asks by the package's own name first, since listing all distributions takes a second."""
+    """An imported package's version. Listing all distributions is slow, so that comes last."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return ", ".join(sorted(set(map(metadata.version, _distributions().get(package, []))))) or None

@@ -49,7 +49,7 @@ class Player:
         self._times: list[StepTime] = []
         self.is_done = self.lives = False
         self.ended = np.zeros(self.count, bool)
-        """Which envs ended an episode in the last step. If any did, all are reset."""
+        """Which envs ended an episode in the last step. If any did, the next resets them all."""
         self.info: Any = {}
         self.mask_source: MaskSource | None = None
 
@@ -84,7 +84,7 @@ class Player:
         return self._decoder.batch(flat) if self._facts.is_vector else self._decoder.each(flat)[0]
 
     def step(self) -> tuple[Any, bytes]:
-        """Returns the action, and what came of it."""
+        """Take one random action. Returns it, and the step's results as bytes for comparing."""
         if self.is_done:
             self.reset()
         action, began, cpu = self._action(), time.perf_counter(), time.process_time()
@@ -106,7 +106,10 @@ class Player:
         return values
 
     def record(self) -> Callable[[Build], bool] | None:
-        """Save the env's state and play on. Returns a test of whether a new env plays the same."""
+        """Save the env's state and play on, to learn whether that state is enough to resume from.
+
+        Returns a test that gives it to a new env and compares their steps; None if saving fails.
+        """
         if self.is_done:
             self.reset()
         try:
@@ -128,6 +131,8 @@ class Player:
 
 
 def as_bytes(*values: Any) -> bytes:
+    """Nested arrays and numbers in a form that can be compared for equality."""
+
     def content(value: Any) -> bytes:
         if isinstance(value, dict | tuple):
             return as_bytes(*(value.values() if isinstance(value, dict) else value))

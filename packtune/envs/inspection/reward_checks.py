@@ -1,4 +1,4 @@
-"""Finds out before a sweep whether two forms of an env pay differently for the same behaviour."""
+"""Finds out whether a searched setting changes an env's rewards, which makes scores unfair."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ from packtune.search_spaces.configs import RunEnv
 
 _STEPS, _SECONDS = 300, 1.0
 Step = tuple[bytes, float]
-"""All that happened in a step but its reward, and that raw reward."""
+"""A step's action, observation and flags as bytes, and its raw reward."""
 
 
 class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
@@ -35,7 +35,7 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _random_play(env: RunEnv, stall_seconds: float) -> list[Step]:
-    """Empty where it cannot be played here. This machine need not be one that trains."""
+    """Record seeded random steps. Empty if that fails, as this machine need not suit the env."""
     if env.facts.is_vector:
         return []
     with (
@@ -58,7 +58,7 @@ def _pays_otherwise(first: Sequence[Step], second: Sequence[Step]) -> bool:
 
 
 def rewards_differ(envs: Sequence[RunEnv], stall_seconds: float) -> bool:
-    """Whether the same random actions lead to the same states in two of these, at another pay.
+    """Whether two of these envs reward the same random actions, in the same states, differently.
 
     False proves nothing: random play may never come to a reward that differs.
     """

@@ -23,7 +23,7 @@ _SLOW_STEP = 0.1
 
 
 def _layers(env: Any) -> list[Any]:
-    """Also those of a vector env's first copy, where that is in this process."""
+    """An env's layers and, for a `SyncVectorEnv`, also those of its first copy."""
     layers = layers_of(env)
     return layers + (_layers(layers[-1].envs[0]) if isinstance(layers[-1], SyncVectorEnv) else [])
 
@@ -42,7 +42,7 @@ def known_normaliser(env: Any) -> str | None:
 
 
 def has_own_wrappers(env: Any) -> bool:
-    """Whether it has a wrapper that is not Gymnasium's, and so may do anything."""
+    """Whether an env has a wrapper that is not Gymnasium's, and so must be tested for memory."""
     layers = (each for each in _layers(env) if len(layers_of(each)) > 1)
     return any(not type(each).__module__.startswith("gymnasium.") for each in layers)
 
@@ -64,9 +64,10 @@ def remembering_wrapper(build: Build, facts: EnvFacts) -> str | None:
 
 
 def _starts_after(build: Build, facts: EnvFacts, past: int) -> Iterator[tuple[str, bytes]]:
-    """Each layer's name and first observation, from the env outwards, after this past.
+    """Play a new env with the seeds of this `past`; then yield what each layer gives on a reset.
 
-    All pasts end alike, so that a memory of just the last steps leaves no trace.
+    Layers come from the env outwards, with their names. All pasts end with the same episodes,
+    so that a memory of just the last steps leaves no trace.
     """
     with contextlib.closing(build()) as env:
         for seed in [*range(past * _STARTS, (past + 1) * _STARTS), 0, 0]:

@@ -29,7 +29,7 @@ class _Call(NamedTuple):
 
 
 class RemoteEnvs:
-    """The `RunEnvs` of one run, whose `parts` lie in env processes."""
+    """Stands in, in the trial, for a run's envs that lie in env processes."""
 
     def __init__(self, host: "EnvProcesses", arrays: list[np.ndarray], wanted: EnvsWanted) -> None:
         self._host, self.actions, self._latest = host, arrays[0], step_arrays(arrays[1:], wanted)
@@ -77,8 +77,8 @@ def _results(answers: list[Any]) -> list[Any]:
 class EnvProcesses:
     """The `EnvHost` that spreads each run's envs over `count` processes.
 
-    A vector env stays whole, in one of them. A call raises `EnvsLost` where a process has ended
-    that held the envs of a run that was not at fault.
+    A vector env stays whole, in one of them. If one run's env kills a process that also held other
+    runs' envs, the call raises `EnvsLost`.
     """
 
     def __init__(self, env: RunEnv, count: int, stall_seconds: float) -> None:
@@ -136,7 +136,7 @@ class EnvProcesses:
         answers = self.call(calls)
         for _, envs, out in playing:
             envs.copy_to(out)
-        # Reversed, so that a run's first env to fail gives the reason, as it would in turn.
+        # Reversed, so that a run's first failing env gives the reason, as in a single process.
         return {row: each for row, each in zip(rows[::-1], answers[::-1], strict=True) if each}
 
     def call(self, calls: Sequence[_Call]) -> list[Any]:

@@ -28,7 +28,7 @@ def _offsets(layout: Layout) -> list[int]:
 
 @contextlib.contextmanager
 def shared_file(layout: Layout) -> Iterator[str]:
-    """A file for these arrays. It has a name only within the block, so none is left by a kill."""
+    """Make a file to map these arrays from. Leaving unlinks it, so a kill leaves none."""
     folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
     with tempfile.NamedTemporaryFile(prefix="packtune-envs-", dir=folder) as file:
         # Written out, so that a full file system is an error here, and not a signal later.

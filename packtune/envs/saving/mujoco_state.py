@@ -32,9 +32,9 @@ def _arrays_of(struct: Any) -> dict[str, np.ndarray]:
 
 
 def mujoco_state(env: Any) -> dict[str, Any]:
-    """The env's attributes, and the arrays of its simulation.
+    """All that a MuJoCo env needs to go on exactly: its attributes and its simulation's arrays.
 
-    Positions and velocities would not do. Ant reads body positions that the last step derived, the
+    Positions and velocities fall short. Ant reads body positions that the last step derived, the
     solver starts from its last solution, and an env may randomise its model. An attribute that is
     a view of the simulation's memory is left to the new env's constructor.
     """

@@ -1,4 +1,4 @@
-"""Saves an env without harming it: as a pickle, or as a state that a newly built env takes on.
+"""Saves an env for a checkpoint: as a pickle, or as a state that a newly built env takes on.
 
 A pickle of an env that holds a folder, a process or a connection would share that with the
 original. Such an env shows itself by having work to do when it is closed.
@@ -37,7 +37,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _PicklerAround(_Pickler):
-    """Leaves a gap for one object."""
+    """Pickles an env's wrappers without the env itself, which `with_state` fills in."""
 
     def __init__(self, file: io.BytesIO, gap: Any) -> None:
         super().__init__(file)
@@ -48,19 +48,19 @@ class _PicklerAround(_Pickler):
 
 
 def pickled(value: Any) -> bytes:
-    """Raises where a pickle would leave out state, or would share something with the original."""
+    """Pickle envs. Raises where that would lose state, or share a resource with the original."""
     _Pickler(content := io.BytesIO()).dump(value)
     return content.getvalue()
 
 
 def restores_itself(value: Any) -> bool:
-    """Whether its author has written how a pickle of it comes back to life."""
+    """Whether an object has a `__setstate__` of its own, and so can be trusted to unpickle."""
     is_written = inspect.isfunction(getattr(type(value), "__setstate__", None))
     return is_written and not isinstance(value, EzPickle)
 
 
 def _has_state_pair(base: Any) -> bool:
-    """A MuJoCo env's own `set_state` takes two arguments, and is not one of the pair."""
+    """Whether an env has `get_state()` and `set_state(state)`. MuJoCo's takes two arguments."""
     getter, setter = (getattr(base, name, None) for name in ("get_state", "set_state"))
     try:
         inspect.signature(getter).bind(), inspect.signature(setter).bind(None)  # type: ignore[arg-type]
@@ -70,6 +70,7 @@ def _has_state_pair(base: Any) -> bool:
 
 
 def offers_state(env: Any) -> bool:
+    """Whether an env's state can be read out and given to a new one, if it does not pickle."""
     base = layers_of(env)[-1]
     return _has_state_pair(base) or is_mujoco(base)
 
@@ -103,7 +104,8 @@ def with_state(fresh: Any, content: bytes) -> Any:
 def close_and_watch(env: Any) -> list[Any]:
     """Close an env, and return those of its layers that did any work for that.
 
-    Work is a call of a built-in function, in which every effect outside Python ends.
+    Such a layer holds a resource, like a file or a socket. Work means calling a built-in function,
+    since every effect outside Python goes through one.
     """
     layers, working = layers_of(env), {}
 

@@ -19,7 +19,7 @@ Path = tuple[str | int, ...]
 
 
 def leaves(space: gym.Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The parts of a space that are no Dict or Tuple, in Gymnasium's order, with their keys."""
+    """The plain spaces within nested Dicts and Tuples, in Gymnasium's order, with their keys."""
     if isinstance(space, Dict | Tuple):
         for key, part in space.items() if isinstance(space, Dict) else enumerate(space):
             yield from leaves(part, (*path, key))
@@ -65,7 +65,11 @@ class Axes(NamedTuple):
 
 
 def axes_of(space: gym.Space[Any], scaled: bool = True) -> Axes:
-    """If `scaled`, [-1, 1] spans a bounded Box, and each whole number gets an equal part."""
+    """The continuous axes of an action space.
+
+    If `scaled`, a policy's outputs in [-1, 1] span each bounded Box. In a Box of integers, each
+    value then gets an equal part of that range.
+    """
     columns = [np.empty((4, 0))]
     for box in (leaf for _, leaf in leaves(space) if isinstance(leaf, Box)):
         low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)

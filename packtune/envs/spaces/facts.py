@@ -33,7 +33,7 @@ def spaces_of(env: Any) -> Spaces:
 def facts_of(
     observations: gym.Space[Any], actions: gym.Space[Any], known: EnvFacts | None = None
 ) -> EnvFacts:
-    """The facts that follow from an env's spaces, with all others as `known` has them."""
+    """Read an env's sizes and shapes from its spaces. All other facts are taken from `known`."""
     for name, space in {"observation_space": observations, "action_space": actions}.items():
         if not isinstance(space, gym.Space):
             raise BadInput(f"its {name} is {space!r}; it should be one of gymnasium.spaces")
@@ -71,7 +71,7 @@ def _flattens(space: gym.Space[Any]) -> bool:
 
 
 def filter_for(observations: gym.Space[Any]) -> Wrapper | None:
-    """The wrapper that leaves out just the `unusable_parts`, if there is one."""
+    """A `FilterObservation` that drops the `unusable_parts` and nothing else, if one can."""
     if not isinstance(observations, gym.spaces.Dict | gym.spaces.Tuple):
         return None
     unusable, paths = unusable_parts(observations), [path for path, _ in leaves(observations)]

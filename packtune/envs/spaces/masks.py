@@ -19,6 +19,7 @@ MaskReader = Callable[[Any, Mapping[str, Any]], Any]
 
 
 def mask_reader(env: Any, source: MaskSource | None) -> MaskReader:
+    """A function that fetches this env's action mask from `source` after each step."""
     if source == "observation":
         return lambda observation, info: (
             observation.get(MASK) if isinstance(observation, dict) else None

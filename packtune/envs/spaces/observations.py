@@ -16,6 +16,7 @@ Writer = Callable[[Any, np.ndarray], None]
 
 
 def observation_writer(space: gym.Space[Any]) -> Writer:
+    """A function that flattens one observation of this space into a row, and checks its shape."""
     parts, first = [], 0
     for path, leaf in leaves(space):
         last = first + gym.spaces.flatdim(leaf)

@@ -26,7 +26,7 @@ _PLAIN_NUMBERS, _PLAIN_FLAGS = (float, int, np.generic), (bool, np.bool_)
 
 
 def single_number(value: Any, name: str) -> Any:
-    """Accepts what Gymnasium does: a number of any type, also alone in an array or a list."""
+    """A step's reward or flag as a plain number. It may come alone in an array or a list."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         if (array := np.asarray(value)).size == 1 and array.dtype.kind in "biuf":
             return array.item()
@@ -35,7 +35,10 @@ def single_number(value: Any, name: str) -> Any:
 
 
 class Copies:
-    """The `RunEnvs` at some `positions` of a run: newly built, or restored from `saved`."""
+    """The `RunEnvs` that are copies of a plain env: all of a run's, or those at `positions`.
+
+    They are restored from `saved`, or else made by `build(worker, position)`.
+    """
 
     def __init__(
         self,
@@ -106,7 +109,7 @@ class Copies:
         self.play(self.decoder.each(actions), 0, out)
 
     def play(self, chosen: Sequence[Any], first: int, out: StepArrays) -> None:
-        """Step with actions that are already decoded, and start at `first` in `chosen`."""
+        """Step with decoded actions. `chosen` is a whole stack's; ours begin at `first`."""
         observations, outcomes, wants_info = out
         done, write, taps = self._done, self._write, self._taps
         try:

@@ -1,4 +1,4 @@
-"""Where a trial's envs step: in its own process, as here, or in env processes."""
+"""Env hosts, which open and step the envs of a trial's runs, and the in-process host."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ from packtune.secret_values import Mask
 
 
 class Playing(NamedTuple):
-    """A run's row of its stack, its envs, and where they write."""
+    """One run in a step of its stack: its row of the actions, its envs, and where they write."""
 
     row: int
     envs: Any
@@ -23,7 +23,7 @@ class Playing(NamedTuple):
 
 
 class EnvHost(Protocol):
-    """Whatever goes wrong in the envs that it opens comes out as an `EnvFailure`."""
+    """Opens and steps a trial's envs, here or in env processes. Their errors are `EnvFailure`s."""
 
     def open(
         self, owner: str, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None = None
@@ -31,7 +31,7 @@ class EnvHost(Protocol):
         """Build or restore the envs of the run with the key `owner`."""
 
     def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
-        """Step the envs of several runs, each with its row of `actions`. Returns who failed."""
+        """Step several runs' envs, each with its row of `actions`. Returns failures by row."""
 
     def close(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Steps the vector envs of several runs in one call, where the env's code allows it."""
+"""Steps the vector CartPoles of all runs of a stack in one call, to save numpy's overhead."""
 
 import copy
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ _COLUMNS = ("state", "steps", "prev_done")
 
 
 def joined(runs: Sequence[RunEnvs]) -> JoinedCartPoles | None:
-    """Join the envs of these runs, or return None if they are not of a kind that can be joined.
+    """Join the envs of these runs, or return None unless they are Gymnasium's vector CartPoles.
 
     They must have been built from the same settings.
     """

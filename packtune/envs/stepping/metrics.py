@@ -1,4 +1,4 @@
-"""Reads a sweep's metrics from `info`, and turns each episode's values into one."""
+"""Reads a spec's `metrics` from each step's `info`, and reduces them to a value per episode."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from packtune.search_spaces.schema.metrics import Metric
 
 METRICS = "metrics"
 """The entry of `StepArrays.info` with a column for each metric. NaN where `info` had none."""
-# How each kind joins two values, and what leaves a value as it is.
+# For each `reduce`, the operation that joins two values, and its neutral element.
 _JOINS: dict[str, tuple[np.ufunc, float]] = {
     "sum": (np.add, 0),
     "mean": (np.add, 0),
@@ -23,7 +23,7 @@ _JOINS: dict[str, tuple[np.ufunc, float]] = {
 
 
 def wanted_info(metrics: Sequence[Metric]) -> dict[str, np.ndarray]:
-    """What to add to `EnvsWanted.info`."""
+    """The entry of `EnvsWanted.info` that makes envs report these metrics."""
     return {METRICS: np.full(len(metrics), np.nan)} if metrics else {}
 
 
@@ -63,9 +63,9 @@ def read_vector_metrics(
 
 
 def new_totals(metrics: Sequence[Metric], *envs: int, is_known: bool = True) -> np.ndarray:
-    """[*envs, metrics, 2]: what each episode has gathered so far, and from how many steps.
+    """The running totals for `episode_values`, [*envs, metrics, 2]: a total and its step count.
 
-    Unless they are known, the episodes under way get no value.
+    `is_known` is false where the episodes began before counting did. Those then get no value.
     """
     starts = [
         [_JOINS.get(each.reduce, (None, 0))[1] if is_known else np.nan, 0] for each in metrics
@@ -82,8 +82,9 @@ def episode_values(
     done: np.ndarray,
     real: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """By name, the value of each episode that ends: by run, then time, then env. NaN for none.
+    """Reduce a rollout's metrics to one value for each episode that ends in it, or NaN.
 
+    Returns an array for each metric's name, ordered by run, then time, then env.
     `done` and `real` are [runs, steps, envs], and `values` has a further axis for the metrics.
     `totals` is from `new_totals`, for [runs, envs], and is brought up to date in place.
     """
@@ -99,10 +100,10 @@ def episode_values(
 
 
 def _joined(metric: Metric, totals: np.ndarray, values: np.ndarray, done: np.ndarray) -> np.ndarray:
-    """Each episode's value at its last step, with time as the last axis.
+    """Reduce one metric over each episode, and put the result at the episode's last step.
 
-    An env's steps get its total before them and a neutral entry after them, so that each of its
-    episodes is one stretch that is not empty.
+    Time is the last axis. Each env's steps get its earlier total before them and a neutral entry
+    after them, so that every episode is a stretch that is not empty, as `reduceat` needs.
     """
     (join, neutral), is_given = _JOINS[metric.reduce], ~np.isnan(values)
     edge = np.ones((*done.shape[:2], 1), bool)

@@ -1,4 +1,4 @@
-"""The contract of one run's envs on the host: they take flat actions, and write into arrays."""
+"""The step that all kinds of env give an engine: flat actions in, results written to arrays."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,9 +30,10 @@ class StepArrays(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvsWanted:
-    """How many envs a run has, and what is asked of them.
+    """What an engine asks for when it opens a run's envs.
 
-    `info` holds keys of `info`, each with the value of one env that stands in where it gives none.
+    `features` is the size of a flat observation. `info` has the keys to read from each step's
+    `info`, each with the value to use where an env gives none.
     """
 
     count: int
@@ -42,7 +43,7 @@ class EnvsWanted:
     info: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def blank(self, *outer: int) -> StepArrays:
-        """Arrays for one run, or with `outer` axes for several."""
+        """New arrays for these envs to write their steps into. `outer` adds axes, as for runs."""
         shape = *outer, self.count
         return StepArrays(
             np.zeros((*shape, self.features), np.uint8 if self.uint8 else np.float32),
@@ -52,7 +53,7 @@ class EnvsWanted:
 
 
 class SavedEnvs(NamedTuple):
-    """Some of a run's envs, by their positions. `kind` is as in `EnvFacts.saving`."""
+    """The envs `first` up to `last` of a run, saved as whole pickles or as states."""
 
     kind: Literal["pickle", "state"]
     first: int
@@ -61,7 +62,7 @@ class SavedEnvs(NamedTuple):
 
 
 class RunEnvs(Protocol):
-    """One run's envs, or some of them.
+    """One run's envs as an engine steps them, or the part of them that one process holds.
 
     An env resets on the step after its episode's last, unless its facts say `resets_at_once`.
     """
@@ -70,10 +71,10 @@ class RunEnvs(Protocol):
         """Start new episodes. The env at position i of its run gets the seed plus i."""
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
-        """`actions` are flat, as envs/spaces/actions.py lays them out."""
+        """Step each env once. `actions` are flat, as envs/spaces/actions.py lays them out."""
 
     def save(self) -> Sequence[SavedEnvs] | None:
-        """None where they cannot be saved safely."""
+        """Their state, for a checkpoint. None where they cannot be saved safely."""
 
     def close(self) -> None: ...
 

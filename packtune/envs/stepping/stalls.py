@@ -21,7 +21,7 @@ def stall_reason(seconds: float) -> str:
 
 
 def tick_seconds(seconds: float) -> float:
-    """How often a watch with this limit looks at the call."""
+    """How often a `StallWatch` with this limit checks the running call."""
     return min(seconds / 4, 5)
 
 
@@ -39,8 +39,8 @@ class StallWatch:
 
     It is a thread, so a watched call costs two assignments, where a timer would cost two system
     calls. Native code may ignore the interruption: then, after as long again, `before_exit` is
-    called with the call's owner and the reason, and the process ends. A user's own process is
-    spared that, and gets its signal handler back.
+    called with the call's owner and the reason, and the process ends. In the driver, which
+    may be the user's own program, `ends_process` is false: it lives on and gets its handler back.
     """
 
     def __init__(

@@ -48,7 +48,7 @@ def step_rows(
 
 
 class _OnDevice:
-    """What the single and the vector form share. Noise comes from Gymnasium's generator."""
+    """Holds and steps a `TorchEnv`'s states for its two Gymnasium forms, with numpy in and out."""
 
     np_random: np.random.Generator
     rows: Rows

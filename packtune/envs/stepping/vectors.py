@@ -71,7 +71,7 @@ class Vector:
     def reset(self, seed: int | None, out: StepArrays) -> None:
         observations, info = self.inner.reset(seed=seed)
         try:
-            self._note(observations, info, out)
+            self._write_results(observations, info, out)
         except EnvMistake as mistake:
             raise mistake.by(self.inner, "reset") from None
 
@@ -89,7 +89,7 @@ class Vector:
         for name, values in zip(("reward", "terminated", "truncated"), results, strict=True):
             outcomes[name] = one_for_each(values, name, len(outcomes))
         outcomes["score"] = self._tap.total if self._tap else outcomes["reward"]
-        self._note(observations, info, out)
+        self._write_results(observations, info, out)
         if self._metrics:
             read_vector_metrics(self._metrics, info, out.info[METRICS])
         if self._mode != AutoresetMode.NEXT_STEP:
@@ -102,7 +102,7 @@ class Vector:
             if finals is not None:
                 finals[done] = out.observations[done]
             observations, info = self.inner.reset(options={"reset_mask": done})
-            self._note(observations, info, out, done)
+            self._write_results(observations, info, out, done)
         elif finals is not None:
             for index in np.flatnonzero(done & ~out.outcomes["terminated"]):
                 if FINAL not in info:
@@ -112,8 +112,10 @@ class Vector:
                     )
                 self._write(info[FINAL][index], finals[index])
 
-    def _note(self, observations: Any, info: Any, out: StepArrays, envs: Any = slice(None)) -> None:
-        """Write observations and `info`, of all envs or of those that `envs` marks."""
+    def _write_results(
+        self, observations: Any, info: Any, out: StepArrays, envs: Any = slice(None)
+    ) -> None:
+        """Copy observations and `info` into `out`, for all envs or those that `envs` marks."""
         if type(observations) is np.ndarray and observations.shape == self._shape:
             out.observations[envs] = observations.reshape(len(observations), -1)[envs]
         else:
