@@ -51,15 +51,15 @@ class _SubmitCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _launcher(ctx: typer.Context) -> "Launcher":
-    """The launcher that `submit` was asked for, or that the command's job belongs to."""
+def _launcher(ctx: typer.Context, job: str = "", **options: str | None) -> "Launcher":
+    """The launcher that `submit` was asked for, or that a job belongs to."""
     from packtune.cluster.launchers.registry import launcher_of
 
-    launcher: type[Launcher] = ctx.meta.get("launcher") or launcher_of(ctx.params["job"])
-    for name in launcher.required:
-        if ctx.params.get(name, "") is None:
+    launcher: type[Launcher] = ctx.meta.get("launcher") or launcher_of(job)
+    for name, value in options.items():
+        if value is None and name in launcher.required:
             ctx.fail(f"Missing option '--{name}'.")
-    return launcher(ctx.params["address"] or "")
+    return launcher(options["address"] or "")
 
 
 def _show_output(text: str, file: TextIO | None = None) -> None:
@@ -101,7 +101,8 @@ def submit(
     from packtune.cluster.launchers.base import Submission, job_variables
     from packtune.sweeps.preparation.preparing import prepare
 
-    launcher, prepared = _launcher(ctx), prepare(spec, overrides or ())
+    launcher = _launcher(ctx, address=address, out=out)
+    prepared = prepare(spec, overrides or ())
     submission = Submission(
         prepared.spec,
         prepared.plan,
@@ -136,7 +137,7 @@ def status(ctx: typer.Context, job: JobId, address: JobsAddress = None) -> None:
 
     Also shows what its queued trials are waiting for.
     """
-    print(printable(_launcher(ctx).status(job), keep="\n"))
+    print(printable(_launcher(ctx, job, address=address).status(job), keep="\n"))
 
 
 def logs(
@@ -149,14 +150,14 @@ def logs(
 ) -> None:
     """Print a job's output."""
     if follow:
-        _launcher(ctx).follow(job, _show_output)
+        _launcher(ctx, job, address=address).follow(job, _show_output)
     else:
-        _show_output(_launcher(ctx).logs(job))
+        _show_output(_launcher(ctx, job, address=address).logs(job))
 
 
 def stop(ctx: typer.Context, job: JobId, address: JobsAddress = None) -> None:
     """Stop a job cleanly. Submitting the same sweep again resumes it."""
-    _launcher(ctx).stop(job)
+    _launcher(ctx, job, address=address).stop(job)
 
 
 def add_to(app: typer.Typer) -> None:
