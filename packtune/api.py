@@ -145,7 +145,7 @@ def export(
     With `onnx` it is also written as ONNX. That and the video build the env and the model, which
     for someone else's folder needs `trust`.
     """
-    from packtune.interop.export import export_config
+    from packtune.interop.export.exporting import export_config
 
     return export_config(folder, output, config_id, env, onnx, trust)
 

@@ -303,7 +303,7 @@ def export(
     trust: Trust = False,
 ) -> None:
     """Write the best config as a spec and an RLlib script, with its policy and Optuna study."""
-    from packtune.interop.export import export_config
+    from packtune.interop.export.exporting import export_config
 
     for remark in export_config(folder, output, config, env, trust=trust):
         note(remark)

@@ -1,4 +1,4 @@
-"""Plays a stored policy in an env."""
+"""Loads a stored policy as a function from observation to action, for `load_policy`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,12 +11,8 @@ from packtune.analysis.display import printable
 from packtune.engines.base import LoadedPolicy
 from packtune.engines.registry import ENGINES
 from packtune.envs.failures import EnvMistake
-from packtune.envs.kinds.base import EnvKind
 from packtune.envs.spaces.actions import ActionDecoder
-from packtune.envs.spaces.facts import facts_of
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
-from packtune.envs.stepping.run_envs import EnvsWanted
-from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.store.runs.policies import StoredPolicy
@@ -96,21 +92,3 @@ def _read_mask(mask: Any, out: np.ndarray) -> None:
         write_mask(mask, out)
     except EnvMistake as mistake:
         raise BadInput(str(mistake)) from None
-
-
-def film(policy: StoredPolicy, kind: EnvKind) -> bytes:
-    """Record one greedy episode as a GIF, of at most MAX_FRAMES frames."""
-    spaces = kind.spaces()
-    loaded, facts = loaded_policy(policy, *spaces), facts_of(*spaces)
-    wanted = EnvsWanted(1, facts.observation_size, info=loaded.info_defaults)
-    envs, latest = kind.open(wanted, None, range(1)), wanted.blank()
-    seen, outcome, info = latest.at(0)
-    try:
-        envs.reset(0, latest)
-        frames = [frame_of(seen, facts)]
-        while not (outcome["terminated"] or outcome["truncated"]) and len(frames) < MAX_FRAMES:
-            envs.step(loaded.act(seen.copy(), dict(info))[None], latest)
-            frames.append(frame_of(seen, facts))
-    finally:
-        envs.close()
-    return gif(frames)

@@ -70,7 +70,7 @@ def test_the_frames_keep_their_columns():
     ],
 )
 def test_its_policy_takes_the_actions_that_it_took(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("packtune.interop.policies.MAX_FRAMES", 5)
+    monkeypatch.setattr("packtune.interop.export.policy_files.MAX_FRAMES", 5)
     out = copy_of(name, tmp_path)
     sweeps.export(out, tmp_path / "best", onnx=False)
     env = kind_of(prepare(out / "spec.json").runs[0].env).sample()

@@ -28,7 +28,7 @@ def answer(results: Results) -> str:
     spec, (best,) = results.spec, results.configs[:1].to_dict("records")
     is_open = not results.complete or best["status"] == "paused"
     settings = settings_in_words(spec, best)
-    settings = f"a schedule that ends at {settings}" if spec.search.method == "pbt" else settings
+    settings = f"a schedule that ends at {settings}" if results.has_schedules else settings
     standing, doubt = ("", "") if is_open else _certainty(results)
     sentences = [f"Best{' so far' if is_open else ''}: {settings}{standing}", _result(spec, best)]
     broken, runs = broken_runs(spec, best)
@@ -77,7 +77,7 @@ def _certainty(results: Results) -> tuple[str, str]:
         others = rivals.index.difference(equals)
         doubt = f"{ranks_in_words(others).capitalize()} may be as good" if len(others) else ""
         return f", in a tie with {ranks_in_words(equals)}", doubt
-    key = "checks.confirm_seeds" if is_confirmed or spec.search.method == "pbt" else "seeds"
+    key = "checks.confirm_seeds" if is_confirmed or results.has_schedules else "seeds"
     if not compared.has_noise:
         seeds = plural(int(compared.seeds[0]), "seed")
         return ", but perhaps by luck", (

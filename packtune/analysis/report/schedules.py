@@ -19,12 +19,12 @@ class Stretch(NamedTuple):
 
 def schedules(results: Results) -> dict[str, list[Stretch]]:
     """Each member's schedule by config id; empty without PBT. Steps are those on the first env."""
+    if not results.has_schedules:
+        return {}
     runs, history = results.searched_runs, results.history
     runs = runs[runs["env"] == results.spec.envs[0]]
     furthest = runs.sort_values("schedule", key=lambda each: each.map(len), kind="stable")
-    pairs = zip(furthest["config_id"], furthest["schedule"], strict=True)
-    if not (changes := {config_id: each for config_id, each in pairs if each}):
-        return {}
+    changes = dict(zip(furthest["config_id"], furthest["schedule"], strict=True))
     owners = history["run_id"].map(dict(zip(runs["run_id"], runs["config_id"], strict=True)))
     steps = history.groupby([owners, "iteration"])["steps"].mean().round().to_dict()
     return {

@@ -11,11 +11,7 @@ from packtune.analysis.objectives.registry import OBJECTIVES, is_log_scaled, obj
 from packtune.analysis.ranking.identical_seeds import without_copies
 from packtune.analysis.results.frames import hashable
 from packtune.analysis.results.loading import Results
-from packtune.analysis.statistics import (
-    Strata,
-    iqm,
-    performance_profile,
-)
+from packtune.analysis.statistics import Strata, iqm, performance_profile
 from packtune.analysis.uncertainty import Estimates
 
 COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]

@@ -18,7 +18,7 @@ def importance_table(results: Results) -> pd.DataFrame:
     runs = trained_runs(results)
     runs, spec, shares = runs[~runs["held_out"]], results.spec, {}
     # A population's final values are not those that it trained with.
-    if len(runs) and not runs["schedule"].map(len).any():
+    if len(runs) and not results.has_schedules:
         ranks = runs["objective"].groupby(runs["env"]).rank()
         sampled = [name for name in spec.searched if spec.params[name].sampled]
         draws = row_labels(runs[sampled])

@@ -65,6 +65,11 @@ class Results:
     def complete(self) -> bool:
         return self.contents.is_complete
 
+    @property
+    def has_schedules(self) -> bool:
+        """Whether the search changed the runs' values while they trained, as PBT does."""
+        return any(self.runs["schedule"])
+
     def history_of(self, runs: pd.DataFrame) -> pd.DataFrame:
         """The rows of `history` that belong to these runs, without their reruns."""
         history = self.history

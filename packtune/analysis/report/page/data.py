@@ -76,7 +76,7 @@ def _specs(results: Results) -> dict[str, Any]:
     A member of a population has the sweep's own spec, after `schedules` of its own.
     """
     specs, unset = ConfigSpecs(results), Spec().written()
-    is_population = results.spec.search.method == "pbt"
+    is_population = results.has_schedules
     bases: dict[tuple[str, ...], tuple[int, dict[str, Any]]] = {}
     changes = []
     for config_id in results.configs["config_id"]:

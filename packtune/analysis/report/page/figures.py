@@ -64,8 +64,7 @@ def _has_results(results: Results) -> bool:
 
 def _searched(results: Results) -> list[str]:
     """The parameters to plot results against. PBT's final values are not those it trained with."""
-    is_fixed = results.spec.search.method != "pbt"
-    return results.spec.searched if is_fixed and _has_results(results) else []
+    return results.spec.searched if _has_results(results) and not results.has_schedules else []
 
 
 def _profiles(results: Results) -> Iterator[Figure]:

@@ -19,7 +19,7 @@ _OPSET = 18
 
 
 class _Graph(torch.nn.Module):
-    """Takes the observation, what the policy reads of `info`, and its memory, for one env."""
+    """A policy as the module that is traced: (observation, masks, memory) to (action, memory)."""
 
     def __init__(self, policy: LoadedPolicy, actions: gym.Space[Any]) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class _Graph(torch.nn.Module):
         return *self._decoded(flat.reshape(1, -1)), *memory.values()
 
     def _decoded(self, flat: Tensor) -> Iterator[Tensor]:
-        """As `ActionDecoder` does. Whole numbers are int64, and the others float32."""
+        """Split a flat action into the space's parts as `ActionDecoder` does: int64 or float32."""
         first = {False: 0, True: self._choices}
         for leaf, (low, high) in zip(self._leaves, self._ends, strict=True):
             is_box, size = isinstance(leaf, gym.spaces.Box), math.prod(leaf.shape)
@@ -65,7 +65,7 @@ def _blank_observation(space: gym.Space[Any]) -> Tensor:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of libraries that it could also have served, and of its own internals."""
+    """Silence torch's exporter, which warns of optional libraries and of its own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -76,7 +76,7 @@ def _quietly() -> Iterator[None]:
 
 
 def as_onnx(policy: LoadedPolicy, observations: gym.Space[Any], actions: gym.Space[Any]) -> bytes:
-    """docs/reference/commands.md names the graph's inputs and outputs."""
+    """Trace a policy into an ONNX file. docs/reference/commands.md names its inputs and outputs."""
     graph = _Graph(policy, actions).eval()
     memories = [f"memory.{name}" for name in graph.memory] if len(graph.memory) > 1 else ["memory"]
     inputs = {"observation": _blank_observation(observations)}

@@ -1,0 +1,130 @@
+"""The exported policy: its weights, its ONNX graph, and a video of it playing."""
+
+import dataclasses
+from pathlib import Path
+
+import pandas as pd
+
+from packtune.envs.inspection.catalog import env_of, examine
+from packtune.envs.kinds.base import EnvKind
+from packtune.envs.kinds.registry import kind_of
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.run_envs import EnvsWanted
+from packtune.envs.videos import MAX_FRAMES, frame_of, gif
+from packtune.errors import BadInput, describe_error
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.interop.export.spec_file import SPEC, with_full_path
+from packtune.interop.policies import loaded_policy
+from packtune.search_spaces.configs import RunEnv, run_key
+from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.wrappers import wrapper_of
+from packtune.store.files.checksums import Damaged
+from packtune.store.folder import REPAIR, Folder
+from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy, read_policy
+from packtune.store.stored_secrets import with_secrets
+from packtune.sweeps.resume.consent import code_in_spec, is_own, not_yours, runs_code
+from packtune.user_code import trying_user_code
+
+VIDEO, ONNX = "policy.gif", "policy.onnx"
+
+
+def policy_files(
+    folder: Folder,
+    run: pd.Series,
+    part: Spec,
+    params: AlgorithmParams,
+    remarks: list[str],
+    *,
+    onnx: bool,
+    trust: bool,
+) -> dict[str, bytes]:
+    """Make the files of one run's policy. For each that cannot be made, `remarks` gets why."""
+    if not (policy := _stored_policy(folder, run)):
+        remarks.append(
+            "there is no policy: the run has not finished, recovery.checkpoint_disk had no room "
+            f"for it, or its file was deleted. `packtune run {SPEC}` trains it again"
+        )
+        return {}
+    if policy.own_model:
+        policy.params["model"] = with_full_path(folder.require_manifest().spec_folder, params.model)
+    files = {EXPORTED_POLICY: policy.masked().encoded()}
+    try:
+        env = _env_if_agreed(folder, part, params, trust)
+    except BadInput as error:
+        remarks.append(f"there is no {ONNX} or video: {error}")
+        return files
+    makers = {ONNX: lambda: _onnx_file(policy, env)} if onnx else {}
+    if policy.params.get("model", "mlp") != "mlp":
+        makers["video"] = lambda: _video_file(policy, env, part.recovery.stall_seconds)
+    for name, make in makers.items():
+        try:
+            with trying_user_code():
+                files |= make()
+        except Exception as error:
+            remarks.append(f"there is no {name}: {describe_error(error.__cause__ or error)}")
+    return files
+
+
+def _stored_policy(folder: Folder, run: pd.Series) -> StoredPolicy | None:
+    """Read the policy with which a run ended or paused. None if it has none, or an older one."""
+    if run["status"] not in ("finished", "paused"):
+        return None
+    try:
+        # A run that broke in its extension counts as finished, with the policy of its first stop.
+        fingerprint = run["fingerprint"] if pd.isna(run["error"]) else None
+        return read_policy(folder.storage, run_key(run["run_id"], 0), fingerprint)
+    except Damaged as damage:
+        if run["status"] == "paused":
+            return None  # Its trial was killed, and left the policy of an earlier pause.
+        raise BadInput(f"{folder.location}: {damage}; {REPAIR}") from None
+
+
+def _env_if_agreed(folder: Folder, part: Spec, params: AlgorithmParams, trust: bool) -> RunEnv:
+    """The env of a run. Raises BadInput if building it, or the model, would run untrusted code.
+
+    A record and a policy are not signed, so they may name only what the signed spec does.
+    """
+    manifest, wrappers = folder.require_manifest(), [each.written() for each in part.wrappers]
+    is_signed, originals = is_own(folder, manifest), folder.originals(manifest)
+    stored = {"env": part.env, "wrappers": wrappers, "env_config": params.env_config}
+    typed = with_secrets(stored, originals) | {"model": params.model}
+    agreed = code_in_spec(with_secrets(manifest.spec, originals)) if is_signed else []
+    if not trust and (unasked := [name for name in code_in_spec(typed) if name not in agreed]):
+        what = runs_code(folder, unasked)
+        raise BadInput(f"the run {what}; pass --trust" if is_signed else not_yours(folder, what))
+    home = Path(manifest.spec_folder) if trust or is_signed else Path.cwd()
+    wrapped = list(map(wrapper_of, typed["wrappers"]))
+    return env_of(dataclasses.replace(part, folder=home, wrappers=wrapped), typed["env_config"])
+
+
+def _onnx_file(policy: StoredPolicy, env: RunEnv) -> dict[str, bytes]:
+    from packtune.interop.export.onnx_graph import as_onnx
+
+    in_fp32 = dataclasses.replace(policy, params=policy.params | {"inference_precision": "fp32"})
+    spaces = kind_of(env).spaces()
+    return {ONNX: as_onnx(loaded_policy(in_fp32, *spaces), *spaces)}
+
+
+def _video_file(policy: StoredPolicy, env: RunEnv, stall_seconds: float) -> dict[str, bytes]:
+    """The video, if the env's observations are images."""
+    facts = examine(env, stall_seconds)
+    kind = kind_of(dataclasses.replace(env, facts=facts))
+    return {VIDEO: _film(policy, kind)} if facts.image else {}
+
+
+def _film(policy: StoredPolicy, kind: EnvKind) -> bytes:
+    """Record one greedy episode as a GIF, of at most MAX_FRAMES frames."""
+    spaces = kind.spaces()
+    loaded, facts = loaded_policy(policy, *spaces), facts_of(*spaces)
+    wanted = EnvsWanted(1, facts.observation_size, info=loaded.info_defaults)
+    envs, latest = kind.open(wanted, None, range(1)), wanted.blank()
+    seen, outcome, info = latest.at(0)
+    try:
+        envs.reset(0, latest)
+        frames = [frame_of(seen, facts)]
+        while not (outcome["terminated"] or outcome["truncated"]) and len(frames) < MAX_FRAMES:
+            envs.step(loaded.act(seen.copy(), dict(info))[None], latest)
+            frames.append(frame_of(seen, facts))
+    finally:
+        envs.close()
+    return gif(frames)
