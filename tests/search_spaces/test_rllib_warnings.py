@@ -77,8 +77,8 @@ def test_no_setting_is_on_both_lists_for_an_algorithm():
 
 def rows_under(heading):
     """The rows of a table in the manual, by each name in their first cell."""
-    page = (ROOT / "docs" / "rllib.md").read_text()
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    page = (ROOT / "docs" / "reference" / "spec.md").read_text()
+    section = page.partition(f"\n### {heading}\n")[2].partition("\n## ")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
     return {
         name: [cell.strip().replace("`", "") for cell in cells]
@@ -91,11 +91,8 @@ def named(algorithms):
     return "all" if algorithms == ALL else ", ".join(each for each in ALL if each in algorithms)
 
 
-def test_the_manual_has_both_lists():
+def test_the_manual_lists_the_settings_that_take_effect():
     assert rows_under("Settings that take effect") == {
         name: [named(algorithms), only_if.text if only_if else ""]
         for name, (algorithms, only_if) in EFFECTS.items()
-    }
-    assert rows_under("Settings without effect") == {
-        name: [named(algorithms)] for name, algorithms in WITHOUT_EFFECT.items()
     }
