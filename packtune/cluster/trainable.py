@@ -12,8 +12,7 @@ import ray
 from packtune.engines.process_facts import is_poisoned
 from packtune.errors import EVICTED, ProcessKilled, SweepError, describe_error, out_of_memory_cause
 from packtune.process_state import collection_paused, importing
-from packtune.worker.gpu_memory import describe_shortage
-from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec
+from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec, describe_shortage
 
 # A new actor imports Tune here, which is a fifth of its start-up.
 with collection_paused():

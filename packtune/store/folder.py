@@ -35,7 +35,7 @@ class Folder:
 
     @cached_property
     def key(self) -> FolderKey:
-        """The user's key for this folder, unless it has been set."""
+        """The user's key for this folder. A trial is handed the driver's, and sets it here."""
         for name in (MANIFEST, MANIFEST_COPY):
             with contextlib.suppress(BadInput):
                 if (manifest := read_manifest(self.storage, name)) and manifest.salt:
@@ -44,7 +44,7 @@ class Folder:
 
     @cached_property
     def sweep_id(self) -> str | None:
-        """The id that marks this sweep's files. It is the manifest's, unless it has been set."""
+        """The id that marks this sweep's files. It is read from the manifest unless it was set."""
         return self.require_manifest().sweep_id
 
     def require_manifest(self) -> Manifest:
@@ -93,7 +93,7 @@ class Folder:
         write_manifest(self.storage, manifest)
 
     def originals(self, manifest: Manifest) -> Originals:
-        """The spec's typed secrets. There are none to give where another key has locked them."""
+        """Decrypt the secrets that were typed into the spec. Empty if another key locked them."""
         content = manifest.secrets and self.key.unlocked(manifest.secrets)
         return (json.loads(content) if content else {}) | manifest.originals
 

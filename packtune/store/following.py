@@ -10,7 +10,9 @@ from packtune.store.runs.records import RunRecord
 
 
 class RecordFollower:
-    """Reads the record of a run that has ended once, and again only if its size changes.
+    """Gives `watch` and the trackers the records that may have changed since their last look.
+
+    A running run's record is read each time, and an ended one's only when its size has changed.
 
     `keys` are those of the folder's records at the last look.
     """
@@ -21,7 +23,7 @@ class RecordFollower:
         self.keys: set[str] = set()
 
     def changed(self) -> Iterator[RunRecord]:
-        """A record counts as seen once the caller asks for the next one."""
+        """Take another look. If the caller raises on a record, the next look gives it again."""
         files = self._folder.storage.sizes("runs").items()
         sizes = {named[1]: size for name, size in files if (named := RECORD.fullmatch(name))}
         self.keys = set(sizes)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from packtune.store.batches import read_batches
+from packtune.store.decisions import read_decisions
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.layout import (
     MANIFEST,
@@ -15,7 +15,6 @@ from packtune.store.files.layout import (
 from packtune.store.files.pickle_seal import check_pickle
 from packtune.store.files.storage import READERS
 from packtune.store.folder import Folder
-from packtune.store.generations import read_generations
 from packtune.store.manifest import Manifest
 from packtune.store.migrations import upgrade_record
 from packtune.store.runs.buffers import BufferFiles
@@ -29,7 +28,10 @@ _Read = tuple[RunRecord | None, str | None] | Damaged
 
 
 class Inventory:
-    """What one pass over a folder's records finds. The attributes are whole once that has ended."""
+    """Reads a folder's records, and sorts them into its own, the damaged and the foreign ones.
+
+    The attributes are filled as `records` is iterated, so exhaust that first.
+    """
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self._folder, self._manifest, self._listed = folder, manifest, manifest.runs
@@ -79,7 +81,7 @@ class Inventory:
             return damage
 
     def _why_foreign(self, key: str, record: RunRecord, owner: str | None) -> str | None:
-        """A record of format 1 or 2 names no owner, so it must be in the manifest's list."""
+        """Why a record does not count as this sweep's. One of format 1 or 2 names no `owner`."""
         if record.key != key:
             return f"it holds run {record.key}"
         if owner and owner != self._manifest.sweep_id:
@@ -107,8 +109,8 @@ class Inventory:
 
         In an object store that would download them all, so there each is verified when it is used.
         """
-        storage, found = self._folder.storage, read_batches(self._folder)[1]
-        found += [each for each in read_generations(self._folder) if isinstance(each, Damaged)]
+        storage = self._folder.storage
+        found = [each for each in read_decisions(self._folder) if isinstance(each, Damaged)]
         with_buffers = storage.sizes("checkpoints") if storage.local else {}
         for key in sorted(self.keys) if storage.local else ():
             name = checkpoint_name(key)

@@ -49,7 +49,7 @@ class Manifest:
     signature: str | None = None
     secrets: str | None = None
     evaluation_id: str | None = None
-    """That of the spec as it was typed, where its final evaluation holds a secret."""
+    """The spec's `evaluation_id` before masking, where its final evaluation holds a secret."""
     originals: Originals = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -65,7 +65,7 @@ class Manifest:
         return replace(spec, typed_evaluation_id=self.evaluation_id) if self.evaluation_id else spec
 
     def sign(self, key: FolderKey) -> None:
-        """Do so only for a spec that is the user's own, or whose code they have agreed to run."""
+        """Mark the spec as the user's, whose code may run unasked. It needs their consent."""
         self.salt, self.signature = key.salt, key.signature(self._signed_content)
 
     def is_signed_by(self, key: FolderKey) -> bool:

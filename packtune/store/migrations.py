@@ -4,6 +4,7 @@ A folder is never converted in place. Each file is upgraded as it is read, and i
 current format when a launch next changes it.
 """
 
+import copy
 from typing import Any
 
 from packtune.store.runs.records import RunRecord
@@ -12,30 +13,13 @@ from packtune.user_code import file_part
 FORMAT_VERSION = 5
 FIRST_WITH_CHECKSUMS = 3
 
-
-def _add_routing_rule(manifest: dict[str, Any]) -> dict[str, Any]:
-    return manifest | {"routing": 1}
-
-
-def _add_empty_inventory(manifest: dict[str, Any]) -> dict[str, Any]:
-    """With no id and no list of runs, each record that names no sweep counts as this sweep's."""
-    return manifest | {"sweep_id": None, "runs": None}
-
-
-def _add_extensions(manifest: dict[str, Any]) -> dict[str, Any]:
-    return manifest | {"extensions": []}
-
-
-def _add_defaults(manifest: dict[str, Any]) -> dict[str, Any]:
-    return manifest | {"defaults": 1}
-
-
-# Each step upgrades a manifest from the format that is its key to the next one.
-_MANIFEST_STEPS = {
-    1: _add_routing_rule,
-    2: _add_empty_inventory,
-    3: _add_extensions,
-    4: _add_defaults,
+# What a manifest of each format implies, and the next format began to store. With no `sweep_id`
+# and no list of `runs`, each record that names no sweep counts as this sweep's.
+_IMPLIED: dict[int, dict[str, Any]] = {
+    1: {"routing": 1},
+    2: {"sweep_id": None, "runs": None},
+    3: {"extensions": []},
+    4: {"defaults": 1},
 }
 
 # Checkpoints hold pickled envs, which name the modules of any classes of ours that are in them.
@@ -58,7 +42,7 @@ MOVED_MODULES = {
 def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """Bring a manifest up to the current format. Its own format must be a known one."""
     for version in range(manifest["format"], FORMAT_VERSION):
-        manifest = _MANIFEST_STEPS[version](manifest)
+        manifest = manifest | copy.deepcopy(_IMPLIED[version])
     return manifest | {"format": FORMAT_VERSION}
 
 
@@ -72,7 +56,7 @@ def upgrade_record(record: RunRecord, env: str) -> None:
 
 
 def _add_code_hashes(record: RunRecord, env: str) -> None:
-    """Formats 1 and 2 have only those of the env's file and the model's."""
+    """Fill in `code` for format 1 or 2, which hashed only the env's file and the model's."""
     references = {"env_code": env, "model_code": record.params.get("model", "")}
     record.code = record.code or {
         file: [record.conditions[entry]]

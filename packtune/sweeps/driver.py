@@ -24,12 +24,11 @@ from packtune.resources import advice
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
 from packtune.secret_values import Mask
-from packtune.store.batches import read_batches
+from packtune.store.decisions import read_decisions
 from packtune.store.files.layout import discard_drafts
 from packtune.store.files.locking import locked
 from packtune.store.files.storage import Location
 from packtune.store.folder import Folder
-from packtune.store.generations import read_generations
 from packtune.store.inventory import Inventory
 from packtune.store.log import open_log
 from packtune.store.manifest import Manifest
@@ -66,7 +65,7 @@ class Driver:
         self.launch, self.stored, self._lifetime, self._started = launch, stored, lifetime, False
 
     def train(self, source: JobSource, is_out_of_time: Callable[[], bool] = lambda: False) -> None:
-        """Train `source`'s jobs until it has no more, in actors that no other call uses."""
+        """Train `source`'s jobs until it has no more, as a Tune experiment with its own actors."""
         launch = self.launch
         launch.interruption.raise_if_requested()
         if jobs := source(set()):
@@ -116,7 +115,7 @@ class Driver:
             self._lifetime.callback(watch.shutting_down)
 
     def _give_up(self, cause: str) -> None:
-        """Called from another thread, where the driver is blocked on a Ray that has died."""
+        """End the command, from the watchdog's thread, when the driver hangs on a dead Ray."""
         self.launch.progress.close()
         self.launch.progress.say(cause)
         if owns_process():
@@ -182,7 +181,7 @@ def open_driver(
 
 
 def as_last_launched(ray_options: RayOptions, manifest: Manifest) -> RayOptions:
-    """For a command that is given only a folder: with the GPUs that its last launch simulated."""
+    """The options for `extend` or `verify`: they simulate the GPUs that the last launch did."""
     if ray_options.simulate_gpus or not manifest.launches:
         return ray_options
     return dataclasses.replace(ray_options, simulate_gpus=manifest.launches[-1]["simulated_gpus"])
@@ -248,6 +247,7 @@ def run_sweep(
 
 
 def _train(driver: Driver, stages: Stages) -> None:
+    """Train the search and its finalists, and then the reruns in new processes."""
     keeper = PolicyKeeper(driver.launch.prepared, driver.launch.ledger.folder)
 
     def next_jobs(busy: Set[str]) -> list[Job]:
@@ -266,7 +266,10 @@ def _train(driver: Driver, stages: Stages) -> None:
 
 
 def _prepared_for(folder: Folder, reader: SpecReader, prefers_copy: bool) -> PreparedSweep:
-    """Under the folder's rules. Where those are lost, under the first that fit its runs."""
+    """Prepare a spec with the folder's versions of the routing rule and of the defaults.
+
+    Where the manifest is lost, the first versions that give the stored runs' ids are taken.
+    """
     spec, stored = reader.spec, find_manifest(folder, reader.spec)
     start = read_starting_policy(spec, reader.document, folder, prefers_copy)
 
@@ -292,7 +295,7 @@ def _prepared_for(folder: Folder, reader: SpecReader, prefers_copy: bool) -> Pre
 
 
 def _has_first_defaults(ledger: Ledger, spec: Spec) -> bool:
-    """By its records: 0.1.0 wrote one, or one has a fixed window where the spec gives none."""
+    """Whether a folder's records, in place of its lost manifest, show version 1 of the defaults."""
     records = (each for each in map(ledger.folder.record, ledger.records) if each)
     return any(
         each.conditions.get("packtune") == "0.1.0"
@@ -310,10 +313,8 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         refuse_contradictions(previous, ledger, prepared, driver.stored.is_rebuilt)
     elif not (ledger.inventory.damaged or ledger.inventory.missing()):
         # Nothing has been trained, so an earlier spec's suggestions need not be kept.
-        for batch in read_batches(ledger.folder)[0].values():
-            ledger.folder.storage.delete(batch.name)
-        for generation in read_generations(ledger.folder):
-            ledger.folder.storage.delete(generation.name)
+        for decision in read_decisions(ledger.folder):
+            ledger.folder.storage.delete(decision.name)
     code = UserCode(spec.code_references, spec.folder, launch.driver_code)
     before = previous.accepted_code if previous else {}
     this_launch = {

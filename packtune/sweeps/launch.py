@@ -52,7 +52,7 @@ class Frontend:
         [Spec, Folder, Mapping[str, RunRecord], Log, Callable[[str], None]],
         AbstractContextManager[None],
     ]
-    """Sends runs as they change within a block, given the records so far, the log, and `say`."""
+    """Opens a block in which runs are sent to trackers. It is given the records so far."""
 
 
 @dataclass

@@ -22,6 +22,7 @@ def _leaders(spec: Spec) -> int:
 def policy_warnings(
     prepared: PreparedSweep, configs: Sequence[Config]
 ) -> Iterator[tuple[KeyPath, str]]:
+    """Warn before a sweep starts if the disk budget cannot hold its best configs' policies."""
     spec = prepared.spec
     size = max(map(_policy_size, configs))
     count = min(_leaders(spec), len(prepared.configs)) * len(spec.envs)
@@ -34,7 +35,7 @@ def policy_warnings(
 
 
 def _policy_size(config: Config) -> int:
-    """An estimate. An MLP's file leaves out the value net, which `mlp_size` counts."""
+    """Estimate a policy file's bytes. An MLP's lacks the value net, which `mlp_size` counts."""
     params, env = config.params, config.env.facts
     if params.model == "mlp":
         return 2 * mlp_size(params.fcnet_hiddens, env).weights
@@ -42,9 +43,10 @@ def _policy_size(config: Config) -> int:
 
 
 class PolicyKeeper:
-    """A policy within its run's allowance is always kept. Larger ones share the rest of the disk.
+    """Deletes the policies of the worst configs when `recovery.checkpoint_disk` is full.
 
-    While the sweep runs, a config that has not finished keeps its policies, since it may yet lead.
+    One within its run's allowance is always kept. So are those of a config that has not finished,
+    since it may yet lead.
     """
 
     def __init__(self, prepared: PreparedSweep, folder: Folder) -> None:
@@ -53,7 +55,7 @@ class PolicyKeeper:
         self._timer = WriteTimer(_LOOK_SECONDS)
 
     def tidy_now_and_then(self) -> None:
-        """Ranking a large sweep takes a while, so this is rare where it is slow."""
+        """Call `tidy` if it is due. Ranking a large sweep is slow, so it is then due less often."""
         if self._timer.due():
             self._timer.begin()
             self.tidy()
@@ -83,7 +85,7 @@ class PolicyKeeper:
                 storage.delete(name)
 
     def what_the_winner_lacks(self) -> str | None:
-        """After `tidy`. Another objective or more seeds may have brought up a poor config."""
+        """A warning if `tidy` has deleted the policy of a config that has since become the best."""
         wanted = self._most_wanted_first() if self._is_crowded else []
         if not wanted or self._folder.storage.exists(wanted[0]):
             return None

@@ -29,7 +29,7 @@ def has_run_out(spec: Spec, launches: Sequence[dict[str, Any]]) -> bool:
 
 
 class SearchClock:
-    """It counts from the start of a launch, and leaves time for confirmation and reruns.
+    """Says when the search must stop, so that confirmation and reruns still end in time.
 
     `launches` are the manifest's, with the one under way last. The clock enters its count there.
     """
@@ -48,7 +48,7 @@ class SearchClock:
             self._entry[_SPENT] = None
 
     def _seconds_of_killed(self, launch: dict[str, Any]) -> float:
-        """By the last time at which one of its runs started or ended."""
+        """Estimate how long a killed launch searched, from the last start or end of any run."""
         start = datetime.datetime.fromisoformat(launch["started"]).timestamp()
         records = self._ledger.records.values()
         return max([start, *(each.ended or each.started or 0 for each in records)]) - start
@@ -62,12 +62,12 @@ class SearchClock:
         self._began = time.monotonic()
 
     def is_up(self) -> bool:
-        """Once true, it stays so."""
+        """Whether the search's time is spent. Once true it stays so, even if the reserve falls."""
         self._has_run_out = self._has_run_out or self._spent + self._reserve >= self._budget
         return self._has_run_out
 
     def revise(self) -> None:
-        """Estimate the later stages' time anew, at the sweep's speed so far."""
+        """Estimate anew the time to reserve for confirmation and reruns, at the speed so far."""
         spec, checks, records = self._spec, self._spec.checks, self._ledger.records.values()
         if not spec.search.seconds or not (checks.reruns or checks.confirm_seeds):
             return
@@ -84,7 +84,7 @@ class SearchClock:
         self._reserve = _HANDOVER_SECONDS + (to_confirm + max(to_rerun, 0)) / speed
 
     def stop(self) -> None:
-        """Call this as the search ends or is interrupted. Later calls do nothing."""
+        """Enter this launch's seconds, as the search ends or is interrupted. Repeats do nothing."""
         if self._entry.get(_SPENT, 0) is None:
             self._entry[_SPENT] = round(time.monotonic() - self._began, 1)
             self._entry |= {_RAN_OUT: self._budget} if self._has_run_out else {}

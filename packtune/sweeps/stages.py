@@ -44,7 +44,7 @@ class Stages:
         return self.runs + [run for run in held_out if run.key in self._ledger.records]
 
     def next_jobs(self, busy: Set[str]) -> list[Job]:
-        """The sweep's `JobSource`. It has no more while `is_out_of_time`."""
+        """The jobs to start now, given the keys of the busy runs. Empty while `is_out_of_time`."""
         if self._stage == "new":
             jobs = self._catching_up()
             self._stage = "catching up" if jobs else "searching"
@@ -65,7 +65,7 @@ class Stages:
         return []
 
     def _catching_up(self) -> list[Job]:
-        """For the runs that have had their budget: an extension, or a final evaluation."""
+        """The jobs that finished runs still need: an extension, or a final evaluation."""
         records, jobs = self._ledger.records, []
         for run in self.runs if self._ledger.extensions or self._spec.evaluation else ():
             record = records.get(run.key)
@@ -82,7 +82,10 @@ class Stages:
         self._clock.stop()
 
     def pause_search(self) -> None:
-        """Once its trials have stopped, settle the configs that the search leaves unfinished."""
+        """After the search's time has run out, record its unfinished runs as paused.
+
+        Call this once its trials have stopped. Configs that never began are forgotten.
+        """
         ledger = self._ledger
         for config in self._search.configs:
             runs = config.runs(self._spec.seeds)
@@ -97,12 +100,13 @@ class Stages:
         self._end_search()
 
     def _has_ended(self, record: RunRecord) -> bool:
-        """A run that finished may be short of a budget that has been raised since."""
+        """Whether a run needs no more training. A finished one does, if its budget has grown."""
         if record.status == "finished":
             return has_stopped(self._spec.stop, record)
         return record.status != "running"
 
     def _confirming(self) -> list[Job]:
+        """The jobs that train the finalists on held-out seeds."""
         jobs = list(map(self._ledger.job, self._held_out_runs()))
         wanted = {job.run.key for job in jobs}
         for run in self.stored_runs:

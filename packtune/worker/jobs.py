@@ -1,11 +1,14 @@
 """What the driver asks of a trial, and the faults that come back."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from packtune.engines.trainer import Allocation
+from packtune.errors import describe_error
+from packtune.hyperparameters.values import format_size, parse_size
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.sections import FinalEvaluation, Recovery, Stop
 from packtune.secret_values import Mask
@@ -16,7 +19,7 @@ from packtune.store.runs.scores import Progress, has_stopped
 
 
 class EvaluationRequest(NamedTuple):
-    """A run is evaluated when it stops and, if its search decides by that, when it pauses."""
+    """Asks for a run's final evaluation when it stops and, with `at_pauses`, at each pause too."""
 
     settings: FinalEvaluation
     settings_id: str
@@ -27,25 +30,27 @@ class EvaluationRequest(NamedTuple):
 class Job:
     """A request to train `run` until `stop`, `pause_at` steps or `pause_after` iterations.
 
-    A run with a checkpoint resumes from it. One without begins at `start_from`, or untrained.
-    `padded_size` is the stack size that a run must keep once it has begun on a GPU. `deaths` counts
-    the workers that have died while training it. With `new_envs`, the envs are built afresh and not
-    taken from the checkpoint. `step_budget` is what a user's own trainer is told, also in a rerun.
+    A run that has a checkpoint resumes from it.
     """
 
     run: Run
     stop: Stop
     pause_at: int | None = None
     start_from: str | None = None
+    """The folder of an exported policy, whose weights a new run begins with."""
     padded_size: int = 0
+    """The stack size that a run must keep once it has begun on a GPU."""
     deaths: int = 0
+    """How many workers have died while training it."""
     notes: tuple[str, ...] = ()
     new_envs: bool = False
+    """Whether to build the envs afresh, rather than take them from the checkpoint."""
     evaluation: EvaluationRequest | None = None
     extended_to: int | None = None
     pause_after: int | None = None
     on_pause: "PauseHook | None" = None
     step_budget: int | None = None
+    """The budget that a user's own trainer is told. In a rerun it differs from `stop`."""
 
     def pauses(self, run: Progress | RunRecord) -> Any:
         """Whether a run has come to this job's pause. Gives an array for arrays."""
@@ -53,7 +58,7 @@ class Job:
         return (run.steps >= at) | (run.iterations >= after)
 
     def is_on_course(self, record: RunRecord) -> bool:
-        """Whether this job's run could have come to that record, and can go on from there."""
+        """Whether a stored record followed this job's schedule so far, so the job can resume it."""
         if not self.run.config.schedule:
             return True
         ours = [change._asdict() for change in self.run.config.schedule]
@@ -68,7 +73,7 @@ class Job:
         return next(so_far) == next(so_far) and record.iterations <= (self.pause_after or math.inf)
 
     def lacks_evaluation(self, record: RunRecord) -> bool:
-        """For a run that has stopped or paused, also one that has since gone past its pause."""
+        """Whether a run that has reached this job's stop or pause has yet to be evaluated there."""
         if not (wanted := self.evaluation) or record.evaluation(wanted.settings_id):
             return False
         if self.pause_at and any(each["steps"] >= self.pause_at for each in record.evaluations):
@@ -149,8 +154,35 @@ FaultKind = Literal["memory", "eviction", "death", "storage", "error"]
 
 
 class TrialFault(Exception):
-    """Ends a whole trial early. Its `kind` decides whether the driver tries again."""
+    """An error that ends a whole trial early. Its `kind` decides whether the driver retries."""
 
     def __init__(self, kind: FaultKind, message: str) -> None:
         super().__init__(kind, message)
         self.kind, self.message = kind, message
+
+
+_SIZE = r"([\d.]+ [KMG]iB)"
+_FIGURES = (
+    rf"Tried to allocate {_SIZE}",
+    rf"{_SIZE} is allocated by PyTorch",
+    rf"{_SIZE} is reserved by PyTorch but unallocated",
+    rf"{_SIZE} allowed",
+    rf"of which {_SIZE} is free",
+)
+
+
+def describe_shortage(error: BaseException) -> str:
+    """Shorten torch's long out-of-memory message to what was needed and what the share allows."""
+    found = [re.search(pattern, str(error)) for pattern in _FIGURES]
+    asked, held, stranded, allowed, free = (parse_size(each[1]) if each else 0 for each in found)
+    if not asked or not allowed:
+        return describe_error(error)
+    line = (
+        f"out of GPU memory: it needed at least {format_size(held + asked)}, and its share allows "
+        f"{format_size(allowed)}"
+    )
+    if held + stranded + asked <= allowed:
+        return f"{line}, but other processes had left only {format_size(free)} of the card"
+    if held + asked <= allowed:
+        return f"{line}, of which {format_size(stranded)} lay in pieces too small to use"
+    return line

@@ -10,7 +10,6 @@ from packtune.engines.trainer import IterationResult
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.resources.costs import Measurement, TrialCost
 from packtune.resources.machines.cards import card_load
-from packtune.search_spaces.configs import Run
 from packtune.worker.jobs import TrialSpec
 
 
@@ -20,13 +19,10 @@ def measure(trial_spec: TrialSpec) -> TrialCost:
     return TrialCost.fit(samples[0][0], *samples[-1])
 
 
-def _for_measuring(run: Run) -> Run:
-    return replace(run, config=replace(run.config, params=run.params.for_measuring()))
-
-
 def _time_stack(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
     """Time one iteration of a stack after its warm-up. Also returns the card's load meanwhile."""
-    runs = [_for_measuring(job.run) for job in trial_spec.jobs[:stack]]
+    runs = [job.run for job in trial_spec.jobs[:stack]]
+    runs = [replace(r, config=replace(r.config, params=r.params.for_measuring())) for r in runs]
     loads, finished = [], threading.Event()
     with contextlib.ExitStack() as cleanup:
         watch = cleanup.enter_context(

@@ -9,12 +9,12 @@ from packtune.store.folder import Folder
 from packtune.store.migrations import upgrade_record
 from packtune.store.runs.checkpoints import UNTRUSTED, Checkpoint, read_checkpoint
 from packtune.store.runs.records import RunRecord
+from packtune.worker.conditions import TrialConditions
 from packtune.worker.jobs import Job
-from packtune.worker.run_environment import RunEnvironment
 
 
 def resume_point(
-    job: Job, folder: Folder, environment: RunEnvironment
+    job: Job, folder: Folder, conditions: TrialConditions
 ) -> tuple[Checkpoint | None, list[str]]:
     """The checkpoint from which a job goes on, or None to start over; and notes for its record.
 
@@ -31,7 +31,7 @@ def resume_point(
     upgrade_record(checkpoint.record, job.run.env.reference)
     if job.evaluation:
         _recall_evaluations(checkpoint.record, folder)
-    changed = environment.changed_since(checkpoint.record)
+    changed = conditions.changed_since(checkpoint.record)
     if not changed and not job.new_envs:
         is_exact = checkpoint.engine["exact"] and not checkpoint.engine.get(UNTRUSTED)
         return (checkpoint if is_exact or not job.run.rerun else None), []

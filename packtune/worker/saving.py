@@ -6,6 +6,8 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +19,14 @@ from packtune.hyperparameters.values import parse_size
 from packtune.store.files.layout import MANIFEST, checkpoint_name, events_folder, policy_name
 from packtune.store.files.locking import Lease
 from packtune.store.folder import Folder
-from packtune.store.runs.buffers import REPLAY, BufferFiles, Gain
+from packtune.store.runs.buffers import REPLAY, BufferFiles, BufferUpdate
 from packtune.store.runs.checkpoints import Checkpoint, EngineState, delete_checkpoint
+from packtune.store.runs.events import write_events
 from packtune.store.runs.journal import Journal
 from packtune.store.runs.policies import StoredPolicy
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scoreboard import SavedScores
 from packtune.worker.jobs import TrialSpec
-from packtune.worker.tensorboard import write_events
-from packtune.worker.writers import BackgroundWriter, Writer
 
 # Writing may take at most one part in this many of a trial's time.
 _WRITE_RATIO = 20
@@ -62,8 +63,40 @@ class WriteTimer:
         self._due = now + max(period, self._ageing * (now - self._created))
 
 
+class _Writer:
+    """Carries out writes in order: in a thread while a GPU trains on, and otherwise at once.
+
+    After an error the thread writes no more, and the next call raises it.
+    """
+
+    def __init__(self, in_background: bool) -> None:
+        self._thread = ThreadPoolExecutor(1, "packtune-writer") if in_background else None
+        self._error: Exception | None = None
+
+    def submit(self, write: Callable[..., None], *arguments: Any) -> None:
+        if self._error:
+            raise self._error
+        if self._thread:
+            self._thread.submit(self._attempt, write, *arguments)
+        else:
+            write(*arguments)
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.submit(lambda: None).result()
+        if self._error:
+            raise self._error
+
+    def _attempt(self, write: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if self._error is None:
+                write(*arguments)
+        except Exception as error:
+            self._error = error
+
+
 class RunSaver:
-    """Writes the files of a trial's runs. One that is over the size allowance is left out.
+    """Writes the files of a trial's runs. A checkpoint or video above its allowance is left out.
 
     Beside a GPU it writes in the background, from copies: `wait` before reading the folder.
     """
@@ -76,7 +109,7 @@ class RunSaver:
         self._buffers: dict[str, BufferFiles] = {}
         has_gpu = bool(trial_spec.gpus) and not trial_spec.allocation.simulated
         self._in_background = takes_gpu_path(has_gpu)
-        self._writer = BackgroundWriter() if self._in_background else Writer()
+        self._writer = _Writer(self._in_background)
         if not self.folder.storage.exists(MANIFEST):
             raise SweepError(f"a node that joined {not_shared(trial_spec.location)}")
         if trial_spec.sweep_id:
@@ -95,38 +128,39 @@ class RunSaver:
         self._buffers[record.key] = BufferFiles(self.folder, record.key, parts)
 
     def start_afresh(self, record: RunRecord) -> None:
-        """Drop what has been written of a run whose past is now another's."""
+        """Drop the checkpoint and journal of a run whose history has been replaced."""
         self.wait()
         delete_checkpoint(self.folder, record.key)
         self._journals.pop(record.key, None)
         self._buffers[record.key] = BufferFiles(self.folder, record.key)
 
     def restart(self, record: RunRecord) -> None:
-        """As `start_afresh`, for a run whose whole history is about to be entered again."""
+        """As `start_afresh`, and drop its TensorBoard events too, since all will come again."""
         self.start_afresh(record)
         if self._logged.pop(record.key, 0) and not record.rerun:
             label = record.masked(self.folder.mask).label
             self.folder.storage.delete_folder(events_folder(record.config_id, label))
 
     def wait(self) -> None:
+        """Return once all is written."""
         self._writer.wait()
 
     @contextlib.contextmanager
     def timed(self, timer: WriteTimer) -> Iterator[None]:
-        """The writes in this block are the periodic ones of `timer`."""
+        """Time the writes in this block, so that `timer` can put off the next if they are slow."""
         timer.begin()
         yield
         self._writer.submit(timer.done)
 
     def _submit(self, write: Callable[[RunRecord], None], record: RunRecord) -> None:
-        """Write a record as it is now. Its history only grows, so the writer can cut that back."""
+        """Have `write` called with the record as it is now, even if that happens later."""
         if not self._in_background:
             write(record)
             return
         frozen, history = copy.copy(record), dict(record.history)
         frozen.code = {name: list(versions) for name, versions in record.code.items()}
 
-        def cut_and_write() -> None:
+        def cut_and_write() -> None:  # A history only grows, so it need not be copied yet.
             frozen.set_history(history)
             write(frozen)
 
@@ -148,17 +182,17 @@ class RunSaver:
     def checkpoint(self, record: RunRecord, scores: SavedScores, trainer: Trainer) -> bool:
         """Save a run that ends or leaves the trial. Returns whether it can resume exactly."""
         self.events(record)
-        state, buffer_bytes, write = self._taken(record.key, trainer)
+        state, buffer_bytes, write = self._engine_state(record.key, trainer)
         content = Checkpoint(record, scores, state).encoded(self.folder)
         if fits := self._fits("checkpoint", len(content) + buffer_bytes, record):
             self._writer.submit(write, content)
         return fits and state["exact"]
 
     def periodic_checkpoint(self, record: RunRecord, scores: SavedScores, trainer: Trainer) -> None:
-        """It leaves the history to the journal, or each would be larger than the one before."""
+        """Save a run that trains on. Its history goes into the journal, to be written once."""
         self.events(record)
         self.progress(record, flush=True)
-        state, buffer_bytes, write = self._taken(record.key, trainer)
+        state, buffer_bytes, write = self._engine_state(record.key, trainer)
 
         def encode_and_write(frozen: RunRecord) -> None:
             content = Checkpoint(frozen, scores, state).encoded(self.folder, False)
@@ -167,21 +201,21 @@ class RunSaver:
 
         self._submit(encode_and_write, record)
 
-    def _taken(
+    def _engine_state(
         self, key: str, trainer: Trainer
     ) -> tuple[EngineState, int, Callable[[bytes], None]]:
         """A run's state, the size of any replay buffer beside it, and its checkpoint's writer."""
         state = trainer.save(key)
         if (buffer := state.get(REPLAY)) is None:
             return state, 0, functools.partial(self.folder.storage.write, checkpoint_name(key))
-        files, gain = self._buffers[key], Gain({}, {})
+        files, update = self._buffers[key], BufferUpdate({}, {})
         if buffer.size <= self._trial_spec.allowance:
-            self.wait()  # The gain is counted from the parts that have been written.
-            gain = files.gain(buffer)
-        return state | {REPLAY: gain.listing}, buffer.size, functools.partial(files.write, gain)
+            self.wait()  # Which rows are new depends on the parts that have been written.
+            update = files.update_for(buffer)
+        return state | {REPLAY: update.listing}, buffer.size, functools.partial(files.write, update)
 
     def policy(self, record: RunRecord, trainer: Trainer) -> None:
-        """It may exceed the allowance. The driver then deletes those of the worse configs."""
+        """Write a run's policy, even above the allowance: the driver deletes the worst ones."""
         assert record.algorithm
         if record.rerun or not (weights := trainer.policy(record.key)):
             return

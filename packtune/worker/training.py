@@ -1,4 +1,4 @@
-"""Trains the runs of one trial, and says when each has ended. Needs no Ray."""
+"""The training loop of one trial. It needs no Ray; cluster/trainable.py runs it in an actor."""
 
 import contextlib
 import copy
@@ -21,9 +21,9 @@ from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scoreboard import SavedScores
 from packtune.store.runs.scores import has_stopped
 from packtune.worker.bookkeeping import ActiveRun, Bookkeeper, Ended
+from packtune.worker.conditions import TrialConditions
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.resuming import resume_point
-from packtune.worker.run_environment import RunEnvironment
 from packtune.worker.saving import RunSaver, WriteTimer
 
 _PROCESS = uuid.uuid4().hex[:8]
@@ -37,7 +37,7 @@ class Training:
 
     def __init__(self, trial_spec: TrialSpec, trial_id: str) -> None:
         self._trial_spec, self._saver = trial_spec, RunSaver(trial_spec)
-        self._environment = RunEnvironment(trial_spec.jobs[0].run, trial_spec.driver_code)
+        self._conditions = TrialConditions(trial_spec.jobs[0].run, trial_spec.driver_code)
         self._trainer: Trainer | None = None
         self._working_since: float | None = None
         self._trial_id, self._blameless_losses = trial_id, 0
@@ -58,9 +58,9 @@ class Training:
         self._books = Bookkeeper(self._active, self._saver, self._trial_spec.gpus)
 
     def _activate(self, job: Job) -> ActiveRun:
-        """Take up a job, from its checkpoint if it has one."""
+        """Make a job's record and scores, from its checkpoint if it has one."""
         active = ActiveRun(job, RunRecord.of(job.run), SavedScores(job.stop.window))
-        checkpoint, notes = resume_point(job, self._saver.folder, self._environment)
+        checkpoint, notes = resume_point(job, self._saver.folder, self._conditions)
         if checkpoint:
             active = ActiveRun(job, checkpoint.record, checkpoint.scores)
             self._saved[job.run.key] = checkpoint.engine
@@ -108,7 +108,7 @@ class Training:
             self._saver.wait()
 
     def _go_back(self, loss: EnvsLost) -> None:
-        """Fail the runs at fault, and take up the others again from their checkpoints."""
+        """After env processes have died, fail the runs at fault and resume the others."""
         self._books.catch_up()
         reasons = {key: each for key, each in loss.at_fault.items() if key in self._active}
         self._blameless_losses += 0 if reasons else 1
@@ -122,6 +122,7 @@ class Training:
         self._take_up([active.job for active in self._active.values()])
 
     def _start(self) -> Trainer:
+        """Start the engine's trainer, and retire the runs that have nothing to train."""
         jobs = [active.job for active in self._active.values()]
         runs, steps = [job.run for job in jobs], jobs[0].step_budget or jobs[0].stop.steps
         allocation = dataclasses.replace(
@@ -140,7 +141,7 @@ class Training:
         failures = {job.run.key: self._apply_start(job, trainer) for job in fresh}
         self._retire({key: failure for key, failure in failures.items() if failure})
         if self._active:
-            self._environment.note(trainer, (active.record for active in self._active.values()))
+            self._conditions.note(trainer, (active.record for active in self._active.values()))
             self._write_progress(flush=True)
         return trainer
 
@@ -180,7 +181,7 @@ class Training:
         if records_due or checkpoints_due:
             self._books.catch_up()
         if noted := self._active if records_due or checkpoints_due else ended:
-            self._environment.note(trainer, (self._active[key].record for key in noted))
+            self._conditions.note(trainer, (self._active[key].record for key in noted))
         if len(ended) == len(self._active) and not any(ended.values()):
             ended = self._try_to_go_on(ended, trainer)
         self._retire(ended)
@@ -240,7 +241,10 @@ class Training:
         return all(exact)
 
     def hand_over(self) -> None:
-        """Leave the unfinished runs to other trials, unless that would change what they learn."""
+        """Save and give up the unfinished runs, so that the driver can divide them among trials.
+
+        It does nothing where they could not go on exactly.
+        """
         self._books.catch_up()
         if self._trainer and self._trainer.is_movable() and self._write_checkpoints(self._trainer):
             self._write_records()
@@ -288,7 +292,7 @@ class Training:
         return failures
 
     def _give_up_on(self, key: str, reason: str) -> None:
-        """Record a run as failed. Its env hangs beyond interruption, so the process will end."""
+        """Record a run as failed, just before the stall watch kills this process for its env."""
         self._books.catch_up()
         for active in [self._active[key]] if key in self._active else self._active.values():
             record = active.record
@@ -299,15 +303,14 @@ class Training:
     def report(self) -> dict[str, Any]:
         """The trial's progress, for the driver.
 
-        `divisible_seconds` is how long the trial will still hold two runs or more.
+        `divisible_seconds` is how long it will still hold two runs or more, and can be divided.
         """
         self._books.catch_up()
         fields = RunRecord.PROGRESS
         runs = {r.key: {name: getattr(r, name) for name in fields} for r in self._records.values()}
         left = sorted(active.seconds_left for active in self._active.values())
-        # Dividing the trial helps only while it holds two runs or more.
         divisible = left[-2] if len(left) > 1 else 0
-        return {"runs": runs, "actors": self._environment.actors, "divisible_seconds": divisible}
+        return {"runs": runs, "actors": self._conditions.actors, "divisible_seconds": divisible}
 
     def close(self, save: bool) -> None:
         """Release the trainer. With `save`, first store the unfinished runs so they can resume."""

@@ -9,7 +9,7 @@ import analysis
 import packtune
 from packtune.analysis.measures import cut_at
 from packtune.analysis.report.remarks import remarks
-from packtune.store.batches import read_batches
+from packtune.store.decisions import read_batches
 from packtune.store.folder import Folder
 from packtune.store.runs.records import RunRecord
 from packtune.sweeps.preparation.preparing import prepare
@@ -69,7 +69,7 @@ def test_a_search_prunes_and_scores_at_the_same_step(tmp_path):
     search = {"method": "optuna", "samples": 1, "halving": {"factor": 2}}
     spec = tiny(params, env=probe("Ageing"), search=search, stop={"steps": 1000, "window": 4})
     sweep = packtune.run(spec, tmp_path)
-    (batch,) = read_batches(Folder(tmp_path))[0].values()
+    (batch,) = read_batches(Folder(tmp_path)).values()
     assert (list(batch.tied.values()), batch.pruned) == ([500], {})
     assert list(batch.values.values()) == list(sweep.configs["score"]) == pytest.approx([250, 250])
 

@@ -133,7 +133,7 @@ def test_verify_blames_the_env_only_within_one_revision_of_the_arithmetic(
     tmp_path, monkeypatch, env, revision, outcome
 ):
     sweeps.run(tiny(env=env), tmp_path)
-    monkeypatch.setattr("packtune.worker.run_environment.ARITHMETIC", revision)
+    monkeypatch.setattr("packtune.worker.conditions.ARITHMETIC", revision)
     verdict = verify_sweep(tmp_path, RayOptions(), TERMINAL)
     assert (verdict.outcome, "in the env" in verdict.detail) == (outcome, outcome == "fail")
 
@@ -144,8 +144,8 @@ def test_a_resume_is_inexact_across_revisions_and_not_across_versions(
 ):
     train(tiny(), tmp_path, ["stop.iterations=1"])
     later = versions() | {"packtune": "99"}
-    monkeypatch.setattr("packtune.worker.run_environment.versions", lambda: later)
-    monkeypatch.setattr("packtune.worker.run_environment.ARITHMETIC", revision)
+    monkeypatch.setattr("packtune.worker.conditions.versions", lambda: later)
+    monkeypatch.setattr("packtune.worker.conditions.ARITHMETIC", revision)
     assert train(tiny(), tmp_path).runs["resumed"].item() == resumed
 
 

@@ -236,9 +236,7 @@ def test_a_resume_under_another_version_is_reported_and_inexact_if_it_computes_o
 ):
     packtune.run(tiny(), tmp_path)
     monkeypatch.setitem(provenance.versions(), package, "99")
-    monkeypatch.setattr(
-        "packtune.worker.run_environment.ARITHMETIC", provenance.ARITHMETIC + revised
-    )
+    monkeypatch.setattr("packtune.worker.conditions.ARITHMETIC", provenance.ARITHMETIC + revised)
     added = packtune.run(tiny(seeds=2), tmp_path)
     assert f"The runs differ in {package}: " in render(added, "table").decode()
     longer = packtune.run(tiny(seeds=2, stop={"iterations": 4}), tmp_path)

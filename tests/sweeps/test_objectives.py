@@ -3,7 +3,7 @@
 import pytest
 
 import packtune
-from packtune.store.batches import read_batches
+from packtune.store.decisions import read_batches
 from packtune.store.folder import Folder
 from tests.helpers import BY_SCORE, prepare_as_stored, render, scripted, tiny
 
@@ -74,7 +74,7 @@ def test_an_objective_prunes_confirms_checks_and_exports(tmp_path, objective, di
     assert list(sweep.configs["status"]) == ["finished"] * 2 + ["pruned"] * 2
     assert list(sweep.configs[objective]) == pytest.approx(list(3 * tolls))
     assert best[f"confirmed_{objective}"] == pytest.approx(3 * pick(tolls))
-    (batch,) = read_batches(Folder(tmp_path / "out"))[0].values()
+    (batch,) = read_batches(Folder(tmp_path / "out")).values()
     assert max(batch.values, key=batch.values.get) == best["config_id"]
     verdicts = {each.check: each.passed for each in packtune.check(sweep)}
     assert verdicts == {"runs": True, "objective": direction == "min", "reruns": True}

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import packtune
 from packtune.engines.fused.stack import Stack
 from packtune.search_spaces.schema.axes import Axis
+from packtune.store.decisions import Generation
 from packtune.store.folder import Folder
-from packtune.store.generations import read_generations
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.searches.population import Population, mutated
 from tests.helpers import fingerprints, learnt, render, scripted_record, tiny, tiny_replay
@@ -24,7 +24,7 @@ WHOLE, SPLIT = {"cpus": 1}, {"cpus": 1, "overrides": ["packing.max_stack=3"]}
 
 
 def exchanges(out):
-    return [each.schedules for each in read_generations(Folder(out))]
+    return [each.schedules for each in Generation.read_all(Folder(out))]
 
 
 @pytest.mark.parametrize(

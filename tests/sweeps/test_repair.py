@@ -12,7 +12,7 @@ import packtune
 from packtune.cli.frontend import TERMINAL
 from packtune.cluster.connection import RayOptions
 from packtune.envs.failures import EnvFailure
-from packtune.store.batches import read_batches
+from packtune.store.decisions import read_batches
 from packtune.store.folder import Folder
 from packtune.store.migrations import FORMAT_VERSION
 from packtune.sweeps.resume.verification import verify_sweep
@@ -197,10 +197,10 @@ def test_a_users_own_sweep_json_is_left_alone(tmp_path, text):
 def test_lost_batches_are_worked_out_again_and_nothing_is_trained(tmp_path):
     whole = packtune.run(SEARCH, tmp_path)
     batches = read_batches(Folder(tmp_path))
-    assert all(batch.pruned for batch in list(batches[0].values())[:2])
+    assert all(batch.pruned for batch in list(batches.values())[:2])
     for indices, how in [([1], "deleted"), ([0, 1, 2], "cut")]:
         for index in indices:
-            damage(tmp_path / batches[0][index].name, how)
+            damage(tmp_path / batches[index].name, how)
         assert packtune.run(SEARCH, tmp_path).runs.equals(whole.runs)
         assert read_batches(Folder(tmp_path)) == batches
     longer = packtune.run(SEARCH, tmp_path, overrides=["stop.steps=600"])

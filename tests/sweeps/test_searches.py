@@ -7,7 +7,7 @@ import pytest
 
 import analysis
 from packtune.errors import BadInput
-from packtune.store.batches import read_batches
+from packtune.store.decisions import read_batches
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.resume.compatibility import refuse_contradictions
@@ -84,8 +84,7 @@ def test_tpe_closes_in_on_the_optimum(tmp_path):
     def late_distance(sampler):
         play(searching(seeds=1, samples=48, sampler=sampler), tmp_path / sampler)
         late = [
-            b.values.values()
-            for b in list(read_batches(Folder(tmp_path / sampler))[0].values())[4:]
+            b.values.values() for b in list(read_batches(Folder(tmp_path / sampler)).values())[4:]
         ]
         return -sum(map(sum, late)) / 24
 
@@ -105,7 +104,7 @@ def test_optuna_is_told_one_value_a_config_and_none_for_one_that_broke(tmp_path)
         return "diverged" if run.params.lr > 0.5 and run.seed == 2 else run.params.lr
 
     play(searching({"lr": {"choice": [0.25, 0.5, 0.75]}}), tmp_path, quality=flaky)
-    (batch,) = read_batches(Folder(tmp_path))[0].values()
+    (batch,) = read_batches(Folder(tmp_path)).values()
     assert set(batch.values.values()) == {0.25, 0.5, None}
 
 

@@ -21,13 +21,12 @@ import packtune
 from packtune.cli.main import app
 from packtune.errors import BadInput
 from packtune.ray_compat import spaces_without_pickles
-from packtune.store.batches import read_batches
+from packtune.store.decisions import Generation, read_batches
 from packtune.store.files.checksums import Damaged, checksum, sealed_json
 from packtune.store.files.ownership import FolderKey, key_file
 from packtune.store.files.pickle_seal import sealed_pickle
 from packtune.store.files.unpickling import NamesCode
 from packtune.store.folder import Folder
-from packtune.store.generations import Generation, read_generations
 from packtune.store.runs.buffers import BufferFiles
 from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy, read_exported_policy
 from tests.helpers import MODELS, probe, tiny, tiny_replay
@@ -286,12 +285,12 @@ def test_a_search_takes_no_code_from_its_stored_decisions(tmp_path, mark):
     spec = tiny({"model": {"choice": ["mlp"]}, "lr": {"uniform": [1e-4, 1e-3]}}, search=search)
     packtune.run(spec, out)
     folder, theirs = Folder(out), {"model": f"{tmp_path}/theirs.py:Net"}
-    batch = read_batches(folder)[0][0]
+    batch = read_batches(folder)[0]
     replace(batch, samples=[batch.samples[0] | theirs]).write(folder)
     with pytest.raises(BadInput, match="none of the spec's choices"):
         packtune.run(spec, out)
     Generation(1, {"member": [{"generation": 1, "parent": None, "values": theirs}]}).write(folder)
-    assert isinstance(next(read_generations(folder)), Damaged)
+    assert isinstance(next(Generation.read_all(folder)), Damaged)
     assert not mark.exists()
 
 

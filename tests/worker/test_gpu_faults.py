@@ -16,8 +16,7 @@ from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.errors import SweepError
 from packtune.store.files.storage import Storage
 from packtune.worker import training
-from packtune.worker.gpu_memory import describe_shortage
-from packtune.worker.jobs import TrialFault
+from packtune.worker.jobs import TrialFault, describe_shortage
 from tests.helpers import learnt, tiny, train, training_for
 
 pytestmark = pytest.mark.usefixtures("gpu_path")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from packtune.store.runs.events import scalar_rows
 from packtune.store.runs.records import RunRecord
-from packtune.worker.tensorboard import scalar_rows
 
 
 class Tracker(Protocol):

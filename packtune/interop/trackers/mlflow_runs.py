@@ -6,8 +6,8 @@ import time
 
 from packtune.errors import SweepError
 from packtune.interop.trackers.base import labels, rows_after, settings, title
+from packtune.store.runs.events import evaluation_rows
 from packtune.store.runs.records import RunRecord
-from packtune.worker.tensorboard import evaluation_rows
 
 DEFAULTS = {
     # MLflow otherwise refuses a file store, even an `mlruns` that it has picked by itself.

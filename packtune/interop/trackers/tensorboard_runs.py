@@ -7,8 +7,8 @@ from packtune.search_spaces.schema.spec import Spec
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.layout import events_folder
 from packtune.store.folder import Folder
+from packtune.store.runs.events import EVALUATION_SUFFIX, evaluation_rows, write_events
 from packtune.store.runs.records import RunRecord
-from packtune.worker.tensorboard import EVALUATION_SUFFIX, evaluation_rows, write_events
 
 _EVENTS = "tensorboard"
 _BEHIND = "trackers/tensorboard.behind"

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from packtune.interop.trackers.base import labels, rows_after, settings, title
+from packtune.store.runs.events import evaluation_rows
 from packtune.store.runs.records import RunRecord
-from packtune.worker.tensorboard import evaluation_rows
 
 # Each open run has its own connection and threads.
 MOST_OPEN = 32

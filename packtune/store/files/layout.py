@@ -14,8 +14,7 @@ RUN_KEY = re.compile(_KEY)
 RECORD = re.compile(rf"({_KEY})\.json")
 JOURNAL_PART = re.compile(r"\d{10}\.jsonl")
 BUFFER_PART = re.compile(r"\d+-\d+-[0-9a-f]{8}\.pickle")
-BATCH = re.compile(r"batch-(\d{5})\.json")
-GENERATION = re.compile(r"generation-(\d{5})\.json")
+DECISION = re.compile(r"(batch|generation)-\d{5}\.json")
 START = "start"
 """The folder with a copy of the policy that `start_from` names."""
 
@@ -25,7 +24,7 @@ _OWN_NAMES = {
     "checkpoints/": rf"{_KEY}\.pickle",
     "policies/": rf"{_KEY}\.safetensors",
     "videos/": rf"{_KEY}\.gif",
-    "search/": f"{BATCH.pattern}|{GENERATION.pattern}",
+    "search/": DECISION.pattern,
     f"{START}/": r"policy\.safetensors",
 }
 # What a node writes to show that it shares the folder: a random id, or the node's own.

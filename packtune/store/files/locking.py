@@ -37,12 +37,12 @@ class LeaseLost(SweepError):
 
 
 def _lease_name(storage: Storage) -> str:
-    """On a disk `LOCK` is the file of `flock`, which must never be replaced."""
+    """The lease's file. On a disk it is not `LOCK`, which `flock` needs to stay in place."""
     return LOCK_HOLDER if storage.local else LOCK
 
 
 def _holder_in(lease: bytes | None) -> dict[str, Any]:
-    """What a lease says of its holder. Empty for one that an earlier release wrote."""
+    """Parse a lease file: its holder's pid, host and token. Empty if it has none to read."""
     with contextlib.suppress(ValueError, TypeError):
         return dict(json.loads(lease or b""))
     return {}
@@ -173,7 +173,7 @@ def _is_on_this_machine(holder: dict[str, Any]) -> bool:
 
 
 def has_live_driver(storage: Storage) -> bool:
-    """Whether a driver is at work in the folder. For one on another machine, the clocks tell."""
+    """Whether a driver is at work in the folder. One elsewhere is judged by its lease's age."""
     holder = _holder_in(storage.read(_lease_name(storage)))
     if abs(time.time() - holder.get("renewed", 0)) > 2 * LEASE_SECONDS:
         return False

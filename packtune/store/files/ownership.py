@@ -18,7 +18,7 @@ from packtune.search_spaces.configs import digest
 
 @dataclass(frozen=True)
 class FolderKey:
-    """`salt` is stored in the folder. With the user's key it gives `secret` again."""
+    """Signs and encrypts one folder's files. `secret` follows from the user's key and `salt`."""
 
     salt: str
     secret: str = field(repr=False)
@@ -44,7 +44,7 @@ class FolderKey:
         return Fernet(self._lock_key).encrypt(content).decode()
 
     def unlocked(self, token: str) -> bytes | None:
-        """None where another key has locked it."""
+        """Decrypt what `locked` gave. None where another key has locked it."""
         from cryptography.fernet import Fernet, InvalidToken
 
         with contextlib.suppress(InvalidToken, TypeError, ValueError):
@@ -61,7 +61,7 @@ def key_file() -> Path:
 
 
 def _users_key() -> bytes:
-    """It is made on first use. Of two processes that do so at once, the first one wins."""
+    """Read the user's key, or make it on first use. If two processes race, the first wins."""
     path = key_file()
     try:
         if not path.exists():

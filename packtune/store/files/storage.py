@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 
 import pyarrow
@@ -55,15 +55,18 @@ class Storage:
     def _path(self, name: str) -> str:
         return posixpath.join(self.root, name)
 
-    def _failure(self, verb: str, name: str, error: OSError) -> SweepError:
-        reason = os.strerror(error.errno) if error.errno else str(error)
-        return SweepError(f"cannot {verb} {name} in {self.location}: {reason}")
+    @contextlib.contextmanager
+    def _doing(self, verb: str, name: str, kind: type[Exception] = SweepError) -> Iterator[None]:
+        """Turn an OSError in this block into a message for the user."""
+        try:
+            yield
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else str(error)
+            raise kind(f"cannot {verb} {name} in {self.location}: {reason}") from None
 
     def exists(self, name: str) -> bool:
-        try:
+        with self._doing("read", name):
             return bool(self._fs.get_file_info(self._path(name)).type != fs.FileType.NotFound)
-        except OSError as error:
-            raise self._failure("read", name, error) from None
 
     def read(self, name: str) -> bytes | None:
         """A file's content, or None where there is no such file.
@@ -72,18 +75,15 @@ class Storage:
         replaced in between comes back cut short, and is read again.
         """
         path = self._path(name)
-        try:
+        with self._doing("read", name), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             while True:
                 content = self._read_once(path)
                 if self.local or self._fs.get_file_info(path).size == len(content):
                     return content
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError as error:
-            raise self._failure("read", name, error) from None
+        return None
 
     def _read_once(self, path: str, tries: int = 5) -> bytes:
-        """NFS fails a read with ESTALE if another machine replaces the file meanwhile."""
+        """Read a file. It tries again after ESTALE, which NFS gives if the file was replaced."""
         try:
             with self._fs.open_input_file(path) as file:
                 return bytes(file.read())
@@ -97,15 +97,13 @@ class Storage:
 
         An object store shows an object only once it is whole; a file system needs a rename.
         """
-        try:
+        with self._doing("write", name):
             if self.local:
                 self._write_to_disk(Path(self._path(name)), content, flush)
             else:
                 self.guard()
                 with self._fs.open_output_stream(self._path(name), compression=None) as file:
                     file.write(content)
-        except OSError as error:
-            raise self._failure("write", name, error) from None
 
     def _write_to_disk(self, path: Path, content: bytes, flush: bool) -> None:
         draft = Path(f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}")
@@ -120,29 +118,21 @@ class Storage:
             raise
 
     def append(self, name: str, content: bytes, flush: bool) -> None:
-        """Add to the end of a file. Only a file system can: see `local`."""
+        """Add to the end of a file. Call this only where the storage is `local`."""
         self.guard()
-        try:
+        with self._doing("write", name):
             _put(Path(self._path(name)), "ab", content, flush)
-        except OSError as error:
-            raise self._failure("write", name, error) from None
 
     def move(self, name: str, new_name: str) -> None:
         self.guard()
-        try:
+        with self._doing("move", name):
             self._fs.create_dir(posixpath.dirname(self._path(new_name)))
             self._fs.move(self._path(name), self._path(new_name))
-        except OSError as error:
-            raise self._failure("move", name, error) from None
 
     def delete(self, name: str) -> None:
         self.guard()
-        try:
+        with self._doing("delete", name), contextlib.suppress(FileNotFoundError):
             self._fs.delete_file(self._path(name))
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise self._failure("delete", name, error) from None
 
     def delete_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
@@ -153,27 +143,21 @@ class Storage:
         """Delete a folder with all that it holds, if it exists."""
         if self.exists(folder):
             self.guard()
-            try:
+            with self._doing("delete", folder):
                 self._fs.delete_dir(self._path(folder))
-            except OSError as error:
-                raise self._failure("delete", folder, error) from None
 
     def files_under(self, folder: str) -> list[str]:
         """The files at any depth of a folder, by their paths within it."""
         root = self._path(folder)
-        try:
+        with self._doing("list", folder):
             found = self._fs.get_file_info(fs.FileSelector(root, True, recursive=True))
-        except OSError as error:
-            raise self._failure("list", folder, error) from None
         return [posixpath.relpath(each.path, root) for each in found if each.is_file]
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The entries of a folder, by name, with their sizes."""
         selector = fs.FileSelector(self._path(folder).rstrip("/") or "/", allow_not_found=True)
-        try:
+        with self._doing("list", folder or "the files", BadInput):
             entries = self._fs.get_file_info(selector)
-        except OSError as error:
-            raise BadInput(str(self._failure("list", folder or "the files", error))) from None
         return {entry.base_name: entry.size or 0 for entry in entries}
 
 

@@ -15,7 +15,7 @@ DATA = frozenset(
         *("numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar"),
     }
 )
-"""All that a pickle of built-in types and numpy arrays names."""
+"""The names that an untrusted pickle may use: enough for built-in types and numpy arrays."""
 
 
 class NamesCode(pickle.UnpicklingError):
@@ -23,7 +23,7 @@ class NamesCode(pickle.UnpicklingError):
 
 
 class CheckpointUnpickler(pickle.Unpickler):
-    """Follows modules that have moved. With `allowed`, it refuses every other name."""
+    """An unpickler that finds our modules where they have moved, and only the `allowed` names."""
 
     def __init__(self, content: bytes, allowed: Collection[str] | None = None) -> None:
         super().__init__(io.BytesIO(content))

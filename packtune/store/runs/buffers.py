@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class SavedBuffer:
-    """A buffer that holds the rows from `first` up to `last`.
+    """A replay buffer on its way to or from the folder. It has the rows `first` up to `last`.
 
     `read(start)` gives copies that cover the rows from `start` on. Where the buffer is a trainer's,
     call it before the next iteration. `parts` names its files, where it is a folder's.
@@ -51,8 +51,8 @@ class SavedBuffer:
         return (self.last - self.first) * self.row_bytes
 
 
-class Gain(NamedTuple):
-    """`listing` stands for the buffer in a checkpoint, once the `new_parts` are written."""
+class BufferUpdate(NamedTuple):
+    """What saving a buffer takes: the `new_parts` to write, and a `listing` for the checkpoint."""
 
     listing: dict[str, Any]
     new_parts: dict[str, bytes]
@@ -63,13 +63,13 @@ def _last_of(part: str) -> int:
 
 
 class BufferFiles:
-    """Reads one run's parts, or writes them for one trial. `parts` are those that it has."""
+    """Reads and writes the files of one run's replay buffer. `parts` names those in use."""
 
     def __init__(self, folder: Folder, key: str, parts: Sequence[str] = ()) -> None:
         self._folder, self._key, self._parts = folder, key, list(parts)
         self._storage, self._path = folder.storage, buffer_folder(key)
 
-    def gain(self, buffer: SavedBuffer) -> Gain:
+    def update_for(self, buffer: SavedBuffer) -> BufferUpdate:
         """Copy the rows that no part holds yet.
 
         A part's name has its checksum, so it never replaces one that an older checkpoint needs.
@@ -80,18 +80,18 @@ class BufferFiles:
             part = f"{rows.first}-{rows.last}-{checksum(content)}.pickle"
             new[part] = sealed_pickle(content, self._folder.sweep_id, self._key)
         sizes = {"first": buffer.first, "last": buffer.last, "row_bytes": buffer.row_bytes}
-        return Gain(sizes | {"parts": [*kept, *new]}, new)
+        return BufferUpdate(sizes | {"parts": [*kept, *new]}, new)
 
-    def write(self, gain: Gain, checkpoint: bytes) -> None:
-        """In this order, a kill at any moment leaves a checkpoint with all its parts."""
-        for part, content in gain.new_parts.items():
+    def write(self, update: BufferUpdate, checkpoint: bytes) -> None:
+        """Write the new parts and then the checkpoint, so that a kill leaves it no part short."""
+        for part, content in update.new_parts.items():
             self._storage.write(f"{self._path}/{part}", content)
         self._storage.write(checkpoint_name(self._key), checkpoint)
-        self._parts = gain.listing["parts"]
+        self._parts = update.listing["parts"]
         self.delete_others()
 
     def delete_others(self) -> None:
-        """Delete every part but its own. Call this once no checkpoint lists them."""
+        """Delete the parts that are not in use. Call this once no checkpoint lists them."""
         found = set(filter(_PART_OR_DRAFT.fullmatch, self._storage.sizes(self._path)))
         for part in found - set(self._parts):
             self._storage.delete(f"{self._path}/{part}")
@@ -108,7 +108,7 @@ class BufferFiles:
         return content
 
     def opened(self, first: int, last: int, row_bytes: int) -> SavedBuffer:
-        """Raises Damaged. The parts are read again when they are needed, one at a time."""
+        """Verify the parts, and give a buffer that reads them one at a time. Raises Damaged."""
 
         def read(start: int) -> Iterator[Rows]:
             for part in self._parts:

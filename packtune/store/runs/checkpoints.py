@@ -1,18 +1,21 @@
 """A run's latest checkpoint: one file with its record, its latest scores and its engine state."""
 
 import contextlib
+import hashlib
+import os
 import pickle
 from dataclasses import dataclass, replace
 from typing import Any
 
 from packtune.errors import describe_error, is_out_of_memory
+from packtune.secret_values import Mask
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.layout import checkpoint_name
-from packtune.store.files.locked_state import holds_secret, locked_state, unlock_state
+from packtune.store.files.ownership import FolderKey
 from packtune.store.files.pickle_seal import check_pickle, is_signed, sealed_pickle, without_seal
 from packtune.store.files.unpickling import DATA, NamesCode, unpickled
 from packtune.store.folder import Folder
-from packtune.store.runs.buffers import REPLAY, BufferFiles, Gain
+from packtune.store.runs.buffers import REPLAY, BufferFiles, BufferUpdate
 from packtune.store.runs.journal import History, Journal
 from packtune.store.runs.records import RunRecord, as_fields
 from packtune.store.runs.scoreboard import SavedScores
@@ -27,6 +30,8 @@ replay buffer under `replay_parts`, as a `SavedBuffer`.
 UNTRUSTED = "untrusted"
 """An entry of a state that someone else may have written. Its engine must then unpickle nothing
 in it, other than through an allowed list of names."""
+_LOCKED = "locked"
+"""The entry of a stored state that has its encrypted entries, by their names."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,8 @@ class Checkpoint:
         record = record | {"history": self.record.history if with_history else {}}
         parts = {"record": record, "scoreboard": vars(self.scores), "engine": self.engine}
         content = pickle.dumps(parts, protocol=5)
-        if holds_secret(content, folder.mask):
-            parts["engine"] = locked_state(self.engine, folder.mask, folder.key)
+        if _holds_secret(content, folder.mask):
+            parts["engine"] = _locked_state(self.engine, folder.mask, folder.key)
             content = pickle.dumps(parts, protocol=5)
         return sealed_pickle(content, folder.sweep_id, self.record.key, folder.key)
 
@@ -79,7 +84,7 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
         checkpoint.engine.pop(UNTRUSTED, None)
     elif not is_trusted:
         checkpoint.engine[UNTRUSTED] = True  # It stays in a copy that `write_copy` signs.
-    if lost := unlock_state(checkpoint.engine, folder.mask, folder.key):
+    if lost := _unlock_state(checkpoint.engine, folder.mask, folder.key):
         if lost != ["envs"]:
             raise Damaged(name, "it holds a secret, and is locked with a key that is not yours")
         checkpoint.engine.update(envs=None, exact=False)
@@ -95,7 +100,7 @@ def read_checkpoint(folder: Folder, key: str) -> Checkpoint | None:
 
 
 def sign_checkpoint(folder: Folder, key: str) -> None:
-    """Make a checkpoint that the user trusts their own. A damaged one is left as it is."""
+    """Sign a checkpoint under `--trust`, so that later launches load it without that option."""
     name = checkpoint_name(key)
     if (content := folder.storage.read(name)) is None or is_signed(content, folder.key):
         return
@@ -110,9 +115,9 @@ def write_copy(folder: Folder, checkpoint: Checkpoint) -> None:
     """Store a checkpoint that was read from the folder, under the key that its record now has."""
     key, state = checkpoint.record.key, checkpoint.engine
     files = BufferFiles(folder, key)
-    gain = files.gain(state[REPLAY]) if REPLAY in state else Gain({"parts": []}, {})
-    listed = state | ({REPLAY: gain.listing} if REPLAY in state else {})
-    files.write(gain, replace(checkpoint, engine=listed).encoded(folder))
+    update = files.update_for(state[REPLAY]) if REPLAY in state else BufferUpdate({"parts": []}, {})
+    listed = state | ({REPLAY: update.listing} if REPLAY in state else {})
+    files.write(update, replace(checkpoint, engine=listed).encoded(folder))
 
 
 def delete_checkpoint(folder: Folder, key: str) -> None:
@@ -131,3 +136,38 @@ def _history_up_to(record: RunRecord, folder: Folder) -> History:
     if (stored := folder.record(record.key)) and leads_to_checkpoint(stored.history):
         return stored.history
     raise Damaged(checkpoint_name(record.key), "the history that leads up to it is lost")
+
+
+def _holds_secret(content: bytes, mask: Mask) -> bool:
+    return any(os.fsencode(secret) in content for secret in mask.values)
+
+
+def _locked_state(state: dict[str, Any], mask: Mask, key: FolderKey) -> dict[str, Any]:
+    """Encrypt the entries that hold a secret, as a saved env with a token does."""
+    pickles = {name: pickle.dumps(each, protocol=5) for name, each in state.items()}
+    locked = {
+        name: key.locked(_variables_hash(mask) + content)
+        for name, content in pickles.items()
+        if _holds_secret(content, mask)
+    }
+    return {name: each for name, each in state.items() if name not in locked} | {_LOCKED: locked}
+
+
+def _unlock_state(state: dict[str, Any], mask: Mask, key: FolderKey) -> list[str]:
+    """Put the encrypted entries back. Returns the names of those that cannot be used.
+
+    Saved envs cannot once a variable has changed, since they would go on with its old value.
+    """
+    lost, now = [], _variables_hash(mask)
+    for name, token in state.pop(_LOCKED, {}).items():
+        content = key.unlocked(token)
+        if content is None or (name == "envs" and not content.startswith(now)):
+            lost.append(name)
+        else:
+            state[name] = unpickled(content[len(now) :])
+    return lost
+
+
+def _variables_hash(mask: Mask) -> bytes:
+    values = [os.environ.get(name) for name in sorted(mask.variables)]
+    return hashlib.sha256(ascii(values).encode()).digest()

@@ -36,12 +36,12 @@ class StoredPolicy:
 
     @property
     def own_model(self) -> str | None:
-        """The user's module that it was trained with. It is code, so nothing loads it unasked."""
+        """The reference to the user's own model, if any. That is code, so it needs consent."""
         model = self.params.get("model", "mlp")
         return None if model in ("mlp", *CNNS) else str(model)
 
     def masked(self) -> "StoredPolicy":
-        """Without the typed secrets that the parameters of format 4 and earlier may hold."""
+        """This policy with secrets masked in its parameters. Format 4 and earlier stored them."""
         return replace(self, params=Mask(Mask.of(self.params).typed).data(self.params))
 
     def encoded(self) -> bytes:
@@ -78,7 +78,7 @@ class StoredPolicy:
 
 
 def _checksums(about: dict[str, Any], weights: dict[str, np.ndarray]) -> dict[str, str]:
-    """One for each weight by its name, and one for the metadata under the empty name."""
+    """A checksum for each weight by its name, and one for the metadata under the empty name."""
     return {"": checksum(json.dumps(about).encode())} | {
         name: checksum(f"{each.dtype} {each.shape}".encode(), each.tobytes())
         for name, each in weights.items()

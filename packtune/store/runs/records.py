@@ -112,7 +112,7 @@ class RunRecord:
 
     @property
     def label(self) -> str:
-        """Tells a config's runs apart by name. It is safe in a path."""
+        """A name such as `seed-1`, unique within its config, for TensorBoard's folders."""
         if self.run_id == digest([self.config_id, self.seed]):
             return f"seed-{self.seed}"
         name = re.sub(r"[^A-Za-z0-9-]+", "_", self.env or "")[-60:]
@@ -120,19 +120,19 @@ class RunRecord:
 
     @property
     def has_result(self) -> bool:
-        """Whether it is an original that has trained, or has diverged at once."""
+        """Whether it counts in a ranking: it is no rerun, and it has trained or diverged."""
         return not self.rerun and (self.iterations > 0 or self.status == "diverged")
 
     @property
     def failed_in_env(self) -> bool:
-        """Whether its env raised or hung, and not its process or its memory that gave out."""
+        """Whether it failed because its env raised or hung, not for a lost process or memory."""
         return self.status == "failed" and (self.error or "").startswith("the env ")
 
     def add_notes(self, *notes: str) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))
 
     def set_history(self, history: dict[str, list[Any]]) -> None:
-        """Take a history, up to this record's last iteration. A shorter one sets the run back."""
+        """Set the history, cut to `iterations`. If it is shorter, the counters go back with it."""
         self.iterations = min(self.iterations, len(history.get("steps", ())))
         self.history = {name: values[: self.iterations] for name, values in history.items()}
         if not self.iterations:

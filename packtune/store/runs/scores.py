@@ -36,7 +36,7 @@ def final_window(late: Any, held: Any) -> Any:
 
 
 def reports_window(values: Sequence[float], usual: int) -> int:
-    """The window for a script's reports, each of which may be one episode's return or a mean.
+    """How many of a script's latest reports its score counts. Each may be a return or a mean.
 
     It is the `usual` one, unless that mean would lag behind the latest report by more than the
     reports ever jitter about a straight line. They are then means already, and the latest counts
@@ -109,7 +109,6 @@ def meets_stop(stop: Stop, run: Progress | RunRecord) -> Any:
 
 
 def has_stopped(stop: Stop, record: RunRecord) -> bool:
-    """Whether a run is done: it meets its stop, or it is a user's own trainer that has ended by
-    itself, and its budget has not grown since."""
+    """Whether a run is done: it meets its stop, or its own trainer ended under this budget."""
     has_ended = record.ended_under is not None and record.ended_under >= (stop.steps or 0)
     return has_ended or bool(meets_stop(stop, record))

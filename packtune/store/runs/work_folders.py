@@ -45,6 +45,7 @@ class WorkFolder:
         return found
 
     def store(self) -> None:
+        """Upload what has changed, if the sweep is in an object store."""
         if not self._scratch:
             return
         versions = self._versions()

@@ -103,13 +103,13 @@ def refuse_contradictions(
 
 
 def _as_stored(spec: Spec) -> Spec:
-    """With its typed secrets masked, as those of the stored spec are."""
+    """The spec with its typed secrets masked, so that it can be compared with the stored one."""
     masked, originals = without_secrets(spec.written())
     return load_spec(masked).under_defaults(spec.defaults) if originals else spec
 
 
 def _with_method_keys(spec: Spec) -> Spec:
-    """With the keys of its own search method filled in, and those of other methods left out."""
+    """The spec with its search method's keys filled in, and those of other methods left out."""
     return replace(spec, search=read_search(spec.search)[0] or spec.search)
 
 
@@ -139,7 +139,7 @@ def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
 
 
 def _metric_changes(before: Spec, spec: Spec, ledger: Ledger) -> Iterator[str]:
-    """Metrics may come and go, but a name keeps its meaning."""
+    """Describe the forbidden changes to metrics: they may come and go, but not be redefined."""
     old = {each.name: each for each in before.all_metrics}
     for new in spec.all_metrics:
         if old.get(new.name, new) != new:

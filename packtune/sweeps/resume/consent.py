@@ -38,13 +38,14 @@ def code_in_spec(spec: dict[str, Any]) -> list[str]:
 
 
 def is_own(folder: Folder, manifest: Manifest | None) -> bool:
-    """Whether the user's own launch wrote this manifest. None writes a secret as it was typed."""
+    """Whether the user's own launch wrote this manifest. If it has a bare secret, none did."""
     if not (manifest and manifest.signature) or manifest.originals:
         return False
     return manifest.is_signed_by(folder.key)
 
 
 def not_yours(folder: Folder, what: str) -> str:
+    """The message that refuses an unsigned folder. `what` says why it is a risk."""
     return (
         f"{folder.location} {what}, and is not signed with your key ({key_file()}): someone else, "
         "another machine or packtune 0.1 wrote it, or its manifest was lost. If you trust it, "
@@ -57,7 +58,7 @@ def runs_code(folder: Folder, names: Iterable[str]) -> str:
 
 
 def refuse_foreign_work(folder: Folder, manifest: Manifest | None) -> None:
-    """A user's own trainer resumes from whatever its folder holds, and may unpickle that."""
+    """Raise BadInput for someone else's folder whose trainer's files may be pickles."""
     if folder.is_trusted or is_own(folder, manifest):
         return
     has_work = any(map(RUN_KEY.fullmatch, folder.storage.sizes(WORK)))

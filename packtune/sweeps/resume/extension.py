@@ -56,6 +56,7 @@ def _extendable(sweep: Results) -> pd.DataFrame:
 
 
 def _chosen(sweep: Results, top: int, steps: int) -> dict[str, Any]:
+    """A new entry for the manifest's `extensions`. Raises BadInput if it cannot be trained."""
     if not sweep.complete:
         raise BadInput(f"{sweep.location} has no final ranking yet: {judge_runs(sweep).detail}")
     configs = _extendable(sweep)[:top]
@@ -74,7 +75,6 @@ def _chosen(sweep: Results, top: int, steps: int) -> dict[str, Any]:
             if isinstance(params, LearningRateParams) and params.has_run_down(budgets.min()):
                 raise BadInput(
                     f"config {config_id}'s learning rate has reached 0 on its schedule, so it "
-                    f"would "
-                    "learn no more. Export it, and name that as start_from in a new sweep."
+                    "would learn no more. Export it, and name that as start_from in a new sweep."
                 )
     return {"top": top, "steps": steps, "configs": list(configs["config_id"])}

@@ -75,6 +75,7 @@ class Ledger:
         self.records[record.key] = replace(record, history={}, params={}, actors=[])
 
     def extend(self, config_ids: Iterable[str], steps: int) -> None:
+        """Give these configs a longer budget in all later jobs."""
         for config_id in config_ids if steps > (self._spec.stop.steps or 0) else ():
             self.extensions[config_id] = max(steps, self.extensions.get(config_id, 0))
 
@@ -97,7 +98,7 @@ class Ledger:
         return replace(job, **options) if options else job
 
     def fingerprints(self) -> dict[str, str | None]:
-        """The `runs` of a manifest that is written now."""
+        """Each stored run's fingerprint by its key, for the manifest's `runs`."""
         return {key: self.records[key].fingerprint for key in sorted(self.records)}
 
     def refresh(self, run: Run) -> RunRecord | None:

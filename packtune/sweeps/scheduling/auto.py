@@ -1,22 +1,59 @@
 """Holds jobs back until `num_gpus: auto` has measured what it needs, and then places them."""
 
-from dataclasses import replace
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from time import monotonic
+
+from pydantic import TypeAdapter, ValidationError
 
 from packtune.analysis.display import plural
 from packtune.cluster.requests import TrialRequest
+from packtune.engines.compilers import cache_folder
+from packtune.errors import SweepError
+from packtune.provenance.versions import code_hash, processor, versions
 from packtune.resources.costs import TrialCost
 from packtune.resources.device_split import DeviceSplitter, on_cpu
+from packtune.resources.machines.nodes import Node
 from packtune.resources.sizing import is_auto
-from packtune.search_spaces.configs import Run
+from packtune.search_spaces.configs import Run, digest
+from packtune.store.files.storage import Storage
 from packtune.sweeps.launch import Launch
-from packtune.sweeps.scheduling.cost_cache import CostCache
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.worker.jobs import Job
 
 
+class CostCache:
+    """Keeps measured costs for later sweeps with the same shape, code, libraries and nodes."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._storage = Storage(cache_folder() / "costs")
+        kinds = {
+            (node.accelerator or "", node.gpu_memory, node.simulated) for node in nodes if node.gpus
+        }
+        self._machine = [sorted(kinds), processor(), versions()]
+
+    def _name(self, run: Run) -> str:
+        code = [code_hash(each, run.env.folder) for each in (*run.env.references, run.params.model)]
+        return f"{digest([run.shape, code, self._machine])}.json"
+
+    def recall(self, run: Run) -> TrialCost | None:
+        try:
+            return TypeAdapter(TrialCost).validate_json(self._storage.read(self._name(run)) or b"")
+        except (SweepError, ValidationError):
+            return None
+
+    def remember(self, run: Run, cost: TrialCost) -> None:
+        with contextlib.suppress(SweepError):
+            self._storage.write(self._name(run), json.dumps(asdict(cost)).encode())
+
+
 class AutoPlacement:
-    """A job whose share the spec fixes passes through as it is, though it waits with the others."""
+    """Puts runs with `num_gpus: auto` on the CPUs or the cards, after timing each new shape.
+
+    The dispatcher passes all jobs through `hold` and `release`. Those with a fixed share only wait.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -51,14 +88,14 @@ class AutoPlacement:
         return requests
 
     def measured(self, run: Run, cost: TrialCost) -> None:
-        """Measuring may take as long as its first result. That says how long the rest may take."""
+        """Take a shape's measured cost. It also tells how long further measuring is worth."""
         self._launch.costs[run.shape] = cost
         self._cache.remember(run, cost)
         if run.shape in self._measuring:
             self._deadline = self._began + self._open().measuring_seconds
 
     def ended(self, run: Run) -> None:
-        """A shape whose measuring failed goes by its estimate. Its runs will show the cause."""
+        """Note that a measuring trial has ended. If it gave no cost, the estimate stands."""
         self._measuring.discard(run.shape)
 
     @property
@@ -66,7 +103,7 @@ class AutoPlacement:
         return bool(self.held and self._deadline and monotonic() > self._deadline)
 
     def release(self) -> list[Job]:
-        """The jobs that were held, each on its kind of device. None while measuring goes on."""
+        """The jobs that were held, each on its kind of device. Empty while measuring goes on."""
         if self._measuring and not self.is_overdue:
             return []
         self._measuring.clear()
@@ -93,6 +130,6 @@ class AutoPlacement:
         return on_cpu(run) if is_ours and self._launch.devices.is_on_cpu(run) else run
 
     def _open(self) -> DeviceSplitter:
-        """The choices for the held runs whose device is not settled."""
+        """The splitter for the held runs that have no device yet."""
         runs = [job.run for job in self.held if self._launch.devices.is_on_cpu(job.run) is None]
         return self._launch.prepared.splitter(self._builder.planner, runs)

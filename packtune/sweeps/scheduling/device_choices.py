@@ -31,7 +31,10 @@ class DeviceChoices:
         self._manifest = manifest
 
     def is_on_cpu(self, run: Run) -> bool | None:
-        """None if it is still open. A run that has begun stays, and a rerun follows it."""
+        """Whether a run trains on the CPUs, or None if that is not chosen yet.
+
+        A run that has begun stays where it is, and so do its reruns.
+        """
         record = self._ledger.records.get(run_key(run.run_id, 0))
         if record and record.iterations:
             return not record.gpu_share

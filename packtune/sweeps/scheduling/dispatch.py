@@ -75,7 +75,7 @@ class Dispatcher:
         return bool(expected) and not self._pending and not self.finished
 
     def read_stopped_trials(self) -> None:
-        """Call this after a halt. The trials that were under way have saved their runs by then."""
+        """After a halt, reload the records of the trials that were under way and have saved."""
         for request in self._queue.admitted.values():
             for job in request.trial_spec.jobs:
                 self._launch.ledger.refresh(job.run)
@@ -119,7 +119,7 @@ class Dispatcher:
             self._settle(job, status="skipped", error=reason)
 
     def _has_finished(self, job: Job) -> bool:
-        """True for a job that only restores a lost policy. Its failure must not undo the run."""
+        """Whether a job's run has finished already, as when the job only restores a lost policy."""
         ledger = self._launch.ledger
         return ledger.is_done(job) and ledger.records[job.run.key].status == "finished"
 

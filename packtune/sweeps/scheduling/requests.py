@@ -71,7 +71,7 @@ class RequestBuilder:
         return requests
 
     def in_halves(self, request: TrialRequest, jobs: Sequence[Job]) -> list[TrialRequest]:
-        """Two trials for these jobs, with the same bundles so that they can reuse actors."""
+        """Divide a trial's jobs between two new ones with its bundles, which can reuse actors."""
         return [
             replace(request, trial_spec=replace(request.trial_spec, jobs=half))
             for half in halves(jobs)

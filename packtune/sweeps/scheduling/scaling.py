@@ -68,7 +68,7 @@ def scale_up(
 
 
 def runs_to_make_room_for(runs: Sequence[Run], finished: set[str], most: int | None) -> list[Run]:
-    """One run of each shape, since even a finished one may be rerun; then the other unfinished."""
+    """The runs to ask nodes for: the unfinished ones, and one of each shape for its reruns."""
     unfinished = [run for run in runs if run.key not in finished]
     one_each = {run.shape: run for run in [*runs, *unfinished]}
     others = [run for run in unfinished if run is not one_each[run.shape]]

@@ -14,7 +14,7 @@ from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_sa
 from packtune.search_spaces.schema.sections import Section
 from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import Mask
-from packtune.store.batches import Batch, read_batches
+from packtune.store.decisions import Batch, read_batches
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.base import Faults, SearchMethod, why_unsaved
@@ -88,7 +88,7 @@ class OptunaSearch(SearchMethod):
         self._active: list[Batch] = []
         self._used_up = False
         self._unsaved: list[Batch] = []
-        stored = read_batches(ledger.folder)[0]
+        stored = read_batches(ledger.folder)
         trained = {record.config_id for record in ledger.records.values() if record.has_result}
         while stored or trained - self._taken:
             if batch := stored.pop(len(self._batches), None):
@@ -115,7 +115,7 @@ class OptunaSearch(SearchMethod):
         return values
 
     def _make_again(self, later: list[Batch], trained: Set[str]) -> bool:
-        """Replace a batch whose file is lost. Returns whether the folder's runs bear it out.
+        """Rebuild a batch whose file is lost. Returns False if the folder shows no sign of one.
 
         Its suggestions follow from the batches before it, and its decisions from the records.
         """
@@ -216,7 +216,7 @@ class OptunaSearch(SearchMethod):
             self._prune(batch, judged, rung)
 
     def _prune(self, batch: Batch, judged: list[str], rung: int) -> None:
-        """A config that ties with the last one kept is kept too, so no order decides."""
+        """Prune all but the best configs at a rung. One that ties with the last kept stays too."""
         assert self._search.halving is not None
         judged.sort(key=lambda name: (batch.values[name] is None, -(batch.values[name] or 0)))
         kept = math.ceil(len(judged) / self._search.halving.factor)
@@ -226,7 +226,10 @@ class OptunaSearch(SearchMethod):
             (batch.tied if is_tied else batch.pruned)[name] = rung
 
     def _suggested(self, reserved: int = 0) -> Batch | None:
-        """The next batch, if its time has come. Later batches have `reserved` of the samples."""
+        """Ask Optuna for the next batch, if the results that it rests on are all in.
+
+        `reserved` counts the samples that later, stored batches have taken.
+        """
         search, index = self._search, len(self._batches)
         left = most_samples(self.spec) - reserved - sum(len(b.samples) for b in self._batches)
         seen = self._batches[: max(index - search.overlap, 0)]

@@ -14,8 +14,8 @@ from packtune.analysis.objectives.fitness import config_fitness, undecided_confi
 from packtune.search_spaces.configs import Change, Config, digest
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import Spec
+from packtune.store.decisions import Generation
 from packtune.store.folder import Folder
-from packtune.store.generations import Generation, read_generations
 from packtune.store.runs.records import RunRecord
 from packtune.worker.jobs import Continuation, Job
 
@@ -61,7 +61,7 @@ class Population:
     def latest(self, folder: Folder) -> "Population":
         """This population in the latest generation that the folder holds of it."""
         members = self.generation.schedules.keys()
-        whole = (each for each in read_generations(folder) if isinstance(each, Generation))
+        whole = (each for each in Generation.read_all(folder) if isinstance(each, Generation))
         latest = next((g for g in whole if g.schedules.keys() == members), self.generation)
         return replace(self, generation=latest)
 
@@ -109,10 +109,10 @@ class Population:
         with a broken run. One that has no result yet is left as it is.
         """
         table = result_table(self.spec, sorted(records, key=lambda r: (r.config_id, r.key)))
-        utilities = config_fitness(self.spec, table)
-        utilities |= dict.fromkeys(undecided_configs(self.spec, table))
+        fitness = config_fitness(self.spec, table)
+        fitness |= dict.fromkeys(undecided_configs(self.spec, table))
         broken = {each.config_id for each in records if each.status in BROKEN}
-        sound = {n: each for n, each in utilities.items() if each is not None and n not in broken}
+        sound = {n: each for n, each in fitness.items() if each is not None and n not in broken}
         index, schedules = self.generation.index + 1, dict(self.generation.schedules)
         for member, parent in self._copies(sound, broken, index).items():
             inherited = self.generation.schedules[parent]
@@ -122,7 +122,7 @@ class Population:
                 *inherited,
                 {"generation": index, "parent": parent, "values": values},
             ]
-        return replace(self, generation=Generation(index, schedules, utilities))
+        return replace(self, generation=Generation(index, schedules, fitness))
 
     def _copies(self, sound: Mapping[str, float], broken: set[str], index: int) -> dict[str, str]:
         """Choose the members to replace. Returns the id of each one's parent, by its own."""

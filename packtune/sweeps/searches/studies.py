@@ -26,7 +26,7 @@ _SAMPLER_TRIES = 10
 class ConfigResult:
     """The outcome of one config, as it is reported to Optuna.
 
-    `value` is a utility, so higher is better, and is None where no seed gave a result. `pruned_at`
+    `value` is its fitness (higher is better), and is None where no seed gave a result. `pruned_at`
     is a step count.
     """
 
@@ -176,7 +176,7 @@ def _candidates(spec: Spec, study: optuna.Study, seed: int) -> Iterator[dict[str
 def write_study(spec: Spec, results: list[ConfigResult], sign: int, path: str) -> None:
     """Export results as an Optuna study, in an SQLite file that optuna-dashboard opens.
 
-    It has the objective's own values, which are the utilities times `sign`, and its direction.
+    It has the objective's own values, which are the fitness times `sign`, and its direction.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     storage = optuna.storages.RDBStorage(f"sqlite:///{path}")

@@ -30,12 +30,13 @@ _AFFECTS_ARITHMETIC = (
 
 
 def _computes_otherwise(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether a run that began under the conditions `before` may get other bits `now`."""
     # All that revision 2 changed shows in `streams`, `sampling` and `products`.
     is_revised = max(before.get("arithmetic", 0), 2) != now["arithmetic"]
     return is_revised or any(before.get(key) != now.get(key) for key in _AFFECTS_ARITHMETIC)
 
 
-class RunEnvironment:
+class TrialConditions:
     """Collects a trial's hardware, versions and resource use for the records of its runs."""
 
     def __init__(self, run: Run, driver_code: Mapping[str, str]) -> None:
