@@ -125,8 +125,8 @@ def submit(
         try:
             launcher.follow(job, functools.partial(_show_output, file=sys.stderr))
         except KeyboardInterrupt:
-            where = ["--address", address] if address else []
-            command = shlex.join(["packtune", "stop", job, *where])
+            option = ["--address", address] if address else []
+            command = shlex.join(["packtune", "stop", job, *option])
             print(f"The job goes on. To stop it:\n  {command}", file=sys.stderr)
             raise typer.Exit(130) from None
         raise typer.Exit(launcher.exit_status(job))

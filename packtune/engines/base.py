@@ -103,8 +103,9 @@ class Engine(ABC):
         """Yield why this engine cannot train a config. Called only if it breaks no other rule."""
         return iter(())
 
-    @abstractmethod
-    def stacks(self, params: AlgorithmParams) -> bool: ...
+    def stacks(self, params: AlgorithmParams) -> bool:
+        """Whether one trial can train several runs with these parameters, as one batched model."""
+        return False
 
     @abstractmethod
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint: ...

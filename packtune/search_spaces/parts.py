@@ -226,7 +226,7 @@ class AlgorithmPart(Part):
         """
         chosen = {**self._fixed, **point}
         if self.spec.has_first_defaults:
-            return _Resolved(self._as_first_resolved(chosen, env))
+            return _Resolved(self._resolved_by_first_defaults(chosen, env))
         rounds = [frozenset(self._whens)]
         while True:
             given = {name: value for name, value in chosen.items() if name not in rounds[-1]}
@@ -239,10 +239,10 @@ class AlgorithmPart(Part):
                 return _Resolved(params, rounds[-1], sorted(changing))
             rounds.append(unmet)
 
-    def _as_first_resolved(self, chosen: Values, env: EnvFacts | None) -> AlgorithmParams:
+    def _resolved_by_first_defaults(self, chosen: Values, env: EnvFacts | None) -> AlgorithmParams:
         """Resolve as version 1 of the defaults does, where a preset ignores every `when`."""
         kind = self.spec.params_class
-        if issubclass(kind, MaskParams) and not kind.keeps_to_masks:
+        if issubclass(kind, MaskParams) and not kind.supports_masks:
             chosen.pop(ACTION_MASK, None)  # Such an algorithm had no such parameter.
         unset, given = self._unset_values(chosen, env), dict[str, Any]()
         for name in self._order:

@@ -44,9 +44,6 @@ class OwnEngine(Engine):
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
         return iter(())
 
-    def stacks(self, params: AlgorithmParams) -> bool:
-        return False
-
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         assert isinstance(params, OwnParams)
         return Footprint(parse_size(params.host_memory), 0)

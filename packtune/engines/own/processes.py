@@ -15,7 +15,7 @@ import psutil
 
 from packtune.child_processes import end_child
 from packtune.engines.own import guard
-from packtune.engines.own.scripts.printed import without_colour
+from packtune.engines.own.reports import without_colour
 from packtune.hyperparameters.values import KIB, MIB
 from packtune.secret_values import Mask
 

@@ -1,7 +1,8 @@
-"""The reports of a user's trainer: how they are logged, and grouped into rows of history."""
+"""The reports of a user's trainer: how they are read, logged, and grouped into history rows."""
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,12 @@ from packtune.search_spaces.schema.metrics import MAX_METRICS
 _GROWTH = 1.002
 _NEARLY_ALL = 0.9
 _LONGEST_LINE = 2**20
+_ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 NO_WEIGHTS = np.empty(0, np.float32)
+
+
+def without_colour(text: str) -> str:
+    return _ESCAPE_CODE.sub("", text)
 
 
 class Lines:
@@ -48,18 +54,18 @@ WITHDRAWN = Report(-1, None, {})
 
 
 class Origin(NamedTuple):
-    """The budget and the hashes of the code under which a run's first report was made."""
+    """The step budget and the code's hashes with which a run began. It heads its `ReportLog`."""
 
     budget: int | None = None
     code: Mapping[str, str] = {}
 
 
 class BadReport(Exception):
-    """The trainer reported something that cannot be entered. The message is for its author."""
+    """Raised for a report that cannot be used. It fails the run, with a message for the user."""
 
 
 class Rows:
-    """Gathers reports into rows by their steps alone, so that a rerun has the same rows.
+    """Groups reports into history rows, by their steps alone so that a rerun has the same rows.
 
     The first report that reaches one of the `marks`, such as a rung, always ends a row.
     """

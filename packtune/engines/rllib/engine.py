@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from packtune.engines.base import Engine, IdleSetting, LoadedPolicy, Unsupported
 from packtune.engines.rllib.effects import ALL, flattened, why_idle
-from packtune.engines.rllib.translation import honoured_parameters, untranslated
+from packtune.engines.rllib.translation import added_by_packtune, untranslated
 from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.base import AlgorithmParams
@@ -76,7 +76,7 @@ class RLlibEngine(Engine):
         if env and env.resets_at_once:
             yield Unsupported("env", "a vector env whose autoreset mode is not next-step")
         for name, value in untranslated(params).items():
-            if name == "lr_schedule" or name not in honoured_parameters(type(params)):
+            if name not in added_by_packtune(type(params)):
                 yield Unsupported(name, f"{name}={value}")
 
     def spec_faults(self, spec: Spec) -> Iterator[Remark]:
@@ -120,9 +120,6 @@ class RLlibEngine(Engine):
 
         if refusal := validation_refusal(params):
             yield refusal
-
-    def stacks(self, params: AlgorithmParams) -> bool:
-        return False
 
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         tensors = params.tensor_bytes(env)

@@ -42,8 +42,9 @@ class GreedyModule:
                 "a policy with RLlib's use_lstm cannot be loaded; one that is trained with "
                 "use_lstm under params, on the fused engine, can"
             )
+        facts = facts_of(observations, actions)
         if params.model != "mlp":
-            use_encoder(config, params, facts_of(observations, actions), Path())
+            use_encoder(config, params, facts, Path())
         with torch.random.fork_rng(devices=[]):
             module = _loaded(config, flat, weights)
             if params.model not in ("mlp", *CNNS):
@@ -53,7 +54,7 @@ class GreedyModule:
             hold_in_half(module, DTYPES[params.inference_precision])
         acting = config.get_evaluation_config_object() if params.evaluation_interval else config
         self._module, self._config = module, acting
-        self._kind = facts_of(observations, actions).actions
+        self._kind = facts.actions
         self._bounds = space_utils.get_base_struct_from_space(flat[1])
         self._flatten = ActionFlattener(actions, acting)
         self.info_defaults: Mapping[str, np.ndarray] = {}

@@ -42,7 +42,9 @@ class RunSetup:
 
         RLlib's own seeding would give runs with neighbouring seeds the same streams.
         """
-        seed = self.seed(Stream.PROCESS, *path)
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
+        seed_global_generators(self.seed(Stream.PROCESS, *path))
+
+
+def seed_global_generators(seed: int) -> None:
+    for seed_generator in (random.seed, np.random.seed, torch.manual_seed):
+        seed_generator(seed)

@@ -48,7 +48,7 @@ _RENAMED = {
     "qf_mean": "qf_mean",
     "alpha_value": "alpha",
 }
-NAN_IN_A_DISTRIBUTION = (
+_NAN_IN_A_DISTRIBUTION = (
     "found invalid values|tensor contains either `inf`|expects all elements of std"
 )
 _FOREVER = 365 * 24 * 3600.0
@@ -60,6 +60,13 @@ STRICT = {
     "restart_failed_env_runners": False,
     "log_sys_usage": False,
 }
+
+
+def divergence(error: Exception) -> RunFailure:
+    """Turn torch's error about NaNs in a distribution into a diverged run. Raises any other."""
+    if not re.search(_NAN_IN_A_DISTRIBUTION, str(error)):
+        raise error
+    return RunFailure("diverged", "the policy's outputs are not finite")
 
 
 def engine_config(setup: RunSetup) -> AlgorithmConfig:
@@ -127,9 +134,7 @@ class RLlibTrainer(SingleRunTrainer):
         try:
             result = self.algorithm.train()
         except (ValueError, RuntimeError) as error:
-            if not re.search(NAN_IN_A_DISTRIBUTION, str(error)):
-                raise
-            return {self._run.key: RunFailure("diverged", "the policy's outputs are not finite")}
+            return {self._run.key: divergence(error)}
         self._gather()
         if not all(report["finite"] for report in self._learners):
             return {self._run.key: RunFailure("diverged", "the loss is not finite")}
@@ -181,12 +186,9 @@ class RLlibTrainer(SingleRunTrainer):
 
     def _restore(self, saved: EngineState) -> None:
         self.algorithm.set_state(saved["algorithm"])
-        self._restore_unsaved(saved["learner"])
+        self._on_learners(lambda learner: learner.restore_unsaved(saved["learner"]))
         if saved["replay"] is not None:
             self._replay.set_state(saved["replay"])
-
-    def _restore_unsaved(self, state: dict[str, Any]) -> None:
-        self._on_learners(lambda learner: learner.restore_unsaved(state))
 
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         require_same_weights(weights, self._weights())

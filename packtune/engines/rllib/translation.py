@@ -32,9 +32,14 @@ _ADDED_ON_POLICY = frozenset(["model", "cnn_channels", "cnn_hidden", "clip_rewar
 _REPLAY_BUFFER = {"type": "PrioritizedEpisodeReplayBuffer", "alpha": 0.6, "beta": 0.4}
 
 
+def added_by_packtune(kind: type[AlgorithmParams]) -> frozenset[str]:
+    """The parameters that the engine implements in its own runners, learners and encoders."""
+    return _ADDED if issubclass(kind, ReplayParams) else _ADDED | _ADDED_ON_POLICY
+
+
 def honoured_parameters(kind: type[AlgorithmParams]) -> frozenset[str]:
-    """The parameters that the engine supports: RLlib's, and those that our subclasses add."""
-    return _TRANSLATED | _ADDED | (set() if issubclass(kind, ReplayParams) else _ADDED_ON_POLICY)
+    """All parameters that the engine supports for this algorithm."""
+    return _TRANSLATED | added_by_packtune(kind)
 
 
 def untranslated(params: AlgorithmParams) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from packtune.hyperparameters.parameter import Refusal
 class IMPALAParams(ActorCriticParams, MinibatchParams, MaskParams):
     algorithm = "IMPALA"
     asynchronous = True
-    keeps_to_masks = False
+    supports_masks = False
 
     lr = 5e-4
     vf_loss_coeff = 0.5

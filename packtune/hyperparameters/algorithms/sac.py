@@ -14,7 +14,7 @@ _TUNES = equals("tune_alpha", True)
 
 class SACParams(TwinCriticParams, MaskParams):
     algorithm = "SAC"
-    keeps_to_masks = False
+    supports_masks = False
     missing_parameter_hints: ClassVar = {
         "lr": "SAC has no single rate; set actor_lr, critic_lr and alpha_lr"
     }

@@ -14,7 +14,7 @@ ACTION_MASK = "action_mask"
 class MaskParams(AlgorithmParams):
     """Adds `action_mask` to an algorithm that takes discrete actions."""
 
-    keeps_to_masks: ClassVar[bool] = True
+    supports_masks: ClassVar[bool] = True
     """Whether any engine masks its actions. If not, only `action_mask: false` is valid."""
 
     action_mask: Flag = shape(

@@ -113,7 +113,7 @@ class StackableParams(AlgorithmParams):
         return self.minibatch_rows
 
     def as_seen(self, env: EnvFacts) -> EnvFacts:
-        """Normalised observations are floats, which no model scales again."""
+        """With `normalize_observations` images arrive as floats, which no model rescales."""
         if not self.normalize_observations:
             return env
         parts = tuple(part._replace(uint8=False) for part in env.image_parts)
@@ -124,7 +124,7 @@ class StackableParams(AlgorithmParams):
         raise NotImplementedError
 
     def replay_bytes(self, env: EnvFacts) -> int:
-        """The most that a run's replay buffer takes, on the device of `tensor_bytes`."""
+        """The peak bytes of a run's replay buffer, which lies on the device that trains it."""
         return 0
 
     def captures_graphs(self, on_gpu: bool) -> bool:
@@ -176,7 +176,7 @@ class StackableParams(AlgorithmParams):
 
 
 class SingleRateParams(StackableParams, LearningRateParams):
-    """For a fused algorithm with one learning rate, and so with schedules."""
+    """Base class of a fused algorithm with one learning rate, which may follow a schedule."""
 
     lr_decay: UnitInterval = number(
         0.997, "The factor on `lr` at each iteration.", equals("lr_schedule", "exponential")

@@ -72,7 +72,7 @@ def settle_masks(draft: Draft, spec: Spec) -> None:
     router = Router(spec.engine)
     options = [{}, *({name: each} for name, axis in spec.params.items() for each in axis.values)]
     is_fused = all(router.choose(kind(each), None).name == "fused" for each in options)
-    if not (is_fused and kind.keeps_to_masks) and any(map(_may_have_mask, spec.envs)):
+    if not (is_fused and kind.supports_masks) and any(map(_may_have_mask, spec.envs)):
         draft.params[ACTION_MASK] = False
 
 

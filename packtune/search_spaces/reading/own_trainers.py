@@ -40,7 +40,7 @@ _IDLE_KEYS = {
 class OwnParamsReader(ParamsReader):
     """Reads `params` and `exclude` for a user's own trainer, which takes any name and value."""
 
-    def _meant_for(self, entry: Any, spec: Spec) -> Spec:
+    def _narrowed_spec(self, entry: Any, spec: Spec) -> Spec:
         return spec
 
     def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:

@@ -46,7 +46,9 @@ class ParamsReader:
         for name, entry in entries.items():
             path = ("params", name)
             try:
-                axis = self._axis_reader(path, name, self._meant_for(entry, spec)).axis(path, entry)
+                axis = self._axis_reader(path, name, self._narrowed_spec(entry, spec)).axis(
+                    path, entry
+                )
                 when = self._conditions((*path, "when"), axis.when, spec) if axis.when else {}
                 params[name] = replace(axis, when=when)
             except InvalidEntry:
@@ -62,7 +64,7 @@ class ParamsReader:
             return {}
         return params
 
-    def _meant_for(self, entry: Any, spec: Spec) -> Spec:
+    def _narrowed_spec(self, entry: Any, spec: Spec) -> Spec:
         """The spec to check an entry against: narrowed to the algorithms that its `when` names."""
         when = entry.get("when") if isinstance(entry, dict) else None
         wanted = when.get("algorithm") if isinstance(when, dict) else None

@@ -18,11 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from packtune.errors import BadInput, not_one_of, suggestion
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.presets import PRESETS
-from packtune.hyperparameters.registry import (
-    ALGORITHMS,
-    all_parameters,
-    own_trainer_keys,
-)
+from packtune.hyperparameters.registry import ALGORITHMS, all_parameters, own_trainer_keys
 from packtune.hyperparameters.values import folded, from_number_text, respelt, respelt_as
 from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import (
@@ -73,7 +69,7 @@ class SpecReader:
             overrides = [re.sub(r"^\s*(?=env_config\.)", "params.", each) for each in overrides]
         else:
             self._rename_aliases()
-            overrides = [self._with_params_prefix(_with_own_name(o)) for o in overrides]
+            overrides = [self._with_params_prefix(_with_canonical_name(o)) for o in overrides]
         apply_overrides(self.document, overrides, KEYS, (*axes.FORMS, "when"))
         own_keys = own_trainer_keys(self.document.data)
         self.spec = self._read_own_trainer(own_keys[0]) if own_keys else self._read_algorithms()
@@ -83,8 +79,8 @@ class SpecReader:
         params, origins = self.document.data.get("params"), self.document.origins
         if not isinstance(params, dict):
             return
-        for alias in [alias for alias in params if _own_name(alias) != alias]:
-            name = _own_name(alias)
+        for alias in [alias for alias in params if _canonical_name(alias) != alias]:
+            name = _canonical_name(alias)
             if name in params:
                 self.document.add_problem(
                     ("params", alias), f"is another name for {name}; give only one of them"
@@ -255,15 +251,15 @@ def _respelt_entry(key: str, value: Any) -> Any:
     return respelt_as(KEYS.get(key, Any), value)
 
 
-def _own_name(name: str) -> str:
+def _canonical_name(name: str) -> str:
     """The name under which a parameter is kept: `ppo.lambda` gives `PPO.lambda_`."""
     owner, dot, rest = name.partition(".")
     if dot and (algorithm := respelt(owner, ALGORITHMS)) in ALGORITHMS:
-        return f"{algorithm}.{_own_name(rest)}"
+        return f"{algorithm}.{_canonical_name(rest)}"
     return ALIASES.get(owner, owner) + dot + rest
 
 
-def _with_own_name(override: str) -> str:
+def _with_canonical_name(override: str) -> str:
     key, equals, value = override.partition("=")
     name = key.strip().removeprefix("params.")
-    return override if _own_name(name) == name else f"{_own_name(name)}{equals}{value}"
+    return override if _canonical_name(name) == name else f"{_canonical_name(name)}{equals}{value}"

@@ -95,13 +95,13 @@ class Stop(Section):
 
 
 class FirstStop(Stop):
-    """A stop under the first version of the defaults."""
+    """`stop` in a folder with version 1 of the defaults, where a target needs a full window."""
 
     waits_for_full_window: ClassVar[bool] = True
 
 
 class ScriptStop(Stop):
-    """The stop of a spec that has a `script`."""
+    """`stop` in a spec with a `script`, whose score window counts reports and not episodes."""
 
     counts_reports: ClassVar[bool] = True
 

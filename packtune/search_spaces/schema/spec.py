@@ -257,7 +257,7 @@ class Spec:
 
     @cached_property
     def training_column(self) -> str:
-        """The column of history that comes closest to the objective."""
+        """The history column to watch in training: the objective's metric, or else the score."""
         for metric in self.all_metrics:
             if self.objective in (metric.column, metric.evaluation_column):
                 return metric.column

@@ -27,7 +27,7 @@ def unequal_terms(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
 def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
     is_named, reward = spec.search.objective, spec.stop.reward
     if incomparable := incomparable_returns(spec):
-        if _pay_differently(spec, configs):
+        if _have_different_rewards(spec, configs):
             yield ("search", "objective"), incomparable.replace("may not be", "are not")
         elif not is_named:
             alike = f"say so with search: {{objective: {spec.objective}}}"
@@ -53,7 +53,7 @@ def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
         yield ("stop", "reward"), message
 
 
-def _pay_differently(spec: Spec, configs: Sequence[Config]) -> bool:
+def _have_different_rewards(spec: Spec, configs: Sequence[Config]) -> bool:
     """Whether a few of the searched variants of the env give different rewards when played."""
     if not spec.trainer_kind.builds_envs:
         return False

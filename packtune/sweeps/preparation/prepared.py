@@ -67,7 +67,7 @@ class PreparedSweep:
         return parse_size(spec.recovery.checkpoint_disk) // files
 
     def splitter(self, planner: Planner, runs: Sequence[Run]) -> DeviceSplitter:
-        """Where `num_gpus: auto` would train these runs."""
+        """Build the chooser that decides which of these `num_gpus: auto` runs train on CPUs."""
         total = self._config_count * self.spec.runs_of_a_config
         batches = max(total / self.runs_at_once, 1) if self.runs_at_once else 1
         return DeviceSplitter(planner, self.spec, runs, batches)

@@ -23,7 +23,11 @@ from packtune.sweeps.preparation.idle_settings import idle_settings
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.secret_checks import secret_faults
 from packtune.sweeps.preparation.spec_warnings import spec_warnings
-from packtune.sweeps.preparation.starting_policy import described, fit_faults, read_starting_policy
+from packtune.sweeps.preparation.starting_policy import (
+    fit_faults,
+    read_starting_policy,
+    starting_policy_of,
+)
 from packtune.sweeps.searches.registry import SEARCH_METHODS, read_search
 from packtune.user_code import load_attribute, trying_user_code
 
@@ -64,7 +68,7 @@ def prepare_spec(
     else:
         faulty = faulty | _check_engines(spec, document)
         router = Router("auto" if "engine" in faulty else spec.engine, routing)
-        policy = described(start) if start else None
+        policy = starting_policy_of(start) if start else None
         space = Space(spec, lambda part: AlgorithmPart(part, envs.catalog(part), router, policy))
     configs = [] if "algorithm" in faulty else expand(space)
     if not configs and not document.problems:

@@ -17,14 +17,14 @@ def secret_faults(spec: Spec) -> Iterator[Remark]:
     for path, name in variables_in(written):
         if not _VARIABLE.fullmatch(name):
             yield path, "from_env takes a variable's bare name, as in {from_env: API_TOKEN}"
-        elif not _is_resolved(path, spec):
+        elif not _supports_from_env(path, spec):
             yield path, "from_env works only in the settings of an env, a wrapper or your trainer"
     for path, value in leaves(written):
         if isinstance(value, str) and MARK.search(value):
             yield path, "a secret was masked here; put it back, or better: {from_env: NAME}"
 
 
-def _is_resolved(path: KeyPath, spec: Spec) -> bool:
+def _supports_from_env(path: KeyPath, spec: Spec) -> bool:
     if path[0] == "params":
         return str(path[1]).startswith(ENV_PREFIX) or not spec.trainer_kind.declares_parameters
     if path[0] == "script":

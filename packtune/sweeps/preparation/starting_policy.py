@@ -67,7 +67,8 @@ def keep_starting_policy(policy: StoredPolicy | None, folder: Folder) -> None:
         folder.storage.write(f"{START}/{EXPORTED_POLICY}", policy.masked().encoded())
 
 
-def described(policy: StoredPolicy) -> StartingPolicy:
+def starting_policy_of(policy: StoredPolicy) -> StartingPolicy:
+    """Reduce a loaded policy to what configs need: its hash, and the parameters they inherit."""
     kind, content = ALGORITHMS[policy.algorithm], hashlib.sha256()
     for name in sorted(policy.weights):
         content.update(policy.weights[name].tobytes())

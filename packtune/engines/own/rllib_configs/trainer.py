@@ -3,8 +3,6 @@
 import contextlib
 import os
 import pickle
-import random
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,8 @@ from packtune.engines.own.rllib_configs.callbacks import (
     with_added_policies,
 )
 from packtune.engines.own.rllib_configs.results import Result, never_logged
-from packtune.engines.rllib.trainer import NAN_IN_A_DISTRIBUTION, STRICT
+from packtune.engines.rllib.setup import seed_global_generators
+from packtune.engines.rllib.trainer import STRICT, divergence
 from packtune.engines.seeding import Stream, derived_seed
 from packtune.engines.trainer import Allocation, IterationResult, Outcome, PolicyWeights, RunFailure
 from packtune.envs.stepping.stalls import Stalled, StallWatch
@@ -63,8 +62,7 @@ class RLlibConfigTrainer(OpaqueTrainer):
         torch.set_num_threads(max(int(run.params.num_cpus_for_main_process), 1))
         # Those steps enter the seed, so that a resumed run does not draw the same numbers again.
         seed = derived_seed(run.seed, Stream.PROCESS, self._steps) % 2**30
-        for seed_generator in (random.seed, np.random.seed, torch.manual_seed):
-            seed_generator(seed)
+        seed_global_generators(seed)
         _send_users_code_by_value()
         if saved and "callbacks" in saved:
             config = with_added_policies(config, saved["callbacks"])
@@ -105,9 +103,7 @@ class RLlibConfigTrainer(OpaqueTrainer):
             limit = f"{self._watch.seconds:g} s (recovery.stall_seconds)"
             outcome = RunFailure("failed", f"an iteration took more than {limit}")
         except (ValueError, RuntimeError) as error:
-            if not re.search(NAN_IN_A_DISTRIBUTION, str(error)):
-                raise
-            outcome = RunFailure("diverged", "the policy's outputs are not finite")
+            outcome = divergence(error)
         finally:
             self._watch.end()
         return {self._run.key: outcome}

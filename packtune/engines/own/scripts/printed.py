@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _LONGEST_DICT, _MOST_BRACES = 2**15, 16
-_ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 # An integer of any length becomes a float, if only an infinite one.
 _JSON = json.JSONDecoder(parse_int=float)
 # What NumPy, torch and JAX print around one number.
@@ -23,10 +22,6 @@ class Printed(NamedTuple):
 
     entries: dict[str, Any]
     is_json: bool
-
-
-def without_colour(text: str) -> str:
-    return _ESCAPE_CODE.sub("", text)
 
 
 def mappings_in(line: str) -> Iterator[Printed]:

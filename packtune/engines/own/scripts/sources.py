@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from packtune.engines.own.reports import WITHDRAWN, BadReport, Lines, Report
+from packtune.engines.own.reports import WITHDRAWN, BadReport, Lines, Report, without_colour
 from packtune.engines.own.scripts.event_files import EventFiles
-from packtune.engines.own.scripts.printed import mappings_in, without_colour
+from packtune.engines.own.scripts.printed import mappings_in
 from packtune.errors import close_name, short_repr
 from packtune.secret_values import Mask
 
