@@ -85,7 +85,7 @@ def measures(
 
 
 def _meets(stop: Stop, target: float | None, curve: np.ndarray) -> np.ndarray:
-    """At which points of a curve, whose first rows are `_CURVE`, a run has reached the target."""
+    """A mask of the points of a curve at which the score has reached the target."""
     steps, seconds, scores, episodes = curve[: len(_CURVE)]
     if target is None:
         return np.zeros(len(steps), bool)

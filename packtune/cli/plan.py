@@ -134,7 +134,7 @@ def _engine(trial: Trial) -> str:
 
 
 def _kinds(planner: Planner, plan: Plan) -> list[tuple[Trial, int]]:
-    """One example of each kind of trial, with its count. Shares are shown before any widening."""
+    """Group equal trials, and give one of each with their count, at the share that it asked for."""
     alike: dict[Any, list[Trial]] = {}
     for trial in plan.trials:
         kind = _engine(trial), trial.share, trial.bundles, len(trial.runs)

@@ -23,7 +23,7 @@ class Objective:
     label: str
     """What a chart's axis calls it."""
     column: str
-    """The column of `runs` that holds its values."""
+    """The column of `runs` with its values. To guide a search, it must be one of `MEASURES`."""
     direction: Literal["max", "min"] = "max"
     is_return = False
     """Whether its values are returns, which searched rewards would make incomparable."""

@@ -63,13 +63,13 @@ def has_given_ranges(spec: Spec, objective: Objective) -> bool:
 
 
 def is_log_scaled(spec: Spec, objective: Objective) -> bool:
-    """Whether several envs are compared by the ratios of their values, for lack of ranges."""
+    """Whether results on several envs are averaged as logarithms, for lack of `score_ranges`."""
     has_ranges = has_given_ranges(spec, objective) or spec.has_first_defaults
     return bool(spec.envs[1:]) and not has_ranges
 
 
 def fitness_sign(spec: Spec) -> int:
-    """-1 if fitness is the negated objective. On several envs it is normalised, and keeps 1."""
+    """The factor that turns fitness back into the objective: -1 if it is minimised on one env."""
     return 1 if spec.envs[1:] else objective_of(spec).sign
 
 

@@ -104,7 +104,7 @@ def _unfair_stop(spec: Spec, runs: pd.DataFrame, steps: str) -> str | None:
 def nothing_improved(
     spec: Spec, first: Mapping[str, Any], runs: pd.DataFrame, history: pd.DataFrame
 ) -> bool:
-    """Whether the curves show that no config learnt. In doubt, and without curves, they do not.
+    """Whether the learning curves clearly show that no config learnt. In doubt it is False.
 
     `first` is the leading row of `configs`.
     """

@@ -70,7 +70,7 @@ def short_labels(spec: Spec, configs: pd.DataFrame) -> list[str]:
 
 
 def distinct_cells(values: Iterable[Any]) -> list[str]:
-    """Each value as a table shows it, or in full where that would look like another of them."""
+    """Format values for a table, giving in full those that would look alike when rounded."""
     exact = [(repr(value), value) for value in values]
     cells = {key: _searched_cell(value) for key, value in dict(exact).items()}
     counts = Counter(map(_as_read, cells.values()))

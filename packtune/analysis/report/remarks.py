@@ -66,7 +66,7 @@ def _scale_remarks(results: Results) -> Iterator[str]:
 
 
 def _budget_remarks(results: Results) -> Iterator[str]:
-    """Sentences on budgets that did not give every run the same."""
+    """Explain how runs are compared where they trained for different numbers of steps."""
     stop, runs = results.spec.stop, results.contents.originals
     for steps, count in results.configs["extended_to"].value_counts().sort_index().items():
         yield (

@@ -13,7 +13,7 @@ _SHOWN_VALUES = 3
 
 
 def side_effects(spec: Spec, configs: Iterable[Mapping[str, Any]]) -> list[str]:
-    """For each algorithm, a sentence that lists such parameters, if it has any.
+    """For each algorithm, a sentence on the unsearched parameters in which its configs differ.
 
     `configs` has each config's values on each env, with its `algorithm`, `engine` and `env`. A
     default may be left out.

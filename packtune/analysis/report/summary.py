@@ -63,7 +63,7 @@ def _shares(values: pd.Series) -> list[str]:
 
 
 def _ranked_cells(spec: Spec, configs: pd.DataFrame, prefix: str) -> dict[str, list[str]]:
-    """The columns that the ranking follows, on the search's seeds or the confirmed ones."""
+    """The table's columns for the objective. The `prefix` 'confirmed_' picks held-out seeds."""
     title, interval = ("confirmed ", "its interval") if prefix else ("", "95% interval")
     values = in_own_unit(spec, configs[[prefix + name for name in OBJECTIVE]])
     value, low, high = (values[name] for name in values)

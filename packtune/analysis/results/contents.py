@@ -74,5 +74,5 @@ class FolderContents:
 
     @cached_property
     def damaged(self) -> list[Damaged]:
-        """The damaged files on which no result rests: checkpoints, policies and batches."""
+        """The damaged checkpoints, policies and search batches. The ranking needs none of them."""
         return self.inventory.damaged_files()

@@ -34,7 +34,7 @@ def importance_table(results: Results) -> pd.DataFrame:
 
 
 def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form: str) -> Share:
-    """The importance of one sampled parameter: its share of the draws' share of the variance.
+    """The importance of a randomly sampled parameter, measured on each draw's mean rank.
 
     The runs of one draw agree on every sampled value, so they are one observation: counted singly,
     they would lend each parameter the effect of the others.

@@ -94,7 +94,7 @@ def _chosen_config(results: Results, config_id: str | None) -> str:
 
 
 def _best_run(results: Results, config_id: str, env: str | None) -> pd.Series:
-    """The config's best seed on this env or the first, of those that have kept a policy."""
+    """The config's best run on `env` or the first env, preferring one whose policy was kept."""
     envs, runs = results.spec.envs, results.runs_best_first(config_id)
     if env is not None and env not in envs:
         raise BadInput(f"--env: {not_one_of(env, envs)}")

@@ -20,7 +20,7 @@ COLUMNS = frozenset(
     schedule held_out paused_at compared_score compared_steps auc steps_to_target
     seconds_to_target lowest_score worst_seen steps_per_second ci_low ci_high seeds broken reached
     objective objective_low objective_high search_rank tied_with_best too_broken skipped sweep
-    location wrappers rank config utility ended_early
+    location wrappers rank config ended_early
     """.split()  # noqa: SIM905
 )
 """The column names of the results. A user's parameter with such a name gets a prefix."""

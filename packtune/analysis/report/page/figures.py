@@ -42,7 +42,7 @@ def _axis(title: str, **more: Any) -> dict[str, Any]:
 
 
 def _scored(results: Results) -> pd.DataFrame:
-    """The configs to draw, best first. They are at one budget, or pruned before it."""
+    """The configs to plot, best first, scored without any training that `extend` added."""
     configs = results.configs_at_budget
     configs = configs[configs["objective"].notna() & configs["paused_at"].isna()]
     best = MOST_DRAWN // 10
