@@ -6,12 +6,11 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-import packtune
+from packtune.child_processes import IMPORT_ROOT, module_command
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.processes import REPORT_PIPE, Chunk, Launch
 from packtune.engines.own.reports import Lines, Report
@@ -93,9 +92,8 @@ class FunctionTrainer(ProcessTrainer):
             },
         }
         (path := self.scratch / "call.pickle").write_bytes(pickle.dumps(call))
-        ours = Path(packtune.__file__).absolute().parent.parent
-        variables = trainer_variables(allocation, self.params.num_cpus, run.seed, [ours])
-        command = [sys.executable, "-P", "-m", _MAIN, str(path)]
+        variables = trainer_variables(allocation, self.params.num_cpus, run.seed, [IMPORT_ROOT])
+        command = module_command(_MAIN, path)
         return Launch(command, variables, self.work.files, has_report_pipe=True)
 
     def reports_in(self, chunk: Chunk) -> Iterator[Report]:
