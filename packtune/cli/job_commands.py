@@ -102,7 +102,7 @@ def submit(
     from packtune.sweeps.preparation.preparing import prepare
 
     launcher = _launcher(ctx, address=address, out=out)
-    prepared = prepare(spec, overrides or ())
+    prepared = prepare(spec, overrides or (), may_have_folder=True)
     submission = Submission(
         prepared.spec,
         prepared.plan,

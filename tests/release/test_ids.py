@@ -52,6 +52,7 @@ def test_only_a_stored_sweep_may_turn_off_cuda_graphs_on_rllib(defaults):
     reader = SpecReader(spec := tiny({"cuda_graphs": False}, engine="rllib"))
     (config,) = prepare_spec(reader.spec.under_defaults(defaults), reader.document).configs
     assert not config.refusals
+    assert prepare(spec, may_have_folder=True).warnings
     assert config.config_id == prepare(tiny(engine="rllib")).configs[0].config_id
     with pytest.raises(BadInput, match=r"params\.cuda_graphs: has no effect.* Delete it"):
         prepare(spec)

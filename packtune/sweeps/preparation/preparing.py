@@ -32,11 +32,18 @@ from packtune.sweeps.searches.registry import SEARCH_METHODS, read_search
 from packtune.user_code import load_attribute, trying_user_code
 
 
-def prepare(source: SpecSource, overrides: Iterable[str] = ()) -> PreparedSweep:
-    """Read and prepare a spec as a new sweep. Raises BadInput with all of its faults."""
+def prepare(
+    source: SpecSource, overrides: Iterable[str] = (), may_have_folder: bool = False
+) -> PreparedSweep:
+    """Read and prepare a spec as a new sweep. Raises BadInput with all of its faults.
+
+    `may_have_folder` is for a caller that cannot see the sweep's folder. What only a stored sweep
+    may set then draws a warning, and the driver decides.
+    """
     reader = SpecReader(source, overrides)
-    start = read_starting_policy(reader.spec, reader.document)
-    return prepare_spec(reader.spec, reader.document, reader.faulty, start=start)
+    spec = replace(reader.spec, has_folder=may_have_folder)
+    start = read_starting_policy(spec, reader.document)
+    return prepare_spec(spec, reader.document, reader.faulty, start=start)
 
 
 def prepare_spec(
