@@ -83,7 +83,7 @@ def test_a_sweep_with_no_scores_still_reports(tmp_path, format, state):
 def test_a_figure_has_the_chosen_curves_with_text_as_text(hostile):
     svg = render(hostile, "svg", curves=CurveChoice(["2", hostile.configs["config_id"][23]]))
     texts = [each.text for each in ElementTree.fromstring(svg).findall(".//{*}text")]
-    assert [each.split(".")[0] for each in texts if "env_config" in each] == ["2", "24"]
+    assert [each.split(".")[0] for each in texts if re.match(r"\d+\. ", each)] == ["2", "24"]
     assert {"env steps", "score"} <= set(texts)
     assert render(hostile, "svg") == render(hostile, "svg") != svg
     assert b">episodes<" in render(hostile, "svg", curves=CurveChoice((), "episodes", "seconds"))
