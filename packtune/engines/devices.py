@@ -29,7 +29,7 @@ class ProcessDevice:
 
     device: torch.device
     on_gpu_path: bool
-    """Whether it draws, counts episodes and chooses a back end as a GPU does."""
+    """Whether it runs a GPU's code. PACKTUNE_GPU_PATH=1 makes a CPU do so, for tests."""
 
     def confirm(self, tensor: torch.Tensor) -> None:
         """Raise DeviceError unless the tensor lies on this device."""
@@ -54,7 +54,7 @@ class ProcessDevice:
         return self.device.type == "cuda"
 
     def _card_uuid(self) -> str:
-        """As NVML writes it. Unlike a number, it means the same card to CUDA and on every node."""
+        """The card's UUID as NVML writes it. CUDA and NVML may number the cards differently."""
         return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
 
 

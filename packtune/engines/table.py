@@ -1,4 +1,4 @@
-"""One iteration of a whole stack, in columns. It also reads as a result for each run."""
+"""The results of one iteration for all runs of a stack, as arrays."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,16 +10,16 @@ from packtune.engines.trainer import IterationResult, RunFailure
 
 @dataclass(frozen=True, eq=False)
 class IterationTable(Mapping[str, IterationResult | RunFailure]):
-    """Each array has an entry for each row of the stack. `rows` gives those of the runs that train.
+    """What `Stack.iterate` returns. Read as a mapping, it gives each run's `IterationResult`.
 
-    The other fields are as in `IterationResult`. `occasional`, `frames` and `failures` hold
-    only the rows that have any.
+    Each array has an entry for each row of the stack, and `rows` gives those of the runs that still
+    train. `occasional` (more statistics), `frames` and `failures` hold only the rows that have any.
     """
 
     rows: Mapping[str, int]
     steps: np.ndarray
     episodes: np.ndarray
-    """Of `EPISODE`, one row's after another's."""
+    """All finished episodes, of the dtype `EPISODE`, sorted by row."""
     bounds: np.ndarray
     """Row i's episodes lie from `bounds[i]` to `bounds[i + 1]`."""
     statistics: Mapping[str, np.ndarray]
@@ -28,7 +28,7 @@ class IterationTable(Mapping[str, IterationResult | RunFailure]):
     frames: Mapping[int, Sequence[np.ndarray]]
     failures: Mapping[int, RunFailure]
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Each lies as `episodes` does."""
+    """Each metric's value for each of `episodes`."""
 
     def metrics_of(self, row: int) -> dict[str, np.ndarray]:
         own = slice(self.bounds[row], self.bounds[row + 1])

@@ -3,8 +3,7 @@
 import torch
 
 from packtune.engines.fused.algorithms.advantages import advantages
-from packtune.engines.fused.algorithms.losses import weighted_means
-from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
+from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient, weighted_means
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 from packtune.hyperparameters.parameter import number
 from packtune.hyperparameters.values import Number

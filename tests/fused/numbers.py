@@ -2,8 +2,10 @@
 
 import json
 
+from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.hyperparameters.parameter import Role
 from packtune.sweeps.preparation.preparing import prepare
+from tests.helpers import tiny_replay
 
 EVERY_NUMBER_ACTIVE = {
     "lr": 0.01,
@@ -60,3 +62,27 @@ def runs_that_each_change_a_number(spec, overrides=()):
             value = _other_value(name, getattr(runs[""].params, name))
             runs[name] = run(*needs, f"{name}={json.dumps(value)}")
     return runs
+
+
+def replay_runs_that_each_change_a_number(algorithm, params):
+    """The same for an off-policy algorithm."""
+    active = {"grad_clip": 0.01, "adam_epsilon": 1e-3, "tau": 0.5, "gradient_steps": 2}
+    active |= {"DQN": {"lr_schedule": "linear", "schedule_steps": 99, "final_epsilon": 0.3}}.get(
+        algorithm, {"actor_lr": 0.01}
+    )
+    spec = tiny_replay(algorithm, params | active)
+    runs = {"": prepare(spec).runs[0]}
+    for name, each in runs[""].params.declared.items():
+        if each.role == Role.NUMBER and name != "lr_decay":
+            value = getattr(runs[""].params, name)
+            other = (
+                "none"
+                if isinstance(value, str)
+                else type(value or 0.0)(value / 4 if value else 0.9)
+            )
+            runs[name] = prepare(spec, [f"{name}={json.dumps(other)}"]).runs[0]
+    return runs
+
+
+def numbers_of(members, device):
+    return as_tensors(type(members[0].params), current_numbers(members), device)

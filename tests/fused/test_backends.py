@@ -1,10 +1,12 @@
 """The conformance suite: every back end gives what the eager torch one gives.
 
-A new back end needs an entry in `SELECTED_BY`, and is then held to all of it.
+A new back end needs an entry in `SELECTED_BY`, and is then held to all of it, for each algorithm
+that it takes. A new algorithm that any back end takes needs an entry in `small_spec`.
 """
 
+import ctypes
 import os
-import re
+import pkgutil
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -16,24 +18,36 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packtune.engines.base import start_trainer
-from packtune.engines.fused.backends.base import Backend
+from packtune.engines.compilers import c_compiler
+from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
+from packtune.engines.fused.algorithms.registry import FUSED_ALGORITHMS
+from packtune.engines.fused.backends.base import Backend, KernelBackend
 from packtune.engines.fused.backends.c import building, structs
-from packtune.engines.fused.backends.c.structs import (
-    MAX_LAYERS,
-    NumbersStruct,
-)
 from packtune.engines.fused.backends.registry import BACKENDS
-from packtune.engines.fused.numbers import numbers_class
+from packtune.engines.fused.reductions import IN_TORCH
 from packtune.engines.process_facts import GPU_PATH
 from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.joining import joined
 from packtune.envs.stepping.run_envs import EnvsWanted
 from packtune.envs.stepping.stalls import StallWatch
-from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.sweeps.preparation.preparing import prepare
-from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
-from tests.helpers import fingerprints, learnt, probe, render, tiny, train, trainer_for
+from tests.fused.numbers import (
+    EVERY_NUMBER_ACTIVE,
+    replay_runs_that_each_change_a_number,
+    runs_that_each_change_a_number,
+)
+from tests.helpers import (
+    fingerprints,
+    learnt,
+    probe,
+    render,
+    tiny,
+    tiny_ppg,
+    tiny_replay,
+    train,
+    trainer_for,
+)
 
 BUSY = {"entropy_coeff": 0.02, "clip_param": 0.01, "lambda_": 0.9, "adam_epsilon": 1e-3, "lr": 0.01}
 
@@ -44,14 +58,39 @@ SELECTED_BY = {
     "triton": {"compile": "auto"},
     "torch": {"compile": "torch"},
 }
-EACH_BACKEND = [
-    pytest.param(each.name, marks=pytest.mark.slow if each.starts_quickly else pytest.mark.long)
-    for each in BACKENDS
-    if each is not Backend
-]
+OFF_POLICY = ("DQN", "SAC", "TD3")
 # Triton's interpreter takes a good part of a second for each step and each minibatch of a run.
 BRIEF = {"train_batch_size": 32, "minibatch_size": 16, "num_epochs": 1, "vf_share_layers": True}
 BRIEF |= {"num_envs_per_env_runner": 16, "schedule_steps": 128, "vf_clip_param": 0.2}
+
+
+def takes(backend, algorithm):
+    implementation = pkgutil.resolve_name(FUSED_ALGORITHMS[algorithm])
+    if issubclass(backend, KernelBackend):
+        return frozenset() < implementation.losses <= backend.losses
+    return backend is not Backend and issubclass(implementation, PolicyGradient)
+
+
+def each_pair(long):
+    """Each back end with each algorithm that it takes. `long` names the back ends that are."""
+    return [
+        pytest.param(
+            backend.name,
+            algorithm,
+            marks=pytest.mark.long if backend.name in long else pytest.mark.slow,
+        )
+        for backend in BACKENDS
+        for algorithm in FUSED_ALGORITHMS
+        if takes(backend, algorithm)
+    ]
+
+
+def small_spec(algorithm, params, **keys):
+    if algorithm in OFF_POLICY:
+        return tiny_replay(algorithm, params, **keys)
+    lstm = {"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 8}
+    own = {"PPO": {}, "recurrent PPO": lstm, "PPG": {"skips": 0, "n_pi": 1}}[algorithm]
+    return (tiny_ppg if algorithm == "PPG" else tiny)(params | own, **keys)
 
 
 def where_chosen(backend):
@@ -59,57 +98,121 @@ def where_chosen(backend):
     return mock.patch.dict(os.environ, {GPU_PATH: str(int(backend == "triton"))})
 
 
-def assert_like_eager(spec, mode):
-    """After an iteration's steps, in which the clips come into play."""
-    spec = spec | {"params": spec["params"] | SELECTED_BY[mode]}
-    with where_chosen(mode):
-        compiled, eager = trainer_for(spec), trainer_for(spec, ["compile=eager"])
-    assert (compiled.algorithm.backend.name, eager.algorithm.backend.name) == (mode, "eager")
-    first = eager.state["weights"].clone()
-    for ours, theirs in zip(compiled.iterate().values(), eager.iterate().values(), strict=True):
-        for name in ("total_loss", "policy_loss", "vf_loss", "entropy", "kl"):
-            assert ours.statistics[name] == pytest.approx(theirs.statistics[name], 1e-3, 1e-5)
-    assert (eager.state["weights"] - first).abs().max() > 1e-3
-    for name in ("weights", "mean", "weight1", "weight2"):
-        torch.testing.assert_close(compiled.state[name], eager.state[name], atol=3e-5, rtol=1e-3)
+def assert_like_eager(spec, backend):
+    """After one iteration of updates, in which the clips come into play."""
+    spec = spec | {"params": spec["params"] | SELECTED_BY[backend]}
+    with where_chosen(backend):
+        ours, eager = trainer_for(spec), trainer_for(spec, ["compile=eager"])
+    assert (ours.algorithm.backend.name, eager.algorithm.backend.name) == (backend, "eager")
+    first, is_off_policy = eager.state["weights"].clone(), spec.get("algorithm") in OFF_POLICY
+    for _ in range(2 if is_off_policy else 1):
+        found, expected = ours.iterate(), eager.iterate()
+    for key, result in expected.items():
+        untimed = {n: each for n, each in result.statistics.items() if not n.endswith("seconds")}
+        assert {"critic_loss", "total_loss"} & untimed.keys()
+        close = pytest.approx(untimed, rel=1e-3, abs=1e-4 if is_off_policy else 1e-5)
+        assert {name: found[key].statistics[name] for name in untimed} == close
+    assert (eager.state["weights"] - first).abs().max() > (0 if is_off_policy else 1e-3)
+    allowed = {"rtol": 1e-3, "atol": 2e-5 if is_off_policy else 3e-5}
+    for name, tensor in eager.state.items():
+        torch.testing.assert_close(ours.state[name], tensor, **allowed, msg=f"{name}: {{}}".format)
 
 
-@pytest.mark.parametrize("backend", EACH_BACKEND)
-@pytest.mark.parametrize(
-    "env", [pytest.param("packtune/Acrobot-v1", marks=pytest.mark.long), "packtune/Pendulum-v1"]
-)
-def test_a_back_end_honours_every_number_that_ppo_declares(backend, env):
-    """One stack, with a run for each number. test_stacks.py shows that each changes its run."""
+@pytest.mark.parametrize(("backend", "algorithm"), each_pair(long=["torch"]))
+def test_a_back_end_trains_as_eager_torch_does(backend, algorithm):
+    params = {} if algorithm in OFF_POLICY else BUSY | (BRIEF if backend == "triton" else {})
+    assert_like_eager(small_spec(algorithm, params), backend)
+
+
+# Beside small rewards, the noise on the target's action shows in the weights.
+NOISY_TARGETS = {"target_noise": 1, "target_noise_clip": 1, "reward_scale": 0.01, "critic_lr": 0.03}
+
+
+def runs_for_each_number(algorithm, params, env):
+    if algorithm in OFF_POLICY:
+        own = NOISY_TARGETS if algorithm == "TD3" else {}
+        return replay_runs_that_each_change_a_number(algorithm, params | own)
+    spec = small_spec(algorithm, EVERY_NUMBER_ACTIVE | params, env=env)
+    return runs_that_each_change_a_number(spec)
+
+
+def assert_every_number_is_honoured(backend, algorithm, env):
+    """One stack, with a run for each number. Other tests show that each changes its run."""
     sizes = BRIEF if backend == "triton" else {}
-    spec = tiny(EVERY_NUMBER_ACTIVE | SELECTED_BY[backend] | sizes, env=env)
-    runs = list(runs_that_each_change_a_number(spec).values())
-    eager_runs = list(runs_that_each_change_a_number(spec, ["compile=eager"]).values())
+    runs, eager_runs = (
+        runs_for_each_number(algorithm, sizes | mode, env)
+        for mode in (SELECTED_BY[backend], {"compile": "eager"})
+    )
     with where_chosen(backend):
         ours, eager = (
-            start_trainer(each, Allocation(), {}, StallWatch(60)) for each in (runs, eager_runs)
+            start_trainer([*each.values()], Allocation(), {}, StallWatch(60))
+            for each in (runs, eager_runs)
         )
     assert ours.algorithm.backend.name == backend
-    for _ in range(2):
+    for _ in range(3 if algorithm in OFF_POLICY else 2):
         ours.iterate(), eager.iterate()
+    trained = [name for name in eager.state if name.endswith(("weights", "target"))]
+    found, expected = (torch.cat([x.state[name] for name in trained], 1) for x in (ours, eager))
     # Even in a brief run, the numbers that a kernel takes itself have more effect than is allowed.
-    rows = dict(zip(runs_that_each_change_a_number(spec), eager.state["weights"], strict=True))
-    for name, _ in NumbersStruct._fields_:
+    rows = dict(zip(runs, expected, strict=True))
+    in_kernel = structs.struct_type("ReplayNumbers" if algorithm in OFF_POLICY else "Numbers").names
+    for name in filter(rows.__contains__, in_kernel):
         assert (rows[name] - rows[""]).abs().max() > 2e-5, name
-    allowed = {"atol": 5e-6, "rtol": 0} if sizes else {"atol": 1e-4, "rtol": 1e-3}
-    torch.testing.assert_close(ours.state["weights"], eager.state["weights"], **allowed)
+    allowed = {"atol": 5e-6, "rtol": 0}
+    if not sizes and algorithm not in OFF_POLICY:
+        allowed = {"atol": 1e-4, "rtol": 1e-3}
+    torch.testing.assert_close(found, expected, **allowed)
 
 
-def test_the_kernels_structs_are_those_of_the_c_source_and_its_numbers_are_declared():
-    source = "".join(path.read_text() for path in Path(building.__file__).parent.glob("*.[ch]"))
-    source_code = re.sub(r"(?s)/\*.*?\*/", "", source)
-    in_c = {
-        name: re.findall(r"(\w+)(?:\[[^]]*\])?[,;]", body)
-        for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", source_code)
-    }
-    for struct in [each for name, each in vars(structs).items() if name.endswith("Struct")]:
-        assert [name for name, _ in struct._fields_] == in_c[struct.__name__.removesuffix("Struct")]
-    assert f"#define MAX_LAYERS {MAX_LAYERS}\n" in source
-    assert set(in_c["Numbers"]) <= set(numbers_class(PPOParams)._fields)
+@pytest.mark.parametrize(("backend", "algorithm"), each_pair(long=["torch", "triton"]))
+def test_a_back_end_honours_every_number_that_the_algorithm_declares(backend, algorithm):
+    assert_every_number_is_honoured(backend, algorithm, "packtune/Pendulum-v1")
+
+
+@pytest.mark.parametrize("backend", SELECTED_BY)
+@pytest.mark.long
+def test_it_honours_those_of_ppo_with_discrete_actions_too(backend):
+    assert_every_number_is_honoured(backend, "PPO", "packtune/Acrobot-v1")
+
+
+def test_each_number_in_the_kernels_is_a_declared_parameter():
+    def declared(*algorithms):
+        specs = (small_spec(each, {}) for each in algorithms)
+        return {name for each in specs for name in prepare(each).runs[0].params.float_numbers()}
+
+    assert set(structs.struct_type("Numbers").names) <= declared("PPO")
+    assert set(structs.struct_type("ReplayNumbers").names) <= declared(*OFF_POLICY)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "names"),
+    [
+        ("ppo", ["Net", "Numbers", "Batch", "Adam", "Acting"]),
+        ("replay", ["Trained", "ReplayNumbers", "Round", "Collecting"]),
+    ],
+)
+def test_python_lays_out_each_struct_as_the_compiler_does(kernel, names):
+    source = f'#include <stddef.h>\n#include "{Path(structs.__file__).with_name(kernel)}.c"\n'
+    for name, kind in zip(names, map(structs.struct_type, names), strict=True):
+        facts = [f"offsetof({name}, {n}) == {getattr(kind, n).offset}" for n in kind.names]
+        facts.append(f"sizeof({name}) == {ctypes.sizeof(kind)}")
+        source += "".join(f'_Static_assert({each}, "{each}");\n' for each in facts)
+    command = [*c_compiler().command, "-DACTIVATION=TANH", "-fsyntax-only", "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+@pytest.mark.parametrize("wrong", [{"table": torch.zeros(2).double()}, {"tables": torch.zeros(2)}])
+def test_a_struct_refuses_another_dtype_or_an_unknown_field(wrong):
+    with pytest.raises(AssertionError):
+        structs.struct("Batch", **wrong)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_the_kernels_running_sums_have_torchs_bits(backwards):
+    ours = trainer_for(tiny()).algorithm.backend.reductions
+    values, decays = torch.rand(2, 3, 50, 4, generator=torch.Generator().manual_seed(0))
+    for arrays in [(values, decays), (values.double() / 3, (decays > 0.1).double())]:
+        assert torch.equal(*(each.accumulate(*arrays, backwards) for each in (ours, IN_TORCH)))
 
 
 SHAPES = dict(  # noqa: C408
@@ -140,6 +243,34 @@ def spec_of(env, params, free, **keys):
 @pytest.mark.slow
 def test_the_kernel_follows_the_eager_path(env, params, free):
     assert_like_eager(spec_of(env, params, free, seeds=2), "kernel")
+
+
+REPLAY_SHAPES = {
+    "fcnet_hiddens": st.lists(st.sampled_from([3, 16, 40]), min_size=1, max_size=3),
+    "fcnet_activation": st.sampled_from(["tanh", "relu", "silu"]),
+    "train_batch_size": st.sampled_from([5, 33, 128, 300]),
+    "grad_clip": st.sampled_from([None, 0.05]),
+    "target_network_update_freq": st.sampled_from([0, 7]),
+    "n_step": st.sampled_from([1, 3]),
+    "tau": st.just(0.3),
+    "adam_epsilon": st.just(1e-4),
+}
+OWN = {
+    "DQN": dict.fromkeys(["double_q", "dueling", "action_mask"], st.booleans())
+    | {"td_error_loss_fn": st.sampled_from(["huber", "mse"]), "lr": st.just(0.01)},
+    "SAC": {"tune_alpha": st.booleans(), "target_entropy": st.sampled_from([None, 9])},
+    "TD3": {"policy_delay": st.integers(1, 3), "target_noise": st.sampled_from([0.2, 2])},
+}
+
+
+@pytest.mark.parametrize("algorithm", OFF_POLICY)
+@given(data=st.data())
+@settings(max_examples=15)
+@pytest.mark.slow
+def test_the_replay_kernel_follows_the_eager_path(algorithm, data):
+    params = data.draw(st.fixed_dictionaries(REPLAY_SHAPES | OWN[algorithm]))
+    env = "Taxi-v3" if algorithm == "DQN" else "Reacher-v5"
+    assert_like_eager(tiny_replay(algorithm, params, env=env, seeds=2), "kernel")
 
 
 @settings(max_examples=25)

@@ -173,7 +173,7 @@ def test_graphs_end_with_their_engine():
     trainer = trainer_for(tiny({"cuda_graphs": True, "compile": "eager"}))
     for _ in range(2):
         trainer.iterate()
-    graphs = [weakref.ref(each._graph._graph) for each in (trainer.algorithm, trainer.sampler)]
+    graphs = [weakref.ref(each._graph) for each in trainer.algorithm.graphs.captured.values()]
     trainer.close()
     gc.collect()
     assert [graph() for graph in graphs] == [None, None]

@@ -9,24 +9,22 @@ from torch.overrides import TorchFunctionMode
 
 from packtune.engines import devices
 from packtune.engines.base import start_trainer
-from packtune.engines.fused.algorithms.base import StackSetup
 from packtune.engines.fused.algorithms.ppg import PPG
 from packtune.engines.fused.algorithms.ppo import PPO
-from packtune.engines.fused.draws import CountedDraws
+from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.numbers import numbers_of
-from packtune.engines.fused.sampling.device_envs import DeviceEnvs
-from packtune.engines.fused.sampling.rollout import Sampler
+from packtune.engines.fused.sampling.in_torch import DeviceSampler
+from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.precision import allow_tf32
 from packtune.engines.trainer import Allocation
 from packtune.envs import granted_gpu
 from packtune.envs.granted_gpu import DeviceError
-from packtune.envs.kinds.registry import kind_of
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.values import GIB
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker import measuring
 from packtune.worker.jobs import Job, TrialSpec
+from tests.fused.numbers import numbers_of
 from tests.helpers import probe, tiny, tiny_ppg, train, trainer_for
 from tests.resources import nvml
 
@@ -70,13 +68,11 @@ def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     prepared, state = prepare(spec), trainer_for(spec).state
     state = {name: tensor.to(META) for name, tensor in state.items()}
     run, members = prepared.runs[0], [Member(run) for run in prepared.runs]
-    envs = DeviceEnvs(
-        kind_of(run.env).torch_env(), run.params, 4, CountedDraws(META), StallWatch(60)
-    )
+    envs = EnvSource(run, 2, StallWatch(60))
     setup = StackSetup(envs.facts, envs.action_space, run.env.folder, META, on_gpu_path=True)
     algorithm = {"PPO": PPO, "PPG": PPG}[run.params.algorithm]([run.params] * 2, setup)
 
-    rollout = Sampler(run.params, algorithm, envs).collect(members, state)
+    rollout = DeviceSampler(algorithm, envs).collect(members, state)
     statistics, _ = algorithm.learn_all(members, state, rollout, numbers_of(members, META))
 
     assert (statistics.device, statistics.shape) == (META, (2, 6))

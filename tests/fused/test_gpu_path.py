@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from packtune.engines.fused import stack
 from packtune.engines.fused.algorithms.base import Rollout
+from packtune.engines.fused.device import cpu_or_gpu
 from packtune.engines.fused.draws import CountedDraws, split_mix
-from packtune.engines.fused.episodes.summaries import DeviceSummariser, Summariser, weights_digest
+from packtune.engines.fused.episodes.summaries import Summariser
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.reductions import IN_TORCH
+from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
 from packtune.engines.fused.sampling.host_envs import HostEnvs
-from packtune.engines.fused.sampling.rollout import Sampler
-from packtune.engines.fused.sampling.samplers import CpuSampler, HalvedSampler
-from packtune.engines.fused.state import EPISODE_LENGTHS, EPISODE_RETURNS
+from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
 from packtune.engines.seeding import Stream
+from packtune.envs.stepping.episodes import EpisodeTally
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
 
@@ -68,25 +68,22 @@ def test_the_draws_have_their_distributions_and_neighbouring_seeds_are_unrelated
 
 
 @given(st.integers(0, 1000), st.lists(st.sampled_from([0, 0.02, 0.5, 1]), min_size=1, max_size=4))
-def test_the_device_counts_the_episodes_that_the_host_does(seed, end_rates):
+def test_the_summariser_counts_the_episodes_that_a_plain_tally_does(seed, end_rates):
     """A rate of 1 after one of 0 gives more episodes than were copied back on a guess."""
     random, shape = torch.Generator().manual_seed(seed), (3, 20, 4)
-    summarisers = [Summariser(), DeviceSummariser(IN_TORCH)]
-    zeros = {EPISODE_RETURNS: torch.zeros(3, 4).double(), EPISODE_LENGTHS: torch.zeros(3, 4).long()}
-    states = [
-        {n: t.clone() for n, t in zeros.items()} | {"weights": torch.ones(3, 2)} for _ in "ab"
-    ]
+    summariser, tally = Summariser(IN_TORCH), EpisodeTally.empty(3, 4)
+    state = {n: torch.tensor(np.stack([x] * 3)) for n, x in summariser.initial_state(4).items()}
     for rate in end_rates:
         real = torch.rand(shape, generator=random) < 0.9
         done = (torch.rand(shape, generator=random) < rate) & real
         rewards = torch.randint(-8, 8, shape, generator=random) / 4 * real
-        for summariser, state in zip(summarisers, states, strict=True):
-            rollout = Rollout(None, None, None, rewards, done, done, real, {}, rewards)
-            summariser.begin(state, rollout, torch.zeros(3, 1))
-        on_host, on_device = (summariser.finish() for summariser in summarisers)
-        for name in ("steps", "episodes", "bounds"):
-            assert getattr(on_host, name).tolist() == getattr(on_device, name).tolist()
-        torch.testing.assert_close(*states, atol=0, rtol=0)
+        rollout = Rollout(None, None, None, rewards, done, done, real, {}, rewards)
+        found = summariser.begin(state, rollout.outcomes, torch.zeros(3, 1), torch.ones(3, 2))()
+        expected = tally.add(*(each.numpy().swapaxes(0, 1) for each in (rewards, done, real)))
+        assert [each.tolist() for each in np.split(found.episodes, found.bounds[1:-1])] == expected
+        assert found.steps.tolist() == real.sum(dim=(1, 2)).tolist()
+        assert state["episode_returns"].tolist() == tally.returns.tolist()
+        assert state["episode_lengths"].tolist() == tally.lengths.tolist()
 
 
 def test_the_digest_of_weights_shows_one_bit_a_swap_and_what_is_not_finite():
@@ -94,7 +91,7 @@ def test_the_digest_of_weights_shows_one_bit_a_swap_and_what_is_not_finite():
     weights[2].view(torch.int32)[77] ^= 1
     weights[3, :2] = torch.tensor([2, 1])
     weights[4, 50] = torch.inf
-    digests = weights_digest(weights)
+    digests = cpu_or_gpu.GpuDevice().weights_to_hash(weights)
     assert [torch.equal(digests[0], each) for each in digests] == [True, True, False, False, False]
     assert digests.isfinite().all(dim=1).tolist() == [True] * 4 + [False]
 
@@ -111,7 +108,7 @@ def test_a_stack_that_works_ahead_learns_and_saves_the_same(tmp_path, monkeypatc
 
     assert not trainer_for(spec).works_ahead
     plain = in_two_launches(tmp_path / "plain")
-    monkeypatch.setattr(stack, "AHEAD_FROM", 4)
+    monkeypatch.setattr(cpu_or_gpu, "AHEAD_FROM", 4)
     assert trainer_for(spec).works_ahead
     assert learnt(in_two_launches(tmp_path / "ahead")).equals(learnt(plain))
     assert learnt(train(spec, tmp_path / "whole", ["stop={iterations: 7}"])).equals(learnt(plain))
@@ -121,7 +118,7 @@ def test_a_stack_that_works_ahead_learns_and_saves_the_same(tmp_path, monkeypatc
 
 
 def test_envs_on_the_host_are_never_stepped_ahead(monkeypatch):
-    monkeypatch.setattr(stack, "AHEAD_FROM", 1)
+    monkeypatch.setattr(cpu_or_gpu, "AHEAD_FROM", 1)
     assert not trainer_for(tiny(EAGER)).works_ahead
 
 
@@ -135,9 +132,9 @@ def test_a_run_that_moves_between_cpu_and_gpu_streams_says_so(tmp_path, monkeypa
     ("spec", "sampler"),
     [
         (tiny(EAGER), CpuSampler),
-        (tiny(EAGER | {"fcnet_hiddens": [512, 512]}), Sampler),
-        (tiny(EAGER | {"inference_precision": "bf16"}), Sampler),
-        (tiny(EAGER, env="packtune/CartPole-v1"), Sampler),
+        (tiny(EAGER | {"fcnet_hiddens": [512, 512]}), StepSampler),
+        (tiny(EAGER | {"inference_precision": "bf16"}), StepSampler),
+        (tiny(EAGER, env="packtune/CartPole-v1"), DeviceSampler),
     ],
     ids=["small net", "large net", "half precision", "torch env"],
 )

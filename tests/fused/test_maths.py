@@ -10,11 +10,12 @@ from packtune.engines.fused.algorithms.ppo import adapted_kl_coeff
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.distributions import Categorical
-from packtune.engines.fused.numbers import numbers_class, numbers_of
+from packtune.engines.fused.numbers import numbers_class
 from packtune.engines.precision import FIRST_SCALE, STEPS_TO_GROW
 from packtune.envs.stepping.episodes import EpisodeTally
 from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.sweeps.preparation.preparing import prepare
+from tests.fused.numbers import numbers_of
 from tests.helpers import tiny
 
 SEEDS = st.integers(0, 2**31)

@@ -1,21 +1,16 @@
 """DQN, SAC and TD3 on the fused engine: stacks, back ends, resuming, and what they learn."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from packtune.engines.base import start_trainer
 from packtune.engines.fused.backends.updates import Minibatch
-from packtune.engines.fused.numbers import numbers_of
 from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
-from packtune.hyperparameters.parameter import Role
 from packtune.sweeps.preparation.preparing import prepare
+from tests.fused.numbers import numbers_of, replay_runs_that_each_change_a_number
 from tests.helpers import fingerprints, learnt, probe, tiny_replay, train, trainer_for
 
 ALGORITHMS = ["DQN", "SAC", "TD3"]
@@ -75,67 +70,11 @@ def test_a_sweep_extends_bit_for_bit_from_any_iteration(tmp_path, algorithm, par
 @pytest.mark.parametrize("params", [{}, EAGER])
 @pytest.mark.slow
 def test_every_number_changes_its_own_run_and_no_other(algorithm, params):
-    active = {"grad_clip": 0.01, "adam_epsilon": 1e-3, "tau": 0.5, "gradient_steps": 2}
-    active |= {"DQN": {"lr_schedule": "linear", "schedule_steps": 99, "final_epsilon": 0.3}}.get(
-        algorithm, {"actor_lr": 0.01}
-    )
-    spec = tiny_replay(algorithm, params | active)
-    runs = {"": prepare(spec).runs[0]}
-    for name, each in runs[""].params.declared.items():
-        if each.role == Role.NUMBER and name != "lr_decay":
-            value = getattr(runs[""].params, name)
-            other = (
-                "none"
-                if isinstance(value, str)
-                else type(value or 0.0)(value / 4 if value else 0.9)
-            )
-            runs[name] = prepare(spec, [f"{name}={json.dumps(other)}"]).runs[0]
+    runs = replay_runs_that_each_change_a_number(algorithm, params)
     together = dict(zip(runs, weights_after(list(runs.values())), strict=True))
     assert [n for n, run in runs.items() if weights_after([run]) != [together[n]]] == []
     assert [n for n in runs if n and together[n] == together[""]] == []
     assert len(runs) >= 11
-
-
-SHAPES = {
-    "fcnet_hiddens": st.lists(st.sampled_from([3, 16, 40]), min_size=1, max_size=3),
-    "fcnet_activation": st.sampled_from(["tanh", "relu", "silu"]),
-    "train_batch_size": st.sampled_from([5, 33, 128, 300]),
-    "grad_clip": st.sampled_from([None, 0.05]),
-    "target_network_update_freq": st.sampled_from([0, 7]),
-    "n_step": st.sampled_from([1, 3]),
-    "tau": st.just(0.3),
-    "adam_epsilon": st.just(1e-4),
-}
-OWN = {
-    "DQN": dict.fromkeys(["double_q", "dueling", "action_mask"], st.booleans())
-    | {"td_error_loss_fn": st.sampled_from(["huber", "mse"]), "lr": st.just(0.01)},
-    "SAC": {"tune_alpha": st.booleans(), "target_entropy": st.sampled_from([None, 9])},
-    "TD3": {"policy_delay": st.integers(1, 3), "target_noise": st.sampled_from([0.2, 2])},
-}
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@given(data=st.data())
-@settings(max_examples=15)
-@pytest.mark.slow
-def test_the_kernel_trains_as_torch_does(algorithm, data):
-    params = data.draw(st.fixed_dictionaries(SHAPES | OWN[algorithm]))
-    env = "Taxi-v3" if algorithm == "DQN" else "Reacher-v5"
-    kernel, eager = (
-        trainer_for(tiny_replay(algorithm, params | mode, env=env, seeds=2)) for mode in ({}, EAGER)
-    )
-    assert (kernel.algorithm.backend.name, eager.algorithm.backend.name) == ("kernel", "eager")
-    for _ in range(2):
-        ours, theirs = kernel.iterate(), eager.iterate()
-    for key, result in theirs.items():
-        untimed = {n: each for n, each in result.statistics.items() if not n.endswith("seconds")}
-        assert "critic_loss" in untimed
-        found = {name: ours[key].statistics[name] for name in untimed}
-        assert found == pytest.approx(untimed, rel=1e-3, abs=1e-4)
-    for name, tensor in eager.state.items():
-        torch.testing.assert_close(
-            kernel.state[name], tensor, rtol=1e-3, atol=2e-5, msg=f"{name}: {{}}".format
-        )
 
 
 def test_double_and_dueling_q_against_values_worked_out_by_hand():

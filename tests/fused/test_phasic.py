@@ -1,6 +1,7 @@
 """Phasic policy gradient, and the options that come with its recipe."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,18 +10,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.engines.fused.algorithms.augmenting import augment
-from packtune.engines.fused.algorithms.ppg import PPG
+from packtune.engines.fused.algorithms.ppg import PPG, augment
 from packtune.engines.fused.algorithms.rewards import shaped_rewards
-from packtune.engines.fused.episodes.recent_episodes import RecentEpisodes
+from packtune.engines.fused.episodes.hooks import AdaptiveGamma, RestoreBest
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.numbers import numbers_of
 from packtune.engines.trainer import Allocation
 from packtune.hyperparameters.algorithms.ppg import PPGParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.measuring import measure
+from tests.fused.numbers import numbers_of
 from tests.helpers import fingerprints, learnt, probe, tiny, tiny_ppg, train, trainer_for
 
 CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 16}
@@ -207,26 +207,31 @@ def test_the_reward_normaliser(params, returns, rewards):
     assert found.flatten().tolist() == pytest.approx(rewards, 1e-3)
 
 
+def followed_by(hook, **params):
+    params = SimpleNamespace(**params)
+    return SimpleNamespace(params=params, experience=hook.initial_experience(params))
+
+
 def test_gamma_moves_towards_the_horizon_of_the_best_episodes():
     """The 80th percentile of 10, 20, ..., 60 is 50, so the target is 1 - 1 / 150."""
     episodes = [(3.0, 999), *[(5.0, length) for length in range(10, 70, 10)], (4.0, 999)]
-    for max_return in (5.0, None):
-        recent = RecentEpisodes(0.9)
-        recent.adapt_gamma(episodes, max_return)
-        assert recent.gamma == pytest.approx(0.98 * 0.9 + 0.02 * (1 - 1 / 150))
-    unreached = RecentEpisodes(0.9)
-    unreached.adapt_gamma(episodes, 6.0)
-    assert unreached.gamma == 0.9
+    hook, moved = AdaptiveGamma(), pytest.approx(0.98 * 0.9 + 0.02 * (1 - 1 / 150))
+    for max_return, gamma in [(5.0, moved), (None, moved), (6.0, 0.9)]:
+        member = followed_by(hook, gamma=0.9, max_return=max_return)
+        hook.after_iteration(member, episodes, {}, 0)
+        assert member.experience["gamma"] == gamma
 
 
 @given(st.lists(st.lists(st.integers(-5, 5), max_size=120), max_size=6))
 def test_the_best_score_is_the_highest_mean_of_a_full_window(iterations):
-    recent, seen, means = RecentEpisodes(0.9), [], []
+    hook, seen, means = RestoreBest(), [], []
+    member = followed_by(hook)
     for returns in iterations:
-        recent.is_new_best([(each, 1) for each in returns])
+        hook.before_iteration([member], {}, {})
+        hook.after_iteration(member, [(each, 1) for each in returns], {}, 0)
         seen += returns
         means += [sum(seen[-100:]) / 100] * (len(seen) >= 100)
-    assert recent.best_score == max(means, default=None)
+    assert member.experience["best_score"] == max(means, default=None)
 
 
 def test_the_adapted_gamma_is_the_one_that_trains(tmp_path):

@@ -9,8 +9,8 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import Logger
 
-from packtune.engines.fused.algorithms.losses import worse_of_clipped
-from packtune.engines.fused.numbers import numbers_of
+from packtune.engines.fused.algorithms.policy_gradient import worse_of_clipped
+from tests.fused.numbers import numbers_of
 from tests.helpers import fingerprints, tiny, train, trainer_for
 
 CPU = torch.device("cpu")

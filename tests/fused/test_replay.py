@@ -12,6 +12,8 @@ import analysis
 from packtune.engines.fused.backends.updates import Round
 from packtune.engines.fused.replay.buffers import Replay, Transitions
 from packtune.engines.fused.replay.transitions import SingleSteps, transitions
+from packtune.engines.fused.sampling.in_kernel import ReplayKernelSampler
+from packtune.engines.fused.sampling.in_torch import StepSampler
 from packtune.store.files.storage import Storage
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, tiny_replay, train, trainer_for, training_for
@@ -75,7 +77,7 @@ def test_the_kernel_explores_and_stores_as_torch_does(algorithm, env, params):
         trainer_for(tiny_replay(algorithm, params | {"compile": mode}, env=env, seeds=2))
         for mode in ("auto", "eager")
     )
-    assert [each.algorithm.takes_rounds_in_place for each in (kernel, eager)] == [True, False]
+    assert [type(each.sampler) for each in (kernel, eager)] == [ReplayKernelSampler, StepSampler]
     for _ in range(3):
         ours, theirs = (
             [(each.steps, len(each.episodes)) for each in trainer.iterate().values()]

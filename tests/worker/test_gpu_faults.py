@@ -11,8 +11,8 @@ import torch
 import analysis
 from packtune.cluster import trainable
 from packtune.engines import devices
-from packtune.engines.fused import stack
 from packtune.engines.fused.algorithms.ppo import PPO
+from packtune.engines.fused.device import cpu_or_gpu
 from packtune.errors import SweepError
 from packtune.store.files.storage import Storage
 from packtune.worker import training
@@ -44,7 +44,7 @@ def fail_in_update(monkeypatch, number, error):
 
 @pytest.mark.parametrize("ahead_from", [1, 100], ids=["working ahead", "in step"])
 def test_a_run_that_runs_out_of_memory_keeps_its_progress(tmp_path, monkeypatch, ahead_from):
-    monkeypatch.setattr(stack, "AHEAD_FROM", ahead_from)
+    monkeypatch.setattr(cpu_or_gpu, "AHEAD_FROM", ahead_from)
     calm = train(SPEC, tmp_path / "calm")
     fail_in_update(monkeypatch, 4, torch.OutOfMemoryError("CUDA out of memory"))
     with pytest.raises(torch.OutOfMemoryError):
@@ -66,7 +66,7 @@ def test_with_host_envs_it_goes_on_with_new_episodes(tmp_path, monkeypatch):
 
 
 def test_a_fault_in_an_iteration_that_nobody_asked_for_is_ignored(tmp_path, monkeypatch):
-    monkeypatch.setattr(stack, "AHEAD_FROM", 1)
+    monkeypatch.setattr(cpu_or_gpu, "AHEAD_FROM", 1)
     fail_in_update(monkeypatch, 6, RuntimeError("one too many"))
     assert set(train(SPEC, tmp_path).runs["status"]) == {"finished"}
 

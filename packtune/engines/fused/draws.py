@@ -1,4 +1,4 @@
-"""A stack's random numbers. Each run's come from its own seed, whatever the stack."""
+"""The two sources of a stack's random numbers. In both, a run's depend on its own seed alone."""
 
 import math
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ _STREAMS, _ITERATIONS = 64, 2**32
 
 @dataclass(frozen=True)
 class Draws:
-    """Draws on the host, from each member's generators. Results are [runs, *shape]."""
+    """A CPU's random numbers, from each run's numpy generators. Results are [runs, *shape]."""
 
     device: torch.device
 
     def uniform(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        """Within [0, 1)."""
+        """Floats within [0, 1)."""
         drawn = np.empty((len(members), *shape), np.float32)
         for member, out in zip(members, drawn, strict=True):
             member.streams[stream].random(dtype=np.float32, out=out)
@@ -37,7 +37,7 @@ class Draws:
         return to_device(drawn, self.device)
 
     def whole(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        """Whole numbers below 2^63, so many that a remainder of them is as good as uniform."""
+        """Integers below 2^63. Modulo a buffer's size, they are as good as uniform indices."""
         drawn = np.array([each.streams[stream].bit_generator.random_raw(shape) for each in members])
         return to_device((drawn >> 1).view(np.int64), self.device)
 
@@ -50,7 +50,7 @@ class Draws:
 
 
 class CountedDraws(Draws):
-    """Draws for all runs at once, on the device, from counter-based streams.
+    """A GPU's random numbers, drawn for all runs at once from counter-based streams.
 
     A number depends only on the run's seed, the stream, the run's iterations and rounds so far,
     and its own position. So nothing needs saving, and a stream gives one draw a round.
@@ -68,7 +68,7 @@ class CountedDraws(Draws):
         return _shifted(self._bits(members, stream, *shape), 40).float().mul_(2.0**-24)
 
     def normal(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        """By the transform of Box and Muller."""
+        """Standard normal numbers, by the Box-Muller transform."""
         first, second = self.uniform(members, stream, 2, *shape).unbind(1)
         return (1 - first).log_().mul_(-2).sqrt_() * (second * math.tau).cos_()
 
@@ -93,5 +93,5 @@ def split_mix(seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def _shifted(bits: Tensor, places: int) -> Tensor:
-    """To the right, as if unsigned."""
+    """Shift int64 values right as if they were unsigned."""
     return (bits >> places).bitwise_and_(2 ** (64 - places) - 1)

@@ -33,9 +33,10 @@ UNSUPPORTED_PARAMETERS = (
 
 
 class FusedEngine(Engine):
-    """`algorithms` gives each algorithm's `FusedAlgorithm` as 'module:Class'.
+    """packtune's own engine, which trains the runs of a trial as one `Stack`.
 
-    It travels with the engine, so a worker needs no registry of its own.
+    `algorithms` names each `FusedAlgorithm` as 'module:Class'. It is pickled with the engine, so a
+    worker needs no registry of its own.
     """
 
     name = "fused"
@@ -60,7 +61,7 @@ class FusedEngine(Engine):
             yield Unsupported(RLLIB_PREFIX + name, RLLIB_PREFIX + name)
 
     def stacks(self, params: AlgorithmParams) -> bool:
-        """Only MLPs do: grouped convolutions measure slower than one net after another."""
+        """Only MLPs stack: grouped convolutions measure slower than one net after another."""
         return params.model == "mlp"
 
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:

@@ -1,14 +1,14 @@
-"""What a run keeps on the host while its tensors are rows of a stack."""
+"""The host's part of a run in a stack: its counters, random streams and envs."""
 
 import contextlib
+import copy
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from packtune.engines.fused.episodes.recent_episodes import RecentEpisodes
 from packtune.engines.seeding import Stream, generator
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stepping.run_envs import RunEnvs
@@ -28,7 +28,7 @@ class Streams(dict[Stream, np.random.Generator]):
 
 @dataclass
 class Member:
-    """One row of a stack. One that is not `active` is computed, and nobody reads the result."""
+    """One run of a stack. If it is not `active`, it has ended or is padding, and is ignored."""
 
     run: Run
     active: bool = True
@@ -38,21 +38,21 @@ class Member:
     envs: RunEnvs | None = None
     failure: str | None = None
     round: int = 0
-    """Which of its iteration's rounds is under way."""
+    """The number of the current round (a rollout and an update) within the iteration."""
     slot: int = 0
     stored: int = 0
-    """Where its replay buffer lies, and how many steps it has ever stored there."""
+    """Its place among the stack's replay buffers, and the steps that it has ever stored."""
     params: StackableParams = field(init=False)
     streams: Streams = field(init=False)
-    recent: RecentEpisodes = field(init=False)
+    experience: dict[str, Any] = field(default_factory=dict)
+    """What episode hooks remember of the run."""
     buffer: list[tuple[np.ndarray, ...]] = field(default_factory=list)
-    """Samples that the algorithm keeps in host memory. A checkpoint holds them."""
+    """Batches that the algorithm keeps in host memory. A checkpoint holds them."""
     parts: list["Member"] = field(default_factory=list)
-    """Where its envs are stepped in groups, a stand-in that holds each group."""
+    """If a sampler steps its envs in groups, a member that holds each group."""
 
     def __post_init__(self) -> None:
         self.streams, self.params = Streams(self.run.seed), self._scheduled()
-        self.recent = RecentEpisodes(self.params.gamma)
 
     def _scheduled(self) -> StackableParams:
         params = self.run.config.params_at(self.iterations)
@@ -60,35 +60,34 @@ class Member:
         return params
 
     def follow_schedule(self) -> None:
-        """Take the parameters that its config's schedule gives the coming iteration."""
+        """Switch to the parameters that its config's schedule, as from PBT, sets from here on."""
         if (params := self._scheduled()) != self.params:
             self.params = params
             vars(self).pop("numbers", None)
-        if not params.adaptive_gamma:
-            self.recent.gamma = params.gamma
 
     @cached_property
     def stream_key(self) -> int:
-        """The key of its counter-based streams."""
+        """Its seed for `CountedDraws`."""
         return int(generator(self.run.seed, Stream.COUNTED).integers(2**63))
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """Its `float_numbers`, before any decay. A limit that is switched off is infinite."""
+        """Its per-run hyperparameters before any decay. A limit that is off is infinite."""
         values = [getattr(self.params, name) for name in self.params.float_numbers()]
         return np.array([math.inf if each is None else each for each in values], np.float64)
 
     @cached_property
-    def has_moving_numbers(self) -> bool:
+    def has_decays(self) -> bool:
+        """Whether a setting such as `lr_schedule` changes any of its `numbers` as it trains."""
         kinds = {getattr(self.params, each.kind) for each in self.params.schedules().values()}
-        return bool(kinds - {"none"}) or self.params.adaptive_gamma
+        return bool(kinds - {"none"})
 
     def saved(self) -> dict[str, Any]:
         return {
             "steps": self.steps,
             "iterations": self.iterations,
             "streams": {name.name: each.bit_generator.state for name, each in self.streams.items()},
-            "experience": asdict(self.recent),
+            "experience": copy.deepcopy(self.experience),
             "buffer": list(self.buffer),
         }
 
@@ -96,7 +95,8 @@ class Member:
         self.steps, self.iterations = saved["steps"], saved["iterations"]
         for name, state in saved["streams"].items():
             self.streams[Stream[name]].bit_generator.state = state
-        self.recent, self.buffer = RecentEpisodes(**saved["experience"]), list(saved["buffer"])
+        self.experience |= copy.deepcopy(saved["experience"])
+        self.buffer = list(saved["buffer"])
 
     def close(self) -> None:
         envs, self.envs, self.active = self.envs, None, False

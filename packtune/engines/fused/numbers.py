@@ -1,4 +1,4 @@
-"""The parameters in which the runs of a stack may differ, as tensors."""
+"""Per-run numbers: the hyperparameters, such as `lr`, in which a stack's runs may differ."""
 
 import collections
 from collections.abc import Sequence
@@ -27,29 +27,29 @@ class Numbers(Protocol):
 
 @cache
 def numbers_class(kind: Any) -> Any:
-    """One class for each algorithm, because torch's compiler tells inputs apart by their class."""
+    """An algorithm's `Numbers`. Cached, since `torch.compile` tells inputs apart by class."""
     return collections.namedtuple("Numbers", kind.float_numbers())
 
 
 def current_numbers(members: Sequence[Member]) -> dict[str, np.ndarray]:
-    """Each number's value in each run, in float64."""
+    """Each number's value in each run for the coming iteration, after any decay, in float64."""
     params = members[0].params
     table = np.array([member.numbers for member in members]).T
     columns = dict(zip(params.float_numbers(), table, strict=True))
-    if moving := {row: each for row, each in enumerate(members) if each.has_moving_numbers}:
+    if moving := {row: each for row, each in enumerate(members) if each.has_decays}:
         rows, runs = list(moving), moving.values()
-        columns["gamma"][rows] = [each.recent.gamma for each in runs]
         for name in params.schedules():
             columns[name][rows] = [m.params.scheduled(name, m.steps, m.iterations) for m in runs]
     return columns
 
 
 def as_tensors(kind: type, columns: dict[str, np.ndarray], device: torch.device) -> Numbers:
-    """`kind` is the class of the runs' parameters."""
+    """Put `current_numbers` on the device. `kind` is the class of the runs' parameters."""
     with np.errstate(over="ignore"):
         table = np.array(list(columns.values()), np.float32)
     return numbers_class(kind)(*to_device(table[:, :, None], device))
 
 
-def numbers_of(members: Sequence[Member], device: torch.device) -> Numbers:
-    return as_tensors(type(members[0].params), current_numbers(members), device)
+def in_history(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Those of `current_numbers` that each run's history shows, under their names there."""
+    return {"learning_rate": columns["lr"]} if "lr" in columns else {}

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from packtune.engines.base import require_same_weights
-from packtune.engines.fused.algorithms.base import FusedAlgorithm, StackSetup
+from packtune.engines.fused.algorithms.base import FusedAlgorithm
+from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.normalisers import initial_moments, normalised_observations
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS
@@ -21,7 +22,7 @@ from packtune.hyperparameters.groups.stackable import StackableParams
 
 
 class GreedyPolicy:
-    """A `LoadedPolicy`. It acts as an evaluation does, in a stack of one run with one env."""
+    """The `LoadedPolicy` of a fused run. It acts greedily, as a stack of one run with one env."""
 
     def __init__(
         self,
@@ -45,8 +46,8 @@ class GreedyPolicy:
         self._algorithm = algorithm([plain], StackSetup(env, actions, Path(), torch.device("cpu")))
         flat = self._algorithm.initial_state(plain, np.random.default_rng(0))["weights"]
         row = torch.from_numpy(flat)[None]
-        require_same_weights(named, self._algorithm.policy_weights(row))
-        self._algorithm.set_policy_weights(row, named)
+        require_same_weights(named, self._algorithm.backend.net.named_policy(row))
+        self._algorithm.backend.net.set_named_policy(row, named)
         self._net = self._algorithm.acting_net(row.to(DTYPES[params.inference_precision]))
         self.info_defaults, self._features = self._algorithm.info_defaults, env.observation_size
         self.reset()
@@ -56,7 +57,7 @@ class GreedyPolicy:
         self._memory = {name: torch.from_numpy(each) for name, each in memory.items()}
 
     def carried_memory(self) -> dict[str, np.ndarray]:
-        """Only what `act` writes to, since an algorithm may also keep samples with its envs."""
+        """Found by acting once: an algorithm's memory may hold more than `act` changes."""
         first = self._algorithm.initial_memory(1)
         memory = {name: torch.tensor(each) for name, each in first.items()}
         info = {name: torch.tensor(each)[None] for name, each in self.info_defaults.items()}

@@ -1,15 +1,20 @@
-"""Sums over a run's samples. A back end may replace them, to fix their order on a GPU."""
+"""The sums that a back end may replace: on a GPU, torch's order follows the stack's size."""
 
 import torch
 from torch import Tensor
 
 
 class Reductions:
+    """Sums and running sums in torch."""
+
     def sum(self, values: Tensor, dim: int, keepdim: bool = False) -> Tensor:
         return values.sum(dim=dim, keepdim=keepdim)
 
     def accumulate(self, values: Tensor, decays: Tensor, backwards: bool = False) -> Tensor:
-        """out[t] = values[t] + decays[t] out[t - 1], or with t + 1. All are [runs, T, columns]."""
+        """A discounted running sum, as for returns: out[t] = values[t] + decays[t] out[t - 1].
+
+        `backwards` takes out[t + 1] instead. All are [runs, T, columns].
+        """
         order = slice(None, None, -1 if backwards else 1)
         totals, total = [], torch.zeros_like(values[:, 0])
         for value, decay in zip(values.unbind(1)[order], decays.unbind(1)[order], strict=True):

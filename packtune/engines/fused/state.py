@@ -11,5 +11,5 @@ Arrays = dict[str, np.ndarray]
 """One run's part of the state, without the first axis."""
 
 MOMENTS = "observation_moments"
-# Of each env's episode so far.
-EPISODE_RETURNS, EPISODE_LENGTHS = "episode_returns", "episode_lengths"
+POLICY_ENTRIES = ("weights", MOMENTS)
+"""The entries that make up a policy. The second exists only under `normalize_observations`."""

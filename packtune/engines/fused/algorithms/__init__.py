@@ -1,1 +1,1 @@
-"""What a stack learns by. Each algorithm is a file and a line in `registry.py`."""
+"""The algorithms of the fused engine. Each is a file and a line in `registry.py`."""

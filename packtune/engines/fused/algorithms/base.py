@@ -2,56 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from inspect import getattr_static
-from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from packtune.engines.fused.backends.base import ActingBatch, Backend, Workload
+from packtune.engines.fused.backends.base import Backend, StackSetup, Workload
+from packtune.engines.fused.device.capture import Graphs
 from packtune.engines.fused.device.transfers import PhaseClock
-from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Replay
-from packtune.engines.fused.sampling.steps import LentEnvs, Outcomes, PolicyInput
+from packtune.engines.fused.sampling.steps import Outcomes, PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS
-from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
 
 P = TypeVar("P", bound=StackableParams)
 
 
-@dataclass(frozen=True)
-class StackSetup:
-    """What an algorithm is built for. `folder` is where a user's model lies.
-
-    `on_gpu_path` is as in `ProcessDevice`. `notes` gathers what the report should say of every run.
-    With `has_schedules`, a run's numbers may come to differ from all that the stack begins with.
-    """
-
-    env: EnvFacts
-    action_space: gym.Space[Any]
-    folder: Path
-    device: torch.device
-    on_gpu_path: bool = False
-    has_schedules: bool = False
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def draws(self) -> Draws:
-        return draws_for(self.device, self.on_gpu_path)
-
-
 class Decision(NamedTuple):
-    """One step of a policy in N envs."""
+    """The actions that a policy has chosen for one step of N envs."""
 
     outputs: Tensor  # [runs, k, N]: whatever the update wants to know of the net's outputs
     actions: Tensor  # [runs, A, N]: as the update wants them
@@ -59,7 +34,7 @@ class Decision(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """What an update learns from: T steps of N envs.
+    """The batch that an update learns from: T steps of each run's N envs.
 
     `terminated` ends the bootstrap, and `done` ends the episode. `real` is false on the step that
     an env spends on its reset, from which nothing may be learnt. An env that `resets_at_once` has
@@ -83,7 +58,7 @@ class Rollout(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":
-        """One rollout from those of several groups of envs."""
+        """Join the rollouts of several groups of envs, side by side."""
 
         def join(name: str, axis: int) -> Any:
             fields = (getattr(part, name) for part in parts)
@@ -124,27 +99,26 @@ class FusedAlgorithm(ABC, Generic[P]):
     env that stands in where the env gives none."""
 
     losses: ClassVar[frozenset[str]] = frozenset()
-    """Names for what it computes, by which a back end with hand-written kernels knows it."""
+    """Names of its losses. A `KernelBackend` takes the algorithm if it implements them all."""
     kept_by_kernels: ClassVar[Collection[str]] = ("initial_state", "draw_noise", "update", "close")
     """The methods that run on every back end. A subclass that overrides any other runs in torch."""
 
     replay: Replay | None = None
-    """Its runs' replay buffers, which the stack saves beside the state."""
+    """The runs' replay buffers, if it is off-policy. The stack saves them beside the state."""
     changes_members: ClassVar[bool] = True
     """Whether it uses a member's streams or buffer. If not, a GPU may work an iteration ahead."""
 
     def __init__(self, stack: Sequence[P], setup: StackSetup) -> None:
         """`stack` holds each run's parameters. They differ only in what `Numbers` will hold."""
         self.params, self.setup, self._runs = stack[0], setup, len(stack)
-        self.captures = self.params.captures_graphs(setup.device.type == "cuda")
+        self.graphs = Graphs(self.params.captures_graphs(setup.device.type == "cuda"), setup.notes)
 
     def workload(self, heads: HeadLayout) -> Workload:
-        setup, losses = self.setup, self._losses_by_hand()
-        where = setup.folder, setup.device, setup.on_gpu_path
-        return Workload(self.params, setup.env, heads, losses, self._runs, *where)
+        """What to ask `choose_backend` for, given the heads of the net that acts."""
+        return Workload(self.params, self.setup, heads, self._losses_by_hand(), self._runs)
 
     def _losses_by_hand(self) -> frozenset[str]:
-        """Its `losses`, unless a subclass has changed anything that a kernel would pass over."""
+        """Its `losses`; none if a subclass overrides a method that a kernel would replace."""
         own = type(self)
         named_by = next(each for each in own.__mro__ if "losses" in vars(each))
         names = {"__init__", *(name for name in dir(named_by) if not name.startswith("__"))}
@@ -159,7 +133,7 @@ class FusedAlgorithm(ABC, Generic[P]):
         """One run's state before training. Its fingerprint hashes the flat vector `weights`."""
 
     def initial_memory(self, envs: int) -> Arrays:
-        """What one run's policy carries from step to step, for this many new envs."""
+        """One run's recurrent state for this many new envs, which `act` gets as `memory`."""
         return {}
 
     def acting_net(self, weights: Tensor) -> ActingNet:
@@ -176,15 +150,6 @@ class FusedAlgorithm(ABC, Generic[P]):
     ) -> Decision:
         """Choose each env's action, greedily if there is no noise. `memory` changes in place."""
 
-    @property
-    def acts_in_one_call(self) -> bool:
-        """Whether `acting_batch` can take the place of `act` for envs on the host."""
-        return False
-
-    def acting_batch(self, state: Tensors, latest: PolicyInput, noise: Tensor) -> ActingBatch:
-        """Get ready to act for a whole rollout. The envs keep `latest` up to date, in place."""
-        raise NotImplementedError
-
     @abstractmethod
     def update(
         self,
@@ -200,36 +165,13 @@ class FusedAlgorithm(ABC, Generic[P]):
         """
 
     @property
-    def takes_rounds_in_place(self) -> bool:
-        """Whether `rounds_in_place` can replace `act` and `update` for envs on the host."""
-        return False
-
-    def rounds_in_place(
-        self,
-        members: Sequence[Member],
-        state: Tensors,
-        envs: LentEnvs,
-        numbers: Numbers,
-        clock: PhaseClock,
-    ) -> Update:
-        """Play and learn for a whole iteration."""
-        raise NotImplementedError
-
-    @property
     @abstractmethod
     def learner_dtype(self) -> torch.dtype | None:
-        """What the nets put out in the latest update."""
-
-    def policy_weights(self, weights: Tensor) -> Tensors:
-        """What one run needs to act, by name, from its weights [1, size]."""
-        return self.backend.net.named_policy(weights)
-
-    def set_policy_weights(self, weights: Tensor, named: Tensors) -> None:
-        """The reverse of `policy_weights`, in place."""
-        self.backend.net.set_named_policy(weights, named)
+        """The dtype of the nets' outputs in the latest update, for the run's record."""
 
     def adopt_policy(self, state: Tensors, row: int) -> None:
-        """Bring the rest of a run's state into line with `weights` that came from elsewhere."""
+        """Called after `start_from` has set a run's `weights`, for example to copy its target."""
 
     def close(self) -> None:
-        """Let go of what holds device memory."""
+        """Free the device memory that it holds."""
+        self.graphs.captured.clear()

@@ -33,7 +33,7 @@ def huber(error: Tensor) -> Tensor:
 
 
 class DQN(OffPolicy[DQNParams]):
-    """The net's outputs are Q or, if dueling, the advantages. Either way the largest is greedy."""
+    """Epsilon-greedy Q-learning. If dueling, the net's outputs are the advantages, and not Q."""
 
     statistics = ("critic_loss", "mean_q")
     losses = frozenset({"dqn"})
@@ -53,7 +53,7 @@ class DQN(OffPolicy[DQNParams]):
         return {**super().columns(members), "epsilon": self._epsilons(members).tolist()}
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """[runs, steps, actions, N]: a random rank for each action, or -1 for all to be greedy."""
+        """With chance epsilon a random rank for each action, else -1: [runs, steps, actions, N]."""
         shape = steps, 1 + self.setup.env.action_size, self.params.num_envs_per_env_runner
         drawn = self.setup.draws.uniform(members, Stream.ACTIONS, *shape)
         epsilons = to_device(self._epsilons(members).astype(np.float32), self.setup.device)
@@ -72,7 +72,7 @@ class DQN(OffPolicy[DQNParams]):
         return Decision(outputs, actions, actions[:, 0])
 
     def q_values(self, weights: Tensor, seen: Tensor) -> Tensor:
-        """[runs, actions, samples]. Dueling: Q = V + A - mean(A)."""
+        """Each action's Q, as [runs, actions, samples]. If dueling, Q = V + A - mean(A)."""
         heads = self.net.forward(weights.to(self.dtype), seen)
         outputs = heads.outputs.float()
         if not self.params.dueling:

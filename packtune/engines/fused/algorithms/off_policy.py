@@ -1,4 +1,4 @@
-"""What off-policy algorithms share: a replay buffer, rounds of updates, and target nets."""
+"""The base of off-policy algorithms: a replay buffer, rounds of updates, and target nets."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,14 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import (
-    FusedAlgorithm,
-    Rollout,
-    StackSetup,
-    Update,
-)
+from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
 from packtune.engines.fused.algorithms.rewards import scaled_rewards, signed_rewards
-from packtune.engines.fused.backends.collector import CollectorInputs
+from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.backends.updates import Minibatch, Round, move_target
@@ -25,11 +20,9 @@ from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Replay, Transitions
 from packtune.engines.fused.replay.transitions import SingleSteps, transitions
-from packtune.engines.fused.sampling.steps import LentEnvs
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
-from packtune.envs.spaces.actions import axes_of
 from packtune.envs.spaces.masks import MASK
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import ReplayParams
@@ -61,10 +54,9 @@ class OffPolicy(FusedAlgorithm[R]):
         if params.action_mask:
             self.info_defaults = {MASK: np.ones(env.action_size, bool)}
         self.backend = choose_backend(self.workload(self.head_layout(env)))
-        setup.notes.extend(self.backend.notes)
         self.net, self.dtype = self.backend.net, DTYPES[params.precision]
         self._clips = any(each.grad_clip for each in stack)
-        self.updates = self.backend.updates(self.step, self.captures, setup.notes)
+        self.updates = self.backend.updates(self.step, self.graphs)
         self._has_learnt = False
         no_steps = (torch.from_numpy(each)[None, :0] for each in self._blank_steps(1, 1))
         blank, _ = transitions(SingleSteps(*no_steps), torch.ones(1, 1), 1)
@@ -73,11 +65,11 @@ class OffPolicy(FusedAlgorithm[R]):
 
     @abstractmethod
     def head_layout(self, env: EnvFacts) -> HeadLayout:
-        """Of the net that acts."""
+        """The heads of the net that acts."""
 
     @abstractmethod
     def step(self, state: Tensors, moves_actor: bool, batch: Minibatch, numbers: Numbers) -> Tensor:
-        """One update: a `Step`."""
+        """Take one gradient step on a minibatch from the buffer. See `Step`."""
 
     def params_of(self, member: Member) -> R:
         return cast(R, member.params)
@@ -87,7 +79,7 @@ class OffPolicy(FusedAlgorithm[R]):
         return True
 
     def columns(self, members: Sequence[Member]) -> Mapping[str, Sequence[float]]:
-        """More columns of history, which are known on the host."""
+        """Columns of history that need no device, with a value for each run."""
         return {"replay_size": [self.replay.size(member) for member in members]}
 
     def optimiser(self, prefix: str, rate: str) -> Optimiser:
@@ -95,7 +87,7 @@ class OffPolicy(FusedAlgorithm[R]):
         return Optimiser([AdamGroup(prefix, rate)], prefix, is_scaled, self._clips, decays=False)
 
     def net_state(self, optimiser: Optimiser, weights: np.ndarray) -> Arrays:
-        """The entries of the state for one net."""
+        """One net's initial entries of the state: its weights, optimiser and any target."""
         prefix = optimiser.prefix
         target = {f"{prefix}target": weights.copy()} if prefix in self.targets else {}
         return optimiser.initial_state(len(weights)) | {f"{prefix}weights": weights} | target
@@ -119,7 +111,7 @@ class OffPolicy(FusedAlgorithm[R]):
         return [each.detach() for each in means]
 
     def follow(self, state: Tensors, numbers: Numbers) -> None:
-        """Move the targets, if they are to move with each update."""
+        """Polyak-average the target nets after a step, unless they move at an interval."""
         if not self.params.target_network_update_freq:
             self._move_targets(state, numbers.tau)
 
@@ -128,12 +120,12 @@ class OffPolicy(FusedAlgorithm[R]):
             move_target(state[f"{prefix}target"], state[f"{prefix}weights"], tau)
 
     def is_learning(self, members: Sequence[Member]) -> np.ndarray:
-        """Until a run learns, it takes random actions."""
+        """Which runs have stored enough steps to learn. The others take random actions."""
         start = max(self.params.num_steps_sampled_before_learning_starts, 1)
         return np.array([member.stored >= start for member in members])
 
     def _blank_steps(self, envs: int, count: int) -> list[np.ndarray]:
-        """As in `SingleSteps`, for one run, but with the envs first, as the state has them."""
+        """Zeros for the fields of one run's `SingleSteps`, as [envs, count, ...]."""
         env, shape = self.setup.env, (envs, count)
         kind = np.uint8 if self.params.keeps_uint8(env) else np.float32
         return [
@@ -145,7 +137,7 @@ class OffPolicy(FusedAlgorithm[R]):
         ]
 
     def initial_memory(self, envs: int) -> Arrays:
-        """The policy reads none of it. It is here so that new envs begin with no steps waiting."""
+        """Each env's last n - 1 steps. They count as memory, so that new envs begin with none."""
         named = zip(
             SingleSteps._fields, self._blank_steps(envs, self.params.n_step - 1), strict=True
         )
@@ -170,7 +162,7 @@ class OffPolicy(FusedAlgorithm[R]):
     def _move_due_targets(
         self, members: Sequence[Member], state: Tensors, stored_before: Sequence[int]
     ) -> None:
-        """Once for each multiple of the interval that a run's steps have passed."""
+        """Move a run's targets once for each `target_network_update_freq` that it has passed."""
         interval = self.params.target_network_update_freq
         taus = [
             1 - (1 - self.params_of(member).tau) ** (member.stored // interval - before // interval)
@@ -191,46 +183,12 @@ class OffPolicy(FusedAlgorithm[R]):
     ) -> Update | None:
         stored_before = [member.stored for member in members]
         self._store(members, state, rollout, numbers)
-        statistics = self._learn(members, state, stored_before, numbers)
+        statistics = self.learn(members, state, stored_before, numbers)
         clock.ended("learn")
         is_last = members[0].round + 1 == self.params.rounds
-        return self._reported(members, state, statistics) if is_last else None
+        return self.report(members, state, statistics) if is_last else None
 
-    @property
-    def takes_rounds_in_place(self) -> bool:
-        is_plain = self.params.n_step == 1 and not self.params.terminal_on_life_loss
-        return is_plain and self.backend.has_collector
-
-    def rounds_in_place(
-        self,
-        members: Sequence[Member],
-        state: Tensors,
-        envs: LentEnvs,
-        numbers: Numbers,
-        clock: PhaseClock,
-    ) -> Update:
-        params, replay, length = self.params, self.replay, self.params.round_length
-        most = max(member.stored for member in members)
-        replay.make_room(most + params.rollout_length * params.num_envs_per_env_runner)
-        played = members, state["weights"], envs.latest, state["done"]
-        storing = replay, numbers, params.clip_rewards, axes_of(self.setup.action_space)
-        collector = self.backend.collector(CollectorInputs(*played, *storing))
-        for number in range(params.rounds):
-            for member in members:
-                member.round = number
-            stored_before = [member.stored for member in members]
-            collector.begin_round(self.draw_noise(members, length))
-            for step in range(length):
-                collector.explore(step)
-                envs.advance(number * length + step, collector.env_actions)
-                collector.store()
-            collector.end_round()
-            clock.ended("sample")
-            statistics = self._learn(members, state, stored_before, numbers)
-            clock.ended("learn")
-        return self._reported(members, state, statistics)
-
-    def _learn(
+    def learn(
         self,
         members: Sequence[Member],
         state: Tensors,
@@ -254,10 +212,10 @@ class OffPolicy(FusedAlgorithm[R]):
         )
         return self.updates.take(state, round_, numbers)
 
-    def _reported(
+    def report(
         self, members: Sequence[Member], state: Tensors, statistics: Tensor | None
     ) -> Update:
-        """A run that does not learn yet has no losses."""
+        """The iteration's columns of history. A run that does not learn yet has no losses."""
         losses = {}
         if statistics is not None:
             rows = to_host(statistics)[0].tolist()
@@ -278,5 +236,5 @@ class OffPolicy(FusedAlgorithm[R]):
             state["target"][row] = state["weights"][row]
 
     def close(self) -> None:
-        self.updates.close()
+        super().close()
         self.replay.stored = Transitions(*(each[:, :0].clone() for each in self.replay.stored))

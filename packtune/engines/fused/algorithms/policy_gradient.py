@@ -1,9 +1,9 @@
-"""What on-policy algorithms share: a stochastic policy, a value net, and Adam on minibatches."""
+"""The base of on-policy algorithms: a stochastic policy, a value net, and Adam on minibatches."""
 
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -16,15 +16,13 @@ from packtune.engines.fused.algorithms.base import (
     Decision,
     FusedAlgorithm,
     Rollout,
-    StackSetup,
     Update,
 )
 from packtune.engines.fused.algorithms.rewards import initial_reward_state, shaped_rewards
-from packtune.engines.fused.backends.base import ActingBatch, ActingInputs, Backend
+from packtune.engines.fused.backends.base import Backend, KernelBackend, StackSetup
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
-from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout, Heads
@@ -33,15 +31,37 @@ from packtune.engines.fused.nets.joint import distribution_for
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
-from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
+from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream
-from packtune.envs.spaces.actions import axes_of
 from packtune.envs.spaces.masks import MASK
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 
 G = TypeVar("G", bound=PolicyGradientParams)
+
+
+def weighted_means(terms: list[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The result of a `Loss`, from terms [runs, samples]. The first term is the loss itself."""
+    weight = weight / weight.sum(dim=1, keepdim=True).clamp(min=1)
+    with torch.no_grad():
+        statistics = (torch.stack(terms, dim=1) * weight[:, None]).sum(dim=2)
+    return (terms[0] * weight).sum(dim=1), statistics
+
+
+def capped_squared_error(values: Tensor, targets: Tensor, cap: Tensor) -> Tensor:
+    """min((V - target)^2, cap), as in RLlib. A sample above the cap teaches the net nothing."""
+    error = values - targets
+    return (error * error).clamp(max=cap)
+
+
+def worse_of_clipped(values: Tensor, old: Tensor, targets: Tensor, limit: Tensor) -> Tensor:
+    """V, or V held within `limit` of the old one if that is further from the target.
+
+    Its squared error is the clipped value loss of OpenAI's PPO.
+    """
+    held = values.detach().clamp(old - limit, old + limit)
+    return torch.where((held - targets).abs() > (values - targets).abs(), held, values)
 
 
 class PolicyGradient(FusedAlgorithm[G]):
@@ -63,16 +83,14 @@ class PolicyGradient(FusedAlgorithm[G]):
             self.info_defaults = {**self.info_defaults, MASK: np.ones(sum(setup.env.choices), bool)}
         self.distribution = distribution_for(setup.action_space, setup.device)
         self.backend = choose_backend(self.workload(heads), self.loss)
-        # The back end was verified against torch's own sums. From here on they are its own.
+        # The back end has now been checked against torch's sums, so its own can take over.
         self.distribution = distribution_for(
             setup.action_space, setup.device, self.backend.reductions, params.scale_actions
         )
-        setup.notes.extend(self.backend.notes)
         self.net = self.backend.net
         self._clips = any(each.grad_clip for each in stack)
         self._decays = setup.has_schedules or any(each.weight_decay for each in stack)
         self.descent = self.make_descent(self.loss, params.precision, self.adam_groups())
-        self._graph: CapturedGraph | None = None
 
     def head_layout(self, env: EnvFacts) -> HeadLayout:
         free = env.axes if self.params.free_log_std else 0
@@ -85,9 +103,10 @@ class PolicyGradient(FusedAlgorithm[G]):
     def make_descent(
         self, loss: Loss, precision: str, groups: Sequence[AdamGroup], prefix: str = ""
     ) -> GradientDescent:
+        """An optimiser on `loss`. A kernel computes only `self.loss`, so others run in torch."""
         dtype = DTYPES[precision]
         optimiser = Optimiser(groups, prefix, dtype == torch.float16, self._clips, self._decays)
-        if loss != self.loss and self.backend.has_own_gradients:
+        if loss != self.loss and isinstance(self.backend, KernelBackend):
             return Backend.descent(self.backend, loss, optimiser, dtype)
         return self.backend.descent(loss, optimiser, dtype)
 
@@ -118,7 +137,7 @@ class PolicyGradient(FusedAlgorithm[G]):
         return state | {"weights": weights}
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """[runs, steps, noise_size, N]"""
+        """The distribution's noise for each step and env, as [runs, steps, noise_size, N]."""
         draw = getattr(self.setup.draws, self.distribution.noise_kind)
         shape = steps, self.distribution.noise_size, self.params.num_envs_per_env_runner
         return self.distribution.shape_noise(draw(members, Stream.ACTIONS, *shape))
@@ -140,24 +159,11 @@ class PolicyGradient(FusedAlgorithm[G]):
         return Decision(outputs, actions, self.distribution.for_env(actions))
 
     def canonical(self, outputs: Tensor, old: Tensor) -> Tensor:
-        """The canonical form of new outputs, under the masks that the `old` ones show."""
+        """`Distribution.canonical` of new outputs, with the actions masked that `old` has so."""
         if self.params.action_mask:
             is_option = torch.arange(old.shape[1], device=old.device) < sum(self.setup.env.choices)
             outputs = torch.where((old < ILLEGAL / 2) & is_option[:, None], ILLEGAL, outputs)
         return self.distribution.canonical(outputs)
-
-    @property
-    def acts_in_one_call(self) -> bool:
-        return self.backend.acts_in_one_call and type(self).act is PolicyGradient.act
-
-    def acting_batch(self, state: Tensors, latest: PolicyInput, noise: Tensor) -> ActingBatch:
-        mask = latest.signals[MASK] if self.params.action_mask else None
-        axes = axes_of(self.setup.action_space, self.params.scale_actions)
-        return self.backend.acting_batch(
-            ActingInputs(
-                state["weights"], state.get(MOMENTS), latest.observation, mask, noise, axes
-            )
-        )
 
     def update(
         self,
@@ -175,13 +181,11 @@ class PolicyGradient(FusedAlgorithm[G]):
         self, members: Sequence[Member], state: Tensors, rollout: Rollout, numbers: Numbers
     ) -> tuple[Tensor, ...]:
         """Shuffle, and call `learn` for all runs, in tiles or as a CUDA graph."""
-        learn: Callable[..., tuple[Tensor, ...]] = functools.partial(self._learn_tiles, state)
-        if self.captures:
-            self._graph = self._graph or CapturedGraph(learn, state, "the update", self.setup.notes)
-            learn = self._graph
+        learn = self.graphs.of(functools.partial(self._learn_tiles, state), state, "the update")
         return learn(rollout, self.shuffled_rows(members), numbers)
 
     def with_loss_scale(self, state: Tensors, statistics: Tensor) -> Update:
+        """The statistics as an `Update`, with the column `loss_scale` under float16."""
         optimiser = self.descent.optimiser
         if not optimiser.scaled:
             return Update(self.statistics, statistics)
@@ -212,6 +216,3 @@ class PolicyGradient(FusedAlgorithm[G]):
     @property
     def learner_dtype(self) -> torch.dtype | None:
         return self.descent.computed_in
-
-    def close(self) -> None:
-        self._graph = None

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from packtune.engines.fused.algorithms.augmenting import augment
-from packtune.engines.fused.algorithms.base import Rollout, StackSetup, Update
-from packtune.engines.fused.algorithms.losses import capped_squared_error, weighted_means
+from packtune.engines.fused.algorithms.base import Rollout, Update
+from packtune.engines.fused.algorithms.policy_gradient import capped_squared_error, weighted_means
 from packtune.engines.fused.algorithms.ppo import PPO
+from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.optimiser import AdamGroup
 from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_host
 from packtune.engines.fused.members import Member
@@ -24,13 +24,41 @@ from packtune.engines.precision import allow_tf32
 from packtune.engines.seeding import Stream
 from packtune.envs.spaces.masks import MASK
 from packtune.hyperparameters.algorithms.ppg import PPGParams
+from packtune.hyperparameters.env_facts import EnvFacts
 
 _AUXILIARY_STATISTICS = ("aux_loss", "aux_kl", "aux_vf_loss", "aux_true_vf_loss")
+# As parts of an image's side: the padding that is cropped from, and a cut-out's least and most.
+_PADDING, _CUT = 1 / 16, (1 / 8, 3 / 8)
+
+
+def augment(observations: np.ndarray, env: EnvFacts, generator: np.random.Generator) -> None:
+    """Augment flat uint8 images [B, size] for the auxiliary phase, in place.
+
+    A third are padded and cropped, a third get a cut-out in a random colour, and a third stay.
+    """
+    images = observations.reshape(-1, *env.shape)
+    images = images.transpose(0, 3, 1, 2) if env.channels_last else images
+    channels, sides = images.shape[1], np.array(images.shape[2:])
+    (height, width), pads = sides, np.ceil(sides * _PADDING).astype(int)
+    least, most = (np.ceil(sides * part).astype(int) for part in _CUT)
+    for image, kind in zip(images, generator.integers(3, size=len(images)), strict=True):
+        if kind == 1:
+            top, left = generator.integers(2 * pads + 1)
+            padded = np.pad(image, [(0, 0), (pads[0], pads[0]), (pads[1], pads[1])])
+            image[:] = padded[:, top : top + height, left : left + width]
+        elif kind == 2:
+            size = generator.integers(least, most + 1)
+            top, left = generator.integers(sides - size + 1)
+            colour = generator.integers(256, size=(channels, 1, 1))
+            image[:, top : top + size[0], left : left + size[1]] = colour
 
 
 class PPG(PPO[PPGParams]):
-    """A member's buffer holds, for each kept batch, its observations [rows, features] and its
-    targets [rows, 2], which are the value target and the weight. Any action mask follows them."""
+    """PPO that keeps `n_pi` batches on the host, and then distils their values into the policy net.
+
+    `Member.buffer` holds each kept batch's observations [rows, features] and targets [rows, 2],
+    which are the value target and the weight. Any action mask follows them.
+    """
 
     losses: ClassVar = PPO.losses | {"auxiliary"}
     has_auxiliary_value = True
@@ -121,6 +149,7 @@ class PPG(PPO[PPGParams]):
         return statistics
 
     def _retune(self, members: list[Member], state: Tensors, numbers: Numbers) -> Tensor:
+        """The auxiliary epochs of one tile of runs. Returns the last one's mean statistics."""
         descent, piece = self.auxiliary_descent, self.params.aux_minibatch_size
         padding = len(state["weights"]) - len(members)
 

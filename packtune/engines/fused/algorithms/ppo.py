@@ -12,12 +12,12 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.advantages import advantages, standardised
 from packtune.engines.fused.algorithms.base import ActingNet, Rollout
-from packtune.engines.fused.algorithms.losses import (
+from packtune.engines.fused.algorithms.policy_gradient import (
+    PolicyGradient,
     capped_squared_error,
     weighted_means,
     worse_of_clipped,
 )
-from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
 from packtune.engines.fused.backends.descent import picked
 from packtune.engines.fused.nets.base import Heads
 from packtune.engines.fused.nets.module import ModuleNet
@@ -31,7 +31,7 @@ _LOSS_STATISTICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
 
 
 class Targets(NamedTuple):
-    """What the loss knows of each sample: [runs, k, samples], with k = 1 for the last five.
+    """The fixed inputs of PPO's loss, as [runs, k, samples], with k = 1 for the last five.
 
     `old` holds the canonical outputs of the policy that sampled. `weight` is 0 for a step that only
     reset its env.
@@ -66,7 +66,7 @@ class PPO(PolicyGradient[Q]):
         return super().initial_state(params, generator) | {"kl_coeff": kl_coeff}
 
     def acting_net(self, weights: Tensor) -> ActingNet:
-        """A shared CNN's features are nearly all of its cost, so the values are taken with them."""
+        """With a shared CNN it also gives the values, which saves a second pass in `targets`."""
         is_reusable = self.params.vf_share_layers and weights.dtype == self.descent.dtype
         if is_reusable and isinstance(self.net, ModuleNet):
             return self.net.policy_and_values(weights)
@@ -102,7 +102,7 @@ class PPO(PolicyGradient[Q]):
     def learn(
         self, state: Tensors, rollout: Rollout, order: Tensor, numbers: Numbers
     ) -> tuple[Tensor, Tensor]:
-        """Returns the last minibatch's statistics, and the last value targets [runs, rows]."""
+        """Take all epochs. Returns the last minibatch's statistics, and the value targets."""
         params, outputs = self.params, self.distribution.outputs
         numbers = numbers._replace(kl_coeff=state["kl_coeff"])
         observations = rollout.observations.flatten(1, 2)
@@ -126,7 +126,7 @@ class PPO(PolicyGradient[Q]):
     def _standardising_steps(
         self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
     ) -> Tensor:
-        """Lay out the minibatches of an epoch at a time, each with its own advantages."""
+        """As `descent.steps`, with the advantages standardised within each minibatch."""
         for epoch in order.split(self.params.updates_in(1), dim=1):
             seen, own = (picked(each, epoch.flatten(1)) for each in (observations, table))
             targets = Targets.of(own.mT, self.distribution.outputs)
@@ -145,7 +145,10 @@ class PPO(PolicyGradient[Q]):
     def targets(
         self, state: Tensors, rollout: Rollout, known_values: Tensor, numbers: Numbers
     ) -> Targets:
-        """`known_values` [runs, n] are those of the first n observations, found while acting."""
+        """Estimate a rollout's advantages and value targets under the current weights.
+
+        `known_values` [runs, n] are those of the first n observations, found while acting.
+        """
         weights, seen = state["weights"].to(self.descent.dtype), rollout.observations.flatten(1, 2)
         unknown = self.backend.values(weights, seen[:, known_values.shape[1] :]).float()
         values = torch.cat([known_values, unknown], dim=1).view(rollout.observations.shape[:3])

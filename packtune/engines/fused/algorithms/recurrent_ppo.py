@@ -25,10 +25,10 @@ _MEMORY = "lstm"
 
 
 class RecurrentPPO(PPO[PPOParams]):
-    """Its memory is the part of the net's next row that follows the observation.
+    """PPO on a `StackedLstm`, whose input row is an observation, a keep flag and the LSTM's state.
 
-    A decision's outputs end with the memory that it was made with, so that `learn` can put the rows
-    together again.
+    The memory holds the last two for the next step. A decision's outputs end with the memory that
+    it was made with, so that `learn` can put the rows together again.
     """
 
     losses: ClassVar = frozenset({"recurrent ppo"})
@@ -54,7 +54,7 @@ class RecurrentPPO(PPO[PPOParams]):
         return decision._replace(outputs=torch.cat([decision.outputs, used.mT.to(after.dtype)], 1))
 
     def shuffled_rows(self, members: Sequence[Member]) -> Tensor:
-        """Whole sequences of one env each. The last of a rollout may overlap the one before it."""
+        """Minibatches of whole sequences. An env's last sequence may overlap the one before."""
         params, device = self.params, self.setup.device
         length, steps, envs = (
             params.sequence_length,

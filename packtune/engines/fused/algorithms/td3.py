@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import StackSetup
 from packtune.engines.fused.algorithms.twin_critics import CRITIC, TwinCritics, squashed
+from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout

@@ -1,4 +1,4 @@
-"""What SAC and TD3 share: actions that tanh keeps in their box, and two critics."""
+"""The base of SAC and TD3: actions that tanh keeps in their box, and two critics."""
 
 import math
 from abc import abstractmethod
@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import ActingNet, Decision, StackSetup
+from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
+from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.nets.critics import TWIN_HEADS, twin_values
+from packtune.engines.fused.nets.base import TWIN_HEADS
 from packtune.engines.fused.nets.distributions import DiagonalGaussian
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
@@ -39,7 +40,7 @@ def squashed(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TwinCritics(OffPolicy[T]):
-    """Stores actions within [-1, 1], and scales them to the box only for the env."""
+    """An actor and two Q nets. Actions are within [-1, 1], and are scaled only for the env."""
 
     critic_weight: ClassVar[float]
     """The factor on the sum of the critics' mean squared errors."""
@@ -60,22 +61,23 @@ class TwinCritics(OffPolicy[T]):
         return actor | self.net_state(self.critic_optimiser, self.critics.initial(generator))
 
     def scaled_noise(self, members: Sequence[Member], normal: Tensor) -> Tensor:
-        """The noise that `explore` gets."""
+        """Scale standard normal noise for `explore`, by each run's own amount."""
         return normal
 
     @abstractmethod
     def explore(self, outputs: Tensor, noise: Tensor) -> Tensor:
-        """The actions for training, [runs, axes, N]."""
+        """Turn the actor's outputs and noise into training actions, [runs, axes, N]."""
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """[runs, steps, 2 axes, N]: the noise, then random actions or, once a run learns, NaN.
+        """Noise for `explore`, then random actions for the warm-up: [runs, steps, 2 axes, N].
 
-        Once all learn, the second half is left out, unless a graph depends on the shape.
+        A run that learns has NaN for the second half. Once all do, that half is left out, unless a
+        CUDA graph depends on the shape.
         """
         shape = steps, self.axes, self.params.num_envs_per_env_runner
         normal = self.setup.draws.normal(members, Stream.ACTIONS, *shape)
         noise, learning = self.scaled_noise(members, normal), self.is_learning(members)
-        if learning.all() and not self.captures:
+        if learning.all() and not self.graphs.enabled:
             return noise
         randoms = (normal / math.sqrt(2)).erf() * self.by_run(np.where(learning, np.nan, 1))
         return torch.cat([noise, randoms], dim=2)
@@ -100,7 +102,9 @@ class TwinCritics(OffPolicy[T]):
         return self.net.forward(weights.to(self.dtype), seen).outputs.float()
 
     def q_values(self, weights: Tensor, seen: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        return twin_values(self.critics, weights.to(self.dtype), seen, actions)
+        """Each critic's Q [runs, samples], of `actions` [runs, axes, samples] within [-1, 1]."""
+        heads = self.critics.forward(weights.to(self.dtype), torch.cat([seen, actions.mT], dim=2))
+        return heads.outputs[:, 0].float(), heads.values.float()
 
     def train_critics(
         self,
@@ -110,7 +114,7 @@ class TwinCritics(OffPolicy[T]):
         bonus: Tensor | float,
         numbers: Numbers,
     ) -> list[Tensor]:
-        """Both learn r + discount (min Q_target(s', a') + bonus). Returns loss and mean Q."""
+        """Fit both to r + discount (min Q_target(s', a') + bonus). Returns the loss and mean Q."""
         actions, (reward, discount) = batch.table[:, :-2], batch.table[:, -2:].unbind(1)
         later = self.q_values(state[f"{CRITIC}target"], batch.next_seen, next_actions)
         target = reward + discount * (torch.minimum(*later) + bonus)

@@ -1,24 +1,25 @@
-"""The contract of a back end, which is also the eager torch one that the others are held to."""
+"""The contract of a back end, which computes a stack's nets and updates, and the eager one."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import gymnasium as gym
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.backends.collector import Collector, CollectorInputs
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
-from packtune.engines.fused.backends.updates import Step, TorchUpdates, Updates
+from packtune.engines.fused.backends.updates import Step, Updates
+from packtune.engines.fused.device.capture import Graphs
+from packtune.engines.fused.draws import Draws, draws_for
 from packtune.engines.fused.nets.base import HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
-from packtune.envs.spaces.actions import Axes
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
 
@@ -28,50 +29,38 @@ _SMALLEST_VALUE_PASS = 128
 
 
 @dataclass(frozen=True)
-class Workload:
-    """What a back end is asked to compute. `losses` are the algorithm's, by name.
+class StackSetup:
+    """The env and the device for which an algorithm is built. `folder` holds a user's model.
 
-    `on_gpu_path` is as in `ProcessDevice`.
+    `on_gpu_path` is as in `ProcessDevice`. With `has_schedules`, as under PBT, a run's numbers may
+    later take any value. `notes` gathers remarks for the report, such as a fall back to torch.
     """
 
-    params: StackableParams
     env: EnvFacts
-    heads: HeadLayout
-    losses: frozenset[str]
-    runs: int
+    action_space: gym.Space[Any]
     folder: Path
     device: torch.device
     on_gpu_path: bool = False
+    has_schedules: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def draws(self) -> Draws:
+        return draws_for(self.device, self.on_gpu_path)
 
 
-class ActingInputs(NamedTuple):
-    """What a policy reads in one rollout. `seen` and `mask` change in place, with each step."""
+@dataclass(frozen=True)
+class Workload:
+    """What a back end is asked to compute: a net with these `heads`, for this many `runs`.
 
-    weights: Tensor
-    moments: Tensor | None
-    seen: Tensor
-    mask: Tensor | None
-    noise: Tensor
-    axes: Axes
+    `losses` are as in `FusedAlgorithm`.
+    """
 
-
-class ActingBatch(NamedTuple):
-    """`act(step)` fills that step of the tensors, which are as in `Rollout` and `Decision`."""
-
-    act: Callable[[int], None]
-    observations: Tensor
-    outputs: Tensor
-    actions: Tensor
-    env_actions: Tensor
-
-
-def torch_net(
-    params: StackableParams, env: EnvFacts, heads: HeadLayout, folder: Path, device: torch.device
-) -> Net:
-    if params.model == "mlp":
-        kind = StackedLstm if heads.cells else StackedMlp
-        return kind(env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads)
-    return ModuleNet(params, params.as_seen(env), heads, folder, device)
+    params: StackableParams
+    setup: StackSetup
+    heads: HeadLayout
+    losses: frozenset[str]
+    runs: int
 
 
 class Backend:
@@ -82,18 +71,15 @@ class Backend:
     """
 
     name: ClassVar[str] = "eager"
-    """As `runs.compiled` stores it."""
+    """Its name in the column `compiled` of `runs`."""
     starts_quickly: ClassVar[bool] = True
-    """Whether it is cheap enough to start that a stack may be divided."""
-    has_own_gradients: ClassVar[bool] = False
-    """Whether its `descent` computes the workload's loss by hand, whatever function it is given."""
+    """Whether it starts fast enough that moving runs to another trial can pay."""
     compiler: str | None = None
-    notes: Sequence[str] = ()
     reductions: Reductions = IN_TORCH
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
-        """Whether to use it. The answer never depends on a clock."""
+        """Whether to use it. This decides a run's bits, so it must not rest on a timing."""
         return True
 
     def __init__(self, workload: Workload) -> None:
@@ -105,30 +91,28 @@ class Backend:
 
     @property
     def needs_one_size(self) -> bool:
-        """Whether a run's bits follow its stack's size, as a GPU's choice of kernels does."""
-        return self.workload.on_gpu_path or self.workload.params.cuda_graphs is True
+        """Whether the stack must be padded to a fixed size, as a GPU picks kernels by size."""
+        return self.workload.setup.on_gpu_path or self.workload.params.cuda_graphs is True
 
     def verify(self, loss: Loss) -> None:
-        """Make sure that this machine computes the loss rightly, where that is in doubt."""
+        """Called before first use. Raise NoCompiler if this machine computes `loss` wrongly."""
 
     def make_net(self) -> Net:
-        work = self.workload
-        return torch_net(work.params, work.env, work.heads, work.folder, work.device)
+        params, setup, heads = self.workload.params, self.workload.setup, self.workload.heads
+        if params.model != "mlp":
+            return ModuleNet(params, params.as_seen(setup.env), heads, setup.folder, setup.device)
+        kind = StackedLstm if heads.cells else StackedMlp
+        return kind(
+            setup.env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads
+        )
 
     def free_tiling(self) -> Tiling:
+        """How many runs to train at a time, where the stack need not keep one size."""
         return Tiling(self.net.runs_in_cache(self.workload.params.piece_rows))
 
     def compiled_for_acting(self, function: Function) -> Function:
-        """One step of the policy, as this back end wants it run."""
+        """Wrap the function for one step of the policy, if this back end compiles it."""
         return function
-
-    @property
-    def acts_in_one_call(self) -> bool:
-        return False
-
-    def acting_batch(self, inputs: ActingInputs) -> ActingBatch:
-        """Normalising, the forward pass, sampling and scaling as one call, if it has that."""
-        raise NotImplementedError
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         """The values of a whole batch, [runs, samples], within the memory of a minibatch."""
@@ -140,13 +124,27 @@ class Backend:
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
         return GradientDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
 
-    def updates(self, step: Step, captures: bool, notes: list[str]) -> Updates:
-        """What takes the updates of an off-policy algorithm, each of which is `step`."""
-        return TorchUpdates(step, captures, notes)
+    def updates(self, step: Step, graphs: Graphs) -> Updates:
+        """The learner of an off-policy algorithm, whose one gradient step is `step`."""
+        return Updates(step, graphs)
 
-    @property
-    def has_collector(self) -> bool:
-        return False
 
-    def collector(self, inputs: CollectorInputs) -> Collector:
-        raise NotImplementedError
+class KernelBackend(Backend):
+    """A back end with hand-written kernels for float MLPs, and for the `losses` that it names.
+
+    Its `descent` and `updates` ignore the Python function that they are given. The kernels work
+    through runs and samples in blocks of their own, so nothing needs cutting up for them.
+    """
+
+    losses: ClassVar[frozenset[str]]
+
+    @classmethod
+    def suits(cls, workload: Workload) -> bool:
+        params, has_losses = workload.params, frozenset() < workload.losses <= cls.losses
+        return has_losses and params.compile == "auto" and params.model == "mlp"
+
+    def free_tiling(self) -> Tiling:
+        return Tiling(self.workload.runs)
+
+    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
+        return self.net.values(weights, observations)

@@ -23,7 +23,7 @@ class CompiledBackend(Backend):
         return workload.params.compile == "torch"
 
     def __init__(self, workload: Workload) -> None:
-        self._on_cpu = workload.device.type == "cpu"
+        self._on_cpu = workload.setup.device.type == "cpu"
         self.compiler = (c_compiler("CXX", "g++") if self._on_cpu else c_compiler()).version
         super().__init__(workload)
         # An actor serves trial after trial, and torch gives up on a function after a few shapes.
@@ -33,7 +33,7 @@ class CompiledBackend(Backend):
         return Tiling(min(super().free_tiling().size, _LARGEST_TILE), fixed=True)
 
     def compiled_for_acting(self, function: Function) -> Function:
-        """On a CPU a stack of MLPs shrinks as its runs end, and each size would compile again."""
+        """Not for MLPs on a CPU: their stack shrinks as runs end, and would compile each time."""
         shrinks = self._on_cpu and self.workload.params.model == "mlp"
         return function if shrinks else _compiled(function)
 

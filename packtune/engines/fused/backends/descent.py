@@ -14,8 +14,8 @@ from packtune.engines.fused.state import Tensors
 Loss = Callable[[Heads, Tensor, Numbers], tuple[Tensor, Tensor]]
 """(heads, table, numbers) -> (loss [runs], statistics [runs, k]), both as weighted means.
 
-The table holds what the loss knows of each sample, as [runs, columns, samples]. Its last column
-holds the samples' weights.
+The table holds each sample's fixed inputs, such as its action and advantage, as
+[runs, columns, samples]. Its last column holds the samples' weights.
 """
 
 

@@ -15,8 +15,10 @@ BETA1, BETA2 = 0.9, 0.999
 
 
 class Adam(NamedTuple):
-    """`mean` and `square` are [runs, size]. `weight1` and `weight2`, [runs, 1], are the bias
-    corrections 1 - beta^steps, kept by their recurrence."""
+    """Adam's state: its two moments [runs, size], and their bias corrections [runs, 1].
+
+    `weight1` and `weight2` are 1 - beta^steps, kept by their recurrence.
+    """
 
     mean: Tensor
     square: Tensor
@@ -30,7 +32,7 @@ def clip_by_norm(gradient: Tensor, limit: Tensor) -> Tensor:
 
 
 def adam_step(weights: Tensor, gradient: Tensor, adam: Adam, lr: Tensor, epsilon: Tensor) -> None:
-    """torch's Adam, in place."""
+    """Take one step of `torch.optim.Adam` for every run, in place."""
     adam.mean.lerp_(gradient, 1 - BETA1)
     adam.square.mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
     adam.weight1.mul_(BETA1).add_(1 - BETA1)

@@ -13,8 +13,7 @@ BACKENDS: list[type[Backend]] = [CBackend, CReplayBackend, TritonBackend, Compil
 
 
 def choose_backend(workload: Workload, loss: Loss | None = None) -> Backend:
-    """Where a back end cannot be built, the next takes over and the report says so."""
-    notes = []
+    """Build the first back end that suits. If that fails, try the next, and tell the report."""
     for backend in (each for each in BACKENDS if each.suits(workload)):
         try:
             chosen = backend(workload)
@@ -22,7 +21,6 @@ def choose_backend(workload: Workload, loss: Loss | None = None) -> Backend:
                 chosen.verify(loss)
             break
         except NoCompiler as error:
-            instead = "on torch's kernels" if workload.on_gpu_path else "eagerly"
-            notes.append(f"it ran {instead}, which is slower: {error}")
-    chosen.notes = notes
+            instead = "on torch's kernels" if workload.setup.on_gpu_path else "eagerly"
+            workload.setup.notes.append(f"it ran {instead}, which is slower: {error}")
     return chosen

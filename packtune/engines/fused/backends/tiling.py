@@ -33,8 +33,10 @@ class Tile(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """At most `size` runs to a tile. Where it is `fixed`, every tile is filled to that size:
-    compiled code and a GPU's choice of kernels both follow the shape."""
+    """Cuts rows into tiles of at most `size` runs.
+
+    If `fixed`, each is padded to that size: compiled code and a GPU's kernels follow the shape.
+    """
 
     size: int
     fixed: bool = False

@@ -1,14 +1,14 @@
-"""Takes a round of an off-policy algorithm's updates: the contract, and plain torch."""
+"""The gradient steps that an off-policy algorithm takes on samples of its replay buffer."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.device.capture import CapturedGraph
+from packtune.engines.fused.device.capture import Graphs
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Transitions
@@ -16,7 +16,7 @@ from packtune.engines.fused.state import Tensors
 
 
 class Round(NamedTuple):
-    """The updates between two stretches of sampling. Only the runs that are `learning` change."""
+    """The inputs of the updates that follow one rollout. Only runs that are `learning` change."""
 
     stored: Transitions
     spans: np.ndarray  # As from `Replay.spans`
@@ -26,7 +26,7 @@ class Round(NamedTuple):
     moves_actor: Sequence[bool]  # [updates]
 
     def picks(self) -> Tensor:
-        """Turn the numbers into rows of `stored`, counted over all runs."""
+        """Turn `drawn` into each minibatch's rows of `stored`, counted over all runs."""
         firsts, sizes = to_device(self.spans.T[:, :, None, None].copy(), self.drawn.device)
         return self.drawn.remainder(sizes).add_(firsts)
 
@@ -43,24 +43,17 @@ Step = Callable[[Tensors, bool, Minibatch, Numbers], Tensor]
 state in place, and must not wait for the device."""
 
 
-class Updates(Protocol):
-    def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
-        """Returns the statistics of the last update."""
+class Updates:
+    """Takes a round's updates in torch: it calls an algorithm's step on each minibatch.
 
-    def close(self) -> None: ...
-
-
-class TorchUpdates:
-    """Calls an algorithm's step on each minibatch, as a CUDA graph where it `captures`.
-
-    The buffer moves as it grows, so the minibatch is picked outside the graph.
+    The step may be a CUDA graph. The buffer moves as it grows, so minibatches are picked outside.
     """
 
-    def __init__(self, step: Step, captures: bool, notes: list[str]) -> None:
-        self._step, self._captures, self._notes = step, captures, notes
-        self._graphs: dict[bool, CapturedGraph] = {}
+    def __init__(self, step: Step, graphs: Graphs) -> None:
+        self._step, self._graphs = step, graphs
 
     def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
+        """Returns the statistics of the last update."""
         picks = round_.picks()
         idle = to_device(np.flatnonzero(~round_.learning), picks.device)
         kept = {name: tensor[idle] for name, tensor in state.items()} if len(idle) else {}
@@ -69,19 +62,11 @@ class TorchUpdates:
             rows = picks[:, index]
             pair = observations[rows].permute(2, 0, 1, 3).contiguous()
             batch = Minibatch(pair[0], pair[1], table[rows].mT.contiguous(), round_.noise[:, index])
-            statistics = self._bound_step(state, moves_actor)(batch, numbers)
+            step = functools.partial(self._step, state, moves_actor)
+            statistics = self._graphs.of(step, state, "the update", moves_actor)(batch, numbers)
         for name, rows in kept.items():
             state[name][idle] = rows
         return statistics
-
-    def _bound_step(self, state: Tensors, moves_actor: bool) -> Callable[..., Tensor]:
-        step = functools.partial(self._step, state, moves_actor)
-        if self._captures and moves_actor not in self._graphs:
-            self._graphs[moves_actor] = CapturedGraph(step, state, "the update", self._notes)
-        return self._graphs.get(moves_actor, step)
-
-    def close(self) -> None:
-        self._graphs = {}
 
 
 def move_target(target: Tensor, weights: Tensor, tau: Tensor) -> None:

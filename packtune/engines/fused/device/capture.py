@@ -78,6 +78,22 @@ class CapturedGraph:
         return None
 
 
+class Graphs:
+    """The CUDA graphs of one stack. `notes` gets the reason for each that cannot be recorded."""
+
+    def __init__(self, enabled: bool, notes: list[str]) -> None:
+        self.enabled, self._notes = enabled, notes
+        self.captured: dict[tuple[str, object], CapturedGraph] = {}
+
+    def of(
+        self, function: Callable[..., Any], state: Tensors, what: str, variant: object = None
+    ) -> Callable[..., Any]:
+        """The graph of the first `function` given with this `what` and `variant`, if `enabled`."""
+        if self.enabled and (what, variant) not in self.captured:
+            self.captured[what, variant] = CapturedGraph(function, state, what, self._notes)
+        return self.captured.get((what, variant), function)
+
+
 @contextlib.contextmanager
 def _noting_waits(on_gpu: bool) -> Iterator[list[str]]:
     """Collects torch's warnings of calls that wait for the GPU, which no graph can hold."""
@@ -109,6 +125,6 @@ def _copy(tensors: Any, into: Any) -> None:
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    """A run that has diverged has NaN in both."""
+    """Compare two trees of tensors. NaN equals NaN, since a diverged run has it in both."""
     pairs: Iterator[tuple[Tensor, Tensor]] = zip(*map(tree_leaves, (first, second)), strict=True)
     return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)

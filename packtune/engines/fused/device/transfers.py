@@ -1,6 +1,7 @@
 """Moves data between host and device, and times phases, without making the host wait."""
 
 import time
+from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Download:
-    """Copies tensors to the host behind the work that the device has now, and not any later."""
+    """Starts copying tensors to the host. `wait` waits for that copy, and not for later work."""
 
     def __init__(self, *tensors: Tensor) -> None:
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
@@ -46,6 +47,7 @@ class PhaseClock:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._marks: list[tuple[str, Any]] = []
+        self._measured: dict[str, float] = defaultdict(float)
         self.ended("")
 
     def ended(self, phase: str) -> None:
@@ -55,10 +57,13 @@ class PhaseClock:
             mark.record()
         self._marks.append((phase, mark))
 
+    def add(self, phase: str, seconds: float) -> None:
+        """Count time that the host has measured itself, within another phase."""
+        self._measured[phase] += seconds
+
     def seconds(self) -> dict[str, float]:
-        """Each phase's duration. Call this once the device has come that far."""
-        spans: dict[str, float] = {}
+        """The history's `PHASE_seconds`. Call this once the device has finished the iteration."""
+        spans: dict[str, float] = defaultdict(float)
         for (_, start), (phase, end) in pairwise(self._marks):
-            span = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-            spans[f"{phase}_seconds"] = spans.get(f"{phase}_seconds", 0) + span
-        return spans
+            spans[phase] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+        return {f"{phase}_seconds": span for phase, span in (spans | self._measured).items()}

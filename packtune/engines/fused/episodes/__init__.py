@@ -1,1 +1,1 @@
-"""What a stack learns from finished episodes: totals, recent returns and evaluations."""
+"""Counts a stack's finished episodes, lets hooks react to them, and runs evaluations."""

@@ -1,21 +1,187 @@
-"""A stack's evaluations: those that its parameters ask for as it trains, and the final one."""
+"""Evaluates the greedy policies of a stack's runs, on envs that training does not use."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm
+from packtune.engines.fused.device.transfers import to_device, to_host
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.sampling.evaluation import Evaluation, EvaluationPlan, Evaluator
+from packtune.engines.fused.normalisers import normalised_observations
+from packtune.engines.fused.sampling.base import PolicyEnvs
 from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.state import Tensors
+from packtune.engines.fused.sampling.steps import Steps
+from packtune.engines.fused.state import MOMENTS, Tensors
+from packtune.engines.precision import DTYPES
+from packtune.engines.seeding import Stream
 from packtune.engines.trainer import Evaluated, RunFailure
 from packtune.envs.failures import EnvFailure
+from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals
+from packtune.envs.videos import MAX_FRAMES, frame_of
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.sections import FinalEvaluation
+
+_STEPS_AT_A_TIME = 32
+_FINAL_ENVS = 10
+
+
+class Evaluation(NamedTuple):
+    """One run's mean evaluation return, its episodes' metrics, and its video if one is wanted.
+
+    `frames` show the first episode of the first env.
+    """
+
+    score: float
+    metrics: dict[str, np.ndarray]
+    frames: Sequence[np.ndarray]
+
+
+class EvaluationPlan(NamedTuple):
+    """The size of an evaluation, its envs' random stream, and whether it keeps a video."""
+
+    episodes: int
+    envs: int
+    max_steps: int
+    stream: Stream
+    films: bool = False
+
+    @staticmethod
+    def periodic(params: StackableParams) -> "EvaluationPlan":
+        episodes, films = params.evaluation_duration, params.evaluation_video
+        envs = min(params.evaluation_num_envs or episodes, episodes)
+        return EvaluationPlan(episodes, envs, params.evaluation_max_steps, Stream.EVALUATION, films)
+
+    @staticmethod
+    def final(settings: FinalEvaluation) -> "EvaluationPlan":
+        envs = min(settings.episodes, _FINAL_ENVS)
+        return EvaluationPlan(settings.episodes, envs, settings.max_steps, Stream.FINAL_EVALUATION)
+
+    @property
+    def quotas(self) -> np.ndarray:
+        """How many episodes each env plays.
+
+        They are fixed beforehand, since taking the first to finish would favour short episodes.
+        """
+        return (self.episodes + np.arange(self.envs)) // self.envs
+
+
+class Evaluator(PolicyEnvs):
+    """Scores the greedy policy of each run of a stack.
+
+    Every evaluation of a run starts from the same env seeds, and touches no training stream.
+
+    A greedy policy can keep an episode going for ever. So an env stops after
+    `max_steps` for each episode of its quota, and the one under way counts as it stands.
+    """
+
+    def __init__(
+        self, plan: EvaluationPlan, algorithm: FusedAlgorithm[Any], source: EnvSource
+    ) -> None:
+        super().__init__(algorithm, source, plan.envs, {})
+        self._metrics = source.metrics
+        self._quotas, self._films, self._stream = plan.quotas, plan.films, plan.stream
+        self._limits = plan.max_steps * self._quotas
+        self._dtype = DTYPES[algorithm.params.inference_precision]
+
+    @torch.no_grad()
+    def evaluate(
+        self, trained: Sequence[Member], due: list[bool], training: Tensors
+    ) -> list[Evaluation]:
+        """Evaluate the runs that are `due`.
+
+        Returns a result for each row, which means something only where it is `due`. A run whose
+        evaluation env fails is marked as failed.
+        """
+        members = [
+            Member(member.run, active=wanted, env_stream=self._stream)
+            for member, wanted in zip(trained, due, strict=True)
+        ]
+        try:
+            return self._play(members, training)
+        finally:
+            for member, original in zip(members, trained, strict=True):
+                original.failure = original.failure or member.failure
+                member.close()
+
+    def _play(self, members: list[Member], training: Tensors) -> list[Evaluation]:
+        device, moments = training["weights"].device, training.get(MOMENTS)
+        opened = [self.start_envs(member) for member in members]
+        state = {n: to_device(np.stack([each[n] for each in opened]), device) for n in opened[0]}
+        shape = len(members), len(self._quotas)
+        totals, finished, begun = np.zeros(shape), np.zeros(shape, int), np.ones(shape, int)
+        frames: list[list[np.ndarray]] = [[] for _ in members]
+        net = self.algorithm.acting_net(training["weights"].to(self._dtype))
+        memory, metrics = self.memory(state), _MetricsSoFar(self._metrics, *shape)
+        for first in range(0, self._limits.max(), _STEPS_AT_A_TIME):
+            current = self.begin(members, state, self.envs.noise(members, _STEPS_AT_A_TIME))
+            for member in members:
+                member.iterations += 1  # So that `CountedDraws` gives new noise next time.
+            shown = []
+            for step in range(_STEPS_AT_A_TIME):
+                if self._films:
+                    shown.append(current.observation[:, 0].clone())
+                if moments is not None:
+                    normalised = normalised_observations(moments, current.observation)
+                    current = current._replace(observation=normalised)
+                current = self.step(
+                    step, self.algorithm.act(net, current, memory, None).env_actions
+                )
+            state["observation"], steps = current.observation, self.envs.finish(state)
+            rewards, done, is_reset, *seen = to_host(
+                steps.scores, steps.done, steps.is_reset, *shown
+            )
+            counted, ended = np.zeros((2, *done.shape), bool)
+            for step in range(_STEPS_AT_A_TIME):
+                if self._films and first + step < min(MAX_FRAMES, self._limits[0]):
+                    for row in np.flatnonzero(finished[:, 0] == 0):
+                        frames[row].append(frame_of(seen[step][row], self.envs.facts))
+                counts = (
+                    (finished < self._quotas) & (first + step < self._limits) & ~is_reset[:, step]
+                )
+                totals += np.where(counts, rewards[:, step], 0)
+                begun = np.where(counts, finished + 1, begun)
+                finished += counts & done[:, step]
+                counted[:, step] = counts
+                ended[:, step] = counts & (done[:, step] | (first + step + 1 == self._limits))
+            metrics.add(steps, ended, counted)
+            over = (finished == self._quotas).all(axis=1)
+            if all(
+                over[i] or not member.active or member.failure for i, member in enumerate(members)
+            ):
+                break
+        scores = (totals.sum(axis=1) / begun.sum(axis=1)).tolist()
+        return [Evaluation(*each) for each in zip(scores, metrics.by_run(), frames, strict=True)]
+
+
+class _MetricsSoFar:
+    """Gathers the sweep's metrics for each episode of an evaluation."""
+
+    def __init__(self, metrics: Sequence[Metric], runs: int, envs: int) -> None:
+        self._metrics, self._runs, self._totals = metrics, runs, new_totals(metrics, runs, envs)
+        self._owners: list[np.ndarray] = []
+        self._found: list[dict[str, np.ndarray]] = []
+
+    def add(self, steps: Steps, ended: np.ndarray, counted: np.ndarray) -> None:
+        if self._metrics:
+            (values,) = to_host(steps.info[METRICS])
+            self._found.append(episode_values(self._metrics, self._totals, values, ended, counted))
+            self._owners.append(ended.nonzero()[0])
+
+    def by_run(self) -> list[dict[str, np.ndarray]]:
+        owners = np.concatenate([[], *self._owners])
+        names = [each.name for each in self._metrics]
+        joined = {name: np.concatenate([each[name] for each in self._found]) for name in names}
+        return [{n: each[owners == run] for n, each in joined.items()} for run in range(self._runs)]
 
 
 class Evaluations:
+    """Runs a stack's evaluations: one each `evaluation_interval` iterations, and the final one."""
+
     def __init__(self, algorithm: FusedAlgorithm[Any], source: EnvSource) -> None:
         self._algorithm, self._source, params = algorithm, source, algorithm.params
         self._periodic: Evaluator | None = None
@@ -27,7 +193,7 @@ class Evaluations:
     def periodic(
         self, members: Sequence[Member], state: Tensors
     ) -> tuple[dict[int, Evaluation], float]:
-        """The evaluations that are due, by row, and the seconds that they took."""
+        """Evaluate the runs that are due. Returns the results by row, and the seconds taken."""
         interval, began = self._algorithm.params.evaluation_interval, time.perf_counter()
         if not self._periodic or not interval:
             return {}, 0
@@ -42,7 +208,7 @@ class Evaluations:
         policies: Tensors,
         settings: FinalEvaluation,
     ) -> Mapping[int, Evaluated | RunFailure]:
-        """The settings must be the same in each call."""
+        """Evaluate the `policies` of these rows. `settings` must be the same in each call."""
         try:
             self._final = self._final or Evaluator(
                 EvaluationPlan.final(settings), self._algorithm, self._envs_for(settings)

@@ -1,4 +1,4 @@
-"""Keeps in a stack's state what each episode under way has gathered of the sweep's metrics."""
+"""Turns the sweep's metrics, which envs give in `info` at each step, into a value an episode."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,12 @@ _TOTALS = "metric_totals"
 
 
 class MetricTotals:
+    """Keeps the running totals of unfinished episodes in the stack's state, so that they resume."""
+
     def __init__(self, metrics: Sequence[Metric], envs: int) -> None:
         self._metrics, self._envs = metrics, envs
         self.written = [each.written() for each in metrics]
-        """What a checkpoint keeps, to tell whether its totals are of the same metrics."""
+        """The metrics' definitions. A checkpoint holds them, so that a resume can see a change."""
 
     def initial_state(self, is_known: bool = True) -> Arrays:
         if not self._metrics:
@@ -26,7 +28,7 @@ class MetricTotals:
         return {_TOTALS: new_totals(self._metrics, self._envs, is_known=is_known)}
 
     def restored(self, arrays: Arrays, written: list[object]) -> Arrays:
-        """A saved state, made to fit where the sweep has gained or lost metrics since."""
+        """A run's saved state. If the metrics have changed, its unfinished episodes give none."""
         if written == self.written:
             return dict(arrays)
         kept = {name: each for name, each in arrays.items() if name not in (METRICS, _TOTALS)}
@@ -36,7 +38,7 @@ class MetricTotals:
         return kept | latest | self.initial_state(is_known=False)
 
     def add(self, state: Tensors, played: Outcomes) -> dict[str, np.ndarray]:
-        """By name, the value of each episode that has ended. They lie as a `Summary`'s do."""
+        """Add an iteration. Returns each metric's values, in the order of `Summary.episodes`."""
         if not self._metrics:
             return {}
         totals, *steps = to_host(state[_TOTALS], played.metrics[METRICS], played.done, played.real)

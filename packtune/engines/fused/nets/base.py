@@ -8,10 +8,7 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """What a net computes: the policy's outputs [runs, outputs, samples], and the values.
-
-    Values are [runs, samples].
-    """
+    """A net's results: the policy's outputs [runs, outputs, samples] and values [runs, samples]."""
 
     outputs: Tensor
     values: Tensor
@@ -33,6 +30,10 @@ class HeadLayout(NamedTuple):
     auxiliary_value: bool = False
     cells: int = 0
     sequence_length: int = 1
+
+
+TWIN_HEADS = HeadLayout(outputs=1)
+"""The two Q nets of SAC and TD3, as the two towers of one net, with one head each."""
 
 
 class Net(Protocol):
@@ -61,7 +62,7 @@ class Net(Protocol):
         """A mask [size] of the weights that affect the main value head and nothing else."""
 
     def log_std_biases(self, weights: Tensor, axes: int) -> Tensor:
-        """A view of what is added to each log deviation, in one run's weights [1, size]."""
+        """A view of the biases of the log deviations in one run's weights, for `log_std_init`."""
 
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
         """The weights that one run needs to act, by name, for its policy file."""

@@ -17,15 +17,12 @@ ILLEGAL = -3e4
 
 
 def legal(mask: Tensor, dim: int) -> Tensor:
-    """A mask that allows no option, as at an episode's end, forbids none."""
+    """The legal options under an action mask. If it allows none, as on a final step, all are."""
     return mask | ~mask.any(dim=dim, keepdim=True)
 
 
 class Assessment(NamedTuple):
-    """What a loss needs to know of a policy on a batch, as [runs, samples] each.
-
-    `kl` is KL(old || new).
-    """
+    """The terms of a policy's loss, as [runs, samples] each. `kl` is KL(old || new)."""
 
     log_prob: Tensor
     entropy: Tensor
@@ -43,7 +40,7 @@ class Distribution(Protocol):
     noise_kind: Literal["uniform", "normal"]
 
     def shape_noise(self, noise: Tensor) -> Tensor:
-        """Turn noise of that kind into what `sample` takes."""
+        """Turn random numbers of `noise_kind` into the noise that `sample` takes."""
 
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor: ...
 
@@ -57,7 +54,7 @@ class Distribution(Protocol):
         """Convert the policy's outputs to the form that `log_prob`, `kl` and `assess` take."""
 
     def allowed(self, mask: Tensor) -> Tensor:
-        """Which outputs a mask [runs, options, samples] leaves as they are.
+        """Which of the policy's outputs an action mask [runs, options, samples] allows.
 
         A choice with no legal option, as at an episode's end, keeps them all.
         """
@@ -92,7 +89,7 @@ class Categorical:
         return (actions == torch.arange(self.outputs, device=actions.device)[:, None]).float()
 
     def canonical(self, outputs: Tensor) -> Tensor:
-        """Log probabilities."""
+        """Turn logits into log probabilities."""
         shifted = outputs - outputs.detach().amax(dim=1, keepdim=True)
         return shifted - self._sum(shifted.exp(), 1, keepdim=True).log()
 

@@ -33,8 +33,9 @@ def distribution_for(
 
 
 class Joint:
-    """Outputs, actions and noise each hold those of the choices, and then those of the axes.
+    """The product of several categoricals and a Gaussian, as for MultiDiscrete or Dict actions.
 
+    Outputs, actions and noise each hold those of the choices, and then those of the axes.
     Neighbouring choices with equally many options are computed together, as if they were more runs.
     """
 

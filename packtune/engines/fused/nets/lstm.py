@@ -36,7 +36,7 @@ def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:
 def _cell(
     inputs: Tensor, recurrent: Tensor, hidden: Tensor, cell: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """One step. `inputs` [nets, samples, 4 units] already hold the bias and the input's product.
+    """One LSTM step. `inputs` [nets, samples, 4 units] hold the bias and the input's product.
 
     Returns the activated gates, tanh of the new cell, the new hidden state and the new cell.
     """
@@ -96,7 +96,7 @@ class _Sequences(torch.autograd.Function):
 
 
 class StackedLstm:
-    """The `Net` of `use_lstm`. `forward` takes sequences, one after another; the rest single rows.
+    """The `Net` of `use_lstm`. `forward` reads its rows as sequences, other methods singly.
 
     Towers and heads are as in `StackedMlp`. A matrix is [inputs, units]. A run's memory holds, for
     each tower, the hidden state and then the cell.
@@ -138,7 +138,7 @@ class StackedLstm:
         return {name: piece.unflatten(1, shape) for (name, shape), piece in named}
 
     def _unpadded(self, weights: Tensor) -> dict[str, Tensor]:
-        """Views [runs x towers, inputs, gates, units]. Padding is 0, and stays so."""
+        """Views [runs x towers, inputs, gates, units] without the padding, which stays 0."""
         pieces = self._split(weights)
         return {
             name: pieces[name].unflatten(2, (gates, round_up(units, LINE)))[
@@ -172,7 +172,7 @@ class StackedLstm:
         return states.contiguous().flatten(1, 2).unbind(0)
 
     def _heads(self, pieces: dict[str, Tensor], hidden: Tensor) -> Tensor:
-        """[runs, towers, samples, heads]"""
+        """Apply the last layer to hidden states. Returns [runs, towers, samples, heads]."""
         heads = affine(hidden, pieces["head.bias"], pieces["head.weight"])
         return heads.unflatten(0, (-1, self._towers))
 
@@ -218,7 +218,7 @@ class StackedLstm:
         return self._as_heads(pieces, heads[:, :, :, :sequences].transpose(2, 3).flatten(2, 3))
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        """The memory that follows each row comes after the policy's outputs."""
+        """As in `Net`, but the policy's outputs are followed by the LSTM's next state."""
         step = self.stepper(weights)
 
         def outputs(rows: Tensor) -> Tensor:
@@ -250,7 +250,7 @@ class StackedLstm:
         }
 
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
-        """In the shapes of torch's Linear and LSTM layers. The LSTM has one bias, not two."""
+        """The policy in the shapes of torch's Linear and LSTM layers, but with one LSTM bias."""
         return {
             name: each.flatten(1).T if "weight" in name else each.flatten()
             for name, each in self._policy_pieces(weights).items()

@@ -114,7 +114,7 @@ class StackedMlp:
         return weights[0].numpy()
 
     def orthogonal(self, generator: np.random.Generator) -> np.ndarray:
-        """As `initial`, as Stable-Baselines3 and CleanRL draw them."""
+        """Draw orthogonal initial weights, with the gains of Stable-Baselines3 and CleanRL."""
         weights = torch.zeros(1, self.size)
         *hidden, head = (weight for weight, _ in self.unpadded(weights))
         value = head[0, -1:] if self.shared else head[1, :1]

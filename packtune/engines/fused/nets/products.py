@@ -20,7 +20,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _by_one_kernel(multiply: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """On a CPU, every batch goes through the kernel that torch picks for two matrices."""
+    """Multiply so that a CPU uses the same kernel for any batch size: that for two matrices."""
     left, right = operands[-2:]
     if not left.is_cpu:
         return multiply(*operands)

@@ -15,10 +15,10 @@ _FIRST_ROWS = 1024
 
 
 class Transitions(NamedTuple):
-    """Steps to learn from. Each tensor has the same leading axes.
+    """Transitions as a replay buffer stores them. Both tensors have the same leading axes.
 
     The table's columns are the action, the reward and the discount on the next observation's value,
-    which is 0 after a termination. With masks, the next observation's follows.
+    which is 0 after a termination. With action masks, that of the next observation follows.
     """
 
     observations: Tensor  # [..., 2, features]: the observation and the next one
@@ -26,7 +26,7 @@ class Transitions(NamedTuple):
 
 
 class Replay:
-    """A ring of `capacity` steps for each run. `stored` is [runs, rows, ...].
+    """A ring buffer of `capacity` transitions for each run. `stored` is [runs, rows, ...].
 
     A member's `slot` is its run's place here, also once others have left the stack. Its step number
     i lies in row i % capacity, and `Member.stored` counts its steps.
@@ -42,7 +42,7 @@ class Replay:
         return self.stored.table.shape[1]
 
     def make_room(self, steps: int) -> None:
-        """For each run to have stored this many. The last growth is from half of the capacity."""
+        """Grow to hold this many steps of each run. Sizes double, up to exactly `capacity`."""
         if min(steps, self.capacity) <= self.rows:
             return
         rows = self.capacity
@@ -82,11 +82,12 @@ class Replay:
             kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1)[taken])
 
     def spans(self, members: Sequence[Member]) -> np.ndarray:
-        """[runs, 2]: each run's first row, counted over all runs, and how many it may pick from."""
+        """Where to sample: each run's first row, counted over all runs, and its size. [runs, 2]."""
         rows = self.rows
         return np.array([(each.slot * rows, self.size(each) or 1) for each in members], np.int64)
 
     def saved(self, member: Member) -> SavedBuffer:
+        """A run's buffer for its checkpoint. Its rows are copied only as they are read."""
         last, slot = member.stored, member.slot
         row_bytes = sum(each.shape[2:].numel() * each.element_size() for each in self.stored)
 

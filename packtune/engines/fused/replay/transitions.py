@@ -13,7 +13,7 @@ from packtune.envs.stepping.run_envs import FINAL
 
 
 class SingleSteps(NamedTuple):
-    """Each is [runs, steps, envs, ...]. Nothing that follows `ended` may be summed."""
+    """One-step transitions, as [runs, steps, envs, ...]. An n-step return stops at `ended`."""
 
     seen: Tensor
     next_seen: Tensor
@@ -46,7 +46,9 @@ class SingleSteps(NamedTuple):
 
 
 def transitions(steps: SingleSteps, gamma: Tensor, n: int) -> tuple[Transitions, Tensor]:
-    """One for each step but the last n - 1, as [runs, steps x envs, ...]; and which are real.
+    """Build the n-step transition of each step but the last n - 1, as [runs, steps x envs, ...].
+
+    Also returns which of them are real, and not an env's reset.
 
     The reward is r[t] + gamma r[t+1] + ... over k = n steps, or fewer where the episode ends first.
     The discount is gamma^k, or 0 where it terminated: a truncated episode is bootstrapped.

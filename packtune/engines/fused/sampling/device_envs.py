@@ -1,7 +1,6 @@
 """Steps a `TorchEnv` for all runs of a stack in one call, with noise from each run's own stream."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,12 +12,11 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.envs.failures import call_env
-from packtune.envs.spaces.facts import facts_of
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.envs.stepping.torch_batch import Rows, start_rows, step_rows
 from packtune.envs.torch_env import TorchEnv
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.search_spaces.schema.metrics import Metric
+from packtune.hyperparameters.env_facts import EnvFacts
 
 
 class DeviceEnvs:
@@ -27,15 +25,17 @@ class DeviceEnvs:
     Such an env has no `info`, so each key has its default.
     """
 
-    on_device, seconds = True, 0.0
-    metrics: Sequence[Metric] = ()
-
     def __init__(
-        self, env: TorchEnv, params: AlgorithmParams, count: int, draws: Draws, watch: StallWatch
+        self,
+        env: TorchEnv,
+        facts: EnvFacts,
+        params: AlgorithmParams,
+        count: int,
+        draws: Draws,
+        watch: StallWatch,
     ) -> None:
-        self._env, self._count, self._draws, self._watch = env, count, draws, watch
-        self.action_space: gym.Space[Any] = env.action_space
-        self.facts = facts_of(env.observation_space, env.action_space)
+        self.facts, self._env, self._count = facts, env, count
+        self._draws, self._watch = draws, watch
         self._dtype = torch.uint8 if params.keeps_uint8(self.facts) else torch.float32
         self._info: InfoDefaults = {}
 
@@ -43,7 +43,7 @@ class DeviceEnvs:
         self._info = defaults
 
     def open(self, member: Member) -> Arrays:
-        # From the host's stream, since a counted one would repeat these numbers at the next step.
+        # Always drawn on the host: a GPU's `CountedDraws` would repeat it in the first step.
         noise = self._noise(Draws(self._draws.device), [member], 1)[0]
         rows = call_env(self._watch, "", start_rows, self._env, noise)
         observation = call_env(self._watch, "", self._observe, rows)[0]
@@ -94,8 +94,8 @@ class DeviceEnvs:
         return Steps.following(state, rewards, rewards, terminated, done & ~terminated, info)
 
     def _step(self, actions: Tensor, noise: Tensor) -> Tensor:
-        if isinstance(self.action_space, gym.spaces.Discrete) and self.action_space.start:
-            actions = actions + int(self.action_space.start)
+        if isinstance(space := self._env.action_space, gym.spaces.Discrete) and space.start:
+            actions = actions + int(space.start)
         self._rows, reward, terminated = step_rows(self._env, self._rows, actions, noise)
         self._outcomes.append((reward, terminated, self._rows.done))
         return self._observe(self._rows)

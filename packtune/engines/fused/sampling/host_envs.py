@@ -4,9 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from torch import Tensor
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.saved_envs import joined_parts, parts_of
-from packtune.engines.fused.sampling.steps import InfoDefaults, PolicyInput, Steps
+from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import derived_seed
 from packtune.envs.failures import EnvFailure
@@ -23,34 +21,27 @@ from packtune.envs.stepping.joining import joined
 from packtune.envs.stepping.run_envs import FINAL, OUTCOME, EnvsWanted
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.search_spaces.schema.metrics import Metric
 from packtune.store.files.unpickling import unpickled
 
 
 class HostEnvs:
-    """`StackEnvs` for envs that step in numpy. A run whose env fails stands still from then on.
+    """`StackEnvs` for envs that step in numpy. Once a run's env fails, it is not stepped again.
 
-    Within a stretch, `latest` holds the last step of all envs, as [runs, envs, ...].
+    During a rollout, `latest` holds the last step of all envs, as [runs, envs, ...], and `seconds`
+    the time spent in them.
     """
-
-    on_device = False
 
     def __init__(
         self,
         host: EnvHost,
         facts: EnvFacts,
-        action_space: gym.Space[Any],
         params: AlgorithmParams,
         count: int,
         device: torch.device,
-        metrics: Sequence[Metric] = (),
     ) -> None:
-        self.metrics = metrics
-        self._host, self.facts, self.action_space, self._device = host, facts, action_space, device
+        self._host, self.facts, self._device = host, facts, device
         uint8 = params.keeps_uint8(facts)
         self._wanted = EnvsWanted(count, facts.observation_size, uint8, params.num_env_threads)
-        self.read_info({})
-        self.seconds = 0.0
 
     def read_info(self, defaults: InfoDefaults) -> None:
         self._info_names = list(defaults)
@@ -83,7 +74,10 @@ class HostEnvs:
         return joined_parts(parts) if parts else None
 
     def is_movable(self, member: Member) -> bool:
-        """A state was tried out before the sweep. A pickle is loaded here, and left unclosed."""
+        """Test-loads pickled envs. Other ways of saving were tried before the sweep began.
+
+        The loaded copy is not closed, since it may share resources with the original.
+        """
         if self.facts.slow_to_restore or (saved := self.save(member)) is None:
             return False
         with contextlib.suppress(Exception):
@@ -94,7 +88,7 @@ class HostEnvs:
         return False
 
     def noise(self, members: Sequence[Member], steps: int) -> Tensor:
-        """These envs draw for themselves."""
+        """An empty row for each step, since these envs have generators of their own."""
         return torch.empty(steps, 0)
 
     def begin(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> None:
@@ -116,21 +110,22 @@ class HostEnvs:
         self._outcome_bytes = self._outcomes.view(np.uint8), self.latest.outcomes.view(np.uint8)
         self.seconds = 0.0
 
-    def begin_in_place(self, members: Sequence[Member], state: Tensors, steps: int) -> PolicyInput:
-        """Begin with the state's last step in `latest`. The result shares its memory."""
+    def begin_in_place(self, members: Sequence[Member], state: Tensors, steps: int) -> Tensor:
+        """As `begin`, for a sampler that reads `latest` and calls `advance`.
+
+        Returns a view of the observations in `latest`, which each step overwrites.
+        """
         self.begin(members, state, self.noise(members, steps))
-        seen = torch.from_numpy(self.latest.observations).copy_(state["observation"])
-        info = self.latest.info
-        return PolicyInput(
-            seen, {n: torch.from_numpy(info[n]).copy_(state[n]) for n in self._info_names}
-        )
+        for name in self._info_names:
+            self.latest.info[name][:] = state[name].numpy()
+        return torch.from_numpy(self.latest.observations).copy_(state["observation"])
 
     def step(self, step: int, actions: Tensor) -> Tensor:
         self.advance(step, actions.cpu().numpy())
         return to_device(self.latest.observations, self._device)
 
     def advance(self, step: int, actions: np.ndarray) -> None:
-        """As `step`, with the results left in `latest`."""
+        """Step every run's envs, and leave the results in `latest`."""
         began = time.perf_counter()
         if self._joined:
             self._joined.step(actions, self.latest, self._rows)

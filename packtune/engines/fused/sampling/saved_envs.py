@@ -1,4 +1,4 @@
-"""How a run's envs lie in its checkpoint, and which may be loaded from one that is not trusted."""
+"""The format of a run's envs in its checkpoint, and a check for untrusted checkpoints."""
 
 import pickle
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def joined_parts(parts: Sequence[SavedEnvs]) -> bytes:
 
 
 def parts_of(saved: bytes, count: int) -> list[SavedEnvs]:
-    """Older checkpoints hold one pickle of all `count` envs."""
+    """The reverse of `joined_parts`. Without its prefix, `saved` is one pickle of `count` envs."""
     if not saved.startswith(_PARTS):
         return [SavedEnvs("pickle", 0, count, saved)]
     return [SavedEnvs(*each) for each in unpickled(saved.removeprefix(_PARTS), DATA)]
@@ -50,7 +50,7 @@ def joined_halves(halves: list[bytes | None]) -> bytes:
 
 
 def halves_of(saved: bytes) -> list[bytes] | None:
-    """None where the envs were saved as one vector env."""
+    """The reverse of `joined_halves`. None where the envs were saved as one vector env."""
     return unpickled(saved.removeprefix(_HALVES), DATA) if saved.startswith(_HALVES) else None
 
 

@@ -19,33 +19,39 @@ from packtune.search_spaces.configs import Run
 
 
 class EnvSource:
-    """Gives a stack of `runs` runs like this one its envs, for training and for evaluation."""
+    """Builds the envs of a stack, for training and for evaluation, and owns any env processes.
+
+    `run` is one of the stack's runs, and `runs` their number.
+    """
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
         self.run, self._runs, self._watch = run, runs, watch
         kind, mask = kind_of(run.env), mask_of(run.env)
         self._host: EnvHost = InProcess(run.env, watch)
         self._torch_env = call_env(watch, "", kind.torch_env, mask=mask)
-        if self._torch_env:
-            granted_device(self._torch_env.needs_gpu)
+        self.on_device = self._torch_env is not None
+        self.metrics = () if self.on_device else run.env.metrics
+        if env := self._torch_env:
+            granted_device(env.needs_gpu)
+            self.action_space = env.action_space
+            self.facts = facts_of(env.observation_space, env.action_space)
             return
         # Read again, since the driver only guesses the spaces of an env that it cannot build.
-        observations, self._actions = call_env(watch, "", kind.spaces, mask=mask)
-        self._facts = facts_of(observations, self._actions, run.env.facts)
+        observations, actions = call_env(watch, "", kind.spaces, mask=mask)
+        self.action_space, self.facts = actions, facts_of(observations, actions, run.env.facts)
         if processes := env_processes(run, runs):
-            self._host = EnvProcesses(replace(run.env, facts=self._facts), processes, watch.seconds)
+            self._host = EnvProcesses(replace(run.env, facts=self.facts), processes, watch.seconds)
 
     def like(self, run: Run) -> "EnvSource":
-        """A source of its own for the same stack, with this run's env."""
+        """A second source for the same stack, which builds this run's env instead."""
         return EnvSource(run, self._runs, self._watch)
 
     def envs(self, count: int, draws: Draws) -> StackEnvs:
         """`count` envs for each run, on the device of `draws`."""
         params = self.run.params
         if self._torch_env:
-            return DeviceEnvs(self._torch_env, params, count, draws, self._watch)
-        where = draws.device, self.run.env.metrics
-        return HostEnvs(self._host, self._facts, self._actions, params, count, *where)
+            return DeviceEnvs(self._torch_env, self.facts, params, count, draws, self._watch)
+        return HostEnvs(self._host, self.facts, params, count, draws.device)
 
     def close(self) -> None:
         self._host.close()

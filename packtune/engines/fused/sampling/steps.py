@@ -1,9 +1,8 @@
-"""What a stack's envs give at each step, and the contract of those envs."""
+"""The contract of a stack's envs, and the tensors that their steps give."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,9 +11,8 @@ from torch.utils._pytree import tree_map
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS
-from packtune.envs.stepping.run_envs import FINAL, StepArrays
+from packtune.envs.stepping.run_envs import FINAL
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.search_spaces.schema.metrics import Metric
 
 InfoDefaults = Mapping[str, np.ndarray]
 """Keys of `info`, each with the value of one env that stands in where the env gives none."""
@@ -33,7 +31,7 @@ class PolicyInput(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    """What the history needs of an iteration's steps. The fields are as in `Rollout`."""
+    """The part of an iteration's steps from which episodes are counted. See `Rollout`."""
 
     rewards: Tensor
     done: Tensor
@@ -42,12 +40,13 @@ class Outcomes(NamedTuple):
     metrics: Tensors  # `METRICS` of each step's `info`, where the sweep has any
 
     @staticmethod
-    def in_turn(rounds: Sequence["Outcomes"]) -> "Outcomes":
+    def joined(rounds: Sequence["Outcomes"]) -> "Outcomes":
+        """The outcomes of several rounds, one after another in time."""
         return tree_map(lambda *each: torch.cat(each, dim=1), *rounds) if rounds[1:] else rounds[0]
 
 
 class Steps(NamedTuple):
-    """What came of the actions of a stretch of steps, as [runs, steps, envs, ...].
+    """The envs' answers to the actions of one rollout, as [runs, steps, envs, ...].
 
     An env resets on the step after an episode's last. That step `is_reset`: it ignores its action,
     and its reward means nothing. An env that `resets_at_once` has no such step, and `info` holds
@@ -70,7 +69,7 @@ class Steps(NamedTuple):
         truncated: Tensor,
         info: Tensors,
     ) -> "Steps":
-        """The steps that began at `state`, which is then brought up to their end."""
+        """Mark the reset steps of a rollout, and move `done` and `info` in `state` to its end."""
         done = terminated | truncated
         is_reset = torch.cat([state["done"][:, None], done[:, :-1]], dim=1)
         if FINAL in info:
@@ -84,34 +83,21 @@ class Steps(NamedTuple):
     def done(self) -> Tensor:
         return self.terminated | self.truncated
 
-    def outcomes(self, wraps_rewards: bool) -> Outcomes:
+    def outcomes(self, env: EnvFacts) -> Outcomes:
         real = ~self.is_reset
         rewards = torch.where(real, self.rewards, 0.0)
-        scores = torch.where(real, self.scores, 0.0) if wraps_rewards else rewards
+        scores = torch.where(real, self.scores, 0.0) if env.wraps_rewards else rewards
         metrics = {METRICS: self.info[METRICS]} if METRICS in self.info else {}
         return Outcomes(rewards, self.done & real, real, scores, metrics)
 
 
-class LentEnvs(Protocol):
-    """Envs on the host within a stretch. `latest` holds their last step, as [runs, envs, ...]."""
-
-    latest: StepArrays
-
-    def advance(self, step: int, actions: np.ndarray) -> None: ...
-
-
 class StackEnvs(Protocol):
-    """The envs of all runs of a stack. A stretch of steps is `begin`, `step` ..., `finish`.
+    """The envs of all runs of a stack. A rollout calls `begin`, then `step` often, then `finish`.
 
-    Between stretches, all that they keep in tensors lies in the state that they are given.
+    Between rollouts, every tensor that they need lies in the stack's state.
     """
 
     facts: EnvFacts
-    action_space: gym.Space[Any]
-    on_device: bool
-    metrics: Sequence[Metric]
-    seconds: float
-    """The time that the last stretch spent in envs on the host."""
 
     def read_info(self, defaults: InfoDefaults) -> None:
         """Ask for these keys of `info` from now on. Each becomes an entry of the state."""
@@ -123,10 +109,10 @@ class StackEnvs(Protocol):
         """Restore what `save` gave. Raises EnvFailure where it does not load."""
 
     def save(self, member: Member) -> bytes | None:
-        """What the state leaves out. None where the envs cannot be saved."""
+        """Serialise a run's envs for its checkpoint. None where they cannot be saved."""
 
     def is_movable(self, member: Member) -> bool:
-        """Whether a run's envs can be saved and reopened, and quickly."""
+        """Whether a run's envs can be saved and reopened quickly, to move it to another trial."""
 
     def noise(self, members: Sequence[Member], steps: int) -> Tensor:
         """The envs' random numbers for `begin`, with a row for each step."""
@@ -134,9 +120,9 @@ class StackEnvs(Protocol):
     def begin(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> None: ...
 
     def step(self, step: int, actions: Tensor) -> Tensor:
-        """Returns the observations [runs, envs, features], which are valid until the next call."""
+        """Step all envs. The observations [runs, envs, features] last until the next call."""
 
     def signals(self, step: int, names: Sequence[str]) -> Tensors:
-        """`done` or keys of `info`, as the latest step left them."""
+        """The latest step's `done` or keys of `info`, for `PolicyInput.signals`."""
 
     def finish(self, state: Tensors) -> Steps: ...

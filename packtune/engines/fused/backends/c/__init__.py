@@ -1,1 +1,1 @@
-"""The C back end: PPO on float32 MLPs, in a kernel that is built for the processor at hand."""
+"""The C back ends: float32 MLPs on a CPU, in kernels that are built for the processor at hand."""

@@ -1,67 +1,61 @@
-"""The back end, net and descent that hand their float32 work to the kernel."""
+"""The back end that computes PPO, and any MLP's forward pass, in the kernel ppo.c."""
 
 import ctypes
 from collections.abc import Callable
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from packtune.engines.compilers import Compiler, c_compiler
-from packtune.engines.fused.backends.base import ActingBatch, ActingInputs, Backend, Workload
-from packtune.engines.fused.backends.c.acting import acting_batch
+from packtune.engines.fused.backends.base import KernelBackend, Workload
 from packtune.engines.fused.backends.c.building import load_kernel
-from packtune.engines.fused.backends.c.structs import (
-    AdamStruct,
-    BatchStruct,
-    NetStruct,
-    NumbersStruct,
-    address,
-)
+from packtune.engines.fused.backends.c.structs import address, struct, struct_type
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Adam, Optimiser
-from packtune.engines.fused.backends.tiling import Tiling
-from packtune.engines.fused.nets.base import Net
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.state import Tensors
 
-_NUMBERS = [name for name, *_ in NumbersStruct._fields_]
+_Batch, _Numbers, _Adam = map(struct_type, ("Batch", "Numbers", "Adam"))
 # The kernel's STATISTICS.
 _STATISTICS = 5
 
 
 class KernelReductions(Reductions):
-    """Takes the steps of a long rollout without a call of torch for each, and rounds as it does."""
+    """Running sums in one C call, where torch needs calls for each step. The bits are torch's."""
 
     def __init__(self, kernel: ctypes.CDLL) -> None:
         self._kernel = kernel
 
     def accumulate(self, values: Tensor, decays: Tensor, backwards: bool = False) -> Tensor:
-        values, decays = values.contiguous(), decays.contiguous()
-        out = torch.empty_like(values)
-        self._kernel.accumulate(*map(address, (values, decays, out)), *values.shape, backwards)
-        return out
+        arrays = [each.double().contiguous() for each in (values, decays)]
+        out, as_floats = torch.empty_like(arrays[0]), values.dtype == torch.float32
+        addresses = (address(each, torch.float64) for each in (*arrays, out))
+        self._kernel.accumulate(*addresses, *values.shape, backwards, as_floats)
+        return out.to(values.dtype)
 
 
 class KernelMlp(StackedMlp):
-    """A `StackedMlp` that acts and finds values in the kernel. The weights lie as in its base."""
+    """A `StackedMlp` that acts and finds values in the kernel. Its weights' layout is the same."""
 
-    def __init__(self, workload: Workload, compiler: Compiler) -> None:
-        params, features = workload.params, workload.env.observation_size
+    def __init__(self, workload: Workload, compiler: Compiler, features: int) -> None:
+        params, env = workload.params, workload.setup.env
         super().__init__(features, params.fcnet_hiddens, params.fcnet_activation, workload.heads)
         self.kernel = load_kernel(params.fcnet_activation, compiler)
         layers, free = self.split(torch.empty(1, self.size), 0)
-        self.struct = NetStruct(
+        self.struct = struct(
+            "Net",
             layers=len(layers),
             towers=self.towers,
             outputs=self.outputs,
             free_outputs=self.free_outputs,
-            choices=len(choices := workload.env.choices),
-            axes=workload.env.axes,
+            choices=len(env.choices),
+            axes=env.axes,
             masked=params.action_mask,
-            options=(ctypes.c_int64 * len(choices))(*choices),
+            options=np.array(env.choices, np.int64),
             tower_size=self.size // self.towers,
             free_at=free.storage_offset(),
             width=(features, *(weight.shape[1] for weight, _ in layers)),
@@ -101,7 +95,7 @@ class KernelDescent(GradientDescent):
         self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
     ) -> Tensor:
         net, (runs, minibatches, size) = self._net, order.shape
-        values = torch.cat([getattr(numbers, name) for name in _NUMBERS], dim=1).tolist()
+        values = torch.cat([getattr(numbers, name) for name in _Numbers.names], dim=1).tolist()
         gradient, statistics = torch.empty(net.size), torch.empty(runs, _STATISTICS)
         self.computed_in = torch.float32
         for run in range(runs):
@@ -109,53 +103,35 @@ class KernelDescent(GradientDescent):
                 net.struct,
                 address(net.scratch),
                 address(state["weights"][run]),
-                BatchStruct(address(observations[run]), address(table[run]), table.shape[2]),
+                _Batch(address(observations[run]), address(table[run]), table.shape[2]),
                 address(order[run], torch.int32),
                 size,
-                NumbersStruct(*values[run]),
+                _Numbers(*values[run]),
                 address(gradient),
                 address(statistics[run]),
                 minibatches,
-                AdamStruct(**{name: address(state[name][run]) for name in Adam._fields}),
+                _Adam(**{name: address(state[name][run]) for name in Adam._fields}),
             )
         return statistics
 
 
-class CBackend(Backend):
-    """The kernel takes a run at a time and its samples in blocks, so it needs no tiles."""
+class CBackend(KernelBackend):
+    """The default for PPO with a float32 MLP on a CPU."""
 
-    name, has_own_gradients = "kernel", True
+    name = "kernel"
     losses: ClassVar = frozenset({"ppo"})
+    net: KernelMlp
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
-        params = workload.params
-        is_plain_mlp = params.model == "mlp" and params.precision == "fp32"
-        is_wanted = params.compile == "auto" and not workload.on_gpu_path
-        return (
-            is_wanted and is_plain_mlp and bool(workload.losses) and workload.losses <= cls.losses
-        )
+        is_float_on_cpu = workload.params.precision == "fp32" and not workload.setup.on_gpu_path
+        return is_float_on_cpu and super().suits(workload)
 
-    def make_net(self) -> Net:
-        compiler = c_compiler()
-        self.compiler = compiler.version
-        self._mlp = KernelMlp(self.workload, compiler)
-        self.reductions = KernelReductions(self._mlp.kernel)
-        return self._mlp
-
-    @property
-    def acts_in_one_call(self) -> bool:
-        params = self.workload.params
-        return params.inference_precision == "fp32" and params.cuda_graphs is not True
-
-    def acting_batch(self, inputs: ActingInputs) -> ActingBatch:
-        return acting_batch(self._mlp.kernel, self._mlp.struct, self._mlp.scratch, inputs)
-
-    def free_tiling(self) -> Tiling:
-        return Tiling(self.workload.runs)
-
-    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
-        return self.net.values(weights, observations)
+    def make_net(self) -> KernelMlp:
+        self._compiler = c_compiler()
+        net = KernelMlp(self.workload, self._compiler, self.workload.setup.env.observation_size)
+        self.compiler, self.reductions = self._compiler.version, KernelReductions(net.kernel)
+        return net
 
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
         return KernelDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)

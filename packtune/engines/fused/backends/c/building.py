@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from packtune.engines.compilers import Compiler, NoCompiler, cache_folder
-from packtune.engines.fused.backends.c.structs import DECLARATIONS
+from packtune.engines.fused.backends.c.structs import SOURCE, declare_functions
 from packtune.provenance.versions import processor
 
 _HERE = Path(__file__).parent
@@ -18,9 +18,8 @@ FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shar
 def load_kernel(activation: str, compiler: Compiler, name: str = "ppo") -> ctypes.CDLL:
     """Load NAME.c, and build it first if the cache lacks it. Raises NoCompiler if it cannot."""
     command = [*compiler.command, *FLAGS, f"-DACTIVATION={activation.upper()}"]
-    sources = [path.read_text("utf-8") for path in sorted(_HERE.glob("*.[ch]"))]
     # Nodes with different processors may share a home folder.
-    identity = command, compiler.version, processor(), processor("flags"), sources
+    identity = command, compiler.version, processor(), processor("flags"), SOURCE
     library = (
         cache_folder() / f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
     )
@@ -37,5 +36,5 @@ def load_kernel(activation: str, compiler: Compiler, name: str = "ppo") -> ctype
         raise NoCompiler(f"the C compiler failed: {error.stderr.strip()[:200]}") from error
     except OSError as error:
         raise NoCompiler(f"the kernel cannot be kept in {library.parent}: {error}") from error
-    DECLARATIONS[name](kernel)
+    declare_functions(kernel)
     return kernel

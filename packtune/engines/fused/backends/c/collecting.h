@@ -1,5 +1,5 @@
 /* Exploring and storing for a whole stack, a step at a time. It follows `act` in dqn.py and
-   twin_critics.py, and transitions.py where n is 1. */
+   twin_critics.py, and replay/transitions.py where n is 1. */
 
 #include "bounds.h"
 

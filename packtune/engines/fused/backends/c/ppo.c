@@ -4,6 +4,7 @@
 #include "acting.h"
 #include "adam.h"
 
+/* One run's hyperparameters. Python fills each field from the parameter of that name. */
 typedef struct {
     float lr, adam_epsilon, weight_decay, grad_clip;
     float clip_param, vf_clip_param, vf_change_limit, vf_loss_coeff, entropy_coeff, kl_coeff;
@@ -43,16 +44,17 @@ void evaluate(const Net *net, Row *scratch, const float *weights, int64_t runs, 
     }
 }
 
-/* As in reductions.py, on [runs, steps, columns]. The product is rounded before it is added. */
-void accumulate(const float *values, const float *decays, float *out, int64_t runs, int64_t steps,
-                int64_t columns, int64_t backwards) {
+/* `accumulate` of reductions.py, on [runs, steps, columns]. With `as_floats`, each product and
+   each sum is rounded to float32. */
+void accumulate(const double *values, const double *decays, double *out, int64_t runs, int64_t steps,
+                int64_t columns, int64_t backwards, int64_t as_floats) {
     int64_t move = backwards ? -columns : columns;
     for (int64_t run = 0; run < runs; run++) {
         int64_t at = (run * steps + (backwards ? steps - 1 : 0)) * columns;
         for (int64_t step = 0; step < steps; step++, at += move) {
             for (int64_t i = at; i < at + columns; i++) {
-                volatile float carried = decays[i] * (step ? out[i - move] : 0);
-                out[i] = values[i] + carried;
+                double carried = decays[i] * (step ? out[i - move] : 0);
+                out[i] = as_floats ? (float)(values[i] + (float)carried) : values[i] + carried;
             }
         }
     }

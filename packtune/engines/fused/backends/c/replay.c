@@ -22,6 +22,7 @@ typedef struct {
     float *weights, *target, *mean, *square, *weight1, *weight2;
 } Trained;
 
+/* One run's hyperparameters. Python fills each field from the parameter of that name, or with 0. */
 typedef struct {
     float lr, actor_lr, critic_lr, alpha_lr, adam_epsilon, grad_clip, tau;
     float target_entropy, target_noise, target_noise_clip;

@@ -1,17 +1,15 @@
-"""The rule for when the kernels compute a stack. Triton is imported only once they do."""
+"""Decides when the Triton kernels are used, and checks them. Only then is Triton imported."""
 
 import hashlib
 from pathlib import Path
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from packtune.engines.compilers import NoCompiler, cache_folder
-from packtune.engines.fused.backends.base import Backend, Workload
+from packtune.engines.fused.backends.base import KernelBackend, Workload
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
-from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.backends.triton.comparison import largest_differences
 from packtune.engines.fused.backends.triton.shapes import MAX_FEATURES, MAX_WIDTH, PRODUCTS
 from packtune.engines.fused.nets.base import Net
@@ -24,24 +22,24 @@ TOLERANCES = {"fp32": 2e-3, "tf32": 0.05, "bf16-mixed": 0.2, "bf16": 0.2}
 _FIRST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(Backend):
-    """Takes the whole stack at once, with a program for each run."""
+class TritonBackend(KernelBackend):
+    """The default for PPO with a small MLP on a GPU. Each run is one program of a kernel."""
 
-    name, has_own_gradients = "triton", True
+    name = "triton"
+    losses: ClassVar = frozenset({"ppo"})
     _agreed: ClassVar[set[str]] = set()
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
-        params, device = workload.params, workload.device
-        if not (workload.on_gpu_path and params.compile == "auto" and workload.losses == {"ppo"}):
-            return False
+        params, env, device = workload.params, workload.setup.env, workload.setup.device
         return (
-            params.model == "mlp"
-            and workload.env.actions != "other"
+            workload.setup.on_gpu_path
+            and super().suits(workload)
+            and env.actions != "other"
             and not params.action_mask
             and {params.precision, params.inference_precision} <= PRODUCTS.keys()
             and max(*params.fcnet_hiddens, workload.heads.outputs) <= MAX_WIDTH
-            and workload.env.observation_size <= MAX_FEATURES
+            and env.observation_size <= MAX_FEATURES
             and (
                 device.type != "cuda"
                 or torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY
@@ -60,12 +58,6 @@ class TritonBackend(Backend):
     def needs_one_size(self) -> bool:
         return False
 
-    def free_tiling(self) -> Tiling:
-        return Tiling(self.workload.runs)
-
-    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
-        return self.net.values(weights, observations)
-
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
         from packtune.engines.fused.backends.triton.binding import TritonDescent
 
@@ -74,7 +66,7 @@ class TritonBackend(Backend):
     def verify(self, loss: Loss) -> None:
         """Compare one update with torch's, once for each shape in a process."""
         work, crashed = self.workload, self._crash_marker()
-        shape = repr((work.params.shared_values(), work.env))
+        shape = repr((work.params.shared_values(), work.setup.env))
         if crashed.exists():
             raise NoCompiler(f"the Triton kernels have crashed on this card, as {crashed} records")
         if shape in self._agreed:
@@ -97,7 +89,8 @@ class TritonBackend(Backend):
         self._agreed.add(shape)
 
     def _crash_marker(self) -> Path:
-        device = self.workload.device
+        """The file whose presence says that these kernels have crashed on this kind of card."""
+        device = self.workload.setup.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         key = hashlib.sha256(repr([card, self.compiler, sources]).encode()).hexdigest()[:16]

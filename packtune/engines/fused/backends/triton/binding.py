@@ -30,18 +30,18 @@ _LANES = 4
 
 
 class TritonMlp(StackedMlp):
-    """A `StackedMlp` that acts and finds values in a kernel. The weights lie as in its base."""
+    """A `StackedMlp` that acts and finds values in a kernel. Its weights' layout is the same."""
 
     def __init__(self, workload: Workload) -> None:
-        params, features = workload.params, workload.env.observation_size
+        params, features = workload.params, workload.setup.env.observation_size
         super().__init__(features, params.fcnet_hiddens, params.fcnet_activation, workload.heads)
         self.activation, self.precision = params.fcnet_activation, params.precision
-        self.is_gaussian = workload.env.actions == "continuous"
-        self.table = torch.tensor(net_table(self), dtype=torch.int32, device=workload.device)
+        self.is_gaussian = workload.setup.env.actions == "continuous"
+        self.table = torch.tensor(net_table(self), dtype=torch.int32, device=workload.setup.device)
         self.scratch_size = scratch_rows(self) * CHUNK
 
     def product(self, dtype: torch.dtype) -> str:
-        """How weights of this dtype are multiplied. As in torch, tf32 applies to acting too."""
+        """The `PRECISION` for weights of this dtype. As in torch, tf32 applies to acting too."""
         if dtype == torch.bfloat16:
             return PRODUCTS["bf16"]
         return PRODUCTS["tf32" if self.precision == "tf32" else "fp32"]

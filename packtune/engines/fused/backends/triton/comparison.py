@@ -25,7 +25,7 @@ _NUMBERS |= {"vf_loss_coeff": 0.5, "weight_decay": 1e-3, "vf_change_limit": 100.
 
 
 def largest_differences(backend: Backend, loss: Loss) -> dict[str, float]:
-    """For each thing that it computes: the norm of its error, over the norm of torch's result."""
+    """The back end's relative error, by norm, in its outputs, sums, gradient and so on."""
     work, eager = backend.workload, Backend(backend.workload)
     samples = _made_up_samples(eager)
     dtypes = DTYPES[work.params.precision], DTYPES[work.params.inference_precision]
@@ -39,20 +39,20 @@ def largest_differences(backend: Backend, loss: Loss) -> dict[str, float]:
 
 @torch.no_grad()
 def _made_up_samples(eager: Backend) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Weights, observations, PPO's table and an order. Each ratio is far from where it is cut."""
+    """Weights, observations, PPO's table and an order. No ratio is near the clip's edge."""
     work, generator = eager.workload, np.random.default_rng(0)
-    tensor = functools.partial(torch.tensor, dtype=torch.float32, device=work.device)
+    tensor = functools.partial(torch.tensor, dtype=torch.float32, device=work.setup.device)
     size = min(work.params.minibatch_rows, CHUNK + 9)
-    rows, axes = _MINIBATCHES * size, work.env.action_size
+    rows, axes = _MINIBATCHES * size, work.setup.env.action_size
 
     def normal(*shape: int) -> Tensor:
         return tensor(generator.standard_normal((_RUNS, *shape)))
 
-    is_discrete = work.env.actions == "discrete"
+    is_discrete = work.setup.env.actions == "discrete"
     space: Any = gym.spaces.Discrete(axes) if is_discrete else gym.spaces.Box(-1, 1, (axes,))
-    distribution = distribution_for(space, work.device)
+    distribution = distribution_for(space, work.setup.device)
     weights = tensor(np.stack([eager.net.initial(generator) for _ in range(_RUNS)]))
-    observations = normal(rows, work.env.observation_size)
+    observations = normal(rows, work.setup.env.observation_size)
     outputs = eager.net.policy(weights)(observations)
     actions = distribution.encode(distribution.sample(outputs, normal(axes, rows)))
     log_prob = distribution.log_prob(distribution.canonical(outputs), actions)

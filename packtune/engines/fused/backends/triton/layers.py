@@ -24,7 +24,7 @@ LAYERS, TOWERS, OUTPUTS, FREE_OUTPUTS, TOWER_SIZE, FREE_AT, ROWS, FIRST_LAYER = 
 
 @triton.jit
 def aligned(count):
-    """A count that is a multiple of 16. The compiler then knows that, and loads vectors."""
+    """Tell the compiler that `count` is a multiple of 16, so that it loads whole vectors."""
     return count // 16 * 16
 
 
@@ -54,7 +54,7 @@ def _add_product(total, left, right, PRECISION: tl.constexpr):
 
 @triton.jit
 def _activate(x, SlopeAt, mask, ACTIVATION: tl.constexpr, TRAINS: tl.constexpr):
-    """SiLU's derivative does not follow from its result, so that waits in the slope's place."""
+    """Apply the activation. SiLU's derivative does not follow from its value, so it is stored."""
     if ACTIVATION == "tanh":
         x = 2 / (1 + tl.exp(-2 * x)) - 1
     elif ACTIVATION == "relu":

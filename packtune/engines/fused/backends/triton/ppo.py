@@ -49,7 +49,7 @@ STRETCH = tl.constexpr(1024)
 
 @triton.jit
 def _at_most(x, limit):
-    """Unlike `tl.minimum`, this keeps a NaN, by which a diverged run is known."""
+    """min(x, limit). Unlike `tl.minimum` it keeps a NaN, by which a diverged run is known."""
     return tl.where(x > limit, limit, x)
 
 
@@ -69,13 +69,13 @@ def _surrogate(Numbers, End, log_prob):
 
 @triton.jit
 def _store_slope(At, slope, weight):
-    """Past the minibatch's end the heads are left over from another, and may not be finite."""
+    """Store weight x slope, or 0 for padding, whose stale heads may not be finite."""
     tl.store(At, tl.where(weight == 0, 0.0, weight * slope))
 
 
 @triton.jit
 def _categorical_loss(Numbers, Row, End, Heads, Slopes, weight, choices):
-    """The row starts with the one-hot action and the old log probabilities."""
+    """A Discrete policy's loss, entropy and KL. `Row` has the one-hot action, then old log p."""
     top = tl.load(Heads)
     for k in loop(1, choices, 1):
         top = tl.maximum(top, tl.load(Heads + k * CHUNK))
@@ -113,7 +113,7 @@ def _gaussian_axis(Row, Heads, Free, k, axes, is_free):
 
 @triton.jit
 def _gaussian_loss(Numbers, Row, End, Heads, Slopes, weight, axes, Free, FreeGradient, is_free):
-    """The row starts with the actions, the old means and the old log deviations."""
+    """A Box policy's loss, entropy and KL. `Row` has actions, old means, old log deviations."""
     log_prob = tl.zeros((CHUNK,), tl.float32)
     entropy, kl = log_prob, log_prob
     for k in loop(0, axes, 1):

@@ -1,0 +1,152 @@
+"""The samplers that act in the C kernels, on the very arrays that envs on the host write.
+
+For a small net, the torch calls of a step would cost far more than its arithmetic.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
+from packtune.engines.fused.algorithms.off_policy import OffPolicy
+from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
+from packtune.engines.fused.backends.c.binding import CBackend, KernelMlp
+from packtune.engines.fused.backends.c.replay import CReplayBackend
+from packtune.engines.fused.backends.c.structs import address, struct
+from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.sampling.in_torch import StepSampler
+from packtune.engines.fused.sampling.stack_envs import EnvSource
+from packtune.engines.fused.sampling.steps import Outcomes
+from packtune.engines.fused.state import MOMENTS, Tensors
+from packtune.envs.spaces.actions import axes_of
+from packtune.envs.spaces.masks import MASK
+from packtune.envs.stepping.run_envs import FINAL
+
+
+def _kernel_can_act(algorithm: FusedAlgorithm[Any], source: EnvSource) -> bool:
+    params = algorithm.params
+    is_plain = params.inference_precision == "fp32" and params.cuda_graphs is not True
+    return is_plain and isinstance(algorithm.backend, CBackend) and not source.on_device
+
+
+class KernelSampler(StepSampler):
+    """Samples for an on-policy algorithm, in one call of backends/c/acting.h a step."""
+
+    algorithm: PolicyGradient[Any]
+
+    @classmethod
+    def suits(cls, algorithm: FusedAlgorithm[Any], source: EnvSource) -> bool:
+        return _kernel_can_act(algorithm, source) and type(algorithm).act is PolicyGradient.act
+
+    def play(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> Rollout:
+        net, params, steps = self.algorithm.net, self.algorithm.params, noise.shape[1]
+        assert isinstance(net, KernelMlp)
+        action_space = self.algorithm.setup.action_space
+        seen = self.envs.begin_in_place(members, state, steps)
+        (runs, envs, features), entries = seen.shape, net.struct.choices + net.struct.axes
+        batch = {
+            "observations": torch.empty(runs, steps + 1, envs, features),
+            "outputs": torch.empty(runs, net.outputs + net.free_outputs, steps, envs),
+            "actions": torch.empty(runs, entries, steps, envs),
+        }
+        env_actions = np.empty((runs, envs, entries), np.float32)
+        acting = struct(
+            "Acting",
+            runs=runs,
+            envs=envs,
+            steps=steps,
+            weights=state["weights"],
+            noise=noise.contiguous(),
+            bounds=np.array(axes_of(action_space, params.scale_actions), np.float32),
+            seen=seen,
+            mask=self.envs.latest.info[MASK] if params.action_mask else None,
+            moments=state.get(MOMENTS),
+            env_actions=env_actions,
+            **batch,
+        )
+        act, advance, scratch = net.kernel.act, self.envs.advance, address(net.scratch)
+        for step in range(steps):
+            act(net.struct, scratch, acting, step)
+            advance(step, env_actions)
+        self.computed_in, self.env_seconds = torch.float32, self.envs.seconds
+        return self._finish(state, seen, **batch)
+
+
+class ReplayKernelSampler(StepSampler):
+    """Explores and fills the replay buffers of an off-policy algorithm, in backends/c/collecting.h.
+
+    It builds no rollout: a round may be a single step, which would cost more than its update.
+    """
+
+    algorithm: OffPolicy[Any]
+
+    @classmethod
+    def suits(cls, algorithm: FusedAlgorithm[Any], source: EnvSource) -> bool:
+        if not (isinstance(algorithm, OffPolicy) and _kernel_can_act(algorithm, source)):
+            return False
+        return algorithm.params.n_step == 1 and not algorithm.params.terminal_on_life_loss
+
+    def iterate(
+        self, members: Sequence[Member], state: Tensors, numbers: Numbers, clock: PhaseClock
+    ) -> tuple[Update, Outcomes]:
+        algorithm, envs, params = self.algorithm, self.envs, self.algorithm.params
+        backend, replay, length = algorithm.backend, algorithm.replay, params.round_length
+        assert isinstance(backend, CReplayBackend)
+        seen, net = envs.begin_in_place(members, state, params.rollout_length), backend.net.struct
+        stored = np.array([member.stored for member in members], np.int64)
+        replay.make_room(int(stored.max()) + params.rollout_length * seen.shape[1])
+        env_actions = np.empty((*seen.shape[:2], net.choices + net.axes), np.float32)
+        collecting = struct(
+            "Collecting",
+            algorithm=backend.algorithm_number,
+            clip_rewards=params.clip_rewards,
+            runs=len(members),
+            envs=seen.shape[1],
+            capacity=replay.capacity,
+            rows=replay.rows,
+            columns=replay.stored.table.shape[2],
+            net=net,
+            weights=state["weights"],
+            bounds=np.array(axes_of(algorithm.setup.action_space), np.float32),
+            gamma=numbers.gamma,
+            reward_scale=numbers.reward_scale,
+            seen=seen,
+            final=envs.latest.info.get(FINAL),
+            mask=envs.latest.info.get(MASK),
+            outcomes=envs.latest.outcomes.view(np.uint8),
+            slots=np.array([member.slot for member in members], np.int64),
+            stored=stored,
+            done=state["done"].clone(),
+            acted_on=torch.empty_like(seen),
+            actions=np.empty_like(env_actions),
+            env_actions=env_actions,
+            scratch=np.zeros(backend.kernel.work_bytes(net), np.uint8),
+            **replay.stored._asdict(),
+        )
+        for number in range(params.rounds):
+            for member in members:
+                member.round = number
+            stored_before = stored.tolist()
+            noise = algorithm.draw_noise(members, length).contiguous()
+            collecting.noise, collecting.steps, collecting.noises = (
+                address(noise),
+                *noise.shape[1:3],
+            )
+            for step in range(length):
+                backend.kernel.explore(collecting, step)
+                envs.advance(number * length + step, env_actions)
+                backend.kernel.store(collecting)
+            for member, count in zip(members, stored.tolist(), strict=True):
+                member.stored = count
+            clock.ended("sample")
+            statistics = algorithm.learn(members, state, stored_before, numbers)
+            clock.ended("learn")
+        clock.add("env", envs.seconds)
+        state["observation"].copy_(seen)
+        self.computed_in, outcomes = torch.float32, envs.finish(state).outcomes(envs.facts)
+        return algorithm.report(members, state, statistics), outcomes
