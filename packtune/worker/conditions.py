@@ -15,6 +15,7 @@ from packtune.store.runs.records import RunRecord
 # Keys of a record's `conditions`. If one changes when a run resumes, its results may differ from
 # those of a run that never stopped.
 _AFFECTS_ARITHMETIC = (
+    "arithmetic",
     "torch",
     "numpy",
     "gymnasium",
@@ -24,16 +25,12 @@ _AFFECTS_ARITHMETIC = (
     "compiled",
     "compiler",
     "streams",
-    "sampling",
-    "products",
 )
 
 
 def _computes_otherwise(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether a run that began under the conditions `before` may get other bits `now`."""
-    # All that revision 2 changed shows in `streams`, `sampling` and `products`.
-    is_revised = max(before.get("arithmetic", 0), 2) != now["arithmetic"]
-    return is_revised or any(before.get(key) != now.get(key) for key in _AFFECTS_ARITHMETIC)
+    return any(before.get(key) != now.get(key) for key in _AFFECTS_ARITHMETIC)
 
 
 class TrialConditions:
@@ -80,9 +77,8 @@ class TrialConditions:
             "compiled": computed_in["compiled"],
             "compiler": computed_in.pop("compiler", None),
         }
-        for name in ("streams", "sampling", "products"):
-            if kind := computed_in.pop(name, None):
-                conditions[name] = kind
+        if streams := computed_in.pop("streams", None):
+            conditions["streams"] = streams
         notes, code = list(trainer.notes), self._code.imported() | computed_in.pop("code", {})
         if kernels := sorted({each for a in self.actors for each in a.get("unrepeatable", ())}):
             conditions["unrepeatable"] = ", ".join(kernels)

@@ -7,7 +7,7 @@ import shutil
 import torch
 
 from packtune.engines.compilers import c_compiler
-from packtune.provenance.versions import versions
+from packtune.provenance.versions import ARITHMETIC, versions
 from packtune.store.files.pickle_seal import sealed_pickle
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS
 from tests.helpers import DATA
@@ -22,16 +22,17 @@ SAMPLES = pinned("samples") | pinned("samples", format=4) | pinned("samples", fo
 SAMPLES["format-2"] = SAMPLES["format-3"] = SAMPLES["format-1-own-env"]
 
 
-def copy_of(name, tmp_path):
+def copy_of(name, tmp_path, keeps_revision=False):
     """A copy with its spec beside it, as if this machine had written it.
 
-    Under other versions, another compiler or processor, a resumed run rightly says `inexactly`.
-    That must not hide a checkpoint that has stopped loading.
+    Under other versions, another compiler, processor or revision of the arithmetic, a resumed run
+    rightly says `inexactly`. That must not hide a checkpoint that has stopped loading.
     """
     out = shutil.copytree(DATA / name, tmp_path / "out")
     manifest = json.loads((out / "sweep.json").read_text())
     (out / "spec.json").write_text(json.dumps(manifest["spec"]))
     here = versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
+    here |= {} if keeps_revision else {"arithmetic": ARITHMETIC}
     for path in out.glob("checkpoints/*.pickle"):
         checkpoint = pickle.loads(path.read_bytes())
         facts = checkpoint["record"]["replay"]

@@ -21,8 +21,6 @@ from tests.helpers import DATA, probe, tiny, train
 from tests.release.samples import SAMPLES, copy_of, pinned
 
 SLOW_TO_LOAD = ("format-1-rllib", "format-1-dqn", "format-1-atari")
-# They normalise observations, which the C kernel now does itself.
-ROUND_DIFFERENTLY = ("format-1-own-env", "format-2", "format-3")
 # Their checkpoints or work folders hold more than data and Gymnasium's own envs, and are unsigned.
 HOLD_CODE = {name for name in SAMPLES if (DATA / name / "code").exists()}
 # It ties at a rung with a config that goes on. Its release pruned it, for being the later.
@@ -102,9 +100,7 @@ def test_it_is_extended_as_the_release_extended_it(tmp_path, name):
         }
         for run in after.runs.query("rerun == 0 and steps > 0").itertuples()
     }
-    changes = {"resumed": "inexactly"} if name in ROUND_DIFFERENTLY else {}
-    expected = {run_id: each | changes for run_id, each in pin["extended"].items()}
-    assert found == expected | KEPT_FOR_A_TIE.get(name, {})
+    assert found == pin["extended"] | KEPT_FOR_A_TIE.get(name, {})
     manifest = json.loads((out / "sweep.json").read_text())
     assert (manifest["format"], manifest["routing"]) == (
         FORMAT_VERSION,
@@ -147,6 +143,25 @@ def test_a_resume_is_inexact_across_revisions_and_not_across_versions(
     monkeypatch.setattr("packtune.worker.conditions.versions", lambda: later)
     monkeypatch.setattr("packtune.worker.conditions.ARITHMETIC", revision)
     assert train(tiny(), tmp_path).runs["resumed"].item() == resumed
+
+
+@pytest.mark.usefixtures("without_ray")
+@pytest.mark.parametrize("name", ["format-1-own-env", "format-5"])
+def test_a_released_run_goes_on_inexactly_under_todays_arithmetic(tmp_path, name):
+    out = copy_of(name, tmp_path, keeps_revision=True)
+    options = {"overrides": SAMPLES[name]["overrides"], "simulate_gpus": 1, "trust": True}
+    runs = sweeps.run(out / "spec.json", out, **options).runs.query("rerun == 0")
+    assert set(runs["resumed"].dropna()) == {"inexactly"}
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_verify_does_not_compare_a_released_run_whose_bits_have_changed(tmp_path, monkeypatch):
+    """No sample has the one env whose bits revision 3 changed, so a patch stands in for that."""
+    monkeypatch.setattr("packtune.engines.fused.algorithms.ppo.standardised", lambda x, *_: x)
+    out = copy_of("format-1-own-env", tmp_path, keeps_revision=True)
+    verdict = verify_sweep(out, RayOptions(simulate_gpus=1), TERMINAL, code=out, trust=True)
+    assert verdict.outcome == "not compared"
+    assert f"was revision 1, and is {ARITHMETIC}" in verdict.detail
 
 
 @pytest.mark.usefixtures("without_ray")

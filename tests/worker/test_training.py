@@ -14,7 +14,6 @@ from packtune.errors import SweepError
 from packtune.hyperparameters.values import GIB
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.worker.conditions import TrialConditions
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.training import Training
 from tests.helpers import (
@@ -178,18 +177,3 @@ def test_weights_that_are_not_finite_end_a_run_though_its_loss_is(tmp_path, monk
     monkeypatch.setattr(Stack, "iterate", lambda stack: {stack.members[0].run.key: broken})
     run = train(tiny(), tmp_path).runs.iloc[0]
     assert (run["status"], run["error"]) == ("diverged", "the weights are not finite")
-
-
-def test_half_precision_from_before_products_had_one_kernel_resumes_inexactly(
-    tmp_path, monkeypatch
-):
-    spec, now = tiny({"precision": "bf16-mixed"}), TrialConditions.note
-
-    def as_then(self, trainer, records):
-        now(self, trainer, records := list(records))
-        assert all(record.conditions.pop("products") for record in records)
-
-    with monkeypatch.context() as then:
-        then.setattr(TrialConditions, "note", as_then)
-        train(spec, tmp_path)
-    assert train(spec, tmp_path, ["stop.iterations=4"]).runs["resumed"].item() == "inexactly"

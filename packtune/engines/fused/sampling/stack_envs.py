@@ -1,6 +1,9 @@
 """Chooses a stack's envs: a `TorchEnv` on the device, or Gymnasium's on the host."""
 
 from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
 
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
@@ -33,7 +36,7 @@ class EnvSource:
         self.metrics = () if self.on_device else run.env.metrics
         if env := self._torch_env:
             granted_device(env.needs_gpu)
-            self.action_space = env.action_space
+            self.action_space: gym.Space[Any] = env.action_space
             self.facts = facts_of(env.observation_space, env.action_space)
             return
         # Read again, since the driver only guesses the spaces of an env that it cannot build.

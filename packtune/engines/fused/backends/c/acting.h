@@ -119,8 +119,7 @@ void act(const Net *net, Row *scratch, const Acting *a, int64_t step) {
     Work work = work_in(net, scratch);
     int64_t features = net->width[0], size = a->envs * features, stride = a->steps * a->envs;
     int64_t outputs = net->outputs + net->free_outputs;
-    /* It rounds differently, so a plain discrete policy keeps `forward`, and its released bits. */
-    int is_lone = a->envs == 1 && (net->axes || a->moments);
+    int is_lone = a->envs == 1;
     for (int64_t run = 0; run < a->runs; run++) {
         const float *own = a->weights + run * net->towers * net->tower_size;
         float *kept = a->observations + (run * (a->steps + 1) + step) * size;
