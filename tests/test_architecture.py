@@ -114,6 +114,8 @@ def test_every_library_that_is_imported_is_declared():
             r"[\"'](fused|rllib)[\"']|engines\.(fused|rllib)",
             r'^    "rllib",$',
         ),
+        # A trial and the spec's schema know no search method.
+        (r"worker|search_spaces\.schema", r"(?i)pbt|population|halving", ""),
         # Parameters are read as typed fields. A spec's `params` holds axes, and a record's is JSON.
         # An importer writes a spec's text, so it has no typed fields.
         (

@@ -45,7 +45,7 @@ class IterationResult:
     """Each metric's value in each episode, by the metric's name. NaN where `info` had none."""
     seconds: float | None = None
     """The iteration's duration, for a trainer that runs on between calls of `iterate`."""
-    lack: "RunFailure | None" = None
+    failure_if_last: "RunFailure | None" = None
     """The failure to record if the run ends now, because a metric has not been reported yet."""
 
 

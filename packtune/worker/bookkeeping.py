@@ -120,7 +120,7 @@ class Bookkeeper:
                 own_seconds = seconds if outcome.seconds is None else outcome.seconds
                 ended |= self._add_table(_as_table(key, outcome), own_seconds, share, None)
                 if key in ended and self._runs[key].should_stop:
-                    ended[key] = ended[key] or outcome.lack
+                    ended[key] = ended[key] or outcome.failure_if_last
                 continue
             self.catch_up()
             self._rows, active = {}, self._runs[key]

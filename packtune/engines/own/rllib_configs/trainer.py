@@ -125,7 +125,9 @@ class RLlibConfigTrainer(OpaqueTrainer):
         evaluated = result.evaluation_score
         statistics = {"evaluation_score": float(evaluated[0])} if len(evaluated) else {}
         weights = self._weights()
-        return IterationResult(steps, episodes, statistics, weights, metrics=metrics, lack=lack)
+        return IterationResult(
+            steps, episodes, statistics, weights, metrics=metrics, failure_if_last=lack
+        )
 
     def _weights(self) -> np.ndarray:
         modules = self.algorithm.learner_group.get_weights()
