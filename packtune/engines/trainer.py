@@ -149,8 +149,8 @@ class Trainer(Protocol):
 
         The keys are `device`, `stack_size`, `compiled`, `compiler`, `learner_dtype` and
         `inference_dtype`. Where they apply, it adds `needs_one_size` (see the back ends), the kind
-        of random `streams`, the options of `sampling` that change a run's bits, and under `code`
-        the hashes of the user's files that other processes ran.
+        of random `streams`, and under `code` the hashes of the user's files that other processes
+        ran.
         """
 
     def close(self) -> None: ...

@@ -71,8 +71,8 @@ def test_the_draws_have_their_distributions_and_neighbouring_seeds_are_unrelated
 def test_the_summariser_counts_the_episodes_that_a_plain_tally_does(seed, end_rates):
     """A rate of 1 after one of 0 gives more episodes than were copied back on a guess."""
     random, shape = torch.Generator().manual_seed(seed), (3, 20, 4)
-    summariser, tally = Summariser(IN_TORCH), EpisodeTally.empty(3, 4)
-    state = {n: torch.tensor(np.stack([x] * 3)) for n, x in summariser.initial_state(4).items()}
+    summariser, tally = Summariser(IN_TORCH, (), 4), EpisodeTally.empty(3, 4)
+    state = {n: torch.tensor(np.stack([x] * 3)) for n, x in summariser.initial_state().items()}
     for rate in end_rates:
         real = torch.rand(shape, generator=random) < 0.9
         done = (torch.rand(shape, generator=random) < rate) & real

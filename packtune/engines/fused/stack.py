@@ -15,7 +15,6 @@ from packtune.engines.fused.device.cpu_or_gpu import choose_device
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.episodes.evaluations import Evaluations
 from packtune.engines.fused.episodes.hooks import HOOKS
-from packtune.engines.fused.episodes.metric_totals import MetricTotals
 from packtune.engines.fused.episodes.summaries import Summariser, Summary
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import as_tensors, current_numbers, in_history
@@ -42,7 +41,6 @@ class _Iteration(NamedTuple):
     summary: Callable[[], Summary]
     clock: PhaseClock
     numbers: dict[str, np.ndarray]
-    metrics: dict[str, np.ndarray]
 
 
 class Stack:
@@ -94,8 +92,8 @@ class Stack:
         self.sampler = choose_sampler(self.algorithm, source)
         hooks = (kind() for kind in HOOKS)
         self._hooks = [hook for hook in hooks if any(map(hook.is_wanted, each_params))]
-        self._summariser = Summariser(self.algorithm.backend.reductions)
-        self._metrics = MetricTotals(source.metrics, self._params.num_envs_per_env_runner)
+        envs = self._params.num_envs_per_env_runner
+        self._summariser = Summariser(self.algorithm.backend.reductions, source.metrics, envs)
         self._evaluations = Evaluations(self.algorithm, source)
         if self.algorithm.backend.needs_one_size:
             self.members += [Member(run, active=False) for _ in range(padding)]
@@ -135,14 +133,14 @@ class Stack:
         return arrays
 
     def _new_episodes(self, member: Member) -> Arrays:
-        totals = self._summariser.initial_state(self._params.num_envs_per_env_runner)
-        return self.sampler.start_envs(member) | totals | self._metrics.initial_state()
+        return self.sampler.start_envs(member) | self._summariser.initial_state()
 
     def _restored(self, member: Member, saved: EngineState) -> Arrays:
+        """Load a checkpoint. If its envs do not load, begin new episodes and note the resume."""
         member.restore(saved)
         if replay := self.algorithm.replay:
             replay.restore(member, saved[REPLAY])
-        arrays = self._metrics.restored(saved["arrays"], saved.get("metrics", []))
+        arrays = self._summariser.restored(saved["arrays"], saved.get("metrics", []))
         reason = self._source.facts.why_unsaved
         fault = reason and f"it began new episodes when it was resumed, since {reason}"
         if saved["envs"] is not None:
@@ -171,7 +169,7 @@ class Stack:
         update, outcomes = self.sampler.iterate(members, state, numbers, clock)
         weights = self._device.weights_to_hash(state["weights"])
         summary = self._summariser.begin(state, outcomes, update.statistics, weights)
-        return _Iteration(update, summary, clock, current, self._metrics.add(state, outcomes))
+        return _Iteration(update, summary, clock, current)
 
     def _finish_iteration(self, iteration: _Iteration) -> IterationTable:
         """Wait for an iteration's results, evaluate where that is due, and move each run on."""
@@ -207,7 +205,7 @@ class Stack:
             occasional,
             {row: each.frames for row, each in evaluations.items() if each.frames},
             failures,
-            iteration.metrics,
+            summary.metrics,
         )
 
     def _final_policy(self, row: int) -> Tensors:
@@ -257,7 +255,7 @@ class Stack:
             "exact": envs is not None,
             "arrays": self._device.settled_row(self.state, self._rows[key]),
             "envs": envs,
-            "metrics": self._metrics.written,
+            "metrics": self._summariser.written_metrics,
         }
 
     def roll_back(self) -> bool:

@@ -1,6 +1,6 @@
 """Counts an iteration's episodes on the training device, and copies only the results back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ from packtune.engines.fused.device.transfers import Download, to_host
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info
+from packtune.search_spaces.schema.metrics import Metric
 from packtune.store.runs.scores import EPISODE
 
 # The entries of the state for each env's unfinished episode.
-_RETURNS, _LENGTHS = "episode_returns", "episode_lengths"
+_RETURNS, _LENGTHS, _METRIC_TOTALS = "episode_returns", "episode_lengths", "metric_totals"
 # The episodes for each run that are copied back before anything is known of their number.
 _FIRST_GUESS = 256
 
@@ -28,6 +30,7 @@ class Summary(NamedTuple):
     has_finite_rewards: np.ndarray
     episodes: np.ndarray
     bounds: np.ndarray
+    metrics: dict[str, np.ndarray]
 
 
 class Summariser:
@@ -37,11 +40,28 @@ class Summariser:
     that was too few does it fetch again.
     """
 
-    def __init__(self, reductions: Reductions) -> None:
-        self._reductions, self._room = reductions, 0
+    def __init__(self, reductions: Reductions, metrics: Sequence[Metric], envs: int) -> None:
+        self._reductions, self._metrics, self._envs, self._room = reductions, metrics, envs, 0
+        self.written_metrics = [each.written() for each in metrics]
+        """The sweep's metrics. A checkpoint holds them, so that a resume can see a change."""
 
-    def initial_state(self, envs: int) -> Arrays:
-        return {_RETURNS: np.zeros(envs), _LENGTHS: np.zeros(envs, np.int64)}
+    def initial_state(self) -> Arrays:
+        """A run's entries of the state for the totals of new episodes."""
+        zeros = {_RETURNS: np.zeros(self._envs), _LENGTHS: np.zeros(self._envs, np.int64)}
+        return zeros | self._new_metric_totals(is_known=True)
+
+    def _new_metric_totals(self, is_known: bool) -> Arrays:
+        if not self._metrics:
+            return {}
+        return {_METRIC_TOTALS: new_totals(self._metrics, self._envs, is_known=is_known)}
+
+    def restored(self, arrays: Arrays, written_metrics: list[object]) -> Arrays:
+        """A run's saved state. If the metrics have changed, its unfinished episodes give none."""
+        if written_metrics == self.written_metrics:
+            return dict(arrays)
+        kept = {n: each for n, each in arrays.items() if n not in (METRICS, _METRIC_TOTALS)}
+        latest = {n: np.stack([x] * self._envs) for n, x in wanted_info(self._metrics).items()}
+        return kept | latest | self._new_metric_totals(is_known=False)
 
     def begin(
         self, state: Tensors, played: Outcomes, statistics: Tensor, weights: Tensor
@@ -67,6 +87,7 @@ class Summariser:
             ends_so_far.view(len(done), -1)[:, -1].contiguous(),
             *first_episodes(min(self._room or _FIRST_GUESS * len(done), done.numel())),
         )
+        metrics = self._metric_values(state, played) if self._metrics else {}
 
         def finish() -> Summary:
             table, flat, steps, is_finite, ends, *found = download.wait()
@@ -74,10 +95,19 @@ class Summariser:
                 found = to_host(*first_episodes(total))
             self._room, ended = 2 * total + len(ends), np.empty(total, EPISODE)
             ended["return"], ended["length"] = (each[:total] for each in found)
+            bounds = np.concatenate([[0], ends])
             # Copied, since the trial keeps it for a while, and pinned memory is scarce.
-            return Summary(table.copy(), flat, steps, is_finite, ended, np.concatenate([[0], ends]))
+            return Summary(table.copy(), flat, steps, is_finite, ended, bounds, metrics)
 
         return finish
+
+    def _metric_values(self, state: Tensors, played: Outcomes) -> dict[str, np.ndarray]:
+        """Each metric's value for each finished episode. Only envs on the host have metrics."""
+        given = state[_METRIC_TOTALS], played.metrics[METRICS], played.done, played.real
+        totals, *steps = to_host(*given)
+        found = episode_values(self._metrics, totals, *steps)
+        state[_METRIC_TOTALS].copy_(torch.from_numpy(totals))
+        return found
 
     def _running_totals(self, carried: Tensor, amounts: Tensor, done: Tensor) -> Tensor:
         """Each episode's total so far, at each step. Updates what is `carried` to the next."""

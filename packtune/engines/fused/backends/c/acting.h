@@ -3,7 +3,7 @@
 
 #include "layers.h"
 
-#include "bounds.h"
+#include "actions.h"
 
 #define LOG_STD_LIMIT 20
 #define ILLEGAL -3e4f
@@ -51,8 +51,7 @@ static void normalise(double *moments, const float *seen, float *out, int64_t en
 /* The legal option with the largest logit + noise. A mask that allows nothing forbids nothing. */
 static int64_t pick(float *logits, int64_t stride, const float *noise, int64_t noise_stride,
                     const uint8_t *legal, int64_t options) {
-    int any = 0;
-    for (int64_t k = 0; legal && k < options; k++) any |= legal[k];
+    int any = allows_any(legal, options);
     int64_t best = -1;
     float top = 0;
     for (int64_t k = 0; k < options; k++) {

@@ -1,7 +1,7 @@
 /* Exploring and storing for a whole stack, a step at a time. It follows `act` in dqn.py and
    twin_critics.py, and replay/transitions.py where n is 1. */
 
-#include "bounds.h"
+#include "actions.h"
 
 /* As OUTCOME in envs/stepping/run_envs.py. */
 typedef struct __attribute__((packed)) {
@@ -25,12 +25,6 @@ typedef struct {
     float *observations, *table; /* The buffers */
     Row *scratch;
 } Collecting;
-
-static int allows_any(const uint8_t *mask, int64_t options) {
-    int any = 0;
-    for (int64_t k = 0; mask && k < options; k++) any |= mask[k];
-    return any;
-}
 
 /* The legal action of the highest rank: its noise where there is some, and else its Q. */
 static int64_t ranked_first(const Row *q, int64_t lane, const float *noise, int64_t stride,

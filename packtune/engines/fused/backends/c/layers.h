@@ -30,6 +30,13 @@ typedef struct {
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t padded(int64_t rows) { return (rows + ROWS - 1) / ROWS * ROWS; }
 
+/* The rows of scratch that `work_in` lays out, before the table. */
+static int64_t work_rows(const Net *net) {
+    int64_t rows = 0;
+    for (int l = 0; l <= net->layers; l++) rows += 2 * padded(net->width[l]);
+    return rows;
+}
+
 static Work work_in(const Net *net, Row *scratch) {
     Work work;
     for (int l = 0; l <= net->layers; l++) {

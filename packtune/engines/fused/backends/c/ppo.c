@@ -22,9 +22,7 @@ enum { OLD_VALUE = -5, OLD_LOG_PROB, ADVANTAGE, VALUE_TARGET, WEIGHT };
 
 /* The bytes of scratch that the functions below need. */
 int64_t scratch_bytes(const Net *net) {
-    int64_t rows = 2 * (net->outputs + net->free_outputs) - OLD_VALUE;
-    for (int l = 0; l <= net->layers; l++) rows += 2 * padded(net->width[l]);
-    return rows * sizeof(Row);
+    return (work_rows(net) + 2 * (net->outputs + net->free_outputs) - OLD_VALUE) * sizeof(Row);
 }
 
 /* For each run: the heads `first` to `heads` of a tower, as [heads - first, samples]. */

@@ -58,12 +58,6 @@ typedef struct {
 
 static int64_t size_of(const Net *net) { return net->towers * net->tower_size; }
 
-static int64_t work_rows(const Net *net) {
-    int64_t rows = 0;
-    for (int l = 0; l <= net->layers; l++) rows += 2 * padded(net->width[l]);
-    return rows;
-}
-
 int64_t work_bytes(const Net *net) { return work_rows(net) * sizeof(Row); }
 
 int64_t round_scratch_bytes(const Round *r) {

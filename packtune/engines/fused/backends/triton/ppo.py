@@ -179,17 +179,9 @@ def _differentiate(
             at = tower * aligned(tl.load(Net + TOWER_SIZE))
             heads = tl.where(tower == 0, outputs + 2 - towers, 1)
             forward(
-                Net,
-                Weights + at,
-                Values,
-                Slopes,
-                heads,
-                samples,
-                ACTIVATION,
-                PRECISION,
-                True,
-                MIDDLE,
-            )
+                Net, Weights + at, Values, Slopes, heads, samples,
+                ACTIVATION, PRECISION, True, MIDDLE,
+            )  # fmt: skip
             Row = Table + rows.to(tl.int64) * columns
             End = Row + columns
             weight = tl.load(End + WEIGHT, sample < samples, 0.0) / count
