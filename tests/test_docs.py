@@ -33,6 +33,7 @@ from packtune.cli.first_spec import first_spec
 from packtune.cli.main import app
 from packtune.search_spaces.schema.sections import Section
 from packtune.search_spaces.schema.spec import KEYS
+from packtune.sweeps.searches.registry import SEARCH_METHODS
 from tests.helpers import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.xdist_group("docs")  # so that the first sweep is trained once
@@ -200,7 +201,8 @@ def test_the_parameter_reference_is_what_the_declarations_say():
 
 def test_the_spec_reference_names_every_key():
     reference = (DOCS / "reference" / "spec.md").read_text()
-    nested = [name for section in Section.__subclasses__() for name in section.model_fields]
+    sections = [*Section.__subclasses__(), *(each.keys for each in SEARCH_METHODS.values())]
+    nested = [name for section in sections for name in section.model_fields]
     assert [name for name in (*KEYS, *nested) if f"`{name}`" not in reference] == []
 
 
