@@ -43,6 +43,7 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/write_parameters.py
+	$(BIN)/mkdocs build --quiet
 
 install: $(VENV)/installed
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 
 import pytest
 
@@ -74,6 +75,35 @@ def test_both_checks_can_fail():
     assert upward_imports(changed) == [("packtune.store.folder", "packtune.worker.training")]
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(changed).prepare()
+
+
+def test_no_folder_is_crowded():
+    folders = Counter(path.parent for path in PACKAGE.rglob("[a-z]*.py"))
+    assert {folder.name: count for folder, count in folders.items() if count > 14} == {}
+
+
+def missing_from_the_source(page):
+    """The modules, files and registries that a page of the internals names, and that are gone."""
+    text = "".join(SOURCES.values())
+    modules = re.findall(rf"`((?:{'|'.join(LAYERS)})(?:\.[a-z_]+)+)(?<!\.py)`", page)
+    files = re.findall(r"`([\w/]+\.(?:py|c))`", page)
+    registries = re.findall(r"`([A-Z_]+S)`", page)
+    return [
+        *(each for each in modules if f"packtune.{each}" not in SOURCES),
+        *(each for each in files if "/" in each and not _is_a_file(each)),
+        *(each for each in registries if not re.search(rf"(?m)^{each}\b", text)),
+    ]
+
+
+def _is_a_file(name):
+    return (ROOT / name).exists() or any(PACKAGE.rglob(name))
+
+
+def test_the_internals_pages_name_only_what_exists():
+    for page in ("architecture.md", "extending.md"):
+        assert missing_from_the_source((ROOT / "docs/internals" / page).read_text()) == []
+    made_up = "`envs.gone`, `store/gone.py`, `GONES`, `envs.kinds`, `store/log.py`, `HOOKS`"
+    assert missing_from_the_source(made_up) == ["envs.gone", "store/gone.py", "GONES"]
 
 
 def test_the_lowest_packages_import_neither_ray_nor_torch_and_none_imports_a_facade():
