@@ -82,6 +82,26 @@ def test_no_folder_is_crowded():
     assert {folder.name: count for folder, count in folders.items() if count > 14} == {}
 
 
+def reaching_in(sources):
+    """Where a module reads a private field or method that only another of our modules has."""
+    owned = {
+        module: set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", source))
+        for module, source in sources.items()
+    }
+    ours = set().union(*owned.values())
+    return [
+        (module, name)
+        for module, source in sources.items()
+        for name in re.findall(r"[\w)\]]\.(_[a-z]\w*)", source)
+        if name in ours - owned[module]
+    ]
+
+
+def test_no_module_reads_the_private_fields_of_another():
+    assert reaching_in(SOURCES) == []
+    assert reaching_in({"a": "self._spec = 1", "b": "sweep._spec"}) == [("b", "_spec")]
+
+
 def missing_from_the_source(page):
     """The modules, files and registries that a page of the internals names, and that are gone."""
     text = "".join(SOURCES.values())
