@@ -1,7 +1,7 @@
 """Every use of a name that Ray does not promise to keep. The rest of packtune calls these instead.
 
-This is why Ray is pinned to one minor version. After an upgrade, tests/test_ray_compat.py says
-which entry of `PRIVATE_NAMES` has gone. Ray is imported only once a function needs it.
+This is why Ray is pinned to one minor version. tests/test_ray_compat.py lists these names, and
+says after an upgrade which has gone. Ray is imported only once a function needs it.
 """
 
 import base64
@@ -19,69 +19,6 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
-
-PRIVATE_NAMES = {
-    "ray:init": ("_memory", "_temp_dir"),
-    "ray.job_config:JobConfig": ("_py_driver_sys_path",),
-    "ray._private.auto_init_hook": ("enable_auto_connect",),
-    "ray._private.node:Node": (
-        "start_api_server",
-        "start_monitor",
-        "start_ray_processes",
-        "get_gcs_client",
-    ),
-    "ray._raylet:InnerGcsClient": ("get_all_node_info", "get_cluster_status", "internal_kv_get"),
-    "ray._private.ray_constants": (
-        "ENABLE_RAY_CLUSTER",
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
-        "DEBUG_AUTOSCALING_STATUS",
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
-    ),
-    "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
-    "ray._private.services": ("ConsolePopen",),
-    "ray._private.utils": (
-        "get_dashboard_dependency_error",
-        "get_entrypoint_name",
-        "set_sigterm_handler",
-    ),
-    "ray.runtime_context:RuntimeContext": ("worker",),
-    "ray._private.worker:Worker": ("mode",),
-    "ray._private.worker:connect": ("core_worker", "gcs_client"),
-    "ray._raylet:CoreWorker": ("resource_ids",),
-    "ray.air._internal.usage": ("tag_callbacks",),
-    "ray.tune.execution.class_cache": ("os", "DEFAULT_ENV_VARS"),
-    "ray.air.execution._internal.actor_manager:RayActorManager": ("_actor_task_failed",),
-    "ray.tune.execution.class_cache:_ActorClassCache": ("get",),
-    "ray.tune.experiment.trial:Trial": ("temporary_state",),
-    "ray.tune.experiment.trial:_TemporaryTrialState": ("ray_actor",),
-    "ray.job_submission:JobSubmissionClient": ("_do_request",),
-    "ray.rllib.algorithms.algorithm_config:AlgorithmConfig": (
-        "_model_config",
-        "_rl_module_spec",
-        "_train_batch_size_per_learner",
-    ),
-    "ray.rllib.core.learner.torch.torch_learner:TorchLearner": (
-        "_params",
-        "_update",
-        "_learner_index",
-    ),
-    "ray.rllib.algorithms.impala.impala_learner:IMPALALearner": (
-        "_agg_event",
-        "_learner_thread",
-        "_gpu_loader_in_queue",
-        "_learner_thread_in_queue",
-    ),
-    "ray.rllib.env.single_agent_env_runner:SingleAgentEnvRunner": (
-        "_seed",
-        "_try_env_step",
-        "_callbacks",
-    ),
-    "ray.rllib.env.multi_agent_env_runner:MultiAgentEnvRunner": ("_callbacks",),
-    "ray.rllib.utils.serialization": ("_deserialize_ndarray",),
-    "ray.rllib.core.models.base:Encoder": ("_forward",),
-    "ray.rllib.core.models.catalog:Catalog": ("_get_encoder_config",),
-}
-"""The private names that we use, by the module, class or function that has them."""
 
 _AUTO_INIT_HOOK = "ray._private.auto_init_hook"
 # After this long, Ray is left to wait for its node and to say what went wrong.
@@ -218,18 +155,12 @@ def actor_of(trial: Any) -> Any:
     return trial.temporary_state.ray_actor
 
 
-def is_worker() -> bool:
-    """Whether this process is a Ray worker, and not a driver."""
-    import ray
-
-    return bool(ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
-
-
 def granted_gpu_ids() -> list[int | str]:
-    """The cards that Ray assigned to this process, as the node names them."""
+    """The cards that Ray assigned to this process, as the node names them. A driver has none."""
     import ray
 
-    ids = ray.get_runtime_context().get_accelerator_ids()["GPU"] if is_worker() else []
+    is_worker = ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    ids = ray.get_runtime_context().get_accelerator_ids()["GPU"] if is_worker else []
     return [int(card) if card.isdigit() else card for card in ids]
 
 

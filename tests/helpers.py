@@ -171,7 +171,8 @@ def scripted_record(run, scores):
     record = RunRecord.of(run, status="finished", process=f"process {run.rerun}", device="cpu")
     for index, score in enumerate(scores, start=1):
         counts = {"iteration": index, "steps": 1000 * index, "episodes": 60 * index}
-        record.append(counts | {"score": score, "seconds": index, "fingerprint": str(score)})
+        row = counts | {"score": score, "seconds": index, "fingerprint": str(score)}
+        record.extend({column: [value] for column, value in row.items()})
     record.trial_seconds = record.seconds
     return record
 

@@ -15,6 +15,68 @@ from hypothesis import strategies as st
 from packtune import ray_compat
 from tests.test_architecture import SOURCES
 
+# What ray_compat.py uses, by the module, class or function that has it.
+PRIVATE_NAMES = {
+    "ray:init": ("_memory", "_temp_dir"),
+    "ray.job_config:JobConfig": ("_py_driver_sys_path",),
+    "ray._private.auto_init_hook": ("enable_auto_connect",),
+    "ray._private.node:Node": (
+        "start_api_server",
+        "start_monitor",
+        "start_ray_processes",
+        "get_gcs_client",
+    ),
+    "ray._raylet:InnerGcsClient": ("get_all_node_info", "get_cluster_status", "internal_kv_get"),
+    "ray._private.ray_constants": (
+        "ENABLE_RAY_CLUSTER",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+        "DEBUG_AUTOSCALING_STATUS",
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
+    ),
+    "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
+    "ray._private.services": ("ConsolePopen",),
+    "ray._private.utils": (
+        "get_dashboard_dependency_error",
+        "get_entrypoint_name",
+        "set_sigterm_handler",
+    ),
+    "ray.runtime_context:RuntimeContext": ("worker",),
+    "ray._private.worker:Worker": ("mode",),
+    "ray._private.worker:connect": ("core_worker", "gcs_client"),
+    "ray._raylet:CoreWorker": ("resource_ids",),
+    "ray.air._internal.usage": ("tag_callbacks",),
+    "ray.tune.execution.class_cache": ("os", "DEFAULT_ENV_VARS"),
+    "ray.air.execution._internal.actor_manager:RayActorManager": ("_actor_task_failed",),
+    "ray.tune.execution.class_cache:_ActorClassCache": ("get",),
+    "ray.tune.experiment.trial:Trial": ("temporary_state",),
+    "ray.tune.experiment.trial:_TemporaryTrialState": ("ray_actor",),
+    "ray.job_submission:JobSubmissionClient": ("_do_request",),
+    "ray.rllib.algorithms.algorithm_config:AlgorithmConfig": (
+        "_model_config",
+        "_rl_module_spec",
+        "_train_batch_size_per_learner",
+    ),
+    "ray.rllib.core.learner.torch.torch_learner:TorchLearner": (
+        "_params",
+        "_update",
+        "_learner_index",
+    ),
+    "ray.rllib.algorithms.impala.impala_learner:IMPALALearner": (
+        "_agg_event",
+        "_learner_thread",
+        "_gpu_loader_in_queue",
+        "_learner_thread_in_queue",
+    ),
+    "ray.rllib.env.single_agent_env_runner:SingleAgentEnvRunner": (
+        "_seed",
+        "_try_env_step",
+        "_callbacks",
+    ),
+    "ray.rllib.env.multi_agent_env_runner:MultiAgentEnvRunner": ("_callbacks",),
+    "ray.rllib.utils.serialization": ("_deserialize_ndarray",),
+    "ray.rllib.core.models.base:Encoder": ("_forward",),
+    "ray.rllib.core.models.catalog:Catalog": ("_get_encoder_config",),
+}
 # These are ours, or belong to named tuples, ctypes, torch or ruamel.
 NOT_RAYS = {
     "_columns",
@@ -34,7 +96,7 @@ NOT_RAYS = {
 }
 NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_autoreset_envs", "_getframe"}
 NOT_RAYS |= {"_copies", "_remove_borrowed", "_allow_val_change"}
-LISTED = [(owner, name) for owner, names in ray_compat.PRIVATE_NAMES.items() for name in names]
+LISTED = [(owner, name) for owner, names in PRIVATE_NAMES.items() for name in names]
 
 
 def is_private(name):
@@ -87,7 +149,7 @@ def private_names_in(source):
 def test_no_other_module_reaches_for_a_private_name():
     found = {module: private_names_in(source) for module, source in SOURCES.items()}
     assert {module for module, names in found.items() if names} == {"packtune.ray_compat"}
-    listed = set(re.findall(r"\w+", repr(ray_compat.PRIVATE_NAMES)))
+    listed = set(re.findall(r"\w+", repr(PRIVATE_NAMES)))
     assert found["packtune.ray_compat"] <= listed
 
 

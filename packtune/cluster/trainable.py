@@ -58,7 +58,8 @@ class SweepTrial(tune.Trainable):
     def step(self) -> dict[str, Any]:
         """Train for a while, and report progress. Any error comes out as a `TrialFault`.
 
-        Only the driver ends a trial, so one whose work is over idles until it does.
+        Only the driver ends a trial, so one whose work is over idles until it does. The report is
+        pickled, which keeps Tune from flattening and copying it key by key.
         """
         if self._over:
             time.sleep(IDLE_SECONDS)
@@ -77,7 +78,7 @@ class SweepTrial(tune.Trainable):
 
         if self._trial_spec.measure:
             self._over = True
-            return {"over": True, "report": _PickledReport({"cost": measure(self._trial_spec)})}
+            return {"over": True, "report": pickle.dumps({"cost": measure(self._trial_spec)})}
         # The first step only starts, so that the driver soon learns which cards the trial got.
         seconds = STEP_SECONDS if self._training else 0
         self._training = self._training or Training(self._trial_spec, self.trial_id)
@@ -86,7 +87,7 @@ class SweepTrial(tune.Trainable):
             self._training.hand_over()
         self._training.advance(seconds)
         self._over = self._training.done
-        result = {"over": self._over, "report": _PickledReport(self._training.report())}
+        result = {"over": self._over, "report": pickle.dumps(self._training.report())}
         if self._over:
             self._close(save=False)
             if is_poisoned():
@@ -105,16 +106,6 @@ class SweepTrial(tune.Trainable):
         del training
         if self._trial_spec.gpus:
             gc.collect()  # Hands the card's memory back before the next trial's cap is set.
-
-
-class _PickledReport:
-    """A report as opaque bytes, which keeps Tune from flattening and copying it key by key."""
-
-    def __init__(self, content: dict[str, Any]) -> None:
-        self._content = pickle.dumps(content)
-
-    def open(self) -> Any:
-        return pickle.loads(self._content)
 
 
 def _as_fault(error: Exception) -> TrialFault:

@@ -103,7 +103,7 @@ class _Stopper(_WithDispatcher, tune.Stopper):
 
     def __call__(self, trial_id: str, result: Any) -> bool:
         if "report" in result:
-            self.dispatcher.reported(trial_id, result["report"].open())
+            self.dispatcher.reported(trial_id, pickle.loads(result["report"]))
         if result["over"]:
             self.dispatcher.ended(trial_id, None)
         return bool(result["over"]) and not self.dispatcher.keeps_idle_actors

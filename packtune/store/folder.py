@@ -13,7 +13,7 @@ from packtune.store.files.checksums import Damaged, build, sealed_json, unsealed
 from packtune.store.files.layout import MANIFEST, MANIFEST_COPY, RECORD, record_name
 from packtune.store.files.ownership import FolderKey
 from packtune.store.files.storage import Location, Storage
-from packtune.store.manifest import Manifest, read_manifest, write_manifest
+from packtune.store.manifest import Manifest, read_manifest
 from packtune.store.runs.journal import History, Journal, length_of
 from packtune.store.runs.records import RunRecord, as_fields
 from packtune.store.stored_secrets import Originals, with_secrets
@@ -85,12 +85,15 @@ class Folder:
         return owners
 
     def write_manifest(self, manifest: Manifest) -> None:
-        """Write the manifest in the current format. One that has no id yet is given one."""
+        """Write the manifest, twice since nothing can replace it. One with no id is given one."""
         self.sweep_id = manifest.sweep_id = manifest.sweep_id or uuid.uuid4().hex[:12]
         if manifest.originals:
             secrets = self.key.locked(json.dumps(manifest.originals).encode())
             manifest.salt, manifest.secrets = self.key.salt, secrets
-        write_manifest(self.storage, manifest)
+        stored = {name: each for name, each in vars(manifest).items() if name != "originals"}
+        content = sealed_json(stored, readable=True)
+        for name in (MANIFEST, MANIFEST_COPY):
+            self.storage.write(name, content)
 
     def originals(self, manifest: Manifest) -> Originals:
         """Decrypt the secrets that were typed into the spec. Empty if another key locked them."""

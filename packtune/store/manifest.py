@@ -7,8 +7,8 @@ from typing import Any
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
-from packtune.store.files.checksums import Damaged, build, check_seal, parse_json, sealed_json
-from packtune.store.files.layout import MANIFEST, MANIFEST_COPY
+from packtune.store.files.checksums import Damaged, build, check_seal, parse_json
+from packtune.store.files.layout import MANIFEST
 from packtune.store.files.ownership import FolderKey
 from packtune.store.files.storage import Storage
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS, FORMAT_VERSION, upgraded_manifest
@@ -101,11 +101,3 @@ def read_manifest(storage: Storage, name: str = MANIFEST) -> Manifest | None:
         raise Damaged(name, "it has no checksum")
     data.pop("originals", None)  # packtune never stores them, and no signature would cover them.
     return build(Manifest, name, upgraded_manifest(data), is_sealed)
-
-
-def write_manifest(storage: Storage, manifest: Manifest) -> None:
-    """Write the manifest twice, since nothing else in the folder can replace it."""
-    stored = {name: each for name, each in vars(manifest).items() if name != "originals"}
-    content = sealed_json(stored, readable=True)
-    for name in (MANIFEST, MANIFEST_COPY):
-        storage.write(name, content)

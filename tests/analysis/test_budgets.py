@@ -24,7 +24,8 @@ def sweep_of(out, spec, score_at):
         record, batch = RunRecord.of(run, status="finished"), run.params.train_batch_size
         for steps in range(batch, prepared.spec.stop.steps + batch, batch):
             row = {"iteration": steps // batch, "steps": steps, "seconds": 1, "episodes": steps}
-            record.append(row | {"score": score_at(batch, steps), "fingerprint": ""})
+            row |= {"score": score_at(batch, steps), "fingerprint": ""}
+            record.extend({column: [value] for column, value in row.items()})
         Folder(out).write_record(record)
     return analysis.load(out)
 

@@ -16,8 +16,8 @@ from packtune.engines.fused.reductions import IN_TORCH
 from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
 from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
+from packtune.engines.rllib.envs import EpisodeTally
 from packtune.engines.seeding import Stream
-from packtune.envs.stepping.episodes import EpisodeTally
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, probe, tiny, train, trainer_for
 
@@ -71,7 +71,7 @@ def test_the_draws_have_their_distributions_and_neighbouring_seeds_are_unrelated
 def test_the_summariser_counts_the_episodes_that_a_plain_tally_does(seed, end_rates):
     """A rate of 1 after one of 0 gives more episodes than were copied back on a guess."""
     random, shape = torch.Generator().manual_seed(seed), (3, 20, 4)
-    summariser, tally = Summariser(IN_TORCH, (), 4), EpisodeTally.empty(3, 4)
+    summariser, tally = Summariser(IN_TORCH, (), 4), EpisodeTally(3, 4)
     state = {n: torch.tensor(np.stack([x] * 3)) for n, x in summariser.initial_state().items()}
     for rate in end_rates:
         real = torch.rand(shape, generator=random) < 0.9

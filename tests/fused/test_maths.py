@@ -12,7 +12,7 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.distributions import Categorical
 from packtune.engines.fused.numbers import numbers_class
 from packtune.engines.precision import FIRST_SCALE, STEPS_TO_GROW
-from packtune.envs.stepping.episodes import EpisodeTally
+from packtune.engines.rllib.envs import EpisodeTally
 from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.sweeps.preparation.preparing import prepare
 from tests.fused.numbers import numbers_of
@@ -155,7 +155,7 @@ def test_rewards_are_divided_by_the_deviation_of_the_discounted_return():
 
 
 def test_episodes_span_batches_and_leave_out_the_reset_step():
-    tally = EpisodeTally.empty(1, 1)
+    tally = EpisodeTally(1, 1)
 
     def add(*steps):
         return tally.add(*(np.array(each)[:, None, None] for each in zip(*steps, strict=True)))

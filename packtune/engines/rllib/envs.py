@@ -13,7 +13,6 @@ from gymnasium.vector.utils import batch_space
 from packtune.envs.failures import EnvNotFinite
 from packtune.envs.spaces.actions import axes_of, choices_of, holds_whole_numbers, leaves, part_at
 from packtune.envs.spaces.facts import facts_of
-from packtune.envs.stepping.episodes import EpisodeTally
 from packtune.envs.stepping.hosts import InProcess
 from packtune.envs.stepping.metrics import episode_values, new_totals, wanted_info
 from packtune.envs.stepping.run_envs import EnvsWanted
@@ -71,6 +70,30 @@ class ActionFlattener:
         return flat
 
 
+class EpisodeTally:
+    """Tracks the return and length so far of each env's episode, in arrays of [runs, envs]."""
+
+    def __init__(self, runs: int, envs: int) -> None:
+        self.returns, self.lengths = np.zeros((runs, envs)), np.zeros((runs, envs), np.int64)
+
+    def add(self, rewards: np.ndarray, done: np.ndarray, real: np.ndarray) -> list[list[Episode]]:
+        """Count a stretch of steps. Returns each run's finished episodes, by time and then by env.
+
+        All arguments are [steps, runs, envs]. `real` is false on a step that only resets an env.
+        """
+        returns, lengths = np.empty(rewards.shape), np.empty(rewards.shape, np.int64)
+        rewards, going = np.where(real, rewards, 0), ~done
+        with np.errstate(invalid="ignore", over="ignore"):
+            for step in range(len(rewards)):
+                self.returns = np.add(self.returns, rewards[step], out=returns[step]) * going[step]
+                self.lengths = np.add(self.lengths, real[step], out=lengths[step]) * going[step]
+        ended = (done & real).swapaxes(0, 1)
+        columns = (each.swapaxes(0, 1)[ended].tolist() for each in (returns, lengths))
+        flat: list[Episode] = list(zip(*columns, strict=True))
+        ends = ended.sum(axis=(1, 2)).cumsum().tolist()
+        return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
 class CountingEnvs(VectorEnv[Any, Any, Any]):
     """The vector env that RLlib steps. It counts steps and episodes, as RLlib gives only means.
 
@@ -109,10 +132,7 @@ class CountingEnvs(VectorEnv[Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.settle()
-        self._tally, self._done = (
-            EpisodeTally.empty(1, self.num_envs),
-            np.zeros(self.num_envs, bool),
-        )
+        self._tally, self._done = EpisodeTally(1, self.num_envs), np.zeros(self.num_envs, bool)
         self._totals = new_totals(self._metrics, 1, self.num_envs)
         self._envs.reset(seed, self._latest)
         return self._latest.observations.copy(), {}

@@ -71,11 +71,8 @@ class EnvContext(dict[str, Any]):
     ) -> None:
         # A copy, because an id hashes the settings and a constructor may change them.
         super().__init__(resolved(copy.deepcopy(dict(written))))
-        self.written, self._worker, self.vector_index = (
-            written,
-            worker or WorkerIndex(),
-            vector_index,
-        )
+        self.written, self.vector_index = written, vector_index
+        self._worker = worker or WorkerIndex()
 
     @property
     def worker_index(self) -> int:

@@ -1,1 +1,1 @@
-"""The envs that packtune brings, and the emulators that it has ids for."""
+"""The torch envs that come with packtune."""

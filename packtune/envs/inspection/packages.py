@@ -30,14 +30,8 @@ def env_packages(env: RunEnv) -> dict[str, str]:
         if not (names := kind.libraries()):
             home = _home_of(kind.maker())
     names = names or _packages_used_by(env, home)
-    names -= {
-        "",
-        "__main__",
-        "typing_extensions",
-        *OUR_PACKAGES,
-        *sys.stdlib_module_names,
-        *versions(),
-    }
+    names -= {"", "__main__", "typing_extensions", *OUR_PACKAGES, *versions()}
+    names -= sys.stdlib_module_names
     found = {name: _version(name) for name in sorted(names) if not name.startswith(MODULE_PREFIX)}
     return {name: version for name, version in found.items() if version}
 

@@ -27,19 +27,15 @@ ATARI, PROCGEN, ENVPOOL = "ALE/", "Procgen/", "envpool/"
 # Past it, a resumed run starts new episodes.
 MAX_LOGGED_STEPS = 500_000
 # The families of envpool whose envs have one player, a flat observation and unclipped scores.
-_ENVPOOL_FAMILIES = (
-    "envpool.mujoco.gym",
-    "envpool.classic_control",
-    "envpool.box2d",
-)
-_OURS = "is set by packtune"
+_ENVPOOL_FAMILIES = ("envpool.mujoco.gym", "envpool.classic_control", "envpool.box2d")
+_OURS = ("seed", "env_seed", "num_envs", "batch_size", "autoreset_mode")
 # The emulator settings that `env_config` may not hold, each with the reason that the user is given.
 _RESERVED = {
     "reward_clipping": "would clip the scores too; set clip_rewards under params",
     "episodic_life": "would cut the scores short; set terminal_on_life_loss under params",
     "life_loss_info": "would cut the scores short; set terminal_on_life_loss under params",
     "num_threads": "would use CPUs that Ray has not reserved; set num_env_threads under params",
-} | dict.fromkeys(("seed", "env_seed", "num_envs", "batch_size", "autoreset_mode"), _OURS)
+} | dict.fromkeys(_OURS, "is set by packtune")
 
 
 class EmulatorKind(VectorKind):

@@ -36,17 +36,6 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _PicklerAround(_Pickler):
-    """Pickles an env's wrappers without the env itself, which `with_state` fills in."""
-
-    def __init__(self, file: io.BytesIO, gap: Any) -> None:
-        super().__init__(file)
-        self._gap = gap
-
-    def persistent_id(self, value: Any) -> str | None:
-        return "env" if value is self._gap else None
-
-
 def pickled(value: Any) -> bytes:
     """Pickle envs. Raises where that would lose state, or share a resource with the original."""
     _Pickler(content := io.BytesIO()).dump(value)
@@ -79,7 +68,12 @@ def saved_state(env: Any) -> bytes:
     """The state of an env that `offers_state`, with its generator and its pickled wrappers."""
     base = layers_of(env)[-1]
     state = base.get_state() if _has_state_pair(base) else mujoco_state(base)
-    _PicklerAround(content := io.BytesIO(), base).dump((env, state, base.np_random))
+
+    class LeavingOutBase(_Pickler):
+        def persistent_id(self, value: Any) -> str | None:
+            return "env" if value is base else None  # `with_state` fills in the new env.
+
+    LeavingOutBase(content := io.BytesIO()).dump((env, state, base.np_random))
     return content.getvalue()
 
 

@@ -57,7 +57,8 @@ class Copies:
         self.envs: list[Any] = []
         self._done: list[bool] = []
         try:
-            for built, done in self._built() if saved is None else self._restored(saved):
+            new = ((build(self._worker, position), False) for position in positions)
+            for built, done in new if saved is None else self._restored(saved):
                 self.envs.append(built)
                 self._done.append(done)
         except BaseException:
@@ -69,23 +70,15 @@ class Copies:
         source = env.facts.mask_source
         self._masks = [mask_reader(each, source) for each in self.envs if MASK in wanted.info]
 
-    def _built(self) -> Iterator[tuple[Any, bool]]:
-        for position in self._positions:
-            yield self._build(self._worker, position), False
-
     def _restored(self, saved: Sequence[SavedEnvs]) -> Iterator[tuple[Any, bool]]:
         for kind, first, last, content in saved:
-            own = [
-                position - first for position in range(first, last) if position in self._positions
-            ]
+            own = [at - first for at in range(first, last) if at in self._positions]
             if not own:
                 continue
             envs, done = _as_lists(unpickled(content))
             for index in own:
-                yield (
-                    (envs[index] if kind == "pickle" else self._from_state(first, envs[0])),
-                    done[index],
-                )
+                env = envs[index] if kind == "pickle" else self._from_state(first, envs[0])
+                yield env, done[index]
 
     def _from_state(self, position: int, state: bytes) -> Any:
         fresh = self._build(self._worker, position)

@@ -1,5 +1,6 @@
 """Checksums, by which a file that was cut or changed after it was written is recognised."""
 
+import functools
 import json
 import re
 import zlib
@@ -81,16 +82,14 @@ def unsealed_json(name: str, content: bytes) -> tuple[dict[str, Any], bool]:
     return data, check_seal(name, content, data)
 
 
-_validators: dict[type, pydantic.TypeAdapter[Any]] = {}
+_validator: Any = functools.cache(pydantic.TypeAdapter)
 
 
 def build(kind: type[Stored], name: str, data: dict[str, Any], is_verified: bool) -> Stored:
     """Make the dataclass that a file holds. One that no checksum vouches for is checked by type."""
     try:
         if not is_verified:
-            if kind not in _validators:
-                _validators[kind] = pydantic.TypeAdapter(kind)
-            _validators[kind].validate_python(data)
+            _validator(kind).validate_python(data)
         return kind(**data)
     except (TypeError, pydantic.ValidationError):
         raise Damaged(name, "it does not have the entries that it should") from None

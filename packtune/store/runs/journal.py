@@ -66,9 +66,9 @@ class Journal:
             self._storage.delete_if_empty(self._folder)
         self._written = 0
 
-    def _delete_parts(self, keep: str | None = None) -> bool:
+    def _delete_parts(self, keep: str = "") -> bool:
         names = filter(_PART_OR_DRAFT.fullmatch, self._storage.sizes(self._folder))
-        parts = {f"{self._folder}/{name}" for name in names} - {keep or ""}
+        parts = {f"{self._folder}/{name}" for name in names} - {keep}
         with ThreadPoolExecutor(READERS) as pool:
             list(pool.map(self._storage.delete, parts))
         return bool(parts)

@@ -45,12 +45,7 @@ class StoredPolicy:
         return replace(self, params=Mask(Mask.of(self.params).typed).data(self.params))
 
     def encoded(self) -> bytes:
-        about: dict[str, Any] = {
-            "engine": self.engine,
-            "algorithm": self.algorithm,
-            "params": self.params,
-        }
-        about["fingerprint"] = self.fingerprint
+        about = {name: each for name, each in vars(self).items() if name != "weights"}
         about["checksums"] = _checksums(about, self.weights)
         return safetensors.numpy.save(self.weights, {_METADATA_KEY: json.dumps(about)})
 

@@ -140,10 +140,6 @@ class RunRecord:
         for column, untrained in _LATEST.items():
             setattr(self, column, self.history[column][-1] if self.iterations else untrained)
 
-    def append(self, row: dict[str, Any]) -> None:
-        """Add an iteration to the history."""
-        self.extend({column: [value] for column, value in row.items()})
-
     def extend(self, columns: dict[str, list[Any]]) -> None:
         """Add iterations to the history, whose columns stay equally long."""
         blank = [None] * len(columns["steps"])
