@@ -88,7 +88,8 @@ def reaching_in(sources):
         module: set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", source))
         for module, source in sources.items()
     }
-    ours = set().union(*owned.values())
+    # A NamedTuple and a tensor have these names too.
+    ours = set().union(*owned.values()) - {"_replace", "_version"}
     return [
         (module, name)
         for module, source in sources.items()
