@@ -4,6 +4,7 @@ An `Engine` is asked questions while a sweep is planned, so its module imports n
 torch. In a trial it starts a `Trainer`, which does the work.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 import numpy as np
 
-from packtune.engines.compilers import keep_torchs_cache
+from packtune.engines.compilers import cache_folder
 from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
@@ -110,8 +111,8 @@ class Engine(ABC):
     @abstractmethod
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint: ...
 
-    @abstractmethod
-    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool: ...
+    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
+        return learner_has_gpu
 
     @abstractmethod
     def start(
@@ -138,7 +139,8 @@ def start_trainer(
     runs: Sequence[Run], allocation: Allocation, saved: Mapping[str, EngineState], watch: StallWatch
 ) -> Trainer:
     """Start a trial's trainer, with the engine that its runs' config names."""
-    keep_torchs_cache()
+    # Set first, or `torch.compile` settles on a folder among the temporary files.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
     engine = runs[0].config.engine
     assert isinstance(engine, Engine)
     return engine.start(runs, allocation, saved, watch)

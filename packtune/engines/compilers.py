@@ -30,11 +30,3 @@ def c_compiler(variable: str = "CC", default: str = "cc") -> Compiler:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtune")
-
-
-def keep_torchs_cache() -> None:
-    """Put `torch.compile`'s cache in packtune's cache folder, unless the user has set one.
-
-    Call this early: torch otherwise settles on a folder among the temporary files.
-    """
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))

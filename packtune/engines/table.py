@@ -30,20 +30,17 @@ class IterationTable(Mapping[str, IterationResult | RunFailure]):
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Each metric's value for each of `episodes`."""
 
-    def metrics_of(self, row: int) -> dict[str, np.ndarray]:
-        own = slice(self.bounds[row], self.bounds[row + 1])
-        return {name: values[own] for name, values in self.metrics.items()}
-
     def __getitem__(self, key: str) -> IterationResult | RunFailure:
         row = self.rows[key]
+        own = slice(self.bounds[row], self.bounds[row + 1])
         statistics = {name: float(column[row]) for name, column in self.statistics.items()}
         return self.failures.get(row) or IterationResult(
             int(self.steps[row]),
-            self.episodes[self.bounds[row] : self.bounds[row + 1]],
+            self.episodes[own],
             statistics | dict(self.occasional.get(row, {})),
             self.weights[row],
             self.frames.get(row, ()),
-            self.metrics_of(row),
+            {name: values[own] for name, values in self.metrics.items()},
         )
 
     def __iter__(self) -> Iterator[str]:

@@ -29,6 +29,10 @@ class Allocation:
     steps: int | None = None
     pause_at: int | None = None
 
+    @property
+    def device(self) -> str:
+        return "cuda" if self.share and not self.simulated else "cpu"
+
 
 @dataclass(frozen=True)
 class IterationResult:
@@ -161,7 +165,8 @@ class SingleRunTrainer(ABC):
 
     warm_up_iterations, works_ahead, reports_tables = 0, False, False
 
-    def __init__(self) -> None:
+    def __init__(self, run: Run, allocation: Allocation) -> None:
+        self.run, self.allocation = run, allocation
         self.inexact: dict[str, str | None] = {}
         self.notes: list[str] = []
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 import packtune
-from packtune.engines.fused.nets.joint import distribution_for
+from packtune.engines.fused.nets.distributions import distribution_for
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
 from tests.envs.test_actions import SPACES

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from packtune.engines.base import start_trainer
-from packtune.engines.fused.nets.products import affine
+from packtune.engines.fused.nets.mlp import affine
 from packtune.engines.trainer import Allocation, IterationResult
 from packtune.envs.stepping.stalls import StallWatch
 from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number

@@ -80,10 +80,6 @@ class CountedDraws(Draws):
         return keys.argsort(dim=2, stable=True).int()
 
 
-def draws_for(device: torch.device, on_gpu_path: bool) -> Draws:
-    return CountedDraws(device) if on_gpu_path else Draws(device)
-
-
 def split_mix(seeds: Tensor, positions: Tensor) -> Tensor:
     """SplitMix64's outputs at these positions, counted from 0. All are int64, and so signed."""
     bits = seeds + (positions + 1) * (SPLIT_MIX_STEP - 2**64)

@@ -70,9 +70,6 @@ class FusedEngine(Engine):
         tensors = params.tensor_bytes(env) * (2 if params.cuda_graphs is True else 1)
         return Footprint(_PROCESS_BYTES, tensors + params.replay_bytes(env))
 
-    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
-        return learner_has_gpu
-
     def start(
         self,
         runs: Sequence[Run],

@@ -48,8 +48,3 @@ def as_tensors(kind: type, columns: dict[str, np.ndarray], device: torch.device)
     with np.errstate(over="ignore"):
         table = np.array(list(columns.values()), np.float32)
     return numbers_class(kind)(*to_device(table[:, :, None], device))
-
-
-def in_history(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Those of `current_numbers` that each run's history shows, under their names there."""
-    return {"learning_rate": columns["lr"]} if "lr" in columns else {}

@@ -11,13 +11,13 @@ from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Update
 from packtune.engines.fused.backends.base import StackSetup
-from packtune.engines.fused.device.cpu_or_gpu import choose_device
+from packtune.engines.fused.device.cpu_or_gpu import GpuDevice, StackDevice
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.episodes.evaluations import Evaluations
 from packtune.engines.fused.episodes.hooks import HOOKS
 from packtune.engines.fused.episodes.summaries import Summariser, Summary
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.numbers import as_tensors, current_numbers, in_history
+from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.registry import choose_sampler
 from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 from packtune.engines.fused.sampling.stack_envs import EnvSource
@@ -65,7 +65,7 @@ class Stack:
         modes = *params.learner_precisions.values(), params.inference_precision
         self._process = set_up_device(allocation.share, allocation.simulated, *modes)
         allow_tf32(params.precision)
-        self._device = choose_device(self._process)
+        self._device = GpuDevice() if self._process.on_gpu_path else StackDevice()
         self._source = EnvSource(runs[0], len(runs), watch)
         self.inexact: dict[str, str | None] = {}
         try:
@@ -177,6 +177,8 @@ class Stack:
         statistics = dict(zip(update.names, summary.statistics.T, strict=True))
         for name, seconds in iteration.clock.seconds().items():
             statistics[name] = np.full(len(self.members), seconds)
+        if "lr" in iteration.numbers:
+            statistics["learning_rate"] = iteration.numbers["lr"]
         evaluations, seconds = self._evaluations.periodic(self.members, self.state)
         failures, occasional = {}, defaultdict(dict, update.occasional)
         steps, is_finite = summary.steps.tolist(), summary.has_finite_rewards.tolist()
@@ -200,7 +202,7 @@ class Stack:
             summary.steps,
             summary.episodes,
             summary.bounds,
-            statistics | in_history(iteration.numbers),
+            statistics,
             summary.weights,
             occasional,
             {row: each.frames for row, each in evaluations.items() if each.frames},

@@ -25,14 +25,11 @@ class OwnEngine(Engine):
     """
 
     resumes_exactly = False
+    identity: Any
+    """JSON data that identifies the trainer, such as its command. Config ids hash it."""
 
     @abstractmethod
     def __init__(self, spec: Spec) -> None: ...
-
-    @property
-    @abstractmethod
-    def identity(self) -> Any:
-        """JSON data that identifies the trainer, such as its command. Config ids hash it."""
 
     def with_processes(self, params: OwnParams) -> OwnParams:
         """Add to `params` any actors that the trainer starts, for the planner to reserve."""
@@ -47,9 +44,6 @@ class OwnEngine(Engine):
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         assert isinstance(params, OwnParams)
         return Footprint(parse_size(params.host_memory), 0)
-
-    def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
-        return learner_has_gpu
 
     def load_policy(
         self,
@@ -66,6 +60,9 @@ class OpaqueTrainer(SingleRunTrainer):
 
     A spec that would need that policy evaluated or replaced is refused when it is read.
     """
+
+    def computed_in(self) -> dict[str, Any]:
+        return {"device": self.allocation.device, "stack_size": 1, "compiled": None}
 
     def roll_back(self) -> bool:
         return False

@@ -17,7 +17,6 @@ _GROWTH = 1.002
 _NEARLY_ALL = 0.9
 _LONGEST_LINE = 2**20
 _ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
-NO_WEIGHTS = np.empty(0, np.float32)
 
 
 def without_colour(text: str) -> str:
@@ -115,7 +114,7 @@ class Rows:
             self.steps - self._entered,
             [(score, 0) for score in self._scores],
             {},
-            NO_WEIGHTS,
+            np.empty(0, np.float32),
             metrics=self.take_metrics(),
             seconds=max(self._seconds - self._entered_seconds, 0),
         )

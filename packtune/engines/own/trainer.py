@@ -14,7 +14,6 @@ from typing import Any
 from packtune.engines.own.base import OpaqueTrainer
 from packtune.engines.own.processes import Chunk, Launch, OutputLog, ProcessGroup
 from packtune.engines.own.reports import WITHDRAWN, BadReport, Origin, Report, ReportLog, Rows
-from packtune.engines.own.variables import device_name
 from packtune.engines.process_facts import process_facts
 from packtune.engines.trainer import Allocation, Outcome, Restart, RunEnd, RunFailure
 from packtune.errors import BadInput, ProcessKilled, says_out_of_memory
@@ -58,9 +57,9 @@ class ProcessTrainer(OpaqueTrainer):
     def __init__(
         self, run: Run, allocation: Allocation, stall_seconds: float, given: Any = None
     ) -> None:
-        super().__init__()
+        super().__init__(run, allocation)
         assert isinstance(run.params, OwnParams)
-        self.run, self.params, self.allocation = run, run.params, allocation
+        self.params = run.params
         self.work, self._stall_seconds = WorkFolder(allocation.location, run.key), stall_seconds
         self.code: dict[str, str] = {}
         """The hashes of the user's files that it runs."""
@@ -299,12 +298,11 @@ class ProcessTrainer(OpaqueTrainer):
 
     def actors(self) -> list[dict[str, Any]]:
         self._memory = max(self._memory, self._group.host_memory() if self._group else 0)
-        facts = {"device": device_name(self.allocation), "host_memory": self._memory}
+        facts = {"device": self.allocation.device, "host_memory": self._memory}
         return [process_facts("main") | facts]
 
     def computed_in(self) -> dict[str, Any]:
-        device = device_name(self.allocation)
-        return {"device": device, "stack_size": 1, "compiled": None, "code": self.code}
+        return super().computed_in() | {"code": self.code}
 
     def close(self) -> None:
         """End the process. Its last reports are still logged, as its checkpoint may be that far."""

@@ -23,10 +23,6 @@ def search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
-def device_name(allocation: Allocation) -> str:
-    return "cuda" if allocation.share and not allocation.simulated else "cpu"
-
-
 def trainer_variables(
     allocation: Allocation, cpus: float, seed: int, import_folders: Sequence[Path]
 ) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -42,14 +41,6 @@ class WatchedEvent(threading.Event):
         return True
 
 
-def drain_queues(queues: Iterable[Any]) -> None:
-    """Drop waiting batches. The GPU loader threads never end, and would keep them on the card."""
-    for waiting in queues:
-        with contextlib.suppress(queue.Empty):
-            for _ in range(waiting.qsize()):  # APPO's buffer blocks when it is empty.
-                waiting.get_nowait()
-
-
 class LearnerAdditions(LearnerHooks, TorchLearner):
     """Adds the GPU share, mixed precision, seeding and a check for NaN to an RLlib learner.
 
@@ -83,9 +74,12 @@ class LearnerAdditions(LearnerHooks, TorchLearner):
             self._watched.error = error
 
     def shutdown(self) -> None:
+        """Also drop waiting batches, which the GPU loaders' endless threads keep on the card."""
         super().shutdown()
-        if self._watched:
-            drain_queues(self.learning_thread_queues)
+        for waiting in self.learning_thread_queues if self._watched else ():
+            with contextlib.suppress(queue.Empty):
+                for _ in range(waiting.qsize()):  # APPO's buffer blocks when it is empty.
+                    waiting.get_nowait()
 
     def compute_losses(self, **kwargs: Any) -> Any:
         losses = super().compute_losses(**kwargs)

@@ -1,5 +1,6 @@
-"""A stored policy of the RLlib engine, loaded into RLlib's module to act."""
+"""A stored policy of the RLlib engine, loaded into RLlib's module to act or to be evaluated."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,18 @@ from packtune.engines.rllib.envs import ActionFlattener, flat_spaces
 from packtune.engines.rllib.modules import squash_greedy_actions, use_encoder
 from packtune.engines.rllib.precision import hold_in_half
 from packtune.engines.rllib.settings import algorithm_config
-from packtune.engines.trainer import PolicyWeights
+from packtune.engines.seeding import Stream, derived_seed
+from packtune.engines.trainer import Evaluated, PolicyWeights
 from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.hosts import InProcess
+from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info
+from packtune.envs.stepping.run_envs import EnvsWanted
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.values import CNNS
+from packtune.search_spaces.configs import Run
+from packtune.search_spaces.schema.sections import FinalEvaluation
 
 
 class GreedyModule:
@@ -111,3 +119,31 @@ def _require_same_outputs(model: str, *copies: Any) -> None:
             f"{model} gives other outputs each time that it is built with the stored weights: it "
             "has random values that are not in its state dict, so the trained policy is lost"
         )
+
+
+def final_evaluation(
+    run: Run, weights: PolicyWeights, settings: FinalEvaluation, watch: StallWatch
+) -> Evaluated:
+    """Play a run's policy in one new env, an episode at a time. Raises EnvFailure or BadInput."""
+    env, metrics = run.env.with_settings(settings.env_config), run.env.metrics
+    wanted = EnvsWanted(1, 0, info=wanted_info(metrics))
+    total, ends = 0.0, []
+    values: list[np.ndarray] = []
+    with contextlib.closing(InProcess(env, watch).open(run.key, wanted)) as envs:
+        policy = GreedyModule(run.params, weights, *envs.envs.spaces)
+        latest = EnvsWanted(1, gym.spaces.flatdim(envs.envs.spaces[0]), info=wanted.info).blank()
+        for episode in range(settings.episodes):
+            envs.reset(derived_seed(run.seed, Stream.FINAL_EVALUATION, episode), latest)
+            policy.reset()
+            for _ in range(settings.max_steps):
+                envs.step(policy.act(latest.observations[0].copy(), {})[None], latest)
+                outcome = latest.outcomes[0]
+                total += float(outcome["score"])
+                values += [latest.info[METRICS].copy()] if metrics else [np.empty((1, 0))]
+                if outcome["terminated"] or outcome["truncated"]:
+                    break
+            ends.append(len(values) - 1)
+    done = np.isin(np.arange(len(values)), ends)[None, :, None]
+    totals, real = new_totals(metrics, 1, 1), np.ones_like(done)
+    found = episode_values(metrics, totals, np.array(values)[None], done, real)
+    return Evaluated(total / settings.episodes, found)

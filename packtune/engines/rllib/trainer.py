@@ -1,7 +1,6 @@
 """Trains one run with an RLlib `Algorithm`, built in the trial's actor on its placement group."""
 
 import contextlib
-import functools
 import math
 import re
 from collections.abc import Collection
@@ -13,11 +12,10 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 
 from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
-from packtune.engines.evaluating import evaluate_alone
 from packtune.engines.precision import dtype_name
 from packtune.engines.rllib.learner import learner_class
 from packtune.engines.rllib.modules import use_encoder
-from packtune.engines.rllib.policy import GreedyModule
+from packtune.engines.rllib.policy import final_evaluation
 from packtune.engines.rllib.runner import Runner
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.engines.rllib.setup import KEY, LEARNER, RunSetup
@@ -97,12 +95,11 @@ class RLlibTrainer(SingleRunTrainer):
     def __init__(
         self, run: Run, allocation: Allocation, saved: EngineState | None, watch: StallWatch
     ) -> None:
-        super().__init__()
+        super().__init__(run, allocation)
         self._runners: list[dict[str, Any]] = []
         self._evaluators: list[dict[str, Any]] = []
-        self._run, self._steps = run, saved["steps"] if saved else 0
+        self._watch, self._steps = watch, saved["steps"] if saved else 0
         self.inexact = {run.key: None} if saved else {}
-        self._watch = watch
         self._process = set_up_device(
             0 if run.params.num_learners else allocation.share, allocation.simulated
         )
@@ -134,21 +131,21 @@ class RLlibTrainer(SingleRunTrainer):
         try:
             result = self.algorithm.train()
         except (ValueError, RuntimeError) as error:
-            return {self._run.key: divergence(error)}
+            return {self.run.key: divergence(error)}
         self._gather()
         if not all(report["finite"] for report in self._learners):
-            return {self._run.key: RunFailure("diverged", "the loss is not finite")}
+            return {self.run.key: RunFailure("diverged", "the loss is not finite")}
         steps = sum(report["steps"] for report in self._runners)
         self._steps += steps
         episodes = [episode for report in self._runners for episode in report["episodes"]]
         weights = np.concatenate([each.ravel() for each in self._weights().values()])
         stretches = [each for report in self._runners for each in report["metrics"]]
-        names = [each.name for each in self._run.env.metrics]
+        names = [each.name for each in self.run.env.metrics]
         metrics = {
             name: np.concatenate([[], *(each[name] for each in stretches)]) for name in names
         }
         statistics = self._statistics(result)
-        return {self._run.key: IterationResult(steps, episodes, statistics, weights, (), metrics)}
+        return {self.run.key: IterationResult(steps, episodes, statistics, weights, (), metrics)}
 
     def _weights(self) -> dict[str, np.ndarray]:
         weights = self.algorithm.learner_group.get_weights()[DEFAULT_MODULE_ID]
@@ -173,7 +170,7 @@ class RLlibTrainer(SingleRunTrainer):
 
     def roll_back(self) -> bool:
         """Undo nothing. Saving is possible unless a learner is remote, since that may have died."""
-        return not self._run.params.num_learners
+        return not self.run.params.num_learners
 
     def save(self, key: str) -> EngineState:
         return {
@@ -206,23 +203,21 @@ class RLlibTrainer(SingleRunTrainer):
     def evaluate(
         self, keys: Collection[str], settings: FinalEvaluation
     ) -> dict[str, Evaluated | RunFailure]:
-        run = self._run
-        load = functools.partial(GreedyModule, run.params, self.policy(run.key))
+        run, weights = self.run, self.policy(self.run.key)
         try:
-            return {run.key: evaluate_alone(run, settings, load, self._watch)}
+            return {run.key: final_evaluation(run, weights, settings, self._watch)}
         except (EnvFailure, BadInput) as error:
             return {run.key: RunFailure("failed", str(error))}
 
     def actors(self) -> list[dict[str, Any]]:
-        learners = self._learners if self._run.params.num_learners else []
+        learners = self._learners if self.run.params.num_learners else []
         others = [report["actor"] for report in (*self._runners, *self._evaluators, *learners)]
         return [self._process.facts("main"), *filter(None, others)]
 
     def computed_in(self) -> dict[str, Any]:
         def seen(reports: list[dict[str, Any]]) -> str | None:
-            return (
-                ", ".join(sorted({dtype_name(r["dtype"]) for r in reports if r["dtype"]})) or None
-            )
+            names = {dtype_name(each["dtype"]) for each in reports if each["dtype"]}
+            return ", ".join(sorted(names)) or None
 
         return {
             "device": self._learners[0]["actor"]["device"],

@@ -26,8 +26,7 @@ from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout, Heads
-from packtune.engines.fused.nets.distributions import ILLEGAL
-from packtune.engines.fused.nets.joint import distribution_for
+from packtune.engines.fused.nets.distributions import ILLEGAL, distribution_for
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput

@@ -56,11 +56,8 @@ class RecurrentPPO(PPO[PPOParams]):
     def shuffled_rows(self, members: Sequence[Member]) -> Tensor:
         """Minibatches of whole sequences. An env's last sequence may overlap the one before."""
         params, device = self.params, self.setup.device
-        length, steps, envs = (
-            params.sequence_length,
-            params.rollout_length,
-            params.num_envs_per_env_runner,
-        )
+        length, steps = params.sequence_length, params.rollout_length
+        envs = params.num_envs_per_env_runner
         starts = torch.arange(0, steps, length, device=device).clamp(max=steps - length)
         firsts = (starts[:, None] * envs + torch.arange(envs, device=device)).flatten()
         updates = params.updates_in(params.num_epochs)

@@ -62,10 +62,8 @@ class SAC(TwinCritics[SACParams]):
 
         The temperature's is log(alpha) (entropy - target_entropy).
         """
-        alpha, (next_noise, noise) = (
-            state["alpha_weights"].exp()[:, :1],
-            batch.noise.chunk(2, dim=1),
-        )
+        alpha = state["alpha_weights"].exp()[:, :1]
+        next_noise, noise = batch.noise.chunk(2, dim=1)
         later, log_prob = sample(self.actor_outputs(state["weights"], batch.next_seen), next_noise)
         means = self.train_critics(state, batch, later, -alpha * log_prob, numbers)
 

@@ -14,7 +14,7 @@ from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.backends.updates import Step, Updates
 from packtune.engines.fused.device.capture import Graphs
-from packtune.engines.fused.draws import Draws, draws_for
+from packtune.engines.fused.draws import CountedDraws, Draws
 from packtune.engines.fused.nets.base import HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
@@ -46,7 +46,7 @@ class StackSetup:
 
     @property
     def draws(self) -> Draws:
-        return draws_for(self.device, self.on_gpu_path)
+        return CountedDraws(self.device) if self.on_gpu_path else Draws(self.device)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.devices import ProcessDevice
 from packtune.engines.fused.device.transfers import to_host
 from packtune.engines.fused.draws import split_mix
 from packtune.engines.fused.members import Member
@@ -129,7 +128,3 @@ class GpuDevice(StackDevice):
     def close(self) -> None:
         self._next, self._snapshot, self._is_taken = None, {}, False
         self._buffers, self._fetched = {}, {}
-
-
-def choose_device(process: ProcessDevice) -> StackDevice:
-    return GpuDevice() if process.on_gpu_path else StackDevice()

@@ -22,7 +22,6 @@ from packtune.engines.trainer import Evaluated, RunFailure
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals
 from packtune.envs.videos import MAX_FRAMES, frame_of
-from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.sections import FinalEvaluation
 
@@ -41,35 +40,6 @@ class Evaluation(NamedTuple):
     frames: Sequence[np.ndarray]
 
 
-class EvaluationPlan(NamedTuple):
-    """The size of an evaluation, its envs' random stream, and whether it keeps a video."""
-
-    episodes: int
-    envs: int
-    max_steps: int
-    stream: Stream
-    films: bool = False
-
-    @staticmethod
-    def periodic(params: StackableParams) -> "EvaluationPlan":
-        episodes, films = params.evaluation_duration, params.evaluation_video
-        envs = min(params.evaluation_num_envs or episodes, episodes)
-        return EvaluationPlan(episodes, envs, params.evaluation_max_steps, Stream.EVALUATION, films)
-
-    @staticmethod
-    def final(settings: FinalEvaluation) -> "EvaluationPlan":
-        envs = min(settings.episodes, _FINAL_ENVS)
-        return EvaluationPlan(settings.episodes, envs, settings.max_steps, Stream.FINAL_EVALUATION)
-
-    @property
-    def quotas(self) -> np.ndarray:
-        """How many episodes each env plays.
-
-        They are fixed beforehand, since taking the first to finish would favour short episodes.
-        """
-        return (self.episodes + np.arange(self.envs)) // self.envs
-
-
 class Evaluator(PolicyEnvs):
     """Scores the greedy policy of each run of a stack.
 
@@ -80,13 +50,23 @@ class Evaluator(PolicyEnvs):
     """
 
     def __init__(
-        self, plan: EvaluationPlan, algorithm: FusedAlgorithm[Any], source: EnvSource
+        self, algorithm: FusedAlgorithm[Any], source: EnvSource, final: FinalEvaluation | None
     ) -> None:
-        super().__init__(algorithm, source, plan.envs, {})
-        self._metrics = source.metrics
-        self._quotas, self._films, self._stream = plan.quotas, plan.films, plan.stream
-        self._limits = plan.max_steps * self._quotas
-        self._dtype = DTYPES[algorithm.params.inference_precision]
+        """With `final` it plays a final evaluation, and else the algorithm's periodic one."""
+        params = algorithm.params
+        if final:
+            episodes, envs, max_steps = final.episodes, _FINAL_ENVS, final.max_steps
+        else:
+            episodes, max_steps = params.evaluation_duration, params.evaluation_max_steps
+            envs = params.evaluation_num_envs or episodes
+        envs = min(envs, episodes)
+        super().__init__(algorithm, source, envs, {})
+        self._metrics, self._films = source.metrics, not final and params.evaluation_video
+        self._stream = Stream.FINAL_EVALUATION if final else Stream.EVALUATION
+        # Each env's episodes are fixed beforehand: the first to finish would be the short ones.
+        self._quotas = (episodes + np.arange(envs)) // envs
+        self._limits = max_steps * self._quotas
+        self._dtype = DTYPES[params.inference_precision]
 
     @torch.no_grad()
     def evaluate(
@@ -188,7 +168,7 @@ class Evaluations:
         self._final: Evaluator | None = None
         self._final_source: EnvSource | None = None
         if params.evaluation_interval:
-            self._periodic = Evaluator(EvaluationPlan.periodic(params), algorithm, source)
+            self._periodic = Evaluator(algorithm, source, None)
 
     def periodic(
         self, members: Sequence[Member], state: Tensors
@@ -210,9 +190,8 @@ class Evaluations:
     ) -> Mapping[int, Evaluated | RunFailure]:
         """Evaluate the `policies` of these rows. `settings` must be the same in each call."""
         try:
-            self._final = self._final or Evaluator(
-                EvaluationPlan.final(settings), self._algorithm, self._envs_for(settings)
-            )
+            if not self._final:
+                self._final = Evaluator(self._algorithm, self._envs_for(settings), settings)
             due = [row in rows for row in range(len(members))]
             results = self._final.evaluate(members, due, policies)
         except EnvFailure as failure:

@@ -19,8 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtune.engines.fused.nets.base import HeadLayout, Heads
-from packtune.engines.fused.nets.mlp import ACTIVATIONS, LINE, VECTOR, round_up
-from packtune.engines.fused.nets.products import affine, product
+from packtune.engines.fused.nets.mlp import ACTIVATIONS, LINE, VECTOR, affine, product, round_up
 
 _SAMPLES = VECTOR // LINE
 _CACHE_BYTES = 2**22

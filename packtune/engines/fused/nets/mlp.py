@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtune.engines.fused.nets.base import HeadLayout, Heads
-from packtune.engines.fused.nets.products import affine
 
 # Floats in a cache line, and in the longest stride of a vectorised loop.
 LINE, VECTOR = 16, 64
 # On a CPU the update takes as many runs at a time as keep one layer's activations within this.
 _CACHE_BYTES = 2**20
+# On a CPU that has instructions for half precision, torch hands a batch with more multiplications
+# than this to oneDNN, which rounds in its own way.
+_MOST_WITHOUT_ONEDNN = 16**3
 Layers = list[tuple[Tensor, Tensor]]
 
 
@@ -34,6 +36,30 @@ def orthonormal(generator: np.random.Generator, rows: int, columns: int) -> np.n
     q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
     q *= np.sign(r.diagonal())
     return q if rows >= columns else q.T
+
+
+def affine(left: Tensor, bias: Tensor, right: Tensor) -> Tensor:
+    """left @ right + bias, for a batch of matrices. No result's bits depend on the batch's size."""
+    return _by_one_kernel(torch.baddbmm, bias, left, right)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    return _by_one_kernel(torch.bmm, left, right)
+
+
+def _by_one_kernel(multiply: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Multiply so that a CPU uses the same kernel for any batch size: that for two matrices."""
+    left, right = operands[-2:]
+    if not left.is_cpu:
+        return multiply(*operands)
+    if len(left) == 1:
+        return multiply(*(each.expand(2, -1, -1) for each in operands))[:1]
+    if left.dtype != torch.float32:
+        most = _MOST_WITHOUT_ONEDNN // max(left[0].numel() * right.shape[2], 1)
+        if 2 <= most < len(left):
+            parts = zip(*(each.split(most) for each in operands), strict=True)
+            return torch.cat([_by_one_kernel(multiply, *part) for part in parts])
+    return multiply(*operands)
 
 
 class _SigmoidTanh(torch.autograd.Function):

@@ -26,18 +26,14 @@ class SingleSteps(NamedTuple):
 
     @staticmethod
     def of(rollout: Rollout, rewards: Tensor, masked: bool) -> "SingleSteps":
-        actions, next_seen = (
-            rollout.actions.permute(0, 2, 3, 1).float(),
-            rollout.observations[:, 1:],
-        )
+        actions = rollout.actions.permute(0, 2, 3, 1).float()
+        next_seen = rollout.observations[:, 1:]
         masks = rollout.info[MASK][:, 1:] if masked else rollout.real.new_empty(*rewards.shape, 0)
         if FINAL in rollout.info:
             # The env has reset already, and gives no mask for its final observation.
             done = rollout.done[..., None]
-            next_seen, masks = (
-                torch.where(done, rollout.info[FINAL][:, 1:], next_seen),
-                masks | done,
-            )
+            next_seen = torch.where(done, rollout.info[FINAL][:, 1:], next_seen)
+            masks = masks | done
         if masked:
             masks = legal(masks, 3)
         ends = rollout.terminated, rollout.terminated | rollout.done, rollout.real

@@ -32,9 +32,8 @@ class PolicyEnvs:
     def __init__(
         self, algorithm: FusedAlgorithm[Any], source: EnvSource, count: int, more_info: InfoDefaults
     ) -> None:
-        self.algorithm, self.envs = algorithm, source.envs(count, algorithm.setup.draws)
         info = {**algorithm.info_defaults, **more_info, **wanted_info(source.metrics)}
-        self.envs.read_info(info)
+        self.algorithm, self.envs = algorithm, source.envs(count, info, algorithm.setup.draws)
         self._info_names, self._memory_names = list(info), list(algorithm.initial_memory(1))
         self._signal_names = [*algorithm.info_defaults, *(["done"] if self._memory_names else [])]
 

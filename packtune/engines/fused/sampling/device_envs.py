@@ -31,16 +31,13 @@ class DeviceEnvs:
         facts: EnvFacts,
         params: AlgorithmParams,
         count: int,
+        info: InfoDefaults,
         draws: Draws,
         watch: StallWatch,
     ) -> None:
         self.facts, self._env, self._count = facts, env, count
-        self._draws, self._watch = draws, watch
+        self._info, self._draws, self._watch = info, draws, watch
         self._dtype = torch.uint8 if params.keeps_uint8(self.facts) else torch.float32
-        self._info: InfoDefaults = {}
-
-    def read_info(self, defaults: InfoDefaults) -> None:
-        self._info = defaults
 
     def open(self, member: Member) -> Arrays:
         # Always drawn on the host: a GPU's `CountedDraws` would repeat it in the first step.

@@ -37,16 +37,14 @@ class HostEnvs:
         facts: EnvFacts,
         params: AlgorithmParams,
         count: int,
+        info: InfoDefaults,
         device: torch.device,
     ) -> None:
         self._host, self.facts, self._device = host, facts, device
         uint8 = params.keeps_uint8(facts)
-        self._wanted = EnvsWanted(count, facts.observation_size, uint8, params.num_env_threads)
-
-    def read_info(self, defaults: InfoDefaults) -> None:
-        self._info_names = list(defaults)
-        finals = {FINAL: self._wanted.blank().observations[0]} if self.facts.resets_at_once else {}
-        self._wanted = replace(self._wanted, info={**defaults, **finals})
+        wanted = EnvsWanted(count, facts.observation_size, uint8, params.num_env_threads)
+        finals = {FINAL: wanted.blank().observations[0]} if facts.resets_at_once else {}
+        self._wanted, self._info_names = replace(wanted, info={**info, **finals}), list(info)
 
     def open(self, member: Member) -> Arrays:
         first = self._wanted.blank()

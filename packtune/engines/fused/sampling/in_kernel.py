@@ -133,10 +133,8 @@ class ReplayKernelSampler(StepSampler):
                 member.round = number
             stored_before = stored.tolist()
             noise = algorithm.draw_noise(members, length).contiguous()
-            collecting.noise, collecting.steps, collecting.noises = (
-                address(noise),
-                *noise.shape[1:3],
-            )
+            collecting.noise = address(noise)
+            collecting.steps, collecting.noises = noise.shape[1:3]
             for step in range(length):
                 backend.kernel.explore(collecting, step)
                 envs.advance(number * length + step, env_actions)

@@ -8,7 +8,7 @@ import gymnasium as gym
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
 from packtune.engines.fused.sampling.host_envs import HostEnvs
-from packtune.engines.fused.sampling.steps import StackEnvs
+from packtune.engines.fused.sampling.steps import InfoDefaults, StackEnvs
 from packtune.envs.building.builder import mask_of
 from packtune.envs.failures import call_env
 from packtune.envs.granted_gpu import granted_device
@@ -49,12 +49,12 @@ class EnvSource:
         """A second source for the same stack, which builds this run's env instead."""
         return EnvSource(run, self._runs, self._watch)
 
-    def envs(self, count: int, draws: Draws) -> StackEnvs:
-        """`count` envs for each run, on the device of `draws`."""
+    def envs(self, count: int, info: InfoDefaults, draws: Draws) -> StackEnvs:
+        """`count` envs for each run, on the device of `draws`. `info` joins the stack's state."""
         params = self.run.params
         if self._torch_env:
-            return DeviceEnvs(self._torch_env, self.facts, params, count, draws, self._watch)
-        return HostEnvs(self._host, self.facts, params, count, draws.device)
+            return DeviceEnvs(self._torch_env, self.facts, params, count, info, draws, self._watch)
+        return HostEnvs(self._host, self.facts, params, count, info, draws.device)
 
     def close(self) -> None:
         self._host.close()

@@ -99,9 +99,6 @@ class StackEnvs(Protocol):
 
     facts: EnvFacts
 
-    def read_info(self, defaults: InfoDefaults) -> None:
-        """Ask for these keys of `info` from now on. Each becomes an entry of the state."""
-
     def open(self, member: Member) -> Arrays:
         """Start a run's envs. Returns its entries of the state, with `observation` and `done`."""
 

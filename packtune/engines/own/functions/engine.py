@@ -6,7 +6,6 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import cloudpickle
 
@@ -15,7 +14,7 @@ from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.processes import REPORT_PIPE, Chunk, Launch
 from packtune.engines.own.reports import Lines, Report
 from packtune.engines.own.trainer import ProcessTrainer
-from packtune.engines.own.variables import device_name, trainer_variables
+from packtune.engines.own.variables import trainer_variables
 from packtune.engines.trainer import Allocation, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
@@ -34,11 +33,7 @@ class FunctionEngine(OwnEngine):
 
     def __init__(self, spec: Spec) -> None:
         assert spec.trainer
-        self._reference = spec.trainer
-
-    @property
-    def identity(self) -> Any:
-        return self._reference
+        self.identity = self._reference = spec.trainer
 
     def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         if spec.stop.iterations:
@@ -86,7 +81,7 @@ class FunctionTrainer(ProcessTrainer):
             "run": {
                 "seed": run.seed,
                 "steps": allocation.steps,
-                "device": device_name(allocation),
+                "device": allocation.device,
                 "folder": self.work.files,
                 "env": run.env.reference or None,
             },

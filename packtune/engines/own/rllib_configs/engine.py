@@ -128,7 +128,8 @@ class RLlibConfigEngine(OwnEngine):
 
     def __init__(self, spec: Spec) -> None:
         assert spec.rllib_config
-        self._reference, self._folder = spec.rllib_config, spec.folder
+        self.identity = self._reference = spec.rllib_config
+        self._folder = spec.folder
         self._object, self._env = spec.objects.get(self._reference), spec.envs[0]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,10 +143,6 @@ class RLlibConfigEngine(OwnEngine):
     def _base(self) -> Any:
         with trying_user_code():
             return base_config(self._source(self._folder))
-
-    @property
-    def identity(self) -> Any:
-        return self._reference
 
     def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         stop = spec.stop

@@ -1,14 +1,18 @@
 """Trains one run of the user's `AlgorithmConfig`, in the trial's actor on its placement group."""
 
 import contextlib
+import math
 import os
 import pickle
 import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray.cloudpickle
+import ray.rllib.utils.metrics
+import ray.tune.result
 import torch
 
 from packtune.engines.devices import set_up_device
@@ -20,7 +24,6 @@ from packtune.engines.own.rllib_configs.callbacks import (
     saved_callbacks,
     with_added_policies,
 )
-from packtune.engines.own.rllib_configs.results import Result, never_logged
 from packtune.engines.rllib.setup import seed_global_generators
 from packtune.engines.rllib.trainer import STRICT, divergence
 from packtune.engines.seeding import Stream, derived_seed
@@ -35,6 +38,54 @@ from packtune.secret_values import Mask
 from packtune.store.runs.checkpoints import EngineState
 from packtune.store.runs.work_folders import WorkFolder
 from packtune.user_code import MODULE_PREFIX
+
+_RLLIBS = {
+    value
+    for module in (ray.rllib.utils.metrics, ray.tune.result)
+    for value in vars(module).values()
+    if isinstance(value, str)
+}
+_RLLIBS_PREFIXES = ("num_", "time_", "iterations_", "env_to_module_", "rlmodule_")
+_LISTED = 20
+
+
+def _finite(value: Any) -> np.ndarray:
+    """Wrap a finite number in an array. Anything else, as before any episode ends, gives none."""
+    is_number = isinstance(value, int | float | np.number) and math.isfinite(value)
+    return np.array([value] if is_number else [], float)
+
+
+class _Result:
+    """The numbers in one result of RLlib's `train`, each as an array with one value or none."""
+
+    def __init__(self, result: Mapping[str, Any]) -> None:
+        self._result, self._sampled = result, result.get("env_runners", {})
+        self.steps = int(self._sampled.get("num_env_steps_sampled_lifetime", 0))
+        self.score = _finite(self._sampled.get("episode_return_mean"))
+        evaluated = result.get("evaluation", {}).get("env_runners", {})
+        self.evaluation_score = _finite(evaluated.get("episode_return_mean"))
+        means = self._sampled.get("module_episode_returns_mean", {})
+        self.policy_returns = {str(name): _finite(mean) for name, mean in means.items()}
+
+    def metric(self, name: str) -> np.ndarray:
+        """Look up a metric: a policy's return, or a value that a callback has logged."""
+        logged = self._sampled.get(name, self._result.get(name))
+        return self.policy_returns.get(name, _finite(logged))
+
+    @property
+    def logged_names(self) -> set[str]:
+        """The names that could serve as metrics: the policies', and those that callbacks logged."""
+        names = (str(name) for each in (self._sampled, self._result) for name in each)
+        names = (n for n in names if n not in _RLLIBS and not n.startswith(_RLLIBS_PREFIXES))
+        return {name for name in (*self.policy_returns, *names) if len(self.metric(name))}
+
+
+def _never_logged(name: str, logged: Collection[str]) -> str:
+    listed = ", ".join(sorted(logged)[:_LISTED]) or "nothing"
+    hint = close_name(name, logged)
+    return f"no policy or callback gave the metric '{name}'; they gave {listed}" + (
+        f"; {hint}" if hint else ""
+    )
 
 
 class RLlibConfigTrainer(OpaqueTrainer):
@@ -51,8 +102,8 @@ class RLlibConfigTrainer(OpaqueTrainer):
         saved: EngineState | None,
         watch: StallWatch,
     ) -> None:
-        super().__init__()
-        self._run, self._allocation, self._watch = run, allocation, watch
+        super().__init__(run, allocation)
+        self._watch = watch
         self._steps: int = saved["steps"] if saved else 0
         self._metrics = dict.fromkeys(each.name for each in run.env.metrics)
         self._logged: set[str] = set(saved.get("logged", ())) if saved else set()
@@ -85,20 +136,20 @@ class RLlibConfigTrainer(OpaqueTrainer):
 
     def _placed(self, config: Any) -> Any:
         """Give the config the trial's GPU shares, and turn off time-outs that it leaves unset."""
-        usual, is_real = type(config)(), not self._allocation.simulated
+        usual, is_real = type(config)(), not self.allocation.simulated
         for name, value in STRICT.items():
             if getattr(config, name) == getattr(usual, name):
                 setattr(config, name, value)
-        runner_share = units(self._run.params.num_gpus_per_env_runner) / ONE
+        runner_share = units(self.run.params.num_gpus_per_env_runner) / ONE
         return config.env_runners(num_gpus_per_env_runner=runner_share * is_real).learners(
-            num_gpus_per_learner=self._allocation.share / ONE * is_real,
+            num_gpus_per_learner=self.allocation.share / ONE * is_real,
             num_cpus_per_learner=1 if config.num_learners else "auto",
         )
 
     def iterate(self) -> dict[str, Outcome]:
         try:
-            self._watch.begin(self._run.key)
-            outcome = self._outcome(Result(self.algorithm.train()))
+            self._watch.begin(self.run.key)
+            outcome = self._outcome(_Result(self.algorithm.train()))
         except Stalled:
             limit = f"{self._watch.seconds:g} s (recovery.stall_seconds)"
             outcome = RunFailure("failed", f"an iteration took more than {limit}")
@@ -106,9 +157,9 @@ class RLlibConfigTrainer(OpaqueTrainer):
             outcome = divergence(error)
         finally:
             self._watch.end()
-        return {self._run.key: outcome}
+        return {self.run.key: outcome}
 
-    def _outcome(self, result: Result) -> Outcome:
+    def _outcome(self, result: _Result) -> Outcome:
         steps = max(result.steps - self._steps, 0)
         self._steps += steps
         if self.algorithm.config.is_multi_agent:
@@ -116,8 +167,8 @@ class RLlibConfigTrainer(OpaqueTrainer):
             self._metrics |= dict.fromkeys(policies[: MAX_METRICS - len(self._metrics)])
         metrics = {name: result.metric(name) for name in self._metrics}
         self._logged |= result.logged_names | {name for name in metrics if len(metrics[name])}
-        missing = [each.name for each in self._run.env.metrics if each.name not in self._logged]
-        lack = RunFailure("failed", never_logged(missing[0], self._logged)) if missing else None
+        missing = [each.name for each in self.run.env.metrics if each.name not in self._logged]
+        lack = RunFailure("failed", _never_logged(missing[0], self._logged)) if missing else None
         # A callback may log only now and then, so just a likely misspelling fails at once.
         if lack and close_name(missing[0], self._logged - self._metrics.keys()):
             return lack
@@ -151,17 +202,13 @@ class RLlibConfigTrainer(OpaqueTrainer):
 
     def policy(self, key: str) -> PolicyWeights:
         """Write an RLlib checkpoint to the run's folder, since only RLlib can load its modules."""
-        with contextlib.closing(WorkFolder(self._allocation.location, key)) as work:
+        with contextlib.closing(WorkFolder(self.allocation.location, key)) as work:
             self.algorithm.save_to_path(str(work.files / "checkpoint"))
-            _blank_secrets(work.files / "checkpoint", Mask.of(self._run.params.as_dict()))
+            _blank_secrets(work.files / "checkpoint", Mask.of(self.run.params.as_dict()))
         return {}
 
     def actors(self) -> list[dict[str, Any]]:
         return [self._process.facts("main")]
-
-    def computed_in(self) -> dict[str, Any]:
-        is_on_gpu = self._allocation.share and not self._allocation.simulated
-        return {"device": "cuda" if is_on_gpu else "cpu", "stack_size": 1, "compiled": None}
 
     def close(self) -> None:
         algorithm, self.algorithm = self.algorithm, None

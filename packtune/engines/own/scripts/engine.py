@@ -1,7 +1,6 @@
 """The `script` engine: any command that prints its score, or logs it to W&B or TensorBoard."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from packtune.engines.own.base import OwnEngine
 from packtune.engines.own.scripts.files import CODE_SUFFIXES, ScriptFiles, runs_module_in
@@ -31,7 +30,7 @@ class ScriptEngine(OwnEngine):
 
     def __init__(self, spec: Spec) -> None:
         assert spec.script
-        self._written = self._script = spec.script
+        self._script, self.identity = spec.script, spec.script.model_dump(exclude_defaults=True)
         self._has_overrides = not spec.has_first_defaults
         if not (spec.script.cwd or spec.has_first_defaults) and runs_module_in(
             spec.script, spec.folder
@@ -40,10 +39,6 @@ class ScriptEngine(OwnEngine):
         self._only_in_config = [
             name for name, column in self._unpassed(spec).items() if column in spec.searched
         ]
-
-    @property
-    def identity(self) -> Any:
-        return self._written.model_dump(exclude_defaults=True)
 
     def _unpassed(self, spec: Spec) -> dict[str, str]:
         """Find the parameters that the command line does not pass. Maps each name to its column."""

@@ -31,8 +31,6 @@ class _File:
 
     `add_hparams` writes hyperparameters and then one summary value of each tag. So after
     hyperparameters, a tag's first value is `held` until a second shows that it is a curve.
-
-    So after hyperparameters, a tag's first value is `held` until a second shows it to be a curve's.
     """
 
     path: Path

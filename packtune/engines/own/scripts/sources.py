@@ -84,10 +84,8 @@ class ScriptReports:
                 self._count, self.has_steps = StepCount(), True
                 yield WITHDRAWN
         if taken:
-            score, metrics = (
-                taken.get(self._score),
-                {n: taken[n] for n in self._metrics if n in taken},
-            )
+            score = taken.get(self._score)
+            metrics = {name: taken[name] for name in self._metrics if name in taken}
             yield Report(steps if score is None else self._count.total(steps), score, metrics)
 
     def from_output(self, data: bytes, is_errors: bool = False) -> Iterator[Report]:

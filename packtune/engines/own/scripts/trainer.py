@@ -13,7 +13,7 @@ from packtune.engines.own.scripts.files import CODE_SUFFIXES, ScriptFiles
 from packtune.engines.own.scripts.mirror import Mirror
 from packtune.engines.own.scripts.sources import ScriptReports
 from packtune.engines.own.trainer import ProcessTrainer
-from packtune.engines.own.variables import STARTUP, device_name, trainer_variables
+from packtune.engines.own.variables import STARTUP, trainer_variables
 from packtune.engines.trainer import Allocation
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.commands import (
@@ -101,7 +101,7 @@ class ScriptTrainer(ProcessTrainer):
             "seed": run.seed,
             "steps": self.allocation.steps,
             "env": run.env.reference,
-            "device": device_name(self.allocation),
+            "device": self.allocation.device,
             "folder": str(self.work.files),
             "spec_folder": str(self._files.folder),
             "params": own,

@@ -39,9 +39,8 @@ def keep_files_without_secrets(scratch: Path, folder: Path, mask: Mask) -> None:
             if path.is_file() and not path.is_symlink():
                 text = os.fsdecode(path.read_bytes())
                 if mask.text(text) == text:
-                    (target := folder / path.relative_to(scratch)).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
+                    target = folder / path.relative_to(scratch)
+                    target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(path, target)
 
 

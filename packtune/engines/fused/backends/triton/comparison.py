@@ -12,7 +12,7 @@ from packtune.engines.fused.backends.base import Backend
 from packtune.engines.fused.backends.descent import Loss
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.triton.shapes import CHUNK
-from packtune.engines.fused.nets.joint import distribution_for
+from packtune.engines.fused.nets.distributions import distribution_for
 from packtune.engines.fused.numbers import numbers_class
 from packtune.engines.fused.state import Tensors
 from packtune.engines.precision import DTYPES
