@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import packtune
 from packtune.engines.own.reports import Report, Rows
-from packtune.search_spaces.reading.own_trainers import COLUMNS
+from packtune.search_spaces.reading.own_trainers import COLUMNS, column_for
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.commands import (
     filled,
@@ -168,6 +168,7 @@ def test_ids_follow_the_command_and_the_values_and_never_change(tmp_path):
         return packtune.expand(spec)["config_id"][0]
 
     assert id_of() == id_of(num_gpus=0.5, num_cpus=2) == "681d8d33128c"
+    assert column_for("utility") == "params.utility"  # No frame has it, but stored ids hash this.
     assert len({id_of(), id_of("--more"), id_of(lr=0.2)}) == 3
     spec = function(tmp_path, "pass", params={"lr": 0.1})
     assert packtune.expand(spec)["config_id"][0] == "8173104af670"

@@ -20,10 +20,12 @@ COLUMNS = frozenset(
     schedule held_out paused_at compared_score compared_steps auc steps_to_target
     seconds_to_target lowest_score worst_seen steps_per_second ci_low ci_high seeds broken reached
     objective objective_low objective_high search_rank tied_with_best too_broken skipped sweep
-    location wrappers rank config ended_early
+    location wrappers rank config utility ended_early
     """.split()  # noqa: SIM905
 )
-"""The column names of the results. A user's parameter with such a name gets a prefix."""
+"""The column names of the results. A user's parameter with such a name gets a prefix.
+
+Ids hash the prefixed names, so a name stays here even when its column is gone, as `utility` is."""
 _COLUMN_PREFIXES = ("metrics.", "evaluation.", "confirmed_", "envs.")
 _IDLE_KEYS = {
     "algorithm": "a parameter of that name goes under params",
