@@ -14,11 +14,10 @@ from packtune.hyperparameters.values import format_size
 from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
 from packtune.resources.machines.nodes import Node, describe_nodes, this_machine
-from packtune.resources.planner import Plan, Planner, Trial
-from packtune.resources.sizing import is_auto
+from packtune.resources.planner import Plan, Planner, Trial, is_auto
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
-from packtune.sweeps.preparation.preset_advice import preset_hint
+from packtune.sweeps.preparation.spec_warnings import preset_hint
 
 _BAR_WIDTH, _MAX_SHOWN = 40, 16
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"

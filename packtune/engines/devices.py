@@ -12,9 +12,8 @@ from packtune.engines.precision import allow_tf32
 from packtune.engines.process_facts import process_facts, takes_gpu_path
 from packtune.envs import granted_gpu
 from packtune.envs.granted_gpu import DeviceError
-from packtune.resources.bundles import CUDA_CONTEXT, ONE
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, memory_cap
 from packtune.resources.feasibility import mode_fault
-from packtune.resources.sizing import memory_cap
 
 _NOT_REPEATABLE = r"(\S+) does not have a deterministic implementation"
 

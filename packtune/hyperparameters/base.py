@@ -80,6 +80,7 @@ class AlgorithmParams(Params):
     num_env_processes: int = 0
     num_cpus_per_env_process: float = 1.0
     num_epochs: int = 1
+    evaluation_video: bool = False
 
     gamma: UnitInterval = number(0.99, "The discount.")
     grad_clip: Limit = number(None, "The largest global norm of a gradient; `null` for no limit.")
@@ -156,10 +157,6 @@ class AlgorithmParams(Params):
     def learner_precisions(self) -> dict[str, str]:
         """Each precision in which the learner computes, by the name of its parameter."""
         return {"precision": self.precision}
-
-    @property
-    def writes_videos(self) -> bool:
-        return False
 
     @property
     def rollout_length(self) -> int:

@@ -7,9 +7,8 @@ from typing import Any
 
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.resources.bundles import ONE, env_processes
-from packtune.resources.occupancy import slots
+from packtune.resources.machines.nodes import most_cpus
 from packtune.resources.planner import Plan, Planner
-from packtune.resources.sizing import most_cpus
 
 # A hint lowers a share by at most this fraction of it.
 _SMALL_CHANGE = 1 / 3
@@ -31,9 +30,7 @@ def hint(planner: Planner, plan: Plan) -> str | None:
 
     def at_once(share: int, **unlimited: Any) -> int:
         bundles = planner.trial(sample.runs, share).bundles
-        return slots(
-            planner.nodes, planner.packing, tuple(replace(b, **unlimited) for b in bundles), runs
-        )
+        return planner.occupancy().fill(tuple(replace(b, **unlimited) for b in bundles), runs)
 
     current = at_once(sample.share)
     if plan.limited_by == "GPU" and sample.share <= ONE:

@@ -52,6 +52,11 @@ def units(amount: float) -> int:
     return math.floor(amount * ONE + 1e-6)
 
 
+def memory_cap(share: int, card_memory: int) -> int:
+    """Bytes that torch may allocate on a card under a share."""
+    return min(share, ONE) * card_memory // ONE - CUDA_CONTEXT
+
+
 def engine_footprint(run: Run) -> Footprint:
     return run.config.engine.footprint(run.params, run.env.facts)
 

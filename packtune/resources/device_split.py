@@ -12,11 +12,10 @@ from functools import cached_property
 
 from packtune.hyperparameters.parameter import Role
 from packtune.resources.bundles import Bundles
-from packtune.resources.costs import START_SECONDS, TrialCost, estimated_cost
+from packtune.resources.costs import START_SECONDS
 from packtune.resources.feasibility import placement_refusal
-from packtune.resources.occupancy import Occupancy
-from packtune.resources.planner import Planner
-from packtune.resources.sizing import choose_sizing, has_real_gpus, is_auto
+from packtune.resources.machines.nodes import has_real_gpus
+from packtune.resources.planner import Planner, is_auto
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import Spec
 
@@ -98,7 +97,7 @@ class DeviceSplitter:
                     stack = [on_cpu(run) for run in stack if self._may_use_cpus(run)]
                 if not stack or stack[0].shape in self.planner.costs:
                     continue
-                cost = self.cost(stack[0])
+                cost = self.planner.cost(stack[0])
                 seconds = START_SECONDS[kind] + _MEASURED_ITERATIONS * sum(
                     map(cost.iteration_seconds, {1, len(stack)})
                 )
@@ -123,9 +122,8 @@ class DeviceSplitter:
         if set(modes.values()) != {"fp32"} or not has_real_gpus(planner.nodes):
             return False
         bundles = planner.trial([run], 0).bundles
-        return not any(bundle.gpus for bundle in bundles) and not placement_refusal(
-            run, 0, bundles, Occupancy(planner.nodes, planner.packing)
-        )
+        needs_gpu = any(bundle.gpus for bundle in bundles)
+        return not needs_gpu and not placement_refusal(run, 0, bundles, planner.occupancy())
 
     def _choose(self, runs: list[Run]) -> DeviceSplit:
         on_cards = _Pool(self, runs[0], len(runs))
@@ -143,10 +141,6 @@ class DeviceSplitter:
             if seconds <= _WORTH_MIXING * best.seconds:
                 mixed.append(DeviceSplit(frozenset(seeds[:count]), seconds))
         return min(mixed, key=_seconds, default=best)
-
-    def cost(self, run: Run) -> TrialCost:
-        is_on_gpu = not run.on_cpu and has_real_gpus(self.planner.nodes)
-        return self.planner.costs.get(run.shape) or estimated_cost(run, is_on_gpu)
 
 
 def _seconds(split: DeviceSplit) -> float:
@@ -169,15 +163,12 @@ class _Pool:
     @cached_property
     def trial(self) -> tuple[Bundles, int]:
         """What a trial reserves, and its largest stack."""
-        planner, total = self.splitter.planner, len(self.splitter.runs)
-        measured = planner.costs.get(self.run.shape)
-        sizing = choose_sizing(self.run, planner.nodes, total, planner.packing, measured)
-        return planner.trial([self.run], sizing.share).bundles, sizing.max_stack
+        share, max_stack = self.splitter.planner.sizing(self.run, len(self.splitter.runs))
+        return self.splitter.planner.trial([self.run], share).bundles, max_stack
 
     @cached_property
     def _slots(self) -> int:
-        planner = self.splitter.planner
-        occupancy = Occupancy(planner.nodes, planner.packing)
+        occupancy = self.splitter.planner.occupancy()
         if self.beside:
             occupancy.fill(self.beside.trial[0], len(self.splitter.runs))
         return occupancy.fill(self.trial[0], len(self.splitter.runs))
@@ -186,7 +177,7 @@ class _Pool:
         """The predicted time to train this fraction of the runs here."""
         if not self._slots:
             return math.inf
-        splitter, cost = self.splitter, self.splitter.cost(self.run)
+        splitter, cost = self.splitter, self.splitter.planner.cost(self.run)
         total, count, stop = len(splitter.runs) * part, self.count * part, splitter.spec.stop
         trials = max(total / count * math.ceil(count / self.trial[1]), min(self._slots, total))
         cards = sum(node.gpus for node in splitter.planner.nodes)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.parameter import Refusal
 from packtune.hyperparameters.values import format_size
-from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bundles
-from packtune.resources.machines.nodes import Node
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bundles, memory_cap
+from packtune.resources.machines.nodes import Node, has_real_gpus, smallest_card
 from packtune.resources.occupancy import Occupancy
-from packtune.resources.sizing import has_real_gpus, memory_cap, smallest_card
 from packtune.search_spaces.configs import Run
 
 # The first CUDA compute capability that supports each mode in hardware.
@@ -69,9 +68,8 @@ def _does_not_fit_refusal(run: Run, share: int, bundles: Bundles, empty: Occupan
     resource, advice = empty.lacking(bundles), ""
     keys: tuple[str, ...]
     if resource == "GPU":
-        keys = (
-            (_share_key(run), "num_gpus_per_env_runner") if share else ("num_gpus_per_env_runner",)
-        )
+        runners = ("num_gpus_per_env_runner",)
+        keys = (_share_key(run), *runners) if share else runners
         if not any(node.gpus for node in empty.nodes):
             advice = _NO_GPU
     elif resource == "CPU":

@@ -171,8 +171,3 @@ class Occupancy:
         listed = ", ".join(amounts[:16]) + (", ..." if len(amounts) > 16 else "")
         free = f"free on each {place}: {listed}" if place else "there is no GPU"
         return f"needs {itemise(bundles, resource)}; {free}"
-
-
-def slots(nodes: Sequence[Node], packing: Packing, bundles: Bundles, most: int) -> int:
-    """How many trials with these bundles fit an empty cluster at once, counting up to `most`."""
-    return Occupancy(nodes, packing).fill(bundles, most)

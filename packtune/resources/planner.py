@@ -10,14 +10,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from packtune.hyperparameters.parameter import Refusal
-from packtune.resources.bundles import ONE, Bundles, bundles_for
-from packtune.resources.costs import TrialCost
+from packtune.hyperparameters.values import parse_size
+from packtune.resources.bundles import CUDA_CONTEXT, ONE, Bundles, bundles_for, memory_cap, units
+from packtune.resources.costs import TrialCost, estimated_cost
 from packtune.resources.feasibility import placement_refusal
-from packtune.resources.machines.nodes import Node
+from packtune.resources.machines.nodes import Node, has_real_gpus, most_cpus, smallest_card
 from packtune.resources.occupancy import Occupancy, Placement
-from packtune.resources.sizing import choose_sizing, has_real_gpus, most_cpus
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.sections import Packing
+
+CPU_STACK, GPU_STACK = 32, 1024
+# Processes take turns on a card, so beyond a few, more add CUDA contexts but no throughput.
+MAX_AUTO_TRIALS_PER_CARD = 8
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,50 @@ class Planner:
             tuple(runs), share, self._bundles(runs[0], share, max(len(runs), self.padded_size))
         )
 
+    def occupancy(self, taken: Sequence[list[Placement]] = ()) -> Occupancy:
+        """These nodes under the sweep's caps, empty but for what is `taken`."""
+        return Occupancy(self.nodes, self.packing, taken)
+
+    def cost(self, run: Run) -> TrialCost:
+        is_on_gpu = not run.on_cpu and has_real_gpus(self.nodes)
+        return self.costs.get(run.shape) or estimated_cost(run, is_on_gpu)
+
+    def sizing(self, run: Run, runs: int) -> tuple[int, int]:
+        """Choose the learner's GPU share, and the largest stack, for runs of the shape of `run`.
+
+        Where the spec leaves the share open, it is the one with the best predicted throughput.
+        `runs` counts all runs that compete for the cluster.
+        """
+        params, nodes, padded_size, cost = run.params, self.nodes, self.padded_size, self.cost(run)
+        card, real = smallest_card(nodes), has_real_gpus(nodes)
+
+        def largest_stack(share: int) -> int:
+            on_card = share and real
+            usual = self.packing.max_stack or (GPU_STACK if on_card else CPU_STACK)
+            limit = padded_size or (usual if run.config.stacks else 1)
+            return min(limit, cost.stack_within(memory_cap(share, card))) if on_card else limit
+
+        if params.gpu_memory:
+            share = math.ceil((parse_size(params.gpu_memory) + CUDA_CONTEXT) * ONE / card)
+        elif not is_auto(run, nodes):
+            share = units(params.fixed_share or 0)
+        elif params.num_learners > 1 or any(node.exclusive for node in nodes):
+            share = ONE
+        else:
+            for_runners = params.remote_runners * units(params.num_gpus_per_env_runner) % ONE
+            cards, share, best = sum(node.gpus for node in nodes), ONE - for_runners, 0.0
+            for per_card in range(1, MAX_AUTO_TRIALS_PER_CARD + 1):
+                candidate = ONE // per_card - for_runners
+                if candidate <= 0 or largest_stack(candidate) < max(padded_size, 1):
+                    break
+                trials = self.occupancy().fill(self._bundles(run, candidate, 1), runs)
+                trials = min(trials, math.ceil(runs / padded_size)) if padded_size else trials
+                stack = min(math.ceil(runs / max(trials, 1)), largest_stack(candidate))
+                throughput = cost.at_work(trials, cards) * stack / cost.iteration_seconds(stack)
+                if throughput > best * 1.02:
+                    share, best = candidate, throughput
+        return share, padded_size or max(largest_stack(share), 1)
+
     def _bundles(self, run: Run, share: int, stack: int) -> Bundles:
         return bundles_for(run, share, stack, has_real_gpus(self.nodes), most_cpus(self.nodes))
 
@@ -124,14 +172,12 @@ class Planner:
         for run in runs:
             if not run.config.refusals:
                 by_shape.setdefault(run.shape, []).append(run)
-        groups, empty = [], Occupancy(self.nodes, self.packing)
+        groups, empty = [], self.occupancy()
         total = sum(len(members) for members in by_shape.values() if not members[0].on_cpu)
-        for shape, members in by_shape.items():
-            first, measured = members[0], self.costs.get(shape)
-            sizing = choose_sizing(
-                first, self.nodes, total, self.packing, measured, self.padded_size
-            )
-            share, stack = sizing.share, min(sizing.max_stack, len(members))
+        for members in by_shape.values():
+            first = members[0]
+            share, max_stack = self.sizing(first, total)
+            stack = min(max_stack, len(members))
             if refusal := placement_refusal(first, share, self._bundles(first, share, 1), empty):
                 skipped += [(run, refusal) for run in members]
                 continue
@@ -188,7 +234,7 @@ class Planner:
         self, trials: list[Trial], taken: Sequence[list[Placement]] = ()
     ) -> tuple[dict[int, list[Placement]], Occupancy]:
         """Place trials beside what is `taken`. Returns placements by index, and the occupancy."""
-        occupancy, placements, full = Occupancy(self.nodes, self.packing, taken), {}, set()
+        occupancy, placements, full = self.occupancy(taken), {}, set()
         for index, trial in enumerate(trials):
             if trial.bundles not in full and (placed := occupancy.place(trial.bundles)):
                 placements[index] = placed
@@ -203,7 +249,7 @@ class Planner:
         three reservations of 1/2 on one card. So reservations are raised to 1/n, for the first n in
         `parts` with which the same trials still start at once.
         """
-        empty = Occupancy(self.nodes, self.packing)
+        empty = self.occupancy()
         for per_card in parts:
             width = ONE // per_card
             wider = {t.bundles: _widened(t.bundles, width) for t in plan.trials}
@@ -215,6 +261,12 @@ class Planner:
                     plan, trials=trials, placements=placements, widened_to=width if changed else 0
                 )
         return plan
+
+
+def is_auto(run: Run, nodes: Sequence[Node]) -> bool:
+    """Whether packtune has yet to choose the learner's share on these nodes."""
+    left_open = run.params.fixed_share is None and not run.params.gpu_memory and not run.on_cpu
+    return left_open and any(node.gpus for node in nodes)
 
 
 def _widened(bundles: Bundles, width: int) -> Bundles:

@@ -62,6 +62,11 @@ def cross_with_grid(space: Space, sample: Mapping[str, Any]) -> Iterator[Config]
             yield config
 
 
+def uniform(*key: object) -> float:
+    """A random number within [0, 1), which is the same whenever the key is."""
+    return int(digest(key), 16) / 16**12
+
+
 def draw(spec: Spec, index: int) -> dict[str, Any]:
     """Draw random sample number `index`: a value for each sampled parameter.
 
@@ -69,7 +74,7 @@ def draw(spec: Spec, index: int) -> dict[str, Any]:
     its configs when it gains samples or when its spec is reordered.
     """
     return {
-        name: axis.at(int(digest([spec.search.seed, index, name]), 16) / 16**12)
+        name: axis.at(uniform(spec.search.seed, index, name))
         for name, axis in spec.params.items()
         if axis.sampled
     }

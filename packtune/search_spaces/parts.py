@@ -60,11 +60,8 @@ class StartingPolicy(NamedTuple):
 
     def refusals(self, params: AlgorithmParams, engine: str) -> Iterator[Refusal]:
         ours = {"algorithm": params.algorithm, "engine": engine} | params.as_dict()
-        for name, value in {
-            "algorithm": self.algorithm,
-            "engine": self.engine,
-            **self.values,
-        }.items():
+        theirs = {"algorithm": self.algorithm, "engine": self.engine, **self.values}
+        for name, value in theirs.items():
             if ours.get(name, value) != value:
                 reason = f"the policy of start_from has {name} {value}, and not {ours[name]}"
                 yield Refusal((name, "start_from"), reason)
@@ -206,12 +203,8 @@ class AlgorithmPart(Part):
         if self._start:
             refusals += tuple(self._start.refusals(params, engine.name))
         refusals = refusals or tuple(engine.refusals(params))
-        identity: list[Any] = [
-            self.spec.env,
-            params.algorithm,
-            engine.name,
-            self._id_values(params),
-        ]
+        values = self._id_values(params)
+        identity: list[Any] = [self.spec.env, params.algorithm, engine.name, values]
         if self.spec.wrappers:
             identity.append([wrapper.written() for wrapper in self.spec.wrappers])
         if self._start:

@@ -47,9 +47,6 @@ class Space:
             self._smaller_spaces[entries] = replace(self, spec=replace(self.spec, params=params))
         return self._smaller_spaces[entries]
 
-    def with_preset(self, preset: str) -> "Space":
-        return replace(self, spec=replace(self.spec, preset=preset))
-
     def config(self, point: Mapping[str, Any]) -> Config | None:
         """The config at `point`, or None where the spec excludes it."""
         algorithm = point.get("algorithm", self.spec.algorithms[0])

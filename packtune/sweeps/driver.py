@@ -39,10 +39,9 @@ from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.policy_keeping import PolicyKeeper
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preparing import prepare_spec
-from packtune.sweeps.preparation.preset_advice import preset_hint
+from packtune.sweeps.preparation.spec_warnings import preset_hint
 from packtune.sweeps.preparation.starting_policy import keep_starting_policy, read_starting_policy
-from packtune.sweeps.resume.code_changes import accepted_code, driver_code
-from packtune.sweeps.resume.compatibility import refuse_contradictions
+from packtune.sweeps.resume.compatibility import accepted_code, driver_code, refuse_contradictions
 from packtune.sweeps.resume.consent import refuse_foreign_work
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.resume.repair import StoredManifest, find_manifest, repair

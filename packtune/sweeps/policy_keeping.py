@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from packtune.hyperparameters.footprint import mlp_size
 from packtune.hyperparameters.values import MIB, format_size, parse_size
 from packtune.search_spaces.configs import Config, run_key
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.files.layout import policy_name
 from packtune.store.folder import Folder
@@ -19,19 +19,15 @@ def _leaders(spec: Spec) -> int:
     return max(_LEADERS, spec.checks.finalists if spec.checks.confirm_seeds else 0)
 
 
-def policy_warnings(
-    prepared: PreparedSweep, configs: Sequence[Config]
-) -> Iterator[tuple[KeyPath, str]]:
+def policy_warnings(prepared: PreparedSweep, configs: Sequence[Config]) -> Iterator[Remark]:
     """Warn before a sweep starts if the disk budget cannot hold its best configs' policies."""
     spec = prepared.spec
     size = max(map(_policy_size, configs))
     count = min(_leaders(spec), len(prepared.configs)) * len(spec.envs)
     if size * count > parse_size(spec.recovery.checkpoint_disk):
         needed = f"one for each leading config takes about {format_size(max(size * count, MIB))}"
-        yield (
-            ("recovery", "checkpoint_disk"),
-            f"is too low to keep the policies that matter: {needed}",
-        )
+        message = f"is too low to keep the policies that matter: {needed}"
+        yield ("recovery", "checkpoint_disk"), message
 
 
 def _policy_size(config: Config) -> int:

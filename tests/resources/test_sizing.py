@@ -1,16 +1,16 @@
 from packtune.hyperparameters.values import GIB, MIB
 from packtune.resources.costs import Measurement, TrialCost
 from packtune.resources.machines.nodes import Node
-from packtune.resources.sizing import Sizing, choose_sizing
-from packtune.search_spaces.schema.sections import Packing
+from packtune.resources.planner import Planner
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import tiny
 
 
 def auto(cost, runs=64, cpus=16, gpus=1):
-    prepared = prepare(tiny({"num_gpus": "auto"}))
+    """The share and the largest stack that `auto` chooses."""
+    run = prepare(tiny({"num_gpus": "auto"})).runs[0]
     node = Node("node", cpus, gpus, gpu_memory=16 * GIB)
-    return choose_sizing(prepared.runs[0], [node], runs, Packing(), cost)
+    return Planner([node], costs={run.shape: cost}).sizing(run, runs)
 
 
 def test_a_cost_is_the_line_through_two_samples():
@@ -21,18 +21,18 @@ def test_a_cost_is_the_line_through_two_samples():
 
 
 def test_auto_means_no_share_without_a_gpu():
-    assert auto(None, gpus=0).share == 0
+    assert auto(None, gpus=0)[0] == 0
 
 
 def test_auto_shares_a_card_among_as_many_trials_as_keep_it_busy():
-    assert auto(TrialCost(0, MIB, seconds=0.1, seconds_per_run=1, load=0.25)).share == 2500
-    assert auto(TrialCost(0, MIB, seconds=0.1, seconds_per_run=1, load=1.0)).share == 10000
+    assert auto(TrialCost(0, MIB, seconds=0.1, seconds_per_run=1, load=0.25))[0] == 2500
+    assert auto(TrialCost(0, MIB, seconds=0.1, seconds_per_run=1, load=1.0))[0] == 10000
 
 
 def test_auto_takes_no_smaller_share_than_the_cpus_can_use():
-    assert auto(TrialCost(0, MIB, load=0.01), cpus=2).share == 5000
+    assert auto(TrialCost(0, MIB, load=0.01), cpus=2)[0] == 5000
 
 
 def test_auto_keeps_a_stack_within_its_share():
     """Half of 16 GiB, less the context, filled to 80%, is 5.8 GiB: one run. A third holds none."""
-    assert auto(TrialCost(GIB, 3 * GIB, seconds=0.001, load=0.1)) == Sizing(share=5000, max_stack=1)
+    assert auto(TrialCost(GIB, 3 * GIB, seconds=0.001, load=0.1)) == (5000, 1)

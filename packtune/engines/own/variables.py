@@ -9,10 +9,9 @@ from pathlib import Path
 from packtune import ray_compat
 from packtune.child_processes import hash_seed_variables
 from packtune.engines.trainer import Allocation
-from packtune.resources.bundles import ONE
+from packtune.resources.bundles import ONE, memory_cap
 from packtune.resources.machines.cards import visible_cards, weakest
 from packtune.resources.machines.nodes import NOMINAL_CARD
-from packtune.resources.sizing import memory_cap
 
 STARTUP = Path(__file__).parent / "startup"
 _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")

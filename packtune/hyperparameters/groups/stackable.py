@@ -104,10 +104,6 @@ class StackableParams(AlgorithmParams):
         return {"model": "nature_cnn"} if env.has_frames and are_bytes else {}
 
     @property
-    def writes_videos(self) -> bool:
-        return self.evaluation_video
-
-    @property
     def piece_rows(self) -> int:
         """The samples that go through the nets at once."""
         return self.minibatch_rows

@@ -40,6 +40,19 @@ class Node:
     """True for a node that does not exist yet, but that an autoscaler may add."""
 
 
+def has_real_gpus(nodes: Sequence[Node]) -> bool:
+    return any(node.gpus and not node.simulated for node in nodes)
+
+
+def most_cpus(nodes: Sequence[Node]) -> float:
+    return max(node.cpus for node in nodes)
+
+
+def smallest_card(nodes: Sequence[Node]) -> int:
+    """The memory of the smallest card, in bytes."""
+    return min((node.gpu_memory for node in nodes if node.gpus), default=nodes[0].gpu_memory)
+
+
 def with_accelerator(nodes: Sequence[Node], accelerator: str | None) -> list[Node]:
     """The nodes, with their GPUs hidden unless they are of the type that a spec asks for."""
     return [
@@ -133,15 +146,6 @@ def describe_nodes(descriptions: list[str]) -> list[Node]:
                 raise BadInput(f"node '{text}': {key}: {error}") from None
         if "cpus" not in facts:
             raise BadInput(f"node '{text}': cpus is required")
-        for _ in range(facts.get("count", 1)):
-            nodes.append(
-                Node(
-                    name=f"node {len(nodes)}",
-                    cpus=facts["cpus"],
-                    gpus=facts.get("gpus", 0),
-                    memory=facts.get("memory"),
-                    gpu_memory=facts.get("gpu_memory", NOMINAL_CARD),
-                    accelerator=facts.get("accelerator"),
-                )
-            )
+        for _ in range(facts.pop("count", 1)):
+            nodes.append(Node(f"node {len(nodes)}", **facts))
     return nodes

@@ -7,18 +7,10 @@ from typing import Any
 
 from packtune.errors import close_name, not_one_of, short_repr
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
-from packtune.hyperparameters.registry import (
-    ALGORITHMS,
-    algorithms_with,
-    all_parameters,
-)
+from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
 from packtune.hyperparameters.values import respelt
 from packtune.search_spaces.reading.axis_reader import AxisReader
-from packtune.search_spaces.reading.document import (
-    Document,
-    InvalidEntry,
-    KeyPath,
-)
+from packtune.search_spaces.reading.document import Document, InvalidEntry, KeyPath
 from packtune.search_spaces.reading.other_tools import ALIASES, our_name
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import KEYS, Spec

@@ -227,7 +227,6 @@ def _score_range(ends: list[float]) -> list[float]:
 
 EnvNames = Annotated[str | list[str], PlainValidator(_env_names)]
 ScoreRange = Annotated[list[Number], AfterValidator(_score_range)]
-Evaluated = Annotated[
-    FinalEvaluation | None,
-    BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v),
-]
+OR_FLAG = BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)
+"""Lets a spec write an optional section as `true`, for its defaults, or as `false`."""
+Evaluated = Annotated[FinalEvaluation | None, OR_FLAG]

@@ -286,15 +286,11 @@ class Spec:
         metrics = (*self.metrics, *([Metric(name)] if is_new else []))
         return tuple(replace(each, may_be_flag=not self.has_first_defaults) for each in metrics)
 
-    @cached_property
-    def evaluation_columns(self) -> list[str]:
-        metrics = (each.evaluation_column for each in self.all_metrics)
-        return [EVALUATION_SCORE, *metrics] if self.evaluation else []
-
     @property
     def result_columns(self) -> list[str]:
         """The columns that its metrics and its final evaluation add to the frames."""
-        return [*(each.column for each in self.all_metrics), *self.evaluation_columns]
+        evaluated = [EVALUATION_SCORE, *(each.evaluation_column for each in self.all_metrics)]
+        return [each.column for each in self.all_metrics] + (evaluated if self.evaluation else [])
 
     @property
     def held_out_seeds(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import attrgetter
 
 from packtune.envs.building.builder import constructor_of, load_code
 from packtune.envs.building.keywords import Doubt, doubts
@@ -97,13 +98,10 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
     except BadInput as error:
         yield path, str(error)
         return
+    spaces = attrgetter("shape", "choices", "axes")
     if facts.mistake:
         yield path, facts.mistake
-    elif (facts.shape, facts.choices, facts.axes) != (
-        env.facts.shape,
-        env.facts.choices,
-        env.facts.axes,
-    ):
+    elif spaces(facts) != spaces(env.facts):
         yield path, "it changes the env's spaces, so the trained policies could not play it"
 
 

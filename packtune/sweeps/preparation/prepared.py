@@ -46,11 +46,8 @@ class PreparedSweep:
     @property
     def _config_count(self) -> int:
         """The expected number of configs in the whole search, also where few are known yet."""
-        samples = (
-            _OPEN_ENDED_SAMPLES
-            if self.spec.search.is_open_ended
-            else self.spec.search.first_samples
-        )
+        search = self.spec.search
+        samples = _OPEN_ENDED_SAMPLES if search.is_open_ended else search.first_samples
         return max(len(self.configs), samples * grid_size(self.spec))
 
     @cached_property
@@ -62,7 +59,7 @@ class PreparedSweep:
         spec = self.spec
         runs = self._config_count * spec.runs_of_a_config
         runs += spec.checks.finalists * spec.checks.confirm_seeds * len(spec.envs)
-        videos = any(config.params.writes_videos for config in self.configs)
+        videos = any(config.params.evaluation_video for config in self.configs)
         files = runs * (3 + spec.checks.reruns + (1 if videos else 0))
         return parse_size(spec.recovery.checkpoint_disk) // files
 

@@ -1,10 +1,14 @@
-"""Warns of what a valid spec asks for that its author may not have meant."""
+"""The warnings about a valid spec that its author may not have meant, and the preset hint."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from packtune.analysis.objectives.registry import incomparable_returns
+from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.values import format_size
+from packtune.resources.costs import estimated_cost
 from packtune.search_spaces.configs import Config
+from packtune.search_spaces.expansion import draw, grid_points
 from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.policy_keeping import policy_warnings
@@ -12,6 +16,8 @@ from packtune.sweeps.preparation.idle_settings import by_algorithm
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.secret_checks import secret_warnings
 from packtune.sweeps.searches.registry import SEARCH_METHODS
+
+_SEVERAL = 3
 
 
 def spec_warnings(prepared: PreparedSweep) -> Iterator[Remark]:
@@ -53,3 +59,27 @@ def _saving_warnings(prepared: PreparedSweep, configs: Sequence[Config]) -> Iter
             f"leaves {format_size(prepared.allowance)} for a checkpoint, and {buffer.name} takes "
             f"up to {format_size(buffer.size)}: an interrupted run may lose its progress",
         )
+
+
+def preset_hint(prepared: PreparedSweep) -> str | None:
+    """Advise `preset: fast` if the first config would train several times quicker on a CPU."""
+    spec = prepared.spec
+    if spec.preset or spec.start_from or not set(spec.algorithms) <= PRESETS["fast"].keys():
+        return None
+    point = draw(spec, 0) | next(grid_points(spec))
+    now = prepared.space.config(point)
+    fast = replace(prepared.space, spec=replace(spec, preset="fast")).config(point)
+    if not now or not fast or now.refusals or fast.refusals:
+        return None
+    stack = min(len(prepared.configs) * len(spec.seeds), 8)
+    if _seconds_a_step(now, stack) < _SEVERAL * _seconds_a_step(fast, stack):
+        return None
+    return "RLlib's defaults are slow here: 'preset: fast' would train several times as quickly"
+
+
+def _seconds_a_step(config: Config, stack: int) -> float:
+    stack = stack if config.stacks else 1
+    cost = estimated_cost(config.runs([0])[0], on_gpu=False)
+    step_time = config.env.facts.step_time.seconds / max(config.params.num_env_processes, 1)
+    own = cost.iteration_seconds(stack) / stack / config.params.batch_rows
+    return own + (0 if config.env.facts.is_vector else step_time)

@@ -1,19 +1,22 @@
-"""Checks that a spec only adds to what a folder holds, before the sweep is resumed or extended."""
+"""Checks that the spec and the user's code still fit the runs that a sweep folder holds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import Role
+from packtune.provenance.code_hashes import GONE, UserCode, hashes_of_setup
+from packtune.provenance.program_hashes import hashes_of_objects, hashes_of_program
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, METRICS_PREFIX
 from packtune.search_spaces.schema.sections import Stop
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.files.layout import MANIFEST, record_name
 from packtune.store.manifest import Manifest
+from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import PROGRESS_COLUMNS, Progress, meets_stop
 from packtune.store.stored_secrets import without_secrets
 from packtune.sweeps.preparation.prepared import PreparedSweep
@@ -39,6 +42,7 @@ _RUN_DEFINING_KEYS = (
     "search",
 )
 _BUDGETS = ("steps", "iterations", "seconds", "reward")
+Versions = dict[str, list[str]]
 
 
 def refuse_contradictions(
@@ -176,3 +180,48 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
     elif old != new:
         was, now = ("not set" if value is None else short_repr(value, 100) for value in (old, new))
         yield f"{path}: was {was}, now {now}"
+
+
+def driver_code(prepared: PreparedSweep) -> dict[str, str]:
+    """The hashes of the user's code that reaches the workers by value, and not as a file."""
+    spec = prepared.spec
+    hashes = hashes_of_setup(spec.setup, spec.folder) if spec.setup else {}
+    for each in prepared.configs[0].on_each_env:
+        hashes |= hashes_of_program(each.env.registered)
+    return hashes | hashes_of_objects(spec.objects)
+
+
+def accepted_code(code: UserCode, ledger: Ledger, before: Versions, accept: bool) -> Versions:
+    """The versions of each file that the sweep may mix from now on, the current one last.
+
+    `before` is that of the last launch. Raises BadInput for a further change, unless `accept`.
+    Mending the env of failed runs needs no acceptance, where all those runs are retried.
+    """
+    stored = [record for record in ledger.records.values() if record.has_result]
+    staying = [r for r in stored if not (r.status == "failed" and r.key in ledger.to_retry)]
+    changed = [
+        name
+        for name, versions in _mixed(code, staying).items()
+        if not (set(versions) <= set(before.get(name, ())) and versions[-1] == before[name][-1])
+    ]
+    if changed and not accept:
+        raise BadInput(
+            *(
+                f"{name} has changed since runs in {ledger.folder.location} used it"
+                for name in changed
+            ),
+            "Runs of different code would be ranked together. Undo the change, choose another "
+            "--out, or pass --accept-code-change (accept_code_change=True).",
+        )
+    return _mixed(code, stored)
+
+
+def _mixed(code: UserCode, records: Iterable[RunRecord]) -> Versions:
+    """The files that have several versions among these runs and the code as it is now."""
+    seen: dict[str, set[str]] = {}
+    for record in records:
+        for name, versions in record.code.items():
+            seen.setdefault(name, set()).update(versions)
+    now = dict.fromkeys(seen, GONE) | code.current(seen)
+    found = {name: [*sorted(seen[name] - {now[name]}), now[name]] for name in sorted(seen)}
+    return {name: versions for name, versions in found.items() if len(versions) > 1}

@@ -9,13 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packtune.analysis.measures import (
-    BROKEN,
-    as_columns,
-    measures,
-    measures_at_budget,
-    result_row,
-)
+from packtune.analysis.measures import BROKEN, as_columns, measures, measures_at_budget, result_row
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.metrics import METRICS_PREFIX
 from packtune.search_spaces.schema.spec import Spec
@@ -66,11 +60,8 @@ class Ledger:
     def _keep(self, record: RunRecord) -> None:
         self._measures[record.key] = measures_at_budget(self._spec, record)
         objective = self._spec.objective
-        if (
-            record.history
-            and objective.startswith(METRICS_PREFIX)
-            and objective not in record.history
-        ):
+        is_metric = objective.startswith(METRICS_PREFIX)
+        if is_metric and record.history and objective not in record.history:
             self.without_objective.add(record.key)
         self.records[record.key] = replace(record, history={}, params={}, actors=[])
 
@@ -127,8 +118,18 @@ class Ledger:
 
     def is_done(self, job: Job) -> bool:
         """Whether the folder holds the job's result, even if that run is to be retried."""
-        record = self.records.get(job.run.key)
-        return record is not None and _is_done(job, record)
+        if not (record := self.records.get(job.run.key)):
+            return False
+        if record.status in BROKEN:
+            # A broken run is tried again only once its search has given it another schedule.
+            return record.has_schedule_of(job.run)
+        if record.status == "skipped":
+            return True
+        is_finished = record.status == "finished" and has_stopped(job.stop, record)
+        # One that has met its reward stops at once, but its record must show the longer budget.
+        is_finished &= (job.extended_to or 0) <= (record.extended_to or 0) or bool(job.run.rerun)
+        has_arrived = is_finished or job.pauses(record)
+        return has_arrived and job.is_on_course(record) and not job.lacks_evaluation(record)
 
     def missing(self, jobs: Iterable[Job]) -> list[Job]:
         """Select the jobs that are still to do. Do not pass a job that is under way."""
@@ -158,16 +159,3 @@ class Ledger:
                 measured = measures(self._spec, record.history, record.evaluations, rung)
             rows.append(result_row(self._spec, record, measured))
         return as_columns(rows)
-
-
-def _is_done(job: Job, record: RunRecord) -> bool:
-    if record.status in BROKEN:
-        # A broken run is tried again only once its search has given it another schedule.
-        return record.has_schedule_of(job.run)
-    if record.status == "skipped":
-        return True
-    is_finished = record.status == "finished" and has_stopped(job.stop, record)
-    # One that has met its reward stops at once, but its record must show the longer budget.
-    is_finished &= (job.extended_to or 0) <= (record.extended_to or 0) or bool(job.run.rerun)
-    has_arrived = is_finished or job.pauses(record)
-    return has_arrived and job.is_on_course(record) and not job.lacks_evaluation(record)

@@ -84,12 +84,10 @@ def find_manifest(folder: Folder, spec: Spec) -> StoredManifest:
 
 def repair(stored: StoredManifest, ledger: Ledger) -> list[str]:
     """Move what is damaged or foreign out of the way. Returns a line on what follows from each."""
-    storage, lines = ledger.folder.storage, [stored.remark] if stored.remark else []
     for damage in stored.damaged:
-        set_aside(storage, damage.name)
-    lines += _repair_records(ledger)
-    lines += _repair_other_files(ledger)
-    return lines
+        set_aside(ledger.folder.storage, damage.name)
+    remarks = [stored.remark] if stored.remark else []
+    return [*remarks, *_repair_records(ledger), *_repair_other_files(ledger)]
 
 
 def _repair_records(ledger: Ledger) -> Iterator[str]:

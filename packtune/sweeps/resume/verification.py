@@ -15,7 +15,6 @@ from packtune.search_spaces.reading.document import Document
 from packtune.store.files.layout import MANIFEST
 from packtune.store.files.storage import Location
 from packtune.store.folder import Folder
-from packtune.store.manifest import Manifest
 from packtune.sweeps.driver import as_last_launched, open_driver
 from packtune.sweeps.launch import Frontend
 from packtune.sweeps.preparation.preparing import prepare_spec
@@ -40,7 +39,11 @@ def verify_sweep(
     `code` is the folder of the spec's env and setup files, where they have moved.
     """
     folder = Folder(location)
-    manifest = _manifest_if_whole(folder)
+    sweep = load_results(folder.location)
+    manifest = sweep.manifest
+    if manifest.complete and not sweep.complete:
+        # It has lost a run, which a passing verdict would hide.
+        raise BadInput(f"{folder.location}: {judge_runs(sweep).detail}")
     spec = stored_spec(folder, trust, code).spec.under_defaults(manifest.defaults)
     document = Document(f"{folder.location}/{MANIFEST}", spec.folder)
     start = read_starting_policy(spec, document, folder, prefers_copy=True)
@@ -66,11 +69,3 @@ def verify_sweep(
     sweep = load_results(location)
     runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]
     return judge_reruns(runs, sweep.history, [number])
-
-
-def _manifest_if_whole(folder: Folder) -> Manifest:
-    """Raises BadInput if a finished sweep has lost a run, which a passing verdict would hide."""
-    sweep = load_results(folder.location)
-    if sweep.manifest.complete and not sweep.complete:
-        raise BadInput(f"{folder.location}: {judge_runs(sweep).detail}")
-    return sweep.manifest

@@ -16,7 +16,7 @@ from packtune.provenance.versions import code_hash, processor, versions
 from packtune.resources.costs import TrialCost
 from packtune.resources.device_split import DeviceSplitter, on_cpu
 from packtune.resources.machines.nodes import Node
-from packtune.resources.sizing import is_auto
+from packtune.resources.planner import is_auto
 from packtune.search_spaces.configs import Run, digest
 from packtune.store.files.storage import Storage
 from packtune.sweeps.launch import Launch
@@ -108,10 +108,8 @@ class AutoPlacement:
             return []
         self._measuring.clear()
         splitter, devices = self._open(), self._launch.devices
-        chosen = [
-            (r, splitter.placed(r).on_cpu) for r in splitter.runs if r.shape in splitter.chosen
-        ]
-        devices.add(chosen)
+        chosen = [run for run in splitter.runs if run.shape in splitter.chosen]
+        devices.add((run, splitter.placed(run).on_cpu) for run in chosen)
         jobs, self.held = [replace(job, run=self._placed(job.run)) for job in self.held], []
         self._say_once(sum(job.run.on_cpu for job in jobs), was_open=bool(chosen))
         return jobs

@@ -18,7 +18,7 @@ from packtune.sweeps.scheduling.auto import AutoPlacement
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
 from packtune.sweeps.searches.registry import SEARCH_METHODS
-from packtune.worker.jobs import Job, JobSource, TrialFault
+from packtune.worker.jobs import Job, JobSource, TrialFault, halves
 
 _NODES_SECONDS = 2.0
 # An actor takes a few seconds to start; longer than this, and Ray is likely short of something.
@@ -34,11 +34,7 @@ class Dispatcher:
     """
 
     def __init__(
-        self,
-        launch: Launch,
-        jobs: list[Job],
-        source: JobSource,
-        is_out_of_time: Callable[[], bool] = lambda: False,
+        self, launch: Launch, jobs: list[Job], source: JobSource, is_out_of_time: Callable[[], bool]
     ) -> None:
         self._is_out_of_time = is_out_of_time
         self._launch, self._source, self._spec = launch, source, launch.prepared.spec
@@ -132,13 +128,11 @@ class Dispatcher:
         self._busy.discard(job.run.key)
 
     def admit(self, trial_id: str) -> TrialRequest | None:
-        request = self._queue.admit(trial_id)
-        if request:
-            self._pending[trial_id] = time.monotonic()
-        elif not self._queue.admitted:
-            self.tick()  # Tune takes no steps while it has no trial.
-        if request is None:
+        if not (request := self._queue.admit(trial_id)):
+            if not self._queue.admitted:
+                self.tick()  # Tune takes no steps while it has no trial.
             return None
+        self._pending[trial_id] = time.monotonic()
         folder = self._launch.ledger.folder
         trial_spec = replace(
             request.trial_spec,
@@ -229,8 +223,9 @@ class Dispatcher:
             return
         if not fault:
             handed_over = unfinished if trial_id in self._asked_to_divide else []
-            for half in self._builder.in_halves(request, handed_over):
-                self._queue.add(half)
+            # The halves keep the trial's bundles, so that they can reuse actors.
+            for half in halves(handed_over):
+                self._queue.add(replace(request, trial_spec=replace(request.trial_spec, jobs=half)))
             return
         requests = self._builder.for_retrying(request, unfinished, fault)
         outlook = "; retrying" if requests else ""

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence, Set
 from typing import ClassVar
 
 from packtune.search_spaces.configs import Config
-from packtune.search_spaces.reading.document import KeyPath
+from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.sections import Search
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.worker.jobs import Job
 
-Faults = Iterable[tuple[KeyPath, str]]
+Faults = Iterable[Remark]
 """Messages for the user, each with the key of the spec that it is about."""
 
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from packtune.analysis.objectives.fitness import config_fitness, undecided_configs
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.values import Count, Flag, Number
 from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.expansion import cross_with_grid, grid_size, most_samples
-from packtune.search_spaces.schema.sections import Section
+from packtune.search_spaces.schema.sections import OR_FLAG, Section
 from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import Mask
 from packtune.store.decisions import Batch, read_batches
@@ -40,9 +40,7 @@ class OptunaKeys(BatchKeys):
 
     sampler: Literal["tpe", "random", "gp"] = "tpe"
     overlap: Flag = False
-    halving: Annotated[
-        Halving | None, BeforeValidator(lambda v: ({} if v else None) if type(v) is bool else v)
-    ] = None
+    halving: Annotated[Halving | None, OR_FLAG] = None
 
 
 class OptunaSearch(SearchMethod):
@@ -194,10 +192,8 @@ class OptunaSearch(SearchMethod):
                 batch.write(self.ledger.folder)
             for job in wanted:
                 record = self.ledger.records[job.run.key]
-                if job.run.config.config_id in batch.pruned and record.status in (
-                    "running",
-                    "paused",
-                ):
+                is_pruned = job.run.config.config_id in batch.pruned
+                if is_pruned and record.status in ("running", "paused"):
                     self.ledger.settle(job.run, status="pruned", pruned_at=job.pause_at)
             if batch.over:
                 self._active.remove(batch)

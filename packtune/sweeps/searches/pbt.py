@@ -70,13 +70,9 @@ class PopulationBasedTraining(SearchMethod):
     @classmethod
     def config_faults(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
         first = configs[0]
-        if inexact := [
-            each.engine.name for each in first.on_each_env if not each.engine.resumes_exactly
-        ]:
-            yield (
-                ("search", "method"),
-                f"pbt copies runs exactly, and the {inexact[0]} engine cannot",
-            )
+        inexact = (c.engine.name for c in first.on_each_env if not c.engine.resumes_exactly)
+        if engine := next(inexact, None):
+            yield ("search", "method"), f"pbt copies runs exactly, and the {engine} engine cannot"
         if len(configs) < PopulationKeys.of(spec).population:
             yield ("search", "population"), f"the space has only {len(configs)} distinct configs"
         if _first_population(spec, [first]).is_in_last_generation:
@@ -89,13 +85,10 @@ class PopulationBasedTraining(SearchMethod):
         for config in configs:
             for ours, theirs in zip(config.on_each_env, first.on_each_env, strict=True):
                 values, others = ours.params.as_dict(), theirs.params.as_dict()
-                for name in (
-                    n for n in values if values[n] != others[n] and n not in spec.searched
-                ):
-                    yield (
-                        ("preset",),
-                        f"{name} follows a value that pbt varies; set it under params",
-                    )
+                for name, value in values.items():
+                    if value != others[name] and name not in spec.searched:
+                        message = f"{name} follows a value that pbt varies; set it under params"
+                        yield ("preset",), message
 
     @classmethod
     def warnings(cls, spec: Spec, configs: Sequence[Config]) -> Faults:
@@ -147,11 +140,8 @@ class PopulationBasedTraining(SearchMethod):
 
 def _axis_fault(spec: Spec, name: str, axis: Axis) -> str | None:
     if not axis.searched:
-        return (
-            "pbt takes no condition on a value that it varies"
-            if set(axis.when) & set(spec.searched)
-            else None
-        )
+        follows = axis.when.keys() & spec.searched
+        return "pbt takes no condition on a value that it varies" if follows else None
     parameter = spec.params_class.declared.get(name)
     if not parameter or parameter.role != Role.NUMBER or not parameter.is_float:
         return f"pbt varies only rates and coefficients, which can change within a run; fix {name}"

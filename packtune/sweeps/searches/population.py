@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from packtune.analysis.measures import BROKEN, result_table
 from packtune.analysis.objectives.fitness import config_fitness, undecided_configs
-from packtune.search_spaces.configs import Change, Config, digest
+from packtune.search_spaces.configs import Change, Config
+from packtune.search_spaces.expansion import uniform
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.decisions import Generation
@@ -151,11 +152,6 @@ def parent_keys(jobs: Sequence[Job]) -> dict[str, str]:
         for run in runs
         if (parent := run.config.schedule[-1].parent)
     }
-
-
-def uniform(*key: object) -> float:
-    """A random number within [0, 1), which is the same whenever the key is."""
-    return int(digest(key), 16) / 16**12
 
 
 def mutated(

@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from packtune.errors import not_one_of
 from packtune.hyperparameters.values import respelt_as
-from packtune.search_spaces.reading.document import KeyPath, explain
+from packtune.search_spaces.reading.document import Remark, explain
 from packtune.search_spaces.reading.validation import unknown_keys
 from packtune.search_spaces.schema.sections import Search
 from packtune.sweeps.preparation.prepared import PreparedSweep
@@ -27,7 +27,7 @@ def search_for(prepared: PreparedSweep, ledger: Ledger) -> SearchMethod:
     return SEARCH_METHODS[prepared.spec.search.method](prepared, ledger)
 
 
-def read_search(search: Search) -> tuple[Search | None, list[tuple[KeyPath, str]]]:
+def read_search(search: Search) -> tuple[Search | None, list[Remark]]:
     """Validate a `search` section against its method's `keys`.
 
     Returns it as an instance of those, or None if it cannot be one, and all its faults.
@@ -35,7 +35,7 @@ def read_search(search: Search) -> tuple[Search | None, list[tuple[KeyPath, str]
     if search.method not in SEARCH_METHODS:
         return None, [(("search", "method"), not_one_of(search.method, SEARCH_METHODS))]
     keys, given = SEARCH_METHODS[search.method].keys, search.model_dump()
-    faults: list[tuple[KeyPath, str]] = []
+    faults: list[Remark] = []
     for key in [key for key in given if key not in keys.model_fields]:
         fields = {name: each.keys.model_fields.get(key) for name, each in SEARCH_METHODS.items()}
         defaults = {name: field.default or None for name, field in fields.items() if field}
