@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from packtune.cli.plan import PlanSummary, described_nodes, plan_sweep
+from packtune.cli.plan import PlanSummary, plan_sweep
 from packtune.cluster.connection import RayOptions
 from packtune.envs.torch_env import TorchEnv
 from packtune.errors import BadInput
@@ -123,9 +123,8 @@ def plan(
     Sizes are texts such as '80GiB'. The result has the keys of `packtune plan --json` as
     attributes, and prints as `packtune plan` does. Raises `BadInput` if nothing could be trained.
     """
-    ray_options = RayOptions(cpus, simulate_gpus)
-    described = described_nodes(ray_options, [], gpus, nodes, memory, gpu_memory)
-    return plan_sweep(prepare(spec, overrides), described, ray_options)
+    facts = {"gpus": gpus, "count": nodes, "memory": memory, "gpu_memory": gpu_memory}
+    return plan_sweep(spec, overrides, RayOptions(cpus, simulate_gpus), (), **facts)
 
 
 def export(

@@ -8,7 +8,7 @@ import numpy as np
 from packtune.search_spaces.schema.sections import Stop
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, find_evaluation
-from packtune.store.runs.scores import has_enough_episodes
+from packtune.store.runs.scores import Progress, has_enough_episodes, meets_stop
 
 MEASURES = [
     *("compared_score", "compared_steps", "auc"),
@@ -63,14 +63,17 @@ def measures(
     if cut := cut or ((rung or spec.stop.steps) if spec.searches_batch_size else None):
         curve = cut_at(curve, cut)
     found |= dict(zip(metrics, curve[len(_CURVE) :, -1].tolist(), strict=True))
-    steps, seconds, scores, _ = curve[: len(_CURVE)]
+    steps, seconds, scores, episodes = curve[: len(_CURVE)]
     seen = dict(zip((*_CURVE, *metrics), curve, strict=True)).get(spec.training_column, np.nan)
     worst = np.fmax if spec.search.direction == "min" else np.fmin
     found["worst_seen"] = float(worst.reduce(np.ravel(seen)))
     found["compared_score"], found["compared_steps"] = scores[-1], steps[-1]
     # A user's own trainer may have no budget but its own end.
     stop = spec.stop if spec.stop.has_budget else spec.stop.extended_to(max(int(steps[-1]), 1))
-    met = _meets(stop, spec.target, curve)
+    met = np.zeros(len(steps), bool)
+    if spec.target is not None:
+        has_enough = has_enough_episodes(stop, episodes, steps, np.arange(len(steps)) + 1, seconds)
+        met = (scores >= spec.target) & has_enough
     if met.any():
         found["steps_to_target"], found["seconds_to_target"] = steps[met][0], seconds[met][0]
     widths, scored = np.diff(steps, prepend=0), np.isfinite(scores)
@@ -84,26 +87,13 @@ def measures(
     return found
 
 
-def _meets(stop: Stop, target: float | None, curve: np.ndarray) -> np.ndarray:
-    """A mask of the points of a curve at which the score has reached the target."""
-    steps, seconds, scores, episodes = curve[: len(_CURVE)]
-    if target is None:
-        return np.zeros(len(steps), bool)
-    iterations = np.arange(len(steps)) + 1
-    return (scores >= target) & has_enough_episodes(stop, episodes, steps, iterations, seconds)
-
-
 def _rows_at(stop: Stop, history: History) -> np.ndarray:
     """The indices of the iterations of a history at which a stop condition holds."""
     if not len(history.get("steps", ())):
         return np.empty(0, int)
-    curve = np.array([history[name] for name in _CURVE], float)
-    steps, seconds = curve[:2]
-    used = [(stop.steps, steps), (stop.seconds, seconds)]
-    used.append((stop.iterations, np.arange(len(steps)) + 1))
-    met = [amounts >= budget for budget, amounts in used if budget]
-    met.append(_meets(stop, stop.reward, curve))
-    return np.flatnonzero(np.any(met, axis=0))
+    steps, seconds, scores, episodes = np.array([history[name] for name in _CURVE], float)
+    progress = Progress(np.arange(len(steps)) + 1, steps, seconds, episodes, scores)
+    return np.flatnonzero(meets_stop(stop, progress))
 
 
 def has_reached(stop: Stop, history: History) -> bool:

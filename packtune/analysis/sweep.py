@@ -56,11 +56,11 @@ class Sweep:
         The figure needs no display, and pyplot does not hold it: show it as a cell's last
         expression, or call its `savefig`.
         """
-        from packtune.analysis.report.curves import CurveChoice, draw_curves
+        from packtune.analysis.report.curves import draw_curves
 
         if isinstance(configs, str) or not isinstance(configs, Iterable):
             configs = [configs]
-        return draw_curves(self.internal, CurveChoice(list(map(str, configs)), column, by))
+        return draw_curves(self.internal, list(map(str, configs)), column, by)
 
     def _repr_html_(self) -> str:
         from packtune.analysis.report.page.rendering import notebook_html

@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from packtune.analysis.display import cell, plural, printable, table_of
 from packtune.analysis.measures import BROKEN
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord
 
-if TYPE_CHECKING:
-    from rich.table import Table
-
+PLAIN_SECONDS = 10.0
+"""The time between two progress lines, where they cannot be redrawn in place."""
 _ROWS, _FAILURES, _CURVE_WIDTH, _KEPT_POINTS = 12, 5, 16, 64
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
 
@@ -136,7 +139,7 @@ class Board:
         settings = "".join(f", {name} {text}" for name, text in self._searched(config_id).items())
         return printable(f"{self._leader}: {config_id}{settings}, score {score:.5g}")
 
-    def table(self, has_unicode: bool) -> "Table":
+    def table(self, has_unicode: bool) -> Table:
         leaders = self._leaders()[:_ROWS]
         curves = [[run.curve for run in runs if not run.is_rerun] for _, _, runs in leaders]
         lines = sparklines(curves, _BARS if has_unicode else _PLAIN_BARS)
@@ -192,3 +195,22 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def live_display(console: Console) -> Live | None:
+    """A Rich display that redraws in place, or None if the console is no capable terminal."""
+    if not console.file.isatty() or console.is_dumb_terminal:
+        return None
+    return Live(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+
+def picture(board: Board, console: Console, *lines: str) -> Group:
+    table = board.table(console.encoding.startswith("utf"))
+    texts = (Text(each, overflow="fold") for each in (*lines, *board.failures().values()))
+    return Group(table, *texts)

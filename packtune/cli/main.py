@@ -124,13 +124,12 @@ def plan(
 
     It plans for this machine, a running cluster or the nodes that you describe. Trains nothing.
     """
-    from packtune.cli.plan import described_nodes, plan_sweep
+    from packtune.cli.plan import plan_sweep
     from packtune.cluster.connection import RayOptions
-    from packtune.sweeps.preparation.preparing import prepare
 
     ray_options = RayOptions(cpus, simulate_gpus, address)
-    described = described_nodes(ray_options, node or (), gpus, nodes, memory, gpu_memory)
-    summary = plan_sweep(prepare(spec, overrides or ()), described, ray_options)
+    facts = {"gpus": gpus, "count": nodes, "memory": memory, "gpu_memory": gpu_memory}
+    summary = plan_sweep(spec, overrides or (), ray_options, node or (), **facts)
     print(json.dumps(summary.as_dict(), indent=2) if as_json else summary)
 
 
@@ -270,7 +269,7 @@ def report(
     by: Annotated[Across | None, typer.Option(help="A figure's x axis. Default: steps.")] = None,
 ) -> None:
     """Report on a sweep, also while it runs. svg, pdf and png draw its learning curves."""
-    from packtune.analysis.report.curves import FIGURE_FORMATS, CurveChoice
+    from packtune.analysis.report.curves import FIGURE_FORMATS
     from packtune.analysis.report.formats import render
     from packtune.analysis.results.loading import load_results
     from packtune.store.files.storage import Storage
@@ -281,8 +280,8 @@ def report(
         raise BadInput(
             "--config, --column and --by are for a figure: pass --format svg, pdf or png"
         )
-    curves = CurveChoice(configs or (), column, (by or Across.steps).value)
-    content = render(load_results(folder), format.value, frame.value, curves)
+    curves = {"names": configs or (), "column": column, "by": (by or Across.steps).value}
+    content = render(load_results(folder), format.value, frame.value, **curves)
     if output:
         try:
             Storage(output.parent).write(output.name, content)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from packtune.errors import BadInput
 from packtune.hyperparameters.values import format_size
 from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
-from packtune.resources.machines.nodes import Node, describe_nodes, this_machine
+from packtune.resources.machines.nodes import describe_nodes, this_machine
 from packtune.resources.planner import Plan, Planner, Trial, is_auto
+from packtune.search_spaces.reading.document import SpecSource
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.preparation.spec_warnings import preset_hint
 
 _BAR_WIDTH, _MAX_SHOWN = 40, 16
@@ -58,31 +60,23 @@ class PlanSummary:
         printer.text(self._picture)
 
 
-def described_nodes(
+def plan_sweep(
+    spec: SpecSource,
+    overrides: Iterable[str],
     ray_options: RayOptions,
-    descriptions: Sequence[str],
-    gpus: int | None,
-    count: int | None,
-    memory: str | None,
-    gpu_memory: str | None,
-) -> list[Node]:
-    """Build the hypothetical nodes that `plan`'s options describe, if any.
+    descriptions: Sequence[str] = (),
+    **facts: int | str | None,
+) -> PlanSummary:
+    """Plan on the nodes that are described or, with none, on the Ray that `ray_options` selects.
 
-    Each of `descriptions` is one kind of node. The last four arguments together describe another.
+    Each of `descriptions` is one kind of node. The `facts`, such as `gpus`, describe another.
     """
-    facts = {"gpus": gpus, "count": count, "memory": memory, "gpu_memory": gpu_memory}
     if given := [f"{key}={value}" for key, value in facts.items() if value is not None]:
         cpus = ray_options.cpus or this_machine().cpus
         descriptions = [",".join([f"cpus={cpus}", *given]), *descriptions]
     if descriptions and (ray_options.simulate_gpus or ray_options.address):
         raise BadInput("describe a cluster, or pass --simulate-gpus or --address; not both")
-    return describe_nodes(list(descriptions))
-
-
-def plan_sweep(
-    prepared: PreparedSweep, described: list[Node], ray_options: RayOptions
-) -> PlanSummary:
-    """Plan on the `described` nodes or, with none, on the Ray that `ray_options` selects."""
+    described, prepared = describe_nodes(list(descriptions)), prepare(spec, overrides)
     if not described and ray_options.cpus:
         described = [this_machine(ray_options.cpus, ray_options.simulate_gpus)]
     with contextlib.ExitStack() as lifetime:

@@ -7,8 +7,7 @@ import time
 from rich.console import Console, Group
 
 from packtune.analysis.display import printable
-from packtune.cli.board import Board, RunState
-from packtune.cli.progress import PLAIN_SECONDS, live_display, picture
+from packtune.cli.board import PLAIN_SECONDS, Board, RunState, live_display, picture
 from packtune.store.files.locking import has_live_driver
 from packtune.store.files.storage import Location
 from packtune.store.folder import Folder

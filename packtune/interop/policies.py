@@ -77,18 +77,14 @@ class Policy:
         info = {name: each.copy() for name, each in self._policy.info_defaults.items()}
         if MASK in info:
             own = mask_reader(None, "observation")(observation, {})
-            _read_mask(own if action_mask is None else action_mask, info[MASK])
+            if (mask := own if action_mask is None else action_mask) is None:
+                raise BadInput("this policy was trained with masks: call it with action_mask=...")
+            try:
+                write_mask(mask, info[MASK])
+            except EnvMistake as mistake:
+                raise BadInput(str(mistake)) from None
         elif action_mask is not None:
             raise BadInput("this policy was trained without action_mask, so it takes no mask")
         flat = np.array(gym.spaces.flatten(self._observations, observation), np.float32)
         (action,) = self._decoder.each(self._policy.act(flat, info)[None])
         return int(action) if self._is_discrete else action
-
-
-def _read_mask(mask: Any, out: np.ndarray) -> None:
-    if mask is None:
-        raise BadInput("this policy was trained with masks: call it with action_mask=...")
-    try:
-        write_mask(mask, out)
-    except EnvMistake as mistake:
-        raise BadInput(str(mistake)) from None

@@ -22,7 +22,7 @@ from packtune.worker.jobs import Job
 
 
 class ProgressDisplay(Protocol):
-    """Shows a launch's progress. `cli.progress.Progress` draws it on a terminal."""
+    """Shows a launch's progress. `cli.frontend.Progress` draws it on a terminal."""
 
     def say(self, message: str) -> None:
         """Print a message for the user at once."""

@@ -28,11 +28,6 @@ _AFFECTS_ARITHMETIC = (
 )
 
 
-def _computes_otherwise(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether a run that began under the conditions `before` may get other bits `now`."""
-    return any(before.get(key) != now.get(key) for key in _AFFECTS_ARITHMETIC)
-
-
 class TrialConditions:
     """Collects a trial's hardware, versions and resource use for the records of its runs."""
 
@@ -94,9 +89,8 @@ class TrialConditions:
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
         for record in records:
-            if first and record.iterations and _computes_otherwise(record.conditions, conditions):
-                record.resumed = "inexactly"
-            if kernels and record.resumed:
+            changes = (record.conditions.get(k) != conditions.get(k) for k in _AFFECTS_ARITHMETIC)
+            if (first and record.iterations and any(changes)) or (kernels and record.resumed):
                 record.resumed = "inexactly"
             for name, version in code.items():
                 if record.code.setdefault(name, [version])[-1] != version:

@@ -62,15 +62,11 @@ class Job:
         if not self.run.config.schedule:
             return True
         ours = [change._asdict() for change in self.run.config.schedule]
-        so_far = (
-            [
-                (each["iteration"], each["values"])
-                for each in changes
-                if each["iteration"] < record.iterations
-            ]
+        wanted, followed = (
+            [(c["iteration"], c["values"]) for c in changes if c["iteration"] < record.iterations]
             for changes in (ours, record.schedule)
         )
-        return next(so_far) == next(so_far) and record.iterations <= (self.pause_after or math.inf)
+        return wanted == followed and record.iterations <= (self.pause_after or math.inf)
 
     def lacks_evaluation(self, record: RunRecord) -> bool:
         """Whether a run that has reached this job's stop or pause has yet to be evaluated there."""

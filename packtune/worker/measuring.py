@@ -1,8 +1,8 @@
 """Measures the time and GPU memory that a stack takes, so that `num_gpus: auto` can size it."""
 
-import contextlib
 import threading
 import time
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from packtune.engines.base import start_trainer
@@ -24,13 +24,11 @@ def _time_stack(trial_spec: TrialSpec, stack: int) -> tuple[Measurement, float]:
     runs = [job.run for job in trial_spec.jobs[:stack]]
     runs = [replace(r, config=replace(r.config, params=r.params.for_measuring())) for r in runs]
     loads, finished = [], threading.Event()
-    with contextlib.ExitStack() as cleanup:
-        watch = cleanup.enter_context(
-            contextlib.closing(StallWatch(trial_spec.recovery.stall_seconds))
-        )
-        trainer = cleanup.enter_context(
-            contextlib.closing(start_trainer(runs, trial_spec.allocation, {}, watch))
-        )
+    with (
+        closing(StallWatch(trial_spec.recovery.stall_seconds)) as watch,
+        closing(start_trainer(runs, trial_spec.allocation, {}, watch)) as trainer,
+        ExitStack() as cleanup,
+    ):
         for _ in range(trainer.warm_up_iterations):
             trainer.iterate()
         cards = [actor["card_uuid"] for actor in trainer.actors() if actor["card"]]

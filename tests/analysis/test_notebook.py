@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 import packtune
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
-from packtune.cli.notebook_progress import NotebookProgress
+from packtune.cli.frontend import NotebookProgress
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job
 from tests.helpers import scripted, tiny, write_manifest

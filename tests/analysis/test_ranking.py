@@ -154,6 +154,15 @@ def test_precision_modes_are_compared_on_matched_runs(tmp_path):
         analysis.compare(sweep, "gamma")
 
 
+def test_a_users_parameter_may_be_called_match(tmp_path):
+    params = {"match": {"grid": [1, 5]}, "lr": {"grid": [2, 1]}}
+    script = {"command": ["python", "{match}", "{lr}"], "score": "return"}
+    spec = {"script": script, "params": params, "seeds": 2}
+    sweep = scripted(tmp_path, spec, lambda run: [sum(run.params.own.values()) + run.seed])
+    rows = analysis.compare(sweep, "match")[["match", "runs", "score_change"]]
+    assert rows.to_numpy().tolist() == [[1, 4, 0], [5, 4, 4]]
+
+
 def test_several_sweeps_load_into_one_frame(tmp_path):
     for name, params in (("a", RATES), ("b", {"gamma": 0.5})):
         scripted(tmp_path / name, tiny(params, name=name), lambda run: [1])

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import analysis
-from packtune.analysis.report.curves import CurveChoice, band
+from packtune.analysis.report.curves import band
 from packtune.errors import BadInput
 from tests.helpers import BY_SCORE, probe, render, scripted, tiny
 
@@ -81,19 +81,19 @@ def test_a_sweep_with_no_scores_still_reports(tmp_path, format, state):
 
 
 def test_a_figure_has_the_chosen_curves_with_text_as_text(hostile):
-    svg = render(hostile, "svg", curves=CurveChoice(["2", hostile.configs["config_id"][23]]))
+    svg = render(hostile, "svg", names=["2", hostile.configs["config_id"][23]])
     texts = [each.text for each in ElementTree.fromstring(svg).findall(".//{*}text")]
     assert [each.split(".")[0] for each in texts if re.match(r"\d+\. ", each)] == ["2", "24"]
     assert {"env steps", "score"} <= set(texts)
     assert render(hostile, "svg") == render(hostile, "svg") != svg
-    assert b">episodes<" in render(hostile, "svg", curves=CurveChoice((), "episodes", "seconds"))
+    assert b">episodes<" in render(hostile, "svg", column="episodes", by="seconds")
     assert (render(hostile, "pdf")[:5], render(hostile, "png")[1:4]) == (b"%PDF-", b"PNG")
     for choice, message in [
-        (CurveChoice(["25"]), "id or rank"),
-        (CurveChoice((), "scor"), "score"),
+        ({"names": ["25"]}, "id or rank"),
+        ({"column": "scor"}, "score"),
     ]:
         with pytest.raises(BadInput, match=message):
-            render(hostile, "png", curves=choice)
+            render(hostile, "png", **choice)
 
 
 def test_a_band_is_the_interquartile_mean_within_the_seeds_range(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import ray
 
 import sweeps
-from packtune.cli import progress
+from packtune.cli import frontend
 from packtune.sweeps.scheduling import dispatch
 from tests.helpers import RECIPE_1, most_at_once, probe, tiny
 
@@ -52,10 +52,10 @@ def test_the_gpu_env_trains_in_a_runner_with_a_share(tmp_path):
 @pytest.mark.long
 def test_a_trial_that_ray_cannot_place_says_what_it_waits_for(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(dispatch, "_PENDING_SECONDS", 0.5)
-    monkeypatch.setattr(progress, "PLAIN_SECONDS", 0.3)
+    monkeypatch.setattr(frontend, "PLAIN_SECONDS", 0.3)
     someone_elses = ray.util.placement_group([{"GPU": 0.75}])
     assert someone_elses.wait(30)
-    said, print_ = [], progress.Console.print
+    said, print_ = [], frontend.Console.print
 
     def listen(console, *lines, **options):
         said.extend(line.plain for line in lines if "waits for Ray" in line.plain)
@@ -63,6 +63,6 @@ def test_a_trial_that_ray_cannot_place_says_what_it_waits_for(tmp_path, monkeypa
             ray.util.remove_placement_group(someone_elses)
         print_(console, *lines, **options)
 
-    monkeypatch.setattr(progress.Console, "print", listen)
+    monkeypatch.setattr(frontend.Console, "print", listen)
     sweeps.run(tiny({"num_gpus": 0.5}), tmp_path, simulate_gpus=1)
     assert "needs 1 main = 1 CPUs and 0.5 main = 0.5 GPUs" in capsys.readouterr().err

@@ -8,7 +8,6 @@ import pytest
 
 import packtune
 from packtune.analysis.objectives.fitness import config_fitness
-from packtune.analysis.report.curves import CurveChoice
 from packtune.engines.own.scripts import mirror
 from packtune.search_spaces.reading.validation import load_spec
 from tests.helpers import render
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("without_ray")
 
 
 def report(done):
-    return render(done, "table", "configs", CurveChoice()).decode()
+    return render(done, "table").decode()
 
 
 TWO_TAGS = """

@@ -44,11 +44,10 @@ def test_a_script_is_ranked_confirmed_rerun_reported_and_exported(tmp_path):
     assert [each.outcome for each in packtune.check(done)] == ["pass"] * 3
     assert set(done.runs["steps"]) == {40}
     assert len(list((tmp_path / "out").glob("work/*/files/model"))) == len(done.runs) == 14
-    from packtune.analysis.report.curves import CurveChoice
     from tests.helpers import render
 
     for form in ("table", "markdown", "html", "json", "csv"):
-        assert done.configs["config_id"][0].encode() in render(done, form, "configs", CurveChoice())
+        assert done.configs["config_id"][0].encode() in render(done, form)
     (remark,) = packtune.export(tmp_path / "out", tmp_path / "best")
     assert os.path.exists(remark.rpartition(" ")[2] + "/model")
     again = packtune.run(tmp_path / "best" / "spec.yaml", tmp_path / "again")

@@ -15,7 +15,7 @@ _RunsByVersion = dict[str, list[str]]
 
 
 def _with_results(results: Results) -> pd.DataFrame:
-    runs = results.contents.originals
+    runs = results.originals
     return runs[(runs["iterations"] > 0) | (runs["status"] == "diverged")].sort_values("started")
 
 

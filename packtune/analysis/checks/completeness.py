@@ -2,7 +2,6 @@
 
 from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import first_few, plural
-from packtune.analysis.results.contents import FolderContents
 from packtune.analysis.results.loading import Results
 from packtune.store.files.layout import MANIFEST
 from packtune.store.folder import REPAIR
@@ -10,18 +9,17 @@ from packtune.store.folder import REPAIR
 
 def judge_runs(results: Results) -> Verdict:
     """The verdict `runs`. It passes if every run has ended, none failed, and there is a winner."""
-    contents = results.contents
-    counts = dict(contents.originals["status"].value_counts())
-    if contents.unrecorded > 0 and not contents.manifest.complete:
-        counts["not started"] = contents.unrecorded
+    counts = dict(results.originals["status"].value_counts())
+    if results.unrecorded > 0 and not results.manifest.complete:
+        counts["not started"] = results.unrecorded
     tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none"
     failed = results.runs[results.runs["status"] == "failed"]
     faults = [f"run {run.run_id}: {run.error}" for run in failed[:1].itertuples()]
-    if contents.is_running:
+    if results.is_running:
         detail = "; ".join([tally, *faults, "the sweep is running"])
         return Verdict("runs", "fail" if faults else "running", detail)
-    if not contents.is_complete:
-        faults.append(_gap(contents))
+    if not results.complete:
+        faults.append(_gap(results))
     elif "paused" in counts and results.configs[["score", "objective"]].isna().all(axis=None):
         faults.append("the time ran out before any config had a result; raise search.seconds")
     elif not faults and not counts.keys() & {"finished", "paused"}:
@@ -31,27 +29,27 @@ def judge_runs(results: Results) -> Verdict:
     return Verdict("runs", "fail" if faults else "pass", "; ".join([tally, *faults]))
 
 
-def _gap(contents: FolderContents) -> str:
+def _gap(results: Results) -> str:
     """Say why a sweep that is no longer running is incomplete, and what to do about it."""
-    if contents.unrecorded < 0 and contents.manifest.complete:
-        surplus = plural(-contents.unrecorded, "record")
+    if results.unrecorded < 0 and results.manifest.complete:
+        surplus = plural(-results.unrecorded, "record")
         return f"runs/ holds {surplus} more than the sweep planned; `packtune run` names them"
-    if contents.missing:
-        reasons = contents.inventory.strays
-        names = [f"{n} ({reasons[n]})" if n in reasons else n for n in contents.missing]
+    if results.missing:
+        reasons = results.inventory.strays
+        names = [f"{n} ({reasons[n]})" if n in reasons else n for n in results.missing]
         return f"missing: {first_few(names)}; {REPAIR}"
-    if contents.unlisted:
-        return f"{MANIFEST} does not list {first_few(contents.unlisted)}; {REPAIR}"
-    if not contents.manifest.complete:
+    if results.unlisted:
+        return f"{MANIFEST} does not list {first_few(results.unlisted)}; {REPAIR}"
+    if not results.manifest.complete:
         return "the sweep was interrupted; run it again to resume"
-    if contents.unrecorded:
-        return f"runs/ lacks {plural(contents.unrecorded, 'record')}; {REPAIR}"
-    return f"not ended: {first_few(contents.unended)}; run the sweep again to resume"
+    if results.unrecorded:
+        return f"runs/ lacks {plural(results.unrecorded, 'record')}; {REPAIR}"
+    return f"not ended: {first_few(results.unended)}; run the sweep again to resume"
 
 
 def judge_files(results: Results) -> Verdict | None:
     """A failing verdict that names the damaged checkpoints, policies and batches, if any."""
     # A running sweep replaces its files while they are read, and verifies each before it uses it.
-    if results.contents.is_running or not (damaged := results.contents.damaged):
+    if results.is_running or not (damaged := results.damaged):
         return None
     return Verdict("files", "fail", f"{first_few(list(map(str, damaged)))}; {REPAIR}")

@@ -20,7 +20,7 @@ from packtune.store.runs.scores import has_enough_episodes
 
 def judge(results: Results) -> list[Verdict]:
     """The verdicts that `packtune.check` returns."""
-    spec, running, verdicts = results.spec, results.contents.is_running, [judge_runs(results)]
+    spec, running, verdicts = results.spec, results.is_running, [judge_runs(results)]
     if spec.checks.reward:
         reward = _judge_reward(results, spec.checks.reward)
         verdicts.append(_undecided(reward) if running else reward)

@@ -51,15 +51,6 @@ class Ranking(NamedTuple):
     on_envs: dict[str, pd.DataFrame]
 
 
-class _Summary(NamedTuple):
-    """A row for each config, best first, and their estimates in that order."""
-
-    configs: pd.DataFrame
-    scores: Estimates
-    objectives: Estimates
-    on_envs: dict[str, pd.DataFrame]
-
-
 def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     """Build the `configs` frame from the `runs` frame, best config first.
 
@@ -67,14 +58,14 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     the search's seeds gave them. `reference` is as in `run_fitness`.
     """
     runs = without_copies(spec, runs[runs["rerun"] == 0])
-    searched = _summarise(spec, runs[~runs["held_out"]], reference)
-    configs = searched.configs.assign(search_rank=searched.configs.index + 1)
+    configs, searched, on_envs = _summarise(spec, runs[~runs["held_out"]], reference)
+    configs = configs.assign(search_rank=configs.index + 1)
     finalists = configs[: spec.checks.finalists].set_index("config_id")["extended_to"].fillna(0)
     # Held-out runs count only with their config's own budget.
     confirming = runs["config_id"].map(finalists) == runs["extended_to"].fillna(0)
     confirming &= runs["held_out"] & (runs["status"] != "running")
-    confirmed = _summarise(spec, runs[confirming], reference)
-    added = confirmed.configs.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
+    confirmed, held_out, _ = _summarise(spec, runs[confirming], reference)
+    added = confirmed.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
     first = runs.drop_duplicates("config_id").set_index("config_id")
     described = first[["engine", "simulated", *_parameter_columns(spec, runs)]]
     configs = configs.join(added.add_prefix("confirmed_"), on="config_id")
@@ -85,15 +76,15 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     keys = _standing(configs) | {"held out": held_out_rank, "searched": configs["search_rank"]}
     configs = configs.loc[_order(keys)]
     held_out_rows = held_out_rank[configs.index].fillna(-1).to_numpy(int)
-    estimates = searched.objectives[configs.index.to_numpy()]
+    estimates = searched[configs.index.to_numpy()]
     # Held-out seeds flatter no config, so they replace the search's where they are enough.
-    if confirmed.objectives.has_noise:
-        estimates = estimates.replaced(held_out_rows >= 0, confirmed.objectives[held_out_rows])
+    if held_out.has_noise:
+        estimates = estimates.replaced(held_out_rows >= 0, held_out[held_out_rows])
     configs = configs.reset_index(drop=True)
     is_compared, is_tied = _comparable(configs, estimates), np.zeros(len(configs), bool)
     is_tied[is_compared] = estimates[is_compared].contenders()
     is_tied[:1] = False
-    return Ranking(configs.assign(tied_with_best=is_tied), estimates[is_compared], searched.on_envs)
+    return Ranking(configs.assign(tied_with_best=is_tied), estimates[is_compared], on_envs)
 
 
 def _comparable(configs: pd.DataFrame, estimates: Estimates) -> np.ndarray:
@@ -179,7 +170,10 @@ class _Summariser:
         return np.column_stack([found.values, found.intervals()])
 
 
-def _summarise(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> _Summary:
+def _summarise(
+    spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame
+) -> tuple[pd.DataFrame, Estimates, dict[str, pd.DataFrame]]:
+    """A row for each config, best first; their fitness in that order; and `Ranking.on_envs`."""
     summariser, groups = _Summariser(spec, runs, reference), runs.groupby("config_id").indices
     samples = list(map(summariser.strata, groups.values()))
     rows = [
@@ -200,19 +194,14 @@ def _summarise(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> _Summ
     configs = pd.concat([configs, pd.DataFrame(on_each, configs.index)], axis=1)
     order = _best_first(spec, summariser.objective, configs)
     configs = configs.loc[order].reset_index(drop=True)
-    summary = _Summary(configs, scores[order], objectives[order], on_envs)
-    _add_intervals(summary)
-    return summary
-
-
-def _add_intervals(summary: _Summary) -> None:
-    """Add the 95% intervals. Rank 1's is wider, since it was picked as the best of several."""
-    configs, objectives = summary.configs, summary.objectives
+    scores, objectives = scores[order], objectives[order]
+    # Rank 1's intervals are wider, since it was picked as the best of several.
     rivals = objectives[_comparable(configs, objectives)].contenders()[1:].sum()
     chosen_from = np.ones(len(configs), int)
     chosen_from[:1] += rivals + (configs["status"][1:] == "pruned").sum()
-    configs[["ci_low", "ci_high"]] = summary.scores.intervals(chosen_from)
+    configs[["ci_low", "ci_high"]] = scores.intervals(chosen_from)
     configs[["objective_low", "objective_high"]] = objectives.intervals(chosen_from)
+    return configs, objectives, on_envs
 
 
 def _standing(configs: pd.DataFrame) -> dict[str, Any]:

@@ -70,14 +70,6 @@ def band(results: Results, config_id: str, env: str, column: str, by: str) -> Ba
     return Band(x, iqm(seeds.T), seeds.min(axis=0), seeds.max(axis=0))
 
 
-class CurveChoice(NamedTuple):
-    """What a figure shows: configs by id or rank (default: the best), a column, and the x axis."""
-
-    configs: Sequence[str] = ()
-    column: str | None = None
-    by: str = "steps"
-
-
 def as_file(figure: "Figure", format: str, dpi: float) -> bytes:
     content = io.BytesIO()
     with _styled():
@@ -94,16 +86,18 @@ def _styled() -> Iterator[None]:
         yield
 
 
-def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
-    """Draw a panel for each env, with each config's interquartile mean inside its seeds' range."""
+def draw_curves(
+    results: Results, names: Sequence[str] = (), column: str | None = None, by: str = "steps"
+) -> "Figure":
+    """Draw the figure of `Sweep.plot`: each config's interquartile mean inside its seeds' range."""
     from matplotlib.figure import Figure
 
     columns, envs = plottable_columns(results), results.spec.envs
-    configs = results.configs.iloc[_chosen(results, choice.configs)]
-    if (column := choice.column or columns[0]) not in columns:
+    configs = results.configs.iloc[_chosen(results, names)]
+    if (column := column or columns[0]) not in columns:
         raise BadInput(f"column: {not_one_of(column, columns)}")
-    if choice.by not in _X_AXES:
-        raise BadInput(f"by: {not_one_of(choice.by, _X_AXES)}")
+    if by not in _X_AXES:
+        raise BadInput(f"by: {not_one_of(by, _X_AXES)}")
     across, down = min(len(envs), _PANELS_IN_A_ROW), math.ceil(len(envs) / _PANELS_IN_A_ROW)
     labels = [
         textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)
@@ -114,10 +108,10 @@ def draw_curves(results: Results, choice: CurveChoice) -> "Figure":
         figure, lines = Figure(size, layout="constrained"), {}
         for index, env in enumerate(envs, start=1):
             axes = figure.add_subplot(down, across, index, title=printable(env))
-            axes.set(xlabel=_X_AXES[choice.by], ylabel=printable(column))
+            axes.set(xlabel=_X_AXES[by], ylabel=printable(column))
             axes.ticklabel_format(axis="x", scilimits=(-3, 4))
             for order, config_id in enumerate(configs["config_id"]):
-                if curve := band(results, config_id, env, column, choice.by):
+                if curve := band(results, config_id, env, column, by):
                     lines["\n".join(labels[order])] = _draw_band(axes, curve, order)
         if lines:
             figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)

@@ -14,13 +14,7 @@ from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import Grid, printable, strict_json, table_of
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
-from packtune.analysis.report.curves import (
-    FIGURE_FORMATS,
-    PRINT_DPI,
-    CurveChoice,
-    as_file,
-    draw_curves,
-)
+from packtune.analysis.report.curves import FIGURE_FORMATS, PRINT_DPI, as_file, draw_curves
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.remarks import remarks
 from packtune.analysis.report.tables import tables
@@ -32,12 +26,10 @@ _TABLE_ROWS, _INCIDENTS = 40, 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def render(
-    results: Results, format: str, frame: str = "configs", curves: CurveChoice | None = None
-) -> bytes:
-    """Render a sweep's report in a format. CSV and Parquet hold only the frame that is named."""
+def render(results: Results, format: str, frame: str = "configs", **curves: Any) -> bytes:
+    """Render a sweep's report. CSV and Parquet hold one `frame`; `curves` go to `draw_curves`."""
     if format in FIGURE_FORMATS:
-        return as_file(draw_curves(results, curves or CurveChoice()), format, PRINT_DPI)
+        return as_file(draw_curves(results, **curves), format, PRINT_DPI)
     if format == "csv":
         return _csv_report(getattr(results, frame)).encode()
     if format == "parquet":

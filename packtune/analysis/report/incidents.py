@@ -15,7 +15,7 @@ def incidents(results: Results, in_full: bool = False) -> list[str]:
 
     Each names the configs that it concerns, best first. Only `in_full` lists every file and config.
     """
-    runs, strays = results.runs, results.contents.inventory.strays
+    runs, strays = results.runs, results.inventory.strays
     files = [f"{name} is not counted: {why}" for name, why in strays.items()]
     files += [line for each in results.manifest.launches[::-1] for line in each.get("repairs", ())]
     owners = dict(zip(runs["run_id"], runs["config_id"], strict=True))

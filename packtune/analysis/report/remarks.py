@@ -67,7 +67,7 @@ def _scale_remarks(results: Results) -> Iterator[str]:
 
 def _budget_remarks(results: Results) -> Iterator[str]:
     """Explain how runs are compared where they trained for different numbers of steps."""
-    stop, runs = results.spec.stop, results.contents.originals
+    stop, runs = results.spec.stop, results.originals
     for steps, count in results.configs["extended_to"].value_counts().sort_index().items():
         yield (
             f"Extended to {steps:,.0f} steps: {plural(count, 'config')}. Only equal budgets are "

@@ -33,22 +33,18 @@ OBJECTIVE = ["objective", "objective_low", "objective_high"]
 
 def headline(results: Results) -> str:
     """A report's first line: what was trained, how much of it, and where."""
-    spec, runs = results.spec, results.runs[results.runs["rerun"] == 0]
+    spec, runs = results.spec, results.originals
     engines = " and ".join(sorted(set(runs["engine"]))) or "no"
     places = ", ".join(sorted(set(runs["device"].dropna()))) or "no device yet"
     simulated = " with simulated GPUs" if runs["simulated"].any() else ""
+    trainer = spec.script.title if spec.script else spec.trainer or spec.rllib_config
+    trainer = trainer or " and ".join(spec.algorithms)
     envs = f" on {first_few(spec.envs)}" if spec.env else ""
     return printable(
-        f"{spec.name}: {_trainers(spec)}{envs}, "
+        f"{spec.name}: {trainer}{envs}, "
         f"{plural(len(results.configs), 'config')}, "
         f"{plural(len(runs), 'run')}, {engines} engine, on {places}{simulated}"
     )
-
-
-def _trainers(spec: Spec) -> str:
-    if spec.script:
-        return spec.script.title
-    return spec.trainer or spec.rllib_config or " and ".join(spec.algorithms)
 
 
 def in_own_unit(spec: Spec, fitness: pd.DataFrame) -> pd.DataFrame:

@@ -15,9 +15,9 @@ from packtune.analysis.objectives.registry import is_log_scaled, objective_of
 from packtune.analysis.report.labels import settings_in_words
 from packtune.analysis.report.schedules import winners_schedule
 from packtune.analysis.results.comparisons import (
+    LEADERS,
     compare_values,
     performance_profiles,
-    profile_thresholds,
     samples_to_compare,
 )
 from packtune.analysis.results.importance import importance_table
@@ -25,7 +25,6 @@ from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import improvement_interval, probability_of_improvement
 from packtune.hyperparameters.values import format_size
 
-LEADERS = 5
 _THRESHOLDS = np.array([0, 0.25, 0.5, 0.75, 0.9])
 _COMPARED = ["precision", "inference_precision"]
 _COMPARED += ["num_gpus", "gpu_memory", "num_gpus_per_env_runner"]
@@ -107,8 +106,8 @@ def _improvements(results: Results) -> _Tables:
 def _profiles(results: Results) -> _Tables:
     if not results.spec.envs[1:]:
         return
-    thresholds, ranks = profile_thresholds(results, _THRESHOLDS), list(results.configs["config_id"])
-    profiles = performance_profiles(results, LEADERS, thresholds)
+    thresholds, profiles = performance_profiles(results, _THRESHOLDS)
+    ranks = list(results.configs["config_id"])
     columns = {"rank": [str(ranks.index(each) + 1) for each in profiles]}
     for at, threshold in enumerate(numbers(thresholds)):
         columns[f"above {threshold}"] = [f"{shares[at]:.0%}" for shares in profiles.values()]

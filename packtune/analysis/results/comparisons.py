@@ -14,6 +14,7 @@ from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import Strata, iqm, performance_profile
 from packtune.analysis.uncertainty import Estimates
 
+LEADERS = 5
 COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]
 
 
@@ -51,23 +52,22 @@ def samples_to_compare(results: Results, config_ids: Sequence[str]) -> list[Stra
     return [[each["objective"][each["env"] == env].to_numpy() for env in envs] for each in own]
 
 
-def profile_thresholds(results: Results, shares: np.ndarray) -> np.ndarray:
-    """Turn fractions of the range of fitness into thresholds for a performance profile."""
-    if not is_log_scaled(results.spec, objective_of(results.spec)):
-        return shares
-    fitness = trained_runs(results)["objective"]
-    return np.asarray(fitness.min() + shares * (fitness.max() - fitness.min()))
-
-
 def performance_profiles(
-    results: Results, count: int, thresholds: np.ndarray
-) -> dict[str, np.ndarray]:
-    """By the id of each of the best configs, the share of its runs above each threshold."""
-    configs = results.configs
+    results: Results, shares: np.ndarray
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Place thresholds at these `shares` of the range of fitness, for the leading configs.
+
+    Returns the thresholds and, by config id, the share of its runs above each.
+    """
+    configs, thresholds = results.configs, shares
+    if is_log_scaled(results.spec, objective_of(results.spec)):
+        fitness = trained_runs(results)["objective"]
+        thresholds = np.asarray(fitness.min() + shares * (fitness.max() - fitness.min()))
     configs = configs[(configs["status"] == "finished") & configs["objective"].notna()]
-    ids = list(configs["config_id"][:count])
+    ids = list(configs["config_id"][:LEADERS])
     samples = zip(ids, samples_to_compare(results, ids), strict=True) if ids else ()
-    return {n: performance_profile(each, thresholds) for n, each in samples if all(map(len, each))}
+    found = {n: performance_profile(each, thresholds) for n, each in samples if all(map(len, each))}
+    return thresholds, found
 
 
 def row_labels(columns: pd.DataFrame) -> np.ndarray:
@@ -81,14 +81,15 @@ def compare_values(results: Results, parameter: str) -> pd.DataFrame:
     runs, rows = trained_runs(results), []
     if len(runs := runs[runs["status"] != "pruned"]):
         others = ["seed", "env", *(name for name in searched if name != parameter)]
-        runs = runs.assign(match=row_labels(runs[others]))
+        # Matching runs share an index. A column could collide with a user's parameter.
+        runs = runs.set_axis(row_labels(runs[others]))
         labels = runs[parameter].map(repr)
-        runs = runs[labels.groupby(runs["match"]).transform("nunique") == labels.nunique()]
+        runs = runs[labels.groupby(level=0).transform("nunique") == labels.nunique()]
     listed = [repr(hashable(value)) for value in results.spec.params[parameter].values]
     groups = list(runs.groupby(runs[parameter].map(repr), sort=False)) if len(runs) else []
     groups.sort(key=lambda group: [*listed, group[0]].index(group[0]))
     for _, group in groups:
-        group, base = (each.sort_values("match") for each in (group, groups[0][1]))
+        group, base = (each.sort_index() for each in (group, groups[0][1]))
         changes = group["score"].to_numpy() - base["score"].to_numpy()
         scores = float(iqm(group["score"])), float(iqm(changes))
         interval, costs = Estimates.of([[changes]]).intervals()[0], (group[n].mean() for n in COSTS)

@@ -1,6 +1,5 @@
 """Reads a sweep folder into `Results`, the object that the rest of packtune analyses."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
@@ -8,32 +7,31 @@ import pandas as pd
 from packtune.analysis.objectives.registry import objective_of
 from packtune.analysis.ranking.configs import Ranking, rank
 from packtune.analysis.ranking.no_winner import why_no_winner
-from packtune.analysis.results.contents import FolderContents
-from packtune.analysis.results.frames import Frames, build_frames
+from packtune.analysis.results.frames import build_frames
 from packtune.errors import BadInput
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.configs import digest, run_key
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import record_name
 from packtune.store.files.locking import has_live_driver
 from packtune.store.files.storage import Location
 from packtune.store.folder import REPAIR, Folder
-from packtune.store.inventory import Inventory
+from packtune.store.inventory import UNLISTED, Inventory
 from packtune.store.manifest import Manifest
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Results:
     """A sweep folder in memory, as checks, reports and exports read it. Users get a `Sweep`.
 
-    `runs` has a row for each run, and `history` one for each iteration of each run. The ranking is
-    computed when it is first needed.
+    `runs` has a row for each run, and `history` one for each iteration of each run. `originals` is
+    `runs` without the reruns. The ranking is computed when it is first needed.
     """
 
-    location: str
-    spec: Spec
-    manifest: Manifest
-    runs: pd.DataFrame
-    history: pd.DataFrame
-    frames: Frames
-    contents: FolderContents
+    def __init__(self, folder: Folder, manifest: Manifest, has_driver: bool) -> None:
+        self.location, self.manifest, self.has_driver = folder.location, manifest, has_driver
+        spec, self.inventory = manifest.read_spec(), Inventory(folder, manifest)
+        self.frames = frames = build_frames(spec, self.inventory.records())
+        self.spec, self.runs, self.history = frames.spec, frames.runs, frames.history
+        self.originals = self.runs[self.runs["rerun"] == 0]
 
     @cached_property
     def ranking(self) -> Ranking:
@@ -62,10 +60,6 @@ class Results:
         return runs[(runs["rerun"] == 0) & ~runs["held_out"]]
 
     @property
-    def complete(self) -> bool:
-        return self.contents.is_complete
-
-    @property
     def has_schedules(self) -> bool:
         """Whether the search changed the runs' values while they trained, as PBT does."""
         return any(self.runs["schedule"])
@@ -87,17 +81,66 @@ class Results:
         }
         return runs.loc[pd.DataFrame(keys).sort_values(list(keys)).index]
 
+    @property
+    def complete(self) -> bool:
+        gaps = self.unrecorded or self.missing or self.unlisted or self.unended
+        return self.manifest.complete and not gaps
+
+    @property
+    def is_running(self) -> bool:
+        return self.has_driver and not self.complete
+
+    @property
+    def unrecorded(self) -> int:
+        """How many more runs the search has planned than the folder holds. Negative for fewer."""
+        return self.manifest.planned_runs - int((~self.originals["held_out"]).sum())
+
+    @property
+    def unended(self) -> list[str]:
+        """The names of the records that say 'running'."""
+        ids = self.originals["run_id"][self.originals["status"] == "running"]
+        return [record_name(run_key(run_id, 0)) for run_id in ids]
+
+    @property
+    def unlisted(self) -> list[str]:
+        """The names of this sweep's records that are newer than its manifest."""
+        return [name for name, why in self.inventory.strays.items() if why == UNLISTED]
+
+    @cached_property
+    def missing(self) -> list[str]:
+        """The names of the records that the folder should have, and has not."""
+        if not self.manifest.complete or self.manifest.runs is not None:
+            return self.inventory.missing()
+        return sorted(map(record_name, self._expected_keys() - self.inventory.keys))
+
+    @cached_property
+    def damaged(self) -> list[Damaged]:
+        """The damaged checkpoints, policies and search batches. The ranking needs none of them."""
+        return self.inventory.damaged_files()
+
+    def _expected_keys(self) -> set[str]:
+        """The runs that a folder of format 1 or 2 should hold, since its manifest lists none."""
+        spec, runs = self.spec, self.originals
+        configs = rank(spec, runs, runs).configs
+        is_finalist = configs["search_rank"] <= spec.checks.finalists
+        is_finalist &= configs["status"] == "finished"
+        # The release that wrote the folder may have ranked, and so confirmed, other finalists.
+        was_confirmed = configs["config_id"].isin(runs["config_id"][runs["held_out"]])
+        if was_confirmed.sum() >= is_finalist.sum():
+            is_finalist &= was_confirmed
+        return {
+            run_key(digest([config_id, seed]), 0)
+            for config_id, confirms in zip(configs["config_id"], is_finalist, strict=True)
+            for seed in [*spec.seeds, *(spec.held_out_seeds if confirms else ())]
+        }
+
 
 def load_results(location: Location) -> Results:
     """Read a sweep folder, finished or not. Raises `BadInput` if it or a record is damaged."""
     folder = Folder(location)
     # Asked first, so that a driver which ends meanwhile is not taken for one that died.
     has_driver = has_live_driver(folder.storage)
-    manifest = folder.require_manifest()
-    spec, inventory = manifest.read_spec(), Inventory(folder, manifest)
-    frames = build_frames(spec, inventory.records())
-    runs, spec = frames.runs, frames.spec
-    if inventory.damaged:
-        raise BadInput(*(f"{folder.location}: {damage}" for damage in inventory.damaged), REPAIR)
-    contents = FolderContents(manifest, spec, inventory, runs[runs["rerun"] == 0], has_driver)
-    return Results(folder.location, spec, manifest, runs, frames.history, frames, contents)
+    results = Results(folder, folder.require_manifest(), has_driver)
+    if damaged := results.inventory.damaged:
+        raise BadInput(*(f"{folder.location}: {damage}" for damage in damaged), REPAIR)
+    return results

@@ -15,7 +15,7 @@ from packtune.errors import BadInput, not_one_of, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.registry import params_class
 from packtune.interop.export.policy_files import policy_files
-from packtune.interop.export.rllib_script import rllib_has, script_gaps, script_text
+from packtune.interop.export.rllib_script import rllib_script
 from packtune.interop.export.spec_file import (
     SPEC,
     as_yaml,
@@ -31,7 +31,7 @@ from packtune.store.files.storage import Location, Storage
 from packtune.store.folder import Folder
 from packtune.store.runs.work_folders import FILES
 
-SCRIPT, STUDY, SCHEDULE = "rllib_config.py", "study.db", "schedule.yaml"
+STUDY, SCHEDULE = "study.db", "schedule.yaml"
 # The checks whose failure puts the choice of the winner in doubt.
 _DOUBTS = ("runs", "code")
 
@@ -52,7 +52,8 @@ def export_config(
     if results.spec.trainer_kind.has_policy:
         folder = Folder(results.location)
         part, params = _as_trained(results.spec, folder, best, config["wrappers"])
-        files, remarks = _rllib_script(best, part, params, written)
+        steps = written["stop"]["steps"] or int(best["steps"])
+        files, remarks = rllib_script(best["config_id"], part, params, written["env_config"], steps)
         files[SPEC] = as_yaml(with_full_paths(results, written))
         if results.spec.envs[1:] and not env:
             remarks += [f"the policy and the script are those of {part.env}; --env picks another"]
@@ -113,16 +114,6 @@ def _as_trained(
     assert record is not None
     params = params_class(run["algorithm"])(record.params)
     return spec.part(params.algorithm, run["env"], list(map(wrapper_of, wrappers))), params
-
-
-def _rllib_script(
-    run: pd.Series, part: Spec, params: AlgorithmParams, written: dict[str, Any]
-) -> tuple[dict[str, bytes], list[str]]:
-    if not rllib_has(part.algorithm):
-        return {}, [f"RLlib has no {part.algorithm}, so there is no RLlib script"]
-    steps = written["stop"]["steps"] or int(run["steps"])
-    text = script_text(run["config_id"], part, params, written["env_config"], steps)
-    return {SCRIPT: text.encode()}, script_gaps(part, params)
 
 
 def _trainer_remarks(results: Results, run: pd.Series) -> list[str]:

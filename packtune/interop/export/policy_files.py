@@ -6,7 +6,6 @@ from pathlib import Path
 import pandas as pd
 
 from packtune.envs.inspection.catalog import env_of, examine
-from packtune.envs.kinds.base import EnvKind
 from packtune.envs.kinds.registry import kind_of
 from packtune.envs.spaces.facts import facts_of
 from packtune.envs.stepping.run_envs import EnvsWanted
@@ -106,14 +105,11 @@ def _onnx_file(policy: StoredPolicy, env: RunEnv) -> dict[str, bytes]:
 
 
 def _video_file(policy: StoredPolicy, env: RunEnv, stall_seconds: float) -> dict[str, bytes]:
-    """The video, if the env's observations are images."""
-    facts = examine(env, stall_seconds)
-    kind = kind_of(dataclasses.replace(env, facts=facts))
-    return {VIDEO: _film(policy, kind)} if facts.image else {}
-
-
-def _film(policy: StoredPolicy, kind: EnvKind) -> bytes:
-    """Record one greedy episode as a GIF, of at most MAX_FRAMES frames."""
+    """One greedy episode as a GIF of at most MAX_FRAMES frames, if the observations are images."""
+    env = dataclasses.replace(env, facts=examine(env, stall_seconds))
+    if not env.facts.image:
+        return {}
+    kind = kind_of(env)
     spaces = kind.spaces()
     loaded, facts = loaded_policy(policy, *spaces), facts_of(*spaces)
     wanted = EnvsWanted(1, facts.observation_size, info=loaded.info_defaults)
@@ -127,4 +123,4 @@ def _film(policy: StoredPolicy, kind: EnvKind) -> bytes:
             frames.append(frame_of(seen, facts))
     finally:
         envs.close()
-    return gif(frames)
+    return {VIDEO: gif(frames)}

@@ -42,12 +42,7 @@ if __name__ == "__main__":
 '''
 
 
-def rllib_has(algorithm: str) -> bool:
-    """Whether RLlib implements this algorithm, so that a script can be written for it."""
-    return RLlibEngine().trains(algorithm)
-
-
-def script_gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
+def _gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
     """Remarks on the parts of this config that a plain RLlib script cannot reproduce."""
     gaps = [
         f"RLlib has no setting for {name}={value!r}"
@@ -78,19 +73,22 @@ def _in_python(_: DataPath, value: Any) -> Any:
     return _Variable(name) if (name := variable_of(value)) else value
 
 
-def script_text(
+def rllib_script(
     config_id: str, spec: Spec, params: AlgorithmParams, env_config: dict[str, Any], steps: int
-) -> str:
-    """The source of a script that trains this config for `steps` env steps.
+) -> tuple[dict[str, bytes], list[str]]:
+    """The file of a script that trains this config for `steps` env steps, and what it lacks.
 
     Every value that a user wrote goes in through repr, so it cannot become code.
     """
+    if not RLlibEngine().trains(spec.algorithm):
+        return {}, [f"RLlib has no {spec.algorithm}, so there is no RLlib script"]
+    gaps = _gaps(spec, params)
     settings = textwrap.indent(pprint.pformat(rllib_settings(params), width=88), " " * 8)
     uses_inf = repr(math.inf) in settings + repr(env_config)
     imports = "import os\n" if any(variables_in(env_config)) else ""
     imports += "from math import inf\n" if uses_inf else ""
-    comments = "".join(f"# {gap}.\n" for gap in script_gaps(spec, params))
-    return _SCRIPT.format(
+    comments = "".join(f"# {gap}.\n" for gap in gaps)
+    text = _SCRIPT.format(
         config_id=config_id,
         imports=imports + "\n" if imports else "",
         module=params.algorithm.lower(),
@@ -102,3 +100,4 @@ def script_text(
         model=model_config(params),
         steps=steps,
     )
+    return {"rllib_config.py": text.encode()}, gaps

@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from packtune.engines.rllib.translation import (
-    SCHEDULED,
-    honoured_parameters,
-)
+from packtune.engines.rllib.translation import SCHEDULED, honoured_parameters
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS

@@ -43,7 +43,7 @@ def import_file(path: str, env: str | None, algorithm: str | None) -> tuple[str,
     try:
         draft = TRANSLATORS[kind](document.data, Request(Path(path).stem, env, algorithm))
         _leave_out_refused_values(draft)
-        settle_masks(draft, load_spec(draft.data()))
+        _settle_masks(draft, load_spec(draft.data()))
     except BadInput as error:
         raise BadInput(*(f"{path}: {problem}" for problem in error.problems)) from None
     return draft.text(kind), draft.gaps
@@ -60,7 +60,7 @@ def _leave_out_refused_values(draft: Draft) -> None:
                 draft.left_out(name, draft.params.pop(name), reason)
 
 
-def settle_masks(draft: Draft, spec: Spec) -> None:
+def _settle_masks(draft: Draft, spec: Spec) -> None:
     """Add `action_mask: false` where the env may have a mask that the engine cannot apply.
 
     The spec would otherwise be refused, and the original tool ignored the mask too. `spec` is the

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from packtune.analysis.display import first_few
-from packtune.errors import BadInput, short_repr, suggestion
+from packtune.errors import BadInput, not_one_of, short_repr, suggestion
 from packtune.hyperparameters.registry import ALGORITHMS
-from packtune.hyperparameters.values import folded
+from packtune.hyperparameters.values import folded, respelt
 from packtune.interop.importing.atari import translate_sb3_wrapper
 from packtune.interop.importing.draft import (
     Draft,
@@ -17,13 +17,15 @@ from packtune.interop.importing.draft import (
     reference_to,
     with_numbers,
 )
-from packtune.interop.importing.python_text import has_code, parsed
-from packtune.interop.importing.zoo_policies import policy_of, translate_policy
+from packtune.interop.importing.python_text import Code, has_code, parsed
 from packtune.search_spaces.reading.other_tools import ZOO_PARAMETERS, is_zoo_entry
 
 _ALGORITHMS = {"ppo": "PPO", "ppo_lstm": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3"}
-# Values that ask for nothing.
-_IDLE = {"use_sde": False, "target_entropy": "auto", "target_kl": None, "frame_stack": 1}
+_ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "SiLU": "silu"}
+_POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy", "MlpLstmPolicy")
+_OTHER_POLICIES = ("CnnLstmPolicy", "MultiInputLstmPolicy")
+# Settings whose value is packtune's behaviour anyway, so that nothing is lost by dropping them.
+_IDLE = {"use_sde": False, "target_entropy": "auto", "target_kl": None}
 _ATARI_WRAPPER, _USUAL_STEPS = "AtariWrapper", 1_000_000
 # The Zoo's Monitor lies beneath `env_wrapper`, so a wrapper's bonus is learnt from and not scored.
 # A score is read beneath this wrapper too. Its usual key would collide with a second one's.
@@ -45,7 +47,7 @@ def translate(data: dict[str, Any], request: Request) -> Draft:
     draft.spec |= {"seeds": 3, "stop": {"steps": steps}, "final_evaluation": {"episodes": 100}}
     envs = int(number("n_envs", entry.get("n_envs", 1)))
     _env_settings(entry, draft)
-    translate_policy(entry, draft)
+    _policy(entry, draft)
     _normalisation(entry, draft)
     if draft.spec["algorithm"] == "PPO":
         _ppo(entry, envs, draft)
@@ -105,7 +107,7 @@ def _env_settings(entry: dict[str, Any], draft: Draft) -> None:
     frames = entry.pop("frame_stack", 1)
     if draft.is_atari:
         settings |= {} if frames == 4 else {"stack_num": frames}
-    elif frames != 1 and policy_of(entry) == "CnnPolicy":
+    elif frames != 1 and _policy_of(entry) == "CnnPolicy":
         draft.left_out("frame_stack", frames, "a CNN needs a wrapper that joins their channels")
     elif frames != 1:
         use = "gymnasium.wrappers:FrameStackObservation"
@@ -215,3 +217,60 @@ def _temperature(entry: dict[str, Any], draft: Draft) -> None:
         draft.params["initial_alpha"] = number("ent_coef", written.removeprefix("auto_"))
     if entry.get("target_entropy", "auto") != "auto":
         draft.params["target_entropy"] = number("target_entropy", entry.pop("target_entropy"))
+
+
+def _policy_of(entry: dict[str, Any]) -> Any:
+    """The entry's policy: a name of Stable-Baselines3's, or the dotted path of a user's class."""
+    names = _POLICIES + _OTHER_POLICIES
+    policy = respelt(entry.get("policy") or "MlpPolicy", names)
+    if policy not in names and not re.fullmatch(r"\w+(\.\w+)+", str(policy)):
+        raise BadInput(f"policy: {not_one_of(policy, names)}")
+    return policy
+
+
+def _policy(entry: dict[str, Any], draft: Draft) -> None:
+    """Set the draft's model from `policy` and `policy_kwargs`, which it pops from `entry`."""
+    policy = _policy_of(entry)
+    entry.pop("policy", None)
+    is_ppo = draft.spec["algorithm"] == "PPO"
+    settings = mapping("policy_kwargs", parsed("policy_kwargs", entry.pop("policy_kwargs", None)))
+    if policy not in _POLICIES:
+        draft.left_out("policy", policy, "the net follows from the env's observations")
+    elif policy == "MlpLstmPolicy":
+        draft.params |= {"use_lstm": True, "lstm_cell_size": settings.pop("lstm_hidden_size", 256)}
+        draft.gap("policy", "packtune's LSTM comes after the MLP, and the Zoo's before it")
+    elif policy != "MultiInputPolicy":
+        draft.params["model"] = "nature_cnn" if policy == "CnnPolicy" else "mlp"
+    is_cnn = policy == "CnnPolicy"
+    for name, value in settings.items():
+        key = f"policy_kwargs.{name}"
+        activation = _ACTIVATIONS.get(str(value).rpartition(".")[2])
+        if name == "net_arch" and not is_cnn and (widths := _widths(key, value, draft)):
+            draft.params["fcnet_hiddens"] = widths
+        elif name == "activation_fn" and activation and not is_cnn:
+            draft.params["fcnet_activation"] = activation
+        elif name == "ortho_init" and is_ppo and not is_cnn and isinstance(value, bool):
+            draft.params["weight_init"] = "orthogonal" if value else "uniform"
+        elif name == "log_std_init" and is_ppo and not isinstance(value, Code):
+            if entry.get("use_sde"):
+                draft.left_out(key, value, "it is the scale of gSDE's noise")
+            else:
+                draft.params["log_std_init"] = value
+        elif name == "optimizer_kwargs" and isinstance(value, dict) and list(value) == ["eps"]:
+            draft.params["adam_epsilon"] = value["eps"]
+        elif (name, value) != ("n_critics", 2):
+            draft.left_out(key, value)
+
+
+def _widths(key: str, value: Any, draft: Draft) -> list[int] | None:
+    """Read the policy's layer widths from `net_arch`: a list, a mapping, or both in turn."""
+    listed = value if isinstance(value, list) else [value]
+    shared = [each for each in listed if type(each) is int]
+    rest = [each for each in listed if type(each) is not int]
+    if not rest:
+        return shared
+    if rest[1:] or not isinstance(rest[0], dict) or not isinstance(rest[0].get("pi"), list):
+        return None
+    if shared or any(each != rest[0]["pi"] for each in rest[0].values()):
+        draft.gap(key, "the value net is separate and has the policy's widths")
+    return shared + rest[0]["pi"]

@@ -1,6 +1,5 @@
 """The interface of an experiment tracker. Each reads its own library's environment variables."""
 
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 from packtune.store.runs.events import scalar_rows
@@ -39,7 +38,7 @@ def settings(record: RunRecord) -> dict[str, Any]:
     return record.params | {"seed": record.seed}
 
 
-def rows_after(record: RunRecord, steps: float) -> Iterator[tuple[int, dict[str, float]]]:
+def rows_after(record: RunRecord, steps: float) -> list[tuple[int, dict[str, float]]]:
     counts = record.history.get("steps", [])
     first = next((index for index, each in enumerate(counts) if each > steps), len(counts))
-    return iter(scalar_rows(record, first))
+    return scalar_rows(record, first)

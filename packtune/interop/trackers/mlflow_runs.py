@@ -82,7 +82,7 @@ class MlflowTracker:
         from mlflow.entities import Metric
 
         theirs, now = self._opened(record), int(1000 * (record.ended or record.started or 0))
-        rows = list(rows_after(record, self._steps.get(record.run_id, -1)))
+        rows = rows_after(record, self._steps.get(record.run_id, -1))
         size = max(_MOST_METRICS // (len(record.history) + 1), 1)
         for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
             metrics = [

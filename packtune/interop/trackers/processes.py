@@ -8,15 +8,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from packtune.child_processes import end_child, start_module
-from packtune.interop.trackers.tensorboard_runs import catch_up
 from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.checksums import Damaged
+from packtune.store.files.layout import events_folder
 from packtune.store.folder import Folder
 from packtune.store.log import Log
+from packtune.store.runs.events import EVALUATION_SUFFIX, evaluation_rows, write_events
 from packtune.store.runs.records import RunRecord
 
 _MAIN = "packtune.interop.trackers.sending"
 # How long the end of a launch waits for a tracker's next answer, and for one that has just failed.
 PATIENCE_SECONDS, _AFTER_ERROR_SECONDS = 20.0, 1.0
+_EVENTS = "tensorboard"
+_BEHIND = "trackers/tensorboard.behind"
+"""An empty marker file: a launch ran without TensorBoard, so the existing events are stale."""
 
 
 class _SenderProcess:
@@ -73,7 +78,7 @@ def sending_to_trackers(
     say: Callable[[str], None],
 ) -> Iterator[None]:
     """Send each tracker the stored `records` that it lacks, and all that changes in this block."""
-    catch_up(spec, folder, records)
+    _catch_up_tensorboard(spec, folder, records)
     kinds = [kind for kind in dict.fromkeys(spec.loggers) if kind != "tensorboard"]
     with contextlib.ExitStack() as cleanup:
         senders = {}
@@ -88,3 +93,24 @@ def sending_to_trackers(
             for kind, sender in senders.items():
                 if cause := sender.wait():
                     say(f"warning: {kind} did not take all runs: {cause}; run again to send them")
+
+
+def _catch_up_tensorboard(spec: Spec, folder: Folder, records: Mapping[str, RunRecord]) -> None:
+    """Write the events that stored runs lack. A run that trains writes its own."""
+    storage = folder.storage
+    files = [f"{_EVENTS}/{name}".rpartition("/") for name in storage.files_under(_EVENTS)]
+    if "tensorboard" not in spec.loggers:
+        if files:
+            storage.write(_BEHIND, b"")
+        return
+    logged = set() if storage.exists(_BEHIND) else {place for place, _, _ in files}
+    evaluated = {place for place, _, name in files if name.endswith(EVALUATION_SUFFIX)}
+    for key, record in records.items():
+        place = events_folder(record.config_id, record.label)
+        lacks_evaluation = any(evaluation_rows(record).values()) and place not in evaluated
+        if record.iterations and not record.rerun and (place not in logged or lacks_evaluation):
+            with contextlib.suppress(Damaged):
+                if whole := folder.record(key):
+                    storage.delete_folder(place)
+                    write_events(storage, whole, 0)
+    storage.delete(_BEHIND)

@@ -28,7 +28,7 @@ _MOST_OPTIONS = 12
 def page_data(results: Results) -> dict[str, Any]:
     spec, configs = results.spec, results.configs
     ranks = pd.Series(configs.index, configs["config_id"])
-    runs = results.runs[(results.runs["rerun"] == 0) & results.runs["config_id"].isin(ranks.index)]
+    runs = results.originals[results.originals["config_id"].isin(ranks.index)]
     runs = runs.assign(rank=runs["config_id"].map(ranks)).sort_values("rank", kind="stable")
     header, rows = summary.ranking(results)
     causes, texts = pd.factorize(runs["error"])

@@ -14,8 +14,7 @@ from packtune.analysis.objectives.registry import fitness_sign, objective_title
 from packtune.analysis.report.curves import COLOURS
 from packtune.analysis.report.labels import short_labels
 from packtune.analysis.report.schedules import winners_schedule
-from packtune.analysis.report.tables import LEADERS
-from packtune.analysis.results.comparisons import performance_profiles, profile_thresholds
+from packtune.analysis.results.comparisons import performance_profiles
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
 
@@ -71,8 +70,7 @@ def _profiles(results: Results) -> Iterator[Figure]:
     spec, configs, traces = results.spec, results.configs, []
     if not spec.envs[1:] or not _has_results(results):
         return
-    thresholds = profile_thresholds(results, np.linspace(0, 1, _PROFILE_POINTS))
-    found = performance_profiles(results, LEADERS, thresholds)
+    thresholds, found = performance_profiles(results, np.linspace(0, 1, _PROFILE_POINTS))
     leaders = configs[configs["config_id"].isin(list(found))]
     rows = zip(leaders.index, short_labels(spec, leaders), found.values(), strict=True)
     for index, (row, label, shares) in enumerate(rows):

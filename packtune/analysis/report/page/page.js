@@ -1,4 +1,4 @@
-// The report page in the browser. page_data.py describes `data`. Users' text is only ever set as text.
+// The report page in the browser. data.py builds `data`. Users' text is only ever set as text.
 "use strict";
 
 const byId = id => document.getElementById(id);

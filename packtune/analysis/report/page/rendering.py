@@ -10,7 +10,7 @@ from packtune.analysis.checks.judging import judge
 from packtune.analysis.display import strict_json
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
-from packtune.analysis.report.curves import COLOURS, SCREEN_DPI, CurveChoice, as_file, draw_curves
+from packtune.analysis.report.curves import COLOURS, SCREEN_DPI, as_file, draw_curves
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.page.data import page_data
 from packtune.analysis.report.page.figures import CHARTS, MOST_DRAWN
@@ -65,7 +65,7 @@ def html_report(results: Results) -> str:
 def notebook_html(results: Results) -> str:
     """Render the start of the report for a notebook, whose theme styles it. It has no script."""
     (header, rows), problems = summary.ranking(results, _NOTEBOOK_ROWS), incidents(results)
-    figure = draw_curves(results, CurveChoice())
+    figure = draw_curves(results)
     has_curves = any(axes.lines for axes in figure.axes)
     return _render(
         "notebook.html",
