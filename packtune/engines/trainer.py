@@ -17,9 +17,9 @@ from packtune.store.runs.scores import Episodes
 class Allocation:
     """The resources and limits of a trial, which an engine gets as it starts a trainer.
 
-    `share` is each learner's part of a GPU, in units of 1 / ONE. On a GPU a stack is padded to at
-    least `padded_size` runs. The rest is for a user's own trainer, which keeps its own files and
-    counts its own steps: the sweep folder, the step budget, and the step at which to pause.
+    `share` is each learner's part of a GPU, in ten-thousandths; if `simulated`, the CPU computes.
+    On a GPU a stack is padded to `padded_size` runs. A user's own trainer keeps its own files and
+    steps, so it also gets the sweep folder's `location`, its budget of `steps`, and `pause_at`.
     """
 
     share: int = 0

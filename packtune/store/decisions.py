@@ -46,10 +46,10 @@ class Decision:
 
 @dataclass
 class Batch(Decision):
-    """One batch of Optuna's suggestions, with what successive halving has decided on it.
+    """One batch of configs that a search suggested, and what halving decided on it.
 
     `rungs` are the step counts at which pruning has yet to happen. `pruned` gives the rung at which
-    a config stopped, and `values` each config's value for Optuna, once the batch is over. `tied`
+    a config stopped, and `values` each config's value, once the batch is over. `tied`
     gives the last rung at which a config was kept only because it tied with one that was.
     """
 

@@ -45,9 +45,9 @@ from packtune.sweeps.resume.compatibility import accepted_code, driver_code, ref
 from packtune.sweeps.resume.consent import refuse_foreign_work
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.resume.repair import StoredManifest, find_manifest, repair
+from packtune.sweeps.scheduling.autoscaling import scale_up
 from packtune.sweeps.scheduling.device_choices import DeviceChoices
 from packtune.sweeps.scheduling.dispatch import Dispatcher
-from packtune.sweeps.scheduling.scaling import scale_up
 from packtune.sweeps.search_clock import SearchClock, has_run_out, seconds_of_command
 from packtune.sweeps.searches.registry import search_for
 from packtune.sweeps.stages import Stages

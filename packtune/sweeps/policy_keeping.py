@@ -41,8 +41,8 @@ def _policy_size(config: Config) -> int:
 class PolicyKeeper:
     """Deletes the policies of the worst configs when `recovery.checkpoint_disk` is full.
 
-    One within its run's allowance is always kept. So are those of a config that has not finished,
-    since it may yet lead.
+    A policy that fits its run's part of that space (`PreparedSweep.allowance`) is always kept. So
+    are those of a config that has not finished, since it may yet lead.
     """
 
     def __init__(self, prepared: PreparedSweep, folder: Folder) -> None:

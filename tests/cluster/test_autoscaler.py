@@ -9,7 +9,7 @@ from packtune.ray_compat import AutoscalerReport
 from packtune.resources.bundles import ONE
 from packtune.resources.machines.nodes import Node
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.sweeps.scheduling.scaling import MOST_RUNS, runs_to_make_room_for, wanted_trials
+from packtune.sweeps.scheduling.autoscaling import MOST_RUNS, runs_to_make_room_for, wanted_trials
 from tests.helpers import tiny
 
 

@@ -1,7 +1,8 @@
 from packtune.cluster.requests import TrialRequest
 from packtune.resources.machines.nodes import Node
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.sweeps.scheduling.requests import RequestBuilder, retries
+from packtune.sweeps.scheduling.requests import RequestBuilder
+from packtune.sweeps.scheduling.retries import retries
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
 from packtune.worker.jobs import Job, TrialFault
 from tests.helpers import tiny

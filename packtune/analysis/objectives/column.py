@@ -5,7 +5,7 @@ from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
 
 
 class ResultColumn(TrainedObjective):
-    """A metric's mean over the last training episodes, or a result of the final evaluation."""
+    """The objective where `search.objective` names `metrics.NAME` or `evaluation.NAME`."""
 
     def __init__(self, column: str) -> None:
         self.label = self.column = column

@@ -32,7 +32,7 @@ def hashable(value: Any) -> Any:
 
 
 def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
-    """A row for each config of a sweep that has yet to run."""
+    """The frame that `expand` returns. A stored sweep's `configs` is in ranking/configs.py."""
     return pd.DataFrame(
         {
             "config_id": config.config_id,

@@ -152,8 +152,9 @@ def _flock(storage: Storage) -> Iterator[bool]:
 
 
 def _wait_until_free(storage: Storage, has_flock: bool) -> bool:
-    """Wait until the lease has no living holder. Returns whether it had to run out for that.
+    """Watch the folder's lease until it is free, and raise if its holder renews it.
 
+    Returns True if it had to expire, and False if it was released or its holder is known dead.
     Some file systems keep `flock` within one machine, so it says nothing of a holder elsewhere.
     """
     found, until = storage.read(_lease_name(storage)), time.monotonic() + LEASE_SECONDS

@@ -88,6 +88,7 @@ def as_trials(spec: Spec, results: list[ConfigResult], prunes: bool = False) -> 
     """Convert config results to finished Optuna trials.
 
     A parameter is left out where it was inactive. A config with no value counts as the worst.
+    With `prunes`, as under halving, it is also marked as pruned, so that TPE ranks it last.
     """
     values = [each.value for each in results if each.value is not None] or [0.0]
     worst = min(values) - (max(values) - min(values) or 1.0) / 10

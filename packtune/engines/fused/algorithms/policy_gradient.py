@@ -102,7 +102,10 @@ class PolicyGradient(FusedAlgorithm[G]):
     def make_descent(
         self, loss: Loss, precision: str, groups: Sequence[AdamGroup], prefix: str = ""
     ) -> GradientDescent:
-        """An optimiser on `loss`. A kernel computes only `self.loss`, so others run in torch."""
+        """Build the Adam loop for `loss` over these weight `groups`; `prefix` names its state.
+
+        The C and Triton back ends compute only `self.loss`, so any other loss runs in torch.
+        """
         dtype = DTYPES[precision]
         optimiser = Optimiser(groups, prefix, dtype == torch.float16, self._clips, self._decays)
         if loss != self.loss and isinstance(self.backend, KernelBackend):

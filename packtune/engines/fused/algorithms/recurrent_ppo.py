@@ -25,10 +25,10 @@ _MEMORY = "lstm"
 
 
 class RecurrentPPO(PPO[PPOParams]):
-    """PPO on a `StackedLstm`, whose input row is an observation, a keep flag and the LSTM's state.
+    """PPO with an LSTM, which reads an observation and the env's memory.
 
-    The memory holds the last two for the next step. A decision's outputs end with the memory that
-    it was made with, so that `learn` can put the rows together again.
+    The memory is the LSTM's state, and a flag that is 0 to clear it at a new episode. `act` appends
+    the memory that it used to its outputs, so that `learn` can rebuild the net's inputs.
     """
 
     losses: ClassVar = frozenset({"recurrent ppo"})
