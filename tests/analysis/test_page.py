@@ -194,6 +194,7 @@ def test_filters_and_sorting_lead_to_the_run_that_diverged(page):
     assert [each[0] for each in lines(page)] == ["60. lr 1, env_config.fault none, seed 3"]
 
 
+@pytest.mark.long
 def test_a_figure_is_saved_with_its_legend(browser, report):
     page = opened(browser, report, PHONE)
     for format, start in [("PNG", b"\x89PNG"), ("SVG", b"<svg")]:
@@ -204,6 +205,7 @@ def test_a_figure_is_saved_with_its_legend(browser, report):
     assert (b"2. lr 30" in content, b"<img" in content) == (True, False)
 
 
+@pytest.mark.long
 def test_a_sweep_over_envs_has_each_env_and_a_profile(browser, tmp_path):
     spec = tiny({"lr": {"grid": [1, 2]}}, env=["CartPole-v1", "Acrobot-v1"], seeds=3)
     sweep = scripted(tmp_path, spec, lambda run: [0, run.params.lr * len(run.env.reference)])
@@ -216,6 +218,7 @@ def test_a_sweep_over_envs_has_each_env_and_a_profile(browser, tmp_path):
     assert (page.errors, overflowing(page)) == ([], [])
 
 
+@pytest.mark.long
 def test_a_real_sweep_has_a_timeline_and_both_checks_can_fail(browser, tmp_path):
     outside = b"<img src='http://127.0.0.1:1/outside.png'><p style='width: 2000px'>wide</p>"
     (tmp_path / "report.html").write_bytes(
@@ -383,6 +386,7 @@ def test_each_figure_is_saved_under_a_name_of_its_own(wide):
 
 
 @pytest.mark.usefixtures("without_ray")
+@pytest.mark.long
 def test_a_members_spec_repeats_its_schedule_and_a_flat_one_can_be_read(browser, tmp_path):
     search = {"method": "pbt", "population": 2, "interval": 128}
     params = {"lr": {"loguniform": [1e-4, 0.1]}, "entropy_coeff": {"choice": [3e-4]}}

@@ -34,6 +34,7 @@ def test_a_game_repeats_on_other_threads_and_resumes_exactly(tmp_path, example):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_past_the_replay_limit_a_run_goes_on_inexactly(tmp_path, monkeypatch):
     monkeypatch.setattr(emulators, "MAX_LOGGED_STEPS", 50)
     for iterations in (1, 2):

@@ -127,7 +127,15 @@ def arguments_seen(folder, macro):
     return arguments
 
 
-@pytest.mark.parametrize("macro", ["args", "args_no_boolean_flags", "args_no_equals", "args_json"])
+@pytest.mark.parametrize(
+    "macro",
+    [
+        "args",
+        "args_no_boolean_flags",
+        "args_no_equals",
+        pytest.param("args_json", marks=pytest.mark.long),
+    ],
+)
 @pytest.mark.usefixtures("without_ray")
 @pytest.mark.slow
 def test_an_imported_wandb_sweep_gives_its_script_the_agents_own_arguments(tmp_path, macro):

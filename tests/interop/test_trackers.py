@@ -190,6 +190,7 @@ say(2, score=6)
 """
 
 
+@pytest.mark.long
 def test_a_tracker_has_a_runs_results_while_it_trains(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := (tmp_path / "mlruns").as_uri())
     keys = {"loggers": ["mlflow"], "recovery": {"stall_seconds": 120}}

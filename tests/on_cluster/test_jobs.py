@@ -215,6 +215,7 @@ def test_a_path_that_the_nodes_do_not_share_is_refused_with_the_remedy(tmp_path,
     assert not (tmp_path / "out" / "sweep.json").exists()
 
 
+@pytest.mark.long
 def test_an_env_that_the_nodes_cannot_import_is_refused(tmp_path, client):
     (tmp_path / "local.py").write_text("import big_data\nfrom my_envs import Corridor\n")
     (tmp_path / "big_data.py").touch()

@@ -177,6 +177,7 @@ def test_the_users_module_connector_and_callback_are_kept_also_on_a_remote_runne
     assert (run["status"], run["gpu_share"], run["gpu_ids"]) == ("finished", 0.25, (0,))
 
 
+@pytest.mark.long
 def test_each_policy_of_a_pettingzoo_env_has_a_score_and_may_be_the_objective(tmp_path):
     spec = spec_for(tmp_path, PETTINGZOO, params={"env_config.wage": {"grid": [1, 3]}})
     columns = ["env_config.wage", "score", "metrics.poor", "metrics.rich"]
@@ -228,6 +229,7 @@ def test_a_metric_that_never_comes_fails_the_run_and_a_misspelt_one_at_once(
 
 
 @pytest.mark.usefixtures("trials_in_this_process")
+@pytest.mark.long
 def test_callbacks_and_the_policies_that_they_added_go_on_when_a_run_resumes(tmp_path):
     spec = spec_for(tmp_path, PETTINGZOO + LEAGUE, metrics=["rounds", "modules", "played"])
     sweep(spec, "stop.iterations=2")

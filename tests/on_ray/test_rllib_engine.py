@@ -51,7 +51,13 @@ def test_the_defaults_are_rllibs(algorithm):
     assert compared == {name: theirs[name] for name in compared}
 
 
-@pytest.mark.parametrize("algorithm", SPECS)
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        pytest.param(each, marks=() if each in ("PPO", "IMPALA") else pytest.mark.long)
+        for each in SPECS
+    ],
+)
 def test_each_algorithm_trains_and_the_synchronous_ones_repeat(tmp_path, algorithm):
     first = train(SPECS[algorithm], tmp_path / "first")
     assert first.runs["status"].item() == "finished"
@@ -107,6 +113,7 @@ def test_a_checkpoint_names_no_module_of_ours_so_those_may_move():
         assert b"packtune" not in pickle.dumps(trainer.save(key))
 
 
+@pytest.mark.long
 def test_sacs_temperature_carries_on(tmp_path):
     before = train(SPECS["SAC"], tmp_path).history["alpha"].iloc[-1]
     assert (

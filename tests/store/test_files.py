@@ -119,6 +119,7 @@ def test_only_packtunes_own_drafts_are_deleted(tmp_path):
     assert {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*.partial")} == set(theirs)
 
 
+@pytest.mark.long
 def test_a_run_ten_times_as_long_writes_at_most_twelve_times_the_bytes(tmp_path, monkeypatch):
     """Every iteration writes a record and a checkpoint, as in a run with slow iterations."""
     written, put = Counter(), storage._put

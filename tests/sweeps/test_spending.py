@@ -178,6 +178,7 @@ def tuning(best, **params):
     }
 
 
+@pytest.mark.long
 def test_fine_tuning_takes_the_policys_net_and_outlives_the_export(tmp_path, best):
     spec, start = tuning(best), read_exported_policy(best)
     sweep = packtune.run(spec, tmp_path / "out")

@@ -57,7 +57,9 @@ def first_config(out):
     return packtune.load(out).configs["config_id"].iloc[0]
 
 
-@pytest.mark.parametrize("token", [SECRET, FROM_ENV], ids=["typed", "from_env"])
+@pytest.mark.parametrize(
+    "token", [SECRET, pytest.param(FROM_ENV, marks=pytest.mark.long)], ids=["typed", "from_env"]
+)
 def test_an_envs_secret_stays_in_and_the_sweep_goes_on_exactly(tmp_path, monkeypatch, token):
     monkeypatch.setenv("MADE_UP", SECRET)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlflow").as_uri())
