@@ -30,8 +30,9 @@ def call(*command, **options):
 @pytest.mark.long
 def test_it_runs_from_a_folder_with_the_users_own_analysis_module(tmp_path, source):
     repository, venv, work = tmp_path / "repository", tmp_path / "venv", tmp_path / "work"
+    outputs = shutil.ignore_patterns(".*", "results", "build", "site", "tests")
     shutil.copytree(
-        ROOT, repository, ignore=shutil.ignore_patterns(".*", "results", "build", "tests")
+        ROOT, repository, ignore=lambda at, names: outputs(at, names) if at == str(ROOT) else ()
     )
     site = next(bare_environment(venv).glob("lib/*/site-packages"))
     pip, offline = [venv / "bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
