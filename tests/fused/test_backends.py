@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -273,11 +274,16 @@ def test_the_replay_kernel_follows_the_eager_path(algorithm, data):
     assert_like_eager(tiny_replay(algorithm, params, env=env, seeds=2), "kernel")
 
 
-@settings(max_examples=25)
-@given(**SHAPES)
+@pytest.mark.parametrize("part", range(5))  # All at once would be too much for CI's slice.
 @pytest.mark.long
-def test_triton_follows_the_eager_path(env, params, free):
-    assert_like_eager(spec_of(env, params, free, seeds=2), "triton")
+def test_triton_follows_the_eager_path(part):
+    @hypothesis.seed(part)
+    @settings(max_examples=6)
+    @given(**SHAPES)
+    def check(env, params, free):
+        assert_like_eager(spec_of(env, params, free, seeds=2), "triton")
+
+    check()
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,8 @@ def test_an_rllib_policy_imports_no_class_that_its_settings_name(tmp_path, mark,
 
 
 def test_a_policy_of_an_unknown_algorithm_is_refused(tmp_path):
-    (tmp_path / EXPORTED_POLICY).write_bytes(StoredPolicy("fused", "Nope", {}, {}).encoded())
+    policy = StoredPolicy("fused", "Nope", {}, {"weights": np.zeros(1)})
+    (tmp_path / EXPORTED_POLICY).write_bytes(policy.encoded())
     with pytest.raises(BadInput, match="not the policy of an algorithm"):
         read_exported_policy(tmp_path)
 
