@@ -21,7 +21,7 @@ from contenders import REFERENCE
 from timing import machine, print_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from packtune.engines.fused.backends.c.binding import CBackend, KernelDescent
+from packtune.engines.fused.backends.c.binding import CBackend, KernelDescent, KernelReductions
 from packtune.engines.fused.device.capture import CapturedGraph
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.process_facts import GPU_PATH
@@ -105,7 +105,7 @@ def measure(runs: int, on_gpu_path: bool) -> list[float]:
             mock.patch.object(CBackend, "suits", return_value=True),
             mock.patch.object(KernelDescent, "steps", first_step),
             mock.patch.object(CapturedGraph, "_record", record),
-            mock.patch.object(Reductions, "accumulate", accumulate),
+            mock.patch.object(KernelReductions, "accumulate", accumulate),
         ]:
             scope.enter_context(patch)
         out = scope.enter_context(tempfile.TemporaryDirectory())
