@@ -21,7 +21,7 @@ from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.registry import choose_sampler
 from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.state import MOMENTS, POLICY_ENTRIES, Arrays, Tensors
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, policy_names
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable
@@ -211,11 +211,11 @@ class Stack:
         )
 
     def _final_policy(self, row: int) -> Tensors:
-        """The `POLICY_ENTRIES` that a run would end with now."""
+        """The policy that a run would end with now, as entries of the state."""
         state = self._device.settled(self.state)
         for hook in self._hooks:
             state = hook.final_policy(self.members[row], state)
-        return {name: state[name][row] for name in POLICY_ENTRIES if name in state}
+        return {name: state[name][row] for name in policy_names(state)}
 
     def policy(self, key: str) -> PolicyWeights:
         entries = self._final_policy(self._rows[key])
@@ -226,7 +226,7 @@ class Stack:
         self, keys: Collection[str], settings: FinalEvaluation
     ) -> dict[str, Evaluated | RunFailure]:
         rows, state = {self._rows[key]: key for key in keys}, self._device.settled(self.state)
-        policies = {name: state[name].clone() for name in POLICY_ENTRIES if name in state}
+        policies = {name: state[name].clone() for name in policy_names(state)}
         for row in rows:
             for name, tensor in self._final_policy(row).items():
                 policies[name][row] = tensor

@@ -11,5 +11,8 @@ Arrays = dict[str, np.ndarray]
 """One run's part of the state, without the first axis."""
 
 MOMENTS = "observation_moments"
-POLICY_ENTRIES = ("weights", MOMENTS)
-"""The entries that make up a policy. The second exists only under `normalize_observations`."""
+
+
+def policy_names(state: Tensors | Arrays) -> list[str]:
+    """The entries that make up a policy. `MOMENTS` exists only under `normalize_observations`."""
+    return [name for name in ("weights", MOMENTS) if name in state]

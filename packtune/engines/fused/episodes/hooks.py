@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.state import POLICY_ENTRIES, Arrays, Tensors
+from packtune.engines.fused.state import Arrays, Tensors, policy_names
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.store.runs.scores import Episode
 
@@ -97,12 +97,12 @@ class RestoreBest(EpisodeHook):
         return {"returns": [], "best_score": None}
 
     def initial_state(self, arrays: Arrays) -> Arrays:
-        return {_BEST + name: arrays[name] for name in POLICY_ENTRIES if name in arrays}
+        return {_BEST + name: arrays[name] for name in policy_names(arrays)}
 
     def before_iteration(
         self, members: Sequence[Member], state: Tensors, numbers: dict[str, np.ndarray]
     ) -> None:
-        self._sampling = {name: state[name].clone() for name in POLICY_ENTRIES if name in state}
+        self._sampling = {name: state[name].clone() for name in policy_names(state)}
 
     def after_iteration(
         self, member: Member, episodes: Sequence[Episode], state: Tensors, row: int
@@ -121,7 +121,7 @@ class RestoreBest(EpisodeHook):
     def final_policy(self, member: Member, state: Tensors) -> Tensors:
         if member.experience["best_score"] is None:
             return state
-        return {name: state[_BEST + name] for name in POLICY_ENTRIES if name in state}
+        return {name: state[_BEST + name] for name in policy_names(state)}
 
 
 HOOKS: list[type[EpisodeHook]] = [AdaptiveGamma, RestoreBest]
