@@ -55,16 +55,29 @@ class Axis:
         return self.tidy(value)
 
     def quantile(self, value: Any) -> float:
-        """Map a value back to its position in [0, 1]: the inverse of `at`, but for integers."""
-        if self.form == "choice":
+        """Map a value back to its position in [0, 1]: the inverse of `at`.
+
+        A value that a stretch of positions gives has the middle of that stretch.
+        """
+        if self.form in LISTS:
             return (self.values.index(value) + 0.5) / len(self.values)
-        at, low, high = (
-            each
-            if self.form == "uniform"
-            else math.log(each if self.form == "loguniform" else 1 - each)
-            for each in (value, *self.values)
-        )
-        return (at - low) / (high - low) if high != low else 0.5
+        low, high = self.values
+        if self.form == "pow2":
+            value, low, high = map(math.log2, (value, low, high))
+        if self.form in WHOLE_RANGES:
+            half = (self.multiple_of or 1) / 2
+            low, high = low - half, high + half
+        if self.form == "one_minus_loguniform":
+            value, low, high = 1 - value, 1 - low, 1 - high
+        if self.form in ("loguniform", "one_minus_loguniform", "logint"):
+            value, low, high = map(math.log, (value, low, high))
+        return (value - low) / (high - low) if high != low else 0.5
+
+    def holds(self, value: Any) -> bool:
+        """Whether a value is one of its options, or a number within its range."""
+        if self.form not in RANGES:
+            return value in self.values
+        return isinstance(value, int | float) and self.values[0] <= value <= self.values[1]
 
     def tidy(self, value: float) -> float:
         """Round a sampled value to six significant digits or `multiple_of`, and clamp it.
