@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-# The median and the spread of the logarithm of a length scale, the signal's variance and the noise's.
+# The median, and the spread of the logarithm: of a length scale, the signal and the noise.
 _LENGTH, _SIGNAL, _NOISE = (0.6, 0.7), (0.7, 0.7), (0.2, 0.8)
 _ROOT_5 = 5**0.5
 
