@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from packtune.resources.run_time import Pace
 from packtune.search_spaces.schema.sections import Stop
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, find_evaluation
@@ -12,7 +13,7 @@ from packtune.store.runs.scores import Progress, has_enough_episodes, meets_stop
 
 MEASURES = [
     *("compared_score", "compared_steps", "auc"),
-    *("steps_to_target", "seconds_to_target", "lowest_score", "worst_seen"),
+    *("steps_to_target", "seconds_to_target", "lowest_score", "worst_seen", "cost"),
 ]
 BROKEN = ("diverged", "failed")
 History = Mapping[str, Any]
@@ -36,12 +37,21 @@ def cut_at(curve: np.ndarray, step: int) -> np.ndarray:
     return np.column_stack([curve[:, :crossing], np.where(np.isnan(point), after, point)])
 
 
+def has_own_cost(spec: Spec) -> bool:
+    """Whether the frames' `cost` is a parameter of a user's own trainer, and so no time at all.
+
+    Such a parameter cannot get a prefix as `params.steps` does, since stored ids hash its name.
+    """
+    return "cost" in spec.params
+
+
 def measures(
     spec: Spec,
     history: History,
     evaluations: Sequence[dict[str, Any]] = (),
     rung: int | None = None,
     cut: int | None = None,
+    pace: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
     """Compute one run's `MEASURES`, final metrics and evaluation; NaN for those that it lacks.
 
@@ -50,8 +60,12 @@ def measures(
 
     `auc` is the mean of the score over steps. A run that stopped at its reward is held there up to
     the step budget, so that stopping early costs it nothing, and overshooting earns it nothing.
+
+    `cost` follows from the record's `pace`. It is that of the whole budget, however far the run has
+    come, unless the run stopped at its reward.
     """
     found = dict.fromkeys([*MEASURES, *spec.result_columns], np.nan) | {"compared_steps": 0.0}
+    found["cost"] = Pace(**pace).cost(spec.stop) if pace else np.nan
     if not len(history.get("steps", ())):
         return found
     if evaluations:
@@ -76,6 +90,8 @@ def measures(
         met = (scores >= spec.target) & has_enough
     if met.any():
         found["steps_to_target"], found["seconds_to_target"] = steps[met][0], seconds[met][0]
+        if pace and spec.stop.reward is not None:
+            found["cost"] = Pace(**pace).cost(spec.stop, found["steps_to_target"])
     widths, scored = np.diff(steps, prepend=0), np.isfinite(scores)
     if met[-1] and spec.stop.reward is not None:
         widths[-1] += max((spec.stop.steps or 0) - steps[-1], 0)
@@ -109,7 +125,7 @@ def until_stop(stop: Stop, history: History) -> History:
 def measures_at_budget(spec: Spec, record: RunRecord) -> dict[str, float]:
     """Measure a run without the training that `packtune extend` added, so that all runs compare."""
     history = until_stop(spec.stop, record.history) if record.extended_to else record.history
-    return measures(spec, history, record.evaluations, record.pruned_at)
+    return measures(spec, history, record.evaluations, record.pruned_at, pace=record.pace)
 
 
 def result_row(spec: Spec, record: RunRecord, measured: Mapping[str, float]) -> dict[str, Any]:

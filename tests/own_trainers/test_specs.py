@@ -159,7 +159,7 @@ def test_any_name_is_a_parameter_and_means_nothing_to_the_planner(tmp_path):
 def test_every_column_of_the_frames_is_known_to_be_taken(tmp_path):
     sweep = scripted(tmp_path, tiny(), lambda run: [1.0])
     columns = {*sweep.runs, *sweep.configs} - sweep.internal.spec.params_class.declared.keys()
-    assert {name for name in columns if not name.startswith("confirmed_")} <= COLUMNS
+    assert {name for name in columns if not name.startswith("confirmed_")} - COLUMNS == {"cost"}
 
 
 def test_ids_follow_the_command_and_the_values_and_never_change(tmp_path):

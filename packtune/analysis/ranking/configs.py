@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import BROKEN
+from packtune.analysis.measures import BROKEN, has_own_cost
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.fitness import aggregate_runs, config_estimates, run_fitness
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
@@ -68,6 +68,8 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     added = confirmed.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
     first = runs.drop_duplicates("config_id").set_index("config_id")
     described = first[["engine", "simulated", *_parameter_columns(spec, runs)]]
+    if not has_own_cost(spec):
+        configs["cost"] = configs["config_id"].map(_costs(runs[~runs["held_out"]])).astype(float)
     configs = configs.join(added.add_prefix("confirmed_"), on="config_id")
     configs = configs.join(described, on="config_id")
     for flag in _DEMOTIONS:
@@ -85,6 +87,11 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     is_tied[is_compared] = estimates[is_compared].contenders()
     is_tied[:1] = False
     return Ranking(configs.assign(tied_with_best=is_tied), estimates[is_compared], on_envs)
+
+
+def _costs(runs: pd.DataFrame) -> pd.Series:
+    """By config id, the mean cost of a run. Each env counts alike, however many runs it has."""
+    return runs.groupby(["config_id", "env"])["cost"].mean().groupby("config_id").mean()
 
 
 def _comparable(configs: pd.DataFrame, estimates: Estimates) -> np.ndarray:

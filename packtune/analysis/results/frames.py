@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.measures import BROKEN, MEASURES, History, has_reached, measures, until_stop
+from packtune.analysis.measures import (
+    BROKEN,
+    MEASURES,
+    History,
+    has_own_cost,
+    has_reached,
+    measures,
+    until_stop,
+)
 from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
 from packtune.hyperparameters.parameter import with_prefix
 from packtune.hyperparameters.registry import params_class
@@ -17,7 +25,7 @@ from packtune.search_spaces.schema.metrics import MAX_METRICS, METRICS_PREFIX, M
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, stored_key
 
-_NO_COLUMNS = ("evaluations", "ended_under", "choices", "params", "history")
+_NO_COLUMNS = ("evaluations", "ended_under", "pace", "choices", "params", "history")
 RUN_COLUMNS = {stored_key(f.name): f.name for f in fields(RunRecord) if f.name not in _NO_COLUMNS}
 """The columns of `runs` that come straight from a record, each with the name of its field."""
 _WHOLE = ("iteration", "steps", "episodes")
@@ -63,13 +71,14 @@ class Frames(NamedTuple):
 
 def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
     """Build the `runs` frame, with a row per run, and `history`, with a row per iteration."""
-    rows, curves, evaluations, seeds = [], [], [], set(spec.seeds)
+    rows, curves, evaluations, paces, seeds = [], [], [], [], set(spec.seeds)
     settings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     for record in records:
         env, algorithm = record.env or spec.envs[0], record.algorithm or spec.algorithm
         history = record.history.items()
         curves.append({n: np.array(each, object if n in _TEXT else float) for n, each in history})
         evaluations.append(record.evaluations)
+        paces.append(record.pace)
         row = {column: hashable(getattr(record, name)) for column, name in RUN_COLUMNS.items()}
         row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
         values = record.params | record.choices
@@ -79,7 +88,7 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
     spec = _with_reported_metrics(spec, curves) if spec.trainer_kind.adds_metrics else spec
-    longer, survived = _measure(spec, rows, curves, evaluations)
+    longer, survived = _measure(spec, rows, curves, evaluations, paces)
     runs = _runs(spec, rows)
     iterations, frames = _history(runs, curves), [_sorted(runs)] * 3
     if longer or survived:
@@ -101,7 +110,11 @@ def _sorted(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _measure(
-    spec: Spec, rows: list[Row], curves: Sequence[History], evaluations: Sequence[list[Any]]
+    spec: Spec,
+    rows: list[Row],
+    curves: Sequence[History],
+    evaluations: Sequence[list[Any]],
+    paces: Sequence[Row],
 ) -> tuple[dict[int, Row], list[int]]:
     """Add each run's measures at the spec's budget to its row.
 
@@ -119,17 +132,20 @@ def _measure(
         pause, history = row["paused_at"], {} if row["paused_at"] == 0 else histories[index]
         # An evaluation is of the last weights, so it says nothing of an earlier pause.
         counted = evaluated if pause is None or pause >= ends[index] else ()
-        row |= measures(spec, history, counted, row["pruned_at"], timed.get(index, pause))
+        own = {"cost": row.get("cost")} if has_own_cost(spec) else {}
+        cut, pace = timed.get(index, pause), paces[index]
+        row |= measures(spec, history, counted, row["pruned_at"], cut, pace) | own
         if row["extended_to"] and row["status"] in BROKEN and has_reached(spec.stop, curve):
             survived.append(index)
         row["extended_to"] = None
         if steps := extended.get((row["config_id"], row["held_out"])):
-            longer[index] = measures(specs[steps], curve, evaluated) | {"extended_to": steps}
+            longer[index] = measures(specs[steps], curve, evaluated, pace=pace) | own
+            longer[index]["extended_to"] = steps
     return longer, survived
 
 
 def _runs(spec: Spec, rows: list[Row]) -> pd.DataFrame:
-    floats = [*_FLOATS, *spec.result_columns]
+    floats = [name for name in (*_FLOATS, *spec.result_columns) if name not in spec.params]
     flags = {"held_out": bool, "ended_early": bool}
     if_empty = dict.fromkeys([*RUN_COLUMNS, "held_out", *floats, *spec.params])
     runs = pd.DataFrame(rows, columns=None if rows else list(if_empty))

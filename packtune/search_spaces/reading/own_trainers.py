@@ -25,7 +25,8 @@ COLUMNS = frozenset(
 )
 """The column names of the results. A user's parameter with such a name gets a prefix.
 
-Ids hash the prefixed names, so a name stays here even when its column is gone, as `utility` is."""
+Ids hash the prefixed names, so a name stays here even when its column is gone, as `utility` is.
+Nor can a later column be added: a parameter named `cost` takes that column's place."""
 _COLUMN_PREFIXES = ("metrics.", "evaluation.", "confirmed_", "envs.")
 _IDLE_KEYS = {
     "algorithm": "a parameter of that name goes under params",

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
+from packtune.resources.run_time import modelled_pace
 from packtune.search_spaces.configs import Run, digest, run_key
 from packtune.secret_values import Mask
 
@@ -68,6 +69,8 @@ class RunRecord:
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     ended_under: int | None = None
     ended_early: bool = False
+    pace: dict[str, float] = field(default_factory=dict)
+    """The fields of its `Pace`. It is empty for a user's own trainer, and before format 5."""
     choices: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     history: dict[str, list[Any]] = field(default_factory=dict)
@@ -164,6 +167,7 @@ def as_fields(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _identity(run: Run) -> dict[str, Any]:
     config = run.config
+    has_pace = config.params.trainer_kind.knows_workload and not config.refusals
     return {
         "run_id": run.run_id,
         "config_id": config.config_id,
@@ -173,6 +177,7 @@ def _identity(run: Run) -> dict[str, Any]:
         "env": run.env.reference,
         "algorithm": config.params.algorithm,
         "schedule": [change._asdict() for change in config.schedule],
+        "pace": modelled_pace(config)._asdict() if has_pace else {},
         "choices": dict(config.choices),
         "params": config.params_at().as_dict(),
     }

@@ -156,6 +156,8 @@ class Ledger:
                 record.iterations = bisect_left(record.history["steps"], rung) + 1
                 record.set_history(record.history)
                 record.status = "running"
-                measured = measures(self._spec, record.history, record.evaluations, rung)
+                measured = measures(
+                    self._spec, record.history, record.evaluations, rung, pace=record.pace
+                )
             rows.append(result_row(self._spec, record, measured))
         return as_columns(rows)
