@@ -19,7 +19,7 @@ from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import Refusal
-from packtune.search_spaces.configs import Config, Footprint, Overhead, Run
+from packtune.search_spaces.configs import Config, Footprint, Overhead, Rates, Run
 from packtune.search_spaces.reading.document import KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.checkpoints import EngineState
@@ -110,6 +110,10 @@ class Engine(ABC):
 
     @abstractmethod
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint: ...
+
+    def rates(self, params: AlgorithmParams, env: EnvFacts) -> Rates:
+        """The speed of its own code on a CPU, for a run's `cost` and a sweep's estimated time."""
+        return Rates()
 
     def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
         return learner_has_gpu

@@ -28,6 +28,8 @@ class TorchEnv(ABC):
     max_episode_steps: int | None = None
     needs_gpu: bool = False
     """Refuse to be built in a process that holds no GPU share."""
+    torch_calls: int = 50
+    """About how many tensor operations `step`, `reset` and `observe` take, for time estimates."""
 
     @abstractmethod
     def reset(self, noise: Tensor) -> Tensor:

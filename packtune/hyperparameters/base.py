@@ -189,6 +189,19 @@ class AlgorithmParams(Params):
         return self.num_epochs * self.batch_rows / self.minibatch_rows
 
     @property
+    def passes(self) -> float:
+        """The work of an iteration's learning, in forward passes of one sample through `net_size`.
+
+        A backward pass counts as two.
+        """
+        return 3 * self.updates * self.minibatch_rows
+
+    @property
+    def warm_up(self) -> int:
+        """The steps that a run takes before it begins to learn."""
+        return 0
+
+    @property
     def largest_pass(self) -> int:
         """The most samples that go through the nets at once in an update."""
         return self.minibatch_rows

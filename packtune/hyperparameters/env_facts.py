@@ -31,6 +31,14 @@ class StepTime(NamedTuple):
     cpu_seconds: float = 0.0
 
 
+class EnvTiming(NamedTuple):
+    """As `StepTime`, but a mean that includes resets; and a guess of a trained episode's length."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    episode_steps: float = 200
+
+
 @dataclass(frozen=True)
 class EnvFacts:
     """An env's spaces and capabilities, found by building and trying it once.
@@ -61,6 +69,10 @@ class EnvFacts:
     is_torch: bool = False
     is_vector: bool = False
     """Whether a run's envs are one vector env, and not copies of a plain one."""
+    steps_jointly: bool = False
+    """Whether one call can step the envs of all runs of a stack."""
+    torch_calls: int = 0
+    """As in `TorchEnv`."""
     resets_at_once: bool = False
     """Whether it resets within an episode's last step (same-step autoreset)."""
     wraps_rewards: bool = False
@@ -78,6 +90,8 @@ class EnvFacts:
     trouble: str | None = None
     """A warning if trying the env failed in a way that may not recur where it trains."""
     step_time: StepTime = field(default=StepTime(), compare=False, repr=False)
+    timings: list[EnvTiming] = field(default_factory=list, compare=False, repr=False)
+    """Keeps the result of `EnvKind.timing` for all configs that share these facts."""
 
     @property
     def choices(self) -> tuple[int, ...]:

@@ -1,13 +1,26 @@
-"""How long runs take to train on one CPU core: by a model alone, or with this machine's timings."""
+"""How long runs take to train on one CPU core: by a model alone, or with this machine's timings.
+
+The model counts an iteration's calls and multiplications, and prices them at its engine's `Rates`.
+Its constants are seconds on the reference machine; benchmarks/run_time.py checks them.
+"""
 
 import math
 from typing import NamedTuple
 
-from packtune.resources.costs import estimated_cost
-from packtune.search_spaces.configs import Config
-from packtune.search_spaces.schema.sections import Stop
+from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
+from packtune.resources.machines.speed import Slowness, slowness_here
+from packtune.search_spaces.configs import Config, Rates
+from packtune.search_spaces.schema.sections import FinalEvaluation, Stop
 
-_PYTHON_ENV_SECONDS = 30e-6
+_ACTING_PRODUCT, _LEARNING_PRODUCT = 4.5e-11, 1.6e-11
+# A tensor operation of a torch env: the call, and each env in it.
+_TORCH_CALL, _TORCH_ROW = 3e-6, 30e-9
+# The guesses of an env's step, where no clock may be read.
+_PLAIN_ENV, _VECTOR_CALL, _EMULATOR, _DRAWING_ENV = 40e-6, 66e-6, 100e-6, 600e-6
+_VECTOR_ROW = 0.1e-6
+# Choosing random actions between the timed steps slows them a little.
+_OF_TIMED = 0.93
+_FINAL_EVALUATION_ENVS = 10
 
 
 class RunTime(NamedTuple):
@@ -18,6 +31,24 @@ class RunTime(NamedTuple):
 
     def of_stack(self, runs: float) -> float:
         return self.shared + runs * self.each
+
+    def times(self, factor: float) -> "RunTime":
+        return RunTime(factor * self.shared, factor * self.each)
+
+
+def total(*parts: RunTime) -> RunTime:
+    return RunTime(*map(sum, zip(*parts, strict=True)))
+
+
+class Phases(NamedTuple):
+    """A `RunTime` in the parts that different processes may take over."""
+
+    acting: RunTime
+    envs: RunTime
+    learning: RunTime
+
+    def times(self, factor: float) -> "Phases":
+        return Phases(*(each.times(factor) for each in self))
 
 
 class Pace(NamedTuple):
@@ -47,24 +78,111 @@ def steps_of_budget(stop: Stop, batch: int) -> float:
     return batch * min(filter(None, iterations), default=math.inf)
 
 
+def modelled_time(config: Config, steps: float) -> RunTime:
+    """The time of a run's first `steps` on the config's first env, without its final evaluation.
+
+    It reads no clock, so a search may use it.
+    """
+    return total(*TimeModel.guessed(config).training(steps))
+
+
+def expected_time(config: Config, steps: float) -> RunTime:
+    """As `modelled_time`, for this machine. The first call times the machine and plays the env."""
+    return total(*TimeModel.measured(config).training(steps))
+
+
+def expected_evaluation_time(config: Config, settings: FinalEvaluation) -> RunTime:
+    """The time of a final evaluation on this machine. The length of its episodes is a guess."""
+    return total(*TimeModel.measured(config).final_evaluation(settings))
+
+
 def modelled_pace(config: Config) -> Pace:
-    """The pace of `modelled_time`."""
-    return Pace(modelled_time(config, 1).of_stack(1), 0, 0, config.params.batch_rows)
+    """`modelled_time` of a lone run, as plain numbers."""
+    params = config.params
+    acting, envs, learning = TimeModel.guessed(config).iteration().times(1 / params.batch_rows)
+    sampling = total(acting, envs).of_stack(1)
+    return Pace(sampling, learning.of_stack(1), params.warm_up, params.batch_rows)
 
 
-def modelled_time(config: Config, steps: int) -> RunTime:
-    """The time of `steps` on the config's first env. It reads no clock, so a search may use it."""
-    facts = config.env.facts
-    return _with_env_step(config, steps, 0 if facts.is_vector else _PYTHON_ENV_SECONDS)
+class TimeModel(NamedTuple):
+    """Works out the times of a config's runs, for some speed of the env and of the machine."""
+
+    config: Config
+    timing: EnvTiming
+    slowness: Slowness
+
+    @staticmethod
+    def guessed(config: Config) -> "TimeModel":
+        seconds = _guessed_step(config.env.facts)
+        return TimeModel(config, EnvTiming(seconds, seconds), Slowness())
+
+    @staticmethod
+    def measured(config: Config) -> "TimeModel":
+        """An env that could not be timed, as before the spec's `setup`, keeps its guess."""
+        kind, guess = config.env.facts.kind, TimeModel.guessed(config).timing
+        seconds, cpu_seconds, length = kind(config.env).timing() if kind else guess
+        timing = EnvTiming(_OF_TIMED * seconds, _OF_TIMED * cpu_seconds) if seconds else guess
+        return TimeModel(config, timing._replace(episode_steps=length), slowness_here())
+
+    def training(self, steps: float) -> Phases:
+        params = self.config.params
+        acting, envs, learning = self.iteration().times(1 / params.batch_rows)
+        learnt = max(steps - params.warm_up, 0)
+        return Phases(acting.times(steps), envs.times(steps), learning.times(learnt))
+
+    def iteration(self) -> Phases:
+        """One iteration that learns, with its part of the periodic evaluations."""
+        params, rates, python = self.config.params, self._rates, self.slowness.python
+        acting, envs, _ = self._play(rates.step, params.num_envs_per_env_runner).times(
+            params.rollout_length
+        )
+        turns = total(RunTime(*rates.iteration), RunTime(*rates.round).times(params.rounds))
+        acting = total(acting, turns.times(python))
+        if interval := params.evaluation_interval:
+            episodes = params.evaluation_duration
+            played = self._evaluation(episodes, episodes, math.inf).times(1 / interval)
+            acting, envs = total(acting, played.acting), total(envs, played.envs)
+        net = params.net_size(self.config.env.facts)
+        a_pass = net.products * _LEARNING_PRODUCT + net.activations * rates.activation
+        arithmetic = params.passes * a_pass + params.updates * net.weights * rates.weight
+        calls = params.updates * rates.update
+        return Phases(acting, envs, RunTime(calls * python, arithmetic * self.slowness.arithmetic))
+
+    def final_evaluation(self, settings: FinalEvaluation) -> Phases:
+        envs = min(settings.episodes, _FINAL_EVALUATION_ENVS)
+        return self._evaluation(settings.episodes, envs, settings.max_steps)
+
+    def _evaluation(self, episodes: int, envs: int, max_steps: float) -> Phases:
+        steps = math.ceil(episodes / envs) * min(self.timing.episode_steps, max_steps)
+        return self._play(self._rates.greedy_step, envs).times(steps)
+
+    @property
+    def _rates(self) -> Rates:
+        return self.config.engine.rates(self.config.params, self.config.env.facts)
+
+    def _play(self, call: float, envs: int) -> Phases:
+        """One step of this many envs a run, where asking the policy takes `call` seconds."""
+        facts, (python, arithmetic) = self.config.env.facts, self.slowness
+        products = self.config.params.net_size(facts).products * _ACTING_PRODUCT * arithmetic
+        acting = RunTime(call * python, envs * (self._rates.sample * python + products))
+        return Phases(acting, self._env_step(envs), RunTime(0, 0))
+
+    def _env_step(self, envs: int) -> RunTime:
+        facts, seconds = self.config.env.facts, self.timing.seconds
+        if facts.is_torch:
+            an_operation = RunTime(_TORCH_CALL, envs * _TORCH_ROW)
+            return an_operation.times(facts.torch_calls * self.slowness.python)
+        if facts.steps_jointly:
+            return RunTime(seconds, envs * _VECTOR_ROW)
+        if facts.is_vector and not facts.threaded:
+            # It was timed as a whole, with as many envs as it trains with.
+            return RunTime(0, seconds * envs / self.config.params.num_envs_per_env_runner)
+        return RunTime(0, seconds * envs)
 
 
-def expected_time(config: Config, steps: int) -> RunTime:
-    """As `modelled_time`, with the env's step as it was timed on this machine."""
-    facts = config.env.facts
-    return _with_env_step(config, steps, 0 if facts.is_vector else facts.step_time.seconds)
-
-
-def _with_env_step(config: Config, steps: int, seconds: float) -> RunTime:
-    cost = estimated_cost(config.runs([0])[0], on_gpu=False)
-    iterations = steps / config.params.batch_rows
-    return RunTime(iterations * cost.seconds, iterations * cost.seconds_per_run + steps * seconds)
+def _guessed_step(facts: EnvFacts) -> float:
+    if facts.has_frames:
+        return _DRAWING_ENV
+    if facts.threaded:
+        return _EMULATOR
+    return _VECTOR_CALL if facts.is_vector else _PLAIN_ENV

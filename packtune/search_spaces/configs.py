@@ -71,6 +71,30 @@ class Overhead(NamedTuple):
     """For each of a run's minibatches."""
 
 
+class Rates(NamedTuple):
+    """The seconds that an engine's own code takes on a CPU, for resources/run_time.py.
+
+    A pair has the seconds that a stack's runs share, and those of each run. The defaults are
+    RLlib's.
+    """
+
+    start: float = 7.0
+    """For a new process, until its first iteration."""
+    iteration: tuple[float, float] = (10e-3, 0)
+    round: tuple[float, float] = (0, 0)
+    step: float = 1.2e-3
+    """For each step of a trial's envs, however many they are. An evaluation's is `greedy_step`."""
+    greedy_step: float = 1.2e-3
+    sample: float = 85e-6
+    """For each env's step."""
+    update: float = 5e-3
+    """For each minibatch of a stack."""
+    weight: float = 10e-9
+    """For each of a run's weights in an update."""
+    activation: float = 1e-9
+    """For each activation in one sample's pass through the net."""
+
+
 class EngineProfile(Protocol):
     """The part of `engines.base.Engine` that config ids and the planner depend on."""
 
@@ -86,6 +110,8 @@ class EngineProfile(Protocol):
         """Whether one trial can train several runs with these parameters."""
 
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint: ...
+
+    def rates(self, params: AlgorithmParams, env: EnvFacts) -> Rates: ...
 
     def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
         """Whether the process that runs the policy in the envs holds a GPU share."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 
 from packtune.engines.base import Engine, LoadedPolicy, Unsupported
+from packtune.engines.fused.rates import fused_rates
 from packtune.engines.trainer import Allocation, PolicyWeights, Trainer
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.algorithms.sac import SACParams
@@ -16,7 +17,7 @@ from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.parameter import RLLIB_PREFIX
 from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
-from packtune.search_spaces.configs import Footprint, Overhead, Run
+from packtune.search_spaces.configs import Footprint, Overhead, Rates, Run
 from packtune.store.runs.checkpoints import EngineState
 
 if TYPE_CHECKING:
@@ -69,6 +70,10 @@ class FusedEngine(Engine):
         # A captured graph keeps its inputs and its intermediate tensors for good.
         tensors = params.tensor_bytes(env) * (2 if params.cuda_graphs is True else 1)
         return Footprint(_PROCESS_BYTES, tensors + params.replay_bytes(env))
+
+    def rates(self, params: AlgorithmParams, env: EnvFacts) -> Rates:
+        assert isinstance(params, StackableParams)
+        return fused_rates(params, env)
 
     def start(
         self,

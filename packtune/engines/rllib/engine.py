@@ -18,12 +18,13 @@ from packtune.hyperparameters.parameter import RLLIB_PREFIX, Refusal, with_prefi
 from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
 from packtune.ray_compat import spaces_without_pickles
-from packtune.search_spaces.configs import Config, Footprint, Run
+from packtune.search_spaces.configs import Config, Footprint, Rates, Run
 from packtune.search_spaces.reading.document import KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.checkpoints import EngineState
 
 _PROCESS_BYTES = 448 * MIB
+_REPLAYING_SECONDS, _SECONDS_A_REPLAYED_ROW = 12e-3, 150e-6
 _MODEL_CONFIG = RLLIB_PREFIX + "model_config"
 _ENCODER_SETTINGS = ("fcnet_", "use_lstm", "lstm_", "max_seq_len")
 
@@ -132,6 +133,12 @@ class RLlibEngine(Engine):
 
     def acts_on_gpu(self, params: AlgorithmParams, learner_has_gpu: bool) -> bool:
         return params.num_gpus_per_env_runner > 0
+
+    def rates(self, params: AlgorithmParams, env: EnvFacts) -> Rates:
+        if not isinstance(params, ReplayParams):
+            return Rates()
+        drawing = _REPLAYING_SECONDS + params.train_batch_size * _SECONDS_A_REPLAYED_ROW
+        return Rates(update=Rates().update + drawing)
 
     def start(
         self,

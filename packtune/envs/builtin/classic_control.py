@@ -88,6 +88,7 @@ class TorchPendulum(TorchEnv):
     action_space = gym.spaces.Box(-2, 2, (1,))
     noise_size = 2
     max_episode_steps = 200
+    torch_calls = 75
 
     def reset(self, noise: Tensor) -> Tensor:
         return _columns((2 * noise[:, 0] - 1) * math.pi, 2 * noise[:, 1] - 1)
@@ -116,6 +117,7 @@ class TorchAcrobot(TorchEnv):
     action_space = gym.spaces.Discrete(3)
     noise_size = 4
     max_episode_steps = 500
+    torch_calls = 250
 
     def reset(self, noise: Tensor) -> Tensor:
         return noise * 0.2 - 0.1

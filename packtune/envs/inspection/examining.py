@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from packtune.envs.building.constructors import WorkerIndex
@@ -60,6 +61,7 @@ def facts_from_play(env: Any, worker: WorkerIndex, build: Build, stall_seconds: 
             facts = replace(
                 facts_of(*spaces_of(env)),
                 is_vector=isinstance(env, VectorEnv),
+                steps_jointly=type(env) is CartPoleVectorEnv,
                 needs_gpu=getattr(env, "needs_gpu", False),
                 is_atari=any(base.__module__.startswith("ale_py") for base in bases),
             )

@@ -61,7 +61,10 @@ class Player:
         return len(self._times) < _TIMED_STEPS and self.step_time.seconds < 1
 
     def reset(self) -> None:
-        observation, info = self._env.reset(seed=self._seed)
+        self.note_reset(self._env.reset(seed=self._seed))
+
+    def note_reset(self, results: Any) -> None:
+        observation, info = results
         self.is_done, self.lives = False, "lives" in info
         self._read_mask(observation, info)
 
@@ -74,7 +77,7 @@ class Player:
                     self.mask_source = source
                     return
 
-    def _action(self) -> Any:
+    def action(self) -> Any:
         ends = np.cumsum(self._facts.choices, dtype=int)
         draws = np.split(self._random.random(self._legal.shape) + self._legal, ends, axis=1)[:-1]
         low, high, centre, radius = self._axes
@@ -87,14 +90,19 @@ class Player:
         """Take one random action. Returns it, and the step's results as bytes for comparing."""
         if self.is_done:
             self.reset()
-        action, began, cpu = self._action(), time.perf_counter(), time.process_time()
-        observation, *outcome, info = self._env.step(action)
+        action, began, cpu = self.action(), time.perf_counter(), time.process_time()
+        results = self._env.step(action)
         self._times.append(StepTime(time.perf_counter() - began, time.process_time() - cpu))
+        self.note(results)
+        return action, as_bytes(*results[:-1])
+
+    def note(self, results: Any) -> None:
+        """Take in what a step of the env has returned."""
+        observation, *outcome, info = results
         self.ended = np.logical_or(np.ravel(outcome[1]), np.ravel(outcome[2]))
         self.is_done = bool(self.ended.any())
         self._read_mask(observation, info)
         self.info = info
-        return action, as_bytes(observation, *outcome)
 
     def metric_values(self, metrics: Sequence[Metric]) -> np.ndarray:
         """[envs, metrics]: what the last step's `info` holds, with NaN where it has nothing."""

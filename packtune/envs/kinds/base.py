@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from packtune.envs.building.builder import Maker, maker_of
+from packtune.envs.inspection.timing import timing_from_play
 from packtune.envs.spaces.facts import Spaces, spaces_of
 from packtune.envs.stepping.run_envs import EnvsWanted, OpenEnvs, SavedEnvs, StepArrays
 from packtune.envs.torch_env import TorchEnv
-from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
 from packtune.search_spaces.configs import RunEnv
 
 StepOneRun = Callable[[Any, int, StepArrays], None]
@@ -69,6 +70,13 @@ class EnvKind(ABC):
         The checks of metrics and rewards play this at random, and pass over a kind without it.
         """
         raise NotImplementedError
+
+    def timing(self) -> EnvTiming:
+        """Time a step of an examined env's `sample`. It plays only for an estimate, and once."""
+        facts = self.env.facts
+        if not facts.timings:
+            facts.timings.append(timing_from_play(self.sample, facts))
+        return facts.timings[0]
 
     def spaces(self) -> Spaces:
         """The observation and action space of one env."""

@@ -10,7 +10,7 @@ from packtune.envs.inspection.examining import building
 from packtune.envs.kinds.vectors import VectorKind
 from packtune.envs.spaces.facts import Spaces, facts_of, spaces_of
 from packtune.envs.torch_env import TorchEnv
-from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
 
 
 class TorchKind(VectorKind):
@@ -44,4 +44,10 @@ class TorchKind(VectorKind):
         with building():
             built = self.torch_env()
             facts = facts_of(*spaces_of(built))
-        return replace(facts, is_torch=True, is_vector=True, needs_gpu=built.needs_gpu)
+        facts = replace(facts, needs_gpu=built.needs_gpu, torch_calls=built.torch_calls)
+        return replace(facts, is_torch=True, is_vector=True, steps_jointly=True)
+
+    def timing(self) -> EnvTiming:
+        """Its steps are left untimed, since importing torch takes seconds."""
+        limit = self.torch_env().max_episode_steps
+        return EnvTiming(episode_steps=limit) if limit else EnvTiming()

@@ -27,6 +27,11 @@ class DQNParams(ReplayParams, MaskParams, SingleRateParams):
     final_epsilon: UnitInterval = number(0.05, "Where that chance ends.")
     epsilon_steps: Count = number(10_000, "The steps over which it moves there, in a line.")
 
+    @property
+    def passes(self) -> float:
+        """Its net is half of `net_size`. The target net, and `double_q`, add a pass each."""
+        return (4 + self.double_q) / 2 * self.updates * self.minibatch_rows
+
     def epsilon(self, steps: int) -> float:
         change = self.final_epsilon - self.initial_epsilon
         return self.initial_epsilon + change * min(steps / self.epsilon_steps, 1)

@@ -83,6 +83,12 @@ class PPGParams(ProximalParams):
     def largest_pass(self) -> int:
         return max(self.piece_rows, self.aux_minibatch_size)
 
+    @property
+    def passes(self) -> float:
+        """Each iteration bears its part of the auxiliary phase, which first labels the buffer."""
+        auxiliary = (3 * self.retune_epochs + 1) * self.n_pi / (self.skips + self.n_pi)
+        return super().passes + auxiliary * self.batch_rows * self._encoders
+
     def updates_in(self, epochs: int) -> int:
         return epochs * self.updates_per_batch
 

@@ -26,6 +26,11 @@ class SACParams(TwinCriticParams, MaskParams):
         None, "The entropy that it steers to; minus the number of action axes if `null`.", _TUNES
     )
 
+    @property
+    def passes(self) -> float:
+        """`net_size` is four nets. An update takes 9 passes for the critics and 7 for the actor."""
+        return (9 + 7) / 4 * self.updates * self.minibatch_rows
+
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
         if env and env.actions == "other":

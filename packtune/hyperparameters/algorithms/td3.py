@@ -28,6 +28,11 @@ class TD3Params(TwinCriticParams):
         cycle = self.policy_delay // math.gcd(self.policy_delay, self.gradient_steps)
         return math.ceil(super().rounds / cycle) * cycle
 
+    @property
+    def passes(self) -> float:
+        """`net_size` is four nets. An update takes 9 passes for the critics and 5 for the actor."""
+        return (9 + 5 / self.policy_delay) / 4 * self.updates * self.minibatch_rows
+
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
         if env and not env.has_bounded_box:

@@ -65,6 +65,10 @@ class ReplayParams(TargetNetworkParams, StackableParams):
     def updates(self) -> float:
         return self.rounds * self.gradient_steps
 
+    @property
+    def warm_up(self) -> int:
+        return self.num_steps_sampled_before_learning_starts
+
     def _row_bytes(self, env: EnvFacts) -> int:
         """The bytes of one transition: two observations, an action or mask, reward and discount."""
         return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3)

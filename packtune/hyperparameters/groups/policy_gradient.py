@@ -82,6 +82,16 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
     def largest_pass(self) -> int:
         return self.piece_rows
 
+    @property
+    def passes(self) -> float:
+        """The advantages take a further pass of the value net, which is half of `net_size`."""
+        return (super().passes + self.batch_rows / 2) * self._encoders
+
+    @property
+    def _encoders(self) -> float:
+        """The part of `net_size` that is computed. It counts two MLPs even if they are one."""
+        return 0.5 if self.vf_share_layers and self.model == "mlp" else 1
+
     def updates_in(self, epochs: int) -> int:
         """The optimiser's steps in a batch's first `epochs`.
 

@@ -1,0 +1,48 @@
+"""The seconds that the fused engine's own code takes on a CPU, fitted to timed iterations.
+
+This foresees, without torch, which back end and sampler a config gets where there is a compiler.
+"""
+
+from packtune.hyperparameters.algorithms.ppg import PPGParams
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.off_policy import ReplayParams, TwinCriticParams
+from packtune.hyperparameters.groups.recurrent import RecurrentParams
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.search_spaces.configs import Rates
+
+_KERNEL_STEP, _TORCH_STEP = 7e-6, 260e-6
+_KERNEL_ROUND, _TORCH_ROUND = (120e-6, 17e-6), (720e-6, 17e-6)
+_TORCH_UPDATE, _TWIN_UPDATE, _LSTM_UPDATE_A_STEP = 1.6e-3, 2.7e-3, 0.4e-3
+_IMPORTS, _TORCH_COMPILING = 3.5, 20.0
+
+
+def learns_in_kernel(params: StackableParams) -> bool:
+    is_plain = params.model == "mlp" and not _lstm_steps(params) and params.precision == "fp32"
+    return is_plain and params.compile == "auto" and not isinstance(params, PPGParams)
+
+
+def acts_in_kernel(params: StackableParams, env: EnvFacts) -> bool:
+    if isinstance(params, ReplayParams) and (params.n_step > 1 or params.terminal_on_life_loss):
+        return False
+    return learns_in_kernel(params) and params.inference_precision == "fp32" and not env.is_torch
+
+
+def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
+    in_kernel, lstm_steps = acts_in_kernel(params, env), _lstm_steps(params)
+    torch_step = _TORCH_STEP * (2 if lstm_steps else 1)
+    rates = Rates(
+        start=_IMPORTS + (_TORCH_COMPILING if params.compile == "torch" else 0),
+        iteration=(2.8e-3, 0.4e-3),
+        round=_KERNEL_ROUND if in_kernel else _TORCH_ROUND,
+        step=_KERNEL_STEP if in_kernel else torch_step,
+        greedy_step=torch_step,
+        sample=0,
+    )
+    if learns_in_kernel(params):
+        return rates._replace(update=0, weight=2.6e-9, activation=0)
+    update = _TWIN_UPDATE if isinstance(params, TwinCriticParams) else _TORCH_UPDATE
+    return rates._replace(update=update + lstm_steps * _LSTM_UPDATE_A_STEP)
+
+
+def _lstm_steps(params: StackableParams) -> int:
+    return params.sequence_length if isinstance(params, RecurrentParams) and params.use_lstm else 0
