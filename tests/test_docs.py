@@ -212,7 +212,9 @@ def test_the_command_reference_names_every_public_name():
 
 
 def test_the_readme_shows_what_init_prints():
-    assert first_spec("Acrobot-v1", "PPO") in (ROOT / "README.md").read_text()
+    spec, machine, _ = first_spec("Acrobot-v1", "PPO").partition("# On this machine's ")
+    assert machine
+    assert spec + machine in (ROOT / "README.md").read_text()
 
 
 def leads_somewhere(target, anchor):

@@ -1,21 +1,25 @@
 """The spec that `packtune init` prints."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from packtune.analysis.display import plural
 from packtune.envs.inspection.catalog import env_of
 from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
 from packtune.errors import BadInput, flow_yaml, not_one_of, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.values import respelt
 from packtune.resources.advice import SLOW_STEP
+from packtune.resources.machines.nodes import this_machine
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.sweeps.preparation.preparing import prepare
+from packtune.sweeps.preparation.wall_clock import estimate_wall_clock
 
 Row = tuple[str, str]
 """A line of the spec, and its comment."""
@@ -33,6 +37,7 @@ _FOR_IMAGES = {
 }
 # From this many seconds a step, the usual budget would take hours. It is then cut to a fifth.
 _VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
+_LONG_SWEEP = 1800
 
 
 def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
@@ -72,9 +77,25 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
     if tried.facts.has_frames and algorithm == "DQN":
         rows.append(("recovery: {checkpoint_disk: 64GiB}", "each run saves its replay buffer"))
     width = min(max(len(text) for text, comment in rows if comment), 40)
-    return "".join(
+    written = "".join(
         f"{text:{width}}  # {comment}\n" if comment else f"{text}\n" for text, comment in rows
     )
+    return f"{written}# {_how_long(written)}\n"
+
+
+def _how_long(written: str) -> str:
+    """The spec's last line. For a long sweep it also warns, since the spec may go to a file."""
+    machine = this_machine()
+    try:
+        prepared = prepare(YAML(typ="safe", pure=True).load(written))
+        seconds, sentence = estimate_wall_clock(prepared, *prepared.plan([machine]))
+    except BadInput:
+        return "This machine cannot train it; packtune plan says why."
+    text = f"On this machine's {plural(int(machine.cpus), 'core')} {sentence}."
+    if (seconds or 0) > _LONG_SWEEP:
+        text += " To shorten it, lower seeds or stop.steps."
+        print(f"warning: this is a long sweep. {text}", file=sys.stderr)
+    return text
 
 
 def _wrapper_entry(text: str) -> Any:

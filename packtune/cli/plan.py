@@ -20,6 +20,7 @@ from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.preparation.spec_warnings import preset_hint
+from packtune.sweeps.preparation.wall_clock import estimate_wall_clock
 
 _BAR_WIDTH, _MAX_SHOWN = 40, 16
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
@@ -38,6 +39,8 @@ class PlanSummary:
     trials: int
     concurrent_trials: int
     limited_by: str
+    estimated_seconds: float | None
+    estimate: str
     simulated: bool
     trial_kinds: list[dict[str, Any]]
     widened_to: float | None
@@ -86,6 +89,7 @@ def plan_sweep(
 
 def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> PlanSummary:
     kinds, reasons = _kinds(planner, plan), Counter(refusal.reason for _, refusal in plan.skipped)
+    seconds, estimate = estimate_wall_clock(prepared, planner, plan)
     summary = PlanSummary(
         configs=len(prepared.configs),
         runs=len(prepared.configs) * prepared.spec.runs_of_a_config,
@@ -93,6 +97,8 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
         trials=len(plan.trials),
         concurrent_trials=len(plan.placements),
         limited_by=plan.limited_by,
+        estimated_seconds=seconds and round(seconds, 1),
+        estimate=estimate,
         simulated=any(node.simulated for node in planner.nodes),
         trial_kinds=[
             {
@@ -113,6 +119,7 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
     lines = [*_counts(prepared.spec, summary), *_reservations(kinds), *_occupancy(planner, plan)]
     if notes := list(_notes(prepared, planner, kinds, summary)):
         lines += ["", *notes]
+    lines += ["", estimate]
     return replace(summary, _picture=printable("\n".join(lines), keep="\n"))
 
 

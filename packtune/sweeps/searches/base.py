@@ -1,8 +1,9 @@
 """The contract of a search method: the keys of `search` that it takes, and which runs come next."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.reading.document import Remark
@@ -14,6 +15,17 @@ from packtune.worker.jobs import Job
 
 Faults = Iterable[Remark]
 """Messages for the user, each with the key of the spec that it is about."""
+
+
+class ExpectedRuns(NamedTuple):
+    """Some of a search's training: so many `runs` at once, each for this `part` of its budget.
+
+    The search does that `times` over, one after another.
+    """
+
+    runs: int
+    part: float = 1.0
+    times: float = 1.0
 
 
 class SearchMethod(ABC):
@@ -58,6 +70,15 @@ class SearchMethod(ABC):
     def runs_at_once(cls, spec: Spec) -> int | None:
         """The most runs that it asks for at a time, for the plan. None if it asks for all."""
         return None
+
+    @classmethod
+    def expected_runs(cls, spec: Spec, runs: int) -> Iterable[ExpectedRuns]:
+        """The training that it expects, for the estimate of the sweep's time.
+
+        `runs` counts those of the prepared configs. The estimate itself applies `search.seconds`.
+        """
+        count = min(cls.runs_at_once(spec) or runs, runs)
+        return [ExpectedRuns(count, times=math.inf if spec.search.is_open_ended else runs / count)]
 
     @property
     @abstractmethod
