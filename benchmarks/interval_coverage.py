@@ -16,7 +16,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from packtune.analysis.statistics import iqm
-from packtune.analysis.uncertainty import Estimates
+from packtune.analysis.uncertainty import Estimates, difference
 
 NORMAL = ndtri((np.arange(2000) + 0.5) / 2000)
 
@@ -74,6 +74,16 @@ class Simulation:
         contenders = self._sweep(configs, seeds)[0].contenders()
         return float(contenders.sum() == 1 and (contenders[0] or not lead))
 
+    def equal_methods(self, configs: tuple[int, int], seeds: int = 3, widen: bool = True) -> float:
+        """Whether 0 lies within the interval of the difference between the winners of two searches
+        of that many configs, all of which are equal."""
+        scores = self._copies(1)
+        searches = [self._sweep(np.tile(scores, (count, 1)), seeds)[0] for count in configs]
+        first, second = (each[each.values.argmax(keepdims=True)] for each in searches)
+        ours, theirs = (int(each.contenders().sum()) if widen else 1 for each in searches)
+        found = difference(first, second, (ours, theirs))
+        return float(found.low - 1e-9 <= 0 <= found.high + 1e-9)
+
     def advice_settles_it(self) -> float:
         """Whether the seeds that an unclear sweep of 3 asks for give a clear win, or NaN if it asks
         for none. The first of 4 configs leads by 1.5 standard deviations."""
@@ -123,6 +133,16 @@ CLAIMS: dict[str, tuple[Claim, float | None]] = {
     ),
     "the seeds that it asks for settle a lead of 1.5 deviations": (
         Simulation.advice_settles_it,
+        None,
+    ),
+    "two equal methods are not told apart, with one config each": (
+        lambda s: s.equal_methods((1, 1)),
+        0.95,
+    ),
+    "the same, with searches of 50 configs and of 2": (lambda s: s.equal_methods((50, 2)), 0.95),
+    "the same, of 50 and of 1, with 10 seeds": (lambda s: s.equal_methods((50, 1), 10), 0.95),
+    "the same without widening for the choice": (
+        lambda s: s.equal_methods((50, 1), 10, widen=False),
         None,
     ),
 }

@@ -38,19 +38,25 @@ def probability_of_improvement(first: Strata, second: Strata) -> float:
     return float(np.mean(list(wins)))
 
 
-def improvement_interval(first: Strata, second: Strata) -> np.ndarray:
+def improvement_interval(
+    first: Strata, second: Strata, chosen_from: tuple[int, int] = (1, 1)
+) -> np.ndarray:
     """The 95% interval of `probability_of_improvement`.
 
     It is Wilson's, for as many coin flips as have the Mann-Whitney variance. A bootstrap would say
-    "1 to 1" whenever three seeds happen to beat three others.
+    "1 to 1" whenever three seeds happen to beat three others. Where the first was `chosen_from`
+    several on these seeds, the low end holds for all of them at once; for the second, the high end.
     """
     if min(map(len, (*first, *second))) < MIN_SEEDS_FOR_INTERVAL:
         return np.full(2, np.nan)
+    from scipy.special import ndtri
+
     ours, theirs = (np.array(list(map(len, each))) for each in (first, second))
     flips = len(first) ** 2 / ((ours + theirs + 1) / (3 * ours * theirs)).sum()
-    share, pull = probability_of_improvement(first, second), 1.96**2 / flips
+    share = probability_of_improvement(first, second)
+    pull = ndtri(0.025 / np.array(chosen_from)) ** 2 / flips
     reach = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return ((share + pull / 2 + np.array([-reach, reach])) / (1 + pull)).clip(0, 1)
+    return np.asarray((share + pull / 2 + reach * [-1, 1]) / (1 + pull)).clip(0, 1)
 
 
 def performance_profile(strata: Strata, thresholds: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ each claim holds. scipy is slow to import, so that waits until there is work for
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -128,13 +129,17 @@ class Estimates:
         """
         if not self.has_noise:
             return np.full((len(self.values), 2), np.nan)
+        variances, freedoms = self.variances()
+        reach = [-_t(_RISK / 2 / chosen_from, freedoms), _t(_RISK / 2, freedoms)]
+        return (self.values + np.array(reach) * np.sqrt(variances)).T.clip(*self.bounds)
+
+    def variances(self) -> tuple[np.ndarray, np.ndarray]:
+        """The variance of each value, and its degrees of freedom."""
         # A config that is noisier than the others learns less from them.
         own, usual = self.own_noise, self.usual_noise
         likeness = np.divide(usual, own, out=np.ones_like(own), where=own > usual)
         freedoms = self.own_freedoms + self._borrowed * likeness
-        reach = [-_t(_RISK / 2 / chosen_from, freedoms), _t(_RISK / 2, freedoms)]
-        errors = np.sqrt(self._noise(self.own_freedoms) / np.maximum(self.seeds, 1))
-        return (self.values + np.array(reach) * errors).T.clip(*self.bounds)
+        return self._noise(self.own_freedoms) / np.maximum(self.seeds, 1), freedoms
 
     def contenders(self) -> np.ndarray:
         """Which configs may be the best: all but those that the highest clearly beats.
@@ -191,6 +196,35 @@ class Estimates:
         most = own * own_freedoms / chdtri(own_freedoms, 1 - chance)
         usual = self.usual_noise.clip(own, np.where(own > 0, most, np.inf))
         return np.asarray((own_freedoms * own + borrowed * usual) / (own_freedoms + borrowed))
+
+
+class Difference(NamedTuple):
+    """One config's value less another's, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def difference(
+    first: Estimates, second: Estimates, chosen_from: tuple[int, int] = (1, 1)
+) -> Difference:
+    """The leading row of `first` less that of `second`, with Welch's interval.
+
+    A config that was `chosen_from` several on these same seeds is partly lucky: on average by
+    at most the expected maximum of that many normal errors (Blom 1958). So the low end moves down
+    by the first's luck, and the high end up by the second's. With too few seeds both ends are NaN.
+    """
+    from scipy.special import ndtri
+
+    value = float(first.values[0] - second.values[0])
+    if np.isnan([first.own_noise[0], second.own_noise[0]]).any():
+        return Difference(value, np.nan, np.nan)
+    variances, freedoms = np.array([np.array(e.variances())[:, 0] for e in (first, second)]).T
+    reach = _t(_RISK / 2, _satterthwaite(variances, freedoms)) * np.sqrt(variances.sum())
+    counts = np.array(chosen_from)
+    below, above = (reach + ndtri((counts - 0.375) / (counts + 0.25)) * np.sqrt(variances)).tolist()
+    return Difference(value, value - below, value + above)
 
 
 def _bounds(values: np.ndarray) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtune.analysis import uncertainty
-from packtune.analysis.uncertainty import Estimates
+from packtune.analysis.uncertainty import Estimates, difference
 from tests.helpers import ROOT
 
 BENCHMARK = runpy.run_path(ROOT / "benchmarks" / "interval_coverage.py")
@@ -54,6 +54,23 @@ def estimates(configs):
 def test_one_config_of_three_seeds_has_students_interval():
     reach = 4.302653 * 2 / np.sqrt(3)
     assert estimates([[8, 10, 12]]).intervals()[0] == pytest.approx([10 - reach, 10 + reach])
+
+
+def test_a_difference_has_welchs_interval_and_each_choice_widens_its_own_end():
+    first, second = estimates([[8, 10, 12]]), estimates([[1, 3, 5]])
+    # Student's t with 4 degrees of freedom, and Blom's expected maximum of 5 normal values.
+    usual = 2.776445 * np.sqrt(4 / 3 + 4 / 3)
+    of_five = usual + 1.179761 * np.sqrt(4 / 3)
+    assert difference(first, second) == pytest.approx((7, 7 - usual, 7 + usual))
+    assert difference(first, second, (5, 1)) == pytest.approx((7, 7 - of_five, 7 + usual))
+    assert difference(first, second, (1, 5)) == pytest.approx((7, 7 - usual, 7 + of_five))
+    few = estimates([[2, 4], [1, 3, 5]])
+    assert difference(first, few) == pytest.approx((7, np.nan, np.nan), nan_ok=True)
+
+
+def test_without_the_widening_a_larger_search_alone_looks_like_a_better_method():
+    claim, _ = CLAIMS["the same without widening for the choice"]
+    assert share(claim, POPULATIONS["normal"], 60) < 0.95
 
 
 def test_seeds_that_agree_by_chance_get_the_noise_of_the_other_configs():
