@@ -11,6 +11,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from packtune.analysis.checks.verdicts import Verdict
+    from packtune.analysis.comparison.comparing import compare_sweeps
     from packtune.analysis.sweep import (
         Sweep,
         check,
@@ -34,6 +35,7 @@ __all__ = [
     "Verdict",
     "check",
     "compare",
+    "compare_sweeps",
     "expand",
     "export",
     "extend",
@@ -48,6 +50,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "analysis.sweep": "Sweep check compare importances load load_many probability_better",
+    "analysis.comparison.comparing": "compare_sweeps",
     "analysis.checks.verdicts": "Verdict",
     "api": "TorchEnv expand export extend load_policy plan run",
     "engines.own.functions.run": "Run",

@@ -39,7 +39,7 @@ def probability_of_improvement(first: Strata, second: Strata) -> float:
 
 
 def improvement_interval(
-    first: Strata, second: Strata, chosen_from: tuple[int, int] = (1, 1)
+    first: Strata, second: Strata, *, chosen_from: tuple[int, int] = (1, 1)
 ) -> np.ndarray:
     """The 95% interval of `probability_of_improvement`.
 

@@ -15,6 +15,7 @@ from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL, Strata, iqm
 
 MOST_SEEDS = 100
 """A lead that would take more seeds than this to show is too small to matter."""
+UNBOUNDED = -np.inf, np.inf
 _RISK, _POWER = 0.05, 0.8
 # On normal values the IQM's variance is up to this many times the mean's.
 _TRIMMING_COST = 1.2
@@ -81,21 +82,23 @@ class Estimates:
     own_freedoms: np.ndarray
     usual_noise: np.ndarray
     others: np.ndarray
-    bounds: tuple[float, float] = (-np.inf, np.inf)
+    bounds: tuple[float, float] = UNBOUNDED
 
     @staticmethod
     def of(
         samples: Sequence[Strata],
         value: Callable[[Strata], float] = lambda strata: float(iqm(np.concatenate(strata))),
         variance: Callable[[Strata], tuple[float, float]] = variance_of_iqm,
+        known: tuple[float, float] = UNBOUNDED,
     ) -> "Estimates":
+        """`known` are the bounds that the values have by their nature, as a share has 0 and 1."""
         seeds, found = np.array([min(map(len, each)) for each in samples], int), []
         for strata, count in zip(samples, seeds, strict=True):
             noise = variance(strata) if count >= MIN_SEEDS_FOR_INTERVAL else (np.nan, np.nan)
             found.append([value(strata) if count else np.nan, *noise])
         values, variances, freedoms = np.array(found, float).reshape(-1, 3).T
         everything = np.concatenate([[], *(each for strata in samples for each in strata)])
-        bounds = _bounds(everything[np.isfinite(everything)])
+        bounds = _bounds(everything[np.isfinite(everything)], known)
         own, others = variances * seeds, max(np.isfinite(variances).sum() - 1, 0)
         usual = (np.nansum(own) - own) / max(others, 1)
         return Estimates(values, seeds, own, freedoms, usual, np.full(len(own), others), bounds)
@@ -227,12 +230,16 @@ def difference(
     return Difference(value, value - below, value + above)
 
 
-def _bounds(values: np.ndarray) -> tuple[float, float]:
-    """Infer a floor and a ceiling, where several runs have exactly the lowest or highest value."""
+def _bounds(values: np.ndarray, known: tuple[float, float]) -> tuple[float, float]:
+    """The floor and the ceiling: where several runs have exactly the lowest or highest value, that.
+
+    Otherwise they are the `known` ones, unless a value beyond them shows that they do not apply.
+    """
     if not len(values):
-        return -np.inf, np.inf
+        return known
     low, high = values.min(), values.max()
+    floor, ceiling = known if known[0] <= low and high <= known[1] else UNBOUNDED
     return (
-        low if (values == low).sum() >= _RUNS_AT_A_BOUND else -np.inf,
-        high if (values == high).sum() >= _RUNS_AT_A_BOUND else np.inf,
+        low if (values == low).sum() >= _RUNS_AT_A_BOUND else floor,
+        high if (values == high).sum() >= _RUNS_AT_A_BOUND else ceiling,
     )

@@ -43,6 +43,9 @@ app = typer.Typer(
 
 
 Format = StrEnum("Format", "table csv json markdown parquet html svg pdf png")
+ComparisonFormat = StrEnum("ComparisonFormat", "table markdown latex csv svg pdf png")
+Direction = StrEnum("Direction", "max min")
+Output = Annotated[Path | None, typer.Option(help="Write here, not to standard output.")]
 Across = StrEnum("Across", "steps seconds")
 Frame = StrEnum("Frame", "configs runs history")
 
@@ -258,7 +261,7 @@ def report(
         Format, typer.Option(help="The output format. JSON holds both configs and runs.")
     ] = Format.table,
     frame: Annotated[Frame, typer.Option(help="The table for CSV or Parquet.")] = Frame.configs,
-    output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+    output: Output = None,
     configs: Annotated[
         list[str] | None,
         typer.Option(
@@ -272,16 +275,66 @@ def report(
     from packtune.analysis.report.curves import FIGURE_FORMATS
     from packtune.analysis.report.formats import render
     from packtune.analysis.results.loading import load_results
-    from packtune.store.files.storage import Storage
 
-    if format in (Format.parquet, Format.pdf, Format.png) and not output and sys.stdout.isatty():
-        raise BadInput(f"{format.value} is not text: pass --output FILE")
+    _require_file(format.value, output)
     if (configs or column or by) and format not in FIGURE_FORMATS:
         raise BadInput(
             "--config, --column and --by are for a figure: pass --format svg, pdf or png"
         )
     curves = {"names": configs or (), "column": column, "by": (by or Across.steps).value}
-    content = render(load_results(folder), format.value, frame.value, **curves)
+    _write(render(load_results(folder), format.value, frame.value, **curves), output)
+
+
+@app.command()
+def compare(
+    folders: Annotated[
+        list[str],
+        typer.Argument(metavar="DIR ... BASELINE", help="Sweep folders. The last is the baseline."),
+    ],
+    format: Annotated[
+        ComparisonFormat, typer.Option(help="The output format. svg, pdf and png are a figure.")
+    ] = ComparisonFormat.table,
+    output: Output = None,
+    labels: Annotated[
+        list[str] | None,
+        typer.Option("--label", help="One for each folder, in order. Default: the spec's name."),
+    ] = None,
+    objective: Annotated[
+        str | None, typer.Option(help="What to compare by. Default: what the folders rank by.")
+    ] = None,
+    direction: Annotated[
+        Direction | None, typer.Option(help="Which is better. Default: as the folders rank.")
+    ] = None,
+    same_task: Annotated[
+        bool,
+        typer.Option("--same-task", help="Compare though envs or wrappers differ: rewards do not."),
+    ] = False,
+) -> None:
+    """Compare each folder's winner with the last one's, with intervals and tuning budgets."""
+    from packtune.analysis.comparison.entries import entries_of
+    from packtune.analysis.comparison.formats import WITH_NOTES, render
+    from packtune.analysis.comparison.notes import notes
+    from packtune.analysis.comparison.table import comparison_frame
+    from packtune.analysis.comparison.terms import equal_terms
+    from packtune.analysis.results.loading import load_results
+
+    _require_file(format.value, output)
+    entries = entries_of(list(map(load_results, folders)), labels or ())
+    terms = equal_terms(entries, objective, direction.value if direction else None, same_task)
+    frame = comparison_frame(terms)
+    _write(render(terms, frame, format.value), output)
+    for remark in () if format in WITH_NOTES else notes(terms, frame):
+        note(remark)
+
+
+def _require_file(format: str, output: Path | None) -> None:
+    if format in ("parquet", "pdf", "png") and not output and sys.stdout.isatty():
+        raise BadInput(f"{format} is not text: pass --output FILE")
+
+
+def _write(content: bytes, output: Path | None) -> None:
+    from packtune.store.files.storage import Storage
+
     if output:
         try:
             Storage(output.parent).write(output.name, content)

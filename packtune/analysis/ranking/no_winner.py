@@ -16,6 +16,7 @@ _UNEQUAL_TIME = 1.05
 # With fewer scores, a noisy curve cannot show that it is flat.
 _POINTS_OF_A_CURVE = 10
 NO_RESULT = "no config has a result"
+NOTHING_IMPROVED = "nothing improved in training"
 
 
 def why_no_winner(
@@ -43,8 +44,8 @@ def why_no_winner(
     if first["status"] != "finished" or not nothing_improved(spec, first, runs, history):
         return None
     if configs["objective"].nunique() == 1:
-        return f"all configs have the same {spec.objective}, and nothing improved in training"
-    return "nothing improved in training by more than its noise"
+        return f"all configs have the same {spec.objective}, and {NOTHING_IMPROVED}"
+    return f"{NOTHING_IMPROVED} by more than its noise"
 
 
 def broken_runs(spec: Spec, config: Mapping[str, Any]) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from packtune.analysis.display import printable
 from packtune.analysis.report.labels import short_labels
@@ -29,7 +30,8 @@ _NOT_RESULTS = ("rerun", "iteration", "steps", "seconds", SCORED_EPISODES)
 FIGURE_FORMATS = ("svg", "pdf", "png")
 SCREEN_DPI, PRINT_DPI = 110, 200
 _X_AXES = {"steps": "env steps", "seconds": "seconds"}
-_PANELS_IN_A_ROW, _MOST_CONFIGS, _LEGEND_LETTERS = 3, 24, 72
+MOST_CURVES = 24
+_PANELS_IN_A_ROW, _LEGEND_LETTERS = 3, 72
 _STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -63,22 +65,28 @@ def band(results: Results, config_id: str, env: str, column: str, by: str) -> Ba
     """A config's curve over the search's seeds. A run that has ended keeps its last value."""
     runs = results.searched_runs
     own = results.history_of(runs[(runs["config_id"] == config_id) & (runs["env"] == env)])
-    if not len(own := own[np.isfinite(own[column])]):
+    return band_of(own, column, by)
+
+
+def band_of(history: pd.DataFrame, column: str, by: str, end: float = math.inf) -> Band | None:
+    """The curve of the runs in these rows of `history`, no further than `end`."""
+    if not len(own := history[np.isfinite(history[column])]):
         return None
-    x = np.unique(np.linspace(own[by].min(), own[by].max(), _POINTS))
+    x = np.unique(np.linspace(own[by].min(), own[by].max(), _POINTS).clip(max=end))
     seeds = np.array([np.interp(x, each[by], each[column]) for _, each in own.groupby("run_id")])
     return Band(x, iqm(seeds.T), seeds.min(axis=0), seeds.max(axis=0))
 
 
 def as_file(figure: "Figure", format: str, dpi: float) -> bytes:
     content = io.BytesIO()
-    with _styled():
+    with styled():
         figure.savefig(content, format=format, dpi=dpi, metadata=_UNDATED[format])
     return content.getvalue()
 
 
 @contextlib.contextmanager
-def _styled() -> Iterator[None]:
+def styled() -> Iterator[None]:
+    """The style of every figure, under which a user's text is never read as maths."""
     import matplotlib
 
     # A font that lacks a letter of the user's text draws a box, and need not say so too.
@@ -103,7 +111,7 @@ def draw_curves(
         textwrap.wrap(f"{row + 1}. {label}", _LEGEND_LETTERS)
         for row, label in zip(configs.index, short_labels(results.spec, configs), strict=True)
     ]
-    with _styled():
+    with styled():
         size = max(3.2 * across, 5.5), 2.8 * down + 0.2 * sum(map(len, labels))
         figure, lines = Figure(size, layout="constrained"), {}
         for index, env in enumerate(envs, start=1):
@@ -112,7 +120,7 @@ def draw_curves(
             axes.ticklabel_format(axis="x", scilimits=(-3, 4))
             for order, config_id in enumerate(configs["config_id"]):
                 if curve := band(results, config_id, env, column, by):
-                    lines["\n".join(labels[order])] = _draw_band(axes, curve, order)
+                    lines["\n".join(labels[order])] = draw_band(axes, curve, order)
         if lines:
             figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
     # A notebook shows a figure only after pyplot has been used, unless the figure has this method.
@@ -120,7 +128,7 @@ def draw_curves(
     return figure
 
 
-def _draw_band(axes: "Axes", curve: Band, order: int) -> Any:
+def draw_band(axes: "Axes", curve: Band, order: int) -> Any:
     """Draw the `order`th config in its own colour and dashes. Returns its line, for the legend."""
     colour, style = COLOURS[order % len(COLOURS)], ("-", "--", ":", "-.")[order // len(COLOURS)]
     axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.15, lw=0)
@@ -135,6 +143,6 @@ def _chosen(results: Results, names: Sequence[str]) -> list[int]:
     for name in names:
         if name not in known:
             raise BadInput(f"no config has the id or rank '{name}'; {suggestion(name, ids)}")
-    if len(names) > _MOST_CONFIGS:
-        raise BadInput(f"a figure shows at most {_MOST_CONFIGS} configs")
+    if len(names) > MOST_CURVES:
+        raise BadInput(f"a figure shows at most {MOST_CURVES} configs")
     return list(dict.fromkeys(known[name] for name in names) or range(len(ids))[: len(COLOURS)])

@@ -1,0 +1,1 @@
+"""Sets the winners of several sweep folders side by side, for `packtune compare`."""
