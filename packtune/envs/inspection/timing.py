@@ -34,7 +34,8 @@ def timing_from_play(build: Build, facts: EnvFacts) -> EnvTiming:
 
 def _played(env: Any, facts: EnvFacts) -> EnvTiming:
     player, steps, resets = Player(env, facts), _Stopwatch(), _Stopwatch()
-    limit, ends, age = getattr(getattr(env, "spec", None), "max_episode_steps", None), [], 0
+    limit, age = getattr(getattr(env, "spec", None), "max_episode_steps", None), 0
+    ends: list[int] = []
     player.reset()
     player.step()  # A first step may pay for warming up.
     if player.is_done:
