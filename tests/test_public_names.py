@@ -56,7 +56,9 @@ def test_plan_gives_the_counts_the_json_and_the_picture():
     plan = resources.plan(EXAMPLES / "cartpole.yaml", overrides=["num_gpus=0.3"], gpus=2, cpus=8)
     assert (plan.configs, plan.runs, plan.concurrent_trials, plan.limited_by) == (4, 12, 6, "GPU")
     assert json.loads(json.dumps(plan.as_dict()))["trials"] == plan.trials == 6
-    assert str(plan) in (ROOT / "docs" / "guides" / "gpus.md").read_text()
+    picture, estimate = str(plan).rsplit("\n\n", 1)
+    assert estimate == plan.estimate, "which follows this machine's speed"
+    assert picture in (ROOT / "docs" / "guides" / "gpus.md").read_text()
     with pytest.raises(packtune.BadInput, match="there is no GPU"):
         resources.plan(EXAMPLES / "fractional_gpus.yaml", gpus=0, cpus=8)
 
