@@ -66,7 +66,7 @@ class Board:
         self.runs: dict[str, RunState] = {}
         self.settings: dict[str, Mapping[str, Any]] = {}
         is_by_score = spec.objective == "score" and not spec.envs[1:]
-        self._sign = 1 if spec.objective == "score" and spec.search.direction == "min" else -1
+        self._sign = 1 if spec.objective == "score" and spec.search.directions[0] == "min" else -1
         self._leader = "best so far" if is_by_score else "highest training score so far"
 
     @property

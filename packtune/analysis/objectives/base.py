@@ -29,6 +29,10 @@ class Objective:
     """Whether its values are returns, which searched rewards would make incomparable."""
     is_reversible = True
     """Whether a spec may give it the other `direction`."""
+    differs_by_env = True
+    """Whether each env has its own scale of it, so that a list of envs must be brought to one."""
+    is_second = False
+    """Whether it is the second of a spec's two, which gives the front and ranks nothing."""
 
     def values(self, spec: Spec, runs: Runs) -> np.ndarray:
         """Each run's value in its own unit, or NaN where it has none."""
@@ -84,8 +88,9 @@ class TrainedObjective(Objective):
         Their final values alone may all be good, and breaking would then cost nothing.
         """
         values = self.values(spec, runs)
-        if not np.isfinite(values).any():
-            return np.nan
+        # `worst_seen` is of the first objective's quantity.
+        if self.is_second or not np.isfinite(values).any():
+            return super().worst_value(spec, runs)
         return self.sign * np.nanmin(self.sign * np.concatenate([values, runs["worst_seen"]]))
 
 

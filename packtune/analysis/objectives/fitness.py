@@ -9,7 +9,12 @@ import numpy as np
 
 from packtune.analysis.measures import BROKEN, MEASURES, is_broken
 from packtune.analysis.objectives.base import Objective, Runs
-from packtune.analysis.objectives.registry import has_given_ranges, is_log_scaled, objective_of
+from packtune.analysis.objectives.registry import (
+    has_given_ranges,
+    is_log_scaled,
+    is_scaled,
+    objective_of,
+)
 from packtune.analysis.statistics import Strata
 from packtune.analysis.uncertainty import Estimates, variance_of_iqm, variance_of_mean_iqm
 from packtune.search_spaces.schema.spec import Spec
@@ -64,7 +69,7 @@ def run_fitness(
     Without ranges it is sign(x) ln(1 + |x|). `reference` are the runs for `env_ranges`.
     """
     objective = objective or objective_of(spec)
-    if len(spec.envs) == 1:
+    if not is_scaled(spec, objective):
         return _fitness_on_one_env(spec, runs, objective)
     scaled, on_each = np.full(len(runs["env"]), np.nan), _by_env(spec, runs)
     for _, at, own in on_each:
@@ -107,10 +112,15 @@ def _rows_by_env(runs: Runs, rows: list[int]) -> list[list[int]]:
     return [[row for row in rows if runs["env"][row] == env] for env in envs]
 
 
-def config_fitness(spec: Spec, runs: Runs) -> dict[str, float | None]:
-    """Fitness by config id, for a search. None if it was skipped, quit early or broke often."""
-    objective, fitness, found = objective_of(spec), run_fitness(spec, runs), {}
-    broken = is_broken(runs)
+def config_fitness(
+    spec: Spec, runs: Runs, objective: Objective | None = None
+) -> dict[str, float | None]:
+    """Fitness by config id, under an objective that is by default the spec's first.
+
+    It is None for a config that was skipped, quit early, broke often or has no value.
+    """
+    objective = objective or objective_of(spec)
+    fitness, broken, found = run_fitness(spec, runs, objective), is_broken(runs), {}
     for config_id, rows in _rows_by_config(runs).items():
         value = aggregate_runs(spec, objective, [fitness[at] for at in _rows_by_env(runs, rows)])
         is_sound = any(runs["status"][row] not in (*BROKEN, "skipped") for row in rows)

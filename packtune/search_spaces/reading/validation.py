@@ -244,11 +244,19 @@ def _respelt_entry(key: str, value: Any) -> Any:
         case "search", dict():
             if isinstance(method := value.get("method"), str):
                 value = value | {"method": folded(method)}
-            if isinstance(objective := value.get("objective"), str):
-                # A metric's name is the user's own, and keeps its case.
-                kind, dot, metric = objective.partition(".")
-                value = value | {"objective": folded(kind) + dot + metric}
+            if "objective" in value:
+                value = value | {"objective": _respelt_objective(value["objective"])}
     return respelt_as(KEYS.get(key, Any), value)
+
+
+def _respelt_objective(objective: Any) -> Any:
+    if isinstance(objective, list):
+        return list(map(_respelt_objective, objective))
+    if not isinstance(objective, str):
+        return objective
+    # A metric's name is the user's own, and keeps its case.
+    kind, dot, metric = objective.partition(".")
+    return folded(kind) + dot + metric
 
 
 def _canonical_name(name: str) -> str:

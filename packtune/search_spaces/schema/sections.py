@@ -29,6 +29,24 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+def _one_or_two(kind: Any) -> PlainValidator:
+    """Validates a value of this type, or a list of two. A list of one becomes its entry."""
+
+    def validate(value: Any) -> Any:
+        if not isinstance(value, list):
+            return None if value is None else TypeAdapter(kind).validate_python(value)
+        if len(value) not in (1, 2):
+            raise ValueError("expected one, or a list of two for a front")
+        entries = TypeAdapter(list[kind]).validate_python(value)
+        return entries if entries[1:] else entries[0]
+
+    return PlainValidator(validate)
+
+
+Direction = Literal["max", "min"]
+_ObjectiveName = Annotated[str, Field(min_length=1)]
+
+
 class Search(Section):
     """The keys of `search` that every method has: how much to search, and what to rank by.
 
@@ -43,14 +61,24 @@ class Search(Section):
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
     seconds: Positive | None = None
-    objective: Annotated[str, Field(min_length=1)] | None = None
-    direction: Literal["max", "min"] | None = None
+    objective: Annotated[str | list[str] | None, _one_or_two(_ObjectiveName)] = None
+    direction: Annotated[Direction | list[Direction] | None, _one_or_two(Direction)] = None
 
     @classmethod
     def of(cls, spec: "_HasSearch") -> Self:
         """The `search` of a prepared spec, typed as its method's subclass."""
         assert isinstance(spec.search, cls)
         return spec.search
+
+    @property
+    def objectives(self) -> list[str]:
+        """The objectives that it names: none, one or two."""
+        return [self.objective] if isinstance(self.objective, str) else self.objective or []
+
+    @property
+    def directions(self) -> list[Direction | None]:
+        """The directions that it gives the first and second objective; None where it is open."""
+        return [*self.direction] if isinstance(self.direction, list) else [self.direction, None]
 
     @property
     def is_open_ended(self) -> bool:

@@ -249,7 +249,22 @@ class Spec:
         that explore differently must be compared without that noise.
         """
         usual = EVALUATION_SCORE if self.varied_exploration else "score"
-        return self.search.objective or (usual if self.stop.reward is None else "steps_to_target")
+        usual = usual if self.stop.reward is None else "steps_to_target"
+        return next(iter(self.search.objectives), usual)
+
+    @property
+    def second_objective(self) -> str | None:
+        """The name of the objective that is set against the first, to give a front."""
+        return next(iter(self.search.objectives[1:]), None)
+
+    @property
+    def objectives(self) -> list[str]:
+        return [self.objective, *self.search.objectives[1:]]
+
+    @property
+    def needs_evaluation(self) -> bool:
+        """Whether either objective is measured in the final evaluation."""
+        return any(name.startswith(EVALUATION_PREFIX) for name in self.objectives)
 
     @property
     def ranks_by_evaluation(self) -> bool:
@@ -265,8 +280,8 @@ class Spec:
 
     @cached_property
     def evaluation(self) -> FinalEvaluation | None:
-        """The final evaluation: the spec's own, or the default one if the objective needs it."""
-        if self.final_evaluation or not self.ranks_by_evaluation:
+        """The final evaluation: the spec's own, or the default one if an objective needs it."""
+        if self.final_evaluation or not self.needs_evaluation:
             return self.final_evaluation
         return FinalEvaluation() if self.search.objective else UNASKED_EVALUATION
 
@@ -279,11 +294,13 @@ class Spec:
 
     @cached_property
     def all_metrics(self) -> tuple[Metric, ...]:
-        """The metrics to record: those listed, and any other that the objective names."""
-        name = self.objective.removeprefix(EVALUATION_PREFIX).removeprefix(METRICS_PREFIX)
-        is_metric = name and self.objective not in (name, EVALUATION_SCORE)
-        is_new = is_metric and all(each.name != name for each in self.metrics)
-        metrics = (*self.metrics, *([Metric(name)] if is_new else []))
+        """The metrics to record: those listed, and any other that an objective names."""
+        metrics = list(self.metrics)
+        for objective in self.objectives:
+            name = objective.removeprefix(EVALUATION_PREFIX).removeprefix(METRICS_PREFIX)
+            is_metric = name and objective not in (name, EVALUATION_SCORE)
+            if is_metric and all(each.name != name for each in metrics):
+                metrics.append(Metric(name))
         return tuple(replace(each, may_be_flag=not self.has_first_defaults) for each in metrics)
 
     @property

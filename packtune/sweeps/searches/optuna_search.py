@@ -58,6 +58,8 @@ class OptunaSearch(SearchMethod):
         search = OptunaKeys.of(spec)
         if not faulty and not any(axis.sampled for axis in spec.params.values()):
             yield ("search", "method"), "optuna needs a sampled parameter"
+        if spec.second_objective:
+            yield ("search", "objective"), "optuna follows one; for two, use method auto or random"
         if search.halving and search.sampler == "gp":
             yield ("search", "sampler"), "gp cannot learn from pruned configs; use tpe with halving"
         if search.halving and not spec.stop.steps and "stop" not in faulty:

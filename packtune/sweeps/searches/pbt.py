@@ -56,6 +56,8 @@ class PopulationBasedTraining(SearchMethod):
             yield ("search", "samples"), "pbt takes search.population in its place"
         if not PopulationKeys.of(spec).interval:
             yield ("search", "interval"), "is required by method pbt: the steps between exchanges"
+        if spec.second_objective:
+            yield ("search", "objective"), "pbt follows one; for two, use method auto or random"
         stop = spec.stop
         if "stop" not in faulty and (stop.iterations or stop.seconds or stop.reward is not None):
             yield ("stop",), "a population trains together, so pbt takes only stop.steps"
