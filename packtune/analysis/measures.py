@@ -79,7 +79,7 @@ def measures(
     found |= dict(zip(metrics, curve[len(_CURVE) :, -1].tolist(), strict=True))
     steps, seconds, scores, episodes = curve[: len(_CURVE)]
     seen = dict(zip((*_CURVE, *metrics), curve, strict=True)).get(spec.training_column, np.nan)
-    worst = np.fmax if spec.search.direction == "min" else np.fmin
+    worst = np.fmax if spec.search.directions[0] == "min" else np.fmin
     found["worst_seen"] = float(worst.reduce(np.ravel(seen)))
     found["compared_score"], found["compared_steps"] = scores[-1], steps[-1]
     # A user's own trainer may have no budget but its own end.

@@ -1,17 +1,19 @@
 """The public interface for analysing a sweep: `Sweep`, and the functions that take one."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
 from packtune.analysis.checks.judging import judge
 from packtune.analysis.checks.verdicts import Verdict
+from packtune.analysis.results.alternatives import Alternatives
 from packtune.analysis.results.comparisons import compare_values, samples_to_compare
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results, load_results
 from packtune.analysis.statistics import probability_of_improvement
-from packtune.errors import BadInput, suggestion
+from packtune.errors import BadInput, short_repr, suggestion
 from packtune.store.files.storage import Location
 
 if TYPE_CHECKING:
@@ -38,6 +40,23 @@ class Sweep:
     def best(self) -> pd.Series | None:
         """The winner's row of `configs`, or None where there is no winner."""
         return None if self.internal.why_no_winner else self.configs.iloc[0]
+
+    def cheapest_as_good(self, within: float | None = None) -> pd.Series | None:
+        """The row of the cheapest config that is shown to be as good as the winner.
+
+        Under a second objective other than cost, it is the best on that one. It is the winner's own
+        row if no other qualifies, and None where there is no winner. `within` is how much of the
+        first objective it may give up; by default as much as the report allows. The row gains
+        `gives_up`, with that figure's 95% interval as `gives_up_low` and `gives_up_high`.
+        """
+        if within is not None and not (isinstance(within, Real) and within >= 0):
+            raise BadInput(f"within: expected a number, 0 or more; found {short_repr(within)}")
+        if self.best is None:
+            return None
+        chosen = Alternatives(self.internal, within).chosen()
+        row, gap = (chosen.row, chosen.gap) if chosen else (0, (0.0, 0.0, 0.0))
+        added = dict(zip(("gives_up", "gives_up_low", "gives_up_high"), gap, strict=True))
+        return self.configs.assign(**added).iloc[row]
 
     @property
     def complete(self) -> bool:

@@ -42,13 +42,16 @@ def _parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
 class Ranking(NamedTuple):
     """The `configs` frame, and the estimates behind it that reports need.
 
-    `compared` has the fitness of rank 1 and of each config with the same budget. `on_envs` has each
-    config's value on each env with its interval, in the objective's own unit.
+    `compared` has the fitness of rank 1 and of each config with the same budget, which are the rows
+    `is_compared`. `searched` has every row's on the search's own seeds. `on_envs` has each config's
+    value on each env with its interval, in the objective's own unit.
     """
 
     configs: pd.DataFrame
     compared: Estimates
     on_envs: dict[str, pd.DataFrame]
+    searched: Estimates
+    is_compared: np.ndarray
 
 
 def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
@@ -78,7 +81,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     keys = _standing(configs) | {"held out": held_out_rank, "searched": configs["search_rank"]}
     configs = configs.loc[_order(keys)]
     held_out_rows = held_out_rank[configs.index].fillna(-1).to_numpy(int)
-    estimates = searched[configs.index.to_numpy()]
+    estimates = searched = searched[configs.index.to_numpy()]
     # Held-out seeds flatter no config, so they replace the search's where they are enough.
     if held_out.has_noise:
         estimates = estimates.replaced(held_out_rows >= 0, held_out[held_out_rows])
@@ -86,7 +89,8 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     is_compared, is_tied = _comparable(configs, estimates), np.zeros(len(configs), bool)
     is_tied[is_compared] = estimates[is_compared].contenders()
     is_tied[:1] = False
-    return Ranking(configs.assign(tied_with_best=is_tied), estimates[is_compared], on_envs)
+    configs = configs.assign(tied_with_best=is_tied)
+    return Ranking(configs, estimates[is_compared], on_envs, searched, is_compared)
 
 
 def _costs(runs: pd.DataFrame) -> pd.Series:

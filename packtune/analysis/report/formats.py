@@ -15,6 +15,7 @@ from packtune.analysis.display import Grid, printable, strict_json, table_of
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
 from packtune.analysis.report.curves import FIGURE_FORMATS, PRINT_DPI, as_file, draw_curves
+from packtune.analysis.report.front import alternative
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.remarks import remarks
 from packtune.analysis.report.tables import tables
@@ -63,7 +64,7 @@ def terminal_report(results: Results, verdicts: list[Verdict]) -> str:
 
     return _joined(
         [
-            [summary.headline(results), answer(results)],
+            [summary.headline(results), answer(results), *filter(None, [alternative(results)])],
             drawn(summary.ranking(results, _TABLE_ROWS)) + _hidden_rows_note(results),
             remarks(results) + incidents(results)[:_INCIDENTS],
             *([f"{printable(title)}:", *drawn(grid)] for title, grid in tables(results).items()),
@@ -87,7 +88,7 @@ def _markdown_report(results: Results, verdicts: list[Verdict]) -> str:
     return _joined(
         [
             [f"# {_escaped(summary.headline(results))}"],
-            [_escaped(answer(results))],
+            *([_escaped(line)] for line in (answer(results), alternative(results)) if line),
             listed(verdicts),
             drawn(summary.ranking(results, _TABLE_ROWS)),
             listed(_hidden_rows_note(results) + remarks(results) + incidents(results)[:_INCIDENTS]),
@@ -128,6 +129,7 @@ def _json_report(results: Results) -> str:
         "simulated": bool(results.runs["simulated"].any()),
         "checks": [dataclasses.asdict(verdict) for verdict in judge(results)],
         "answer": answer(results),
+        "alternative": alternative(results),
         "tables": {title: [header, *rows] for title, (header, rows) in tables(results).items()},
         "remarks": remarks(results),
         "incidents": incidents(results, in_full=True),

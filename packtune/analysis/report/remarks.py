@@ -19,6 +19,7 @@ from packtune.analysis.objectives.registry import (
     objective_of,
 )
 from packtune.analysis.ranking.identical_seeds import ignores_seeds
+from packtune.analysis.report.front import front_remarks
 from packtune.analysis.report.side_effects import side_effects
 from packtune.analysis.report.summary import RANKED
 from packtune.analysis.results.comparisons import samples_to_compare
@@ -239,6 +240,7 @@ REMARKS: list[Callable[[Results], Iterable[str]]] = [
     _time_remarks,
     _objective_remarks,
     _held_out_remarks,
+    front_remarks,
     _breakage_remarks,
     _window_remarks,
     _twin_remarks,

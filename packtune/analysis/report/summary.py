@@ -20,6 +20,7 @@ from packtune.analysis.objectives.registry import (
     fitness_sign,
     objective_of,
     objective_title,
+    second_objective_of,
 )
 from packtune.analysis.ranking.no_winner import runs_at_their_budget, unequal_steps
 from packtune.analysis.results.loading import Results
@@ -90,6 +91,10 @@ def ranking(results: Results, most: int | None = None) -> Grid:
         columns |= {f"confirmed {title}": numbers(configs["confirmed_score"])}
         columns |= {title: numbers(configs["score"])}
     columns |= {n: numbers(configs[n]) for n in spec.result_columns if n != spec.objective}
+    if (name := spec.second_objective) in ("auc", "cost"):
+        columns[objective_title(spec, second_objective_of(spec))] = numbers(configs[name])
+    if spec.second_objective:
+        columns["on front"] = ["yes" if each else "-" for each in configs["on_front"]]
     columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
     if f"reached{RANKED}" not in columns:
         columns["reached"] = _shares(configs["reached"])

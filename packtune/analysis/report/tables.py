@@ -12,6 +12,7 @@ import pandas as pd
 from packtune.analysis.display import NO_SPREAD, Grid, cell, grid, numbers, ranges
 from packtune.analysis.objectives.fitness import env_ranges
 from packtune.analysis.objectives.registry import is_log_scaled, objective_of
+from packtune.analysis.report.front import front_table
 from packtune.analysis.report.labels import settings_in_words
 from packtune.analysis.report.schedules import winners_schedule
 from packtune.analysis.results.comparisons import (
@@ -147,5 +148,5 @@ def _on_matched_seeds(results: Results) -> _Tables:
             yield f"{name} on matched seeds", grid(columns)
 
 
-TABLES = [_schedule, _each_algorithm, _each_env, _improvements, _profiles, _importances]
-TABLES += [_on_matched_seeds]
+TABLES = [front_table, _schedule, _each_algorithm, _each_env, _improvements, _profiles]
+TABLES += [_importances, _on_matched_seeds]

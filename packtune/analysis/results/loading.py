@@ -4,8 +4,9 @@ from functools import cached_property
 
 import pandas as pd
 
-from packtune.analysis.objectives.registry import objective_of
+from packtune.analysis.objectives.registry import objective_of, second_objective_of
 from packtune.analysis.ranking.configs import Ranking, rank
+from packtune.analysis.ranking.front import is_sound, trade_offs
 from packtune.analysis.ranking.no_winner import why_no_winner
 from packtune.analysis.results.frames import build_frames
 from packtune.errors import BadInput
@@ -37,10 +38,24 @@ class Results:
     def ranking(self) -> Ranking:
         return rank(self.spec, self.frames.ranked, self.searched_runs)
 
-    @property
+    @cached_property
     def configs(self) -> pd.DataFrame:
         """A row for each config, best first. The index is the rank less one."""
-        return self.ranking.configs
+        configs = self.ranking.configs
+        if not self.spec.second_objective:
+            return configs
+        front = self.trade_offs.index[self.trade_offs["on_front"]]
+        return configs.assign(on_front=configs["config_id"].isin(front))
+
+    @cached_property
+    def trade_offs(self) -> pd.DataFrame:
+        """The sound configs under the spec's two objectives, at a budget that all of them had."""
+        configs, runs = self.ranking.configs, self.frames.ranked
+        if configs["extended_to"][is_sound(configs)].nunique(dropna=False) > 1:
+            configs, runs = self.configs_at_budget, self.frames.at_budget
+        second = second_objective_of(self.spec)
+        assert second is not None
+        return trade_offs(self.spec, second, configs, runs)
 
     @cached_property
     def why_no_winner(self) -> str | None:
@@ -50,7 +65,7 @@ class Results:
     def configs_at_budget(self) -> pd.DataFrame:
         """The ranking that `configs` would have if `packtune extend` had never been run."""
         if (runs := self.frames.at_budget) is self.runs:
-            return self.configs
+            return self.ranking.configs
         return rank(self.spec, runs, self.searched_runs).configs
 
     @cached_property

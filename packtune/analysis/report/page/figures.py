@@ -12,8 +12,10 @@ import pandas as pd
 from packtune.analysis.display import cell
 from packtune.analysis.objectives.registry import fitness_sign, objective_title
 from packtune.analysis.report.curves import COLOURS
+from packtune.analysis.report.front import axis_titles, front_points
 from packtune.analysis.report.labels import short_labels
 from packtune.analysis.report.schedules import winners_schedule
+from packtune.analysis.results.alternatives import Alternatives
 from packtune.analysis.results.comparisons import performance_profiles
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
@@ -24,6 +26,7 @@ MOST_DRAWN = 1000
 _PROFILE_POINTS = 101
 _LEGEND_LETTERS = 40
 _MOST_PARAMETERS = 12
+_MOST_NUMBERED = 15
 
 
 def _text(value: Any) -> str:
@@ -64,6 +67,52 @@ def _has_results(results: Results) -> bool:
 def _searched(results: Results) -> list[str]:
     """The parameters to plot results against. PBT's final values are not those it trained with."""
     return results.spec.searched if _has_results(results) and not results.has_schedules else []
+
+
+def _front(results: Results) -> Iterator[Figure]:
+    """Plot the first objective against the second, with the front as the steps that bound them."""
+    spec = results.spec
+    if not spec.second_objective or not len(points := front_points(results)):
+        return
+    labels = pd.Series(short_labels(spec, results.configs))
+
+    def trace(rows: pd.DataFrame, name: str, **style: Any) -> Figure:
+        hints = [_text(f"{row + 1}. {labels[row]}") for row in rows.index]
+        places = {"x": rows["second"], "y": rows["first"], "hovertext": hints}
+        return {"type": "scatter", "mode": "markers", "name": name} | places | style
+
+    # From the best on the second objective, each step holds until the next config is affordable.
+    front, beaten = points[points["on_front"]][::-1], points[~points["on_front"]]
+    bars = {"array": front["high"] - front["first"], "arrayminus": front["first"] - front["low"]}
+    traces = [
+        trace(_sample(beaten, MOST_DRAWN), "beaten", marker={"color": "rgba(120, 120, 120, 0.5)"}),
+        trace(
+            front,
+            "the front",
+            mode="lines+markers" + ("+text" if len(front) <= _MOST_NUMBERED else ""),
+            text=[f"{row + 1} " for row in front.index],
+            textposition="top left",
+            marker={"color": _colour(0), "size": 9},
+            line={"color": _colour(0), "shape": "hv"},
+            error_y=bars | {"color": _colour(0, 0.4), "thickness": 1.5, "width": 0},
+        ),
+    ]
+    if not results.why_no_winner:
+        chosen = Alternatives(results).chosen()
+        rings = {"the best": 0, "as good as the best": chosen.row if chosen else None}
+        for index, (name, row) in enumerate(rings.items(), start=1):
+            ring = {
+                "color": _colour(index),
+                "size": 17,
+                "symbol": "circle-open",
+                "line": {"width": 2},
+            }
+            traces.append(trace(points[points.index == row], name, marker=ring))
+    first, second = axis_titles(results)
+    scale = {"type": "log", "tickformat": ",~g"} if spec.second_objective == "cost" else {}
+    layout = {"xaxis": _axis(second, **scale), "yaxis": _axis(first)}
+    layout |= {"legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
+    yield {"data": [each for each in traces if len(each["x"])], "layout": layout | {"height": 420}}
 
 
 def _profiles(results: Results) -> Iterator[Figure]:
@@ -237,6 +286,12 @@ class Section(NamedTuple):
 
 
 CHARTS = {
+    "front": Section(
+        _front,
+        "One objective against the other",
+        "A point for each sound config. Those on the front have their rank and 95% interval.",
+        samples_configs=True,
+    ),
     "profiles": Section(
         _profiles,
         "Performance profiles",

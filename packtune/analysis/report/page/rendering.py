@@ -11,6 +11,7 @@ from packtune.analysis.display import strict_json
 from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
 from packtune.analysis.report.curves import COLOURS, SCREEN_DPI, as_file, draw_curves
+from packtune.analysis.report.front import alternative, front_table
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.page.data import page_data
 from packtune.analysis.report.page.figures import CHARTS, MOST_DRAWN
@@ -30,6 +31,7 @@ def _render(template: str, results: Results, **more: Any) -> str:
     return _TEMPLATES.get_template(template).render(
         headline=summary.headline(results),
         answer=answer(results),
+        alternative=alternative(results),
         verdicts=judge(results),
         remarks=remarks(results),
         **more,
@@ -72,6 +74,7 @@ def notebook_html(results: Results) -> str:
         results,
         header=header,
         rows=rows,
+        front=dict(front_table(results)),
         more_rows=len(results.configs) - len(rows),
         incidents=problems[:_NOTEBOOK_INCIDENTS],
         more_incidents=len(problems[_NOTEBOOK_INCIDENTS:]),
