@@ -209,6 +209,8 @@ def test_a_sweep_with_no_choice_to_make_still_reports(tmp_path, ends):
 def test_a_finished_sweep_gains_a_second_objective_without_training(tmp_path):
     spec, out = tiny({"num_epochs": {"grid": [1, 2]}}, env=TOLLS), tmp_path / "out"
     before = packtune.run(spec, out)
+    with pytest.raises(packtune.BadInput, match=r"evaluation.cost can be measured now"):
+        packtune.run(spec, out, overrides=["search.objective=[score,metrics.cost]"])
     for second in ("cost", "evaluation.cost"):
         sweep = packtune.run(spec, out, overrides=[f"search.objective=[score,{second}]"])
         assert sweep.runs["seconds"].equals(before.runs["seconds"])

@@ -30,7 +30,7 @@ def never_given(name: str, where: str) -> str:
     )
 
 
-def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator[str]:
+def metric_faults(env: RunEnv, stall_seconds: float, objectives: list[str]) -> Iterator[str]:
     """Play an env at random, and yield a message for each metric that its `info` lacks.
 
     If no episode ends in time, nothing is said, and the runs will find out instead.
@@ -59,7 +59,7 @@ def metric_faults(env: RunEnv, stall_seconds: float, objective: str) -> Iterator
     for metric in (each for each in env.metrics if each.may_be_flag and each not in seen.missing):
         values = np.array(seen.values.get(metric, ()))
         if lacking := int(np.isnan(values).sum()):
-            is_ranked_by = objective in (metric.column, metric.evaluation_column)
+            is_ranked_by = bool({metric.column, metric.evaluation_column} & set(objectives))
             if 1 - lacking / len(values) < _RARE if are_flags(values) else is_ranked_by:
                 where = f"in {lacking} of {len(values)} episodes of random play"
                 yield never_given(metric.name, where)

@@ -89,7 +89,7 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
         return
     if env.metrics:
         path = ("metrics",) if part.metrics else ("search", "objective")
-        yield from ((path, fault) for fault in metric_faults(env, stall_seconds, part.objective))
+        yield from ((path, fault) for fault in metric_faults(env, stall_seconds, part.objectives))
     if not part.evaluation or not part.evaluation.env_config:
         return
     path = "final_evaluation", "env_config"

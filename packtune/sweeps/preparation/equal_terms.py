@@ -57,7 +57,8 @@ def _have_different_rewards(spec: Spec, configs: Sequence[Config]) -> bool:
     """Whether a few of the searched variants of the env give different rewards when played."""
     if not spec.trainer_kind.builds_envs:
         return False
-    common = spec.evaluation.env_config if spec.evaluation and spec.ranks_by_evaluation else {}
+    is_of_training = {"score", "auc", "steps_to_target"} & set(spec.objectives)
+    common = spec.evaluation.env_config if spec.evaluation and not is_of_training else {}
     envs = (config.env.with_settings(common) for config in configs)
     forms = list({repr((env.settings, env.wrappers)): env for env in envs}.values())
     with trying_user_code():
@@ -78,7 +79,7 @@ def _budget_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
             f"in size; in its place write stop: {{steps: {ends[1]}}}"
         )
         yield ("stop", "iterations"), message
-    elif steps and spec.ranks_by_evaluation:
+    elif steps and spec.needs_evaluation:
         yield from _overshoot_faults(steps, configs)
 
 

@@ -129,12 +129,14 @@ def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
     if not old["samples"] or (new["samples"] or math.inf) > old["samples"]:
         old["samples"] = new["samples"]
     old["seconds"] = new["seconds"]
-    old["objective"], new["objective"] = before.objective, spec.objective
+    old["objective"], new["objective"] = (
+        each.objectives if each.second_objective else each.objective for each in (before, spec)
+    )
     yield from _differences("search", old, new)
     spaces = ({n: each.params[n].written() for n in each.searched} for each in (before, spec))
     yield from _differences("params", *spaces)
     yield from _differences("score_ranges", before.score_ranges, spec.score_ranges)
-    if spec.ranks_by_evaluation and before.evaluation and spec.evaluation:
+    if spec.needs_evaluation and before.evaluation and spec.evaluation:
         settings = before.evaluation.model_dump(), spec.evaluation.model_dump()
         yield from _differences("final_evaluation", *settings)
     for key in SEARCH_METHODS[spec.search.method].fixed_keys:
@@ -148,9 +150,9 @@ def _metric_changes(before: Spec, spec: Spec, ledger: Ledger) -> Iterator[str]:
     for new in spec.all_metrics:
         if old.get(new.name, new) != new:
             yield from _differences(new.column, old[new.name].written(), new.written())
-    if ledger.without_objective:
-        instead = spec.objective.replace(METRICS_PREFIX, EVALUATION_PREFIX, 1)
-        yield f"its runs trained without {spec.objective}; {instead} can be measured now"
+    for name in sorted(ledger.unrecorded_objectives):
+        instead = name.replace(METRICS_PREFIX, EVALUATION_PREFIX, 1)
+        yield f"its runs trained without {name}; {instead} can be measured now"
 
 
 def _stop_conflicts(old: Stop, new: Stop, ledger: Ledger) -> Iterator[str]:

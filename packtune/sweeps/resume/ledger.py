@@ -44,8 +44,8 @@ class Ledger:
         self.inventory = Inventory(folder, manifest)
         self.extensions: dict[str, int] = {}
         """The longer budget of each config that `packtune extend` has chosen."""
-        self.without_objective: set[str] = set()
-        """The keys of the runs that trained before their sweep had the objective's metric."""
+        self.unrecorded_objectives: set[str] = set()
+        """The objectives that are metrics which some runs trained without."""
         self.records: dict[str, RunRecord] = {}
         self._measures: dict[str, dict[str, float]] = {}
         for record in self.inventory.records():
@@ -59,10 +59,9 @@ class Ledger:
 
     def _keep(self, record: RunRecord) -> None:
         self._measures[record.key] = measures_at_budget(self._spec, record)
-        objective = self._spec.objective
-        is_metric = objective.startswith(METRICS_PREFIX)
-        if is_metric and record.history and objective not in record.history:
-            self.without_objective.add(record.key)
+        for name in self._spec.objectives if record.history else ():
+            if name.startswith(METRICS_PREFIX) and name not in record.history:
+                self.unrecorded_objectives.add(name)
         self.records[record.key] = replace(record, history={}, params={}, actors=[])
 
     def extend(self, config_ids: Iterable[str], steps: int) -> None:
@@ -75,9 +74,7 @@ class Ledger:
         spec, steps = self._spec, self.extensions.get(run.config.config_id)
         request = None
         if spec.evaluation and not run.rerun:
-            request = EvaluationRequest(
-                spec.evaluation, spec.evaluation_id, spec.ranks_by_evaluation
-            )
+            request = EvaluationRequest(spec.evaluation, spec.evaluation_id, spec.needs_evaluation)
         job = Job(
             run,
             spec.stop.extended_to(steps) if steps else spec.stop,
