@@ -79,6 +79,7 @@ class ActiveRun:
         for name, means in columns.items():
             record.history.setdefault(name, [None] * record.iterations)[-1] = _or_none(means.item())
         self.scores = board.saved(0)
+        record.flags = list(self.scores.flags)
 
     def add_evaluation(self, result: Evaluated, settings_id: str) -> None:
         record = self.record
@@ -241,6 +242,7 @@ class Bookkeeper:
             if own:
                 active.record.extend(own)
                 active.scores = self._board.saved(row)
+                active.record.flags = list(active.scores.flags)
 
 
 def _as_table(key: str, result: IterationResult) -> IterationTable:

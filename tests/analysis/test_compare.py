@@ -10,7 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 import packtune
+from packtune.analysis.objectives.fitness import fitness_bounds
+from packtune.analysis.objectives.registry import objective_of
 from packtune.cli.main import app
+from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation.preparing import prepare
@@ -34,7 +37,7 @@ def stored(out, curve, params=None, held_out=None, edit=None, complete=True, **k
     """
     keys = {"name": out.name, "seeds": 3, "stop": {"steps": 2000}} | keys
     keys |= {"checks": {"confirm_seeds": 3, "finalists": 1}} if held_out else {}
-    prepared = prepare(tiny(params, **keys))
+    prepared = prepare(keys if "script" in keys else tiny(params, **keys))
     spec, folder = prepared.spec, Folder(out)
     write_manifest(out, prepared, complete)
     listed = {}
@@ -229,6 +232,15 @@ def test_another_version_of_an_env_is_refused_unless_the_user_vouches_for_it(tmp
     assert "The task is taken as the same" in compared(*folders, same_task=True)[1]
 
 
+def test_the_ends_of_a_share_follow_the_scale_of_several_envs():
+    def ends(**keys):
+        spec = load_spec(tiny(env=ENVS, search={"objective": "metrics.is_success"}, **keys))
+        return fitness_bounds(spec, objective_of(spec))
+
+    assert ends() == pytest.approx((0, np.log(2)))
+    assert ends(score_ranges={ENVS[0]: [0, 0.5], ENVS[1]: [0.5, 1]}) == (-1, 2)
+
+
 def test_a_baseline_that_learns_nothing_is_still_a_baseline(mine, baseline):
     stored(mine, lambda _: [-50, -50], {"lr": {"grid": [0.1, 0.2]}})
     own, notes = compared(baseline, mine)
@@ -282,3 +294,29 @@ def test_the_figure_has_the_curves_and_the_differences(tmp_path, mine, baseline)
     drawn = (tmp_path / "a.svg").read_text()
     for text in ("$a&lt;b$, 3 search seeds", "theirs (baseline)", "score, minus that of theirs"):
         assert text in drawn
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "scale", "is_share"),
+    [
+        ("won", ["won"], 1, True),
+        ("is_success", [], 1, True),
+        ("distance", [], 1, False),
+        ("success_rate", [], 100, False),
+    ],
+)
+def test_only_a_known_share_keeps_its_intervals_within_0_and_1(
+    tmp_path, name, flags, scale, is_share
+):
+    def measure(record):
+        record.history[f"metrics.{name}"] = [0, scale * [0.1, 0.2, 0.9][record.seed - 1]]
+        record.flags = flags
+
+    script = {"command": ["true", "{seed}"], "score": "return"}
+    keys = {"script": script, "search": {"objective": f"metrics.{name}"}, "edit": measure}
+    mine = stored(tmp_path / "mine", around(1), **keys)
+    best = packtune.load(mine).best
+    assert (list(best[["objective_low", "objective_high"]]) == [0, 1]) == is_share
+    own, _ = compared(mine, shutil.copytree(mine, tmp_path / "copy"))
+    assert (own["low"], own["high"]) == (best["objective_low"], best["objective_high"])
+    assert own["difference_high"] == pytest.approx(scale * T4 * np.sqrt(0.19 * 2 / 3))

@@ -111,6 +111,11 @@ def test_a_flag_that_no_episode_of_the_evaluation_gives_is_zero(tmp_path):
     assert run["evaluation.won"] == 0 < run["metrics.won"]
 
 
+def test_a_loaded_sweep_knows_which_metrics_are_flags(tmp_path):
+    sweep = train(tiny(env=TOLLS, env_config={"toll": 0.1}, metrics=["won", "cost"]), tmp_path)
+    assert sweep.internal.spec.flags == {"won"}
+
+
 def test_a_stored_sweep_goes_on_leaving_a_missing_flag_out():
     (run,) = prepare_as_stored(tiny(env=TOLLS, metrics="won")).runs
     active = ActiveRun(Job(run, Stop(steps=9)), RunRecord.of(run), SavedScores(100))

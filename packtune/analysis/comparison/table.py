@@ -9,8 +9,7 @@ import pandas as pd
 
 from packtune.analysis.comparison.entries import Entry
 from packtune.analysis.comparison.terms import Terms
-from packtune.analysis.objectives.bounds import fitness_bounds
-from packtune.analysis.objectives.fitness import config_estimates, run_fitness
+from packtune.analysis.objectives.fitness import config_estimates, fitness_bounds, run_fitness
 from packtune.analysis.objectives.registry import fitness_sign, objective_of, objective_title
 from packtune.analysis.statistics import Strata, improvement_interval, probability_of_improvement
 from packtune.analysis.uncertainty import Estimates, difference

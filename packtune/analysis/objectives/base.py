@@ -7,6 +7,7 @@ import numpy as np
 
 from packtune.analysis.measures import is_broken, lowest_score_seen
 from packtune.analysis.statistics import iqm
+from packtune.analysis.uncertainty import UNBOUNDED
 from packtune.search_spaces.schema.spec import Spec
 
 Runs = Mapping[str, Any]
@@ -43,6 +44,10 @@ class Objective:
         values = self.values(spec, runs)
         values = values[np.isfinite(values)]
         return self.sign * (self.sign * values).min() if len(values) else np.nan
+
+    def bounds(self, spec: Spec) -> tuple[float, float]:
+        """The values that no run can pass by the objective's nature. Intervals end there."""
+        return UNBOUNDED
 
     @property
     def sign(self) -> int:

@@ -2,6 +2,10 @@
 
 from packtune.analysis.objectives.base import TrainedObjective
 from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
+from packtune.search_spaces.schema.spec import Spec
+
+# Gymnasium's envs and Stable-Baselines3 give these names to a flag and to its mean.
+_NAMES_OF_SHARES = ("is_success", "success_rate")
 
 
 class ResultColumn(TrainedObjective):
@@ -10,3 +14,12 @@ class ResultColumn(TrainedObjective):
     def __init__(self, column: str) -> None:
         self.label = self.column = column
         self.is_return = column == EVALUATION_SCORE
+
+    def bounds(self, spec: Spec) -> tuple[float, float]:
+        """The mean of a flag lies within 0 and 1. Only a folder of format 5 records its flags."""
+        for metric in spec.all_metrics:
+            is_named = metric.name.endswith(_NAMES_OF_SHARES) and metric.reduce != "sum"
+            is_share = is_named or metric.name in spec.flags
+            if is_share and self.column in (metric.column, metric.evaluation_column):
+                return 0, 1
+        return super().bounds(spec)

@@ -16,7 +16,12 @@ from packtune.analysis.objectives.registry import (
     objective_of,
 )
 from packtune.analysis.statistics import Strata
-from packtune.analysis.uncertainty import Estimates, variance_of_iqm, variance_of_mean_iqm
+from packtune.analysis.uncertainty import (
+    UNBOUNDED,
+    Estimates,
+    variance_of_iqm,
+    variance_of_mean_iqm,
+)
 from packtune.search_spaces.schema.spec import Spec
 
 
@@ -94,10 +99,24 @@ def aggregate_runs(spec: Spec, objective: Objective, strata: Strata) -> float:
     return float(objective.aggregate(np.concatenate(strata)))
 
 
+def fitness_bounds(spec: Spec, objective: Objective) -> tuple[float, float]:
+    """The objective's `bounds` on the scale of `run_fitness`."""
+    ends = objective.sign * np.array(objective.bounds(spec), float)
+    if is_log_scaled(spec, objective):
+        ends = np.sign(ends) * np.log1p(np.abs(ends))
+    elif is_scaled(spec, objective):
+        if not has_given_ranges(spec, objective):
+            return UNBOUNDED
+        worse, better = np.sort(objective.sign * np.array(list(spec.score_ranges.values()))).T
+        ends = (ends[:, None] - worse) / (better - worse)
+    return float(ends.min()) + 0.0, float(ends.max()) + 0.0
+
+
 def config_estimates(spec: Spec, objective: Objective, samples: Sequence[Strata]) -> Estimates:
     """Each config's fitness with its noise. `samples` has its runs' fitness on each env."""
     variance = variance_of_mean_iqm if is_log_scaled(spec, objective) else variance_of_iqm
-    return Estimates.of(samples, functools.partial(aggregate_runs, spec, objective), variance)
+    value = functools.partial(aggregate_runs, spec, objective)
+    return Estimates.of(samples, value, variance, fitness_bounds(spec, objective))
 
 
 def _rows_by_config(runs: Runs) -> dict[str, list[int]]:

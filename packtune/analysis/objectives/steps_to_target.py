@@ -31,6 +31,9 @@ class StepsToTarget(Objective):
         shortfall = (spec.target - _with_broken_as_lowest(runs, "compared_score")) / span
         return budget * (1 + np.clip(shortfall, 0, 1))
 
+    def bounds(self, spec: Spec) -> tuple[float, float]:
+        return 0, np.inf
+
     def leading_sort_keys(self, configs: Mapping[str, Any]) -> dict[str, Any]:
         return {"missed": -configs["reached"], "steps": configs["steps_to_target"]}
 

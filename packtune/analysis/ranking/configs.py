@@ -177,7 +177,8 @@ class _Summariser:
 
     def on_env(self, samples: Sequence[Strata], index: int) -> np.ndarray:
         """Each config's objective on one env, as [configs, (value, low, high)]."""
-        found = Estimates.of([[self._sound(self._values, each[index])] for each in samples])
+        values = [[self._sound(self._values, each[index])] for each in samples]
+        found = Estimates.of(values, known=self.objective.bounds(self._spec))
         return np.column_stack([found.values, found.intervals()])
 
 

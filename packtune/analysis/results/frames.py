@@ -25,7 +25,7 @@ from packtune.search_spaces.schema.metrics import MAX_METRICS, METRICS_PREFIX, M
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, stored_key
 
-_NO_COLUMNS = ("evaluations", "ended_under", "pace", "choices", "params", "history")
+_NO_COLUMNS = ("evaluations", "ended_under", "pace", "flags", "choices", "params", "history")
 RUN_COLUMNS = {stored_key(f.name): f.name for f in fields(RunRecord) if f.name not in _NO_COLUMNS}
 """The columns of `runs` that come straight from a record, each with the name of its field."""
 _WHOLE = ("iteration", "steps", "episodes")
@@ -73,11 +73,15 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
     """Build the `runs` frame, with a row per run, and `history`, with a row per iteration."""
     rows, curves, evaluations, paces, seeds = [], [], [], [], set(spec.seeds)
     settings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    is_flag: dict[str, bool] = {}
     for record in records:
         env, algorithm = record.env or spec.envs[0], record.algorithm or spec.algorithm
         history = record.history.items()
         curves.append({n: np.array(each, object if n in _TEXT else float) for n, each in history})
         evaluations.append(record.evaluations)
+        for name, curve in with_prefix(curves[-1], METRICS_PREFIX).items():
+            if np.isfinite(curve).any():
+                is_flag[name] = is_flag.get(name, True) and name in record.flags
         paces.append(record.pace)
         row = {column: hashable(getattr(record, name)) for column, name in RUN_COLUMNS.items()}
         row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
@@ -88,6 +92,7 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
     spec = _with_reported_metrics(spec, curves) if spec.trainer_kind.adds_metrics else spec
+    spec = replace(spec, flags=frozenset(filter(is_flag.get, is_flag)))
     longer, survived = _measure(spec, rows, curves, evaluations, paces)
     runs = _runs(spec, rows)
     iterations, frames = _history(runs, curves), [_sorted(runs)] * 3

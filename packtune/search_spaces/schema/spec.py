@@ -106,6 +106,8 @@ class Spec:
     """Whether its sweep exists already, so that its ids may rest on settings that do nothing."""
     typed_evaluation_id: str | None = field(default=None, compare=False)
     """The `evaluation_id` that a stored spec had before its secrets were masked."""
+    flags: frozenset[str] = field(default=frozenset(), compare=False)
+    """In a loaded sweep, the metrics that were 0 or 1 in every episode of every run."""
 
     def under_defaults(self, version: int | None) -> "Spec":
         """This spec for a folder that stores that version of the defaults; None if it is new."""

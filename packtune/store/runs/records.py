@@ -71,6 +71,8 @@ class RunRecord:
     ended_early: bool = False
     pace: dict[str, float] = field(default_factory=dict)
     """The fields of its `Pace`. It is empty for a user's own trainer, and before format 5."""
+    flags: list[str] = field(default_factory=list)
+    """The metrics that were 0 or 1 in each of its episodes."""
     choices: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
     history: dict[str, list[Any]] = field(default_factory=dict)
