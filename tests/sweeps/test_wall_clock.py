@@ -12,6 +12,7 @@ from packtune.sweeps.preparation import wall_clock
 from packtune.sweeps.preparation.wall_clock import duration
 
 SAMPLED = {"lr": {"loguniform": [1e-4, 1e-2]}}
+OPTUNA = {"method": "optuna", "samples": 8}
 RUN = 10_240
 """The seconds of one run: as many steps of a second each, beside which all else is nothing."""
 
@@ -50,7 +51,9 @@ def planned(cpus=2, gpus=0, nodes=1, params=None, **keys):
         ({"params": SAMPLED, "search": {"method": "random", "seconds": RUN}}, 1),
         ({"params": SAMPLED, "search": {"method": "random", "samples": 9, "seconds": RUN}}, 1),
         ({"params": SAMPLED, "search": {"method": "random", "samples": 2, "seconds": 1e6}}, 1),
-        ({"params": SAMPLED, "search": {"method": "optuna", "samples": 6, "batch": 1}}, 6),
+        ({"params": SAMPLED, "search": OPTUNA | {"batch": 1}}, 8),
+        ({"params": SAMPLED, "search": OPTUNA | {"batch": 1, "overlap": True}}, 4),
+        ({"params": SAMPLED, "search": OPTUNA | {"halving": True}}, 4 * 0.25 + 0.75),
         ({"params": SAMPLED, "search": {"method": "pbt", "interval": 2048}}, 4),
     ],
 )

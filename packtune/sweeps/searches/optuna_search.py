@@ -1,7 +1,7 @@
 """The search of `method: optuna`. Optuna itself is imported only once a batch is suggested."""
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
@@ -17,7 +17,7 @@ from packtune.secret_values import Mask
 from packtune.store.decisions import Batch, read_batches
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
-from packtune.sweeps.searches.base import Faults, SearchMethod, why_unsaved
+from packtune.sweeps.searches.base import ExpectedRuns, Faults, SearchMethod, why_unsaved
 from packtune.sweeps.searches.listed import BatchKeys
 from packtune.worker.jobs import Job
 
@@ -78,6 +78,18 @@ class OptunaSearch(SearchMethod):
     @classmethod
     def runs_at_once(cls, spec: Spec) -> int:
         return OptunaKeys.of(spec).batch * grid_size(spec) * spec.runs_of_a_config
+
+    @classmethod
+    def expected_runs(cls, spec: Spec, runs: int) -> Iterator[ExpectedRuns]:
+        (batch,), search, done = super().expected_runs(spec, runs), OptunaKeys.of(spec), 0.0
+        # Batches that overlap keep the cores as busy as one of twice the size.
+        together = min(1 + search.overlap, batch.times)
+        configs, halving = batch.runs / spec.runs_of_a_config, search.halving
+        for level in range(halving.rungs if halving else 0, -1, -1):
+            factor = halving.factor if halving else 1
+            count = math.ceil(together * configs * spec.runs_of_a_config)
+            yield ExpectedRuns(count, factor**-level - done, batch.times / together)
+            configs, done = math.ceil(configs / factor), factor**-level
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)

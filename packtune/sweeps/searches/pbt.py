@@ -17,7 +17,7 @@ from packtune.store.files.layout import checkpoint_name
 from packtune.store.runs.checkpoints import read_checkpoint, write_copy
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
-from packtune.sweeps.searches.base import Faults, SearchMethod, why_unsaved
+from packtune.sweeps.searches.base import ExpectedRuns, Faults, SearchMethod, why_unsaved
 from packtune.sweeps.searches.population import Population, parent_keys
 from packtune.worker.jobs import Job
 
@@ -97,6 +97,11 @@ class PopulationBasedTraining(SearchMethod):
         if unsaved := why_unsaved(configs):
             message = f"an exchange begins new episodes and is not exact, since {unsaved}"
             yield ("search", "interval"), message
+
+    @classmethod
+    def expected_runs(cls, spec: Spec, runs: int) -> list[ExpectedRuns]:
+        generations = max((spec.stop.steps or 1) / (PopulationKeys.of(spec).interval or 1), 1)
+        return [ExpectedRuns(runs, 1 / generations, generations)]
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         super().__init__(prepared, ledger)
