@@ -97,7 +97,8 @@ def expand(spec: SpecSource, *, overrides: Iterable[str] = ()) -> "pd.DataFrame"
     method = prepared.spec.search.method
     if SEARCH_METHODS[method].is_adaptive:
         raise BadInput(
-            f"{method} chooses configs from the results so far, so they cannot be listed in advance"
+            f"{method} chooses configs from the results so far, so they cannot be listed in "
+            "advance; those of 'method: random' can"
         )
     if prepared.spec.search.is_open_ended:
         raise BadInput("search.seconds decides how many configs are drawn; give search.samples too")

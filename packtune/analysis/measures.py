@@ -130,7 +130,7 @@ def measures_at_budget(spec: Spec, record: RunRecord) -> dict[str, float]:
 
 def result_row(spec: Spec, record: RunRecord, measured: Mapping[str, float]) -> dict[str, Any]:
     """The facts of a run that an objective reads, for a search that has no `runs` frame."""
-    names = "config_id", "status", "score", "steps", "ended_early"
+    names = "config_id", "seed", "status", "score", "steps", "ended_early"
     facts = {name: getattr(record, name) for name in names}
     return facts | {"env": record.env or spec.envs[0], **measured}
 

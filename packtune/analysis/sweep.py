@@ -13,6 +13,7 @@ from packtune.analysis.results.comparisons import compare_values, samples_to_com
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results, load_results
 from packtune.analysis.statistics import probability_of_improvement
+from packtune.analysis.uncertainty import Difference
 from packtune.errors import BadInput, short_repr, suggestion
 from packtune.store.files.storage import Location
 
@@ -57,6 +58,15 @@ class Sweep:
         row, gap = (chosen.row, chosen.gap) if chosen else (0, (0.0, 0.0, 0.0))
         added = dict(zip(("gives_up", "gives_up_low", "gives_up_high"), gap, strict=True))
         return self.configs.assign(**added).iloc[row]
+
+    @property
+    def gain(self) -> Difference | None:
+        """How much better the winner is than the preset or first guess, on held-out seeds.
+
+        It has a `value`, and its 95% interval from `low` to `high`. None unless the method is
+        `auto` and the spec has `checks.confirm_seeds`.
+        """
+        return None if self.internal.why_no_winner else self.internal.ranking.gain
 
     @property
     def complete(self) -> bool:

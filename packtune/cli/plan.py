@@ -145,10 +145,15 @@ def _kinds(planner: Planner, plan: Plan) -> list[tuple[Trial, int]]:
 def _counts(spec: Spec, summary: PlanSummary) -> Iterator[str]:
     reruns = f", then {plural(summary.reruns, 'rerun')}" if summary.reruns else ""
     envs = f" x {len(spec.envs)} envs" if spec.envs[1:] else ""
+    seeds = plural(len(spec.common_seeds), "seed")
     yield (
-        f"{spec.name}: {plural(summary.configs, 'config')} x {plural(len(spec.seeds), 'seed')}"
-        f"{envs} = {plural(summary.runs, 'run')} in {plural(summary.trials, 'trial')}{reruns}"
+        f"{spec.name}: {plural(summary.configs, 'config')} x {seeds}{envs} = "
+        f"{plural(summary.runs, 'run')} in {plural(summary.trials, 'trial')}{reruns}"
     )
+    if spec.search.pools_results and spec.seeds[1:]:
+        yield f"it gives the leading configs up to {len(spec.seeds)} seeds"
+    if steps := getattr(spec.search, "steps", None):
+        yield f"it draws configs until {steps:,} steps are spent"
     if spec.search.seconds:
         more = ", and draws further configs" if spec.search.is_open_ended else ""
         yield f"it goes a batch at a time{more} until {spec.search.seconds:g} seconds are spent"

@@ -38,7 +38,11 @@ def most_samples(spec: Spec) -> int:
 def size_fault(spec: Spec) -> str | None:
     """An error message if the spec asks for too many runs, judged without expanding it."""
     grid = grid_size(spec)
-    samples, seeds, repeats = spec.search.first_samples, len(spec.seeds), 1 + spec.checks.reruns
+    samples, seeds, repeats = (
+        spec.search.first_samples,
+        len(spec.common_seeds),
+        1 + spec.checks.reruns,
+    )
     total = (grid * samples * seeds + spec.checks.finalists * spec.checks.confirm_seeds) * repeats
     total, envs = total * len(spec.envs), f" x {len(spec.envs)} envs" if spec.envs[1:] else ""
     if total <= MAX_RUNS:
@@ -80,15 +84,53 @@ def draw(spec: Spec, index: int) -> dict[str, Any]:
     }
 
 
+def unset_values(space: Space) -> dict[str, Any]:
+    """The values that the sampled entries would have if they were left out: mostly the preset's.
+
+    An entry that has no such value, as under a user's own trainer, is missing.
+    """
+    spec = space.spec
+    sampled = [name for name, axis in spec.params.items() if axis.sampled]
+    if not spec.trainer_kind.declares_parameters or not sampled:
+        return {}
+    # The env is built with its searched settings, which it may need.
+    unset = frozenset(name for name in sampled if not name.startswith(PASSED_PREFIXES))
+    point = {name: axis.values[0] for name, axis in spec.params.items() if name not in unset}
+    found: dict[str, Any] = {}
+    for algorithm in reversed(spec.algorithms):
+        smaller = space.without(unset - set(SEARCHABLE_KEYS), excludes=False)
+        config, entries = (
+            smaller.config(point | {"algorithm": algorithm}),
+            spec.names_for(algorithm),
+        )
+        assert config
+        found |= {e: getattr(config.params, name) for name, e in entries.items() if e in unset}
+    return found | {name: spec.params[name].values[0] for name in unset & set(SEARCHABLE_KEYS)}
+
+
+def sample_near(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The sample that is nearest to some values. It has the middle of a range that they lack."""
+    axes = ((name, axis) for name, axis in spec.params.items() if axis.sampled)
+    return {name: axis.nearest(values.get(name, math.nan)) for name, axis in axes}
+
+
+def first_samples(space: Space) -> list[dict[str, Any]]:
+    """The samples of `search.try_first`, each completed from the preset."""
+    guesses = space.spec.search.try_first
+    unset = unset_values(space) if guesses else {}
+    return [sample_near(space.spec, unset | each) for each in guesses]
+
+
 def new_configs(space: Space) -> Iterator[list[Config]]:
     """The configs that each draw of a grid or random search adds, in a fixed order.
 
-    A draw that adds none is left out.
+    Those of `search.try_first` come first. A draw that adds none is left out.
     """
     spec, repeats = space.spec, 0
     seen: set[str] = set()
-    for index in itertools.count():
-        sample, added = draw(spec, index), {}
+    draws = (draw(spec, index) for index in itertools.count())
+    for sample in itertools.chain(first_samples(space), draws):
+        added = {}
         if repr(sample) not in seen:
             crossed = cross_with_grid(space, sample)
             added = {each.config_id: each for each in crossed if each.config_id not in seen}

@@ -38,14 +38,16 @@ class Space:
         return {algorithm: self.spec.names_for(algorithm) for algorithm in self.spec.algorithms}
 
     @cached_property
-    def _smaller_spaces(self) -> "dict[frozenset[str], Space]":
+    def _smaller_spaces(self) -> "dict[tuple[frozenset[str], bool], Space]":
         return {}
 
-    def _without(self, entries: frozenset[str]) -> "Space":
-        if entries not in self._smaller_spaces:
+    def without(self, entries: frozenset[str], excludes: bool = True) -> "Space":
+        """This space without some entries of `params`, and perhaps without its `exclude`."""
+        if (key := (entries, excludes)) not in self._smaller_spaces:
             params = {name: axis for name, axis in self.spec.params.items() if name not in entries}
-            self._smaller_spaces[entries] = replace(self, spec=replace(self.spec, params=params))
-        return self._smaller_spaces[entries]
+            spec = replace(self.spec, params=params, exclude=self.spec.exclude if excludes else [])
+            self._smaller_spaces[key] = replace(self, spec=spec)
+        return self._smaller_spaces[key]
 
     def config(self, point: Mapping[str, Any]) -> Config | None:
         """The config at `point`, or None where the spec excludes it."""
@@ -70,7 +72,7 @@ class Space:
         config = part.config({name: point[e] for name, e in names.items() if e in point})
         unmet = config.unmet if config else ()
         if hiding := frozenset(names[n] for n in unmet if names[n] != n and n in self.spec.params):
-            return self._without(hiding)._on_env(algorithm, point, index)
+            return self.without(hiding)._on_env(algorithm, point, index)
         return config
 
 

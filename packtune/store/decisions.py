@@ -88,8 +88,30 @@ class Generation(Decision):
             raise Damaged(self.name, "it has values that no exchange gives")
 
 
+@dataclass
+class Round(Decision):
+    """The runs that `method: auto` chose together.
+
+    Each of `attempts` has a `seed` and the searched `values`, with an option of a list by its
+    index. So they are all numbers, and name no code and no secret. `cutoffs` are pairs of steps and
+    the least fitness with which a new config goes on there. The first round also holds what was
+    `learnt` from other sweeps: their `results`, and the positions of their `winners`.
+    """
+
+    kind = "round"
+    attempts: list[dict[str, Any]]
+    cutoffs: list[list[float]] = field(default_factory=list)
+    learnt: dict[str, list[Any]] = field(default_factory=dict)
+
+    def check(self, is_sealed: bool) -> None:
+        if not is_sealed:
+            raise Damaged(self.name, "it has no checksum")
+        if not all(isinstance(v, int | float) for a in self.attempts for v in a["values"].values()):
+            raise Damaged(self.name, "it has values that no search gives")
+
+
 def read_decisions(folder: Folder) -> list[Decision | Damaged]:
-    return [each for kind in (Batch, Generation) for each in kind.read_all(folder)]
+    return [each for kind in (Batch, Generation, Round) for each in kind.read_all(folder)]
 
 
 def read_batches(folder: Folder) -> dict[int, Batch]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from packtune.errors import BadInput
 from packtune.search_spaces.reading.validation import load_spec
-from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
+from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, FirstGuess, Spec
 from packtune.store.files.checksums import Damaged, build, check_seal, parse_json
 from packtune.store.files.layout import MANIFEST
 from packtune.store.files.ownership import FolderKey
@@ -50,6 +50,8 @@ class Manifest:
     secrets: str | None = None
     evaluation_id: str | None = None
     """The spec's `evaluation_id` before masking, where its final evaluation holds a secret."""
+    first_guess: dict[str, Any] | None = None
+    """The search's `FirstGuess`, if it has one."""
     originals: Originals = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +64,8 @@ class Manifest:
     def read_spec(self) -> Spec:
         """Validate the stored spec and return it as a `Spec`, with its typed secrets masked."""
         spec = load_spec(self.spec).under_defaults(self.defaults)
-        return replace(spec, typed_evaluation_id=self.evaluation_id) if self.evaluation_id else spec
+        guess = FirstGuess(**self.first_guess) if self.first_guess else None
+        return replace(spec, typed_evaluation_id=self.evaluation_id, first_guess=guess)
 
     def sign(self, key: FolderKey) -> None:
         """Mark the spec as the user's, whose code may run unasked. It needs their consent."""

@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 from packtune.cluster.connection import Cluster, RayOptions
@@ -47,10 +47,11 @@ from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.resume.repair import StoredManifest, find_manifest, repair
 from packtune.sweeps.scheduling.autoscaling import scale_up
 from packtune.sweeps.scheduling.device_choices import DeviceChoices
-from packtune.sweeps.scheduling.dispatch import Dispatcher
+from packtune.sweeps.scheduling.dispatch import Deadline, Dispatcher
 from packtune.sweeps.search_clock import SearchClock, has_run_out, seconds_of_command
-from packtune.sweeps.searches.registry import search_for
+from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 from packtune.sweeps.stages import Stages
+from packtune.sweeps.timetable import Timetable
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import Job, JobSource, once
 
@@ -63,14 +64,14 @@ class Driver:
     ) -> None:
         self.launch, self.stored, self._lifetime, self._started = launch, stored, lifetime, False
 
-    def train(self, source: JobSource, is_out_of_time: Callable[[], bool] = lambda: False) -> None:
+    def train(self, source: JobSource, deadline: Deadline | None = None) -> None:
         """Train `source`'s jobs until it has no more, as a Tune experiment with its own actors."""
         launch = self.launch
         launch.interruption.raise_if_requested()
         if jobs := source(set()):
             if not all(job.run.config.refusals for job in jobs):
                 self.start()
-            dispatcher = Dispatcher(launch, jobs, source, is_out_of_time)
+            dispatcher = Dispatcher(launch, jobs, source, deadline)
             if not dispatcher.finished:
                 self.start()
                 from packtune.cluster.tune_experiment import run_trials
@@ -78,7 +79,7 @@ class Driver:
                 run_trials(dispatcher)
             if dispatcher.error:
                 raise dispatcher.error
-            if is_out_of_time():
+            if deadline and deadline.is_out_of_time():
                 dispatcher.read_stopped_trials()
         launch.interruption.raise_if_requested()
 
@@ -200,13 +201,15 @@ def run_sweep(
     accept_code_change: bool = False,
     extension: dict[str, Any] | None = None,
     trust: bool = False,
+    began: float | None = None,
 ) -> None:
     """Train what the spec asks for and `out` lacks. Raises KeyboardInterrupt after a clean stop.
 
-    `extension` is a new entry for the manifest's list of them.
+    `extension` is a new entry for the manifest's list of them. `search.seconds` count from `began`,
+    a monotonic time, or else from the start of the command or of this call.
     """
     folder = out if isinstance(out, Folder) else Folder(out)
-    began = time.monotonic() - seconds_of_command()
+    began = began or time.monotonic() - seconds_of_command()
     prepared = _prepared_for(folder, reader, prefers_copy=extension is not None)
     spec = prepared.spec
     with open_driver(prepared, folder, ray_options, frontend, retry_failed, trust) as driver:
@@ -218,8 +221,10 @@ def run_sweep(
         keep_starting_policy(prepared.start, folder)
         if not extension and has_run_out(spec, manifest.launches):
             launch.progress.say("warning: search.seconds are spent; to search or retry, raise them")
-        clock = SearchClock(spec, ledger, manifest.launches, began)
+        kind = Timetable if SEARCH_METHODS[spec.search.method].ends_between_runs else SearchClock
+        clock = kind(spec, ledger, manifest.launches, began)
         stages = Stages(launch.prepared, ledger, clock)
+        manifest.first_guess = stages.first_guess._asdict() if stages.first_guess else None
         manifest.launches[-1]["repairs"] += stages.repairs
         for line in manifest.launches[-1]["repairs"]:
             launch.progress.say(f"warning: {line}")
@@ -253,7 +258,7 @@ def _train(driver: Driver, stages: Stages) -> None:
         keeper.tidy_now_and_then()
         return stages.next_jobs(busy)
 
-    driver.train(next_jobs, stages.is_out_of_time)
+    driver.train(next_jobs, stages)
     if stages.is_out_of_time():
         stages.pause_search()
         driver.train(next_jobs)

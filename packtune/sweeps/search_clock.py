@@ -4,18 +4,19 @@ import datetime
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import psutil
 
 from packtune.output import owns_process
+from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.resume.ledger import Ledger
 
 _SPENT, _RAN_OUT = "search_seconds", "ran_out_at"
 # Stopping the search's trials and starting others.
-_HANDOVER_SECONDS = 5.0
+HANDOVER_SECONDS = 5.0
 
 
 def seconds_of_command() -> float:
@@ -43,7 +44,8 @@ class SearchClock:
             if launch[_SPENT] is None:
                 launch[_SPENT] = self._seconds_of_killed(launch)
             self._before = launch.get(_RAN_OUT) or self._before + launch[_SPENT]
-        self._has_run_out = False
+        self._has_run_out = self.is_closed = False
+        """`is_closed` says that the search may start no further trial."""
         if spec.search.seconds:
             self._entry[_SPENT] = None
 
@@ -66,7 +68,11 @@ class SearchClock:
         self._has_run_out = self._has_run_out or self._spent + self._reserve >= self._budget
         return self._has_run_out
 
-    def revise(self) -> None:
+    def is_too_late(self, runs: Sequence[Run], trials: int) -> bool:
+        """Whether a trial of these runs should not start. This clock pauses trials instead."""
+        return False
+
+    def revise(self, busy: Set[str]) -> None:
         """Estimate anew the time to reserve for confirmation and reruns, at the speed so far."""
         spec, checks, records = self._spec, self._spec.checks, self._ledger.records.values()
         if not spec.search.seconds or not (checks.reruns or checks.confirm_seeds):
@@ -81,10 +87,10 @@ class SearchClock:
         to_rerun = checks.reruns * (sum(finished) + to_confirm)
         to_rerun -= sum(each.steps for each in records if each.rerun)
         speed = sum(each.steps for each in records) / self._spent
-        self._reserve = _HANDOVER_SECONDS + (to_confirm + max(to_rerun, 0)) / speed
+        self._reserve = HANDOVER_SECONDS + (to_confirm + max(to_rerun, 0)) / speed
 
     def stop(self) -> None:
         """Enter this launch's seconds, as the search ends or is interrupted. Repeats do nothing."""
         if self._entry.get(_SPENT, 0) is None:
             self._entry[_SPENT] = round(time.monotonic() - self._began, 1)
-            self._entry |= {_RAN_OUT: self._budget} if self._has_run_out else {}
+            self._entry |= {_RAN_OUT: self._budget} if self._has_run_out or self.is_closed else {}

@@ -1,11 +1,13 @@
 """The stages of a sweep: what its stored runs lack, the search, the finalists and the reruns."""
 
+import itertools
 import time
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import Literal
 
 from packtune.analysis.checks.verdicts import not_comparable
+from packtune.analysis.measures import BROKEN
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.sections import Stop
 from packtune.store.runs.records import RunRecord
@@ -26,14 +28,15 @@ class Stages:
         self._spec, self._ledger = prepared.spec, ledger
         self._clock = clock or SearchClock(self._spec, ledger, [{}], time.monotonic())
         self._search = search_for(prepared, ledger)
-        self.repairs = self._search.repairs
+        self.repairs, self.first_guess = self._search.repairs, self._search.first_guess
         self._stage: Literal["new", "catching up", "searching", "searched", "confirming"] = "new"
         self._was_cut_short = False
+        self._confirming_early: set[str] | None = None
 
     @property
     def runs(self) -> list[Run]:
         """The runs that the search has asked for so far, or has begun if its time ran out."""
-        runs = (run for config in self._search.configs for run in config.runs(self._spec.seeds))
+        runs = itertools.chain.from_iterable(self._search.run_groups)
         return [run for run in runs if not self._was_cut_short or run.key in self._ledger.records]
 
     @property
@@ -54,15 +57,38 @@ class Stages:
             self._stage = "searching"
             self._clock.restart()
         if self._stage == "searching":
-            self._clock.revise()
-            if (jobs := [] if self._clock.is_up() else self._search.jobs(busy)) or busy:
+            self._clock.revise(busy)
+            if self._clock.is_up():
+                return []
+            if self._clock.is_closed:
+                if busy - (self._confirming_early or set()):
+                    return self._baseline_jobs()
+                self.pause_search()
+            elif (jobs := self._search.jobs(busy)) or busy:
                 return jobs
-            if not self._clock.is_up():
+            else:
                 self._end_search()
         if self._stage == "searched":
             self._stage = "confirming"
-            return self._confirming() if self._spec.held_out_seeds else []
+            return self._confirming(busy) if self._spec.held_out_seeds else []
         return []
+
+    def is_too_late(self, jobs: Sequence[Job], trials: int) -> bool:
+        """Whether the time left rules out starting these jobs, as one of so many trials at once."""
+        is_searched = self._stage == "searching" and jobs[0].run.seed in self._spec.seeds
+        return is_searched and self._clock.is_too_late([job.run for job in jobs], trials)
+
+    def _baseline_jobs(self) -> list[Job]:
+        """The baseline's held-out jobs, for the cores that the search's last trials leave idle."""
+        if self._confirming_early is not None:
+            return []
+        name, records = self.first_guess and self.first_guess.baseline, self._ledger.records
+        own = [run for run in self.runs if run.config.config_id == name]
+        is_sound = all(r.key not in records or records[r.key].status not in BROKEN for r in own)
+        configs = (each for each in self._search.configs if each.config_id == name and is_sound)
+        runs = [run for config in configs for run in config.runs(self._spec.held_out_seeds)]
+        self._confirming_early = {run.key for run in runs}
+        return self._ledger.missing(map(self._ledger.job, runs))
 
     def _catching_up(self) -> list[Job]:
         """The jobs that finished runs still need: an extension, or a final evaluation."""
@@ -84,17 +110,20 @@ class Stages:
     def pause_search(self) -> None:
         """After the search's time has run out, record its unfinished runs as paused.
 
-        Call this once its trials have stopped. Configs that never began are forgotten.
+        Call this once its trials have stopped. Configs that never began are forgotten. So is an
+        unfinished further seed, which would rank its config with the paused ones.
         """
-        ledger = self._ledger
-        for config in self._search.configs:
-            runs = config.runs(self._spec.seeds)
+        ledger, seen = self._ledger, set[str]()
+        for runs in self._search.run_groups:
             records = [ledger.records.get(run.key) for run in runs]
-            has_begun = any(r and (r.iterations or r.status != "running") for r in records)
+            is_kept = any(r and (r.iterations or r.status != "running") for r in records)
+            if runs[0].config.config_id in seen:
+                is_kept = all(r and (self._has_ended(r) or r.status == "finished") for r in records)
+            seen.add(runs[0].config.config_id)
             for run, record in zip(runs, records, strict=True):
-                if record and not has_begun:
+                if record and not is_kept:
                     ledger.forget(run.key)
-                elif has_begun and not (record and self._has_ended(record)):
+                elif is_kept and not (record and self._has_ended(record)):
                     ledger.settle(run, status="paused")
         self._was_cut_short = True
         self._end_search()
@@ -105,23 +134,24 @@ class Stages:
             return has_stopped(self._spec.stop, record)
         return record.status != "running"
 
-    def _confirming(self) -> list[Job]:
+    def _confirming(self, busy: Set[str]) -> list[Job]:
         """The jobs that train the finalists on held-out seeds."""
         jobs = list(map(self._ledger.job, self._held_out_runs()))
-        wanted = {job.run.key for job in jobs}
+        wanted = {job.run.key for job in jobs} | busy
         for run in self.stored_runs:
             record = self._ledger.records.get(run.key)
             if record and record.status == "running" and run.key not in wanted:
                 self._ledger.settle(run, ["its config is no longer a finalist"], status="pruned")
-        return self._ledger.missing(jobs)
+        return self._ledger.missing(job for job in jobs if job.run.key not in busy)
 
     def _held_out_runs(self) -> list[Run]:
+        from packtune.analysis.ranking.configs import finalists
         from packtune.analysis.results.loading import load_results
 
-        ranked = load_results(self._ledger.folder.location).configs
-        ranked = ranked[ranked["search_rank"] <= self._spec.checks.finalists]
-        finalists = set(ranked["config_id"][ranked["status"] == "finished"])
-        configs = [config for config in self._search.configs if config.config_id in finalists]
+        results = load_results(self._ledger.folder.location)
+        ranked = results.configs[finalists(results.spec, results.configs)]
+        chosen = set(ranked["config_id"][ranked["status"] == "finished"])
+        configs = [config for config in self._search.configs if config.config_id in chosen]
         return [run for config in configs for run in config.runs(self._spec.held_out_seeds)]
 
     def reruns(self, runs: Iterable[Run], numbers: Sequence[int]) -> list[Job]:

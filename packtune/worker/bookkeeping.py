@@ -32,7 +32,7 @@ from packtune.worker.jobs import Job
 from packtune.worker.saving import RunSaver
 
 Ended = dict[str, RunFailure | None]
-"""The runs that end, by key. One with None has not failed: it has reached its stop or its pause."""
+"""The runs that end, by key. One with None has not failed: it stopped, paused or was pruned."""
 
 
 @dataclass
@@ -42,6 +42,8 @@ class ActiveRun:
     job: Job
     record: RunRecord
     scores: SavedScores
+    pruned_at: int = 0
+    """The steps of the job's cutoff that it has missed, if any."""
 
     @property
     def should_stop(self) -> bool:
@@ -160,7 +162,7 @@ class Bookkeeper:
         # The runs that end by the same rule are judged together. Most stacks have only one rule.
         rules: dict[object, tuple[Job, np.ndarray]] = {}
         for row, job in enumerate(each.job for each in runs):
-            rule = job.stop, job.pause_at, job.pause_after
+            rule = job.stop, job.pause_at, job.pause_after, job.cutoffs
             rules.setdefault(rule, (job, np.zeros(len(runs), bool)))[1][row] = True
         self._rules = list(rules.values())
 
@@ -189,6 +191,10 @@ class Bookkeeper:
         progress, is_due = Progress(*map(columns.get, PROGRESS_COLUMNS)), np.zeros(len(steps), bool)
         for job, has_its_rule in self._rules:
             is_due |= has_its_rule & (meets_stop(job.stop, progress) | job.pauses(progress))
+            if job.cutoffs and (values := columns.get(job.cutoffs.column)) is not None:
+                missed_at = job.cutoffs.missed_at(steps - table.steps, steps, values)
+                for row in self._training_rows(has_its_rule & ~is_due & (missed_at > 0)):
+                    is_due[row], self._by_row[row].pruned_at = True, int(missed_at[row])
         ending: dict[int, RunFailure | None] = dict.fromkeys(self._training_rows(is_due))
         for row, name in board.absent_metrics():
             if row in self._by_row and not ending.get(row):

@@ -1,10 +1,13 @@
 """What the driver asks of a trial, and the faults that come back."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from packtune.engines.trainer import Allocation
 from packtune.errors import describe_error
@@ -24,6 +27,28 @@ class EvaluationRequest(NamedTuple):
     settings: FinalEvaluation
     settings_id: str
     at_pauses: bool
+
+
+class Cutoffs(NamedTuple):
+    """Prunes a run whose `column` of history, times `sign`, is below a bar as it passes its steps.
+
+    The trial applies this by itself, so a run that goes on never pauses.
+    """
+
+    column: str
+    sign: int
+    bars: tuple[tuple[int, float], ...]
+
+    def missed_at(self, before: Any, steps: Any, values: Any) -> Any:
+        """The steps of a bar that was missed in the iteration from `before` to `steps`, or 0.
+
+        Takes numbers or arrays. A value of NaN misses none.
+        """
+        missed = (
+            at * ((before < at) & (at <= steps) & (self.sign * values < bar))
+            for at, bar in self.bars
+        )
+        return functools.reduce(np.maximum, missed, 0 * steps)
 
 
 @dataclass(frozen=True)
@@ -51,6 +76,7 @@ class Job:
     on_pause: "PauseHook | None" = None
     step_budget: int | None = None
     """The budget that a user's own trainer is told. In a rerun it differs from `stop`."""
+    cutoffs: Cutoffs | None = None
 
     def pauses(self, run: Progress | RunRecord) -> Any:
         """Whether a run has come to this job's pause. Gives an array for arrays."""

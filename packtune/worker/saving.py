@@ -176,7 +176,7 @@ class RunSaver:
     def record(self, record: RunRecord) -> None:
         """Write the whole record of a run that ends or leaves the trial."""
         self._submit(self.folder.write_record, record)
-        if record.status == "diverged":
+        if record.status in ("diverged", "pruned"):
             self._writer.submit(delete_checkpoint, self.folder, record.key)
 
     def checkpoint(self, record: RunRecord, scores: SavedScores, trainer: Trainer) -> bool:

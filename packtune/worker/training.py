@@ -253,6 +253,7 @@ class Training:
     def _retire(self, ended: Ended, has_checkpoint: bool = False) -> None:
         """Save these runs and stop training them."""
         sound = [self._active[key] for key, failure in ended.items() if not failure]
+        sound = [each for each in sound if not each.pruned_at]
         unevaluated = self._evaluate(sound, self._trainer) if self._trainer else {}
         for key, failure in ended.items():
             active = self._active[key]
@@ -260,6 +261,9 @@ class Training:
             record.ended = record.ended or time.time()
             if failure and record.status != "finished":
                 record.status, record.error = failure.status, failure.error
+                self._saver.events(record)
+            elif active.pruned_at:
+                record.status, record.pruned_at = "pruned", active.pruned_at
                 self._saver.events(record)
             elif self._trainer:
                 if has_stopped(job.stop, record):

@@ -8,18 +8,12 @@ import numpy as np
 
 from packtune.search_spaces.schema.axes import LISTS, Axis
 
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+_BELOW_1 = 1 - 1e-9
 
 
-def is_ordered(axis: Axis) -> bool:
-    """Whether an axis has lower and higher values, unlike a choice of names."""
-    return all(map(_is_number, axis.values))
-
-
-def _as_in_a_spec(value: Any) -> Any:
-    return list(map(_as_in_a_spec, value)) if isinstance(value, tuple) else value
+def as_in_a_spec(value: Any) -> Any:
+    """Turn the tuples of a frame back into lists."""
+    return list(map(as_in_a_spec, value)) if isinstance(value, tuple) else value
 
 
 class Coordinates:
@@ -36,7 +30,7 @@ class Coordinates:
             else axis
             for name, axis in sorted(axes.items())
         }
-        self.ordered = np.array([is_ordered(axis) for axis in self.axes.values()], bool)
+        self.ordered = np.array([axis.is_ordered for axis in self.axes.values()], bool)
 
     def positions(self, configs: Iterable[Mapping[str, Any]]) -> np.ndarray:
         """[configs, axes]. A value that is missing, or is not of its axis, lies in the middle."""
@@ -44,17 +38,37 @@ class Coordinates:
         rows = [[_position(axis, each.get(name)) for name, axis in axes] for each in configs]
         return np.array(rows, float).reshape(len(rows), len(axes))
 
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        """Whether a config lies within every range. A parameter that it lacks does not count."""
+        given = ((axis, as_in_a_spec(values.get(name))) for name, axis in self.axes.items())
+        return all(axis.holds(value) or value is None or value != value for axis, value in given)
+
     def values(self, position: np.ndarray) -> dict[str, Any]:
-        within = np.clip(position, 0, 1 - 1e-9).tolist()
-        return {
-            name: axis.at(at) for (name, axis), at in zip(self.axes.items(), within, strict=True)
-        }
+        pairs = zip(self.axes.items(), np.clip(position, 0, _BELOW_1).tolist(), strict=True)
+        return {name: axis.at(at) for (name, axis), at in pairs}
+
+    def snapped(self, positions: np.ndarray) -> np.ndarray:
+        """Reflect positions into the cube, and move them onto the options of each discrete axis."""
+        positions = (1 - np.abs(1 - np.abs(positions))).clip(0, _BELOW_1)
+        for column, axis in zip(positions.T, self.axes.values(), strict=True):
+            if count := _count_of_options(axis):
+                column[:] = (np.floor(column * count) + 0.5) / count
+        return positions
+
+
+def _count_of_options(axis: Axis) -> int:
+    """How many equally likely values an axis has; 0 for any other range."""
+    if axis.form == "choice":
+        return len(axis.values)
+    if axis.form == "pow2":
+        return int(axis.values[1].bit_length() - axis.values[0].bit_length() + 1)
+    return int(axis.values[1] - axis.values[0] + 1) if axis.form == "int" else 0
 
 
 def _options(axis: Axis) -> list[Any]:
-    return sorted(axis.values) if is_ordered(axis) else axis.values
+    return sorted(axis.values) if axis.is_ordered else axis.values
 
 
 def _position(axis: Axis, value: Any) -> float:
-    value = _as_in_a_spec(value)
+    value = as_in_a_spec(value)
     return axis.quantile(value) if axis.holds(value) else 0.5

@@ -37,6 +37,14 @@ def second_objective_of(spec: Spec) -> Objective | None:
     return _objective_at(spec, 1) if spec.second_objective else None
 
 
+def training_objective_of(spec: Spec) -> Objective:
+    """What stands for the objective while a run trains: the spec's `training_column`."""
+    objective, column = objective_of(spec), spec.training_column
+    found = FinalScore() if column == "score" else ResultColumn(column)
+    found.direction = objective.direction if objective.is_reversible else "max"
+    return found
+
+
 def _objective_at(spec: Spec, place: int) -> Objective:
     name = spec.objectives[place]
     objective = copy.copy(OBJECTIVES[name]) if name in OBJECTIVES else ResultColumn(name)

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.measures import BROKEN, has_own_cost
+from packtune.analysis.model.beliefs import predictions
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.fitness import aggregate_runs, config_estimates, run_fitness
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
 from packtune.analysis.ranking.identical_seeds import without_copies
 from packtune.analysis.statistics import Strata, iqm
-from packtune.analysis.uncertainty import Estimates
+from packtune.analysis.uncertainty import Difference, Estimates, difference
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
@@ -44,7 +45,8 @@ class Ranking(NamedTuple):
 
     `compared` has the fitness of rank 1 and of each config with the same budget, which are the rows
     `is_compared`. `searched` has every row's on the search's own seeds. `on_envs` has each config's
-    value on each env with its interval, in the objective's own unit.
+    value on each env with its interval, in the objective's own unit. `gain` is the fitness that
+    rank 1 has over the search's baseline, if both have held-out seeds.
     """
 
     configs: pd.DataFrame
@@ -52,6 +54,18 @@ class Ranking(NamedTuple):
     on_envs: dict[str, pd.DataFrame]
     searched: Estimates
     is_compared: np.ndarray
+    gain: Difference | None
+
+
+def finalists(spec: Spec, configs: pd.DataFrame) -> pd.Series:
+    """Which configs are confirmed on held-out seeds: the search's best, and its baseline."""
+    is_baseline = _is_baseline(spec, configs)
+    places = configs["search_rank"].mask(is_baseline).rank()
+    return is_baseline | (places <= spec.checks.finalists)
+
+
+def _is_baseline(spec: Spec, configs: pd.DataFrame) -> pd.Series:
+    return configs["config_id"].isin([spec.first_guess.baseline] if spec.first_guess else [])
 
 
 def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
@@ -61,11 +75,12 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     the search's seeds gave them. `reference` is as in `run_fitness`.
     """
     runs = without_copies(spec, runs[runs["rerun"] == 0])
-    configs, searched, on_envs = _summarise(spec, runs[~runs["held_out"]], reference)
+    beliefs = predictions(spec, reference) if spec.search.pools_results else None
+    configs, searched, on_envs = _summarise(spec, runs[~runs["held_out"]], reference, beliefs)
     configs = configs.assign(search_rank=configs.index + 1)
-    finalists = configs[: spec.checks.finalists].set_index("config_id")["extended_to"].fillna(0)
+    budgets = configs[finalists(spec, configs)].set_index("config_id")["extended_to"].fillna(0)
     # Held-out runs count only with their config's own budget.
-    confirming = runs["config_id"].map(finalists) == runs["extended_to"].fillna(0)
+    confirming = runs["config_id"].map(budgets) == runs["extended_to"].fillna(0)
     confirming &= runs["held_out"] & (runs["status"] != "running")
     confirmed, held_out, _ = _summarise(spec, runs[confirming], reference)
     added = confirmed.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
@@ -90,7 +105,21 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     is_tied[is_compared] = estimates[is_compared].contenders()
     is_tied[:1] = False
     configs = configs.assign(tied_with_best=is_tied)
-    return Ranking(configs, estimates[is_compared], on_envs, searched, is_compared)
+    gain = _gain(spec, configs, held_out_rows, held_out)
+    return Ranking(configs, estimates[is_compared], on_envs, searched, is_compared, gain)
+
+
+def _gain(
+    spec: Spec, configs: pd.DataFrame, rows: np.ndarray, held_out: Estimates
+) -> Difference | None:
+    """`rows` gives each config's row of `held_out`, or -1."""
+    pair = np.r_[0, np.flatnonzero(_is_baseline(spec, configs))]
+    if len(pair) < 2 or min(rows[pair]) < 0 or configs["extended_to"][pair].nunique(False) > 1:
+        return None
+    if not pair[1]:
+        return Difference(0.0, 0.0, 0.0)
+    winner, baseline = (held_out[rows[[each]]] for each in pair)
+    return difference(winner, baseline, (len(held_out.values) - 1, 1))
 
 
 def _costs(runs: pd.DataFrame) -> pd.Series:
@@ -166,8 +195,8 @@ class _Summariser:
         return config_estimates(self._spec, OBJECTIVES["score"], by_env)
 
     def objectives(self, samples: Sequence[Strata]) -> Estimates:
-        # A run that is under way has not lost by lacking an evaluation.
-        is_open = np.isin(self._status, ("running", "paused")) & np.isnan(self._values)
+        # A run that has not reached its end has not lost by lacking an evaluation.
+        is_open = np.isin(self._status, ("running", "paused", "pruned")) & np.isnan(self._values)
         is_open &= self._spec.ranks_by_evaluation
         by_env = [
             [self._fitness[at[:0] if is_open[np.concatenate(each)].any() else at] for at in each]
@@ -183,9 +212,12 @@ class _Summariser:
 
 
 def _summarise(
-    spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame
+    spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame, beliefs: pd.DataFrame | None = None
 ) -> tuple[pd.DataFrame, Estimates, dict[str, pd.DataFrame]]:
-    """A row for each config, best first; their fitness in that order; and `Ranking.on_envs`."""
+    """A row for each config, best first; their fitness in that order; and `Ranking.on_envs`.
+
+    `beliefs` are a model's `predictions`, which then decide the order.
+    """
     summariser, groups = _Summariser(spec, runs, reference), runs.groupby("config_id").indices
     samples = list(map(summariser.strata, groups.values()))
     rows = [
@@ -204,7 +236,14 @@ def _summarise(
     on_each = {_ENVS_PREFIX + env: each["value"].to_numpy() for env, each in on_envs.items()}
     configs = configs.assign(score=scores.values, objective=objectives.values)
     configs = pd.concat([configs, pd.DataFrame(on_each, configs.index)], axis=1)
-    order = _best_first(spec, summariser.objective, configs)
+    belief = 0.0
+    if beliefs is not None:
+        # The model knows only the spec's own budget.
+        is_known = configs[_BUDGETS].isna().all(axis=1)
+        belief, configs["predicted"] = (
+            configs["config_id"].map(beliefs[n]).astype(float).where(is_known) for n in beliefs
+        )
+    order = _best_first(spec, summariser.objective, configs, belief)
     configs = configs.loc[order].reset_index(drop=True)
     scores, objectives = scores[order], objectives[order]
     # Rank 1's intervals are wider, since it was picked as the best of several.
@@ -232,9 +271,12 @@ def _order(keys: dict[str, Any]) -> np.ndarray:
     return np.asarray(pd.DataFrame(keys).sort_values(list(keys)).index)
 
 
-def _best_first(spec: Spec, objective: Objective, configs: pd.DataFrame) -> np.ndarray:
+def _best_first(
+    spec: Spec, objective: Objective, configs: pd.DataFrame, belief: pd.Series | float
+) -> np.ndarray:
     """The order of the rows. Of two equal results, the one that was learnt sooner comes first."""
-    keys = _standing(configs) | ({} if spec.envs[1:] else objective.leading_sort_keys(configs))
+    keys = _standing(configs) | {"believed": -belief}
+    keys |= {} if spec.envs[1:] else objective.leading_sort_keys(configs)
     in_training = -objective.sign * configs[spec.training_column]
     keys["fitness"] = -configs["objective"]
     keys["until it has a fitness"] = in_training.where(configs["objective"].isna(), 0)

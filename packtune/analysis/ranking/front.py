@@ -12,13 +12,18 @@ from packtune.search_spaces.schema.spec import Spec
 _DIGITS = 12
 
 
-def first_fitness(configs: pd.DataFrame) -> pd.Series:
+def first_fitness(spec: Spec, configs: pd.DataFrame) -> pd.Series:
     """The values of the first objective from which the front is drawn.
 
     They are of the search's seeds, which every config has. A finalist's held-out seeds would set
-    its unflattered value against the others' flattered ones.
+    its unflattered value against the others' flattered ones. Where most configs have one seed, a
+    model's prediction stands in, or the front would be of the lucky ones.
     """
-    return configs["objective"]
+    return (
+        configs["predicted"].fillna(configs["objective"])
+        if spec.search.pools_results
+        else configs["objective"]
+    )
 
 
 def second_fitness(
@@ -55,7 +60,7 @@ def trade_offs(
 ) -> pd.DataFrame:
     """The sound configs by id, with their fitness as `first` and `second`, and `on_front`."""
     configs = configs[is_sound(configs)]
-    values = {"first": _rounded(first_fitness(configs))}
+    values = {"first": _rounded(first_fitness(spec, configs))}
     values["second"] = second_fitness(spec, second, configs, runs)
     facts = configs[["config_id", "seeds", "objective_low", "objective_high"]]
     found = facts.assign(**values).dropna(subset=list(values)).set_index("config_id")

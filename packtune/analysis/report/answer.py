@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.display import NO_SPREAD, numbers, plural, printable, ranges, ranks_in_words
-from packtune.analysis.objectives.registry import objective_of, objective_title
+from packtune.analysis.objectives.registry import fitness_sign, objective_of, objective_title
 from packtune.analysis.ranking.identical_seeds import ignores_seeds
 from packtune.analysis.ranking.no_winner import NO_RESULT, broken_runs, nothing_improved
 from packtune.analysis.report.labels import settings_in_words
@@ -31,6 +31,7 @@ def answer(results: Results) -> str:
     settings = f"a schedule that ends at {settings}" if results.has_schedules else settings
     standing, doubt = ("", "") if is_open else _certainty(results)
     sentences = [f"Best{' so far' if is_open else ''}: {settings}{standing}", _result(spec, best)]
+    sentences.append("" if is_open else _gain(results))
     broken, runs = broken_runs(spec, best)
     if broken:
         sentences.append(f"{broken} of its {runs} runs broke, which checks.allow_broken allows")
@@ -60,6 +61,22 @@ def _result(spec: Spec, config: Mapping[str, Any]) -> str:
     return result + (seeds if seeds and interval == NO_SPREAD else seeds + spread)
 
 
+def _gain(results: Results) -> str:
+    """The sentence on what the winner gains over the search's baseline, on held-out seeds."""
+    spec, configs, guess = results.spec, results.configs, results.spec.first_guess
+    if not guess or not (gain := results.ranking.gain):
+        return ""
+    baseline = "the untuned preset" if spec.preset else "the defaults"
+    baseline = baseline if guess.is_preset else "the first guess"
+    if configs["config_id"][0] == guess.baseline:
+        return f"That is {baseline}: the best of the other configs did no better on those seeds"
+    theirs = configs["confirmed_objective"][configs["config_id"] == guess.baseline].item()
+    (value,), (before,) = numbers([gain.value]), numbers([fitness_sign(spec) * theirs + 0.0])
+    (interval,) = ranges([gain.low], [gain.high])
+    spread = "" if interval in ("-", NO_SPREAD) else f" (95% interval {interval})"
+    return f"The gain over {baseline}, which has {before}, is {value}{spread}"
+
+
 def _certainty(results: Results) -> tuple[str, str]:
     """How sure the win is: a clause such as ', a clear win', and a sentence on the rivals."""
     spec, configs, compared = results.spec, results.configs, results.ranking.compared
@@ -77,7 +94,8 @@ def _certainty(results: Results) -> tuple[str, str]:
         others = rivals.index.difference(equals)
         doubt = f"{ranks_in_words(others).capitalize()} may be as good" if len(others) else ""
         return f", in a tie with {ranks_in_words(equals)}", doubt
-    key = "checks.confirm_seeds" if is_confirmed or results.has_schedules else "seeds"
+    needs_held_out = is_confirmed or results.has_schedules or spec.search.pools_results
+    key = "checks.confirm_seeds" if needs_held_out else "seeds"
     if not compared.has_noise:
         seeds = plural(int(compared.seeds[0]), "seed")
         return ", but perhaps by luck", (

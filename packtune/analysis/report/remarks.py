@@ -117,7 +117,13 @@ def _objective_remarks(results: Results) -> Iterator[str]:
             f"Exploration differs with {' and '.join(spec.varied_exploration)}, so configs rank by "
             "the return of their final greedy policies. score is the return while exploring."
         )
-    yield from filter(None, [objective_of(spec).remark(spec)])
+    if spec.search.pools_results:
+        yield (
+            f"Most configs have one seed, so they rank by predicted: a cautious estimate of "
+            f"{spec.objective} from all runs near them."
+        )
+    else:
+        yield from filter(None, [objective_of(spec).remark(spec)])
 
 
 def _held_out_remarks(results: Results) -> Iterator[str]:

@@ -75,6 +75,15 @@ def _ranked_cells(spec: Spec, configs: pd.DataFrame, prefix: str) -> dict[str, l
     return {f"{title}{objective_title(spec)}{RANKED}": numbers(value), interval: ranges(low, high)}
 
 
+def _searched_cells(spec: Spec, configs: pd.DataFrame) -> dict[str, list[str]]:
+    """The columns for the search's own seeds, behind any prediction that the ranking follows."""
+    cells = _ranked_cells(spec, configs, "")
+    if not spec.search.pools_results:
+        return cells
+    predicted = {f"predicted{RANKED}": numbers(fitness_sign(spec) * configs["predicted"] + 0.0)}
+    return predicted | {title.removesuffix(RANKED): each for title, each in cells.items()}
+
+
 def _whole(values: pd.Series) -> list[str]:
     return [cell(each) for each in values.round()]
 
@@ -85,7 +94,7 @@ def ranking(results: Results, most: int | None = None) -> Grid:
     columns = {"rank": [str(rank + 1) for rank in range(len(configs))]}
     columns["config"] = list(configs["config_id"])
     columns |= {name: [cell(value) for value in configs[name]] for name in spec.searched}
-    columns |= _ranked_cells(spec, configs, "confirmed_") | _ranked_cells(spec, configs, "")
+    columns |= _ranked_cells(spec, configs, "confirmed_") | _searched_cells(spec, configs)
     if spec.objective != "score":
         title = objective_title(spec, OBJECTIVES["score"])
         columns |= {f"confirmed {title}": numbers(configs["confirmed_score"])}
@@ -96,7 +105,7 @@ def ranking(results: Results, most: int | None = None) -> Grid:
     if spec.second_objective:
         columns["on front"] = ["yes" if each else "-" for each in configs["on_front"]]
     columns["seeds"] = [cell(seeds) for seeds in configs["seeds"]]
-    if f"reached{RANKED}" not in columns:
+    if not columns.keys() & {"reached", f"reached{RANKED}"}:
         columns["reached"] = _shares(configs["reached"])
         columns["steps to target"] = _whole(configs["steps_to_target"])
     has_other_budgets = configs[["extended_to", "paused_at"]].notna().any(axis=None)

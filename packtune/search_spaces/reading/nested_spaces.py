@@ -68,7 +68,6 @@ def written_out(
 
     A space that has no such form is reported, and left out.
     """
-    methods = {space.method for space in spaces_in(spec)} - {None}
     spec, params = dict(spec), {}
     for path, name, value in _parameters(spec):
         try:
@@ -84,8 +83,6 @@ def written_out(
         except _NoForm as error:
             add_problem((key,), str(error))
             spec[key] = _at_first_values(spec[key])
-    if methods and isinstance(search := spec.get("search") or {}, dict):
-        spec["search"] = {"method": "optuna" if "optuna" in methods else "random"} | search
     return spec
 
 

@@ -16,14 +16,10 @@ MAX_OPTIONS = 2000
 
 @dataclass(frozen=True)
 class PythonSpace:
-    """A Tune or Optuna space, translated to `{form: values}`, or a `fault` that says why not.
-
-    `method` is the search method with which its own library would sample it.
-    """
+    """A Tune or Optuna space, translated to `{form: values}`, or a `fault` that says why not."""
 
     form: str = ""
     values: list[Any] = field(default_factory=list)
-    method: str | None = None
     fault: str | None = None
     multiple_of: float | None = None
 
@@ -66,7 +62,7 @@ def _from_tune(domain: Any, tune: Any) -> PythonSpace:
     if isinstance(domain, tune.Categorical):
         if domain.is_grid():
             return PythonSpace("grid", domain.categories)
-        return PythonSpace("choice", domain.categories, "random")
+        return PythonSpace("choice", domain.categories)
     is_log = isinstance(sampler, tune.LogUniform)
     if not (is_log or isinstance(sampler, tune.Uniform)):
         return _unknown(sampler)
@@ -75,9 +71,9 @@ def _from_tune(domain: Any, tune: Any) -> PythonSpace:
         # Tune leaves out the upper end of whole numbers, unless they have a larger step.
         if low >= high:
             return PythonSpace(fault=f"it is empty, since Tune leaves out the upper end, {high}")
-        return PythonSpace("logint" if is_log else "int", [low, high - 1], "random")
+        return PythonSpace("logint" if is_log else "int", [low, high - 1])
     if step is None:
-        return PythonSpace("loguniform" if is_log else "uniform", [low, high], "random")
+        return PythonSpace("loguniform" if is_log else "uniform", [low, high])
     if not (step > 0 and math.isfinite(high - low)):
         return PythonSpace(fault="a range with a step needs finite ends, and a step above 0")
     # Tune's values are the multiples of the step, wherever the range begins.
@@ -86,24 +82,24 @@ def _from_tune(domain: Any, tune: Any) -> PythonSpace:
         return PythonSpace(fault=f"no multiple of its step, {step}, lies between its ends")
     if is_log:
         form, last = ("logint", high // step * step) if is_whole else ("loguniform", high)
-        return PythonSpace(form, [first, last], "random", multiple_of=step)
-    return _stepped(first, high, step, int if is_whole else float, "random")
+        return PythonSpace(form, [first, last], multiple_of=step)
+    return _stepped(first, high, step, int if is_whole else float)
 
 
 def _from_optuna(distribution: Any, optuna: Any) -> PythonSpace:
     if isinstance(distribution, optuna.CategoricalDistribution):
-        return PythonSpace("choice", list(distribution.choices), "optuna")
+        return PythonSpace("choice", list(distribution.choices))
     is_whole = isinstance(distribution, optuna.IntDistribution)
     if not (is_whole or isinstance(distribution, optuna.FloatDistribution)):
         return _unknown(distribution)
     low, high, step = distribution.low, distribution.high, distribution.step
     if step != (1 if is_whole else None):
-        return _stepped(low, high, step, int if is_whole else float, "optuna")
+        return _stepped(low, high, step, int if is_whole else float)
     form = ("log" if distribution.log else "") + ("int" if is_whole else "uniform")
-    return PythonSpace(form, [low, high], "optuna")
+    return PythonSpace(form, [low, high])
 
 
-def _stepped(first: float, high: float, step: float, kind: type, method: str) -> PythonSpace:
+def _stepped(first: float, high: float, step: float, kind: type) -> PythonSpace:
     """A choice of `first`, `first + step` and so on, up to and including `high`."""
     start, end, stride = (Decimal(str(each)) for each in (first, high, step))
     # A step such as 1 / 3 is inexact. It must still reach the end, and give 1.0 and not 0.999...
@@ -116,7 +112,7 @@ def _stepped(first: float, high: float, step: float, kind: type, method: str) ->
     exact = (start + index * stride for index in range(count))
     digits = 12 - stride.adjusted()
     values = [int(each) if kind is int else round(float(each), digits) + 0.0 for each in exact]
-    return PythonSpace("choice", values, method)
+    return PythonSpace("choice", values)
 
 
 def _unknown(kind: Any) -> PythonSpace:

@@ -33,6 +33,7 @@ from packtune.search_spaces.reading.document import (
 from packtune.search_spaces.reading.other_tools import ALIASES, kind_of_file, our_name
 from packtune.search_spaces.reading.own_trainers import (
     OwnParamsReader,
+    column_for,
     name_by_columns,
     own_trainer_faults,
     without_idle_keys,
@@ -40,9 +41,11 @@ from packtune.search_spaces.reading.own_trainers import (
 from packtune.search_spaces.reading.params_reader import ParamsReader
 from packtune.search_spaces.schema import axes
 from packtune.search_spaces.schema.axes import Axis
-from packtune.search_spaces.schema.sections import Section
+from packtune.search_spaces.schema.sections import AUTO, Section
 from packtune.search_spaces.schema.spec import KEYS, SEARCHABLE_KEYS, Spec
 from packtune.search_spaces.schema.wrappers import Wrappers
+
+_SEEDS_OF_A_LEADER = 5
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:
@@ -74,6 +77,7 @@ class SpecReader:
         own_keys = own_trainer_keys(self.document.data)
         self.spec = self._read_own_trainer(own_keys[0]) if own_keys else self._read_algorithms()
         self._check_score_ranges(self.spec)
+        self.spec = self._with_search_defaults(self.spec)
 
     def _rename_aliases(self) -> None:
         params, origins = self.document.data.get("params"), self.document.origins
@@ -195,6 +199,25 @@ class SpecReader:
         except ValidationError as error:
             self.document.add_problems(explain(error, path))
             raise InvalidEntry from None
+
+    def _with_search_defaults(self, spec: Spec) -> Spec:
+        """Fill in the method of a spec that samples, and what follows from its `search`."""
+        search, named = spec.search, column_for if own_trainer_keys(self.document.data) else None
+        guesses = [
+            {(named or _canonical_name)(name): value for name, value in each.items()}
+            for each in search.try_first
+        ]
+        changes: dict[str, Any] = {"try_first": guesses}
+        is_sampled = search.space or any(axis.sampled for axis in spec.params.values())
+        if "method" not in search.model_fields_set and "search" not in self.faulty:
+            # An entry that did not validate may be the sampled one.
+            changes["method"] = AUTO if is_sampled or (self.faulty and search.samples) else "grid"
+        spec = replace(spec, search=search.model_copy(update=changes))
+        if spec.search.pools_results and self.document.data.get("seeds") is None:
+            spec = replace(spec, seeds=list(range(1, _SEEDS_OF_A_LEADER + 1)))
+        if search.space and not spec.preset and set(spec.algorithms) <= PRESETS["fast"].keys():
+            spec = replace(spec, preset="fast")
+        return spec
 
     def _check_score_ranges(self, spec: Spec) -> None:
         if not spec.score_ranges or "env" in self.faulty:

@@ -34,6 +34,11 @@ class Axis:
         """Whether values are drawn by a sampler, as opposed to fixed or enumerated in a grid."""
         return self.form not in ("value", "grid")
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it has lower and higher values, unlike a choice of names."""
+        return all(map(_is_number, self.values))
+
     def at(self, quantile: float) -> Any:
         """Map a uniform draw from [0, 1) to a value of this sampled axis."""
         if self.form == "choice":
@@ -77,7 +82,19 @@ class Axis:
         """Whether a value is one of its options, or a number within its range."""
         if self.form not in RANGES:
             return value in self.values
-        return isinstance(value, int | float) and self.values[0] <= value <= self.values[1]
+        return _is_number(value) and self.values[0] <= value <= self.values[1]
+
+    def nearest(self, value: Any) -> Any:
+        """The value of this axis that is most like another, or its middle if none is."""
+        if self.form in LISTS and self.holds(value):
+            return self.values[self.values.index(value)]
+        if not (self.is_ordered and _is_number(value)):
+            return self.at(0.5) if self.sampled else self.values[0]
+        if self.form in LISTS:
+            return min(self.values, key=lambda option: abs(option - value))
+        within = min(max(value, self.values[0]), self.values[1])
+        is_stepped = self.form in WHOLE_RANGES or self.multiple_of
+        return self.at(min(self.quantile(within), 1 - 1e-9)) if is_stepped else float(within)
 
     def tidy(self, value: float) -> float:
         """Round a sampled value to six significant digits or `multiple_of`, and clamp it.
@@ -100,6 +117,10 @@ class Axis:
             return body
         multiple = {"multiple_of": self.multiple_of} if self.multiple_of else {}
         return {self.form: body} | multiple | ({"when": self.when} if self.when else {})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _geometric(low: float, high: float, quantile: float) -> float:

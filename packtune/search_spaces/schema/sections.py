@@ -47,6 +47,14 @@ Direction = Literal["max", "min"]
 _ObjectiveName = Annotated[str, Field(min_length=1)]
 
 
+OR_ONE = BeforeValidator(
+    lambda value: value if isinstance(value, list) else [value] if value else []
+)
+"""Lets a spec write a list of one without its brackets."""
+AUTO = "auto"
+"""The search method of a spec that samples and names none."""
+
+
 class Search(Section):
     """The keys of `search` that every method has: how much to search, and what to rank by.
 
@@ -61,6 +69,10 @@ class Search(Section):
     samples: Annotated[Count, Field(le=MAX_RUNS)] | None = None
     seed: Whole = 0
     seconds: Positive | None = None
+    space: Literal["builtin"] | None = None
+    try_first: Annotated[list[dict[str, Any]], Field(max_length=1000), OR_ONE] = Field(
+        default_factory=list
+    )
     objective: Annotated[str | list[str] | None, _one_or_two(_ObjectiveName)] = None
     direction: Annotated[Direction | list[Direction] | None, _one_or_two(Direction)] = None
 
@@ -79,6 +91,11 @@ class Search(Section):
     def directions(self) -> list[Direction | None]:
         """The directions that it gives the first and second objective; None where it is open."""
         return [*self.direction] if isinstance(self.direction, list) else [self.direction, None]
+
+    @property
+    def pools_results(self) -> bool:
+        """Whether most configs get only the first of the spec's seeds, and a model ranks them."""
+        return self.method == AUTO
 
     @property
     def is_open_ended(self) -> bool:

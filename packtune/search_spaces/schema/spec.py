@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX
@@ -63,6 +63,17 @@ _BATCH_SIZES = (
 )
 
 
+class FirstGuess(NamedTuple):
+    """Where a search began: the `position` on each axis that it knew of, as in `Coordinates`.
+
+    The winner is compared with the config `baseline`, which may be the preset as it stands.
+    """
+
+    position: dict[str, float]
+    baseline: str | None
+    is_preset: bool
+
+
 @dataclass(frozen=True)
 class Spec:
     """The validated description of a sweep. Each field before `folder` is a key of the spec file.
@@ -106,6 +117,10 @@ class Spec:
     """Whether its sweep exists already, so that its ids may rest on settings that do nothing."""
     typed_evaluation_id: str | None = field(default=None, compare=False)
     """The `evaluation_id` that a stored spec had before its secrets were masked."""
+    builtin: frozenset[str] = field(default=frozenset(), compare=False)
+    """The entries of `params` that `search.space` has added."""
+    first_guess: FirstGuess | None = field(default=None, compare=False)
+    """In a loaded sweep, that of its search."""
     flags: frozenset[str] = field(default=frozenset(), compare=False)
     """In a loaded sweep, the metrics that were 0 or 1 in every episode of every run."""
 
@@ -161,8 +176,13 @@ class Spec:
         return [self.part(each, self.envs[0], self.wrappers) for each in self.algorithms]
 
     @property
+    def common_seeds(self) -> list[int]:
+        """The seeds that every config gets. A search may give its leaders the other `seeds`."""
+        return self.seeds[:1] if self.search.pools_results else self.seeds
+
+    @property
     def runs_of_a_config(self) -> int:
-        return len(self.seeds) * len(self.envs)
+        return len(self.common_seeds) * len(self.envs)
 
     @property
     def searched(self) -> list[str]:
@@ -184,7 +204,7 @@ class Spec:
     def varied_batch_sizes(self) -> list[str]:
         return self._varied_among(_BATCH_SIZES)
 
-    @property
+    @cached_property
     def varied_exploration(self) -> list[str]:
         """The varied entries that set exploration noise, and so bias the training returns."""
         if self.has_first_defaults:

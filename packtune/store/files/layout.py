@@ -14,7 +14,7 @@ RUN_KEY = re.compile(_KEY)
 RECORD = re.compile(rf"({_KEY})\.json")
 JOURNAL_PART = re.compile(r"\d{10}\.jsonl")
 BUFFER_PART = re.compile(r"\d+-\d+-[0-9a-f]{8}\.pickle")
-DECISION = re.compile(r"(batch|generation)-\d{5}\.json")
+DECISION = re.compile(r"(batch|generation|round)-\d{5}\.json")
 START = "start"
 """The folder with a copy of the policy that `start_from` names."""
 

@@ -41,7 +41,7 @@ class PreparedSweep:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for config in self.configs for run in config.runs(self.spec.seeds)]
+        return [run for config in self.configs for run in config.runs(self.spec.common_seeds)]
 
     @property
     def _config_count(self) -> int:

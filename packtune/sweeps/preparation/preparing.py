@@ -21,6 +21,11 @@ from packtune.sweeps.preparation.env_checks import CheckedEnvs
 from packtune.sweeps.preparation.equal_terms import unequal_terms
 from packtune.sweeps.preparation.idle_settings import idle_settings
 from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.preparation.search_starts import (
+    try_first_faults,
+    untrainable_guesses,
+    with_builtin_space,
+)
 from packtune.sweeps.preparation.secret_checks import secret_faults
 from packtune.sweeps.preparation.spec_warnings import spec_warnings
 from packtune.sweeps.preparation.starting_policy import (
@@ -60,7 +65,7 @@ def prepare_spec(
     `routing` is the version of the engine-choosing rule that an existing sweep folder keeps.
     `is_set_up` says that the spec's `setup` has run. `start` is the policy of its `start_from`.
     """
-    spec = _with_checked_search(spec, document, faulty)
+    spec, has_search = _with_typed_search(spec, document, faulty)
     if too_large := size_fault(spec):
         document.add_problem(("params",) if spec.searched else ("seeds",), too_large)
         document.raise_problems()
@@ -68,6 +73,12 @@ def prepare_spec(
         document.add_problems(faults)
         document.raise_problems()
     envs = CheckedEnvs(spec, document, is_set_up)
+    spec = with_builtin_space(spec, envs, document, faulty)
+    if "search" not in faulty:
+        document.add_problems(objective_faults(spec, not faulty & {"stop", "checks"}))
+    if has_search:
+        document.add_problems(SEARCH_METHODS[spec.search.method].spec_faults(spec, faulty))
+        document.add_problems(try_first_faults(spec, faulty))
     _check_setup(spec, document)
     _check_loggers(spec, document)
     if spec.algorithm in OWN_ENGINES:
@@ -89,6 +100,7 @@ def prepare_spec(
     method, sound = SEARCH_METHODS[spec.search.method], next(c for c in configs if not c.refusals)
     idle_faults, idle_warnings = idle_settings(space, configs)
     document.add_problems(method.config_faults(spec, configs))
+    document.add_problems(untrainable_guesses(space))
     document.add_problems([*unequal_terms(spec, configs), *idle_faults])
     for message in fit_faults(start, sound) if start and not envs.needs_setup else ():
         document.add_problem(("start_from",), message)
@@ -117,15 +129,11 @@ def _space_of_own_trainer(spec: Spec, document: Document, faulty: Set[str]) -> S
     return Space(spec, lambda part: OwnTrainerPart(part, engine))
 
 
-def _with_checked_search(spec: Spec, document: Document, faulty: Set[str]) -> Spec:
-    if "search" in faulty:
-        return spec
-    search, faults = read_search(spec.search)
-    if search:
-        spec = replace(spec, search=search)
-        faults += SEARCH_METHODS[search.method].spec_faults(spec, faulty)
-    document.add_problems([*objective_faults(spec, not faulty & {"stop", "checks"}), *faults])
-    return spec
+def _with_typed_search(spec: Spec, document: Document, faulty: Set[str]) -> tuple[Spec, bool]:
+    """The spec with its method's own type of `search`, and whether that section is valid."""
+    search, faults = (None, []) if "search" in faulty else read_search(spec.search)
+    document.add_problems(faults)
+    return replace(spec, search=search or spec.search), bool(search)
 
 
 def _check_setup(spec: Spec, document: Document) -> None:

@@ -71,7 +71,7 @@ def preset_hint(prepared: PreparedSweep) -> str | None:
     fast = replace(prepared.space, spec=replace(spec, preset="fast")).config(point)
     if not now or not fast or now.refusals or fast.refusals:
         return None
-    stack = min(len(prepared.configs) * len(spec.seeds), 8)
+    stack = min(len(prepared.configs) * len(spec.common_seeds), 8)
     if _seconds_a_step(now, stack) < _SEVERAL * _seconds_a_step(fast, stack):
         return None
     return "RLlib's defaults are slow here: 'preset: fast' would train several times as quickly"

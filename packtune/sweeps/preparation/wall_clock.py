@@ -43,7 +43,7 @@ def estimate_wall_clock(prepared: PreparedSweep, planner: Planner, plan: Plan) -
     if (seconds := min(unlimited, limit + _END)) == math.inf:
         reason = "your trainer sets its own pace" if is_own else "nothing limits it"
         return WallClock(None, f"its time cannot be known, since {reason}")
-    if spec.search.is_open_ended and spec.search.seconds:
+    if spec.search.is_open_ended and seconds < unlimited:
         return WallClock(seconds, f"it takes about {duration(seconds)}, as search.seconds says")
     is_bound = is_own or spec.stop.reward is not None
     remarks = {

@@ -120,14 +120,15 @@ def _with_method_keys(spec: Spec) -> Spec:
 def _search_changes(before: Spec, spec: Spec) -> Iterator[str]:
     """Describe the forbidden changes to an adaptive search.
 
-    Its earlier choices rest on its space and settings, so only `samples` and `seconds` may change.
+    Its earlier choices rest on its space and settings, so only its budgets may change.
     """
     methods = (SEARCH_METHODS.get(each.search.method) for each in (before, spec))
     if not any(method and method.is_adaptive for method in methods):
         return
     old, new = before.search.model_dump(), spec.search.model_dump()
-    if not old["samples"] or (new["samples"] or math.inf) > old["samples"]:
-        old["samples"] = new["samples"]
+    for budget in old.keys() & new.keys() & {"samples", "steps"}:
+        if not old[budget] or (new[budget] or math.inf) > old[budget]:
+            old[budget] = new[budget]
     old["seconds"] = new["seconds"]
     old["objective"], new["objective"] = (
         each.objectives if each.second_objective else each.objective for each in (before, spec)

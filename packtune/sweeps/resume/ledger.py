@@ -120,7 +120,7 @@ class Ledger:
         if record.status in BROKEN:
             # A broken run is tried again only once its search has given it another schedule.
             return record.has_schedule_of(job.run)
-        if record.status == "skipped":
+        if record.status == "skipped" or (record.status == "pruned" and job.cutoffs):
             return True
         is_finished = record.status == "finished" and has_stopped(job.stop, record)
         # One that has met its reward stops at once, but its record must show the longer budget.
@@ -140,6 +140,11 @@ class Ledger:
                 job = replace(job, padded_size=padded_size, new_envs=record.failed_in_env)
             missing.append(job)
         return missing
+
+    def steps_at_budget(self, run: Run) -> int:
+        """The steps that a stored run has taken, without any beyond the spec's `stop.steps`."""
+        steps = self.records[run.key].steps
+        return min(steps, self._spec.stop.steps or steps)
 
     def columns(self, runs: Sequence[Run], rung: int | None = None) -> dict[str, list[Any]]:
         """The results of these runs that an objective reads, as columns of the `runs` frame.

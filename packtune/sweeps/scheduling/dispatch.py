@@ -2,9 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from packtune.cluster.requests import TrialRequest
 from packtune.errors import SweepError
@@ -27,6 +27,16 @@ _PENDING_SECONDS = 15.0
 _DIVIDE_SECONDS = 2.0
 
 
+class Deadline(Protocol):
+    """Holds an experiment to `search.seconds`."""
+
+    def is_out_of_time(self) -> bool:
+        """Whether all trials must stop now."""
+
+    def is_too_late(self, jobs: Sequence[Job], trials: int) -> bool:
+        """Whether to drop a trial that is about to start, as one of so many at once."""
+
+
 class Dispatcher:
     """Decides which trial starts next and what follows when one ends.
 
@@ -34,9 +44,9 @@ class Dispatcher:
     """
 
     def __init__(
-        self, launch: Launch, jobs: list[Job], source: JobSource, is_out_of_time: Callable[[], bool]
+        self, launch: Launch, jobs: list[Job], source: JobSource, deadline: Deadline | None = None
     ) -> None:
-        self._is_out_of_time = is_out_of_time
+        self._deadline = deadline
         self._launch, self._source, self._spec = launch, source, launch.prepared.spec
         self._nodes, self._nodes_due = launch.cluster.nodes(), time.monotonic() + _NODES_SECONDS
         self._queue = TrialQueue(self._usable(self._nodes), self._spec.packing)
@@ -51,7 +61,8 @@ class Dispatcher:
 
     @property
     def halted(self) -> bool:
-        return self._launch.interruption.requested or bool(self.error) or self._is_out_of_time()
+        is_out_of_time = bool(self._deadline and self._deadline.is_out_of_time())
+        return self._launch.interruption.requested or bool(self.error) or is_out_of_time
 
     @property
     def finished(self) -> bool:
@@ -128,7 +139,13 @@ class Dispatcher:
         self._busy.discard(job.run.key)
 
     def admit(self, trial_id: str) -> TrialRequest | None:
-        if not (request := self._queue.admit(trial_id)):
+        while (request := self._queue.admit(trial_id)) and self._is_too_late(request):
+            keys = {job.run.key for job in self._queue.release(trial_id).trial_spec.jobs}
+            self._launch.progress.update({key: {"status": "not started"} for key in keys})
+            self._busy -= keys
+            with self._halting_on_error():
+                self._accept([])
+        if not request:
             if not self._queue.admitted:
                 self.tick()  # Tune takes no steps while it has no trial.
             return None
@@ -144,6 +161,11 @@ class Dispatcher:
             is_trusted=folder.is_trusted,
         )
         return replace(request, trial_spec=trial_spec)
+
+    def _is_too_late(self, request: TrialRequest) -> bool:
+        if not self._deadline or request.trial_spec.measure:
+            return False
+        return self._deadline.is_too_late(request.trial_spec.jobs, len(self._queue.admitted))
 
     def started(self, trial_id: str) -> None:
         self._pending.pop(trial_id, None)

@@ -22,7 +22,8 @@ class TrialQueue:
     """Holds the trials that wait, and tracks the room that the admitted ones take."""
 
     def __init__(self, nodes: Sequence[Node], packing: Packing | None = None) -> None:
-        self._waiting: dict[Bundles, deque[TrialRequest]] = {}
+        self._waiting: dict[Bundles, deque[tuple[int, TrialRequest]]] = {}
+        self._tickets = itertools.count()
         self.admitted: dict[str, TrialRequest] = {}
         self._placements: dict[str, list[Placement]] = {}
         self._packing = packing
@@ -42,22 +43,23 @@ class TrialQueue:
         return not self._waiting and not self.admitted
 
     def add(self, request: TrialRequest) -> None:
-        self._waiting.setdefault(request.bundles, deque()).append(request)
+        self._waiting.setdefault(request.bundles, deque()).append((next(self._tickets), request))
         self._full = False
 
     def discard(self, is_unwanted: Callable[[TrialRequest], bool]) -> None:
         """Drop waiting trials."""
         waiting, self._waiting = self._waiting, {}
-        for request in itertools.filterfalse(is_unwanted, itertools.chain(*waiting.values())):
-            self.add(request)
+        for _, request in sorted(itertools.chain(*waiting.values()), key=lambda each: each[0]):
+            if not is_unwanted(request):
+                self.add(request)
 
     def admit(self, trial_id: str) -> TrialRequest | None:
-        """Take the first waiting trial that fits now, even if others have waited longer."""
+        """Of the waiting trials that fit now, take the one that has waited longest."""
         if self._full:
             return None
-        for bundles, queue in self._waiting.items():
+        for bundles, queue in sorted(self._waiting.items(), key=lambda each: each[1][0][0]):
             if placements := self._occupancy.place(bundles):
-                self._placements[trial_id], self.admitted[trial_id] = placements, queue.popleft()
+                self._placements[trial_id], self.admitted[trial_id] = placements, queue.popleft()[1]
                 if not queue:
                     del self._waiting[bundles]
                 return self.admitted[trial_id]

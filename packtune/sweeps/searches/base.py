@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from typing import ClassVar, NamedTuple
 
-from packtune.search_spaces.configs import Config
+from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.reading.document import Remark
 from packtune.search_spaces.schema.sections import Search
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import FirstGuess, Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.worker.jobs import Job
@@ -40,9 +40,14 @@ class SearchMethod(ABC):
     """The schema of its `search` section. To add keys, subclass `Search`, with defaults."""
     is_adaptive: ClassVar[bool] = False
     """Whether later configs depend on earlier results. If so, a stored sweep may change neither
-    its space nor any key of `search` other than `samples` and `seconds`."""
+    its space nor any key of `search` other than its budgets."""
     fixed_keys: ClassVar[tuple[str, ...]] = ()
     """Further keys of the spec that a stored sweep may not change, since decisions rest on them."""
+
+    ends_between_runs: ClassVar[bool] = False
+    """Whether `search.seconds` should begin no run that cannot finish, rather than pause it."""
+    first_guess: FirstGuess | None = None
+    """Where it began, if the ranking should know."""
 
     def __init__(self, prepared: PreparedSweep, ledger: Ledger) -> None:
         self.spec, self.ledger = prepared.spec, ledger
@@ -84,6 +89,11 @@ class SearchMethod(ABC):
     @abstractmethod
     def configs(self) -> list[Config]:
         """The configs that it has asked for so far, those of earlier launches included."""
+
+    @property
+    def run_groups(self) -> list[list[Run]]:
+        """The runs that it has asked for so far, in the groups that give one result."""
+        return [config.runs(self.spec.seeds) for config in self.configs]
 
     @abstractmethod
     def jobs(self, busy: Set[str]) -> list[Job]:

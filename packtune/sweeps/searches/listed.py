@@ -109,13 +109,14 @@ class GridSearch(RandomSearch):
     @classmethod
     def spec_faults(cls, spec: Spec, faulty: Set[str]) -> Faults:
         yield from _batch_faults(spec)
-        for name, axis in spec.params.items():
-            if axis.sampled:
-                advice = "add 'search: {method: random, samples: N}' or use grid"
-                yield (
-                    ("params", name),
-                    f"{axis.form} is sampled, and a grid search samples nothing; {advice}",
-                )
+        for name in (
+            n for n, axis in spec.params.items() if axis.sampled and n not in spec.builtin
+        ):
+            advice = "name another search.method, or use grid"
+            reason = f"{spec.params[name].form} is sampled, and a grid search samples nothing"
+            yield ("params", name), f"{reason}; {advice}"
+        if spec.builtin:
+            yield ("search", "space"), "it has ranges, and a grid search samples nothing"
         if spec.search.samples:
             yield ("search", "samples"), "a grid search takes no samples"
 

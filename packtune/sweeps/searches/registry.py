@@ -9,12 +9,14 @@ from packtune.search_spaces.reading.validation import unknown_keys
 from packtune.search_spaces.schema.sections import Search
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.resume.ledger import Ledger
+from packtune.sweeps.searches.auto.method import AutoSearch
 from packtune.sweeps.searches.base import SearchMethod
 from packtune.sweeps.searches.listed import GridSearch, RandomSearch
 from packtune.sweeps.searches.optuna_search import OptunaSearch
 from packtune.sweeps.searches.pbt import PopulationBasedTraining
 
 SEARCH_METHODS: dict[str, type[SearchMethod]] = {
+    "auto": AutoSearch,
     "grid": GridSearch,
     "random": RandomSearch,
     "optuna": OptunaSearch,
@@ -38,7 +40,11 @@ def read_search(search: Search) -> tuple[Search | None, list[Remark]]:
     faults: list[Remark] = []
     for key in [key for key in given if key not in keys.model_fields]:
         fields = {name: each.keys.model_fields.get(key) for name, each in SEARCH_METHODS.items()}
-        defaults = {name: field.default or None for name, field in fields.items() if field}
+        defaults = {
+            name: field.get_default(call_default_factory=True) or None
+            for name, field in fields.items()
+            if field
+        }
         # Stored and exported specs may list the keys of other methods, at their defaults.
         if defaults and (given.pop(key) or None) not in defaults.values():
             owners = " or ".join(f"'method: {name}'" for name in defaults)

@@ -1,5 +1,6 @@
 """Translates a search space for Optuna, and asks it for reproducible suggestions."""
 
+import itertools
 import json
 import math
 import warnings
@@ -13,7 +14,7 @@ from optuna import samplers
 from optuna.trial import FrozenTrial, TrialState
 
 from packtune.search_spaces.configs import digest
-from packtune.search_spaces.expansion import cross_with_grid, draw, draw_limit
+from packtune.search_spaces.expansion import cross_with_grid, draw, draw_limit, first_samples
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import Spec
 from packtune.search_spaces.space import Space
@@ -72,13 +73,6 @@ class _Dimension:
             return 2**value
         return self.axis.tidy(1 - value if self.axis.form == "one_minus_loguniform" else value)
 
-    def holds(self, value: Any) -> bool:
-        if self.axis.form in ("grid", "choice"):
-            return value in self.axis.values
-        return (
-            isinstance(value, int | float) and self.axis.values[0] <= value <= self.axis.values[1]
-        )
-
 
 def _dimensions(spec: Spec) -> list[_Dimension]:
     return [_Dimension(name, spec.params[name]) for name in sorted(spec.searched)]
@@ -98,7 +92,7 @@ def as_trials(spec: Spec, results: list[ConfigResult], prunes: bool = False) -> 
         active = [
             dimension
             for dimension in dimensions
-            if dimension.holds(chosen := params.get(dimension.name))
+            if dimension.axis.holds(chosen := params.get(dimension.name))
             and each.sample.get(dimension.name, chosen) == chosen
         ]
         # TPE puts a pruned trial below all complete ones, so one with no value is pruned too.
@@ -152,8 +146,9 @@ def suggest(
         seed = int(digest([spec.search.seed, batch]), 16) % 2**32
         study = optuna.create_study(direction="maximize", sampler=sampling.seeded(seed))
         study.add_trials(as_trials(spec, results, sampling.prunes))
+        guesses = iter(first_samples(space))
         while len(samples) < count:
-            for sample in _candidates(spec, study, seed):
+            for sample in itertools.chain(guesses, _candidates(spec, study, seed)):
                 if new := {config.config_id for config in cross_with_grid(space, sample)} - taken:
                     taken |= new
                     samples.append(sample)
