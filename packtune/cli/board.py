@@ -19,6 +19,8 @@ from packtune.store.runs.records import RunRecord
 PLAIN_SECONDS = 10.0
 """The time between two progress lines, where they cannot be redrawn in place."""
 _ROWS, _FAILURES, _CURVE_WIDTH, _KEPT_POINTS = 12, 5, 16, 64
+# About one run in four of `method: auto` is a further seed of a leader.
+_WITH_REPEATS = 4 / 3
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
 
 
@@ -68,14 +70,30 @@ class Board:
         is_by_score = spec.objective == "score" and not spec.envs[1:]
         self._sign = 1 if spec.objective == "score" and spec.search.directions[0] == "min" else -1
         self._leader = "best so far" if is_by_score else "highest training score so far"
+        if is_by_score and spec.search.pools_results:
+            # One seed may be lucky, so the report ranks by a model, and may name another.
+            self._leader = f"{'lowest' if self._sign > 0 else 'highest'} score so far"
 
     @property
     def total(self) -> int:
         """How many runs the whole sweep will have, with held-out seeds and reruns."""
-        spec, checks = self._spec, self._spec.checks
-        finalists = min(checks.finalists, self.planned // spec.runs_of_a_config)
-        originals = self.planned + finalists * checks.confirm_seeds * len(spec.envs)
+        spec, checks, searched = self._spec, self._spec.checks, self._searched_runs
+        finalists = checks.finalists + spec.search.pools_results  # Its baseline is confirmed too.
+        finalists = min(finalists, searched // spec.runs_of_a_config)
+        originals = searched + finalists * checks.confirm_seeds * len(spec.envs)
         return max(originals * (1 + checks.reruns), len(self.runs))
+
+    @property
+    def _searched_runs(self) -> int:
+        """The search's own runs. One that picks its runs as it goes has only an estimate."""
+        spec, search = self._spec, self._spec.search
+        if not search.pools_results:
+            return self.planned
+        counts = [self.planned * (_WITH_REPEATS if spec.seeds[1:] else 1)] if search.samples else []
+        if (steps := search.model_dump().get("steps")) and spec.stop.steps:
+            saved = sum(1 - r.steps / spec.stop.steps for r in self.runs.values() if _was_cut(r))
+            counts.append(steps / spec.stop.steps + saved)
+        return int(min(counts, default=self.planned))
 
     def _part_done(self, run: RunState) -> float:
         stop = self._spec.stop
@@ -123,7 +141,11 @@ class Board:
             by_config.setdefault(run.config_id, []).append(run)
         rows = []
         for config_id, runs in by_config.items():
-            scores = [run.score for run in runs if run.score is not None and not run.is_rerun]
+            # A further seed that has only begun would drag a finished config down.
+            counted = [run for run in runs if not run.is_rerun]
+            if any(run.status == "finished" for run in counted):
+                counted = [run for run in counted if run.has_ended]
+            scores = [run.score for run in counted if run.score is not None]
             rows.append((config_id, sum(scores) / len(scores) if scores else None, runs))
         return sorted(
             rows, key=lambda row: (row[1] is None, _has_broken(row[2]), self._sign * (row[1] or 0))
@@ -139,7 +161,8 @@ class Board:
         settings = "".join(f", {name} {text}" for name, text in self._searched(config_id).items())
         return printable(f"{self._leader}: {config_id}{settings}, score {score:.5g}")
 
-    def table(self, has_unicode: bool) -> Table:
+    def table(self, has_unicode: bool, width: int) -> Table:
+        """The leaders, with as many of their searched values as fit in the width."""
         leaders = self._leaders()[:_ROWS]
         curves = [[run.curve for run in runs if not run.is_rerun] for _, _, runs in leaders]
         lines = sparklines(curves, _BARS if has_unicode else _PLAIN_BARS)
@@ -155,6 +178,9 @@ class Board:
             for (config_id, score, runs), line in zip(leaders, lines, strict=True)
         ]
         header = ["config", *self._spec.searched, "runs ended", "steps", "mean score", "curve"]
+        for last in range(len(self._spec.searched), 1, -1):
+            if sum(max(map(len, each)) + 2 for each in zip(header, *rows, strict=True)) > width + 2:
+                header, *rows = (each[:last] + each[last + 1 :] for each in (header, *rows))
         return table_of(header, rows)
 
     def failures(self) -> dict[str, str]:
@@ -165,6 +191,10 @@ class Board:
             cause: printable(f"{plural(count, 'run')} {cause}")
             for cause, count in counts.most_common(_FAILURES)
         }
+
+
+def _was_cut(run: RunState) -> bool:
+    return run.status in ("pruned", *BROKEN)
 
 
 def _has_broken(runs: Sequence[RunState]) -> bool:
@@ -211,6 +241,8 @@ def live_display(console: Console) -> Live | None:
 
 
 def picture(board: Board, console: Console, *lines: str) -> Group:
-    table = board.table(console.encoding.startswith("utf"))
-    texts = (Text(each, overflow="fold") for each in (*lines, *board.failures().values()))
+    table = board.table(console.encoding.startswith("utf"), console.width)
+    texts = (
+        Text(each, overflow="fold", no_wrap=False) for each in (*lines, *board.failures().values())
+    )
     return Group(table, *texts)

@@ -101,6 +101,9 @@ def front_points(results: Results) -> pd.DataFrame:
     """
     spec = results.spec
     points = results.trade_offs.sort_values("first", ascending=False, kind="stable")
+    if spec.search.pools_results:
+        # The intervals are those of the measured values, and need not hold a prediction.
+        points = points.assign(objective_low=math.nan, objective_high=math.nan)
     first = in_own_unit(spec, points[["first", "objective_low", "objective_high"]])
     points = points.assign(
         **dict(zip(("first", "low", "high"), first.to_numpy().T, strict=True)),
@@ -114,7 +117,8 @@ def axis_titles(results: Results) -> tuple[str, str]:
     """What the front's table and chart call the first objective, and the second."""
     spec = results.spec
     unit = ", in modelled seconds" if spec.second_objective == "cost" else ""
-    return objective_title(spec), objective_title(spec, second_objective_of(spec)) + unit
+    first = "predicted " * spec.search.pools_results + objective_title(spec)
+    return first, objective_title(spec, second_objective_of(spec)) + unit
 
 
 def front_table(results: Results) -> Iterator[tuple[str, Grid]]:

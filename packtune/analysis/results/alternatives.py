@@ -18,7 +18,7 @@ from packtune.analysis.objectives.registry import (
     objective_of,
     second_objective_of,
 )
-from packtune.analysis.ranking.front import is_sound, second_fitness
+from packtune.analysis.ranking.front import first_fitness, is_sound, second_fitness
 from packtune.analysis.results.loading import Results
 from packtune.analysis.uncertainty import Difference, difference
 
@@ -57,7 +57,10 @@ class Alternatives:
         is_confirmed = configs["confirmed_objective_low"].notna()
         self._is_held_out = is_confirmed & is_confirmed[0]
         held_out, searched = configs["confirmed_objective"], configs["objective"]
-        gaps = (held_out[0] - held_out).where(self._is_held_out, searched[0] - searched)
+        # Where a model ranks, one lucky seed does not bring a config close.
+        believed = first_fitness(spec, configs)
+        in_search = np.maximum(searched[0] - searched, believed[0] - believed)
+        gaps = (held_out[0] - held_out).where(self._is_held_out, in_search)
         self._gaps = gaps[self.better]
         # Of several that are tested, one may pass by luck.
         has_interval = self._is_held_out | configs["objective_low"].notna()

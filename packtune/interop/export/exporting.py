@@ -139,7 +139,8 @@ def _study(results: Results) -> bytes:
             algorithm = config["algorithm"]
             values = {"algorithm": algorithm, **params_class(algorithm).defaults()}
             values |= next(iter(results.frames.settings[config_id].values()))
-            trials.append(ConfigResult(config_id, values, {}, *outcome))
+            facts = {"rank": rows.index.get_loc(config_id) + 1, "seeds": int(config["seeds"])}
+            trials.append(ConfigResult(config_id, values, {}, *outcome, facts))
     with tempfile.TemporaryDirectory() as scratch:
         write_study(results.spec, trials, fitness_sign(results.spec), f"{scratch}/{STUDY}")
         return Path(scratch, STUDY).read_bytes()

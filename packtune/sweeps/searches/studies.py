@@ -5,7 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import optuna
@@ -28,7 +28,7 @@ class ConfigResult:
     """The outcome of one config, as it is reported to Optuna.
 
     `value` is its fitness (higher is better), and is None where no seed gave a result. `pruned_at`
-    is a step count.
+    is a step count. `facts` become the user attributes of its trial.
     """
 
     config_id: str
@@ -36,6 +36,7 @@ class ConfigResult:
     sample: dict[str, Any]
     value: float | None
     pruned_at: int | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def as_trials(spec: Spec, results: list[ConfigResult], prunes: bool = False) -> 
                 intermediate_values={} if step is None else {step: value},
                 params={d.label: d.encode(params[d.name]) for d in active},
                 distributions={d.label: d.range for d in active},
-                user_attrs={"config_id": each.config_id},
+                user_attrs={"config_id": each.config_id, **each.facts},
             )
         )
     return trials
@@ -181,8 +182,9 @@ def write_study(spec: Spec, results: list[ConfigResult], sign: int, path: str) -
     )
     for result, trial in zip(results, as_trials(spec, results), strict=True):
         if result.value is None:
-            # Only the sampler needs a value that stands in.
-            trial.state, trial.value, trial.intermediate_values = TrialState.FAIL, None, {}
+            # Only the sampler needs a value that stands in. A pruned run may lack its evaluation.
+            trial.state = TrialState.PRUNED if result.pruned_at else TrialState.FAIL
+            trial.value, trial.intermediate_values = None, {}
         else:
             trial.value = value = sign * result.value
             trial.intermediate_values = dict.fromkeys(trial.intermediate_values, value)
