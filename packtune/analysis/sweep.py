@@ -12,6 +12,7 @@ from packtune.analysis.results.alternatives import Alternatives
 from packtune.analysis.results.comparisons import compare_values, samples_to_compare
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results, load_results
+from packtune.analysis.results.parameters import parameter_frame
 from packtune.analysis.statistics import probability_of_improvement
 from packtune.analysis.uncertainty import Difference
 from packtune.errors import BadInput, short_repr, suggestion
@@ -41,6 +42,15 @@ class Sweep:
     def best(self) -> pd.Series | None:
         """The winner's row of `configs`, or None where there is no winner."""
         return None if self.internal.why_no_winner else self.configs.iloc[0]
+
+    @property
+    def parameters(self) -> pd.DataFrame:
+        """A row for each searched parameter: whether it matters, its best and its good values.
+
+        Where results still improve towards an `edge` of its range, `widened` has the line of a spec
+        that searches further. docs/reference/results.md has the columns.
+        """
+        return parameter_frame(self.internal)
 
     def cheapest_as_good(self, within: float | None = None) -> pd.Series | None:
         """The row of the cheapest config that is shown to be as good as the winner.
@@ -159,7 +169,7 @@ def importances(sweep: Sweep) -> pd.Series:
     """For each searched parameter, the share of the variance in runs' ranks that it alone explains.
 
     It is NaN where the runs are too few to tell. The remainder up to 1 is seed noise and
-    interactions. A sampled range is cut into equally full bins. A pruned run ranks by its result
-    when it was pruned.
+    interactions. For a grid or a random search, a sampled range is cut into equally full bins. The
+    runs of other searches crowd near the best, so there it is a model's estimate for even sampling.
     """
     return importance_table(sweep.internal)["importance"]

@@ -19,6 +19,7 @@ from packtune.analysis.report.tables import tables
 from packtune.analysis.report.writing import as_csv, as_markdown, as_text, escaped, joined
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
+from packtune.analysis.results.parameters import parameter_frame
 
 _TABLE_ROWS, _INCIDENTS = 40, 16
 
@@ -102,6 +103,7 @@ def _json_report(results: Results) -> str:
         "spec": results.manifest.spec,
         "launches": results.manifest.launches,
         "importances": importance_table(results)["importance"].to_dict(),
+        "parameters": parameter_frame(results).to_dict("index"),
         "configs": results.configs.to_dict("records"),
         "runs": results.runs.to_dict("records"),
     }

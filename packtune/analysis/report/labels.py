@@ -18,7 +18,7 @@ def settings_in_words(spec: Spec, config: Mapping[str, Any], most: int | None = 
     """A config's searched values as text, such as 'lr 0.001, gamma 0.99', or the first `most`."""
     algorithm = config["algorithm"]
     titles = _titles(spec, algorithm).items()
-    named = [f"{title} {_searched_cell(config[name])}" for name, title in titles]
+    named = [f"{title} {searched_cell(config[name])}" for name, title in titles]
     return ", ".join([algorithm, *named][0 if spec.algorithms[1:] or not named else 1 :][:most])
 
 
@@ -32,7 +32,7 @@ def _titles(spec: Spec, algorithm: str) -> dict[str, str]:
     }
 
 
-def _searched_cell(value: Any) -> str:
+def searched_cell(value: Any) -> str:
     """Format a searched value. None and [] are settings here, and not missing values."""
     return "none" if (text := cell(value)) in ("-", "[]") else text
 
@@ -72,7 +72,7 @@ def short_labels(spec: Spec, configs: pd.DataFrame) -> list[str]:
 def distinct_cells(values: Iterable[Any]) -> list[str]:
     """Format values for a table, giving in full those that would look alike when rounded."""
     exact = [(repr(value), value) for value in values]
-    cells = {key: _searched_cell(value) for key, value in dict(exact).items()}
+    cells = {key: searched_cell(value) for key, value in dict(exact).items()}
     counts = Counter(map(_as_read, cells.values()))
     return [
         cells[key] if counts[_as_read(cells[key])] == 1 else _in_full(value) for key, value in exact

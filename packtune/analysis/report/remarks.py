@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.checks.code_versions import version_remarks
-from packtune.analysis.display import first_few, plural, printable, ranks_in_words
+from packtune.analysis.display import plural, printable, ranks_in_words
 from packtune.analysis.objectives.registry import (
     fitness_sign,
     incomparable_returns,
@@ -20,10 +20,10 @@ from packtune.analysis.objectives.registry import (
 )
 from packtune.analysis.ranking.identical_seeds import ignores_seeds
 from packtune.analysis.report.front import front_remarks
+from packtune.analysis.report.parameters import parameter_remarks
 from packtune.analysis.report.side_effects import side_effects
 from packtune.analysis.report.summary import RANKED
 from packtune.analysis.results.comparisons import samples_to_compare
-from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL, probability_of_improvement
 from packtune.store.runs.scores import SCORED_EPISODES
@@ -79,7 +79,7 @@ def _budget_remarks(results: Results) -> Iterator[str]:
         yield f"{count} broke when extended, so their configs rank at the spec's budget."
     is_cut = (runs["compared_steps"] < runs["steps"]) & runs["paused_at"].isna()
     if stop.steps and results.spec.searches_batch_size and is_cut.any():
-        pruned = ", and pruned runs at their rung" if runs["pruned_at"].notna().any() else ""
+        pruned = ", and pruned runs where they stopped" if runs["pruned_at"].notna().any() else ""
         yield f"Batch sizes may differ, so scores are read at {stop.steps:,} steps{pruned}."
     elif results.spec.is_timed and is_cut.any():
         yield (
@@ -130,8 +130,31 @@ def _held_out_remarks(results: Results) -> Iterator[str]:
     if results.configs["confirmed_score"].notna().any():
         seeds = plural(len(results.spec.held_out_seeds), "seed")
         yield f"The finalists are ranked on {seeds} that the search never saw (confirmed)."
+        yield from _baseline_remarks(results)
     if 0 < results.spec.checks.confirm_seeds < MIN_SEEDS_FOR_INTERVAL:
         yield f"Too few held-out seeds for an interval, which needs {MIN_SEEDS_FOR_INTERVAL}."
+
+
+def _baseline_remarks(results: Results) -> Iterator[str]:
+    """Explain a baseline that its held-out seeds alone have lifted above the search's others."""
+    configs, guess = results.configs, results.spec.first_guess
+    is_lifted = configs["confirmed_score"].notna() & (configs["search_rank"] > configs.index + 1)
+    is_lifted &= configs["search_rank"] > results.spec.checks.finalists + 1
+    for row in configs.index[is_lifted & (configs["config_id"] == (guess and guess.baseline))]:
+        yield (
+            f"Rank {row + 1} is the baseline, which is confirmed to measure the gain. In the "
+            f"search it came in place {configs['search_rank'][row]:,}."
+        )
+
+
+def _pruning_remarks(results: Results) -> Iterator[str]:
+    spec, configs = results.spec, results.configs
+    if spec.search.pools_results and (count := int((configs["status"] == "pruned").sum())):
+        lack = f"no {spec.objective}" if spec.ranks_by_evaluation else "no prediction"
+        yield (
+            f"{plural(count, 'config')} fell behind in training and stopped early (pruned). Such "
+            f"a config has {lack}, and its score is from where it stopped."
+        )
 
 
 def _breakage_remarks(results: Results) -> Iterator[str]:
@@ -221,13 +244,6 @@ def _side_effect_remarks(results: Results) -> list[str]:
     return side_effects(results.spec, values)
 
 
-def _importance_remarks(results: Results) -> Iterator[str]:
-    shares = importance_table(results)["importance"]
-    if len(unknown := shares.index[shares.isna()]) and not results.why_no_winner:
-        verb = "matter" if unknown[1:].size else "matters"
-        yield f"There are too few runs to tell how much {first_few(list(unknown))} {verb}."
-
-
 def _head_to_head_remarks(results: Results) -> Iterator[str]:
     top = results.configs[:2]
     is_sound = (top["status"] == "finished") & ~top["ended_early"] & (top["seeds"] > 1)
@@ -245,6 +261,7 @@ REMARKS: list[Callable[[Results], Iterable[str]]] = [
     _budget_remarks,
     _time_remarks,
     _objective_remarks,
+    _pruning_remarks,
     _held_out_remarks,
     front_remarks,
     _breakage_remarks,
@@ -253,6 +270,6 @@ REMARKS: list[Callable[[Results], Iterable[str]]] = [
     _script_window_remarks,
     _users_trainer_remarks,
     _side_effect_remarks,
-    _importance_remarks,
     _head_to_head_remarks,
+    parameter_remarks,
 ]

@@ -3,17 +3,17 @@
 To add one, write a function that yields its title and its grid, and list it in `TABLES`.
 """
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.display import NO_SPREAD, Grid, cell, grid, numbers, ranges
+from packtune.analysis.display import Grid, cell, grid, numbers, ranges
 from packtune.analysis.objectives.fitness import env_ranges
 from packtune.analysis.objectives.registry import is_log_scaled, objective_of
 from packtune.analysis.report.front import front_table
 from packtune.analysis.report.labels import settings_in_words
+from packtune.analysis.report.parameters import parameter_table
 from packtune.analysis.report.schedules import winners_schedule
 from packtune.analysis.results.comparisons import (
     LEADERS,
@@ -21,7 +21,6 @@ from packtune.analysis.results.comparisons import (
     performance_profiles,
     samples_to_compare,
 )
-from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import improvement_interval, probability_of_improvement
 from packtune.hyperparameters.values import format_size
@@ -115,20 +114,6 @@ def _profiles(results: Results) -> _Tables:
     yield "Performance profile: the share of runs", grid(columns)
 
 
-def _importances(results: Results) -> _Tables:
-    if len(found := importance_table(results)) < 2 or found["importance"].isna().all():
-        return
-    columns = {
-        "parameter": [cell(name) for name in found.index],
-        "share": ["unknown" if pd.isna(each) else f"{each:.0%}" for each in found["importance"]],
-        "95% interval": [
-            f"{math.floor(100 * low)}% to {math.ceil(100 * high)}%" if low < 1 else NO_SPREAD
-            for low, high in found[["low", "high"]].to_numpy()
-        ],
-    }
-    yield "Importance: the share of the variance that a parameter explains", grid(columns)
-
-
 def _on_matched_seeds(results: Results) -> _Tables:
     """A table of matched runs for each precision or GPU share parameter that the sweep searches."""
     for name in [name for name in _COMPARED if name in results.spec.searched]:
@@ -149,4 +134,4 @@ def _on_matched_seeds(results: Results) -> _Tables:
 
 
 TABLES = [front_table, _schedule, _each_algorithm, _each_env, _improvements, _profiles]
-TABLES += [_importances, _on_matched_seeds]
+TABLES += [parameter_table, _on_matched_seeds]

@@ -6,19 +6,34 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.results.comparisons import row_labels, trained_runs
+from packtune.analysis.results.effects import effects
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import Share, variance_explained
 
 # A share whose interval runs from 0 to more than this could be nothing or a great deal.
 _LARGE = 0.3
+_BLIND_METHODS = ("grid", "random")
 
 
 def importance_table(results: Results) -> pd.DataFrame:
-    """For each searched parameter, its `importance` with a 95% interval from `low` to `high`."""
+    """For each searched parameter, its `importance` with a 95% interval from `low` to `high`.
+
+    A search that follows its results moves the parameters together, so one that is binned alone
+    would get the credit of others. There the shares are those of a model of them all.
+    """
+    if results.spec.search.method in _BLIND_METHODS:
+        shares = _binned_shares(results)
+    else:
+        shares = {name: each.share for name, each in effects(results).of.items()}
+    table = pd.DataFrame(shares.values(), list(shares), ["importance", "low", "high"], float)
+    table.loc[(table["low"] == 0) & (table["high"] > _LARGE), "importance"] = np.nan
+    return table.sort_values("importance", ascending=False)
+
+
+def _binned_shares(results: Results) -> dict[str, Share]:
     runs = trained_runs(results)
     runs, spec, shares = runs[~runs["held_out"]], results.spec, {}
-    # A population's final values are not those that it trained with.
-    if len(runs) and not results.has_schedules:
+    if len(runs):
         ranks = runs["objective"].groupby(runs["env"]).rank()
         sampled = [name for name in spec.searched if spec.params[name].sampled]
         draws = row_labels(runs[sampled])
@@ -28,9 +43,7 @@ def importance_table(results: Results) -> pd.DataFrame:
                 shares[name] = _sampled_share(ranks, draws, runs[name], spec.params[name].form)
             else:
                 shares[name] = variance_explained(ranks, row_labels(runs[[name]]))
-    table = pd.DataFrame(shares.values(), list(shares), ["importance", "low", "high"], float)
-    table.loc[(table["low"] == 0) & (table["high"] > _LARGE), "importance"] = np.nan
-    return table.sort_values("importance", ascending=False)
+    return shares
 
 
 def _sampled_share(ranks: pd.Series, draws: np.ndarray, values: pd.Series, form: str) -> Share:

@@ -17,6 +17,7 @@ from packtune.analysis.report.labels import short_labels
 from packtune.analysis.report.schedules import winners_schedule
 from packtune.analysis.results.alternatives import Alternatives
 from packtune.analysis.results.comparisons import performance_profiles
+from packtune.analysis.results.effects import effects
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
 
@@ -172,10 +173,30 @@ def _against_parameter(results: Results, name: str) -> Figure:
         if chosen.any():
             trace = {"type": "scatter", "mode": "markers", "marker": marker, "name": label}
             traces.append(trace | points)
+    traces += _effect(results, name, _is_numeric(values)) if traces else []
     scale = "log" if _is_logarithmic(values) else "linear" if _is_numeric(values) else "category"
     layout = {"xaxis": _axis(name, type=scale, exponentformat="e"), "yaxis": _axis(title)}
     legend = {"orientation": "h", "y": 1.15}
     return {"parameter": name, "data": traces, "layout": layout | {"height": 300, "legend": legend}}
+
+
+def _effect(results: Results, name: str, is_numeric: bool) -> list[Figure]:
+    """The line of a parameter's predicted effect, if that is known, with its good values marked."""
+    if not (effect := effects(results).of.get(name)) or not effect.values:
+        return []
+    places = pd.Series(effect.values if is_numeric else list(map(_text, effect.values)))
+    heights = np.array(effect.predicted) * fitness_sign(results.spec)
+    is_good = np.array([each in effect.good for each in effect.values])
+    ways = ("lines", "lines+markers") if is_numeric else ("markers", "markers")
+    return [
+        {"type": "scatter", "mode": mode, "name": label, "x": places[at], "y": heights[at]}
+        | {"line": {"color": colour, "width": size}}
+        | {"marker": {"color": colour, "size": size if is_numeric else 10, "symbol": "diamond"}}
+        for label, mode, at, colour, size in [
+            ("predicted", ways[0], np.ones_like(is_good), "#555", 1.5),
+            ("good", ways[1], is_good, _colour(2), 5),
+        ]
+    ]
 
 
 def _parallel_coordinates(results: Results) -> Iterator[Figure]:
@@ -289,7 +310,7 @@ CHARTS = {
     "front": Section(
         _front,
         "One objective against the other",
-        "A point for each sound config. Those on the front have their rank and 95% interval.",
+        "A point for each sound config. Those on the front have their rank, and any 95% interval.",
         samples_configs=True,
     ),
     "profiles": Section(
@@ -301,7 +322,8 @@ CHARTS = {
     "parameters": Section(
         _against_parameters,
         "Result against each parameter",
-        "A point for each config, at the spec's own budget.",
+        "A point for each config that has a result, at the spec's own budget. A prediction has the "
+        "other parameters at the winner's values.",
         samples_configs=True,
     ),
     "parallel": Section(
@@ -313,8 +335,8 @@ CHARTS = {
     "importances": Section(
         _importance_bars,
         "Importances",
-        "What each parameter alone explains of the runs' ranks. The rest is seed noise and "
-        "interactions.",
+        "What each parameter alone explains of the runs' results, over its whole range. The rest "
+        "is seed noise and interactions.",
     ),
     "timeline": Section(
         _timeline, "Trials on each card", "Each run is shown in the last trial that trained it."

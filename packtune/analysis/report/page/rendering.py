@@ -15,6 +15,7 @@ from packtune.analysis.report.front import alternative, front_table
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.page.data import page_data
 from packtune.analysis.report.page.figures import CHARTS, MOST_DRAWN
+from packtune.analysis.report.parameters import parameter_table
 from packtune.analysis.report.remarks import remarks
 from packtune.analysis.report.tables import tables
 from packtune.analysis.results.loading import Results
@@ -74,7 +75,7 @@ def notebook_html(results: Results) -> str:
         results,
         header=header,
         rows=rows,
-        front=dict(front_table(results)),
+        tables=dict([*front_table(results), *parameter_table(results)]),
         more_rows=len(results.configs) - len(rows),
         incidents=problems[:_NOTEBOOK_INCIDENTS],
         more_incidents=len(problems[_NOTEBOOK_INCIDENTS:]),
