@@ -46,7 +46,8 @@ def test_a_sweep_shows_the_reports_answer_verdicts_leading_rows_and_curves(sweep
     assert "PASS runs" in text_of(markup)
     assert "FAIL reward: the best config" in text_of(markup)
     rows = [re.findall("<td>(.*?)</td>", row) for row in re.findall("<tr><td>.*", markup)]
-    assert rows == summary.ranking(sweep.internal, 10)[1]
+    assert rows[:-1] == summary.ranking(sweep.internal, 10)[1]
+    assert rows[-1][:2] == ["lr", "yes"]
     assert rows[0][1] == sweep.best["config_id"]
     assert "... and 3 more" in markup
     assert markup.count("data:image/png;base64,iVBOR") == 1
