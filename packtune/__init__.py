@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         load_many,
         probability_better,
     )
-    from packtune.api import expand, export, extend, load_policy, plan, run
+    from packtune.api import expand, export, extend, load_policy, plan, run, tune
     from packtune.engines.own.functions.run import Run
     from packtune.envs.torch_env import TorchEnv
     from packtune.errors import BadInput, SweepError
@@ -46,13 +46,14 @@ __all__ = [
     "plan",
     "probability_better",
     "run",
+    "tune",
 ]
 
 _NAMES_BY_MODULE = {
     "analysis.sweep": "Sweep check compare importances load load_many probability_better",
     "analysis.comparison.comparing": "compare_sweeps",
     "analysis.checks.verdicts": "Verdict",
-    "api": "TorchEnv expand export extend load_policy plan run",
+    "api": "TorchEnv expand export extend load_policy plan run tune",
     "engines.own.functions.run": "Run",
     "errors": "BadInput SweepError",
 }

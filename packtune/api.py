@@ -22,7 +22,32 @@ if TYPE_CHECKING:
     from packtune.analysis.sweep import Sweep
     from packtune.interop.policies import Policy
 
-__all__ = ["TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run"]
+__all__ = ["TorchEnv", "expand", "export", "extend", "load_policy", "plan", "run", "tune"]
+
+
+def tune(
+    env: "str | Callable[..., Any]",
+    *,
+    seconds: float,
+    out: Location | None = None,
+    algorithm: str = "PPO",
+    wrappers: Iterable[Any] = (),
+    overrides: Iterable[str] = (),
+    cpus: int | None = None,
+) -> "Sweep":
+    """Find good settings for an env within `seconds`, with no spec.
+
+    It writes its spec to `out`/spec.yaml, and the winner's spec and policy to `out`/best. By
+    default `out` is results/ and the env's name. The same call goes on where it stopped, and one
+    with more seconds searches further. `env` and `wrappers` are as in a spec. The other arguments
+    and the errors are those of `run`; a time that is too short to learn anything is `BadInput`.
+    """
+    with interruptible():
+        from packtune.analysis.sweep import Sweep
+        from packtune.cli.tuning.command import default_folder, tune_env
+
+        out = out or default_folder(env, algorithm)
+        return Sweep(tune_env(env, seconds, out, algorithm, [*wrappers], [*overrides], cpus))
 
 
 def run(

@@ -5,6 +5,7 @@ the next suggestion, which is their best case. Their leader is the best finished
 """
 
 import itertools
+import tempfile
 
 import numpy as np
 import optuna
@@ -46,5 +47,35 @@ def tpe(surrogate: Surrogate, seed: int, pruner: optuna.pruners.BasePruner | Non
         yield share * run.cost, best[1]
 
 
-def tpe_with_halving(surrogate: Surrogate, seed: int, factor: int = 2):
-    return tpe(surrogate, seed, optuna.pruners.SuccessiveHalvingPruner(QUARTER, factor))
+def tpe_with_halving(surrogate: Surrogate, seed: int):
+    """With rungs at a quarter and a half."""
+    return tpe(surrogate, seed, optuna.pruners.SuccessiveHalvingPruner(QUARTER, 2))
+
+
+def dehb(surrogate: Surrogate, seed: int):
+    """With rungs at a quarter and a half. A promoted config goes on, and pays only for the rest."""
+    from dehb import DEHB
+    from loguru import logger
+
+    task, random = surrogate.task, np.random.default_rng(seed)
+    guess = np.array(task.quantiles(task.preset))
+    runs = {guess.tobytes(): (first := surrogate.train(task.preset, random), POINTS)}
+    best = first.value, task.preset
+    yield first.cost, task.preset
+    with tempfile.TemporaryDirectory() as scratch:
+        logger.disable("dehb")
+        rungs = {"min_fidelity": QUARTER, "max_fidelity": POINTS, "eta": 2}
+        cube = {"dimensions": len(guess), "configspace": False}
+        search = DEHB(**rungs, **cube, seed=seed, n_workers=1, save_freq="end", output_path=scratch)
+        for count in itertools.count():
+            job = search.ask()
+            job["config"] = job["config"] if count else guess
+            sample, rung = task.sample_at(job["config"]), round(job["fidelity"])
+            key = job["config"].tobytes()
+            run, paid = runs.get(key) or (surrogate.train(sample, random), 0)
+            runs[key], cost = (run, max(rung, paid)), run.cost * max(rung - paid, 0) / POINTS
+            value = run.value if rung == POINTS else np.nan_to_num(run.curve[rung - 1], nan=-1e9)
+            search.tell(job, {"fitness": -value, "cost": cost})
+            if rung == POINTS:
+                best = max(best, (value, sample), key=lambda each: each[0])
+            yield cost, best[1]

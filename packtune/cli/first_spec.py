@@ -1,19 +1,25 @@
 """The spec that `packtune init` prints."""
 
-import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
 from packtune.analysis.display import plural
-from packtune.envs.inspection.catalog import env_of
-from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
-from packtune.errors import BadInput, flow_yaml, not_one_of, short_repr
+from packtune.cli.drafting import (
+    COUNT,
+    Row,
+    commented,
+    metrics_of,
+    needs_of,
+    scalar,
+    spaces_in_words,
+    with_fast_preset,
+    wrapper_entry,
+    wrapper_rows,
+)
+from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
-from packtune.hyperparameters.values import respelt
 from packtune.resources.advice import SLOW_STEP
 from packtune.resources.machines.nodes import this_machine
 from packtune.search_spaces.configs import Config
@@ -21,8 +27,6 @@ from packtune.search_spaces.reading.validation import SpecReader
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.preparation.wall_clock import estimate_wall_clock
 
-Row = tuple[str, str]
-"""A line of the spec, and its comment."""
 _CRITIC_RATES = "critic_lr: {grid: [1e-3, 3e-3]}"
 # For each algorithm: what to search, and the steps for vectors and for images.
 _STARTS = {
@@ -46,25 +50,17 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
     Each of `wrappers` is a reference, or a mapping as a spec would have it. Raises BadInput where
     the env is faulty, or the algorithm cannot train it.
     """
-    if (algorithm := respelt(algorithm, _STARTS)) not in _STARTS:
-        raise BadInput(f"--algorithm: {not_one_of(algorithm, _STARTS)}")
-    wrapping = [(_wrapper_entry(each), "") for each in wrappers]
-    head: dict[str, Any] = {"env": env, "algorithm": algorithm, "preset": "fast"}
-    head |= {"stop": {"steps": 1}, "wrappers": [entry for entry, _ in wrapping]}
-    spec = SpecReader(head, ()).spec
-    bare, stall_seconds = env_of(spec, {}), spec.recovery.stall_seconds
-    if count := needed_count(bare, stall_seconds):
-        head["params"], bare = {"num_envs_per_env_runner": count}, replace(bare, count=count)
-    if needed := needed_wrapper(bare, stall_seconds):
-        wrapping.append((needed.wrapper.written(), needed.reason))
-    config = prepare(head | {"wrappers": [entry for entry, _ in wrapping]}).configs[0]
-    tried = config.env
+    algorithm, given = with_fast_preset(algorithm), list(map(wrapper_entry, wrappers))
+    head = {"env": env, "algorithm": algorithm, "preset": "fast", "stop": {"steps": 1}}
+    spec = SpecReader(head | {"wrappers": given}, ()).spec
+    needs = needs_of(spec)
+    wrapping = [(each, "") for each in given] + needs.wrappers
+    entries = [entry for entry, _ in wrapping]
+    config = prepare(head | {"wrappers": entries, "params": needs.params}).configs[0]
+    tried, count = config.env, needs.params.get(COUNT)
 
-    rows = [(f"env: {_scalar(env)}", _spaces(tried.facts))]
-    if wrapping:
-        rows.append(("wrappers:", "innermost first" if wrapping[1:] else ""))
-        rows += [(f"  - {_scalar(entry)}", reason) for entry, reason in wrapping]
-    if metrics := [flow_yaml(each.written()) for each in outcome_metrics(tried, stall_seconds)]:
+    rows = [(f"env: {scalar(env)}", spaces_in_words(tried.facts)), *wrapper_rows(wrapping)]
+    if metrics := list(map(flow_yaml, metrics_of(tried, spec))):
         rows.append((f"metrics: [{', '.join(metrics)}]", "from info; reported beside the score"))
     rows += [
         (f"algorithm: {algorithm}", ""),
@@ -76,10 +72,7 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
     ]
     if tried.facts.has_frames and algorithm == "DQN":
         rows.append(("recovery: {checkpoint_disk: 64GiB}", "each run saves its replay buffer"))
-    width = min(max(len(text) for text, comment in rows if comment), 40)
-    written = "".join(
-        f"{text:{width}}  # {comment}\n" if comment else f"{text}\n" for text, comment in rows
-    )
+    written = commented(rows)
     return f"{written}# {_how_long(written)}\n"
 
 
@@ -96,16 +89,6 @@ def _how_long(written: str) -> str:
         text += " To shorten it, lower seeds or stop.steps."
         print(f"warning: this is a long sweep. {text}", file=sys.stderr)
     return text
-
-
-def _wrapper_entry(text: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text) if text.lstrip().startswith("{") else text
-    except YAMLError:
-        raise BadInput(
-            f"--wrapper: {short_repr(text)} is not YAML; write package.module:Class, or "
-            "{use: package.module:Class, keyword: value}"
-        ) from None
 
 
 def _is_very_slow(facts: EnvFacts) -> bool:
@@ -141,16 +124,3 @@ def _stop(algorithm: str, facts: EnvFacts) -> Row:
         minutes = steps * facts.step_time.seconds / 60
         comment += f"; the env alone takes about {minutes:.0f} CPU minutes for them"
     return f"stop: {{steps: {steps:_}}}", comment
-
-
-def _scalar(value: Any) -> str:
-    """Write a value as YAML, leaving a reference such as file.py:Class without quotes."""
-    is_plain = isinstance(value, str) and re.fullmatch(r"\w[\w./-]*:[\w./-]+", value)
-    return value if is_plain else flow_yaml(value)
-
-
-def _spaces(env: EnvFacts) -> str:
-    seen = " x ".join(map(str, env.shape))
-    parts = [f"{sum(env.choices)} discrete options"] if env.choices else []
-    parts += [f"{env.axes} continuous"] if env.axes else []
-    return f"observations: {seen}; actions: {' and '.join(parts)}"

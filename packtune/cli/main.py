@@ -17,7 +17,9 @@ from packtune.cli import job_commands
 from packtune.cli.options import (
     AcceptCodeChange,
     Address,
+    Algorithm,
     Cpus,
+    Env,
     MovedCode,
     Overrides,
     RetryFailed,
@@ -25,9 +27,10 @@ from packtune.cli.options import (
     SpecFile,
     SweepFolder,
     Trust,
+    Wrappers,
     note,
 )
-from packtune.cli.outcome import exit_status, report_and_judge, status_of
+from packtune.cli.outcome import exit_status, print_report, report_and_judge, status_of
 from packtune.errors import BadInput, SweepError
 from packtune.process_state import importing, interruptible
 
@@ -42,6 +45,7 @@ app = typer.Typer(
 )
 
 
+_ROWS_OF_TUNE = 6
 Format = StrEnum("Format", "table csv json markdown parquet html svg pdf png")
 ComparisonFormat = StrEnum("ComparisonFormat", "table markdown latex csv svg pdf png")
 Direction = StrEnum("Direction", "max min")
@@ -67,18 +71,32 @@ def _options(
 
 
 @app.command()
-def init(
-    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
-    algorithm: Annotated[str, typer.Option(help="PPO, DQN, SAC or TD3.")] = "PPO",
-    wrappers: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--wrapper",
-            metavar="package.module:Class",
-            help="A wrapper for the env. Repeat it for more, innermost first.",
-        ),
+def tune(
+    env: Env,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long it may take, in all.")],
+    algorithm: Algorithm = "PPO",
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The sweep folder. Default: results/ and the env's name."),
     ] = None,
+    wrappers: Wrappers = None,
+    overrides: Overrides = None,
+    cpus: Cpus = None,
 ) -> None:
+    """Find good settings for an env within a time, with no spec. Run it again to go on."""
+    with _resumable():
+        with importing():
+            from packtune.cli.tuning.command import default_folder, tune_env, where_to_go_on
+
+        out = out or default_folder(env, algorithm)
+        results = tune_env(env, seconds, out, algorithm, wrappers or (), overrides or (), cpus)
+    status = print_report(results, _ROWS_OF_TUNE)
+    print(f"\n{printable(where_to_go_on(out))}")
+    raise typer.Exit(status)
+
+
+@app.command()
+def init(env: Env, algorithm: Algorithm = "PPO", wrappers: Wrappers = None) -> None:
     """Print a commented spec that suits an env, ready to run."""
     from packtune.cli.first_spec import first_spec
 

@@ -10,6 +10,16 @@ from packtune.analysis.display import printable
 
 SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, in YAML or JSON.")]
 SweepFolder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep folder.")]
+Env = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")]
+Algorithm = Annotated[str, typer.Option(help="PPO, DQN, SAC or TD3.")]
+Wrappers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--wrapper",
+        metavar="package.module:Class",
+        help="A wrapper for the env. Repeat it for more, innermost first.",
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(

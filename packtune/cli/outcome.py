@@ -2,10 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import printable
 from packtune.errors import BadInput, SweepError
+
+if TYPE_CHECKING:
+    from packtune.analysis.results.loading import Results
 
 
 def status_of(verdicts: Iterable[Verdict]) -> int:
@@ -15,13 +19,18 @@ def status_of(verdicts: Iterable[Verdict]) -> int:
 
 def report_and_judge(location: str) -> int:
     """Print a sweep's ranking and checks, and return the exit status that the checks give."""
-    from packtune.analysis.checks.judging import judge
-    from packtune.analysis.report.formats import terminal_report
     from packtune.analysis.results.loading import load_results
 
-    sweep = load_results(location)
-    verdicts = judge(sweep)
-    print(terminal_report(sweep, verdicts))
+    return print_report(load_results(location))
+
+
+def print_report(results: "Results", rows: int | None = None) -> int:
+    """As `report_and_judge`, for a loaded sweep, with at most so many `rows` of its ranking."""
+    from packtune.analysis.checks.judging import judge
+    from packtune.analysis.report.formats import terminal_report
+
+    verdicts = judge(results)
+    print(terminal_report(results, verdicts, rows))
     return status_of(verdicts)
 
 

@@ -13,7 +13,7 @@ from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.search_clock import HANDOVER_SECONDS, SearchClock
 
 # Ranking the configs twice, stopping Ray, and the report.
-_END_SECONDS = 2.5
+_END_SECONDS = 3.0
 # Trials are stopped only if the sweep would else overrun by this part, and the cost of stopping.
 _SLACK = 0.03
 _RECENT = 8
@@ -66,16 +66,24 @@ class Timetable(SearchClock):
             self._trained += seconds
         if self._ratios and self._before < self._budget:
             slack = HANDOVER_SECONDS + _SLACK * self._budget
-            self._reserve = self._confirmation(self._spec.checks.finalists) - slack
+            # Once the search is closed, the baseline's held-out seeds are under way.
+            configs = self._spec.checks.finalists + (not self.is_closed)
+            self._reserve = self._confirmation(configs) - slack
 
     def _confirmation(self, configs: int) -> float:
         """The seconds in which all cores train so many configs on the held-out seeds."""
         count = configs * self._spec.checks.confirm_seeds * len(self._spec.envs)
         if not count:
             return 0
-        stack = math.ceil(count / self._slots)
-        times = sorted(self._time(run, self._steps).of_stack(stack) for run in self._latest)
+        times = sorted(
+            self._on_one_core(run, math.ceil(count / self._slots)) for run in self._latest
+        )
         return statistics.median(self._ratios) * times[len(times) * 2 // 3]
+
+    def _on_one_core(self, run: Run, count: int) -> float:
+        most = (self._spec.planned_packing.max_stack or count) if run.config.stacks else 1
+        time = self._time(run, self._steps)
+        return math.ceil(count / most) * time.shared + count * time.each
 
     def is_too_late(self, runs: Sequence[Run], trials: int) -> bool:
         records = [self._ledger.records.get(run.key) for run in runs]

@@ -42,17 +42,18 @@ def render(results: Results, format: str, frame: str = "configs", **curves: Any)
     return (readable(results, judge(results)) + "\n").encode()
 
 
-def _hidden_rows_note(results: Results) -> list[str]:
-    hidden = len(results.configs) - _TABLE_ROWS
+def _hidden_rows_note(results: Results, rows: int = _TABLE_ROWS) -> list[str]:
+    hidden = len(results.configs) - rows
     return [f"... and {hidden:,} more; --format csv lists them all"] if hidden > 0 else []
 
 
-def terminal_report(results: Results, verdicts: list[Verdict]) -> str:
+def terminal_report(results: Results, verdicts: list[Verdict], rows: int | None = None) -> str:
     """The plain text that `packtune run` ends with, and that `packtune report` prints."""
+    rows = rows or _TABLE_ROWS
     return joined(
         [
             [summary.headline(results), answer(results), *filter(None, [alternative(results)])],
-            as_text(summary.ranking(results, _TABLE_ROWS)) + _hidden_rows_note(results),
+            as_text(summary.ranking(results, rows)) + _hidden_rows_note(results, rows),
             remarks(results) + incidents(results)[:_INCIDENTS],
             *([f"{printable(title)}:", *as_text(grid)] for title, grid in tables(results).items()),
             [str(verdict) for verdict in verdicts],

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from packtune.envs.inspection.random_play import Build, Player, time_limit
 from packtune.envs.stepping.stalls import Stalled
 from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
 from packtune.user_code import trying_user_code
 
-_SECONDS, _FEWEST_STEPS, _STALL_SECONDS = 0.05, 5, 30
+_SECONDS, _FEWEST_STEPS, _STRETCHES, _STALL_SECONDS = 0.1, 5, 5, 30
 # The few steps of its examination have timed such an env well enough.
 _SLOW_STEP = 0.1
 
@@ -85,6 +87,11 @@ class _Stopwatch:
 
     @property
     def mean(self) -> tuple[float, float]:
-        """A call's seconds and CPU seconds. A rare wait is taken to be one for the core."""
-        computing = statistics.fmean(self.computing or [0])
+        """A call's seconds and CPU seconds. A rare wait is taken to be one for the core.
+
+        It is the median of the means of some stretches, since one pause of Python's collector may
+        last as long as all the calls.
+        """
+        stretches = np.array_split(self.computing or [0], min(len(self.computing), _STRETCHES) or 1)
+        computing = float(np.median([each.mean() for each in stretches]))
         return computing + statistics.median_low(self._waiting or [0]), computing

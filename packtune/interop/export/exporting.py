@@ -14,7 +14,7 @@ from packtune.analysis.results.loading import Results, load_results
 from packtune.errors import BadInput, not_one_of, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.registry import params_class
-from packtune.interop.export.policy_files import policy_files
+from packtune.interop.export.policy_files import exported_policy, policy_files
 from packtune.interop.export.rllib_script import rllib_script
 from packtune.interop.export.spec_file import (
     SPEC,
@@ -29,6 +29,7 @@ from packtune.search_spaces.schema.wrappers import wrapper_of
 from packtune.store.files.layout import policy_name, work_folder
 from packtune.store.files.storage import Location, Storage
 from packtune.store.folder import Folder
+from packtune.store.runs.policies import EXPORTED_POLICY
 from packtune.store.runs.work_folders import FILES
 
 STUDY, SCHEDULE = "study.db", "schedule.yaml"
@@ -76,6 +77,20 @@ def export_config(
     for name, content in files.items():
         target.write(name, content)
     return remarks
+
+
+def export_winner(results: Results, output: Location) -> None:
+    """Write just the winner's spec and policy, in place of any earlier winner's. It is quick."""
+    target, folder, files = Storage(output), Folder(results.location), {}
+    if not results.why_no_winner:
+        best = _best_run(results, _chosen_config(results, None), None)
+        config = ConfigSpecs(results).of(best["config_id"])
+        files[SPEC] = as_yaml(with_full_paths(results, with_variables(config)[0]))
+        _, params = _as_trained(results.spec, folder, best, config["wrappers"])
+        if policy := exported_policy(folder, best, params):
+            files[EXPORTED_POLICY] = policy.masked().encoded()
+    for name in (SPEC, EXPORTED_POLICY):
+        target.write(name, files[name]) if name in files else target.delete(name)
 
 
 def _chosen_config(results: Results, config_id: str | None) -> str:

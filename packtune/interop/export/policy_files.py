@@ -38,14 +38,12 @@ def policy_files(
     trust: bool,
 ) -> dict[str, bytes]:
     """Make the files of one run's policy. For each that cannot be made, `remarks` gets why."""
-    if not (policy := _stored_policy(folder, run)):
+    if not (policy := exported_policy(folder, run, params)):
         remarks.append(
             "there is no policy: the run has not finished, recovery.checkpoint_disk had no room "
             f"for it, or its file was deleted. `packtune run {SPEC}` trains it again"
         )
         return {}
-    if policy.own_model:
-        policy.params["model"] = with_full_path(folder.require_manifest().spec_folder, params.model)
     files = {EXPORTED_POLICY: policy.masked().encoded()}
     try:
         env = _env_if_agreed(folder, part, params, trust)
@@ -62,6 +60,13 @@ def policy_files(
         except Exception as error:
             remarks.append(f"there is no {name}: {describe_error(error.__cause__ or error)}")
     return files
+
+
+def exported_policy(folder: Folder, run: pd.Series, params: AlgorithmParams) -> StoredPolicy | None:
+    """A run's policy as it is exported, if it has one: any model of the user's by its full path."""
+    if (policy := _stored_policy(folder, run)) and policy.own_model:
+        policy.params["model"] = with_full_path(folder.require_manifest().spec_folder, params.model)
+    return policy
 
 
 def _stored_policy(folder: Folder, run: pd.Series) -> StoredPolicy | None:

@@ -35,6 +35,11 @@ class WallClock(NamedTuple):
     sentence: str
 
 
+def overhead_seconds(prepared: PreparedSweep, planner: Planner, plan: Plan) -> float:
+    """The part of that estimate in which nothing trains: the start, and the ranking."""
+    return _Estimator(prepared, planner).overhead(plan)
+
+
 def estimate_wall_clock(prepared: PreparedSweep, planner: Planner, plan: Plan) -> WallClock:
     """Estimate the time on the planner's nodes, if their cores are as fast as this machine's."""
     spec, estimator = prepared.spec, _Estimator(prepared, planner)
@@ -78,8 +83,7 @@ class _Estimator:
         if any(each.times == math.inf for each in expected):
             return math.inf
         start = max(map(self._start, plan.trials))
-        seconds = (_START + _END) * slowness_here().python + start
-        seconds += sum(map(self._of_search, expected))
+        seconds = self.overhead(plan) + sum(map(self._of_search, expected))
         finalists = list({run.config.config_id: 0 for run in runs})[: checks.finalists]
         configs = (each for each in self.prepared.configs if each.config_id in finalists)
         held_out = [run for config in configs for run in config.runs(spec.held_out_seeds)]
@@ -89,6 +93,9 @@ class _Estimator:
             again = [*itertools.islice(itertools.cycle(runs), trained), *held_out]
             seconds += start + self._together(again * checks.reruns)
         return seconds
+
+    def overhead(self, plan: Plan) -> float:
+        return (_START + _END) * slowness_here().python + max(map(self._start, plan.trials))
 
     @cached_property
     def _runs(self) -> list[Run]:

@@ -1,7 +1,7 @@
 """When `method: auto` prunes a new config: once it is clearly behind every good run so far.
 
 The bars follow the runs that ended well, and not the median. So where good runs start slowly, the
-bars are low, and where early scores are all alike, nothing is pruned.
+bars are low. Where the better configs were not ahead at all, there is no bar.
 """
 
 import math
@@ -30,7 +30,9 @@ def heights(curves: np.ndarray, merits: np.ndarray) -> np.ndarray:
         return np.full(curves.shape[1], np.nan)
     count = max(_FEWEST_GOOD, int(_GOOD * len(curves)))
     lowest = curves[np.argsort(-merits, kind="stable")[:count]].min(axis=0)
-    return np.asarray(lowest - _MARGIN * np.ma.masked_invalid(curves).std(axis=0).filled(np.nan))
+    known = np.ma.masked_invalid(curves)
+    foretells = ((merits - merits.mean())[:, None] * known.anom(axis=0)).sum(axis=0).filled(0) > 0
+    return np.where(foretells, lowest - _MARGIN * known.std(axis=0).filled(np.nan), np.nan)
 
 
 class BarSetter:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from packtune.analysis.model.beliefs import Result, coordinates_of, positions_by_config, results_of
 from packtune.analysis.model.coordinates import Coordinates, as_in_a_spec
 from packtune.analysis.results.loading import Results, load_results
@@ -33,7 +35,7 @@ def read_lessons(spec: Spec, folders: Sequence[str]) -> Lessons:
         nearest = {n: axis.nearest(as_in_a_spec(winner[n])) for n, axis in shared.axes.items()}
         position = shared.positions([nearest])[0].clip(max=1 - 1e-9).tolist()
         found["winners"].append(dict(zip(shared.axes, position, strict=True)))
-        is_within = list(map(shared.holds, runs[list(shared.axes)].to_dict("records")))
+        is_within = np.array(list(map(shared.holds, runs[list(shared.axes)].to_dict("records"))))
         runs = runs[runs["algorithm"].isin(spec.algorithms) & is_within]
         positions = positions_by_config(coordinates, runs)
         results = results_of(earlier.spec, runs, positions) if len(runs) else []

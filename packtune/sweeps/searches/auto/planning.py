@@ -122,6 +122,7 @@ class _Draft:
     def __init__(self, attempts: Attempts, repeatable: Set[str], room: int) -> None:
         self._attempts, self._repeatable, self.room = attempts, repeatable, room
         self._space, self._seeds = attempts.space, attempts.seeds.copy()
+        self._offered: set[str] = set()
         self.points: list[Mapping[str, Any]] = []
         self.entries: list[dict[str, Any]] = []
 
@@ -134,6 +135,9 @@ class _Draft:
     def add_new(self, samples: Iterable[Mapping[str, Any]]) -> None:
         """While there is room, add the configs of each sample that are new and can be trained."""
         for sample in itertools.takewhile(lambda _: self.room, samples):
+            if repr(sample) in self._offered:
+                continue
+            self._offered.add(repr(sample))
             before = len(self.entries)
             for point in ({**sample, **each} for each in grid_points(self._space.spec)):
                 config = self._space.config(point)

@@ -1,0 +1,87 @@
+"""What `init` and `tune` share: trying a bare env, and writing a spec with comments."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML, YAMLError
+
+from packtune.envs.inspection.catalog import env_of
+from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
+from packtune.errors import BadInput, flow_yaml, not_one_of, short_repr
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.presets import PRESETS
+from packtune.hyperparameters.values import respelt
+from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.schema.spec import Spec
+
+Row = tuple[str, str]
+"""A line of the spec, and its comment."""
+COUNT = "num_envs_per_env_runner"
+
+
+def with_fast_preset(algorithm: str) -> str:
+    """The proper spelling of an algorithm that has `preset: fast`. Raises BadInput for another."""
+    if (algorithm := respelt(algorithm, PRESETS["fast"])) not in PRESETS["fast"]:
+        raise BadInput(f"--algorithm: {not_one_of(algorithm, PRESETS['fast'])}")
+    return algorithm
+
+
+def wrapper_entry(given: Any) -> Any:
+    """A `--wrapper` as a spec has it: a reference, or a mapping if it begins with a brace."""
+    if not (isinstance(given, str) and given.lstrip().startswith("{")):
+        return given
+    try:
+        return YAML(typ="safe", pure=True).load(given)
+    except YAMLError:
+        raise BadInput(
+            f"--wrapper: {short_repr(given)} is not YAML; write package.module:Class, or "
+            "{use: package.module:Class, keyword: value}"
+        ) from None
+
+
+class Needs(NamedTuple):
+    """What an env needs before it trains: further `wrappers`, each with why, and `params`."""
+
+    wrappers: list[tuple[Any, str]]
+    params: dict[str, Any]
+
+
+def needs_of(spec: Spec) -> Needs:
+    bare, stall_seconds = env_of(spec, spec.env_config), spec.recovery.stall_seconds
+    count = None if COUNT in spec.params else needed_count(bare, stall_seconds)
+    needed = needed_wrapper(replace(bare, count=count or bare.count), stall_seconds)
+    wrappers = [(needed.wrapper.written(), needed.reason)] if needed else []
+    return Needs(wrappers, {COUNT: count} if count else {})
+
+
+def metrics_of(env: RunEnv, spec: Spec) -> list[Any]:
+    """The entries of `metrics` for the outcomes that the env's `info` reports."""
+    return [each.written() for each in outcome_metrics(env, spec.recovery.stall_seconds)]
+
+
+def commented(rows: Iterable[Row]) -> str:
+    rows = list(rows)
+    width = min(max(len(text) for text, comment in rows if comment), 40)
+    return "".join(
+        f"{text:{width}}  # {comment}\n" if comment else f"{text}\n" for text, comment in rows
+    )
+
+
+def wrapper_rows(wrappers: Sequence[tuple[Any, str]]) -> list[Row]:
+    head = [("wrappers:", "innermost first" if wrappers[1:] else "")] if wrappers else []
+    return head + [(f"  - {scalar(entry)}", reason) for entry, reason in wrappers]
+
+
+def scalar(value: Any) -> str:
+    """Write a value as YAML, leaving a reference such as file.py:Class without quotes."""
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w.][\w./-]*:[\w./-]+", value)
+    return value if is_plain else flow_yaml(value)
+
+
+def spaces_in_words(env: EnvFacts) -> str:
+    seen = " x ".join(map(str, env.shape))
+    parts = [f"{sum(env.choices)} discrete options"] if env.choices else []
+    parts += [f"{env.axes} continuous"] if env.axes else []
+    return f"observations: {seen}; actions: {' and '.join(parts)}"

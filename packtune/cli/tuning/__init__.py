@@ -1,0 +1,1 @@
+"""`packtune tune`: from an env and a time to a confirmed winner, with no spec."""

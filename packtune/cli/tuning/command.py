@@ -1,0 +1,137 @@
+"""Runs `packtune tune`: writes its spec or takes up the stored one, trains, and exports."""
+
+import contextlib
+import io
+import math
+import re
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from packtune.analysis.display import plural, printable
+from packtune.analysis.results.loading import Results, load_results
+from packtune.cli.drafting import with_fast_preset, wrapper_entry
+from packtune.cli.frontend import TERMINAL
+from packtune.cli.tuning.tuned_spec import TunedSpec, tuned_spec
+from packtune.cluster.connection import Cluster, RayOptions
+from packtune.errors import BadInput
+from packtune.interop.export.exporting import export_winner
+from packtune.interop.export.spec_file import SPEC
+from packtune.search_spaces.configs import digest
+from packtune.search_spaces.reading.document import read_document
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.search_spaces.schema.spec import Spec
+from packtune.store.files.storage import Location, Storage
+from packtune.store.folder import Folder
+from packtune.store.runs.policies import EXPORTED_POLICY
+from packtune.sweeps.driver import run_sweep
+from packtune.sweeps.resume.consent import is_own
+from packtune.sweeps.resume.repair import find_manifest
+from packtune.sweeps.search_clock import seconds_of_command
+
+BEST = "best"
+"""The folder within the sweep's that gets the winner's spec and policy."""
+_HEADER = "# Written by packtune tune"
+
+
+def default_folder(env: Any, algorithm: str) -> str:
+    """A folder such as results/Acrobot-v1, or results/Maze-DQN for maze.py:Maze."""
+    name = re.sub(r"[^\w.-]+", "-", str(getattr(env, "__name__", env)).rpartition(":")[2])
+    suffix = "" if (algorithm := with_fast_preset(algorithm)) == "PPO" else f"-{algorithm}"
+    return str(Path("results", (name.strip(".-")[:80] or "env") + suffix))
+
+
+def tune_env(
+    env: Any,
+    seconds: float,
+    out: Location,
+    algorithm: str,
+    wrappers: Sequence[Any],
+    overrides: Sequence[str],
+    cpus: int | None,
+) -> Results:
+    """Tune an env, or go on with the tuning in `out`. Raises as `run_sweep` does."""
+    began = time.monotonic() - seconds_of_command()
+    if not 0 < seconds < math.inf:
+        raise BadInput(f"--seconds: expected a number above 0; found {seconds:g}")
+    seconds = int(seconds) if seconds % 1 == 0 else seconds
+    head = {"env": env, "wrappers": list(map(wrapper_entry, wrappers))}
+    head |= {"algorithm": with_fast_preset(algorithm)}
+    folder, ray_options, given = Folder(out), RayOptions(cpus), read_document(head)
+    header = f"{_HEADER}, for the arguments {digest([given.data, list(overrides)])}.\n"
+    if not (text := _stored_spec(folder, header, seconds)):
+        with contextlib.ExitStack() as lifetime:
+            nodes = Cluster(ray_options, Spec(), lifetime).nodes()
+        name = Path(default_folder(env, algorithm)).name
+        tuned = tuned_spec({"name": name} | head, seconds, overrides, nodes)
+        _announce(tuned, folder)
+        text = (
+            header
+            + (tuned.moved_to(Path(folder.location)) if folder.storage.local else tuned).as_yaml()
+        )
+    folder.storage.write(SPEC, text.encode())
+    reader = _reader(folder, text)
+    reader.spec = replace(reader.spec, objects=given.objects)
+    run_sweep(reader, folder, ray_options, TERMINAL, began=began)
+    results = load_results(folder.location)
+    export_winner(results, f"{folder.location}/{BEST}")
+    return results
+
+
+def where_to_go_on(out: str) -> str:
+    """The command's last line."""
+    report = f"For all results: packtune report {shlex.quote(out)}"
+    if not Storage(f"{out}/{BEST}").exists(EXPORTED_POLICY):
+        return report
+    return f"The winner's spec and policy are in {out}/{BEST}. {report}"
+
+
+def _reader(folder: Folder, text: str) -> SpecReader:
+    """Read the folder's spec, which has this text. In an object store its paths are from here."""
+    if folder.storage.local:
+        return SpecReader(Path(folder.location, SPEC))
+    return SpecReader(YAML(typ="safe", pure=True).load(text))
+
+
+def _stored_spec(folder: Folder, header: str, seconds: float) -> str | None:
+    """The spec of an earlier call with these arguments, with the new seconds. None if it is new.
+
+    Its steps stay, since the env's timing differs from one call to the next.
+    """
+    manifest = find_manifest(folder, Spec()).manifest
+    text = (folder.storage.read(SPEC) or b"").decode("utf-8-sig", "replace")
+    has_runs = manifest and any(folder.storage.sizes("runs"))
+    if not has_runs and (text.startswith(_HEADER) or not (text or manifest)):
+        return None
+    if not text.startswith(header.rstrip()):
+        whose = "tuned with other arguments" if text.startswith(_HEADER) else "not of packtune tune"
+        what = "a sweep" if manifest else f"a {SPEC}"
+        raise BadInput(f"{folder.location} holds {what} that is {whose}; choose another --out")
+    if not is_own(folder, manifest):
+        advice = f"read its {SPEC}, which may name code, and give that to packtune run"
+        raise BadInput(f"{folder.location} was not written with your key; {advice}")
+    _reader(folder, text).document.raise_problems()
+    yaml, written = YAML(), io.StringIO()
+    yaml.width, yaml.preserve_quotes = 10**6, True
+    data = yaml.load(text)
+    if data.setdefault("search", {}).get("seconds") == seconds:
+        return text
+    data["search"]["seconds"] = seconds
+    yaml.dump(data, written)
+    return written.getvalue()
+
+
+def _announce(tuned: TunedSpec, folder: Folder) -> None:
+    sizes, checks = tuned.sizes, tuned.data["checks"]
+    finalists, seeds = plural(checks["finalists"], "finalist"), checks["confirm_seeds"]
+    confirming = f", with {seeds} fresh seeds each for {finalists} and the preset" if seeds else ""
+    lines = [f"There is time for about {sizes.runs} runs of {sizes.steps:,} steps{confirming}."]
+    lines += [f"The spec is {folder.location}/{SPEC}"]
+    for line in lines + ([f"warning: {sizes.doubt}"] if sizes.doubt else []):
+        print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,174 @@
+"""The spec that `packtune tune` writes for an env and a time."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packtune.cli.drafting import (
+    Row,
+    commented,
+    metrics_of,
+    needs_of,
+    scalar,
+    spaces_in_words,
+    wrapper_rows,
+)
+from packtune.cli.tuning.sizing import Sizes, batch_for, sizes_for
+from packtune.errors import flow_yaml
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.presets import Task
+from packtune.hyperparameters.registry import OWN_TRAINERS
+from packtune.hyperparameters.spaces import OTHER_GUESSES, SPACES
+from packtune.resources.machines.nodes import Node
+from packtune.search_spaces.expansion import grid_points, sample_near, unset_values
+from packtune.search_spaces.reading.validation import SpecReader
+from packtune.search_spaces.schema.sections import Checks, Search
+from packtune.store.stored_secrets import without_secrets
+from packtune.sweeps.preparation.prepared import PreparedSweep
+from packtune.sweeps.preparation.preparing import prepare_spec
+from packtune.user_code import file_part
+
+_ANY_STEPS = 10**7
+_NOT_FOR_SET = [
+    *((key,) for key in ("env", "algorithm", "search", "stop", *OWN_TRAINERS)),
+    *(("search", key) for key in ("method", "seconds")),
+    *(("stop", key) for key in ("iterations", "seconds")),
+]
+_ORDER = ["name", "env", "env_config", "wrappers", "metrics", "algorithm", "preset", "params"]
+_ORDER += ["search", "seeds", "stop", "checks"]
+_COMMENTS = {
+    "preset": "the search begins here",
+    "search": "to go on, raise seconds and run this file",
+    "seeds": "most configs get only the first",
+    "stop": "for each run",
+    "checks": "the finalists and the preset get fresh seeds",
+}
+
+
+class TunedSpec(NamedTuple):
+    """A spec as plain `data`, with the classes that a program gave, and how it was sized."""
+
+    data: dict[str, Any]
+    objects: dict[str, Any]
+    facts: EnvFacts
+    sizes: Sizes
+
+    def as_yaml(self) -> str:
+        return commented(row for key in self.data for row in self._rows(key, self.data[key]))
+
+    def _rows(self, key: str, value: Any) -> Iterator[Row]:
+        if key == "wrappers" and isinstance(value, list):
+            yield from wrapper_rows([(each, "") for each in value])
+        elif key in ("params", "search") and value:
+            yield f"{key}:", _COMMENTS.get(key, "")
+            for name, each in value.items():
+                if (key, name) == ("search", "try_first") and isinstance(each, list):
+                    yield "  try_first:", "the rest of each comes from the preset"
+                    yield from ((f"    - {scalar(guess)}", "") for guess in each)
+                else:
+                    yield f"  {flow_yaml(name)}: {scalar(each)}", ""
+        else:
+            comment = spaces_in_words(self.facts) if key == "env" else _COMMENTS.get(key, "")
+            yield f"{key}: {scalar(value)}", comment
+
+    def moved_to(self, folder: Path) -> "TunedSpec":
+        """This spec for a file in `folder`: paths from the working folder are made from there."""
+
+        def path(name: str) -> str:
+            is_relative = not (name.startswith(("/", "~")) or "://" in name)
+            return os.path.relpath(Path.cwd() / name, folder.resolve()) if is_relative else name
+
+        def code(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {
+                    k: code(v) if k in ("use", "grid", "choice") else v for k, v in value.items()
+                }
+            if isinstance(value, list):
+                return list(map(code, value))
+            file = isinstance(value, str) and file_part(value)
+            return path(file) + value.removeprefix(file) if file else value
+
+        data, search = dict(self.data), self.data["search"]
+        data |= {key: code(data[key]) for key in ("env", "wrappers", "setup") if key in data}
+        data["params"] = {n: code(v) if n == "model" else v for n, v in data["params"].items()}
+        if data.get("start_from"):
+            data["start_from"] = path(data["start_from"])
+        if earlier := search.get("learn_from"):
+            names = [earlier] if isinstance(earlier, str) else earlier
+            data["search"] = search | {"learn_from": list(map(path, names))}
+        return self._replace(data=data)
+
+
+def tuned_spec(
+    head: dict[str, Any], seconds: float, overrides: Sequence[str], nodes: Sequence[Node]
+) -> TunedSpec:
+    """Try the env of `head`, and size a sweep to the time. What `overrides` set stays as it is.
+
+    Raises BadInput for a faulty env or override, and where the time is too short.
+    """
+    batch = batch_for(sum(node.cpus for node in nodes))
+    search = {"method": "auto", "space": "builtin", "seconds": seconds, "batch": batch}
+    head = head | {"preset": "fast", "search": search, "stop": {"steps": _ANY_STEPS}}
+    reader = SpecReader(head, overrides)
+    _refuse_overrides(reader)
+    data, objects = reader.document.data, reader.document.objects
+    needs = needs_of(reader.spec)
+    if needs.wrappers:
+        data["wrappers"] = [*data.get("wrappers", []), *(entry for entry, _ in needs.wrappers)]
+    data["params"] = needs.params | data.get("params", {})
+    probe = _prepared(data, reader)
+    tried, spec = probe.configs[0].env, probe.spec
+    steps = None if spec.stop.steps == _ANY_STEPS else spec.stop.steps
+    sizes = sizes_for(_of_the_preset(probe, batch), nodes, seconds, steps)
+    return TunedSpec(_sized(data, probe, sizes), objects, tried.facts, sizes)
+
+
+def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[str, Any]:
+    """Add the ranges, written out, and all that follows from the env and the sizes."""
+    spec, env = probe.spec, probe.configs[0].env
+    ranges = SPACES[spec.algorithm](Task(env.facts, {}, sizes.steps)) if spec.search.space else {}
+    usual: dict[str, Any] = {"metrics": metrics_of(env, spec), "seeds": len(spec.seeds)}
+    search = {key: each for key, each in given["search"].items() if key != "space"}
+    if not env.facts.has_frames and not (search.keys() & {"try_first", "learn_from", "samples"}):
+        free = ranges.keys() - given["params"].keys()
+        guesses = OTHER_GUESSES.get(spec.algorithm, ())
+        if kept := [own for each in guesses if (own := {n: each[n] for n in each if n in free})]:
+            search["try_first"] = [{}, *kept]
+    if env.facts.has_frames and spec.algorithm == "DQN":
+        ranges["replay_capacity"], usual["recovery"] = 50_000, {"checkpoint_disk": "64GiB"}
+    checks = {"confirm_seeds": sizes.confirm_seeds, "finalists": sizes.finalists}
+    data = usual | given | {"params": ranges | given["params"], "search": search}
+    data["stop"] = given["stop"] | {"steps": sizes.steps}
+    data["checks"] = checks | given.get("checks", {})
+    keys = sorted(data, key=[*_ORDER, *data].index)
+    return {key: data[key] for key in keys if data[key] != []}
+
+
+def _refuse_overrides(reader: SpecReader) -> None:
+    spec, document = reader.spec, reader.document
+    for path in filter(document.origins.__contains__, _NOT_FOR_SET):
+        document.add_problem(path, "tune decides that itself; for more, write a spec with init")
+    if spec.envs[1:]:
+        document.add_problem(("env",), "tune takes one env; to tune over several, write a spec")
+    if without_secrets(document.data)[1]:
+        advice = "write {from_env: NAME} in its place"
+        document.problems.append(f"a secret would be written into the folder's spec.yaml; {advice}")
+    document.raise_problems()
+
+
+def _prepared(data: dict[str, Any], given: SpecReader) -> PreparedSweep:
+    """Prepare changed data, with the objects and the places for errors that the `given` has."""
+    reader = SpecReader(data)
+    return prepare_spec(replace(reader.spec, objects=given.spec.objects), given.document)
+
+
+def _of_the_preset(probe: PreparedSweep, runs: int) -> PreparedSweep:
+    """A sweep of so many runs of the config at which a search begins, each with its evaluation."""
+    spec = probe.spec
+    point = sample_near(spec, unset_values(probe.space)) | next(grid_points(spec))
+    config = next(c for c in (probe.space.config(point), *probe.configs) if c and not c.refusals)
+    alone = replace(spec, search=Search(), checks=Checks(), final_evaluation=spec.evaluation)
+    alone = replace(alone, seeds=list(range(runs)))
+    return replace(probe, spec=alone, configs=[config], runs_at_once=None)

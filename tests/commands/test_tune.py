@@ -1,0 +1,151 @@
+"""`packtune tune`: the spec that it writes, its refusals, and what it finds."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+
+import packtune
+from packtune.cli.tuning import command
+from packtune.cli.tuning.tuned_spec import tuned_spec
+from packtune.errors import BadInput
+from packtune.hyperparameters.env_facts import EnvTiming
+from packtune.resources import run_time
+from packtune.resources.machines.nodes import this_machine
+from packtune.resources.machines.speed import Slowness
+from packtune.sweeps.preparation import wall_clock
+from packtune.sweeps.preparation.preparing import prepare
+from tests import helpers
+
+HARD = helpers.ROOT / "tests" / "hard_envs.py"
+
+
+@pytest.fixture
+def steady(monkeypatch):
+    """The reference machine, on which a step of any env takes 50 microseconds."""
+    timing = EnvTiming(50e-6, 50e-6, 200)
+    monkeypatch.setattr("packtune.envs.kinds.base.timing_from_play", lambda *_: timing)
+    for module in (run_time, wall_clock):
+        monkeypatch.setattr(module, "slowness_here", Slowness)
+
+
+def written(seconds, env="Pendulum-v1", overrides=(), cpus=2, algorithm="PPO", **head):
+    head = {"env": env, "algorithm": algorithm} | head
+    return tuned_spec(head, seconds, overrides, [this_machine(cpus)])
+
+
+def test_more_time_gives_longer_runs_more_of_them_and_more_held_out_seeds(steady):
+    minute, ten, hour = (written(seconds).sizes for seconds in (60, 600, 3600))
+    assert 50_000 < minute.steps < ten.steps < hour.steps
+    assert 17 <= minute.runs < ten.runs < hour.runs
+    assert (minute.finalists, minute.confirm_seeds, minute.doubt) == (1, 4, None)
+    assert hour.finalists == 3
+    assert hour.confirm_seeds > 4
+    assert 0.7 < ten.runs * ten.steps * 50e-6 / (2 * 600) < 1
+
+
+def test_more_cores_get_larger_rounds(steady):
+    tuned = written(120, cpus=32)
+    assert tuned.data["search"]["batch"] == 32
+    assert tuned.sizes.runs >= 5 * 32
+
+
+def test_too_short_a_time_is_refused_and_a_doubtful_one_is_announced(steady, tmp_path):
+    with pytest.raises(BadInput, match=r"too short to learn anything(.|\n)*give it --seconds \d+"):
+        packtune.tune("Pendulum-v1", seconds=10, out=tmp_path / "out", cpus=2)
+    assert not (tmp_path / "out").exists()
+    assert "many tasks are not learnt" in written(25).sizes.doubt
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN", "SAC", "TD3"])
+def test_the_written_spec_is_valid_and_has_its_ranges_in_full(steady, tmp_path, algorithm):
+    env = "CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"
+    (file := tmp_path / "spec.yaml").write_text(written(90, env, algorithm=algorithm).as_yaml())
+    spec = prepare(file).spec
+    assert (spec.search.method, spec.search.seconds, spec.search.space) == ("auto", 90, None)
+    assert "gamma" in spec.searched
+    assert spec.checks.confirm_seeds >= 3
+
+
+def test_what_the_user_sets_stays(steady, tmp_path):
+    overrides = ["gamma=0.9", "stop.steps=12000", "checks.confirm_seeds=6", "env_config.g=9.0"]
+    tuned = written(60, overrides=overrides, wrappers=["gymnasium.wrappers:ClipAction"])
+    (file := tmp_path / "spec.yaml").write_text(tuned.as_yaml())
+    spec = prepare(file).spec
+    assert (spec.params["gamma"].values, spec.stop.steps) == ([0.9], 12_000)
+    assert (spec.checks.confirm_seeds, spec.env_config, len(spec.wrappers)) == (6, {"g": 9}, 1)
+    assert spec.params["train_batch_size"].values == [512, 2048]
+    assert not any("gamma" in guess for guess in spec.search.try_first)
+
+
+def test_the_spec_finds_the_users_files_from_the_sweep_folder(steady, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my envs.py").write_text(HARD.read_text())
+    (folder := tmp_path / "results" / "Wait").mkdir(parents=True)
+    text = written(60, "my envs.py:Patience").moved_to(folder).as_yaml()
+    (folder / "spec.yaml").write_text(text)
+    assert prepare(folder / "spec.yaml").spec.env == "../../my envs.py:Patience"
+    assert command.default_folder("my envs.py:Patience", "dqn") == "results/Patience-DQN"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"seconds": 0}, "--seconds: expected a number above 0"),
+        ({"seconds": float("nan")}, "--seconds: expected a number above 0"),
+        ({"algorithm": "APPO"}, "--algorithm: "),
+        ({"algorithm": "DQN"}, "DQN needs an env with Discrete actions"),
+        ({"overrides": ["search.method=random"]}, "--set: search.method: tune decides that"),
+        ({"overrides": ["gama=0.9"]}, "did you mean 'gamma'"),
+        ({"overrides": ["lr={loguniform: [1, 0.1]}"]}, "the low end comes first"),
+        ({"overrides": ["env_config.api_key=sesame-12345"]}, "from_env"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(tmp_path, keywords, message):
+    with pytest.raises(BadInput, match=message):
+        packtune.tune("Pendulum-v1", **{"seconds": 60, "out": tmp_path / "out"} | keywords)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_users_own_spec_and_another_sweep_are_left_alone(tmp_path):
+    (tmp_path / "spec.yaml").write_text("env: mine")
+    helpers.train(helpers.tiny(), tmp_path / "sweep")
+    for out in (tmp_path, tmp_path / "sweep"):
+        with pytest.raises(BadInput, match="not of packtune tune; choose another --out"):
+            packtune.tune("Pendulum-v1", seconds=60, out=out)
+    assert (tmp_path / "spec.yaml").read_text() == "env: mine"
+
+
+@pytest.mark.ray
+def test_it_trains_confirms_exports_and_goes_on_as_any_sweep(tmp_path):
+    small = ["stop.steps=4096", "search.samples=5", "checks={confirm_seeds: 3, finalists: 1}"]
+    arguments = {"out": tmp_path, "overrides": small}
+    sweep = packtune.tune("CartPole-v1", seconds=100, **arguments)
+    assert len(sweep.configs) == 5
+    assert sweep.best["confirmed_seeds"] == 3
+    assert sweep.gain.value >= 0
+    env = gym.make("CartPole-v1")
+    assert packtune.load_policy(tmp_path / "best", env)(env.reset(seed=0)[0]) in (0, 1)
+    assert packtune.expand(tmp_path / "best" / "spec.yaml")["lr"].item() == sweep.best["lr"]
+
+    again = packtune.tune("CartPole-v1", seconds=200, **arguments)
+    assert again.spec["search"]["seconds"] == 200
+    assert again.runs["started"].equals(sweep.runs["started"])
+    with pytest.raises(BadInput, match="tuned with other arguments"):
+        packtune.tune("Acrobot-v1", seconds=200, **arguments)
+    more = packtune.run(tmp_path / "spec.yaml", tmp_path, overrides=["search.samples=7"])
+    assert len(more.configs) == 7
+    longer = packtune.extend(tmp_path, top=1, steps=8192)
+    assert longer.best["extended_to"] == 8192
+    assert all(verdict.passed for verdict in packtune.check(longer))
+
+
+@pytest.mark.long
+@pytest.mark.own_ray
+@pytest.mark.parametrize(("env", "best"), [("Patience", 10), ("Precision", -1)])
+def test_it_finds_what_the_preset_lacks(tmp_path, env, best):
+    fixed = ["--set", "stop.steps=60000", "--set", "search.samples=16", "--seconds", 600]
+    result = helpers.packtune("tune", f"{HARD}:{env}", "--out", tmp_path, *fixed)
+    assert result.returncode == 0, result.stderr
+    assert "The gain over the untuned preset" in result.stdout
+    assert packtune.load(tmp_path).gain.low > 0
