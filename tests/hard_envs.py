@@ -12,7 +12,7 @@ class Patience(gym.Env):
     """
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float32)
-    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+    action_space = gym.spaces.Box(-2, 2, (1,), np.float32)
 
     def reset(self, *, seed=None, options=None):
         self.capital, self.age = 0.0, 0
