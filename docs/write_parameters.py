@@ -5,8 +5,13 @@ from pathlib import Path
 
 from packtune.engines.fused.engine import UNSUPPORTED_PARAMETERS
 from packtune.engines.rllib.translation import honoured_parameters
+from packtune.errors import flow_yaml
+from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import Role
+from packtune.hyperparameters.presets import Task
 from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
+from packtune.hyperparameters.spaces import SPACES
+from packtune.search_spaces.configs import UNEXAMINED
 from packtune.search_spaces.reading.other_tools import ALIASES
 
 INTRODUCTION = """\
@@ -21,6 +26,16 @@ are RLlib's, except that `num_env_runners` and `num_learners` are 0.
 An engine honours a parameter or refuses it. Where only one engine takes a value other than the
 default, the row says so, and `engine: auto` picks that engine.
 """
+RANGES = """\
+## Built-in ranges
+
+[`search.space: builtin`](../guides/search.md#the-built-in-ranges) and `packtune tune` search these.
+They are for runs of 100,000 steps: `epsilon_steps` follows `stop.steps`, and PPO's largest batch is
+at most a fifth of it. Those for images, PPG and TD3 have not been tested by a benchmark.
+
+| algorithm | parameter | vectors | images |
+|---|---|---|---|"""
+IMAGES = EnvFacts(84 * 84, "discrete", 2, shape=(84, 84, 1), uint8=True)
 SECTIONS = {
     Role.NUMBER: (
         "Per-run numbers",
@@ -64,6 +79,17 @@ def row(name: str) -> str:
     return f"| `{name}` | {defaults(name)} | {' '.join(notes)} |"
 
 
+def range_rows() -> list[str]:
+    rows = []
+    for algorithm, space in SPACES.items():
+        both = [space(Task(facts, {}, 100_000)) for facts in (UNEXAMINED, IMAGES)]
+        for name in both[0] | both[1]:
+            first, second = (f"`{flow_yaml(s[name])}`" if name in s else "" for s in both)
+            second = "the same" if first == second else second
+            rows.append(f"| {algorithm} | `{name}` | {first} | {second} |")
+    return rows
+
+
 def page() -> str:
     aliases = ", ".join(f"`{alias}` is read as `{name}`" for alias, name in ALIASES.items())
     lines = [INTRODUCTION.format(aliases=aliases)]
@@ -71,7 +97,7 @@ def page() -> str:
         lines += [f"## {title}\n\n{text}\n\n| parameter | default | meaning |\n|---|---|---|"]
         lines += [row(name) for name, each in all_parameters().items() if each.role == role]
         lines += [""]
-    return "\n".join(lines)
+    return "\n".join([*lines, RANGES, *range_rows(), ""])
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def tune(
         from packtune.cli.tuning.command import default_folder, tune_env
 
         out = out or default_folder(env, algorithm)
-        return Sweep(tune_env(env, seconds, out, algorithm, [*wrappers], [*overrides], cpus))
+        wrappers, overrides = ([x] if isinstance(x, str) else [*x] for x in (wrappers, overrides))
+        return Sweep(tune_env(env, seconds, out, algorithm, wrappers, overrides, cpus))
 
 
 def run(

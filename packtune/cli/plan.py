@@ -19,7 +19,7 @@ from packtune.search_spaces.reading.document import SpecSource
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.sweeps.preparation.spec_warnings import preset_hint
+from packtune.sweeps.preparation.spec_warnings import packing_warnings, preset_hint
 from packtune.sweeps.preparation.wall_clock import estimate_wall_clock
 
 _BAR_WIDTH, _MAX_SHOWN = 40, 16
@@ -114,7 +114,7 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
         side_effects=_side_effects(prepared),
         hint=advice.hint(planner, plan),
         preset_hint=preset_hint(prepared),
-        warnings=prepared.warnings + advice.warnings(planner, plan),
+        warnings=prepared.warnings + packing_warnings(prepared, planner, plan),
     )
     lines = [*_counts(prepared.spec, summary), *_reservations(kinds), *_occupancy(planner, plan)]
     if notes := list(_notes(prepared, planner, kinds, summary)):

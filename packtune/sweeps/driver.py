@@ -20,7 +20,6 @@ from packtune.output import output_to, owns_process
 from packtune.process_state import interruptible
 from packtune.provenance.code_hashes import UserCode
 from packtune.provenance.versions import versions
-from packtune.resources import advice
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
 from packtune.secret_values import Mask
@@ -39,7 +38,7 @@ from packtune.sweeps.launch import Frontend, Launch
 from packtune.sweeps.policy_keeping import PolicyKeeper
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preparing import prepare_spec
-from packtune.sweeps.preparation.spec_warnings import preset_hint
+from packtune.sweeps.preparation.spec_warnings import packing_warnings, preset_hint
 from packtune.sweeps.preparation.starting_policy import keep_starting_policy, read_starting_policy
 from packtune.sweeps.resume.compatibility import accepted_code, driver_code, refuse_contradictions
 from packtune.sweeps.resume.consent import refuse_foreign_work
@@ -154,7 +153,7 @@ def open_driver(
         progress = frontend.open_progress(screen, spec)
         lifetime.callback(progress.close)
         check_nodes(cluster, folder, [each.env for each in prepared.configs[0].on_each_env])
-        for warning in prepared.warnings + advice.warnings(planner, plan):
+        for warning in prepared.warnings + packing_warnings(prepared, planner, plan):
             progress.say(f"warning: {warning}")
         if hint := preset_hint(prepared):
             progress.say(f"hint: {hint}")

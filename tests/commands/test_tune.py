@@ -1,6 +1,7 @@
 """`packtune tune`: the spec that it writes, its refusals, and what it finds."""
 
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import pytest
@@ -78,6 +79,44 @@ def test_what_the_user_sets_stays(steady, tmp_path):
     assert not any("gamma" in guess for guess in spec.search.try_first)
 
 
+def test_the_users_checks_and_budgets_count_in_the_sizes(steady):
+    usual = written(300).sizes
+    assert written(300, overrides=["checks.reruns=1"]).sizes.steps < usual.steps
+    assert written(300, overrides=["checks.confirm_seeds=40"]).sizes.runs > 80 > usual.runs
+    assert written(1e5, overrides=["stop.steps=1e7"]).sizes.steps == 10**7
+    for overrides in (
+        ["search.steps=5e6", "checks=null"],
+        ["exclude=[{num_epochs: 10}]"],
+        ["PPO.lr=1e-3"],
+    ):
+        assert written(300, overrides=overrides).sizes.steps == usual.steps
+
+
+def test_an_evaluation_is_no_longer_than_its_run(steady):
+    data = written(60).data
+    assert 20 * data["final_evaluation"]["max_steps"] <= data["stop"]["steps"]
+
+
+@pytest.mark.slow
+def test_a_replay_buffer_of_frames_is_made_to_fit():
+    tuned = written(86_400, "ALE/Pong-v5", algorithm="DQN")
+    assert tuned.data["params"]["replay_capacity"] == 50_000
+
+
+def test_a_spec_that_was_edited_before_anything_trained_is_kept(steady, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "run_sweep", mock.Mock(side_effect=KeyboardInterrupt))
+    for env in ("Acrobot-v1", "Pendulum-v1"):
+        with pytest.raises(KeyboardInterrupt):
+            packtune.tune(env, seconds=60, out=tmp_path)
+    edited = "# mine\n" + (tmp_path / "spec.yaml").read_text()
+    (tmp_path / "spec.yaml").write_text(edited)
+    with pytest.raises(BadInput, match="give that to packtune run"):
+        packtune.tune("Pendulum-v1", seconds=60, out=tmp_path)
+    assert "Pendulum" in edited == (tmp_path / "spec.yaml").read_text()
+    with pytest.raises(BadInput, match="give out"):
+        packtune.tune(lambda: gym.make("Pendulum-v1"), seconds=60)
+
+
 def test_the_spec_finds_the_users_files_from_the_sweep_folder(steady, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my envs.py").write_text(HARD.read_text())
@@ -110,8 +149,10 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, keywords, mes
 def test_a_users_own_spec_and_another_sweep_are_left_alone(tmp_path):
     (tmp_path / "spec.yaml").write_text("env: mine")
     helpers.train(helpers.tiny(), tmp_path / "sweep")
-    for out in (tmp_path, tmp_path / "sweep"):
-        with pytest.raises(BadInput, match="not of packtune tune; choose another --out"):
+    (tmp_path / "mine" / "best").mkdir(parents=True)
+    (tmp_path / "mine" / "best" / "policy.safetensors").touch()
+    for out in (tmp_path, tmp_path / "sweep", tmp_path / "mine"):
+        with pytest.raises(BadInput, match="that tune did not write; choose another --out"):
             packtune.tune("Pendulum-v1", seconds=60, out=out)
     assert (tmp_path / "spec.yaml").read_text() == "env: mine"
 
@@ -142,10 +183,14 @@ def test_it_trains_confirms_exports_and_goes_on_as_any_sweep(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.own_ray
-@pytest.mark.parametrize(("env", "best"), [("Patience", 10), ("Precision", -1)])
-def test_it_finds_what_the_preset_lacks(tmp_path, env, best):
-    fixed = ["--set", "stop.steps=60000", "--set", "search.samples=16", "--seconds", 600]
+@pytest.mark.parametrize(("env", "steps"), [("Patience", 200_000), ("Precision", 50_000)])
+def test_it_finds_what_the_preset_lacks(tmp_path, env, steps):
+    """With `samples` it has none of its fixed guesses."""
+    fixed = ["--set", f"stop.steps={steps}", "--set", "search.samples=14", "--seconds", 600]
+    fixed += ["--set", "checks={confirm_seeds: 5, finalists: 1}"]
     result = helpers.packtune("tune", f"{HARD}:{env}", "--out", tmp_path, *fixed)
     assert result.returncode == 0, result.stderr
     assert "The gain over the untuned preset" in result.stdout
-    assert packtune.load(tmp_path).gain.low > 0
+    sweep = packtune.load(tmp_path)
+    assert sweep.gain.value > 0
+    assert sweep.best["gamma"] > 0.997 if env == "Patience" else sweep.best["lr"] < 2e-3

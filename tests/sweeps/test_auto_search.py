@@ -303,6 +303,10 @@ def test_a_spec_that_it_cannot_search_is_refused(spec, message):
 
 def test_plan_counts_one_seed_a_config_and_the_budget_in_steps():
     assert packtune.plan(searching(samples=12), cpus=2).runs == 12
+    assert "raise search.batch" in str(
+        packtune.plan(searching(samples=99), cpus=32, memory="256GiB")
+    )
+    assert not packtune.plan(searching(samples=99, batch=32), cpus=32, memory="256GiB").warnings
     small, large = (packtune.plan(searching(steps=n), cpus=2) for n in (10**6, 10**7))
     assert "until 1,000,000 steps are spent" in str(small)
     assert 5 < large.estimated_seconds / small.estimated_seconds < 10

@@ -1,5 +1,6 @@
 """Places configs in a unit cube, so that a model can tell which are close."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,10 @@ _BELOW_1 = 1 - 1e-9
 
 
 def as_in_a_spec(value: Any) -> Any:
-    """Turn the tuples of a frame back into lists."""
-    return list(map(as_in_a_spec, value)) if isinstance(value, tuple) else value
+    """Turn a frame's tuples back into lists, and its NaN into None."""
+    if isinstance(value, tuple):
+        return list(map(as_in_a_spec, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 class Coordinates:
@@ -41,7 +44,7 @@ class Coordinates:
     def holds(self, values: Mapping[str, Any]) -> bool:
         """Whether a config lies within every range. A parameter that it lacks does not count."""
         given = ((axis, as_in_a_spec(values.get(name))) for name, axis in self.axes.items())
-        return all(axis.holds(value) or value is None or value != value for axis, value in given)
+        return all(axis.holds(value) or value is None for axis, value in given)
 
     def values(self, position: np.ndarray) -> dict[str, Any]:
         pairs = zip(self.axes.items(), np.clip(position, 0, _BELOW_1).tolist(), strict=True)

@@ -14,6 +14,8 @@ import numpy as np
 
 # The bowl's depth at a distance of 1: from a guess, or from the middle of an axis that has none.
 _FROM_A_GUESS, _FROM_THE_MIDDLE = 3.0, 1.0
+# Beyond this many configs the bowl flattens, so that it cannot outweigh a faint, real slope.
+_FADES_FROM = 16
 # The variances of its tilt and its bend along an axis.
 _TILT, _BEND = 0.6, 2.4
 # The median, and the spread of the logarithm: of a length, the Matérn term's variance, the noise's.
@@ -84,6 +86,8 @@ class GaussianProcess:
     lengths: np.ndarray
     signal: float
     noise: float
+    depth: float
+    """How much of the bowl is left."""
 
     @staticmethod
     def fit(data: Data, geometry: Geometry) -> "GaussianProcess":
@@ -91,7 +95,8 @@ class GaussianProcess:
         from scipy.optimize import minimize
 
         medians, spreads = np.array([*[_LENGTH] * len(geometry.ordered), _SIGNAL, _NOISE]).T
-        usual = GaussianProcess(data, geometry, medians[:-2], *medians[-2:])
+        depth = min(_FADES_FROM / len(data.values), 1)
+        usual = GaussianProcess(data, geometry, medians[:-2], medians[-2], medians[-1], depth)
         if len(data.values) < _FEWEST_TO_FIT:
             return usual
         gaps, centre = geometry.gaps(data.positions, data.positions), np.log(medians)
@@ -115,11 +120,13 @@ class GaussianProcess:
         found = minimize(loss, centre, jac=True, bounds=bounds, options={"ftol": 1e-3}).x
         # Rounded, so that another processor's last bits change no decision.
         found = np.exp(found.round(2))
-        return GaussianProcess(data, geometry, found[:-2], *found[-2:])
+        return replace(usual, lengths=found[:-2], signal=found[-2], noise=found[-1])
 
     @cached_property
     def _residuals(self) -> np.ndarray:
-        return np.asarray(self.data.values - self.geometry.expected(self.data.positions))
+        return np.asarray(
+            self.data.values - self.depth * self.geometry.expected(self.data.positions)
+        )
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -147,7 +154,7 @@ class GaussianProcess:
 
     def _mean(self, positions: np.ndarray, whitened: np.ndarray) -> np.ndarray:
         learnt = self._whitener @ self._residuals @ whitened
-        return np.asarray(self.geometry.expected(positions) + learnt)
+        return np.asarray(self.depth * self.geometry.expected(positions) + learnt)
 
     def predict(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation of the true value at each position, without seed noise."""

@@ -69,6 +69,8 @@ def _gain(results: Results) -> str:
     baseline = "the untuned preset" if spec.preset else "the defaults"
     baseline = baseline if guess.is_preset else "the first guess"
     if configs["config_id"][0] == guess.baseline:
+        if configs["confirmed_objective"].count() < 2:
+            return f"That is {baseline}, since no other config has finished; give it more time"
         return f"That is {baseline}: the best of the other configs did no better on those seeds"
     theirs = configs["confirmed_objective"][configs["config_id"] == guess.baseline].item()
     (value,), (before,) = numbers([gain.value]), numbers([fitness_sign(spec) * theirs + 0.0])
@@ -89,13 +91,17 @@ def _certainty(results: Results) -> tuple[str, str]:
     if not len(rivals):
         return ", a clear win", ""
     is_confirmed = not pd.isna(configs["confirmed_objective"][0])
+    if spec.search.pools_results:
+        # It tries many configs near its best, so more seeds would never leave just one.
+        if is_confirmed:
+            return "", f"{plural(len(rivals), 'other config')} may be as good"
+        return ", but perhaps by luck", "To test it on fresh seeds, set checks.confirm_seeds: 5"
     values = configs["confirmed_objective" if is_confirmed else "objective"]
     if len(equals := rivals.index[values[rivals.index] == values[0]]):
         others = rivals.index.difference(equals)
         doubt = f"{ranks_in_words(others).capitalize()} may be as good" if len(others) else ""
         return f", in a tie with {ranks_in_words(equals)}", doubt
-    needs_held_out = is_confirmed or results.has_schedules or spec.search.pools_results
-    key = "checks.confirm_seeds" if needs_held_out else "seeds"
+    key = "checks.confirm_seeds" if is_confirmed or results.has_schedules else "seeds"
     if not compared.has_noise:
         seeds = plural(int(compared.seeds[0]), "seed")
         return ", but perhaps by luck", (

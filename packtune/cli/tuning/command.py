@@ -37,14 +37,23 @@ from packtune.sweeps.search_clock import seconds_of_command
 
 BEST = "best"
 """The folder within the sweep's that gets the winner's spec and policy."""
-_HEADER = "# Written by packtune tune"
+_HEADER = "# Written by packtune tune. Its arguments and this text had the hashes {} and {}.\n"
+_HASHES = re.compile(re.escape(_HEADER.strip()).replace(r"\{\}", r"(\w+)") + r"\r?\n")
+
+
+def _name_of(env: Any) -> str | None:
+    name = env if isinstance(env, str) else getattr(env, "__name__", "<")
+    return (
+        None if "<" in name else re.sub(r"[^\w.-]+", "-", name.rpartition(":")[2]).strip(".-")[:80]
+    )
 
 
 def default_folder(env: Any, algorithm: str) -> str:
     """A folder such as results/Acrobot-v1, or results/Maze-DQN for maze.py:Maze."""
-    name = re.sub(r"[^\w.-]+", "-", str(getattr(env, "__name__", env)).rpartition(":")[2])
+    if not (name := _name_of(env)):
+        raise BadInput("the env has no name to call its folder by; give out")
     suffix = "" if (algorithm := with_fast_preset(algorithm)) == "PPO" else f"-{algorithm}"
-    return str(Path("results", (name.strip(".-")[:80] or "env") + suffix))
+    return str(Path("results", name + suffix))
 
 
 def tune_env(
@@ -64,17 +73,14 @@ def tune_env(
     head = {"env": env, "wrappers": list(map(wrapper_entry, wrappers))}
     head |= {"algorithm": with_fast_preset(algorithm)}
     folder, ray_options, given = Folder(out), RayOptions(cpus), read_document(head)
-    header = f"{_HEADER}, for the arguments {digest([given.data, list(overrides)])}.\n"
-    if not (text := _stored_spec(folder, header, seconds)):
+    arguments = digest([given.data, sorted(overrides)])
+    if not (text := _stored_spec(folder, arguments, seconds)):
         with contextlib.ExitStack() as lifetime:
             nodes = Cluster(ray_options, Spec(), lifetime).nodes()
-        name = Path(default_folder(env, algorithm)).name
-        tuned = tuned_spec({"name": name} | head, seconds, overrides, nodes)
+        tuned = tuned_spec({"name": _name_of(env) or "tuned"} | head, seconds, overrides, nodes)
         _announce(tuned, folder)
-        text = (
-            header
-            + (tuned.moved_to(Path(folder.location)) if folder.storage.local else tuned).as_yaml()
-        )
+        body = (tuned.moved_to(Path(folder.location)) if folder.storage.local else tuned).as_yaml()
+        text = _HEADER.format(arguments, digest(body)) + body
     folder.storage.write(SPEC, text.encode())
     reader = _reader(folder, text)
     reader.spec = replace(reader.spec, objects=given.objects)
@@ -99,23 +105,29 @@ def _reader(folder: Folder, text: str) -> SpecReader:
     return SpecReader(YAML(typ="safe", pure=True).load(text))
 
 
-def _stored_spec(folder: Folder, header: str, seconds: float) -> str | None:
+def _stored_spec(folder: Folder, arguments: str, seconds: float) -> str | None:
     """The spec of an earlier call with these arguments, with the new seconds. None if it is new.
 
     Its steps stay, since the env's timing differs from one call to the next.
     """
     manifest = find_manifest(folder, Spec()).manifest
     text = (folder.storage.read(SPEC) or b"").decode("utf-8-sig", "replace")
-    has_runs = manifest and any(folder.storage.sizes("runs"))
-    if not has_runs and (text.startswith(_HEADER) or not (text or manifest)):
+    hashes, where = _HASHES.search(text), folder.location
+    if not hashes:
+        names = {"a sweep": manifest, f"a {SPEC}": text, f"{BEST}/": folder.storage.sizes(BEST)}
+        if taken := [name for name, is_there in names.items() if is_there]:
+            raise BadInput(
+                f"{where} holds {taken[0]} that tune did not write; choose another --out"
+            )
         return None
-    if not text.startswith(header.rstrip()):
-        whose = "tuned with other arguments" if text.startswith(_HEADER) else "not of packtune tune"
-        what = "a sweep" if manifest else f"a {SPEC}"
-        raise BadInput(f"{folder.location} holds {what} that is {whose}; choose another --out")
+    is_unedited = hashes[2] == digest(text.replace(hashes[0], ""))
+    if is_unedited and not (manifest and folder.storage.sizes("runs")):
+        return None
+    if hashes[1] != arguments:
+        raise BadInput(f"{where} was tuned with other arguments; choose another --out")
     if not is_own(folder, manifest):
         advice = f"read its {SPEC}, which may name code, and give that to packtune run"
-        raise BadInput(f"{folder.location} was not written with your key; {advice}")
+        raise BadInput(f"{where} has no sweep that your key has signed; {advice}")
     _reader(folder, text).document.raise_problems()
     yaml, written = YAML(), io.StringIO()
     yaml.width, yaml.preserve_quotes = 10**6, True

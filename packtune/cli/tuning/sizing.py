@@ -9,6 +9,7 @@ from typing import NamedTuple
 from packtune.errors import BadInput
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.resources.machines.nodes import Node
+from packtune.search_spaces.schema.sections import Checks
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.wall_clock import duration, estimate_wall_clock, overhead_seconds
 
@@ -20,7 +21,7 @@ _FOR_FRAMES = 10
 # A task is taken to need more steps for each so many observations, up to this many times.
 _SMALL_TASK, _LARGE_TASK = 4, 4
 # How many runs a sweep should have, held-out ones included, and the fewest that tell anything.
-_RUNS, _FEWEST_RUNS = 18, 11
+_RUNS, _FEWEST_RUNS, _FEWEST_SEARCHED = 18, 11, 5
 # The same for each core, since a search must see some results before it can use them.
 _WAVES, _FEWEST_WAVES = 5, 3
 _RUNS_FOR_A_FINALIST, _MOST_FINALISTS = 40, 3
@@ -47,18 +48,22 @@ def batch_for(cores: float) -> int:
 
 
 def sizes_for(
-    preset: PreparedSweep, nodes: Sequence[Node], seconds: float, steps: int | None
+    preset: PreparedSweep, nodes: Sequence[Node], seconds: float, steps: int | None, checks: Checks
 ) -> Sizes:
-    """`preset` is a sweep of a round of the preset's runs. `steps` are the user's own, if any.
+    """`preset` is a sweep of a round of the preset's runs. `steps` and `checks` are the user's.
 
     Time beyond what `_RUNS` runs need goes in equal parts to longer runs and to more of them.
     Raises BadInput if the time is too short for anything.
     """
-    clock, facts = _Clock(preset, nodes), preset.configs[0].env.facts
+    clock, facts = _Clock(preset, nodes, 1 + checks.reruns), preset.configs[0].env.facts
     usual, fewest = (each * _scale(facts) for each in _STEPS[preset.spec.algorithm])
     wanted = usual * min(max(facts.observation_size / _SMALL_TASK, 1), _LARGE_TASK)
     wanted = usual if facts.has_frames else wanted
     runs, least = max(_RUNS, _WAVES * clock.slots), max(_FEWEST_RUNS, _FEWEST_WAVES * clock.slots)
+    if checks.confirm_seeds:
+        finalists = checks.finalists if "finalists" in checks.model_fields_set else 1
+        least = max(least, (finalists + 1) * checks.confirm_seeds + _FEWEST_SEARCHED)
+        runs = max(runs, least + _RUNS - _FEWEST_RUNS)
     if (needed := clock.seconds(least, steps or fewest)) > seconds:
         raise BadInput(
             f"--seconds {seconds:g} is too short to learn anything: {least} runs of "
@@ -78,7 +83,8 @@ def sizes_for(
                 f" for {usual:,}, {clock.advice(runs, usual)}"
             )
     runs = clock.runs_within(seconds, steps)
-    finalists = min(1 + runs // _RUNS_FOR_A_FINALIST, _MOST_FINALISTS)
+    for_a_finalist = max(_RUNS_FOR_A_FINALIST, 4 * checks.confirm_seeds)
+    finalists = min(1 + runs // for_a_finalist, _MOST_FINALISTS)
     seeds = max(int(_HELD_OUT * runs / (finalists + 1)), 4 if runs >= _RUNS - 2 else 3)
     return Sizes(steps, runs, finalists, min(seeds, _MOST_HELD_OUT), doubt)
 
@@ -92,9 +98,10 @@ def _rounded(steps: float) -> int:
 
 
 class _Clock:
-    """Estimates a sweep's seconds from its count of runs and their steps."""
+    """Estimates a sweep's seconds from its runs, their steps, and how often each is trained."""
 
-    def __init__(self, preset: PreparedSweep, nodes: Sequence[Node]) -> None:
+    def __init__(self, preset: PreparedSweep, nodes: Sequence[Node], trainings: int) -> None:
+        self._trainings = trainings
         self._preset, (self._planner, self._plan) = preset, preset.plan(nodes)
         self.slots = len(self._plan.placements)
         self._start = overhead_seconds(preset, self._planner, self._plan)
@@ -103,7 +110,7 @@ class _Clock:
         spec = self._preset.spec
         longer = replace(self._preset, spec=replace(spec, stop=spec.stop.extended_to(steps)))
         total = estimate_wall_clock(longer, self._planner, self._plan).seconds or math.inf
-        return (total - self._start) / len(spec.seeds)
+        return self._trainings * (total - self._start) / len(spec.seeds)
 
     def seconds(self, runs: int, steps: int) -> float:
         return self._start + runs * self._of_a_run(steps)

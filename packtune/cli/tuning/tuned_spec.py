@@ -1,5 +1,6 @@
 """The spec that `packtune tune` writes for an env and a time."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,10 +19,12 @@ from packtune.cli.drafting import (
 from packtune.cli.tuning.sizing import Sizes, batch_for, sizes_for
 from packtune.errors import flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.off_policy import ReplayParams
 from packtune.hyperparameters.presets import Task
 from packtune.hyperparameters.registry import OWN_TRAINERS
 from packtune.hyperparameters.spaces import OTHER_GUESSES, SPACES
 from packtune.resources.machines.nodes import Node
+from packtune.resources.run_time import TimeModel
 from packtune.search_spaces.expansion import grid_points, sample_near, unset_values
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.sections import Checks, Search
@@ -30,14 +33,14 @@ from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preparing import prepare_spec
 from packtune.user_code import file_part
 
-_ANY_STEPS = 10**7
+_ANY_STEPS, _FRAMES_IN_A_BUFFER = 10**7, 50_000
 _NOT_FOR_SET = [
     *((key,) for key in ("env", "algorithm", "search", "stop", *OWN_TRAINERS)),
     *(("search", key) for key in ("method", "seconds")),
     *(("stop", key) for key in ("iterations", "seconds")),
 ]
 _ORDER = ["name", "env", "env_config", "wrappers", "metrics", "algorithm", "preset", "params"]
-_ORDER += ["search", "seeds", "stop", "checks"]
+_ORDER += ["search", "seeds", "stop", "final_evaluation", "checks"]
 _COMMENTS = {
     "preset": "the search begins here",
     "search": "to go on, raise seconds and run this file",
@@ -48,10 +51,9 @@ _COMMENTS = {
 
 
 class TunedSpec(NamedTuple):
-    """A spec as plain `data`, with the classes that a program gave, and how it was sized."""
+    """A spec as plain `data`, its env's facts, and how it was sized."""
 
     data: dict[str, Any]
-    objects: dict[str, Any]
     facts: EnvFacts
     sizes: Sizes
 
@@ -113,35 +115,46 @@ def tuned_spec(
     head = head | {"preset": "fast", "search": search, "stop": {"steps": _ANY_STEPS}}
     reader = SpecReader(head, overrides)
     _refuse_overrides(reader)
-    data, objects = reader.document.data, reader.document.objects
+    data = {key: each for key, each in reader.document.data.items() if each is not None}
     needs = needs_of(reader.spec)
     if needs.wrappers:
         data["wrappers"] = [*data.get("wrappers", []), *(entry for entry, _ in needs.wrappers)]
     data["params"] = needs.params | data.get("params", {})
-    probe = _prepared(data, reader)
-    tried, spec = probe.configs[0].env, probe.spec
-    steps = None if spec.stop.steps == _ANY_STEPS else spec.stop.steps
-    sizes = sizes_for(_of_the_preset(probe, batch), nodes, seconds, steps)
-    return TunedSpec(_sized(data, probe, sizes), objects, tried.facts, sizes)
+    probe = _probe(data, reader)
+    facts = probe.configs[0].env.facts
+    if facts.has_frames and issubclass(probe.spec.params_class, ReplayParams):
+        data["params"] = {"replay_capacity": _FRAMES_IN_A_BUFFER} | data["params"]
+        data["recovery"] = {"checkpoint_disk": "64GiB"} | data.get("recovery", {})
+        probe = _probe(data, reader)
+    is_given = ("stop", "steps") in reader.document.origins
+    steps = probe.spec.stop.steps if is_given else None
+    sizes = sizes_for(_of_the_preset(probe, batch), nodes, seconds, steps, probe.spec.checks)
+    data = _sized(data, probe, sizes)
+    _prepared(data, reader)
+    return TunedSpec(data, facts, sizes)
 
 
 def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[str, Any]:
     """Add the ranges, written out, and all that follows from the env and the sizes."""
-    spec, env = probe.spec, probe.configs[0].env
-    ranges = SPACES[spec.algorithm](Task(env.facts, {}, sizes.steps)) if spec.search.space else {}
-    usual: dict[str, Any] = {"metrics": metrics_of(env, spec), "seeds": len(spec.seeds)}
+    spec, config = probe.spec, probe.configs[0]
+    ranges = SPACES[spec.algorithm](Task(config.env.facts, {}, sizes.steps))
+    ranges = {name: each for name, each in ranges.items() if name in spec.builtin}
+    usual: dict[str, Any] = {"metrics": metrics_of(config.env, spec), "seeds": len(spec.seeds)}
     search = {key: each for key, each in given["search"].items() if key != "space"}
-    if not env.facts.has_frames and not (search.keys() & {"try_first", "learn_from", "samples"}):
-        free = ranges.keys() - given["params"].keys()
+    has_own_start = search.keys() & {"try_first", "learn_from", "samples"} or spec.exclude
+    if not (config.env.facts.has_frames or has_own_start) and spec.preset == "fast":
         guesses = OTHER_GUESSES.get(spec.algorithm, ())
-        if kept := [own for each in guesses if (own := {n: each[n] for n in each if n in free})]:
+        if kept := [own for each in guesses if (own := {n: each[n] for n in each if n in ranges})]:
             search["try_first"] = [{}, *kept]
-    if env.facts.has_frames and spec.algorithm == "DQN":
-        ranges["replay_capacity"], usual["recovery"] = 50_000, {"checkpoint_disk": "64GiB"}
-    checks = {"confirm_seeds": sizes.confirm_seeds, "finalists": sizes.finalists}
     data = usual | given | {"params": ranges | given["params"], "search": search}
     data["stop"] = given["stop"] | {"steps": sizes.steps}
+    checks = {"confirm_seeds": sizes.confirm_seeds, "finalists": sizes.finalists}
     data["checks"] = checks | given.get("checks", {})
+    if (evaluation := spec.evaluation) and not spec.final_evaluation:
+        # In an env with no time limit, a good policy would play for longer than it has trained.
+        episode = math.ceil(2 * TimeModel.measured(config).timing.episode_steps)
+        most = min(max(sizes.steps // evaluation.episodes, episode), evaluation.max_steps)
+        data["final_evaluation"] = {"episodes": evaluation.episodes, "max_steps": most}
     keys = sorted(data, key=[*_ORDER, *data].index)
     return {key: data[key] for key in keys if data[key] != []}
 
@@ -158,9 +171,16 @@ def _refuse_overrides(reader: SpecReader) -> None:
     document.raise_problems()
 
 
+def _probe(data: dict[str, Any], given: SpecReader) -> PreparedSweep:
+    """Prepare the spec before its runs are sized, so with no budget that rests on their size."""
+    search = {key: each for key, each in data["search"].items() if key != "steps"}
+    return _prepared(data | {"search": search}, given)
+
+
 def _prepared(data: dict[str, Any], given: SpecReader) -> PreparedSweep:
     """Prepare changed data, with the objects and the places for errors that the `given` has."""
     reader = SpecReader(data)
+    reader.document.raise_problems()
     return prepare_spec(replace(reader.spec, objects=given.spec.objects), given.document)
 
 

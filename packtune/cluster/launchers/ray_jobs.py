@@ -87,6 +87,10 @@ class RayJobs(Launcher):
             raise BadInput(f"the cluster runs Ray {theirs}, and packtune needs Ray {ours}")
         variables, pip = {**users_hash_seed(), **submission.variables}, list(submission.pip)
         literal = {name: literal_in_runtime_env(value) for name, value in variables.items()}
+        earlier = getattr(submission.spec.search, "learn_from", ())
+        if relative := [name for name in earlier if name[0] not in "/~" and "://" not in name]:
+            advice = "give its full path on the cluster, or its URI"
+            raise BadInput(f"search.learn_from: {relative[0]} would not be uploaded; {advice}")
         with staged(submission.spec, say) as (upload, spec_folder):
             submission.write_request(upload, spec_folder, "auto")
             runtime_env = {"working_dir": str(upload), "env_vars": _CLEAN_STOP | literal}

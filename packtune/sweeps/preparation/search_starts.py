@@ -54,7 +54,8 @@ def try_first_faults(spec: Spec, faulty: Set[str]) -> Iterator[Remark]:
             elif not axis.sampled:
                 yield path, f"is {'a grid' if axis.searched else 'fixed'} under params; sample it"
             elif not axis.holds(value) or axis.nearest(value) != value:
-                yield path, f"{short_repr(value)} is not within {flow_yaml(axis.written())}"
+                advice = "; give it a range under params" if name in spec.builtin else ""
+                yield path, f"{short_repr(value)} is not within {flow_yaml(axis.written())}{advice}"
 
 
 def untrainable_guesses(space: Space) -> Iterator[Remark]:

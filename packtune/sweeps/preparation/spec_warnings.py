@@ -6,7 +6,9 @@ from dataclasses import replace
 from packtune.analysis.objectives.registry import incomparable_returns
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.values import format_size
+from packtune.resources import advice
 from packtune.resources.costs import estimated_cost
+from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.expansion import draw, grid_points
 from packtune.search_spaces.reading.document import Remark
@@ -17,7 +19,7 @@ from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.secret_checks import secret_warnings
 from packtune.sweeps.searches.registry import SEARCH_METHODS
 
-_SEVERAL = 3
+_SEVERAL, _MOST_TRIALS = 3, 1000
 
 
 def spec_warnings(prepared: PreparedSweep) -> Iterator[Remark]:
@@ -59,6 +61,19 @@ def _saving_warnings(prepared: PreparedSweep, configs: Sequence[Config]) -> Iter
             f"leaves {format_size(prepared.allowance)} for a checkpoint, and {buffer.name} takes "
             f"up to {format_size(buffer.size)}: an interrupted run may lose its progress",
         )
+
+
+def packing_warnings(prepared: PreparedSweep, planner: Planner, plan: Plan) -> list[str]:
+    """The warnings that depend on the nodes, such as of a search too narrow to fill them."""
+    found, spec, at_once = advice.warnings(planner, plan), prepared.spec, prepared.runs_at_once
+    if spec.search.pools_results and at_once and not spec.has_folder:
+        room = planner.occupancy().fill(plan.trials[0].bundles, _MOST_TRIALS)
+        if min(room, spec.search.samples or room) > at_once:
+            found.append(
+                f"the search trains {at_once} runs at a time at first, and there is room for "
+                f"{room} trials; for more speed and less learning from each, raise search.batch"
+            )
+    return found
 
 
 def preset_hint(prepared: PreparedSweep) -> str | None:
