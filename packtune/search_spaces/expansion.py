@@ -85,16 +85,15 @@ def draw(spec: Spec, index: int) -> dict[str, Any]:
 
 
 def unset_values(space: Space) -> dict[str, Any]:
-    """The values that the sampled entries would have if they were left out: mostly the preset's.
+    """The values that the searched entries would have if they were left out: mostly the preset's.
 
     An entry that has no such value, as under a user's own trainer, is missing.
     """
     spec = space.spec
-    sampled = [name for name, axis in spec.params.items() if axis.sampled]
-    if not spec.trainer_kind.declares_parameters or not sampled:
+    if not spec.trainer_kind.declares_parameters:
         return {}
     # The env is built with its searched settings, which it may need.
-    unset = frozenset(name for name in sampled if not name.startswith(PASSED_PREFIXES))
+    unset = frozenset(name for name in spec.searched if not name.startswith(PASSED_PREFIXES))
     point = {name: axis.values[0] for name, axis in spec.params.items() if name not in unset}
     found: dict[str, Any] = {}
     for algorithm in reversed(spec.algorithms):

@@ -110,20 +110,16 @@ class Stages:
     def pause_search(self) -> None:
         """After the search's time has run out, record its unfinished runs as paused.
 
-        Call this once its trials have stopped. Configs that never began are forgotten. So is an
-        unfinished further seed, which would rank its config with the paused ones.
+        Call this once its trials have stopped. Groups of runs that never began are forgotten.
         """
-        ledger, seen = self._ledger, set[str]()
+        ledger = self._ledger
         for runs in self._search.run_groups:
             records = [ledger.records.get(run.key) for run in runs]
-            is_kept = any(r and (r.iterations or r.status != "running") for r in records)
-            if runs[0].config.config_id in seen:
-                is_kept = all(r and (self._has_ended(r) or r.status == "finished") for r in records)
-            seen.add(runs[0].config.config_id)
+            has_begun = any(r and (r.iterations or r.status != "running") for r in records)
             for run, record in zip(runs, records, strict=True):
-                if record and not is_kept:
+                if record and not has_begun:
                     ledger.forget(run.key)
-                elif is_kept and not (record and self._has_ended(record)):
+                elif has_begun and not (record and self._has_ended(record)):
                     ledger.settle(run, status="paused")
         self._was_cut_short = True
         self._end_search()

@@ -202,7 +202,7 @@ def test_a_config_that_one_env_cannot_take_is_skipped_on_all():
         ({"env": {"grid": ENVS}}, "list them"),
         ({"algorithm": ["PPO", "DQN"]}, "write {grid"),
         ({"algorithm": {"grid": ["PPO", "DQM"]}}, r"algorithm.grid\[1\]: .*DQN"),
-        ({"algorithm": {"choice": ["PPO", "DQN"]}}, "a grid search samples nothing"),
+        ({"algorithm": {"choice": ["PPO", "DQN"]}}, "sampled parameters need a budget"),
         ({"params": {"alpha_lr": 1}}, "PPO and DQN have no such parameter"),
         ({"params": {"DQN.clip_param": 1}}, "DQN has no such parameter"),
         ({"params": {"clip_param": {"value": 1, "when": {"algorithm": "DQN"}}}}, "DQN has no such"),

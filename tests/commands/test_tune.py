@@ -1,5 +1,8 @@
 """`packtune tune`: the spec that it writes, its refusals, and what it finds."""
 
+import json
+import subprocess
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -157,10 +160,12 @@ def test_a_users_own_spec_and_another_sweep_are_left_alone(tmp_path):
     assert (tmp_path / "spec.yaml").read_text() == "env: mine"
 
 
+SMALL = ["stop.steps=4096", "search.samples=5", "checks={confirm_seeds: 3, finalists: 1}"]
+
+
 @pytest.mark.ray
-def test_it_trains_confirms_exports_and_goes_on_as_any_sweep(tmp_path):
-    small = ["stop.steps=4096", "search.samples=5", "checks={confirm_seeds: 3, finalists: 1}"]
-    arguments = {"out": tmp_path, "overrides": small}
+def test_it_trains_confirms_and_exports_and_the_same_call_trains_no_more(tmp_path):
+    arguments = {"out": tmp_path, "overrides": SMALL}
     sweep = packtune.tune("CartPole-v1", seconds=100, **arguments)
     assert len(sweep.configs) == 5
     assert sweep.best["confirmed_seeds"] == 3
@@ -174,11 +179,55 @@ def test_it_trains_confirms_exports_and_goes_on_as_any_sweep(tmp_path):
     assert again.runs["started"].equals(sweep.runs["started"])
     with pytest.raises(BadInput, match="tuned with other arguments"):
         packtune.tune("Acrobot-v1", seconds=200, **arguments)
+
+
+@pytest.mark.long
+@pytest.mark.ray
+def test_its_folder_goes_on_as_any_sweep(tmp_path):
+    packtune.tune("CartPole-v1", seconds=300, out=tmp_path, overrides=SMALL)
     more = packtune.run(tmp_path / "spec.yaml", tmp_path, overrides=["search.samples=7"])
     assert len(more.configs) == 7
     longer = packtune.extend(tmp_path, top=1, steps=8192)
     assert longer.best["extended_to"] == 8192
     assert all(verdict.passed for verdict in packtune.check(longer))
+
+
+@pytest.mark.long
+@pytest.mark.own_ray
+def test_a_search_is_the_same_on_one_core_and_on_two_after_a_kill(tmp_path):
+    spec = {"env": "CartPole-v1", "stop": {"steps": 12_000}, "loggers": []}
+    spec |= {"search": {"space": "builtin", "samples": 22}, "checks": {"confirm_seeds": 3}}
+    (file := tmp_path / "spec.json").write_text(json.dumps(spec))
+    assert not helpers.packtune("run", file, "--out", tmp_path / "one", "--cpus", 1).returncode
+    command = ["run", file, "--out", tmp_path / "two", "--cpus", "2"]
+    with subprocess.Popen([*helpers.PACKTUNE, *command]) as driver:
+        while driver.poll() is None and not (tmp_path / "two/search/round-00003.json").exists():
+            time.sleep(0.05)
+        driver.kill()
+    assert driver.returncode
+    assert not helpers.packtune(*command).returncode
+    one, two = (packtune.load(tmp_path / name) for name in ("one", "two"))
+    assert helpers.fingerprints(one) == helpers.fingerprints(two)
+    assert one.configs.equals(two.configs)
+
+
+@pytest.mark.long
+@pytest.mark.ray
+def test_a_script_is_searched_and_its_duds_are_pruned(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import json, math, random, sys\n"
+        "lr, random = float(sys.argv[1]), random.Random(repr(sys.argv[1:]))\n"
+        "end = 1 if random.random() < 0.3 else 10 - abs(math.log10(lr / 0.01))\n"
+        "for step in range(1, 9):\n"
+        "    print(json.dumps({'steps': 100 * step, 'value': end * step / 8}), flush=True)\n"
+    )
+    spec = {"script": {"command": ["python", str(script), "{lr}", "{seed}"], "score": "value"}}
+    spec |= {"params": {"lr": {"loguniform": [1e-6, 1]}}, "search": {"samples": 24}}
+    sweep = packtune.run(spec | {"stop": {"steps": 800, "window": 1}}, tmp_path / "out")
+    pruned = sweep.runs[sweep.runs["status"] == "pruned"]
+    assert 0 < len(pruned) == (pruned["steps"] < 800).sum()
+    assert sweep.best["score"] > 8
+    assert all(verdict.passed for verdict in packtune.check(sweep))
 
 
 @pytest.mark.long

@@ -198,16 +198,16 @@ def test_a_setting_may_not_be_given_twice():
         load_spec(tiny({"env_config.a": 1}, env_config={"a": GRID}))
 
 
-def test_without_a_method_a_space_is_sampled_as_its_own_library_would():
+def test_without_a_method_a_space_is_searched_by_auto():
     def method(space, **search):
         return load_spec(tiny({"lr": space}, search=search)).search.method
 
-    assert method(tune.uniform(0.1, 0.2), samples=4) == "random"
-    assert method(FloatDistribution(0.1, 0.2), samples=4) == "optuna"
+    assert method(tune.uniform(0.1, 0.2), samples=4) == "auto"
+    assert method(FloatDistribution(0.1, 0.2), samples=4) == "auto"
     assert method(tune.uniform(0.1, 0.2), method="pbt") == "pbt"
     assert method(GRID) == "grid"
     (problem,) = problems(tiny({"lr": tune.uniform(0.1, 0.2)}))
-    assert "search.samples: is required" in problem
+    assert "need a budget" in problem
 
 
 @pytest.mark.slow
@@ -219,7 +219,7 @@ def test_the_spaces_within_an_rllib_config_are_searched():
     config.training(lr=tune.loguniform(1e-4, 1e-2), gamma=tune.uniform(0.8, 0.9))
     config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[GRID])).debugging(seed=GRID)
     spec = {"rllib_config": config, "params": {"gamma": 0.5}, "stop": {"iterations": 1}}
-    spec["search"] = {"samples": 1, "objective": "score"}
+    spec["search"] = {"method": "random", "samples": 1, "objective": "score"}
     read = load_spec(spec).written()
     assert read["seeds"] == [8, 16]
     assert read["params"] == {

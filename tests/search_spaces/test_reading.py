@@ -95,7 +95,7 @@ def test_a_faulty_value_causes_no_second_complaint(tmp_path):
         ("1e-4", ".nan", "finite"),
         ("1e-4", "-1", "greater than 0"),
         ("{grid: [1e-4, 0.001]}", "[1e-4, 0.001]", "write {grid: [...]}"),
-        ("grid", "loguniform", "a grid search samples nothing"),
+        ("grid", "loguniform", "sampled parameters need a budget"),
         ("grid: [1e-4, 0.001]", "grid: []", "at least one value"),
         ("  lr", "\tlr", "has a tab"),
         ("env: ", "env:\N{NO-BREAK SPACE}", "no-break spaces"),

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.resume.compatibility import refuse_contradictions
 from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.auto.cutoffs import heights
+from tests.helpers import scripted_record
 from tests.sweeps.made_up_search import SPACE, begin, near, noise, play, rising, searching
 
 
@@ -51,6 +53,57 @@ def test_a_budget_only_decides_where_the_sequence_ends(tmp_path, budget, low, hi
             assert len(sweep.configs) == most
         else:
             assert most - 8000 < sweep.runs["steps"].sum() <= most
+
+
+def test_a_budget_of_steps_ends_though_every_run_fails(tmp_path):
+    _, jobs = play(searching(steps=32_000), tmp_path, lambda run: "failed", jobs_before_crash=20)
+    assert len(jobs) == 4
+
+
+def test_seeds_may_be_added_in_any_place(tmp_path):
+    play(searching(samples=16, seeds=[7]), tmp_path)
+    sweep, _ = play(searching(samples=32, seeds=[1, 7, 9]), tmp_path)
+    assert sweep.complete
+    assert sweep.configs["seeds"].max() > 1
+
+
+def test_a_null_option_is_ranked_as_itself(tmp_path):
+    spec = searching({"grad_clip": {"choice": [None, 0.5, 40]}}, samples=3)
+    sweep, _ = play(spec, tmp_path, lambda run: {None: 9, 0.5: 1, 40: 5}[run.params.grad_clip])
+    assert list(sweep.configs["score"]) == [9, 5, 1]
+
+
+@pytest.mark.parametrize(("grid", "baseline"), [([1, 30], 30), ([1, 2], None)])
+def test_with_a_grid_only_the_presets_own_value_counts_as_the_preset(tmp_path, grid, baseline):
+    spec = searching(SPACE | {"num_epochs": {"grid": grid}}, samples=2)
+    sweep, _ = play(spec, tmp_path)
+    guess, epochs = (
+        sweep.internal.spec.first_guess,
+        sweep.configs.set_index("config_id")["num_epochs"],
+    )
+    assert (epochs[guess.baseline] if guess.is_preset else None) == baseline
+
+
+def test_a_leaders_unfinished_further_seed_is_kept_and_counts_for_nothing(tmp_path):
+    before, jobs = play(searching(samples=24), tmp_path)
+    run = next(job.run for job in jobs if job.run.seed == 2)
+    folder = Folder(tmp_path)
+    folder.write_record(replace(scripted_record(run, [-100]), status="paused"))
+    after = packtune.load(tmp_path)
+    was, now = (
+        each.configs.set_index("config_id").loc[run.config.config_id] for each in (before, after)
+    )
+    assert (now["status"], now["seeds"]) == ("finished", was["seeds"] - 1)
+    assert now["score"] > 8
+    assert now["predicted"] > 8
+
+
+def test_a_penalty_for_missing_a_target_is_not_given_as_a_gain(tmp_path):
+    spec = searching(samples=12, checks={"confirm_seeds": 3, "finalists": 1})
+    spec["stop"] |= {"reward": 8.8}
+    line = answer(play(spec, tmp_path, lambda run: [near(0.03)(run)] * 8)[0].internal)
+    assert "For the defaults: no seed reaches 8.8." in line
+    assert "gain" not in line
 
 
 def test_a_lost_round_is_decided_again_from_the_records(tmp_path):
@@ -290,6 +343,7 @@ def test_a_stored_search_refuses_another_space_or_setting(tmp_path, changed, mes
     [
         (searching(seed=1), "search: sampled parameters need a budget"),
         (searching({}, method="auto", samples=4), "auto needs a sampled parameter"),
+        (searching(method="grid"), "params.lr: loguniform is sampled, and a grid search samples"),
         (searching(steps=9000), "search.steps: it is for all runs together.*16,000"),
         (searching(steps=1e6) | {"stop": {"iterations": 3}}, "needs stop.steps"),
         (searching(samples=4, halving=True), "halving: needs 'method: optuna'"),

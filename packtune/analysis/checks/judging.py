@@ -10,7 +10,7 @@ from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.registry import fitness_sign, objective_title
-from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.ranking.no_winner import why_no_target_is_met
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import iqm
@@ -60,7 +60,7 @@ def _judge_reward(results: Results, reward: RewardCheck) -> Verdict:
     if (configs["status"] != "paused").any():
         configs = configs[configs["status"] != "paused"]
     judged = list(configs["config_id"][: 1 if reward.configs == "best" else None])
-    runs = without_copies(results.spec, results.runs)
+    runs = counted_runs(results.spec, results.runs)
     runs = runs[(runs["rerun"] == 0) & runs["config_id"].isin(judged)]
     confirmed = runs["config_id"].isin(configs["config_id"][configs["confirmed_seeds"] > 0])
     runs = runs[runs["held_out"] == confirmed]

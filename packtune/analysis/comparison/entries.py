@@ -11,7 +11,7 @@ import pandas as pd
 
 from packtune.analysis.display import plural
 from packtune.analysis.measures import BROKEN
-from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.ranking.no_winner import NOTHING_IMPROVED
 from packtune.analysis.report.labels import settings_in_words
 from packtune.analysis.results.loading import Results
@@ -46,7 +46,7 @@ class Entry:
         """All configs' trained runs on the seeds that judge the winner. They show the noise."""
         frames = self.results.frames
         runs = frames.ranked if self.with_extension else frames.at_budget
-        runs = without_copies(self.spec, runs[runs["rerun"] == 0])
+        runs = counted_runs(self.spec, runs[runs["rerun"] == 0])
         has_trained = (runs["compared_steps"] > 0) | runs["status"].isin(BROKEN)
         return runs[has_trained & (runs["held_out"] == self.is_held_out)]
 

@@ -8,7 +8,7 @@ import pandas as pd
 from packtune.analysis.comparison.terms import Terms
 from packtune.analysis.display import first_few, plural, printable
 from packtune.analysis.objectives.registry import objective_of
-from packtune.analysis.ranking.identical_seeds import ignores_seeds
+from packtune.analysis.ranking.counted_runs import ignores_seeds
 from packtune.analysis.ranking.no_winner import UNEQUAL_STEPS, broken_runs
 from packtune.analysis.statistics import MIN_SEEDS_FOR_INTERVAL
 

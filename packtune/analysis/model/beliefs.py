@@ -93,7 +93,7 @@ def _targets(results: Sequence[Result]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _thinned(data: Data) -> Data:
-    """At most `_MOST_CONFIGS` rows: those nearest the best, and every so many of the others.
+    """At most `_MOST_CONFIGS` rows: the repeated, those nearest the best, and some of the rest.
 
     A row is kept for where it lies, since keeping it for its own value would flatter its region.
     """
@@ -101,7 +101,7 @@ def _thinned(data: Data) -> Data:
         return data
     best = data.positions[np.argsort(-data.values, kind="stable")[: _MOST_CONFIGS // 8]]
     distances = np.square(data.positions - np.median(best, axis=0)).sum(axis=1)
-    order, half = np.argsort(distances, kind="stable"), _MOST_CONFIGS // 2
+    order, half = np.lexsort([distances, data.noise >= 1]), _MOST_CONFIGS // 2
     kept = order[np.r_[:half, np.linspace(half, len(order) - 1, half).astype(int)]]
     return Data(*(each[kept] for each in data))
 

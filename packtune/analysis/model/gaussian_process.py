@@ -22,7 +22,7 @@ _TILT, _BEND = 0.6, 2.4
 _LENGTH, _SIGNAL, _NOISE = (0.6, 0.7), (0.5, 0.7), (0.3, 0.6)
 # How far apart any two options of an axis without order lie.
 _APART = 0.4
-_FEWEST_TO_FIT = 4
+_FEWEST_TO_FIT, _PAIRS_AT_ONCE = 4, 200_000
 
 
 class Geometry(NamedTuple):
@@ -104,16 +104,18 @@ class GaussianProcess:
         def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
             rates, (signal, noise) = np.exp(-2 * logs[:-2]), np.exp(logs[-2:])
             correlations, slopes = _matern(gaps @ rates)
-            root = _inverse_root(signal * correlations + usual._fixed + np.diag(noise * data.noise))
+            root = _inverse_root(
+                signal * correlations + usual.unfitted + np.diag(noise * data.noise)
+            )
             inverse, surprise = root.T @ root, (logs - centre) / spreads
-            weights = inverse @ usual._residuals
+            weights = inverse @ usual.residuals
             misfit = (inverse - np.outer(weights, weights)) / 2
             gradient = np.r_[
                 -2 * signal * rates * np.tensordot(misfit * slopes, gaps, 2),
                 signal * np.vdot(misfit, correlations),
                 noise * misfit.diagonal() @ data.noise,
             ]
-            squares = usual._residuals @ weights + surprise @ surprise
+            squares = usual.residuals @ weights + surprise @ surprise
             return squares / 2 - np.log(root.diagonal()).sum(), gradient + surprise / spreads
 
         bounds = np.column_stack([centre - 5 * spreads, centre + 5 * spreads])
@@ -123,7 +125,8 @@ class GaussianProcess:
         return replace(usual, lengths=found[:-2], signal=found[-2], noise=found[-1])
 
     @cached_property
-    def _residuals(self) -> np.ndarray:
+    def residuals(self) -> np.ndarray:
+        """The values less the bowl."""
         return np.asarray(
             self.data.values - self.depth * self.geometry.expected(self.data.positions)
         )
@@ -134,13 +137,16 @@ class GaussianProcess:
         return np.asarray((source[:, None] == source) & (source > 0))
 
     @cached_property
-    def _fixed(self) -> np.ndarray:
+    def unfitted(self) -> np.ndarray:
         """The part of the results' covariance that no fitted number enters."""
         trends = self.geometry.trends(self.data.positions)
         return np.asarray(trends @ trends.T + self._offsets)
 
     def _prior(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        correlations, _ = _matern(self.geometry.gaps(first, second) @ self.lengths**-2)
+        # A block of rows at a time, since the gaps have a number for each pair and axis.
+        blocks = np.array_split(first, len(first) * len(second) // _PAIRS_AT_ONCE + 1)
+        squared = [self.geometry.gaps(each, second) @ self.lengths**-2 for each in blocks]
+        correlations, _ = _matern(np.vstack(squared))
         trends = self.geometry.trends(first) @ self.geometry.trends(second).T
         return np.asarray(self.signal * correlations + trends)
 
@@ -153,7 +159,7 @@ class GaussianProcess:
         return np.asarray(self._whitener @ self._prior(self.data.positions, positions))
 
     def _mean(self, positions: np.ndarray, whitened: np.ndarray) -> np.ndarray:
-        learnt = self._whitener @ self._residuals @ whitened
+        learnt = self._whitener @ self.residuals @ whitened
         return np.asarray(self.depth * self.geometry.expected(positions) + learnt)
 
     def predict(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

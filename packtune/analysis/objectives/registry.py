@@ -81,7 +81,8 @@ def _naming_faults(spec: Spec) -> _Faults:
     named = dict.fromkeys([*OBJECTIVES, EVALUATION_SCORE, *spec.result_columns])
     for name in spec.objectives:
         is_metric = any(each.name == name for each in spec.metrics)
-        if name not in named and is_metric:
+        # A metric named cost, as in safe RL, must not be taken for the modelled time.
+        if is_metric and (name not in named or name == "cost"):
             yield _OBJECTIVE, f"write metrics.{name} for training, or evaluation.{name}"
         elif name not in named:
             yield _OBJECTIVE, f"{not_one_of(name, named)}; for a key of info, metrics.NAME"

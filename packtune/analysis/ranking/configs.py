@@ -11,7 +11,7 @@ from packtune.analysis.model.beliefs import predictions
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.fitness import aggregate_runs, config_estimates, run_fitness
 from packtune.analysis.objectives.registry import OBJECTIVES, objective_of
-from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.statistics import Strata, iqm
 from packtune.analysis.uncertainty import Difference, Estimates, difference
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
@@ -74,7 +74,7 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     Finalists come first, ordered by their results on held-out seeds. The rest keep the order that
     the search's seeds gave them. `reference` is as in `run_fitness`.
     """
-    runs = without_copies(spec, runs[runs["rerun"] == 0])
+    runs = counted_runs(spec, runs[runs["rerun"] == 0])
     beliefs = predictions(spec, reference) if spec.search.pools_results else None
     configs, searched, on_envs = _summarise(spec, runs[~runs["held_out"]], reference, beliefs)
     configs = configs.assign(search_rank=configs.index + 1)

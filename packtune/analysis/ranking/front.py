@@ -5,7 +5,7 @@ import pandas as pd
 
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.fitness import config_fitness
-from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.search_spaces.schema.spec import Spec
 
 # Means of equal values may differ in their last bits.
@@ -30,7 +30,7 @@ def second_fitness(
     spec: Spec, objective: Objective, configs: pd.DataFrame, runs: pd.DataFrame
 ) -> pd.Series:
     """Each config's fitness under a further objective, on the search's seeds among `runs`."""
-    runs = without_copies(spec, runs[(runs["rerun"] == 0) & ~runs["held_out"]])
+    runs = counted_runs(spec, runs[(runs["rerun"] == 0) & ~runs["held_out"]])
     runs = runs[(runs["status"] != "skipped") & runs["config_id"].isin(configs["config_id"])]
     found = config_fitness(spec, {name: runs[name].to_numpy() for name in runs}, objective)
     return _rounded(configs["config_id"].map(found).astype(float))

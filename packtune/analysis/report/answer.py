@@ -8,7 +8,7 @@ import pandas as pd
 
 from packtune.analysis.display import NO_SPREAD, numbers, plural, printable, ranges, ranks_in_words
 from packtune.analysis.objectives.registry import fitness_sign, objective_of, objective_title
-from packtune.analysis.ranking.identical_seeds import ignores_seeds
+from packtune.analysis.ranking.counted_runs import ignores_seeds
 from packtune.analysis.ranking.no_winner import NO_RESULT, broken_runs, nothing_improved
 from packtune.analysis.report.labels import settings_in_words
 from packtune.analysis.report.summary import OBJECTIVE, in_own_unit
@@ -72,7 +72,12 @@ def _gain(results: Results) -> str:
         if configs["confirmed_objective"].count() < 2:
             return f"That is {baseline}, since no other config has finished; give it more time"
         return f"That is {baseline}: the best of the other configs did no better on those seeds"
-    theirs = configs["confirmed_objective"][configs["config_id"] == guess.baseline].item()
+    (row,) = configs[configs["config_id"] == guess.baseline].to_dict("records")
+    row |= with_prefix(row, "confirmed_")
+    # Such a value may hold a penalty for misses, and a difference of it would measure nothing.
+    if not spec.envs[1:] and (words := objective_of(spec).in_words(spec, row)):
+        return f"For {baseline}: {words[0].lower()}{words[1:]}"
+    theirs = row["objective"]
     (value,), (before,) = numbers([gain.value]), numbers([fitness_sign(spec) * theirs + 0.0])
     (interval,) = ranges([gain.low], [gain.high])
     spread = "" if interval in ("-", NO_SPREAD) else f" (95% interval {interval})"

@@ -18,7 +18,7 @@ from packtune.analysis.objectives.registry import (
     is_log_scaled,
     objective_of,
 )
-from packtune.analysis.ranking.identical_seeds import ignores_seeds
+from packtune.analysis.ranking.counted_runs import ignores_seeds
 from packtune.analysis.report.front import front_remarks
 from packtune.analysis.report.parameters import parameter_remarks
 from packtune.analysis.report.side_effects import side_effects

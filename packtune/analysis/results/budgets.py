@@ -32,7 +32,7 @@ def extensions(spec: Spec, rows: Sequence[Row]) -> dict[tuple[str, bool], int]:
     return found
 
 
-def pauses(rows: Sequence[Row]) -> dict[str, int]:
+def pauses(spec: Spec, rows: Sequence[Row]) -> dict[str, int]:
     """By config id, the step at which to score each config that `search.seconds` paused.
 
     Those that came at least half as far as the furthest are read at one step, the last that all of
@@ -40,7 +40,9 @@ def pauses(rows: Sequence[Row]) -> dict[str, int]:
     """
     reached = {}
     for group in _by_config(rows):
-        if paused := [row for row in group if row["status"] == "paused"]:
+        paused = [row for row in group if row["status"] == "paused"]
+        whole_seeds = {row["seed"] for row in group} - {row["seed"] for row in paused}
+        if paused and not (spec.search.pools_results and whole_seeds):
             begun = [row for row in group if row["steps"]]
             is_on_each_env = {row["env"] for row in begun} == {row["env"] for row in group}
             counted = [row["steps"] for row in [r for r in paused if r["steps"]] or begun]

@@ -8,7 +8,7 @@ import pandas as pd
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.fitness import run_fitness
 from packtune.analysis.objectives.registry import OBJECTIVES, is_log_scaled, objective_of
-from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.results.frames import hashable
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import Strata, iqm, performance_profile
@@ -25,7 +25,7 @@ def trained_runs(results: Results, with_extensions: bool = False) -> pd.DataFram
     """
     spec, frames = results.spec, results.frames
     runs = frames.ranked if with_extensions else frames.at_budget
-    runs = without_copies(spec, runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")])
+    runs = counted_runs(spec, runs[(runs["rerun"] == 0) & (runs["status"] != "skipped")])
     fitness, scores = (
         run_fitness(spec, runs, each, results.searched_runs) for each in (None, OBJECTIVES["score"])
     )

@@ -10,7 +10,7 @@ import pandas as pd
 from packtune.analysis.model.additive import AdditiveModel, Basis
 from packtune.analysis.model.beliefs import coordinates_of, one_thread, results_of
 from packtune.analysis.model.coordinates import as_in_a_spec
-from packtune.analysis.ranking.identical_seeds import without_copies
+from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.results.alternatives import usual_margin
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import Share
@@ -71,7 +71,7 @@ _KNOWN: WeakKeyDictionary[Results, Effects] = WeakKeyDictionary()
 def effects(results: Results) -> Effects:
     """A sweep's effects, worked out once. A population has none, as its values change."""
     if results not in _KNOWN:
-        runs = without_copies(results.spec, results.searched_runs)
+        runs = counted_runs(results.spec, results.searched_runs)
         winner = None if results.why_no_winner else results.configs["config_id"][0]
         margin = usual_margin(results) if winner and results.spec.searched else np.nan
         found = Effects({}, {}, margin, True)

@@ -125,7 +125,7 @@ def _measure(
 
     Returns each extended row's measures at its longer budget, and the rows that broke only there.
     """
-    extended, paused, longer, survived = extensions(spec, rows), pauses(rows), {}, []
+    extended, paused, longer, survived = extensions(spec, rows), pauses(spec, rows), {}, []
     specs = {n: replace(spec, stop=spec.stop.extended_to(n)) for n in set(extended.values())}
     histories, ends = [], []
     for row, curve in zip(rows, curves, strict=True):

@@ -141,10 +141,14 @@ class Ledger:
             missing.append(job)
         return missing
 
-    def steps_at_budget(self, run: Run) -> int:
-        """The steps that a stored run has taken, without any beyond the spec's `stop.steps`."""
-        steps = self.records[run.key].steps
-        return min(steps, self._spec.stop.steps or steps)
+    def steps_spent(self, run: Run) -> int:
+        """What an ended run counts in a budget of steps: at most `stop.steps`.
+
+        One that broke or was skipped counts in full, or a search of such runs would never end.
+        """
+        record, most = self.records[run.key], self._spec.stop.steps or 0
+        is_sound = record.status in ("finished", "pruned") and not record.ended_early
+        return min(record.steps, most) if is_sound and record.steps else most
 
     def columns(self, runs: Sequence[Run], rung: int | None = None) -> dict[str, list[Any]]:
         """The results of these runs that an objective reads, as columns of the `runs` frame.

@@ -1,6 +1,5 @@
 """The sequence of runs that `method: auto` has decided on, and its form in the sweep folder."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ class Attempt(NamedTuple):
 class Attempts:
     """A search's `rounds`, and `all` their attempts in order.
 
-    By config id, `positions` has where each config lies, and `seeds` how many it has been given.
+    By config id, `positions` has where each config lies, and `seeds` those that it has had.
     """
 
     def __init__(self, space: Space) -> None:
@@ -42,7 +41,7 @@ class Attempts:
         self.rounds: list[Round] = []
         self.all: list[Attempt] = []
         self.positions: dict[str, np.ndarray] = {}
-        self.seeds: Counter[str] = Counter()
+        self.seeds: dict[str, frozenset[int]] = {}
         self._samples: set[str] = set()
 
     @property
@@ -63,11 +62,11 @@ class Attempts:
     def add(self, decided: Round) -> None:
         axes = self.space.spec.params
         for point, config, seed in self.configs_in(decided):
-            if not (is_repeat := bool(self.seeds[config.config_id])):
+            if not (is_repeat := config.config_id in self.seeds):
                 self._samples.add(repr([each for n, each in point.items() if axes[n].sampled]))
                 self.positions[config.config_id] = self.coordinates.positions([config.as_dict()])[0]
             self.all.append(Attempt(decided.index, config, seed, is_repeat, self.samples))
-            self.seeds[config.config_id] += 1
+            self.seeds[config.config_id] = self.seeds.get(config.config_id, frozenset()) | {seed}
         self.rounds.append(decided)
 
     def encoded(self, point: Mapping[str, Any]) -> dict[str, Any]:

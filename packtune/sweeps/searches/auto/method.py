@@ -170,7 +170,7 @@ class AutoSearch(SearchMethod):
                 latest = attempt.round
                 yield from jobs
             elif attempt.round <= latest and len(idle) == len(attempt.runs):
-                self._spent += sum(self.ledger.steps_at_budget(job.run) for job in idle)
+                self._spent += sum(self.ledger.steps_spent(job.run) for job in idle)
                 continue
             still_open.append(attempt)
         self._open = still_open

@@ -23,7 +23,7 @@ from packtune.sweeps.searches.auto.lessons import Lessons, lesson_results
 from packtune.sweeps.searches.auto.proposals import Proposer, opening
 
 # A round is at least this part of all before it, so a long search uses more cores and thinks less.
-_GROWTH = 1 / 8
+_GROWTH, _FULL_GROWN = 1 / 8, 256
 # Any number serves for prices where the budget is not in steps.
 _SOME_STEPS = 100_000
 
@@ -51,7 +51,7 @@ class RoundPlanner:
         finished = list(filter(self._has_finished, settled := attempts.settled))
         repeatable = {each.config.config_id for each in finished}
         repeatable -= {each.config.config_id for each in settled if not self._has_finished(each)}
-        size = max(self._batch, int(_GROWTH * attempts.samples))
+        size = max(self._batch, min(int(_GROWTH * attempts.samples), _FULL_GROWN))
         draft, random = _Draft(attempts, repeatable, size), np.random.default_rng([seed, index])
         draft.add_new(self.guesses.samples)
         bars = self._propose(draft, finished, random) if draft.room else []
@@ -126,11 +126,16 @@ class _Draft:
         self.points: list[Mapping[str, Any]] = []
         self.entries: list[dict[str, Any]] = []
 
+    def _unused_seed(self, config: Config) -> int | None:
+        used = self._seeds.get(config.config_id, ())
+        return next((seed for seed in self._space.spec.seeds if seed not in used), None)
+
     def _add(self, point: Mapping[str, Any], config: Config) -> None:
-        seed = self._space.spec.seeds[self._seeds[config.config_id]]
+        seed = self._unused_seed(config)
+        assert seed is not None
         self.entries.append({"values": self._attempts.encoded(point), "seed": seed})
         self.points.append(point)
-        self._seeds[config.config_id] += 1
+        self._seeds[config.config_id] = self._seeds.get(config.config_id, frozenset()) | {seed}
 
     def add_new(self, samples: Iterable[Mapping[str, Any]]) -> None:
         """While there is room, add the configs of each sample that are new and can be trained."""
@@ -141,18 +146,18 @@ class _Draft:
             before = len(self.entries)
             for point in ({**sample, **each} for each in grid_points(self._space.spec)):
                 config = self._space.config(point)
-                if config and not config.refusals and not self._seeds[config.config_id]:
+                if config and not config.refusals and config.config_id not in self._seeds:
                     self._add(point, config)
             self.room -= len(self.entries) > before
 
     def add_at(self, position: np.ndarray) -> bool:
         """Add a new sample, or a further seed of a config whose runs have all gone well."""
         point, room = self._attempts.coordinates.values(position), self.room
-        config = self._space.config(point)
-        seeds, most = self._seeds[config.config_id] if config else None, len(self._space.spec.seeds)
-        if seeds == 0:
+        if not (config := self._space.config(point)):
+            return False
+        if config.config_id not in self._seeds:
             self.add_new([point])
-        elif config and config.config_id in self._repeatable and (seeds or 0) < most:
+        elif config.config_id in self._repeatable and self._unused_seed(config) is not None:
             self._add(point, config)
             self.room -= 1
         return self.room < room

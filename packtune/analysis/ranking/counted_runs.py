@@ -1,4 +1,4 @@
-"""Detects a user's trainer that ignores its seed, so that its runs do not count as samples."""
+"""Which runs count as samples of their config: no copy of another, and no unfinished repeat."""
 
 import pandas as pd
 
@@ -18,8 +18,17 @@ def ignores_seeds(spec: Spec, runs: pd.DataFrame) -> bool:
     return bool(results.size().max() > 1 and results.nunique().max() == 1)
 
 
-def without_copies(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
-    """Keep one run of each config and env if the trainer ignores its seed, and else all."""
+def counted_runs(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
+    """Keep only one run of each config and env if the trainer ignores its seed.
+
+    Where a search gives a finished config a further seed, that counts only once it has ended.
+    """
+    if spec.search.pools_results:
+        own = runs[(runs["rerun"] == 0) & ~runs["held_out"]]
+        is_open = own["status"].isin(["running", "paused"])
+        in_open_seed = is_open.groupby([own["config_id"], own["seed"]]).transform("any")
+        has_result = own["config_id"].isin(own["config_id"][~in_open_seed])
+        runs = runs.drop(own.index[in_open_seed & has_result])
     if not ignores_seeds(spec, runs):
         return runs
     ended = _ended(runs)
