@@ -1,12 +1,14 @@
 """Times a command, and follows the memory of all its processes."""
 
 import contextlib
+import itertools
 import os
 import platform
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import psutil
@@ -61,6 +63,6 @@ def machine() -> str:
     return f"{psutil.cpu_count()} cores of {processor()}, {platform.system()}; {libraries}"
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
+def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(row) + " |", flush=True)

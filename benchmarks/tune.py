@@ -24,6 +24,8 @@ def row(env: str, seed: int) -> list[str]:
         command = [*PACKTUNE, "tune", env, "--seconds", str(SECONDS[env]), "--out", out]
         took, sweep = timed(command + changes).seconds, packtune.load(out)
     best, gain, name = sweep.best, sweep.gain, env.rpartition(":")[2]
+    if best is None:
+        return [name, str(SECONDS[env]), f"{took:.0f}", "no winner", "", "", ""]
     print(name, best[sweep.internal.spec.searched].to_dict(), file=sys.stderr)
     sizes = f"{len(sweep.runs)} x {sweep.spec['stop']['steps']:,}"
     scores = (f"{best[f'confirmed_{each}']:.4g}" for each in ("evaluation.score", "score"))
@@ -34,6 +36,6 @@ def row(env: str, seed: int) -> list[str]:
 if __name__ == "__main__":
     print(machine())
     seed, parts = int(sys.argv[1]) if sys.argv[1:] else 0, sys.argv[2:] or [""]
-    rows = [row(env, seed) for env in SECONDS if any(part in env for part in parts)]
+    rows = (row(env, seed) for env in SECONDS if any(part in env for part in parts))
     header = ["env", "seconds", "took", "runs x steps", "greedy", "score", "gain over the preset"]
     print_table(header, rows)

@@ -36,6 +36,7 @@ class Timetable(SearchClock):
     ) -> None:
         super().__init__(spec, ledger, launches, began)
         self._running: list[_Trial] = []
+        self._finished = {r.config_id for r in ledger.records.values() if r.status == "finished"}
         self._slots, self._steps, self._trained = 1, 0, 0.0
         self._ratios: deque[float] = deque(maxlen=_RECENT)
         self._latest: deque[Run] = deque(maxlen=_RECENT)
@@ -64,10 +65,11 @@ class Timetable(SearchClock):
             self._ratios.append(seconds / self._modelled(runs, [max(r.steps, 1) for r in records]))
             self._steps = min(max(self._steps, *finished, 1), self._spec.stop.steps or 2**62)
             self._trained += seconds
+            self._finished |= {each.config_id for each in records if each.status == "finished"}
         if self._ratios and self._before < self._budget:
             slack = HANDOVER_SECONDS + _SLACK * self._budget
             # Once the search is closed, the baseline's held-out seeds are under way.
-            configs = self._spec.checks.finalists + (not self.is_closed)
+            configs = min(self._spec.checks.finalists + 1, len(self._finished)) - self.is_closed
             self._reserve = self._confirmation(configs) - slack
 
     def _confirmation(self, configs: int) -> float:

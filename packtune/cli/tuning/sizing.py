@@ -48,15 +48,15 @@ def batch_for(cores: float) -> int:
 
 
 def sizes_for(
-    preset: PreparedSweep, nodes: Sequence[Node], seconds: float, steps: int | None, checks: Checks
+    typical: PreparedSweep, nodes: Sequence[Node], seconds: float, steps: int | None, checks: Checks
 ) -> Sizes:
-    """`preset` is a sweep of a round of the preset's runs. `steps` and `checks` are the user's.
+    """`typical` is a sweep of typical runs. `steps` and `checks` are the user's.
 
     Time beyond what `_RUNS` runs need goes in equal parts to longer runs and to more of them.
     Raises BadInput if the time is too short for anything.
     """
-    clock, facts = _Clock(preset, nodes, 1 + checks.reruns), preset.configs[0].env.facts
-    usual, fewest = (each * _scale(facts) for each in _STEPS[preset.spec.algorithm])
+    clock, facts = _Clock(typical, nodes, 1 + checks.reruns), typical.configs[0].env.facts
+    usual, fewest = (each * _scale(facts) for each in _STEPS[typical.spec.algorithm])
     wanted = usual * min(max(facts.observation_size / _SMALL_TASK, 1), _LARGE_TASK)
     wanted = usual if facts.has_frames else wanted
     runs, least = max(_RUNS, _WAVES * clock.slots), max(_FEWEST_RUNS, _FEWEST_WAVES * clock.slots)
@@ -100,17 +100,17 @@ def _rounded(steps: float) -> int:
 class _Clock:
     """Estimates a sweep's seconds from its runs, their steps, and how often each is trained."""
 
-    def __init__(self, preset: PreparedSweep, nodes: Sequence[Node], trainings: int) -> None:
+    def __init__(self, typical: PreparedSweep, nodes: Sequence[Node], trainings: int) -> None:
         self._trainings = trainings
-        self._preset, (self._planner, self._plan) = preset, preset.plan(nodes)
+        self._typical, (self._planner, self._plan) = typical, typical.plan(nodes)
         self.slots = len(self._plan.placements)
-        self._start = overhead_seconds(preset, self._planner, self._plan)
+        self._start = overhead_seconds(typical, self._planner, self._plan)
 
     def _of_a_run(self, steps: int) -> float:
-        spec = self._preset.spec
-        longer = replace(self._preset, spec=replace(spec, stop=spec.stop.extended_to(steps)))
+        spec = self._typical.spec
+        longer = replace(self._typical, spec=replace(spec, stop=spec.stop.extended_to(steps)))
         total = estimate_wall_clock(longer, self._planner, self._plan).seconds or math.inf
-        return self._trainings * (total - self._start) / len(spec.seeds)
+        return self._trainings * (total - self._start) / len(self._typical.runs)
 
     def seconds(self, runs: int, steps: int) -> float:
         return self._start + runs * self._of_a_run(steps)

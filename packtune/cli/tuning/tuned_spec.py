@@ -24,7 +24,7 @@ from packtune.hyperparameters.presets import Task
 from packtune.hyperparameters.registry import OWN_TRAINERS
 from packtune.hyperparameters.spaces import OTHER_GUESSES, SPACES
 from packtune.resources.machines.nodes import Node
-from packtune.resources.run_time import TimeModel
+from packtune.resources.run_time import TimeModel, expected_time
 from packtune.search_spaces.expansion import grid_points, sample_near, unset_values
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.sections import Checks, Search
@@ -34,6 +34,7 @@ from packtune.sweeps.preparation.preparing import prepare_spec
 from packtune.user_code import file_part
 
 _ANY_STEPS, _FRAMES_IN_A_BUFFER = 10**7, 50_000
+_WORTH_A_STACK, _MANY_RUNS = 0.07, 40
 _NOT_FOR_SET = [
     *((key,) for key in ("env", "algorithm", "search", "stop", *OWN_TRAINERS)),
     *(("search", key) for key in ("method", "seconds")),
@@ -128,7 +129,7 @@ def tuned_spec(
         probe = _probe(data, reader)
     is_given = ("stop", "steps") in reader.document.origins
     steps = probe.spec.stop.steps if is_given else None
-    sizes = sizes_for(_of_the_preset(probe, batch), nodes, seconds, steps, probe.spec.checks)
+    sizes = sizes_for(_typical(probe, 4 * batch), nodes, seconds, steps, probe.spec.checks)
     data = _sized(data, probe, sizes)
     _prepared(data, reader)
     return TunedSpec(data, facts, sizes)
@@ -150,6 +151,10 @@ def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[st
     data["stop"] = given["stop"] | {"steps": sizes.steps}
     checks = {"confirm_seeds": sizes.confirm_seeds, "finalists": sizes.finalists}
     data["checks"] = checks | given.get("checks", {})
+    time = expected_time(config, sizes.steps)
+    if time.shared < _WORTH_A_STACK * time.each and sizes.runs < _MANY_RUNS:
+        # Lone runs end sooner, so the search learns of them sooner and can use its last seconds.
+        data["packing"] = {"max_stack": 1} | given.get("packing", {})
     if (evaluation := spec.evaluation) and not spec.final_evaluation:
         # In an env with no time limit, a good policy would play for longer than it has trained.
         episode = math.ceil(2 * TimeModel.measured(config).timing.episode_steps)
@@ -184,11 +189,12 @@ def _prepared(data: dict[str, Any], given: SpecReader) -> PreparedSweep:
     return prepare_spec(replace(reader.spec, objects=given.spec.objects), given.document)
 
 
-def _of_the_preset(probe: PreparedSweep, runs: int) -> PreparedSweep:
-    """A sweep of so many runs of the config at which a search begins, each with its evaluation."""
+def _typical(probe: PreparedSweep, runs: int) -> PreparedSweep:
+    """A sweep of about so many runs that cost what a search's do: the preset's, and random ones."""
     spec = probe.spec
     point = sample_near(spec, unset_values(probe.space)) | next(grid_points(spec))
-    config = next(c for c in (probe.space.config(point), *probe.configs) if c and not c.refusals)
+    possible = (c for c in (probe.space.config(point), *probe.configs) if c and not c.refusals)
+    configs = list({each.config_id: each for each in possible}.values())[: max(runs // 2, 1)]
     alone = replace(spec, search=Search(), checks=Checks(), final_evaluation=spec.evaluation)
-    alone = replace(alone, seeds=list(range(runs)))
-    return replace(probe, spec=alone, configs=[config], runs_at_once=None)
+    alone = replace(alone, seeds=list(range(math.ceil(runs / len(configs)))))
+    return replace(probe, spec=alone, configs=configs, runs_at_once=None)

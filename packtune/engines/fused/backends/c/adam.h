@@ -1,5 +1,20 @@
 /* The Adam of optimiser.py, with its clipping and decay, for one run. */
 
+/* A dead or saturated unit's moments decay into denormal numbers, at which some processors are ten
+   times slower. An update takes them as zero. */
+#ifdef __SSE__
+#include <xmmintrin.h>
+static unsigned flush_denormals(void) {
+    unsigned before = _mm_getcsr();
+    _mm_setcsr(before | 0x8040);
+    return before;
+}
+static void restore_denormals(unsigned mode) { _mm_setcsr(mode); }
+#else
+static unsigned flush_denormals(void) { return 0; }
+static void restore_denormals(unsigned mode) {}
+#endif
+
 #define BETA1 0.9
 #define BETA2 0.999
 

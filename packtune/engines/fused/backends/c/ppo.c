@@ -219,9 +219,11 @@ void descend(const Net *net, Row *scratch, float *weights, const Batch *batch, c
              int64_t size, const Numbers *numbers, float *gradient, float *statistics,
              int64_t minibatches, const Adam *adam) {
     Rates rates = {numbers->lr, numbers->adam_epsilon, numbers->weight_decay, numbers->grad_clip};
+    unsigned mode = flush_denormals();
     for (int64_t i = 0; i < minibatches; i++) {
         differentiate(net, scratch, weights, batch, order + i * size, size, numbers, gradient,
                       statistics);
         move(weights, gradient, net->towers * net->tower_size, adam, rates);
     }
+    restore_denormals(mode);
 }

@@ -6,10 +6,6 @@
 
 #include "adam.h"
 
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
-
 #define LOWEST_LOG_STD -20
 #define HIGHEST_LOG_STD 2
 #define ALPHA_SIZE 64
@@ -343,16 +339,10 @@ static void take_update(const Round *r, int64_t run, int64_t index) {
 }
 
 void take_round(const Round *r) {
-#ifdef __SSE__
-    /* A dead ReLU's moments decay into denormal numbers, which some processors are slow at. */
-    unsigned before = _mm_getcsr();
-    _mm_setcsr(before | 0x8040);
-#endif
+    unsigned mode = flush_denormals();
     for (int64_t run = 0; run < r->runs; run++)
         for (int64_t index = 0; r->learning[run] && index < r->updates; index++) take_update(r, run, index);
-#ifdef __SSE__
-    _mm_setcsr(before);
-#endif
+    restore_denormals(mode);
 }
 
 #include "collecting.h"
