@@ -6,7 +6,7 @@ IN_PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 QUICK := -m 'not (ray or own_ray or slow or long)' --ignore tests/on_ray
 # Chooses the slice of the long tests that `make test` runs.
-COMMIT ?= $(shell git rev-parse HEAD 2>/dev/null || echo 0)
+COMMIT := $(shell git rev-parse HEAD 2>/dev/null || echo 0)
 # A second environment, with each dependency at its lower bound. It does not hold packtune itself.
 OLDEST ?= .venv-oldest
 # uv compiles no bytecode, so Python must be free to keep that of the modules in use.
