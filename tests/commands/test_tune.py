@@ -56,7 +56,7 @@ def test_more_cores_get_larger_rounds(steady):
 
 def test_too_short_a_time_is_refused_and_a_doubtful_one_is_announced(steady, tmp_path):
     with pytest.raises(BadInput, match=r"too short to learn anything(.|\n)*give it --seconds \d+"):
-        packtune.tune("Pendulum-v1", seconds=10, out=tmp_path / "out", cpus=2)
+        packtune.tune("Pendulum-v1", seconds=5, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert "many tasks are not learnt" in written(25).sizes.doubt
 
