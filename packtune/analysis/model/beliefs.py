@@ -68,28 +68,30 @@ def results_of(
     ]
 
 
-def _standardised(values: np.ndarray) -> np.ndarray:
+def standardised(values: np.ndarray) -> np.ndarray:
     values = values / (np.abs(values).max() or 1)
     return np.asarray((values - values.mean()) / max(values.std(), 1e-9))
 
 
-def _targets(results: Sequence[Result]) -> tuple[np.ndarray, np.ndarray]:
-    """The fitness that one sweep's results count as, and the same on the model's scale.
+def counted_fitness(fitness: np.ndarray, is_pruned: np.ndarray) -> np.ndarray:
+    """A broken run counts as the worst, and a pruned one as at most the median finished one."""
+    is_sound = np.isfinite(fitness)
+    if (is_finished := is_sound & ~is_pruned).any():
+        fitness = np.where(is_pruned, np.minimum(fitness, np.median(fitness[is_finished])), fitness)
+    return np.where(is_sound, fitness, fitness[is_sound].min() if is_sound.any() else 0)
 
-    A broken run counts as the worst, and a pruned one as no better than the median finished one.
-    """
+
+def _targets(results: Sequence[Result]) -> tuple[np.ndarray, np.ndarray]:
+    """The `counted_fitness` of one sweep's results, and the same on the model's scale."""
     from scipy.special import ndtri
 
     fitness, speeds, is_pruned = np.array([each[1:4] for each in results], float).T
-    is_sound = np.isfinite(fitness)
-    if (is_finished := is_sound & (is_pruned == 0)).any():
-        fitness = np.where(is_pruned, np.minimum(fitness, np.median(fitness[is_finished])), fitness)
-    fitness[~is_sound] = fitness[is_sound].min() if is_sound.any() else 0
+    is_sound, fitness = np.isfinite(fitness), counted_fitness(fitness, is_pruned > 0)
     keys = np.column_stack([is_sound, fitness, speeds * is_sound])
     _, places, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     normal = ndtri((counts.cumsum() - counts / 2)[places.ravel()] / len(fitness))
-    mixed = _WEIGHT_OF_VALUES * _standardised(fitness) + (1 - _WEIGHT_OF_VALUES) * normal
-    return fitness, _standardised(mixed)
+    mixed = _WEIGHT_OF_VALUES * standardised(fitness) + (1 - _WEIGHT_OF_VALUES) * normal
+    return fitness, standardised(mixed)
 
 
 def _thinned(data: Data) -> Data:

@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.model.additive import AdditiveModel, Basis
-from packtune.analysis.model.beliefs import coordinates_of, one_thread, results_of
+from packtune.analysis.model.beliefs import (
+    coordinates_of,
+    counted_fitness,
+    one_thread,
+    results_of,
+    standardised,
+)
 from packtune.analysis.model.coordinates import as_in_a_spec
 from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.results.alternatives import usual_margin
@@ -115,12 +121,8 @@ class _Column(NamedTuple):
     basis: Basis
 
 
-def _given(value: Any) -> Any:
-    return None if isinstance(value, float) and np.isnan(value) else as_in_a_spec(value)
-
-
 def _column(spec: Spec, name: str, configs: pd.DataFrame) -> _Column:
-    axis, values = coordinates_of(spec).axes[name], list(map(_given, configs[name].tolist()))
+    axis, values = coordinates_of(spec).axes[name], list(map(as_in_a_spec, configs[name].tolist()))
     is_used, positions = _is_used(spec, name, configs), np.full(len(configs), np.nan)
     if axis.is_ordered:
         places = {each: axis.quantile(each) for each in values if axis.holds(each)}
@@ -150,7 +152,7 @@ def _is_used(spec: Spec, name: str, configs: pd.DataFrame) -> np.ndarray:
             if (condition := declared and declared.only_if) or when:
                 read = configs.columns.intersection([*when, *(kind.declared if condition else ())])
                 records = configs.loc[rows, read].to_dict("records")
-                given = ({n: _given(value) for n, value in each.items()} for each in records)
+                given = ({n: as_in_a_spec(value) for n, value in each.items()} for each in records)
                 is_used[rows] = [
                     matches(when, each) and (not condition or condition.holds(kind(each)))
                     for each in given
@@ -158,18 +160,13 @@ def _is_used(spec: Spec, name: str, configs: pd.DataFrame) -> np.ndarray:
     return is_used
 
 
-def _standardised(values: np.ndarray) -> np.ndarray:
-    values = values / (np.abs(values).max() or 1)
-    return np.asarray((values - values.mean()) / max(values.std(), 1e-9))
-
-
 def _targets(fitness: np.ndarray) -> np.ndarray:
     """The model's scale: half the normal score of a result's rank, and half its tamed value."""
     from scipy.special import ndtri
 
     low, high = np.quantile(fitness, [0.25, 0.75])
-    tamed = _standardised(fitness.clip(low - _FENCE * (high - low), high + _FENCE * (high - low)))
-    return _standardised(tamed + ndtri((pd.Series(fitness).rank().to_numpy() - 0.5) / len(fitness)))
+    tamed = standardised(fitness.clip(low - _FENCE * (high - low), high + _FENCE * (high - low)))
+    return standardised(tamed + ndtri((pd.Series(fitness).rank().to_numpy() - 0.5) / len(fitness)))
 
 
 class _Curve(NamedTuple):
@@ -195,10 +192,7 @@ class _Curve(NamedTuple):
 
 
 class _Study:
-    """Reads each parameter's effect from one model of results, which belong to the configs `rows`.
-
-    As in the search, a broken run counts as the worst, and a pruned one as at most the median.
-    """
+    """Reads each parameter's effect from one model of the results of the configs `rows`."""
 
     def __init__(
         self,
@@ -209,9 +203,7 @@ class _Study:
         is_pruned: np.ndarray,
     ) -> None:
         is_whole = np.isfinite(fitness) & ~is_pruned
-        ceiling = np.median(fitness[is_whole]) if is_whole.any() else np.inf
-        fitness = np.where(is_pruned, np.minimum(fitness, ceiling), fitness)
-        fitness = np.where(np.isfinite(fitness), fitness, fitness[np.isfinite(fitness)].min())
+        fitness = counted_fitness(fitness, is_pruned)
         self._columns, self._tried, self._whole = columns, np.unique(rows), rows[is_whole]
         self._positions = np.column_stack([each.positions for each in columns])
         self._parents = {"algorithm"}.union(*(axis.when for axis in spec.params.values()))

@@ -245,7 +245,10 @@ class Spec:
         """The folder of `start_from`, which may also name the policy file within it."""
         if not self.start_from:
             return None
-        name = self.start_from.removesuffix("policy.safetensors")
+        return self.location_of(self.start_from.removesuffix("policy.safetensors"))
+
+    def location_of(self, name: str) -> str:
+        """Where a folder that the spec names lies. A relative path is from the spec's folder."""
         return name if "://" in name else str(self.folder / os.path.expanduser(name))
 
     @property

@@ -1,7 +1,6 @@
 """Reads what `search.learn_from` teaches: the results and the winners of earlier sweeps."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ def read_lessons(spec: Spec, folders: Sequence[str]) -> Lessons:
     """
     coordinates, found = coordinates_of(spec), Lessons(results=[], winners=[])
     for source, name in enumerate(folders, 1):
-        earlier = load_results(name if "://" in name else spec.folder / os.path.expanduser(name))
+        earlier = load_results(spec.location_of(name))
         runs, ranked = earlier.searched_runs, earlier.configs_at_budget
         ranked = ranked[ranked["algorithm"].isin(spec.algorithms) & ranked["objective"].notna()]
         shared = Coordinates({n: axis for n, axis in coordinates.axes.items() if n in runs})
