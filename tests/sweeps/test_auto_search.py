@@ -344,6 +344,7 @@ def test_a_stored_search_refuses_another_space_or_setting(tmp_path, changed, mes
         (searching(seed=1), "search: sampled parameters need a budget"),
         (searching({}, method="auto", samples=4), "auto needs a sampled parameter"),
         (searching(method="grid"), "params.lr: loguniform is sampled, and a grid search samples"),
+        (searching(method="random", samples=4, prune=True), "prune: needs 'method: auto'"),
         (searching(steps=9000), "search.steps: it is for all runs together.*16,000"),
         (searching(steps=1e6) | {"stop": {"iterations": 3}}, "needs stop.steps"),
         (searching(samples=4, halving=True), "halving: needs 'method: optuna'"),

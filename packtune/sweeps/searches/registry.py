@@ -45,8 +45,11 @@ def read_search(search: Search) -> tuple[Search | None, list[Remark]]:
             for name, field in fields.items()
             if field
         }
-        # Stored and exported specs may list the keys of other methods, at their defaults.
-        if defaults and (given.pop(key) or None) not in defaults.values():
+        # Stored and exported specs may list the keys of other methods, at their defaults. None of
+        # those is true, which asks for something that this method would not do.
+        if defaults and (
+            (value := given.pop(key) or None) is True or value not in defaults.values()
+        ):
             owners = " or ".join(f"'method: {name}'" for name in defaults)
             faults.append((("search", key), f"needs {owners}"))
     faults += unknown_keys(("search",), keys, given)
