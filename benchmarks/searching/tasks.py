@@ -1,7 +1,7 @@
 """The tasks on which search methods are compared: an algorithm, an env and a run's steps.
 
 Each searches its algorithm's built-in space, on top of `preset: fast`, and ranks by a greedy
-evaluation. `method: auto` was developed on the first four alone. Keep it so: a change that is
+evaluation. `method: auto` was developed on the first eight alone. Keep it so: a change that is
 chosen by looking at the others makes their figures worthless.
 """
 
@@ -59,11 +59,19 @@ DEVELOPED_ON = [
     SearchTask("PPO", "Pendulum-v1", 32_000),
     SearchTask("DQN", "CartPole-v1", 10_000),
     SearchTask("SAC", "Pendulum-v1", 4_000),
-]
-UNSEEN = [
     SearchTask("PPO", "FrozenLake8x8-v1", 40_000),
     SearchTask("PPO", "InvertedDoublePendulum-v5", 14_000),
     SearchTask("DQN", "Acrobot-v1", 8_000),
     SearchTask("SAC", "InvertedPendulum-v5", 4_000),
+]
+UNSEEN = [
+    SearchTask("PPO", "Acrobot-v1", 16_000),
+    SearchTask("PPO", "Hopper-v5", 10_240),
+    SearchTask("PPO", "InvertedPendulum-v5", 10_240),
+    SearchTask("PPO", "Reacher-v5", 14_000),
+    SearchTask("DQN", "FrozenLake-v1", 6_000),
+    SearchTask("DQN", "LunarLander-v3", 8_000),
+    SearchTask("SAC", "Reacher-v5", 3_000),
+    SearchTask("SAC", "InvertedDoublePendulum-v5", 3_000),
 ]
 TASKS = {task.name: task for task in DEVELOPED_ON + UNSEEN}
