@@ -15,6 +15,9 @@ from packtune.sweeps.resume.ledger import Ledger
 from packtune.sweeps.searches.auto.method import AutoKeys, AutoSearch
 from packtune.worker.jobs import Job
 
+# Ranking takes a fit, so after this many runs it waits for the end of a round.
+_RANKED_AFTER_EACH = 36
+
 
 def _train(job: Job, surrogate: Surrogate, ledger: Ledger, random: np.random.Generator) -> float:
     """Store a job's record as its trial would. Returns what it has cost."""
@@ -36,7 +39,7 @@ def _train(job: Job, surrogate: Surrogate, ledger: Ledger, random: np.random.Gen
 
 
 def auto(surrogate: Surrogate, seed: int, **keys):
-    """Yields, after each round, its cost and the config that a report would rank first."""
+    """Yields, after each run, its cost and the config that a report would rank first."""
     task, random, done = surrogate.task, np.random.default_rng(seed), []
     search = AutoKeys(method="auto", seed=seed, samples=10_000, **keys)
     spec = replace(task.prepared.spec, search=search, seeds=[1, 2, 3, 4, 5])
@@ -50,8 +53,14 @@ def auto(surrogate: Surrogate, seed: int, **keys):
         while True:
             while jobs := method.jobs({job.run.key for each in rounds for job in each}):
                 rounds.append(jobs)
-            cost = sum(_train(job, surrogate, ledger, random) for job in rounds[0])
-            done += [job.run for job in rounds.pop(0)]
+            if not rounds[0]:
+                rounds.pop(0)
+            job = rounds[0].pop(0)
+            cost = _train(job, surrogate, ledger, random)
+            done.append(job.run)
+            if len(done) > _RANKED_AFTER_EACH and rounds[0]:
+                yield cost, None
+                continue
             samples = {run.config.config_id: run.config.as_dict() for run in done}
             values = {
                 name: [samples[run.config.config_id][name] for run in done] for name in task.axes

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from packtune.hyperparameters.directions import ON_POLICY, Directions
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize, mlp_size
 from packtune.hyperparameters.parameter import (
@@ -72,6 +73,8 @@ class AlgorithmParams(Params):
         *("initial_alpha", "tune_alpha", "target_entropy"),
     )
     """The parameters that set the exploration noise, which lowers the returns in training."""
+    directions: ClassVar[Directions] = ON_POLICY
+    """The parameters that act alike, which a search moves together."""
     weight_copies: ClassVar[int] = 8
     """Weights, gradients, optimiser state and temporaries, as a multiple of the weights."""
 

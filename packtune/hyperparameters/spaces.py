@@ -101,14 +101,3 @@ SPACES: dict[str, Callable[[Task], Values]] = {
 }
 """The function that gives an algorithm's ranges, by its name. SAC and TD3 have no CNN, so they
 search the same ranges on images."""
-
-OTHER_GUESSES: dict[str, list[Values]] = {
-    "PPO": [
-        {"lr": 1e-3, "gamma": 0.995, "lambda_": 0.98, "num_epochs": 10},
-        {"lr": 2e-3, "gamma": 0.95, "num_epochs": 10, "train_batch_size": 1024},
-        {"lr": 4e-4, "gamma": 0.999, "lambda_": 0.99, "entropy_coeff": 0.01, "num_epochs": 10},
-    ]
-}
-"""What `packtune tune` tries after the preset, on vector observations: settings for tasks that need
-more care, and for those whose rewards follow at once or only much later. The first was found on
-LunarLander, and the second on Pendulum."""

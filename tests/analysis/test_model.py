@@ -9,11 +9,13 @@ from packtune.analysis.model.beliefs import Belief, Result
 from packtune.analysis.model.coordinates import Coordinates
 from packtune.analysis.model.gaussian_process import Data, GaussianProcess, Geometry
 from packtune.search_spaces.schema.axes import Axis
-from packtune.sweeps.searches.auto.proposals import knowledge_gradient, opening
+from packtune.sweeps.searches.auto.opening import opening
+from packtune.sweeps.searches.auto.proposals import knowledge_gradient
 
 
-def geometry(*guess):
-    return Geometry(np.ones(len(guess), bool), np.array(guess, float))
+def geometry(*guess, directions=0):
+    shape = (3, len(guess))
+    return Geometry(np.ones(shape[1], bool), np.array(guess, float), np.zeros(shape) + directions)
 
 
 def data(positions, values, source=0):
@@ -26,8 +28,8 @@ def data(positions, values, source=0):
 def test_one_result_at_the_guess_by_hand():
     process = GaussianProcess.fit(data([[0.5]], [1.8]), geometry(0.5))
     (mean,), (deviation,) = process.predict(np.array([[0.5]]))
-    # The prior's variance there is 1 + 0.5, and the noise's 0.3.
-    assert (mean, deviation**2) == pytest.approx((1.8 * 1.5 / 1.8, 1.5 * 0.3 / 1.8))
+    # The prior's variance there is 1 + 0.7, and the noise's 0.4.
+    assert (mean, deviation**2) == pytest.approx((1.8 * 1.7 / 2.1, 1.7 * 0.4 / 2.1))
 
 
 def test_before_any_evidence_values_fall_away_from_the_guess():
@@ -100,6 +102,15 @@ def test_at_a_ceiling_the_quicker_learner_leads():
     assert Belief(results, geometry(np.nan)).cautious(positions).argmax() >= 7
 
 
+def test_only_ties_with_the_worst_finished_run_count_as_flat():
+    def flat_share(*results):
+        return Belief([Result([0.5], *each) for each in results], geometry(0.5)).flat_share
+
+    assert flat_share((0,), (0,), (0,), (1,)) == 0.5
+    assert flat_share((0,), (500,), (500,), (500,)) == 0
+    assert flat_share((0,), (1,), (0, 0, True), (np.nan,), (np.nan,), (0, 0, False, 1)) == 0
+
+
 def test_a_thousand_configs_are_thinned_around_the_best():
     random = np.random.default_rng(0)
     positions = random.random((1000, 2))
@@ -111,10 +122,40 @@ def test_a_thousand_configs_are_thinned_around_the_best():
 
 @given(st.integers(0, 99), st.floats(0.2, 0.8))
 def test_the_opening_reaches_both_sides_of_each_guess_and_keeps_it_half_the_time(seed, guess):
-    guessed, unknown = opening(np.array([guess, np.nan]), 12, np.random.default_rng(seed)).T
+    guessed, unknown = opening(geometry(guess, np.nan), 12, np.random.default_rng(seed)).T
     assert (guessed == guess).sum() in (5, 6, 7)
     assert 0 <= guessed.min() < guess < guessed.max() <= 1
     assert sorted((unknown * 12).astype(int)) == list(range(12))
+
+
+def test_the_opening_first_moves_axes_that_act_alike_together():
+    # More epochs, a smaller batch, the rate, the discount, and an axis with no direction.
+    pulls = np.array([[1, -1, 0, 0, 0], [0, 0, 1, 0, 0], [0, 0, 0, 1, 0]])
+    around = geometry(0.5, 0.1, 0.5, np.nan, 0.3, directions=pulls)
+    rows = opening(around, 7, np.random.default_rng(0))
+    probes = [[0.75, 0, 0.75, 0.5, 0.3], [0.75, 0, 0.25, 0.75, 0.3], [0.75, 0, 0.5, 0.25, 0.3]]
+    assert rows.shape == (7, 5)
+    np.testing.assert_allclose(rows[:3], probes)
+
+
+@pytest.mark.parametrize("count", range(5))
+@pytest.mark.parametrize(("pulls", "probes"), [((1, 0, 0), [0.75]), ((0, 1, 0), [0.75, 0.25])])
+def test_the_opening_repeats_no_probe_and_wastes_none_on_the_guess(count, pulls, probes):
+    around = geometry(0.5, directions=np.array(pulls)[:, None])
+    rows = opening(around, count, np.random.default_rng(0))[:, 0].tolist()
+    assert (len(rows), rows[: len(probes)]) == (count, probes[:count])
+    assert not {0.25, 0.75} & set(rows[len(probes) :])
+
+
+def test_a_gain_along_one_axis_raises_the_hope_for_those_that_act_alike():
+    results = data([[0.5, 0.5, 0.5], [0.8, 0.5, 0.5], [0.2, 0.5, 0.5]], [0.0, 2, -2])
+    pulls = np.array([[1, -1, 0], [0, 0, 0], [0, 0, 0]])
+    process = GaussianProcess.fit(results, geometry(0.5, 0.5, 0.5, directions=pulls))
+    down, up, other_down, other_up = process.predict(0.5 + np.kron(np.eye(3)[1:], [[-0.3], [0.3]]))[
+        0
+    ]
+    assert down > up + 0.1
+    assert other_down == pytest.approx(other_up)
 
 
 def test_numbers_are_in_order_and_names_are_all_equally_far_apart():
@@ -122,6 +163,7 @@ def test_numbers_are_in_order_and_names_are_all_equally_far_apart():
     coordinates = Coordinates(axes)
     values = [{"n": 1, "net": (64,)}, {"n": 5, "net": (32, 32)}, {"n": 10, "net": [8]}]
     positions = coordinates.positions(values)
-    gaps = Geometry(coordinates.ordered, np.full(2, np.nan)).gaps(positions[:1], positions[1:])[0]
+    unguessed = geometry(np.nan, np.nan)._replace(ordered=coordinates.ordered)
+    gaps = unguessed.gaps(positions[:1], positions[1:])[0]
     np.testing.assert_allclose(gaps, [[1 / 9, 0.16], [4 / 9, 0.16]])
     assert coordinates.values(positions[1]) == {"n": 5, "net": [32, 32]}

@@ -32,7 +32,7 @@ def sweep_of(out, **search):
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
-    return sweep_of(tmp_path_factory.mktemp("pooled"), samples=30)
+    return sweep_of(tmp_path_factory.mktemp("pooled"), samples=30, seed=1)
 
 
 def test_importances_are_those_of_the_whole_range(sweep):

@@ -79,7 +79,6 @@ def test_what_the_user_sets_stays(steady, tmp_path):
     assert (spec.params["gamma"].values, spec.stop.steps) == ([0.9], 12_000)
     assert (spec.checks.confirm_seeds, spec.env_config, len(spec.wrappers)) == (6, {"g": 9}, 1)
     assert spec.params["train_batch_size"].values == [512, 2048]
-    assert not any("gamma" in guess for guess in spec.search.try_first)
 
 
 def test_the_users_checks_and_budgets_count_in_the_sizes(steady):
@@ -234,7 +233,6 @@ def test_a_script_is_searched_and_its_duds_are_pruned(tmp_path):
 @pytest.mark.own_ray
 @pytest.mark.parametrize(("env", "steps"), [("Patience", 200_000), ("Precision", 50_000)])
 def test_it_finds_what_the_preset_lacks(tmp_path, env, steps):
-    """With `samples` it has none of its fixed guesses."""
     fixed = ["--set", f"stop.steps={steps}", "--set", "search.samples=14", "--seconds", 600]
     fixed += ["--set", "checks={confirm_seeds: 5, finalists: 1}"]
     result = helpers.packtune("tune", f"{HARD}:{env}", "--out", tmp_path, *fixed)

@@ -11,7 +11,7 @@ from packtune.errors import BadInput
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.presets import PRESETS, Task
 from packtune.hyperparameters.registry import ALGORITHMS
-from packtune.hyperparameters.spaces import OTHER_GUESSES, SPACES
+from packtune.hyperparameters.spaces import SPACES
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.axes import Axis
 from packtune.sweeps.preparation.preparing import prepare
@@ -69,10 +69,7 @@ def test_each_space_is_valid_and_holds_the_preset(algorithm, facts):
     axes = load_spec(builtin(params=written, algorithm=algorithm)).params
     preset = PRESETS["fast"].get(algorithm, lambda task: {})(task)
     values = ALGORITHMS[algorithm].defaults() | preset
-    for guess in [{}, *(OTHER_GUESSES.get(algorithm, []) if facts is VECTORS else [])]:
-        assert all(
-            axis.nearest((values | guess)[n]) == (values | guess)[n] for n, axis in axes.items()
-        )
+    assert all(axis.nearest(values[name]) == values[name] for name, axis in axes.items())
 
 
 def test_params_override_the_builtin_space_in_part():

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import packtune
+from packtune.analysis.model.beliefs import coordinates_of, geometry_of
 from packtune.analysis.report.answer import answer
 from packtune.errors import BadInput
+from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.store.decisions import Round
 from packtune.store.folder import Folder
 from packtune.sweeps.preparation.preparing import prepare
@@ -38,7 +40,8 @@ def test_the_order_of_results_and_a_crash_change_nothing(tmp_path):
     assert sorted(keys(before + after)) == sorted(set(keys(jobs)))
     assert not play(spec, tmp_path / "calm")[1], "nothing is trained twice"
     other, _ = play(searching(samples=8, seed=1), tmp_path / "other")
-    assert len(set(other.configs["config_id"]) & set(calm.configs["config_id"])) == 1, "the preset"
+    shared = set(other.configs["config_id"]) & set(calm.configs["config_id"])
+    assert len(shared) == 4, "the preset and the probes"
 
 
 @pytest.mark.parametrize(("budget", "low", "high"), [("samples", 10, 19), ("steps", 80e3, 150e3)])
@@ -137,6 +140,34 @@ def test_it_begins_at_the_preset_and_finds_an_optimum_far_from_it(tmp_path):
     assert np.median(late) < 0.5, "a random draw lies 1.5 decades away"
 
 
+def test_a_batch_pulls_as_its_algorithm_uses_it_and_a_scripts_names_mean_nothing():
+    def pulls(spec):
+        spec = prepare(spec).spec
+        rows = geometry_of(spec, None).directions.T.tolist()
+        return dict(zip(coordinates_of(spec).axes, rows, strict=True))
+
+    params = SPACE | {"train_batch_size": {"pow2": [64, 256]}}
+    common = {"lr": [0, 1, 0], "gamma": [0, 0, 1]}
+    spec = {"env": "CartPole-v1", "preset": "fast", "params": params}
+    spec |= {"search": {"samples": 4}, "stop": {"steps": 5000}}
+    for algorithm, pull in (("PPO", -1), ("DQN", 1), (["PPO", "DQN"], 0)):
+        found = pulls(spec | {"algorithm": {"grid": algorithm} if not pull else algorithm})
+        assert found.pop("algorithm", [0, 0, 0]) == [0, 0, 0]
+        assert found == common | {"train_batch_size": [pull, 0, 0]}
+    script = {"command": ["python", "-c", "pass", "{lr}", "{gamma}", "{seed}"], "score": "value"}
+    assert not np.any(
+        list(pulls({"script": script, "params": SPACE, "search": {"samples": 4}}).values())
+    )
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values())
+def test_every_direction_names_real_parameters_and_moves_every_algorithm(algorithm):
+    named = {name for each in ALGORITHMS.values() for name in each.declared}
+    for pulls in algorithm.directions:
+        assert pulls.keys() <= named
+        assert pulls.keys() & algorithm.declared.keys()
+
+
 def test_it_finds_the_one_parameter_that_ends_a_flat_failure(tmp_path):
     def needs_patience(run):
         return 10.0 * (run.params.gamma >= 0.999)
@@ -145,6 +176,19 @@ def test_it_finds_the_one_parameter_that_ends_a_flat_failure(tmp_path):
     for seed in range(3):
         spec = searching(SPACE | others, samples=12, seed=seed)
         assert play(spec, tmp_path / str(seed), needs_patience)[0].best["gamma"] >= 0.999
+
+
+def test_while_most_runs_score_nothing_it_looks_all_over_the_space(tmp_path):
+    wide = {name: {"uniform": [0.01, 1]} for name in ("lambda", "clip_param", "vf_loss_coeff")}
+
+    def by_luck(run):
+        return float(noise(run) > 0.4 and run.params.lr < 1e-2)
+
+    rates = []
+    for seed in range(5):
+        spec = searching(SPACE | wide, samples=40, seeds=1, seed=seed)
+        rates += [job.run.params.lr for job in play(spec, tmp_path / str(seed), by_luck)[1][8:]]
+    assert np.mean(np.array(rates) > 1e-2) > 0.15, "a third of random draws lie there"
 
 
 def test_most_configs_get_one_seed_and_the_leaders_more(tmp_path):
@@ -179,7 +223,7 @@ def test_a_minimised_objective_is_searched_and_pruned_the_right_way(tmp_path):
     def loss(run):
         return [-with_duds(run)] * 8
 
-    sweep, _ = play(searching(samples=24, objective="score", direction="min"), tmp_path, loss)
+    sweep, _ = play(searching(samples=40, objective="score", direction="min"), tmp_path, loss)
     assert 0.005 < sweep.best["lr"] < 0.2
     by_status = sweep.runs.groupby("status")["score"].median()
     assert by_status["pruned"] > by_status["finished"]
@@ -228,9 +272,12 @@ def test_broken_configs_are_avoided_and_never_repeated(tmp_path):
 def test_of_equally_good_shapes_it_tries_the_cheap_ones(tmp_path):
     params = {"lr": SPACE["lr"], "num_epochs": {"choice": [3, 30, 300]}}
     params |= {"fcnet_hiddens": [256, 256]}
-    _, jobs = play(searching(params, samples=32, seeds=1), tmp_path, near(1e-3, spread=1))
-    epochs = [job.run.params.num_epochs for job in jobs[8:]]
-    assert epochs.count(3) > len(epochs) / 2 > 3 * epochs.count(300)
+    epochs = []
+    for seed in range(6):
+        spec = searching(params, samples=32, seeds=1, seed=seed)
+        _, jobs = play(spec, tmp_path / str(seed), near(1e-3, spread=1))
+        epochs += [job.run.params.num_epochs for job in jobs[8:]]
+    assert epochs.count(3) > len(epochs) / 2 > 5 * epochs.count(300)
 
 
 def test_with_cost_as_second_objective_it_explores_the_front(tmp_path):

@@ -14,6 +14,8 @@ from packtune.analysis.model.gaussian_process import Data, GaussianProcess, Geom
 from packtune.analysis.objectives.base import Objective, Runs
 from packtune.analysis.objectives.fitness import aggregate_runs, run_fitness
 from packtune.analysis.objectives.registry import objective_of, training_objective_of
+from packtune.hyperparameters.directions import Directions
+from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import FirstGuess, Spec
 
 # Values say how far apart the good results lie, and ranks are proof against a wild one.
@@ -111,10 +113,13 @@ def _thinned(data: Data) -> Data:
 class Belief:
     """A model of results. Its `process` predicts on a standardised scale, where higher is better.
 
-    Use it within `one_thread`.
+    `flat_share` is the share of this sweep's finished runs that merely tie with the worst, as
+    those do that never meet a sparse reward. Use it within `one_thread`.
     """
 
     def __init__(self, results: Sequence[Result], geometry: Geometry) -> None:
+        ends = [r.fitness for r in results if not (r.source or r.is_pruned or np.isnan(r.fitness))]
+        self.flat_share = (ends.count(min(ends)) - 1) / len(ends) if ends else 0.0
         parts, self._scale = [], (np.zeros(1), np.full(1, np.nan))
         for source in sorted({each.source for each in results}):
             own = [each for each in results if each.source == source]
@@ -149,9 +154,17 @@ def coordinates_of(spec: Spec) -> Coordinates:
     return Coordinates({name: spec.params[name] for name in spec.searched})
 
 
-def geometry_of(coordinates: Coordinates, guess: FirstGuess | None) -> Geometry:
-    position = guess.position if guess else {}
-    return Geometry(coordinates.ordered, np.array(list(map(position.get, coordinates.axes)), float))
+def geometry_of(spec: Spec, guess: FirstGuess | None) -> Geometry:
+    coordinates, position = coordinates_of(spec), guess.position if guess else {}
+    directions = np.zeros((len(Directions._fields), len(coordinates.axes)))
+    for algorithm in spec.algorithms if spec.trainer_kind.declares_parameters else ():
+        names = {entry: name for name, entry in spec.names_for(algorithm).items()}
+        for row, pulls in zip(directions, params_class(algorithm).directions, strict=True):
+            row += [pulls.get(names.get(entry, ""), 0) for entry in coordinates.axes]
+    # An axis that several algorithms share pulls no harder for that.
+    directions = directions.clip(-1, 1) * coordinates.ordered
+    guessed = np.array(list(map(position.get, coordinates.axes)), float)
+    return Geometry(coordinates.ordered, guessed, directions)
 
 
 def positions_by_config(coordinates: Coordinates, runs: pd.DataFrame) -> dict[str, Any]:
@@ -172,6 +185,6 @@ def predictions(spec: Spec, runs: pd.DataFrame) -> pd.DataFrame:
     if not len(ids) or not (results := results_of(spec, runs, positions)):
         return pd.DataFrame(columns=["belief", "predicted"], dtype=float)
     with one_thread():
-        belief = Belief(results, geometry_of(coordinates, spec.first_guess))
+        belief = Belief(results, geometry_of(spec, spec.first_guess))
         values = belief.cautious(np.array([positions[each] for each in ids]))
     return pd.DataFrame({"belief": values, "predicted": belief.as_fitness(values)}, ids)

@@ -2,8 +2,9 @@
 
 Values are standardised, and positions are those of `Coordinates`. Before any result, the value is
 expected to fall with the square of the distance from a first guess. Results may tilt and bend that
-bowl along each axis, and a Matérn 5/2 term with a length for each axis holds all else. The
-constants were chosen on the first four tasks of benchmarks/searching/.
+bowl along each axis, and along each direction in which several axes act alike. A Matérn 5/2 term
+with a length for each axis holds all else. The constants were chosen on the development tasks of
+benchmarks/searching/.
 """
 
 from dataclasses import dataclass, replace
@@ -15,21 +16,25 @@ import numpy as np
 # The bowl's depth at a distance of 1: from a guess, or from the middle of an axis that has none.
 _FROM_A_GUESS, _FROM_THE_MIDDLE = 3.0, 1.0
 # Beyond this many configs the bowl flattens, so that it cannot outweigh a faint, real slope.
-_FADES_FROM = 16
-# The variances of its tilt and its bend along an axis.
-_TILT, _BEND = 0.6, 2.4
+_FADES_FROM = 24
+# The variances of its tilt and its bend along an axis, and along a direction.
+_ALONG_AN_AXIS, _ALONG_A_DIRECTION = (0.4, 2.0), (1.0, 3.0)
 # The median, and the spread of the logarithm: of a length, the Matérn term's variance, the noise's.
-_LENGTH, _SIGNAL, _NOISE = (0.6, 0.7), (0.5, 0.7), (0.3, 0.6)
+_LENGTH, _SIGNAL, _NOISE = (0.7, 0.7), (0.7, 0.7), (0.4, 0.6)
 # How far apart any two options of an axis without order lie.
 _APART = 0.4
 _FEWEST_TO_FIT, _PAIRS_AT_ONCE = 4, 200_000
 
 
 class Geometry(NamedTuple):
-    """Which axes are `ordered`, and the position of the first `guess`: NaN where there is none."""
+    """Which axes are `ordered`, and the position of the first `guess`: NaN where there is none.
+
+    `directions` has a row for each of `Directions`, with how far each axis moves along it.
+    """
 
     ordered: np.ndarray
     guess: np.ndarray
+    directions: np.ndarray
 
     def gaps(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """[first, second, axes]: the squared distances along each axis."""
@@ -46,8 +51,12 @@ class Geometry(NamedTuple):
 
     def trends(self, positions: np.ndarray) -> np.ndarray:
         """The features whose weights have a standard normal prior: a level, tilts and bends."""
-        offsets, level = self._offsets(positions), np.ones(len(positions))
-        return np.column_stack([level, _TILT**0.5 * offsets, _BEND**0.5 * offsets**2])
+        offsets, columns = self._offsets(positions), [np.ones(len(positions))]
+        lengths = np.linalg.norm(self.directions, axis=1).clip(1e-9)
+        along = offsets @ self.directions.T / lengths
+        for each, (tilt, bend) in ((offsets, _ALONG_AN_AXIS), (along, _ALONG_A_DIRECTION)):
+            columns += [tilt**0.5 * each, bend**0.5 * each**2]
+        return np.column_stack(columns)
 
 
 class Data(NamedTuple):

@@ -22,7 +22,7 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import ReplayParams
 from packtune.hyperparameters.presets import Task
 from packtune.hyperparameters.registry import OWN_TRAINERS
-from packtune.hyperparameters.spaces import OTHER_GUESSES, SPACES
+from packtune.hyperparameters.spaces import SPACES
 from packtune.resources.machines.nodes import Node
 from packtune.resources.run_time import TimeModel, expected_time
 from packtune.search_spaces.expansion import grid_points, sample_near, unset_values
@@ -66,12 +66,7 @@ class TunedSpec(NamedTuple):
             yield from wrapper_rows([(each, "") for each in value])
         elif key in ("params", "search") and value:
             yield f"{key}:", _COMMENTS.get(key, "")
-            for name, each in value.items():
-                if (key, name) == ("search", "try_first") and isinstance(each, list):
-                    yield "  try_first:", "the rest of each comes from the preset"
-                    yield from ((f"    - {scalar(guess)}", "") for guess in each)
-                else:
-                    yield f"  {flow_yaml(name)}: {scalar(each)}", ""
+            yield from ((f"  {flow_yaml(n)}: {scalar(each)}", "") for n, each in value.items())
         else:
             comment = spaces_in_words(self.facts) if key == "env" else _COMMENTS.get(key, "")
             yield f"{key}: {scalar(value)}", comment
@@ -142,11 +137,6 @@ def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[st
     ranges = {name: each for name, each in ranges.items() if name in spec.builtin}
     usual: dict[str, Any] = {"metrics": metrics_of(config.env, spec), "seeds": len(spec.seeds)}
     search = {key: each for key, each in given["search"].items() if key != "space"}
-    has_own_start = search.keys() & {"try_first", "learn_from", "samples"} or spec.exclude
-    if not (config.env.facts.has_frames or has_own_start) and spec.preset == "fast":
-        guesses = OTHER_GUESSES.get(spec.algorithm, ())
-        if kept := [own for each in guesses if (own := {n: each[n] for n in each if n in ranges})]:
-            search["try_first"] = [{}, *kept]
     data = usual | given | {"params": ranges | given["params"], "search": search}
     data["stop"] = given["stop"] | {"steps": sizes.steps}
     checks = {"confirm_seeds": sizes.confirm_seeds, "finalists": sizes.finalists}

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field
 
 from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.directions import FROM_REPLAY
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize
 from packtune.hyperparameters.groups.stackable import StackableParams
@@ -33,6 +34,7 @@ class ReplayParams(TargetNetworkParams, StackableParams):
     """
 
     memory_parameters = ("replay_capacity", *AlgorithmParams.memory_parameters)
+    directions = FROM_REPLAY
 
     replay_capacity: Count = shape(50_000, "The steps that the replay buffer holds.")
     n_step: Count = shape(1, "The rewards that a target sums before it bootstraps.")

@@ -20,7 +20,8 @@ from packtune.sweeps.searches.auto.attempts import UNDER_WAY, Attempt, Attempts
 from packtune.sweeps.searches.auto.cutoffs import BarSetter
 from packtune.sweeps.searches.auto.guesses import guesses_for
 from packtune.sweeps.searches.auto.lessons import Lessons, lesson_results
-from packtune.sweeps.searches.auto.proposals import Proposer, opening
+from packtune.sweeps.searches.auto.opening import opening
+from packtune.sweeps.searches.auto.proposals import Proposer
 
 # A round is at least this part of all before it, so a long search uses more cores and thinks less.
 _GROWTH, _FULL_GROWN = 1 / 8, 256
@@ -42,7 +43,7 @@ class RoundPlanner:
         self._attempts, self._ledger, self._lessons = attempts, ledger, lessons
         self._spec, self._batch, self._bars = attempts.space.spec, batch, bars
         self.guesses = guesses_for(attempts.space, lessons.get("winners", []))
-        self._geometry = geometry_of(attempts.coordinates, self.guesses.first)
+        self._geometry = geometry_of(self._spec, self.guesses.first)
         self._prices: dict[str, RunTime] = {}
 
     def following(self) -> Round:
@@ -58,7 +59,7 @@ class RoundPlanner:
         if bars is None:
             count = max(UNDER_WAY * self._batch - len(self.guesses.samples), 0)
             # Each round goes on through the same opening.
-            positions = opening(self._geometry.guess, count, np.random.default_rng([seed]))
+            positions = opening(self._geometry, count, np.random.default_rng([seed]))
             draft.add_new(map(attempts.coordinates.values, positions))
         draws = random.random((draw_limit(self._spec), len(self._geometry.guess)))
         draft.add_new(map(attempts.coordinates.values, draws))

@@ -12,32 +12,16 @@ from packtune.analysis.model.coordinates import Coordinates
 from packtune.analysis.ranking.front import undominated
 from packtune.resources.run_time import RunTime
 
-# In the opening, each axis leaves the guess in this share of the configs. It then lands within
-# this part of the way from an end of its range to the guess.
-_MOVED, _REACH = 0.5, 0.7
 _LEADERS, _MOST_ON_FRONT = 5, 12
 # The candidates of a round: near the leaders, near the guess, and anywhere.
 _NEAR_LEADERS, _NEAR_GUESS, _ANYWHERE = 200, 100, 50
 _STEPS = (0.07, 0.15, 0.3)
+# Then so many more near the best predicted of those, for each of these steps in turn.
+_UPHILL, _UPHILL_STEPS = 100, (0.2, 0.1)
 # A config of four times the cost must promise twice as much. Only the most promising are priced.
 _COST_EXPONENT, _PRICED = 0.5, 48
 # From this many results on, one run in four gives a leader another seed.
 _REPEATS_FROM, _REPEAT_EVERY = 8, 4
-
-
-def opening(guess: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """The positions to try before there are results: [count, axes].
-
-    It is a Latin hypercube, so every axis soon meets both its ends. But an axis with a guess keeps
-    that in half of the rows, so that what spoils or mends a config can be told from the rest.
-    """
-    spread = (np.argsort(random.random((count, len(guess))), axis=0) + random.random()) / max(
-        count, 1
-    )
-    below, above = spread / _MOVED, (1 - spread) / _MOVED
-    moved = np.where(below < guess, _REACH * below, 1 - _REACH * above)
-    stays = (below >= guess) & (above >= 1 - guess)
-    return np.asarray(np.where(stays, guess, np.where(np.isnan(guess), spread, moved)))
 
 
 def knowledge_gradient(leads: np.ndarray, variances: np.ndarray, noise: float) -> np.ndarray:
@@ -75,7 +59,7 @@ class Proposer:
     def fill(self, count: int, add: Callable[[np.ndarray], bool], price: Price) -> None:
         """Choose `count` runs. `add` takes one at a position, unless none can be trained there."""
         leaders, process = self._leaders(), self.first.process
-        candidates = self._candidates(leaders, count)
+        candidates, anywhere = self._candidates(leaders, count)
         known = np.vstack([self.tried, self.pending])
         process = process.expecting(self.pending) if len(self.pending) else process
         (means, covariance), known_means = process.predict_jointly(candidates), self._mean(known)
@@ -94,7 +78,10 @@ class Proposer:
             variances, is_allowed = covariance.diagonal().clip(0), others >= level
             worth = knowledge_gradient(means - best, variances, process.noise) * is_allowed
             order = _best_value_first(worth, added_time)
-            if len(self.tried) >= _REPEATS_FROM and not slot % _REPEAT_EVERY:
+            if slot % _REPEAT_EVERY and self.random.random() < self.first.flat_share:
+                # Ties show no slope, so the model would only go round and round the guess.
+                order = [*self.random.permutation(anywhere).tolist(), *order]
+            elif len(self.tried) >= _REPEATS_FROM and not slot % _REPEAT_EVERY:
                 hopes = (means + np.sqrt(variances))[: len(leaders)]
                 order = [*(at for at in np.argsort(-hopes).tolist() if is_allowed[at]), *order]
             if (chosen := next((at for at in order if add(candidates[at])), None)) is None:
@@ -124,22 +111,31 @@ class Proposer:
         front = rest[undominated(means, self._mean(tried, self.second))[rest]]
         return tried[np.r_[order[:_LEADERS], front[:: len(front) // _MOST_ON_FRONT + 1]]]
 
-    def _candidates(self, leaders: np.ndarray, count: int) -> np.ndarray:
-        """The leaders, and then random positions. A large round gets more of them."""
+    def _candidates(self, leaders: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The leaders and then random positions, and the rows of those that were drawn anywhere.
+
+        A large round gets more. Some climb the model, so that a round can follow a slope far.
+        """
         random, scale = self.random, max(count / _ANYWHERE / 4, 1)
         guess = np.nan_to_num(self.first.process.geometry.guess, nan=0.5)
 
         def near(centres: np.ndarray, steps: np.ndarray | float, share: float) -> np.ndarray:
             moves = steps * random.normal(size=centres.shape)
-            return np.asarray(centres + moves * (random.random(centres.shape) < share))
+            is_moved = random.random(centres.shape) < share
+            return self.coordinates.snapped(centres + moves * is_moved)
 
         centres = random.choice(leaders if len(leaders) else [guess], int(scale * _NEAR_LEADERS))
         others = [
             near(centres, random.choice(_STEPS, (len(centres), 1)), 0.6),
             near(np.tile(guess, (int(scale * _NEAR_GUESS), 1)), max(_STEPS), 0.7),
-            random.random((int(scale * _ANYWHERE), len(guess))),
         ]
-        return np.vstack([leaders, np.unique(self.coordinates.snapped(np.vstack(others)), axis=0)])
+        anywhere = self.coordinates.snapped(random.random((int(scale * _ANYWHERE), len(guess))))
+        latest = np.vstack([leaders, anywhere, *others])
+        for step in _UPHILL_STEPS:
+            best = latest[np.argsort(-self._mean(latest), kind="stable")[:_LEADERS]]
+            others.append(latest := near(random.choice(best, _UPHILL), step, 0.5))
+        distinct, rows = np.unique(np.vstack([anywhere, *others]), axis=0, return_inverse=True)
+        return np.vstack([leaders, distinct]), len(leaders) + rows.ravel()[: len(anywhere)]
 
 
 def _best_value_first(worth: np.ndarray, cost: Callable[[int], float]) -> list[int]:
