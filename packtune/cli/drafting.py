@@ -19,6 +19,8 @@ from packtune.search_spaces.schema.spec import Spec
 Row = tuple[str, str]
 """A line of the spec, and its comment."""
 COUNT = "num_envs_per_env_runner"
+# A replay buffer of images, and the room on disk for the checkpoints that hold such buffers.
+FRAMES_IN_A_BUFFER, DISK_FOR_FRAMES = 50_000, "64GiB"
 
 
 def with_fast_preset(algorithm: str) -> str:

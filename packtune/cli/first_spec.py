@@ -8,6 +8,8 @@ from ruamel.yaml import YAML
 from packtune.analysis.display import plural
 from packtune.cli.drafting import (
     COUNT,
+    DISK_FOR_FRAMES,
+    FRAMES_IN_A_BUFFER,
     Row,
     commented,
     metrics_of,
@@ -37,7 +39,7 @@ _STARTS = {
 }
 _FOR_IMAGES = {
     "PPO": ["lr: {grid: [1e-4, 2.5e-4]}"],
-    "DQN": ["lr: {grid: [5e-5, 1e-4]}", "replay_capacity: 50_000"],
+    "DQN": ["lr: {grid: [5e-5, 1e-4]}", f"replay_capacity: {FRAMES_IN_A_BUFFER:_}"],
 }
 # From this many seconds a step, the usual budget would take hours. It is then cut to a fifth.
 _VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
@@ -71,7 +73,8 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
         _stop(algorithm, tried.facts),
     ]
     if tried.facts.has_frames and algorithm == "DQN":
-        rows.append(("recovery: {checkpoint_disk: 64GiB}", "each run saves its replay buffer"))
+        disk = f"recovery: {{checkpoint_disk: {DISK_FOR_FRAMES}}}"
+        rows.append((disk, "each run saves its replay buffer"))
     written = commented(rows)
     return f"{written}# {_how_long(written)}\n"
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from packtune.cli.drafting import (
+    DISK_FOR_FRAMES,
+    FRAMES_IN_A_BUFFER,
     Row,
     commented,
     metrics_of,
@@ -33,7 +35,7 @@ from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.preparing import prepare_spec
 from packtune.user_code import file_part
 
-_ANY_STEPS, _FRAMES_IN_A_BUFFER = 10**7, 50_000
+_ANY_STEPS = 10**7
 _WORTH_A_STACK, _MANY_RUNS = 0.07, 40
 _NOT_FOR_SET = [
     *((key,) for key in ("env", "algorithm", "search", "stop", *OWN_TRAINERS)),
@@ -119,8 +121,8 @@ def tuned_spec(
     probe = _probe(data, reader)
     facts = probe.configs[0].env.facts
     if facts.has_frames and issubclass(probe.spec.params_class, ReplayParams):
-        data["params"] = {"replay_capacity": _FRAMES_IN_A_BUFFER} | data["params"]
-        data["recovery"] = {"checkpoint_disk": "64GiB"} | data.get("recovery", {})
+        data["params"] = {"replay_capacity": FRAMES_IN_A_BUFFER} | data["params"]
+        data["recovery"] = {"checkpoint_disk": DISK_FOR_FRAMES} | data.get("recovery", {})
         probe = _probe(data, reader)
     is_given = ("stop", "steps") in reader.document.origins
     steps = probe.spec.stop.steps if is_given else None
