@@ -27,10 +27,6 @@ class TrialSource(Protocol):
     def finished(self) -> bool:
         """Whether there will be no more trials."""
 
-    @property
-    def keeps_idle_actors(self) -> bool:
-        """Whether a trial that has done its work should wait, so that its actor can be reused."""
-
     def admit(self, trial_id: str) -> TrialRequest | None:
         """The trial to start under this id, if one fits now."""
 
@@ -45,6 +41,9 @@ class TrialSource(Protocol):
 
     def ended(self, trial_id: str, fault: TrialFault | None) -> None:
         """Called when a trial has done its work, or with the `fault` that ended it early."""
+
+    def should_end(self, trial_id: str) -> bool:
+        """Whether a trial that has done its work should end, or wait for its actor to be reused."""
 
     def tick(self) -> None:
         """Called at each turn of Tune's loop."""

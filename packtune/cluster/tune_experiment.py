@@ -106,7 +106,7 @@ class _Stopper(_WithDispatcher, tune.Stopper):
             self.dispatcher.reported(trial_id, pickle.loads(result["report"]))
         if result["over"]:
             self.dispatcher.ended(trial_id, None)
-        return bool(result["over"]) and not self.dispatcher.keeps_idle_actors
+        return bool(result["over"]) and self.dispatcher.should_end(trial_id)
 
     def stop_all(self) -> bool:
         return self.dispatcher.halted

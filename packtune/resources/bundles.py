@@ -16,7 +16,7 @@ CUDA_CONTEXT = 768 * MIB
 _CUDA_LIBRARIES = 1024 * MIB
 _ENV_PROCESS_BYTES, _EMULATOR_BYTES = 96 * MIB, 4 * MIB
 # Tune reuses an actor only for equal bundles, so memory is reserved in coarse steps.
-_MEMORY_STEP = 256 * MIB
+MEMORY_STEP = 256 * MIB
 
 # The prefix of the resource by which Ray marks a node with its cards' type.
 ACCELERATOR = "accelerator_type:"
@@ -87,7 +87,7 @@ def bundles_for(run: Run, share: int, stack: int, real_gpus: bool, node_cpus: fl
 
     def bundle(role: BundleRole, cpus: float, gpus: int, data: int = 0) -> Bundle:
         memory = footprint.process + data + (_CUDA_LIBRARIES if gpus and real_gpus else 0)
-        return Bundle(role, units(cpus), gpus, math.ceil(memory / _MEMORY_STEP) * _MEMORY_STEP)
+        return Bundle(role, units(cpus), gpus, math.ceil(memory / MEMORY_STEP) * MEMORY_STEP)
 
     def with_env_threads(cpus: float) -> float:
         """The CPUs of a process that steps envs: its own or its env threads', whichever is more.

@@ -231,6 +231,19 @@ def test_a_script_is_searched_and_its_duds_are_pruned(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.own_ray
+def test_the_same_actors_train_stacks_of_every_size(tmp_path):
+    """With these buffers, one run needs a step of memory less than two."""
+    spec = {"env": "InvertedPendulum-v5", "algorithm": "SAC", "stop": {"steps": 2000}}
+    spec["search"] = {"space": "builtin", "samples": 16}
+    (file := tmp_path / "spec.json").write_text(json.dumps(spec))
+    assert helpers.packtune("run", file, "--out", tmp_path / "out", "--cpus", 2).returncode == 0
+    runs = packtune.load(tmp_path / "out").runs
+    assert {1, 2} <= set(runs.groupby("trial_id").size())
+    assert runs["process"].nunique() == 2
+
+
+@pytest.mark.long
+@pytest.mark.own_ray
 @pytest.mark.parametrize(("env", "steps"), [("Patience", 200_000), ("Precision", 50_000)])
 def test_it_finds_what_the_preset_lacks(tmp_path, env, steps):
     fixed = ["--set", f"stop.steps={steps}", "--set", "search.samples=14", "--seconds", 600]

@@ -14,6 +14,7 @@ from packtune.resources.planner import Planner
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.locking import LeaseLost
 from packtune.sweeps.launch import Launch
+from packtune.sweeps.scheduling.actor_reuse import EqualBundles, IdleActors
 from packtune.sweeps.scheduling.auto import AutoPlacement
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
@@ -56,6 +57,7 @@ class Dispatcher:
         self._asked_to_divide: set[str] = set()
         self._dividing: str | None = None
         self._auto = AutoPlacement(launch)
+        self._idle, self._equal = IdleActors(), EqualBundles()
         self.error: SweepError | None = None
         self._accept(jobs)
 
@@ -68,18 +70,17 @@ class Dispatcher:
     def finished(self) -> bool:
         return self.halted or self._queue.idle
 
-    @property
-    def keeps_idle_actors(self) -> bool:
-        """Whether a trial that has done its work should wait, rather than end.
+    def should_end(self, trial_id: str) -> bool:
+        """Whether a trial that has done its work should end, or keep its actor for another.
 
-        Tune hands an actor on only to a trial that already waits for one, and a new actor costs
-        seconds. So a finished trial waits while another is queued, or while a later stage or the
-        dividing of a stack may still produce one.
+        It may keep it while another is queued, or while a later stage or the dividing of a stack
+        may still produce one.
         """
         is_adaptive = SEARCH_METHODS[self._spec.search.method].is_adaptive
         in_stages = is_adaptive or self._spec.search.seconds or self._spec.held_out_seeds
         expected = in_stages or self._auto.held or self._queue.has_waiting or self._divisible
-        return bool(expected) and not self._pending and not self.finished
+        waiting = [self._queue.admitted[each].bundles for each in self._pending]
+        return self.finished or not expected or self._idle.release(trial_id, waiting)
 
     def read_stopped_trials(self) -> None:
         """After a halt, reload the records of the trials that were under way and have saved."""
@@ -110,7 +111,7 @@ class Dispatcher:
             self._busy.update(job.run.key for job in jobs)
             measuring = self._auto.hold(jobs, self._builder)
             training, skipped = self._builder.for_training(self._auto.release())
-            for request in measuring + training:
+            for request in measuring + self._equal.for_all(training, self._usable(self._nodes)):
                 self._queue.add(request)
             for job, reason in skipped:
                 self._skip(job, reason)
@@ -168,6 +169,7 @@ class Dispatcher:
         return self._deadline.is_too_late(request.trial_spec.jobs, len(self._queue.admitted))
 
     def started(self, trial_id: str) -> None:
+        self._idle.note_a_start()
         self._pending.pop(trial_id, None)
 
     def reported(self, trial_id: str, report: dict[str, Any]) -> None:
@@ -214,6 +216,8 @@ class Dispatcher:
         if fault:
             self._launch.raise_if_ray_died()
             self._refresh_nodes()
+        else:
+            self._idle.add(trial_id, request.bundles)
         with self._halting_on_error():
             if request.trial_spec.measure:
                 self._auto.ended(request.trial_spec.jobs[0].run)
