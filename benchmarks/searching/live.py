@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from tasks import TASKS, SearchTask
 
 import packtune
@@ -21,7 +22,7 @@ from packtune.cluster.embedded.start import embedded_ray
 from packtune.resources.machines.nodes import this_machine
 from packtune.sweeps.searches.auto.method import AutoSearch
 
-NAMES = ["PPO-FrozenLake8x8", "DQN-Acrobot", "SAC-InvertedPendulum"]
+NAMES = ["PPO-InvertedPendulum", "DQN-FrozenLake", "SAC-Reacher"]
 OURS, THEIRS, HELD_OUT = 32, 96, 12
 
 
@@ -73,8 +74,12 @@ def main(search_seeds: int) -> None:
     grouped = pd.DataFrame(rows).groupby(["task", "method"], sort=False)
     each = grouped["score"].agg(lambda scores: np.round(scores, 2).tolist())
     print(grouped.mean().round(3).assign(each=each).to_string())
+    for name in NAMES:
+        ours, theirs = (grouped.get_group((name, method))["score"] for method in ("auto", "TPE"))
+        low, high = stats.ttest_rel(ours, theirs).confidence_interval()
+        print(f"{name}: auto leads TPE by {(low + high) / 2:+.3g} ± {(high - low) / 2:.2g}")
 
 
 if __name__ == "__main__":
     with embedded_ray(this_machine()):
-        main(int(sys.argv[1]) if sys.argv[1:] else 3)
+        main(int(sys.argv[1]) if sys.argv[1:] else 8)
