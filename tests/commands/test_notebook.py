@@ -25,7 +25,7 @@ first = packtune.run(spec, "first", cpus=1)
 from ray import tune
 
 spec["params"]["lr"] = tune.loguniform(1e-3, 1e-2)
-spec |= {"search": {"samples": 3}, "seeds": 3, "stop": {"iterations": 600}}
+spec |= {"search": {"method": "random", "samples": 3}, "seeds": 3, "stop": {"iterations": 600}}
 """,
     "plan": "packtune.plan(spec, cpus=1)",
     "interrupted": 'packtune.run(spec, "out", cpus=1)',
