@@ -15,9 +15,7 @@ from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.nets.base import TWIN_HEADS
 from packtune.engines.fused.nets.distributions import DiagonalGaussian
-from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
@@ -47,11 +45,7 @@ class TwinCritics(OffPolicy[T]):
 
     def __init__(self, stack: Sequence[T], setup: StackSetup) -> None:
         super().__init__(stack, setup)
-        params, self.axes = self.params, setup.env.axes
-        features = setup.env.observation_size + self.axes
-        self.critics = StackedMlp(
-            features, params.fcnet_hiddens, params.fcnet_activation, TWIN_HEADS
-        )
+        self.axes, self.critics = setup.env.axes, self.backend.critics
         self.actor_optimiser = self.optimiser("", "actor_lr")
         self.critic_optimiser = self.optimiser(CRITIC, "critic_lr")
         self._for_env = DiagonalGaussian(axes_of(setup.action_space), setup.device).for_env

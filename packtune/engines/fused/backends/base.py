@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -9,13 +10,13 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.backends.descent import GradientDescent, Loss
+from packtune.engines.fused.backends.descent import GradientDescent, Loss, with_term
 from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.backends.updates import Step, Updates
 from packtune.engines.fused.device.capture import Graphs
 from packtune.engines.fused.draws import CountedDraws, Draws
-from packtune.engines.fused.nets.base import HeadLayout, Net
+from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.nets.module import ModuleNet
@@ -53,7 +54,8 @@ class StackSetup:
 class Workload:
     """What a back end is asked to compute: a net with these `heads`, for this many `runs`.
 
-    `losses` are as in `FusedAlgorithm`.
+    `losses` are as in `FusedAlgorithm`. `extra_loss` is a user's term, which `descent` adds to its
+    loss: its one statistic comes last. `is_users` says that the user has written some of the loss.
     """
 
     params: StackableParams
@@ -61,6 +63,8 @@ class Workload:
     heads: HeadLayout
     losses: frozenset[str]
     runs: int
+    extra_loss: Loss | None = None
+    is_users: bool = False
 
 
 class Backend:
@@ -106,6 +110,13 @@ class Backend:
             setup.env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads
         )
 
+    @cached_property
+    def critics(self) -> Net:
+        """The two Q nets of SAC and TD3, which read an observation and then an action."""
+        params, env = self.workload.params, self.workload.setup.env
+        features = env.observation_size + env.axes
+        return StackedMlp(features, params.fcnet_hiddens, params.fcnet_activation, TWIN_HEADS)
+
     def free_tiling(self) -> Tiling:
         """How many runs to train at a time, where the stack need not keep one size."""
         return Tiling(self.net.runs_in_cache(self.workload.params.piece_rows))
@@ -122,6 +133,7 @@ class Backend:
         )
 
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
+        loss = with_term(loss, extra) if (extra := self.workload.extra_loss) else loss
         return GradientDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
 
     def updates(self, step: Step, graphs: Graphs) -> Updates:
@@ -141,6 +153,7 @@ class KernelBackend(Backend):
     @classmethod
     def suits(cls, workload: Workload) -> bool:
         params, has_losses = workload.params, frozenset() < workload.losses <= cls.losses
+        has_losses = has_losses and not workload.extra_loss
         return has_losses and params.compile == "auto" and params.model == "mlp"
 
     def free_tiling(self) -> Tiling:

@@ -19,6 +19,20 @@ The table holds each sample's fixed inputs, such as its action and advantage, as
 """
 
 
+def with_term(loss: Loss, term: Loss) -> Loss:
+    """The sum of two losses. Its statistics are the total, the rest of `loss`'s, and the term."""
+
+    def both(heads: Heads, table: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:
+        (first, statistics), (second, mean) = (each(heads, table, numbers) for each in (loss, term))
+        return first + second, with_mean(statistics, mean)
+
+    return both
+
+
+def with_mean(statistics: Tensor, of_term: Tensor) -> Tensor:
+    return torch.cat([statistics[:, :1] + of_term, statistics[:, 1:], of_term], dim=1)
+
+
 def picked(source: Tensor, rows: Tensor) -> Tensor:
     """Each run's `rows` [runs, count] of its part of `source` [runs, rows, columns]."""
     runs = torch.arange(len(rows), device=rows.device)[:, None]
