@@ -23,7 +23,10 @@ from pydantic import TypeAdapter
 
 from packtune.hyperparameters.values import respelt_as
 
-PASSED_PREFIXES = ENV_PREFIX, RLLIB_PREFIX = "env_config.", "rllib."
+ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX = "env_config.", "model_config.", "rllib."
+SCHEDULE_PREFIX = "schedules."
+PASSED_PREFIXES = ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX, SCHEDULE_PREFIX
+"""The prefixes of the settings that no algorithm declares, and that are held as they come."""
 
 
 class Role(StrEnum):
@@ -107,7 +110,7 @@ class Params:
     """The values of one config's parameters, as read-only typed fields.
 
     A subclass declares parameters, and changes an inherited default by assigning a plain value.
-    Settings that are passed through to the env or to RLlib are held under their dotted names.
+    Schedules, and settings for the env, a user's module or RLlib, are held under dotted names.
     """
 
     declared: ClassVar[dict[str, Parameter]] = {}
@@ -148,7 +151,9 @@ class Params:
 
     @classmethod
     def role(cls, name: str) -> Role:
-        """The role of a parameter. A setting that is passed to the env or to RLlib is a shape."""
+        """The role of a parameter. A setting that is passed through is a shape, bar a schedule."""
+        if name.startswith(SCHEDULE_PREFIX):
+            return Role.NUMBER
         return cls.declared[name].role if name in cls.declared else Role.SHAPE
 
     def as_dict(self) -> dict[str, Any]:
@@ -176,6 +181,11 @@ class Params:
     @property
     def env_config(self) -> dict[str, Any]:
         return with_prefix(vars(self), ENV_PREFIX)
+
+    @property
+    def model_config(self) -> dict[str, Any]:
+        """The keywords of a user's module."""
+        return with_prefix(vars(self), MODEL_PREFIX)
 
     @property
     def rllib(self) -> dict[str, Any]:

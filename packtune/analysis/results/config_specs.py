@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from packtune.analysis.results.loading import Results
-from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, with_prefix
+from packtune.hyperparameters.parameter import ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX, with_prefix
 from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.sections import Search
@@ -34,12 +34,14 @@ class ConfigSpecs:
             return self._base | {"params": params, "stop": stop.model_dump()}
         if engine == "rllib":
             agreed.pop("cuda_graphs", None)  # Format 1 stores false, which a new spec may not give.
+        keywords = {n: each for n, each in first.items() if n.startswith(MODEL_PREFIX)}
         return self._base | {
             "algorithm": algorithm,
             "engine": engine if self._count == 1 else self._base["engine"],
             "preset": preset,
             "wrappers": first.get("wrappers", self._base["wrappers"]),
-            "params": {name: agreed[name] for name in usual if name in agreed},
+            "params": {name: agreed[name] for name in usual if name in agreed}
+            | {name: Axis("value", [each]).written() for name, each in keywords.items()},
             "env_config": with_prefix(first, ENV_PREFIX),
             "rllib": with_prefix(first, RLLIB_PREFIX),
             "stop": stop.model_dump(),

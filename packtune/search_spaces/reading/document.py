@@ -20,7 +20,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from ruamel.yaml.scalarint import ScalarInt
 
 from packtune.errors import BadInput, not_one_of, short_repr
-from packtune.hyperparameters.parameter import Refusal
+from packtune.hyperparameters.parameter import PASSED_PREFIXES, Refusal
 from packtune.hyperparameters.registry import ALGORITHMS, OWN_TRAINERS, trainer_kind_in
 from packtune.search_spaces.reading.nested_spaces import (
     spaces_in,
@@ -32,6 +32,7 @@ from packtune.search_spaces.reading.python_spaces import python_space
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
+_PASSED_SECTIONS = [prefix.removesuffix(".") for prefix in PASSED_PREFIXES]
 
 KeyPath = tuple[str | int, ...]
 """The place of a value in a spec, such as ("params", "lr", "grid", 0)."""
@@ -174,7 +175,7 @@ def apply_overrides(
             # Such a trainer's names may have dots of their own.
             end = len(parts) - (len(parts) > 2 and parts[-1] in forms)
             parts[1:end] = [".".join(parts[1:end])] if parts[1:] else []
-        elif parts[0] == "params" and "".join(parts[1:2]) in ("env_config", "rllib", *ALGORITHMS):
+        elif parts[0] == "params" and "".join(parts[1:2]) in (*_PASSED_SECTIONS, *ALGORITHMS):
             parts[1:3] = [".".join(parts[1:3])]
         path = tuple(parts)
         document.origins = {p: o for p, o in document.origins.items() if p[: len(path)] != path}

@@ -90,9 +90,10 @@ def _parameters(spec: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], str, An
     """Pop from `spec` all that belongs under `params`. Yields each one's path, name and value."""
     kind = trainer_kind_in(spec)
     sections = _PASSED_SECTIONS if kind.declares_parameters else ()
+    nested = (*sections, "model_config") if sections else ()
 
     def flattened(path: tuple[str, ...], name: str, value: Any) -> Iterator[Any]:
-        if (kind.nests_parameters or name in sections) and _is_mapping_with_spaces(value):
+        if (kind.nests_parameters or name in nested) and _is_mapping_with_spaces(value):
             for key, each in value.items():
                 is_fixed = isinstance(each, dict) and not any(spaces_in(each))
                 entry = {"value": each} if is_fixed else each

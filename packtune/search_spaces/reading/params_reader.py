@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packtune.errors import close_name, not_one_of, short_repr
-from packtune.hyperparameters.parameter import PASSED_PREFIXES
+from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES
 from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
 from packtune.hyperparameters.values import respelt
 from packtune.search_spaces.reading.axis_reader import AxisReader
@@ -81,6 +81,8 @@ class ParamsReader:
             return AxisReader(self.document, name, known.get(name))
         if name in spec.params_class.missing_parameter_hints:
             message = spec.params_class.missing_parameter_hints[name]
+        elif f"{name}." == MODEL_PREFIX:
+            message = f"give each keyword an entry of its own, as in {MODEL_PREFIX}width: 64"
         elif owners := ", ".join(algorithms_with(name)):
             lack = f"{' and '.join(spec.algorithms)} {'have' if kinds[1:] else 'has'}"
             message = f"{lack} no such parameter; it belongs to {owners}"

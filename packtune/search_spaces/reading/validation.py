@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from packtune.errors import BadInput, not_one_of, suggestion
-from packtune.hyperparameters.parameter import PASSED_PREFIXES
+from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.registry import ALGORITHMS, all_parameters, own_trainer_keys
 from packtune.hyperparameters.values import folded, from_number_text, respelt, respelt_as
@@ -72,6 +72,7 @@ class SpecReader:
             overrides = [re.sub(r"^\s*(?=env_config\.)", "params.", each) for each in overrides]
         else:
             self._rename_aliases()
+            self._spread_model_config()
             overrides = [self._with_params_prefix(_with_canonical_name(o)) for o in overrides]
         apply_overrides(self.document, overrides, KEYS, (*axes.FORMS, "when"))
         own_keys = own_trainer_keys(self.document.data)
@@ -92,6 +93,21 @@ class SpecReader:
             params[name] = params.pop(alias)
             for path in [path for path in origins if path[:2] == ("params", alias)]:
                 origins["params", name, *path[2:]] = origins[path]
+
+    def _spread_model_config(self) -> None:
+        """Turn `model_config: {width: 64}` under `params` into `model_config.width: 64`."""
+        params, origins = self.document.data.get("params"), self.document.origins
+        section = MODEL_PREFIX.removesuffix(".")
+        if not isinstance(params, dict) or not isinstance(params.get(section), dict):
+            return
+        if params[section].keys() & set(axes.LISTS):
+            return
+        for keyword, entry in params.pop(section).items():
+            if (name := MODEL_PREFIX + keyword) in params:
+                self.document.add_problem(("params", name), "is given twice")
+            params[name] = entry
+            for path in [path for path in origins if path[:3] == ("params", section, keyword)]:
+                origins["params", name, *path[3:]] = origins[path]
 
     def _with_params_prefix(self, override: str) -> str:
         """Move an `env_config.x` or `rllib.x` override under `params`, where it belongs there.
@@ -143,7 +159,8 @@ class SpecReader:
         """The top-level keys that are set, with their spelling corrected. Reports unknown ones."""
         data = self.document.data
         for key in [key for key in data if key not in KEYS]:
-            hint = "it belongs under params" if key in all_parameters() else None
+            is_parameter = key in all_parameters() or f"{key}.".startswith(MODEL_PREFIX)
+            hint = "it belongs under params" if is_parameter else None
             hint = hint or our_name(key, all_parameters(), "") or suggestion(key, KEYS)
             self.document.add_problem((key,), f"unknown key; {hint}")
         return {key: _respelt_entry(key, each) for key, each in data.items() if each is not None}

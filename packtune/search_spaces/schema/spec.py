@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX
+from packtune.hyperparameters.parameter import ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS, params_class
 from packtune.hyperparameters.trainer_kind import TrainerKind
 from packtune.search_spaces.configs import digest
@@ -197,7 +197,7 @@ class Spec:
 
     def _varied_among(self, parameters: Collection[str]) -> list[str]:
         """The varied entries that set any of these parameters, also as `DQN.lr` or `rllib.x`."""
-        own = (name for name in self.varied if not name.startswith(ENV_PREFIX))
+        own = (name for name in self.varied if not name.startswith((ENV_PREFIX, MODEL_PREFIX)))
         return [name for name in own if name.rpartition(".")[2] in parameters]
 
     @property
