@@ -1,19 +1,31 @@
 """The nets that turn an observation into features, for both engines."""
 
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from packtune.errors import BadInput, describe_error
-from packtune.hyperparameters.env_facts import NATURE_LAYERS, EnvFacts
+from packtune.errors import BadInput, describe_error, suggestion
+from packtune.hyperparameters.env_facts import NATURE_LAYERS, SMALL_KERNEL, EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.parameter import MODEL_PREFIX
 from packtune.user_code import load_attribute
 
-# These act differently in training, so the learner would not see the policy that sampled.
-_TRAIN_ONLY_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
+
+
+class UserCode(NamedTuple):
+    """Where a user's modules are found: in files under `folder`, or among a program's `objects`."""
+
+    folder: Path = Path()
+    objects: Mapping[str, Any] = {}
+
+    def load(self, reference: str) -> Any:
+        return load_attribute(reference, self.folder, self.objects)
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
@@ -28,6 +40,33 @@ def _with_dense(layers: list[nn.Module], image: Sequence[int], hidden: int) -> n
     net = nn.Sequential(*layers, nn.Flatten())
     dense = nn.Linear(net(torch.zeros(1, *image)).shape[1], hidden)
     return net.extend([orthogonal(dense, math.sqrt(2)), nn.ReLU(inplace=True)])
+
+
+def mlp(features: int, hiddens: Sequence[int], activation: str, layer_norm: bool) -> nn.Module:
+    """The hidden layers of `model: mlp`, for use beside other modules."""
+    net = nn.Sequential()
+    for before, width in zip([features, *hiddens], hiddens, strict=False):
+        norm = [nn.LayerNorm(width)] if layer_norm else []
+        net.extend([nn.Linear(before, width), *norm, _ACTIVATIONS[activation]()])
+    return net
+
+
+def small_cnn(
+    image: Sequence[int], channels: Sequence[int], hidden: int, layer_norm: bool
+) -> nn.Module:
+    """MinAtar's encoder (Young and Tian 2019), with a 3 x 3 convolution for each of `channels`."""
+    net, shape = nn.Sequential(), list(image)
+
+    def add(layer: nn.Linear | nn.Conv2d, outputs: list[int]) -> None:
+        norm = [nn.LayerNorm(outputs)] if layer_norm else []
+        net.extend([orthogonal(layer, math.sqrt(2)), *norm, nn.ReLU()])
+
+    for width in channels:
+        before, shape = shape[0], [width, *(side - SMALL_KERNEL + 1 for side in shape[1:])]
+        add(nn.Conv2d(before, width, SMALL_KERNEL), shape)
+    net.append(nn.Flatten())
+    add(nn.Linear(math.prod(shape), hidden), [hidden])
+    return net
 
 
 def nature_cnn(image: Sequence[int], channels: Sequence[int], hidden: int) -> nn.Module:
@@ -73,59 +112,125 @@ def _interleaved(images: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
+def _keywords_of(maker: Callable[..., Any]) -> list[str] | None:
+    """The keywords that a user's class or function takes after the shape; None if it takes any."""
+    parameters = list(inspect.signature(maker).parameters.values())
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return None
+    return [each.name for each in parameters[1:] if each.kind is not each.VAR_POSITIONAL]
+
+
+def _observed(maker: Any, env: EnvFacts) -> tuple[list[slice], EnvFacts]:
+    """The columns that a user's class names in `observes`, and the facts of those alone."""
+    if (keys := getattr(maker, "observes", None)) is None:
+        return [], env
+    entries, keys = {each.key: each for each in env.entries}, [keys] if type(keys) is str else keys
+    if not entries:
+        raise BadInput("`observes` names entries of a Dict observation, and the env's is no Dict")
+    if not keys:
+        raise BadInput("`observes` names no entry")
+    for key in keys:
+        if key not in entries:
+            raise BadInput(f"the observation has no entry '{key}'; {suggestion(key, entries)}")
+    chosen = [entries[key] for key in keys]
+    columns = [slice(each.first, each.first + each.size) for each in chosen]
+    for part in env.image_parts:
+        if columns == [slice(part.first, part.first + part.size)]:
+            return columns, env.seeing(part.shape, part.uint8)
+    return columns, env.seeing((sum(each.size for each in chosen),))
+
+
+def _train_only_part(layer: nn.Module) -> str | None:
+    """What makes a layer act differently in training, if anything does."""
+    if isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout:
+        return f"{type(layer).__name__} with dropout={layer.dropout}"
+    if isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p:
+        return f"{type(layer).__name__} with p={layer.p}"
+    return type(layer).__name__ if isinstance(layer, nn.modules.batchnorm._BatchNorm) else None
+
+
 class Encoder(nn.Module):
-    """Wraps a built-in CNN or a user's module, so that it takes flat observations.
+    """Wraps a built-in net or a user's module, so that it takes flat observations.
 
     It maps [B, size] -> [B, features], in the dtype of the weights. The wrapped net gets an image
-    as [B, channels, height, width], and uint8 scaled to 0 to 1.
+    as [B, channels, height, width], and uint8 times `scale`. `model` stands in for the config's.
+    With `actions`, that many numbers follow each observation, and the net gets one vector of both.
     """
 
-    def __init__(self, params: StackableParams, env: EnvFacts, folder: Path) -> None:
+    def __init__(
+        self,
+        params: StackableParams,
+        env: EnvFacts,
+        code: UserCode,
+        model: str | None = None,
+        actions: int = 0,
+    ) -> None:
         super().__init__()
-        self._env, shape = env, env.image or env.shape
-        build = {"nature_cnn": nature_cnn, "impala_cnn": impala_cnn}.get(params.model)
-        if build and env.image_parts:
-            self.net: nn.Module = _Mixed(params, env, folder)
-        elif build:
-            self.net = build(shape, params.cnn_channels, params.cnn_hidden)
+        model, size = model or params.model, env.observation_size
+        maker = code.load(model) if ":" in model else None
+        self._columns, env = _observed(maker, env)
+        if model == "mlp":
+            env = env.seeing((env.observation_size,))
+        if actions:
+            if env.uint8 or len(env.shape) > 1:
+                raise BadInput("an action can be joined only to a vector of floats")
+            self._columns += [slice(size, None)] if self._columns else []
+            env = env.seeing((env.observation_size + actions,))
+        self._env, shape, self.scale = env, env.image or env.shape, 1 / 255
+        if maker:
+            names, given = _keywords_of(maker), params.model_config
+            self.net = maker(shape, **{n: given[n] for n in given if names is None or n in names})
+        elif model == "mlp":
+            self.net = mlp(size, params.fcnet_hiddens, params.fcnet_activation, params.layer_norm)
+        elif env.image_parts:
+            self.net = _Mixed(params, env, code)
+        elif model == "small_cnn":
+            self.net = small_cnn(shape, params.cnn_channels, params.cnn_hidden, params.layer_norm)
         else:
-            self.net = load_attribute(params.model, folder)(shape)
-        self.features = self._examined()
+            build = nature_cnn if model == "nature_cnn" else impala_cnn
+            self.net = build(shape, params.cnn_channels, params.cnn_hidden)
+        self.features = self._examined(size + actions)
 
-    def _examined(self) -> int:
+    def _examined(self, size: int) -> int:
         """Check that the net is usable, and return its number of features."""
         if not isinstance(self.net, nn.Module) or not list(self.net.parameters()):
             raise BadInput("expected a torch.nn.Module with parameters")
-        for layer in self.net.modules():
-            if isinstance(layer, _TRAIN_ONLY_LAYERS):
-                raise BadInput(
-                    f"its {type(layer).__name__} acts differently in training and in sampling, so "
-                    "the learner would not see the policy that acted; use LayerNorm or GroupNorm"
-                )
+        for part in filter(None, map(_train_only_part, self.net.modules())):
+            mend = "set it to 0" if "=" in part else "use LayerNorm or GroupNorm"
+            raise BadInput(
+                f"its {part} acts differently in training and in sampling, so the learner would "
+                f"not see the policy that acted; {mend}"
+            )
         with torch.no_grad():
-            shape = tuple(self(torch.zeros(2, self._env.observation_size)).shape)
+            shape = tuple(self(torch.zeros(2, size)).shape)
         if len(shape) != 2 or shape[0] != 2:
             raise BadInput(f"expected features [2, F] for 2 observations; found the shape {shape}")
         return shape[1]
 
     def forward(self, observations: Tensor) -> Tensor:
         env = self._env
+        if self._columns:
+            observations = torch.cat([observations[:, each] for each in self._columns], dim=1)
         inputs = observations.reshape(-1, *env.shape)
         dtype = next(self.net.parameters()).dtype
+        if env.has_grids and env.image:
+            inputs = inputs if env.channels_last else inputs.permute(0, 2, 3, 1).contiguous()
+            inputs = inputs.to(dtype) * self.scale if env.uint8 else inputs.to(dtype)
+            return self.net(inputs.permute(0, 3, 1, 2))
         if env.image and not env.channels_last:
             inputs = _interleaved(inputs, dtype)
         else:
             inputs = inputs.to(dtype, copy=env.uint8)
-        inputs = inputs.mul_(1 / 255) if env.uint8 else inputs
+        inputs = inputs.mul_(self.scale) if env.uint8 else inputs
         return self.net(inputs.permute(0, 3, 1, 2) if env.image else inputs)
 
 
 class _Mixed(nn.Module):
     """For a Dict or Tuple with images: a CNN for each, and a dense layer on theirs and the rest."""
 
-    def __init__(self, params: StackableParams, env: EnvFacts, folder: Path) -> None:
+    def __init__(self, params: StackableParams, env: EnvFacts, code: UserCode) -> None:
         super().__init__()
-        self.images = nn.ModuleList(Encoder(params, image, folder) for image in env.images)
+        self.images = nn.ModuleList(Encoder(params, image, code) for image in env.images)
         # Cut here, the flat observation has its images at the odd places.
         self._cuts = [
             edge for part in env.image_parts for edge in (part.first, part.first + part.size)
@@ -140,14 +245,44 @@ class _Mixed(nn.Module):
         return self.dense(torch.cat([*features, *pieces[::2]], dim=1)).relu_()
 
 
+def model_faults(
+    params: StackableParams, env: EnvFacts, code: UserCode
+) -> Iterator[tuple[str, str]]:
+    """Build a config's own modules for this env. Yield each parameter at fault, with its error."""
+    taken: set[str] = set()
+    faults = []
+    for name, reference in params.own_modules.items():
+        try:
+            names = _keywords_of(code.load(reference))
+            taken.update(params.model_config if names is None else names)
+            _try_out(Encoder(params, params.as_seen(env), code, reference), env)
+        except BadInput as error:
+            faults.append((name, f"{reference}: {error}"))
+        except Exception as error:
+            shape = env.image or env.shape
+            fault = f"{reference}, given the shape {shape}, raised {describe_error(error)}"
+            faults.append((name, fault))
+    modules = " or ".join(params.own_modules.values())
+    for key in (key for key in params.model_config if modules and key not in taken):
+        if taken or not faults:
+            hint = suggestion(key, taken) if taken else "add it after the shape"
+            yield MODEL_PREFIX + key, f"'{key}' is no keyword of {modules}; {hint}"
+    yield from faults
+
+
+def _try_out(encoder: Encoder, env: EnvFacts) -> None:
+    """Raise BadInput if a call changes the module's buffers, which the runs of a stack share."""
+    before = {name: each.clone() for name, each in encoder.net.named_buffers()}
+    with torch.no_grad():
+        encoder.eval()(torch.ones(2, env.observation_size))
+    for name, each in encoder.net.named_buffers():
+        if name in before and not torch.equal(each.nan_to_num(), before[name].nan_to_num()):
+            raise BadInput(
+                f"each call changes its buffer '{name}', but buffers are constants, which runs "
+                "share and checkpoints leave out; for running statistics use normalize_observations"
+            )
+
+
 def model_fault(reference: str, env: EnvFacts, folder: Path) -> str | None:
-    """Build a user's module for this env, and say what is wrong with it, if anything."""
-    try:
-        Encoder(StackableParams({"model": reference}), env, folder)
-    except BadInput as error:
-        return f"{reference}: {error}"
-    except Exception as error:
-        return (
-            f"{reference}, given the shape {env.image or env.shape}, raised {describe_error(error)}"
-        )
-    return None
+    params = StackableParams({"model": reference})
+    return next((fault for _, fault in model_faults(params, env, UserCode(folder))), None)

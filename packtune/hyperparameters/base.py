@@ -62,7 +62,7 @@ class AlgorithmParams(Params):
     policy_parameters: ClassVar[tuple[str, ...]] = (
         *("model", "fcnet_hiddens", "fcnet_activation", "cnn_channels", "cnn_hidden", "dueling"),
         *("use_lstm", "lstm_cell_size", "vf_share_layers", "free_log_std", "scale_actions"),
-        *("normalize_observations", "action_mask"),
+        *("normalize_observations", "action_mask", "layer_norm"),
     )
     """The parameters that trained weights depend on, and which `start_from` therefore inherits."""
     starting_parameters: ClassVar[tuple[str, ...]] = ("log_std_init", "kl_coeff", "initial_alpha")
@@ -80,6 +80,7 @@ class AlgorithmParams(Params):
 
     # Fixed, for the algorithms that do not declare these as parameters.
     model: str = "mlp"
+    critic: str | None = None
     num_env_processes: int = 0
     num_cpus_per_env_process: float = 1.0
     num_epochs: int = 1
@@ -133,6 +134,22 @@ class AlgorithmParams(Params):
     def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
         """The defaults that depend on the env, such as a CNN for images."""
         return {}
+
+    @classmethod
+    def defaults_beside(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on other parameters, such as the sizes of the chosen CNN."""
+        return {}
+
+    @property
+    def own_modules(self) -> dict[str, str]:
+        """The reference to each torch module of the user's, by the parameter that names it."""
+        named = {"model": self.model, "critic": self.critic}
+        return {name: each for name, each in named.items() if each and ":" in each}
+
+    @property
+    def is_all_mlp(self) -> bool:
+        """Whether every net is the built-in MLP, and none is a torch module."""
+        return self.model == "mlp" and not self.critic
 
     def with_step_budget(self, steps: int | None) -> Self:
         """A copy in which any parameter that defaults to the spec's `stop.steps` has that value."""

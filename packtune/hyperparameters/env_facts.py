@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 # the layers reduce that side to one pixel.
 NATURE_LAYERS = ((8, 4), (4, 2), (3, 1))
 NATURE_SIDE = 36
+# The kernel of small_cnn's convolutions, and the longest side of an image that it is meant for.
+SMALL_KERNEL, SMALL_SIDE = 3, 16
 
 MaskSource = Literal["observation", "action_masks()", "info"]
 
@@ -22,6 +24,14 @@ class ImagePart(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class Entry(NamedTuple):
+    """An entry of a Dict observation: its key, and where it lies in the flat form."""
+
+    key: str
+    first: int
+    size: int
 
 
 class StepTime(NamedTuple):
@@ -57,6 +67,7 @@ class EnvFacts:
     """The shape of an observation. `uint8` says whether it is made of bytes."""
     uint8: bool = False
     image_parts: tuple[ImagePart, ...] = ()
+    entries: tuple[Entry, ...] = ()
 
     kind: "type[Any] | None" = field(default=None, compare=False, repr=False)
     """The subclass of `EnvKind` that builds and steps it. None until it has been examined."""
@@ -115,12 +126,12 @@ class EnvFacts:
         """The facts of each image in an observation, as if it were the whole observation."""
         if self.image:
             return [self]
-        return [
-            replace(
-                self, observation_size=part.size, shape=part.shape, uint8=part.uint8, image_parts=()
-            )
-            for part in self.image_parts
-        ]
+        return [self.seeing(part.shape, part.uint8) for part in self.image_parts]
+
+    def seeing(self, shape: tuple[int, ...], uint8: bool = False) -> "EnvFacts":
+        """The facts of the same env, if its observation were a Box of this shape."""
+        plain = replace(self, image_parts=(), entries=())
+        return replace(plain, observation_size=math.prod(shape), shape=shape, uint8=uint8)
 
     @property
     def channels_last(self) -> bool:
@@ -143,6 +154,12 @@ class EnvFacts:
     def has_frames(self) -> bool:
         """Whether its observations hold images, and all are large enough for the Nature CNN."""
         return bool(self.images) and all(image.fits_nature_cnn for image in self.images)
+
+    @property
+    def has_grids(self) -> bool:
+        """Whether its observations hold images, and all are of the size that small_cnn is for."""
+        sides = [side for each in self.images if each.image for side in each.image[1:]]
+        return bool(sides) and all(SMALL_KERNEL <= side <= SMALL_SIDE for side in sides)
 
     def keeps_uint8(self, model: str) -> bool:
         """Whether observations reach the model as bytes. An MLP gets float32."""

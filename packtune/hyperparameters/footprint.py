@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from packtune.hyperparameters.env_facts import NATURE_LAYERS, EnvFacts
+from packtune.hyperparameters.env_facts import NATURE_LAYERS, SMALL_KERNEL, EnvFacts
 
 
 class NetSize(NamedTuple):
@@ -39,9 +39,10 @@ def cnn_size(
     """The size of one CNN encoder. A user's module is counted as an IMPALA CNN."""
     channels, *sides = image
     weights, activations, products = 0, 2 * math.prod(image), 0
-    for width, (kernel, stride) in zip(widths, itertools.cycle(NATURE_LAYERS)):
-        if model == "nature_cnn":
-            sides = [(side - kernel) // stride + 1 for side in sides]
+    windows = [(SMALL_KERNEL, 1)] if model == "small_cnn" else NATURE_LAYERS
+    for width, (kernel, stride) in zip(widths, itertools.cycle(windows)):
+        if model in ("nature_cnn", "small_cnn"):
+            sides = [max((side - kernel) // stride + 1, 1) for side in sides]
             weights += channels * width * kernel**2
             products += channels * width * kernel**2 * math.prod(sides)
             activations += 3 * width * math.prod(sides)

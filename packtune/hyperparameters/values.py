@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-CNNS = ("nature_cnn", "impala_cnn")
+LARGE_CNNS = ("nature_cnn", "impala_cnn")
+CNNS = ("small_cnn", *LARGE_CNNS)
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40, "mi": MIB, "gi": GIB}
 _FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
@@ -112,10 +113,20 @@ def _size_text(value: Any) -> str:
     return str(value)
 
 
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r".+:.+", value))
+
+
+def _critic(value: Any) -> str | None:
+    if (value := _none_if_off(value)) is None or _is_reference(value):
+        return value
+    raise ValueError("expected file.py:Class")
+
+
 def _model(value: Any) -> str:
     names = ("mlp", *CNNS)
     value = respelt(value, names)
-    if value in names or (isinstance(value, str) and re.fullmatch(r".+:\w+", value)):
+    if value in names or _is_reference(value):
         return str(value)
     raise ValueError(f"expected {', '.join(names)} or file.py:Class")
 
@@ -132,6 +143,7 @@ Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whol
 OptionalCount = Annotated[Count | None, BeforeValidator(_none_if_off)]
 OptionalNumber = Annotated[Number | None, BeforeValidator(_none_if_off)]
 Model = Annotated[str, PlainValidator(_model)]
+Critic = Annotated[str | None, PlainValidator(_critic)]
 Flag = Annotated[bool, Field(strict=True), BeforeValidator(_flag)]
 FlagOrAuto = Annotated[bool | str, PlainValidator(_flag_or_auto)]
 Share = Annotated[float, PlainValidator(_share)]

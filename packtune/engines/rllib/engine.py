@@ -14,7 +14,7 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import ReplayParams
-from packtune.hyperparameters.parameter import RLLIB_PREFIX, Refusal, with_prefix
+from packtune.hyperparameters.parameter import RLLIB_PREFIX, SCHEDULE_PREFIX, Refusal, with_prefix
 from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
 from packtune.ray_compat import spaces_without_pickles
@@ -79,6 +79,9 @@ class RLlibEngine(Engine):
         for name, value in untranslated(params).items():
             if name not in added_by_packtune(type(params)):
                 yield Unsupported(name, f"{name}={value}")
+        for name in params.as_dict():
+            if name.startswith(SCHEDULE_PREFIX):
+                yield Unsupported(name, name)
 
     def spec_faults(self, spec: Spec) -> Iterator[Remark]:
         if (written := _written_settings(spec)) and self.trains(spec.algorithm):

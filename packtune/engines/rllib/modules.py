@@ -1,7 +1,6 @@
 """Changes to RLlib's RLModules: packtune's encoders, and the right greedy action for SAC."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
@@ -14,7 +13,7 @@ from ray.rllib.core.models import base, configs
 from ray.rllib.core.models.torch.base import TorchModel
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from packtune.engines.encoders import Encoder
+from packtune.engines.encoders import Encoder, UserCode
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.ray_compat import CatalogHooks, EncoderHooks
@@ -50,9 +49,9 @@ class _Catalog(CatalogHooks, PPOCatalog):
         return _EncoderConfig(arguments=model_config[_KEY])
 
 
-def use_encoder(config: Any, params: AlgorithmParams, env: EnvFacts, folder: Path) -> None:
+def use_encoder(config: Any, params: AlgorithmParams, env: EnvFacts, code: UserCode) -> None:
     """Make an `AlgorithmConfig` build the config's `model` in place of RLlib's own MLP."""
-    model = config.model_config | {_KEY: (params, env, folder)}
+    model = config.model_config | {_KEY: (params, env, code)}
     config.rl_module(model_config=model, rl_module_spec=RLModuleSpec(catalog_class=_Catalog))
 
 

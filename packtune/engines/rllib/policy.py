@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +14,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces import space_utils
 
 from packtune.engines.base import require_same_weights
+from packtune.engines.encoders import UserCode
 from packtune.engines.precision import DTYPES
 from packtune.engines.rllib.envs import ActionFlattener, flat_spaces
 from packtune.engines.rllib.modules import squash_greedy_actions, use_encoder
@@ -43,6 +43,7 @@ class GreedyModule:
         weights: PolicyWeights,
         observations: gym.Space[Any],
         actions: gym.Space[Any],
+        code: UserCode | None = None,
     ) -> None:
         config, flat = algorithm_config(params), flat_spaces(observations, actions)
         if config.model_config.get("use_lstm"):
@@ -52,7 +53,7 @@ class GreedyModule:
             )
         facts = facts_of(observations, actions)
         if params.model != "mlp":
-            use_encoder(config, params, facts, Path())
+            use_encoder(config, params, facts, code or UserCode())
         with torch.random.fork_rng(devices=[]):
             module = _loaded(config, flat, weights)
             if params.model not in ("mlp", *CNNS):
@@ -130,7 +131,8 @@ def final_evaluation(
     total, ends = 0.0, []
     values: list[np.ndarray] = []
     with contextlib.closing(InProcess(env, watch).open(run.key, wanted)) as envs:
-        policy = GreedyModule(run.params, weights, *envs.envs.spaces)
+        code = UserCode(env.folder, env.objects)
+        policy = GreedyModule(run.params, weights, *envs.envs.spaces, code)
         latest = EnvsWanted(1, gym.spaces.flatdim(envs.envs.spaces[0]), info=wanted.info).blank()
         for episode in range(settings.episodes):
             envs.reset(derived_seed(run.seed, Stream.FINAL_EVALUATION, episode), latest)

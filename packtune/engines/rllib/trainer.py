@@ -12,6 +12,7 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 
 from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
+from packtune.engines.encoders import UserCode
 from packtune.engines.precision import dtype_name
 from packtune.engines.rllib.learner import learner_class
 from packtune.engines.rllib.modules import use_encoder
@@ -74,7 +75,7 @@ def engine_config(setup: RunSetup) -> AlgorithmConfig:
     if params.model != "mlp":
         # Examined again, since the driver only guesses the facts of an env that it cannot build.
         facts = facts_of(*kind_of(run.env).spaces())
-        use_encoder(config, params, facts, run.env.folder)
+        use_encoder(config, params, facts, UserCode(run.env.folder, run.env.objects))
     config.update_from_dict({k: v for k, v in STRICT.items() if k not in params.rllib})
     config.environment(run.config.config_id).debugging(seed=derived_seed(run.seed, Stream.WEIGHTS))
     runner_share = units(params.num_gpus_per_env_runner) / ONE

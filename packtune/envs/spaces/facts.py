@@ -16,7 +16,7 @@ from packtune.envs.spaces.actions import (
     leaves,
 )
 from packtune.errors import BadInput, flow_yaml
-from packtune.hyperparameters.env_facts import EnvFacts, ImagePart
+from packtune.hyperparameters.env_facts import Entry, EnvFacts, ImagePart
 from packtune.search_spaces.schema.wrappers import Wrapper
 
 Spaces = tuple[gym.Space[Any], gym.Space[Any]]
@@ -54,6 +54,7 @@ def facts_of(
         "shape": (is_box and observations.shape) or (size,),
         "uint8": is_box and bool(observations.dtype == "uint8"),
         "image_parts": () if is_box else _image_parts(observations),
+        "entries": _entries(observations),
     }
     return replace(known, **found) if known else EnvFacts(**found)
 
@@ -90,6 +91,14 @@ def _cannot_flatten(observations: gym.Space[Any], unusable: dict[Path, gym.Space
     if wrapper := filter_for(observations):
         return f"{fault}, or leave it out: `wrappers: {flow_yaml([wrapper.written()])}`"
     return fault
+
+
+def _entries(observations: gym.Space[Any]) -> tuple[Entry, ...]:
+    entries, first = [], 0
+    for key, space in observations.items() if isinstance(observations, gym.spaces.Dict) else ():
+        entries.append(Entry(key, first, gym.spaces.flatdim(space)))
+        first += entries[-1].size
+    return tuple(entries)
 
 
 def _image_parts(observations: gym.Space[Any]) -> tuple[ImagePart, ...]:

@@ -10,6 +10,7 @@ from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.directions import FROM_REPLAY
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize
+from packtune.hyperparameters.groups.critic import CriticParams
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.parameter import Refusal, number, shape
 from packtune.hyperparameters.values import Count, Positive, UnitInterval, Whole
@@ -97,7 +98,7 @@ class ReplayParams(TargetNetworkParams, StackableParams):
             yield Refusal(("compile",), f"{self.algorithm} has no form for compile: torch")
 
 
-class TwinCriticParams(ReplayParams):
+class TwinCriticParams(CriticParams, ReplayParams):
     """Parameters of SAC and TD3, which train an actor on the lesser of two critics."""
 
     missing_parameter_hints: ClassVar[Mapping[str, str]] = {
@@ -120,9 +121,5 @@ class TwinCriticParams(ReplayParams):
 
     def net_size(self, env: EnvFacts) -> NetSize:
         """The size of the actor, both critics and their targets: about twice that of two nets."""
-        return NetSize(*(2 * each for each in super().net_size(env)))
-
-    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
-        yield from super().refusals(env)
-        if self.model != "mlp":
-            yield Refusal(("model",), f"{self.algorithm} needs model mlp")
+        nets = 5 if env.images and self.model != "mlp" else 2  # A CNN's size is that of one net.
+        return NetSize(*(nets * each for each in super().net_size(env)))

@@ -1,14 +1,15 @@
 """The parameters of the fused engine's on-policy algorithms."""
 
 import math
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import NetSize
 from packtune.hyperparameters.groups.actor_critic import PolicyNetParams
+from packtune.hyperparameters.groups.critic import CriticParams
 from packtune.hyperparameters.groups.masks import MaskParams
 from packtune.hyperparameters.groups.stackable import SingleRateParams
 from packtune.hyperparameters.parameter import Condition, Refusal, equals, number, shape
@@ -23,11 +24,11 @@ from packtune.hyperparameters.values import (
 
 _NORMALISES = equals("normalize_rewards", True)
 _IS_PLAIN_MLP = Condition(
-    "model is mlp, with no LSTM", lambda p: p.model == "mlp" and not p.use_lstm
+    "model is mlp, with no LSTM or critic", lambda p: p.is_all_mlp and not p.use_lstm
 )
 
 
-class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
+class PolicyGradientParams(PolicyNetParams, CriticParams, MaskParams, SingleRateParams):
     """Parameters of algorithms that sample a batch with a stochastic policy and train on it."""
 
     use_lstm: bool = False  # Fixed, for the algorithms that do not declare it.
@@ -72,6 +73,11 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
         True, "Whether that discounted return starts anew with each episode.", _NORMALISES
     )
 
+    @classmethod
+    def defaults_beside(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        apart = {"vf_share_layers": False} if values.get("critic") else {}
+        return super().defaults_beside(values) | apart
+
     @property
     def piece_rows(self) -> int:
         """The samples that go through the nets at once: a minibatch, or an equal piece of one."""
@@ -106,6 +112,11 @@ class PolicyGradientParams(PolicyNetParams, MaskParams, SingleRateParams):
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)
+        if self.critic and self.vf_share_layers:
+            yield Refusal(
+                ("vf_share_layers", "critic"),
+                "a critic has an encoder of its own: set vf_share_layers to false",
+            )
         for name in ("log_std_init", "scale_actions"):
             if env and not env.axes and name in self.changed():
                 yield Refusal((name,), f"{name} needs an env with Box actions", is_harmless=True)

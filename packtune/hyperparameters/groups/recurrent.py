@@ -64,3 +64,5 @@ class RecurrentParams(PolicyGradientParams, MinibatchParams):
         yield from super().refusals(env)
         if self.use_lstm and self.model != "mlp":
             yield Refusal(("use_lstm", "model"), f"use_lstm needs model mlp, not {self.model}")
+        if self.use_lstm and self.critic:
+            yield Refusal(("use_lstm", "critic"), "use_lstm takes no critic of your own")

@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from packtune.hyperparameters.base import IS_EVALUATED, AlgorithmParams, Cpus
-from packtune.hyperparameters.env_facts import NATURE_LAYERS, NATURE_SIDE, EnvFacts
+from packtune.hyperparameters.env_facts import NATURE_LAYERS, NATURE_SIDE, SMALL_KERNEL, EnvFacts
 from packtune.hyperparameters.footprint import NetSize, cnn_size
 from packtune.hyperparameters.groups.learning_rate import LearningRateParams
 from packtune.hyperparameters.parameter import (
+    MODEL_PREFIX,
     Condition,
     Refusal,
     equals,
@@ -20,6 +21,7 @@ from packtune.hyperparameters.parameter import (
 )
 from packtune.hyperparameters.values import (
     CNNS,
+    LARGE_CNNS,
     Count,
     Flag,
     FlagOrAuto,
@@ -36,6 +38,8 @@ _IS_CNN = equals("model", *CNNS)
 _HAS_PROCESSES = Condition("num_env_processes is set", lambda p: p.num_env_processes > 0)
 # A core does this many multiplications in about the time of a round trip to a GPU.
 _SMALL_STEP = 2**19
+# The net of MinAtar's paper (Young and Tian 2019).
+_SMALL_CNN = {"cnn_channels": [16], "cnn_hidden": 128}
 
 
 class StackableParams(AlgorithmParams):
@@ -63,11 +67,20 @@ class StackableParams(AlgorithmParams):
 
     model: Model = shape(
         "mlp",
-        "`mlp`, `nature_cnn`, `impala_cnn` or `file.py:Class`. Large uint8 images get `nature_cnn` "
-        "by default; see [Models](../guides/algorithms.md#models).",
+        "`mlp`, `small_cnn`, `nature_cnn`, `impala_cnn` or `file.py:Class`. Images get a CNN by "
+        "default; see [Models](../guides/algorithms.md#models).",
     )
-    cnn_channels: Widths = shape([32, 64, 64], "The channels of each stage of a CNN.", _IS_CNN)
-    cnn_hidden: Width = shape(512, "The units of a CNN's dense layer.", _IS_CNN)
+    cnn_channels: Widths = shape(
+        [32, 64, 64], "The channels of each stage of a CNN; `[16]` for `small_cnn`.", _IS_CNN
+    )
+    cnn_hidden: Width = shape(
+        512, "The units of a CNN's dense layer; 128 for `small_cnn`.", _IS_CNN
+    )
+    layer_norm: Flag = shape(
+        False,
+        "Normalise each hidden layer before its activation, as `torch.nn.LayerNorm` does.",
+        equals("model", "mlp", "small_cnn"),
+    )
 
     evaluation_num_envs: OptionalCount = shape(
         None, "The envs of an evaluation; one for each episode if `null`.", IS_EVALUATED
@@ -103,6 +116,16 @@ class StackableParams(AlgorithmParams):
         are_bytes = all(image.uint8 for image in env.images)
         return {"model": "nature_cnn"} if env.has_frames and are_bytes else {}
 
+    @classmethod
+    def defaults_beside(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        sizes = _SMALL_CNN if values.get("model") == "small_cnn" else {}
+        return super().defaults_beside(values) | sizes
+
+    @property
+    def stacks(self) -> bool:
+        """Whether runs gain by sharing a trial. One run of a large CNN keeps a core busy."""
+        return self.model not in LARGE_CNNS
+
     @property
     def piece_rows(self) -> int:
         """The samples that go through the nets at once."""
@@ -129,14 +152,17 @@ class StackableParams(AlgorithmParams):
     def acts_faster_on_cpu(self, env: EnvFacts) -> bool:
         """Whether, with envs on the host, a step of the policy is not worth sending to a GPU."""
         products = self.net_size(env).weights // 2 * self.num_envs_per_env_runner
-        is_plain_mlp = self.model == "mlp" and self.inference_precision == "fp32"
+        is_plain_mlp = self.is_all_mlp and self.inference_precision == "fp32"
         return is_plain_mlp and products <= _SMALL_STEP
 
     def net_size(self, env: EnvFacts) -> NetSize:
         images = [each.image for each in env.images if each.image]
         if self.model == "mlp" or not images:
             return super().net_size(env)
-        sizes = (cnn_size(self.model, each, self.cnn_channels, self.cnn_hidden) for each in images)
+        model, channels, hidden = self.model, self.cnn_channels, self.cnn_hidden
+        if model not in CNNS and env.has_grids:
+            model, channels, hidden = "small_cnn", [32, 32], 128
+        sizes = (cnn_size(model, each, channels, hidden) for each in images)
         return NetSize(*map(sum, zip(*sizes, strict=True)))
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
@@ -144,6 +170,12 @@ class StackableParams(AlgorithmParams):
         if self.model == "nature_cnn" and len(self.cnn_channels) != len(NATURE_LAYERS):
             yield Refusal(
                 ("cnn_channels",), "nature_cnn has three convolutions: give three channels"
+            )
+        if self.model_config and not self.own_modules:
+            name = MODEL_PREFIX + next(iter(self.model_config))
+            yield Refusal(
+                (name, "model"),
+                f"{name} is a keyword for a module of your own, and the model is {self.model}",
             )
         if env:
             yield from self._env_refusals(env)
@@ -158,6 +190,8 @@ class StackableParams(AlgorithmParams):
                 f"nature_cnn needs images of at least {NATURE_SIDE} x {NATURE_SIDE}, and the env's "
                 f"have the shape {small[0]}; impala_cnn takes any size",
             )
+        elif self.model == "small_cnn":
+            yield from self._small_cnn_refusals(env)
         if self.num_env_processes and (env.threaded or env.is_torch):
             instead = "set num_env_threads" if env.threaded else "it steps on the training device"
             yield Refusal(("num_env_processes",), f"this env needs no processes: {instead}")
@@ -168,6 +202,15 @@ class StackableParams(AlgorithmParams):
                 ("terminal_on_life_loss",),
                 "terminal_on_life_loss needs an env with 'lives' in its info",
                 is_harmless=True,
+            )
+
+    def _small_cnn_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
+        side = (SMALL_KERNEL - 1) * len(self.cnn_channels) + 1
+        if small := [each for each in env.images if each.image and min(each.image[1:]) < side]:
+            yield Refusal(
+                ("cnn_channels", "model"),
+                f"small_cnn with the channels {self.cnn_channels} needs images of at least {side} "
+                f"x {side}, and the env's have the shape {small[0].shape}",
             )
 
 

@@ -8,11 +8,15 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """A net's results: the policy's outputs [runs, outputs, samples] and values [runs, samples]."""
+    """A net's results: the policy's outputs [runs, outputs, samples] and values [runs, samples].
+
+    For a user's loss, the descent adds the minibatch's `observations`, [runs, samples, features].
+    """
 
     outputs: Tensor
     values: Tensor
     auxiliary_values: Tensor | None = None
+    observations: Tensor | None = None
 
 
 class HeadLayout(NamedTuple):

@@ -19,7 +19,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtune.engines.fused.nets.base import HeadLayout, Heads
-from packtune.engines.fused.nets.mlp import ACTIVATIONS, LINE, VECTOR, affine, product, round_up
+from packtune.engines.fused.nets.mlp import (
+    ACTIVATIONS,
+    LINE,
+    VECTOR,
+    affine,
+    normalised,
+    product,
+    round_up,
+)
 
 _SAMPLES = VECTOR // LINE
 _CACHE_BYTES = 2**22
@@ -102,7 +110,12 @@ class StackedLstm:
     """
 
     def __init__(
-        self, features: int, hiddens: Sequence[int], activation: str, layout: HeadLayout
+        self,
+        features: int,
+        hiddens: Sequence[int],
+        activation: str,
+        layout: HeadLayout,
+        layer_norm: bool = False,
     ) -> None:
         self._layout, self._features, self._activate = layout, features, ACTIVATIONS[activation]
         self._towers, self._cells = 1 if layout.shared else 2, round_up(layout.cells, LINE)
@@ -112,6 +125,8 @@ class StackedLstm:
         self._used: dict[str, tuple[int, int, int]] = {}
         for index, (into, out) in enumerate(itertools.pairwise([features, *hiddens])):
             self._used |= {f"{index}.weight": (into, 1, out), f"{index}.bias": (0, 1, out)}
+            if layer_norm:
+                self._used |= {f"{index}.gain": (0, 1, out), f"{index}.shift": (0, 1, out)}
         self._used |= {
             "lstm.weight_ih": (hiddens[-1], _GATES, cells),
             "lstm.weight_hh": (cells, _GATES, cells),
@@ -120,7 +135,7 @@ class StackedLstm:
             "head.bias": (0, 1, heads),
             "log_std": (0, 1, layout.free_outputs),
         }
-        self._layers = len(hiddens)
+        self._hiddens, self._layer_norm = hiddens, layer_norm
         self._shapes = {
             name: (round_up(into, LINE) or 1, gates * round_up(units, LINE))
             for name, (into, gates, units) in self._used.items()
@@ -150,7 +165,9 @@ class StackedLstm:
         """Draw weights uniformly as torch's layers do."""
         weights = torch.zeros(1, self.size)
         for name, piece in self._unpadded(weights).items():
-            if name != "log_std":
+            if name.endswith("gain"):
+                piece.fill_(1)
+            elif not name.endswith(("log_std", "shift")):
                 sized_by = "lstm.weight_hh" if "lstm" in name else name.replace("bias", "weight")
                 bound = 1 / math.sqrt(self._used[sized_by][0])
                 piece.copy_(torch.from_numpy(generator.uniform(-bound, bound, piece.shape)))
@@ -160,9 +177,12 @@ class StackedLstm:
         """Observations [runs, samples, features] -> [runs x towers, samples, 4 units]."""
         hidden = _padded(observations, -1, round_up(self._features, LINE))
         hidden = hidden.repeat_interleave(self._towers, dim=0, output_size=len(pieces["lstm.bias"]))
-        for index in range(self._layers):
-            layer = pieces[f"{index}.bias"], pieces[f"{index}.weight"]
-            hidden = self._activate(affine(hidden, *layer))
+        for index, units in enumerate(self._hiddens):
+            hidden = affine(hidden, pieces[f"{index}.bias"], pieces[f"{index}.weight"])
+            if self._layer_norm:
+                gain, shift = pieces[f"{index}.gain"], pieces[f"{index}.shift"]
+                hidden = normalised(hidden, units) * gain + shift
+            hidden = self._activate(hidden)
         return affine(hidden, pieces["lstm.bias"], pieces["lstm.weight_ih"])
 
     def _states(self, memory: Tensor) -> tuple[Tensor, ...]:

@@ -24,6 +24,7 @@ _CACHE_BYTES = 2**20
 # On a CPU that has instructions for half precision, torch hands a batch with more multiplications
 # than this to oneDNN, which rounds in its own way.
 _MOST_WITHOUT_ONEDNN = 16**3
+NORM_EPSILON = 1e-5
 Layers = list[tuple[Tensor, Tensor]]
 
 
@@ -93,6 +94,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def normalised(hidden: Tensor, units: int) -> Tensor:
+    """Give the first `units` of the last axis a mean of 0 and a variance of 1. The rest are 0."""
+    if not (padding := hidden.shape[-1] - units):
+        return functional.layer_norm(hidden, (units,), eps=NORM_EPSILON)
+    return functional.pad(normalised(hidden[..., :units], units), (0, padding))
+
+
 def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
     heads = affine(*layers[-1], features)
     return heads[:, :, :samples] if heads.shape[2] > samples else heads
@@ -107,12 +115,18 @@ class StackedMlp:
     CPU's vectors. Separate policy and value nets are two towers of equal shape, so that one batched
     product serves both; the value is the first output of its tower, and the others idle. Shared
     nets are one tower, with the value as its last output. An auxiliary value follows the policy's
-    outputs.
+    outputs. With `layer_norm`, each hidden layer is normalised before its activation.
     """
 
     def __init__(
-        self, features: int, hiddens: Sequence[int], activation: str, layout: HeadLayout
+        self,
+        features: int,
+        hiddens: Sequence[int],
+        activation: str,
+        layout: HeadLayout,
+        layer_norm: bool = False,
     ) -> None:
+        self.hiddens, self.layer_norm = tuple(hiddens), layer_norm
         self.outputs, self.free_outputs, self.shared, self._has_auxiliary, *_ = layout
         heads = layout.outputs + (1 if layout.auxiliary_value else 0) + (1 if layout.shared else 0)
         self.towers = 1 if layout.shared else 2
@@ -124,15 +138,23 @@ class StackedMlp:
         )
         used = [size for out, into in self._shapes for size in (out * into, out)]
         used.append(layout.free_outputs)
+        used += [width for width in padded for _ in ("gain", "shift") if layer_norm]
         # Each piece is followed by its padding.
         self._pieces = [part for size in used for part in (size, -size % VECTOR)]
         self._tower_size = sum(self._pieces)
         self.size = self.towers * self._tower_size
         self._widest = max(padded)
 
+    def _blank(self) -> Tensor:
+        """One run's weights, all 0 but the gains of its norms."""
+        weights = torch.zeros(1, self.size)
+        for (gain, _), units in zip(self.norms(weights), self.hiddens, strict=False):
+            gain[:, :units] = 1
+        return weights
+
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """Draw weights uniformly within 1 / sqrt(inputs), as torch's and so RLlib's layers do."""
-        weights = torch.zeros(1, self.size)
+        weights = self._blank()
         for weight, bias in self.unpadded(weights):
             bound = 1 / math.sqrt(weight.shape[2])
             for part in (weight, bias):
@@ -141,7 +163,7 @@ class StackedMlp:
 
     def orthogonal(self, generator: np.random.Generator) -> np.ndarray:
         """Draw orthogonal initial weights, with the gains of Stable-Baselines3 and CleanRL."""
-        weights = torch.zeros(1, self.size)
+        weights = self._blank()
         *hidden, head = (weight for weight, _ in self.unpadded(weights))
         value = head[0, -1:] if self.shared else head[1, :1]
         parts = [(tower, math.sqrt(2)) for layer in hidden for tower in layer]
@@ -155,6 +177,14 @@ class StackedMlp:
         A layer is a weight [nets, out, in] and a bias [nets, out, 1]. The nets are every run's
         towers, or only the given `tower` of each.
         """
+        layers, free, _ = self._views(weights, tower)
+        return layers, free
+
+    def norms(self, weights: Tensor, tower: int | None = None) -> Layers:
+        """Views of each hidden layer's gain and shift, [nets, out, 1]; none without a norm."""
+        return self._views(weights, tower)[2]
+
+    def _views(self, weights: Tensor, tower: int | None) -> tuple[Layers, Tensor, Layers]:
         nets = weights.view(-1, self._tower_size)
         nets = nets if tower is None else nets[tower :: self.towers]
         pieces = nets.split(self._pieces, dim=1)[::2]
@@ -162,7 +192,8 @@ class StackedMlp:
             (pieces[2 * index].unflatten(1, shape), pieces[2 * index + 1].unsqueeze(2))
             for index, shape in enumerate(self._shapes)
         ]
-        return layers, pieces[-1].unsqueeze(2)
+        free, *norms = (each.unsqueeze(2) for each in pieces[2 * len(layers) :])
+        return layers, free, list(zip(norms[::2], norms[1::2], strict=True))
 
     def unpadded(self, weights: Tensor) -> Layers:
         """The layers without their padding units, whose weights are 0 and get no gradient."""
@@ -170,11 +201,11 @@ class StackedMlp:
         return [(weight[:, :out, :into], bias[:, :out]) for (weight, bias), (out, into) in pairs]
 
     def forward(self, weights: Tensor, observations: Tensor) -> Heads:
-        layers, free = self.split(weights)
+        layers, free, norms = self._views(weights, None)
         inputs = observations.to(weights.dtype)
         samples = inputs.shape[1]
         if self.shared:
-            features = self._features(layers, inputs)
+            features = self._features(layers, norms, inputs)
             heads = _head(layers, features, samples)
             if self._has_auxiliary:
                 value = _head(layers, features.detach(), samples)[:, -1]
@@ -182,14 +213,16 @@ class StackedMlp:
                 value = heads[:, -1]
         else:
             both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
-            heads, value_heads = self._run(layers, both).unflatten(0, (-1, 2)).unbind(1)
+            heads, value_heads = self._run(layers, norms, both).unflatten(0, (-1, 2)).unbind(1)
             value, free = value_heads[:, 0], free[::2]
         auxiliary = heads[:, self.outputs] if self._has_auxiliary else None
         return Heads(self._policy_outputs(heads, free), value, auxiliary)
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        layers, free = self.split(weights, 0)
-        return lambda seen: self._policy_outputs(self._run(layers, seen.to(weights.dtype)), free)
+        layers, free, norms = self._views(weights, 0)
+        return lambda seen: self._policy_outputs(
+            self._run(layers, norms, seen.to(weights.dtype)), free
+        )
 
     def log_std_biases(self, weights: Tensor, axes: int) -> Tensor:
         layers, free = self.split(weights, 0)
@@ -198,7 +231,8 @@ class StackedMlp:
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
         """One run's policy as a plain MLP: '0.weight', '0.bias', '1.weight' and so on.
 
-        Free outputs become biases of the last layer, with weights of 0.
+        Free outputs become biases of the last layer, with weights of 0. The norm of the first layer
+        is '0.gain' and '0.shift'.
         """
         *hidden, (head, bias) = [
             (weight[0], bias[0, :, 0]) for weight, bias in self.unpadded(weights)
@@ -210,6 +244,13 @@ class StackedMlp:
             f"{index}.{name}": tensor
             for index, pair in layers
             for name, tensor in zip(("weight", "bias"), pair, strict=True)
+        } | self._named_norms(weights)
+
+    def _named_norms(self, weights: Tensor) -> dict[str, Tensor]:
+        return {
+            f"{index}.{name}": tensor[0, : self.hiddens[index], 0]
+            for index, pair in enumerate(self.norms(weights))
+            for name, tensor in zip(("gain", "shift"), pair, strict=True)
         }
 
     def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
@@ -219,10 +260,13 @@ class StackedMlp:
             weight[0, rows] = named[f"{index}.weight"][rows]
             bias[0, rows, 0] = named[f"{index}.bias"][rows]
         self.split(weights)[1][0, :, 0] = named[f"{len(layers) - 1}.bias"][self.outputs :]
+        for name, view in self._named_norms(weights).items():
+            view.copy_(named[name])
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
-        layers, _ = self.split(weights, self.towers - 1)
-        return self._run(layers, observations.to(weights.dtype))[:, -1 if self.shared else 0]
+        layers, _, norms = self._views(weights, self.towers - 1)
+        heads = self._run(layers, norms, observations.to(weights.dtype))
+        return heads[:, -1 if self.shared else 0]
 
     def value_weights(self) -> Tensor:
         weights = torch.zeros(1, self.size)
@@ -236,14 +280,18 @@ class StackedMlp:
     def runs_in_cache(self, samples: int) -> int:
         return max(_CACHE_BYTES // (4 * self.towers * self._widest * samples), 1)
 
-    def _run(self, layers: Layers, inputs: Tensor) -> Tensor:
-        return _head(layers, self._features(layers, inputs), inputs.shape[1])
+    def _run(self, layers: Layers, norms: Layers, inputs: Tensor) -> Tensor:
+        return _head(layers, self._features(layers, norms, inputs), inputs.shape[1])
 
-    def _features(self, layers: Layers, inputs: Tensor) -> Tensor:
+    def _features(self, layers: Layers, norms: Layers, inputs: Tensor) -> Tensor:
         padding = -inputs.shape[1] % LINE
         hidden = (functional.pad(inputs, (0, 0, 0, padding)) if padding else inputs).mT
-        for weight, bias in layers[:-1]:
-            hidden = self._activate(affine(weight, bias, hidden))
+        for index, (weight, bias) in enumerate(layers[:-1]):
+            hidden = affine(weight, bias, hidden)
+            if norms:
+                gain, shift = norms[index]
+                hidden = normalised(hidden.mT, self.hiddens[index]).mT * gain + shift
+            hidden = self._activate(hidden)
         return hidden
 
     def _policy_outputs(self, heads: Tensor, free: Tensor) -> Tensor:

@@ -1,33 +1,36 @@
 """Runs a CNN or a user's torch module on rows of a stack's weight matrix, one row after another."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from packtune.engines.encoders import Encoder, orthogonal
-from packtune.engines.fused.nets.base import HeadLayout, Heads
+from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal
+from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Heads
 from packtune.engines.fused.nets.mlp import VECTOR
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
 
 # The prefix of the weights on which only the true value depends.
 _VALUE = "value"
+# The hidden layers in which a Q net joins an encoder's features with the action.
+_JOINING_WIDTHS = (256, 256)
 
 
 class ActorCritic(nn.Module):
     """One run's policy and value net: linear heads on an encoder's features."""
 
     def __init__(
-        self, params: StackableParams, env: EnvFacts, layout: HeadLayout, folder: Path
+        self, params: StackableParams, env: EnvFacts, layout: HeadLayout, code: UserCode
     ) -> None:
         super().__init__()
         self._layout = layout
-        self.encoder = Encoder(params, env, folder)
+        self.encoder = Encoder(params, env, code)
         features = self.encoder.features
         # Small, so that a new policy is close to uniform.
         self.policy_head = orthogonal(nn.Linear(features, layout.outputs), 0.01)
@@ -36,7 +39,8 @@ class ActorCritic(nn.Module):
         if layout.auxiliary_value:
             self.auxiliary_head = orthogonal(nn.Linear(features, 1), 0.1)
         if not layout.shared:
-            self.value_encoder = Encoder(params, env, folder)
+            self.value_encoder = Encoder(params, env, code, params.critic)
+            features = self.value_encoder.features
         self.value_head = orthogonal(nn.Linear(features, 1), 0.1 if layout.auxiliary_value else 1)
 
     def forward(self, seen: Tensor, policy: bool = True, value: bool = True) -> list[Tensor]:
@@ -58,6 +62,58 @@ class ActorCritic(nn.Module):
         if policy and value and layout.auxiliary_value:
             heads.append(self.auxiliary_head(features)[:, 0])
         return heads
+
+
+class QNet(nn.Module):
+    """Q of rows that hold a flat observation and then an action.
+
+    The encoder reads both as one vector if it can. One that needs the observation's own shape, as
+    a CNN does, reads that alone, and an MLP reads its features and the action.
+    """
+
+    def __init__(self, params: StackableParams, env: EnvFacts, code: UserCode) -> None:
+        super().__init__()
+        self._size = env.observation_size
+        both = _reading_actions(params, env, code)
+        self.encoder = both or Encoder(params, env, code, params.critic)
+        joined = self.encoder.features + env.axes
+        self.join = None if both else mlp(joined, _JOINING_WIDTHS, "relu", layer_norm=False)
+        self.head = nn.Linear(self.encoder.features if both else _JOINING_WIDTHS[-1], 1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.join is None:
+            return self.head(self.encoder(rows))
+        features = self.encoder(rows[:, : self._size])
+        actions = rows[:, self._size :].to(features.dtype)
+        return self.head(self.join(torch.cat([features, actions], dim=1)))
+
+
+def _reading_actions(params: StackableParams, env: EnvFacts, code: UserCode) -> Encoder | None:
+    """The critic's encoder, built for an observation and an action, if it then reads the action."""
+    if ":" not in (params.critic or params.model):
+        return None
+    try:
+        with _seeded(0), torch.enable_grad():
+            trial = Encoder(params, env, code, params.critic, env.axes)
+            rows = torch.rand(64, env.observation_size + env.axes, requires_grad=True)
+            features = trial(rows)
+            (slopes,) = torch.autograd.grad(features, rows, torch.rand_like(features))
+    except Exception:
+        return None
+    reads_all = slopes[:, env.observation_size :].any(dim=0).all()
+    return Encoder(params, env, code, params.critic, env.axes) if reads_all else None
+
+
+class TwinQ(nn.Module):
+    """One run's two Q nets, with the results of `ActorCritic` under `TWIN_HEADS`."""
+
+    def __init__(self, params: StackableParams, env: EnvFacts, code: UserCode) -> None:
+        super().__init__()
+        self.first, self.second = (QNet(params, env, code) for _ in range(2))
+
+    def forward(self, rows: Tensor, policy: bool = True, value: bool = True) -> list[Tensor]:
+        first = [self.first(rows).T] if policy else []
+        return [*first, self.second(rows)[:, 0]] if value else first
 
 
 @contextlib.contextmanager
@@ -85,8 +141,11 @@ class ModuleNet:
         layout: HeadLayout,
         folder: Path,
         device: torch.device,
+        notes: list[str] | None = None,
+        objects: Mapping[str, Any] | None = None,
     ) -> None:
-        self._build = lambda: ActorCritic(params, env, layout, folder)
+        code = UserCode(folder, objects or {})
+        self._build = lambda: self.module(params, env, layout, code)
         with _seeded(0):
             self._net = self._build().eval()
         learnt = {name: each for name, each in self._net.named_parameters() if each.requires_grad}
@@ -97,6 +156,17 @@ class ModuleNet:
         # Each piece is followed by its padding.
         self._pieces = [part for size in sizes for part in (size, -size % VECTOR)]
         self.size = sum(self._pieces)
+
+    @staticmethod
+    def module(
+        params: StackableParams, env: EnvFacts, layout: HeadLayout, code: UserCode
+    ) -> nn.Module:
+        """Build one run's nets, with new weights."""
+        return ActorCritic(params, env, layout, code)
+
+    def of_one_run(self, row: Tensor, seen: Tensor, **wanted: bool) -> list[Tensor]:
+        """The fields of `Heads` for one run, by a plain call with views of `row` as the weights."""
+        return functional_call(self._net, self._named(row), (seen,), wanted)
 
     def _named(self, row: Tensor) -> dict[str, Tensor]:
         named = {
@@ -176,3 +246,24 @@ class ModuleNet:
 
     def runs_in_cache(self, samples: int) -> int:
         return 1
+
+
+class ModuleCritics(ModuleNet):
+    """The two Q nets of SAC and TD3, from the config's `critic` or else its `model`."""
+
+    def __init__(
+        self,
+        params: StackableParams,
+        env: EnvFacts,
+        folder: Path,
+        device: torch.device,
+        notes: list[str] | None = None,
+        objects: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(params, env, TWIN_HEADS, folder, device, notes, objects)
+
+    @staticmethod
+    def module(
+        params: StackableParams, env: EnvFacts, layout: HeadLayout, code: UserCode
+    ) -> nn.Module:
+        return TwinQ(params, env, code)
