@@ -25,8 +25,14 @@ if TYPE_CHECKING:
     from packtune.engines.own.functions.run import Run
     from packtune.envs.torch_env import TorchEnv
     from packtune.errors import BadInput, SweepError
+    from packtune.hyperparameters.parameter import number, shape
+    from packtune.hyperparameters.subclassing import DQN, PPO, SAC, TD3
 
 __all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
     "BadInput",
     "Run",
     "Sweep",
@@ -43,9 +49,11 @@ __all__ = [
     "load",
     "load_many",
     "load_policy",
+    "number",
     "plan",
     "probability_better",
     "run",
+    "shape",
     "tune",
 ]
 
@@ -56,6 +64,8 @@ _NAMES_BY_MODULE = {
     "api": "TorchEnv expand export extend load_policy plan run tune",
     "engines.own.functions.run": "Run",
     "errors": "BadInput SweepError",
+    "hyperparameters.parameter": "number shape",
+    "hyperparameters.subclassing": "PPO DQN SAC TD3",
 }
 
 

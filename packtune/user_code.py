@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -90,8 +90,13 @@ def load_module(reference: str, folder: Path) -> ModuleType:
     return module
 
 
-def load_attribute(reference: str, folder: Path) -> Any:
-    """Load the class or function that a reference names. Raises BadInput where that fails."""
+def load_attribute(reference: str, folder: Path, objects: Mapping[str, Any] | None = None) -> Any:
+    """Load the class or function that a reference names. Raises BadInput where that fails.
+
+    `objects` are those that a program gave in its spec, by the references that stand for them.
+    """
+    if objects and reference in objects:
+        return objects[reference]
     module, name = load_module(reference, folder), reference.rpartition(":")[2]
     if not callable(getattr(module, name, None)):
         names = [key for key, value in vars(module).items() if callable(value)]

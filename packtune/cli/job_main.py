@@ -1,6 +1,5 @@
 """The driver of a submitted sweep. A launcher starts it in the folder that holds its request."""
 
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -19,9 +18,8 @@ from packtune.sweeps.driver import run_sweep
 def main() -> int:
     """Run the submitted sweep, and return the job's exit status."""
     request = json.loads(Path(REQUEST).read_text())
-    reader = SpecReader(request["spec"])
     # Relative in a Ray Job, since each node unpacks the upload in a place of its own.
-    reader.spec = dataclasses.replace(reader.spec, folder=Path(request["folder"]))
+    reader = SpecReader(request["spec"], folder=Path(request["folder"]))
     ray_options = RayOptions(
         simulate_gpus=request["simulate_gpus"], address=request["address"], origin=request["origin"]
     )

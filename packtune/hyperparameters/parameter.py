@@ -12,21 +12,39 @@ Ids hash only the values that differ from their defaults, so a new parameter lea
 For the same reason a default never changes, unless `first_defaults` keeps the old one for ids.
 """
 
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache, cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import TypeAdapter
+from pydantic import BeforeValidator, TypeAdapter
 
-from packtune.hyperparameters.values import respelt_as
+from packtune.hyperparameters.values import (
+    Flag,
+    Number,
+    OptionalNumber,
+    from_number_text,
+    respelt_as,
+)
 
 ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX = "env_config.", "model_config.", "rllib."
 SCHEDULE_PREFIX = "schedules."
 PASSED_PREFIXES = ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX, SCHEDULE_PREFIX
 """The prefixes of the settings that no algorithm declares, and that are held as they come."""
+Integer = Annotated[int, BeforeValidator(from_number_text)]
+# Plain types take what specs take for the built-in parameters, such as '1e-3' or 'yes'.
+_AS_IN_SPECS = {
+    repr(plain): ours
+    for plain, ours in [
+        (float, Number),
+        (float | None, OptionalNumber),
+        (int, Integer),
+        (bool, Flag),
+    ]
+}
 
 
 class Role(StrEnum):
@@ -106,6 +124,16 @@ def reservation(default: Any, doc: str, only_if: Condition | None = None) -> Any
     return Parameter(Role.RESERVATION, default, doc, only_if)
 
 
+def _with_type(owner: type, name: str, parameter: Parameter) -> Parameter:
+    """Fill in a declaration's type: as its class annotates it, or else as its default has it."""
+    if parameter.annotation is not None:
+        return parameter
+    annotation = owner.__annotations__.get(name, type(parameter.default))
+    if isinstance(annotation, str):
+        annotation = eval(annotation, vars(sys.modules[owner.__module__]))
+    return replace(parameter, annotation=_AS_IN_SPECS.get(repr(annotation), annotation))
+
+
 class Params:
     """The values of one config's parameters, as read-only typed fields.
 
@@ -121,9 +149,10 @@ class Params:
     def __init_subclass__(cls) -> None:
         cls.declared = {}
         for owner in reversed(cls.__mro__):
-            for name, value in vars(owner).items():
+            for name, value in list(vars(owner).items()):
                 if isinstance(value, Parameter):
-                    cls.declared[name] = replace(value, annotation=owner.__annotations__[name])
+                    cls.declared[name] = _with_type(owner, name, value)
+                    setattr(owner, name, cls.declared[name])
                 elif name in cls.declared:
                     cls.declared[name] = replace(cls.declared[name], default=value)
 

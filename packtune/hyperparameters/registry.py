@@ -37,6 +37,12 @@ def params_class(algorithm: str) -> type[AlgorithmParams]:
     return OWN_TRAINERS.get(algorithm) or ALGORITHMS[algorithm]
 
 
+def built_in_name(kind: type[AlgorithmParams]) -> str:
+    """The name of an algorithm, or for a user's subclass that of the one which it extends."""
+    built_in = (each for each in kind.__mro__ if each in ALGORITHMS.values())
+    return next(built_in, kind).algorithm
+
+
 def own_trainer_keys(data: Mapping[str, Any]) -> list[str]:
     """The keys of OWN_TRAINERS that an unvalidated spec sets. A valid one has at most one."""
     return [key for key in OWN_TRAINERS if data.get(key) is not None]

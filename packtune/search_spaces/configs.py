@@ -13,11 +13,14 @@ from typing import Any, NamedTuple, Protocol
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import Refusal
+from packtune.search_spaces.own_algorithms import trainable
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.search_spaces.schema.wrappers import Wrapper
 
 UNEXAMINED = EnvFacts(observation_size=1, actions="discrete", action_size=2)
 """Stands in for the facts of an env that has not been built."""
+MODULE_PARAMETERS = "model", "critic"
+"""The parameters that may name a torch module of the user's."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +207,20 @@ class Run:
     @property
     def params(self) -> AlgorithmParams:
         return self.config.params
+
+    @property
+    def code_references(self) -> list[str]:
+        """Its references to the user's code: its env's, its modules and its algorithm."""
+        modules = (getattr(self.params, name, None) for name in MODULE_PARAMETERS)
+        named = *self.env.references, *modules, self.params.algorithm
+        return [each for each in named if each and ":" in each]
+
+    def with_code(self) -> "Run":
+        """This run with the code of a user's algorithm, which does not travel with its config."""
+        params = trainable(self.params, self.env.folder, self.env.objects)
+        if params is self.params:
+            return self
+        return replace(self, config=replace(self.config, params=params))
 
     @cached_property
     def run_id(self) -> str:

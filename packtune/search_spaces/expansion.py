@@ -7,7 +7,6 @@ from typing import Any
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.schema.axes import Axis, matches
 from packtune.search_spaces.schema.sections import MAX_RUNS
@@ -170,7 +169,7 @@ def unused_parameters(spec: Spec, configs: Sequence[Config]) -> dict[str, str]:
             unused[entry] = "an algorithm of the sweep takes it"
         if not takers or entry.startswith(PASSED_PREFIXES):
             continue
-        parameter = params_class(takers[0]).declared.get(name)
+        parameter = spec.class_of(takers[0]).declared.get(name)
         if not parameter or not parameter.only_if or axis.values == [parameter.default]:
             continue
         found = (each for config in configs for each in config.on_each_env if applies(axis, each))

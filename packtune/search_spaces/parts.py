@@ -9,8 +9,16 @@ from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams, unused_mask
 from packtune.hyperparameters.own_trainers import OwnParams
-from packtune.hyperparameters.parameter import ENV_PREFIX, RLLIB_PREFIX, Refusal, Role
+from packtune.hyperparameters.parameter import (
+    ENV_PREFIX,
+    RLLIB_PREFIX,
+    SCHEDULE_PREFIX,
+    Refusal,
+    Role,
+)
 from packtune.hyperparameters.presets import PRESETS, Task, Values
+from packtune.hyperparameters.registry import built_in_name
+from packtune.hyperparameters.schedules import schedule_refusals, why_idle
 from packtune.search_spaces.configs import UNEXAMINED, Config, EngineProfile, RunEnv, digest
 from packtune.search_spaces.schema.axes import matches
 from packtune.search_spaces.schema.spec import Spec
@@ -59,7 +67,7 @@ class StartingPolicy(NamedTuple):
         return self._replace(values=values)
 
     def refusals(self, params: AlgorithmParams, engine: str) -> Iterator[Refusal]:
-        ours = {"algorithm": params.algorithm, "engine": engine} | params.as_dict()
+        ours = {"algorithm": built_in_name(type(params)), "engine": engine} | params.as_dict()
         theirs = {"algorithm": self.algorithm, "engine": self.engine, **self.values}
         for name, value in theirs.items():
             if ours.get(name, value) != value:
@@ -152,7 +160,7 @@ class _Resolved(NamedTuple):
 
 
 class AlgorithmPart(Part):
-    """Makes the configs of a built-in algorithm: applies presets, conditions and routing."""
+    """Makes the configs of one algorithm: applies presets, conditions and routing."""
 
     def __init__(
         self, spec: Spec, envs: EnvFinder, engines: EngineChooser, start: StartingPolicy | None
@@ -166,6 +174,9 @@ class AlgorithmPart(Part):
         self._envs, self._engines, self._start = envs, engines, start
         self._passed_through = {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
         self._passed_through |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
+        length = {"steps": spec.stop.steps} if spec.stop.steps else {}
+        for name, schedule in spec.schedules.items():
+            self._passed_through[SCHEDULE_PREFIX + name] = length | schedule
         self._conditions = {
             name: parameter.only_if
             for name, parameter in spec.params_class.declared.items()
@@ -173,7 +184,8 @@ class AlgorithmPart(Part):
         }
         self._whens = {name: axis.when for name, axis in spec.params.items() if axis.when}
         inherited = start.values.items() if start else ()
-        self._inherited = {n: value for n, value in inherited if n in spec.params_class.declared}
+        self._inherited = spec.changed_defaults(spec.algorithm)
+        self._inherited |= {n: value for n, value in inherited if n in spec.params_class.declared}
 
     def config(self, point: Mapping[str, Any]) -> Config | None:
         first = self._envs.first
@@ -185,7 +197,9 @@ class AlgorithmPart(Part):
         if first and (deciding := self._engines.deciding_facts(env.facts, first)) != usual:
             params, unmet, circular = self._resolved(point, deciding)
             env = self._envs.env_for(params.env_config, params.num_envs_per_env_runner)
-        given = self.spec.params.keys() - unmet
+        given = (
+            self.spec.params.keys() - unmet | self.spec.changed_defaults(params.algorithm).keys()
+        )
         engine, own = self._engines.choose(params, deciding), env.facts if first else None
         gaps = self._engines.unsupported(engine.name, params, own)
         unsettled = [*map(self._circle, circular)]
@@ -200,6 +214,7 @@ class AlgorithmPart(Part):
             gaps = self._engines.unsupported(engine.name, params, own)
         gaps = [gap for gap in gaps if ACTION_MASK not in gap.keys or ACTION_MASK in given]
         refusals = (*unsettled, *gaps, *_broken_rules(params, own, first))
+        refusals += tuple(schedule_refusals(params))
         if self._start:
             refusals += tuple(self._start.refusals(params, engine.name))
         refusals = refusals or tuple(engine.refusals(params))
@@ -264,7 +279,7 @@ class AlgorithmPart(Part):
         for name, condition in self._conditions.items():
             if not condition.holds(params):
                 params = params.replace(**{name: defaults[name]})
-        return params.with_step_budget(self.spec.stop.steps)
+        return _without_idle_schedules(params).with_step_budget(self.spec.stop.steps)
 
     def _circle(self, name: str) -> Refusal:
         when = self._whens[name]
@@ -281,7 +296,16 @@ class AlgorithmPart(Part):
         if not spec.preset:
             return {}
         task = Task(env or UNEXAMINED, given, spec.stop.steps, spec.has_first_defaults)
-        return PRESETS[spec.preset][spec.algorithm](task)
+        return PRESETS[spec.preset][spec.base_of(spec.algorithm)](task)
+
+
+def _without_idle_schedules(params: AlgorithmParams) -> AlgorithmParams:
+    """Drop the schedules that are null or would change nothing, so that they give no new id."""
+    values = params.as_dict()
+    for name in [name for name in values if name.startswith(SCHEDULE_PREFIX)]:
+        if not values[name] or why_idle(params, name.removeprefix(SCHEDULE_PREFIX)):
+            del values[name]
+    return params if len(values) == len(vars(params)) else type(params)(values)
 
 
 def _lost_statistics(params: AlgorithmParams, wrapper: str) -> Refusal:

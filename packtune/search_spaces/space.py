@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from packtune.hyperparameters.parameter import SCHEDULE_PREFIX
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.parts import Part
 from packtune.search_spaces.schema.spec import Spec
@@ -59,6 +60,10 @@ class Space:
         entries = self._names[algorithm].items()
         choices = {e: getattr(configs[0].params, n) for n, e in entries if e != n and e in point}
         choices |= {"wrappers": point["wrappers"]} if "wrappers" in point else {}
+        if self.spec.trainer_kind.declares_parameters:
+            # A config's parameters lack a schedule that is null, or that would change nothing.
+            scheduled = (n for n, _ in entries if n.startswith(SCHEDULE_PREFIX) and n in point)
+            choices |= {name: vars(configs[0].params).get(name) for name in scheduled}
         config = _across_envs(configs) if configs[1:] else configs[0]
         return config.changed(lambda each: replace(each, choices=choices)) if choices else config
 

@@ -91,6 +91,8 @@ class Folder:
             secrets = self.key.locked(json.dumps(manifest.originals).encode())
             manifest.salt, manifest.secrets = self.key.salt, secrets
         stored = {name: each for name, each in vars(manifest).items() if name != "originals"}
+        if not manifest.algorithms:
+            del stored["algorithms"]  # So that a release without that entry reads the manifest.
         content = sealed_json(stored, readable=True)
         for name in (MANIFEST, MANIFEST_COPY):
             self.storage.write(name, content)

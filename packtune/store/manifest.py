@@ -52,6 +52,8 @@ class Manifest:
     """The spec's `evaluation_id` before masking, where its final evaluation holds a secret."""
     first_guess: dict[str, Any] | None = None
     """The search's `FirstGuess`, if it has one."""
+    algorithms: dict[str, Any] = field(default_factory=dict)
+    """The `Declaration` of each algorithm of the user's, so that reading needs none of its code."""
     originals: Originals = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -59,11 +61,12 @@ class Manifest:
         self.spec, originals = without_secrets(typed)
         self.originals = self.originals | originals
         if originals and typed.get("final_evaluation") != self.spec.get("final_evaluation"):
-            self.evaluation_id = load_spec(typed).under_defaults(self.defaults).evaluation_id
+            spec = load_spec(typed, declarations=self.algorithms)
+            self.evaluation_id = spec.under_defaults(self.defaults).evaluation_id
 
     def read_spec(self) -> Spec:
         """Validate the stored spec and return it as a `Spec`, with its typed secrets masked."""
-        spec = load_spec(self.spec).under_defaults(self.defaults)
+        spec = load_spec(self.spec, declarations=self.algorithms).under_defaults(self.defaults)
         guess = FirstGuess(**self.first_guess) if self.first_guess else None
         return replace(spec, typed_evaluation_id=self.evaluation_id, first_guess=guess)
 

@@ -32,8 +32,7 @@ class TrialConditions:
     """Collects a trial's hardware, versions and resource use for the records of its runs."""
 
     def __init__(self, run: Run, driver_code: Mapping[str, str]) -> None:
-        references = [each for each in (*run.env.references, run.params.model) if ":" in each]
-        self._code = UserCode(references, run.env.folder, driver_code)
+        self._code = UserCode(run.code_references, run.env.folder, driver_code)
         self.actors: list[dict[str, Any]] = []
         self._loads: list[float] = []
         self._machine: dict[str, Any] = versions() | {

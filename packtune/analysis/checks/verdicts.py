@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from packtune.analysis.display import printable
-from packtune.hyperparameters.registry import params_class
+from packtune.hyperparameters.registry import ALGORITHMS
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Verdict:
 
 def not_comparable(algorithm: str, conditions: Mapping[str, Any], resumed: Any) -> str | None:
     """Why a run with this record cannot be reproduced exactly, or None if a rerun should match."""
-    if params_class(algorithm).asynchronous:
+    if algorithm in ALGORITHMS and ALGORITHMS[algorithm].asynchronous:
         return f"{algorithm} is asynchronous"
     if kernels := conditions.get("unrepeatable"):
         return f"a GPU has no repeatable {kernels}"

@@ -15,7 +15,6 @@ from packtune.analysis.objectives.base import Objective, Runs
 from packtune.analysis.objectives.fitness import aggregate_runs, run_fitness
 from packtune.analysis.objectives.registry import objective_of, training_objective_of
 from packtune.hyperparameters.directions import Directions
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import FirstGuess, Spec
 
 # Values say how far apart the good results lie, and ranks are proof against a wild one.
@@ -159,7 +158,7 @@ def geometry_of(spec: Spec, guess: FirstGuess | None) -> Geometry:
     directions = np.zeros((len(Directions._fields), len(coordinates.axes)))
     for algorithm in spec.algorithms if spec.trainer_kind.declares_parameters else ():
         names = {entry: name for name, entry in spec.names_for(algorithm).items()}
-        for row, pulls in zip(directions, params_class(algorithm).directions, strict=True):
+        for row, pulls in zip(directions, spec.class_of(algorithm).directions, strict=True):
             row += [pulls.get(names.get(entry, ""), 0) for entry in coordinates.axes]
     # An axis that several algorithms share pulls no harder for that.
     directions = directions.clip(-1, 1) * coordinates.ordered

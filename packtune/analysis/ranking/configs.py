@@ -15,7 +15,6 @@ from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.statistics import Strata, iqm
 from packtune.analysis.uncertainty import Difference, Estimates, difference
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
 
 _ENVS_PREFIX = "envs."
@@ -35,7 +34,7 @@ _BUDGETS = ["pruned_at", "paused_at", "extended_to"]
 
 
 def _parameter_columns(spec: Spec, runs: pd.DataFrame) -> list[str]:
-    known = {name for each in spec.algorithms for name in params_class(each).declared}
+    known = {name for each in spec.algorithms for name in spec.class_of(each).declared}
     known |= {"algorithm", *spec.searched, *spec.names_for(spec.algorithm)}
     return [name for name in runs.columns if name in known or name.startswith(PASSED_PREFIXES)]
 

@@ -26,7 +26,7 @@ def _titles(spec: Spec, algorithm: str) -> dict[str, str]:
     """The searched parameters that an algorithm takes, each with its name less any 'PPO.'."""
     taken = {*spec.names_for(algorithm).values(), "wrappers"}
     return {
-        name: name.removeprefix(f"{algorithm}.")
+        name: name.removeprefix(spec.prefix_of(algorithm))
         for name in spec.searched
         if name in taken and algorithm in spec.params[name].when.get("algorithm", [algorithm])
     }

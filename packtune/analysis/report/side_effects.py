@@ -6,7 +6,6 @@ from typing import Any
 
 from packtune.analysis.display import cell, first_few
 from packtune.hyperparameters.parameter import Role
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
 
 _SHOWN_VALUES = 3
@@ -34,7 +33,7 @@ def side_effects(spec: Spec, configs: Iterable[Mapping[str, Any]]) -> list[str]:
 def _unsearched(
     spec: Spec, algorithm: str, configs: list[Mapping[str, Any]]
 ) -> Iterable[tuple[str, str]]:
-    kind, entries = params_class(algorithm), spec.names_for(algorithm)
+    kind, entries = spec.class_of(algorithm), spec.names_for(algorithm)
     usual, searched = kind.defaults(), spec.searched
     for name in dict.fromkeys(name for values in configs for name in values):
         is_searched = name in searched or entries.get(name) in searched

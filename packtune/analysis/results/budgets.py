@@ -6,7 +6,6 @@ from typing import Any
 
 from packtune.analysis.measures import BROKEN
 from packtune.hyperparameters.parameter import Role
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.spec import Spec
 
 Row = dict[str, Any]
@@ -64,8 +63,8 @@ def steps_in_the_time(spec: Spec, rows: Sequence[Row], ends: Sequence[int]) -> d
     groups = defaultdict(list)
     for index, row in enumerate(rows):
         if row["status"] == "finished" and not row["rerun"]:
-            kind = params_class(row["algorithm"])
-            names = (name.removeprefix(f"{row['algorithm']}.") for name in spec.varied)
+            kind = spec.class_of(row["algorithm"])
+            names = (name.removeprefix(spec.prefix_of(row["algorithm"])) for name in spec.varied)
             work = [row.get(name) for name in names if kind.role(name) != Role.NUMBER]
             groups[repr([row["algorithm"], row["env"], row["held_out"], work])].append(index)
     found: dict[int, int] = {}

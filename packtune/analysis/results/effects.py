@@ -20,7 +20,6 @@ from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.results.alternatives import usual_margin
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import Share
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.axes import LISTS, Axis, matches
 from packtune.search_spaces.schema.spec import SEARCHABLE_KEYS, Spec
 
@@ -146,7 +145,7 @@ def _is_used(spec: Spec, name: str, configs: pd.DataFrame) -> np.ndarray:
     """In which configs an entry of `params` sets a parameter that has an effect."""
     is_used, when = np.full(len(configs), name in SEARCHABLE_KEYS), spec.params[name].when
     for algorithm in spec.algorithms:
-        kind, rows = params_class(algorithm), (configs["algorithm"] == algorithm).to_numpy()
+        kind, rows = spec.class_of(algorithm), (configs["algorithm"] == algorithm).to_numpy()
         for parameter in (own for own, e in spec.names_for(algorithm).items() if e == name):
             is_used[rows], declared = True, kind.declared.get(parameter)
             if (condition := declared and declared.only_if) or when:

@@ -19,7 +19,6 @@ from packtune.analysis.measures import (
 )
 from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
 from packtune.hyperparameters.parameter import with_prefix
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.schema.metrics import MAX_METRICS, METRICS_PREFIX, Metric
 from packtune.search_spaces.schema.spec import Spec
@@ -88,7 +87,7 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
         values = record.params | record.choices
         rows.append(row | {name: hashable(value) for name, value in values.items()})
         if env not in settings[record.config_id]:
-            usual = params_class(algorithm).defaults()
+            usual = spec.class_of(algorithm).defaults()
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
     spec = _with_reported_metrics(spec, curves) if spec.trainer_kind.adds_metrics else spec

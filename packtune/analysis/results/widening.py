@@ -9,7 +9,6 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from packtune.hyperparameters.own_trainers import ESCAPED
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.schema.axes import LISTS, WHOLE_RANGES, Axis
 from packtune.search_spaces.schema.spec import Spec
 
@@ -76,7 +75,7 @@ def _is_allowed(spec: Spec, name: str, value: float) -> bool:
 
     One that packtune does not declare stays above 0 if it was, and within 1 if it was that too.
     """
-    owners = ((params_class(each), spec.names_for(each)) for each in spec.algorithms)
+    owners = ((spec.class_of(each), spec.names_for(each)) for each in spec.algorithms)
     declared = [
         kind.declared[own]
         for kind, entries in owners

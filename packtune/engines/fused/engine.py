@@ -18,6 +18,7 @@ from packtune.hyperparameters.parameter import RLLIB_PREFIX
 from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
 from packtune.search_spaces.configs import Footprint, Overhead, Rates, Run
+from packtune.search_spaces.own_algorithms import is_reference
 from packtune.store.runs.checkpoints import EngineState
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class FusedEngine(Engine):
         self._algorithms = algorithms
 
     def trains(self, algorithm: str) -> bool:
-        return algorithm in self._algorithms
+        return algorithm in self._algorithms or is_reference(algorithm)
 
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
         if env and env.is_torch and env.actions == "other":
@@ -85,6 +86,7 @@ class FusedEngine(Engine):
         with importing():
             from packtune.engines.fused.stack import Stack
 
+            runs = [run.with_code() for run in runs]
             algorithm = self._implementation(runs[0].params)
         return Stack(algorithm, runs, allocation, saved, watch)
 

@@ -13,7 +13,6 @@ from packtune.analysis.results.config_specs import ConfigSpecs
 from packtune.analysis.results.loading import Results, load_results
 from packtune.errors import BadInput, not_one_of, suggestion
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.hyperparameters.registry import params_class
 from packtune.interop.export.policy_files import exported_policy, policy_files
 from packtune.interop.export.rllib_script import rllib_script
 from packtune.interop.export.spec_file import (
@@ -127,7 +126,7 @@ def _as_trained(
     folder.require_manifest()  # So that the records of an earlier format are masked.
     record = folder.record(run_key(run["run_id"], 0))
     assert record is not None
-    params = params_class(run["algorithm"])(record.params)
+    params = spec.class_of(run["algorithm"])(record.params)
     return spec.part(params.algorithm, run["env"], list(map(wrapper_of, wrappers))), params
 
 
@@ -152,7 +151,7 @@ def _study(results: Results) -> bytes:
             value, rung = config["objective"], config["pruned_at"]
             outcome = None if math.isnan(value) else value, None if math.isnan(rung) else int(rung)
             algorithm = config["algorithm"]
-            values = {"algorithm": algorithm, **params_class(algorithm).defaults()}
+            values = {"algorithm": algorithm, **results.spec.class_of(algorithm).defaults()}
             values |= next(iter(results.frames.settings[config_id].values()))
             facts = {"rank": rows.index.get_loc(config_id) + 1, "seeds": int(config["seeds"])}
             trials.append(ConfigResult(config_id, values, {}, *outcome, facts))

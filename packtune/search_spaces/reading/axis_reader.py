@@ -34,14 +34,14 @@ class AxisReader:
     def axis(self, path: KeyPath, entry: Any) -> Axis:
         """Read an entry's form and values. Its `when` is left as written."""
         if not isinstance(entry, dict):
-            return Axis("value", [self._value(path, entry)])
+            return Axis("value", [self.value(path, entry)])
         if FROM_ENV in entry:
             reference = {key: each for key, each in entry.items() if key != "when"}
-            return Axis("value", [self._value(path, reference)], entry.get("when", {}))
+            return Axis("value", [self.value(path, reference)], entry.get("when", {}))
         form, when = self._form(path, entry), entry.get("when", {})
         body, path = entry[form], (*path, form)
         if form == "value":
-            return Axis(form, [self._value(path, body)], when)
+            return Axis(form, [self.value(path, body)], when)
         if not isinstance(body, list) or not body or (form in RANGES and len(body) != 2):
             expected = "[low, high]" if form in RANGES else "a list of at least one value"
             raise self.document.invalid(path, f"expected {expected}; found {short_repr(body)}")
@@ -62,7 +62,7 @@ class AxisReader:
         good = []
         for index, value in enumerate(written):
             with contextlib.suppress(InvalidEntry):
-                good.append(self._value((*path, index), value))
+                good.append(self.value((*path, index), value))
         if len(good) < len(written):
             raise InvalidEntry
         return good
@@ -84,7 +84,7 @@ class AxisReader:
             raise self.document.invalid((*path, "multiple_of"), advice)
         return forms[0]
 
-    def _value(self, path: KeyPath, value: Any) -> Any:
+    def value(self, path: KeyPath, value: Any) -> Any:
         if self.parameter and variable_of(value):
             reason = "decides what is learnt or reserved, so it cannot come from the environment"
             raise self.document.invalid(path, reason)

@@ -22,12 +22,15 @@ from ruamel.yaml.scalarint import ScalarInt
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.parameter import PASSED_PREFIXES, Refusal
 from packtune.hyperparameters.registry import ALGORITHMS, OWN_TRAINERS, trainer_kind_in
+from packtune.search_spaces.configs import MODULE_PARAMETERS
+from packtune.search_spaces.own_algorithms import prefixes
 from packtune.search_spaces.reading.nested_spaces import (
     spaces_in,
     with_spaces_of_rllib_config,
     written_out,
 )
 from packtune.search_spaces.reading.python_spaces import python_space
+from packtune.secret_values import texts_in
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
@@ -67,6 +70,11 @@ class Document:
     origins: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     objects: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def algorithm_prefixes(self) -> dict[str, str]:
+        """The prefix for its entries of `params`, of each algorithm that is a user's class."""
+        return prefixes(texts_in(self.data.get("algorithm")))
 
     def add_problem(self, path: KeyPath, message: str) -> None:
         self.problems.append(self.locate(path, message))
@@ -147,7 +155,9 @@ def read_document(source: SpecSource, words: Mapping[str, Any] | None = None) ->
         raise BadInput(f"{document.name}: a spec is a mapping of 'key: value' lines; found {found}")
     if type(loaded) is dict:
         loaded = with_spaces_of_rllib_config(loaded)
-    document.data = _PlainCopier(document, words=words).plain(loaded, ())
+    takes_modules = trainer_kind_in(loaded).declares_parameters
+    copier = _PlainCopier(document, words=words, takes_modules=takes_modules)
+    document.data = copier.plain(loaded, ())
     if any(spaces_in(document.data)):
         # Copied again, since the limits must also hold for the spec as it is stored.
         written = written_out(document.data, document.add_problem)
@@ -166,6 +176,7 @@ def apply_overrides(
     for override in overrides:
         key, equals, text = override.partition("=")
         parts = key.strip().split(".")
+        owners = [*ALGORITHMS, *(each[:-1] for each in document.algorithm_prefixes.values())]
         if not equals or not all(parts):
             document.problems.append(f"--set {short_repr(override)}: expected KEY=VALUE")
             continue
@@ -175,7 +186,7 @@ def apply_overrides(
             # Such a trainer's names may have dots of their own.
             end = len(parts) - (len(parts) > 2 and parts[-1] in forms)
             parts[1:end] = [".".join(parts[1:end])] if parts[1:] else []
-        elif parts[0] == "params" and "".join(parts[1:2]) in (*_PASSED_SECTIONS, *ALGORITHMS):
+        elif parts[0] == "params" and "".join(parts[1:2]) in (*_PASSED_SECTIONS, *owners):
             parts[1:3] = [".".join(parts[1:3])]
         path = tuple(parts)
         document.origins = {p: o for p, o in document.origins.items() if p[: len(path)] != path}
@@ -220,13 +231,18 @@ def _parse(content: bytes, name: str) -> Any:
 class _PlainCopier:
     """Copies loaded YAML or a caller's dict into JSON types, expanding aliases within limits.
 
-    A space of Tune's or Optuna's becomes a `PythonSpace`, for `written_out`.
+    A space of Tune's or Optuna's becomes a `PythonSpace`, for `written_out`. `takes_modules` says
+    that `model` and `critic` under `params` are packtune's, and so may be classes.
     """
 
     def __init__(
-        self, document: Document, record_lines: bool = True, words: Mapping[str, Any] | None = None
+        self,
+        document: Document,
+        record_lines: bool = True,
+        words: Mapping[str, Any] | None = None,
+        takes_modules: bool = False,
     ) -> None:
-        self._document = document
+        self._document, self._takes_modules = document, takes_modules
         self._words = words or {}
         self._record_lines = record_lines
         self._values_left = MAX_VALUES
@@ -240,7 +256,11 @@ class _PlainCopier:
             rule = f"a spec may nest at most {MAX_DEPTH} levels"
             raise BadInput(self._document.locate(path[:1], rule))
         is_config = path == ("rllib_config",) and hasattr(value, "build_algo")
-        if is_config or (callable(value) and _names_code(path)):
+        is_module = self._takes_modules and _names_module(path) and callable(value)
+        if is_module and hasattr(value, "state_dict") and not isinstance(value, type):
+            self._document.add_problem(path, "give its class, since each run builds its own net")
+            value = type(value)
+        if is_config or is_module or (callable(value) and _names_code(path)):
             return self._reference_for(value)
         if path and (space := python_space(value)):
             return replace(space, values=[self.plain(each, path) for each in space.values])
@@ -293,15 +313,21 @@ class _PlainCopier:
         if isinstance(value, str | PurePath | datetime.date):
             return str(value)
         wanted = "a number, text, a list or a mapping"
-        if _names_code(path) and path[0] not in OWN_TRAINERS:
+        if _names_code(path) and path[0] not in (*OWN_TRAINERS, "algorithm"):
             wanted = "a name, a class or a function, since each run builds envs of its own"
         self._document.add_problem(path, f"expected {wanted}; found a {type(value).__name__}")
         return None
 
 
+def _names_module(path: KeyPath) -> bool:
+    """Whether this key is within an entry of `params` such as `model` or `DQN.model`."""
+    names = [str(part).rpartition(".")[2] for part in path[1:2] if path[0] == "params"]
+    return any(map(MODULE_PARAMETERS.__contains__, names)) and "_config." not in str(path[1])
+
+
 def _names_code(path: KeyPath) -> bool:
-    """Whether a class or function may stand at this key: as the env, a wrapper or a trainer."""
-    if path in (("trainer",), ("rllib_config",)):
+    """Whether a class or function may stand at this key: as the env, a wrapper or what trains."""
+    if path in (("trainer",), ("rllib_config",)) or path[:1] == ("algorithm",):
         return True
     if path[:2] in (("wrappers", "grid"), ("wrappers", "choice")):
         path = path[:1] + path[3:]

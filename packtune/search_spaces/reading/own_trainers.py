@@ -34,6 +34,7 @@ _IDLE_KEYS = {
     "engine": "",
     "env_config": "its settings go under params",
     "wrappers": "",
+    "schedules": "",
     "rllib": "its settings go under params",
     "start_from": "",
     "final_evaluation": "evaluate in your own code, and report that as a metric",
@@ -46,10 +47,13 @@ class OwnParamsReader(ParamsReader):
     def _narrowed_spec(self, entry: Any, spec: Spec) -> Spec:
         return spec
 
+    def _as_entry(self, name: str, written: Any) -> Any:
+        return written
+
     def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
         return AxisReader(self.document, name, spec.params_class.declared.get(name))
 
-    def _name_in_condition(self, path: KeyPath, written: str) -> str:
+    def _name_in_condition(self, path: KeyPath, written: str, spec: Spec) -> str:
         return column_for(written)
 
 

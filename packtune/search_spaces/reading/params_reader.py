@@ -6,12 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packtune.errors import close_name, not_one_of, short_repr
-from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES
+from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES, SCHEDULE_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
 from packtune.hyperparameters.values import respelt
+from packtune.search_spaces.own_algorithms import OwnAlgorithm
 from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import Document, InvalidEntry, KeyPath
 from packtune.search_spaces.reading.other_tools import ALIASES, our_name
+from packtune.search_spaces.reading.schedules import (
+    as_entry,
+    check_scheduled_name,
+    schedule_parameter,
+)
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import KEYS, Spec
 
@@ -20,7 +26,7 @@ _ALL_PARAMETERS = "docs/reference/parameters.md lists them all"
 
 @dataclass(frozen=True)
 class ParamsReader:
-    """Reads `params` and `exclude` for the built-in algorithms.
+    """Reads `params` and `exclude` for algorithms that declare their parameters.
 
     An invalid entry is reported to `document`, added to `faulty` and left out.
     """
@@ -36,7 +42,7 @@ class ParamsReader:
     def _params(self, entries: dict[str, Any], spec: Spec) -> dict[str, Axis]:
         params = {}
         for name, entry in entries.items():
-            path = ("params", name)
+            path, entry = ("params", name), self._as_entry(name, entry)
             try:
                 axis = self._axis_reader(path, name, self._narrowed_spec(entry, spec)).axis(
                     path, entry
@@ -56,30 +62,40 @@ class ParamsReader:
             return {}
         return params
 
+    def _as_entry(self, name: str, written: Any) -> Any:
+        return as_entry(written) if name.startswith(SCHEDULE_PREFIX) else written
+
     def _narrowed_spec(self, entry: Any, spec: Spec) -> Spec:
         """The spec to check an entry against: narrowed to the algorithms that its `when` names."""
         when = entry.get("when") if isinstance(entry, dict) else None
         wanted = when.get("algorithm") if isinstance(when, dict) else None
-        names = [name for name in _algorithm_names(wanted) if name in ALGORITHMS]
-        return (
-            Spec(algorithm=names[0], params={"algorithm": Axis("grid", names)}) if names else spec
-        )
+        names = [name for name in _algorithm_names(wanted, spec) if name in _owners(spec).values()]
+        return _with_algorithms(spec, names) if names else spec
 
     def _axis_reader(self, path: KeyPath, name: str, spec: Spec) -> AxisReader:
         """The reader for one parameter. Raises InvalidEntry where the algorithm lacks it."""
         owner, _, own_name = name.partition(".")
-        if owner in ALGORITHMS and own_name and "algorithm" not in self.faulty:
+        if owner in _owners(spec) and own_name and "algorithm" not in self.faulty:
             if "." not in own_name:
-                return self._axis_reader(path, own_name, Spec(algorithm=owner))
+                narrowed = _with_algorithms(spec, [_owners(spec)[owner]])
+                return self._axis_reader(path, own_name, narrowed)
             raise self.document.invalid(
                 path, f"write {own_name}, with when: {{algorithm: {owner}}}"
             )
-        kinds = [ALGORITHMS[each] for each in reversed(spec.algorithms)]
+        if name.startswith(SCHEDULE_PREFIX):
+            if "algorithm" not in self.faulty:
+                check_scheduled_name(self.document, path, own_name, spec)
+            return AxisReader(self.document, name, schedule_parameter(spec.stop.steps))
+        kinds = [spec.class_of(each) for each in reversed(spec.algorithms)]
         known = {name: each for kind in kinds for name, each in kind.declared.items()}
         known = all_parameters() if "algorithm" in self.faulty else known
         if name in known or name.startswith(PASSED_PREFIXES):
             return AxisReader(self.document, name, known.get(name))
-        if name in spec.params_class.missing_parameter_hints:
+        if "algorithm" in self.faulty and self.document.algorithm_prefixes:
+            raise InvalidEntry  # It may well be a parameter of the class that did not load.
+        if plain := next((k for k in spec.own_algorithms.values() if _is_plain(k, name)), None):
+            message = f"{plain.algorithm} does not declare it: write {name} = packtune.number(...)"
+        elif name in spec.params_class.missing_parameter_hints:
             message = spec.params_class.missing_parameter_hints[name]
         elif f"{name}." == MODEL_PREFIX:
             message = f"give each keyword an entry of its own, as in {MODEL_PREFIX}width: 64"
@@ -104,9 +120,9 @@ class ParamsReader:
         conditions: dict[str, Any] = {}
         for written, wanted in entries.items():
             at = (*path, written)
-            name = self._name_in_condition(at, written)
+            name = self._name_in_condition(at, written, spec)
             if name == "algorithm":
-                conditions[name] = self._algorithms(at, wanted)
+                conditions[name] = self._algorithms(at, wanted, spec)
                 continue
             reader = self._axis_reader(at, name, spec)
             if not reader.parameter and name not in (self.document.data.get("params") or ()):
@@ -124,17 +140,17 @@ class ParamsReader:
             conditions[name] = reader.values(at, options)
         return conditions
 
-    def _name_in_condition(self, path: KeyPath, written: str) -> str:
+    def _name_in_condition(self, path: KeyPath, written: str, spec: Spec) -> str:
         owner, _, rest = written.partition(".")
-        if owner in ALGORITHMS:
+        if owner in _owners(spec):
             raise self.document.invalid(path, f"write {{algorithm: {owner}, {rest}: ...}}")
         return ALIASES.get(written, written)
 
-    def _algorithms(self, path: KeyPath, wanted: Any) -> list[str]:
+    def _algorithms(self, path: KeyPath, wanted: Any, spec: Spec) -> list[str]:
         """Validate a condition on `algorithm`, which may name one that the sweep lacks."""
-        names = _algorithm_names(wanted)
-        if unknown := [name for name in names if name not in ALGORITHMS]:
-            raise self.document.invalid(path, not_one_of(unknown[0], ALGORITHMS))
+        names, known = _algorithm_names(wanted, spec), _owners(spec).values()
+        if unknown := [name for name in names if name not in known]:
+            raise self.document.invalid(path, not_one_of(unknown[0], known))
         return names
 
     def _exclusions(self, spec: Spec) -> list[dict[str, Any]]:
@@ -145,6 +161,21 @@ class ParamsReader:
         return exclusions
 
 
-def _algorithm_names(wanted: Any) -> list[str]:
-    listed = wanted if isinstance(wanted, list) else [wanted]
-    return [respelt(str(each), ALGORITHMS) for each in listed]
+def _owners(spec: Spec) -> dict[str, str]:
+    """Each algorithm that a spec's entries may name, by its short name, such as DQN or MyPPO."""
+    return {spec.prefix_of(each)[:-1]: each for each in (*ALGORITHMS, *spec.own_algorithms)}
+
+
+def _algorithm_names(wanted: Any, spec: Spec) -> list[str]:
+    listed, owners = wanted if isinstance(wanted, list) else [wanted], _owners(spec)
+    return [owners.get(name, name) for name in (respelt(str(each), owners) for each in listed)]
+
+
+def _with_algorithms(spec: Spec, names: list[str]) -> Spec:
+    return replace(spec, algorithm=names[0], params={"algorithm": Axis("grid", names)})
+
+
+def _is_plain(kind: type[OwnAlgorithm], name: str) -> bool:
+    """Whether a user's class holds a number of this name as an ordinary attribute."""
+    is_inherited = hasattr(ALGORITHMS[kind.declaration.base], name)
+    return not is_inherited and isinstance(getattr(kind, name, None), int | float)

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.registry import ALGORITHMS, all_parameters, own_trainer_keys
 from packtune.hyperparameters.values import folded, from_number_text, respelt, respelt_as
+from packtune.search_spaces.reading.algorithms import AlgorithmReader
 from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import (
     InvalidEntry,
@@ -39,6 +40,7 @@ from packtune.search_spaces.reading.own_trainers import (
     without_idle_keys,
 )
 from packtune.search_spaces.reading.params_reader import ParamsReader
+from packtune.search_spaces.reading.schedules import read_schedules
 from packtune.search_spaces.schema import axes
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.sections import AUTO, Section
@@ -48,9 +50,11 @@ from packtune.search_spaces.schema.wrappers import Wrappers
 _SEEDS_OF_A_LEADER = 5
 
 
-def load_spec(source: SpecSource, overrides: Iterable[str] = ()) -> Spec:
+def load_spec(
+    source: SpecSource, overrides: Iterable[str] = (), declarations: Mapping[str, Any] | None = None
+) -> Spec:
     """Read and validate a spec, with any `--set` overrides. Raises BadInput with all problems."""
-    reader = SpecReader(source, overrides)
+    reader = SpecReader(source, overrides, declarations=declarations)
     reader.document.raise_problems()
     return reader.spec
 
@@ -60,10 +64,24 @@ class SpecReader:
 
     `spec` holds the valid parts, `document` the problems, and `faulty` the names that were left
     out.
+
+    Reading runs the file of an algorithm of the user's, unless a folder's `declarations` are given.
+    `folder` and `objects` are for a stored spec, and say where its code is.
     """
 
-    def __init__(self, source: SpecSource, overrides: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        source: SpecSource,
+        overrides: Iterable[str] = (),
+        *,
+        folder: Path | None = None,
+        objects: Mapping[str, Any] | None = None,
+        declarations: Mapping[str, Any] | None = None,
+    ) -> None:
         self.document = read_document(source)
+        self.document.folder = folder or self.document.folder
+        self.document.objects |= objects or {}
+        self._algorithms = AlgorithmReader(self.document, declarations)
         if isinstance(source, str | os.PathLike) and (kind := kind_of_file(self.document.data)):
             command = shlex.join(["packtune", "import", str(source)])
             raise BadInput(f"{source} is {kind}, not a spec. To turn it into one: {command}")
@@ -128,13 +146,17 @@ class SpecReader:
         values = self._typed(data)
         if "env" not in data and not any(": env: " in each for each in problems):
             self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")
-        if values.get("algorithm", Spec.algorithm) not in ALGORITHMS:
+        try:
+            self._algorithms.read(("algorithm",), values.get("algorithm", Spec.algorithm))
+        except InvalidEntry:
             self.faulty.add("algorithm")
-            message = not_one_of(values.pop("algorithm"), ALGORITHMS)
-            self.document.add_problem(("algorithm",), message)
-        entries = values.pop("params", {})
+            del values["algorithm"]
+        entries, values["own_algorithms"] = values.pop("params", {}), self._algorithms.own
         spec = Spec(**values, params={key: axis for key, axis in searched.items() if axis})
-        if faults := list(filter(None, (_preset_fault(spec.preset, a) for a in spec.algorithms))):
+        is_known = "algorithm" not in self.faulty
+        spec = replace(spec, schedules=read_schedules(self.document, spec) if is_known else {})
+        bases = map(spec.base_of, spec.algorithms)
+        if faults := list(filter(None, (_preset_fault(spec.preset, each) for each in bases))):
             self.document.add_problem(("preset",), faults[0])
             spec = replace(spec, preset=None)
         spec = ParamsReader(self.document, self.faulty).read(entries, spec)
@@ -206,10 +228,7 @@ class SpecReader:
 
     def _option(self, key: str, path: KeyPath, option: Any) -> Any:
         if key == "algorithm":
-            option = respelt(option, ALGORITHMS)
-            if isinstance(option, str) and option in ALGORITHMS:
-                return option
-            raise self.document.invalid(path, not_one_of(str(option), ALGORITHMS))
+            return self._algorithms.read(path, option)
         listed = option if isinstance(option, list) else [option] if option else []
         try:
             return [each.written() for each in TypeAdapter(Wrappers).validate_python(listed)]
@@ -232,7 +251,8 @@ class SpecReader:
         spec = replace(spec, search=search.model_copy(update=changes))
         if spec.search.pools_results and self.document.data.get("seeds") is None:
             spec = replace(spec, seeds=list(range(1, _SEEDS_OF_A_LEADER + 1)))
-        if search.space and not spec.preset and set(spec.algorithms) <= PRESETS["fast"].keys():
+        bases = set(map(spec.base_of, spec.algorithms))
+        if search.space and not spec.preset and bases <= PRESETS["fast"].keys():
             spec = replace(spec, preset="fast")
         return spec
 

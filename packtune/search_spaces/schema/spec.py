@@ -9,10 +9,17 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.hyperparameters.parameter import ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX
-from packtune.hyperparameters.registry import ALGORITHMS, params_class
+from packtune.hyperparameters.parameter import (
+    ENV_PREFIX,
+    MODEL_PREFIX,
+    RLLIB_PREFIX,
+    SCHEDULE_PREFIX,
+)
+from packtune.hyperparameters.registry import OWN_TRAINERS, built_in_name, params_class
+from packtune.hyperparameters.schedules import why_unschedulable
 from packtune.hyperparameters.trainer_kind import TrainerKind
-from packtune.search_spaces.configs import digest
+from packtune.search_spaces.configs import MODULE_PARAMETERS, digest
+from packtune.search_spaces.own_algorithms import OwnAlgorithm
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.metrics import (
     EVALUATION_PREFIX,
@@ -79,8 +86,8 @@ class Spec:
     """The validated description of a sweep. Each field before `folder` is a key of the spec file.
 
     With a user's own trainer, `algorithm` is the key that names it, such as 'script'. `objects`
-    holds the classes and functions that a program passed as its env, wrappers or trainer, by the
-    references that stand for them.
+    holds the classes and functions that a program passed in place of references, such as its env,
+    by the references that stand for them.
     """
 
     env: EnvNames = ""
@@ -94,6 +101,7 @@ class Spec:
     trainer: Text | None = None
     rllib_config: Text | None = None
     params: dict[str, Axis] = field(default_factory=dict)
+    schedules: dict[str, Any] = field(default_factory=dict)
     rllib: dict[str, Any] = field(default_factory=dict)
     exclude: list[dict[str, Any]] = field(default_factory=list)
     seeds: Seeds = field(default_factory=lambda: [1])
@@ -112,6 +120,8 @@ class Spec:
     )
     folder: Path = field(default=Path(), compare=False)
     objects: dict[str, Any] = field(default_factory=dict, compare=False)
+    own_algorithms: dict[str, type[OwnAlgorithm]] = field(default_factory=dict, compare=False)
+    """The classes of the user's algorithms. In a loaded sweep they have none of the user's code."""
     defaults: int = field(default=LATEST_DEFAULTS, compare=False)
     has_folder: bool = field(default=False, compare=False)
     """Whether its sweep exists already, so that its ids may rest on settings that do nothing."""
@@ -141,7 +151,31 @@ class Spec:
     @property
     def params_class(self) -> type[AlgorithmParams]:
         """The class that declares the parameters of the spec's first algorithm."""
-        return params_class(self.algorithm)
+        return self.class_of(self.algorithm)
+
+    def class_of(self, algorithm: str) -> type[AlgorithmParams]:
+        """The class that declares the parameters of a built-in algorithm, or of one of its own."""
+        return self.own_algorithms.get(algorithm) or params_class(algorithm)
+
+    def base_of(self, algorithm: str) -> str:
+        """The built-in algorithm whose presets and ranges an algorithm takes."""
+        return built_in_name(self.class_of(algorithm))
+
+    def prefix_of(self, algorithm: str) -> str:
+        """What an entry of `params` starts with that is for this algorithm alone, as `DQN.lr`."""
+        own = self.own_algorithms.get(algorithm)
+        return own.prefix if own else f"{algorithm}."
+
+    def changed_defaults(self, algorithm: str) -> dict[str, Any]:
+        """The values that a user's class gives to built-in parameters. They outrank a preset's."""
+        own = self.own_algorithms.get(algorithm)
+        return dict(own.declaration.defaults) if own else {}
+
+    @property
+    def declarations(self) -> dict[str, Any]:
+        """What a sweep folder stores of the user's algorithms, so that it can be read as data."""
+        own = self.own_algorithms.items()
+        return {name: kind.declaration.model_dump(mode="json") for name, kind in own}
 
     @property
     def trainer_kind(self) -> TrainerKind:
@@ -163,12 +197,24 @@ class Spec:
 
     def names_for(self, algorithm: str) -> dict[str, str]:
         """The entries of `params` that an algorithm takes, by the parameter that each one sets."""
-        return params_class(algorithm).entries_among(self.params)
+        kind = self.class_of(algorithm)
+        entries = kind.entries_among(self.params)
+        if not kind.trainer_kind.declares_parameters:
+            return entries
+        return {
+            name: entry
+            for name, entry in entries.items()
+            if not name.startswith(SCHEDULE_PREFIX)
+            or not why_unschedulable(kind, name.removeprefix(SCHEDULE_PREFIX))
+        }
 
     def part(self, algorithm: str, env: str, wrappers: list[Wrapper]) -> "Spec":
         """A copy that is narrowed to one algorithm, one env and one list of wrappers."""
         params = {name: self.params[entry] for name, entry in self.names_for(algorithm).items()}
-        return replace(self, algorithm=algorithm, env=env, wrappers=wrappers, params=params)
+        kind, schedules = self.class_of(algorithm), self.schedules.items()
+        own = {name: each for name, each in schedules if not why_unschedulable(kind, name)}
+        narrowed = replace(self, algorithm=algorithm, env=env, wrappers=wrappers)
+        return replace(narrowed, params=params, schedules=own)
 
     @property
     def algorithm_parts(self) -> "list[Spec]":
@@ -209,7 +255,7 @@ class Spec:
         """The varied entries that set exploration noise, and so bias the training returns."""
         if self.has_first_defaults:
             return []
-        kinds = map(params_class, self.algorithms)
+        kinds = map(self.class_of, self.algorithms)
         names = {name for kind in kinds for name in kind.exploration_parameters}
         return self._varied_among(names | {"algorithm"} if self.algorithms[1:] else names)
 
@@ -234,10 +280,12 @@ class Spec:
 
     @property
     def code_references(self) -> list[str]:
-        """The spec's references to user code: its env, wrappers, setup, models and trainer."""
+        """The spec's references to user code: its env, wrappers, setup, and what trains."""
         envs = self.envs if self.trainer_kind.builds_envs else []
         wrappers = (each.use for option in self.wrapper_options for each in option)
-        named = self.trainer, self.rllib_config, *envs, *wrappers, self.setup, *self.user_models
+        modules = (each for name in MODULE_PARAMETERS for each in self.user_modules(name))
+        named = self.trainer, self.rllib_config, *envs, *wrappers, self.setup
+        named += (*self.algorithms, *modules)
         return [reference for reference in named if reference and ":" in reference]
 
     @property
@@ -251,13 +299,13 @@ class Spec:
         """Where a folder that the spec names lies. A relative path is from the spec's folder."""
         return name if "://" in name else str(self.folder / os.path.expanduser(name))
 
-    @property
-    def user_models(self) -> list[str]:
-        """The values of `model` that name a class of the user's, such as `nets.py:Net`."""
-        takers = (each for each in self.algorithms if "model" in params_class(each).declared)
-        entries = dict.fromkeys(self.names_for(each).get("model") for each in takers)
-        models = (model for name in entries if name for model in self.params[name].values)
-        return [model for model in models if ":" in model]
+    def user_modules(self, parameter: str) -> list[str]:
+        """The values of `model` or `critic` that name a class of the user's, as `nets.py:Net`."""
+        takers = [each for each in self.algorithms if parameter in self.class_of(each).declared]
+        entries = filter(None, (self.names_for(each).get(parameter) for each in takers))
+        values = [value for name in entries for value in self.params[name].values]
+        values += [self.class_of(each).defaults()[parameter] for each in takers]
+        return [each for each in dict.fromkeys(values) if each and ":" in each]
 
     @property
     def target(self) -> float | None:
@@ -347,11 +395,13 @@ class Spec:
     def written(self) -> dict[str, Any]:
         """The spec as plain data that reads back to an equal spec."""
         data = {key: getattr(self, key) for key in KEYS}
-        data["algorithm"] = self.algorithm if self.algorithm in ALGORITHMS else None
+        data["algorithm"] = None if self.algorithm in OWN_TRAINERS else self.algorithm
         data["env"] = self.env or None
         data["params"] = {name: axis.written() for name, axis in self.params.items()}
         data["wrappers"] = [wrapper.written() for wrapper in self.wrappers]
         data["metrics"] = [metric.written() for metric in self.metrics]
+        if not self.schedules:
+            del data["schedules"]  # So that a release without that key reads the spec.
         data |= {key: data["params"].pop(key) for key in SEARCHABLE_KEYS if key in self.params}
         return {k: v.model_dump() if isinstance(v, Section) else v for k, v in data.items()}
 

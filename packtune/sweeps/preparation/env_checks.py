@@ -75,7 +75,7 @@ def _key(part: Spec) -> str:
 
 
 def _model_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
-    for reference in part.user_models:
+    for reference in part.user_modules("model"):
         from packtune.engines.encoders import model_fault
 
         if fault := model_fault(reference, env.facts, part.folder):

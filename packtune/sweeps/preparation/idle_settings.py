@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from packtune.engines.base import Engine, IdleSetting
 from packtune.engines.registry import ENGINES
+from packtune.hyperparameters.parameter import SCHEDULE_PREFIX, with_prefix
+from packtune.hyperparameters.schedules import why_idle
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.expansion import applies, new_configs, unused_parameters
 from packtune.search_spaces.reading.document import KeyPath, Remark
@@ -53,6 +55,7 @@ def _find(spec: Spec, configs: Sequence[Config]) -> Iterator[IdleSetting]:
     for name, condition in unused_parameters(spec, configs).items():
         reason = f"has no effect: it applies only where {condition}"
         yield IdleSetting(("params", name), reason, len(spec.params[name].values) > 1)
+    yield from _idle_schedules(spec, configs)
     found = [
         (part, own, {s.path: s for engine in engines for s in engine.idle_settings(part, own)})
         for part, own, engines in by_algorithm(spec, configs)
@@ -64,6 +67,17 @@ def _find(spec: Spec, configs: Sequence[Config]) -> Iterator[IdleSetting]:
             is_searched=setting.is_searched and all(for_each),
             is_never_read=setting.is_never_read and all(s and s.is_never_read for s in for_each),
         )
+
+
+def _idle_schedules(spec: Spec, configs: Sequence[Config]) -> Iterator[IdleSetting]:
+    """The schedules that every config has dropped, since their numbers are 0 or have no effect."""
+    paths: dict[KeyPath, str] = {("schedules", name): name for name in spec.schedules}
+    for name, axis in with_prefix(spec.params, SCHEDULE_PREFIX).items():
+        paths |= {("params", SCHEDULE_PREFIX + name): name} if any(axis.values) else {}
+    for path, name in paths.items():
+        reasons = [why_idle(each.params, name) for each in configs if name in each.params.declared]
+        if reasons and all(reasons):
+            yield IdleSetting(path, f"has no effect: {reasons[0]}", is_never_read=True)
 
 
 def _gets(part: Spec, configs: Sequence[Config], path: KeyPath) -> bool:

@@ -24,7 +24,7 @@ def with_builtin_space(spec: Spec, envs: CheckedEnvs, document: Document, faulty
     """
     if not spec.search.space:
         return spec
-    if lacking := [each for each in spec.algorithms if each not in SPACES]:
+    if lacking := [each for each in spec.algorithms if spec.base_of(each) not in SPACES]:
         reason = f"there are built-in ranges for {', '.join(SPACES)}, and none for {lacking[0]}"
         document.add_problem(("search", "space"), f"{reason}; give yours under params")
         return spec
@@ -33,8 +33,8 @@ def with_builtin_space(spec: Spec, envs: CheckedEnvs, document: Document, faulty
     added = {}
     for part in given.algorithm_parts:
         task = Task(envs.catalog(part).first or UNEXAMINED, {}, spec.stop.steps)
-        prefix = f"{part.algorithm}." if spec.algorithms[1:] else ""
-        for name, written in SPACES[part.algorithm](task).items():
+        prefix = spec.prefix_of(part.algorithm) if spec.algorithms[1:] else ""
+        for name, written in SPACES[spec.base_of(part.algorithm)](task).items():
             if name not in part.params and name not in faulty:
                 added[prefix + name] = Axis(*next(iter(written.items())))
     return replace(given, params=added | given.params, builtin=frozenset(added))

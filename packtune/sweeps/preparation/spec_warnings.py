@@ -79,7 +79,8 @@ def packing_warnings(prepared: PreparedSweep, planner: Planner, plan: Plan) -> l
 def preset_hint(prepared: PreparedSweep) -> str | None:
     """Advise `preset: fast` if the first config would train several times quicker on a CPU."""
     spec = prepared.spec
-    if spec.preset or spec.start_from or not set(spec.algorithms) <= PRESETS["fast"].keys():
+    bases = set(map(spec.base_of, spec.algorithms))
+    if spec.preset or spec.start_from or not bases <= PRESETS["fast"].keys():
         return None
     point = draw(spec, 0) | next(grid_points(spec))
     now = prepared.space.config(point)

@@ -53,12 +53,12 @@ def _with_the_specs_model(policy: StoredPolicy, spec: Spec) -> StoredPolicy:
     """Replace a policy's own model class by the spec's, since only code that it names may run."""
     if not (model := policy.own_model):
         return policy
-    if not spec.user_models:
+    if not (named := spec.user_modules("model")):
         raise BadInput(
             f"its model is code, {printable(model)}, which runs only if your spec names it. "
             f"If you trust that code, add under params: model: {json.dumps(model)}"
         )
-    return replace(policy, params=policy.params | {"model": spec.user_models[0]})
+    return replace(policy, params=policy.params | {"model": named[0]})
 
 
 def keep_starting_policy(policy: StoredPolicy | None, folder: Folder) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
-from packtune.hyperparameters.parameter import Role
+from packtune.hyperparameters.parameter import SCHEDULE_PREFIX, Role, with_prefix
 from packtune.provenance.code_hashes import GONE, UserCode, hashes_of_setup
 from packtune.provenance.program_hashes import hashes_of_objects, hashes_of_program
 from packtune.search_spaces.reading.validation import load_spec
@@ -35,6 +35,7 @@ _RUN_DEFINING_KEYS = (
     "trainer",
     "rllib_config",
     "params",
+    "schedules",
     "rllib",
     "exclude",
     "seeds",
@@ -81,7 +82,8 @@ def refuse_contradictions(
         elif old == new:
             differences.append("if those were copied from another sweep, move them out")
         for key in _RUN_DEFINING_KEYS:
-            differences += _differences(key, old[key], new[key])
+            differences += _differences(key, old.get(key), new.get(key))
+        differences += _changed_declarations(before, spec)
         differences += _differences(
             "checks.confirm_seeds", *(s.checks.confirm_seeds for s in (before, spec))
         )
@@ -98,6 +100,12 @@ def refuse_contradictions(
                     f"a schedule's length is part of a run's id, and follows stop.steps; to extend "
                     f"these runs, set {name}: {horizon} under params"
                 )
+        for name, schedule in with_prefix(record.params if record else {}, SCHEDULE_PREFIX).items():
+            if old["stop"]["steps"] != new["stop"]["steps"]:
+                differences.append(
+                    f"a schedule's length is part of a run's id, and follows stop.steps; to extend "
+                    f"these runs, add steps: {schedule['steps']} to the schedule of {name}"
+                )
     if differences:
         listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
         raise BadInput(
@@ -109,7 +117,18 @@ def refuse_contradictions(
 def _as_stored(spec: Spec) -> Spec:
     """The spec with its typed secrets masked, so that it can be compared with the stored one."""
     masked, originals = without_secrets(spec.written())
-    return load_spec(masked).under_defaults(spec.defaults) if originals else spec
+    if not originals:
+        return spec
+    return load_spec(masked, declarations=spec.declarations).under_defaults(spec.defaults)
+
+
+def _changed_declarations(before: Spec, spec: Spec) -> Iterator[str]:
+    """Describe the edits to a user's algorithm that give its configs other ids."""
+    for name in before.own_algorithms.keys() & spec.own_algorithms.keys():
+        old, new = (each.class_of(name).defaults() for each in (before, spec))
+        for parameter in old | new:
+            path = f"{name} has changed its default of {parameter}"
+            yield from _differences(path, old.get(parameter), new.get(parameter))
 
 
 def _with_method_keys(spec: Spec) -> Spec:

@@ -1,6 +1,5 @@
 """Decides whether code that a sweep folder names may run: it is the user's own, or they agree."""
 
-import dataclasses
 import os
 import re
 import shlex
@@ -87,10 +86,8 @@ def stored_spec(
             f"the spec of {folder.location} has a secret, which is locked with another key than "
             f"yours ({key_file()}). Run the spec on this folder once, and that locks it with yours"
         )
-    reader = SpecReader(typed)
     home = code or (Path(manifest.spec_folder) if is_agreed else Path.cwd())
-    reader.spec = dataclasses.replace(reader.spec, folder=home, objects=objects or {})
-    return reader
+    return SpecReader(typed, folder=home, objects=objects)
 
 
 def _is_given(name: str, code: Path | None, objects: Collection[str]) -> bool:

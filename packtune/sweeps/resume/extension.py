@@ -10,7 +10,8 @@ from packtune.analysis.results.loading import Results, load_results
 from packtune.cluster.connection import RayOptions
 from packtune.errors import BadInput
 from packtune.hyperparameters.groups.learning_rate import LearningRateParams
-from packtune.hyperparameters.registry import params_class
+from packtune.hyperparameters.parameter import SCHEDULE_PREFIX
+from packtune.hyperparameters.schedules import at_step
 from packtune.search_spaces.reading.document import SpecSource
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.store.files.storage import Location
@@ -55,6 +56,12 @@ def _extendable(sweep: Results) -> pd.DataFrame:
     return configs[(configs["status"] == "finished") & configs["config_id"].isin(sound)]
 
 
+def _has_run_down(params: LearningRateParams, done: int, steps: int) -> bool:
+    """Whether a schedule holds the learning rate at 0 from the step `done` until `steps`."""
+    later = range(done, steps, max((steps - done) // 100, 1))
+    return params.has_run_down(done) or not any(at_step(params, step).lr for step in later)
+
+
 def _chosen(sweep: Results, top: int, steps: int) -> dict[str, Any]:
     """A new entry for the manifest's `extensions`. Raises BadInput if it cannot be trained."""
     if not sweep.complete:
@@ -71,8 +78,9 @@ def _chosen(sweep: Results, top: int, steps: int) -> dict[str, Any]:
         )
     for config_id, algorithm in zip(configs["config_id"], configs["algorithm"], strict=True):
         for settings in sweep.frames.settings[config_id].values():
-            params = params_class(algorithm)(settings)
-            if isinstance(params, LearningRateParams) and params.has_run_down(budgets.min()):
+            values = {n: v for n, v in settings.items() if v or not n.startswith(SCHEDULE_PREFIX)}
+            params, done = sweep.spec.class_of(algorithm)(values), int(budgets.min())
+            if isinstance(params, LearningRateParams) and _has_run_down(params, done, steps):
                 raise BadInput(
                     f"config {config_id}'s learning rate has reached 0 on its schedule, so it "
                     "would learn no more. Export it, and name that as start_from in a new sweep."

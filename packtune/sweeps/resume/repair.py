@@ -67,7 +67,9 @@ def find_manifest(folder: Folder, spec: Spec) -> StoredManifest:
     if copy:
         return StoredManifest(copy, list(damaged.values()), f"{lost}; restored from its copy")
     if owners := folder.owners():
-        manifest = Manifest(spec.written(), str(spec.folder), 0, _FIRST_ROUTING_RULE)
+        manifest = Manifest(
+            spec.written(), str(spec.folder), 0, _FIRST_ROUTING_RULE, algorithms=spec.declarations
+        )
         manifest.sweep_id = next((owner for owner, _ in owners.most_common() if owner), None)
         remark = f"{lost}; rebuilt from the spec, without its list of launches"
         return StoredManifest(manifest, list(damaged.values()), remark, is_rebuilt=True)

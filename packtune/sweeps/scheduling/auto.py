@@ -35,7 +35,7 @@ class CostCache:
         self._machine = [sorted(kinds), processor(), versions()]
 
     def _name(self, run: Run) -> str:
-        code = [code_hash(each, run.env.folder) for each in (*run.env.references, run.params.model)]
+        code = [code_hash(each, run.env.folder) for each in run.code_references]
         return f"{digest([run.shape, code, self._machine])}.json"
 
     def recall(self, run: Run) -> TrialCost | None:

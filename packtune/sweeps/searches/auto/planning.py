@@ -10,7 +10,6 @@ import numpy as np
 from packtune.analysis.model.beliefs import Belief, geometry_of, one_thread, results_of
 from packtune.analysis.objectives.registry import second_objective_of
 from packtune.hyperparameters.parameter import PASSED_PREFIXES, Role
-from packtune.hyperparameters.registry import params_class
 from packtune.resources.run_time import RunTime, modelled_time
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.expansion import draw_limit, grid_points, sample_near
@@ -103,8 +102,9 @@ class RoundPlanner:
         spec, values = self._spec, self._attempts.coordinates.values(position)
         if not spec.trainer_kind.knows_workload:
             return None, RunTime(0, 1)
-        kind = params_class(values.get("algorithm", spec.algorithm))
-        shape = {n: v for n, v in values.items() if kind.role(n.rpartition(".")[2]) != Role.NUMBER}
+        kind = spec.class_of(values.get("algorithm", spec.algorithm))
+        own = {n: n if n.startswith(PASSED_PREFIXES) else n.rpartition(".")[2] for n in values}
+        shape = {n: v for n, v in values.items() if kind.role(own[n]) != Role.NUMBER}
         # Another setting of the env would need another look at it.
         priced = {n: each for n, each in shape.items() if not n.startswith(PASSED_PREFIXES)}
         if (key := repr(priced)) not in self._prices:
