@@ -13,6 +13,7 @@ from packtune.engines.seeding import Stream, generator
 from packtune.envs.failures import EnvFailure
 from packtune.envs.stepping.run_envs import RunEnvs
 from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.schedules import at_step, schedules_of
 from packtune.search_spaces.configs import Run
 
 
@@ -43,6 +44,7 @@ class Member:
     stored: int = 0
     """Its place among the stack's replay buffers, and the steps that it has ever stored."""
     params: StackableParams = field(init=False)
+    """Its parameters for the current iteration, once `follow_schedule` has been called."""
     streams: Streams = field(init=False)
     experience: dict[str, Any] = field(default_factory=dict)
     """What episode hooks remember of the run."""
@@ -60,10 +62,15 @@ class Member:
         return params
 
     def follow_schedule(self) -> None:
-        """Switch to the parameters that its config's schedule, as from PBT, sets from here on."""
-        if (params := self._scheduled()) != self.params:
+        """Switch to the values that PBT has set, times the factors of the spec's `schedules`."""
+        if (params := at_step(self._scheduled(), self.steps)) != self.params:
             self.params = params
             vars(self).pop("numbers", None)
+
+    @cached_property
+    def scheduled_names(self) -> list[str]:
+        """The numbers that have one of the spec's `schedules`."""
+        return list(schedules_of(self.params))
 
     @cached_property
     def stream_key(self) -> int:

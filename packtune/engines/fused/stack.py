@@ -160,8 +160,9 @@ class Stack:
     def _begin_iteration(self) -> _Iteration:
         """Give the device all of an iteration's work. A GPU is still at it when this returns."""
         members, state, clock = self.members, self.state, PhaseClock(self._process.device)
-        for member in members if self.algorithm.setup.has_schedules else ():
-            member.follow_schedule()
+        for member in members:
+            if member.scheduled_names or self.algorithm.setup.has_schedules:
+                member.follow_schedule()
         current = current_numbers(members)
         for hook in self._hooks:
             hook.before_iteration(members, state, current)
@@ -190,6 +191,8 @@ class Stack:
                 failures[row] = RunFailure("diverged", "the env gave a reward that is not finite")
             else:
                 member.steps, member.iterations = member.steps + steps[row], member.iterations + 1
+                for name in member.scheduled_names:
+                    occasional[row][f"scheduled_{name}"] = float(iteration.numbers[name][row])
                 for hook in (each for each in self._hooks if each.is_wanted(member.params)):
                     episodes = summary.episodes[summary.bounds[row] : summary.bounds[row + 1]]
                     if columns := hook.after_iteration(member, episodes.tolist(), self.state, row):

@@ -169,6 +169,9 @@ class FusedAlgorithm(ABC, Generic[P]):
     def learner_dtype(self) -> torch.dtype | None:
         """The dtype of the nets' outputs in the latest update, for the run's record."""
 
+    def try_own_losses(self, numbers: Numbers, generator: np.random.Generator) -> None:
+        """Call any losses that the user has written on a made-up minibatch of one run."""
+
     def adopt_policy(self, state: Tensors, row: int) -> None:
         """Called after `start_from` has set a run's `weights`, for example to copy its target."""
 

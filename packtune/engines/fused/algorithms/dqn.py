@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
+from packtune.engines.fused.algorithms.own_losses.calling import copied
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
@@ -93,10 +94,21 @@ class DQN(OffPolicy[DQNParams]):
         # By a mask, since the gradient of `gather` is summed in any order on a GPU.
         is_taken = action[:, None] == torch.arange(later.shape[1], device=action.device)[:, None]
 
-        def loss(weights: Tensor) -> tuple[Tensor, Tensor]:
-            q = torch.where(is_taken, self.q_values(weights, batch.seen), 0.0).sum(dim=1)
+        def loss(weights: Tensor) -> list[Tensor]:
+            each_q = self.q_values(weights, batch.seen)
+            q = torch.where(is_taken, each_q, 0.0).sum(dim=1)
             error = q - target
-            return huber(error) if params.td_error_loss_fn == "huber" else error * error, q
+            errors = huber(error) if params.td_error_loss_fn == "huber" else error * error
+            fields = {
+                **self.stored_fields(batch),
+                "actions": action.long,
+                "logits": lambda: copied(each_q.mT),
+                "q_values": lambda: copied(each_q.mT),
+                "next_q_values": lambda: copied(later.mT),
+                "values": q.clone,
+                "returns": target.clone,
+            }
+            return self.own_loss.means([errors, q], fields, numbers)
 
         means = self.descend(state, self.optimiser("", "lr"), loss, numbers)
         self.follow(state, numbers)

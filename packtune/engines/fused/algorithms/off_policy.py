@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar, TypeVar, cast
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
+from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLosses, copied
 from packtune.engines.fused.algorithms.rewards import scaled_rewards, signed_rewards
-from packtune.engines.fused.backends.base import StackSetup
+from packtune.engines.fused.backends.base import StackSetup, Workload
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.backends.updates import Minibatch, Round, move_target
@@ -26,6 +28,7 @@ from packtune.engines.seeding import Stream
 from packtune.envs.spaces.masks import MASK
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import ReplayParams
+from packtune.hyperparameters.subclassing import own_losses
 
 R = TypeVar("R", bound=ReplayParams)
 # Starts the names of each env's last n - 1 steps, whose transitions are not yet whole.
@@ -39,7 +42,7 @@ class OffPolicy(FusedAlgorithm[R]):
     are PREFIXweights, PREFIXtarget, and those of its optimiser.
     """
 
-    statistics: ClassVar[Sequence[str]]
+    statistics: Sequence[str]
     """The names of the columns that `step` returns."""
     kept_by_kernels = ("initial_state", "draw_noise", "columns", "close")
     targets: ClassVar[Sequence[str]]
@@ -53,6 +56,8 @@ class OffPolicy(FusedAlgorithm[R]):
         params, env = self.params, setup.env
         if params.action_mask:
             self.info_defaults = {MASK: np.ones(env.action_size, bool)}
+        self.own_loss = OwnLosses(params, "loss", setup)
+        self.statistics = (*self.statistics, *self.own_loss.statistics)
         self.backend = choose_backend(self.workload(self.head_layout(env)))
         self.net, self.dtype = self.backend.net, DTYPES[params.precision]
         self._clips = any(each.grad_clip for each in stack)
@@ -62,6 +67,12 @@ class OffPolicy(FusedAlgorithm[R]):
         blank, _ = transitions(SingleSteps(*no_steps), torch.ones(1, 1), 1)
         empty = (x.new_empty(len(stack), *x.shape[1:], device=setup.device) for x in blank)
         self.replay = Replay(params.replay_capacity, Transitions(*empty))
+
+    def workload(self, heads: HeadLayout) -> Workload:
+        """The kernels take whole steps, so any loss of the user's leaves the step to torch."""
+        workload = super().workload(heads)
+        is_users = bool(own_losses(type(self.params)))
+        return replace(workload, losses=frozenset(), is_users=True) if is_users else workload
 
     @abstractmethod
     def head_layout(self, env: EnvFacts) -> HeadLayout:
@@ -99,16 +110,35 @@ class OffPolicy(FusedAlgorithm[R]):
         loss: Callable[[Tensor], Sequence[Tensor]],
         numbers: Numbers,
     ) -> list[Tensor]:
-        """Take a step of Adam. `loss` gives values [runs, samples] from a net's weights.
+        """Take a step of Adam. `loss` gives means [runs] from a net's weights.
 
-        The mean of the first is descended. Returns the means of all.
+        The first is descended. Returns them all.
         """
         weights = state[f"{optimiser.prefix}weights"]
         leaf = weights.detach().requires_grad_()
-        means = [each.mean(dim=1) for each in loss(leaf.to(self.dtype))]
+        means = loss(leaf.to(self.dtype))
         (gradient,) = torch.autograd.grad(means[0], leaf, optimiser.scale(state)[:, 0])
         optimiser.step(state | {"weights": weights}, gradient, numbers)
         return [each.detach() for each in means]
+
+    def stored_fields(self, batch: Minibatch) -> Fields:
+        """The fields of a user's `batch` that come straight from the buffer."""
+        rewards = len(self.setup.env.choices) + self.setup.env.axes
+        return {
+            "observations": lambda: copied(batch.seen),
+            "next_observations": lambda: copied(batch.next_seen),
+            "rewards": lambda: copied(batch.table[:, rewards]),
+            "discounts": lambda: copied(batch.table[:, rewards + 1]),
+        }
+
+    def try_own_losses(self, numbers: Numbers, generator: np.random.Generator) -> None:
+        size, features = self.params.train_batch_size, self.setup.env.observation_size
+        shapes = [(size, features)] * 2 + [(self.replay.stored.table.shape[2], size)]
+        shapes.append((self.update_noise, size))
+        drawn = (torch.from_numpy(generator.random((1, *each), np.float32)) for each in shapes)
+        first = self.initial_state(self.params, generator)
+        state = {name: torch.from_numpy(each)[None] for name, each in first.items()}
+        self.step(state, True, Minibatch(*drawn), numbers)
 
     def follow(self, state: Tensors, numbers: Numbers) -> None:
         """Polyak-average the target nets after a step, unless they move at an interval."""

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -40,6 +40,27 @@ from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 G = TypeVar("G", bound=PolicyGradientParams)
 
 
+class Targets(NamedTuple):
+    """The fixed inputs of PPO's loss, as [runs, k, samples], with k = 1 for the last five.
+
+    `old` holds the canonical outputs of the policy that sampled. `weight` is 0 for a step that only
+    reset its env.
+    """
+
+    actions: Tensor
+    old: Tensor
+    old_value: Tensor
+    old_log_prob: Tensor
+    advantage: Tensor
+    value: Tensor
+    weight: Tensor
+
+    @staticmethod
+    def of(table: Tensor, outputs: int) -> "Targets":
+        """Split a table that holds the fields joined along their second axis."""
+        return Targets(*table.split([table.shape[1] - outputs - 5, outputs, *[1] * 5], dim=1))
+
+
 def weighted_means(terms: list[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
     """The result of a `Loss`, from terms [runs, samples]. The first term is the loss itself."""
     weight = weight / weight.sum(dim=1, keepdim=True).clamp(min=1)
@@ -69,7 +90,7 @@ class PolicyGradient(FusedAlgorithm[G]):
     A subclass gives the `loss`, and in `learn` builds its table and takes its steps.
     """
 
-    statistics: ClassVar[Sequence[str]]
+    statistics: Sequence[str]
     """The names of the columns that `learn` returns first."""
     kept_by_kernels = (*FusedAlgorithm.kept_by_kernels, "act", "learn", "shuffled_rows")
     has_auxiliary_value: ClassVar[bool] = False

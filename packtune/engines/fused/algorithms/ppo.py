@@ -4,7 +4,9 @@ backends/c/ppo.c and backends/triton/ppo.py compute the same loss by hand. A cha
 """
 
 import itertools
-from typing import ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -12,14 +14,18 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.advantages import advantages, standardised
 from packtune.engines.fused.algorithms.base import ActingNet, Rollout
+from packtune.engines.fused.algorithms.own_losses.calling import OwnLoss, OwnLosses
+from packtune.engines.fused.algorithms.own_losses.ppo_batch import PpoBatch, real_rows
 from packtune.engines.fused.algorithms.policy_gradient import (
     PolicyGradient,
+    Targets,
     capped_squared_error,
     weighted_means,
     worse_of_clipped,
 )
+from packtune.engines.fused.backends.base import StackSetup, Workload
 from packtune.engines.fused.backends.descent import picked
-from packtune.engines.fused.nets.base import Heads
+from packtune.engines.fused.nets.base import HeadLayout, Heads
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Arrays, Tensors
@@ -28,27 +34,6 @@ from packtune.hyperparameters.algorithms.ppo import ProximalParams
 
 Q = TypeVar("Q", bound=ProximalParams)
 _LOSS_STATISTICS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
-
-
-class Targets(NamedTuple):
-    """The fixed inputs of PPO's loss, as [runs, k, samples], with k = 1 for the last five.
-
-    `old` holds the canonical outputs of the policy that sampled. `weight` is 0 for a step that only
-    reset its env.
-    """
-
-    actions: Tensor
-    old: Tensor
-    old_value: Tensor
-    old_log_prob: Tensor
-    advantage: Tensor
-    value: Tensor
-    weight: Tensor
-
-    @staticmethod
-    def of(table: Tensor, outputs: int) -> "Targets":
-        """Split a table that holds the fields joined along their second axis."""
-        return Targets(*table.split([table.shape[1] - outputs - 5, outputs, *[1] * 5], dim=1))
 
 
 def adapted_kl_coeff(kl_coeff: Tensor, kl: Tensor, target: Tensor) -> Tensor:
@@ -60,6 +45,22 @@ class PPO(PolicyGradient[Q]):
     statistics = (*_LOSS_STATISTICS, "kl_coeff")
     losses: ClassVar = frozenset({"ppo"})
     kept_by_kernels = (*PolicyGradient.kept_by_kernels, "targets")
+
+    def __init__(self, stack: Sequence[Q], setup: StackSetup) -> None:
+        self._own = OwnLosses(stack[0], "loss", setup)
+        super().__init__(stack, setup)
+        if self._own.extra:
+            self.statistics = (*self.statistics[:-1], "extra_loss", self.statistics[-1])
+
+    def workload(self, heads: HeadLayout) -> Workload:
+        """A kernel still computes PPO's loss if the user only adds a term to it."""
+        workload, own = super().workload(heads), self._own
+        return replace(
+            workload,
+            losses=frozenset() if own.whole else workload.losses,
+            extra_loss=self._extra_loss if own.extra else None,
+            is_users=bool(own),
+        )
 
     def initial_state(self, params: Q, generator: np.random.Generator) -> Arrays:
         kl_coeff = np.array([params.kl_coeff if params.use_kl_loss else 0], np.float32)
@@ -73,6 +74,51 @@ class PPO(PolicyGradient[Q]):
         return super().acting_net(weights)
 
     def loss(self, heads: Heads, table: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:
+        """The usual loss or the user's. The other statistics are those of the usual one."""
+        usual, statistics = self._usual_loss(heads, table, numbers)
+        if not self._own.whole:
+            return usual, statistics
+        loss = self._called(self._own.whole, heads, table, numbers, usual.clone)
+        return loss, torch.cat([loss.detach()[:, None], statistics[:, 1:]], dim=1)
+
+    def _extra_loss(self, heads: Heads, table: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:
+        def usual() -> Tensor:
+            return self._usual_loss(heads, table, numbers)[0]
+
+        assert self._own.extra
+        loss = self._called(self._own.extra, heads, table, numbers, usual)
+        return loss, loss.detach()[:, None]
+
+    def _called(
+        self,
+        own: OwnLoss,
+        heads: Heads,
+        table: Tensor,
+        numbers: Numbers,
+        usual: Callable[[], Tensor],
+    ) -> Tensor:
+        rows, has_samples = real_rows(table[:, -1])
+        return has_samples * own.of_stack(
+            lambda: PpoBatch(self, heads, table, rows).fields(usual), numbers, heads.values
+        )
+
+    def try_own_losses(self, numbers: Numbers, generator: np.random.Generator) -> None:
+        distribution, samples = self.distribution, self.params.piece_rows
+
+        def drawn(count: int) -> Tensor:
+            return torch.from_numpy(generator.random((1, count, samples), np.float32))
+
+        old = distribution.canonical(drawn(distribution.outputs))
+        noise = distribution.shape_noise(drawn(distribution.noise_size))
+        actions = distribution.encode(distribution.sample(old, noise))
+        log_prob = distribution.log_prob(old, actions)[:, None]
+        targets = Targets(actions, old, drawn(1), log_prob, drawn(1), drawn(1), drawn(1).fill_(1))
+        outputs, values = (drawn(each).requires_grad_() for each in (distribution.outputs, 1))
+        heads = Heads(outputs, values[:, 0], None, drawn(self.setup.env.observation_size).mT)
+        for loss in (self.loss, self._extra_loss) if self._own.extra else (self.loss,):
+            loss(heads, torch.cat(targets, dim=1), numbers)
+
+    def _usual_loss(self, heads: Heads, table: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:
         """-min(A r, A clip(r, 1 - e, 1 + e)) + c_v min((V - target)^2, vf_clip) - c_e H + c_kl KL
 
         where r is the ratio of an action's new probability to its old one.

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packtune.engines.fused.algorithms.own_losses.calling import copied
 from packtune.engines.fused.algorithms.twin_critics import CRITIC, TwinCritics, squashed
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
@@ -67,15 +68,24 @@ class SAC(TwinCritics[SACParams]):
         later, log_prob = sample(self.actor_outputs(state["weights"], batch.next_seen), next_noise)
         means = self.train_critics(state, batch, later, -alpha * log_prob, numbers)
 
-        def loss(weights: Tensor) -> tuple[Tensor, Tensor]:
-            actions, log_prob = sample(self.actor_outputs(weights, batch.seen), noise)
+        def loss(weights: Tensor) -> list[Tensor]:
+            outputs = self.actor_outputs(weights, batch.seen)
+            actions, log_prob = sample(outputs, noise)
             values = self.q_values(state[f"{CRITIC}weights"], batch.seen, actions)
-            return alpha * log_prob - torch.minimum(*values), -log_prob
+            terms = alpha * log_prob - torch.minimum(*values), -log_prob
+            fields = {
+                **self.actor_fields(batch, outputs, actions, values),
+                "log_stds": lambda: copied(outputs[:, self.axes :].mT).clamp(*LOG_STD_RANGE),
+                "log_probs": log_prob.clone,
+                "values": lambda: torch.minimum(*values),
+                "alpha": lambda: copied(alpha[:, 0]),
+            }
+            return self.own_loss.means(terms, fields, numbers)
 
-        actor_loss, entropy = self.descend(state, self.actor_optimiser, loss, numbers)
+        actor_loss, entropy, *extra = self.descend(state, self.actor_optimiser, loss, numbers)
         if self.params.tune_alpha:
             wanted = torch.where(numbers.target_entropy.isinf(), -self.axes, numbers.target_entropy)
             gradient = (entropy[:, None] - wanted).expand(-1, VECTOR).contiguous()
             _ALPHA.step(state | {"weights": state["alpha_weights"]}, gradient, numbers)
         self.follow(state, numbers)
-        return torch.stack([*means, actor_loss, entropy, alpha[:, 0]], dim=1)
+        return torch.stack([*means, actor_loss, entropy, alpha[:, 0], *extra], dim=1)

@@ -48,9 +48,12 @@ class TD3(TwinCritics[TD3Params]):
         later = squashed(self.actor_outputs(state["target"], batch.next_seen))[0] + noise
         means = self.train_critics(state, batch, later.clamp(-1, 1), 0.0, numbers)
 
-        def loss(weights: Tensor) -> tuple[Tensor]:
-            actions, _ = squashed(self.actor_outputs(weights, batch.seen))
-            return (-self.q_values(state[f"{CRITIC}weights"], batch.seen, actions)[0],)
+        def loss(weights: Tensor) -> list[Tensor]:
+            outputs = self.actor_outputs(weights, batch.seen)
+            actions, _ = squashed(outputs)
+            values = self.q_values(state[f"{CRITIC}weights"], batch.seen, actions)
+            fields = self.actor_fields(batch, outputs, actions, values)
+            return self.own_loss.means([-values[0]], {**fields, "values": values[0].clone}, numbers)
 
         if moves_actor:
             means += self.descend(state, self.actor_optimiser, loss, numbers)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
+from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLosses, copied
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
@@ -46,6 +47,8 @@ class TwinCritics(OffPolicy[T]):
     def __init__(self, stack: Sequence[T], setup: StackSetup) -> None:
         super().__init__(stack, setup)
         self.axes, self.critics = setup.env.axes, self.backend.critics
+        self.own_critic_loss = own = OwnLosses(self.params, "critic_loss", setup)
+        self.statistics = (*self.statistics[:2], *own.statistics, *self.statistics[2:])
         self.actor_optimiser = self.optimiser("", "actor_lr")
         self.critic_optimiser = self.optimiser(CRITIC, "critic_lr")
         self._for_env = DiagonalGaussian(axes_of(setup.action_space), setup.device).for_env
@@ -100,6 +103,19 @@ class TwinCritics(OffPolicy[T]):
         heads = self.critics.forward(weights.to(self.dtype), torch.cat([seen, actions.mT], dim=2))
         return heads.outputs[:, 0].float(), heads.values.float()
 
+    def actor_fields(
+        self, batch: Minibatch, outputs: Tensor, actions: Tensor, values: Sequence[Tensor]
+    ) -> Fields:
+        """The fields of the `batch` that a user's loss for the actor gets."""
+        return {
+            **self.stored_fields(batch),
+            "old_actions": lambda: copied(batch.table[:, :-2].mT),
+            "logits": lambda: copied(outputs.mT),
+            "means": lambda: copied(outputs[:, : self.axes].mT),
+            "actions": lambda: copied(actions.mT),
+            "q_values": lambda: torch.stack(list(values), dim=2),
+        }
+
     def train_critics(
         self,
         state: Tensors,
@@ -113,9 +129,16 @@ class TwinCritics(OffPolicy[T]):
         later = self.q_values(state[f"{CRITIC}target"], batch.next_seen, next_actions)
         target = reward + discount * (torch.minimum(*later) + bonus)
 
-        def loss(weights: Tensor) -> tuple[Tensor, Tensor]:
+        def loss(weights: Tensor) -> list[Tensor]:
             first, second = self.q_values(weights, batch.seen, actions)
             errors = (first - target).square() + (second - target).square()
-            return self.critic_weight * errors, first
+            fields = {
+                **self.stored_fields(batch),
+                "actions": lambda: copied(actions.mT),
+                "q_values": lambda: torch.stack([first, second], dim=2),
+                "values": lambda: torch.minimum(first, second),
+                "returns": target.clone,
+            }
+            return self.own_critic_loss.means([self.critic_weight * errors, first], fields, numbers)
 
         return self.descend(state, self.critic_optimiser, loss, numbers)

@@ -1,0 +1,1 @@
+"""The losses that a user writes in a subclass of `packtune.PPO`, `DQN`, `SAC` or `TD3`."""
