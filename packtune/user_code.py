@@ -105,6 +105,12 @@ def load_attribute(reference: str, folder: Path, objects: Mapping[str, Any] | No
     return getattr(module, name)
 
 
+def reference_to(loaded: Any) -> str:
+    """Give a class a `module:name` reference, even a local one. It holds in this process only."""
+    globals()[name := f"held_{id(loaded)}"] = loaded
+    return f"{__name__}:{name}"
+
+
 def keep_own_name(reference: str) -> None:
     """Have `train.py` imported as `train`, and not under our prefix, if that name is free.
 

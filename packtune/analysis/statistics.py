@@ -4,7 +4,7 @@ scipy takes a second to import, so each function imports it only once it has wor
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,13 +29,15 @@ def probability_of_improvement(first: Strata, second: Strata) -> float:
     """P(a seed of `first` beats one of `second`), averaged over envs. A tie counts half."""
     if not all(map(len, (*first, *second))):
         return np.nan
-    from scipy import stats
+    return float(np.mean([_wins(x, y) for x, y in zip(first, second, strict=True)]))
 
-    wins = (
-        stats.mannwhitneyu(x, y, method="asymptotic").statistic / (len(x) * len(y))
-        for x, y in zip(first, second, strict=True)
-    )
-    return float(np.mean(list(wins)))
+
+def _wins(first: Any, second: Any) -> float:
+    """Mann and Whitney's U, as a fraction of the pairs."""
+    x, y = np.asarray(first, float)[:, None], np.asarray(second, float)
+    if np.isnan(x).any() or np.isnan(y).any():
+        return np.nan
+    return float(((x > y).sum() + (x == y).sum() / 2) / (x.size * y.size))
 
 
 def improvement_interval(

@@ -14,6 +14,7 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.values import respelt
 from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.own_algorithms import is_reference
 from packtune.search_spaces.schema.spec import Spec
 
 Row = tuple[str, str]
@@ -23,8 +24,13 @@ COUNT = "num_envs_per_env_runner"
 FRAMES_IN_A_BUFFER, DISK_FOR_FRAMES = 50_000, "64GiB"
 
 
-def with_fast_preset(algorithm: str) -> str:
-    """The proper spelling of an algorithm that has `preset: fast`. Raises BadInput for another."""
+def with_fast_preset(algorithm: Any) -> Any:
+    """The proper spelling of an algorithm that has `preset: fast`. Raises BadInput for another.
+
+    A user's class, or a reference to one, stays as it is.
+    """
+    if isinstance(algorithm, type) or is_reference(algorithm):
+        return algorithm
     if (algorithm := respelt(algorithm, PRESETS["fast"])) not in PRESETS["fast"]:
         raise BadInput(f"--algorithm: {not_one_of(algorithm, PRESETS['fast'])}")
     return algorithm

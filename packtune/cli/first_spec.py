@@ -22,6 +22,7 @@ from packtune.cli.drafting import (
 )
 from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.registry import built_in_name
 from packtune.resources.advice import SLOW_STEP
 from packtune.resources.machines.nodes import this_machine
 from packtune.search_spaces.configs import Config
@@ -59,20 +60,20 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
     wrapping = [(each, "") for each in given] + needs.wrappers
     entries = [entry for entry, _ in wrapping]
     config = prepare(head | {"wrappers": entries, "params": needs.params}).configs[0]
-    tried, count = config.env, needs.params.get(COUNT)
+    tried, count, base = config.env, needs.params.get(COUNT), spec.base_of(spec.algorithm)
 
     rows = [(f"env: {scalar(env)}", spaces_in_words(tried.facts)), *wrapper_rows(wrapping)]
     if metrics := list(map(flow_yaml, metrics_of(tried, spec))):
         rows.append((f"metrics: [{', '.join(metrics)}]", "from info; reported beside the score"))
     rows += [
-        (f"algorithm: {algorithm}", ""),
+        (f"algorithm: {scalar(algorithm)}", ""),
         ("preset: fast", "sets all that is not under params"),
         ("params:", "a grid tries each value; a plain value is fixed"),
         *((f"  {text}", comment) for text, comment in _params(config, count)),
         ("seeds: 3", "runs of each config; they train together"),
-        _stop(algorithm, tried.facts),
+        _stop(base, tried.facts),
     ]
-    if tried.facts.has_frames and algorithm == "DQN":
+    if tried.facts.has_frames and base == "DQN":
         disk = f"recovery: {{checkpoint_disk: {DISK_FOR_FRAMES}}}"
         rows.append((disk, "each run saves its replay buffer"))
     written = commented(rows)
@@ -99,7 +100,8 @@ def _is_very_slow(facts: EnvFacts) -> bool:
 
 
 def _params(config: Config, count: int | None) -> list[Row]:
-    algorithm, model, facts = config.params.algorithm, config.params.model, config.env.facts
+    model, facts = config.params.model, config.env.facts
+    algorithm = built_in_name(type(config.params))
     searched = _STARTS[algorithm][0]
     if facts.has_frames:
         searched = _FOR_IMAGES.get(algorithm, searched)

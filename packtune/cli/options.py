@@ -11,7 +11,9 @@ from packtune.analysis.display import printable
 SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, in YAML or JSON.")]
 SweepFolder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep folder.")]
 Env = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")]
-Algorithm = Annotated[str, typer.Option(help="PPO, DQN, SAC or TD3.")]
+Algorithm = Annotated[
+    str, typer.Option(help="PPO, DQN, SAC, TD3, or your subclass as file.py:Class.")
+]
 Wrappers = Annotated[
     list[str] | None,
     typer.Option(

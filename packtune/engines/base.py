@@ -80,6 +80,8 @@ class Engine(ABC):
     """Whether it honours `num_env_processes`."""
     overhead = Overhead(step=1e-3, sample=1e-4, update=4e-3)
     """The host time of its own code, for the planner's estimates. The default is RLlib's."""
+    trial_imports: tuple[str, ...] = ()
+    """Slow modules that `start` imports. The embedded Ray imports them once for all its workers."""
 
     @abstractmethod
     def trains(self, algorithm: str) -> bool: ...
@@ -102,6 +104,10 @@ class Engine(ABC):
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
         """Yield why this engine cannot train a config. Called only if it breaks no other rule."""
+        return iter(())
+
+    def own_code_faults(self, configs: Sequence[Config]) -> Iterator[Refusal]:
+        """Try the user's algorithm for some configs of one shape, and yield what fails."""
         return iter(())
 
     def stacks(self, params: AlgorithmParams) -> bool:

@@ -14,9 +14,11 @@ from packtune.envs.failures import EnvMistake
 from packtune.envs.spaces.actions import ActionDecoder
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
 from packtune.errors import BadInput, describe_error
+from packtune.hyperparameters.parameter import MODEL_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.store.runs.policies import StoredPolicy
 from packtune.sweeps.resume.consent import code_in_settings
+from packtune.user_code import reference_to
 
 
 def loaded_policy(
@@ -24,7 +26,14 @@ def loaded_policy(
 ) -> LoadedPolicy:
     """Build a stored policy's net. Of the code that it names, only `own_model` is imported."""
     # RLlib imports the classes that some settings name. None of those bears on the actions.
-    settings = {n: v for n, v in policy.params.items() if n == "model" or not code_in_settings(v)}
+    settings = {
+        name: value
+        for name, value in policy.params.items()
+        if name == "model" or name.startswith(MODEL_PREFIX) or not code_in_settings(value)
+    }
+    if policy.params.get("critic"):
+        # That there is a critic decides the layout of the weights, but it never acts.
+        settings["critic"] = settings.get("model", "mlp")
     params = ALGORITHMS[policy.algorithm](settings)
     try:
         return ENGINES[policy.engine].load_policy(params, policy.weights, observations, actions)
@@ -48,14 +57,8 @@ def with_named_model(policy: StoredPolicy, model: str | Callable[..., Any] | Non
             f"the policy's model is code, {printable(policy.own_model)}, which runs only if you "
             f"name it. Pass its class as model=, or if you trust it, model={policy.own_model!r}"
         )
-    reference = model if isinstance(model, str) else _reference_to(model)
+    reference = model if isinstance(model, str) else reference_to(model)
     return replace(policy, params=policy.params | {"model": reference})
-
-
-def _reference_to(model: Callable[..., Any]) -> str:
-    """Give a class a 'module:name' reference, even a local one, since models are loaded by name."""
-    globals()[name := f"model_{id(model)}"] = model
-    return f"{__name__}:{name}"
 
 
 class Policy:

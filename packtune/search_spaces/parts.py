@@ -11,6 +11,7 @@ from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams, unuse
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.hyperparameters.parameter import (
     ENV_PREFIX,
+    MODEL_PREFIX,
     RLLIB_PREFIX,
     SCHEDULE_PREFIX,
     Refusal,
@@ -185,7 +186,9 @@ class AlgorithmPart(Part):
         self._whens = {name: axis.when for name, axis in spec.params.items() if axis.when}
         inherited = start.values.items() if start else ()
         self._inherited = spec.changed_defaults(spec.algorithm)
-        self._inherited |= {n: value for n, value in inherited if n in spec.params_class.declared}
+        for name, value in inherited:
+            if name in spec.params_class.declared or name.startswith(MODEL_PREFIX):
+                self._inherited[name] = value
 
     def config(self, point: Mapping[str, Any]) -> Config | None:
         first = self._envs.first

@@ -8,7 +8,6 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +47,15 @@ def _name_of(env: Any) -> str | None:
     )
 
 
-def default_folder(env: Any, algorithm: str) -> str:
+def default_folder(env: Any, algorithm: Any) -> str:
     """A folder such as results/Acrobot-v1, or results/Maze-DQN for maze.py:Maze."""
     if not (name := _name_of(env)):
         raise BadInput("the env has no name to call its folder by; give out")
-    suffix = "" if (algorithm := with_fast_preset(algorithm)) == "PPO" else f"-{algorithm}"
+    suffix = (
+        ""
+        if (algorithm := with_fast_preset(algorithm)) == "PPO"
+        else f"-{_name_of(algorithm) or 'own'}"
+    )
     return str(Path("results", name + suffix))
 
 
@@ -60,7 +63,7 @@ def tune_env(
     env: Any,
     seconds: float,
     out: Location,
-    algorithm: str,
+    algorithm: Any,
     wrappers: Sequence[Any],
     overrides: Sequence[str],
     cpus: int | None,
@@ -74,7 +77,7 @@ def tune_env(
     head |= {"algorithm": with_fast_preset(algorithm)}
     folder, ray_options, given = Folder(out), RayOptions(cpus), read_document(head)
     arguments = digest([given.data, sorted(overrides)])
-    if not (text := _stored_spec(folder, arguments, seconds)):
+    if not (text := _stored_spec(folder, arguments, seconds, given.objects)):
         with contextlib.ExitStack() as lifetime:
             nodes = Cluster(ray_options, Spec(), lifetime).nodes()
         tuned = tuned_spec({"name": _name_of(env) or "tuned"} | head, seconds, overrides, nodes)
@@ -82,8 +85,7 @@ def tune_env(
         body = (tuned.moved_to(Path(folder.location)) if folder.storage.local else tuned).as_yaml()
         text = _HEADER.format(arguments, digest(body)) + body
     folder.storage.write(SPEC, text.encode())
-    reader = _reader(folder, text)
-    reader.spec = replace(reader.spec, objects=given.objects)
+    reader = _reader(folder, text, given.objects)
     run_sweep(reader, folder, ray_options, TERMINAL, began=began)
     results = load_results(folder.location)
     export_winner(results, f"{folder.location}/{BEST}")
@@ -98,14 +100,16 @@ def where_to_go_on(out: str) -> str:
     return f"The winner's spec and policy are in {out}/{BEST}. {report}"
 
 
-def _reader(folder: Folder, text: str) -> SpecReader:
+def _reader(folder: Folder, text: str, objects: dict[str, Any]) -> SpecReader:
     """Read the folder's spec, which has this text. In an object store its paths are from here."""
     if folder.storage.local:
-        return SpecReader(Path(folder.location, SPEC))
-    return SpecReader(YAML(typ="safe", pure=True).load(text))
+        return SpecReader(Path(folder.location, SPEC), objects=objects)
+    return SpecReader(YAML(typ="safe", pure=True).load(text), objects=objects)
 
 
-def _stored_spec(folder: Folder, arguments: str, seconds: float) -> str | None:
+def _stored_spec(
+    folder: Folder, arguments: str, seconds: float, objects: dict[str, Any]
+) -> str | None:
     """The spec of an earlier call with these arguments, with the new seconds. None if it is new.
 
     Its steps stay, since the env's timing differs from one call to the next.
@@ -128,7 +132,7 @@ def _stored_spec(folder: Folder, arguments: str, seconds: float) -> str | None:
     if not is_own(folder, manifest):
         advice = f"read its {SPEC}, which may name code, and give that to packtune run"
         raise BadInput(f"{where} has no sweep that your key has signed; {advice}")
-    _reader(folder, text).document.raise_problems()
+    _reader(folder, text, objects).document.raise_problems()
     yaml, written = YAML(), io.StringIO()
     yaml.width, yaml.preserve_quotes = 10**6, True
     data = yaml.load(text)

@@ -56,7 +56,9 @@ def sizes_for(
     Raises BadInput if the time is too short for anything.
     """
     clock, facts = _Clock(typical, nodes, 1 + checks.reruns), typical.configs[0].env.facts
-    usual, fewest = (each * _scale(facts) for each in _STEPS[typical.spec.algorithm])
+    usual, fewest = (
+        each * _scale(facts) for each in _STEPS[typical.spec.base_of(typical.spec.algorithm)]
+    )
     wanted = usual * min(max(facts.observation_size / _SMALL_TASK, 1), _LARGE_TASK)
     wanted = usual if facts.has_frames else wanted
     runs, least = max(_RUNS, _WAVES * clock.slots), max(_FEWEST_RUNS, _FEWEST_WAVES * clock.slots)

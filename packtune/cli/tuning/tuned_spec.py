@@ -27,6 +27,7 @@ from packtune.hyperparameters.registry import OWN_TRAINERS
 from packtune.hyperparameters.spaces import SPACES
 from packtune.resources.machines.nodes import Node
 from packtune.resources.run_time import TimeModel, expected_time
+from packtune.search_spaces.configs import MODULE_PARAMETERS
 from packtune.search_spaces.expansion import grid_points, sample_near, unset_values
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.sections import Checks, Search
@@ -42,6 +43,7 @@ _NOT_FOR_SET = [
     *(("search", key) for key in ("method", "seconds")),
     *(("stop", key) for key in ("iterations", "seconds")),
 ]
+_NAMING_CODE = "env", "wrappers", "algorithm", "setup"
 _ORDER = ["name", "env", "env_config", "wrappers", "metrics", "algorithm", "preset", "params"]
 _ORDER += ["search", "seeds", "stop", "final_evaluation", "checks"]
 _COMMENTS = {
@@ -91,8 +93,9 @@ class TunedSpec(NamedTuple):
             return path(file) + value.removeprefix(file) if file else value
 
         data, search = dict(self.data), self.data["search"]
-        data |= {key: code(data[key]) for key in ("env", "wrappers", "setup") if key in data}
-        data["params"] = {n: code(v) if n == "model" else v for n, v in data["params"].items()}
+        data |= {key: code(data[key]) for key in _NAMING_CODE if key in data}
+        modules = {n: code(v) for n, v in data["params"].items() if n in MODULE_PARAMETERS}
+        data["params"] = data["params"] | modules
         if data.get("start_from"):
             data["start_from"] = path(data["start_from"])
         if earlier := search.get("learn_from"):
@@ -135,7 +138,7 @@ def tuned_spec(
 def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[str, Any]:
     """Add the ranges, written out, and all that follows from the env and the sizes."""
     spec, config = probe.spec, probe.configs[0]
-    ranges = SPACES[spec.algorithm](Task(config.env.facts, {}, sizes.steps))
+    ranges = SPACES[spec.base_of(spec.algorithm)](Task(config.env.facts, {}, sizes.steps))
     ranges = {name: each for name, each in ranges.items() if name in spec.builtin}
     usual: dict[str, Any] = {"metrics": metrics_of(config.env, spec), "seeds": len(spec.seeds)}
     search = {key: each for key, each in given["search"].items() if key != "space"}
@@ -176,9 +179,9 @@ def _probe(data: dict[str, Any], given: SpecReader) -> PreparedSweep:
 
 def _prepared(data: dict[str, Any], given: SpecReader) -> PreparedSweep:
     """Prepare changed data, with the objects and the places for errors that the `given` has."""
-    reader = SpecReader(data)
+    reader = SpecReader(data, objects=given.spec.objects)
     reader.document.raise_problems()
-    return prepare_spec(replace(reader.spec, objects=given.spec.objects), given.document)
+    return prepare_spec(reader.spec, given.document)
 
 
 def _typical(probe: PreparedSweep, runs: int) -> PreparedSweep:

@@ -14,10 +14,11 @@ from packtune.hyperparameters.algorithms.sac import SACParams
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
-from packtune.hyperparameters.parameter import RLLIB_PREFIX
+from packtune.hyperparameters.parameter import RLLIB_PREFIX, Refusal
+from packtune.hyperparameters.subclassing import own_losses
 from packtune.hyperparameters.values import MIB
 from packtune.process_state import importing
-from packtune.search_spaces.configs import Footprint, Overhead, Rates, Run
+from packtune.search_spaces.configs import Config, Footprint, Overhead, Rates, Run
 from packtune.search_spaces.own_algorithms import is_reference
 from packtune.store.runs.checkpoints import EngineState
 
@@ -44,6 +45,7 @@ class FusedEngine(Engine):
     name = "fused"
     resumes_exactly = has_env_processes = True
     overhead = Overhead(step=150e-6, sample=0, update=0)
+    trial_imports = ("packtune.engines.fused.stack",)
 
     def __init__(self, algorithms: Mapping[str, str]) -> None:
         self._algorithms = algorithms
@@ -61,6 +63,15 @@ class FusedEngine(Engine):
                 yield Unsupported(name, f"{name}={value}")
         for name in params.rllib:
             yield Unsupported(RLLIB_PREFIX + name, RLLIB_PREFIX + name)
+
+    def own_code_faults(self, configs: Sequence[Config]) -> Iterator[Refusal]:
+        if not own_losses(type(configs[0].params)):
+            return
+        from packtune.engines.fused.algorithms.own_losses.trying import loss_fault
+
+        for config in configs:
+            if fault := loss_fault(self._implementation(config.params), config):
+                yield Refusal(("algorithm",), fault)
 
     def stacks(self, params: AlgorithmParams) -> bool:
         """Only MLPs stack: grouped convolutions measure slower than one net after another."""

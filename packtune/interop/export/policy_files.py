@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -12,6 +13,7 @@ from packtune.envs.stepping.run_envs import EnvsWanted
 from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
 from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.parameter import MODEL_PREFIX, with_prefix
 from packtune.interop.export.spec_file import SPEC, with_full_path
 from packtune.interop.policies import loaded_policy
 from packtune.search_spaces.configs import RunEnv, run_key
@@ -46,7 +48,8 @@ def policy_files(
         return {}
     files = {EXPORTED_POLICY: policy.masked().encoded()}
     try:
-        env = _env_if_agreed(folder, part, params, trust)
+        keywords = with_prefix(policy.params, MODEL_PREFIX)
+        env = _env_if_agreed(folder, part, params, keywords, trust)
     except BadInput as error:
         remarks.append(f"there is no {ONNX} or video: {error}")
         return files
@@ -83,15 +86,18 @@ def _stored_policy(folder: Folder, run: pd.Series) -> StoredPolicy | None:
         raise BadInput(f"{folder.location}: {damage}; {REPAIR}") from None
 
 
-def _env_if_agreed(folder: Folder, part: Spec, params: AlgorithmParams, trust: bool) -> RunEnv:
+def _env_if_agreed(
+    folder: Folder, part: Spec, params: AlgorithmParams, keywords: dict[str, Any], trust: bool
+) -> RunEnv:
     """The env of a run. Raises BadInput if building it, or the model, would run untrusted code.
 
     A record and a policy are not signed, so they may name only what the signed spec does.
+    `keywords` are those that the policy's model would get.
     """
     manifest, wrappers = folder.require_manifest(), [each.written() for each in part.wrappers]
     is_signed, originals = is_own(folder, manifest), folder.originals(manifest)
     stored = {"env": part.env, "wrappers": wrappers, "env_config": params.env_config}
-    typed = with_secrets(stored, originals) | {"model": params.model}
+    typed = with_secrets(stored, originals) | {"model": params.model, "keywords": keywords}
     agreed = code_in_spec(with_secrets(manifest.spec, originals)) if is_signed else []
     if not trust and (unasked := [name for name in code_in_spec(typed) if name not in agreed]):
         what = runs_code(folder, unasked)

@@ -14,6 +14,7 @@ from packtune.envs.kinds.emulators import ENVPOOL
 from packtune.hyperparameters.algorithms.sac import SACParams
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import Role
+from packtune.hyperparameters.schedules import schedules_of
 from packtune.search_spaces.schema.spec import Spec
 from packtune.secret_values import DataPath, variable_of, variables_in, with_leaves
 
@@ -49,6 +50,7 @@ def _gaps(spec: Spec, params: AlgorithmParams) -> list[str]:
         for name, value in untranslated(params).items()
         if params.role(name) != Role.RESERVATION
     ]
+    gaps += [f"the script lacks the schedule of {name}" for name in schedules_of(params)]
     if isinstance(params, SACParams) and params.evaluation_interval:
         gaps.append("RLlib evaluates SAC's Box actions without their tanh, so its scores differ")
     if spec.start_from:

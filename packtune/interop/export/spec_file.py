@@ -11,6 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from packtune.analysis.results.loading import Results
+from packtune.search_spaces.configs import MODULE_PARAMETERS
 from packtune.search_spaces.schema.commands import file_beside, literally
 from packtune.search_spaces.schema.wrappers import wrapper_of
 from packtune.secret_values import FROM_ENV, MARK, DataPath, with_leaves
@@ -60,17 +61,18 @@ def with_full_path(spec_folder: str, reference: str) -> str:
 
 
 def with_full_paths(results: Results, written: dict[str, Any]) -> dict[str, Any]:
-    """Name the files of a spec's envs, wrappers, model and setup by their full paths."""
+    """Name the files of a spec's envs, wrappers, algorithm, nets and setup by full paths."""
     spec, full = results.spec, functools.partial(with_full_path, results.manifest.spec_folder)
     wrappers = map(wrapper_of, written["wrappers"])
-    model = {"model": full(written["params"]["model"])} if "model" in written["params"] else {}
+    modules = {n: full(v) for n, v in written["params"].items() if n in MODULE_PARAMETERS and v}
     return written | {
         "env": list(map(full, spec.envs)) if spec.envs[1:] else full(spec.envs[0]),
+        "algorithm": full(written["algorithm"]),
         "score_ranges": {full(env): ends for env, ends in spec.score_ranges.items()},
         "wrappers": [dataclasses.replace(each, use=full(each.use)).written() for each in wrappers],
         "setup": spec.setup and full(spec.setup),
         "start_from": spec.start_from and f"{results.location}/{START}",
-        "params": written["params"] | model,
+        "params": written["params"] | modules,
     }
 
 

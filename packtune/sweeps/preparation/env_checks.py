@@ -56,7 +56,7 @@ class CheckedEnvs:
             else:
                 self.doubts.append((key, prefix + doubt.message))
         with trying_user_code():
-            for key, message in (*_model_faults(part, env), *_measuring_faults(part, env)):
+            for key, message in _measuring_faults(part, env):
                 add_problem(key, prefix + message)
 
     def _finds_wrappers(self, part: Spec) -> bool:
@@ -72,14 +72,6 @@ class CheckedEnvs:
 
 def _key(part: Spec) -> str:
     return repr((part.env, part.wrappers))
-
-
-def _model_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
-    for reference in part.user_modules("model"):
-        from packtune.engines.encoders import model_fault
-
-        if fault := model_fault(reference, env.facts, part.folder):
-            yield ("params", "model"), fault
 
 
 def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:

@@ -10,6 +10,7 @@ from packtune.analysis.display import printable
 from packtune.engines.registry import ENGINES
 from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, describe_error
+from packtune.hyperparameters.parameter import MODEL_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.search_spaces.configs import Config, digest
 from packtune.search_spaces.parts import StartingPolicy
@@ -19,7 +20,7 @@ from packtune.store.files.layout import MANIFEST, START
 from packtune.store.files.storage import Storage
 from packtune.store.folder import Folder
 from packtune.store.runs.policies import EXPORTED_POLICY, StoredPolicy, read_exported_policy
-from packtune.user_code import trying_user_code
+from packtune.user_code import load_attribute, reference_to, trying_user_code
 
 
 def read_starting_policy(
@@ -74,6 +75,7 @@ def starting_policy_of(policy: StoredPolicy) -> StartingPolicy:
         content.update(policy.weights[name].tobytes())
     values = kind(policy.params).as_dict()
     inherited = {name: values[name] for name in kind.policy_parameters if name in kind.declared}
+    inherited |= {name: each for name, each in values.items() if name.startswith(MODEL_PREFIX)}
     return StartingPolicy(digest(content.hexdigest()), policy.algorithm, policy.engine, inherited)
 
 
@@ -82,8 +84,11 @@ def fit_faults(policy: StoredPolicy, config: Config) -> Iterator[str]:
     for each in config.on_each_env:
         try:
             with trying_user_code():
-                spaces = kind_of(each.env).spaces()
-                ENGINES[policy.engine].load_policy(each.params, policy.weights, *spaces)
+                env, params, spaces = each.env, each.params, kind_of(each.env).spaces()
+                if "model" in params.own_modules:
+                    model = load_attribute(params.model, env.folder, env.objects)
+                    params = params.replace(model=reference_to(model))
+                ENGINES[policy.engine].load_policy(params, policy.weights, *spaces)
         except BadInput as error:
             yield f"on {each.env.reference}, {error}"
         except Exception as error:

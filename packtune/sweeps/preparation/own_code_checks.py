@@ -1,0 +1,45 @@
+"""Tries a user's torch modules and losses on their envs, before anything starts."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from packtune.engines.base import Engine
+from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.parameter import Refusal
+from packtune.search_spaces.configs import Config
+from packtune.search_spaces.own_algorithms import OwnAlgorithm
+from packtune.user_code import trying_user_code
+
+# A search may sample hundreds of shapes. A fault in one that is not tried fails its runs.
+_MOST_SHAPES = 32
+
+
+def own_code_faults(configs: Sequence[Config]) -> list[Refusal]:
+    """The errors in the user's code for these configs, whose envs must have been examined."""
+    by_shape = defaultdict(list)
+    for each in (each for config in configs if not config.refusals for each in config.on_each_env):
+        if each.params.own_modules or isinstance(each.params, OwnAlgorithm):
+            by_shape[each.shape, each.env.reference, repr(each.env.wrappers)].append(each)
+    faults: dict[Refusal, Refusal] = {}
+    with trying_user_code():
+        for alike in itertools.islice(by_shape.values(), _MOST_SHAPES):
+            where = f"on {alike[0].env.reference}, " if alike[0].is_on_several else ""
+            for fault in _faults(alike):
+                faults.setdefault(fault, replace(fault, reason=where + fault.reason))
+    return list(faults.values())
+
+
+def _faults(alike: Sequence[Config]) -> Iterator[Refusal]:
+    """Try configs of one shape. A coefficient of 0 may hide a loss's fault, so it takes three."""
+    params, env, engine = alike[0].params, alike[0].env, alike[0].engine
+    if params.own_modules:
+        from packtune.engines.encoders import UserCode, model_faults
+
+        assert isinstance(params, StackableParams)
+        for key, message in model_faults(params, env.facts, UserCode(env.folder, env.objects)):
+            yield Refusal((key,), message)
+    assert isinstance(engine, Engine)
+    places = sorted({0, len(alike) // 2, len(alike) - 1})
+    yield from engine.own_code_faults([alike[place] for place in places])
