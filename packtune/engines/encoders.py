@@ -214,7 +214,8 @@ class Encoder(nn.Module):
         inputs = observations.reshape(-1, *env.shape)
         dtype = next(self.net.parameters()).dtype
         if env.has_grids and env.image:
-            inputs = inputs if env.channels_last else inputs.permute(0, 2, 3, 1).contiguous()
+            if not env.channels_last:
+                inputs = inputs.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)
             inputs = inputs.to(dtype) * self.scale if env.uint8 else inputs.to(dtype)
             return self.net(inputs.permute(0, 3, 1, 2))
         if env.image and not env.channels_last:
@@ -281,8 +282,3 @@ def _try_out(encoder: Encoder, env: EnvFacts) -> None:
                 f"each call changes its buffer '{name}', but buffers are constants, which runs "
                 "share and checkpoints leave out; for running statistics use normalize_observations"
             )
-
-
-def model_fault(reference: str, env: EnvFacts, folder: Path) -> str | None:
-    params = StackableParams({"model": reference})
-    return next((fault for _, fault in model_faults(params, env, UserCode(folder))), None)

@@ -69,6 +69,7 @@ def _read_as_unset(spec: Spec) -> Iterator[Remark]:
 class RLlibEngine(Engine):
     name = "rllib"
     resumes_exactly = False
+    trial_imports = ("packtune.engines.rllib.trainer",)
 
     def trains(self, algorithm: str) -> bool:
         return algorithm in ALL

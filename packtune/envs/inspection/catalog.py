@@ -15,7 +15,6 @@ from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
 from packtune.hyperparameters.presets import PRESETS, Task
-from packtune.hyperparameters.registry import params_class
 from packtune.search_spaces.configs import UNEXAMINED, RunEnv, digest
 from packtune.search_spaces.schema.axes import RANGES, WHOLE_RANGES
 from packtune.search_spaces.schema.spec import Spec
@@ -40,9 +39,10 @@ def _first_count(spec: Spec) -> int:
     key, algorithm = "num_envs_per_env_runner", spec.algorithms[0]
     if entry := spec.names_for(algorithm).get(key):
         return int(spec.params[entry].values[0])
-    preset = PRESETS.get(spec.preset or "", {}).get(algorithm)
+    preset = PRESETS.get(spec.preset or "", {}).get(spec.base_of(algorithm))
     values = preset(Task(UNEXAMINED, {}, None)) if preset else {}
-    return int(values.get(key, params_class(algorithm).defaults().get(key, 1)))
+    values = {**spec.class_of(algorithm).defaults(), **values, **spec.changed_defaults(algorithm)}
+    return int(values.get(key, 1))
 
 
 def examine(env: RunEnv, stall_seconds: float, ask_lives: bool = False) -> EnvFacts:

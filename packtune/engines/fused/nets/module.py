@@ -1,9 +1,10 @@
-"""Runs a CNN or a user's torch module on rows of a stack's weight matrix, one row after another."""
+"""Runs a CNN or a user's torch module on rows of a stack's weight matrix."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,10 @@ from torch.func import functional_call
 
 from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal
 from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Heads
+from packtune.engines.fused.nets.batching import Batch, run_by_run
 from packtune.engines.fused.nets.mlp import VECTOR
+from packtune.engines.fused.nets.tracing import Untraceable
+from packtune.errors import describe_error
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
 
@@ -20,6 +24,19 @@ from packtune.hyperparameters.groups.stackable import StackableParams
 _VALUE = "value"
 # The hidden layers in which a Q net joins an encoder's features with the action.
 _JOINING_WIDTHS = (256, 256)
+_TRIAL_SAMPLES, _TRIAL_TOLERANCE = 16, 0.01
+# On a CPU the update takes as many runs at a time as keep their activations within this.
+_CACHE_BYTES = 2**23
+
+
+class _Wanted(NamedTuple):
+    """Which heads to compute."""
+
+    policy: bool
+    value: bool
+
+
+_ALL, _POLICY, _VALUES = _Wanted(True, True), _Wanted(True, False), _Wanted(False, True)
 
 
 class ActorCritic(nn.Module):
@@ -123,6 +140,11 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def _is_recorded() -> bool:
+    """Whether torch is compiling or exporting the call, and so wants the module's own code."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def _as_stored(weight: Tensor) -> Tensor:
     """A weight as the flat row holds it: a convolution's has channels last, as its inputs do."""
     return weight.permute(0, 2, 3, 1) if weight.dim() == 4 else weight
@@ -131,7 +153,8 @@ def _as_stored(weight: Tensor) -> Tensor:
 class ModuleNet:
     """The `Net` of every model but `mlp`. It calls one torch module with each run's weights.
 
-    A module's buffers and frozen parameters are constants, the same in every run.
+    A module's buffers and frozen parameters are constants, the same in every run. All runs go
+    through batched operators, unless its images are large or `notes` gets why they cannot.
     """
 
     def __init__(
@@ -156,6 +179,32 @@ class ModuleNet:
         # Each piece is followed by its padding.
         self._pieces = [part for size in sizes for part in (size, -size % VECTOR)]
         self.size = sum(self._pieces)
+        self._name = " with ".join(params.own_modules.values()) or params.model
+        self._notes, self._stacks = [] if notes is None else notes, params.stacks
+        self._is_compiled, self._bytes_a_sample = params.compile == "torch", 0
+        self._env, self._device, self._batches = env, device, self._new_batches()
+        if device.type != "cpu":
+            _ = self._is_batched  # It waits for the device, which a CUDA graph may not.
+
+    @functools.cached_property
+    def _is_batched(self) -> bool:
+        """Found at first use, since a back end may have a kernel for the module."""
+        if not self._stacks or self._env.has_frames:
+            return False
+        with _seeded(0), torch.inference_mode(False), torch.enable_grad():
+            if fault := self._fault_in_batches():
+                self._note(fault)
+        return not fault
+
+    def _new_batches(self) -> dict[_Wanted, Batch]:
+        return {
+            wanted: Batch(functools.partial(self.of_one_run, **wanted._asdict()))
+            for wanted in (_ALL, _POLICY, _VALUES)
+        }
+
+    @staticmethod
+    def _inputs(env: EnvFacts) -> int:
+        return env.observation_size
 
     @staticmethod
     def module(
@@ -181,43 +230,98 @@ class ModuleNet:
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         with _seeded(int(generator.integers(2**63))):
-            fresh = dict(self._build().named_parameters())
-        row = torch.zeros(self.size)
+            return self._row_of(self._build()).numpy()
+
+    def _row_of(self, net: nn.Module) -> Tensor:
+        fresh, row = dict(net.named_parameters()), torch.zeros(self.size)
         views = self._named(row)
         for name in self._shapes:
             views[name].copy_(fresh[name].detach())
-        return row.numpy()
+        return row
 
-    def _call_each_run(
-        self, runs: list[dict[str, Tensor]], observations: Tensor, **wanted: bool
-    ) -> list[Tensor]:
-        results = [
-            functional_call(self._net, named, (seen,), wanted)
-            for named, seen in zip(runs, observations, strict=True)
+    def _fault_in_batches(self) -> str | None:
+        """Why the module cannot be batched, if so. It is tried on one run of fixed weights.
+
+        A trace misses whatever the module does in plain Python, which the comparison then shows.
+        """
+        device, batch = self._device, self._batches[_ALL]
+        row = self._row_of(self._net).to(device).requires_grad_()
+        seen = torch.rand(_TRIAL_SAMPLES, self._inputs(self._env)).round().to(device)
+
+        def with_gradient(heads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            flat = torch.cat([each.flatten() for each in heads])
+            slopes = torch.linspace(0, 1, len(flat), device=device)
+            return flat, *torch.autograd.grad(flat, row, slopes)
+
+        try:
+            self._bytes_a_sample = batch.program(row[None], seen[None]).kept_bytes // len(seen)
+            if device.type == "meta":
+                return None
+            found = with_gradient(batch(row[None], seen[None]))
+            wanted = with_gradient(self.of_one_run(row, seen))
+        except Untraceable as error:
+            return str(error)
+        except (RuntimeError, IndexError) as error:
+            return f"a trial on zeros and ones raised {describe_error(error)}"
+        for ours, theirs in zip(found, wanted, strict=True):
+            if (ours - theirs).norm() > _TRIAL_TOLERANCE * theirs.norm():
+                return "its results change from call to call, and not by torch's operators"
+        return None
+
+    def _bound(self, weights: Tensor, wanted: _Wanted) -> Callable[[Tensor], Sequence[Tensor]]:
+        """A function from observations to the fields of `Heads` that are wanted."""
+        if _is_recorded() or not self._is_batched:
+            return self._each_run(weights, wanted)
+        batch = self._batches[wanted].bound(weights)
+
+        def call(seen: Tensor) -> Sequence[Tensor]:
+            try:
+                if not _is_recorded():
+                    return batch(seen)
+            except Untraceable as error:
+                self._note(str(error))
+            return self._each_run(weights, wanted)(seen)
+
+        return call
+
+    def _each_run(self, weights: Tensor, wanted: _Wanted) -> Callable[[Tensor], list[Tensor]]:
+        runs = [
+            functools.partial(functional_call, self._net, self._named(row), kwargs=wanted._asdict())
+            for row in weights
         ]
-        return [torch.stack(column) for column in zip(*results, strict=True)]
+
+        def call(seen: Tensor) -> list[Tensor]:
+            if self._stacks and not _is_recorded():
+                return run_by_run(runs, seen)
+            results = [run(own) for run, own in zip(runs, seen, strict=True)]
+            return [torch.stack(column) for column in zip(*results, strict=True)]
+
+        return call
+
+    def _note(self, fault: str) -> None:
+        note = f"{self._name} was called run by run, which is slower: {fault}"
+        if note not in self._notes:
+            self._notes.append(note)
 
     def forward(self, weights: Tensor, observations: Tensor) -> Heads:
-        return Heads(*self._call_each_run([self._named(row) for row in weights], observations))
+        return Heads(*self._bound(weights, _ALL)(observations))
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        runs = [self._named(row) for row in weights]
-        return lambda seen: self._call_each_run(runs, seen, value=False)[0]
+        heads = self._bound(weights, _POLICY)
+        return lambda seen: heads(seen)[0]
 
     def policy_and_values(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         """As `policy`, with the value as one more output."""
-        runs = [self._named(row) for row in weights]
+        heads = self._bound(weights, _ALL)
 
         def both(seen: Tensor) -> Tensor:
-            outputs, values, *_ = self._call_each_run(runs, seen)
+            outputs, values, *_ = heads(seen)
             return torch.cat([outputs, values[:, None]], dim=1)
 
         return both
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
-        return self._call_each_run(
-            [self._named(row) for row in weights], observations, policy=False
-        )[0]
+        return self._bound(weights, _VALUES)(observations)[0]
 
     def value_weights(self) -> Tensor:
         row = torch.zeros(self.size)
@@ -243,9 +347,13 @@ class ModuleNet:
         """
         for name, view in self.named_policy(weights).items():
             self._constants.get(name, view).copy_(named[name].reshape(view.shape))
+        self._batches = self._new_batches()  # A trace holds the old constants.
 
     def runs_in_cache(self, samples: int) -> int:
-        return 1
+        """Compiled code is traced run by run, and would grow with each one."""
+        if self._is_compiled or not self._is_batched:
+            return 1
+        return max(_CACHE_BYTES // (self._bytes_a_sample * samples + 16 * self.size), 1)
 
 
 class ModuleCritics(ModuleNet):
@@ -267,3 +375,7 @@ class ModuleCritics(ModuleNet):
         params: StackableParams, env: EnvFacts, layout: HeadLayout, code: UserCode
     ) -> nn.Module:
         return TwinQ(params, env, code)
+
+    @staticmethod
+    def _inputs(env: EnvFacts) -> int:
+        return env.observation_size + env.axes
