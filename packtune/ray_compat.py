@@ -11,6 +11,7 @@ import io
 import json
 import os
 import re
+import subprocess
 import sys
 import threading
 import time
@@ -23,6 +24,13 @@ from unittest import mock
 _AUTO_INIT_HOOK = "ray._private.auto_init_hook"
 # After this long, Ray is left to wait for its node and to say what went wrong.
 _NODE_START_SECONDS = 10
+IMPORTED_BY_TRIALS = (
+    "pydantic.v1",
+    "starlette.requests",
+    "IPython.core.interactiveshell",
+    "ray.dag",
+)
+"""What Ray imports, if it is installed, only once a worker runs a Tune trial."""
 
 
 @contextlib.contextmanager
@@ -72,11 +80,63 @@ def without_rays_signal_handlers() -> Iterator[None]:
         yield
 
 
+def read_settings_again() -> None:
+    """Make Ray's native code read its variables anew, in a fork that has been given others."""
+    from ray._raylet import Config
+
+    Config.initialize("")
+
+
+class StandIns(NamedTuple):
+    """For each Python script of a node, a script of ours with its arguments, to put in front of it.
+
+    The raylet will not wait for its agents. It will call the one for runtime envs at this port.
+    """
+
+    worker: list[str]
+    log_monitor: list[str]
+    dashboard_agent: list[str]
+    runtime_env_agent: list[str]
+    runtime_env_port: int
+
+
+def _with_stand_ins(command: list[str], stand_ins: StandIns) -> list[str]:
+    """Rewrite a process's command, and the commands in the raylet's options."""
+    from ray._private.services import RAY_PATH
+
+    for name, front in {
+        "_private/workers/default_worker.py": stand_ins.worker,
+        "_private/log_monitor.py": stand_ins.log_monitor,
+        "dashboard/agent.py": stand_ins.dashboard_agent,
+        "_private/runtime_env/agent/main.py": stand_ins.runtime_env_agent,
+    }.items():
+        script, as_text = os.path.join(RAY_PATH, name), subprocess.list2cmdline
+        if script in command:
+            place = command.index(script)
+            return [*command[:place], *front, *command[place:]]
+        command = [each.replace(as_text([script]), as_text([*front, script])) for each in command]
+    return command
+
+
+def _announce_agents(node: Any, runtime_env_port: int) -> None:
+    """Tell the raylet its agents' ports, for which it would wait. The dashboard's has none."""
+    from ray import _raylet
+
+    node._ray_params.runtime_env_agent_port = runtime_env_port
+    for name in (
+        _raylet.METRICS_AGENT_PORT_NAME,
+        _raylet.METRICS_EXPORT_PORT_NAME,
+        _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    ):
+        _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
+
+
 def start_local_ray(
     memory: int | None,
     scratch: str,
     import_path: list[str],
     meanwhile: Callable[[], object],
+    stand_ins: StandIns | None,
     **public_options: Any,
 ) -> None:
     """`ray.init` for a new local Ray, whose workers search `import_path` for modules.
@@ -91,9 +151,15 @@ def start_local_ray(
     from ray._private import services
     from ray._private.node import Node
 
-    start = Node.start_ray_processes
+    start, popen = Node.start_ray_processes, services.ConsolePopen
+
+    def in_own_group(command: list[str], **options: Any) -> Any:
+        command = _with_stand_ins(command, stand_ins) if stand_ins else command
+        return popen(command, process_group=0, **options)
 
     def start_and_wait(node: Node) -> None:
+        if stand_ins:
+            _announce_agents(node, stand_ins.runtime_env_port)
         start(node)
         meanwhile()
         deadline = time.monotonic() + _NODE_START_SECONDS
@@ -102,7 +168,6 @@ def start_local_ray(
 
     # Each entry is put in front of those before it.
     job = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
-    in_own_group = functools.partial(services.ConsolePopen, process_group=0)
     with (
         mock.patch.object(Node, "start_ray_processes", start_and_wait),
         mock.patch.object(services, "ConsolePopen", in_own_group),
@@ -114,9 +179,9 @@ def start_local_ray(
 
 
 def trials_without_runtime_env() -> contextlib.AbstractContextManager[Any]:
-    """Lets Tune's actors take the workers that Ray has started in advance.
+    """Lets Tune's actors take workers that are forked, or that Ray has started in advance.
 
-    Tune gives its actors a runtime env to pass on some variables, and each then needs a new worker.
+    Tune gives its actors a runtime env to pass on some variables, and each then needs a new Python.
     On a local Ray the workers have inherited those variables anyway.
     """
     import ray

@@ -25,7 +25,18 @@ PRIVATE_NAMES = {
         "start_monitor",
         "start_ray_processes",
         "get_gcs_client",
+        "get_session_dir_path",
+        "node_id",
+        "_ray_params",
     ),
+    "ray._private.parameter:RayParams": ("runtime_env_agent_port",),
+    "ray._raylet": (
+        "persist_port",
+        "METRICS_AGENT_PORT_NAME",
+        "METRICS_EXPORT_PORT_NAME",
+        "DASHBOARD_AGENT_LISTEN_PORT_NAME",
+    ),
+    "ray._raylet:Config": ("initialize",),
     "ray._raylet:InnerGcsClient": ("get_all_node_info", "get_cluster_status", "internal_kv_get"),
     "ray._private.ray_constants": (
         "ENABLE_RAY_CLUSTER",
@@ -34,7 +45,7 @@ PRIVATE_NAMES = {
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
     ),
     "ray.core.generated.autoscaler_pb2": ("GetClusterStatusReply",),
-    "ray._private.services": ("ConsolePopen",),
+    "ray._private.services": ("ConsolePopen", "RAY_PATH"),
     "ray._private.utils": (
         "get_dashboard_dependency_error",
         "get_entrypoint_name",

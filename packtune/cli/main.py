@@ -31,6 +31,7 @@ from packtune.cli.options import (
     note,
 )
 from packtune.cli.outcome import exit_status, print_report, report_and_judge, status_of
+from packtune.cluster.embedded.groundwork import head_start
 from packtune.errors import BadInput, SweepError
 from packtune.process_state import importing, interruptible
 
@@ -175,7 +176,7 @@ def run(
     if out is None:
         out = str(Path("results", Path(spec).stem))
         print(f"The sweep folder is {printable(out)}", file=sys.stderr)
-    with _resumable():
+    with _resumable(), head_start(not (address or simulate_gpus)):
         with importing():
             from packtune.cli.frontend import TERMINAL
             from packtune.cluster.connection import RayOptions
@@ -213,7 +214,7 @@ def extend(
     trust: Trust = False,
 ) -> None:
     """Train only the best configs of a finished sweep further."""
-    with _resumable():
+    with _resumable(), head_start(not (address or simulate_gpus)):
         with importing():
             from packtune.cli.frontend import TERMINAL
             from packtune.cluster.connection import RayOptions

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from packtune.analysis.checks.verdicts import Verdict
 from packtune.analysis.display import printable
 from packtune.errors import BadInput, SweepError
 
 if TYPE_CHECKING:
+    from packtune.analysis.checks.verdicts import Verdict
     from packtune.analysis.results.loading import Results
 
 
-def status_of(verdicts: Iterable[Verdict]) -> int:
+def status_of(verdicts: Iterable["Verdict"]) -> int:
     """The exit status for these verdicts: 0 if all passed, else 1."""
     return 0 if all(verdict.passed for verdict in verdicts) else 1
 

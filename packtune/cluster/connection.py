@@ -4,12 +4,13 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from packtune.child_processes import hash_seed_variables, users_hash_seed
+from packtune.cluster.embedded.groundwork import ForkServer
 from packtune.cluster.embedded.start import embedded_ray
 from packtune.cluster.live_nodes import LiveNodes, NodeType, type_of
 from packtune.cluster.upload import staged
@@ -70,8 +71,9 @@ class Cluster:
         self._live = LiveNodes(ray_options.simulate_gpus > 0)
         self._machine: Node | None = None
         self._shipped: Path | None = None
+        self._forks: ForkServer | None = None
         # The report of a sweep with several seeds has statistics.
-        self._needed_later = ["scipy.stats"] if len(spec.seeds) > 1 else []
+        self._needed_later = ["scipy.optimize"] if len(spec.seeds) > 1 else []
         self.attached = bool(ray_options.address) and not ray_is_running()
         if ray_is_running():
             if ray_options.cpus:
@@ -89,16 +91,24 @@ class Cluster:
     def embedded(self) -> bool:
         return self._machine is not None
 
-    def start(self, lifetime: contextlib.ExitStack) -> None:
+    def start(self, lifetime: contextlib.ExitStack, trial_imports: Sequence[str] = ()) -> None:
         """Get ready for trials, until `lifetime` closes. This starts the embedded Ray."""
         if self._machine:
-            lifetime.enter_context(embedded_ray(self._machine, self._needed_later))
+            ray = embedded_ray(self._machine, self._needed_later, trial_imports)
+            self._forks = lifetime.enter_context(ray).forks
             self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
         else:
             lifetime.enter_context(trials_with_literal_variables())
             of_job = sys.modules["ray"].get_runtime_context().runtime_env.env_vars()
             hash_seed = users_hash_seed(of_job) or hash_seed_variables()
             lifetime.enter_context(trials_with_variables(hash_seed))
+
+    def start_workers_anew(self) -> None:
+        """Fork no further worker. Forks have their objects at like addresses, which a set's order
+        may follow, so a rerun in one could repeat by luck.
+        """
+        if self._forks:
+            self._forks.stop_forking()
 
     def nodes(self) -> list[Node]:
         """The nodes to plan for: those alive, and those that an autoscaler may bring back."""

@@ -61,7 +61,8 @@ class Driver:
     def __init__(
         self, launch: Launch, stored: StoredManifest, lifetime: contextlib.ExitStack
     ) -> None:
-        self.launch, self.stored, self._lifetime, self._started = launch, stored, lifetime, False
+        self.launch, self.stored, self._lifetime = launch, stored, lifetime
+        self._started = self._has_trained = False
 
     def train(self, source: JobSource, deadline: Deadline | None = None) -> None:
         """Train `source`'s jobs until it has no more, as a Tune experiment with its own actors."""
@@ -70,11 +71,14 @@ class Driver:
         if jobs := source(set()):
             if not all(job.run.config.refusals for job in jobs):
                 self.start()
+            if self._has_trained and any(job.run.rerun for job in jobs):
+                launch.cluster.start_workers_anew()
             dispatcher = Dispatcher(launch, jobs, source, deadline)
             if not dispatcher.finished:
                 self.start()
                 from packtune.cluster.tune_experiment import run_trials
 
+                self._has_trained = True
                 run_trials(dispatcher)
             if dispatcher.error:
                 raise dispatcher.error
@@ -107,8 +111,10 @@ class Driver:
     def _start_embedded_ray(self) -> None:
         launch = self.launch
         launch.ray_watch = watch = self._lifetime.enter_context(watching_ray(self._give_up))
+        engines = (each.engine for one in launch.prepared.configs for each in one.on_each_env)
+        modules = {module for engine in engines for module in engine.trial_imports}
         try:
-            launch.cluster.start(self._lifetime)
+            launch.cluster.start(self._lifetime, sorted(modules))
         finally:
             watch.find_processes()
             self._lifetime.callback(watch.shutting_down)
@@ -159,7 +165,9 @@ def open_driver(
             progress.say(f"hint: {hint}")
         stored = find_manifest(folder, spec)
         refuse_foreign_work(folder, stored.manifest)
-        manifest = stored.manifest or Manifest(spec.written(), "", 0, prepared.routing, runs={})
+        manifest = stored.manifest or Manifest(
+            spec.written(), "", 0, prepared.routing, runs={}, algorithms=spec.declarations
+        )
         folder.sweep_id = manifest.sweep_id
         ledger = Ledger(folder, spec, retry_failed, manifest)
         code, devices = driver_code(prepared), DeviceChoices(ledger, manifest)
@@ -336,6 +344,7 @@ def _begin(driver: Driver, ray_options: RayOptions, accept_code_change: bool) ->
         sweep_id=ledger.folder.sweep_id,
         extensions=list(previous.extensions) if previous else [],
         defaults=spec.defaults,
+        algorithms=spec.declarations,
     )
     manifest.sign(ledger.folder.key)
     return manifest

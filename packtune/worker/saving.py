@@ -15,6 +15,7 @@ from packtune.engines.process_facts import takes_gpu_path
 from packtune.engines.trainer import Trainer
 from packtune.envs.videos import gif
 from packtune.errors import SweepError
+from packtune.hyperparameters.registry import built_in_name
 from packtune.hyperparameters.values import parse_size
 from packtune.store.files.layout import MANIFEST, checkpoint_name, events_folder, policy_name
 from packtune.store.files.locking import Lease
@@ -216,11 +217,11 @@ class RunSaver:
 
     def policy(self, record: RunRecord, trainer: Trainer) -> None:
         """Write a run's policy, even above the allowance: the driver deletes the worst ones."""
-        assert record.algorithm
         if record.rerun or not (weights := trainer.policy(record.key)):
             return
         params, name = record.masked(self.folder.mask).params, policy_name(record.key)
-        policy = StoredPolicy(record.engine, record.algorithm, params, weights, record.fingerprint)
+        algorithm = built_in_name(type(self._trial_spec.jobs[0].run.params))
+        policy = StoredPolicy(record.engine, algorithm, params, weights, record.fingerprint)
         content = policy.encoded()
         if len(content) <= parse_size(self._trial_spec.recovery.checkpoint_disk):
             self._writer.submit(self.folder.storage.write, name, content)

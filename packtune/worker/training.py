@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import os
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -30,6 +31,15 @@ _PROCESS = uuid.uuid4().hex[:8]
 RECORD_SECONDS = 2.0
 # In an object store each write of a record adds a file, so an old trial writes less often.
 _AGEING = 0.01
+
+
+def _name_this_process() -> None:
+    global _PROCESS
+    _PROCESS = uuid.uuid4().hex[:8]
+
+
+# The embedded Ray's workers are forks of a process that has imported this.
+os.register_at_fork(after_in_child=_name_this_process)
 
 
 class Training:

@@ -2,35 +2,27 @@
 
 import contextlib
 import importlib
-import os
-import subprocess
-import sys
-import tempfile
+import socket
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from packtune import ray_compat
-from packtune.child_processes import hash_seed_variables, start_module
-from packtune.cluster.embedded import cleanup
+from packtune.cluster.embedded.groundwork import (
+    PRIVATE,
+    ForkServer,
+    Groundwork,
+    groundwork,
+    own_import_path,
+    ray_variables,
+)
 from packtune.hyperparameters.values import GIB
-from packtune.process_state import collection_paused, environment
-from packtune.resources.machines.nodes import Node
+from packtune.output import owns_process
+from packtune.process_state import collection_paused, environment, importing
+from packtune.resources.machines.nodes import Node, has_real_gpus
 
-PRIVATE = {
-    # Despite its name, this makes a node's address 127.0.0.1 on every system.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Under `uv run`, Ray would upload the working folder and build a fresh environment.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-_WORKER_VARIABLES = {
-    "OMP_NUM_THREADS": "1",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
-    # No dashboard reads these, and gathering them takes time from the trials.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",
-}
+_FORK_CLIENT, _DORMANT = (
+    str(Path(__file__).absolute().with_name(name)) for name in ("fork_client.py", "dormant.py")
+)
 
 
 @contextlib.contextmanager
@@ -41,42 +33,65 @@ def private_start() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded_ray(machine: Node, needed_later: Sequence[str] = ()) -> Iterator[None]:
+def embedded_ray(
+    machine: Node, needed_later: Sequence[str] = (), trial_imports: Sequence[str] = ()
+) -> Iterator[Groundwork]:
     """Run a private Ray with this machine's resources, and end it on leaving.
 
-    This process idles for seconds while Ray starts, so it imports the modules `needed_later` then.
+    This process idles while Ray starts, so it imports the modules `needed_later` then. The workers
+    are forked from a process that has imported the `trial_imports`.
     """
 
+    quickly = importing if owns_process() else collection_paused
+
     def import_modules() -> None:
-        with collection_paused():
+        with quickly():
             for name in ("ray.tune", *needed_later):
                 importlib.import_module(name)
 
-    settings = _WORKER_VARIABLES | hash_seed_variables()
+    variables = ray_variables()
     if machine.simulated:
         # Ray grants no more GPUs than this lists, and no real card is touched.
-        settings["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(machine.gpus)))
-    # Ray's sockets live here, and a socket's path may have only about a hundred bytes.
-    scratch = tempfile.mkdtemp(
-        prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
-    )
-    watching = start_module(cleanup.__name__, scratch, stdin=subprocess.PIPE)
-    with watching, environment(settings), private_start():
-        import ray
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(machine.gpus)))
+    with contextlib.ExitStack() as lifetime:
+        base = lifetime.enter_context(contextlib.closing(groundwork()))
+        base.start_forks(variables)
+        if base.forks:
+            # A library may look for cards as it is imported, before Ray has granted a worker any.
+            base.forks.serve(() if has_real_gpus([machine]) else trial_imports)
+        lifetime.enter_context(environment(variables))
+        with quickly():
+            import ray
+        lifetime.enter_context(private_start())
+        stand_ins = lifetime.enter_context(_stand_ins(base.forks)) if base.forks else None
+        lifetime.callback(ray.shutdown)
+        ray_compat.start_local_ray(
+            machine.memory,
+            base.scratch,
+            own_import_path(),
+            meanwhile=import_modules,
+            stand_ins=stand_ins,
+            num_cpus=int(machine.cpus),
+            num_gpus=machine.gpus,
+            object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),
+            include_dashboard=False,
+        )
+        with ray_compat.trials_without_runtime_env():
+            yield base
 
-        own_paths = [p for p in sys.path if not p.startswith((sys.prefix, sys.base_prefix))]
-        try:
-            ray_compat.start_local_ray(
-                machine.memory,
-                scratch,
-                [os.path.abspath(path) for path in own_paths],
-                meanwhile=import_modules,
-                num_cpus=int(machine.cpus),
-                num_gpus=machine.gpus,
-                object_store_memory=min(2 * GIB, (machine.memory or GIB) // 16),
-                include_dashboard=False,
-            )
-            with ray_compat.trials_without_runtime_env():
-                yield
-        finally:
-            ray.shutdown()
+
+@contextlib.contextmanager
+def _stand_ins(forks: ForkServer) -> Iterator[ray_compat.StandIns]:
+    """Has no Python process of the node import Ray for itself, unless there is work for it."""
+    # On Linux this keeps a port from all but those who ask for it by number, as the agent will.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        yield ray_compat.StandIns(
+            worker=[_FORK_CLIENT, forks.address],
+            log_monitor=[_FORK_CLIENT, forks.address],
+            dashboard_agent=[_DORMANT, "0"],
+            runtime_env_agent=[_DORMANT, str(port)],
+            runtime_env_port=port,
+        )

@@ -125,6 +125,7 @@ def _metric_faults(spec: Spec, base: Any) -> Iterator[Remark]:
 
 class RLlibConfigEngine(OwnEngine):
     name = "rllib_config"
+    trial_imports = ("packtune.engines.own.rllib_configs.trainer",)
 
     def __init__(self, spec: Spec) -> None:
         assert spec.rllib_config
