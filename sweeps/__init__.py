@@ -1,8 +1,28 @@
 """Run packtune sweeps, and use their winners. `import packtune` offers the same names."""
 
-from packtune import BadInput, Run, SweepError, TorchEnv, export, extend, load_policy, run, tune
+from packtune import (
+    DQN,
+    PPO,
+    SAC,
+    TD3,
+    BadInput,
+    Run,
+    SweepError,
+    TorchEnv,
+    export,
+    extend,
+    load_policy,
+    number,
+    run,
+    shape,
+    tune,
+)
 
 __all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
     "BadInput",
     "Run",
     "SweepError",
@@ -10,6 +30,8 @@ __all__ = [
     "export",
     "extend",
     "load_policy",
+    "number",
     "run",
+    "shape",
     "tune",
 ]

@@ -107,7 +107,7 @@ def _params(config: Config, count: int | None) -> list[Row]:
         searched = _FOR_IMAGES.get(algorithm, searched)
     rows = [(line, "") for line in searched]
     if model == "mlp" and any(image.uint8 for image in facts.images):
-        rows.append(("model: mlp", "" if facts.has_frames else "too small a grid for nature_cnn"))
+        rows.append(("model: mlp", "" if facts.has_frames else "no built-in CNN is for this size"))
     if count:
         rows.append((f"num_envs_per_env_runner: {count}", "the env refuses the preset's number"))
     if facts.has_mask:

@@ -174,8 +174,12 @@ class Config:
 
     @property
     def stacks(self) -> bool:
-        """Whether its runs can be stacked: trained together in one trial, as a batched model."""
-        return self.engine.stacks(self.params)
+        """Whether its runs can be stacked: trained together in one trial, as a batched model.
+
+        A user's module on large images is taken to keep a core busy alone, as a large CNN does.
+        """
+        is_large = self.env.facts.has_frames and "model" in self.params.own_modules
+        return self.engine.stacks(self.params) and not is_large
 
     @cached_property
     def shape(self) -> str:

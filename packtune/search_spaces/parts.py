@@ -262,13 +262,14 @@ class AlgorithmPart(Part):
         return self._params(unset, given)
 
     def _unset_values(self, given: Values, env: EnvFacts | None) -> _Unset:
-        kind = self.spec.params_class
-        facts = env and self._engines.facts_for_model(env, self._passed_through | given)
+        kind, own = self.spec.params_class, self.spec.changed_defaults(self.spec.algorithm)
+        facts = env and self._engines.facts_for_model(env, self._passed_through | own | given)
         for_env = kind.defaults_for_env(facts) if facts else {}
         if env and env.has_mask and self._masks_by_default:
             for_env |= {ACTION_MASK: True}
-        defaults = {**kind.defaults(), **for_env}
-        preset = self._preset(env, for_env | self._inherited | given)
+        beside = kind.defaults_beside(for_env | self._inherited | given)
+        defaults = {**kind.defaults(), **for_env, **beside}
+        preset = self._preset(env, for_env | self._inherited | given) | beside
         return _Unset(defaults, defaults | preset | self._inherited | self._passed_through)
 
     def _params(self, unset: _Unset, given: Values) -> AlgorithmParams:

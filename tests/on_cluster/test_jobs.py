@@ -110,10 +110,19 @@ def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client, 
 
 
 def test_wait_shows_the_output_and_exits_as_the_sweep_does(tmp_path, client):
-    path = project(tmp_path, tiny(env="my_envs.py:Corridor", checks={"reward": 2}))
+    """Its algorithm lies in a folder of its own, which only that reference can have uploaded."""
+    (tmp_path / "idea").mkdir()
+    (tmp_path / "idea" / "my.py").write_text(
+        "import packtune\nclass MyPPO(packtune.PPO):\n"
+        "    def extra_loss(self, batch): return self.lr + 1e-12 * batch.values.mean()\n"
+    )
+    (home := tmp_path / "specs").mkdir()
+    spec = tiny(env="my_envs.py:Corridor", algorithm="../idea/my.py:MyPPO", checks={"reward": 2})
+    path = project(home, spec)
     done = client("submit", path, "--out", tmp_path / "out", "--simulate-gpus", 4, "--wait")
     assert "PASS  runs: 1 finished\nFAIL  reward" in done.stderr
     assert done.returncode == 1
+    assert analysis.load(tmp_path / "out").history["extra_loss"][0] == pytest.approx(1e-3)
 
 
 @pytest.mark.long

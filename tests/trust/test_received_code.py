@@ -37,6 +37,7 @@ LEAVES_MARK = """\
 from pathlib import Path
 
 from gymnasium.envs.classic_control import CartPoleEnv as Env
+from packtune import PPO
 from tests.probe_models import Small as Net
 
 Path(__file__).with_name("ran").touch()
@@ -111,6 +112,21 @@ def test_someone_elses_spec_is_trained_only_with_consent(received, mark, argumen
         command(arguments[0], received, *arguments[1:], "--code", received)
     assert not mark.exists()
     assert command(arguments[0], received, *arguments[1:], "--trust").exit_code == 0
+    assert mark.exists()
+
+
+@pytest.mark.parametrize("key", ["algorithm", "critic"])
+def test_an_algorithm_or_a_critic_runs_only_to_train_with_consent(tmp_path, mark, change_user, key):
+    named = f"{key}={tmp_path}/theirs.py:{'Net' if key == 'critic' else 'PPO'}"
+    packtune.run(tiny(stop=SHORT), out := tmp_path / "out", overrides=[named])
+    change_user()
+    assert command("report", out).exit_code == 0
+    packtune.export(out, tmp_path / "best", onnx=False)
+    packtune.load_policy(tmp_path / "best", gym.make("CartPole-v1"))
+    with pytest.raises(BadInput, match=r"names code to run .*theirs.py"):
+        command("verify", out)
+    assert not mark.exists()
+    assert command("verify", out, "--trust").exit_code == 0
     assert mark.exists()
 
 

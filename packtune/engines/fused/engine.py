@@ -74,8 +74,7 @@ class FusedEngine(Engine):
                 yield Refusal(("algorithm",), fault)
 
     def stacks(self, params: AlgorithmParams) -> bool:
-        """Only MLPs stack: grouped convolutions measure slower than one net after another."""
-        return params.model == "mlp"
+        return isinstance(params, StackableParams) and params.stacks
 
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         assert isinstance(params, StackableParams)

@@ -16,7 +16,7 @@ from packtune.search_spaces.reading.other_tools import ALIASES, our_name
 from packtune.search_spaces.reading.schedules import (
     as_entry,
     check_scheduled_name,
-    schedule_parameter,
+    schedule_reader,
 )
 from packtune.search_spaces.schema.axes import Axis
 from packtune.search_spaces.schema.spec import KEYS, Spec
@@ -85,7 +85,7 @@ class ParamsReader:
         if name.startswith(SCHEDULE_PREFIX):
             if "algorithm" not in self.faulty:
                 check_scheduled_name(self.document, path, own_name, spec)
-            return AxisReader(self.document, name, schedule_parameter(spec.stop.steps))
+            return schedule_reader(self.document, name, spec.stop.steps)
         kinds = [spec.class_of(each) for each in reversed(spec.algorithms)]
         known = {name: each for kind in kinds for name, each in kind.declared.items()}
         known = all_parameters() if "algorithm" in self.faulty else known

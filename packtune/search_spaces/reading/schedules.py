@@ -1,13 +1,14 @@
 """Reads schedules: the spec's key `schedules`, and the entries `schedules.NAME` under `params`."""
 
 import contextlib
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from packtune.errors import close_name
+from packtune.errors import close_name, suggestion
 from packtune.hyperparameters.parameter import Parameter, Role
-from packtune.hyperparameters.schedules import ScheduleSpec, why_unschedulable
+from packtune.hyperparameters.schedules import Curve, ScheduleSpec, why_unschedulable
 from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import Document, InvalidEntry, KeyPath
 from packtune.search_spaces.reading.other_tools import ALIASES
@@ -25,7 +26,7 @@ def read_schedules(document: Document, spec: Spec) -> dict[str, Any]:
             if isinstance(entry, dict) and entry.keys() & {*FORMS, "when"}:
                 advice = f"to search it or give it a condition, put schedules.{name} under params"
                 raise document.invalid(path, advice)
-            reader = AxisReader(document, name, schedule_parameter(None))
+            reader = schedule_reader(document, name, None)
             if schedule := reader.value(path, entry):
                 schedules[name] = schedule
     return schedules
@@ -43,10 +44,24 @@ def check_scheduled_name(document: Document, path: KeyPath, name: str, spec: Spe
     raise document.invalid(path, f"{why_unschedulable(kinds[0], name)}; {hint}")
 
 
-def schedule_parameter(steps: int | None) -> Parameter:
-    """A declaration that turns a schedule into plain data, with `steps` as its default length."""
+class _ScheduleReader(AxisReader):
+    def value(self, path: KeyPath, value: Any) -> Any:
+        self._check_keys(path, value, ScheduleSpec.model_fields)
+        for curve in ("cosine", "linear") if isinstance(value, dict) else ():
+            self._check_keys((*path, curve), value.get(curve), Curve.model_fields)
+        return super().value(path, value)
+
+    def _check_keys(self, path: KeyPath, value: Any, known: Collection[str]) -> None:
+        for key in value if isinstance(value, dict) else ():
+            if key not in known:
+                raise self.document.invalid((*path, key), f"unknown key; {suggestion(key, known)}")
+
+
+def schedule_reader(document: Document, name: str, steps: int | None) -> AxisReader:
+    """A reader that turns schedules into plain data, with `steps` as their default length."""
     written = AfterValidator(lambda schedule: schedule and schedule.written(steps))
-    return Parameter(Role.NUMBER, None, "", annotation=Annotated[ScheduleSpec | None, written])
+    kind = Annotated[ScheduleSpec | None, written]
+    return _ScheduleReader(document, name, Parameter(Role.NUMBER, None, "", annotation=kind))
 
 
 def as_entry(written: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from packtune.errors import BadInput, not_one_of, suggestion
-from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES
+from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES, SCHEDULE_PREFIX
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.registry import ALGORITHMS, all_parameters, own_trainer_keys
 from packtune.hyperparameters.values import folded, from_number_text, respelt, respelt_as
@@ -324,6 +324,8 @@ def _canonical_name(name: str) -> str:
     owner, dot, rest = name.partition(".")
     if dot and (algorithm := respelt(owner, ALGORITHMS)) in ALGORITHMS:
         return f"{algorithm}.{_canonical_name(rest)}"
+    if owner + dot == SCHEDULE_PREFIX:
+        return SCHEDULE_PREFIX + ALIASES.get(rest, rest)
     return ALIASES.get(owner, owner) + dot + rest
 
 

@@ -82,7 +82,7 @@ def _specs(results: Results) -> dict[str, Any]:
     for config_id in results.configs["config_id"]:
         written = results.spec.written() if is_population else specs.of(config_id)
         params = {f"  {name}": value for name, value in written.pop("params").items()}
-        entries = {key: each for key, each in written.items() if each != unset[key]}
+        entries = {key: each for key, each in written.items() if each != unset.get(key, {})}
         entries |= {"params": ..., **params}
         index, base = bases.setdefault(tuple(entries), (len(bases), entries))
         own = {key: each for key, each in entries.items() if repr(each) != repr(base[key])}
