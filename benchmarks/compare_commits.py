@@ -6,6 +6,7 @@ libraries, and are driven through the `packtune` command alone.
 """
 
 import argparse
+import compileall
 import contextlib
 import json
 import statistics
@@ -84,7 +85,8 @@ def run_with(tree: Path, spec: Path, out: Path) -> float:
     """Run a sweep with the packtune in `tree`, and return its seconds."""
     # Python and Ray's workers both look in the working folder first.
     with contextlib.chdir(tree):
-        return timed([*PACKTUNE, "run", str(spec), "--out", str(out)]).seconds
+        # Reading the memory of every process would take time from them.
+        return timed([*PACKTUNE, "run", str(spec), "--out", str(out)], tree=False).seconds
 
 
 def histories(out: Path) -> dict[str, dict]:
@@ -116,6 +118,8 @@ def compare_speed(theirs: Path, scratch: Path, commit: str, rounds: int) -> None
     """The first round only fills the caches of compiled code. The sides take turns to lead."""
     trees, spec = {commit: theirs, "this checkout": ROOT}, ROOT / "benchmarks" / "reference.yaml"
     seconds = {name: [] for name in trees}
+    for tree in trees.values():  # As an installation does. Python may be set to write no bytecode.
+        compileall.compile_dir(tree / "packtune", quiet=1)
     for number in range(rounds + 1):
         for name in list(trees)[:: -1 if number % 2 else 1]:
             seconds[name].append(run_with(trees[name], spec, scratch / f"{name}-{number}"))
@@ -128,7 +132,11 @@ def compare_speed(theirs: Path, scratch: Path, commit: str, rounds: int) -> None
             for name, each in seconds.items()
         ],
     )
-    print(f"This checkout takes {medians['this checkout'] / medians[commit]:.3f}x the time.")
+    ratios = [old / new for old, new in zip(*seconds.values(), strict=True)][1:]
+    print(
+        f"This checkout is {medians[commit] / medians['this checkout']:.2f}x as fast as {commit} "
+        f"({min(ratios):.2f} to {max(ratios):.2f} in single rounds)."
+    )
 
 
 def main() -> None:

@@ -68,10 +68,11 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def shared_ray():
     """One Ray in this process for all tests: 12 logical CPUs and one logical GPU."""
-    with (
-        embedded_ray(Node("tests", cpus=12, gpus=1, memory=16 * GIB, simulated=True)),
-        _quick_connectors(),
-    ):
+    from packtune.engines.registry import ENGINES
+
+    machine = Node("tests", cpus=12, gpus=1, memory=16 * GIB, simulated=True)
+    modules = [module for engine in ENGINES.values() for module in engine.trial_imports]
+    with embedded_ray(machine, trial_imports=modules), _quick_connectors():
         yield
 
 

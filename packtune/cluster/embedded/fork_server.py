@@ -2,7 +2,7 @@
 
 It starts before Ray does. It imports what every trial needs, reads a line with the engines' modules
 from its standard input, imports those, and then serves `fork_client.py`. It ends when that input
-closes, and its forks end with it. It never runs a user's code, nor connects to Ray.
+closes, and its forks end with it. It never connects to Ray.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from packtune.child_processes import end_with_parent
 from packtune.process_state import STOP_SIGNALS
 
 # These keep it busy until the driver has read the spec.
-_FIRST = ("ray", "packtune.worker.training", "packtune.worker.measuring", "pandas")
+_FIRST = ("packtune.worker.training", "packtune.worker.measuring", "pandas")
 # After torch, whose import looks at every module that is loaded.
 _LAST = ("packtune.cluster.trainable", *ray_compat.IMPORTED_BY_TRIALS)
 
@@ -82,8 +82,9 @@ def main(listener: socket.socket, import_path: list[str]) -> None:
     # A scheduler signals every process of a job, and the trials must outlive that to save.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     variables = dict(os.environ)
-    sys.path[:0] = import_path
     gc.disable()
+    _import(["ray"])
+    sys.path[:0] = import_path  # As in any worker, once Ray has been imported.
     _import(_FIRST)
     if not (line := sys.stdin.readline()):
         os._exit(0)
