@@ -129,6 +129,7 @@ def write_manifest(out, prepared, complete=True):
         spec.written(), str(spec.folder), len(prepared.runs), prepared.routing, complete
     )
     manifest.sweep_id, manifest.defaults = before and before.sweep_id, spec.defaults
+    manifest.algorithms = spec.declarations
     manifest.sign(folder.key)
     folder.write_manifest(manifest)
 

@@ -105,7 +105,10 @@ def assert_like_eager(spec, backend):
     with where_chosen(backend):
         ours, eager = trainer_for(spec), trainer_for(spec, ["compile=eager"])
     assert (ours.algorithm.backend.name, eager.algorithm.backend.name) == (backend, "eager")
-    first, is_off_policy = eager.state["weights"].clone(), spec.get("algorithm") in OFF_POLICY
+    first, is_off_policy = (
+        eager.state["weights"].clone(),
+        spec.get("algorithm", "").endswith(OFF_POLICY),
+    )
     for _ in range(2 if is_off_policy else 1):
         found, expected = ours.iterate(), eager.iterate()
     for key, result in expected.items():
@@ -188,7 +191,7 @@ def test_each_number_in_the_kernels_is_a_declared_parameter():
 @pytest.mark.parametrize(
     ("kernel", "names"),
     [
-        ("ppo", ["Net", "Numbers", "Batch", "Adam", "Acting"]),
+        ("ppo", ["Layer", "Tower", "Net", "Numbers", "Descent", "Pass", "Adam", "Acting"]),
         ("replay", ["Trained", "ReplayNumbers", "Round", "Collecting"]),
     ],
 )
@@ -198,14 +201,14 @@ def test_python_lays_out_each_struct_as_the_compiler_does(kernel, names):
         facts = [f"offsetof({name}, {n}) == {getattr(kind, n).offset}" for n in kind.names]
         facts.append(f"sizeof({name}) == {ctypes.sizeof(kind)}")
         source += "".join(f'_Static_assert({each}, "{each}");\n' for each in facts)
-    command = [*c_compiler().command, "-DACTIVATION=TANH", "-fsyntax-only", "-xc", "-"]
+    command = [*c_compiler().command, "-DBFLOAT16=1", "-fsyntax-only", "-xc", "-"]
     subprocess.run(command, input=source, text=True, check=True)
 
 
 @pytest.mark.parametrize("wrong", [{"table": torch.zeros(2).double()}, {"tables": torch.zeros(2)}])
 def test_a_struct_refuses_another_dtype_or_an_unknown_field(wrong):
     with pytest.raises(AssertionError):
-        structs.struct("Batch", **wrong)
+        structs.struct("Descent", **wrong)
 
 
 @pytest.mark.parametrize("backwards", [False, True])

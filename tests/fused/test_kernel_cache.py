@@ -52,7 +52,7 @@ def library_on(become, tmp_path, monkeypatch):
 
     def library_on(*machine):
         become(*machine)
-        return building.load_kernel("tanh", Compiler(["cc"], "12")).path
+        return building.load_kernel("ppo", Compiler(["cc"], "12")).path
 
     return library_on
 

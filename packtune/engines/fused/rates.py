@@ -16,15 +16,22 @@ _TORCH_UPDATE, _TWIN_UPDATE, _LSTM_UPDATE_A_STEP = 1.6e-3, 2.7e-3, 0.4e-3
 _IMPORTS, _TORCH_COMPILING = 3.5, 20.0
 
 
-def learns_in_kernel(params: StackableParams) -> bool:
-    is_plain = params.model == "mlp" and not _lstm_steps(params) and params.precision == "fp32"
-    return is_plain and params.compile == "auto" and not isinstance(params, PPGParams)
+def suits_c_kernel(params: StackableParams, env: EnvFacts) -> bool:
+    """Whether the C kernel takes this net. Of a user's module it must still trace the layers."""
+    is_small = params.model not in ("nature_cnn", "impala_cnn") and not env.has_frames
+    is_plain = (params.is_all_mlp or is_small) and not _lstm_steps(params)
+    return is_plain and params.precision in ("fp32", "bf16-mixed") and params.compile == "auto"
+
+
+def learns_in_kernel(params: StackableParams, env: EnvFacts) -> bool:
+    return suits_c_kernel(params, env) and not isinstance(params, PPGParams)
 
 
 def acts_in_kernel(params: StackableParams, env: EnvFacts) -> bool:
     if isinstance(params, ReplayParams) and (params.n_step > 1 or params.terminal_on_life_loss):
         return False
-    return learns_in_kernel(params) and params.inference_precision == "fp32" and not env.is_torch
+    is_plain = params.inference_precision == "fp32" and not env.is_torch
+    return is_plain and learns_in_kernel(params, env)
 
 
 def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
@@ -38,7 +45,7 @@ def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
         greedy_step=torch_step,
         sample=0,
     )
-    if learns_in_kernel(params):
+    if learns_in_kernel(params, env):
         return rates._replace(update=0, weight=2.6e-9, activation=0)
     update = _TWIN_UPDATE if isinstance(params, TwinCriticParams) else _TORCH_UPDATE
     return rates._replace(update=update + lstm_steps * _LSTM_UPDATE_A_STEP)

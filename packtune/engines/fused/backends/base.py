@@ -1,6 +1,6 @@
 """The contract of a back end, which computes a stack's nets and updates, and the eager one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from packtune.engines.fused.draws import CountedDraws, Draws
 from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
-from packtune.engines.fused.nets.module import ModuleNet
+from packtune.engines.fused.nets.module import ModuleCritics, ModuleNet
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
@@ -27,6 +27,10 @@ from packtune.hyperparameters.groups.stackable import StackableParams
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Finding values keeps no activations, so it can take at least this many samples at once.
 _SMALLEST_VALUE_PASS = 128
+
+
+class Unsuited(Exception):
+    """A back end has looked into a user's model, and cannot compute it."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,12 @@ class StackSetup:
     on_gpu_path: bool = False
     has_schedules: bool = False
     notes: list[str] = field(default_factory=list)
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    """The classes that the spec was given from Python, by their references."""
+
+    @property
+    def for_modules(self) -> tuple[Path, torch.device, list[str], Mapping[str, Any]]:
+        return self.folder, self.device, self.notes, self.objects
 
     @property
     def draws(self) -> Draws:
@@ -71,7 +81,7 @@ class Backend:
     """Computes a stack in plain torch. A faster back end overrides the parts that it replaces.
 
     tests/fused/test_backends.py holds each to this one. Its constructor or `verify` raises
-    `NoCompiler` where the machine cannot build or run the back end.
+    `NoCompiler` where the machine cannot build or run the back end, or else `Unsuited`.
     """
 
     name: ClassVar[str] = "eager"
@@ -103,19 +113,23 @@ class Backend:
 
     def make_net(self) -> Net:
         params, setup, heads = self.workload.params, self.workload.setup, self.workload.heads
-        if params.model != "mlp":
-            return ModuleNet(params, params.as_seen(setup.env), heads, setup.folder, setup.device)
-        kind = StackedLstm if heads.cells else StackedMlp
+        if params.model != "mlp" or (params.critic and not heads.shared):
+            return ModuleNet(params, params.as_seen(setup.env), heads, *setup.for_modules)
+        kind, features = StackedLstm if heads.cells else StackedMlp, setup.env.observation_size
         return kind(
-            setup.env.observation_size, params.fcnet_hiddens, params.fcnet_activation, heads
+            features, params.fcnet_hiddens, params.fcnet_activation, heads, params.layer_norm
         )
 
     @cached_property
     def critics(self) -> Net:
         """The two Q nets of SAC and TD3, which read an observation and then an action."""
-        params, env = self.workload.params, self.workload.setup.env
-        features = env.observation_size + env.axes
-        return StackedMlp(features, params.fcnet_hiddens, params.fcnet_activation, TWIN_HEADS)
+        params, setup = self.workload.params, self.workload.setup
+        if not params.is_all_mlp:
+            return ModuleCritics(params, setup.env, *setup.for_modules)
+        features = setup.env.observation_size + setup.env.axes
+        return StackedMlp(
+            features, params.fcnet_hiddens, params.fcnet_activation, TWIN_HEADS, params.layer_norm
+        )
 
     def free_tiling(self) -> Tiling:
         """How many runs to train at a time, where the stack need not keep one size."""
@@ -132,6 +146,10 @@ class Backend:
             [self.net.values(weights, piece) for piece in observations.split(size, 1)], dim=1
         )
 
+    def optimiser(self, plain: Optimiser) -> Optimiser:
+        """The form of an optimiser with one Adam for all weights that this back end computes."""
+        return plain
+
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
         loss = with_term(loss, extra) if (extra := self.workload.extra_loss) else loss
         return GradientDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
@@ -142,7 +160,7 @@ class Backend:
 
 
 class KernelBackend(Backend):
-    """A back end with hand-written kernels for float MLPs, and for the `losses` that it names.
+    """A back end with hand-written kernels for some nets, and for the `losses` that it names.
 
     Its `descent` and `updates` ignore the Python function that they are given. The kernels work
     through runs and samples in blocks of their own, so nothing needs cutting up for them.
@@ -152,9 +170,7 @@ class KernelBackend(Backend):
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
-        params, has_losses = workload.params, frozenset() < workload.losses <= cls.losses
-        has_losses = has_losses and not workload.extra_loss
-        return has_losses and params.compile == "auto" and params.model == "mlp"
+        return frozenset() < workload.losses <= cls.losses and workload.params.compile == "auto"
 
     def free_tiling(self) -> Tiling:
         return Tiling(self.workload.runs)

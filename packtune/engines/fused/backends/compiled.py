@@ -34,7 +34,7 @@ class CompiledBackend(Backend):
 
     def compiled_for_acting(self, function: Function) -> Function:
         """Not for MLPs on a CPU: their stack shrinks as runs end, and would compile each time."""
-        shrinks = self._on_cpu and self.workload.params.model == "mlp"
+        shrinks = self._on_cpu and self.workload.params.stacks
         return function if shrinks else _compiled(function)
 
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:

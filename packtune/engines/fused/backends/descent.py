@@ -1,6 +1,6 @@
 """Takes optimiser steps down a loss, with gradient accumulation and loss scaling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -40,6 +40,14 @@ def picked(source: Tensor, rows: Tensor) -> Tensor:
     return source.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
 
 
+def minibatches(
+    observations: Tensor, table: Tensor, order: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each minibatch's rows, its observations, and its table as a `Loss` takes it."""
+    for rows in order.transpose(0, 1).contiguous():
+        yield rows, picked(observations, rows), picked(table, rows).mT.contiguous()
+
+
 class GradientDescent:
     """Trains a net on one loss. Only the net computes in `dtype`; the loss is float32.
 
@@ -66,8 +74,7 @@ class GradientDescent:
         `observations` and `table` are [runs, rows, columns]. `order` picks the rows of each
         minibatch, and is [runs, minibatches, size].
         """
-        for rows in order.unbind(1):
-            seen, columns = picked(observations, rows), picked(table, rows).mT.contiguous()
+        for _, seen, columns in minibatches(observations, table, order):
             statistics = self.step(state, seen, columns, numbers, self._piece)
         return statistics
 
@@ -104,4 +111,4 @@ class GradientDescent:
     ) -> tuple[Tensor, Tensor, torch.dtype]:
         heads = self._net.forward(weights.to(self.dtype), seen)
         widened = Heads(*(each.float() for each in heads if each is not None))
-        return *self._loss(widened, table, numbers), heads.outputs.dtype
+        return *self._loss(widened._replace(observations=seen), table, numbers), heads.outputs.dtype

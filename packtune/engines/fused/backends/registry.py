@@ -1,7 +1,7 @@
 """The back ends, and the choice among them."""
 
 from packtune.engines.compilers import NoCompiler
-from packtune.engines.fused.backends.base import Backend, Workload
+from packtune.engines.fused.backends.base import Backend, Unsuited, Workload
 from packtune.engines.fused.backends.c.binding import CBackend
 from packtune.engines.fused.backends.c.replay import CReplayBackend
 from packtune.engines.fused.backends.compiled import CompiledBackend
@@ -20,7 +20,7 @@ def choose_backend(workload: Workload, loss: Loss | None = None) -> Backend:
             if loss:
                 chosen.verify(loss)
             break
-        except NoCompiler as error:
+        except (NoCompiler, Unsuited) as error:
             instead = "on torch's kernels" if workload.setup.on_gpu_path else "eagerly"
             workload.setup.notes.append(f"it ran {instead}, which is slower: {error}")
     return chosen

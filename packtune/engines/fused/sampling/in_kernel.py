@@ -13,11 +13,13 @@ from torch import Tensor
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
 from packtune.engines.fused.algorithms.policy_gradient import PolicyGradient
-from packtune.engines.fused.backends.c.binding import CBackend, KernelMlp
+from packtune.engines.fused.backends.c.binding import CBackend
+from packtune.engines.fused.backends.c.nets import KernelNet
 from packtune.engines.fused.backends.c.replay import CReplayBackend
 from packtune.engines.fused.backends.c.structs import address, struct
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.members import Member
+from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.in_torch import StepSampler
 from packtune.engines.fused.sampling.stack_envs import EnvSource
@@ -45,13 +47,18 @@ class KernelSampler(StepSampler):
 
     def play(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> Rollout:
         net, params, steps = self.algorithm.net, self.algorithm.params, noise.shape[1]
-        assert isinstance(net, KernelMlp)
+        assert isinstance(net, KernelNet)
         action_space = self.algorithm.setup.action_space
         seen = self.envs.begin_in_place(members, state, steps)
         (runs, envs, features), entries = seen.shape, net.struct.choices + net.struct.axes
+        # As in `PPO.acting_net`: a shared module's values come with its policy.
+        keeps_value = (
+            isinstance(net, ModuleNet) and net.struct.towers == 1 and params.precision == "fp32"
+        )
+        outputs = net.struct.outputs + net.struct.free_outputs + keeps_value
         batch = {
-            "observations": torch.empty(runs, steps + 1, envs, features),
-            "outputs": torch.empty(runs, net.outputs + net.free_outputs, steps, envs),
+            "observations": seen.new_empty(runs, steps + 1, envs, features),
+            "outputs": torch.empty(runs, outputs, steps, envs),
             "actions": torch.empty(runs, entries, steps, envs),
         }
         env_actions = np.empty((runs, envs, entries), np.float32)
@@ -60,6 +67,8 @@ class KernelSampler(StepSampler):
             runs=runs,
             envs=envs,
             steps=steps,
+            entry=seen.element_size(),
+            keeps_value=keeps_value,
             weights=state["weights"],
             noise=noise.contiguous(),
             bounds=np.array(axes_of(action_space, params.scale_actions), np.float32),
@@ -110,6 +119,7 @@ class ReplayKernelSampler(StepSampler):
             capacity=replay.capacity,
             rows=replay.rows,
             columns=replay.stored.table.shape[2],
+            entry=seen.element_size(),
             net=net,
             weights=state["weights"],
             bounds=np.array(axes_of(algorithm.setup.action_space), np.float32),
@@ -125,7 +135,7 @@ class ReplayKernelSampler(StepSampler):
             acted_on=torch.empty_like(seen),
             actions=np.empty_like(env_actions),
             env_actions=env_actions,
-            scratch=np.zeros(backend.kernel.work_bytes(net), np.uint8),
+            scratch=backend.acting_scratch,
             **replay.stored._asdict(),
         )
         for number in range(params.rounds):

@@ -9,18 +9,17 @@
 #define ILLEGAL -3e4f
 #define NORMALISED_LIMIT 10
 #define MOMENTS_EPSILON 1e-8
-#define LINE_FLOATS 16
 
 /* The arrays of one batch, whose first axis is the run. `mask` and `moments` may be null.
-   The last four are written. */
+   The last four are written. An observation's entries have `entry` bytes. */
 typedef struct {
-    int64_t runs, envs, steps;
+    int64_t runs, envs, steps, entry, keeps_value;
     const float *weights, *noise, *bounds;
-    const float *seen;    /* [envs, features], as the envs' latest step left it */
+    const void *seen;     /* [envs, features], as the envs' latest step left it */
     const uint8_t *mask;  /* [envs, options] */
     double *moments;      /* [3, features] */
-    float *observations;  /* [steps + 1, envs, features] */
-    float *outputs;       /* [outputs, steps, envs] */
+    void *observations;   /* [steps + 1, envs, features] */
+    float *outputs;       /* [outputs, steps, envs], and the value if it `keeps_value` */
     float *actions;       /* [choices + axes, steps, envs] */
     float *env_actions;   /* [envs, choices + axes] */
 } Acting;
@@ -66,7 +65,7 @@ static int64_t pick(float *logits, int64_t stride, const float *noise, int64_t n
 static void sample(const Net *net, const Acting *a, int64_t run, int64_t step, int64_t env) {
     int64_t stride = a->steps * a->envs, at = step * a->envs + env, axes = net->axes;
     int64_t entries = net->choices + axes, options = net->outputs + net->free_outputs - 2 * axes;
-    float *output = a->outputs + run * (options + 2 * axes) * stride + at;
+    float *output = a->outputs + run * (options + 2 * axes + a->keeps_value) * stride + at;
     float *action = a->actions + run * entries * stride + at;
     float *for_env = a->env_actions + (run * a->envs + env) * entries;
     const float *noise = a->noise + (run * a->steps + step) * (options + axes) * a->envs + env;
@@ -83,60 +82,32 @@ static void sample(const Net *net, const Acting *a, int64_t run, int64_t step, i
     }
 }
 
-/* The policy's heads for one sample. `forward` would fill one lane of each vector with it, so this
-   takes a vector of a row's weights instead. Past a row's end they meet inputs of 0. */
-static const float *forward_one(const Net *net, const float *tower, const float *seen, Work *work) {
-    float *input = (float *)work->value[0];
-    memset(input + net->width[0], 0, sizeof(vec));
-    memcpy(input, seen, 4 * net->width[0]);
-    for (int l = 0; l < net->layers; l++) {
-        int is_head = l == net->layers - 1;
-        int64_t depth = net->width[l], rows = is_head ? net->outputs : net->width[l + 1];
-        const float *weights = tower + net->weight_at[l], *bias = tower + net->bias_at[l];
-        float *output = (float *)work->value[l + 1];
-        for (int64_t row = 0; row < rows; row += LANES) {
-            vec sums[LANES] = {0}, unused;
-            for (int64_t k = 0; k < depth; k += LANES) {
-                UNROLLED for (int r = 0; r < LANES; r++)
-                    sums[r] += *(vec *)(weights + least(row + r, rows - 1) * depth + k) * *(vec *)(input + k);
-            }
-            vec total = totals(sums) + *(vec *)(bias + row);
-            *(vec *)(output + row) = is_head ? total : activated(ACTIVATION, total, &unused);
-        }
-        input = output;
-    }
-    return input;
-}
-
-/* A slow env has pushed the weights out of the cache, and `forward_one` reads them in an order that
+/* A slow env has pushed the weights out of the cache, and `multiply_one` reads them in an order that
    the processor does not foresee. */
-static void fetch(const float *tower, int64_t size) {
-    for (int64_t at = 0; at < size; at += LINE_FLOATS) __builtin_prefetch(tower + at, 0, 2);
+static void fetch(const Tower *tower, const float *weights) {
+    for (const Layer *layer = tower->layers; layer < tower->layers + tower->count; layer++)
+        for (int64_t at = 0; layer->weight_at >= 0 && at < layer->outs * layer->stride; at += LINE_FLOATS)
+            __builtin_prefetch(weights + layer->weight_at + at, 0, 2);
 }
 
 void act(const Net *net, Row *scratch, const Acting *a, int64_t step) {
-    Work work = work_in(net, scratch);
-    int64_t features = net->width[0], size = a->envs * features, stride = a->steps * a->envs;
+    Work work = work_in(net, scratch, 0);
+    int64_t features = net->features, bytes = a->envs * features * a->entry, stride = a->steps * a->envs;
     int64_t outputs = net->outputs + net->free_outputs;
-    int is_lone = a->envs == 1;
     for (int64_t run = 0; run < a->runs; run++) {
-        const float *own = a->weights + run * net->towers * net->tower_size;
-        float *kept = a->observations + (run * (a->steps + 1) + step) * size;
-        const float *seen = a->seen + run * size;
+        const float *own = a->weights + run * net->size;
+        void *kept = (char *)a->observations + (run * (a->steps + 1) + step) * bytes;
+        const void *seen = (const char *)a->seen + run * bytes;
         if (a->moments) normalise(a->moments + run * 3 * features, seen, kept, a->envs, features);
-        else memcpy(kept, seen, 4 * size);
-        float *out = a->outputs + run * outputs * stride + step * a->envs;
-        if (is_lone) {
-            fetch(own, net->tower_size);
-            const float *heads = forward_one(net, own, kept, &work);
-            for (int64_t h = 0; h < net->outputs; h++) out[h * stride] = heads[h];
-        }
-        for (int64_t start = 0; !is_lone && start < a->envs; start += BLOCK) {
-            int count = least(BLOCK, a->envs - start);
-            int vectors = gather(work.value[0], kept + start * features, features, 0, count);
-            forward(net, own, net->outputs, &work, vectors);
-            for (int64_t h = 0; h < net->outputs; h++)
-                memcpy(out + h * stride + start, work.value[net->layers][h], 4 * count);
+        else memcpy(kept, seen, bytes);
+        float *out = a->outputs + run * (outputs + a->keeps_value) * stride + step * a->envs;
+        if (a->envs == 1) fetch(net->tower, own);
+        for (int64_t start = 0; start < a->envs; start += BLOCK) {
+            Matrix block = moved_on((Matrix){kept, a->entry, features}, start * features);
+            take_in(net, &work, block, features, 0, least(BLOCK, a->envs - start));
+            forward(net, 0, own, &work);
+            for (int64_t h = 0; h < net->outputs; h++) memcpy(out + h * stride + start, work.heads[h], 4 * work.count);
+            if (a->keeps_value) memcpy(out + outputs * stride + start, work.heads[net->outputs], 4 * work.count);
         }
         for (int64_t env = 0; env < a->envs; env++) {
             for (int64_t h = 0; h < net->free_outputs; h++)

@@ -26,13 +26,19 @@ typedef struct {
     float *mean, *square, *weight1, *weight2;
 } Adam;
 
+INLINE Adam adam_of(Adam all, int64_t run, int64_t size) {
+    return (Adam){all.mean + run * size, all.square + run * size, all.weight1 + run, all.weight2 + run};
+}
+
 static void move(float *restrict weights, const float *restrict gradient, int64_t size,
                  const Adam *adam, const Rates n) {
     float *restrict mean = adam->mean, *restrict square = adam->square, scale = 1;
     if (!isinf(n.grad_clip)) {
-        vec norm = splat(0);
-        for (int64_t i = 0; i < size / LANES; i++) norm += ((vec *)gradient)[i] * ((vec *)gradient)[i];
-        scale = n.grad_clip / (sqrtf(total(norm)) + 1e-6f);
+        vec sums[4] = {0}; /* A net's size is a multiple of 64. */
+        for (const vec *next = (const vec *)gradient; next < (const vec *)(gradient + size); next += 4) {
+            UNROLLED for (int c = 0; c < 4; c++) sums[c] += next[c] * next[c];
+        }
+        scale = n.grad_clip / (sqrtf(total(sums[0] + sums[1] + sums[2] + sums[3])) + 1e-6f);
         scale = scale > 1 ? 1 : scale;
     }
     *adam->weight1 = *adam->weight1 * (float)BETA1 + (float)(1 - BETA1);

@@ -1,25 +1,26 @@
-"""The back end that computes PPO, and any MLP's forward pass, in the kernel ppo.c."""
+"""The back end that computes PPO, and any net's passes, in the kernel ppo.c."""
 
 import ctypes
-from collections.abc import Callable
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.compilers import Compiler, c_compiler
+from packtune.engines.compilers import c_compiler
 from packtune.engines.fused.backends.base import KernelBackend, Workload
 from packtune.engines.fused.backends.c.building import load_kernel
+from packtune.engines.fused.backends.c.nets import KernelNet, in_kernel
 from packtune.engines.fused.backends.c.structs import address, struct, struct_type
-from packtune.engines.fused.backends.descent import GradientDescent, Loss
+from packtune.engines.fused.backends.descent import GradientDescent, Loss, minibatches, with_mean
 from packtune.engines.fused.backends.optimiser import Adam, Optimiser
-from packtune.engines.fused.nets.mlp import StackedMlp
+from packtune.engines.fused.nets.base import TWIN_HEADS, Heads, Net
 from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.rates import suits_c_kernel
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.state import Tensors
+from packtune.hyperparameters.groups.off_policy import ReplayParams
 
-_Batch, _Numbers, _Adam = map(struct_type, ("Batch", "Numbers", "Adam"))
 # The kernel's STATISTICS.
 _STATISTICS = 5
 
@@ -38,100 +39,129 @@ class KernelReductions(Reductions):
         return out.to(values.dtype)
 
 
-class KernelMlp(StackedMlp):
-    """A `StackedMlp` that acts and finds values in the kernel. Its weights' layout is the same."""
+class KernelOptimiser(Optimiser):
+    """Clips, decays and moves all of a net's weights in one call of the kernel."""
 
-    def __init__(self, workload: Workload, compiler: Compiler, features: int) -> None:
-        params, env = workload.params, workload.setup.env
-        super().__init__(features, params.fcnet_hiddens, params.fcnet_activation, workload.heads)
-        self.kernel = load_kernel(params.fcnet_activation, compiler)
-        layers, free = self.split(torch.empty(1, self.size), 0)
-        self.struct = struct(
-            "Net",
-            layers=len(layers),
-            towers=self.towers,
-            outputs=self.outputs,
-            free_outputs=self.free_outputs,
-            choices=len(env.choices),
-            axes=env.axes,
-            masked=params.action_mask,
-            options=np.array(env.choices, np.int64),
-            tower_size=self.size // self.towers,
-            free_at=free.storage_offset(),
-            width=(features, *(weight.shape[1] for weight, _ in layers)),
-            weight_at=tuple(weight.storage_offset() for weight, _ in layers),
-            bias_at=tuple(bias.storage_offset() for _, bias in layers),
+    kernel: ctypes.CDLL
+
+    def _move(self, state: Tensors, gradient: Tensor, numbers: Numbers) -> None:
+        (group,), (runs, size) = self.groups, gradient.shape
+        rates = (
+            getattr(numbers, group.rate),
+            numbers.adam_epsilon,
+            numbers.weight_decay if self.decays else torch.zeros(runs, 1),
+            numbers.grad_clip if self.clips else torch.full((runs, 1), torch.inf),
         )
-        self.scratch = torch.zeros(self.kernel.scratch_bytes(self.struct) // 4)
-
-    def _heads(self, weights: Tensor, seen: Tensor, tower: int, first: int, last: int) -> Tensor:
-        runs, samples, _ = seen.shape
-        seen, out = seen.contiguous(), seen.new_empty(runs, last - first, samples)
-        which = address(self.scratch), address(weights), runs, tower, first, last
-        self.kernel.evaluate(self.struct, *which, address(seen), samples, address(out))
-        return out
-
-    def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        if weights.dtype != torch.float32:
-            return super().policy(weights)
-        if not self.free_outputs:
-            return lambda seen: self._heads(weights, seen, 0, 0, self.outputs)
-        _, free = self.split(weights, 0)
-        return lambda seen: self._policy_outputs(
-            self._heads(weights, seen, 0, 0, self.outputs), free
-        )
-
-    def values(self, weights: Tensor, observations: Tensor) -> Tensor:
-        head = self.outputs if self.shared else 0
-        return self._heads(weights, observations, self.towers - 1, head, head + 1)[:, 0]
+        table, gradient = torch.cat(rates, dim=1), gradient.contiguous()
+        adam = struct("Adam", **group.adam(state)._asdict())
+        arrays = address(state["weights"]), address(gradient), runs, size
+        self.kernel.move_all(*arrays, adam, address(table))
 
 
 class KernelDescent(GradientDescent):
-    """Takes a run's steps in one call of the kernel, which has PPO's loss and Adam built in."""
+    """Takes all runs' steps in one call of the kernel, which has PPO's loss and Adam built in.
 
-    _net: KernelMlp
+    A user's `extra` term needs a call for each minibatch, and torch for its slopes by the heads.
+    """
+
+    _net: Any
+    extra: Loss | None = None
 
     def steps(
         self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
     ) -> Tensor:
-        net, (runs, minibatches, size) = self._net, order.shape
-        values = torch.cat([getattr(numbers, name) for name in _Numbers.names], dim=1).tolist()
-        gradient, statistics = torch.empty(net.size), torch.empty(runs, _STATISTICS)
-        self.computed_in = torch.float32
-        for run in range(runs):
-            net.kernel.descend(
-                net.struct,
-                address(net.scratch),
-                address(state["weights"][run]),
-                _Batch(address(observations[run]), address(table[run]), table.shape[2]),
-                address(order[run], torch.int32),
-                size,
-                _Numbers(*values[run]),
-                address(gradient),
-                address(statistics[run]),
-                minibatches,
-                _Adam(**{name: address(state[name][run]) for name in Adam._fields}),
-            )
-        return statistics
+        net: KernelNet = self._net
+        (runs, count, size), statistics = order.shape, torch.empty(len(order), _STATISTICS)
+        descent = struct(
+            "Descent",
+            runs=runs,
+            minibatches=count,
+            size=size,
+            in_bfloat16=self.dtype == torch.bfloat16,
+            entry=observations.element_size(),
+            observed=observations.shape[1],
+            rows=table.shape[1],
+            columns=table.shape[2],
+            observations=observations.contiguous(),
+            table=table.contiguous(),
+            order=order.contiguous(),
+            numbers=torch.cat([getattr(numbers, n) for n in struct_type("Numbers").names], dim=1),
+            adam=struct("Adam", **{name: state[name] for name in Adam._fields}),
+            weights=state["weights"],
+            gradient=torch.empty(net.size),
+            statistics=statistics,
+        )
+        self.computed_in = self.dtype
+        if not self.extra:
+            net.kernel.descend(net.struct, address(net.scratch), descent)
+            return statistics
+        descent.minibatches = 1
+        for rows, seen, columns in minibatches(observations, table, order):
+            slopes, free, mean = self._extra_slopes(state["weights"], seen, columns, numbers)
+            descent.order = address(rows, torch.int32)
+            descent.more_slopes, descent.more_free = address(slopes), address(free)
+            net.kernel.descend(net.struct, address(net.scratch), descent)
+        return with_mean(statistics, mean)
+
+    def _extra_slopes(
+        self, weights: Tensor, seen: Tensor, table: Tensor, numbers: Numbers
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The term's gradients by the heads and by the free outputs, and its statistic."""
+        assert self.extra
+        net = self._net.struct
+        heads = self._net.heads(weights, seen, None, self.dtype == torch.bfloat16).requires_grad_()
+        free = weights[:, net.free_at : net.free_at + net.free_outputs].clone().requires_grad_()
+        outputs = heads[:, :-1]
+        if net.free_outputs:
+            outputs = torch.cat([outputs, free[:, :, None].expand(-1, -1, seen.shape[1])], dim=1)
+        term, mean = self.extra(Heads(outputs, heads[:, -1], observations=seen), table, numbers)
+        if not term.requires_grad:
+            return torch.zeros_like(heads), torch.zeros_like(free), mean
+        by_heads, by_free = torch.autograd.grad(term.sum(), (heads, free), materialize_grads=True)
+        return by_heads.contiguous(), by_free.contiguous(), mean.detach()
 
 
 class CBackend(KernelBackend):
-    """The default for PPO with a float32 MLP on a CPU."""
+    """The default for PPO on a CPU. Of a loss that the user has replaced, it computes the rest."""
 
     name = "kernel"
     losses: ClassVar = frozenset({"ppo"})
-    net: KernelMlp
+    is_off_policy: ClassVar[bool] = False
+    net: Any
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
-        is_float_on_cpu = workload.params.precision == "fp32" and not workload.setup.on_gpu_path
-        return is_float_on_cpu and super().suits(workload)
+        params, setup = workload.params, workload.setup
+        is_users = workload.is_users and isinstance(params, ReplayParams) == cls.is_off_policy
+        has_loss = is_users or super().suits(workload)
+        return has_loss and suits_c_kernel(params, setup.env) and not setup.on_gpu_path
 
-    def make_net(self) -> KernelMlp:
-        self._compiler = c_compiler()
-        net = KernelMlp(self.workload, self._compiler, self.workload.setup.env.observation_size)
-        self.compiler, self.reductions = self._compiler.version, KernelReductions(net.kernel)
-        return net
+    def load(self, name: str) -> ctypes.CDLL:
+        compiler = c_compiler()
+        self.compiler = compiler.version
+        return load_kernel(name, compiler, self.workload.params.precision == "bf16-mixed")
+
+    def make_net(self) -> Net:
+        workload, self._kernel = self.workload, self.load("ppo")
+        self.reductions, features = (
+            KernelReductions(self._kernel),
+            workload.setup.env.observation_size,
+        )
+        return in_kernel(super().make_net(), workload, workload.heads, features, self._kernel)
+
+    @cached_property
+    def critics(self) -> Any:
+        features = self.workload.setup.env.observation_size + self.workload.setup.env.axes
+        return in_kernel(super().critics, self.workload, TWIN_HEADS, features, self._kernel)
+
+    def optimiser(self, plain: Optimiser) -> Optimiser:
+        optimiser = KernelOptimiser(*plain)
+        optimiser.kernel = self._kernel
+        return optimiser
 
     def descent(self, loss: Loss, optimiser: Optimiser, dtype: torch.dtype) -> GradientDescent:
-        return KernelDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
+        if not self.workload.losses:
+            return super().descent(loss, self.optimiser(optimiser), dtype)
+        descent = KernelDescent(self.net, loss, optimiser, dtype, self.workload.params.piece_rows)
+        descent.extra = self.workload.extra_loss
+        return descent

@@ -10,19 +10,22 @@ typedef struct __attribute__((packed)) {
 } Outcome;
 
 /* Each array is [runs, ...] or [runs, envs, ...]. The envs write `seen`, `final`, `mask` and
-   `outcomes`. `final` is null unless they reset at once, and `mask` unless the net is masked. */
+   `outcomes`. `final` is null unless they reset at once, and `mask` unless the net is masked.
+   An observation's entries have `entry` bytes. */
 typedef struct {
-    int64_t algorithm, clip_rewards, runs, envs, steps, noises, capacity, rows, columns;
+    int64_t algorithm, clip_rewards, runs, envs, steps, noises, capacity, rows, columns, entry;
     const Net *net;
-    const float *weights, *bounds, *gamma, *reward_scale, *seen, *final;
+    const float *weights, *bounds, *gamma, *reward_scale;
+    const void *seen, *final;
     const uint8_t *mask;
     const Outcome *outcomes;
     const int64_t *slots;
     const float *noise; /* [steps, noises, envs], of the round under way */
     int64_t *stored;
     uint8_t *done;
-    float *acted_on, *actions, *env_actions;
-    float *observations, *table; /* The buffers */
+    float *actions, *env_actions;
+    void *acted_on, *observations; /* The second is of the buffers, as is `table`. */
+    float *table;
     Row *scratch;
 } Collecting;
 
@@ -50,16 +53,17 @@ static float explored(const Collecting *c, const Row *heads, int64_t lane, int64
 
 void explore(const Collecting *c, int64_t step) {
     const Net *net = c->net;
-    int64_t features = net->width[0], axes = net->axes;
-    Work work = work_in(net, c->scratch);
-    const Row *heads = work.value[net->layers];
-    memcpy(c->acted_on, c->seen, 4 * c->runs * c->envs * features);
+    int64_t features = net->features, axes = net->axes;
+    Work work = work_in(net, c->scratch, 0);
+    const Row *heads = work.heads;
+    memcpy(c->acted_on, c->seen, c->entry * c->runs * c->envs * features);
     for (int64_t run = 0; run < c->runs; run++) {
         for (int64_t env = 0; env < c->envs; env++) {
             int64_t at = run * c->envs + env, lane = env % BLOCK;
             if (!lane) {
-                int vectors = gather(work.value[0], c->seen + at * features, features, 0, least(BLOCK, c->envs - env));
-                forward(net, c->weights + run * size_of(net), net->outputs, &work, vectors);
+                Matrix block = moved_on((Matrix){c->seen, c->entry, features}, at * features);
+                take_in(net, &work, block, features, 0, least(BLOCK, c->envs - env));
+                forward(net, 0, c->weights + run * net->size, &work);
             }
             const float *noise = c->noise + (run * c->steps + step) * c->noises * c->envs + env;
             if (c->algorithm == DQN) {
@@ -76,11 +80,12 @@ void explore(const Collecting *c, int64_t step) {
 
 static void store_one(const Collecting *c, int64_t run, int64_t at, int is_final) {
     const Net *net = c->net;
-    int64_t features = net->width[0], entries = net->choices + net->axes;
+    int64_t bytes = net->features * c->entry, entries = net->choices + net->axes;
     int64_t row = c->slots[run] * c->rows + c->stored[run]++ % c->capacity;
-    float *pair = c->observations + row * 2 * features, *table = c->table + row * c->columns;
-    memcpy(pair, c->acted_on + at * features, 4 * features);
-    memcpy(pair + features, (is_final ? c->final : c->seen) + at * features, 4 * features);
+    char *pair = (char *)c->observations + row * 2 * bytes;
+    float *table = c->table + row * c->columns;
+    memcpy(pair, (const char *)c->acted_on + at * bytes, bytes);
+    memcpy(pair + bytes, (const char *)(is_final ? c->final : c->seen) + at * bytes, bytes);
     memcpy(table, c->actions + at * entries, 4 * entries);
     float reward = c->outcomes[at].reward;
     table[entries] = (c->clip_rewards ? (reward > 0) - (reward < 0) : reward) * c->reward_scale[run];

@@ -3,6 +3,7 @@
 
 #include "acting.h"
 #include "adam.h"
+#include "passes.h"
 
 /* One run's hyperparameters. Python fills each field from the parameter of that name. */
 typedef struct {
@@ -10,36 +11,29 @@ typedef struct {
     float clip_param, vf_clip_param, vf_change_limit, vf_loss_coeff, entropy_coeff, kl_coeff;
 } Numbers;
 
-/* A run's observations [rows, features] and its table of Targets [rows, columns]. */
+/* All runs' steps: one for each row of `order`, on the rows of `observations` and `table` that it
+   names. Each array but `gradient` is [runs, ...]. An observation's entries have `entry` bytes.
+
+   With one minibatch, `more_slopes` may give those of a further term of the loss. */
 typedef struct {
-    const float *observations, *table;
-    int64_t columns;
-} Batch;
+    int64_t runs, minibatches, size, in_bfloat16, entry, observed, rows, columns;
+    const void *observations;  /* [observed, features] */
+    const float *table;        /* [rows, columns], of Targets */
+    const int32_t *order;      /* [minibatches, size] */
+    const float *more_slopes;  /* [outputs + 1, size], by the policy's heads and the value */
+    const float *more_free;    /* [free_outputs] */
+    const Numbers *numbers;
+    Adam adam;
+    float *weights, *gradient, *statistics;
+} Descent;
 
 enum { TOTAL_LOSS, POLICY_LOSS, VF_LOSS, ENTROPY, KL, STATISTICS };
 /* The table's last columns, counted back from its end. */
 enum { OLD_VALUE = -5, OLD_LOG_PROB, ADVANTAGE, VALUE_TARGET, WEIGHT };
 
-/* The bytes of scratch that the functions below need. */
+/* The bytes of scratch that the functions of this kernel need. */
 int64_t scratch_bytes(const Net *net) {
     return (work_rows(net) + 2 * (net->outputs + net->free_outputs) - OLD_VALUE) * sizeof(Row);
-}
-
-/* For each run: the heads `first` to `heads` of a tower, as [heads - first, samples]. */
-void evaluate(const Net *net, Row *scratch, const float *weights, int64_t runs, int64_t tower,
-              int64_t first, int64_t heads, const float *observations, int64_t samples, float *out) {
-    Work work = work_in(net, scratch);
-    for (int64_t run = 0; run < runs; run++, out += (heads - first) * samples) {
-        for (int64_t start = 0; start < samples; start += BLOCK) {
-            int count = least(BLOCK, samples - start);
-            const float *seen = observations + (run * samples + start) * net->width[0];
-            int vectors = gather(work.value[0], seen, net->width[0], 0, count);
-            const float *own = weights + (run * net->towers + tower) * net->tower_size;
-            forward(net, own, heads, &work, vectors);
-            for (int64_t h = first; h < heads; h++)
-                memcpy(out + (h - first) * samples + start, work.value[net->layers][h], 4 * count);
-        }
-    }
 }
 
 /* `accumulate` of reductions.py, on [runs, steps, columns]. With `as_floats`, each product and
@@ -180,50 +174,60 @@ INLINE void value_loss(Samples s, int64_t head) {
     s.slope[head][s.v] = choose(is_held | (error * error > limit), splat(0), weight * slope);
 }
 
-/* The loss's gradient and its STATISTICS, on the `size` rows that `picks` names. */
-static void differentiate(const Net *net, Row *scratch, const float *weights, const Batch *batch,
-                          const int32_t *picks, int64_t size, const Numbers *numbers,
-                          float *gradient, float *statistics) {
-    Work work = work_in(net, scratch);
-    vec sums[STATISTICS] = {0};
-    Samples s = {numbers, work.value[net->layers], work.slope[net->layers], work.table,
-                 work.table + batch->columns, sums, 0};
+static void add_slopes(const Work *work, const float *more, int64_t heads, int64_t size) {
+    for (int64_t h = 0; h < heads; h++)
+        for (int64_t s = 0; s < work->count; s++) ((float *)work->head_slopes[h])[s] += more[h * size + s];
+}
+
+/* The loss's gradient and its STATISTICS, on one minibatch of one run. */
+static void differentiate(const Net *net, Work *work, const Descent *d, int64_t run, const int32_t *order) {
+    const float *weights = d->weights + run * net->size, *table = d->table + run * d->rows * d->columns;
     const float *free = net->free_outputs ? weights + net->free_at : 0;
-    int64_t shared = net->towers == 1;
+    const Numbers *numbers = d->numbers + run;
+    Matrix seen = moved_on((Matrix){d->observations, d->entry, net->features}, run * d->observed * net->features);
+    vec sums[STATISTICS] = {0};
+    Samples s = {numbers, work->heads, work->head_slopes, work->end, work->end + d->columns, sums, 0};
+    int64_t shared = net->towers == 1, picks[BLOCK];
     float count = 0;
-    for (int64_t i = 0; i < size; i++) count += batch->table[(picks[i] + 1) * batch->columns + WEIGHT];
-    memset(gradient, 0, 4 * net->towers * net->tower_size);
-    for (int64_t start = 0; start < size; start += BLOCK) {
-        int block = least(BLOCK, size - start);
-        int vectors = gather(work.value[0], batch->observations, net->width[0], picks + start, block);
-        gather(work.table, batch->table, batch->columns, picks + start, block);
-        memset((float *)s.end[WEIGHT] + block, 0, 4 * (vectors * LANES - block));
-        for (int v = 0; v < vectors; v++) s.end[WEIGHT][v] /= count < 1 ? 1 : count;
+    for (int64_t i = 0; i < d->size; i++) count += table[(order[i] + 1) * d->columns + WEIGHT];
+    memset(d->gradient, 0, 4 * net->size);
+    for (int64_t k = 0; d->more_free && k < net->free_outputs; k++)
+        d->gradient[net->free_at + k] = d->more_free[run * net->free_outputs + k];
+    for (int64_t start = 0; start < d->size; start += BLOCK) {
+        int64_t block = least(BLOCK, d->size - start);
+        for (int64_t i = 0; i < block; i++) picks[i] = order[start + i];
+        take_in(net, work, seen, net->features, picks, block);
+        gather(s.table, (Matrix){table, 4, d->columns}, d->columns, picks, block);
+        memset((float *)s.end[WEIGHT] + block, 0, 4 * (work->vectors * LANES - block));
+        for (int v = 0; v < work->vectors; v++) s.end[WEIGHT][v] /= count < 1 ? 1 : count;
         for (int64_t tower = 0; tower < net->towers; tower++) {
-            int64_t heads = tower ? 1 : net->outputs + shared, at = tower * net->tower_size;
-            forward(net, weights + at, heads, &work, vectors);
-            for (s.v = 0; s.v < vectors; s.v++) {
+            int64_t heads = heads_of(net, tower), first = run * (net->outputs + 1) + tower * net->outputs;
+            forward(net, tower, weights, work);
+            for (s.v = 0; s.v < work->vectors; s.v++) {
                 if (tower || shared) value_loss(s, heads - 1);
-                if (!tower) policy_loss(s, net, free, gradient + net->free_at);
+                if (!tower) policy_loss(s, net, free, d->gradient + net->free_at);
             }
-            backward(net, weights + at, gradient + at, heads, &work, vectors);
+            if (d->more_slopes) add_slopes(work, d->more_slopes + first * d->size + start, heads, d->size);
+            backward(net, tower, weights, d->gradient, work, 0);
         }
     }
     sums[TOTAL_LOSS] = sums[POLICY_LOSS] + numbers->vf_loss_coeff * sums[VF_LOSS] -
                        numbers->entropy_coeff * sums[ENTROPY] + numbers->kl_coeff * sums[KL];
-    for (int i = 0; i < STATISTICS; i++) statistics[i] = total(sums[i]);
+    for (int i = 0; i < STATISTICS; i++) d->statistics[run * STATISTICS + i] = total(sums[i]);
 }
 
-/* A step for each row of `order` [minibatches, size]. Leaves the last one's statistics. */
-void descend(const Net *net, Row *scratch, float *weights, const Batch *batch, const int32_t *order,
-             int64_t size, const Numbers *numbers, float *gradient, float *statistics,
-             int64_t minibatches, const Adam *adam) {
-    Rates rates = {numbers->lr, numbers->adam_epsilon, numbers->weight_decay, numbers->grad_clip};
+/* Leaves the last minibatch's statistics. */
+void descend(const Net *net, Row *scratch, const Descent *d) {
+    Work work = work_in(net, scratch, d->in_bfloat16);
     unsigned mode = flush_denormals();
-    for (int64_t i = 0; i < minibatches; i++) {
-        differentiate(net, scratch, weights, batch, order + i * size, size, numbers, gradient,
-                      statistics);
-        move(weights, gradient, net->towers * net->tower_size, adam, rates);
+    for (int64_t run = 0; run < d->runs; run++) {
+        const Numbers *n = d->numbers + run;
+        Adam adam = adam_of(d->adam, run, net->size);
+        for (int64_t i = 0; i < d->minibatches; i++) {
+            differentiate(net, &work, d, run, d->order + (run * d->minibatches + i) * d->size);
+            move(d->weights + run * net->size, d->gradient, net->size, &adam,
+                 (Rates){n->lr, n->adam_epsilon, n->weight_decay, n->grad_clip});
+        }
     }
     restore_denormals(mode);
 }

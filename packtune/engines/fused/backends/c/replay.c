@@ -27,10 +27,11 @@ typedef struct {
 /* As `Round` in updates.py. `policy` is the net that acts, and DQN has no other. */
 typedef struct {
     int64_t algorithm, tune_alpha, double_q, dueling, huber, moves_targets;
-    int64_t runs, updates, size, columns, noises;
+    int64_t runs, updates, size, columns, noises, entry, in_bfloat16;
     const Net *policy_net, *critic_net;
     Trained policy, critics, alpha;
-    const float *observations, *table, *noise;
+    const void *observations;
+    const float *table, *noise;
     const int64_t *spans, *drawn;
     const uint8_t *learning, *moves_actor;
     const ReplayNumbers *numbers;
@@ -52,26 +53,16 @@ typedef struct {
     vec sums[STATISTICS];
 } Update;
 
-static int64_t size_of(const Net *net) { return net->towers * net->tower_size; }
-
-int64_t work_bytes(const Net *net) { return work_rows(net) * sizeof(Row); }
-
 int64_t round_scratch_bytes(const Round *r) {
     int64_t rows = work_rows(r->policy_net) + 2 * work_rows(r->critic_net);
     return (rows + r->columns + r->noises + 3 + r->policy_net->axes) * sizeof(Row);
 }
 
-/* As `gather`, for some of the columns of the block's rows of the buffer. */
-static void gather_stored(const Update *u, Row *into, const float *matrix, int64_t stride, int64_t columns) {
-    for (int s = 0; s < u->vectors * LANES; s++) {
-        const float *source = matrix + u->picks[least(s, u->count - 1)] * stride;
-        for (int64_t c = 0; c < columns; c++) ((float *)into[c])[s] = source[c];
-    }
-}
-
-static void gather_seen(const Update *u, Row *into, int next) {
-    int64_t features = u->round->policy_net->width[0];
-    gather_stored(u, into, u->round->observations + next * features, 2 * features, features);
+/* Give a net the block's observations, or their next ones. */
+static void take_seen(const Update *u, const Net *net, Work *work, int next) {
+    int64_t features = u->round->policy_net->features;
+    Matrix pairs = {u->round->observations, u->round->entry, 2 * features};
+    take_in(net, work, moved_on(pairs, next * features), features, u->picks, u->count);
 }
 
 /* Load the block that begins at `start`, but for its observations. -> whether there is one. */
@@ -81,7 +72,7 @@ static int begin_block(Update *u, int64_t start) {
     u->count = least(BLOCK, r->size - start);
     for (int s = 0; s < u->count; s++) u->picks[s] = u->span[0] + u->whole[start + s] % u->span[1];
     u->vectors = (u->count + LANES - 1) / LANES;
-    gather_stored(u, u->table, r->table, r->columns, r->columns);
+    gather(u->table, (Matrix){r->table, 4, r->columns}, r->columns, u->picks, u->count);
     for (int s = 0; s < u->vectors * LANES; s++) ((float *)u->weight)[s] = s < u->count ? 1.0f / r->size : 0;
     for (int64_t k = 0; k < r->noises; k++) {
         u->drawn[k][u->vectors - 1] = splat(0);
@@ -108,8 +99,8 @@ static void move_target(Trained net, int64_t size, float tau) {
 /* Q of each action, in the place of the net's outputs. */
 static Row *q_values(const Update *u, const float *weights, Work *work) {
     const Net *net = u->round->policy_net;
-    forward(net, weights, net->outputs + u->round->dueling, work, u->vectors);
-    Row *q = work->value[net->layers];
+    forward(net, 0, weights, work);
+    Row *q = work->heads;
     for (int v = 0; u->round->dueling && v < u->vectors; v++) {
         vec sum = splat(0);
         for (int64_t k = 0; k < net->outputs; k++) sum += q[k][v];
@@ -121,8 +112,8 @@ static Row *q_values(const Update *u, const float *weights, Work *work) {
 
 static void find_q_targets(Update *u) {
     const Net *net = u->round->policy_net;
-    gather_seen(u, u->acting.value[0], 1);
-    u->critic[0].value[0] = u->acting.value[0];
+    take_seen(u, net, &u->acting, 1);
+    if (u->round->double_q) take_seen(u, net, u->critic, 1);
     const Row *later = q_values(u, u->policy.target, &u->acting);
     const Row *ranks = u->round->double_q ? q_values(u, u->policy.weights, u->critic) : later;
     EACH_VECTOR(u) {
@@ -142,24 +133,25 @@ static void train_q(Update *u) {
     int64_t actions = net->outputs;
     /* The squared error is twice a Huber loss that has no limit. */
     float limit = r->huber ? 1 : INFINITY, factor = r->huber ? 1 : 2;
-    memset(r->gradient, 0, 4 * size_of(net));
+    memset(r->gradient, 0, 4 * net->size);
     EACH_BLOCK(u) {
         find_q_targets(u);
-        gather_seen(u, u->acting.value[0], 0);
-        Row *q = q_values(u, u->policy.weights, &u->acting), *slope = u->acting.slope[net->layers];
+        take_seen(u, net, &u->acting, 0);
+        Row *q = q_values(u, u->policy.weights, &u->acting), *slope = u->acting.head_slopes;
         EACH_VECTOR(u) {
             vec action = u->table[0][v], weight = (*u->weight)[v], taken = splat(0);
             for (int64_t k = 0; k < actions; k++) taken = choose(action == (float)k, q[k][v], taken);
             vec error = taken - (*u->wanted)[v], within = clamp(error, -limit, limit);
             u->sums[CRITIC_LOSS] += factor * weight * within * (error - 0.5f * within);
             u->sums[MEAN_Q] += weight * taken;
-            vec pull = slope[actions][v] = factor * weight * within;
+            vec pull = factor * weight * within;
+            slope[actions][v] = r->dueling ? pull : splat(0);
             vec of_mean = pull * (r->dueling ? 1.0f / actions : 0);
             for (int64_t k = 0; k < actions; k++) slope[k][v] = choose(action == (float)k, pull, splat(0)) - of_mean;
         }
-        backward(net, u->policy.weights, r->gradient, actions + r->dueling, &u->acting, u->vectors);
+        backward(net, 0, u->policy.weights, r->gradient, &u->acting, 0);
     }
-    descend(u, u->policy, size_of(net), u->numbers->lr, u->numbers->grad_clip);
+    descend(u, u->policy, net->size, u->numbers->lr, u->numbers->grad_clip);
 }
 
 /* ---- SAC and TD3. The table holds the action's axes, the reward and the discount. Both critics
@@ -172,17 +164,17 @@ INLINE vec squashed(vec x, vec *slope) {
     return 1 - gap;
 }
 
-static Row *critics_actions(const Update *u) { return u->critic[0].value[0] + u->round->policy_net->width[0]; }
+static Row *critics_actions(const Update *u) { return u->critic->input + u->round->policy_net->features; }
 
 /* Give the critics this or the next observation with the actor's action. It leaves tanh's
    slopes in `flat`, and for SAC the action's `log_prob`. */
 static void act_for_critics(Update *u, const float *weights, int next) {
     const Net *net = u->round->policy_net;
     int64_t axes = net->axes;
-    gather_seen(u, u->acting.value[0], next);
-    memcpy(u->critic[0].value[0], u->acting.value[0], net->width[0] * sizeof(Row));
-    forward(net, weights, net->outputs, &u->acting, u->vectors);
-    Row *head = u->acting.value[net->layers], *action = critics_actions(u);
+    take_seen(u, net, &u->acting, next);
+    take_seen(u, u->round->critic_net, u->critic, next);
+    forward(net, 0, weights, &u->acting);
+    Row *head = u->acting.heads, *action = critics_actions(u);
     float limit = u->numbers->target_noise_clip;
     EACH_VECTOR(u) {
         vec log_prob = splat(0);
@@ -202,9 +194,8 @@ static void act_for_critics(Update *u, const float *weights, int next) {
 }
 
 static vec *critic_value(Update *u, const float *weights, int which, Work *work) {
-    const Net *net = u->round->critic_net;
-    forward(net, weights + which * net->tower_size, 1, work, u->vectors);
-    return work->value[net->layers][0];
+    forward(u->round->critic_net, which, weights, work);
+    return *work->heads;
 }
 
 static void train_critics(Update *u) {
@@ -212,8 +203,8 @@ static void train_critics(Update *u) {
     const Net *net = r->critic_net;
     int64_t axes = net->axes;
     float factor = r->algorithm == SAC ? 0.5f : 1;
-    vec *wanted = *u->wanted, *slope = u->critic->slope[net->layers][0];
-    memset(r->gradient, 0, 4 * size_of(net));
+    vec *wanted = *u->wanted, *slope = *u->critic->head_slopes;
+    memset(r->gradient, 0, 4 * net->size);
     EACH_BLOCK(u) {
         act_for_critics(u, r->algorithm == SAC ? u->policy.weights : u->policy.target, 1);
         memcpy(wanted, critic_value(u, u->critics.target, 0, u->critic), sizeof(Row));
@@ -222,7 +213,7 @@ static void train_critics(Update *u) {
             vec later = at_most(wanted[v], second[v]) - u->alpha * (*u->log_prob)[v];
             wanted[v] = u->table[axes][v] + u->table[axes + 1][v] * later;
         }
-        gather_seen(u, u->critic->value[0], 0);
+        take_seen(u, net, u->critic, 0);
         memcpy(critics_actions(u), u->table, axes * sizeof(Row));
         for (int which = 0; which < 2; which++) {
             vec *q = critic_value(u, u->critics.weights, which, u->critic);
@@ -232,33 +223,24 @@ static void train_critics(Update *u) {
                 if (!which) u->sums[MEAN_Q] += weight * q[v];
                 slope[v] = 2 * factor * weight * error;
             }
-            int64_t at = which * net->tower_size;
-            backward(net, u->critics.weights + at, r->gradient + at, 1, u->critic, u->vectors);
+            backward(net, which, u->critics.weights, r->gradient, u->critic, 0);
         }
     }
-    descend(u, u->critics, size_of(net), u->numbers->critic_lr, u->numbers->grad_clip);
+    descend(u, u->critics, net->size, u->numbers->critic_lr, u->numbers->grad_clip);
 }
 
 /* From the slope of a critic's head, add to those of the actions. Its weights get no gradient. */
 static void add_action_slopes(Update *u, int which, Row *into) {
     const Net *net = u->round->critic_net;
-    const float *tower = u->critics.weights + which * net->tower_size;
-    Work *work = u->critic + which;
-    for (int l = net->layers - 1; l > 0; l--) {
-        int64_t outs = l == net->layers - 1 ? 1 : net->width[l + 1], ins = net->width[l];
-        Product p = {tower + net->weight_at[l], 0, ins, outs, 1, ins, work->slope[l + 1], work->value[l], work->slope[l]};
-        multiply_with(p, ACTIVATION, u->vectors);
-    }
-    const float *of_actions = tower + net->weight_at[0] + net->width[0] - net->axes;
-    for (int64_t k = 0; k < net->axes; k++)
-        for (int64_t o = 0; o < net->width[1]; o++)
-            EACH_VECTOR(u) into[k][v] += of_actions[o * net->width[0] + k] * work->slope[1][o][v];
+    const Work *work = u->critic + which;
+    backward(net, which, u->critics.weights, 0, work, net->axes);
+    for (int64_t k = 0; k < net->axes; k++) EACH_VECTOR(u) into[k][v] += work->head_slopes[k - net->axes][v];
 }
 
 /* Turn the slopes of the actions into those of the actor's heads, in place. */
 static void through_sampling(Update *u, Row *slope) {
     const Net *net = u->round->policy_net;
-    const Row *head = u->acting.value[net->layers], *action = critics_actions(u);
+    const Row *head = u->acting.heads, *action = critics_actions(u);
     for (int64_t k = 0, axes = net->axes; k < axes; k++) {
         EACH_VECTOR(u) {
             vec a = action[k][v], flat = u->flat[k][v], pull = u->alpha * (*u->weight)[v];
@@ -274,26 +256,31 @@ static void through_sampling(Update *u, Row *slope) {
 static void train_actor(Update *u) {
     const Round *r = u->round;
     const Net *net = r->policy_net;
-    int critics = r->algorithm == SAC ? 2 : 1, last = r->critic_net->layers;
-    Row *slope = u->acting.slope[net->layers];
-    memset(r->gradient, 0, 4 * size_of(net));
+    int critics = r->algorithm == SAC ? 2 : 1;
+    Row *slope = u->acting.head_slopes;
+    memset(r->gradient, 0, 4 * net->size);
     EACH_BLOCK(u) {
         act_for_critics(u, u->policy.weights, 0);
         vec *first = critic_value(u, u->critics.weights, 0, u->critic);
-        vec *second = critics == 2 ? critic_value(u, u->critics.weights, 1, u->critic + 1) : first;
+        vec *second = first;
+        if (critics == 2) {
+            memcpy(u->critic[1].input, u->critic->input, r->critic_net->features * sizeof(Row));
+            u->critic[1].count = u->count, u->critic[1].vectors = u->vectors;
+            second = critic_value(u, u->critics.weights, 1, u->critic + 1);
+        }
         EACH_VECTOR(u) {
             vec weight = (*u->weight)[v], log_prob = (*u->log_prob)[v];
             u->sums[ACTOR_LOSS] += weight * (u->alpha * log_prob - at_most(first[v], second[v]));
             u->sums[ENTROPY] -= weight * log_prob;
-            u->critic[0].slope[last][0][v] = choose(first[v] > second[v], splat(0), -weight);
-            u->critic[1].slope[last][0][v] = choose(first[v] > second[v], -weight, splat(0));
+            u->critic[0].head_slopes[0][v] = choose(first[v] > second[v], splat(0), -weight);
+            u->critic[1].head_slopes[0][v] = choose(first[v] > second[v], -weight, splat(0));
         }
-        memset(slope, 0, net->axes * sizeof(Row));
+        memset(slope, 0, (net->outputs + 1) * sizeof(Row)); /* Its value is not used. */
         for (int which = 0; which < critics; which++) add_action_slopes(u, which, slope);
         through_sampling(u, slope);
-        backward(net, u->policy.weights, r->gradient, net->outputs, &u->acting, u->vectors);
+        backward(net, 0, u->policy.weights, r->gradient, &u->acting, 0);
     }
-    descend(u, u->policy, size_of(net), u->numbers->actor_lr, u->numbers->grad_clip);
+    descend(u, u->policy, net->size, u->numbers->actor_lr, u->numbers->grad_clip);
 }
 
 static void train_alpha(Update *u, Trained alpha) {
@@ -314,16 +301,15 @@ static Trained of_run(Trained all, int64_t run, int64_t size) {
 
 static void take_update(const Round *r, int64_t run, int64_t index) {
     int64_t number = run * r->updates + index, moves_actor = r->moves_actor[index];
-    int64_t policy_size = size_of(r->policy_net), critics_size = size_of(r->critic_net);
+    int64_t policy_size = r->policy_net->size, critics_size = r->critic_net->size;
     Trained alpha = of_run(r->alpha, run, ALPHA_SIZE);
     Update u = {r, r->numbers + run, of_run(r->policy, run, policy_size), of_run(r->critics, run, critics_size),
                 r->spans + 2 * run, r->drawn + number * r->size, r->noise + number * r->noises * r->size,
                 alpha.weights ? expf(*alpha.weights) : 0};
-    u.acting = work_in(r->policy_net, r->scratch);
-    u.critic[0] = work_in(r->critic_net, u.acting.table);
-    u.critic[1] = work_in(r->critic_net, u.critic[0].table);
-    u.critic[1].value[0] = u.critic[0].value[0];
-    u.table = u.critic[1].table, u.drawn = u.table + r->columns;
+    u.acting = work_in(r->policy_net, r->scratch, r->in_bfloat16);
+    u.critic[0] = work_in(r->critic_net, u.acting.end, r->in_bfloat16);
+    u.critic[1] = work_in(r->critic_net, u.critic[0].end, r->in_bfloat16);
+    u.table = u.critic[1].end, u.drawn = u.table + r->columns;
     u.weight = u.drawn + r->noises, u.wanted = u.weight + 1, u.log_prob = u.wanted + 1;
     u.flat = u.log_prob + 1;
 

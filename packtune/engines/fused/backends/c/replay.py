@@ -1,19 +1,16 @@
 """The back end that computes the updates of DQN, SAC and TD3 in the kernel replay.c."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.backends.base import Workload
-from packtune.engines.fused.backends.c.binding import CBackend, KernelMlp
-from packtune.engines.fused.backends.c.building import load_kernel
+from packtune.engines.fused.backends.base import Unsuited, Workload
+from packtune.engines.fused.backends.c.binding import CBackend
 from packtune.engines.fused.backends.c.structs import address, struct, struct_type
 from packtune.engines.fused.backends.updates import Round, Step, Updates
 from packtune.engines.fused.device.capture import Graphs
-from packtune.engines.fused.nets.base import TWIN_HEADS
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Tensors
 
@@ -28,18 +25,21 @@ class CReplayBackend(CBackend):
     """The default for those algorithms on a CPU. The forward pass alone is still ppo.c's."""
 
     losses: ClassVar = frozenset(_ALGORITHMS)
+    is_off_policy = True
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
-        (loss,), env = workload.losses, workload.setup.env
-        self.kernel = load_kernel(workload.params.fcnet_activation, self._compiler, "replay")
-        self.algorithm_number, self.critics = _ALGORITHMS.index(loss), self.net
-        if env.axes:
-            features = env.observation_size + env.axes
-            self.critics = KernelMlp(replace(workload, heads=TWIN_HEADS), self._compiler, features)
+        self.kernel = self.load("replay")
+        self.algorithm_number = _ALGORITHMS.index(workload.params.variant.lower())
+        self.acting_scratch = torch.zeros(self.kernel.work_bytes(self.net.struct) // 4)
+        axes = workload.setup.env.axes
+        self.critic_net = self.critics.struct if axes else self.net.struct
+        scales = self.critic_net.kept_alive["scales"]
+        if axes and scales is not None and (scales[-axes:] != 1).any():
+            raise Unsuited("the C kernel's critics take the action as it is")
 
     def updates(self, step: Step, graphs: Graphs) -> Updates:
-        return KernelUpdates(self)
+        return KernelUpdates(self) if self.workload.losses else super().updates(step, graphs)
 
 
 class KernelUpdates(Updates):
@@ -68,14 +68,16 @@ class KernelUpdates(Updates):
             size=size,
             columns=round_.stored.table.shape[2],
             noises=round_.noise.shape[2],
+            entry=round_.stored.observations.element_size(),
+            in_bfloat16=values["precision"] == "bf16-mixed",
             policy_net=backend.net.struct,
-            critic_net=backend.critics.struct,
+            critic_net=backend.critic_net,
             **{
                 net: struct("Trained", **{name: state.get(prefix + name) for name in names})
                 for net, prefix in _PREFIXES.items()
             },
             numbers=torch.cat(own, dim=1),
-            gradient=torch.empty(max(backend.net.size, backend.critics.size)),
+            gradient=torch.empty(max(backend.net.size, backend.critic_net.size)),
             statistics=self._statistics,
         )
         self._scratch = torch.zeros(backend.kernel.round_scratch_bytes(self._struct) // 4)
@@ -85,7 +87,8 @@ class KernelUpdates(Updates):
         if self._bound_to is not numbers:  # Each iteration has numbers of its own.
             self._bind(state, round_, numbers)
         bound, moves_actor = self._struct, np.array(round_.moves_actor, bool)
-        bound.observations, bound.table = map(address, round_.stored)
+        observations, table = round_.stored
+        bound.observations, bound.table = address(observations, observations.dtype), address(table)
         bound.noise, bound.drawn = address(round_.noise), address(round_.drawn, torch.int64)
         bound.learning, bound.moves_actor = round_.learning.ctypes.data, moves_actor.ctypes.data
         bound.spans = round_.spans.ctypes.data

@@ -18,7 +18,7 @@ _CONSTANTS = dict(re.findall(r"#define (\w+) (\d+)\n", _CODE))
 _BODIES = {name: body for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", _CODE)}
 _SCALARS = {"void": None, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
 _DTYPES = {"float": torch.float32, "double": torch.float64, "int64_t": torch.int64}
-_DTYPES |= {"uint8_t": torch.bool}
+_DTYPES |= {"uint8_t": torch.bool, "int32_t": torch.int32}
 
 
 @cache
@@ -42,13 +42,20 @@ def struct(name: str, **values: Any) -> Any:
     made = struct_type(name)()
     for field, value in values.items():
         assert field in made.names, field
-        if field in made.pointees and isinstance(value, ctypes.Structure):
+        if field in made.pointees and isinstance(value, ctypes.Structure | ctypes.Array):
             value = ctypes.addressof(value)
         elif field in made.pointees and value is not None:
             tensor = torch.as_tensor(value)
             value = address(tensor, _DTYPES.get(made.pointees[field], tensor.dtype))
         setattr(made, field, value)
     made.kept_alive = values
+    return made
+
+
+def struct_array(structs: list[Any]) -> Any:
+    """Copy structs to lie side by side, and keep alive what they point to."""
+    made = (type(structs[0]) * len(structs))(*structs)
+    made.kept_alive = structs
     return made
 
 

@@ -35,6 +35,8 @@ class TritonBackend(KernelBackend):
         return (
             workload.setup.on_gpu_path
             and super().suits(workload)
+            and params.is_all_mlp
+            and not (params.layer_norm or workload.extra_loss)
             and env.actions != "other"
             and not params.action_mask
             and {params.precision, params.inference_precision} <= PRODUCTS.keys()

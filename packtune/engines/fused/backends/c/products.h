@@ -1,0 +1,233 @@
+/* The matrix products of a layer, on a block of samples that stays in cache. */
+
+#include "vectors.h"
+
+#ifndef BLOCK
+#define BLOCK 128
+#endif
+#define LINE_FLOATS 16
+/* The depth of a panel, which then fills half of the first cache. */
+#define PANEL (4096 / (WIDE * LANES))
+
+/* One unit's value for each sample of a block. The spare line keeps rows off each other's sets of
+   the cache. */
+typedef vec Row[(BLOCK + LINE_FLOATS) / LANES];
+#define ROW_FLOATS (BLOCK + LINE_FLOATS)
+
+/* out = left x right, or with `adds` out += left x right.
+
+   `left` is [rows, depth], with any strides. `right` is [depth, vectors]: the Rows that `taps`
+   names or, if `is_turned`, their transpose. Row r of `out` is at places[r] * out_stride, or with no
+   `places` at r * out_stride. If `packed` is given, the operands are rounded to bfloat16 there. */
+typedef struct {
+    const float *left;
+    int64_t rows, depth, row_stride, depth_stride;
+    const Row *right;
+    const int32_t *taps;
+    int64_t vectors, is_turned;
+    float *out;
+    const int32_t *places;
+    int64_t out_stride, adds;
+    const float *bias;
+    float *packed;
+} Product;
+
+/* ---- bfloat16 is the upper half of a float. A lane holds two, for neighbours along the depth. */
+
+#define ROUNDED(word) (((word) + 0x7fff + ((word) >> 16 & 1)) >> 16)
+
+INLINE vec paired(vec low, vec high) { return (vec)(ROUNDED((words)low) | ROUNDED((words)high) << 16); }
+
+INLINE held_vec plus_pairs(held_vec sum, held_vec a, held_vec b) {
+#if defined(__AVX512BF16__) && LANES == 16
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    sum = plus_product(sum, (vec)((words)a & 0xffff0000), (vec)((words)b & 0xffff0000));
+    return plus_product(sum, (vec)((words)a << 16), (vec)((words)b << 16));
+#endif
+}
+
+typedef uint32_t __attribute__((may_alias)) Word;
+
+/* Put `left` into pairs, in the order in which it lies. One of its strides is 1. */
+static void pair_left(Product *p) {
+    const Word *restrict from = (const Word *)p->left;
+    Word *restrict to = (Word *)p->packed;
+    int64_t rows = p->rows, whole = p->depth / 2, pairs = (p->depth + 1) / 2;
+    if (p->depth_stride == 1) {
+        for (int64_t r = 0; r < rows; r++, from += p->row_stride, to += pairs) {
+            for (int64_t k = 0; k < whole; k++) to[k] = ROUNDED(from[2 * k]) | ROUNDED(from[2 * k + 1]) << 16;
+            if (whole < pairs) to[whole] = ROUNDED(from[2 * whole]);
+        }
+        p->row_stride = pairs;
+    } else {
+        for (int64_t k = 0, next = p->depth_stride; k < whole; k++, from += 2 * next, to += rows)
+            for (int64_t r = 0; r < rows; r++) to[r] = ROUNDED(from[r]) | ROUNDED(from[next + r]) << 16;
+        for (int64_t r = 0; whole < pairs && r < rows; r++) to[r] = ROUNDED(from[r]);
+        p->depth_stride = rows;
+    }
+    p->left = p->packed;
+}
+
+/* ---- A product goes panel by panel: some vectors of `right`, copied to lie side by side. */
+
+typedef struct {
+    vec *entries;
+    int64_t start, depth, first;
+} Panel;
+
+INLINE void fill(const Product *p, Panel panel, const int wide) {
+    for (int64_t k = 0; !p->is_turned && k < panel.depth; k++) {
+        const vec *row = p->right[p->taps[panel.start + k]] + panel.first;
+        UNROLLED for (int c = 0; c < wide; c++) panel.entries[k * wide + c] = row[c];
+    }
+    for (int c = 0; p->is_turned && c < wide; c++) {
+        const int32_t *taps = p->taps + (panel.first + c) * LANES;
+        for (int64_t k = 0; k < panel.depth; k += LANES) {
+            vec square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) square[i] = p->right[taps[i]][(panel.start + k) / LANES];
+            transpose(square);
+            UNROLLED for (int i = 0; i < LANES; i++) panel.entries[(k + i) * wide + c] = square[i];
+        }
+    }
+}
+
+INLINE Panel in_pairs(Panel panel, const int wide) {
+    vec *entries = panel.entries;
+    for (int c = 0; panel.depth % 2 && c < wide; c++) entries[panel.depth * wide + c] = splat(0);
+    panel.start /= 2, panel.depth = (panel.depth + 1) / 2;
+    for (int64_t k = 0; k < panel.depth; k++) {
+        UNROLLED for (int c = 0; c < wide; c++)
+            entries[k * wide + c] = paired(entries[2 * k * wide + c], entries[(2 * k + 1) * wide + c]);
+    }
+    return panel;
+}
+
+/* Rows `row` to `end` of a panel's product, in tiles of `rows` that stay in registers. */
+INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, int64_t end, const int rows,
+                           const int wide, const int pairs) {
+    const int64_t row_stride = p->row_stride, depth_stride = p->depth_stride, out_stride = p->out_stride;
+    const int64_t adds = p->adds || panel->start;
+    const vec *entries = panel->entries, *last = entries + panel->depth * wide;
+    const float *corner = p->left + panel->start * depth_stride, *bias = panel->start ? 0 : p->bias;
+    float *first = p->out + panel->first * LANES;
+    const int32_t *places = p->places;
+    for (; row < end; row += rows) {
+        held_vec sums[ROWS][WIDE];
+        UNROLLED for (int r = 0; r < rows; r++) {
+            UNROLLED for (int c = 0; c < wide; c++) sums[r][c] = splat(bias ? bias[row + r] : 0);
+        }
+        const float *left = corner + row * row_stride;
+        const vec *entry = entries;
+        do {
+            held_vec right[WIDE];
+            UNROLLED for (int c = 0; c < wide; c++) right[c] = held(entry[c]);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                held_vec factor = held((vec)((words){0} + *(const Word *)(left + r * row_stride)));
+                UNROLLED for (int c = 0; c < wide; c++)
+                    sums[r][c] = pairs ? plus_pairs(sums[r][c], factor, right[c]) : plus_product(sums[r][c], factor, right[c]);
+            }
+            left += depth_stride, entry += wide;
+        } while (entry < last);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vec *out = (vec *)(first + (places ? places[row + r] : row + r) * out_stride);
+            UNROLLED for (int c = 0; c < wide; c++) {
+                if (adds) out[c] += sums[r][c];
+                else out[c] = sums[r][c];
+            }
+        }
+    }
+}
+
+/* Each size of tile is a function of its own. Within a larger one, GCC keeps some sums in memory. */
+#define TILES(rows, wide)                                                                               \
+    APART void tiles_##rows##_##wide(const Product *p, const Panel *panel, int64_t row, int64_t end) {  \
+        if (BFLOAT16 && p->packed) multiply_tiles(p, panel, row, end, rows, wide, 1);                   \
+        else multiply_tiles(p, panel, row, end, rows, wide, 0);                                         \
+    }
+
+/* Two tiles of 4 keep the processor busier than one of 6 and one of 2. */
+#define PANELS(wide)                                                                                    \
+    TILES(6, wide) TILES(4, wide) TILES(1, wide)                                                        \
+    APART void panel_##wide(const Product *p, Panel panel) {                                            \
+        fill(p, panel, wide);                                                                           \
+        if (BFLOAT16 && p->packed) panel = in_pairs(panel, wide);                                       \
+        int64_t sixes = p->rows / 6 * 6, rest = p->rows - sixes;                                        \
+        if (sixes && (rest == 2 || rest == 3)) sixes -= 6;                                              \
+        int64_t fours = p->rows - (p->rows - sixes) % 4;                                                \
+        tiles_6_##wide(p, &panel, 0, sixes);                                                            \
+        tiles_4_##wide(p, &panel, sixes, fours);                                                        \
+        tiles_1_##wide(p, &panel, fours, p->rows);                                                      \
+    }
+
+PANELS(1)
+PANELS(2)
+#if WIDE == 4
+PANELS(4)
+#endif
+
+/* BFLOAT16 is given to the compiler, which otherwise leaves those products out. */
+APART void multiply(Product p) {
+    vec entries[2 * PANEL * WIDE] __attribute__((aligned(64)));
+    int64_t most = PANEL;
+    if (BFLOAT16 && p.packed) pair_left(&p), most *= 2;
+    for (int64_t start = 0; start < p.depth; start += most) {
+        Panel panel = {entries, start, least(most, p.depth - start), 0};
+#if WIDE == 4
+        for (; panel.first + 4 <= p.vectors; panel.first += 4) panel_4(&p, panel);
+#endif
+        for (; panel.first + 2 <= p.vectors; panel.first += 2) panel_2(&p, panel);
+        if (panel.first < p.vectors) panel_1(&p, panel);
+    }
+}
+
+/* For one sample, which would fill one lane of each vector: this takes a vector of a row of `left`
+   instead. Past a row's end that meets inputs of 0. `input` has room for them. */
+static void multiply_one(Product p, float *input) {
+    for (int64_t k = 0; k < p.depth; k++) input[k] = p.right[p.taps[k]][0][0];
+    *(vec *)(input + p.depth) = splat(0);
+    for (int64_t row = 0; row < p.rows; row += LANES) {
+        vec sums[LANES] = {0};
+        for (int64_t k = 0; k < p.depth; k += LANES) {
+            UNROLLED for (int r = 0; r < LANES; r++)
+                sums[r] += *(vec *)(p.left + least(row + r, p.rows - 1) * p.row_stride + k) * *(vec *)(input + k);
+        }
+        vec results = totals(sums);
+        for (int64_t r = row; r < least(row + LANES, p.rows); r++)
+            *(vec *)(p.out + r * p.out_stride) = splat(results[r - row] + (p.bias ? p.bias[r] : 0));
+    }
+}
+
+/* out[r][k] += the sum over `vectors` of left[r] right[taps[k]], for k below `depth`, where the rows
+   of `left` are Rows too. It suits a result too thin to be worth turning `right`. */
+INLINE void add_dots_in(Product p, const int rows) {
+    const int columns = LANES / rows;
+    for (int64_t k = 0; k < p.depth; k += columns) {
+        const vec *right[LANES], *left[4];
+        UNROLLED for (int c = 0; c < columns; c++) right[c] = p.right[p.taps[least(k + c, p.depth - 1)]];
+        for (int64_t row = 0; row < p.rows; row += rows) {
+            vec sums[LANES] = {0};
+            UNROLLED for (int r = 0; r < rows; r++) left[r] = (const vec *)(p.left + least(row + r, p.rows - 1) * p.row_stride);
+            for (int64_t v = 0; v < p.vectors; v++) {
+                UNROLLED for (int c = 0; c < columns; c++) {
+                    vec seen = held(right[c][v]);
+                    UNROLLED for (int r = 0; r < rows; r++) sums[r * columns + c] += held(left[r][v]) * seen;
+                }
+            }
+            float results[LANES], *corner = p.out + row * p.out_stride + k;
+            *(vec *)results = totals(sums);
+            int is_whole = row + rows <= p.rows && k + columns <= p.depth;
+            UNROLLED for (int r = 0; is_whole && r < rows; r++) {
+                UNROLLED for (int c = 0; c < columns; c++) corner[r * p.out_stride + c] += results[r * columns + c];
+            }
+            for (int r = 0; !is_whole && r < least(rows, p.rows - row); r++)
+                for (int c = 0; c < least(columns, p.depth - k); c++) corner[r * p.out_stride + c] += results[r * columns + c];
+        }
+    }
+}
+
+APART void add_dots(Product p) {
+    if (p.rows < 3) add_dots_in(p, 1);
+    else add_dots_in(p, LANES > 8 ? 4 : 2);
+}
