@@ -16,6 +16,7 @@ nav:
   - Guides:
       - guides/envs.md
       - guides/algorithms.md
+      - guides/own-algorithm.md
       - guides/own-trainer.md
       - guides/search.md
       - guides/ranking.md

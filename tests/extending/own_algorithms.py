@@ -122,6 +122,18 @@ class ConservativeDQN(Weighted, packtune.DQN):
         return self.weight * (batch.q_values.logsumexp(1) - batch.values).mean()
 
 
+class InPlaceDQN(Weighted, packtune.DQN):
+    """It changes its inputs, and its gradient comes back transposed."""
+
+    dueling = False
+
+    def loss(self, batch):
+        weight, errors = self.weight, batch.q_values.T.contiguous()
+        weight += 1
+        errors -= batch.returns.mul_(weight)
+        return errors.square().mean()
+
+
 class Cloning(Weighted):
     def extra_loss(self, batch):
         return self.weight * (batch.actions - batch.old_actions).square().mean()
@@ -147,7 +159,7 @@ FAULTS = {
     "detached": lambda self, batch: batch.logits.square().mean().item(),
     "fixed": lambda self, batch: self.gamma * batch.observations.square().mean(),
     "torch": lambda self, batch: (batch.values * torch.randn_like(batch.values)).mean(),
-    "numpy": lambda self, batch: batch.values.mean() * np.random.rand(),  # noqa: NPY002
+    "numpy": lambda self, batch: batch.values.mean() * np.random.rand(),
     "python": lambda self, batch: batch.values.mean() * random.random(),
     "text": lambda self, batch: batch.values.mean() * (self.weight_init == "uniform"),
 }

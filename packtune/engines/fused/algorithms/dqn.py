@@ -12,7 +12,6 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
-from packtune.engines.fused.algorithms.own_losses.calling import copied
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
@@ -102,11 +101,11 @@ class DQN(OffPolicy[DQNParams]):
             fields = {
                 **self.stored_fields(batch),
                 "actions": action.long,
-                "logits": lambda: copied(each_q.mT),
-                "q_values": lambda: copied(each_q.mT),
-                "next_q_values": lambda: copied(later.mT),
-                "values": q.clone,
-                "returns": target.clone,
+                "logits": lambda: each_q.mT,
+                "q_values": lambda: each_q.mT,
+                "next_q_values": lambda: later.mT,
+                "values": lambda: q,
+                "returns": lambda: target,
             }
             return self.own_loss.means([errors, q], fields, numbers)
 

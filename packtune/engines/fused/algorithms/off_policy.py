@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
-from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLosses, copied
+from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLosses
 from packtune.engines.fused.algorithms.rewards import scaled_rewards, signed_rewards
 from packtune.engines.fused.backends.base import StackSetup, Workload
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
@@ -125,10 +125,10 @@ class OffPolicy(FusedAlgorithm[R]):
         """The fields of a user's `batch` that come straight from the buffer."""
         rewards = len(self.setup.env.choices) + self.setup.env.axes
         return {
-            "observations": lambda: copied(batch.seen),
-            "next_observations": lambda: copied(batch.next_seen),
-            "rewards": lambda: copied(batch.table[:, rewards]),
-            "discounts": lambda: copied(batch.table[:, rewards + 1]),
+            "observations": batch.seen.float,
+            "next_observations": batch.next_seen.float,
+            "rewards": lambda: batch.table[:, rewards],
+            "discounts": lambda: batch.table[:, rewards + 1],
         }
 
     def try_own_losses(self, numbers: Numbers, generator: np.random.Generator) -> None:

@@ -42,7 +42,7 @@ def adapted_kl_coeff(kl_coeff: Tensor, kl: Tensor, target: Tensor) -> Tensor:
 
 
 class PPO(PolicyGradient[Q]):
-    statistics = (*_LOSS_STATISTICS, "kl_coeff")
+    statistics: Sequence[str] = (*_LOSS_STATISTICS, "kl_coeff")
     losses: ClassVar = frozenset({"ppo"})
     kept_by_kernels = (*PolicyGradient.kept_by_kernels, "targets")
 
@@ -78,7 +78,7 @@ class PPO(PolicyGradient[Q]):
         usual, statistics = self._usual_loss(heads, table, numbers)
         if not self._own.whole:
             return usual, statistics
-        loss = self._called(self._own.whole, heads, table, numbers, usual.clone)
+        loss = self._called(self._own.whole, heads, table, numbers, lambda: usual)
         return loss, torch.cat([loss.detach()[:, None], statistics[:, 1:]], dim=1)
 
     def _extra_loss(self, heads: Heads, table: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:

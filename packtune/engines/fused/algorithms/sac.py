@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.own_losses.calling import copied
 from packtune.engines.fused.algorithms.twin_critics import CRITIC, TwinCritics, squashed
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
@@ -75,10 +74,10 @@ class SAC(TwinCritics[SACParams]):
             terms = alpha * log_prob - torch.minimum(*values), -log_prob
             fields = {
                 **self.actor_fields(batch, outputs, actions, values),
-                "log_stds": lambda: copied(outputs[:, self.axes :].mT).clamp(*LOG_STD_RANGE),
-                "log_probs": log_prob.clone,
+                "log_stds": lambda: outputs[:, self.axes :].mT.clamp(*LOG_STD_RANGE),
+                "log_probs": lambda: log_prob,
                 "values": lambda: torch.minimum(*values),
-                "alpha": lambda: copied(alpha[:, 0]),
+                "alpha": lambda: alpha[:, 0],
             }
             return self.own_loss.means(terms, fields, numbers)
 

@@ -53,7 +53,9 @@ class TD3(TwinCritics[TD3Params]):
             actions, _ = squashed(outputs)
             values = self.q_values(state[f"{CRITIC}weights"], batch.seen, actions)
             fields = self.actor_fields(batch, outputs, actions, values)
-            return self.own_loss.means([-values[0]], {**fields, "values": values[0].clone}, numbers)
+            return self.own_loss.means(
+                [-values[0]], {**fields, "values": lambda: values[0]}, numbers
+            )
 
         if moves_actor:
             means += self.descend(state, self.actor_optimiser, loss, numbers)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
-from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLosses, copied
+from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLosses
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
@@ -109,10 +109,10 @@ class TwinCritics(OffPolicy[T]):
         """The fields of the `batch` that a user's loss for the actor gets."""
         return {
             **self.stored_fields(batch),
-            "old_actions": lambda: copied(batch.table[:, :-2].mT),
-            "logits": lambda: copied(outputs.mT),
-            "means": lambda: copied(outputs[:, : self.axes].mT),
-            "actions": lambda: copied(actions.mT),
+            "old_actions": lambda: batch.table[:, :-2].mT,
+            "logits": lambda: outputs.mT,
+            "means": lambda: outputs[:, : self.axes].mT,
+            "actions": lambda: actions.mT,
             "q_values": lambda: torch.stack(list(values), dim=2),
         }
 
@@ -134,10 +134,10 @@ class TwinCritics(OffPolicy[T]):
             errors = (first - target).square() + (second - target).square()
             fields = {
                 **self.stored_fields(batch),
-                "actions": lambda: copied(actions.mT),
+                "actions": lambda: actions.mT,
                 "q_values": lambda: torch.stack([first, second], dim=2),
                 "values": lambda: torch.minimum(first, second),
-                "returns": target.clone,
+                "returns": lambda: target,
             }
             return self.own_critic_loss.means([self.critic_weight * errors, first], fields, numbers)
 

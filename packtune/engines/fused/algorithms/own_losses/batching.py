@@ -1,4 +1,4 @@
-"""Decides whether a CPU may compute a user's loss for all runs at once.
+"""Computes a user's loss for all runs at once, and decides whether a CPU may do so.
 
 A run's loss and gradient are, by definition, those of a call for that run alone. One batched call
 stands in for these only where it gives the same bits, which takes two checks:
@@ -28,26 +28,41 @@ _EXACT = """
     full_like gather index index_select lift_fresh masked_fill new_empty new_empty_strided new_full
     new_ones new_zeros ones ones_like repeat roll scalar_tensor scatter select_backward
     slice_backward sort stack topk tril triu where zero zeros zeros_like
-    _is_all_true _local_scalar_dense all any argmax argmin bitwise_and bitwise_not bitwise_or eq ge
-    gt isinf isnan le logical_and logical_not logical_or lt nan_to_num ne
-    abs add ceil clamp clamp_max clamp_min div floor maximum minimum mul neg reciprocal relu round
-    rsub sgn sign sqrt sub threshold_backward exp log tanh
+    abs add ceil clamp clamp_max clamp_min div floor maximum minimum mse_loss mse_loss_backward mul
+    nan_to_num neg reciprocal relu round rsub sgn sign sqrt sub threshold_backward
+    exp log tanh xlogy
 """
 # These reduce each row by itself. The trial shows whether batching has changed the order.
 _BY_ROW = """
     _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data amax amin cumsum
-    linalg_vector_norm logsumexp max mean min scatter_add std sum var
+    index_put linalg_vector_norm logsumexp max mean median min scatter_add std sum var
 """
 _SAFE = frozenset((_EXACT + _BY_ROW).split())
 # A library picks their kernel by the size of the batch, and by where a matrix lies.
 _PRODUCTS = ("mm", "mv", "dot", "conv", "linalg_", "cdist", "attention")
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """An input that a loss may change in place, and that is aligned as for any other run."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def batched(of_run: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """`torch.func.vmap(of_run)(*inputs)`, whose handling of arguments costs as much as a loss."""
+    functorch, runs = torch._C._functorch, len(inputs[0])
+    level = functorch._vmap_increment_nesting(runs, "error")
+    try:
+        losses = of_run(*(functorch._add_batch_dim(copied(each), 0, level) for each in inputs))
+        return functorch._remove_batch_dim(losses, level, runs, 0)
+    finally:
+        functorch._vmap_decrement_nesting()
+
+
 class _Doubts(TorchDispatchMode):
     """Collects a reason for each operation whose result may depend on a run's place."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.reasons: list[str] = []
 
     @classmethod
@@ -60,7 +75,8 @@ class _Doubts(TorchDispatchMode):
         is_fused = (kwargs or {}).get("alpha", 1) not in (1, -1)
         if op.is_view or is_square or (name in _SAFE and not is_fused):
             return result
-        size = next((x.numel() for x in tree_leaves(result) if isinstance(x, Tensor)), 0)
+        floats = (x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_floating_point())
+        size = next((each.numel() for each in floats), 0)
         if any(part in name for part in _PRODUCTS):
             self.reasons.append(f"a batch would round its matrix product ({name}) differently")
         elif size % (VECTOR * _TRIAL_RUNS):
@@ -71,17 +87,17 @@ class _Doubts(TorchDispatchMode):
         return result
 
 
-def why_bits_differ(batched: Stacked, in_turn: Stacked, inputs: Sequence[Tensor]) -> str | None:
-    """Why `batched` cannot stand in for `in_turn` on inputs like these, if that is so."""
+def why_bits_differ(at_once: Stacked, in_turn: Stacked, inputs: Sequence[Tensor]) -> str | None:
+    """Why `at_once` cannot stand in for `in_turn` on inputs like these, if that is so."""
     generator = torch.Generator().manual_seed(0)
     for trial in range(_TRIALS):
         shaken = [_shaken(each, generator) for each in inputs]
         if trial == 0:
             with _Doubts() as doubts:
-                _with_gradients(batched, shaken)
+                _with_gradients(at_once, shaken)
             if doubts.reasons:
                 return doubts.reasons[0]
-        pairs = zip(_with_gradients(batched, shaken), _with_gradients(in_turn, shaken), strict=True)
+        pairs = zip(_with_gradients(at_once, shaken), _with_gradients(in_turn, shaken), strict=True)
         if not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs):
             return "a batch would round it differently"
     return None

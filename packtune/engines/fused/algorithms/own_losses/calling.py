@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.own_losses.batching import why_bits_differ
+from packtune.engines.fused.algorithms.own_losses.batching import batched, copied, why_bits_differ
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.numbers import Numbers
 from packtune.errors import error_and_place, is_out_of_memory, place_of_definition, suggestion
@@ -106,25 +106,20 @@ class OwnLoss:
 
     def _losses(self, inputs: dict[str, Tensor], fields: Fields, runs: int, samples: int) -> Tensor:
         of_run, tensors = functools.partial(self._of_run, [*inputs], fields), [*inputs.values()]
-        in_turn = functools.partial(self._in_turn, of_run)
-
-        def batched(tensors: Sequence[Tensor]) -> Tensor:
-            return torch.func.vmap(of_run)(*tensors)
-
         if not self._is_checked:
-            self._check(in_turn, tensors)
+            self._check(of_run, tensors)
         if runs == 1 and self._device.type == "cpu":
-            return in_turn(tensors)
+            return self._in_turn(of_run, tensors)
         if samples not in self._is_batched:
-            reason = self._why_unbatched(batched, in_turn, tensors)
+            reason = self._why_unbatched(of_run, tensors)
             note = f"{self._name} was called run by run, which is slower: {reason}"
             self._notes += [note] if reason and note not in self._notes else []
             self._is_batched[samples] = not reason
         if self._is_batched[samples]:
             # If it fails now, as when one run has diverged, the calls in turn find out why.
             with contextlib.suppress(Exception):
-                return batched(tensors)
-        return in_turn(tensors)
+                return batched(of_run, tensors)
+        return self._in_turn(of_run, tensors)
 
     def _of_run(self, names: Sequence[str], fields: Fields, *tensors: Tensor) -> Tensor:
         self._inputs = dict(zip(names, tensors, strict=True))
@@ -144,8 +139,7 @@ class OwnLoss:
         losses, before = [], torch.get_rng_state()
         for rows in zip(*(each.unbind() for each in tensors), strict=True):
             try:
-                # Copies, as a matrix product rounds by where its inputs lie.
-                losses.append(of_run(*(each.clone() for each in rows)))
+                losses.append(of_run(*map(copied, rows)))
             except LossError:
                 raise
             except Exception as error:
@@ -158,10 +152,10 @@ class OwnLoss:
             raise self._draws("torch")
         return torch.stack(losses)
 
-    def _check(self, in_turn: Callable[..., Tensor], tensors: Sequence[Tensor]) -> None:
+    def _check(self, of_run: Callable[..., Tensor], tensors: Sequence[Tensor]) -> None:
         """Raise LossError for what would otherwise pass unseen. A loss may be a plain 0."""
         before = _global_streams()
-        loss = in_turn([each[:1] for each in tensors])
+        loss = self._in_turn(of_run, [each[:1] for each in tensors])
         for library, state in _global_streams().items():
             if state != before[library]:
                 raise self._draws(library)
@@ -179,16 +173,15 @@ class OwnLoss:
         )
 
     def _why_unbatched(
-        self,
-        batched: Callable[..., Tensor],
-        in_turn: Callable[..., Tensor],
-        tensors: Sequence[Tensor],
+        self, of_run: Callable[..., Tensor], tensors: Sequence[Tensor]
     ) -> str | None:
         try:
-            batched(tensors)
-            # A GPU's stack keeps one size, so there a batch always rounds alike.
-            is_cpu = self._device.type == "cpu"
-            return why_bits_differ(batched, in_turn, tensors) if is_cpu else None
+            # This also loads the rules that `batched` needs.
+            torch.func.vmap(of_run)(*map(copied, tensors))
+            if self._device.type != "cpu":
+                return None  # A GPU's stack keeps one size, so a batch always rounds alike.
+            at_once, in_turn = (functools.partial(way, of_run) for way in (batched, self._in_turn))
+            return why_bits_differ(at_once, in_turn, tensors)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -230,6 +223,7 @@ class OwnLosses:
         loss, *others = (each.mean(dim=1) for each in terms)
         if not self:
             return [loss, *others]
+        fields = {name: functools.partial(_through_copy, each) for name, each in fields.items()}
         fields = {**fields, USUAL: loss.clone}
         arguments = (lambda: fields), numbers, terms[0]
         if self.whole:
@@ -240,6 +234,7 @@ class OwnLosses:
         return [loss + extra, *others, extra]
 
 
-def copied(tensor: Tensor) -> Tensor:
-    """A float32 copy, which a loss may change in place."""
-    return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+def _through_copy(make: Callable[[], Tensor]) -> Tensor:
+    """A field whose gradient is copied to one layout, since the net's products round by that."""
+    field = make()
+    return field.narrow(0, 0, len(field)) if field.requires_grad else field
