@@ -108,13 +108,13 @@ def _holds_float(annotation: Any) -> bool:
 
 
 def number(
-    default: Any, doc: str, only_if: Condition | None = None, schedule: Schedule | None = None
+    default: Any, doc: str = "", only_if: Condition | None = None, schedule: Schedule | None = None
 ) -> Any:
     """Declare a parameter in which the runs of a stack may differ."""
     return Parameter(Role.NUMBER, default, doc, only_if, schedule)
 
 
-def shape(default: Any, doc: str, only_if: Condition | None = None) -> Any:
+def shape(default: Any, doc: str = "", only_if: Condition | None = None) -> Any:
     """Declare a parameter that the runs of a stack must share."""
     return Parameter(Role.SHAPE, default, doc, only_if)
 

@@ -39,8 +39,8 @@ def params_class(algorithm: str) -> type[AlgorithmParams]:
 
 def built_in_name(kind: type[AlgorithmParams]) -> str:
     """The name of an algorithm, or for a user's subclass that of the one which it extends."""
-    built_in = (each for each in kind.__mro__ if each in ALGORITHMS.values())
-    return next(built_in, kind).algorithm
+    names: dict[type, str] = {each: name for name, each in ALGORITHMS.items()}
+    return next((names[each] for each in kind.__mro__ if each in names), kind.algorithm)
 
 
 def own_trainer_keys(data: Mapping[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import packtune
 from packtune.user_code import code_file, file_hash
 
-ARITHMETIC = 3
+ARITHMETIC = 4
 """The revision of packtune's own arithmetic. Raise it with any change to the bits of any run."""
 _CPU_INFO = Path("/proc/cpuinfo")
 # What Arm, POWER and RISC-V have for x86's fields. An Arm `model name`, if any, is too vague.

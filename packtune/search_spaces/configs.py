@@ -105,6 +105,7 @@ class EngineProfile(Protocol):
     resumes_exactly: bool
     has_env_processes: bool
     overhead: Overhead
+    trial_imports: tuple[str, ...]
 
     def refusals(self, params: AlgorithmParams) -> Iterator[Refusal]:
         """Reasons why this engine cannot train a config that is otherwise valid."""

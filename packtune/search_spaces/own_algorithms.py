@@ -116,7 +116,7 @@ def with_code(
     """Load a user's algorithm, which runs its file. Raises BadInput where it is faulty."""
     with trying_user_code():
         users = load_attribute(reference, folder, objects)
-    if not (isinstance(users, type) and issubclass(users, tuple(_BASES.values()))):
+    if not set(_BASES.values()).intersection(getattr(users, "__mro__", ())):
         bases = ", ".join(f"packtune.{name}" for name in _BASES)
         raise BadInput(
             f"{reference} is no subclass of {bases}. For a whole training loop of your own, "
@@ -137,7 +137,7 @@ def _declaration_of(users: type[AlgorithmParams]) -> Declaration:
     base, parameters, defaults = _BASES[built_in_name(users)], {}, {}
     for name, parameter in users.declared.items():
         if built_in := base.declared.get(name):
-            if (parameter.role, parameter.doc) != (built_in.role, built_in.doc):
+            if parameter.doc != built_in.doc:
                 raise BadInput(
                     f"{base.algorithm} has a parameter {name} already. Choose another name, or to "
                     f"change its default write: {name} = {short_repr(parameter.default)}"
@@ -152,7 +152,11 @@ def _declaration_of(users: type[AlgorithmParams]) -> Declaration:
             raise BadInput(f"{name} is no single number: declare it with packtune.shape")
         is_float, is_int = parameter.is_float and not is_list, type(default) is int
         kind = "float" if is_float else "int" if is_int else "other"
-        parameters[name] = vars(parameter) | {"type": kind, "default": default}
+        parameters[name] = vars(parameter) | {
+            "type": kind,
+            "default": default,
+            "doc": str(parameter.doc),
+        }
     losses = subclassing.own_losses(users)
     parts = {"base": base.algorithm, "parameters": parameters, "defaults": defaults}
     return Declaration.model_validate(parts | {"losses": losses})

@@ -94,9 +94,17 @@ def test_ids_tell_classes_and_edited_defaults_apart(file):
     before = [each.config_id for each in prepare(ours(algorithm={"grid": names})).configs]
     assert len(set(before)) == 4
     assert before[0] == prepare(tiny()).configs[0].config_id
-    for old, new in (("lambda_ = 0.5", "lambda_ = 0.6"), ("number(0,", "number(1,")):
+    for old, new in (("lambda_ = 0.5", "lambda_ = 0.65"), ("number(0,", "number(1.5,")):
         file.write_text(FILE.replace(old, new))
         assert prepare(ours()).configs[0].config_id not in before
+
+
+def test_it_may_lie_in_a_module_or_be_the_class_itself(file):
+    file.rename("own_idea.py")
+    (by_name,) = values(ours({"logit_l2": 1}, algorithm="own_idea:MyPPO"))
+    (by_class,) = values(ours({"logit_l2": 1}, algorithm=sys.modules.pop("own_idea").MyPPO))
+    assert by_name == by_class
+    assert by_class.algorithm == "own_idea:MyPPO"
 
 
 def test_beside_others_an_entry_may_be_for_it_alone():
@@ -220,8 +228,8 @@ def test_it_extends_and_resumes_until_its_file_changes(file):
     file.write_text(FILE.replace(".abs()", ""))
     with pytest.raises(BadInput, match=r"my\.py has changed since"):
         packtune.run(spec, "out", overrides=["seeds=2"])
-    file.write_text(FILE.replace("lambda_ = 0.5", "lambda_ = 0.6"))
-    with pytest.raises(BadInput, match=r"changed its default of lambda_: was 0\.5, now 0\.6"):
+    file.write_text(FILE.replace("lambda_ = 0.5", "lambda_ = 0.65"))
+    with pytest.raises(BadInput, match=r"changed its default of lambda_: was 0\.5, now 0\.65"):
         packtune.run(spec, "out", accept_code_change=True)
 
 

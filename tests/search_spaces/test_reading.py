@@ -170,7 +170,8 @@ def test_a_dict_may_hold_numpy_values_and_is_left_unchanged():
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.stem)
 def test_a_written_spec_reads_back_the_same(path):
     spec = load_spec(path)
-    assert load_spec(json.loads(json.dumps(spec.written()))) == spec
+    written, declarations = json.loads(json.dumps([spec.written(), spec.declarations]))
+    assert load_spec(written, declarations=declarations) == spec
 
 
 WORDS = st.sampled_from(

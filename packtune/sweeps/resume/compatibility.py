@@ -125,7 +125,7 @@ def _as_stored(spec: Spec) -> Spec:
 def _changed_declarations(before: Spec, spec: Spec) -> Iterator[str]:
     """Describe the edits to a user's algorithm that give its configs other ids."""
     for name in before.own_algorithms.keys() & spec.own_algorithms.keys():
-        old, new = (each.class_of(name).defaults() for each in (before, spec))
+        old, new = (dict(each.class_of(name).defaults()) for each in (before, spec))
         for parameter in old | new:
             path = f"{name} has changed its default of {parameter}"
             yield from _differences(path, old.get(parameter), new.get(parameter))
