@@ -122,3 +122,16 @@ class OfThree(nn.Sequential):
 
     def forward(self, observations):
         return super().forward(observations[:, :3])
+
+
+class SeesHand(Normed):
+    observes = ("hand",)
+
+
+class SeesCamera(Convolving):
+    observes = ("camera",)
+
+
+class Judge(Normed):
+    def __init__(self, shape, judge_width=9):
+        super().__init__(shape, judge_width)

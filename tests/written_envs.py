@@ -143,6 +143,22 @@ class Dashboard(Short):
         return np.mean(action == self.bits)
 
 
+class Cards(Short):
+    """Each step earns the sum of the deck's top card and the action."""
+
+    observation_space = Dict(deck=Box(-1, 1, (1,)), hand=Box(-1, 1, (3,)))
+
+    def __init__(self, continuous=False):
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+
+    def show(self):
+        self.top = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return {"deck": self.top, "hand": super().show()}
+
+    def earn(self, action):
+        return float(self.top[0] + np.sum(action))
+
+
 class Screen(Short):
     def __init__(self, pixels):
         self.observation_space = Box(0, 255, (pixels, pixels, 3), np.uint8)

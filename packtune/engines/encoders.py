@@ -239,11 +239,12 @@ class _Mixed(nn.Module):
         rest = env.observation_size - sum(part.size for part in env.image_parts)
         joined = len(self.images) * params.cnn_hidden + rest
         self.dense = orthogonal(nn.Linear(joined, params.cnn_hidden), math.sqrt(2))
+        self.norm = nn.LayerNorm(params.cnn_hidden) if params.layer_norm else nn.Identity()
 
     def forward(self, observations: Tensor) -> Tensor:
         pieces = observations.tensor_split(self._cuts, dim=1)
         features = [encode(each) for encode, each in zip(self.images, pieces[1::2], strict=True)]
-        return self.dense(torch.cat([*features, *pieces[::2]], dim=1)).relu_()
+        return self.norm(self.dense(torch.cat([*features, *pieces[::2]], dim=1))).relu_()
 
 
 def model_faults(

@@ -30,6 +30,8 @@ class RoutingRule(NamedTuple):
     deciding_facts: Callable[[EnvFacts, EnvFacts], EnvFacts] = lambda own, first: own
     mlp_beside: tuple[str, ...] = ()
     """Settings beside which an image within a Dict or Tuple gets an MLP by default, and no CNN."""
+    has_small_cnn: bool = False
+    """Whether small images get `small_cnn` by default, unless the spec has a setting of MLPs."""
 
 
 def _sets_what_only_rllib_has(params: AlgorithmParams) -> bool:
@@ -61,11 +63,14 @@ def _rule_3(params: AlgorithmParams, env: EnvFacts | None) -> str:
 
 
 _MLP_BESIDE = ("normalize_observations", "rllib.model_config")
+# Given at any value, so that all configs of a sweep over one of them have the same model.
+_OF_MLPS = (*_MLP_BESIDE, "fcnet_hiddens", "fcnet_activation", "weight_init", "use_lstm")
 ROUTING_RULES = {
     1: RoutingRule(_rule_1, lambda own, first: replace(first, image_parts=())),
     2: RoutingRule(_rule_2, mlp_beside=_MLP_BESIDE),
     3: RoutingRule(_rule_3, mlp_beside=_MLP_BESIDE),
     4: RoutingRule(_rule_3),
+    5: RoutingRule(_rule_3, has_small_cnn=True),
 }
 
 
@@ -88,6 +93,8 @@ class Router:
         return self._rule.deciding_facts(own, first)
 
     def facts_for_model(self, env: EnvFacts, given: Mapping[str, Any]) -> EnvFacts:
+        if env.has_grids and (not self._rule.has_small_cnn or given.keys() & _OF_MLPS):
+            return env.seeing((env.observation_size,))
         return replace(env, image_parts=()) if any(map(given.get, self._rule.mlp_beside)) else env
 
     def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> Engine:

@@ -177,7 +177,10 @@ def test_the_time_of_each_phase_is_recorded(tmp_path):
         (tiny({"model": "nature_cnn"}), r"needs images.*shape \(4,\)"),
         (tiny({"model": "nature_cnn"}, env=probe("Beacon")), "at least 36 x 36"),
         (tiny({"cnn_channels": [8]}, **LARGE_BEACON), "three channels"),
-        (tiny({"model": "resnet"}), "expected mlp, nature_cnn, impala_cnn or file.py:Class"),
+        (
+            tiny({"model": "resnet"}),
+            "expected mlp, small_cnn, nature_cnn, impala_cnn or file.py:Class",
+        ),
         (tiny({"model": f"{MODELS}:Smal"}), "did you mean 'Small'"),
         (tiny({"model": f"{MODELS}:with_batch_norm"}), "BatchNorm1d acts differently"),
         (tiny({"model": f"{MODELS}:misfit"}), r"given the shape \(4,\), raised RuntimeError"),

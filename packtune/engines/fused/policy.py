@@ -42,10 +42,7 @@ class GreedyPolicy:
         )
         named = {name: torch.tensor(each) for name, each in weights.items()}
         self._moments = named.pop(MOMENTS, None)
-        plain = params.replace(compile="eager", cuda_graphs=False)
-        if plain.critic:
-            # The policy's own net stands in, so that acting needs none of the critic's code.
-            plain = plain.replace(critic=plain.model)
+        plain = params.replace(compile="eager", cuda_graphs=False, critic=None)
         self._algorithm = algorithm([plain], StackSetup(env, actions, Path(), torch.device("cpu")))
         flat = self._algorithm.initial_state(plain, np.random.default_rng(0))["weights"]
         row = torch.from_numpy(flat)[None]

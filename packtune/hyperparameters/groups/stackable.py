@@ -113,6 +113,8 @@ class StackableParams(AlgorithmParams):
 
     @classmethod
     def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
+        if env.has_grids:
+            return {"model": "small_cnn"}
         are_bytes = all(image.uint8 for image in env.images)
         return {"model": "nature_cnn"} if env.has_frames and are_bytes else {}
 
@@ -156,14 +158,16 @@ class StackableParams(AlgorithmParams):
         return is_plain_mlp and products <= _SMALL_STEP
 
     def net_size(self, env: EnvFacts) -> NetSize:
+        """A user's module is counted as a usual net for such observations."""
         images = [each.image for each in env.images if each.image]
-        if self.model == "mlp" or not images:
+        if self.is_all_mlp or not images:
             return super().net_size(env)
         model, channels, hidden = self.model, self.cnn_channels, self.cnn_hidden
         if model not in CNNS and env.has_grids:
             model, channels, hidden = "small_cnn", [32, 32], 128
         sizes = (cnn_size(model, each, channels, hidden) for each in images)
-        return NetSize(*map(sum, zip(*sizes, strict=True)))
+        beside = [super().net_size(env)] if self.model == "mlp" else []
+        return NetSize(*map(sum, zip(*sizes, *beside, strict=True)))
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
         yield from super().refusals(env)

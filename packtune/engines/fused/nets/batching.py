@@ -140,7 +140,7 @@ class _Replayed(torch.autograd.Function):
 
 
 class _Joined(torch.autograd.Function):
-    """`torch.stack`, but each run's gradient is a tensor of its own, and so aligned as any other."""
+    """`torch.stack`, but each run's gradient is a new tensor, and so is aligned."""
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn import functional
 
 from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal
 from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Heads
@@ -22,6 +24,7 @@ from packtune.hyperparameters.groups.stackable import StackableParams
 
 # The prefix of the weights on which only the true value depends.
 _VALUE = "value"
+_OF_POLICY = ("encoder", "policy_head")
 # The hidden layers in which a Q net joins an encoder's features with the action.
 _JOINING_WIDTHS = (256, 256)
 _TRIAL_SAMPLES, _TRIAL_TOLERANCE = 16, 0.01
@@ -182,6 +185,7 @@ class ModuleNet:
         self._name = " with ".join(params.own_modules.values()) or params.model
         self._notes, self._stacks = [] if notes is None else notes, params.stacks
         self._is_compiled, self._bytes_a_sample = params.compile == "torch", 0
+        self._is_mlp = params.model == "mlp"
         self._env, self._device, self._batches = env, device, self._new_batches()
         if device.type != "cpu":
             _ = self._is_batched  # It waits for the device, which a CUDA graph may not.
@@ -222,8 +226,11 @@ class ModuleNet:
             name: each.to(row.dtype) if each.is_floating_point() else each
             for name, each in self._constants.items()
         }
-        pieces = row.split(self._pieces)[::2]
-        for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True):
+        # Without the paddings of size 0, each of which would cost a call.
+        sizes = [size for place, size in enumerate(self._pieces) if size or place % 2 == 0]
+        pieces = iter(row.split(sizes))
+        for (name, shape), padding in zip(self._shapes.items(), self._pieces[1::2], strict=True):
+            piece, *_ = itertools.islice(pieces, 2 if padding else 1)
             view = piece.view(shape)
             named[name] = view.permute(0, 3, 1, 2) if len(shape) == 4 else view
         return named
@@ -335,9 +342,29 @@ class ModuleNet:
         return named.get("log_std", named["policy_head.bias"])[-axes:]
 
     def named_policy(self, weights: Tensor) -> dict[str, Tensor]:
-        """The module's state dict, without what only the value needs."""
+        """The module's state dict, without what only the value needs.
+
+        An MLP beside a critic has the names of `StackedMlp`, so it loads without that critic.
+        """
+        named = self._policy_views(weights)
+        if self._is_mlp and (free := named.pop("log_std", None)) is not None:
+            *_, weight, bias = named
+            named[weight] = functional.pad(named[weight], (0, 0, 0, len(free)))
+            named[bias] = torch.cat([named[bias], free])
+        return named
+
+    def _policy_views(self, weights: Tensor) -> dict[str, Tensor]:
         named = self._named(weights[0])
-        return {name: each for name, each in named.items() if not name.startswith(_VALUE)}
+        if not self._is_mlp:
+            return {name: each for name, each in named.items() if not name.startswith(_VALUE)}
+        views, index = {name: named[name] for name in named.keys() & {"log_std"}}, -1
+        for path, layer in self._net.named_modules():
+            if isinstance(layer, nn.Linear | nn.LayerNorm) and path.startswith(_OF_POLICY):
+                index += isinstance(layer, nn.Linear)
+                names = ("weight", "bias") if isinstance(layer, nn.Linear) else ("gain", "shift")
+                for ours, theirs in zip(names, ("weight", "bias"), strict=True):
+                    views[f"{index}.{ours}"] = named[f"{path}.{theirs}"]
+        return views
 
     @torch.no_grad()
     def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
@@ -345,7 +372,12 @@ class ModuleNet:
 
         The constants are set too, for every run, since a module may draw them at random.
         """
-        for name, view in self.named_policy(weights).items():
+        views = self._policy_views(weights)
+        if self._is_mlp and "log_std" in views:
+            *_, weight, bias = views
+            biases, free = named[bias].tensor_split([len(views[bias])])
+            named = named | {weight: named[weight][: len(biases)], bias: biases, "log_std": free}
+        for name, view in views.items():
             self._constants.get(name, view).copy_(named[name].reshape(view.shape))
         self._batches = self._new_batches()  # A trace holds the old constants.
 

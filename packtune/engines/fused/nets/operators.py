@@ -21,6 +21,8 @@ Rule = Callable[[Step], Batched | None]
 _LINE_BYTES = 4 * LINE
 # A product of more multiplications than this gains nothing by a batch, in which a lone run doubles.
 _LARGEST_PRODUCT = 2**22
+# As tensors, which torch would else make at each call.
+_ONE, _TWO = torch.tensor(1.0), torch.tensor(2.0)
 # These round once, or not at all, so their vector and scalar forms agree.
 _EXACT = frozenset(
     """add sub rsub mul div neg abs sqrt relu threshold_backward where masked_fill clamp clamp_min
@@ -139,7 +141,7 @@ def _elementwise(step: Step) -> Batched | None:
 
 def _quick_tanh(inputs: Tensor) -> Tensor:
     """tanh(x) = 2 sigmoid(2x) - 1, as in mlp.py."""
-    return inputs.mul(2).sigmoid_().mul_(2).sub_(1)
+    return (inputs + inputs).sigmoid_().mul_(_TWO).sub_(_ONE)
 
 
 def _in_whole_vectors(call: Batched, result: Tensor, has_axes: list[bool]) -> Batched:
@@ -196,6 +198,10 @@ def _matrix_product(left: Tensor, right: Tensor) -> Batched:
     Half precision is multiplied as float32 and rounded once, as in a kernel of its own. torch
     would choose among such kernels by the size of the batch.
     """
+    if right.shape[-1] < LINE <= left.shape[-2] and left.stride(-1) != 1:
+        # The transposed product is several times faster, as it has whole vectors in its rows.
+        transposed = _matrix_product(right.mT, left.mT)
+        return lambda first, second: transposed(second.mT, first.mT).mT
     layouts = [_dense_strides(each if each.dim() == 2 else each[0]) for each in (left, right)]
     shape, dtype = (left.shape[-2], right.shape[-1]), left.dtype
     is_half, is_aligned = left.element_size() < 4, not math.prod(shape) % LINE
@@ -253,8 +259,9 @@ def _concatenate(step: Step) -> Batched | None:
     if len({each.dim() for each in step.tensors}) > 1:
         return None
     axis = _shifted(step.named()["dim"])
-    join = torch.cat if step.op is aten.cat.default else torch.stack
-    return lambda *tensors: join(tensors, axis)
+    if step.op is aten.stack.default:
+        return lambda *tensors: torch.stack(tensors, axis)
+    return lambda *tensors: torch.cat(tensors, axis)
 
 
 def _scatter_into_zeros(step: Step) -> Batched:
@@ -300,9 +307,15 @@ def _softmax(step: Step) -> Batched | None:
 
 
 def _layer_norm(step: Step) -> Batched | None:
+    """Each row is computed by itself. The kernel is twice as fast if it has a gain and shift."""
     named = step.named()
-    is_plain = named["weight"] is None and named["bias"] is None
-    return _contiguous(step.call()) if is_plain else None
+    if named["weight"] is not None or named["bias"] is not None:
+        return None
+    if step.op is aten.native_layer_norm_backward.default:
+        return _contiguous(step.call())
+    shape, eps = named["normalized_shape"], named["eps"]
+    gain, shift = named["input"].new_ones(shape), named["input"].new_zeros(shape)
+    return lambda tensor: torch.native_layer_norm(tensor.contiguous(), shape, gain, shift, eps)
 
 
 def _convert(step: Step) -> Batched | None:

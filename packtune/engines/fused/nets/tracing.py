@@ -4,7 +4,7 @@ The record is a straight line of operators that change no tensor in place. batch
 for all runs of a stack. `torch.fx` could record it too, but takes seconds to import.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 OfOneRun = Callable[..., Sequence[Tensor]]
+_TENSOR = object()  # Stands for a tensor among an operator's arguments.
 _READS_VALUES = "it reads a tensor's value in Python, as `if x > 0`, `item()` or `numpy()` do"
 
 
@@ -32,6 +33,12 @@ class Argument(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     needs_gradient: bool
+
+
+def _filled(argument: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(argument, list):
+        return [next(tensors) if each is _TENSOR else each for each in argument]
+    return next(tensors) if argument is _TENSOR else argument
 
 
 @dataclass
@@ -65,21 +72,17 @@ class Step:
         op, named = self.op, self.named() | changes
         names = [each.name for each in op._schema.arguments if not each.kwarg_only]
         args = [named[name] for name in names]
-        kwargs = {name: named[name] for name in {*self.kwargs, *changes} - {*names}}
-        count = len(self.reads)
-        if all(isinstance(each, Tensor) for each in args[:count]) and len(args) >= count:
-            rest = args[count:]
+        kwargs = {name: named[name] for name in self.kwargs | changes if name not in names}
+        places = [place for place, each in enumerate(args) if isinstance(each, Tensor)]
+        if places == list(range(len(self.reads))):
+            rest = args[len(places) :]
             return lambda *tensors: op(*tensors, *rest, **kwargs)
-        leaves, tree = tree_flatten((args, dict(sorted(kwargs.items()))))
-        places = [place for place, each in enumerate(leaves) if isinstance(each, Tensor)]
-        blank = [None if isinstance(each, Tensor) else each for each in leaves]
+        blank = tree_map_only(Tensor, lambda _: _TENSOR, (args, kwargs))
 
         def filled(*tensors: Tensor) -> Any:
-            given = list(blank)
-            for place, tensor in zip(places, tensors, strict=True):
-                given[place] = tensor
-            args, kwargs = tree_unflatten(given, tree)
-            return op(*args, **kwargs)
+            given = iter(tensors)
+            args = [_filled(each, given) for each in blank[0]]
+            return op(*args, **{name: _filled(each, given) for name, each in blank[1].items()})
 
         return filled
 
