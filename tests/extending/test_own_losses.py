@@ -262,6 +262,18 @@ def test_a_term_of_0_changes_nothing_and_the_total_includes_a_term(name):
     assert with_term[total] - with_term["extra_loss"] == pytest.approx(losses[total], abs=0.5)
 
 
+@pytest.mark.parametrize("name", ["Tails", "Reweighted", "ConservativeDQN", "CloningSAC"])
+def test_the_kernel_trains_a_users_loss_as_torch_does(name):
+    params = {"adam_epsilon": 1e-3, "weight": 2}
+    kernel, eager = (trainer_for(own(name, params | {"compile": x})) for x in ("auto", "eager"))
+    first = eager.state["weights"].clone()
+    ((_, found),), ((_, expected),) = (trained(each, 3).values() for each in (kernel, eager))
+    assert kernel.algorithm.backend.name == "kernel"
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    moved = (eager.state["weights"] - first).abs().max()
+    assert (kernel.state["weights"] - eager.state["weights"]).abs().max() < moved / 1000
+
+
 def test_a_subclass_that_only_declares_parameters_keeps_the_kernel_and_its_bits():
     class Counting(packtune.PPO):
         count: int = packtune.number(1, "Runs that differ in it do not stack.")

@@ -86,6 +86,7 @@ class Stack:
             process.device,
             process.on_gpu_path,
             has_schedules=bool(run.config.schedule),
+            objects=run.env.objects,
         )
         each_params = [each.params for each in self.members] + [self._params] * padding
         self.algorithm = algorithm(each_params, setup)

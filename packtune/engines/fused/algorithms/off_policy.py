@@ -95,7 +95,8 @@ class OffPolicy(FusedAlgorithm[R]):
 
     def optimiser(self, prefix: str, rate: str) -> Optimiser:
         is_scaled = self.dtype == torch.float16
-        return Optimiser([AdamGroup(prefix, rate)], prefix, is_scaled, self._clips, decays=False)
+        plain = Optimiser([AdamGroup(prefix, rate)], prefix, is_scaled, self._clips, decays=False)
+        return self.backend.optimiser(plain)
 
     def net_state(self, optimiser: Optimiser, weights: np.ndarray) -> Arrays:
         """One net's initial entries of the state: its weights, optimiser and any target."""

@@ -37,19 +37,19 @@ class Batch:
     """The argument of a user's loss: one run's minibatch."""
 
     def __init__(self, inputs: Mapping[str, Tensor], fields: Fields) -> None:
-        self._inputs, self._fields = inputs, fields
+        self._inputs, self._offered = inputs, fields
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
             raise AttributeError(name)
         if name in self._inputs:
             return self._inputs[name]
-        if name in self._fields:
+        if name in self._offered:
             raise _Unread(name)
         raise AttributeError(f"batch has no '{name}' here; {suggestion(name, dir(self))}")
 
     def __dir__(self) -> list[str]:
-        return [name for name in self._fields if name != USUAL]
+        return [name for name in self._offered if name != USUAL]
 
 
 class OwnLoss:
