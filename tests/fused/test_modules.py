@@ -45,6 +45,12 @@ BATCHED = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """As in a trial. Threads would split a tensor at other places."""
+    torch.set_num_threads(1)
+
+
 def own(model, **keywords):
     return {"model": f"{MODELS}:{model}"} | {f"model_config.{k}": v for k, v in keywords.items()}
 

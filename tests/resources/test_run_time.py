@@ -157,5 +157,7 @@ def test_the_rates_foresee_where_the_kernel_is_used(spec):
         contextlib.closing(start_trainer([run], Allocation(), {}, watch)) as stack,
     ):
         backend, sampler = type(stack.algorithm.backend).__name__, type(stack.sampler).__name__
-    assert learns_in_kernel(run.params) == (backend in ("CBackend", "CReplayBackend"))
+    assert learns_in_kernel(run.params, run.env.facts) == (
+        backend in ("CBackend", "CReplayBackend")
+    )
     assert acts_in_kernel(run.params, run.env.facts) == ("Kernel" in sampler)

@@ -92,10 +92,8 @@ class Program:
         self._forward = _instructions(rest, [*trace.outputs, *self.kept])
         self._backward = _instructions(backward, trace.gradients)
         used = {*trace.outputs, *trace.gradients}.union(*(s.reads for s in (*forward, *backward)))
-        self._constants = [
-            each.detach() if number in used - trace.varying else None
-            for number, each in enumerate(trace.tensors)
-        ]
+        used -= trace.varying
+        self._constants = [x.detach() if n in used else None for n, x in enumerate(trace.tensors)]
         trace.tensors, trace.steps = [], []
 
     def unpack(self, weights: Tensor) -> Values:

@@ -183,7 +183,8 @@ class ModuleNet:
         self._pieces = [part for size in sizes for part in (size, -size % VECTOR)]
         self.size = sum(self._pieces)
         self._name = " with ".join(params.own_modules.values()) or params.model
-        self._notes, self._stacks = [] if notes is None else notes, params.stacks
+        self._notes = [] if notes is None else notes
+        self._stacks = params.stacks and not (env.has_frames and "model" in params.own_modules)
         self._is_compiled, self._bytes_a_sample = params.compile == "torch", 0
         self._is_mlp = params.model == "mlp"
         self._env, self._device, self._batches = env, device, self._new_batches()
