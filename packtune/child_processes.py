@@ -32,13 +32,16 @@ def start_module(
 ) -> "subprocess.Popen[Any]":
     """Run a module of this packtune in a session of its own, where Ctrl-C does not reach it.
 
-    `variables` are added to this process's, and `options` go to `subprocess.Popen`.
+    `variables` are added to this process's, and `options` go to `subprocess.Popen`. With
+    `process_group=0` it gets only a group of its own, and stays in this session.
     """
     is_installed = IMPORT_ROOT.name in ("site-packages", "dist-packages")
     folders = [None if is_installed else str(IMPORT_ROOT), os.environ.get("PYTHONPATH")]
     env = {**os.environ, **(variables or {}), "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     command = module_command(module, *arguments)
-    return subprocess.Popen(command, env=env, start_new_session=True, **options)
+    return subprocess.Popen(
+        command, env=env, start_new_session="process_group" not in options, **options
+    )
 
 
 def kill_group(leader: int) -> None:

@@ -25,6 +25,7 @@ def workers(count, **options):
                 inherited = {
                     "oom score": score.read(),
                     "leads its group": os.getpgid(0) == os.getpid(),
+                    "session": os.getsid(0),
                     "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, ()),
                     "children": signal.getsignal(signal.SIGCHLD),
                     "folder": os.getcwd(),

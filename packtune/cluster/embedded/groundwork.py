@@ -63,6 +63,8 @@ class ForkServer:
                 *(listener.fileno(), scratch, *own_import_path()),
                 variables=variables,
                 pass_fds=[listener.fileno()],
+                # Linux may share the cores by session, and Ray's workers must yield to the driver.
+                process_group=0,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
