@@ -81,6 +81,15 @@ class Attending(nn.Module):
         return self.layer(self.signs(signs) + self.values(numbers) + self.places).mean(dim=1)
 
 
+class Recurring(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 5, batch_first=True)
+
+    def forward(self, observations):
+        return self.lstm(observations[..., None])[0][:, -1]
+
+
 class Branching(Normed):
     def forward(self, observations):
         return super().forward(observations / 9 if observations.max() > 9 else observations)

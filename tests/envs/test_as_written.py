@@ -100,7 +100,7 @@ def test_each_config_gets_the_model_that_its_own_spaces_call_for(sides):
     configs = packtune.expand(spec | {"stop": ONCE, "search": BY_SCORE}).set_index(
         "env_config.pixels"
     )
-    assert configs["model"].to_dict() == {40: "nature_cnn", 12: "mlp"}
+    assert configs["model"].to_dict() == {40: "nature_cnn", 12: "small_cnn"}
     assert configs["skipped"].isna().all()
 
 

@@ -40,6 +40,7 @@ BATCHED = [
     ("Attending", VECTOR, {}),
     pytest.param("Normed", VECTOR, {"width": 130, "activation": "Sigmoid"}, marks=long),
     pytest.param("Normed", VECTOR, {"width": 512}, marks=long),
+    pytest.param("Recurring", VECTOR, {}, marks=long),
     pytest.param("Small", GRID, {}, marks=long),
     pytest.param("Attending", VECTOR, {"width": 32}, marks=long),
 ]
@@ -141,6 +142,25 @@ def test_a_module_that_cannot_be_batched_says_why(model, reason):
     assert reason in note
 
 
+def test_it_is_batched_on_a_device_whose_values_cannot_be_read():
+    notes, meta = [], torch.device("meta")
+    net = ModuleNet(PPOParams(own("Attending")), VECTOR, HeadLayout(3), Path(), meta, notes)
+    given = torch.empty(2, net.size), torch.empty(2, 9, 5)
+    slopes = [torch.empty(2, 3, 9, device=meta), torch.empty(2, 9, device=meta)]
+    *_, gradient, _ = heads_and_gradients(net.forward, *(x.to(meta) for x in given), slopes)
+    assert (gradient.shape, gradient.device, notes) == (given[0].shape, meta, [])
+
+
+def test_a_class_of_the_program_is_a_model_and_a_critic():
+    class Local(nn.Linear):
+        def __init__(self, shape, width):
+            super().__init__(*shape, width)
+
+    spec = tiny({"model": Local, "critic": Local, "model_config.width": 3, "compile": "eager"})
+    module = trainer_for(without_mlp(spec)).algorithm.net._net
+    assert (type(module.encoder.net), type(module.value_encoder.net)) == (Local, Local)
+
+
 def test_a_bound_policy_follows_changes_to_its_weights():
     net, weights, _ = stack_of("Attending", VECTOR, {}, runs=2)
     policy, seen = net.policy(weights), observations(VECTOR, 2, 3)
@@ -173,6 +193,7 @@ JUDGE = {"critic": f"{MODELS}:Judge"}
                 without_mlp(tiny_replay("DQN", ODD | own("Attending"))),
                 without_mlp(tiny_replay("TD3", ODD | own("OfThree"))),
                 without_mlp(tiny_replay("TD3", ODD | own("Branching", width=5))),
+                without_mlp(tiny(own("Normed", width=7) | {"compile": "torch"})),
                 tiny_replay("SAC", ODD | JUDGE),
                 tiny_replay("TD3", ODD | NORMED_MLP),
                 tiny(NORMED_MLP | {"use_lstm": True, "lstm_cell_size": 5}),

@@ -180,7 +180,7 @@ class Batch:
                 self._programs[key] = str(error)
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, TypeError) as error:
+            except Exception as error:
                 self._programs[key] = f"tracing it raised {describe_error(error)}"
         if isinstance(program := self._programs[key], str):
             raise Untraceable(program)

@@ -269,7 +269,7 @@ class ModuleNet:
             wanted = with_gradient(self.of_one_run(row, seen))
         except Untraceable as error:
             return str(error)
-        except (RuntimeError, IndexError) as error:
+        except Exception as error:
             return f"a trial on zeros and ones raised {describe_error(error)}"
         for ours, theirs in zip(found, wanted, strict=True):
             if (ours - theirs).norm() > _TRIAL_TOLERANCE * theirs.norm():

@@ -339,6 +339,7 @@ _RULES = {
     **_rules(_permute, "permute"),
     **_rules(_along_axes, "transpose.int slice.Tensor select.int split.Tensor split_with_sizes"),
     **_rules(_along_axes, "unbind.int slice_scatter select_scatter flip gather amax amin max.dim"),
+    **_rules(_along_axes, "unsafe_split.Tensor"),
     **_rules(_concatenate, "cat stack"),
     **_rules(_scatter_into_zeros, "slice_backward select_backward"),
     **_rules(_reduce, "sum sum.dim_IntList mean mean.dim"),

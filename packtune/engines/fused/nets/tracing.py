@@ -199,14 +199,29 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
 
 
+def _lstm(*args: Any) -> Any:
+    """In plain operators: oneDNN's keeps what its gradient needs only while autograd is on."""
+    was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        return torch.lstm(*args)
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
+
+
+_REWRITTEN: dict[Any, Any] = {
+    functional.layer_norm: _layer_norm,
+    functional.one_hot: _one_hot,
+    torch.lstm: _lstm,
+}
+
+
 class _Rewriter(TorchFunctionMode):
     """Replaces functions by forms that batch better. It also turns off torch's fused attention."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
             raise Untraceable(_READS_VALUES)
-        replacements = {functional.layer_norm: _layer_norm, functional.one_hot: _one_hot}
-        return replacements.get(func, func)(*args, **kwargs or {})
+        return _REWRITTEN.get(func, func)(*args, **kwargs or {})
 
 
 def traced(function: OfOneRun, arguments: Sequence[Argument]) -> Trace:
