@@ -31,9 +31,6 @@ def loaded_policy(
         for name, value in policy.params.items()
         if name == "model" or name.startswith(MODEL_PREFIX) or not code_in_settings(value)
     }
-    if policy.params.get("critic"):
-        # That there is a critic decides the layout of the weights, but it never acts.
-        settings["critic"] = settings.get("model", "mlp")
     params = ALGORITHMS[policy.algorithm](settings)
     try:
         return ENGINES[policy.engine].load_policy(params, policy.weights, observations, actions)
