@@ -14,7 +14,7 @@ from packtune.engines.rllib.settings import blank_config
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.store.folder import Folder
 from packtune.store.runs.checkpoints import read_checkpoint
-from tests.helpers import probe, tiny, train, trainer_for
+from tests.helpers import MODELS, probe, tiny, train, trainer_for
 
 REPLAYING = {
     "params": {
@@ -111,6 +111,15 @@ def test_a_checkpoint_names_no_module_of_ours_so_those_may_move():
     with contextlib.closing(trainer_for(spec)) as trainer:
         (key,) = trainer.iterate()
         assert b"packtune" not in pickle.dumps(trainer.save(key))
+
+
+@pytest.mark.long
+def test_a_module_gets_its_keywords():
+    spec = tiny({"model": f"{MODELS}:Normed", "model_config.width": 7}, engine="rllib")
+    del spec["params"]["fcnet_hiddens"]
+    with contextlib.closing(trainer_for(spec)) as trainer:
+        (key,) = trainer.iterate()
+        assert (7, 7) in {each.shape for each in trainer.policy(key).values()}
 
 
 @pytest.mark.long

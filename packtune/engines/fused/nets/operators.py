@@ -65,7 +65,7 @@ def _order(example: Tensor) -> list[int]:
     """A tensor's axes as they lie in memory, the outermost first."""
     if 0 in example.stride():
         return list(range(example.dim()))
-    return sorted(range(example.dim()), key=lambda axis: -example.stride(axis))
+    return sorted(range(example.dim()), key=lambda axis: -example.stride()[axis])
 
 
 def _dense_strides(example: Tensor) -> tuple[int, ...]:

@@ -201,11 +201,12 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 def _lstm(*args: Any) -> Any:
     """In plain operators: oneDNN's keeps what its gradient needs only while autograd is on."""
-    was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    onednn: Any = torch.backends.mkldnn
+    was_enabled, onednn.enabled = onednn.enabled, False
     try:
         return torch.lstm(*args)
     finally:
-        torch.backends.mkldnn.enabled = was_enabled
+        onednn.enabled = was_enabled
 
 
 _REWRITTEN: dict[Any, Any] = {
