@@ -201,7 +201,7 @@ def test_python_lays_out_each_struct_as_the_compiler_does(kernel, names):
         facts = [f"offsetof({name}, {n}) == {getattr(kind, n).offset}" for n in kind.names]
         facts.append(f"sizeof({name}) == {ctypes.sizeof(kind)}")
         source += "".join(f'_Static_assert({each}, "{each}");\n' for each in facts)
-    command = [*c_compiler().command, "-DBFLOAT16=1", "-fsyntax-only", "-xc", "-"]
+    command = [*c_compiler().command, "-DBFLOAT16=1", "-DSPARSE=1", "-fsyntax-only", "-xc", "-"]
     subprocess.run(command, input=source, text=True, check=True)
 
 

@@ -223,7 +223,7 @@ def test_the_vectors_of_other_processors_give_the_same(monkeypatch, lanes):
 @pytest.mark.long
 def test_a_build_for_a_processor_with_bfloat16_uses_its_instruction():
     source = Path(building.__file__).with_name("ppo.c")
-    flags = [*building.FLAGS, "-march=cooperlake", "-DBFLOAT16=1"]
+    flags = [*building.FLAGS, "-march=cooperlake", "-DBFLOAT16=1", "-DSPARSE=1"]
     command = [*c_compiler().command, *flags, "-c", "-Wa,-al", source, "-o", os.devnull]
     assert "vdpbf16ps" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 

@@ -174,7 +174,7 @@ class PPO(PolicyGradient[Q]):
     ) -> Tensor:
         """As `descent.steps`, with the advantages standardised within each minibatch."""
         for epoch in order.split(self.params.updates_in(1), dim=1):
-            seen, own = (picked(each, epoch.flatten(1)) for each in (observations, table))
+            own = picked(table, epoch.flatten(1))
             targets = Targets.of(own.mT, self.distribution.outputs)
             advantage, weight = (
                 each.reshape(-1, epoch.shape[2]).contiguous()
@@ -182,9 +182,7 @@ class PPO(PolicyGradient[Q]):
             )
             scaled = standardised(advantage, weight, self.backend.reductions, unbiased=True)
             targets.advantage.copy_(scaled.view(targets.advantage.shape))
-            rows = torch.arange(own.shape[1], dtype=torch.int32, device=own.device)
-            in_turn = rows.repeat(len(own)).view(epoch.shape)
-            statistics = self.descent.steps(state, seen, own, in_turn, numbers)
+            statistics = self.descent.steps_on_picked(state, observations, own, epoch, numbers)
         return statistics
 
     @torch.no_grad()

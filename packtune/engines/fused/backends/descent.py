@@ -40,6 +40,12 @@ def picked(source: Tensor, rows: Tensor) -> Tensor:
     return source.flatten(0, 1).index_select(0, flat).unflatten(0, rows.shape)
 
 
+def in_turn(order: Tensor) -> Tensor:
+    """An order of the same shape that takes each run's rows one after another."""
+    rows = torch.arange(order[0].numel(), dtype=torch.int32, device=order.device)
+    return rows.repeat(len(order)).view(order.shape)
+
+
 def minibatches(
     observations: Tensor, table: Tensor, order: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -77,6 +83,13 @@ class GradientDescent:
         for _, seen, columns in minibatches(observations, table, order):
             statistics = self.step(state, seen, columns, numbers, self._piece)
         return statistics
+
+    def steps_on_picked(
+        self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
+    ) -> Tensor:
+        """As `steps`, with a table that already has a row for each entry of `order`."""
+        seen = picked(observations, order.flatten(1))
+        return self.steps(state, seen, table, in_turn(order), numbers)
 
     def step(
         self, state: Tensors, observations: Tensor, table: Tensor, numbers: Numbers, piece: int

@@ -51,7 +51,7 @@ class KernelSampler(StepSampler):
         action_space = self.algorithm.setup.action_space
         seen = self.envs.begin_in_place(members, state, steps)
         (runs, envs, features), entries = seen.shape, net.struct.choices + net.struct.axes
-        # As in `PPO.acting_net`: a shared module's values come with its policy.
+        # A shared module's values come with its policy, which saves the update a pass.
         keeps_value = (
             isinstance(net, ModuleNet) and net.struct.towers == 1 and params.precision == "fp32"
         )

@@ -12,7 +12,13 @@ from packtune.engines.fused.backends.base import KernelBackend, Workload
 from packtune.engines.fused.backends.c.building import load_kernel
 from packtune.engines.fused.backends.c.nets import KernelNet, in_kernel
 from packtune.engines.fused.backends.c.structs import address, struct, struct_type
-from packtune.engines.fused.backends.descent import GradientDescent, Loss, minibatches, with_mean
+from packtune.engines.fused.backends.descent import (
+    GradientDescent,
+    Loss,
+    in_turn,
+    minibatches,
+    with_mean,
+)
 from packtune.engines.fused.backends.optimiser import Adam, Optimiser
 from packtune.engines.fused.nets.base import TWIN_HEADS, Heads, Net
 from packtune.engines.fused.numbers import Numbers
@@ -70,6 +76,24 @@ class KernelDescent(GradientDescent):
     def steps(
         self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
     ) -> Tensor:
+        return self._descend(state, observations, table, order, order, numbers)
+
+    def steps_on_picked(
+        self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers
+    ) -> Tensor:
+        if self.extra:
+            return super().steps_on_picked(state, observations, table, order, numbers)
+        return self._descend(state, observations, table, order, in_turn(order), numbers)
+
+    def _descend(
+        self,
+        state: Tensors,
+        observations: Tensor,
+        table: Tensor,
+        order: Tensor,
+        table_order: Tensor,
+        numbers: Numbers,
+    ) -> Tensor:
         net: KernelNet = self._net
         (runs, count, size), statistics = order.shape, torch.empty(len(order), _STATISTICS)
         descent = struct(
@@ -85,6 +109,7 @@ class KernelDescent(GradientDescent):
             observations=observations.contiguous(),
             table=table.contiguous(),
             order=order.contiguous(),
+            table_order=table_order.contiguous(),
             numbers=torch.cat([getattr(numbers, n) for n in struct_type("Numbers").names], dim=1),
             adam=struct("Adam", **{name: state[name] for name in Adam._fields}),
             weights=state["weights"],
@@ -98,7 +123,7 @@ class KernelDescent(GradientDescent):
         descent.minibatches = 1
         for rows, seen, columns in minibatches(observations, table, order):
             slopes, free, mean = self._extra_slopes(state["weights"], seen, columns, numbers)
-            descent.order = address(rows, torch.int32)
+            descent.order = descent.table_order = address(rows, torch.int32)
             descent.more_slopes, descent.more_free = address(slopes), address(free)
             net.kernel.descend(net.struct, address(net.scratch), descent)
         return with_mean(statistics, mean)
@@ -137,9 +162,10 @@ class CBackend(KernelBackend):
         return has_loss and suits_c_kernel(params, setup.env) and not setup.on_gpu_path
 
     def load(self, name: str) -> ctypes.CDLL:
-        compiler = c_compiler()
+        compiler, params = c_compiler(), self.workload.params
+        on_images = bool(self.workload.setup.env.images) and not params.is_all_mlp
         self.compiler = compiler.version
-        return load_kernel(name, compiler, self.workload.params.precision == "bf16-mixed")
+        return load_kernel(name, compiler, params.precision == "bf16-mixed", on_images)
 
     def make_net(self) -> Net:
         workload, self._kernel = self.workload, self.load("ppo")

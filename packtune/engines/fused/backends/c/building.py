@@ -1,4 +1,4 @@
-"""Compiles the kernel once for each machine and precision, and keeps it on disk."""
+"""Compiles the kernel once for each machine and kind of net, and keeps it on disk."""
 
 import ctypes
 import hashlib
@@ -15,9 +15,11 @@ _HERE = Path(__file__).parent
 FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
 
 
-def load_kernel(name: str, compiler: Compiler, bfloat16: bool = False) -> ctypes.CDLL:
+def load_kernel(
+    name: str, compiler: Compiler, bfloat16: bool = False, sparse: bool = False
+) -> ctypes.CDLL:
     """Load NAME.c, and build it first if the cache lacks it. Raises NoCompiler if it cannot."""
-    command = [*compiler.command, *FLAGS, f"-DBFLOAT16={int(bfloat16)}"]
+    command = [*compiler.command, *FLAGS, f"-DBFLOAT16={bfloat16:d}", f"-DSPARSE={sparse:d}"]
     # Nodes with different processors may share a home folder.
     identity = command, compiler.version, processor(), processor("flags"), SOURCE
     library = (

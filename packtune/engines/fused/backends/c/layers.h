@@ -13,9 +13,10 @@ enum { LINEAR, TANH, RELU, SILU, ELU, GELU };
    values with the inverse deviation after them, and in their slopes the activation's derivatives.
 
    Going backwards, layers add to the slopes of what they read, which start at 0 if `is_cleared`.
-   One that is the first to reach all the slopes of another layer `overwrites` them instead. */
+   One that is the first to reach all the slopes of another layer `overwrites` them instead.
+   One that `reads_zeros` looks for them. If it `reads_relu` alone, their slopes are not needed. */
 typedef struct {
-    int64_t outs, pixels, depth, first, kept, activation, is_cleared, overwrites;
+    int64_t outs, pixels, depth, first, kept, activation, is_cleared, overwrites, reads_zeros, reads_relu;
     int64_t weight_at, stride, bias_at, gain_at, shift_at;
     const int32_t *taps, *unit_rows; /* The second holds o * pixels, for each unit o. */
     float epsilon; /* Of the layer norm; 0 if there is none. */
@@ -233,7 +234,9 @@ INLINE void unfinish(const int activation, const Layer *layer, const float *weig
 
 /* ---- A tower. */
 
-INLINE float *packed(const Work *work) { return work->in_bfloat16 ? (float *)work->spare : 0; }
+#define IN(work) .spare = (float *)work->spare, .in_bfloat16 = work->in_bfloat16
+
+INLINE int has_zero_slopes(const Layer *layer) { return layer->activation == RELU && !layer->epsilon; }
 
 static void forward(const Net *net, int64_t tower, const float *weights, const Work *work) {
     const Layer *layer = net->tower[tower].layers;
@@ -250,8 +253,9 @@ static void forward(const Net *net, int64_t tower, const float *weights, const W
             Product p = {weights + layer->weight_at, layer->outs, layer->depth, layer->stride, 1,
                          work->value, taps, work->vectors, .out = (float *)out[pixel],
                          .out_stride = layer->pixels * ROW_FLOATS,
-                         .bias = layer->bias_at < 0 ? 0 : weights + layer->bias_at, .packed = packed(work)};
-            if (work->count == 1 && !p.packed) multiply_one(p, (float *)work->spare);
+                         .bias = layer->bias_at < 0 ? 0 : weights + layer->bias_at, IN(work),
+                         .is_sparse = layer->reads_zeros};
+            if (work->count == 1 && !p.in_bfloat16) multiply_one(p);
             else multiply(p);
         }
         WITH_ACTIVATION(layer, finish, layer, weights, work);
@@ -264,7 +268,7 @@ APART void add_to_gradient(const Layer *layer, int64_t pixel, float *gradient, c
     Product p = {(float *)work->slope[layer->first + pixel], layer->outs, work->vectors * LANES,
                  layer->pixels * ROW_FLOATS, 1, work->value, layer->taps + pixel * layer->depth, turned,
                  .is_turned = 1, .out = gradient + layer->weight_at, .out_stride = layer->stride, .adds = 1,
-                 .packed = packed(work)};
+                 IN(work), .is_sparse = layer->reads_zeros, .has_idle_rows = has_zero_slopes(layer)};
     if (turned) multiply(p);
     p.taps += turned * LANES, p.out += turned * LANES;
     p.depth = layer->depth - turned * LANES, p.vectors = work->vectors;
@@ -282,7 +286,8 @@ APART void pass_back(const Layer *layer, int64_t pixel, const float *weights, co
     multiply((Product){weights + layer->weight_at + k, layer->depth - k, layer->outs, 1, layer->stride,
                        work->slope + layer->first + pixel, layer->unit_rows, work->vectors,
                        .out = (float *)work->slope, .places = taps + k, .out_stride = ROW_FLOATS,
-                       .adds = !layer->overwrites, .packed = packed(work)});
+                       .adds = !layer->overwrites, IN(work), .is_sparse = has_zero_slopes(layer),
+                       .gates = layer->reads_relu ? work->value : 0});
 }
 
 /* From the slopes of a tower's heads, add to any `gradient`, and find the slopes of the last

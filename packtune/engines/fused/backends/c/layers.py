@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from packtune.engines.fused.backends.c.structs import struct, struct_array
+from packtune.engines.fused.backends.c.structs import constant, struct, struct_array
 from packtune.engines.fused.nets.mlp import NORM_EPSILON, StackedMlp
 
 # In the order of the kernel's enum.
 ACTIVATIONS = ("linear", "tanh", "relu", "silu", "elu", "gelu")
+# The most by which a copy of a matrix is longer or wider than the matrix.
+_PADDING = 32
 _DERIVATIVE_IS_KEPT = ("silu", "gelu")
 
 
@@ -66,13 +68,15 @@ class Layers:
     def struct(self, size: int, **actions: Any) -> Any:
         """The kernel's `Net`, for weights of this `size` and with these facts about its actions."""
         towers, rows = zip(*map(self._tower, self.towers), strict=True)
-        depths = [max(each.taps.shape[1], _LARGEST_BLOCK) + 1 for each in self.layers]
+        depths = [max(each.taps.shape[1], constant("BLOCK")) + _PADDING for each in self.layers]
         return struct(
             "Net",
             size=size,
             features=self.features,
             rows=max(rows),
-            spare=max((x.outs + 1) * depth for x, depth in zip(self.layers, depths, strict=True)),
+            spare=max(
+                (x.outs + _PADDING) * depth for x, depth in zip(self.layers, depths, strict=True)
+            ),
             towers=len(towers),
             tower=towers,
             outputs=self.outputs,
@@ -96,6 +100,11 @@ class Layers:
             keeps = layer.epsilon or layer.activation in _DERIVATIVE_IS_KEPT
             kept, end = (end, end + count + 1) if keeps else (0, end)
             is_overwritten = any(_overwrites(later, layer, layers) for later in layers)
+            sources = [each for each in layers if layer.reads(each)]
+            reads_features = bool(layer.taps.min() <= self.features)
+            reads_relu = not reads_features and all(each.activation == "relu" for each in sources)
+            # A dense layer's units are seldom 0 for a whole vector of samples.
+            on_images = any(len(each.taps) > 1 for each in (layer, *sources))
             fields = vars(layer) | {
                 "first": int(rows[layer.first]),
                 "taps": rows[layer.taps].ravel(),
@@ -108,15 +117,14 @@ class Layers:
                     depth=layer.taps.shape[1],
                     unit_rows=np.arange(layer.outs, dtype=np.int32) * len(layer.taps),
                     kept=kept,
+                    reads_zeros=on_images and (reads_features or reads_relu),
+                    reads_relu=on_images and reads_relu,
                     is_cleared=layer not in heads and not is_overwritten,
                     overwrites=any(_overwrites(layer, earlier, layers) for earlier in layers),
                     **fields,
                 )
             )
         return struct("Tower", count=len(layers), layers=struct_array(described)), end
-
-
-_LARGEST_BLOCK = 256
 
 
 def _overwrites(layer: Layer, source: Layer, layers: list[Layer]) -> bool:

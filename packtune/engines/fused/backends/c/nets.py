@@ -138,7 +138,7 @@ def _require_same_gradients(ours: KernelNet, net: ModuleNet, features: int) -> N
     row = net.initial(generator) + 0.01 * generator.standard_normal(net.size, np.float32)
     weights = torch.from_numpy(row).requires_grad_()
     seen = torch.from_numpy(generator.standard_normal((4, features), np.float32))
-    gradients = []
+    gradients: list[Tensor] = []
     with torch.enable_grad():
         for outputs, values, *_ in (
             net.of_one_run(weights, seen),

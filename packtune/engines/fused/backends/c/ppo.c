@@ -11,15 +11,16 @@ typedef struct {
     float clip_param, vf_clip_param, vf_change_limit, vf_loss_coeff, entropy_coeff, kl_coeff;
 } Numbers;
 
-/* All runs' steps: one for each row of `order`, on the rows of `observations` and `table` that it
+/* All runs' steps: one for each row of `order`, on the rows of `observations` that it
    names. Each array but `gradient` is [runs, ...]. An observation's entries have `entry` bytes.
 
-   With one minibatch, `more_slopes` may give those of a further term of the loss. */
+   The table's rows are those that `table_order` names. With one minibatch, `more_slopes` may give
+   those of a further term of the loss. */
 typedef struct {
     int64_t runs, minibatches, size, in_bfloat16, entry, observed, rows, columns;
     const void *observations;  /* [observed, features] */
     const float *table;        /* [rows, columns], of Targets */
-    const int32_t *order;      /* [minibatches, size] */
+    const int32_t *order, *table_order; /* [minibatches, size] */
     const float *more_slopes;  /* [outputs + 1, size], by the policy's heads and the value */
     const float *more_free;    /* [free_outputs] */
     const Numbers *numbers;
@@ -180,24 +181,31 @@ static void add_slopes(const Work *work, const float *more, int64_t heads, int64
 }
 
 /* The loss's gradient and its STATISTICS, on one minibatch of one run. */
-static void differentiate(const Net *net, Work *work, const Descent *d, int64_t run, const int32_t *order) {
+static void differentiate(const Net *net, Work *work, const Descent *d, int64_t run, int64_t minibatch) {
+    int64_t at = (run * d->minibatches + minibatch) * d->size;
+    const int32_t *order = d->order + at, *table_order = d->table_order + at;
     const float *weights = d->weights + run * net->size, *table = d->table + run * d->rows * d->columns;
     const float *free = net->free_outputs ? weights + net->free_at : 0;
     const Numbers *numbers = d->numbers + run;
     Matrix seen = moved_on((Matrix){d->observations, d->entry, net->features}, run * d->observed * net->features);
     vec sums[STATISTICS] = {0};
     Samples s = {numbers, work->heads, work->head_slopes, work->end, work->end + d->columns, sums, 0};
-    int64_t shared = net->towers == 1, picks[BLOCK];
+    int64_t shared = net->towers == 1, picks[BLOCK], table_picks[BLOCK];
     float count = 0;
-    for (int64_t i = 0; i < d->size; i++) count += table[(order[i] + 1) * d->columns + WEIGHT];
+    for (int64_t i = 0; i < d->size; i++) count += table[(table_order[i] + 1) * d->columns + WEIGHT];
     memset(d->gradient, 0, 4 * net->size);
     for (int64_t k = 0; d->more_free && k < net->free_outputs; k++)
         d->gradient[net->free_at + k] = d->more_free[run * net->free_outputs + k];
-    for (int64_t start = 0; start < d->size; start += BLOCK) {
-        int64_t block = least(BLOCK, d->size - start);
-        for (int64_t i = 0; i < block; i++) picks[i] = order[start + i];
+    for (int64_t next = 0; next < d->size;) {
+        int64_t start = next, block = 0;
+        /* A sample of weight 0 adds nothing. */
+        for (; next < d->size && block < BLOCK; next++) {
+            picks[block] = order[next], table_picks[block] = table_order[next];
+            block += d->more_slopes || table[(table_order[next] + 1) * d->columns + WEIGHT];
+        }
+        if (!block) break;
         take_in(net, work, seen, net->features, picks, block);
-        gather(s.table, (Matrix){table, 4, d->columns}, d->columns, picks, block);
+        gather(s.table, (Matrix){table, 4, d->columns}, d->columns, table_picks, block);
         memset((float *)s.end[WEIGHT] + block, 0, 4 * (work->vectors * LANES - block));
         for (int v = 0; v < work->vectors; v++) s.end[WEIGHT][v] /= count < 1 ? 1 : count;
         for (int64_t tower = 0; tower < net->towers; tower++) {
@@ -224,7 +232,7 @@ void descend(const Net *net, Row *scratch, const Descent *d) {
         const Numbers *n = d->numbers + run;
         Adam adam = adam_of(d->adam, run, net->size);
         for (int64_t i = 0; i < d->minibatches; i++) {
-            differentiate(net, &work, d, run, d->order + (run * d->minibatches + i) * d->size);
+            differentiate(net, &work, d, run, i);
             move(d->weights + run * net->size, d->gradient, net->size, &adam,
                  (Rates){n->lr, n->adam_epsilon, n->weight_decay, n->grad_clip});
         }

@@ -2,12 +2,15 @@
 
 #include "vectors.h"
 
-#ifndef BLOCK
+/* BFLOAT16 and SPARSE are given to the compiler, which leaves out what a net does not need. */
+
 #define BLOCK 128
-#endif
 #define LINE_FLOATS 16
 /* The depth of a panel, which then fills half of the first cache. */
 #define PANEL (4096 / (WIDE * LANES))
+
+/* The rows of a product that are found at a time, so that their part of `left` fits the second. */
+#define MOST_ROWS 256
 
 /* One unit's value for each sample of a block. The spare line keeps rows off each other's sets of
    the cache. */
@@ -18,7 +21,11 @@ typedef vec Row[(BLOCK + LINE_FLOATS) / LANES];
 
    `left` is [rows, depth], with any strides. `right` is [depth, vectors]: the Rows that `taps`
    names or, if `is_turned`, their transpose. Row r of `out` is at places[r] * out_stride, or with no
-   `places` at r * out_stride. If `packed` is given, the operands are rounded to bfloat16 there. */
+   `places` at r * out_stride. `spare` has room for a copy of `left`.
+
+   Images of a board and what follows a ReLU are mostly zeros. If `right` `is_sparse`, those are left
+   out. With `gates`, so are the entries of `out` at whose place these Rows have only zeros, and
+   with `has_idle_rows` those whose Row of `left` has. */
 typedef struct {
     const float *left;
     int64_t rows, depth, row_stride, depth_stride;
@@ -29,7 +36,9 @@ typedef struct {
     const int32_t *places;
     int64_t out_stride, adds;
     const float *bias;
-    float *packed;
+    float *spare;
+    int64_t in_bfloat16, is_sparse, has_idle_rows;
+    const Row *gates;
 } Product;
 
 /* ---- bfloat16 is the upper half of a float. A lane holds two, for neighbours along the depth. */
@@ -53,7 +62,7 @@ typedef uint32_t __attribute__((may_alias)) Word;
 /* Put `left` into pairs, in the order in which it lies. One of its strides is 1. */
 static void pair_left(Product *p) {
     const Word *restrict from = (const Word *)p->left;
-    Word *restrict to = (Word *)p->packed;
+    Word *restrict to = (Word *)p->spare;
     int64_t rows = p->rows, whole = p->depth / 2, pairs = (p->depth + 1) / 2;
     if (p->depth_stride == 1) {
         for (int64_t r = 0; r < rows; r++, from += p->row_stride, to += pairs) {
@@ -67,14 +76,18 @@ static void pair_left(Product *p) {
         for (int64_t r = 0; whole < pairs && r < rows; r++) to[r] = ROUNDED(from[r]);
         p->depth_stride = rows;
     }
-    p->left = p->packed;
+    p->left = p->spare;
 }
 
 /* ---- A product goes panel by panel: some vectors of `right`, copied to lie side by side. */
 
+/* `steps` has the place in a row of `left` for each of its rows. `rows` are the `count` of `out` to find. */
 typedef struct {
     vec *entries;
-    int64_t start, depth, first;
+    int32_t *steps, *rows;
+    int64_t start, depth, first, first_row, end_row, count;
+    const float *left; /* Its part of `left` begins here, in row 0. */
+    int64_t row_stride, depth_stride;
 } Panel;
 
 INLINE void fill(const Product *p, Panel panel, const int wide) {
@@ -96,7 +109,7 @@ INLINE void fill(const Product *p, Panel panel, const int wide) {
 INLINE Panel in_pairs(Panel panel, const int wide) {
     vec *entries = panel.entries;
     for (int c = 0; panel.depth % 2 && c < wide; c++) entries[panel.depth * wide + c] = splat(0);
-    panel.start /= 2, panel.depth = (panel.depth + 1) / 2;
+    panel.depth = (panel.depth + 1) / 2;
     for (int64_t k = 0; k < panel.depth; k++) {
         UNROLLED for (int c = 0; c < wide; c++)
             entries[k * wide + c] = paired(entries[2 * k * wide + c], entries[(2 * k + 1) * wide + c]);
@@ -104,34 +117,61 @@ INLINE Panel in_pairs(Panel panel, const int wide) {
     return panel;
 }
 
-/* Rows `row` to `end` of a panel's product, in tiles of `rows` that stay in registers. */
+INLINE int has_any(const vec *entries, const int wide) {
+    words all = {0};
+    for (int c = 0; c < wide; c++) all |= (words)entries[c];
+    return any_bit(all);
+}
+
+INLINE Panel without_zeros(Panel panel, const int wide) {
+    int64_t kept = 0;
+    for (int64_t k = 0; k < panel.depth; k++) {
+        int is_kept = has_any(panel.entries + k * wide, wide);
+        UNROLLED for (int c = 0; c < wide; c++) panel.entries[kept * wide + c] = panel.entries[k * wide + c];
+        panel.steps[kept] = k * panel.depth_stride, kept += is_kept;
+    }
+    panel.depth = kept;
+    return panel;
+}
+
+INLINE int64_t list_open_rows(const Product *p, Panel panel, const int wide) {
+    int64_t count = 0;
+    for (int64_t row = panel.first_row; row < panel.end_row; row++)
+        panel.rows[count] = row, count += has_any(p->gates[p->places[row]] + panel.first, wide);
+    return count;
+}
+
+/* Entries `row` to `end` of the `rows` of a panel, in tiles that stay in registers. */
 INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, int64_t end, const int rows,
                            const int wide, const int pairs) {
-    const int64_t row_stride = p->row_stride, depth_stride = p->depth_stride, out_stride = p->out_stride;
+    const int64_t row_stride = panel->row_stride, depth_stride = panel->depth_stride, out_stride = p->out_stride;
     const int64_t adds = p->adds || panel->start;
-    const vec *entries = panel->entries, *last = entries + panel->depth * wide;
-    const float *corner = p->left + panel->start * depth_stride, *bias = panel->start ? 0 : p->bias;
-    float *first = p->out + panel->first * LANES;
+    const float *corner = panel->left, *bias = panel->start ? 0 : p->bias;
     const int32_t *places = p->places;
+    const vec *last = panel->entries + panel->depth * wide;
+    float *first = p->out + panel->first * LANES;
     for (; row < end; row += rows) {
         held_vec sums[ROWS][WIDE];
+        const Word *left[ROWS];
+        int64_t own[ROWS], at = 0;
         UNROLLED for (int r = 0; r < rows; r++) {
-            UNROLLED for (int c = 0; c < wide; c++) sums[r][c] = splat(bias ? bias[row + r] : 0);
+            own[r] = SPARSE ? panel->rows[row + r] : panel->first_row + row + r;
+            left[r] = (const Word *)corner + own[r] * row_stride;
+            UNROLLED for (int c = 0; c < wide; c++) sums[r][c] = splat(bias ? bias[own[r]] : 0);
         }
-        const float *left = corner + row * row_stride;
-        const vec *entry = entries;
-        do {
+        const int32_t *step = panel->steps;
+        for (const vec *entry = panel->entries; entry < last; entry += wide, at += depth_stride) {
             held_vec right[WIDE];
             UNROLLED for (int c = 0; c < wide; c++) right[c] = held(entry[c]);
+            if (SPARSE) at = *step++;
             UNROLLED for (int r = 0; r < rows; r++) {
-                held_vec factor = held((vec)((words){0} + *(const Word *)(left + r * row_stride)));
+                held_vec factor = held((vec)((words){0} + left[r][at]));
                 UNROLLED for (int c = 0; c < wide; c++)
                     sums[r][c] = pairs ? plus_pairs(sums[r][c], factor, right[c]) : plus_product(sums[r][c], factor, right[c]);
             }
-            left += depth_stride, entry += wide;
-        } while (entry < last);
+        }
         UNROLLED for (int r = 0; r < rows; r++) {
-            vec *out = (vec *)(first + (places ? places[row + r] : row + r) * out_stride);
+            vec *out = (vec *)(first + (places ? places[own[r]] : own[r]) * out_stride);
             UNROLLED for (int c = 0; c < wide; c++) {
                 if (adds) out[c] += sums[r][c];
                 else out[c] = sums[r][c];
@@ -143,7 +183,7 @@ INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, in
 /* Each size of tile is a function of its own. Within a larger one, GCC keeps some sums in memory. */
 #define TILES(rows, wide)                                                                               \
     APART void tiles_##rows##_##wide(const Product *p, const Panel *panel, int64_t row, int64_t end) {  \
-        if (BFLOAT16 && p->packed) multiply_tiles(p, panel, row, end, rows, wide, 1);                   \
+        if (BFLOAT16 && p->in_bfloat16) multiply_tiles(p, panel, row, end, rows, wide, 1);                   \
         else multiply_tiles(p, panel, row, end, rows, wide, 0);                                         \
     }
 
@@ -152,13 +192,15 @@ INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, in
     TILES(6, wide) TILES(4, wide) TILES(1, wide)                                                        \
     APART void panel_##wide(const Product *p, Panel panel) {                                            \
         fill(p, panel, wide);                                                                           \
-        if (BFLOAT16 && p->packed) panel = in_pairs(panel, wide);                                       \
-        int64_t sixes = p->rows / 6 * 6, rest = p->rows - sixes;                                        \
+        if (BFLOAT16 && p->in_bfloat16) panel = in_pairs(panel, wide);                                       \
+        if (SPARSE && p->is_sparse) panel = without_zeros(panel, wide);                                 \
+        int64_t count = SPARSE && p->gates ? list_open_rows(p, panel, wide) : panel.count;       \
+        int64_t sixes = count / 6 * 6, rest = count - sixes;                                            \
         if (sixes && (rest == 2 || rest == 3)) sixes -= 6;                                              \
-        int64_t fours = p->rows - (p->rows - sixes) % 4;                                                \
+        int64_t fours = count - (count - sixes) % 4;                                                    \
         tiles_6_##wide(p, &panel, 0, sixes);                                                            \
         tiles_4_##wide(p, &panel, sixes, fours);                                                        \
-        tiles_1_##wide(p, &panel, fours, p->rows);                                                      \
+        tiles_1_##wide(p, &panel, fours, count);                                                        \
     }
 
 PANELS(1)
@@ -167,24 +209,52 @@ PANELS(2)
 PANELS(4)
 #endif
 
-/* BFLOAT16 is given to the compiler, which otherwise leaves those products out. */
+/* Lines that lie a multiple of 1 kB apart compete for a few sets of each cache. So where `left` has
+   such a stride and is used often, a panel's part of it is copied to an odd one. */
+static void spread_left(const Product *p, Panel *panel) {
+    int by_rows = p->depth_stride == 1;
+    int64_t rows = panel->end_row - panel->first_row, apart = by_rows ? p->row_stride : p->depth_stride;
+    if (apart % 256 || p->vectors < 4 * WIDE || (BFLOAT16 && p->in_bfloat16) || (by_rows && apart == panel->depth)) return;
+    int64_t lines = by_rows ? rows : panel->depth, length = by_rows ? panel->depth : rows;
+    int64_t stride = ((length + LINE_FLOATS - 1) / LINE_FLOATS | 1) * LINE_FLOATS;
+    const float *from = panel->left + panel->first_row * p->row_stride;
+    for (int64_t line = 0; line < lines; line++) memcpy(p->spare + line * stride, from + line * apart, 4 * length);
+    panel->row_stride = by_rows ? stride : 1, panel->depth_stride = by_rows ? 1 : stride;
+    panel->left = p->spare - panel->first_row * panel->row_stride;
+}
+
 APART void multiply(Product p) {
     vec entries[2 * PANEL * WIDE] __attribute__((aligned(64)));
-    int64_t most = PANEL;
-    if (BFLOAT16 && p.packed) pair_left(&p), most *= 2;
-    for (int64_t start = 0; start < p.depth; start += most) {
-        Panel panel = {entries, start, least(most, p.depth - start), 0};
+    int32_t steps[2 * PANEL * WIDE], rows[MOST_ROWS];
+    /* With one vector each weight is used once, and is read fastest in long stretches. */
+    int64_t pairs = BFLOAT16 && p.in_bfloat16, most = p.vectors == 1 ? 2 * PANEL * WIDE : PANEL << pairs;
+    const Product given = p;
+    if (pairs) pair_left(&p);
+    for (int64_t first = 0; first < p.rows; first += MOST_ROWS) {
+        int64_t end = least(first + MOST_ROWS, p.rows);
+        int64_t count = SPARSE ? 0 : end - first;
+        for (int64_t row = first; SPARSE && row < end; row++) {
+            const vec *own = (const vec *)(given.left + row * given.row_stride);
+            rows[count] = row, count += !p.has_idle_rows || has_any(own, p.depth / LANES);
+        }
+        for (int64_t start = 0; start < p.depth; start += most) {
+            Panel panel = {entries, steps, rows, start, least(most, p.depth - start), 0, first, end, count,
+                           p.left + (start >> pairs) * p.depth_stride, p.row_stride, p.depth_stride};
+            spread_left(&p, &panel);
+            for (int64_t k = 0; SPARSE && k < panel.depth; k++) steps[k] = k * panel.depth_stride;
 #if WIDE == 4
-        for (; panel.first + 4 <= p.vectors; panel.first += 4) panel_4(&p, panel);
+            for (; panel.first + 4 <= p.vectors; panel.first += 4) panel_4(&p, panel);
 #endif
-        for (; panel.first + 2 <= p.vectors; panel.first += 2) panel_2(&p, panel);
-        if (panel.first < p.vectors) panel_1(&p, panel);
+            for (; panel.first + 2 <= p.vectors; panel.first += 2) panel_2(&p, panel);
+            if (panel.first < p.vectors) panel_1(&p, panel);
+        }
     }
 }
 
 /* For one sample, which would fill one lane of each vector: this takes a vector of a row of `left`
-   instead. Past a row's end that meets inputs of 0. `input` has room for them. */
-static void multiply_one(Product p, float *input) {
+   instead. Past a row's end that meets inputs of 0. */
+static void multiply_one(Product p) {
+    float *input = p.spare;
     for (int64_t k = 0; k < p.depth; k++) input[k] = p.right[p.taps[k]][0][0];
     *(vec *)(input + p.depth) = splat(0);
     for (int64_t row = 0; row < p.rows; row += LANES) {

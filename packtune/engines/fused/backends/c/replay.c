@@ -1,7 +1,5 @@
 /* The updates of algorithms/dqn.py, sac.py and td3.py, for one run at a time. */
 
-/* The usual minibatch, whose gradient is then summed across lanes only once. */
-#define BLOCK 256
 #include "layers.h"
 
 #include "adam.h"

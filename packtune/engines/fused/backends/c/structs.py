@@ -21,6 +21,10 @@ _DTYPES = {"float": torch.float32, "double": torch.float64, "int64_t": torch.int
 _DTYPES |= {"uint8_t": torch.bool, "int32_t": torch.int32}
 
 
+def constant(name: str) -> int:
+    return int(_CONSTANTS[name])
+
+
 @cache
 def struct_type(name: str) -> Any:
     """The ctypes class of a struct. Its `pointees` give the C type that each pointer points to."""

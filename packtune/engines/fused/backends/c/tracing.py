@@ -25,17 +25,18 @@ _SAMPLES, _APART, _MOST_WEIGHTS = 3, 2**22, 2**24
 # A block of more values than this is far beyond the cache, and torch's convolutions are faster.
 _MOST_VALUES = 2**15
 _MOVING = """
-    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim t T
-    mT contiguous clone expand expand_as getitem setitem narrow select index_select split chunk
-    tensor_split unbind cat concat concatenate stack flip roll to float type_as new_empty
-    shape size dim ndim numel len iter dtype device is_floating_point is_cuda is_cpu requires_grad
+    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim t
+    T mT contiguous clone expand expand_as getitem setitem narrow select index_select split chunk
+    tensor_split unbind cat concat concatenate stack flip roll to float type_as new_empty shape size
+    dim ndim numel len iter dtype device is_floating_point is_cuda is_cpu requires_grad
     is_contiguous storage_offset"""
+_IN_PLACE = {"iadd": "add", "imul": "mul", "itruediv": "div"}
 
 
 def trace(
     call: Callable[[Tensor, Tensor], Sequence[Tensor]], size: int, features: int, heads: HeadLayout
 ) -> Layers:
-    """`call` is one run's net: (weights, observations) -> the fields of `Heads`. Raises Unsuited."""
+    """`call` is one run's net: (weights, observations) -> `Heads`' fields. Raises Unsuited."""
     if size >= _MOST_WEIGHTS:
         raise Unsuited(f"the model has {size:,} weights, too many for the C kernel")
     tracer = _Tracer(features)
@@ -47,7 +48,7 @@ def trace(
     value = tracer.whole_layer(_numbers(values))
     assert policy
     assert value
-    layers = Layers(
+    return Layers(
         features,
         _merged(tracer.layers),
         [[policy, value]] if heads.shared else [[policy], [value]],
@@ -56,7 +57,6 @@ def trace(
         _offset(free) if len(free) else 0,
         tracer.scales(),
     )
-    return layers
 
 
 def _for_each_sample(numbers: np.ndarray) -> Tensor:
@@ -214,9 +214,6 @@ class _Tracer(TorchFunctionMode):
 
     def whole_layer(self, numbers: np.ndarray) -> Layer | None:
         return next(_with_units(self.layers, numbers), None)
-
-
-_IN_PLACE = {"iadd": "add", "imul": "mul", "itruediv": "div"}
 
 
 def _is_float32(each: Any) -> bool:

@@ -73,6 +73,21 @@ INLINE held_vec plus_product(held_vec sum, held_vec a, held_vec b) {
 #endif
 }
 
+INLINE int any_bit(words x) {
+#if defined(__AVX2__) && LANES == 8
+    typedef long long quads __attribute__((vector_size(32)));
+    return !__builtin_ia32_ptestz256((quads)x, (quads)x);
+#elif defined(__AVX512F__) && LANES == 16
+    uint16_t lanes;
+    __asm__("vptestmd %1, %1, %0" : "=k"(lanes) : "v"(x));
+    return lanes != 0;
+#else
+    uint32_t any = 0;
+    UNROLLED for (int i = 0; i < LANES; i++) any |= x[i];
+    return any != 0;
+#endif
+}
+
 INLINE vec choose(bits where, vec yes, vec no) {
     return (vec)((where & (bits)yes) | (~where & (bits)no));
 }
