@@ -3,7 +3,9 @@
 import os
 import random
 import signal
+import stat
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -45,6 +47,12 @@ def workers(count, **options):
             return random.random(), np.random.random(), torch.rand(2).tolist(), *ids
 
     return [Witness.options(**options).remote() for _ in range(count)]
+
+
+def test_no_other_user_can_reach_the_sockets():
+    raylet = Path(ray.nodes()[0]["RayletSocketName"])
+    (scratch,) = (each for each in raylet.parents if (each / "forks").is_socket())
+    assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
 
 
 def test_a_fork_has_imported_and_a_worker_with_a_runtime_env_is_new_but_alike():

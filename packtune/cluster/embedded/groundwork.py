@@ -104,8 +104,10 @@ class Groundwork:
     def __init__(self) -> None:
         # Ray's sockets live here, and a socket's path may have only about a hundred bytes.
         self.scratch = tempfile.mkdtemp(
-            prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
+            prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 22 else None
         )
+        # Ray opens its folder to all users. Inside this one, nobody else can reach any socket.
+        self.ray_folder = os.path.join(self.scratch, "r")
         self._cleaner = start_module(f"{__package__}.cleanup", self.scratch, stdin=subprocess.PIPE)
         self.forks: ForkServer | None = None
 

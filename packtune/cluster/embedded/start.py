@@ -67,7 +67,7 @@ def embedded_ray(
         lifetime.callback(ray.shutdown)
         ray_compat.start_local_ray(
             machine.memory,
-            base.scratch,
+            base.ray_folder,
             own_import_path(),
             meanwhile=import_modules,
             stand_ins=stand_ins,
