@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from packtune.engines.compilers import c_compiler
@@ -25,7 +25,10 @@ BF16 = {"precision": "bf16-mixed"}
 
 
 class Board(gym.Env):
-    """Random pictures of 5 x 6 x 3, whose first byte tells the rewarded action."""
+    """Random pictures of 5 x 6 x 3, whose first byte tells the rewarded action.
+
+    As floats, they are nearly all zeros.
+    """
 
     def __init__(self, dtype="uint8", box=False):
         self.observation_space = gym.spaces.Box(0, 255, (5, 6, 3), dtype)
@@ -36,8 +39,9 @@ class Board(gym.Env):
         return self.step(0)[0], {}
 
     def step(self, action):
-        high = 256 if self.observation_space.dtype == np.uint8 else 2
-        seen = self.np_random.integers(high, size=(5, 6, 3)).astype(self.observation_space.dtype)
+        seen = self.np_random.integers(256, size=(5, 6, 3), dtype=np.uint8)
+        if self.observation_space.dtype == np.float32:
+            seen = (seen < 5).astype(np.float32)
         return (
             seen,
             float(np.sum(action) > seen[0, 0, 0] % 2),
@@ -83,6 +87,12 @@ CASES = {
     "residual, PPO": spec_for("PPO", model("Residual") | FREE, **PENDULUM),
     "residual, SAC": spec_for("SAC", model("Residual")),
     "one env": spec_for("PPO", model("Residual") | {"num_envs_per_env_runner": 1}),
+    "wide, with many zeros": spec_for(
+        "PPO",
+        SMALL_CNN | {"cnn_channels": [64], "cnn_hidden": 300},
+        env=BOARD,
+        env_config={"dtype": "float32"},
+    ),
     "tokens, DQN": spec_for("DQN", model("Tokens") | {"dueling": False}),
     "convolving, PPO": spec_for("PPO", model("Convolving"), env=BOARD),
     "convolving, TD3": spec_for("TD3", model("Convolving"), env=BOARD, env_config={"box": True}),
@@ -162,10 +172,12 @@ def passes_by_hand(layers, seen, slopes, operand):
 
 
 @given(
-    hiddens=st.lists(st.sampled_from([1, 7, 14, 33, 70, 530]), min_size=1, max_size=2),
+    hiddens=st.lists(st.sampled_from([1, 7, 14, 33, 70, 512, 530]), min_size=1, max_size=2),
     samples=st.sampled_from([1, 9, 40, 131]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
+@example(hiddens=[512, 300], samples=131, dtype=torch.float32)
+@example(hiddens=[1100, 7], samples=3, dtype=torch.bfloat16)
 @settings(max_examples=20)
 @pytest.mark.slow
 def test_products_are_right_at_odd_shapes(hiddens, samples, dtype):
@@ -229,7 +241,7 @@ def test_a_build_for_a_processor_with_bfloat16_uses_its_instruction():
 
 
 def sanitised(tmp_path, *arguments):
-    """Run Python with the kernels built under AddressSanitizer, which also guards torch's arrays."""
+    """Run Python with the kernels under AddressSanitizer, which also guards torch's arrays."""
     compiler = " ".join(c_compiler().command)
     asked = [*compiler.split(), "-print-file-name=libasan.so"]
     variables = {

@@ -41,7 +41,7 @@ class Tokens(nn.Module):
         self.each = nn.Linear(1, 5)
 
     def forward(self, observations):
-        return self.each((observations / 4).flatten(1)[:, :, None]).tanh().flatten(1)
+        return functional.leaky_relu(self.each((observations / 4)[:, :, None]), 0.3).flatten(1)
 
 
 class Convolving(nn.Sequential):

@@ -1,6 +1,7 @@
 """The seconds that the fused engine's own code takes on a CPU, fitted to timed iterations.
 
 This foresees, without torch, which back end and sampler a config gets where there is a compiler.
+A user's module is taken to be one that the C kernel can compute.
 """
 
 from packtune.hyperparameters.algorithms.ppg import PPGParams
@@ -8,11 +9,13 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.off_policy import ReplayParams, TwinCriticParams
 from packtune.hyperparameters.groups.recurrent import RecurrentParams
 from packtune.hyperparameters.groups.stackable import StackableParams
+from packtune.hyperparameters.subclassing import own_losses
 from packtune.search_spaces.configs import Rates
 
 _KERNEL_STEP, _TORCH_STEP = 7e-6, 260e-6
 _KERNEL_ROUND, _TORCH_ROUND = (120e-6, 17e-6), (720e-6, 17e-6)
 _TORCH_UPDATE, _TWIN_UPDATE, _LSTM_UPDATE_A_STEP = 1.6e-3, 2.7e-3, 0.4e-3
+_USERS_LOSS = 1.5e-3
 _IMPORTS, _TORCH_COMPILING = 3.5, 20.0
 
 
@@ -46,7 +49,8 @@ def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
         sample=0,
     )
     if learns_in_kernel(params, env):
-        return rates._replace(update=0, weight=2.6e-9, activation=0)
+        in_torch = _USERS_LOSS if own_losses(type(params)) else 0
+        return rates._replace(update=in_torch, weight=2.6e-9, activation=0)
     update = _TWIN_UPDATE if isinstance(params, TwinCriticParams) else _TORCH_UPDATE
     return rates._replace(update=update + lstm_steps * _LSTM_UPDATE_A_STEP)
 

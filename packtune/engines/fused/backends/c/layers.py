@@ -1,4 +1,4 @@
-"""Describes a net as the list of layers that layers.h computes, on the net's own flat weights.
+"""Describes a net as the list of layers that the kernel computes, on the net's own flat weights.
 
 Every value that a sample gives rise to has a number. 0 is a constant 0, for padding. From 1 come
 the observation's features, and then each layer's units.
@@ -14,7 +14,7 @@ from packtune.engines.fused.backends.c.structs import constant, struct, struct_a
 from packtune.engines.fused.nets.mlp import NORM_EPSILON, StackedMlp
 
 # In the order of the kernel's enum.
-ACTIVATIONS = ("linear", "tanh", "relu", "silu", "elu", "gelu")
+ACTIVATIONS = ("linear", "tanh", "relu", "silu", "elu", "gelu", "leaky_relu")
 # The most by which a copy of a matrix is longer or wider than the matrix.
 _PADDING = 32
 _DERIVATIVE_IS_KEPT = ("silu", "gelu")
@@ -22,7 +22,7 @@ _DERIVATIVE_IS_KEPT = ("silu", "gelu")
 
 @dataclass(eq=False)
 class Layer:
-    """As `Layer` in layers.h, with the numbers of units in the place of Rows."""
+    """As `Layer` in net.h, with the numbers of units in the place of Rows."""
 
     first: int
     outs: int
@@ -34,6 +34,7 @@ class Layer:
     gain_at: int = -1
     shift_at: int = -1
     activation: str = "linear"
+    leak: float = 0.0
 
     @property
     def units(self) -> np.ndarray:
@@ -45,7 +46,7 @@ class Layer:
 
 @dataclass
 class Layers:
-    """A whole net. Each of its `towers` is given by its heads, as in `Net` of layers.h.
+    """A whole net. Each of its `towers` is given by its heads, as in `Net` of net.h.
 
     `layers` has each after all that it reads. `scales` are factors on the features.
     """
@@ -94,37 +95,37 @@ class Layers:
         rows[own] = 1 + self.features + np.arange(len(own))
         described = []
         for layer in layers:
-            count = len(layer.units)
+            count, (pixels, depth) = len(layer.units), layer.taps.shape
             if layer not in heads:
                 rows[layer.units], end = end + np.arange(count), end + count
             keeps = layer.epsilon or layer.activation in _DERIVATIVE_IS_KEPT
             kept, end = (end, end + count + 1) if keeps else (0, end)
             is_overwritten = any(_overwrites(later, layer, layers) for later in layers)
-            sources = [each for each in layers if layer.reads(each)]
-            reads_features = bool(layer.taps.min() <= self.features)
-            reads_relu = not reads_features and all(each.activation == "relu" for each in sources)
-            # A dense layer's units are seldom 0 for a whole vector of samples.
-            on_images = any(len(each.taps) > 1 for each in (layer, *sources))
-            fields = vars(layer) | {
+            fields = vars(layer) | self._zeros_read_by(layer)
+            fields |= {
+                "pixels": pixels,
+                "depth": depth,
                 "first": int(rows[layer.first]),
-                "taps": rows[layer.taps].ravel(),
+                "kept": kept,
                 "activation": ACTIVATIONS.index(layer.activation),
+                "is_cleared": layer not in heads and not is_overwritten,
+                "overwrites": any(_overwrites(layer, earlier, layers) for earlier in layers),
+                "taps": rows[layer.taps].ravel(),
+                "unit_rows": np.arange(layer.outs, dtype=np.int32) * pixels,
             }
-            described.append(
-                struct(
-                    "Layer",
-                    pixels=len(layer.taps),
-                    depth=layer.taps.shape[1],
-                    unit_rows=np.arange(layer.outs, dtype=np.int32) * len(layer.taps),
-                    kept=kept,
-                    reads_zeros=on_images and (reads_features or reads_relu),
-                    reads_relu=on_images and reads_relu,
-                    is_cleared=layer not in heads and not is_overwritten,
-                    overwrites=any(_overwrites(layer, earlier, layers) for earlier in layers),
-                    **fields,
-                )
-            )
+            described.append(struct("Layer", **fields))
         return struct("Tower", count=len(layers), layers=struct_array(described)), end
+
+    def _zeros_read_by(self, layer: Layer) -> dict[str, bool]:
+        """Only around a convolution are units often 0 for a whole vector of samples."""
+        sources = [each for each in self.layers if layer.reads(each)]
+        on_images = any(len(each.taps) > 1 for each in (layer, *sources))
+        reads_features = bool(layer.taps.min() <= self.features)
+        reads_relu = not reads_features and all(each.activation == "relu" for each in sources)
+        return {
+            "reads_zeros": on_images and (reads_features or reads_relu),
+            "reads_relu": on_images and reads_relu,
+        }
 
 
 def _overwrites(layer: Layer, source: Layer, layers: list[Layer]) -> bool:

@@ -30,6 +30,7 @@ _MOVING = """
     tensor_split unbind cat concat concatenate stack flip roll to float type_as new_empty shape size
     dim ndim numel len iter dtype device is_floating_point is_cuda is_cpu requires_grad
     is_contiguous storage_offset"""
+_COMPUTING = "linear conv2d layer_norm leaky_relu add mul div truediv dropout"
 _IN_PLACE = {"iadd": "add", "imul": "mul", "itruediv": "div"}
 
 
@@ -83,7 +84,7 @@ def _offset(weights: Tensor | None) -> int:
 
 
 class _Tracer(TorchFunctionMode):
-    """Each method `_NAME` below stands in for torch's function of that name, and has its keywords."""
+    """Each method `_NAME` below stands in for torch's function of that name, with its keywords."""
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -102,10 +103,10 @@ class _Tracer(TorchFunctionMode):
                 return result
         in_place = kwargs.pop("inplace", False) or written == f"{name}_" or name in _IN_PLACE
         name = _IN_PLACE.get(name, name)
-        if name in ACTIVATIONS[1:]:
-            result = self._activation(name, *args, **kwargs)
-        elif name in ("linear", "conv2d", "layer_norm", "add", "mul", "div", "truediv", "dropout"):
+        if name in _COMPUTING.split():
             result = getattr(self, f"_{name}")(*args, **kwargs)
+        elif name in ACTIVATIONS:
+            result = self._activation(name, *args, **kwargs)
         else:
             raise Unsuited(f"the C kernel has no '{name}', which the model calls")
         return args[0].copy_(result) if in_place else result
@@ -175,6 +176,11 @@ class _Tracer(TorchFunctionMode):
             raise Unsuited(f"the C kernel has {name} only in its usual form")
         return self._each_entry([_numbers(input)], activation=name)
 
+    def _leaky_relu(self, input: Tensor, negative_slope: float = 0.01) -> Tensor:
+        if negative_slope <= 0:
+            raise Unsuited("the C kernel has leaky_relu only in its usual form")
+        return self._each_entry([_numbers(input)], activation="leaky_relu", leak=negative_slope)
+
     def _add(self, input: Tensor, other: Any, alpha: float = 1) -> Tensor:
         if alpha != 1 or not isinstance(other, Tensor) or input.shape != other.shape:
             raise Unsuited("the C kernel adds only activations of one shape")
@@ -236,7 +242,7 @@ def _merged(layers: list[Layer]) -> list[Layer]:
         if not (source and only_finishes and is_open and sum(x.reads(source) for x in layers) == 1):
             kept.append(layer)
             continue
-        source.first, source.activation = layer.first, layer.activation
+        source.first, source.activation, source.leak = layer.first, layer.activation, layer.leak
         if layer.epsilon:
             source.epsilon = layer.epsilon
             source.gain_at, source.shift_at = layer.gain_at, layer.shift_at
