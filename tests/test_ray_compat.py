@@ -106,6 +106,7 @@ NOT_RAYS = {
     "_send",
 }
 NOT_RAYS |= {"_BatchNorm", "_DropoutNd", "_width", "_autoreset_envs", "_getframe"}
+NOT_RAYS |= {"_forward_pre_hooks"}
 NOT_RAYS |= {"_copies", "_remove_borrowed", "_allow_val_change"}
 NOT_RAYS |= {"_C", "_cdata", "_schema", "_python_dispatch", "_force_original_view_tracking"}
 NOT_RAYS |= {"_functorch", "_add_batch_dim", "_remove_batch_dim"}

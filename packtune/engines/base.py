@@ -110,6 +110,10 @@ class Engine(ABC):
         """Try the user's algorithm for some configs of one shape, and yield what fails."""
         return iter(())
 
+    def weight_precisions(self, params: AlgorithmParams) -> set[str]:
+        """The precisions to which it converts a module's weights. Autocast converts none."""
+        return {params.inference_precision}
+
     def stacks(self, params: AlgorithmParams) -> bool:
         """Whether one trial can train several runs with these parameters, as one batched model."""
         return False

@@ -1,18 +1,21 @@
 """The nets that turn an observation into features, for both engines."""
 
+import contextlib
 import inspect
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from packtune.errors import BadInput, describe_error, suggestion
+from packtune.errors import BadInput, suggestion
 from packtune.hyperparameters.env_facts import NATURE_LAYERS, SMALL_KERNEL, EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
-from packtune.hyperparameters.parameter import MODEL_PREFIX
 from packtune.user_code import load_attribute
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
@@ -26,6 +29,27 @@ class UserCode(NamedTuple):
 
     def load(self, reference: str) -> Any:
         return load_attribute(reference, self.folder, self.objects)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, numpy and Python, and put them back afterwards."""
+    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+
+
+def plain_tensors(net: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each tensor that is an attribute, but no parameter or buffer, with its layer and name."""
+    for layer in net.modules():
+        yield from ((layer, n, x) for n, x in vars(layer).items() if isinstance(x, Tensor))
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
@@ -112,7 +136,7 @@ def _interleaved(images: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def _keywords_of(maker: Callable[..., Any]) -> list[str] | None:
+def keywords_of(maker: Callable[..., Any]) -> list[str] | None:
     """The keywords that a user's class or function takes after the shape; None if it takes any."""
     parameters = list(inspect.signature(maker).parameters.values())
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
@@ -155,6 +179,9 @@ class Encoder(nn.Module):
     It maps [B, size] -> [B, features], in the dtype of the weights. The wrapped net gets an image
     as [B, channels, height, width], and uint8 times `scale`. `model` stands in for the config's.
     With `actions`, that many numbers follow each observation, and the net gets one vector of both.
+
+    Images, and on the fused engine convolutions' weights, have their channels last in memory. A
+    module that fails on those, as `view` does, or that changes its input, gets copies.
     """
 
     def __init__(
@@ -178,7 +205,7 @@ class Encoder(nn.Module):
             env = env.seeing((env.observation_size + actions,))
         self._env, shape, self.scale = env, env.image or env.shape, 1 / 255
         if maker:
-            names, given = _keywords_of(maker), params.model_config
+            names, given = keywords_of(maker), params.model_config
             self.net = maker(shape, **{n: given[n] for n in given if names is None or n in names})
         elif model == "mlp":
             self.net = mlp(size, params.fcnet_hiddens, params.fcnet_activation, params.layer_norm)
@@ -189,7 +216,11 @@ class Encoder(nn.Module):
         else:
             build = nature_cnn if model == "nature_cnn" else impala_cnn
             self.net = build(shape, params.cnn_channels, params.cnn_hidden)
+        self._copied_as: torch.memory_format | None = None
+        self.needs_contiguous_weights = False
         self.features = self._examined(size + actions)
+        if maker and not self.needs_contiguous_weights:
+            self._try_as_in_training(size + actions)
 
     def _examined(self, size: int) -> int:
         """Check that the net is usable, and return its number of features."""
@@ -201,13 +232,49 @@ class Encoder(nn.Module):
                 f"its {part} acts differently in training and in sampling, so the learner would "
                 f"not see the policy that acted; {mend}"
             )
-        with torch.no_grad():
-            shape = tuple(self(torch.zeros(2, size)).shape)
+        with torch.inference_mode(False), torch.no_grad():
+            zeros = torch.zeros(2, size)
+            try:
+                shape = tuple(self(zeros).shape)
+            except RuntimeError:
+                self._copied_as, self.needs_contiguous_weights = torch.contiguous_format, True
+                shape = tuple(self(zeros).shape)
+        if zeros._version and self._copied_as is None:
+            self._copied_as = torch.preserve_format
         if len(shape) != 2 or shape[0] != 2:
             raise BadInput(f"expected features [2, F] for 2 observations; found the shape {shape}")
         return shape[1]
 
+    def _try_as_in_training(self, size: int) -> None:
+        """Find the copies that a user's module needs, though it got through the first call."""
+        with seeded(0), torch.inference_mode(False), torch.no_grad():
+            large = torch.full((2, size), 255.0)  # For such as `if x.max() > 1: x /= 255`.
+            with contextlib.suppress(Exception):  # It need not take that value.
+                self(large)
+            if large._version:
+                self._copied_as = torch.preserve_format
+            try:
+                if filters := self.filters():
+                    functional_call(self, filters, (torch.zeros(2, size),))
+            except RuntimeError:
+                self.needs_contiguous_weights = True
+
+    def filters(self) -> dict[str, Tensor]:
+        """Copies of the learnt weights with four axes, laid out as the fused engine passes them."""
+        layout = torch.contiguous_format if self.needs_contiguous_weights else torch.channels_last
+        return {
+            name: each.clone(memory_format=layout)
+            for name, each in self.named_parameters()
+            if each.requires_grad and each.dim() == 4
+        }
+
     def forward(self, observations: Tensor) -> Tensor:
+        inputs = self._inputs(observations)
+        if self._copied_as is not None:
+            inputs = inputs.clone(memory_format=self._copied_as)
+        return self.net(inputs)
+
+    def _inputs(self, observations: Tensor) -> Tensor:
         env = self._env
         if self._columns:
             observations = torch.cat([observations[:, each] for each in self._columns], dim=1)
@@ -217,13 +284,13 @@ class Encoder(nn.Module):
             if not env.channels_last:
                 inputs = inputs.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)
             inputs = inputs.to(dtype) * self.scale if env.uint8 else inputs.to(dtype)
-            return self.net(inputs.permute(0, 3, 1, 2))
+            return inputs.permute(0, 3, 1, 2)
         if env.image and not env.channels_last:
             inputs = _interleaved(inputs, dtype)
         else:
             inputs = inputs.to(dtype, copy=env.uint8)
         inputs = inputs.mul_(self.scale) if env.uint8 else inputs
-        return self.net(inputs.permute(0, 3, 1, 2) if env.image else inputs)
+        return inputs.permute(0, 3, 1, 2) if env.image else inputs
 
 
 class _Mixed(nn.Module):
@@ -245,41 +312,3 @@ class _Mixed(nn.Module):
         pieces = observations.tensor_split(self._cuts, dim=1)
         features = [encode(each) for encode, each in zip(self.images, pieces[1::2], strict=True)]
         return self.norm(self.dense(torch.cat([*features, *pieces[::2]], dim=1))).relu_()
-
-
-def model_faults(
-    params: StackableParams, env: EnvFacts, code: UserCode
-) -> Iterator[tuple[str, str]]:
-    """Build a config's own modules for this env. Yield each parameter at fault, with its error."""
-    taken: set[str] = set()
-    faults = []
-    for name, reference in params.own_modules.items():
-        try:
-            names = _keywords_of(code.load(reference))
-            taken.update(params.model_config if names is None else names)
-            _try_out(Encoder(params, params.as_seen(env), code, reference), env)
-        except BadInput as error:
-            faults.append((name, f"{reference}: {error}"))
-        except Exception as error:
-            shape = env.image or env.shape
-            fault = f"{reference}, given the shape {shape}, raised {describe_error(error)}"
-            faults.append((name, fault))
-    modules = " or ".join(params.own_modules.values())
-    for key in (key for key in params.model_config if modules and key not in taken):
-        if taken or not faults:
-            hint = suggestion(key, taken) if taken else "add it after the shape"
-            yield MODEL_PREFIX + key, f"'{key}' is no keyword of {modules}; {hint}"
-    yield from faults
-
-
-def _try_out(encoder: Encoder, env: EnvFacts) -> None:
-    """Raise BadInput if a call changes the module's buffers, which the runs of a stack share."""
-    before = {name: each.clone() for name, each in encoder.net.named_buffers()}
-    with torch.no_grad():
-        encoder.eval()(torch.ones(2, env.observation_size))
-    for name, each in encoder.net.named_buffers():
-        if name in before and not torch.equal(each.nan_to_num(), before[name].nan_to_num()):
-            raise BadInput(
-                f"each call changes its buffer '{name}', but buffers are constants, which runs "
-                "share and checkpoints leave out; for running statistics use normalize_observations"
-            )

@@ -73,6 +73,10 @@ class FusedEngine(Engine):
             if fault := loss_fault(self._implementation(config.params), config):
                 yield Refusal(("algorithm",), fault)
 
+    def weight_precisions(self, params: AlgorithmParams) -> set[str]:
+        phases = {params.precision, getattr(params, "aux_precision", "fp32")}
+        return phases | super().weight_precisions(params)
+
     def stacks(self, params: AlgorithmParams) -> bool:
         return isinstance(params, StackableParams) and params.stacks
 

@@ -34,12 +34,14 @@ def own_code_faults(configs: Sequence[Config]) -> list[Refusal]:
 def _faults(alike: Sequence[Config]) -> Iterator[Refusal]:
     """Try configs of one shape. A coefficient of 0 may hide a loss's fault, so it takes three."""
     params, env, engine = alike[0].params, alike[0].env, alike[0].engine
+    assert isinstance(engine, Engine)
     if params.own_modules:
-        from packtune.engines.encoders import UserCode, model_faults
+        from packtune.engines.encoders import UserCode
+        from packtune.engines.module_checks import model_faults
 
         assert isinstance(params, StackableParams)
-        for key, message in model_faults(params, env.facts, UserCode(env.folder, env.objects)):
+        code, precisions = UserCode(env.folder, env.objects), engine.weight_precisions(params)
+        for key, message in model_faults(params, env.facts, code, precisions):
             yield Refusal((key,), message)
-    assert isinstance(engine, Engine)
     places = sorted({0, len(alike) // 2, len(alike) - 1})
     yield from engine.own_code_faults([alike[place] for place in places])

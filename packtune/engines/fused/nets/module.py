@@ -1,9 +1,9 @@
 """Runs a CNN or a user's torch module on rows of a stack's weight matrix."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal
+from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal, plain_tensors, seeded
 from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Heads
 from packtune.engines.fused.nets.batching import Batch, run_by_run
 from packtune.engines.fused.nets.mlp import VECTOR
@@ -113,7 +113,7 @@ def _reading_actions(params: StackableParams, env: EnvFacts, code: UserCode) -> 
     if ":" not in (params.critic or params.model):
         return None
     try:
-        with _seeded(0), torch.enable_grad():
+        with seeded(0), torch.enable_grad():
             trial = Encoder(params, env, code, params.critic, env.axes)
             rows = torch.rand(64, env.observation_size + env.axes, requires_grad=True)
             features = trial(rows)
@@ -134,13 +134,6 @@ class TwinQ(nn.Module):
     def forward(self, rows: Tensor, policy: bool = True, value: bool = True) -> list[Tensor]:
         first = [self.first(rows).T] if policy else []
         return [*first, self.second(rows)[:, 0]] if value else first
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def _is_recorded() -> bool:
@@ -172,11 +165,19 @@ class ModuleNet:
     ) -> None:
         code = UserCode(folder, objects or {})
         self._build = lambda: self.module(params, env, layout, code)
-        with _seeded(0):
+        with seeded(0):
             self._net = self._build().eval()
         learnt = {name: each for name, each in self._net.named_parameters() if each.requires_grad}
         tensors = dict(self._net.named_parameters()) | dict(self._net.named_buffers())
         self._constants = {n: each.to(device) for n, each in tensors.items() if n not in learnt}
+        for layer, name, each in list(plain_tensors(self._net)):
+            setattr(layer, name, each.to(device))
+        self._copied = [
+            f"{path}.{name}"
+            for path, part in self._net.named_modules()
+            if isinstance(part, Encoder) and part.needs_contiguous_weights
+            for name in part.filters()
+        ]
         self._shapes = {name: _as_stored(each).shape for name, each in learnt.items()}
         sizes = [shape.numel() for shape in self._shapes.values()]
         # Each piece is followed by its padding.
@@ -196,7 +197,7 @@ class ModuleNet:
         """Found at first use, since a back end may have a kernel for the module."""
         if not self._stacks or self._env.has_frames:
             return False
-        with _seeded(0), torch.inference_mode(False), torch.enable_grad():
+        with seeded(0), torch.inference_mode(False), torch.enable_grad():
             if fault := self._fault_in_batches():
                 self._note(fault)
         return not fault
@@ -220,7 +221,12 @@ class ModuleNet:
 
     def of_one_run(self, row: Tensor, seen: Tensor, **wanted: bool) -> list[Tensor]:
         """The fields of `Heads` for one run, by a plain call with views of `row` as the weights."""
-        return functional_call(self._net, self._named(row), (seen,), wanted)
+        return self._call(self._named(row), seen, **wanted)
+
+    def _call(self, named: dict[str, Tensor], seen: Tensor, /, **wanted: bool) -> list[Tensor]:
+        # `contiguous()` would keep a weight of one channel, which still counts as channels last.
+        copies = {n: named[n].clone(memory_format=torch.contiguous_format) for n in self._copied}
+        return functional_call(self._net, named | copies, (seen,), wanted)
 
     def _named(self, row: Tensor) -> dict[str, Tensor]:
         named = {
@@ -237,7 +243,7 @@ class ModuleNet:
         return named
 
     def initial(self, generator: np.random.Generator) -> np.ndarray:
-        with _seeded(int(generator.integers(2**63))):
+        with seeded(int(generator.integers(2**63))):
             return self._row_of(self._build()).numpy()
 
     def _row_of(self, net: nn.Module) -> Tensor:
@@ -266,11 +272,16 @@ class ModuleNet:
             if device.type == "meta":
                 return None
             found = with_gradient(batch(row[None], seen[None]))
-            wanted = with_gradient(self.of_one_run(row, seen))
+            with seeded(0):
+                wanted = with_gradient(self.of_one_run(row, seen))
+                draws = np.random.random(), random.random()
         except Untraceable as error:
             return str(error)
         except Exception as error:
             return f"a trial on zeros and ones raised {describe_error(error)}"
+        with seeded(0):
+            if draws != (np.random.random(), random.random()):
+                return "it draws random numbers from numpy or Python, and not from the run's seed"
         for ours, theirs in zip(found, wanted, strict=True):
             if (ours - theirs).norm() > _TRIAL_TOLERANCE * theirs.norm():
                 return "its results change from call to call, and not by torch's operators"
@@ -293,10 +304,8 @@ class ModuleNet:
         return call
 
     def _each_run(self, weights: Tensor, wanted: _Wanted) -> Callable[[Tensor], list[Tensor]]:
-        runs = [
-            functools.partial(functional_call, self._net, self._named(row), kwargs=wanted._asdict())
-            for row in weights
-        ]
+        heads = wanted._asdict()
+        runs = [functools.partial(self._call, self._named(row), **heads) for row in weights]
 
         def call(seen: Tensor) -> list[Tensor]:
             if self._stacks and not _is_recorded():
