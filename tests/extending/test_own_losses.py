@@ -274,13 +274,22 @@ def test_the_kernel_trains_a_users_loss_as_torch_does(name):
     assert (kernel.state["weights"] - eager.state["weights"]).abs().max() < moved / 1000
 
 
-def test_a_subclass_that_only_declares_parameters_keeps_the_kernel_and_its_bits():
+def test_runs_that_differ_in_a_count_do_not_stack():
     class Counting(packtune.PPO):
         count: int = packtune.number(1, "Runs that differ in it do not stack.")
 
+        def extra_loss(self, batch):
+            return batch.values.pow(self.count).mean()
+
     runs = prepare(tiny({"count": {"grid": [1, 2]}}, algorithm=Counting)).runs
     assert runs[0].shape != runs[1].shape
-    ours, theirs = trainer_for(tiny()), started(runs[:1])
+
+
+def test_a_subclass_that_only_changes_a_default_keeps_the_kernel_and_its_bits():
+    class Hasty(packtune.PPO):
+        gamma = 0.5
+
+    ours, theirs = (trainer_for(x) for x in (tiny({"gamma": 0.5}), tiny(algorithm=Hasty)))
     assert theirs.algorithm.backend.name == "kernel"
     assert list(trained(ours, 2).values()) == list(trained(theirs, 2).values())
 

@@ -161,12 +161,41 @@ def test_a_faulty_spec_says_why_once(change, message):
         ("gamma = 2", "the default of gamma: expected less than or equal to 1"),
         ("beta: float = 0.1", "does not declare it: write beta = packtune.number"),
         ("beta = packtune.number(1.0, ''); loss = lambda _, batch: batch.logit", "logits"),
+        ("learning_rate = 1e-5", "nothing uses its learning_rate; packtune calls it lr"),
+        ("lamda = 0.9", "nothing uses its lamda; packtune calls it lambda_"),
+        ("def extra_losses(self, batch): ...", "its extra_losses; packtune calls it extra_loss"),
+        ("def compute_loss(self, batch): ...", "nothing uses its compute_loss"),
+        ("beta = packtune.number(1.0, '')", "declares beta but overrides no loss"),
     ],
 )
 def test_a_faulty_class_says_why(file, line, message):
     file.write_text(f"import packtune\nclass MyPPO(packtune.PPO):\n    {line}\n")
     with pytest.raises(BadInput, match=message):
         prepare(ours({"beta": 1}))
+
+
+def _scaled(algorithm, value):
+    return algorithm.discount * value
+
+
+def test_constants_and_helpers_may_have_any_name_if_they_are_used():
+    class Tidy(packtune.PPO):
+        LR = 1e-5
+        lr = LR
+        eps, lam, discount, author = 1e-8, 0.5, 0.9, "me"
+
+        @property
+        def weight(self):
+            return self.lam
+
+        def extra_losses(self, batch):
+            return [(each.square() + self.eps).mean() for each in (batch.logits, batch.values)]
+
+        def extra_loss(self, batch):
+            return _scaled(self, self.weight * sum(self.extra_losses(batch)))
+
+    (run,) = prepare({"env": "CartPole-v1", "algorithm": Tidy, "stop": {"steps": 1}}).runs
+    assert run.config.params.lr == 1e-5
 
 
 def test_a_run_travels_without_its_code_and_finds_it_again(file):

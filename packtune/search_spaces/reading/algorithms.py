@@ -16,6 +16,7 @@ from packtune.search_spaces.own_algorithms import (
 from packtune.search_spaces.reading.document import Document, KeyPath
 from packtune.search_spaces.reading.other_tools import ALIASES
 from packtune.search_spaces.reading.own_trainers import COLUMNS
+from packtune.search_spaces.reading.unused_names import require_effect
 from packtune.search_spaces.schema.spec import KEYS
 
 _LATER_COLUMNS = ("cost", "on_front", "iteration", *LOSS_METHODS)
@@ -54,6 +55,7 @@ class AlgorithmReader:
         for name in kind.declaration.parameters:
             if taken := _other_use(name):
                 raise BadInput(f"{name} is {taken}; give your parameter another name")
+        require_effect(kind)
         return kind
 
 
