@@ -5,7 +5,7 @@
 /* Where the derivative does not follow from the value, it is left in `derivative`. */
 INLINE vec activated(const int activation, float leak, vec x, vec *derivative) {
     if (activation == LINEAR) return x;
-    if (activation == TANH) return hyperbolic_tangent(x);
+    if (activation == TANH) return hyperbolic_tangents(&x, 1), x;
     if (activation == RELU) return at_least(x, splat(0));
     if (activation == LEAKY_RELU) return choose(x > 0, x, leak * x);
     if (activation == ELU) return choose(x > 0, x, exponential(x) - 1);
@@ -20,6 +20,12 @@ INLINE vec activated(const int activation, float leak, vec x, vec *derivative) {
     vec tail = density * t * series, below = choose(x > 0, 1 - tail, tail);
     *derivative = below + x * density;
     return x * below;
+}
+
+INLINE void activate_row(const int activation, float leak, vec *row, vec *derivatives, int64_t vectors) {
+    int64_t v = 0;
+    for (; activation == TANH && v + 4 <= vectors; v += 4) hyperbolic_tangents(row + v, 4);
+    for (; v < vectors; v++) row[v] = activated(activation, leak, row[v], derivatives + v);
 }
 
 INLINE vec through_activation(const int activation, float leak, vec slope, vec value, const vec *derivative) {
@@ -71,8 +77,7 @@ INLINE void finish(const int activation, const Layer *layer, const float *weight
     Row *value = work->value + layer->first, *raw = work->value + layer->kept;
     Row *derivative = work->slope + layer->kept, mean;
     if (!layer->epsilon) {
-        for (int64_t u = 0; u < units; u++)
-            for (int64_t v = 0; v < vectors; v++) value[u][v] = activated(activation, leak, value[u][v], derivative[u] + v);
+        for (int64_t u = 0; u < units; u++) activate_row(activation, leak, value[u], derivative[u], vectors);
         return;
     }
     vec *inverse = raw[units];
@@ -81,8 +86,9 @@ INLINE void finish(const int activation, const Layer *layer, const float *weight
         float gain = weight_or(weights, layer->gain_at, u, 1), shift = weight_or(weights, layer->shift_at, u, 0);
         for (int64_t v = 0; v < vectors; v++) {
             vec normal = raw[u][v] = (raw[u][v] - mean[v]) * inverse[v];
-            value[u][v] = activated(activation, leak, normal * gain + shift, derivative[u] + v);
+            value[u][v] = normal * gain + shift;
         }
+        activate_row(activation, leak, value[u], derivative[u], vectors);
     }
 }
 

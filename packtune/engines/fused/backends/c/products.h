@@ -11,6 +11,7 @@
 
 /* The rows of a product that are found at a time, so that their part of `left` fits the second. */
 #define MOST_ROWS 256
+#define THIN 8
 
 /* One unit's value for each sample of a block. The spare line keeps rows off each other's sets of
    the cache. */
@@ -81,7 +82,8 @@ static void pair_left(Product *p) {
 
 /* ---- A product goes panel by panel: some vectors of `right`, copied to lie side by side. */
 
-/* `steps` has the place in a row of `left` for each of its rows. `rows` are the `count` of `out` to find. */
+/* It has `depth` rows from `start`, and vectors from `first`. Under SPARSE, `steps` has the place in
+   a row of `left` that meets each, and `rows` lists the `count` rows of `out` that are to be found. */
 typedef struct {
     vec *entries;
     int32_t *steps, *rows;
@@ -91,17 +93,23 @@ typedef struct {
 } Panel;
 
 INLINE void fill(const Product *p, Panel panel, const int wide) {
-    for (int64_t k = 0; !p->is_turned && k < panel.depth; k++) {
-        const vec *row = p->right[p->taps[panel.start + k]] + panel.first;
-        UNROLLED for (int c = 0; c < wide; c++) panel.entries[k * wide + c] = row[c];
+    const Row *right = p->right;
+    const int32_t *taps = p->taps;
+    if (!p->is_turned) {
+        for (int64_t k = 0; k < panel.depth; k++) {
+            const vec *row = right[taps[panel.start + k]] + panel.first;
+            UNROLLED for (int c = 0; c < wide; c++) panel.entries[k * wide + c] = row[c];
+        }
+        return;
     }
-    for (int c = 0; p->is_turned && c < wide; c++) {
-        const int32_t *taps = p->taps + (panel.first + c) * LANES;
-        for (int64_t k = 0; k < panel.depth; k += LANES) {
+    for (int c = 0; c < wide; c++) {
+        const vec *rows[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = right[taps[(panel.first + c) * LANES + i]] + panel.start / LANES;
+        for (int64_t v = 0; v * LANES < panel.depth; v++) {
             vec square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) square[i] = p->right[taps[i]][(panel.start + k) / LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) square[i] = rows[i][v];
             transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) panel.entries[(k + i) * wide + c] = square[i];
+            UNROLLED for (int i = 0; i < LANES; i++) panel.entries[(v * LANES + i) * wide + c] = square[i];
         }
     }
 }
@@ -183,7 +191,7 @@ INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, in
 /* Each size of tile is a function of its own. Within a larger one, GCC keeps some sums in memory. */
 #define TILES(rows, wide)                                                                               \
     APART void tiles_##rows##_##wide(const Product *p, const Panel *panel, int64_t row, int64_t end) {  \
-        if (BFLOAT16 && p->in_bfloat16) multiply_tiles(p, panel, row, end, rows, wide, 1);                   \
+        if (BFLOAT16 && p->in_bfloat16) multiply_tiles(p, panel, row, end, rows, wide, 1);              \
         else multiply_tiles(p, panel, row, end, rows, wide, 0);                                         \
     }
 
@@ -192,9 +200,9 @@ INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, in
     TILES(6, wide) TILES(4, wide) TILES(1, wide)                                                        \
     APART void panel_##wide(const Product *p, Panel panel) {                                            \
         fill(p, panel, wide);                                                                           \
-        if (BFLOAT16 && p->in_bfloat16) panel = in_pairs(panel, wide);                                       \
+        if (BFLOAT16 && p->in_bfloat16) panel = in_pairs(panel, wide);                                  \
         if (SPARSE && p->is_sparse) panel = without_zeros(panel, wide);                                 \
-        int64_t count = SPARSE && p->gates ? list_open_rows(p, panel, wide) : panel.count;       \
+        int64_t count = SPARSE && p->gates ? list_open_rows(p, panel, wide) : panel.count;              \
         int64_t sixes = count / 6 * 6, rest = count - sixes;                                            \
         if (sixes && (rest == 2 || rest == 3)) sixes -= 6;                                              \
         int64_t fours = count - (count - sixes) % 4;                                                    \
@@ -223,7 +231,28 @@ static void spread_left(const Product *p, Panel *panel) {
     panel->left = p->spare - panel->first_row * panel->row_stride;
 }
 
+/* Some vectors of a product with few rows or little depth, for which a panel would not pay. */
+INLINE void multiply_thin(const Product p, int64_t first) {
+    for (int64_t row = 0; row < p.rows; row++) {
+        held_vec sums[THIN];
+        UNROLLED for (int c = 0; c < THIN; c++) sums[c] = splat(p.bias ? p.bias[row] : 0);
+        for (int64_t k = 0; k < p.depth; k++) {
+            const vec *right = p.right[p.taps[k]] + first;
+            float factor = p.left[row * p.row_stride + k * p.depth_stride];
+            UNROLLED for (int c = 0; c < THIN; c++) sums[c] += factor * right[c];
+        }
+        vec *out = (vec *)(p.out + (p.places ? p.places[row] : row) * p.out_stride) + first;
+        UNROLLED for (int c = 0; p.adds && c < THIN; c++) sums[c] += out[c];
+        UNROLLED for (int c = 0; c < THIN; c++) out[c] = sums[c];
+    }
+}
+
 APART void multiply(Product p) {
+    if ((p.rows <= 2 || p.depth <= 4) && p.vectors >= THIN - 1 && !p.is_turned && !p.in_bfloat16) {
+        /* A Row has room for whole groups of THIN vectors. What lies past `vectors` is not used. */
+        for (int64_t first = 0; first < p.vectors; first += THIN) multiply_thin(p, first);
+        return;
+    }
     vec entries[2 * PANEL * WIDE] __attribute__((aligned(64)));
     int32_t steps[2 * PANEL * WIDE], rows[MOST_ROWS];
     /* With one vector each weight is used once, and is read fastest in long stretches. */

@@ -158,12 +158,21 @@ INLINE vec exponential(vec x) {
 
 /* With x = n ln(2) / 2 + r, e^2x = 2^n (1 + t) / (1 - t), where t = tanh r. So near 0, Padé's
    t = r (15 + r^2) / (15 + 6 r^2) is exact in float32, and it all takes one division. */
-INLINE vec hyperbolic_tangent(vec x) {
-    x = clamp(x, -10, 10);
-    vec shifted = x * 2.88539008f + ROUND_OFF, r = x - (shifted - ROUND_OFF) * 0.346573590f;
-    vec square = r * r, even = 15 + 6 * square, odd = r * (15 + square);
-    vec up = (vec)((words)(even + odd) + ((words)shifted << 23)), down = even - odd;
-    return (up - down) / (up + down);
+INLINE void hyperbolic_tangents(vec *x, const int count) {
+    vec shifted[4], r[4], up[4], down[4];
+    /* Each step waits for the last, so several vectors take them together. */
+    UNROLLED for (int i = 0; i < count; i++) r[i] = clamp(x[i], -10, 10);
+    UNROLLED for (int i = 0; i < count; i++) shifted[i] = held(r[i] * 2.88539008f + ROUND_OFF);
+    UNROLLED for (int i = 0; i < count; i++) r[i] = held(r[i] - (shifted[i] - ROUND_OFF) * 0.346573590f);
+    UNROLLED for (int i = 0; i < count; i++) {
+        vec square = r[i] * r[i];
+        up[i] = held(15 + 6 * square), down[i] = held(15 + square);
+    }
+    UNROLLED for (int i = 0; i < count; i++) {
+        vec even = up[i], odd = r[i] * down[i];
+        up[i] = held((vec)((words)(even + odd) + ((words)shifted[i] << 23))), down[i] = held(even - odd);
+    }
+    UNROLLED for (int i = 0; i < count; i++) x[i] = (up[i] - down[i]) / (up[i] + down[i]);
 }
 
 /* For x > 0: x = 2^n m with m within a factor sqrt(2) of 1, and ln m = 2 atanh((m - 1) / (m + 1)). */
