@@ -20,7 +20,7 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
 from tests.extending import own_algorithms
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import tiny, tiny_replay, train, trainer_for, written
 
 CPU, META = torch.device("cpu"), torch.device("meta")

@@ -19,7 +19,7 @@ from packtune.hyperparameters.schedules import (
 )
 from packtune.sweeps.preparation.preparing import prepare
 from tests.extending.test_own_losses import own, started, trained
-from tests.fused.numbers import EVERY_NUMBER_ACTIVE
+from tests.fused.each_number import EVERY_NUMBER_ACTIVE
 from tests.helpers import tiny, tiny_ppg, tiny_replay, train
 
 

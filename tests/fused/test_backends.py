@@ -33,7 +33,7 @@ from packtune.envs.stepping.joining import joined
 from packtune.envs.stepping.run_envs import EnvsWanted
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.sweeps.preparation.preparing import prepare
-from tests.fused.numbers import (
+from tests.fused.each_number import (
     EVERY_NUMBER_ACTIVE,
     replay_runs_that_each_change_a_number,
     runs_that_each_change_a_number,

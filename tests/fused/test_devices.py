@@ -24,7 +24,7 @@ from packtune.hyperparameters.values import GIB
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker import measuring
 from packtune.worker.jobs import Job, TrialSpec
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import probe, tiny, tiny_ppg, train, trainer_for
 from tests.resources import nvml
 

@@ -15,7 +15,7 @@ from packtune.engines.precision import FIRST_SCALE, STEPS_TO_GROW
 from packtune.engines.rllib.envs import EpisodeTally
 from packtune.hyperparameters.algorithms.ppo import PPOParams
 from packtune.sweeps.preparation.preparing import prepare
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import tiny
 
 SEEDS = st.integers(0, 2**31)

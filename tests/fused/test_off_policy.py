@@ -10,7 +10,7 @@ from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
-from tests.fused.numbers import numbers_of, replay_runs_that_each_change_a_number
+from tests.fused.each_number import numbers_of, replay_runs_that_each_change_a_number
 from tests.helpers import fingerprints, learnt, probe, tiny_replay, train, trainer_for
 
 ALGORITHMS = ["DQN", "SAC", "TD3"]
@@ -215,6 +215,6 @@ def test_it_learns(tmp_path, algorithm):
     else:
         env, steps, enough = "Pendulum-v1", 15_000, -300
         params |= {"actor_lr": 1e-3, "critic_lr": 1e-3}
-    spec = {"env": env, "algorithm": algorithm, "params": params, "seeds": 3}
+    spec = {"env": env, "algorithm": algorithm, "params": params, "seeds": 7}
     scores = train(spec | {"stop": {"steps": steps, "window": 10}}, tmp_path).runs["score"]
     assert np.median(scores) > enough

@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from packtune.engines.fused.backends.updates import Round
 from packtune.engines.fused.replay.buffers import Transitions
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import tiny_replay, trainer_for
 
 HIDDENS, SIZE, RATE, UPDATES = [24, 10], 150, 0.01, 4

@@ -20,7 +20,7 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
 from packtune.worker.measuring import measure
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import fingerprints, learnt, probe, tiny, tiny_ppg, train, trainer_for
 
 CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 16}

@@ -6,7 +6,7 @@ import torch
 from packtune.engines.fused.members import Member
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import MODELS, fingerprints, probe, tiny, tiny_ppg, train, trainer_for
 
 SMALL = {"cnn_channels": [8, 8, 8], "cnn_hidden": 32, "num_envs_per_env_runner": 16}

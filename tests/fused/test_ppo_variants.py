@@ -10,7 +10,7 @@ import torch
 from stable_baselines3.common.logger import Logger
 
 from packtune.engines.fused.algorithms.policy_gradient import worse_of_clipped
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import fingerprints, tiny, train, trainer_for
 
 CPU = torch.device("cpu")

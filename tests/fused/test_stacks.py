@@ -7,7 +7,7 @@ from packtune.engines.base import start_trainer
 from packtune.engines.fused.nets.mlp import affine
 from packtune.engines.trainer import Allocation, IterationResult
 from packtune.envs.stepping.stalls import StallWatch
-from tests.fused.numbers import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
+from tests.fused.each_number import EVERY_NUMBER_ACTIVE, runs_that_each_change_a_number
 from tests.helpers import fingerprints, probe, tiny, tiny_ppg, train, trainer_for
 
 AWKWARD = {"fcnet_hiddens": [7, 1, 5], "train_batch_size": 99, "minibatch_size": 10}

@@ -9,7 +9,7 @@ from ray.rllib.core.columns import Columns
 from packtune.engines.fused.algorithms.ppo import Targets
 from packtune.engines.rllib.settings import algorithm_config
 from packtune.sweeps.preparation.preparing import prepare
-from tests.fused.numbers import numbers_of
+from tests.fused.each_number import numbers_of
 from tests.helpers import tiny, trainer_for
 
 SAMPLES = 50
