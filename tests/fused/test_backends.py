@@ -277,11 +277,11 @@ def test_the_replay_kernel_follows_the_eager_path(algorithm, data):
     assert_like_eager(tiny_replay(algorithm, params, env=env, seeds=2), "kernel")
 
 
-@pytest.mark.parametrize("part", range(5))  # All at once would be too much for CI's slice.
+@pytest.mark.parametrize("part", range(15))  # All at once would be too much for CI's slice.
 @pytest.mark.long
 def test_triton_follows_the_eager_path(part):
     @hypothesis.seed(part)
-    @settings(max_examples=6)
+    @settings(max_examples=3)
     @given(**SHAPES)
     def check(env, params, free):
         assert_like_eager(spec_of(env, params, free, seeds=2), "triton")
