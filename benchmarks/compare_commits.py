@@ -17,6 +17,8 @@ from pathlib import Path
 
 from timing import PACKTUNE, machine, print_table, timed
 
+from packtune.provenance.versions import ARITHMETIC
+
 ROOT = Path(__file__).resolve().parent.parent
 TINY = {"lr": 3e-3, "num_gpus": 0, "num_envs_per_env_runner": 4, "train_batch_size": 128}
 MLP = TINY | {"fcnet_hiddens": [20, 12], "num_epochs": 2}
@@ -99,10 +101,15 @@ def histories(out: Path) -> dict[str, dict]:
 
 
 def compare_results(theirs: Path, scratch: Path, only: str) -> bool:
-    same = True
+    """The kernel's bits hold within a revision of the arithmetic. Torch's hold across them."""
+    same, versions = True, theirs / "packtune" / "provenance" / "versions.py"
+    same_revision = versions.exists() and f"ARITHMETIC = {ARITHMETIC}\n" in versions.read_text()
     for number, name in enumerate(name for name in SWEEPS if only in name):
         spec = scratch / "spec.json"
-        spec.write_text(json.dumps(COMMON | SWEEPS[name]))
+        sweep = COMMON | SWEEPS[name]
+        if not same_revision and sweep.get("engine") != "rllib":
+            sweep["params"] = sweep["params"] | {"compile": "eager"}
+        spec.write_text(json.dumps(sweep))
         before, after = scratch / f"before-{number}", scratch / f"after-{number}"
         run_with(theirs, spec, before)
         run_with(ROOT, spec, after)
