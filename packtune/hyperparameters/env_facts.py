@@ -49,11 +49,19 @@ class EnvTiming(NamedTuple):
     episode_steps: float = 200
 
 
+class Agent(NamedTuple):
+    """One of an env's possible agents. Its `facts` are those of its own spaces and mask."""
+
+    name: str
+    facts: "EnvFacts"
+
+
 @dataclass(frozen=True)
 class EnvFacts:
     """An env's spaces and capabilities, found by building and trying it once.
 
-    envs/spaces/actions.py explains choices and axes.
+    envs/spaces/actions.py explains choices and axes. In an env with `agents`, the sizes and shapes
+    are the first agent's.
     """
 
     observation_size: int
@@ -68,6 +76,15 @@ class EnvFacts:
     uint8: bool = False
     image_parts: tuple[ImagePart, ...] = ()
     entries: tuple[Entry, ...] = ()
+
+    agents: tuple[Agent, ...] = ()
+    """All that may ever take part, if it is an env of several agents."""
+    takes_turns: bool = False
+    """Whether one agent acts in a step, and not all that are alive."""
+    state_size: int = 0
+    """The size of what a central value function sees of an env with `agents`."""
+    value_features: int = 0
+    """How many of an observation's features, at its end, are for the value net alone."""
 
     kind: "type[Any] | None" = field(default=None, compare=False, repr=False)
     """The subclass of `EnvKind` that builds and steps it. None until it has been examined."""

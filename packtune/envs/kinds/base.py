@@ -83,6 +83,10 @@ class EnvKind(ABC):
         with closing(self.sample()) as built:
             return spaces_of(built)
 
+    def agent_spaces(self) -> dict[str, Spaces]:
+        """The spaces of each of the facts' `agents`, in their order."""
+        return {}
+
     @abstractmethod
     def open(
         self, wanted: EnvsWanted, saved: Sequence[SavedEnvs] | None, positions: range

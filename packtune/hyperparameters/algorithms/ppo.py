@@ -10,6 +10,7 @@ from packtune.hyperparameters.groups.actor_critic import (
     KlPenaltyParams,
     LinearSchedule,
 )
+from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 from packtune.hyperparameters.groups.recurrent import RecurrentParams
 from packtune.hyperparameters.parameter import Refusal, Schedule, equals, number, shape
@@ -44,7 +45,7 @@ class ProximalParams(PolicyGradientParams, KlPenaltyParams, ActorCriticParams):
     recompute_advantages: Flag = shape(False, "Estimate the advantages again before each epoch.")
 
 
-class PPOParams(RecurrentParams, ProximalParams):
+class PPOParams(AgentParams, RecurrentParams, ProximalParams):
     algorithm = "PPO"
 
     def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:

@@ -1,0 +1,1 @@
+"""Envs of several agents: their step, and the libraries that they are written for."""
