@@ -81,6 +81,8 @@ class EnvFacts:
     """All that may ever take part, if it is an env of several agents."""
     takes_turns: bool = False
     """Whether one agent acts in a step, and not all that are alive."""
+    is_contest: bool = False
+    """Whether its agents' returns oppose each other, so that their sum says nothing."""
     state_size: int = 0
     """The size of what a central value function sees of an env with `agents`."""
     value_features: int = 0
