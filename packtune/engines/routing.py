@@ -14,7 +14,7 @@ from packtune.engines.base import Engine, Unsupported
 from packtune.engines.registry import ENGINES
 from packtune.errors import BadInput
 from packtune.hyperparameters.base import AlgorithmParams
-from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.env_facts import SMALL_KERNEL, EnvFacts
 from packtune.hyperparameters.parameter import Refusal
 
 
@@ -93,9 +93,17 @@ class Router:
         return self._rule.deciding_facts(own, first)
 
     def facts_for_model(self, env: EnvFacts, given: Mapping[str, Any]) -> EnvFacts:
+        if env.agents:
+            agents = (each._replace(facts=self._of_agent(each.facts, given)) for each in env.agents)
+            return replace(env, agents=tuple(agents))
         if env.has_grids and (not self._rule.has_small_cnn or given.keys() & _OF_MLPS):
             return env.seeing((env.observation_size,))
         return replace(env, image_parts=()) if any(map(given.get, self._rule.mlp_beside)) else env
+
+    def _of_agent(self, own: EnvFacts, given: Mapping[str, Any]) -> EnvFacts:
+        """A kernel would span a board such as tic-tac-toe's, and leave one value a channel."""
+        is_tiny = any(each.image and max(each.image[1:]) <= SMALL_KERNEL for each in own.images)
+        return own.seeing((own.observation_size,)) if is_tiny else self.facts_for_model(own, given)
 
     def choose(self, params: AlgorithmParams, env: EnvFacts | None) -> Engine:
         return ENGINES[self._rule.choose(params, env) if self._wanted == "auto" else self._wanted]

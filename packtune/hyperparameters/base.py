@@ -62,7 +62,7 @@ class AlgorithmParams(Params):
     policy_parameters: ClassVar[tuple[str, ...]] = (
         *("model", "fcnet_hiddens", "fcnet_activation", "cnn_channels", "cnn_hidden", "dueling"),
         *("use_lstm", "lstm_cell_size", "vf_share_layers", "free_log_std", "scale_actions"),
-        *("normalize_observations", "action_mask", "layer_norm"),
+        *("normalize_observations", "action_mask", "layer_norm", "agents", "central_value"),
     )
     """The parameters that trained weights depend on, and which `start_from` therefore inherits."""
     starting_parameters: ClassVar[tuple[str, ...]] = ("log_std_init", "kl_coeff", "initial_alpha")

@@ -31,8 +31,8 @@ from packtune.hyperparameters.values import (
 )
 
 ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX = "env_config.", "model_config.", "rllib."
-SCHEDULE_PREFIX = "schedules."
-PASSED_PREFIXES = ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX, SCHEDULE_PREFIX
+SCHEDULE_PREFIX, SELF_PLAY_PREFIX = "schedules.", "self_play."
+PASSED_PREFIXES = ENV_PREFIX, MODEL_PREFIX, RLLIB_PREFIX, SCHEDULE_PREFIX, SELF_PLAY_PREFIX
 """The prefixes of the settings that no algorithm declares, and that are held as they come."""
 Integer = Annotated[int, BeforeValidator(from_number_text)]
 # Plain types take what specs take for the built-in parameters, such as '1e-3' or 'yes'.
@@ -138,7 +138,7 @@ class Params:
     """The values of one config's parameters, as read-only typed fields.
 
     A subclass declares parameters, and changes an inherited default by assigning a plain value.
-    Schedules, and settings for the env, a user's module or RLlib, are held under dotted names.
+    Schedules, and settings for self-play, the env, a user's module or RLlib, have dotted names.
     """
 
     declared: ClassVar[dict[str, Parameter]] = {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import AGENTS, AgentParams
 from packtune.hyperparameters.groups.masks import ACTION_MASK, MaskParams, unused_mask
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.hyperparameters.parameter import (
@@ -14,12 +15,14 @@ from packtune.hyperparameters.parameter import (
     MODEL_PREFIX,
     RLLIB_PREFIX,
     SCHEDULE_PREFIX,
+    SELF_PLAY_PREFIX,
     Refusal,
     Role,
 )
 from packtune.hyperparameters.presets import PRESETS, Task, Values
 from packtune.hyperparameters.registry import built_in_name
 from packtune.hyperparameters.schedules import schedule_refusals, why_idle
+from packtune.search_spaces.agents import agent_refusals, with_group_metrics
 from packtune.search_spaces.configs import UNEXAMINED, Config, EngineProfile, RunEnv, digest
 from packtune.search_spaces.schema.axes import matches
 from packtune.search_spaces.schema.spec import Spec
@@ -175,6 +178,8 @@ class AlgorithmPart(Part):
         self._envs, self._engines, self._start = envs, engines, start
         self._passed_through = {ENV_PREFIX + key: value for key, value in spec.env_config.items()}
         self._passed_through |= {RLLIB_PREFIX + key: value for key, value in spec.rllib.items()}
+        for key, value in spec.self_play or ():
+            self._passed_through[SELF_PLAY_PREFIX + key] = value
         length = {"steps": spec.stop.steps} if spec.stop.steps else {}
         for name, schedule in spec.schedules.items():
             self._passed_through[SCHEDULE_PREFIX + name] = length | schedule
@@ -207,7 +212,7 @@ class AlgorithmPart(Part):
         gaps = self._engines.unsupported(engine.name, params, own)
         unsettled = [*map(self._circle, circular)]
         lacks_masks = any(ACTION_MASK in gap.keys for gap in gaps)
-        if own and own.has_mask and lacks_masks and ACTION_MASK not in given:
+        if own and own.has_mask and not own.agents and lacks_masks and ACTION_MASK not in given:
             unsettled.append(unused_mask(params, engine.name, own))
         if own and own.running_statistics and not self.spec.has_first_defaults:
             unsettled.append(_lost_statistics(params, own.running_statistics))
@@ -217,7 +222,11 @@ class AlgorithmPart(Part):
             gaps = self._engines.unsupported(engine.name, params, own)
         gaps = [gap for gap in gaps if ACTION_MASK not in gap.keys or ACTION_MASK in given]
         refusals = (*unsettled, *gaps, *_broken_rules(params, own, first))
-        refusals += tuple(schedule_refusals(params))
+        env = with_group_metrics(self.spec, params, env)
+        refusals += (*schedule_refusals(params), *agent_refusals(self.spec, params, env))
+        if own and own.agents and not isinstance(params, AgentParams):
+            reason = f"only PPO trains an env of several agents, and {params.algorithm} does not"
+            refusals = (Refusal(("algorithm", "env"), reason),)
         if self._start:
             refusals += tuple(self._start.refusals(params, engine.name))
         refusals = refusals or tuple(engine.refusals(params))
@@ -236,6 +245,8 @@ class AlgorithmPart(Part):
         are taken in round by round, until the conditions hold for just those that are in.
         """
         chosen = {**self._fixed, **point}
+        if chosen.get(AGENTS, True) is None:
+            del chosen[AGENTS]  # It asks for the env's default.
         if self.spec.has_first_defaults:
             return _Resolved(self._resolved_by_first_defaults(chosen, env))
         rounds = [frozenset(self._whens)]
@@ -265,7 +276,7 @@ class AlgorithmPart(Part):
         kind, own = self.spec.params_class, self.spec.changed_defaults(self.spec.algorithm)
         facts = env and self._engines.facts_for_model(env, self._passed_through | own | given)
         for_env = kind.defaults_for_env(facts) if facts else {}
-        if env and env.has_mask and self._masks_by_default:
+        if env and _has_any_mask(env) and self._masks_by_default:
             for_env |= {ACTION_MASK: True}
         beside = kind.defaults_beside(for_env | self._inherited | given)
         defaults = {**kind.defaults(), **for_env, **beside}
@@ -301,6 +312,10 @@ class AlgorithmPart(Part):
             return {}
         task = Task(env or UNEXAMINED, given, spec.stop.steps, spec.has_first_defaults)
         return PRESETS[spec.preset][spec.base_of(spec.algorithm)](task)
+
+
+def _has_any_mask(env: EnvFacts) -> bool:
+    return env.has_mask or any(agent.facts.has_mask for agent in env.agents)
 
 
 def _without_idle_schedules(params: AlgorithmParams) -> AlgorithmParams:

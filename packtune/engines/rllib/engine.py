@@ -75,6 +75,9 @@ class RLlibEngine(Engine):
         return algorithm in ALL
 
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
+        if env and env.agents:
+            yield Unsupported("env", "an env of several agents")
+            return
         if env and env.resets_at_once:
             yield Unsupported("env", "a vector env whose autoreset mode is not next-step")
         for name, value in untranslated(params).items():

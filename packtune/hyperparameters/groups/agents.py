@@ -1,24 +1,32 @@
 """The parameters of training several agents, and the policy groups that they give."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from packtune.hyperparameters.env_facts import Entry, EnvFacts, ImagePart
+from packtune.hyperparameters.groups.groupings import (
+    OptionalGrouping,
+    grouping_faults,
+    members_of,
+    usual_grouping,
+)
+from packtune.hyperparameters.groups.masks import ACTION_MASK
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
-from packtune.hyperparameters.parameter import shape
-from packtune.hyperparameters.values import Flag
+from packtune.hyperparameters.parameter import SELF_PLAY_PREFIX, Refusal, shape, with_prefix
+from packtune.hyperparameters.values import LARGE_CNNS, Flag
 
-SHARED = "shared"
-SELF_PLAY_PREFIX = "self_play."
+AGENTS, RANDOM_OPPONENT = "agents", "random"
+_NOT_WITH_AGENTS = ("terminal_on_life_loss", "evaluation_video", "cuda_graphs")
+# What holds for a whole env, and so for each of its agents.
+_OF_THE_ENV = ("mistake", "trouble", "threaded", "is_torch", "needs_gpu", "mask_source")
 
 
 class SelfPlay(NamedTuple):
     """A spec's `self_play`: the fixed `opponent` of its score, and the size of its `pool`."""
 
-    opponent: str = "random"
+    opponent: str = RANDOM_OPPONENT
     pool: int = 16
 
 
@@ -49,33 +57,40 @@ def weights_of_group(weights: Mapping[str, Any], group: str) -> dict[str, Any]:
 class AgentParams(PolicyGradientParams):
     """Adds training in an env of several agents to an on-policy algorithm."""
 
-    agents: Literal["shared", "each"] | dict[str, list[str]] = shape(
-        SHARED, "Which agents share a policy."
+    agents: OptionalGrouping = shape(
+        None,
+        "Which [agents](../guides/agents.md#groups) share a policy: `shared`, `each`, or "
+        '`{GROUP: ["agent_*", ...]}`. By default, those whose names differ only in a number.',
     )
-    central_value: Flag = shape(False, "Whether the value net also sees the env's state (MAPPO).")
+    central_value: Flag = shape(
+        False,
+        "With several agents: the value net also sees the env's state, as in "
+        "[MAPPO](../guides/agents.md#a-central-value).",
+    )
+
+    @classmethod
+    def defaults_for_env(cls, env: EnvFacts) -> dict[str, Any]:
+        """All groups have one `model`, so it is a CNN only if that suits every agent."""
+        usual = super().defaults_for_env
+        if not env.agents:
+            return usual(env)
+        first, *others = (usual(agent.facts) for agent in env.agents)
+        is_common = all(each == first for each in others)
+        return (first if is_common else {}) | {AGENTS: usual_grouping(env)}
+
+    @classmethod
+    def defaults_beside(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        apart = {"vf_share_layers": False} if values.get("central_value") else {}
+        return super().defaults_beside(values) | apart
 
     @property
     def self_play(self) -> SelfPlay | None:
-        names = {SELF_PLAY_PREFIX + name: name for name in SelfPlay._fields}
-        given = {name: vars(self)[key] for key, name in names.items() if key in vars(self)}
+        given = with_prefix(vars(self), SELF_PLAY_PREFIX)
         return SelfPlay(**given) if given else None
 
     def members(self, env: EnvFacts) -> dict[str, tuple[int, ...]]:
         """The places of each group's agents, by its name, in the order of their first agents."""
-        names = [agent.name for agent in env.agents]
-        if self.agents == SHARED:
-            return {SHARED: tuple(range(len(names)))}
-        if isinstance(self.agents, str):
-            return {name: (place,) for place, name in enumerate(names)}
-        found = {
-            group: tuple(
-                place
-                for place, name in enumerate(names)
-                if any(name == each or fnmatchcase(name, each) for each in patterns)
-            )
-            for group, patterns in self.agents.items()
-        }
-        return dict(sorted(found.items(), key=lambda item: item[1]))
+        return members_of(self.agents or usual_grouping(env), env)
 
     def groups(self, env: EnvFacts) -> list[Group]:
         return [self._group(name, places, env) for name, places in self.members(env).items()]
@@ -106,6 +121,68 @@ class AgentParams(PolicyGradientParams):
             cuda_graphs=False,
         )
         return Group(name, places, facts, params)
+
+    def refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        if not env or not env.agents:
+            yield from super().refusals(env)
+            yield from self._lone_agent_refusals() if env and not env.mistake else ()
+        elif faults := list(grouping_faults(self.agents or usual_grouping(env), env)):
+            yield from super().refusals(None)
+            yield from (Refusal((AGENTS, "env"), fault) for fault in faults)
+        else:
+            yield from self._group_refusals(env)
+            yield from self._several_agent_refusals(env)
+
+    def _lone_agent_refusals(self) -> Iterator[Refusal]:
+        for name in filter(self.__getattribute__, (AGENTS, "central_value", "self_play")):
+            yield Refusal((name,), f"{name} is for an env of several agents, and this one has one")
+
+    def _group_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
+        """The rules of a single agent's env, for each group's facts.
+
+        A mask, or a setting that would only be idle, need not suit more than one group.
+        """
+        whole = {name: getattr(env, name) for name in _OF_THE_ENV}
+        sources = (agent.facts.mask_source for agent in env.agents)
+        whole["mask_source"] = next(filter(None, sources), env.mask_source)
+        rules = super().refusals
+        found = {
+            group: list(rules(replace(env.agents[places[0]].facts, **whole)))
+            for group, places in self.members(env).items()
+        }
+        for refusal in dict.fromkeys(each for own in found.values() for each in own):
+            groups = [group for group, own in found.items() if refusal in own]
+            if refusal.keys[0] in _NOT_WITH_AGENTS:
+                continue
+            if len(groups) == len(found):
+                yield refusal
+            elif not refusal.is_harmless and refusal.keys != (ACTION_MASK,):
+                yield replace(refusal, reason=f"for the group {groups[0]}, {refusal.reason}")
+
+    def _several_agent_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
+        for name in _NOT_WITH_AGENTS:
+            if getattr(self, name) is True:
+                yield Refusal((name,), f"{name}: true is not available with several agents")
+        if self.central_value and self.vf_share_layers:
+            yield Refusal(
+                ("vf_share_layers", "central_value"),
+                "a central value sees more than the policy, so they cannot share an encoder: set "
+                "vf_share_layers to false",
+            )
+        has_frames = any(agent.facts.has_frames for agent in env.agents)
+        if self.central_value and (has_frames or self.model in LARGE_CNNS):
+            yield Refusal(
+                ("central_value", "model"),
+                "central_value is for vectors and small grids, and not for large images or their "
+                "CNNs: set it to false",
+            )
+        if self.self_play and self.adaptive_gamma:
+            yield Refusal(
+                ("adaptive_gamma", "self_play"),
+                "adaptive_gamma follows a run's returns, which say nothing under self_play",
+            )
+        if self.self_play and len(self.sides(env)) < 2:
+            yield Refusal(("self_play",), "self_play needs two sides, and the env has one agent")
 
 
 def _with_state(own: EnvFacts, size: int) -> EnvFacts:

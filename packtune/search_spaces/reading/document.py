@@ -36,6 +36,7 @@ MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 _PASSED_SECTIONS = [prefix.removesuffix(".") for prefix in PASSED_PREFIXES]
+_OPPONENT = "self_play", "opponent"
 
 KeyPath = tuple[str | int, ...]
 """The place of a value in a spec, such as ("params", "lr", "grid", 0)."""
@@ -313,7 +314,7 @@ class _PlainCopier:
         if isinstance(value, str | PurePath | datetime.date):
             return str(value)
         wanted = "a number, text, a list or a mapping"
-        if _names_code(path) and path[0] not in (*OWN_TRAINERS, "algorithm"):
+        if _names_code(path) and path[0] not in (*OWN_TRAINERS, "algorithm", "self_play"):
             wanted = "a name, a class or a function, since each run builds envs of its own"
         self._document.add_problem(path, f"expected {wanted}; found a {type(value).__name__}")
         return None
@@ -326,8 +327,8 @@ def _names_module(path: KeyPath) -> bool:
 
 
 def _names_code(path: KeyPath) -> bool:
-    """Whether a class or function may stand at this key: as the env, a wrapper or what trains."""
-    if path in (("trainer",), ("rllib_config",)) or path[:1] == ("algorithm",):
+    """Whether a class or function may stand at this key: as an env, a wrapper or what plays."""
+    if path in (("trainer",), ("rllib_config",), _OPPONENT) or path[:1] == ("algorithm",):
         return True
     if path[:2] in (("wrappers", "grid"), ("wrappers", "choice")):
         path = path[:1] + path[3:]

@@ -35,6 +35,7 @@ _IDLE_KEYS = {
     "env_config": "its settings go under params",
     "wrappers": "",
     "schedules": "",
+    "self_play": "",
     "rllib": "its settings go under params",
     "start_from": "",
     "final_evaluation": "evaluate in your own code, and report that as a metric",

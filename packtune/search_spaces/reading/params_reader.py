@@ -6,10 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packtune.errors import close_name, not_one_of, short_repr
-from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES, SCHEDULE_PREFIX
+from packtune.hyperparameters.groups.agents import AGENTS
+from packtune.hyperparameters.parameter import (
+    MODEL_PREFIX,
+    PASSED_PREFIXES,
+    SCHEDULE_PREFIX,
+    SELF_PLAY_PREFIX,
+)
 from packtune.hyperparameters.registry import ALGORITHMS, algorithms_with, all_parameters
 from packtune.hyperparameters.values import respelt
 from packtune.search_spaces.own_algorithms import OwnAlgorithm
+from packtune.search_spaces.reading.agents import self_play_reader
 from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import Document, InvalidEntry, KeyPath
 from packtune.search_spaces.reading.other_tools import ALIASES, our_name
@@ -63,7 +70,8 @@ class ParamsReader:
         return params
 
     def _as_entry(self, name: str, written: Any) -> Any:
-        return as_entry(written) if name.startswith(SCHEDULE_PREFIX) else written
+        is_grouping = name.rpartition(".")[2] == AGENTS and not name.startswith(PASSED_PREFIXES)
+        return as_entry(written) if is_grouping or name.startswith(SCHEDULE_PREFIX) else written
 
     def _narrowed_spec(self, entry: Any, spec: Spec) -> Spec:
         """The spec to check an entry against: narrowed to the algorithms that its `when` names."""
@@ -86,6 +94,8 @@ class ParamsReader:
             if "algorithm" not in self.faulty:
                 check_scheduled_name(self.document, path, own_name, spec)
             return schedule_reader(self.document, name, spec.stop.steps)
+        if name.startswith(SELF_PLAY_PREFIX):
+            return self_play_reader(self.document, path, name)
         kinds = [spec.class_of(each) for each in reversed(spec.algorithms)]
         known = {name: each for kind in kinds for name, each in kind.declared.items()}
         known = all_parameters() if "algorithm" in self.faulty else known

@@ -65,7 +65,7 @@ def schedule_reader(document: Document, name: str, steps: int | None) -> AxisRea
 
 
 def as_entry(written: Any) -> Any:
-    """Give a bare schedule under `params` the form `value`, which a mapping there needs."""
+    """Give a bare schedule or grouping under `params` the form `value`, which mappings need."""
     if not isinstance(written, dict) or written.keys() & set(FORMS):
         return written
     when = {"when": written["when"]} if "when" in written else {}

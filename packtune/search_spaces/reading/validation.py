@@ -20,6 +20,7 @@ from packtune.hyperparameters.parameter import MODEL_PREFIX, PASSED_PREFIXES, SC
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.registry import ALGORITHMS, all_parameters, own_trainer_keys
 from packtune.hyperparameters.values import folded, from_number_text, respelt, respelt_as
+from packtune.search_spaces.reading.agents import searched_settings
 from packtune.search_spaces.reading.algorithms import AlgorithmReader
 from packtune.search_spaces.reading.axis_reader import AxisReader
 from packtune.search_spaces.reading.document import (
@@ -143,6 +144,10 @@ class SpecReader:
     def _read_algorithms(self) -> Spec:
         data, problems = self._entries(), self.document.problems
         searched = {key: self._searched_key(key, data) for key in SEARCHABLE_KEYS}
+        for key in searched_settings(data.get("self_play")):
+            data["self_play"] = {k: each for k, each in data["self_play"].items() if k != key}
+            advice = f"to search it, put self_play.{key} under params"
+            self.document.add_problem(("self_play", key), advice)
         values = self._typed(data)
         if "env" not in data and not any(": env: " in each for each in problems):
             self.document.add_problem(("env",), "is required, as in 'env: CartPole-v1'")

@@ -21,13 +21,15 @@ class Metric:
     """A key of the env's `info` that is recorded, and how an episode's values are reduced to one.
 
     `default` stands in at a step whose `info` lacks the key. With `may_be_flag`, a metric whose
-    values are all 0 or 1 counts as 0 in an episode that never gives it.
+    values are all 0 or 1 counts as 0 in an episode that never gives it. A metric with
+    `agents` is no key of `info`: its value at a step is the reward of the agents at those places.
     """
 
     name: str
     reduce: Reduction = "last"
     default: float | None = None
     may_be_flag: bool = field(default=True, compare=False)
+    agents: tuple[int, ...] = ()
 
     @property
     def column(self) -> str:

@@ -15,7 +15,17 @@ from pydantic import (
     field_validator,
 )
 
-from packtune.hyperparameters.values import Count, Flag, Number, Positive, Size, UnitInterval, Whole
+from packtune.hyperparameters.groups.agents import RANDOM_OPPONENT, SelfPlay
+from packtune.hyperparameters.values import (
+    Count,
+    Flag,
+    Number,
+    Positive,
+    Size,
+    UnitInterval,
+    Whole,
+    respelt,
+)
 from packtune.search_spaces.schema.axes import LISTS
 from packtune.search_spaces.schema.commands import Command
 
@@ -163,6 +173,20 @@ UNASKED_EVALUATION = FinalEvaluation.model_construct(episodes=20)
 """The evaluation of a sweep that ranks by one only by default. It is shorter, to cost little."""
 
 
+def _opponent(value: str) -> str:
+    return str(respelt(value, [RANDOM_OPPONENT]))
+
+
+PoolSize = Annotated[Count, Field(le=256)]
+
+
+class SelfPlaySection(Section):
+    """The fixed opponent that gives a game's score, and how many earlier policies a run keeps."""
+
+    opponent: Annotated[Text, AfterValidator(_opponent)] = SelfPlay().opponent
+    pool: PoolSize = SelfPlay().pool
+
+
 class RewardCheck(Section):
     """The score that the best config, or every config, must reach for the check to pass."""
 
@@ -275,3 +299,4 @@ ScoreRange = Annotated[list[Number], AfterValidator(_score_range)]
 OR_FLAG = BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)
 """Lets a spec write an optional section as `true`, for its defaults, or as `false`."""
 Evaluated = Annotated[FinalEvaluation | None, OR_FLAG]
+SelfPlayed = Annotated[SelfPlaySection | None, OR_FLAG]

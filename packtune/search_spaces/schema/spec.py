@@ -44,6 +44,7 @@ from packtune.search_spaces.schema.sections import (
     Search,
     Section,
     Seeds,
+    SelfPlayed,
     Stop,
     Text,
 )
@@ -102,6 +103,7 @@ class Spec:
     rllib_config: Text | None = None
     params: dict[str, Axis] = field(default_factory=dict)
     schedules: dict[str, Any] = field(default_factory=dict)
+    self_play: SelfPlayed = None
     rllib: dict[str, Any] = field(default_factory=dict)
     exclude: list[dict[str, Any]] = field(default_factory=list)
     seeds: Seeds = field(default_factory=lambda: [1])
@@ -133,6 +135,8 @@ class Spec:
     """In a loaded sweep, that of its search."""
     flags: frozenset[str] = field(default=frozenset(), compare=False)
     """In a loaded sweep, the metrics that were 0 or 1 in every episode of every run."""
+    groups: tuple[str, ...] = field(default=(), compare=False)
+    """In a loaded sweep, the names of its runs' groups of agents. Each one's return is a metric."""
 
     def under_defaults(self, version: int | None) -> "Spec":
         """This spec for a folder that stores that version of the defaults; None if it is new."""
@@ -362,12 +366,18 @@ class Spec:
     def evaluation_id(self) -> str:
         """A hash of the final evaluation's settings. A stored result counts only if it matches."""
         settings = self.evaluation and self.evaluation.model_dump()
-        metrics = [each.written() for each in self.all_metrics]
+        metrics = [each.written() for each in self.named_metrics]
         return self.typed_evaluation_id or digest([settings, metrics])
 
     @cached_property
     def all_metrics(self) -> tuple[Metric, ...]:
-        """The metrics to record: those listed, and any other that an objective names."""
+        """The `named_metrics`, and the return of each of its `groups`."""
+        named = (each for each in self.named_metrics if each.name not in self.groups)
+        return (*named, *(Metric(name, "sum", may_be_flag=False) for name in self.groups))
+
+    @cached_property
+    def named_metrics(self) -> tuple[Metric, ...]:
+        """The metrics that are listed, and any other that an objective names."""
         metrics = list(self.metrics)
         for objective in self.objectives:
             name = objective.removeprefix(EVALUATION_PREFIX).removeprefix(METRICS_PREFIX)
@@ -400,8 +410,8 @@ class Spec:
         data["params"] = {name: axis.written() for name, axis in self.params.items()}
         data["wrappers"] = [wrapper.written() for wrapper in self.wrappers]
         data["metrics"] = [metric.written() for metric in self.metrics]
-        if not self.schedules:
-            del data["schedules"]  # So that a release without that key reads the spec.
+        for key in (each for each in ("schedules", "self_play") if not data[each]):
+            del data[key]  # So that a release without that key reads the spec.
         data |= {key: data["params"].pop(key) for key in SEARCHABLE_KEYS if key in self.params}
         return {k: v.model_dump() if isinstance(v, Section) else v for k, v in data.items()}
 
