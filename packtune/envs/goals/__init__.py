@@ -1,0 +1,1 @@
+"""Gymnasium's goal envs: recognising one, and asking it about goals that it never set."""
