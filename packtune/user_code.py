@@ -17,6 +17,8 @@ from packtune.process_state import environment
 from packtune.ray_compat import set_auto_init
 
 MODULE_PREFIX = "packtune_user_"
+POLICY_FILE = "policy.safetensors"
+"""The name of an exported policy's file. One that a run plays against counts as the user's code."""
 
 _loaded: dict[tuple[Path, int], ModuleType] = {}
 _own_names: set[str] = set()

@@ -32,7 +32,7 @@ def user_files(spec: Spec, say: Callable[[str], None] = lambda _: None) -> tuple
     from packtune.cluster.ignore_files import BY_GIT, BY_LINK, IGNORE_FILE, Project
 
     named, folders = _named_code(spec)
-    policies, project = _starting_policy(spec), Project(spec.folder, folders)
+    policies, project = _policies(spec), Project(spec.folder, folders)
     root = Path(os.path.commonpath([spec.folder, *folders, *policies]))
     files, sizes = dict.fromkeys([*project.files(), *policies]), Counter[str]()
     for path in [path for path in named if path.is_file() and path not in files]:
@@ -69,7 +69,7 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
             file = (home if beside == name else spec.folder) / beside
             is_code = name.endswith(CODE_SUFFIXES) and not os.path.isabs(name)
             names += [str(file)] if is_code and os.path.isfile(file) else []
-    for reference in spec.code_references:
+    for reference in (each for each in spec.code_references if ":" in each):
         path = code_file(reference, Path())
         package = reference.split(":")[0].split(".")[0]
         if path and not path.is_absolute():
@@ -80,13 +80,16 @@ def _named_code(spec: Spec) -> tuple[list[Path], set[Path]]:
     return files, folders | {file.parent for file in files}
 
 
-def _starting_policy(spec: Spec) -> list[Path]:
-    """The policy file to upload for a relative `start_from`. Any other must be on the cluster."""
-    name = spec.start_from or ""
-    if not spec.start_location or "://" in name or os.path.isabs(os.path.expanduser(name)):
-        return []
-    path = Path(os.path.normpath(spec.start_location), EXPORTED_POLICY)
-    return [path] if path.exists() else []
+def _policies(spec: Spec) -> list[Path]:
+    """The policies that `start_from` and `self_play` name by relative paths.
+
+    Any other must be on the cluster.
+    """
+    start = spec.start_from and spec.start_from.removesuffix(EXPORTED_POLICY)
+    names = [] if start is None or "://" in start else [os.path.join(start, EXPORTED_POLICY)]
+    names += filter(None, [spec.self_play and spec.self_play.as_params.policy_file])
+    relative = (name for name in names if not os.path.isabs(os.path.expanduser(name)))
+    return list(filter(Path.exists, (Path(os.path.normpath(spec.folder / n)) for n in relative)))
 
 
 @contextlib.contextmanager

@@ -226,6 +226,15 @@ class AlgorithmParams(Params):
         """The most samples that go through the nets at once in an update."""
         return self.minibatch_rows
 
+    @property
+    def scoring_envs(self) -> int:
+        """The envs that a run steps beside those that it learns from, to measure its score."""
+        return 0
+
+    def policies(self, env: EnvFacts) -> list[tuple[Self, EnvFacts]]:
+        """The parameters and facts of each policy that a run trains, as a single agent's."""
+        return [(self, env)]
+
     def net_size(self, env: EnvFacts) -> NetSize:
         return mlp_size(self.fcnet_hiddens, env)
 

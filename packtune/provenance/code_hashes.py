@@ -93,7 +93,7 @@ class UserCode:
     """Hashes the user's files behind references such as `env.py:Maze`, to notice edits.
 
     `folder` is the spec's. `known` holds the hashes of code that only the driver has, such as a
-    notebook's classes.
+    notebook's classes. A reference may also be the path of a policy's file.
     """
 
     references: Sequence[str]
@@ -101,11 +101,17 @@ class UserCode:
     known: Mapping[str, str]
 
     def _named_files(self) -> dict[str, Path]:
-        return {
-            name: self.folder / Path(name).expanduser()
-            for name in map(user_code.file_part, self.references)
-            if name
-        }
+        names = (*map(user_code.file_part, self.references), *self._policies)
+        return {name: self.folder / Path(name).expanduser() for name in names if name}
+
+    @property
+    def _policies(self) -> list[str]:
+        return [each for each in self.references if Path(each).name == user_code.POLICY_FILE]
+
+    @functools.cached_property
+    def _policy_versions(self) -> dict[str, str]:
+        """A trial reads a policy once, as it starts, so a later change is not its runs'."""
+        return self.current(self._policies)
 
     def imported(self) -> dict[str, str]:
         """The hash of each file that this process has imported, as it was then."""
@@ -113,7 +119,7 @@ class UserCode:
         for name, path in self._named_files().items():
             if version := user_code.loaded_versions.get(path.resolve()):
                 found[name] = version
-        return dict(sorted({**self.known, **found}.items()))
+        return dict(sorted({**self.known, **self._policy_versions, **found}.items()))
 
     def current(self, names: Iterable[str]) -> dict[str, str]:
         """The hash that each of these files has now. One that cannot be found is left out."""

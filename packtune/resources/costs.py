@@ -79,9 +79,13 @@ class TrialCost:
 def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
     """Estimate a cost from the sizes of the net and the batch, taking the env to be quick."""
     params, env, overhead = run.params, run.env.facts, run.config.engine.overhead
-    steps, samples, updates = params.rollout_length, params.batch_rows, params.updates
+    steps, samples, policies = params.rollout_length, params.batch_rows, params.policies(env)
+    updates = sum(own.updates for own, _ in policies)
     # A backward pass has twice the products of a forward one.
-    products = params.net_size(env).products * (samples + 3 * updates * params.minibatch_rows)
+    products = sum(
+        own.net_size(facts).products * (own.batch_rows + 3 * own.updates * own.minibatch_rows)
+        for own, facts in policies
+    )
     env_step = _EMULATOR_SECONDS / params.num_env_threads if env.threaded else _ENV_SECONDS
     host = steps * overhead.step
     host_per_run = samples * (overhead.sample + (0 if env.is_torch else env_step))

@@ -133,19 +133,20 @@ class TimeModel(NamedTuple):
     def iteration(self) -> Phases:
         """One iteration that learns, with its part of the periodic evaluations."""
         params, rates, python = self.config.params, self._rates, self.slowness.python
-        acting, envs, _ = self._play(rates.step, params.num_envs_per_env_runner).times(
-            params.rollout_length
-        )
+        stepped = params.num_envs_per_env_runner + params.scoring_envs
+        acting, envs, _ = self._play(rates.step, stepped).times(params.rollout_length)
         turns = total(RunTime(*rates.iteration), RunTime(*rates.round).times(params.rounds))
         acting = total(acting, turns.times(python))
         if interval := params.evaluation_interval:
             episodes = params.evaluation_duration
             played = self._evaluation(episodes, episodes, math.inf).times(1 / interval)
             acting, envs = total(acting, played.acting), total(envs, played.envs)
-        net = params.net_size(self.config.env.facts)
-        a_pass = net.products * _LEARNING_PRODUCT + net.activations * rates.activation
-        arithmetic = params.passes * a_pass + params.updates * net.weights * rates.weight
-        calls = params.updates * rates.update
+        arithmetic = calls = 0.0
+        for own, facts in params.policies(self.config.env.facts):
+            net = own.net_size(facts)
+            a_pass = net.products * _LEARNING_PRODUCT + net.activations * rates.activation
+            arithmetic += own.passes * a_pass + own.updates * net.weights * rates.weight
+            calls += own.updates * rates.update
         return Phases(acting, envs, RunTime(calls * python, arithmetic * self.slowness.arithmetic))
 
     def final_evaluation(self, settings: FinalEvaluation) -> Phases:
@@ -162,8 +163,12 @@ class TimeModel(NamedTuple):
 
     def _play(self, call: float, envs: int) -> Phases:
         """One step of this many envs a run, where asking the policy takes `call` seconds."""
-        facts, (python, arithmetic) = self.config.env.facts, self.slowness
-        products = self.config.params.net_size(facts).products * _ACTING_PRODUCT * arithmetic
+        params, (python, arithmetic) = self.config.params, self.slowness
+        products = sum(
+            own.net_size(facts).products * own.num_envs_per_env_runner
+            for own, facts in params.policies(self.config.env.facts)
+        )
+        products *= _ACTING_PRODUCT * arithmetic / params.num_envs_per_env_runner
         acting = RunTime(call * python, envs * (self._rates.sample * python + products))
         return Phases(acting, self._env_step(envs), RunTime(0, 0))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.hyperparameters.parameter import Refusal
 from packtune.search_spaces.own_algorithms import trainable
 from packtune.search_spaces.schema.metrics import Metric
@@ -215,10 +216,11 @@ class Run:
 
     @property
     def code_references(self) -> list[str]:
-        """Its references to the user's code: its env's, its modules and its algorithm."""
+        """Its references to the user's code: its env's, its modules, algorithm and opponent."""
         modules = (getattr(self.params, name, None) for name in MODULE_PARAMETERS)
         named = *self.env.references, *modules, self.params.algorithm
-        return [each for each in named if each and ":" in each]
+        game = self.params.self_play if isinstance(self.params, AgentParams) else None
+        return [each for each in named if each and ":" in each] + (game.references if game else [])
 
     def with_code(self) -> "Run":
         """This run with the code of a user's algorithm, which does not travel with its config."""

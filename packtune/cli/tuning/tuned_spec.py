@@ -21,6 +21,7 @@ from packtune.cli.drafting import (
 from packtune.cli.tuning.sizing import Sizes, batch_for, sizes_for
 from packtune.errors import flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import SelfPlay
 from packtune.hyperparameters.groups.off_policy import ReplayParams
 from packtune.hyperparameters.presets import Task
 from packtune.hyperparameters.registry import OWN_TRAINERS
@@ -98,6 +99,9 @@ class TunedSpec(NamedTuple):
         data["params"] = data["params"] | modules
         if data.get("start_from"):
             data["start_from"] = path(data["start_from"])
+        if opponent := isinstance(game := data.get("self_play"), dict) and game.get("opponent"):
+            is_policy = isinstance(opponent, str) and SelfPlay(opponent).policy_file
+            data["self_play"] = game | {"opponent": path(opponent) if is_policy else code(opponent)}
         if earlier := search.get("learn_from"):
             names = [earlier] if isinstance(earlier, str) else earlier
             data["search"] = search | {"learn_from": list(map(path, names))}

@@ -54,7 +54,7 @@ class FusedEngine(Engine):
         return algorithm in self._algorithms or is_reference(algorithm)
 
     def unsupported(self, params: AlgorithmParams, env: EnvFacts | None) -> Iterator[Unsupported]:
-        if env and env.is_torch and env.actions == "other":
+        if env and env.is_torch and env.actions == "other" and not env.agents:
             yield Unsupported("env", "a TorchEnv whose actions are not Discrete or floats in a Box")
         if env and isinstance(params, SACParams) and not env.has_bounded_box:
             yield Unsupported("env", "SAC on actions other than a bounded Box")
@@ -83,7 +83,8 @@ class FusedEngine(Engine):
     def footprint(self, params: AlgorithmParams, env: EnvFacts) -> Footprint:
         assert isinstance(params, StackableParams)
         # A captured graph keeps its inputs and its intermediate tensors for good.
-        tensors = params.tensor_bytes(env) * (2 if params.cuda_graphs is True else 1)
+        tensors = sum(own.tensor_bytes(facts) for own, facts in params.policies(env))
+        tensors *= 2 if params.cuda_graphs is True else 1
         return Footprint(_PROCESS_BYTES, tensors + params.replay_bytes(env))
 
     def rates(self, params: AlgorithmParams, env: EnvFacts) -> Rates:

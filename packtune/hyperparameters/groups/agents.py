@@ -1,9 +1,11 @@
 """The parameters of training several agents, and the policy groups that they give."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, Self, cast
 
 from packtune.hyperparameters.env_facts import Entry, EnvFacts, ImagePart
 from packtune.hyperparameters.groups.groupings import (
@@ -16,6 +18,7 @@ from packtune.hyperparameters.groups.masks import ACTION_MASK
 from packtune.hyperparameters.groups.policy_gradient import PolicyGradientParams
 from packtune.hyperparameters.parameter import SELF_PLAY_PREFIX, Refusal, shape, with_prefix
 from packtune.hyperparameters.values import LARGE_CNNS, Flag
+from packtune.user_code import POLICY_FILE
 
 AGENTS, RANDOM_OPPONENT = "agents", "random"
 _NOT_WITH_AGENTS = ("terminal_on_life_loss", "evaluation_video", "cuda_graphs")
@@ -28,6 +31,28 @@ class SelfPlay(NamedTuple):
 
     opponent: str = RANDOM_OPPONENT
     pool: int = 16
+
+    @property
+    def function(self) -> str | None:
+        """The reference to the opponent, if that is a function of the user's."""
+        return self.opponent if ":" in self.opponent else None
+
+    @property
+    def policy_file(self) -> str | None:
+        """The opponent's file as the spec would name it, if that is an exported policy."""
+        if self.function or self.opponent == RANDOM_OPPONENT:
+            return None
+        return str(PurePath(self.opponent.removesuffix(POLICY_FILE), POLICY_FILE))
+
+    def policy_path(self, spec_folder: Path) -> Path | None:
+        """The folder that holds the opponent, if that is an exported policy."""
+        name = self.policy_file
+        return (spec_folder / os.path.expanduser(name)).parent if name else None
+
+    @property
+    def references(self) -> list[str]:
+        """What names the opponent among the user's code, of which a policy's file counts as part."""
+        return list(filter(None, [self.function, self.policy_file]))
 
 
 class Group(NamedTuple):
@@ -93,7 +118,21 @@ class AgentParams(PolicyGradientParams):
         return members_of(self.agents or usual_grouping(env), env)
 
     def groups(self, env: EnvFacts) -> list[Group]:
-        return [self._group(name, places, env) for name, places in self.members(env).items()]
+        return [self._group(name, own, env) for name, own in self.members(env).items() if own]
+
+    def policies(self, env: EnvFacts) -> list[tuple[Self, EnvFacts]]:
+        if not env.agents:
+            return super().policies(env)
+        return [(cast(Self, group.params), group.facts) for group in self.groups(env)]
+
+    def tensor_bytes(self, env: EnvFacts) -> int:
+        """Under self-play, a policy also has its pool, and the copy of it that is saved."""
+        pool = self.self_play.pool if self.self_play else 0
+        return super().tensor_bytes(env) + 2 * 4 * pool * self.net_size(env).weights
+
+    @property
+    def scoring_envs(self) -> int:
+        return max(2, self.num_envs_per_env_runner // 4) if self.self_play else 0
 
     def sides(self, env: EnvFacts) -> list[tuple[int, ...]]:
         """The agents that win or lose a game together: each group, or each agent of a lone one."""
@@ -192,5 +231,5 @@ def _with_state(own: EnvFacts, size: int) -> EnvFacts:
         own.seeing((first + size,)),
         image_parts=(ImagePart(0, own.shape, own.uint8),) if own.image else own.image_parts,
         entries=(*(own.entries or [Entry("observation", 0, first)]), Entry("state", first, size)),
-        value_features=size,
+        without_state=own,
     )

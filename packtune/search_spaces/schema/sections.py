@@ -174,6 +174,8 @@ UNASKED_EVALUATION = FinalEvaluation.model_construct(episodes=20)
 
 
 def _opponent(value: str) -> str:
+    if "://" in value:
+        raise ValueError("expected a policy among your files: copy the exported folder there")
     return str(respelt(value, [RANDOM_OPPONENT]))
 
 
@@ -185,6 +187,10 @@ class SelfPlaySection(Section):
 
     opponent: Annotated[Text, AfterValidator(_opponent)] = SelfPlay().opponent
     pool: PoolSize = SelfPlay().pool
+
+    @property
+    def as_params(self) -> SelfPlay:
+        return SelfPlay(self.opponent, self.pool)
 
 
 class RewardCheck(Section):

@@ -284,13 +284,14 @@ class Spec:
 
     @property
     def code_references(self) -> list[str]:
-        """The spec's references to user code: its env, wrappers, setup, and what trains."""
+        """Its references to user code: its env, wrappers, setup, what trains and its opponent."""
         envs = self.envs if self.trainer_kind.builds_envs else []
         wrappers = (each.use for option in self.wrapper_options for each in option)
         modules = (each for name in MODULE_PARAMETERS for each in self.user_modules(name))
         named = self.trainer, self.rllib_config, *envs, *wrappers, self.setup
         named += (*self.algorithms, *modules)
-        return [reference for reference in named if reference and ":" in reference]
+        opponent = self.self_play.as_params.references if self.self_play else []
+        return [reference for reference in named if reference and ":" in reference] + opponent
 
     @property
     def start_location(self) -> str | None:

@@ -41,7 +41,8 @@ def _faults(alike: Sequence[Config]) -> Iterator[Refusal]:
 
         assert isinstance(params, StackableParams)
         code, precisions = UserCode(env.folder, env.objects), engine.weight_precisions(params)
-        for key, message in model_faults(params, env.facts, code, precisions):
-            yield Refusal((key,), message)
+        for own, facts in params.policies(env.facts):
+            for key, message in model_faults(own, facts, code, precisions):
+                yield Refusal((key,), message)
     places = sorted({0, len(alike) // 2, len(alike) - 1})
     yield from engine.own_code_faults([alike[place] for place in places])

@@ -36,6 +36,7 @@ _RUN_DEFINING_KEYS = (
     "rllib_config",
     "params",
     "schedules",
+    "self_play",
     "rllib",
     "exclude",
     "seeds",
