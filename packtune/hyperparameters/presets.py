@@ -31,6 +31,10 @@ class Task(NamedTuple):
             return self.given.get("model", "mlp") != "mlp"
         return self.env.has_frames
 
+    @property
+    def has_box_actions(self) -> bool:
+        return bool(self.env.axes) or any(agent.facts.axes for agent in self.env.agents)
+
     def rewards_for_frames(self, elsewhere: Values) -> Values:
         """The reward settings for an env with images: clipping on Atari, and else `elsewhere`.
 
@@ -63,7 +67,7 @@ def _usual_ppo(task: Task) -> Values:
         "fcnet_hiddens": [64, 64],
         "vf_share_layers": task.has_frames,
     }
-    return values | ({"free_log_std": True, "scale_actions": False} if task.env.axes else {})
+    return values | ({"free_log_std": True, "scale_actions": False} if task.has_box_actions else {})
 
 
 def _sb3_ppo(task: Task) -> Values:
@@ -78,7 +82,7 @@ def _cleanrl_ppo(task: Task) -> Values:
     if task.has_frames:
         envs = 8
         own |= {"clip_param": 0.1} | task.rewards_for_frames({"normalize_rewards": True})
-    elif task.env.axes:
+    elif task.has_box_actions:
         envs, steps, minibatches = 1, 2048, 32
         own = {"num_epochs": 10, "normalize_observations": True, "normalize_rewards": True}
     batch = task.given.get("train_batch_size", steps * task.envs(envs))

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -70,8 +71,10 @@ class FusedEngine(Engine):
         from packtune.engines.fused.algorithms.own_losses.trying import loss_fault
 
         for config in configs:
-            if fault := loss_fault(self._implementation(config.params), config):
-                yield Refusal(("algorithm",), fault)
+            for params, facts in config.params.policies(config.env.facts):
+                alone = replace(config, params=params, env=replace(config.env, facts=facts))
+                if fault := loss_fault(self._implementation(params), alone):
+                    yield Refusal(("algorithm",), fault)
 
     def weight_precisions(self, params: AlgorithmParams) -> set[str]:
         phases = {params.precision, getattr(params, "aux_precision", "fp32")}
@@ -99,11 +102,12 @@ class FusedEngine(Engine):
         watch: StallWatch,
     ) -> Trainer:
         with importing():
+            from packtune.engines.fused.agents.team import learner_for
             from packtune.engines.fused.stack import Stack
 
             runs = [run.with_code() for run in runs]
             algorithm = self._implementation(runs[0].params)
-        return Stack(algorithm, runs, allocation, saved, watch)
+        return Stack(learner_for(algorithm, runs[0].env.facts), runs, allocation, saved, watch)
 
     def load_policy(
         self,

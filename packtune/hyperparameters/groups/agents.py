@@ -51,7 +51,7 @@ class SelfPlay(NamedTuple):
 
     @property
     def references(self) -> list[str]:
-        """What names the opponent among the user's code, of which a policy's file counts as part."""
+        """What names the opponent among the user's code. A policy's file counts as code."""
         return list(filter(None, [self.function, self.policy_file]))
 
 

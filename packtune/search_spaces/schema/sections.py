@@ -179,7 +179,7 @@ def _opponent(value: str) -> str:
     return str(respelt(value, [RANDOM_OPPONENT]))
 
 
-PoolSize = Annotated[Count, Field(le=256)]
+PoolSize = Annotated[Whole, Field(le=256)]
 
 
 class SelfPlaySection(Section):

@@ -54,6 +54,7 @@ LATEST_DEFAULTS = 2
 """The version of the rules that fill in what a spec leaves open. A sweep folder keeps the version
 under which it began, so that it finds its runs and keeps its numbers. docs/reference/folder.md
 lists them."""
+RATING = "rating"
 SEARCHABLE_KEYS = ("algorithm", "wrappers")
 """Where one of these keys is searched, its axis is kept under `params`, with its first option in
 the key's own field."""
@@ -135,6 +136,8 @@ class Spec:
     """In a loaded sweep, that of its search."""
     flags: frozenset[str] = field(default=frozenset(), compare=False)
     """In a loaded sweep, the metrics that were 0 or 1 in every episode of every run."""
+    is_rated: bool = field(default=False, compare=False)
+    """In a loaded sweep, whether a tournament has rated its runs as they are now."""
     groups: tuple[str, ...] = field(default=(), compare=False)
     """In a loaded sweep, the names of its runs' groups of agents. Each one's return is a metric."""
 
@@ -257,7 +260,7 @@ class Spec:
     @cached_property
     def varied_exploration(self) -> list[str]:
         """The varied entries that set exploration noise, and so bias the training returns."""
-        if self.has_first_defaults:
+        if self.has_first_defaults or self.self_play:  # A game's score is of greedy play.
             return []
         kinds = map(self.class_of, self.algorithms)
         names = {name for kind in kinds for name in kind.exploration_parameters}
@@ -320,12 +323,20 @@ class Spec:
         return self.stop.reward
 
     @property
+    def ranks_by_tournament(self) -> bool:
+        """Whether a tournament gives the final ranking. Until it is played, the score ranks."""
+        usual = RATING if self.self_play and self.stop.reward is None else None
+        return next(iter(self.search.objectives), usual) == RATING
+
+    @property
     def objective(self) -> str:
         """The name of the objective by which configs are ranked.
 
         The default is the score. But runs that stop at a reward all end just above it, and configs
         that explore differently must be compared without that noise.
         """
+        if self.ranks_by_tournament:
+            return RATING if self.is_rated else "score"
         usual = EVALUATION_SCORE if self.varied_exploration else "score"
         usual = usual if self.stop.reward is None else "steps_to_target"
         return next(iter(self.search.objectives), usual)

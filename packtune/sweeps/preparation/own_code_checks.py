@@ -42,7 +42,10 @@ def _faults(alike: Sequence[Config]) -> Iterator[Refusal]:
         assert isinstance(params, StackableParams)
         code, precisions = UserCode(env.folder, env.objects), engine.weight_precisions(params)
         for own, facts in params.policies(env.facts):
-            for key, message in model_faults(own, facts, code, precisions):
-                yield Refusal((key,), message)
+            # Under a central value, `model` sees no state, and `critic` does.
+            alone = facts.without_state
+            for seen, skipped in [(alone, "critic"), (facts, "model")] if alone else [(facts, "")]:
+                faults = model_faults(own, seen, code, precisions)
+                yield from (Refusal((key,), text) for key, text in faults if key != skipped)
     places = sorted({0, len(alike) // 2, len(alike) - 1})
     yield from engine.own_code_faults([alike[place] for place in places])
