@@ -327,6 +327,13 @@ def test_the_kernels_tanh_is_exact_to_rounding():
     torch.testing.assert_close(found, inputs.double().tanh(), atol=2.5e-7, rtol=0, equal_nan=True)
 
 
+def test_a_stack_with_two_kernels_asks_for_the_compiler_once(monkeypatch):
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda c, **k: commands.append(c) or run(c, **k))
+    assert trainer_for(tiny_replay("SAC")).algorithm.backend.name == "kernel"
+    assert sum("--version" in command for command in commands) == 1
+
+
 @pytest.mark.slow
 def test_the_kernel_is_compiled_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

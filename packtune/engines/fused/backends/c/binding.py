@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from packtune.engines.compilers import c_compiler
+from packtune.engines.compilers import Compiler, c_compiler
 from packtune.engines.fused.backends.base import KernelBackend, Workload
 from packtune.engines.fused.backends.c.building import load_kernel
-from packtune.engines.fused.backends.c.nets import KernelNet, in_kernel
+from packtune.engines.fused.backends.c.nets import KernelNet, in_kernel, with_free_outputs
 from packtune.engines.fused.backends.c.structs import address, struct, struct_type
 from packtune.engines.fused.backends.descent import (
     GradientDescent,
@@ -133,15 +133,11 @@ class KernelDescent(GradientDescent):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The term's gradients by the heads and by the free outputs, and its statistic."""
         assert self.extra
-        net = self._net.struct
-        heads = self._net.heads(weights, seen, None, self.dtype == torch.bfloat16).requires_grad_()
-        free = weights[:, net.free_at : net.free_at + net.free_outputs].clone().requires_grad_()
-        outputs = heads[:, :-1]
-        if net.free_outputs:
-            outputs = torch.cat([outputs, free[:, :, None].expand(-1, -1, seen.shape[1])], dim=1)
+        net: KernelNet = self._net
+        heads = net.heads(weights, seen, None, self.dtype == torch.bfloat16).requires_grad_()
+        free = net.free_weights(weights).clone().requires_grad_()
+        outputs = with_free_outputs(heads, free)
         term, mean = self.extra(Heads(outputs, heads[:, -1], observations=seen), table, numbers)
-        if not term.requires_grad:
-            return torch.zeros_like(heads), torch.zeros_like(free), mean
         by_heads, by_free = torch.autograd.grad(term.sum(), (heads, free), materialize_grads=True)
         return by_heads.contiguous(), by_free.contiguous(), mean.detach()
 
@@ -161,8 +157,12 @@ class CBackend(KernelBackend):
         has_loss = is_users or super().suits(workload)
         return has_loss and suits_c_kernel(params, setup.env) and not setup.on_gpu_path
 
+    @cached_property
+    def _c_compiler(self) -> Compiler:
+        return c_compiler()
+
     def load(self, name: str) -> ctypes.CDLL:
-        compiler, params = c_compiler(), self.workload.params
+        compiler, params = self._c_compiler, self.workload.params
         on_images = bool(self.workload.setup.env.images) and not params.is_all_mlp
         self.compiler = compiler.version
         return load_kernel(name, compiler, params.precision == "bf16-mixed", on_images)

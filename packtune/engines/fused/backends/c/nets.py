@@ -73,25 +73,29 @@ class KernelNet:
             by_seen *= torch.from_numpy(self.struct.kept_alive["scales"])[:, None]
         return by_weights, by_seen.mT if of_seen else None
 
-    def with_free_outputs(self, heads: Tensor, weights: Tensor) -> Tensor:
-        """All of the policy's outputs, from `heads` and the log deviations that are weights."""
-        net = self.struct
-        if not net.free_outputs:
-            return heads[:, :-1]
-        free = weights[:, net.free_at : net.free_at + net.free_outputs, None]
-        return torch.cat([heads[:, :-1], free.expand(-1, -1, heads.shape[2])], dim=1)
+    def free_weights(self, weights: Tensor) -> Tensor:
+        """The log deviations that are weights, as a view [runs, any number]."""
+        return weights.narrow(1, self.struct.free_at, self.struct.free_outputs)
 
     def forward(self, weights: Tensor, observations: Tensor) -> Heads:
         heads = _Passes.apply(self, weights, observations).to(weights.dtype)
-        return Heads(self.with_free_outputs(heads, weights), heads[:, -1])
+        return Heads(with_free_outputs(heads, self.free_weights(weights)), heads[:, -1])
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         if weights.dtype != torch.float32:
             return super().policy(weights)  # type: ignore[misc]
-        return lambda seen: self.with_free_outputs(self.heads(weights, seen, 0), weights)
+        free = self.free_weights(weights)
+        return lambda seen: with_free_outputs(self.heads(weights, seen, 0), free)
 
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         return self.heads(weights, observations, self.struct.towers - 1)[:, -1]
+
+
+def with_free_outputs(heads: Tensor, free: Tensor) -> Tensor:
+    """All of the policy's outputs, from a `KernelNet`'s `heads` and `free_weights`."""
+    if not free.shape[1]:
+        return heads[:, :-1]
+    return torch.cat([heads[:, :-1], free[:, :, None].expand(-1, -1, heads.shape[2])], dim=1)
 
 
 class _Passes(torch.autograd.Function):
