@@ -22,6 +22,9 @@ SEARCH_METHODS: dict[str, type[SearchMethod]] = {
     "optuna": OptunaSearch,
     "pbt": PopulationBasedTraining,
 }
+# Stored and exported specs may list all methods' keys. Those have these four, and these defaults.
+_ALWAYS_LISTED = {"sampler", "batch", "overlap", "halving"}
+_LISTED = {"sampler": "tpe", "batch": 8, "population": 8}
 
 
 def search_for(prepared: PreparedSweep, ledger: Ledger) -> SearchMethod:
@@ -38,20 +41,13 @@ def read_search(search: Search) -> tuple[Search | None, list[Remark]]:
         return None, [(("search", "method"), not_one_of(search.method, SEARCH_METHODS))]
     keys, given = SEARCH_METHODS[search.method].keys, search.model_dump()
     faults: list[Remark] = []
+    lists_all = given.keys() >= _ALWAYS_LISTED
     for key in [key for key in given if key not in keys.model_fields]:
-        fields = {name: each.keys.model_fields.get(key) for name, each in SEARCH_METHODS.items()}
-        defaults = {
-            name: field.get_default(call_default_factory=True) or None
-            for name, field in fields.items()
-            if field
-        }
-        # Stored and exported specs may list the keys of other methods, at their defaults. None of
-        # those is true, which asks for something that this method would not do.
-        if defaults and (
-            (value := given.pop(key) or None) is True or value not in defaults.values()
-        ):
-            owners = " or ".join(f"'method: {name}'" for name in defaults)
-            faults.append((("search", key), f"needs {owners}"))
+        owners = [name for name, each in SEARCH_METHODS.items() if key in each.keys.model_fields]
+        # Another method's key may be there if it asks for nothing, or if no user has chosen it.
+        if owners and (value := given.pop(key)) and not (lists_all and value == _LISTED.get(key)):
+            methods = " or ".join(f"'method: {name}'" for name in owners)
+            faults.append((("search", key), f"needs {methods}"))
     faults += unknown_keys(("search",), keys, given)
     known = {key: value for key, value in given.items() if key in keys.model_fields}
     try:
