@@ -1,5 +1,6 @@
 """What `init` and `tune` share: trying a bare env, and writing a spec with comments."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,18 +8,22 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, YAMLError
 
-from packtune.envs.inspection.catalog import env_of
+from packtune.analysis.display import plural
+from packtune.envs.inspection.catalog import env_of, examine
 from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
 from packtune.errors import BadInput, flow_yaml, not_one_of, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import SelfPlay
 from packtune.hyperparameters.presets import PRESETS
 from packtune.hyperparameters.values import respelt
-from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.configs import UNEXAMINED, RunEnv
 from packtune.search_spaces.own_algorithms import is_reference
 from packtune.search_spaces.schema.spec import Spec
+from packtune.user_code import trying_user_code
 
 Row = tuple[str, str]
 """A line of the spec, and its comment."""
+GAME_COMMENT = "scored against the opponent; ranked by a tournament"
 COUNT = "num_envs_per_env_runner"
 # A replay buffer of images, and the room on disk for the checkpoints that hold such buffers.
 FRAMES_IN_A_BUFFER, DISK_FOR_FRAMES = 50_000, "64GiB"
@@ -50,18 +55,33 @@ def wrapper_entry(given: Any) -> Any:
 
 
 class Needs(NamedTuple):
-    """What an env needs before it trains: further `wrappers`, each with why, and `params`."""
+    """What an env needs before it trains: further `wrappers`, each with why, and `params`.
+
+    `keys` are other entries of the spec, such as a game's `self_play`.
+    """
 
     wrappers: list[tuple[Any, str]]
     params: dict[str, Any]
+    keys: dict[str, Any]
 
 
 def needs_of(spec: Spec) -> Needs:
     bare, stall_seconds = env_of(spec, spec.env_config), spec.recovery.stall_seconds
     count = None if COUNT in spec.params else needed_count(bare, stall_seconds)
-    needed = needed_wrapper(replace(bare, count=count or bare.count), stall_seconds)
+    env = replace(bare, count=count or bare.count)
+    needed = needed_wrapper(env, stall_seconds)
     wrappers = [(needed.wrapper.written(), needed.reason)] if needed else []
-    return Needs(wrappers, {COUNT: count} if count else {})
+    facts = UNEXAMINED if needed else _facts_if_any(env, stall_seconds)
+    is_game = facts.is_contest and not (spec.self_play or spec.search.objective)
+    keys = {"self_play": SelfPlay()._asdict()} if is_game else {}
+    return Needs(wrappers, {COUNT: count} if count else {}, keys)
+
+
+def _facts_if_any(env: RunEnv, stall_seconds: float) -> EnvFacts:
+    """A fault of the env is passed over, since the check of the whole spec reports it."""
+    with contextlib.suppress(BadInput), trying_user_code():
+        return examine(env, stall_seconds)
+    return UNEXAMINED
 
 
 def metrics_of(env: RunEnv, spec: Spec) -> list[Any]:
@@ -89,6 +109,10 @@ def scalar(value: Any) -> str:
 
 
 def spaces_in_words(env: EnvFacts) -> str:
+    if env.agents:
+        first, *others = (spaces_in_words(agent.facts) for agent in env.agents)
+        count = plural(len(env.agents), "agent") + (" in turns" if env.takes_turns else "")
+        return f"{count}; {first if set(others) <= {first} else 'their spaces differ'}"
     seen = " x ".join(map(str, env.shape))
     parts = [f"{sum(env.choices)} discrete options"] if env.choices else []
     parts += [f"{env.axes} continuous"] if env.axes else []

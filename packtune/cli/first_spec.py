@@ -10,6 +10,7 @@ from packtune.cli.drafting import (
     COUNT,
     DISK_FOR_FRAMES,
     FRAMES_IN_A_BUFFER,
+    GAME_COMMENT,
     Row,
     commented,
     metrics_of,
@@ -22,7 +23,9 @@ from packtune.cli.drafting import (
 )
 from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.hyperparameters.registry import built_in_name
+from packtune.hyperparameters.values import LARGE_CNNS
 from packtune.resources.advice import SLOW_STEP
 from packtune.resources.machines.nodes import this_machine
 from packtune.search_spaces.configs import Config
@@ -59,12 +62,14 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
     needs = needs_of(spec)
     wrapping = [(each, "") for each in given] + needs.wrappers
     entries = [entry for entry, _ in wrapping]
-    config = prepare(head | {"wrappers": entries, "params": needs.params}).configs[0]
+    config = prepare(head | {"wrappers": entries, "params": needs.params} | needs.keys).configs[0]
     tried, count, base = config.env, needs.params.get(COUNT), spec.base_of(spec.algorithm)
 
     rows = [(f"env: {scalar(env)}", spaces_in_words(tried.facts)), *wrapper_rows(wrapping)]
     if metrics := list(map(flow_yaml, metrics_of(tried, spec))):
         rows.append((f"metrics: [{', '.join(metrics)}]", "from info; reported beside the score"))
+    if game := needs.keys.get("self_play"):
+        rows.append((f"self_play: {flow_yaml(game)}", GAME_COMMENT))
     rows += [
         (f"algorithm: {scalar(algorithm)}", ""),
         ("preset: fast", "sets all that is not under params"),
@@ -110,14 +115,23 @@ def _params(config: Config, count: int | None) -> list[Row]:
         rows.append(("model: mlp", "" if facts.has_frames else "no built-in CNN is for this size"))
     if count:
         rows.append((f"num_envs_per_env_runner: {count}", "the env refuses the preset's number"))
-    if facts.has_mask:
-        rows.append(("action_mask: true", f"the env has a mask, in its {facts.mask_source}"))
+    if facts.agents and isinstance(config.params, AgentParams):
+        rows += _agent_params(config.params)
+    if masked := [own for own in (facts, *(each.facts for each in facts.agents)) if own.has_mask]:
+        rows.append(("action_mask: true", f"the env has a mask, in its {masked[0].mask_source}"))
     if _is_very_slow(facts) and algorithm == "PPO" and not facts.has_frames:
         rows.append(("train_batch_size: 512", "more updates from few steps"))
     if facts.step_time.seconds > SLOW_STEP and not (facts.threaded or facts.is_torch):
         off = "" if _is_very_slow(facts) else "# "
         advice = "the env is slow: give it the cores that you have"
         rows.append((f"{off}num_env_processes: 8", advice))
+    return rows
+
+
+def _agent_params(params: AgentParams) -> list[Row]:
+    rows = [(f"agents: {flow_yaml(params.agents)}", "who shares a policy: shared, each or groups")]
+    if not params.self_play and params.model not in LARGE_CNNS:
+        rows.append(("central_value: false", "true lets the value net see the whole env (MAPPO)"))
     return rows
 
 

@@ -10,6 +10,8 @@ from packtune.analysis.display import plural, printable
 from packtune.analysis.report.side_effects import side_effects
 from packtune.cluster.connection import Cluster, RayOptions
 from packtune.errors import BadInput
+from packtune.hyperparameters.groups.agents import AgentParams
+from packtune.hyperparameters.groups.groupings import listed, named_members
 from packtune.hyperparameters.values import format_size
 from packtune.resources import advice
 from packtune.resources.bundles import ONE, itemise
@@ -45,6 +47,7 @@ class PlanSummary:
     trial_kinds: list[dict[str, Any]]
     widened_to: float | None
     skipped: list[dict[str, Any]]
+    groups: list[dict[str, list[str]]]
     side_effects: list[str]
     hint: str | None
     preset_hint: str | None
@@ -111,6 +114,7 @@ def summarise_plan(prepared: PreparedSweep, planner: Planner, plan: Plan) -> Pla
         ],
         widened_to=plan.widened_to / ONE if plan.widened_to else None,
         skipped=[{"runs": count, "reason": reason} for reason, count in reasons.items()],
+        groups=_groups(prepared),
         side_effects=_side_effects(prepared),
         hint=advice.hint(planner, plan),
         preset_hint=preset_hint(prepared),
@@ -127,6 +131,17 @@ def _side_effects(prepared: PreparedSweep) -> list[str]:
     configs = (each for c in prepared.configs if not c.refusals for each in c.on_each_env)
     values = (c.as_dict() | {"engine": c.engine.name, "env": c.env.reference} for c in configs)
     return side_effects(prepared.spec, values)
+
+
+def _groups(prepared: PreparedSweep) -> list[dict[str, list[str]]]:
+    """Each way in which configs group an env's agents: the agents' names, by their group."""
+    configs = (each for c in prepared.configs if not c.refusals for each in c.on_each_env)
+    found = (
+        named_members(each.params.members(each.env.facts), each.env.facts)
+        for each in configs
+        if each.env.facts.agents and isinstance(each.params, AgentParams)
+    )
+    return list({repr(each): each for each in found}.values())
 
 
 def _engine(trial: Trial) -> str:
@@ -157,6 +172,15 @@ def _counts(spec: Spec, summary: PlanSummary) -> Iterator[str]:
     if spec.search.seconds:
         more = ", and draws further configs" if spec.search.is_open_ended else ""
         yield f"it goes a batch at a time{more} until {spec.search.seconds:g} seconds are spent"
+    for groups in summary.groups[:_MAX_SHOWN]:
+        policies = [n if own == [n] else f"{n} ({listed(own)})" for n, own in groups.items()]
+        count = "1 policy" if len(groups) == 1 else f"{len(groups)} policies"
+        yield f"a run trains {count}: {', '.join(policies[:_MAX_SHOWN])}" + (
+            ", ..." if policies[_MAX_SHOWN:] else ""
+        )
+    if spec.self_play:
+        ranking = ", and a tournament ranks the configs" if spec.ranks_by_tournament else ""
+        yield f"runs play themselves, and are scored against {spec.self_play.opponent}{ranking}"
     limit = "the number of trials" if summary.limited_by == "trials" else summary.limited_by
     yield f"{plural(summary.concurrent_trials, 'trial')} at once, limited by {limit}"
 

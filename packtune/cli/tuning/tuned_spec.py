@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from packtune.cli.drafting import (
     DISK_FOR_FRAMES,
     FRAMES_IN_A_BUFFER,
+    GAME_COMMENT,
     Row,
     commented,
     metrics_of,
@@ -45,9 +46,10 @@ _NOT_FOR_SET = [
     *(("stop", key) for key in ("iterations", "seconds")),
 ]
 _NAMING_CODE = "env", "wrappers", "algorithm", "setup"
-_ORDER = ["name", "env", "env_config", "wrappers", "metrics", "algorithm", "preset", "params"]
-_ORDER += ["search", "seeds", "stop", "final_evaluation", "checks"]
+_ORDER = ["name", "env", "env_config", "wrappers", "metrics", "self_play", "algorithm", "preset"]
+_ORDER += ["params", "search", "seeds", "stop", "final_evaluation", "checks"]
 _COMMENTS = {
+    "self_play": GAME_COMMENT,
     "preset": "the search begins here",
     "search": "to go on, raise seconds and run this file",
     "seeds": "most configs get only the first",
@@ -124,7 +126,7 @@ def tuned_spec(
     needs = needs_of(reader.spec)
     if needs.wrappers:
         data["wrappers"] = [*data.get("wrappers", []), *(entry for entry, _ in needs.wrappers)]
-    data["params"] = needs.params | data.get("params", {})
+    data = needs.keys | data | {"params": needs.params | data.get("params", {})}
     probe = _probe(data, reader)
     facts = probe.configs[0].env.facts
     if facts.has_frames and issubclass(probe.spec.params_class, ReplayParams):

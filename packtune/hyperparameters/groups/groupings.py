@@ -125,6 +125,11 @@ def _actions(own: EnvFacts) -> str:
     return " and ".join(choices + [f"a Box of {own.axes}"] * bool(own.axes))
 
 
+def named_members(members: Mapping[str, Sequence[int]], env: EnvFacts) -> dict[str, list[str]]:
+    """The names of each group's agents."""
+    return {group: [env.agents[at].name for at in places] for group, places in members.items()}
+
+
 def listed(names: Sequence[str]) -> str:
     """Names for a message, of which a long list shows the first few."""
     shown = ", ".join(name if len(name) < 40 else short_repr(name) for name in names[:8])
