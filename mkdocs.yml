@@ -16,6 +16,9 @@ nav:
   - Guides:
       - guides/envs.md
       - guides/algorithms.md
+      - guides/agents.md
+      - guides/games.md
+      - guides/goals.md
       - guides/own-algorithm.md
       - guides/own-trainer.md
       - guides/search.md

@@ -102,7 +102,7 @@ def grouping_faults(grouping: Grouping, env: EnvFacts) -> Iterator[str]:
     if left_out := [name for name, own in zip(names, owners, strict=True) if not own]:
         yield f"no group has {listed(left_out)}; each agent must be in one"
     for name, own in [each for each in zip(names, owners, strict=True) if each[1][1:]][:1]:
-        yield f"{name} is in the groups {' and '.join(own)}; each agent must be in just one"
+        yield f"{name} is in the groups {' and '.join(sorted(own))}; each agent must be in just one"
     for places in members.values():
         if odd := _odd_one(agents := [env.agents[place] for place in places]):
             yield (
