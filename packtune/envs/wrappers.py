@@ -5,6 +5,7 @@ score counts the raw ones, which a `RewardTap` reads further in. Checkpoints hol
 them needs a line in store/migrations.py.
 """
 
+import sys
 from typing import Any
 
 import gymnasium as gym
@@ -22,6 +23,13 @@ _CHANGING = (
 )
 # By name, to cover Gymnasium's two and Stable-Baselines3's. The score is what they see.
 _RECORDING = ("RecordEpisodeStatistics", "Monitor")
+_NOT_THE_USERS = "gymnasium.", "pettingzoo.", "packtune."
+
+
+def pettingzoo_classes() -> tuple[type, ...]:
+    """PettingZoo's two classes of env. No env can be of them unless it has been imported."""
+    library = sys.modules.get("pettingzoo.utils.env")
+    return (library.AECEnv, library.ParallelEnv) if library else ()
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -29,6 +37,11 @@ def layers_of(env: Any) -> list[Any]:
     layers = [env]
     while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
         layers.append(layers[-1].env)
+    while isinstance(layers[-1], classes := pettingzoo_classes()):
+        own = vars(layers[-1])
+        if not isinstance(inner := own.get("aec_env", own.get("env")), classes):
+            break
+        layers.append(inner)
     return layers
 
 
@@ -36,7 +49,7 @@ def place_of_method(env: Any, name: str) -> str:
     """The file and line of the `reset` or `step` to blame: the outermost that the user wrote."""
     *wrappers, base = layers_of(env)
     methods = (getattr(type(layer), name) for layer in wrappers)
-    own = (each for each in methods if not each.__module__.startswith(("gymnasium.", "packtune.")))
+    own = (each for each in methods if not each.__module__.startswith(_NOT_THE_USERS))
     return place_of_definition(next(own, getattr(type(base), name)))
 
 

@@ -49,6 +49,27 @@ class EnvTiming(NamedTuple):
     episode_steps: float = 200
 
 
+class InfoKey(NamedTuple):
+    """A key of an env's `info`, with the shape and the dtype of its values."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Goals(NamedTuple):
+    """How the steps of a goal env can be judged under other goals. See envs/goals/."""
+
+    fault: str | None = None
+    """Why they cannot be."""
+    vectorised: frozenset[str] = frozenset()
+    """Those of `compute_reward` and `compute_terminated` that take many goals at once."""
+    info: tuple[InfoKey, ...] = ()
+    """What the two read of a step's `info`."""
+    is_sparse: bool = False
+    """Whether the reward says only if the goal is reached, and not how near it is."""
+
+
 class Agent(NamedTuple):
     """One of an env's possible agents. Its `facts` are those of its own spaces and mask."""
 
@@ -76,17 +97,23 @@ class EnvFacts:
     uint8: bool = False
     image_parts: tuple[ImagePart, ...] = ()
     entries: tuple[Entry, ...] = ()
+    goals: Goals | None = None
+    """Set if its observation has an `achieved_goal` and a `desired_goal`."""
 
     agents: tuple[Agent, ...] = ()
     """All that may ever take part, if it is an env of several agents."""
     takes_turns: bool = False
     """Whether one agent acts in a step, and not all that are alive."""
     is_contest: bool = False
-    """Whether its agents' returns oppose each other, so that their sum says nothing."""
+    """Whether what one of its agents gains, another loses, so that their sum says little."""
+    is_zero_sum: bool = False
+    """Whether it is a contest in which that sum was the same in every episode."""
     state_size: int = 0
     """The size of what a central value function sees of an env with `agents`."""
-    value_features: int = 0
-    """How many of an observation's features, at its end, are for the value net alone."""
+    has_state: bool = False
+    """Whether that is the env's own `state()`, and not its agents' observations side by side."""
+    without_state: "EnvFacts | None" = None
+    """What the policy sees, where an observation ends in a state that is for the value net."""
 
     kind: "type[Any] | None" = field(default=None, compare=False, repr=False)
     """The subclass of `EnvKind` that builds and steps it. None until it has been examined."""
@@ -110,7 +137,7 @@ class EnvFacts:
     running_statistics: str | None = None
     """The name of any wrapper that keeps running statistics, such as NormalizeObservation."""
 
-    saving: Literal["pickle", "state"] | None = "pickle"
+    saving: Literal["pickle", "state", "replay"] | None = "pickle"
     why_unsaved: str | None = None
     slow_to_restore: bool = False
     """Whether a saved copy is too costly to try out, or to move to another trial."""

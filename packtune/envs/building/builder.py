@@ -62,15 +62,16 @@ def registered_keywords(spec: EnvSpec) -> dict[str, Any]:
     return {"max_episode_steps": spec.max_episode_steps} | spec.kwargs
 
 
-def wrapped(env: RunEnv, built: Any) -> Any:
+def wrapped(env: RunEnv, built: Any, classes: tuple[type, ...] = (gym.Env, VectorEnv)) -> Any:
     """Put a newly built env into the spec's wrappers. It is closed if one of them fails."""
     try:
         for wrapper in env.wrappers:
             wrap = load_code(env, wrapper.use)
             outer = wrap(built, **resolved(copy.deepcopy(wrapper.settings)))
-            if not isinstance(outer, gym.Env | VectorEnv):
+            if not isinstance(outer, classes):
+                what = "env of this kind" if hasattr(outer, "step") else "env"
                 raise BadInput(
-                    f"the wrapper {wrapper.use} returned no env{place_of_definition(wrap)}"
+                    f"the wrapper {wrapper.use} returned no {what}{place_of_definition(wrap)}"
                 )
             built = outer
     except BaseException:

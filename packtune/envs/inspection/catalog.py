@@ -1,5 +1,6 @@
 """Makes a spec's envs into `RunEnv`s with facts. Each distinct `env_config` is examined once."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +11,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from packtune.envs.building.builder import mask_of
 from packtune.envs.inspection.examining import EnvDoesNotBuild, building
-from packtune.envs.kinds.registry import kind_of, owner_of_name
+from packtune.envs.kinds.base import EnvKind, UnknownEnv
+from packtune.envs.kinds.registry import kind_of, owner_of_name, owner_of_object
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
@@ -55,18 +57,31 @@ def examine(env: RunEnv, stall_seconds: float, ask_lives: bool = False) -> EnvFa
         with warnings.catch_warnings(action="ignore"):
             with building():
                 kind = kind_of(env)
-            if env.wrappers and not kind.takes_wrappers:
-                raise BadInput("it steps as a whole batch, so it takes no wrappers")
-            facts = kind.examine(stall_seconds, ask_lives)
+            facts = _facts_by(kind, stall_seconds, ask_lives)
     except BadInput as error:
         raise type(error)(*map(mask.text, error.problems)) from (None if mask else error.__cause__)
     return replace(
         facts,
-        kind=facts.kind or type(kind),
         mistake=facts.mistake and mask.text(facts.mistake),
         trouble=facts.trouble and mask.text(facts.trouble),
         why_unsaved=facts.why_unsaved and mask.text(facts.why_unsaved),
     )
+
+
+def _facts_by(kind: EnvKind, stall_seconds: float, ask_lives: bool) -> EnvFacts:
+    """Only a call shows what a function builds. If another kind owns that, it takes over."""
+    if kind.env.wrappers and not kind.takes_wrappers:
+        raise BadInput("it steps as a whole batch, so it takes no wrappers")
+    try:
+        facts = kind.examine(stall_seconds, ask_lives)
+        return replace(facts, kind=facts.kind or type(kind))
+    except EnvDoesNotBuild as error:
+        cause = error.__cause__
+        if not isinstance(cause, UnknownEnv) or not (owner := owner_of_object(cause.built)):
+            raise
+        with contextlib.suppress(Exception):
+            cause.built.close()
+    return _facts_by(owner(kind.env), stall_seconds, ask_lives)
 
 
 class EnvCatalog:

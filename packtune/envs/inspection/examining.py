@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from packtune.envs.building.constructors import WorkerIndex
 from packtune.envs.building.families import known_cure
 from packtune.envs.failures import EnvMistake
+from packtune.envs.goals.inspection import goals_of
 from packtune.envs.inspection.contract import checked_layers
 from packtune.envs.inspection.random_play import Build, Player, time_limit
 from packtune.envs.inspection.running_statistics import (
@@ -69,7 +70,21 @@ def facts_from_play(env: Any, worker: WorkerIndex, build: Build, stall_seconds: 
             env.close()
             raise
     with time_limit(stall_seconds):
-        return _played(build, env, facts, worker)
+        facts = _played(build, env, facts, worker)
+    with time_limit(stall_seconds):
+        return replace(facts, goals=goals_of(build, facts))
+
+
+def fault_of(error: BaseException) -> dict[str, Any]:
+    """The `mistake` or `trouble` in the facts of an env that raised this as it was played."""
+    if isinstance(error, EnvMistake):
+        return {"mistake": str(error)}
+    if isinstance(error, Stalled):
+        return {"trouble": f"{error}{place_of(error)}"}
+    fault = error_and_place(error)
+    if isinstance(error, _SLIPS):
+        return {"mistake": f"the env raised {fault}"}
+    return {"trouble": f"the env raised {fault}{known_cure(fault)}"}
 
 
 def _played(build: Build, env: Any, facts: EnvFacts, worker: WorkerIndex) -> EnvFacts:
@@ -85,15 +100,8 @@ def _played(build: Build, env: Any, facts: EnvFacts, worker: WorkerIndex) -> Env
         while player.wants_more_timing():
             player.step()
         replay = player.record() if offers_state(env) else None
-    except EnvMistake as mistake:
-        facts = replace(facts, mistake=str(mistake))
-    except _SLIPS as error:
-        facts = replace(facts, mistake=f"the env raised {error_and_place(error)}")
-    except Stalled as error:
-        facts = replace(facts, trouble=f"{error}{place_of(error)}")
-    except (Exception, SystemExit) as error:
-        fault = error_and_place(error)
-        facts = replace(facts, trouble=f"the env raised {fault}{known_cure(fault)}")
+    except (Exception, SystemExit, Stalled) as error:
+        facts = replace(facts, **fault_of(error))
     facts = replace(
         facts, lives=player.lives, mask_source=player.mask_source, step_time=player.step_time
     )

@@ -1,6 +1,5 @@
 """Finds out before a sweep whether an env's `info` has the sweep's metrics."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 
@@ -77,8 +76,8 @@ class _MetricsSeen:
         self._latest = np.full((1, len(metrics)), np.nan)
 
     def play(self, env: RunEnv, stall_seconds: float) -> None:
-        with time_limit(stall_seconds), contextlib.closing(kind_of(env).sample()) as built:
-            player, began = Player(built, env.facts), time.monotonic()
+        with time_limit(stall_seconds), kind_of(env).player() as player:
+            began = time.monotonic()
             player.reset()
             for _ in range(_STEPS):
                 player.step()

@@ -99,8 +99,8 @@ def outcome_metrics(env: RunEnv, stall_seconds: float) -> list[Metric]:
     if kind_of(env).why_no_info or env.facts.threaded:
         return []
     seen: dict[Metric, list[float]] = {each: [] for each in _OUTCOMES}
-    with _trying(stall_seconds), contextlib.closing(kind_of(env).sample()) as built:
-        player, until = Player(built, env.facts), time.monotonic() + _SECONDS
+    with _trying(stall_seconds), kind_of(env).player() as player:
+        until = time.monotonic() + _SECONDS
         player.reset()
         episodes = 0
         for _ in range(_STEPS):

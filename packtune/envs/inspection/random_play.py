@@ -26,14 +26,14 @@ Build = Callable[[], Any]
 
 
 @contextlib.contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
+def time_limit(seconds: float) -> Iterator[StallWatch]:
     """Raise `Stalled` in this block once it has lasted this long. The env's warnings are hidden."""
     with (
         warnings.catch_warnings(action="ignore"),
         contextlib.closing(StallWatch(seconds, ends_process=False)) as watch,
     ):
         watch.begin("")
-        yield
+        yield watch
 
 
 class Player:

@@ -36,19 +36,30 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
 
 def _random_play(env: RunEnv, stall_seconds: float) -> list[Step]:
     """Record seeded random steps. Empty if that fails, as this machine need not suit the env."""
+    with contextlib.suppress(Exception, SystemExit, Stalled), time_limit(stall_seconds):
+        return _play_of_agents(env) if env.facts.agents else _play_of_one(env)
+    return []
+
+
+def _play_of_agents(env: RunEnv) -> list[Step]:
+    steps: list[Step] = []
+    with kind_of(env).player() as player:
+        player.reset()
+        until = time.monotonic() + _SECONDS
+        while len(steps) < _STEPS and time.monotonic() < until:
+            steps.append((player.step().tobytes() + player.seen(), player.out.outcomes["score"][0]))
+    return steps
+
+
+def _play_of_one(env: RunEnv) -> list[Step]:
     if env.facts.is_vector:
         return []
-    with (
-        contextlib.suppress(Exception, SystemExit, Stalled),
-        time_limit(stall_seconds),
-        contextlib.closing(_Recorder(kind_of(env).sample())) as recorder,
-    ):
+    with contextlib.closing(_Recorder(kind_of(env).sample())) as recorder:
         player, until = Player(recorder, env.facts), time.monotonic() + _SECONDS
         player.reset()
         while len(recorder.steps) < _STEPS and time.monotonic() < until:
             player.step()
         return recorder.steps
-    return []
 
 
 def _pays_otherwise(first: Sequence[Step], second: Sequence[Step]) -> bool:

@@ -1,22 +1,37 @@
 """The contract of a kind of env: how packtune recognises, examines, steps and saves it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 
 from packtune.envs.building.builder import Maker, maker_of
+from packtune.envs.inspection.random_play import Player
 from packtune.envs.inspection.timing import timing_from_play
 from packtune.envs.spaces.facts import Spaces, spaces_of
 from packtune.envs.stepping.run_envs import EnvsWanted, OpenEnvs, SavedEnvs, StepArrays
 from packtune.envs.torch_env import TorchEnv
+from packtune.errors import place_of_definition
 from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
 from packtune.search_spaces.configs import RunEnv
 
 StepOneRun = Callable[[Any, int, StepArrays], None]
 """Called with a run's open envs, its row of the stack's actions, and where to write the step."""
+
+
+class UnknownEnv(TypeError):
+    """A function has built what its kind does not step. Another kind may own that object."""
+
+    def __init__(self, built: Any, maker: Callable[..., Any]) -> None:
+        root = type(built).__mro__[-2:][0]
+        super().__init__(
+            "expected a gymnasium.Env, a gymnasium.vector.VectorEnv, a TorchEnv, or an env of "
+            f"PettingZoo or VMAS; got a {type(built).__name__}, which derives from "
+            f"{root.__module__}.{root.__name__}{place_of_definition(maker)}"
+        )
+        self.built = built
 
 
 class EnvKind(ABC):
@@ -37,6 +52,11 @@ class EnvKind(ABC):
     @staticmethod
     def owns_name(reference: str) -> bool:
         """Whether a spec's `env` is a name of this kind's own, which `maker` then looks up."""
+        return False
+
+    @staticmethod
+    def owns_object(built: Any) -> bool:
+        """Whether an env that a function has built is of this kind, and not Gymnasium's."""
         return False
 
     def recognises(self, maker: Maker) -> bool:
@@ -70,6 +90,12 @@ class EnvKind(ABC):
         The checks of metrics and rewards play this at random, and pass over a kind without it.
         """
         raise NotImplementedError
+
+    @contextmanager
+    def player(self) -> Iterator[Any]:
+        """Build it for random play. The checks of metrics use what this gives as a `Player`."""
+        with closing(self.sample()) as built:
+            yield Player(built, self.env.facts)
 
     def timing(self) -> EnvTiming:
         """Time a step of an examined env's `sample`. It plays only for an estimate, and once."""

@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from packtune.envs.building.builder import Maker, constructor_of, registered_keywords, wrapped
 from packtune.envs.building.constructors import EnvContext, WorkerIndex, construct
 from packtune.envs.inspection.examining import building, facts_from_play
-from packtune.envs.kinds.base import EnvKind, StepOneRun
+from packtune.envs.kinds.base import EnvKind, StepOneRun, UnknownEnv
 from packtune.envs.stepping.copies import Copies
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
 from packtune.errors import BadInput, place_of_definition
@@ -41,12 +41,7 @@ class CopiesKind(EnvKind):
                 + place_of_definition(maker)
             )
         if not isinstance(built, gym.Env):
-            root = type(built).__mro__[-2]
-            raise TypeError(
-                "expected a gymnasium.Env, a gymnasium.vector.VectorEnv or a TorchEnv; got a "
-                f"{type(built).__name__}, which derives from {root.__module__}.{root.__name__}"
-                + place_of_definition(maker)
-            )
+            raise UnknownEnv(built, maker)
         return wrapped(self.env, built)
 
     def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:

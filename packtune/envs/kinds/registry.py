@@ -1,11 +1,15 @@
 """Lists the kinds of env, and finds the kind of a run's env."""
 
+from typing import Any
+
 from packtune.envs.building.builder import maker_of
 from packtune.envs.kinds.base import EnvKind
 from packtune.envs.kinds.copies import CopiesKind
 from packtune.envs.kinds.emulators import EmulatorKind
+from packtune.envs.kinds.pettingzoo_envs import PettingZooKind
 from packtune.envs.kinds.torch_envs import TorchKind
 from packtune.envs.kinds.vectors import GymnasiumVectorKind
+from packtune.envs.kinds.vmas_envs import VmasKind
 from packtune.search_spaces.configs import RunEnv
 
 ENV_KINDS: dict[str, type[EnvKind]] = {
@@ -13,6 +17,8 @@ ENV_KINDS: dict[str, type[EnvKind]] = {
     "vector": GymnasiumVectorKind,
     "torch": TorchKind,
     "emulator": EmulatorKind,
+    "pettingzoo": PettingZooKind,
+    "vmas": VmasKind,
 }
 """From the general to the special: where several recognise an env, the last of them gets it."""
 
@@ -20,6 +26,11 @@ ENV_KINDS: dict[str, type[EnvKind]] = {
 def owner_of_name(reference: str) -> type[EnvKind] | None:
     """The kind that looks this `env` up by itself, so that Gymnasium is not asked for it."""
     return next((each for each in reversed(ENV_KINDS.values()) if each.owns_name(reference)), None)
+
+
+def owner_of_object(built: Any) -> type[EnvKind] | None:
+    """The kind of an env that a function has built, where that is none of Gymnasium's."""
+    return next((each for each in reversed(ENV_KINDS.values()) if each.owns_object(built)), None)
 
 
 def kind_of(env: RunEnv) -> EnvKind:

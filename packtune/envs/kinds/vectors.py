@@ -15,7 +15,7 @@ from packtune.envs.building.builder import Maker, constructor_of, registered_key
 from packtune.envs.building.constructors import EnvContext, WorkerIndex, construct, with_keywords
 from packtune.envs.building.keywords import parameters_of
 from packtune.envs.inspection.examining import building, facts_from_play
-from packtune.envs.kinds.base import EnvKind
+from packtune.envs.kinds.base import EnvKind, UnknownEnv
 from packtune.envs.kinds.copies import CopiesKind
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
 from packtune.envs.stepping.vectors import Vector, VectorGroups, autoreset_mode
@@ -87,6 +87,8 @@ class GymnasiumVectorKind(VectorKind):
             return self._registered_vector(maker, count, context)
         context["num_envs"] = count
         envs = construct(maker, context)
+        if not isinstance(envs, gym.Env | VectorEnv):
+            raise UnknownEnv(envs, maker)
         if not isinstance(envs, VectorEnv):
             envs.close()
             return None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from packtune.envs.agents.layout import AgentLayout
 from packtune.envs.failures import EnvFailure, EnvsLost
 from packtune.envs.processes.handles import Ended, EnvProcess, ForkServer
 from packtune.envs.processes.shared_arrays import mapped, shared_file, step_arrays
@@ -34,11 +35,19 @@ class RemoteEnvs:
     def __init__(self, host: "EnvProcesses", arrays: list[np.ndarray], wanted: EnvsWanted) -> None:
         self._host, self.actions, self._latest = host, arrays[0], step_arrays(arrays[1:], wanted)
         self.parts: list[tuple[EnvProcess, int]] = []
+        self._is_blank = True
 
     def calls(self, method: str, *arguments: Any) -> list[_Call]:
         return [_Call(process, part, method, arguments) for process, part in self.parts]
 
+    def go_on_from(self, out: StepArrays) -> None:
+        """Restored envs have written nothing yet, and an env need not write its whole row."""
+        if self._is_blank:
+            for target, source in zip(self._latest.arrays, out.arrays, strict=True):
+                target[...] = source
+
     def copy_to(self, out: StepArrays) -> None:
+        self._is_blank = False
         for target, source in zip(out.arrays, self._latest.arrays, strict=True):
             target[...] = source
 
@@ -103,7 +112,8 @@ class EnvProcesses:
         if all(process.has_ended for process in self._processes):
             self._start(1)
         facts, free = self._env.facts, [each for each in self._processes if not each.has_ended]
-        actions = (wanted.count, len(facts.choices) + facts.axes), np.dtype(np.float32)
+        entries = AgentLayout(facts).entries if facts.agents else len(facts.choices) + facts.axes
+        actions = (wanted.count, entries), np.dtype(np.float32)
         layout = [actions, *((each.shape, each.dtype) for each in wanted.blank().arrays)]
         pieces = 1 if facts.is_vector else min(wanted.count, len(free))
         calls, free = [], sorted(free, key=lambda process: process.load)
@@ -129,7 +139,8 @@ class EnvProcesses:
 
     def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
         calls, rows = [], []
-        for row, envs, _ in playing:
+        for row, envs, out in playing:
+            envs.go_on_from(out)
             envs.actions[...] = actions[row].reshape(envs.actions.shape)
             calls += envs.calls("step")
             rows += [row] * len(envs.parts)

@@ -15,7 +15,7 @@ from packtune.envs.spaces.facts import spaces_of
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
 from packtune.envs.spaces.observations import observation_writer
 from packtune.envs.stepping.metrics import METRICS, read_metrics
-from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs, StepArrays
+from packtune.envs.stepping.run_envs import INFO_PREFIX, EnvsWanted, SavedEnvs, StepArrays
 from packtune.envs.wrappers import reward_tap
 from packtune.errors import short_repr
 from packtune.search_spaces.configs import RunEnv
@@ -134,7 +134,7 @@ class Copies:
 
     def _write_info(self, index: int, observation: Any, info: Any, out: StepArrays) -> None:
         for name, default in self._defaults.items():
-            out.info[name][index] = info.get(name, default)
+            out.info[name][index] = info.get(name.removeprefix(INFO_PREFIX), default)
         if self._metrics:
             out.info[METRICS][index] = read_metrics(self._metrics, info)
         if self._masks:

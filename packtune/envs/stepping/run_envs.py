@@ -10,6 +10,8 @@ OUTCOME = np.dtype([("reward", "f8"), ("score", "f8"), ("terminated", "?"), ("tr
 """`score` is the reward before any wrapper has normalised or clipped it."""
 FINAL = "final_obs"
 """Under this key of `info`, an env that resets at once gives its episode's last observation."""
+INFO_PREFIX = "info."
+"""Starts an engine's name for a key of `info` that the env chose, so that no two names clash."""
 
 
 class StepArrays(NamedTuple):
@@ -53,9 +55,9 @@ class EnvsWanted:
 
 
 class SavedEnvs(NamedTuple):
-    """The envs `first` up to `last` of a run, saved as whole pickles or as states."""
+    """The envs `first` up to `last` of a run, saved as whole pickles, states or logs."""
 
-    kind: Literal["pickle", "state"]
+    kind: Literal["pickle", "state", "replay"]
     first: int
     last: int
     content: bytes

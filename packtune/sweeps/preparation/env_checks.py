@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
 
 from packtune.envs.building.builder import constructor_of, load_code
 from packtune.envs.building.keywords import Doubt, doubts
@@ -11,7 +10,9 @@ from packtune.envs.inspection.examining import EnvDoesNotBuild
 from packtune.envs.inspection.metric_checks import metric_faults
 from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
+from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
+from packtune.search_spaces.agents import info_metrics
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.reading.document import Document, KeyPath, Remark
 from packtune.search_spaces.schema.spec import Spec
@@ -79,6 +80,7 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
     stall_seconds = part.recovery.stall_seconds
     if env.facts.mistake or env.facts.trouble:
         return
+    env = replace(env, metrics=info_metrics(part, env))
     if env.metrics:
         path = ("metrics",) if part.metrics else ("search", "objective")
         yield from ((path, fault) for fault in metric_faults(env, stall_seconds, part.objectives))
@@ -90,11 +92,15 @@ def _measuring_faults(part: Spec, env: RunEnv) -> Iterator[Remark]:
     except BadInput as error:
         yield path, str(error)
         return
-    spaces = attrgetter("shape", "choices", "axes")
     if facts.mistake:
         yield path, facts.mistake
-    elif spaces(facts) != spaces(env.facts):
+    elif _spaces(facts) != _spaces(env.facts):
         yield path, "it changes the env's spaces, so the trained policies could not play it"
+
+
+def _spaces(facts: EnvFacts) -> object:
+    agents = [(agent.name, _spaces(agent.facts)) for agent in facts.agents]
+    return facts.shape, facts.choices, facts.axes, agents, facts.takes_turns
 
 
 def _doubtful_settings(part: Spec) -> Iterator[tuple[KeyPath, Doubt]]:

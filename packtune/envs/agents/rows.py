@@ -1,0 +1,107 @@
+"""Writes what an env's agents see and earn into its row of a step, as layout.py has it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from packtune.envs.agents.layout import AGENTS, STATE, AgentLayout
+from packtune.envs.failures import EnvMistake
+from packtune.envs.spaces.actions import ActionDecoder
+from packtune.envs.spaces.facts import Spaces
+from packtune.envs.spaces.masks import MASK, write_mask
+from packtune.envs.spaces.observations import observation_writer
+from packtune.envs.stepping.metrics import METRICS, read_metrics
+from packtune.envs.stepping.run_envs import StepArrays
+from packtune.hyperparameters.env_facts import MaskSource
+from packtune.search_spaces.configs import RunEnv
+from packtune.search_spaces.schema.metrics import Metric
+
+Info = Mapping[str, Any]
+
+
+class Happened:
+    """What one step of one env has brought each agent, by its place."""
+
+    def __init__(self, agents: int) -> None:
+        self.rewards = [0.0] * agents
+        self.due, self.terminated, self.truncated = ([False] * agents for _ in range(3))
+        self.infos: list[Info] = []
+        self.is_over = False
+
+
+def mean_metrics(metrics: Sequence[Metric], infos: Sequence[Info]) -> list[float]:
+    """Each metric's mean over the agents whose info gives it, or NaN."""
+    columns = zip(*(read_metrics(metrics, info) for info in infos or [{}]), strict=True)
+    given = ([value for value in column if not math.isnan(value)] for column in columns)
+    return [sum(values) / len(values) if values else math.nan for values in given]
+
+
+def flat_state(env: Any) -> np.ndarray:
+    """An env's own `state()`, as a vector."""
+    state = env.state()
+    if isinstance(state, dict | tuple):
+        state = gym.spaces.flatten(env.state_space, state)
+    return np.asarray(state, np.float32).ravel()
+
+
+class AgentRows:
+    """Knows each agent's columns. One serves all of a run's envs."""
+
+    def __init__(self, env: RunEnv, spaces: Sequence[Spaces]) -> None:
+        self.facts, self.layout, self._metrics = env.facts, AgentLayout(env.facts), env.metrics
+        self._writers = [observation_writer(observations) for observations, _ in spaces]
+        self._decoders = [ActionDecoder(actions) for _, actions in spaces]
+        self._has_choices = [bool(agent.facts.choices) for agent in env.facts.agents]
+        self._of_info = [each for each in env.metrics if not each.agents]
+        self.mask_sources: dict[int, MaskSource] = {}
+        """Where each agent has been seen to have a mask, by its place."""
+
+    def decoded(self, actions: np.ndarray) -> list[Any]:
+        """From rows of actions, each agent's actions as its env takes them: [agents][rows]."""
+        parts = zip(self._decoders, self.layout.actions, strict=True)
+        return [decoder.each(actions[:, columns]) for decoder, columns in parts]
+
+    def observe(self, place: int, observation: Any, row: np.ndarray) -> None:
+        """Write an agent's observation into its part of a row that has all agents'."""
+        try:
+            self._writers[place](observation, row[self.layout.observations[place]])
+        except EnvMistake as mistake:
+            raise EnvMistake(f"for {self.facts.agents[place].name}, {mistake}") from None
+
+    def show(self, place: int, observation: Any, info: Info, out: StepArrays, env: int) -> None:
+        """Write what an agent that is due acts on."""
+        self.observe(place, observation, out.observations[env])
+        if MASK not in out.info or not self._has_choices[place]:
+            return
+        if isinstance(observation, dict) and (mask := observation.get(MASK)) is not None:
+            self.mask_sources[place] = "observation"
+        elif (mask := info.get(MASK)) is not None:
+            self.mask_sources[place] = "info"
+        try:
+            write_mask(mask, out.info[MASK][env, self.layout.masks[place]])
+        except EnvMistake as mistake:
+            raise EnvMistake(f"for {self.facts.agents[place].name}, {mistake}") from None
+
+    def write_own_state(self, game: Any, row: np.ndarray) -> None:
+        if len(state := flat_state(game)) != len(row):
+            raise EnvMistake(
+                f"{STATE}() returned {len(state)} numbers, and {len(row)} after its first reset; "
+                "it should always return as many"
+            )
+        row[...] = state
+
+    def write(self, step: Happened, out: StepArrays, env: int) -> None:
+        """Write a step's rewards, flags and metrics."""
+        total, is_cut = sum(step.rewards), step.is_over and True in step.truncated
+        out.outcomes[env] = total, total, step.is_over and not is_cut, is_cut
+        each = zip(step.rewards, step.due, step.terminated, step.truncated, strict=True)
+        out.info[AGENTS][env] = list(each)
+        if METRICS in out.info:
+            given = iter(mean_metrics(self._of_info, step.infos) if self._of_info else ())
+            out.info[METRICS][env] = [
+                sum([step.rewards[at] for at in metric.agents]) if metric.agents else next(given)
+                for metric in self._metrics
+            ]
