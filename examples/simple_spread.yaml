@@ -1,6 +1,6 @@
 # Three agents learn to cover three landmarks, with and without a central value. Needs mpe2.
 name: simple-spread
-env: mpe2.simple_spread_v3:parallel_env
+env: mpe2.simple_spread_v4:parallel_env
 preset: fast
 params:
   agents: shared

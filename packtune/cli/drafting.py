@@ -72,7 +72,8 @@ def needs_of(spec: Spec) -> Needs:
     needed = needed_wrapper(env, stall_seconds)
     wrappers = [(needed.wrapper.written(), needed.reason)] if needed else []
     facts = UNEXAMINED if needed else _facts_if_any(env, stall_seconds)
-    is_game = facts.is_contest and not (spec.self_play or spec.search.objective)
+    is_contest = facts.is_contest or facts.is_zero_sum
+    is_game = is_contest and not (spec.self_play or spec.search.objective)
     keys = {"self_play": SelfPlay()._asdict()} if is_game else {}
     return Needs(wrappers, {COUNT: count} if count else {}, keys)
 

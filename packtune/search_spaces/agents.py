@@ -72,14 +72,19 @@ def agent_refusals(spec: Spec, params: AlgorithmParams, env: RunEnv) -> Iterator
             f"{listed(groups)}",
             refuses_spec=True,
         )
-    if env.facts.is_contest and not params.self_play and spec.objective in _OF_SUMMED_RETURNS:
-        yield Refusal(("search.objective", "env"), _game_advice(groups, env), refuses_spec=True)
+    if env.facts.is_zero_sum and (advice := summed_returns(spec, params, env.facts)):
+        yield Refusal(("search.objective", "env"), advice, refuses_spec=True)
 
 
-def _game_advice(groups: list[str], env: RunEnv) -> str:
-    name, each = (groups[0], "") if groups[1:] else (env.facts.agents[0].name, "agents: each and ")
+def summed_returns(spec: Spec, params: AlgorithmParams, env: EnvFacts) -> str | None:
+    """Advice for a config that would be ranked by the sum of its opposed agents' returns."""
+    is_summed = spec.objective in _OF_SUMMED_RETURNS and not spec.self_play
+    if not (is_summed and (env.is_contest or env.is_zero_sum) and isinstance(params, AgentParams)):
+        return None
+    groups = list(params.members(env))
+    name, each = (groups[0], "") if groups[1:] else (env.agents[0].name, "agents: each and ")
     return (
-        "in this env one agent wins what another loses, so the sum of their returns cannot rank "
-        "configs. Add the line 'self_play: true'. Or rank by one side's return, with "
+        "in this env one agent gains what another loses, so the sum of their returns says little "
+        "of a config. Add the line 'self_play: true'. Or rank by one side's return, with "
         f"{each}search: {{objective: metrics.{name}}}"
     )

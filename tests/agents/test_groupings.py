@@ -90,7 +90,7 @@ def test_the_default_follows_names_and_spaces(agents, expected):
 def test_a_refusal_names_its_cause(values, message):
     env = env_of(boss=BOX, bot_0=VECTOR, bot_1=VECTOR)
     assert not reasons(env)
-    assert message in reasons(env, **values)[0]
+    assert message in "".join(reasons(env, **values))
 
 
 def test_self_play_needs_two_sides():

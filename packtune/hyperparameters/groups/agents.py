@@ -191,12 +191,12 @@ class AgentParams(PolicyGradientParams):
         }
         for refusal in dict.fromkeys(each for own in found.values() for each in own):
             groups = [group for group, own in found.items() if refusal in own]
-            if refusal.keys[0] in _NOT_WITH_AGENTS:
+            suits_one = any(all(r.keys != refusal.keys for r in own) for own in found.values())
+            one_is_enough = refusal.is_harmless or refusal.keys == (ACTION_MASK,)
+            if refusal.keys[0] in _NOT_WITH_AGENTS or (suits_one and one_is_enough):
                 continue
-            if len(groups) == len(found):
-                yield refusal
-            elif not refusal.is_harmless and refusal.keys != (ACTION_MASK,):
-                yield replace(refusal, reason=f"for the group {groups[0]}, {refusal.reason}")
+            whose = "" if len(groups) == len(found) else f"for the group {groups[0]}, "
+            yield replace(refusal, reason=whose + refusal.reason)
 
     def _several_agent_refusals(self, env: EnvFacts) -> Iterator[Refusal]:
         for name in _NOT_WITH_AGENTS:

@@ -9,6 +9,7 @@ from packtune.hyperparameters.values import format_size
 from packtune.resources import advice
 from packtune.resources.costs import estimated_cost
 from packtune.resources.planner import Plan, Planner
+from packtune.search_spaces.agents import summed_returns
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.expansion import draw, grid_points
 from packtune.search_spaces.reading.document import Remark
@@ -41,6 +42,9 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[Remark]:
 def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
     if trouble := next(filter(None, (config.env.facts.trouble for config in configs)), None):
         yield ("env",), f"when it was tried on this machine, {trouble}"
+    opposed = (summed_returns(spec, config.params, config.env.facts) for config in configs)
+    if not spec.search.objective and (advice_on_games := next(filter(None, opposed), None)):
+        yield ("env",), advice_on_games
     flattened = (config.env.facts for config in configs if config.params.model == "mlp")
     parts = (part for env in flattened for part in env.images or [env])
     images = next((each for each in parts if each.uint8 and len(each.shape) > 2), None)
