@@ -113,15 +113,18 @@ def without_ray(monkeypatch, trials_in_this_process):
 
 
 def _run_trials(dispatcher):
-    from packtune.worker.training import Training
+    from packtune.worker.work import start_work
 
     while not dispatcher.finished:
         trial_id = uuid.uuid4().hex[:8]
         # The rerun check asks for another process.
         with mock.patch("packtune.worker.training._PROCESS", trial_id):
-            training = Training(dispatcher.admit(trial_id).trial_spec, trial_id)
+            trial_spec = dispatcher.admit(trial_id).trial_spec
+            training = start_work(trial_spec, trial_id)
         while not training.done and not dispatcher.halted:
             training.advance(1e-9)
+            if trial_spec.matches:
+                dispatcher.reported(trial_id, training.report())
         if has_ended := training.done:
             dispatcher.ended(trial_id, None)
         training.close(save=not has_ended)

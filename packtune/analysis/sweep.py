@@ -44,6 +44,15 @@ class Sweep:
         return None if self.internal.why_no_winner else self.configs.iloc[0]
 
     @property
+    def matches(self) -> pd.DataFrame:
+        """A row for each match of a self-play sweep's tournament. Any other sweep has none.
+
+        A match is some games between two runs, or of one against random play. Its `wins`, `draws`
+        and `losses` are those of `run_id`, against `opponent_run_id`.
+        """
+        return self.internal.matches
+
+    @property
     def parameters(self) -> pd.DataFrame:
         """A row for each searched parameter: whether it matters, its best and its good values.
 

@@ -19,19 +19,19 @@ with collection_paused():
     from ray import tune
 
 if TYPE_CHECKING:
-    from packtune.worker.training import Training
+    from packtune.worker.work import Work
 
 # A trial idles while the driver takes in its result, so a step holds many iterations.
 STEP_SECONDS, IDLE_SECONDS = 2.0, 0.05
 
 
 class SweepTrial(tune.Trainable):
-    """The actor of one trial: it trains or measures the runs of its `TrialSpec`.
+    """The actor of one trial: it trains or measures its `TrialSpec`'s runs, or plays its matches.
 
     The driver imports this too, so torch is imported only once an actor needs it.
     """
 
-    _training: "Training | None" = None
+    _training: "Work | None" = None
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -74,14 +74,14 @@ class SweepTrial(tune.Trainable):
     def _advance(self) -> dict[str, Any]:
         with importing():
             from packtune.worker.measuring import measure
-            from packtune.worker.training import Training
+            from packtune.worker.work import start_work
 
         if self._trial_spec.measure:
             self._over = True
             return {"over": True, "report": pickle.dumps({"cost": measure(self._trial_spec)})}
         # The first step only starts, so that the driver soon learns which cards the trial got.
         seconds = STEP_SECONDS if self._training else 0
-        self._training = self._training or Training(self._trial_spec, self.trial_id)
+        self._training = self._training or start_work(self._trial_spec, self.trial_id)
         if self._asked_to_hand_over:
             self._asked_to_hand_over = False
             self._training.hand_over()

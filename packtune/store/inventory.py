@@ -20,6 +20,7 @@ from packtune.store.migrations import upgrade_record
 from packtune.store.runs.buffers import BufferFiles
 from packtune.store.runs.policies import read_policy
 from packtune.store.runs.records import RunRecord
+from packtune.store.tournament import read_tournament
 
 UNLISTED = f"{MANIFEST} does not list it"
 """The reason for a record of this sweep, or of a copy of it, that is newer than the manifest."""
@@ -105,12 +106,18 @@ class Inventory:
         return sorted({record_name(key) for key in lost} - unreadable)
 
     def damaged_files(self) -> list[Damaged]:
-        """Verify the search's files and, on a disk, the checkpoints and policies. Loads no pickle.
+        """Verify the search's files, the tournament and, on a disk, the checkpoints and policies.
 
         In an object store that would download them all, so there each is verified when it is used.
+        It loads no pickle.
         """
         storage = self._folder.storage
         found = [each for each in read_decisions(self._folder) if isinstance(each, Damaged)]
+        try:
+            if self._manifest.spec.get("self_play"):
+                read_tournament(self._folder)
+        except Damaged as damage:
+            found.append(damage)
         with_buffers = storage.sizes("checkpoints") if storage.local else {}
         for key in sorted(self.keys) if storage.local else ():
             name = checkpoint_name(key)

@@ -51,6 +51,9 @@ from packtune.sweeps.search_clock import SearchClock, has_run_out, seconds_of_co
 from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 from packtune.sweeps.stages import Stages
 from packtune.sweeps.timetable import Timetable
+from packtune.sweeps.tournament.dispatch import MatchDispatcher
+from packtune.sweeps.tournament.organiser import Organiser
+from packtune.sweeps.tournament.schedule import steps_of_a_run
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import Job, JobSource, once
 
@@ -85,6 +88,25 @@ class Driver:
             if deadline and deadline.is_out_of_time():
                 dispatcher.read_stopped_trials()
         launch.interruption.raise_if_requested()
+
+    def play(self, organiser: Organiser) -> bool:
+        """Play the matches that a tournament lacks. Returns whether it came to its end."""
+        launch = self.launch
+        launch.interruption.raise_if_requested()
+        dispatcher = MatchDispatcher(launch, organiser)
+        if not dispatcher.finished:
+            self.start()
+            from packtune.cluster.tune_experiment import run_trials
+
+            run_trials(dispatcher)
+        if dispatcher.error:
+            raise dispatcher.error
+        failure = dispatcher.failure and f"the tournament failed: {dispatcher.failure}"
+        organiser.store(failure)
+        launch.interruption.raise_if_requested()
+        if failure:
+            launch.progress.say(f"warning: {failure}")
+        return not failure
 
     def start(self) -> None:
         """Start Ray if it is ours, and call the spec's `setup`."""
@@ -230,6 +252,8 @@ def run_sweep(
             launch.progress.say("warning: search.seconds are spent; to search or retry, raise them")
         kind = Timetable if SEARCH_METHODS[spec.search.method].ends_between_runs else SearchClock
         clock = kind(spec, ledger, manifest.launches, began)
+        if spec.self_play and spec.search.seconds:
+            clock.tournament_steps = steps_of_a_run(launch.prepared.configs[0])
         stages = Stages(launch.prepared, ledger, clock)
         manifest.first_guess = stages.first_guess._asdict() if stages.first_guess else None
         manifest.launches[-1]["repairs"] += stages.repairs
@@ -258,8 +282,12 @@ def run_sweep(
 
 
 def _train(driver: Driver, stages: Stages) -> None:
-    """Train the search and its finalists, and then the reruns in new processes."""
-    keeper = PolicyKeeper(driver.launch.prepared, driver.launch.ledger.folder)
+    """Train the search and its finalists, and then the reruns in new processes.
+
+    Under self-play, a tournament follows each of the first two.
+    """
+    spec, ledger = driver.launch.prepared.spec, driver.launch.ledger
+    keeper = PolicyKeeper(driver.launch.prepared, ledger.folder)
 
     def next_jobs(busy: Set[str]) -> list[Job]:
         keeper.tidy_now_and_then()
@@ -269,10 +297,16 @@ def _train(driver: Driver, stages: Stages) -> None:
     if stages.is_out_of_time():
         stages.pause_search()
         driver.train(next_jobs)
+    if spec.self_play:
+        is_rated = driver.play(Organiser(spec, ledger, stages.stored_runs, plays_held_out=False))
+        stages.may_confirm = is_rated or not spec.ranks_by_tournament
+        driver.train(next_jobs)
+        if is_rated and spec.held_out_seeds:
+            driver.play(Organiser(spec, ledger, stages.stored_runs, plays_held_out=True))
     keeper.tidy()
     if lack := keeper.what_the_winner_lacks():
         driver.launch.progress.say(f"warning: {lack}")
-    numbers = range(1, driver.launch.prepared.spec.checks.reruns + 1)
+    numbers = range(1, spec.checks.reruns + 1)
     driver.train(once(stages.reruns(stages.stored_runs, numbers)))
 
 

@@ -24,7 +24,11 @@ def policy_warnings(prepared: PreparedSweep, configs: Sequence[Config]) -> Itera
     spec = prepared.spec
     size = max(map(_policy_size, configs))
     count = min(_leaders(spec), len(prepared.configs)) * len(spec.envs)
-    if size * count > parse_size(spec.recovery.checkpoint_disk):
+    if spec.self_play:
+        if size > prepared.allowance:
+            message = "may be exceeded: the tournament needs every run's policy, so none is deleted"
+            yield ("recovery", "checkpoint_disk"), message
+    elif size * count > parse_size(spec.recovery.checkpoint_disk):
         needed = f"one for each leading config takes about {format_size(max(size * count, MIB))}"
         message = f"is too low to keep the policies that matter: {needed}"
         yield ("recovery", "checkpoint_disk"), message
@@ -32,17 +36,20 @@ def policy_warnings(prepared: PreparedSweep, configs: Sequence[Config]) -> Itera
 
 def _policy_size(config: Config) -> int:
     """Estimate a policy file's bytes. An MLP's lacks the value net, which `mlp_size` counts."""
-    params, env = config.params, config.env.facts
-    if params.model == "mlp":
-        return 2 * mlp_size(params.fcnet_hiddens, env).weights
-    return 4 * params.net_size(env).weights
+    return sum(
+        2 * mlp_size(params.fcnet_hiddens, env).weights
+        if params.model == "mlp"
+        else 4 * params.net_size(env).weights
+        for params, env in config.params.policies(config.env.facts)
+    )
 
 
 class PolicyKeeper:
     """Deletes the policies of the worst configs when `recovery.checkpoint_disk` is full.
 
     A policy that fits its run's part of that space (`PreparedSweep.allowance`) is always kept. So
-    are those of a config that has not finished, since it may yet lead.
+    are those of a config that has not finished, since it may yet lead. Under self-play all are
+    kept, since a run that a later launch adds must be able to meet any of them.
     """
 
     def __init__(self, prepared: PreparedSweep, folder: Folder) -> None:
@@ -58,6 +65,8 @@ class PolicyKeeper:
             self._timer.done()
 
     def tidy(self) -> None:
+        if self._prepared.spec.self_play:
+            return
         storage, allowance = self._folder.storage, self._prepared.allowance
         sizes = {f"policies/{name}": size for name, size in storage.sizes("policies").items()}
         large = {name: size for name, size in sizes.items() if size > allowance}

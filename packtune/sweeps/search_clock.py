@@ -30,7 +30,7 @@ def has_run_out(spec: Spec, launches: Sequence[dict[str, Any]]) -> bool:
 
 
 class SearchClock:
-    """Says when the search must stop, so that confirmation and reruns still end in time.
+    """Says when the search must stop, so that all that follows it still ends in time.
 
     `launches` are the manifest's, with the one under way last. The clock enters its count there.
     """
@@ -46,6 +46,8 @@ class SearchClock:
             self._before = launch.get(_RAN_OUT) or self._before + launch[_SPENT]
         self._has_run_out = self.is_closed = False
         """`is_closed` says that the search may start no further trial."""
+        self.tournament_steps = 0.0
+        """The env steps that a tournament will take for each of the search's finished runs."""
         if spec.search.seconds:
             self._entry[_SPENT] = None
 
@@ -73,9 +75,9 @@ class SearchClock:
         return False
 
     def revise(self, busy: Set[str]) -> None:
-        """Estimate anew the time to reserve for confirmation and reruns, at the speed so far."""
+        """Estimate anew the time to reserve for the later stages, at the speed so far."""
         spec, checks, records = self._spec, self._spec.checks, self._ledger.records.values()
-        if not spec.search.seconds or not (checks.reruns or checks.confirm_seeds):
+        if not spec.search.seconds or not (checks.reruns or checks.confirm_seeds or spec.self_play):
             return
         ended = [each for each in records if each.status == "finished" and not each.rerun]
         counts, finished = Counter(each.config_id for each in ended), [each.steps for each in ended]
@@ -87,7 +89,8 @@ class SearchClock:
         to_rerun = checks.reruns * (sum(finished) + to_confirm)
         to_rerun -= sum(each.steps for each in records if each.rerun)
         speed = sum(each.steps for each in records) / self._spent
-        self._reserve = HANDOVER_SECONDS + (to_confirm + max(to_rerun, 0)) / speed
+        to_play = self.tournament_steps * (len(finished) + 2 * confirming)
+        self._reserve = HANDOVER_SECONDS + (to_confirm + to_play + max(to_rerun, 0)) / speed
 
     def stop(self) -> None:
         """Enter this launch's seconds, as the search ends or is interrupted. Repeats do nothing."""

@@ -30,6 +30,8 @@ class Stages:
         self._search = search_for(prepared, ledger)
         self.repairs, self.first_guess = self._search.repairs, self._search.first_guess
         self._stage: Literal["new", "catching up", "searching", "searched", "confirming"] = "new"
+        self.may_confirm = not self._spec.self_play
+        """Whether the search's ranking is final once it ends. A tournament must come first."""
         self._was_cut_short = False
         self._confirming_early: set[str] | None = None
 
@@ -68,7 +70,7 @@ class Stages:
                 return jobs
             else:
                 self._end_search()
-        if self._stage == "searched":
+        if self._stage == "searched" and self.may_confirm:
             self._stage = "confirming"
             return self._confirming(busy) if self._spec.held_out_seeds else []
         return []

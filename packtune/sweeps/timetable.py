@@ -70,7 +70,7 @@ class Timetable(SearchClock):
             slack = HANDOVER_SECONDS + _SLACK * self._budget
             # Once the search is closed, the baseline's held-out seeds are under way.
             configs = min(self._spec.checks.finalists + 1, len(self._finished)) - self.is_closed
-            self._reserve = self._confirmation(configs) - slack
+            self._reserve = self._confirmation(configs) + self._tournament() - slack
 
     def _confirmation(self, configs: int) -> float:
         """The seconds in which all cores train so many configs on the held-out seeds."""
@@ -81,6 +81,17 @@ class Timetable(SearchClock):
             self._on_one_core(run, math.ceil(count / self._slots)) for run in self._latest
         )
         return statistics.median(self._ratios) * times[len(times) * 2 // 3]
+
+    def _tournament(self) -> float:
+        """The seconds of a tournament, if its steps take as long as those of training have."""
+        spec, records = self._spec, self._ledger.records.values()
+        if not self.tournament_steps or not (steps := sum(each.steps for each in records)):
+            return 0
+        held_out = (spec.checks.finalists + 1) * spec.checks.confirm_seeds * len(spec.envs)
+        runs = sum(each.status != "pruned" for each in records) + 2 * held_out
+        a_step = sum(each.trial_seconds for each in records) / steps
+        starts = HANDOVER_SECONDS * (2 if held_out else 1)
+        return starts + runs * self.tournament_steps * a_step / self._slots
 
     def _on_one_core(self, run: Run, count: int) -> float:
         most = (self._spec.planned_packing.max_stack or count) if run.config.stacks else 1
@@ -108,4 +119,4 @@ class Timetable(SearchClock):
         seconds = max(after_the_last, sum(left) / self._slots + confirming)
         again = (self._trained + sum(left)) / self._slots + confirming
         reruns = HANDOVER_SECONDS + checks.reruns * again if checks.reruns else 0
-        return now + seconds + reruns + _END_SECONDS
+        return now + seconds + self._tournament() + reruns + _END_SECONDS

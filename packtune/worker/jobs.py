@@ -12,13 +12,14 @@ import numpy as np
 from packtune.engines.trainer import Allocation
 from packtune.errors import describe_error
 from packtune.hyperparameters.values import format_size, parse_size
-from packtune.search_spaces.configs import Run
+from packtune.search_spaces.configs import Run, RunEnv
 from packtune.search_spaces.schema.sections import FinalEvaluation, Recovery, Stop
 from packtune.secret_values import Mask
 from packtune.store.files.ownership import FolderKey
 from packtune.store.folder import Folder
 from packtune.store.runs.records import RunRecord
 from packtune.store.runs.scores import Progress, has_stopped
+from packtune.store.tournament import Pairing
 
 
 class EvaluationRequest(NamedTuple):
@@ -144,6 +145,26 @@ def once(jobs: list[Job]) -> JobSource:
     return lambda busy: left.pop() if left else []
 
 
+class GameRules(NamedTuple):
+    """`sides` are the agents that win or lose together. No game lasts over `max_steps`."""
+
+    sides: Sequence[Sequence[int]]
+    max_steps: int
+
+
+class MatchesWanted(NamedTuple):
+    """A request to play some matches of one game. `runs` has those of the players, by name."""
+
+    env: RunEnv
+    rules: GameRules
+    runs: Mapping[str, Run]
+    pairings: tuple[Pairing, ...]
+
+    def only(self, pairings: Sequence[Pairing]) -> "MatchesWanted":
+        names = sorted(self.runs.keys() & {name for each in pairings for name in each[1:]})
+        return self._replace(runs={n: self.runs[n] for n in names}, pairings=tuple(pairings))
+
+
 @dataclass(frozen=True)
 class TrialSpec:
     """All that a trial's actor needs to know: its jobs, its resources and where to save.
@@ -152,7 +173,7 @@ class TrialSpec:
     shares. With `measure`, the trial is only timed, and nothing is kept. `lease` is the token of
     the driver's lease, and `driver_code` has the hashes of the user's code that only it has loaded.
     With `keeps_every_policy`, a run that has not finished saves its policy too. `key`, `mask`
-    and `is_trusted` are those of the driver's `Folder`.
+    and `is_trusted` are those of the driver's `Folder`. A trial with `matches` has no jobs.
     """
 
     jobs: tuple[Job, ...]
@@ -170,6 +191,7 @@ class TrialSpec:
     key: FolderKey | None = None
     mask: Mask = field(default_factory=Mask)
     is_trusted: bool = False
+    matches: MatchesWanted | None = None
 
 
 FaultKind = Literal["memory", "eviction", "death", "storage", "error"]

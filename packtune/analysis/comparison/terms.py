@@ -17,7 +17,7 @@ from packtune.analysis.ranking.no_winner import UNEQUAL_STEPS, runs_at_their_bud
 from packtune.errors import BadInput, not_one_of, short_repr
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
 from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, EVALUATION_SCORE
-from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
+from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, RATING, Spec
 from packtune.store.runs.scores import SCORED_EPISODES
 
 # Runs whose steps differ by less than this factor count as equally long, and are not cut.
@@ -167,7 +167,12 @@ class Terms:
         if self.is_evaluated and spec.evaluation:
             settings |= spec.evaluation.env_config
             task["final_evaluation.max_steps"] = spec.evaluation.max_steps
-        files = (each.use.rpartition(":")[0] for each in spec.wrappers)
+        files = [each.use.rpartition(":")[0] for each in spec.wrappers]
+        if spec.self_play:
+            task["self_play.opponent"] = spec.self_play.opponent
+            files += [
+                each.rpartition(":")[0] or each for each in spec.self_play.as_params.references
+            ]
         code = {f"the code of {name}": run["code"].get(name, [None])[-1] for name in files}
         code["the code of the env"] = run["replay"].get("env_code")
         task |= {key: version for key, version in code.items() if version}
@@ -267,7 +272,8 @@ def _candidates(entries: Sequence[Entry]) -> list[str]:
     One that they share comes first. But an evaluation is free of exploration, so it leads where
     the algorithms differ.
     """
-    specs = [each.spec for each in entries]
+    # Ratings from different tournaments do not compare, but scores against one opponent do.
+    specs = [replace(each.spec, is_rated=False) for each in entries]
     own = {spec.objective for spec in specs}
     names = set(own)
     for spec in specs:
@@ -292,7 +298,13 @@ def equal_terms(
 ) -> Terms:
     """The first terms that are fair to all folders. Without any, `BadInput` has the causes."""
     recorded = (name for each in entries for name in each.spec.result_columns)
-    known = dict.fromkeys([*(n for n in OBJECTIVES if n != "cost"), EVALUATION_SCORE, *recorded])
+    usual = (name for name in OBJECTIVES if name not in ("cost", RATING))
+    known = dict.fromkeys([*usual, EVALUATION_SCORE, *recorded])
+    if objective == RATING:
+        raise BadInput(
+            "objective: a rating holds only within its own tournament; score compares the "
+            "winners' results against the same fixed opponent"
+        )
     if objective is not None and objective not in known:
         raise BadInput(f"objective: {not_one_of(objective, known)}")
     if direction not in (None, "max", "min"):
@@ -303,7 +315,8 @@ def equal_terms(
         envs = (f"{e.label} has {first_few(e.spec.envs) or 'none named'}" for e in entries)
         mend = "" if any(e.spec.envs[1:] for e in entries) else "; if it is one, pass --same-task"
         raise BadInput(f"the folders share no env: {'; '.join(envs)}{mend}")
-    asked, faults = {objective, *(each.spec.objective for each in entries)}, []
+    asked = {objective, *(replace(each.spec, is_rated=False).objective for each in entries)}
+    faults: list[str] = []
     for terms in options:
         if not (found := list(terms.faults())):
             return terms

@@ -49,8 +49,9 @@ def results_of(
     """A result for each seed of a config that has ended on every env. `positions` are by id."""
     objective, status = objective or objective_of(spec), np.asarray(runs["status"])
     fitness, is_pruned = run_fitness(spec, runs, objective), status == "pruned"
-    if spec.ranks_by_evaluation and not objective.is_second:
-        fitness = np.where(is_pruned, run_fitness(spec, runs, training_objective_of(spec)), fitness)
+    if objective.is_of_last_policy and not objective.is_second:
+        in_training = run_fitness(spec, runs, training_objective_of(spec))
+        fitness = np.where(is_pruned, objective.stand_ins(in_training, runs), fitness)
     fitness[is_broken(runs) | np.asarray(runs["ended_early"], bool)] = np.nan
     speeds = np.nan_to_num(np.asarray(runs["auc"], float)) * objective.sign * objective.is_return
     groups = defaultdict[tuple[str, int], list[int]](list)

@@ -32,6 +32,10 @@ class Objective:
     """Whether a spec may give it the other `direction`."""
     differs_by_env = True
     """Whether each env has its own scale of it, so that a list of envs must be brought to one."""
+    pools_envs = True
+    """Whether a config's runs on several envs are aggregated together, and not env by env."""
+    is_of_last_policy = False
+    """Whether it is measured after training, so that a run which has not ended has no value."""
     is_second = False
     """Whether it is the second of a spec's two, which gives the front and ranks nothing."""
 
@@ -44,6 +48,17 @@ class Objective:
         values = self.values(spec, runs)
         values = values[np.isfinite(values)]
         return self.sign * (self.sign * values).min() if len(values) else np.nan
+
+    def is_pending(self, spec: Spec, runs: Runs) -> np.ndarray:
+        """Which runs lack a value without having lost by that. Their configs have none either."""
+        has_not_ended = np.isin(np.asarray(runs["status"]), ("running", "paused", "pruned"))
+        return np.asarray(
+            has_not_ended & np.isnan(self.values(spec, runs)) & self.is_of_last_policy
+        )
+
+    def stand_ins(self, in_training: np.ndarray, runs: Runs) -> np.ndarray:
+        """If it `is_of_last_policy`: a model's fitness for pruned runs, from that in training."""
+        return in_training
 
     def bounds(self, spec: Spec) -> tuple[float, float]:
         """The values that no run can pass by the objective's nature. Intervals end there."""

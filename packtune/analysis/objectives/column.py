@@ -1,7 +1,7 @@
 """`objective: metrics.NAME` and `evaluation.NAME` rank configs by that column of `runs`."""
 
 from packtune.analysis.objectives.base import TrainedObjective
-from packtune.search_spaces.schema.metrics import EVALUATION_SCORE
+from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, EVALUATION_SCORE
 from packtune.search_spaces.schema.spec import Spec
 
 # Gymnasium's envs and Stable-Baselines3 give these names to a flag and to its mean.
@@ -14,6 +14,7 @@ class ResultColumn(TrainedObjective):
     def __init__(self, column: str) -> None:
         self.label = self.column = column
         self.is_return = column == EVALUATION_SCORE
+        self.is_of_last_policy = column.startswith(EVALUATION_PREFIX)
 
     def bounds(self, spec: Spec) -> tuple[float, float]:
         """The mean of a flag lies within 0 and 1. Only a folder of format 5 records its flags."""

@@ -11,6 +11,7 @@ from packtune.analysis.measures import BROKEN, MEASURES, is_broken
 from packtune.analysis.objectives.base import Objective, Runs
 from packtune.analysis.objectives.registry import (
     has_given_ranges,
+    is_averaged_by_env,
     is_log_scaled,
     is_scaled,
     objective_of,
@@ -92,9 +93,10 @@ def run_fitness(
 def aggregate_runs(spec: Spec, objective: Objective, strata: Strata) -> float:
     """A config's fitness from those of its runs on each env.
 
-    Logarithms lie at another height on each env, so trimming them together would drop whole envs.
+    Logarithms and ratings lie at another height on each env, so trimming them together would drop
+    whole envs.
     """
-    if is_log_scaled(spec, objective):
+    if is_averaged_by_env(spec, objective):
         return float(np.mean([objective.aggregate(each) for each in strata]))
     return float(objective.aggregate(np.concatenate(strata)))
 
@@ -114,7 +116,7 @@ def fitness_bounds(spec: Spec, objective: Objective) -> tuple[float, float]:
 
 def config_estimates(spec: Spec, objective: Objective, samples: Sequence[Strata]) -> Estimates:
     """Each config's fitness with its noise. `samples` has its runs' fitness on each env."""
-    variance = variance_of_mean_iqm if is_log_scaled(spec, objective) else variance_of_iqm
+    variance = variance_of_mean_iqm if is_averaged_by_env(spec, objective) else variance_of_iqm
     value = functools.partial(aggregate_runs, spec, objective)
     return Estimates.of(samples, value, variance, fitness_bounds(spec, objective))
 

@@ -2,24 +2,27 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 from packtune.analysis.objectives.auc import AreaUnderCurve
 from packtune.analysis.objectives.base import Objective
 from packtune.analysis.objectives.column import ResultColumn
 from packtune.analysis.objectives.cost import Cost
+from packtune.analysis.objectives.rating import Rating
 from packtune.analysis.objectives.score import FinalScore
 from packtune.analysis.objectives.steps_to_target import StepsToTarget
 from packtune.errors import not_one_of
 from packtune.hyperparameters.parameter import ENV_PREFIX
 from packtune.search_spaces.reading.document import KeyPath
 from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, EVALUATION_SCORE
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import RATING, Spec
 
 OBJECTIVES: dict[str, Objective] = {
     "score": FinalScore(),
     "auc": AreaUnderCurve(),
     "steps_to_target": StepsToTarget(),
     "cost": Cost(),
+    RATING: Rating(),
 }
 
 
@@ -58,10 +61,11 @@ def objective_faults(spec: Spec, has_stop_and_checks: bool) -> _Faults:
 
     `has_stop_and_checks` is false where those sections did not validate.
     """
+    spec = replace(spec, is_rated=True)  # It is the final ranking that must be possible.
     if faults := list(_naming_faults(spec)):
         yield from faults
         return
-    if spec.score_ranges and not spec.search.objective and not objective_of(spec).is_return:
+    if spec.score_ranges and not spec.search.objective and not _in_ranges(spec).is_return:
         reason = f"under stop.reward configs rank by {spec.objective}"
         yield ("score_ranges",), f"{reason}; name the objective that these ranges are for"
     for place, name in enumerate(spec.objectives):
@@ -81,8 +85,9 @@ def _naming_faults(spec: Spec) -> _Faults:
     named = dict.fromkeys([*OBJECTIVES, EVALUATION_SCORE, *spec.result_columns])
     for name in spec.objectives:
         is_metric = any(each.name == name for each in spec.metrics)
+        is_idle_rating = name == RATING and not spec.self_play
         # A metric named cost, as in safe RL, must not be taken for the modelled time.
-        if is_metric and (name not in named or name == "cost"):
+        if is_metric and (name not in named or name == "cost" or is_idle_rating):
             yield _OBJECTIVE, f"write metrics.{name} for training, or evaluation.{name}"
         elif name not in named:
             yield _OBJECTIVE, f"{not_one_of(name, named)}; for a key of info, metrics.NAME"
@@ -108,9 +113,14 @@ def _pair_faults(spec: Spec) -> _Faults:
         yield _OBJECTIVE, f"{reason}; move the reward from stop to checks: {{reward: {reward:g}}}"
 
 
+def _in_ranges(spec: Spec) -> Objective:
+    """The objective that `score_ranges` are for. Ratings need none, but their search does."""
+    return OBJECTIVES["score"] if spec.ranks_by_tournament else objective_of(spec)
+
+
 def has_given_ranges(spec: Spec, objective: Objective) -> bool:
     """Whether the spec has `score_ranges` in this objective's unit, to normalise it by."""
-    own = objective_of(spec)
+    own = _in_ranges(spec)
     is_alike = objective.label == own.label or (objective.is_return and own.is_return)
     return bool(spec.score_ranges) and is_alike
 
@@ -124,6 +134,11 @@ def is_log_scaled(spec: Spec, objective: Objective) -> bool:
     """Whether results on several envs are averaged as logarithms, for lack of `score_ranges`."""
     has_ranges = has_given_ranges(spec, objective) or spec.has_first_defaults
     return is_scaled(spec, objective) and not has_ranges
+
+
+def is_averaged_by_env(spec: Spec, objective: Objective) -> bool:
+    """Whether a config's value is the mean of those on each env, which have no common range."""
+    return is_log_scaled(spec, objective) or (bool(spec.envs[1:]) and not objective.pools_envs)
 
 
 def fitness_sign(spec: Spec, objective: Objective | None = None) -> int:
@@ -150,7 +165,7 @@ def incomparable_returns(spec: Spec) -> str | None:
     fixed = {ENV_PREFIX + name for name in evaluation.env_config} if evaluation else set()
     names = [n for n in spec.varied if n == "wrappers" or n.startswith(ENV_PREFIX)]
     names = [name for name in names if name not in fixed]
-    if not names or not on_returns:
+    if not names or not on_returns or spec.ranks_by_tournament:
         return None
     metric = "evaluation.is_success" if spec.trainer_kind.has_policy else "metrics.is_success"
     can_evaluate_alike = "wrappers" not in names and spec.trainer_kind.has_policy

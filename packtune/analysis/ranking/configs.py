@@ -15,7 +15,7 @@ from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.statistics import Strata, iqm
 from packtune.analysis.uncertainty import Difference, Estimates, difference
 from packtune.hyperparameters.parameter import PASSED_PREFIXES
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import RATING, Spec
 
 _ENVS_PREFIX = "envs."
 _COLUMNS = [
@@ -28,6 +28,7 @@ _CONFIRMED = [
     *("score", "ci_low", "ci_high", "seeds", "broken", "too_broken", "reached", "steps_to_target"),
     *("objective", "objective_low", "objective_high", "ended_early"),
 ]
+_RATINGS = [RATING, f"{RATING}_low", f"{RATING}_high"]
 _STATUS_ORDER = ("running", "paused", "pruned", "finished", "diverged", "failed", "skipped")
 _DEMOTIONS = ["too_broken", "ended_early"]
 _BUDGETS = ["pruned_at", "paused_at", "extended_to"]
@@ -81,8 +82,11 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     # Held-out runs count only with their config's own budget.
     confirming = runs["config_id"].map(budgets) == runs["extended_to"].fillna(0)
     confirming &= runs["held_out"] & (runs["status"] != "running")
+    if spec.objective == RATING:
+        confirming &= ~objective_of(spec).is_pending(spec, runs)
     confirmed, held_out, _ = _summarise(spec, runs[confirming], reference)
-    added = confirmed.set_index("config_id")[[*_CONFIRMED, *spec.result_columns]]
+    further = [*spec.result_columns, *(_RATINGS if spec.self_play else ())]
+    added = confirmed.set_index("config_id")[[*_CONFIRMED, *further]]
     first = runs.drop_duplicates("config_id").set_index("config_id")
     described = first[["engine", "simulated", *_parameter_columns(spec, runs)]]
     if not has_own_cost(spec):
@@ -139,13 +143,11 @@ class _Summariser:
 
     def __init__(self, spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> None:
         self._spec, self.objective = spec, objective_of(spec)
+        self._runs, self._reference = runs, reference
         self._status, self._seeds = runs["status"].to_numpy(object), runs["seed"].to_numpy()
         self._steps = runs["compared_steps"].to_numpy(float)
         self._broken = np.isin(self._status, BROKEN)
-        self._scores, self._areas, self._fitness = (
-            run_fitness(spec, runs, each, reference)
-            for each in (OBJECTIVES["score"], OBJECTIVES["auc"], self.objective)
-        )
+        self._areas = run_fitness(spec, runs, OBJECTIVES["auc"], reference)
         self._values = self.objective.values(spec, runs)
         has_result = runs["compared_score"].notna().to_numpy() | np.isfinite(self._values)
         self._has_result = ~self._broken & has_result
@@ -189,19 +191,14 @@ class _Summariser:
     def _sound_iqm(self, values: np.ndarray, runs: np.ndarray) -> float:
         return float(iqm(given)) if len(given := self._sound(values, runs)) else np.nan
 
-    def scores(self, samples: Sequence[Strata]) -> Estimates:
-        by_env = [[self._scores[at] for at in strata] for strata in samples]
-        return config_estimates(self._spec, OBJECTIVES["score"], by_env)
-
-    def objectives(self, samples: Sequence[Strata]) -> Estimates:
-        # A run that has not reached its end has not lost by lacking an evaluation.
-        is_open = np.isin(self._status, ("running", "paused", "pruned")) & np.isnan(self._values)
-        is_open &= self._spec.ranks_by_evaluation
+    def estimates(self, objective: Objective, samples: Sequence[Strata]) -> Estimates:
+        fitness = run_fitness(self._spec, self._runs, objective, self._reference)
+        is_open = objective.is_pending(self._spec, self._runs)
         by_env = [
-            [self._fitness[at[:0] if is_open[np.concatenate(each)].any() else at] for at in each]
+            [fitness[at[:0] if is_open[np.concatenate(each)].any() else at] for at in each]
             for each in samples
         ]
-        return config_estimates(self._spec, self.objective, by_env)
+        return config_estimates(self._spec, objective, by_env)
 
     def on_env(self, samples: Sequence[Strata], index: int) -> np.ndarray:
         """Each config's objective on one env, as [configs, (value, low, high)]."""
@@ -227,7 +224,9 @@ def _summarise(
     whole = {"config_id": str, "status": str, "seeds": int, "broken": int}
     whole |= dict.fromkeys(_DEMOTIONS, bool)
     configs = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns, float) | whole)
-    scores, objectives = summariser.scores(samples), summariser.objectives(samples)
+    scores, objectives = (
+        summariser.estimates(each, samples) for each in (OBJECTIVES["score"], summariser.objective)
+    )
     on_envs = {
         env: pd.DataFrame(summariser.on_env(samples, at), list(groups), ["value", "low", "high"])
         for at, env in enumerate(spec.envs if spec.envs[1:] else ())
@@ -251,6 +250,9 @@ def _summarise(
     chosen_from[:1] += rivals + (configs["status"][1:] == "pruned").sum()
     configs[["ci_low", "ci_high"]] = scores.intervals(chosen_from)
     configs[["objective_low", "objective_high"]] = objectives.intervals(chosen_from)
+    if spec.self_play:
+        ratings = summariser.estimates(OBJECTIVES[RATING], samples)[order]
+        configs[_RATINGS] = np.column_stack([ratings.values, ratings.intervals(chosen_from)])
     return configs, objectives, on_envs
 
 

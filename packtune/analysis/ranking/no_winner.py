@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from packtune.analysis.objectives.registry import objective_of
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import RATING, Spec
 
 UNEQUAL_STEPS = 1.2
 """Budgets that differ by more than this factor are unequal. Resets make a smaller difference."""
@@ -15,6 +15,8 @@ UNEQUAL_STEPS = 1.2
 _UNEQUAL_TIME = 1.05
 # With fewer scores, a noisy curve cannot show that it is flat.
 _POINTS_OF_A_CURVE = 10
+# Untrained policies of one seed each may be rated this far apart.
+_RATING_BY_CHANCE = 200
 NO_RESULT = "no config has a result"
 NOTHING_IMPROVED = "nothing improved in training"
 
@@ -112,6 +114,12 @@ def nothing_improved(
     objective, column = objective_of(spec), spec.training_column
     if column not in history or first["reached"] > 0:
         return False
+    # Scores stay flat against an opponent that is too strong or too weak, but ratings do not.
+    if spec.objective == RATING:
+        low = first["rating_low"]
+        surely = first["rating"] - _RATING_BY_CHANCE if pd.isna(low) else low
+        if surely > max(runs.groupby("config_id")["rating"].mean().min(), 0):
+            return False
     sign = objective.sign if objective.is_reversible else 1
     curves = (sign * history[column][history["rerun"] == 0]).groupby(history["run_id"])
     runs = runs[runs["status"].isin(["finished", "pruned"])]

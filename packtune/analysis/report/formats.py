@@ -108,4 +108,6 @@ def _json_report(results: Results) -> str:
         "configs": results.configs.to_dict("records"),
         "runs": results.runs.to_dict("records"),
     }
+    if results.spec.self_play:
+        data["matches"] = results.matches.to_dict("records")
     return json.dumps(strict_json(data), indent=1) + "\n"

@@ -20,6 +20,7 @@ from packtune.analysis.objectives.registry import (
 )
 from packtune.analysis.ranking.counted_runs import ignores_seeds
 from packtune.analysis.report.front import front_remarks
+from packtune.analysis.report.games import game_remarks
 from packtune.analysis.report.parameters import parameter_remarks
 from packtune.analysis.report.side_effects import side_effects
 from packtune.analysis.report.summary import RANKED
@@ -47,6 +48,9 @@ def _ranked_column_remarks(results: Results) -> Iterator[str]:
 def _scale_remarks(results: Results) -> Iterator[str]:
     spec = results.spec
     if not spec.envs[1:]:
+        return
+    if not objective_of(spec).pools_envs:
+        yield f"Configs rank by the mean of their {spec.objective} over {len(spec.envs)} envs."
         return
     if is_log_scaled(spec, objective_of(spec)):
         yield (
@@ -150,7 +154,7 @@ def _baseline_remarks(results: Results) -> Iterator[str]:
 def _pruning_remarks(results: Results) -> Iterator[str]:
     spec, configs = results.spec, results.configs
     if spec.search.pools_results and (count := int((configs["status"] == "pruned").sum())):
-        lack = f"no {spec.objective}" if spec.ranks_by_evaluation else "no prediction"
+        lack = f"no {spec.objective}" if objective_of(spec).is_of_last_policy else "no prediction"
         yield (
             f"{plural(count, 'config')} fell behind in training and stopped early (pruned). Such "
             f"a config has {lack}, and its score is from where it stopped."
@@ -172,7 +176,7 @@ def _window_remarks(results: Results) -> Iterator[str]:
     spec, runs, shares = results.spec, results.searched_runs, []
     if spec.script and not spec.stop.window:
         return  # Its window is stated in any case.
-    if spec.stop.window == 1 or spec.ranks_by_evaluation or not len(results.configs):
+    if spec.stop.window == 1 or objective_of(spec).is_of_last_policy or not len(results.configs):
         return
     runs = runs[runs["config_id"] == results.configs["config_id"][0]]
     for _, own in results.history_of(runs).groupby("run_id"):
@@ -251,7 +255,8 @@ def _head_to_head_remarks(results: Results) -> Iterator[str]:
         return
     chance = probability_of_improvement(*samples_to_compare(results, list(top["config_id"])))
     if not pd.isna(chance):
-        yield f"A seed of rank 1 beats a seed of rank 2 in {chance:.0%} of pairs."
+        beats = "ranks above" if results.spec.self_play else "beats"
+        yield f"A seed of rank 1 {beats} a seed of rank 2 in {chance:.0%} of pairs."
 
 
 REMARKS: list[Callable[[Results], Iterable[str]]] = [
@@ -261,6 +266,7 @@ REMARKS: list[Callable[[Results], Iterable[str]]] = [
     _budget_remarks,
     _time_remarks,
     _objective_remarks,
+    game_remarks,
     _pruning_remarks,
     _held_out_remarks,
     front_remarks,

@@ -24,7 +24,7 @@ from packtune.analysis.objectives.registry import (
 )
 from packtune.analysis.ranking.no_winner import runs_at_their_budget, unequal_steps
 from packtune.analysis.results.loading import Results
-from packtune.search_spaces.schema.spec import Spec
+from packtune.search_spaces.schema.spec import RATING, Spec
 
 RANKED = "*"
 """Ends the title of a column that the ranking follows."""
@@ -99,6 +99,8 @@ def ranking(results: Results, most: int | None = None) -> Grid:
         title = objective_title(spec, OBJECTIVES["score"])
         columns |= {f"confirmed {title}": numbers(configs["confirmed_score"])}
         columns |= {title: numbers(configs["score"])}
+    if spec.is_rated and spec.objective != RATING:
+        columns[RATING] = numbers(configs[RATING])
     columns |= {n: numbers(configs[n]) for n in spec.result_columns if n != spec.objective}
     if (name := spec.second_objective) in ("auc", "cost"):
         columns[objective_title(spec, second_objective_of(spec))] = numbers(configs[name])

@@ -10,8 +10,9 @@ import pandas as pd
 
 from packtune.analysis.display import Grid, cell, grid, numbers, ranges
 from packtune.analysis.objectives.fitness import env_ranges
-from packtune.analysis.objectives.registry import is_log_scaled, objective_of
+from packtune.analysis.objectives.registry import is_averaged_by_env, objective_of
 from packtune.analysis.report.front import front_table
+from packtune.analysis.report.games import games_table
 from packtune.analysis.report.labels import settings_in_words
 from packtune.analysis.report.parameters import parameter_table
 from packtune.analysis.report.schedules import winners_schedule
@@ -76,7 +77,7 @@ def _each_env(results: Results) -> _Tables:
     if not spec.envs[1:]:
         return
     columns = {"env": [cell(env) for env in spec.envs]}
-    if not is_log_scaled(spec, objective):
+    if not is_averaged_by_env(spec, objective):
         ends = env_ranges(spec, objective, results.searched_runs)
         columns["normalised over"] = ranges(*zip(*(ends[env] for env in spec.envs), strict=True))
     for index, config in _leaders(results).iterrows():
@@ -134,4 +135,4 @@ def _on_matched_seeds(results: Results) -> _Tables:
 
 
 TABLES = [front_table, _schedule, _each_algorithm, _each_env, _improvements, _profiles]
-TABLES += [parameter_table, _on_matched_seeds]
+TABLES += [games_table, parameter_table, _on_matched_seeds]

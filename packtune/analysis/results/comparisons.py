@@ -7,12 +7,13 @@ import pandas as pd
 
 from packtune.analysis.measures import BROKEN
 from packtune.analysis.objectives.fitness import run_fitness
-from packtune.analysis.objectives.registry import OBJECTIVES, is_log_scaled, objective_of
+from packtune.analysis.objectives.registry import OBJECTIVES, is_averaged_by_env, objective_of
 from packtune.analysis.ranking.counted_runs import counted_runs
 from packtune.analysis.results.frames import hashable
 from packtune.analysis.results.loading import Results
 from packtune.analysis.statistics import Strata, iqm, performance_profile
 from packtune.analysis.uncertainty import Estimates
+from packtune.search_spaces.schema.spec import RATING
 
 LEADERS = 5
 COSTS = ["steps_per_second", "peak_gpu_memory", "peak_host_memory", "gpu_seconds"]
@@ -29,6 +30,12 @@ def trained_runs(results: Results, with_extensions: bool = False) -> pd.DataFram
     fitness, scores = (
         run_fitness(spec, runs, each, results.searched_runs) for each in (None, OBJECTIVES["score"])
     )
+    objective = objective_of(spec)
+    if objective.column == RATING:
+        is_pending, guessed = objective.is_pending(spec, runs), objective.stand_ins(scores, runs)
+        fitness = np.where(
+            is_pending, np.where(runs["status"] == "pruned", guessed, np.nan), fitness
+        )
     runs = runs.assign(objective=fitness, score=scores)
     # A config none of whose runs has a value has still lost.
     for name in ("objective", "score"):
@@ -60,7 +67,7 @@ def performance_profiles(
     Returns the thresholds and, by config id, the share of its runs above each.
     """
     configs, thresholds = results.configs, shares
-    if is_log_scaled(results.spec, objective_of(results.spec)):
+    if is_averaged_by_env(results.spec, objective_of(results.spec)):
         fitness = trained_runs(results)["objective"]
         thresholds = np.asarray(fitness.min() + shares * (fitness.max() - fitness.min()))
     configs = configs[(configs["status"] == "finished") & configs["objective"].notna()]

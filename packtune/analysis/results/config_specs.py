@@ -10,6 +10,7 @@ from packtune.hyperparameters.parameter import (
     MODEL_PREFIX,
     RLLIB_PREFIX,
     SCHEDULE_PREFIX,
+    SELF_PLAY_PREFIX,
     with_prefix,
 )
 from packtune.search_spaces.schema.axes import Axis
@@ -43,16 +44,21 @@ class ConfigSpecs:
         keywords = {n: each for n, each in first.items() if n.startswith(MODEL_PREFIX)}
         schedules = {n: each for n, each in with_prefix(first, SCHEDULE_PREFIX).items() if each}
         scheduled = {"schedules": schedules} if schedules or "schedules" in self._base else {}
+        played = with_prefix(first, SELF_PLAY_PREFIX)
+        params = {name: agreed[name] for name in usual if name in agreed}
+        # A bare mapping could be read as a searched value.
+        mappings = {name: each for name, each in params.items() if isinstance(each, dict)}
         return (
             self._base
             | scheduled
+            | ({"self_play": self._base["self_play"] | played} if played else {})
             | {
                 "algorithm": algorithm,
                 "engine": engine if self._count == 1 else self._base["engine"],
                 "preset": preset,
                 "wrappers": first.get("wrappers", self._base["wrappers"]),
-                "params": {name: agreed[name] for name in usual if name in agreed}
-                | {name: Axis("value", [each]).written() for name, each in keywords.items()},
+                "params": params
+                | {n: Axis("value", [each]).written() for n, each in (mappings | keywords).items()},
                 "env_config": with_prefix(first, ENV_PREFIX),
                 "rllib": with_prefix(first, RLLIB_PREFIX),
                 "stop": stop.model_dump(),

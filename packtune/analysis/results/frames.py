@@ -18,11 +18,13 @@ from packtune.analysis.measures import (
     until_stop,
 )
 from packtune.analysis.results.budgets import Row, extensions, pauses, steps_in_the_time
+from packtune.analysis.results.rated import current_ratings, with_ratings
 from packtune.hyperparameters.parameter import with_prefix
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.schema.metrics import MAX_METRICS, METRICS_PREFIX, Metric
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.runs.records import RunRecord, stored_key
+from packtune.store.tournament import Tournament
 
 _NO_COLUMNS = ("evaluations", "ended_under", "pace", "flags", "choices", "params", "history")
 RUN_COLUMNS = {stored_key(f.name): f.name for f in fields(RunRecord) if f.name not in _NO_COLUMNS}
@@ -33,8 +35,20 @@ _FLOATS = ["score", "pruned_at", "paused_at", "extended_to", "trial_seconds", "g
 _FLOATS += ["peak_gpu_memory", "peak_host_memory", *MEASURES]
 
 
+class _Mapping(dict[str, Any]):
+    """A mapping in a frame's cell, such as `agents`. Unlike a dict, it hashes and sorts."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+    def __lt__(self, other: Any) -> bool:
+        return repr(self) < repr(other)
+
+
 def hashable(value: Any) -> Any:
-    """Turn lists into tuples, so that frames can be grouped by them."""
+    """Turn lists into tuples, and make mappings hashable, so that frames can be grouped by them."""
+    if isinstance(value, dict):
+        return _Mapping(value)
     return tuple(map(hashable, value)) if isinstance(value, list) else value
 
 
@@ -68,11 +82,14 @@ class Frames(NamedTuple):
     spec: Spec
 
 
-def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
+def build_frames(
+    spec: Spec, records: Iterable[RunRecord], tournament: Tournament | None = None
+) -> Frames:
     """Build the `runs` frame, with a row per run, and `history`, with a row per iteration."""
     rows, curves, evaluations, paces, seeds = [], [], [], [], set(spec.seeds)
     settings: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     is_flag: dict[str, bool] = {}
+    groups: dict[str, None] = {}
     for record in records:
         env, algorithm = record.env or spec.envs[0], record.algorithm or spec.algorithm
         history = record.history.items()
@@ -81,6 +98,8 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
         for name, curve in with_prefix(curves[-1], METRICS_PREFIX).items():
             if np.isfinite(curve).any():
                 is_flag[name] = is_flag.get(name, True) and name in record.flags
+        if record.params.get("agents") and spec.trainer_kind.builds_envs:
+            groups |= dict.fromkeys(with_prefix(curves[-1], METRICS_PREFIX))
         paces.append(record.pace)
         row = {column: hashable(getattr(record, name)) for column, name in RUN_COLUMNS.items()}
         row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
@@ -91,7 +110,8 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
             settings[record.config_id][env] = own
     spec = _with_reported_metrics(spec, curves) if spec.trainer_kind.adds_metrics else spec
-    spec = replace(spec, flags=frozenset(filter(is_flag.get, is_flag)))
+    returns = tuple(name for name in groups if all(each.name != name for each in spec.metrics))
+    spec = replace(spec, flags=frozenset(filter(is_flag.get, is_flag)), groups=returns)
     longer, survived = _measure(spec, rows, curves, evaluations, paces)
     runs = _runs(spec, rows)
     iterations, frames = _history(runs, curves), [_sorted(runs)] * 3
@@ -101,7 +121,22 @@ def build_frames(spec: Spec, records: Iterable[RunRecord]) -> Frames:
             _sorted(_runs(spec, [row | changes.get(index, {}) for index, row in enumerate(rows)]))
             for changes in (longer, within, within | longer)
         ]
-    return Frames(frames[0], iterations, frames[1], frames[2], dict(settings), spec)
+    built = Frames(frames[0], iterations, frames[1], frames[2], dict(settings), spec)
+    return _rated(built, tournament or Tournament()) if spec.self_play else built
+
+
+def _rated(frames: Frames, tournament: Tournament) -> Frames:
+    """Add each run's `rating`. A run that broke in its extension keeps the one from before."""
+    found = current_ratings(tournament, frames.runs)
+    latest, before = found or ({}, {})
+    runs = at_budget = ranked = with_ratings(frames.runs, latest)
+    if frames.at_budget is not frames.runs:
+        survivors = frames.runs["run_id"][frames.runs["status"] != frames.ranked["status"]]
+        kept = {run_id: before[run_id] for run_id in survivors if run_id in before}
+        at_budget = with_ratings(frames.at_budget, before)
+        ranked = with_ratings(frames.ranked, latest | kept)
+    spec = replace(frames.spec, is_rated=found is not None)
+    return frames._replace(runs=runs, at_budget=at_budget, ranked=ranked, spec=spec)
 
 
 def _with_reported_metrics(spec: Spec, curves: Sequence[History]) -> Spec:

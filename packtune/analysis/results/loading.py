@@ -9,15 +9,17 @@ from packtune.analysis.ranking.configs import Ranking, rank
 from packtune.analysis.ranking.front import is_sound, trade_offs
 from packtune.analysis.ranking.no_winner import why_no_winner
 from packtune.analysis.results.frames import build_frames
+from packtune.analysis.results.rated import match_frame, unrated
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import digest, run_key
 from packtune.store.files.checksums import Damaged
-from packtune.store.files.layout import record_name
+from packtune.store.files.layout import TOURNAMENT, record_name
 from packtune.store.files.locking import has_live_driver
 from packtune.store.files.storage import Location
 from packtune.store.folder import REPAIR, Folder
 from packtune.store.inventory import UNLISTED, Inventory
 from packtune.store.manifest import Manifest
+from packtune.store.tournament import Tournament, read_tournament
 
 
 class Results:
@@ -30,7 +32,11 @@ class Results:
     def __init__(self, folder: Folder, manifest: Manifest, has_driver: bool) -> None:
         self.location, self.manifest, self.has_driver = folder.location, manifest, has_driver
         spec, self.inventory = manifest.read_spec(), Inventory(folder, manifest)
-        self.frames = frames = build_frames(spec, self.inventory.records())
+        try:
+            self._tournament = read_tournament(folder) if spec.self_play else Tournament()
+        except Damaged as damage:
+            self._tournament = Tournament(failure=f"{damage}; {REPAIR}")
+        self.frames = frames = build_frames(spec, self.inventory.records(), self._tournament)
         self.spec, self.runs, self.history = frames.spec, frames.runs, frames.history
         self.originals = self.runs[self.runs["rerun"] == 0]
 
@@ -58,7 +64,21 @@ class Results:
         return trade_offs(self.spec, second, configs, runs)
 
     @cached_property
+    def matches(self) -> pd.DataFrame:
+        return match_frame(self._tournament, self.runs)
+
+    @cached_property
+    def tournament_fault(self) -> str | None:
+        """Why some finished runs of a self-play sweep have no rating, though it has ended."""
+        if not (self.spec.self_play and self.complete and unrated(self.runs)):
+            return None
+        outdated = f"{TOURNAMENT} is missing or out of date; {REPAIR}"
+        return self._tournament.failure or outdated
+
+    @cached_property
     def why_no_winner(self) -> str | None:
+        if self.spec.ranks_by_tournament and self.tournament_fault:
+            return self.tournament_fault
         return why_no_winner(self.spec, self.configs, self.searched_runs, self.history)
 
     @cached_property

@@ -7,7 +7,7 @@ from packtune.store.files.storage import PARTIAL, Storage
 MANIFEST, MANIFEST_COPY = "sweep.json", "sweep.backup.json"
 LOCK, LOCK_HOLDER, LOG = "driver.lock", "driver.lock.holder", "ray.log"
 SUBFOLDERS = ("runs", "checkpoints", "policies", "search", "videos")
-SET_ASIDE, WORK = "set-aside", "work"
+SET_ASIDE, WORK, TOURNAMENT = "set-aside", "work", "tournament.json"
 
 _KEY = r"[0-9a-f]{12}-(?:0|[1-9]\d*)"
 RUN_KEY = re.compile(_KEY)
@@ -19,7 +19,7 @@ START = "start"
 """The folder with a copy of the policy that `start_from` names."""
 
 _OWN_NAMES = {
-    "": "|".join(map(re.escape, (MANIFEST, MANIFEST_COPY, LOCK_HOLDER))),
+    "": "|".join(map(re.escape, (MANIFEST, MANIFEST_COPY, LOCK_HOLDER, TOURNAMENT))),
     "runs/": RECORD.pattern,
     "checkpoints/": rf"{_KEY}\.pickle",
     "policies/": rf"{_KEY}\.safetensors",

@@ -17,6 +17,7 @@ from packtune.store.files.layout import (
     MANIFEST_COPY,
     RECORD,
     SUBFOLDERS,
+    TOURNAMENT,
     checkpoint_name,
     policy_name,
     set_aside,
@@ -77,7 +78,8 @@ def find_manifest(folder: Folder, spec: Spec) -> StoredManifest:
     is_foreign = any(isinstance(damage, NotAManifest) for damage in damaged.values())
     if damaged and not is_foreign and (LOCK in entries or not entries.get(MANIFEST)):
         return StoredManifest(None, list(damaged.values()), f"{lost}; no run had been stored")
-    if taken := [name for name in (*damaged, *SUBFOLDERS) if name in entries]:
+    own_files = [TOURNAMENT] if spec.self_play else []
+    if taken := [name for name in (*damaged, *SUBFOLDERS, *own_files) if name in entries]:
         raise BadInput(
             f"{folder.location} holds '{taken[0]}' and is not a sweep folder; choose another"
         )
@@ -120,6 +122,8 @@ def _repair_other_files(ledger: Ledger) -> Iterator[str]:
     for name in moved:
         if name.startswith("checkpoints/"):
             moved[name] += "; to train further, its run must start over"
+        elif name == TOURNAMENT:
+            moved[name] += "; its matches are played again"
     kept = {f"policies/{name}" for name in storage.sizes("policies")}
     has_policies = storage.exists("policies")
     for key, record in ledger.records.items():

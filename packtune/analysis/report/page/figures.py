@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.display import cell
+from packtune.analysis.display import cell, plural
 from packtune.analysis.objectives.registry import fitness_sign, objective_title
 from packtune.analysis.report.curves import COLOURS
 from packtune.analysis.report.front import axis_titles, front_points
+from packtune.analysis.report.games import crosstable
 from packtune.analysis.report.labels import short_labels
 from packtune.analysis.report.schedules import winners_schedule
 from packtune.analysis.results.alternatives import Alternatives
@@ -20,6 +21,7 @@ from packtune.analysis.results.comparisons import performance_profiles
 from packtune.analysis.results.effects import effects
 from packtune.analysis.results.importance import importance_table
 from packtune.analysis.results.loading import Results
+from packtune.store.tournament import RANDOM
 
 Figure = dict[str, Any]
 MOST_DRAWN = 1000
@@ -28,6 +30,7 @@ _PROFILE_POINTS = 101
 _LEGEND_LETTERS = 40
 _MOST_PARAMETERS = 12
 _MOST_NUMBERED = 15
+_MOST_RIVALS, _RIVAL_LETTERS = 20, 18
 
 
 def _text(value: Any) -> str:
@@ -114,6 +117,46 @@ def _front(results: Results) -> Iterator[Figure]:
     layout = {"xaxis": _axis(second, **scale), "yaxis": _axis(first)}
     layout |= {"legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
     yield {"data": [each for each in traces if len(each["x"])], "layout": layout | {"height": 420}}
+
+
+def _who_beats_whom(results: Results) -> Iterator[Figure]:
+    if not results.spec.is_rated:
+        return
+    table = crosstable(results, _MOST_RIVALS)
+    labels = short_labels(results.spec, results.configs.loc[table.rows])
+    names = [f"{row + 1}. {label}" for row, label in zip(table.rows, labels, strict=True)]
+    rows, columns, rivals = range(len(names)), range(len(names) + 1), [*names, "random play"]
+
+    def hint(row: int, column: int) -> str:
+        games = int(table.games[row, column])
+        source = f"over {plural(games, 'game')}" if games else "expected from their ratings"
+        lines = names[row], f"against {rivals[column]}", f"{table.cell(row, column)} {source}"
+        wrapped = (part for line in lines for part in textwrap.wrap(line, _LEGEND_LETTERS))
+        return "<br>".join(map(_text, wrapped))
+
+    def ticks(texts: list[str], **more: Any) -> dict[str, Any]:
+        cut = [t[: _RIVAL_LETTERS - 1] + "…" if len(t) > _RIVAL_LETTERS else t for t in texts]
+        places = {"tickvals": list(range(len(cut))), "ticktext": list(map(_text, cut))}
+        return places | {"showgrid": False} | more
+
+    cells = [[table.cell(row, column) for column in columns] for row in rows]
+    trace = {
+        "type": "heatmap",
+        "z": table.results,
+        "text": [["" if each == "-" else each for each in row] for row in cells],
+        "texttemplate": "%{text}",
+        "hovertext": [[hint(row, column) for column in columns] for row in rows],
+        "hoverinfo": "text",
+        "colorscale": [[0, _colour(1)], [0.5, "rgb(244, 246, 249)"], [1, _colour(0)]],
+    }
+    trace |= {"zmin": -1, "zmax": 1, "xgap": 2, "ygap": 2, "showscale": False, "hoverongaps": False}
+    ranks = [*(str(row + 1) for row in table.rows), RANDOM]
+    layout = {
+        "xaxis": _axis("against rank", **ticks(ranks, side="top")),
+        "yaxis": _axis("", **ticks(names, autorange="reversed")),
+        "height": 130 + 34 * len(names),
+    }
+    yield {"data": [trace] if names else [], "layout": layout}
 
 
 def _profiles(results: Results) -> Iterator[Figure]:
@@ -307,6 +350,13 @@ class Section(NamedTuple):
 
 
 CHARTS = {
+    "games": Section(
+        _who_beats_whom,
+        "Who beats whom",
+        f"The mean result of each row's config against each column's, from -1 to 1, for up to "
+        f"{_MOST_RIVALS} of the best. A value in brackets is what the ratings expect of two that "
+        "did not meet.",
+    ),
     "front": Section(
         _front,
         "One objective against the other",

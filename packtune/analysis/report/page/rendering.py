@@ -12,6 +12,7 @@ from packtune.analysis.report import summary
 from packtune.analysis.report.answer import answer
 from packtune.analysis.report.curves import COLOURS, SCREEN_DPI, as_file, draw_curves
 from packtune.analysis.report.front import alternative, front_table
+from packtune.analysis.report.games import games_table
 from packtune.analysis.report.incidents import incidents
 from packtune.analysis.report.page.data import page_data
 from packtune.analysis.report.page.figures import CHARTS, MOST_DRAWN
@@ -75,7 +76,7 @@ def notebook_html(results: Results) -> str:
         results,
         header=header,
         rows=rows,
-        tables=dict([*front_table(results), *parameter_table(results)]),
+        tables=dict([*front_table(results), *games_table(results), *parameter_table(results)]),
         more_rows=len(results.configs) - len(rows),
         incidents=problems[:_NOTEBOOK_INCIDENTS],
         more_incidents=len(problems[_NOTEBOOK_INCIDENTS:]),
