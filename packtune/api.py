@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
-
 from packtune.cli.plan import PlanSummary, plan_sweep
 from packtune.cluster.connection import RayOptions
 from packtune.envs.torch_env import TorchEnv
@@ -178,7 +176,7 @@ def export(
 
 def load_policy(
     folder: Location,
-    env: "gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]",
+    env: Any,
     *,
     model: str | Callable[..., Any] | None = None,
 ) -> "Policy":
@@ -187,13 +185,12 @@ def load_policy(
     The action is the greedy one. For a vector env, it takes the observation of one of its envs.
     Pass `action_mask=` to one that was trained with masks, unless the observation holds them. Call
     its `reset()` as each episode begins, which an LSTM needs. Raises `BadInput` where the policy
-    does not fit `env`.
+    does not fit `env`. For an env of PettingZoo or VMAS, also pass `agent=` with each observation.
 
     No code that the file names is run. For a policy with your own module, pass that as `model`:
     its class, or 'file.py:Class'.
     """
-    from packtune.envs.spaces.facts import spaces_of
     from packtune.interop.policies import Policy, with_named_model
     from packtune.store.runs.policies import read_exported_policy
 
-    return Policy(with_named_model(read_exported_policy(folder), model), *spaces_of(env))
+    return Policy(with_named_model(read_exported_policy(folder), model), env)

@@ -24,14 +24,12 @@ def frame_of(observation: np.ndarray, env: EnvFacts) -> np.ndarray:
     return (image if env.uint8 else image.clip(0, 1) * 255).astype(np.uint8)
 
 
-def gif(frames: Sequence[np.ndarray]) -> bytes:
+def gif(frames: Sequence[np.ndarray], milliseconds: float = _FRAME_MILLISECONDS) -> bytes:
     """Encode frames as a looping GIF. Small frames are enlarged."""
     from PIL import Image
 
     zoom = max(_SMALLEST_SIDE // min(frames[0].shape[:2]), 1)
     first, *rest = (Image.fromarray(frame.repeat(zoom, 0).repeat(zoom, 1)) for frame in frames)
     content = io.BytesIO()
-    first.save(
-        content, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0
-    )
+    first.save(content, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
     return content.getvalue()

@@ -1,6 +1,8 @@
 """Loads a stored policy as a function from observation to action, for `load_policy`."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +10,18 @@ import gymnasium as gym
 import numpy as np
 
 from packtune.analysis.display import printable
-from packtune.engines.base import LoadedPolicy
+from packtune.engines.agent_policies import group_policies, has_groups
+from packtune.engines.base import Engine, LoadedPolicy
 from packtune.engines.registry import ENGINES
 from packtune.envs.failures import EnvMistake
-from packtune.envs.spaces.actions import ActionDecoder
+from packtune.envs.kinds.agent_envs import facts_of_agents
+from packtune.envs.kinds.registry import owner_of_object
+from packtune.envs.spaces.actions import ActionDecoder, choices_of
+from packtune.envs.spaces.facts import Spaces, spaces_of
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
-from packtune.errors import BadInput, describe_error
+from packtune.errors import BadInput, describe_error, not_one_of
+from packtune.hyperparameters.base import AlgorithmParams
+from packtune.hyperparameters.groups.agents import AGENTS
 from packtune.hyperparameters.parameter import MODEL_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS
 from packtune.store.runs.policies import StoredPolicy
@@ -21,19 +29,18 @@ from packtune.sweeps.resume.consent import code_in_settings
 from packtune.user_code import reference_to
 
 
-def loaded_policy(
-    policy: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
-) -> LoadedPolicy:
-    """Build a stored policy's net. Of the code that it names, only `own_model` is imported."""
+@contextlib.contextmanager
+def _building_nets(policy: StoredPolicy) -> Iterator[tuple[Engine, AlgorithmParams]]:
+    """Of the code that a stored policy names, these parameters import only its `own_model`."""
     # RLlib imports the classes that some settings name. None of those bears on the actions.
     settings = {
         name: value
         for name, value in policy.params.items()
-        if name == "model" or name.startswith(MODEL_PREFIX) or not code_in_settings(value)
+        if name in ("model", AGENTS) or name.startswith(MODEL_PREFIX) or not code_in_settings(value)
     }
     params = ALGORITHMS[policy.algorithm](settings)
     try:
-        return ENGINES[policy.engine].load_policy(params, policy.weights, observations, actions)
+        yield ENGINES[policy.engine], params
     except BadInput:
         raise
     except Exception as error:
@@ -41,6 +48,25 @@ def loaded_policy(
             "the policy does not fit this env and model: building its net raised "
             + describe_error(error)
         ) from error
+
+
+def loaded_policy(
+    policy: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
+) -> LoadedPolicy:
+    """Build the net of a single agent's stored policy."""
+    with _building_nets(policy) as (engine, params):
+        if has_groups(params):
+            raise BadInput("the policy was trained for several agents, and this env has one")
+        return engine.load_policy(params, policy.weights, observations, actions)
+
+
+def loaded_groups(
+    policy: StoredPolicy, spaces: dict[str, Spaces]
+) -> dict[str, tuple[tuple[int, ...], LoadedPolicy]]:
+    """Build the nets of several agents' stored policy, as `group_policies` gives them."""
+    with _building_nets(policy) as (engine, params):
+        facts = facts_of_agents(spaces)
+        return group_policies(engine, params, policy.weights, facts, list(spaces.values()))
 
 
 def with_named_model(policy: StoredPolicy, model: str | Callable[..., Any] | None) -> StoredPolicy:
@@ -61,23 +87,58 @@ def with_named_model(policy: StoredPolicy, model: str | Callable[..., Any] | Non
 class Policy:
     """A trained policy. Call it with one env's observation to get its greedy action."""
 
-    def __init__(
-        self, stored: StoredPolicy, observations: gym.Space[Any], actions: gym.Space[Any]
-    ) -> None:
-        self._policy = loaded_policy(stored, observations, actions)
-        self._observations, self._decoder = observations, ActionDecoder(actions)
-        self._is_discrete = isinstance(actions, gym.spaces.Discrete)
+    def __init__(self, stored: StoredPolicy, env: Any) -> None:
+        self._actors: dict[str | None, _Actor] = {}
+        if not (owner := owner_of_object(env)):
+            self._actors[None] = _Actor(loaded_policy(stored, *spaces_of(env)), *spaces_of(env))
+            return
+        spaces = owner.agents_of(env)
+        # Where the agents' choices differ, only some of them need have had a mask.
+        are_alike = len({choices_of(actions) for _, actions in spaces.values()} - {()}) == 1
+        for places, loaded in loaded_groups(stored, spaces).values():
+            for name in (list(spaces)[place] for place in places):
+                self._actors[name] = _Actor(copy.copy(loaded), *spaces[name], are_alike)
+        self.reset()
 
     def reset(self) -> None:
         """Call this as an episode begins. A policy with an LSTM then forgets the last one."""
-        self._policy.reset()
+        for actor in self._actors.values():
+            actor.policy.reset()
 
-    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """The greedy action. If it trained with masks, pass one here or in a Dict observation."""
-        info = {name: each.copy() for name, each in self._policy.info_defaults.items()}
+    def __call__(self, observation: Any, action_mask: Any = None, *, agent: Any = None) -> Any:
+        """The greedy action. If it trained with masks, pass one here or in a Dict observation.
+
+        In an env of several agents, `agent` says whose observation it is. Each has its own memory.
+        """
+        if actor := self._actors.get(None if agent is None else str(agent)):
+            return actor.act(observation, action_mask)
+        if None in self._actors:
+            raise BadInput("this policy is a single agent's, so it takes no agent=")
+        if agent is None:
+            raise BadInput("this policy is that of several agents: call it with agent=...")
+        raise BadInput(f"agent: {not_one_of(str(agent), list(map(str, self._actors)))}")
+
+
+class _Actor:
+    """A loaded policy, between the observations and actions of one agent as its env has them."""
+
+    def __init__(
+        self,
+        policy: LoadedPolicy,
+        observations: gym.Space[Any],
+        actions: gym.Space[Any],
+        needs_mask: bool = True,
+    ) -> None:
+        self.policy, self._needs_mask = policy, needs_mask
+        self._observations, self._decoder = observations, ActionDecoder(actions)
+        self._is_discrete = isinstance(actions, gym.spaces.Discrete)
+
+    def act(self, observation: Any, action_mask: Any) -> Any:
+        info = {name: each.copy() for name, each in self.policy.info_defaults.items()}
         if MASK in info:
             own = mask_reader(None, "observation")(observation, {})
-            if (mask := own if action_mask is None else action_mask) is None:
+            mask = own if action_mask is None else action_mask
+            if mask is None and self._needs_mask:
                 raise BadInput("this policy was trained with masks: call it with action_mask=...")
             try:
                 write_mask(mask, info[MASK])
@@ -86,5 +147,5 @@ class Policy:
         elif action_mask is not None:
             raise BadInput("this policy was trained without action_mask, so it takes no mask")
         flat = np.array(gym.spaces.flatten(self._observations, observation), np.float32)
-        (action,) = self._decoder.each(self._policy.act(flat, info)[None])
+        (action,) = self._decoder.each(self.policy.act(flat, info)[None])
         return int(action) if self._is_discrete else action

@@ -76,6 +76,6 @@ class GreedyPolicy:
         seen = observation[None]
         if self._moments is not None:
             seen = normalised_observations(self._moments[None], seen)
-        info = info | {"done": torch.zeros(1, dtype=torch.bool)}
+        info = info | {"done": torch.zeros(observation.shape[0], dtype=torch.bool)}
         signals, stacked = ({n: each[None] for n, each in part.items()} for part in (info, memory))
         return self._algorithm.act(self._net, PolicyInput(seen, signals), stacked, None).env_actions

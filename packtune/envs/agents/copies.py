@@ -66,6 +66,7 @@ class GameCopies:
         self.worker = WorkerIndex()
         self.games: list[Game] = []
         self._logs: dict[int, _Log] = {}
+        self._viewer: Callable[[np.ndarray], None] | None = None
         self.infos: list[Info] = []
         """The agents' infos in the last step that was taken."""
         try:
@@ -87,6 +88,10 @@ class GameCopies:
         )
         return self.games[-1]
 
+    def watch(self, viewer: Callable[[np.ndarray], None]) -> None:
+        """From now on, render after each reset and step. That includes an episode's last state."""
+        self._viewer = viewer
+
     def reset(self, seed: int | None, out: StepArrays) -> None:
         for index, position in enumerate(self._positions):
             self._begin(index, None if seed is None else seed + position, step := self._step(), out)
@@ -105,6 +110,8 @@ class GameCopies:
         game = self.games[index]
         try:
             game.begin(seed, step, out, index)
+            if self._viewer:
+                self._viewer(game.env.render())
             if not game.due:
                 raise EnvMistake("reset left the env with no agent to act; it should set `agents`")
         except EnvMistake as mistake:
@@ -130,6 +137,8 @@ class GameCopies:
             game, step = self.games[index], self._step()
             try:
                 game.play(chosen, first + index, step, out, index)
+                if self._viewer:
+                    self._viewer(game.env.render())
                 step.is_over = not game.due
                 if step.is_over:
                     self._begin(index, None, step, out)

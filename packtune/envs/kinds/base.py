@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,15 @@ from packtune.search_spaces.configs import RunEnv
 
 StepOneRun = Callable[[Any, int, StepArrays], None]
 """Called with a run's open envs, its row of the stack's actions, and where to write the step."""
+
+
+class Film(NamedTuple):
+    """An env that renders: its `kind`, and for how many `seconds` each frame is shown."""
+
+    kind: "EnvKind"
+    seconds: float
+    watch: Callable[[Any, Callable[[np.ndarray], None]], None]
+    """Has one open env of that kind hand over a frame after each reset and each step."""
 
 
 class UnknownEnv(TypeError):
@@ -58,6 +67,11 @@ class EnvKind(ABC):
     def owns_object(built: Any) -> bool:
         """Whether an env that a function has built is of this kind, and not Gymnasium's."""
         return False
+
+    @staticmethod
+    def agents_of(built: Any) -> dict[str, Spaces]:
+        """The spaces of each agent of an env that it `owns_object`, by the agent's name."""
+        return {}
 
     def recognises(self, maker: Maker) -> bool:
         """Whether this class, function or Gymnasium entry builds an env of this kind."""
@@ -128,6 +142,10 @@ class EnvKind(ABC):
         A kind overrides this to do work once for all runs. `first` is one run's open envs.
         """
         return lambda envs, row, out: envs.step(actions[row], out)
+
+    def film(self) -> "Film | None":
+        """The same env built to render, if it can. Only a kind with agents is asked."""
+        return None
 
     def torch_env(self) -> TorchEnv | None:
         """Build it as a `TorchEnv`, if it has that form, to step it on the training device."""

@@ -17,7 +17,7 @@ from packtune.envs.agents.rows import flat_state
 from packtune.envs.building.builder import Maker, constructor_of, wrapped
 from packtune.envs.building.constructors import EnvContext, WorkerIndex, construct
 from packtune.envs.kinds.agent_envs import AgentKind, facts_of_agents
-from packtune.envs.kinds.base import StepOneRun
+from packtune.envs.kinds.base import Film, StepOneRun
 from packtune.envs.saving.pickles import close_and_watch, pickled, restores_itself
 from packtune.envs.spaces.facts import Spaces
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
@@ -40,6 +40,16 @@ class PettingZooKind(AgentKind):
     @staticmethod
     def owns_object(built: Any) -> bool:
         return isinstance(built, pettingzoo_classes())
+
+    @staticmethod
+    def agents_of(built: Any) -> dict[str, Spaces]:
+        names = list(map(str, getattr(built, "possible_agents", None) or ()))
+        if not names or len(set(names)) < len(names):
+            raise BadInput(
+                "its possible_agents should list each agent that may ever take part, once"
+                + place_of_definition(type(built.unwrapped))
+            )
+        return dict(zip(names, spaces_of_agents(built), strict=True))
 
     def recognises(self, maker: Maker) -> bool:
         return isinstance(maker, type) and issubclass(maker, pettingzoo_classes())
@@ -70,13 +80,7 @@ class PettingZooKind(AgentKind):
 
     def first_facts(self) -> tuple[EnvFacts, dict[str, Spaces]]:
         with self._built() as env:
-            names = list(map(str, getattr(env, "possible_agents", None) or ()))
-            if not names or len(set(names)) < len(names):
-                raise BadInput(
-                    "its possible_agents should list each agent that may ever take part, once"
-                    + place_of_definition(type(env.unwrapped))
-                )
-            spaces = dict(zip(names, spaces_of_agents(env), strict=True))
+            spaces = self.agents_of(env)
             takes_turns = isinstance(env, sys.modules["pettingzoo"].AECEnv)
             needs_gpu = getattr(env.unwrapped, "needs_gpu", False)
         return replace(
@@ -112,6 +116,16 @@ class PettingZooKind(AgentKind):
         runs, count = actions.shape[:2]
         chosen = first.rows.decoded(actions.reshape(runs * count, -1))
         return lambda envs, row, out: envs.play(actions[row], chosen, row * count, out)
+
+    def film(self) -> Film | None:
+        with self._built() as env:
+            metadata = getattr(env, "metadata", {})
+        if "rgb_array" not in metadata.get("render_modes", ()):
+            return None
+        kind = type(self)(self.env.with_settings({"render_mode": "rgb_array"}))
+        moves = len(self.env.facts.agents) if metadata.get("is_parallelizable") else 1
+        seconds = 1 / metadata.get("render_fps", 10) / (moves if self.env.facts.takes_turns else 1)
+        return Film(kind, seconds, GameCopies.watch)
 
 
 @functools.cache

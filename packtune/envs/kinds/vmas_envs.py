@@ -54,6 +54,15 @@ class VmasKind(AgentKind):
     def owns_object(built: Any) -> bool:
         return isinstance(built, _loaded("vmas.simulator.environment", "Environment"))
 
+    @staticmethod
+    def agents_of(built: Any) -> dict[str, Spaces]:
+        from packtune.envs.agents.batches import spaces_of_agents
+
+        names = [agent.name for agent in built.agents]
+        if len(set(names)) < len(names):
+            raise BadInput("its agents should each have a name of their own")
+        return dict(zip(names, spaces_of_agents(built), strict=True))
+
     def recognises(self, maker: Maker) -> bool:
         return _is_scenario(maker)
 
@@ -72,7 +81,8 @@ class VmasKind(AgentKind):
                 raise BadInput(f"env_config.{name} {_RESERVED[name]}")
         if not _is_scenario(maker) and "num_envs" not in parameters_of(maker):
             raise BadInput(
-                f"it gives a VMAS env, so it must take the keyword num_envs{place_of_definition(maker)}"
+                "it gives a VMAS env, so it must take the keyword num_envs"
+                + place_of_definition(maker)
             )
         context["num_envs"] = count
         with warnings.catch_warnings(record=True) as caught:
@@ -97,13 +107,10 @@ class VmasKind(AgentKind):
 
     def first_facts(self) -> tuple[EnvFacts, dict[str, Spaces]]:
         self.maker()  # Says so, if VMAS is missing.
-        from packtune.envs.agents.batches import drawing_from, new_generators, spaces_of_agents
+        from packtune.envs.agents.batches import drawing_from, new_generators
 
         with drawing_from(new_generators()):
-            env = self.build(2)
-        spaces = dict(zip((each.name for each in env.agents), spaces_of_agents(env), strict=True))
-        if len(spaces) < len(env.agents):
-            raise BadInput("its agents should each have a name of their own")
+            spaces = self.agents_of(self.build(2))
         return replace(facts_of_agents(spaces), is_vector=True), spaces
 
     def ways_of_saving(self) -> Iterator[str]:

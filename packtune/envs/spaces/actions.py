@@ -84,6 +84,25 @@ def holds_whole_numbers(box: Box) -> bool:
     return box.low.dtype.kind != "f"
 
 
+def flat_action(space: gym.Space[Any], action: Any) -> np.ndarray | None:
+    """The reverse of `ActionDecoder`, for one action. None if that is not in the space."""
+    choices, axes = [], []
+    for path, leaf in leaves(space):
+        try:
+            values = np.asarray(part_at(action, path), float).reshape(leaf.shape)
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            return None
+        with np.errstate(invalid="ignore", over="ignore"):
+            own = values.astype(leaf.dtype)
+        if not leaf.contains(own) or (own.dtype.kind != "f" and (own != values).any()):
+            return None
+        if isinstance(leaf, Box):
+            axes += own.ravel().tolist()
+        else:
+            choices += np.ravel(own - getattr(leaf, "start", 0)).tolist()
+    return np.array(choices + axes, np.float32)
+
+
 class ActionDecoder:
     """Turns the flat actions of several envs, [envs, entries], into actions of their space.
 

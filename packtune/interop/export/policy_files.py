@@ -1,11 +1,14 @@
 """The exported policy: its weights, its ONNX graph, and a video of it playing."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from packtune.engines.agent_policies import has_groups
 from packtune.envs.inspection.catalog import env_of, examine
 from packtune.envs.kinds.registry import kind_of
 from packtune.envs.spaces.facts import facts_of
@@ -14,6 +17,7 @@ from packtune.envs.videos import MAX_FRAMES, frame_of, gif
 from packtune.errors import BadInput, describe_error
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import MODEL_PREFIX, with_prefix
+from packtune.interop.export.agent_files import onnx_files_of_groups, video_of_agents
 from packtune.interop.export.spec_file import SPEC, with_full_path
 from packtune.interop.policies import loaded_policy
 from packtune.search_spaces.configs import RunEnv, run_key
@@ -53,9 +57,18 @@ def policy_files(
     except BadInput as error:
         remarks.append(f"there is no {ONNX} or video: {error}")
         return files
-    makers = {ONNX: lambda: _onnx_file(policy, env)} if onnx else {}
-    if policy.params.get("model", "mlp") != "mlp":
-        makers["video"] = lambda: _video_file(policy, env, part.recovery.stall_seconds)
+    examined = functools.cache(
+        lambda: dataclasses.replace(env, facts=examine(env, part.recovery.stall_seconds))
+    )
+    in_fp32 = dataclasses.replace(policy, params=policy.params | {"inference_precision": "fp32"})
+    makers: dict[str, Callable[[], dict[str, bytes]]] = {ONNX: lambda: _onnx_file(in_fp32, env)}
+    if has_groups(params):
+        makers[ONNX] = lambda: onnx_files_of_groups(in_fp32, examined())
+        makers["video"] = lambda: video_of_agents(policy, examined(), VIDEO)
+    elif policy.params.get("model", "mlp") != "mlp":
+        makers["video"] = lambda: _video_file(policy, examined())
+    if not onnx:
+        del makers[ONNX]
     for name, make in makers.items():
         try:
             with trying_user_code():
@@ -110,14 +123,12 @@ def _env_if_agreed(
 def _onnx_file(policy: StoredPolicy, env: RunEnv) -> dict[str, bytes]:
     from packtune.interop.export.onnx_graph import as_onnx
 
-    in_fp32 = dataclasses.replace(policy, params=policy.params | {"inference_precision": "fp32"})
     spaces = kind_of(env).spaces()
-    return {ONNX: as_onnx(loaded_policy(in_fp32, *spaces), *spaces)}
+    return {ONNX: as_onnx(loaded_policy(policy, *spaces), *spaces)}
 
 
-def _video_file(policy: StoredPolicy, env: RunEnv, stall_seconds: float) -> dict[str, bytes]:
+def _video_file(policy: StoredPolicy, env: RunEnv) -> dict[str, bytes]:
     """One greedy episode as a GIF of at most MAX_FRAMES frames, if the observations are images."""
-    env = dataclasses.replace(env, facts=examine(env, stall_seconds))
     if not env.facts.image:
         return {}
     kind = kind_of(env)

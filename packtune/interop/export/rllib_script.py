@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
+from packtune.engines.agent_policies import has_groups
 from packtune.engines.rllib.engine import RLlibEngine
 from packtune.engines.rllib.translation import model_config, rllib_settings, untranslated
 from packtune.envs.building.families import family_of
@@ -84,6 +85,8 @@ def rllib_script(
     """
     if not RLlibEngine().trains(spec.algorithm):
         return {}, [f"RLlib has no {spec.algorithm}, so there is no RLlib script"]
+    if has_groups(params):
+        return {}, ["there is no RLlib script for an env of several agents"]
     gaps = _gaps(spec, params)
     settings = textwrap.indent(pprint.pformat(rllib_settings(params), width=88), " " * 8)
     uses_inf = repr(math.inf) in settings + repr(env_config)

@@ -11,6 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from packtune.analysis.results.loading import Results
+from packtune.hyperparameters.groups.agents import SelfPlay
 from packtune.search_spaces.configs import MODULE_PARAMETERS
 from packtune.search_spaces.schema.commands import file_beside, literally
 from packtune.search_spaces.schema.wrappers import wrapper_of
@@ -61,10 +62,14 @@ def with_full_path(spec_folder: str, reference: str) -> str:
 
 
 def with_full_paths(results: Results, written: dict[str, Any]) -> dict[str, Any]:
-    """Name the files of a spec's envs, wrappers, algorithm, nets and setup by full paths."""
+    """Name every file that a spec refers to by its full path."""
     spec, full = results.spec, functools.partial(with_full_path, results.manifest.spec_folder)
     wrappers = map(wrapper_of, written["wrappers"])
     modules = {n: full(v) for n, v in written["params"].items() if n in MODULE_PARAMETERS and v}
+    if played := written.get("self_play"):
+        folder = SelfPlay(played["opponent"]).policy_path(Path(results.manifest.spec_folder))
+        opponent = str(folder) if folder else full(played["opponent"])
+        written = written | {"self_play": played | {"opponent": opponent}}
     return written | {
         "env": list(map(full, spec.envs)) if spec.envs[1:] else full(spec.envs[0]),
         "algorithm": full(written["algorithm"]),

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from packtune.analysis.display import printable
+from packtune.engines.agent_policies import agent_policies, has_groups
 from packtune.engines.registry import ENGINES
 from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, describe_error
+from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.parameter import MODEL_PREFIX
 from packtune.hyperparameters.registry import ALGORITHMS
-from packtune.search_spaces.configs import Config, digest
+from packtune.search_spaces.configs import Config, RunEnv, digest
 from packtune.search_spaces.parts import StartingPolicy
 from packtune.search_spaces.reading.document import Document
 from packtune.search_spaces.schema.spec import Spec
@@ -79,16 +81,28 @@ def starting_policy_of(policy: StoredPolicy) -> StartingPolicy:
     return StartingPolicy(digest(content.hexdigest()), policy.algorithm, policy.engine, inherited)
 
 
+def _load(policy: StoredPolicy, params: AlgorithmParams, env: RunEnv) -> None:
+    engine, kind = ENGINES[policy.engine], kind_of(env)
+    if has_groups(ALGORITHMS[policy.algorithm](policy.params)) != bool(env.facts.agents):
+        trained, now = (
+            ("a single agent", "several") if env.facts.agents else ("several agents", "one")
+        )
+        raise BadInput(f"the policy was trained for {trained}, and this env has {now}")
+    if "model" in params.own_modules:
+        model = load_attribute(params.model, env.folder, env.objects)
+        params = params.replace(model=reference_to(model))
+    if env.facts.agents:
+        agent_policies(engine, params, policy.weights, env.facts, [*kind.agent_spaces().values()])
+    else:
+        engine.load_policy(params, policy.weights, *kind.spaces())
+
+
 def fit_faults(policy: StoredPolicy, config: Config) -> Iterator[str]:
     """Yield an error for each env of this config that the policy's weights do not fit."""
     for each in config.on_each_env:
         try:
             with trying_user_code():
-                env, params, spaces = each.env, each.params, kind_of(each.env).spaces()
-                if "model" in params.own_modules:
-                    model = load_attribute(params.model, env.folder, env.objects)
-                    params = params.replace(model=reference_to(model))
-                ENGINES[policy.engine].load_policy(params, policy.weights, *spaces)
+                _load(policy, each.params, each.env)
         except BadInput as error:
             yield f"on {each.env.reference}, {error}"
         except Exception as error:
