@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +26,10 @@ OUR_PACKAGES = ("packtune", "sweeps", "search_spaces", "resources", "analysis")
 _PYTHONS_FOLDERS = {Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")}
 # The last two also keep modules that they generate, outside their own folders.
 _NEVER_THE_USERS = ("__main__", "__mp_main__", "sitecustomize", "usercustomize", "ray", "torch")
+GENERATED = re.compile(
+    r"(\w\w/c[a-z2-7]{51}|cuda_utils|hip_utils|__triton_launcher)\.([\w-]+\.)?so"
+)
+"""The names of the files that torch's compiler and Triton build, and load from their caches."""
 
 
 class _File(NamedTuple):
@@ -71,8 +76,10 @@ def _users_file(name: str, module: Any) -> _File | None:
         return None
     if not (root := import_root(name, path := Path(file))):
         return None
+    if GENERATED.fullmatch(file := str(path.relative_to(root))):
+        return None
     try:
-        return _File(str(path.relative_to(root)), path, user_code.file_hash(path))
+        return _File(file, path, user_code.file_hash(path))
     except OSError:
         return None
 

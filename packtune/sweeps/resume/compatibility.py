@@ -8,7 +8,7 @@ from typing import Any
 from packtune.analysis.display import first_few
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.parameter import SCHEDULE_PREFIX, Role, with_prefix
-from packtune.provenance.code_hashes import GONE, UserCode, hashes_of_setup
+from packtune.provenance.code_hashes import GENERATED, GONE, UserCode, hashes_of_setup
 from packtune.provenance.program_hashes import hashes_of_objects, hashes_of_program
 from packtune.search_spaces.reading.validation import load_spec
 from packtune.search_spaces.schema.metrics import EVALUATION_PREFIX, METRICS_PREFIX
@@ -244,7 +244,8 @@ def _mixed(code: UserCode, records: Iterable[RunRecord]) -> Versions:
     seen: dict[str, set[str]] = {}
     for record in records:
         for name, versions in record.code.items():
-            seen.setdefault(name, set()).update(versions)
+            if not GENERATED.fullmatch(name):  # A stored record may list one.
+                seen.setdefault(name, set()).update(versions)
     now = dict.fromkeys(seen, GONE) | code.current(seen)
     found = {name: [*sorted(seen[name] - {now[name]}), now[name]] for name in sorted(seen)}
     return {name: versions for name, versions in found.items() if len(versions) > 1}
