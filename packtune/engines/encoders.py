@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from packtune.engines.half_inputs import convert_where_needed
 from packtune.errors import BadInput, suggestion
 from packtune.hyperparameters.env_facts import NATURE_LAYERS, SMALL_KERNEL, EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
@@ -221,6 +222,9 @@ class Encoder(nn.Module):
         self.features = self._examined(size + actions)
         if maker and not self.needs_contiguous_weights:
             self._try_as_in_training(size + actions)
+        if maker:
+            with seeded(0), torch.inference_mode(False), torch.no_grad():
+                convert_where_needed(self, params, size + actions)
 
     def _examined(self, size: int) -> int:
         """Check that the net is usable, and return its number of features."""

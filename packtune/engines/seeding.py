@@ -22,6 +22,8 @@ class Stream(IntEnum):
     COUNTED = 8
     UPDATES = 9
     FINAL_EVALUATION = 10
+    POOL = 11
+    FIXED_OPPONENT = 12
 
 
 def generator(seed: int, stream: Stream, *path: int) -> np.random.Generator:

@@ -9,7 +9,7 @@ import torch
 
 from packtune.engines.base import require_same_weights
 from packtune.engines.devices import set_up_device
-from packtune.engines.fused.algorithms.base import FusedAlgorithm, Update
+from packtune.engines.fused.algorithms.base import MakeLearner, Update
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.device.cpu_or_gpu import GpuDevice, StackDevice
 from packtune.engines.fused.device.transfers import PhaseClock
@@ -21,7 +21,7 @@ from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.registry import choose_sampler
 from packtune.engines.fused.sampling.saved_envs import require_plain_envs
 from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, policy_names
+from packtune.engines.fused.state import Arrays, Tensors, policy_names
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable
@@ -53,7 +53,7 @@ class Stack:
 
     def __init__(
         self,
-        algorithm: type[FusedAlgorithm[Any]],
+        algorithm: MakeLearner,
         runs: Sequence[Run],
         allocation: Allocation,
         saved: Mapping[str, EngineState],
@@ -77,7 +77,7 @@ class Stack:
             self._source.close()
             raise
 
-    def _choose_parts(self, algorithm: type[FusedAlgorithm[Any]], padding: int) -> None:
+    def _choose_parts(self, algorithm: MakeLearner, padding: int) -> None:
         source, process, run = self._source, self._process, self._source.run
         setup = StackSetup(
             source.facts,
@@ -87,13 +87,15 @@ class Stack:
             process.on_gpu_path,
             has_schedules=bool(run.config.schedule),
             objects=run.env.objects,
+            agent_spaces=source.agent_spaces,
+            watch=source.watch,
         )
         each_params = [each.params for each in self.members] + [self._params] * padding
         self.algorithm = algorithm(each_params, setup)
         self.sampler = choose_sampler(self.algorithm, source)
         hooks = (kind() for kind in HOOKS)
         self._hooks = [hook for hook in hooks if any(map(hook.is_wanted, each_params))]
-        envs = self._params.num_envs_per_env_runner
+        envs = self.sampler.counted_envs
         self._summariser = Summariser(self.algorithm.backend.reductions, source.metrics, envs)
         self._evaluations = Evaluations(self.algorithm, source)
         if self.algorithm.backend.needs_one_size:
@@ -222,8 +224,7 @@ class Stack:
         return {name: state[name][row] for name in policy_names(state)}
 
     def policy(self, key: str) -> PolicyWeights:
-        entries = self._final_policy(self._rows[key])
-        tensors = self.algorithm.backend.net.named_policy(entries.pop("weights")[None]) | entries
+        tensors = self.algorithm.named_policy(self._final_policy(self._rows[key]))
         return {name: np.ascontiguousarray(each.detach().cpu()) for name, each in tensors.items()}
 
     def evaluate(
@@ -248,9 +249,7 @@ class Stack:
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         require_same_weights(weights, self.policy(key))
         row, tensors = self._rows[key], {n: torch.tensor(each) for n, each in weights.items()}
-        if MOMENTS in tensors:
-            self.state[MOMENTS][row] = tensors.pop(MOMENTS)
-        self.algorithm.backend.net.set_named_policy(self.state["weights"][row : row + 1], tensors)
+        self.algorithm.set_named_policy(self.state, row, tensors)
         self.algorithm.adopt_policy(self.state, row)
 
     def save(self, key: str) -> EngineState:

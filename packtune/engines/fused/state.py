@@ -3,14 +3,27 @@
 Checkpoints store these names, so they never change.
 """
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import numpy as np
 from torch import Tensor
 
+T = TypeVar("T")
 Tensors = dict[str, Tensor]
 Arrays = dict[str, np.ndarray]
 """One run's part of the state, without the first axis."""
 
 MOMENTS = "observation_moments"
+
+
+def with_prefix(prefix: str, entries: Mapping[str, T]) -> dict[str, T]:
+    return {prefix + name: each for name, each in entries.items()}
+
+
+def under(prefix: str, state: Mapping[str, T]) -> dict[str, T]:
+    """The entries that `with_prefix` named so, under their own names."""
+    return {n.removeprefix(prefix): each for n, each in state.items() if n.startswith(prefix)}
 
 
 def policy_names(state: Tensors | Arrays) -> list[str]:

@@ -18,7 +18,7 @@ from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Replay
 from packtune.engines.fused.sampling.steps import Outcomes, PolicyInput
-from packtune.engines.fused.state import Arrays, Tensors
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS
 from packtune.hyperparameters.groups.stackable import StackableParams
 
@@ -82,10 +82,10 @@ ActingNet = Callable[[Tensor], Tensor]
 """A net with its weights bound: observations [runs, N, features] -> outputs [runs, k, N]."""
 
 
-class FusedAlgorithm(ABC, Generic[P]):
-    """Learns for every run of a stack at once: `initial_state`, then `act` and `update` in turn.
+class Learner(ABC, Generic[P]):
+    """What a stack itself needs of that which it trains: one algorithm, or one for each group.
 
-    The stack owns the state and saves it, so an algorithm keeps nothing of a run in itself. Three
+    The stack owns the state and saves it, so a learner keeps nothing of a run in itself. Three
     rules keep a run's bits the same in any stack and after a resume:
 
     - Compute each row from that row alone.
@@ -94,15 +94,6 @@ class FusedAlgorithm(ABC, Generic[P]):
     """
 
     backend: Backend
-    info_defaults: Mapping[str, np.ndarray] = {}
-    """The keys of the env's `info` that it reads, such as an action mask. Each has the value of one
-    env that stands in where the env gives none."""
-
-    losses: ClassVar[frozenset[str]] = frozenset()
-    """Names of its losses. A `KernelBackend` takes the algorithm if it implements them all."""
-    kept_by_kernels: ClassVar[Collection[str]] = ("initial_state", "draw_noise", "update", "close")
-    """The methods that run on every back end. A subclass that overrides any other runs in torch."""
-
     replay: Replay | None = None
     """The runs' replay buffers, if it is off-policy. The stack saves them beside the state."""
     changes_members: ClassVar[bool] = True
@@ -112,6 +103,50 @@ class FusedAlgorithm(ABC, Generic[P]):
         """`stack` holds each run's parameters. They differ only in what `Numbers` will hold."""
         self.params, self.setup, self._runs = stack[0], setup, len(stack)
         self.graphs = Graphs(self.params.captures_graphs(setup.device.type == "cuda"), setup.notes)
+
+    @abstractmethod
+    def initial_state(self, params: P, generator: np.random.Generator) -> Arrays:
+        """One run's state before training. Its fingerprint hashes the flat vector `weights`."""
+
+    def named_policy(self, policy: Tensors) -> Tensors:
+        """The contents of a run's policy file, from its row of each of `policy_names`."""
+        others = {name: each for name, each in policy.items() if name != "weights"}
+        return self.backend.net.named_policy(policy["weights"][None]) | others
+
+    def set_named_policy(self, state: Tensors, row: int, named: Tensors) -> None:
+        """The reverse of `named_policy`, in place."""
+        if MOMENTS in named:
+            state[MOMENTS][row] = named[MOMENTS]
+        of_net = {name: each for name, each in named.items() if name != MOMENTS}
+        self.backend.net.set_named_policy(state["weights"][row : row + 1], of_net)
+
+    def adopt_policy(self, state: Tensors, row: int) -> None:
+        """Called after `start_from` has set a run's `weights`, for example to copy its target."""
+
+    @property
+    @abstractmethod
+    def learner_dtype(self) -> torch.dtype | None:
+        """The dtype of the nets' outputs in the latest update, for the run's record."""
+
+    def close(self) -> None:
+        """Free the device memory that it holds."""
+        self.graphs.captured.clear()
+
+
+MakeLearner = Callable[[Sequence[Any], StackSetup], Learner[Any]]
+
+
+class FusedAlgorithm(Learner[P]):
+    """Learns for every run of a stack at once: `initial_state`, then `act` and `update` in turn."""
+
+    info_defaults: Mapping[str, np.ndarray] = {}
+    """The keys of the env's `info` that it reads, such as an action mask. Each has the value of one
+    env that stands in where the env gives none."""
+
+    losses: ClassVar[frozenset[str]] = frozenset()
+    """Names of its losses. A `KernelBackend` takes the algorithm if it implements them all."""
+    kept_by_kernels: ClassVar[Collection[str]] = ("initial_state", "draw_noise", "update", "close")
+    """The methods that run on every back end. A subclass that overrides any other runs in torch."""
 
     def workload(self, heads: HeadLayout) -> Workload:
         """What to ask `choose_backend` for, given the heads of the net that acts."""
@@ -127,10 +162,6 @@ class FusedAlgorithm(ABC, Generic[P]):
             for name in names - {*self.kept_by_kernels, "_abc_impl"}
         )
         return self.losses if is_same else frozenset()
-
-    @abstractmethod
-    def initial_state(self, params: P, generator: np.random.Generator) -> Arrays:
-        """One run's state before training. Its fingerprint hashes the flat vector `weights`."""
 
     def initial_memory(self, envs: int) -> Arrays:
         """One run's recurrent state for this many new envs, which `act` gets as `memory`."""
@@ -164,17 +195,5 @@ class FusedAlgorithm(ABC, Generic[P]):
         Where an iteration has several rounds, only the last one need give a result.
         """
 
-    @property
-    @abstractmethod
-    def learner_dtype(self) -> torch.dtype | None:
-        """The dtype of the nets' outputs in the latest update, for the run's record."""
-
     def try_own_losses(self, numbers: Numbers, generator: np.random.Generator) -> None:
         """Call any losses that the user has written on a made-up minibatch of one run."""
-
-    def adopt_policy(self, state: Tensors, row: int) -> None:
-        """Called after `start_from` has set a run's `weights`, for example to copy its target."""
-
-    def close(self) -> None:
-        """Free the device memory that it holds."""
-        self.graphs.captured.clear()

@@ -115,7 +115,9 @@ class PolicyGradient(FusedAlgorithm[G]):
     def head_layout(self, env: EnvFacts) -> HeadLayout:
         free = env.axes if self.params.free_log_std else 0
         outputs = env.action_size + env.axes - free
-        return HeadLayout(outputs, free, self.params.vf_share_layers, self.has_auxiliary_value)
+        layout = HeadLayout(outputs, free, self.params.vf_share_layers, self.has_auxiliary_value)
+        hidden = env.observation_size - (env.without_state or env).observation_size
+        return layout._replace(value_features=hidden)
 
     def adam_groups(self) -> list[AdamGroup]:
         return [AdamGroup()]

@@ -11,6 +11,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from packtune.engines.fused.algorithms.advantages import advantages, standardised
 from packtune.engines.fused.algorithms.base import ActingNet, Rollout
@@ -205,8 +206,10 @@ class PPO(PolicyGradient[Q]):
             finals = self.backend.values(weights, rollout.info[FINAL][:, 1:].flatten(1, 2)).float()
             bootstrap = (numbers.gamma * finals).view(rewards.shape)
             rewards, terminated = rewards + torch.where(ended & ~terminated, bootstrap, 0.0), ended
+        # The steps of one of several agents may run out before the rollout does.
+        is_last = ended | functional.pad(~rollout.real[:, 1:], (0, 0, 0, 1))
         advantage = advantages(
-            rewards, values, terminated, ended, numbers.gamma, numbers.lambda_, reductions
+            rewards, values, terminated, is_last, numbers.gamma, numbers.lambda_, reductions
         )
         value_targets, advantage = (advantage + values[:, :-1]).flatten(1), advantage.flatten(1)
         weight, distribution = rollout.real.flatten(1).float(), self.distribution

@@ -1,6 +1,6 @@
 """The contract of a back end, which computes a stack's nets and updates, and the eager one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,8 @@ from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.nets.module import ModuleCritics, ModuleNet
 from packtune.engines.fused.reductions import IN_TORCH, Reductions
+from packtune.envs.spaces.facts import Spaces
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
 
@@ -50,6 +52,10 @@ class StackSetup:
     notes: list[str] = field(default_factory=list)
     objects: Mapping[str, Any] = field(default_factory=dict)
     """The classes that the spec was given from Python, by their references."""
+    agent_spaces: Sequence[Spaces] = ()
+    """The spaces of each of the env's `agents`."""
+    watch: StallWatch | None = None
+    """Times any call that the algorithm itself makes into an env's code."""
 
     @property
     def for_modules(self) -> tuple[Path, torch.device, list[str], Mapping[str, Any]]:

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import FusedAlgorithm
+from packtune.engines.fused.algorithms.base import Learner
 from packtune.engines.fused.device.transfers import to_device, to_host
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.normalisers import normalised_observations
-from packtune.engines.fused.sampling.base import PolicyEnvs
+from packtune.engines.fused.sampling.registry import choose_greedy_play
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import Steps
-from packtune.engines.fused.state import MOMENTS, Tensors
-from packtune.engines.precision import DTYPES
+from packtune.engines.fused.state import Tensors
 from packtune.engines.seeding import Stream
 from packtune.engines.trainer import Evaluated, RunFailure
 from packtune.envs.failures import EnvFailure
@@ -40,7 +39,7 @@ class Evaluation(NamedTuple):
     frames: Sequence[np.ndarray]
 
 
-class Evaluator(PolicyEnvs):
+class Evaluator:
     """Scores the greedy policy of each run of a stack.
 
     Every evaluation of a run starts from the same env seeds, and touches no training stream.
@@ -50,7 +49,7 @@ class Evaluator(PolicyEnvs):
     """
 
     def __init__(
-        self, algorithm: FusedAlgorithm[Any], source: EnvSource, final: FinalEvaluation | None
+        self, algorithm: Learner[Any], source: EnvSource, final: FinalEvaluation | None
     ) -> None:
         """With `final` it plays a final evaluation, and else the algorithm's periodic one."""
         params = algorithm.params
@@ -60,13 +59,12 @@ class Evaluator(PolicyEnvs):
             episodes, max_steps = params.evaluation_duration, params.evaluation_max_steps
             envs = params.evaluation_num_envs or episodes
         envs = min(envs, episodes)
-        super().__init__(algorithm, source, envs, {})
+        self._player, self._facts = choose_greedy_play(algorithm, source, envs), source.facts
         self._metrics, self._films = source.metrics, not final and params.evaluation_video
         self._stream = Stream.FINAL_EVALUATION if final else Stream.EVALUATION
         # Each env's episodes are fixed beforehand: the first to finish would be the short ones.
         self._quotas = (episodes + np.arange(envs)) // envs
         self._limits = max_steps * self._quotas
-        self._dtype = DTYPES[params.inference_precision]
 
     @torch.no_grad()
     def evaluate(
@@ -89,29 +87,19 @@ class Evaluator(PolicyEnvs):
                 member.close()
 
     def _play(self, members: list[Member], training: Tensors) -> list[Evaluation]:
-        device, moments = training["weights"].device, training.get(MOMENTS)
-        opened = [self.start_envs(member) for member in members]
+        device = training["weights"].device
+        opened = [self._player.start_envs(member) for member in members]
         state = {n: to_device(np.stack([each[n] for each in opened]), device) for n in opened[0]}
         shape = len(members), len(self._quotas)
         totals, finished, begun = np.zeros(shape), np.zeros(shape, int), np.ones(shape, int)
         frames: list[list[np.ndarray]] = [[] for _ in members]
-        net = self.algorithm.acting_net(training["weights"].to(self._dtype))
-        memory, metrics = self.memory(state), _MetricsSoFar(self._metrics, *shape)
+        metrics = _MetricsSoFar(self._metrics, *shape)
         for first in range(0, self._limits.max(), _STEPS_AT_A_TIME):
-            current = self.begin(members, state, self.envs.noise(members, _STEPS_AT_A_TIME))
+            shown: list[Tensor] = []
+            film = shown.append if self._films else None
+            steps = self._player.play(members, state, training, _STEPS_AT_A_TIME, film)
             for member in members:
                 member.iterations += 1  # So that `CountedDraws` gives new noise next time.
-            shown = []
-            for step in range(_STEPS_AT_A_TIME):
-                if self._films:
-                    shown.append(current.observation[:, 0].clone())
-                if moments is not None:
-                    normalised = normalised_observations(moments, current.observation)
-                    current = current._replace(observation=normalised)
-                current = self.step(
-                    step, self.algorithm.act(net, current, memory, None).env_actions
-                )
-            state["observation"], steps = current.observation, self.envs.finish(state)
             rewards, done, is_reset, *seen = to_host(
                 steps.scores, steps.done, steps.is_reset, *shown
             )
@@ -119,7 +107,7 @@ class Evaluator(PolicyEnvs):
             for step in range(_STEPS_AT_A_TIME):
                 if self._films and first + step < min(MAX_FRAMES, self._limits[0]):
                     for row in np.flatnonzero(finished[:, 0] == 0):
-                        frames[row].append(frame_of(seen[step][row], self.envs.facts))
+                        frames[row].append(frame_of(seen[step][row], self._facts))
                 counts = (
                     (finished < self._quotas) & (first + step < self._limits) & ~is_reset[:, step]
                 )
@@ -162,7 +150,7 @@ class _MetricsSoFar:
 class Evaluations:
     """Runs a stack's evaluations: one each `evaluation_interval` iterations, and the final one."""
 
-    def __init__(self, algorithm: FusedAlgorithm[Any], source: EnvSource) -> None:
+    def __init__(self, algorithm: Learner[Any], source: EnvSource) -> None:
         self._algorithm, self._source, params = algorithm, source, algorithm.params
         self._periodic: Evaluator | None = None
         self._final: Evaluator | None = None

@@ -82,7 +82,7 @@ class Summariser:
         download = Download(
             statistics,
             weights,
-            played.real.sum(dim=(1, 2)),
+            played.real.sum(dim=(1, 2)) if played.steps is None else played.steps,
             both.isfinite().flatten(1).all(dim=1),
             ends_so_far.view(len(done), -1)[:, -1].contiguous(),
             *first_episodes(min(self._room or _FIRST_GUESS * len(done), done.numel())),

@@ -25,7 +25,8 @@ class HeadLayout(NamedTuple):
     `free_outputs` are learnt constants that follow the policy's `outputs`: a log deviation that
     ignores the observation. With `shared`, policy and value have one encoder. `auxiliary_value`
     adds a second value head to the policy's net, and keeps the first one's gradient out of it.
-    With `cells`, an LSTM of that size comes before the heads, and learns on sequences.
+    With `cells`, an LSTM of that size comes before the heads, and learns on sequences. The
+    last `value_features` of an observation are kept from the policy.
     """
 
     outputs: int
@@ -34,6 +35,7 @@ class HeadLayout(NamedTuple):
     auxiliary_value: bool = False
     cells: int = 0
     sequence_length: int = 1
+    value_features: int = 0
 
 
 TWIN_HEADS = HeadLayout(outputs=1)

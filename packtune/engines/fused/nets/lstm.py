@@ -27,6 +27,7 @@ from packtune.engines.fused.nets.mlp import (
     normalised,
     product,
     round_up,
+    without_last,
 )
 
 _SAMPLES = VECTOR // LINE
@@ -175,8 +176,9 @@ class StackedLstm:
 
     def _inputs(self, pieces: dict[str, Tensor], observations: Tensor) -> Tensor:
         """Observations [runs, samples, features] -> [runs x towers, samples, 4 units]."""
-        hidden = _padded(observations, -1, round_up(self._features, LINE))
-        hidden = hidden.repeat_interleave(self._towers, dim=0, output_size=len(pieces["lstm.bias"]))
+        of_policy = without_last(observations, self._layout.value_features)
+        hidden = torch.stack([of_policy, observations][: self._towers], dim=1).flatten(0, 1)
+        hidden = _padded(hidden, -1, round_up(self._features, LINE))
         for index, units in enumerate(self._hiddens):
             hidden = affine(hidden, pieces[f"{index}.bias"], pieces[f"{index}.weight"])
             if self._layer_norm:
@@ -264,6 +266,7 @@ class StackedLstm:
 
     def _policy_pieces(self, weights: Tensor) -> dict[str, Tensor]:
         pieces = {name: each[0] for name, each in self._unpadded(weights).items() if each.numel()}
+        pieces["0.weight"] = pieces["0.weight"][: self._features - self._layout.value_features]
         return pieces | {
             n: pieces[n][..., : self._layout.outputs] for n in ("head.weight", "head.bias")
         }

@@ -101,6 +101,11 @@ def normalised(hidden: Tensor, units: int) -> Tensor:
     return functional.pad(normalised(hidden[..., :units], units), (0, padding))
 
 
+def without_last(inputs: Tensor, features: int) -> Tensor:
+    """Set the last `features` of each row to 0, so that the weights that read them stay 0."""
+    return functional.pad(inputs[..., :-features], (0, features)) if features else inputs
+
+
 def _head(layers: Layers, features: Tensor, samples: int) -> Tensor:
     heads = affine(*layers[-1], features)
     return heads[:, :, :samples] if heads.shape[2] > samples else heads
@@ -128,6 +133,7 @@ class StackedMlp:
     ) -> None:
         self.hiddens, self.layer_norm = tuple(hiddens), layer_norm
         self.outputs, self.free_outputs, self.shared, self._has_auxiliary, *_ = layout
+        self.value_features = layout.value_features
         heads = layout.outputs + (1 if layout.auxiliary_value else 0) + (1 if layout.shared else 0)
         self.towers = 1 if layout.shared else 2
         self._activate = ACTIVATIONS[activation]
@@ -155,8 +161,11 @@ class StackedMlp:
     def initial(self, generator: np.random.Generator) -> np.ndarray:
         """Draw weights uniformly within 1 / sqrt(inputs), as torch's and so RLlib's layers do."""
         weights = self._blank()
-        for weight, bias in self.unpadded(weights):
-            bound = 1 / math.sqrt(weight.shape[2])
+        layers = self.unpadded(weights)
+        if self.value_features:
+            layers = self.of_tower(weights, 0) + self.of_tower(weights, 1)
+        for weight, bias in layers:
+            bound = 1 / math.sqrt(weight.shape[-1])
             for part in (weight, bias):
                 part.copy_(torch.from_numpy(generator.uniform(-bound, bound, part.shape)))
         return weights[0].numpy()
@@ -164,10 +173,11 @@ class StackedMlp:
     def orthogonal(self, generator: np.random.Generator) -> np.ndarray:
         """Draw orthogonal initial weights, with the gains of Stable-Baselines3 and CleanRL."""
         weights = self._blank()
-        *hidden, head = (weight for weight, _ in self.unpadded(weights))
-        value = head[0, -1:] if self.shared else head[1, :1]
+        towers = ([w for w, _ in self.of_tower(weights, each)] for each in range(self.towers))
+        *hidden, head = zip(*towers, strict=True)
+        value = head[0][-1:] if self.shared else head[1][:1]
         parts = [(tower, math.sqrt(2)) for layer in hidden for tower in layer]
-        for part, gain in [*parts, (head[0, : self.outputs], 0.01), (value, 1)]:
+        for part, gain in [*parts, (head[0][: self.outputs], 0.01), (value, 1)]:
             part.copy_(torch.from_numpy(gain * orthonormal(generator, *part.shape)))
         return weights[0].numpy()
 
@@ -200,6 +210,11 @@ class StackedMlp:
         pairs = zip(self.split(weights)[0], self._used_shapes, strict=True)
         return [(weight[:, :out, :into], bias[:, :out]) for (weight, bias), (out, into) in pairs]
 
+    def of_tower(self, weights: Tensor, tower: int) -> Layers:
+        """One run's `unpadded` layers in one tower, [out, in] and [out, 1], as far as it reads."""
+        (first, bias), *rest = ((w[tower], b[tower]) for w, b in self.unpadded(weights))
+        return [(first[:, : first.shape[1] - (0 if tower else self.value_features)], bias), *rest]
+
     def forward(self, weights: Tensor, observations: Tensor) -> Heads:
         layers, free, norms = self._views(weights, None)
         inputs = observations.to(weights.dtype)
@@ -213,6 +228,9 @@ class StackedMlp:
                 value = heads[:, -1]
         else:
             both = inputs.unsqueeze(1).expand(-1, 2, -1, -1).flatten(0, 1)
+            if self.value_features:
+                both = torch.stack([without_last(inputs, self.value_features), inputs], dim=1)
+                both = both.flatten(0, 1)
             heads, value_heads = self._run(layers, norms, both).unflatten(0, (-1, 2)).unbind(1)
             value, free = value_heads[:, 0], free[::2]
         auxiliary = heads[:, self.outputs] if self._has_auxiliary else None
@@ -234,9 +252,7 @@ class StackedMlp:
         Free outputs become biases of the last layer, with weights of 0. The norm of the first layer
         is '0.gain' and '0.shift'.
         """
-        *hidden, (head, bias) = [
-            (weight[0], bias[0, :, 0]) for weight, bias in self.unpadded(weights)
-        ]
+        *hidden, (head, bias) = [(weight, bias[:, 0]) for weight, bias in self.of_tower(weights, 0)]
         free = self.split(weights)[1][0, :, 0]
         head = torch.cat([head[: self.outputs], head.new_zeros(len(free), head.shape[1])])
         layers = enumerate([*hidden, (head, torch.cat([bias[: self.outputs], free]))])
@@ -254,11 +270,11 @@ class StackedMlp:
         }
 
     def set_named_policy(self, weights: Tensor, named: dict[str, Tensor]) -> None:
-        layers = self.unpadded(weights)
+        layers = self.of_tower(weights, 0)
         for index, (weight, bias) in enumerate(layers):
             rows = slice(self.outputs if index == len(layers) - 1 else None)
-            weight[0, rows] = named[f"{index}.weight"][rows]
-            bias[0, rows, 0] = named[f"{index}.bias"][rows]
+            weight[rows] = named[f"{index}.weight"][rows]
+            bias[rows, 0] = named[f"{index}.bias"][rows]
         self.split(weights)[1][0, :, 0] = named[f"{len(layers) - 1}.bias"][self.outputs :]
         for name, view in self._named_norms(weights).items():
             view.copy_(named[name])

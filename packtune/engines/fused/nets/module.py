@@ -50,7 +50,9 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self._layout = layout
-        self.encoder = Encoder(params, env, code)
+        own = params.as_seen(env.without_state or env)
+        self._observed = own.observation_size
+        self.encoder = Encoder(params, own, code)
         features = self.encoder.features
         # Small, so that a new policy is close to uniform.
         self.policy_head = orthogonal(nn.Linear(features, layout.outputs), 0.01)
@@ -59,7 +61,9 @@ class ActorCritic(nn.Module):
         if layout.auxiliary_value:
             self.auxiliary_head = orthogonal(nn.Linear(features, 1), 0.1)
         if not layout.shared:
-            self.value_encoder = Encoder(params, env, code, params.critic)
+            # A user's model is made for an observation, and need not take a state.
+            usual = "mlp" if env.without_state and "model" in params.own_modules else None
+            self.value_encoder = Encoder(params, env, code, params.critic or usual)
             features = self.value_encoder.features
         self.value_head = orthogonal(nn.Linear(features, 1), 0.1 if layout.auxiliary_value else 1)
 
@@ -67,7 +71,7 @@ class ActorCritic(nn.Module):
         """Returns the fields of `Heads` that are asked for, without their axis of runs."""
         layout, heads = self._layout, []
         if policy or layout.shared:
-            features = self.encoder(seen)
+            features = self.encoder(seen[:, : self._observed] if layout.value_features else seen)
         if policy:
             outputs = [self.policy_head(features)]
             if layout.free_outputs:

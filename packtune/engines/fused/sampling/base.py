@@ -38,7 +38,6 @@ class PolicyEnvs:
         self._signal_names = [*algorithm.info_defaults, *(["done"] if self._memory_names else [])]
 
     def start_envs(self, member: Member) -> Arrays:
-        """Open and reset a run's envs. Returns its entries of the state for the new episodes."""
         arrays = self.envs.open(member)
         return arrays | self.algorithm.initial_memory(len(arrays["done"]))
 
@@ -54,36 +53,70 @@ class PolicyEnvs:
         return PolicyInput(observation, self.envs.signals(step, names) if names else {})
 
 
-class Sampler(PolicyEnvs, ABC):
-    """Collects a stack's rollouts, and hands each to the algorithm's update.
-
-    A way to sample is a subclass with `suits` and `play`, and a line in `registry.py`. `play` also
-    normalises observations, and updates their running moments.
-    """
+class StackSampler(ABC):
+    """What a stack needs of that which plays its envs. It is built from the two that it `suits`."""
 
     keeps_envs_in_state: ClassVar[bool] = False
     """Whether a copy of the stack's state is enough to restore the envs."""
     computed_in: torch.dtype | None = None
     """The dtype of the policy's outputs in the last rollout."""
-    env_seconds: float | None = None
-    """The time that the last rollout spent in the envs, where they step on the host."""
+    compiler: str | None
+    counted_envs: int
+    """For each run, the number of envs whose episodes `iterate` reports."""
 
     @classmethod
     @abstractmethod
-    def suits(cls, algorithm: FusedAlgorithm[Any], source: EnvSource) -> bool:
+    def suits(cls, algorithm: Any, source: EnvSource) -> bool:
         """Whether to use it. This decides a run's bits, so it must ignore the stack's size."""
+
+    @abstractmethod
+    def initial_state(self) -> Arrays:
+        """A new run's entries of the state that outlive its envs."""
+
+    @abstractmethod
+    def start_envs(self, member: Member) -> Arrays:
+        """Open and reset a run's envs. Returns its entries of the state for the new episodes."""
+
+    @abstractmethod
+    def reopen(self, member: Member, saved: bytes) -> None:
+        """As in `StackEnvs`, like the next two."""
+
+    @abstractmethod
+    def save(self, member: Member) -> bytes | None: ...
+
+    @abstractmethod
+    def is_movable(self, member: Member) -> bool: ...
+
+    @abstractmethod
+    def iterate(
+        self, members: Sequence[Member], state: Tensors, numbers: Numbers, clock: PhaseClock
+    ) -> tuple[Update, Outcomes]:
+        """Train for one iteration."""
+
+
+class Sampler(PolicyEnvs, StackSampler):
+    """Collects the rollouts of a single agent, and hands each to the algorithm's update.
+
+    A way to sample is a subclass with `suits` and `play`, and a line in `registry.py`. `play` also
+    normalises observations, and updates their running moments.
+    """
+
+    env_seconds: float | None = None
+    """The time that the last rollout spent in the envs, where they step on the host."""
 
     def __init__(self, algorithm: FusedAlgorithm[Any], source: EnvSource, count: int = 0) -> None:
         """`count` is the number of envs for each run, where that is not all of them."""
         self._params = params = algorithm.params
         lives = {_LIVES: np.array(0, np.int64)} if params.terminal_on_life_loss else {}
         super().__init__(algorithm, source, count or params.num_envs_per_env_runner, lives)
-        self.compiler = algorithm.backend.compiler
+        self.compiler, self.counted_envs = (
+            algorithm.backend.compiler,
+            params.num_envs_per_env_runner,
+        )
         self.env_entries = ["observation", "done", *self._info_names, *self._memory_names]
         """The entries of the state that have a column for each env."""
 
     def initial_state(self) -> Arrays:
-        """A new run's entries of the state that outlive its envs."""
         size = self.envs.facts.observation_size
         return {MOMENTS: initial_moments(size)} if self._params.normalize_observations else {}
 
@@ -99,7 +132,7 @@ class Sampler(PolicyEnvs, ABC):
     def iterate(
         self, members: Sequence[Member], state: Tensors, numbers: Numbers, clock: PhaseClock
     ) -> tuple[Update, Outcomes]:
-        """Train for one iteration. Each of its rounds is a rollout and then an update."""
+        """Each of an iteration's rounds is a rollout and then an update."""
         outcomes = []
         for number in range(self._params.rounds):
             for member in members:
@@ -141,7 +174,7 @@ class Sampler(PolicyEnvs, ABC):
         terminated = steps.terminated
         if self._params.terminal_on_life_loss:
             terminated = terminated | (info[_LIVES][:, 1:] < info[_LIVES][:, :-1])
-        rewards, done, real, scores, _ = steps.outcomes(self.envs.facts)
+        rewards, done, real, scores, *_ = steps.outcomes(self.envs.facts)
         return Rollout(
             observations, outputs, actions, rewards, terminated, done, real, info, scores
         )

@@ -2,14 +2,19 @@
 
 from typing import Any
 
-from packtune.engines.fused.algorithms.base import FusedAlgorithm
-from packtune.engines.fused.sampling.base import Sampler
+from packtune.engines.fused.agents.greedy import GreedyAgents, GreedyGames
+from packtune.engines.fused.agents.sampler import AgentSampler, SelfPlaySampler
+from packtune.engines.fused.algorithms.base import Learner
+from packtune.engines.fused.sampling.base import StackSampler
 from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
+from packtune.engines.fused.sampling.greedy import GreedyAgent, GreedyPlay
 from packtune.engines.fused.sampling.in_kernel import KernelSampler, ReplayKernelSampler
 from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 
-SAMPLERS: list[type[Sampler]] = [
+SAMPLERS: list[type[StackSampler]] = [
+    SelfPlaySampler,
+    AgentSampler,
     DeviceSampler,
     CpuSampler,
     HalvedSampler,
@@ -18,7 +23,15 @@ SAMPLERS: list[type[Sampler]] = [
     StepSampler,
 ]
 """A stack takes the first that suits it."""
+GREEDY_PLAYS: list[type[GreedyPlay]] = [GreedyGames, GreedyAgents, GreedyAgent]
+"""An evaluation takes the first that suits it."""
 
 
-def choose_sampler(algorithm: FusedAlgorithm[Any], source: EnvSource) -> Sampler:
-    return next(each for each in SAMPLERS if each.suits(algorithm, source))(algorithm, source)
+def choose_sampler(algorithm: Learner[Any], source: EnvSource) -> StackSampler:
+    kind: Any = next(each for each in SAMPLERS if each.suits(algorithm, source))
+    return kind(algorithm, source)
+
+
+def choose_greedy_play(algorithm: Learner[Any], source: EnvSource, envs: int) -> GreedyPlay:
+    kind: Any = next(each for each in GREEDY_PLAYS if each.suits(algorithm))
+    return kind(algorithm, source, envs)

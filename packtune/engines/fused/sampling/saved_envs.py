@@ -59,7 +59,7 @@ def require_plain_envs(saved: bytes) -> None:
     try:
         for half in filter(None, halves_of(saved) or [saved]):
             for part in parts_of(half, 0):
-                if part.kind != "pickle":
+                if part.kind == "state":
                     raise NamesCode("a state of any type")
                 unpickled(part.content, _PLAIN)
     except NamesCode as error:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+import torch
 
 from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.sampling.device_envs import DeviceEnvs
@@ -28,12 +29,13 @@ class EnvSource:
     """
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
-        self.run, self._runs, self._watch = run, runs, watch
+        self.run, self._runs, self.watch = run, runs, watch
         kind, mask = kind_of(run.env), mask_of(run.env)
         self._host: EnvHost = InProcess(run.env, watch)
         self._torch_env = call_env(watch, "", kind.torch_env, mask=mask)
         self.on_device = self._torch_env is not None
         self.metrics = () if self.on_device else run.env.metrics
+        self.agent_spaces = list(call_env(watch, "", kind.agent_spaces, mask=mask).values())
         if env := self._torch_env:
             granted_device(env.needs_gpu)
             self.action_space: gym.Space[Any] = env.action_space
@@ -47,14 +49,19 @@ class EnvSource:
 
     def like(self, run: Run) -> "EnvSource":
         """A second source for the same stack, which builds this run's env instead."""
-        return EnvSource(run, self._runs, self._watch)
+        return EnvSource(run, self._runs, self.watch)
 
     def envs(self, count: int, info: InfoDefaults, draws: Draws) -> StackEnvs:
         """`count` envs for each run, on the device of `draws`. `info` joins the stack's state."""
         params = self.run.params
         if self._torch_env:
-            return DeviceEnvs(self._torch_env, self.facts, params, count, info, draws, self._watch)
+            return DeviceEnvs(self._torch_env, self.facts, params, count, info, draws, self.watch)
         return HostEnvs(self._host, self.facts, params, count, info, draws.device)
+
+    def rows(self, count: int, features: int, info: InfoDefaults) -> HostEnvs:
+        """`count` envs on the host whose observations are `features` floats, whatever the net."""
+        facts = self.facts.seeing((features,))
+        return HostEnvs(self._host, facts, self.run.params, count, info, torch.device("cpu"))
 
     def close(self) -> None:
         self._host.close()

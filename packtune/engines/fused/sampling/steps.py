@@ -38,11 +38,14 @@ class Outcomes(NamedTuple):
     real: Tensor
     scores: Tensor
     metrics: Tensors  # `METRICS` of each step's `info`, where the sweep has any
+    steps: Tensor | None = None  # [runs]: the steps trained on, if they were not these
 
     @staticmethod
     def joined(rounds: Sequence["Outcomes"]) -> "Outcomes":
         """The outcomes of several rounds, one after another in time."""
-        return tree_map(lambda *each: torch.cat(each, dim=1), *rounds) if rounds[1:] else rounds[0]
+        if not rounds[1:]:
+            return rounds[0]
+        return Outcomes(*tree_map(lambda *x: torch.cat(x, dim=1), *(each[:-1] for each in rounds)))
 
 
 class Steps(NamedTuple):

@@ -139,11 +139,11 @@ def _overwrites(layer: Layer, source: Layer, layers: list[Layer]) -> bool:
 def layers_of_mlp(net: StackedMlp, activation: str) -> Layers:
     """Its padding units are left out. They are 0, and get no gradient."""
     weights, layers, towers = torch.empty(1, net.size), list[Layer](), []
-    dense = net.unpadded(weights)
-    features = dense[0][0].shape[2]
+    features = net.unpadded(weights)[0][0].shape[2]
     for tower in range(net.towers):
-        seen, norms = 1 + np.arange(features), net.norms(weights, tower)
-        for index, (weight, bias) in enumerate((w[tower], b[tower]) for w, b in dense):
+        dense, norms = net.of_tower(weights, tower), net.norms(weights, tower)
+        seen = 1 + np.arange(dense[0][0].shape[1])
+        for index, (weight, bias) in enumerate(dense):
             is_head = index == len(dense) - 1
             layer = Layer(
                 first=layers[-1].units[-1] + 1 if layers else 1 + features,

@@ -36,7 +36,7 @@ class TritonBackend(KernelBackend):
             workload.setup.on_gpu_path
             and super().suits(workload)
             and params.is_all_mlp
-            and not (params.layer_norm or workload.extra_loss)
+            and not (params.layer_norm or workload.extra_loss or workload.heads.value_features)
             and env.actions != "other"
             and not params.action_mask
             and {params.precision, params.inference_precision} <= PRODUCTS.keys()

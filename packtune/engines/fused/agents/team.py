@@ -1,0 +1,176 @@
+"""The `Learner` of several agents: a single agent's algorithm for each group."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packtune.engines.fused.algorithms.base import (
+    ActingNet,
+    FusedAlgorithm,
+    Learner,
+    MakeLearner,
+    Rollout,
+    Update,
+)
+from packtune.engines.fused.backends.base import StackSetup
+from packtune.engines.fused.device.transfers import PhaseClock, to_device
+from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.sampling.steps import PolicyInput
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, under, with_prefix
+from packtune.engines.precision import DTYPES
+from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import AgentParams, weight_name, weights_of_group
+
+
+class GroupPolicy(NamedTuple):
+    """One group's policy in each run, ready to act. `moments` is a view of the state."""
+
+    net: ActingNet
+    moments: Tensor | None
+
+
+class Team(Learner[AgentParams]):
+    """Trains the `groups` of an env's agents, each with an instance of the same `algorithm`.
+
+    A run's `weights` and `MOMENTS` hold those of all groups, one after another, so that the stack
+    hashes, keeps and copies them as one policy. Any other entry of group i is named 'i/NAME'.
+    """
+
+    def __init__(
+        self, algorithm: type[FusedAlgorithm[Any]], stack: Sequence[AgentParams], setup: StackSetup
+    ) -> None:
+        super().__init__([each.replace(cuda_graphs=False) for each in stack], setup)
+        by_run = [params.groups(setup.env) for params in stack]
+        self.groups, self.sides = by_run[0], self.params.sides(setup.env)
+        self.algorithms: list[FusedAlgorithm[Any]] = []
+        for in_each_run in zip(*by_run, strict=True):
+            group = in_each_run[0]
+            _, actions = setup.agent_spaces[group.agents[0]]
+            own = replace(setup, env=group.facts, action_space=actions, agent_spaces=())
+            self.algorithms.append(algorithm([each.params for each in in_each_run], own))
+        self.backend = self.algorithms[0].backend
+        self._weights = _in_turn(each.backend.net.size for each in self.algorithms)
+        self._features = _in_turn(group.facts.observation_size for group in self.groups)
+        self.size, self.features = self._weights[-1].stop, self._features[-1].stop
+
+    def initial_state(self, params: AgentParams, generator: np.random.Generator) -> Arrays:
+        state, weights, groups = {}, [], params.groups(self.setup.env)
+        for index, (algorithm, group) in enumerate(zip(self.algorithms, groups, strict=True)):
+            own = algorithm.initial_state(group.params, generator)
+            weights.append(own.pop("weights"))
+            state |= with_prefix(f"{index}/", own)
+        return state | {"weights": np.concatenate(weights)}
+
+    def policies(self, state: Tensors) -> list[GroupPolicy]:
+        """Bind each group's policy to these entries of `policy_names`."""
+        weights = state["weights"].to(DTYPES[self.params.inference_precision])
+        return [
+            GroupPolicy(
+                algorithm.acting_net(weights[:, own].contiguous()),
+                state[MOMENTS][:, :, features] if MOMENTS in state else None,
+            )
+            for algorithm, own, features in zip(
+                self.algorithms, self._weights, self._features, strict=True
+            )
+        ]
+
+    @torch.no_grad()
+    def blank_steps(self) -> Iterator[list[np.ndarray]]:
+        """For each group, what one run's policy sees, outputs and chooses, by acting on zeros."""
+        device = self.setup.device
+        policies = self.policies({"weights": torch.zeros(1, self.size, device=device)})
+        for (*_, facts, params), algorithm, policy in zip(
+            self.groups, self.algorithms, policies, strict=True
+        ):
+            columns = params.num_envs_per_env_runner
+            dtype = np.uint8 if params.keeps_uint8(facts) else np.float32
+            seen = np.zeros((1, columns, facts.observation_size), dtype)
+            defaults = {**algorithm.info_defaults, "done": np.array(True)}
+            signals = {name: np.stack([each] * columns) for name, each in defaults.items()}
+            on_device = [
+                {name: to_device(each[None], device) for name, each in part.items()}
+                for part in (signals, algorithm.initial_memory(columns))
+            ]
+            step = PolicyInput(to_device(seen, device), on_device[0])
+            outputs, actions, _ = algorithm.act(policy.net, step, on_device[1], None)
+            yield [seen, *(np.zeros(each.mT.shape, np.float32) for each in (outputs, actions))]
+
+    def draw_noise(self, members: Sequence[Member]) -> list[Tensor]:
+        """Each group's noise, for each action that its agents may take in an iteration."""
+        rows = self.params.actions_an_iteration(self.setup.env)
+        return [each.draw_noise(members, rows) for _, each in self._in_rounds(members)]
+
+    def _in_rounds(self, members: Sequence[Member]) -> Iterator[tuple[int, FusedAlgorithm[Any]]]:
+        """Each group counts as a round, since a GPU's streams give one draw a round."""
+        for index, algorithm in enumerate(self.algorithms):
+            for member in members:
+                member.round = index
+            yield index, algorithm
+
+    def update(
+        self,
+        members: Sequence[Member],
+        state: Tensors,
+        rollouts: Sequence[tuple[Rollout, Tensors]],
+        numbers: Numbers,
+        clock: PhaseClock,
+    ) -> Update:
+        """Each group learns from its rollout and its memory. The statistics are their means."""
+        updates = []
+        for index, algorithm in self._in_rounds(members):
+            (rollout, memory), weights = rollouts[index], state["weights"][:, self._weights[index]]
+            own = under(f"{index}/", state) | memory | {"weights": weights.contiguous()}
+            update = algorithm.update(members, own, rollout, numbers, clock)
+            assert update
+            updates.append(update.statistics)
+            weights.copy_(own["weights"])
+        return Update(update.names, sum(updates[1:], updates[0]) / len(updates))
+
+    def _of_group(self, state: Tensors, index: int) -> Tensors:
+        """Views of a group's policy, without the moments of what only its value net sees."""
+        views, facts = (
+            {"weights": state["weights"][..., self._weights[index]]},
+            self.groups[index].facts,
+        )
+        if MOMENTS in state:
+            observed = (facts.without_state or facts).observation_size
+            views[MOMENTS] = state[MOMENTS][..., self._features[index]][..., :observed]
+        return views
+
+    def named_policy(self, policy: Tensors) -> Tensors:
+        return {
+            weight_name(group.name, name): each
+            for index, group in enumerate(self.groups)
+            for name, each in self.algorithms[index]
+            .named_policy(self._of_group(policy, index))
+            .items()
+        }
+
+    def set_named_policy(self, state: Tensors, row: int, named: Tensors) -> None:
+        for index, group in enumerate(self.groups):
+            own = weights_of_group(named, group.name)
+            self.algorithms[index].set_named_policy(self._of_group(state, index), row, own)
+
+    @property
+    def learner_dtype(self) -> torch.dtype | None:
+        return self.algorithms[0].learner_dtype
+
+    def close(self) -> None:
+        for algorithm in self.algorithms:
+            algorithm.close()
+
+
+def _in_turn(sizes: Iterator[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def learner_for(algorithm: type[FusedAlgorithm[Any]], env: EnvFacts) -> MakeLearner:
+    """What builds a stack's learner: the algorithm itself, or a team of it for several agents."""
+    return functools.partial(Team, algorithm) if env.agents else algorithm
