@@ -110,6 +110,10 @@ class Engine(ABC):
         """Try the user's algorithm for some configs of one shape, and yield what fails."""
         return iter(())
 
+    def opponent_faults(self, run: Run, stall_seconds: float) -> Iterator[str]:
+        """Let the fixed opponent of a run's `self_play` make a few moves, and yield what fails."""
+        return iter(())
+
     def weight_precisions(self, params: AlgorithmParams) -> set[str]:
         """The precisions to which it converts a module's weights. Autocast converts none."""
         return {params.inference_precision}

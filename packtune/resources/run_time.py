@@ -17,7 +17,7 @@ _ACTING_PRODUCT, _LEARNING_PRODUCT = 4.5e-11, 1.6e-11
 _TORCH_CALL, _TORCH_ROW = 3e-6, 30e-9
 # The guesses of an env's step, where no clock may be read.
 _PLAIN_ENV, _VECTOR_CALL, _EMULATOR, _DRAWING_ENV = 40e-6, 66e-6, 100e-6, 600e-6
-_VECTOR_ROW = 0.1e-6
+_VECTOR_ROW, _PLAIN_AGENT, _BATCHED_AGENT = 0.1e-6, 100e-6, 1e-3
 # Choosing random actions between the timed steps slows them a little.
 _OF_TIMED = 0.93
 _FINAL_EVALUATION_ENVS = 10
@@ -190,4 +190,7 @@ def _guessed_step(facts: EnvFacts) -> float:
         return _DRAWING_ENV
     if facts.threaded:
         return _EMULATOR
+    if facts.agents:
+        acting = 1 if facts.takes_turns else len(facts.agents)
+        return acting * (_BATCHED_AGENT if facts.is_vector else _PLAIN_AGENT)
     return _VECTOR_CALL if facts.is_vector else _PLAIN_ENV

@@ -76,6 +76,11 @@ class FusedEngine(Engine):
                 if fault := loss_fault(self._implementation(params), alone):
                     yield Refusal(("algorithm",), fault)
 
+    def opponent_faults(self, run: Run, stall_seconds: float) -> Iterator[str]:
+        from packtune.engines.fused.agents.opponents import opponent_faults
+
+        return opponent_faults(run, stall_seconds)
+
     def weight_precisions(self, params: AlgorithmParams) -> set[str]:
         phases = {params.precision, getattr(params, "aux_precision", "fp32")}
         return phases | super().weight_precisions(params)

@@ -6,6 +6,7 @@ A user's module is taken to be one that the C kernel can compute.
 
 from packtune.hyperparameters.algorithms.ppg import PPGParams
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.hyperparameters.groups.off_policy import ReplayParams, TwinCriticParams
 from packtune.hyperparameters.groups.recurrent import RecurrentParams
 from packtune.hyperparameters.groups.stackable import StackableParams
@@ -16,6 +17,8 @@ _KERNEL_STEP, _TORCH_STEP = 7e-6, 260e-6
 _KERNEL_ROUND, _TORCH_ROUND = (120e-6, 17e-6), (720e-6, 17e-6)
 _TORCH_UPDATE, _TWIN_UPDATE, _LSTM_UPDATE_A_STEP = 1.6e-3, 2.7e-3, 0.4e-3
 _USERS_LOSS = 1.5e-3
+# With several agents: a step's bookkeeping, one group's acting in it, and each agent's part.
+_AGENTS_STEP, _GROUP_STEP, _AGENT_SAMPLE = 200e-6, 500e-6, 3e-6
 _IMPORTS, _TORCH_COMPILING = 3.5, 20.0
 
 
@@ -38,6 +41,25 @@ def acts_in_kernel(params: StackableParams, env: EnvFacts) -> bool:
 
 
 def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
+    if not (env.agents and isinstance(params, AgentParams)):
+        return _of_one_policy(params, env)
+    groups = params.groups(env)
+    rates = _of_one_policy(groups[0].params, groups[0].facts)
+    acting = len(groups) * _GROUP_STEP * (2 if _lstm_steps(params) else 1)
+    greedy_step = step = _AGENTS_STEP + acting
+    if game := params.self_play:
+        # The scoring games take as many steps, and an opponent from the pool acts on its own.
+        step += greedy_step + (acting if game.pool else 0)
+    shared, each = rates.iteration
+    return rates._replace(
+        iteration=(len(groups) * shared, len(groups) * each),
+        step=step,
+        greedy_step=greedy_step,
+        sample=len(env.agents) * _AGENT_SAMPLE,
+    )
+
+
+def _of_one_policy(params: StackableParams, env: EnvFacts) -> Rates:
     in_kernel, lstm_steps = acts_in_kernel(params, env), _lstm_steps(params)
     torch_step = _TORCH_STEP * (2 if lstm_steps else 1)
     rates = Rates(

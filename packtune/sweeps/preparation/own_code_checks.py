@@ -1,4 +1,4 @@
-"""Tries a user's torch modules and losses on their envs, before anything starts."""
+"""Tries a user's torch modules, losses and opponent on their envs, before anything starts."""
 
 import itertools
 from collections import defaultdict
@@ -8,8 +8,9 @@ from dataclasses import replace
 from packtune.engines.base import Engine
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.parameter import Refusal
-from packtune.search_spaces.configs import Config
+from packtune.search_spaces.configs import Config, Run
 from packtune.search_spaces.own_algorithms import OwnAlgorithm
+from packtune.search_spaces.schema.spec import Spec
 from packtune.user_code import trying_user_code
 
 # A search may sample hundreds of shapes. A fault in one that is not tried fails its runs.
@@ -29,6 +30,22 @@ def own_code_faults(configs: Sequence[Config]) -> list[Refusal]:
             for fault in _faults(alike):
                 faults.setdefault(fault, replace(fault, reason=where + fault.reason))
     return list(faults.values())
+
+
+def opponent_refusals(spec: Spec, configs: Sequence[Config]) -> list[Refusal]:
+    """The errors in the opponent of `self_play`, which is tried on each form of the env."""
+    if not spec.self_play or not spec.self_play.as_params.references:
+        return []
+    possible = (each for config in configs if not config.refusals for each in config.on_each_env)
+    by_env = {repr((c.env.reference, c.env.wrappers, c.env.facts)): c for c in possible}
+    faults = []
+    with trying_user_code():
+        for config in itertools.islice(by_env.values(), _MOST_SHAPES):
+            assert isinstance(config.engine, Engine)
+            where = f"on {config.env.reference}, " if config.is_on_several else ""
+            run, stall_seconds = Run(config, config.env, seed=0), spec.recovery.stall_seconds
+            faults += [where + each for each in config.engine.opponent_faults(run, stall_seconds)]
+    return [Refusal(("self_play.opponent",), each) for each in dict.fromkeys(faults)]
 
 
 def _faults(alike: Sequence[Config]) -> Iterator[Refusal]:

@@ -20,7 +20,7 @@ from packtune.store.runs.policies import StoredPolicy
 from packtune.sweeps.preparation.env_checks import CheckedEnvs
 from packtune.sweeps.preparation.equal_terms import unequal_terms
 from packtune.sweeps.preparation.idle_settings import idle_settings
-from packtune.sweeps.preparation.own_code_checks import own_code_faults
+from packtune.sweeps.preparation.own_code_checks import opponent_refusals, own_code_faults
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.search_starts import (
     try_first_faults,
@@ -98,7 +98,8 @@ def prepare_spec(
     fatal = (each for each in distinct if has_no_config or each.refuses_spec)
     document.problems += map(document.locate_refusal, fatal)
     if not envs.needs_setup:
-        document.problems += map(document.locate_refusal, own_code_faults(configs))
+        in_code = *own_code_faults(configs), *opponent_refusals(spec, configs)
+        document.problems += map(document.locate_refusal, in_code)
     document.raise_problems()
     method, sound = SEARCH_METHODS[spec.search.method], next(c for c in configs if not c.refusals)
     idle_faults, idle_warnings = idle_settings(space, configs)
