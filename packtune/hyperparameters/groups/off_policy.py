@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -12,8 +12,11 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.footprint import HostBuffer, NetSize
 from packtune.hyperparameters.groups.critic import CriticParams
 from packtune.hyperparameters.groups.stackable import StackableParams
-from packtune.hyperparameters.parameter import Refusal, number, shape
-from packtune.hyperparameters.values import Count, Positive, UnitInterval, Whole
+from packtune.hyperparameters.parameter import Refusal, equals, number, shape
+from packtune.hyperparameters.values import Count, Flag, Positive, UnitInterval, Whole
+
+GoalStrategy = Literal["future", "final", "episode"]
+_HAS_HINDSIGHT = equals("her", True)
 
 
 class TargetNetworkParams(AlgorithmParams):
@@ -47,6 +50,19 @@ class ReplayParams(TargetNetworkParams, StackableParams):
     steps_per_iteration: Count = shape(
         1000, "The steps behind one row of the history, rounded up to whole rounds."
     )
+    her: Flag = shape(
+        False,
+        "[Hindsight replay](../guides/goals.md): also learn from each step as if the goal had been "
+        "one that its episode achieved.",
+    )
+    n_sampled_goal: Annotated[Count, Field(le=64)] = shape(
+        4, "How many such goals a step gets beside its real one.", _HAS_HINDSIGHT
+    )
+    goal_selection_strategy: GoalStrategy = number(
+        "future",
+        "Where they were achieved: at that step or later, at the episode's end, or anywhere in it.",
+        _HAS_HINDSIGHT,
+    )
 
     def for_measuring(self) -> Self:
         return self.replace(num_steps_sampled_before_learning_starts=0)
@@ -73,8 +89,13 @@ class ReplayParams(TargetNetworkParams, StackableParams):
         return self.num_steps_sampled_before_learning_starts
 
     def _row_bytes(self, env: EnvFacts) -> int:
-        """The bytes of one transition: two observations, an action or mask, reward and discount."""
-        return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3)
+        """The bytes of one transition: two observations, an action or mask, reward and discount.
+
+        Each further goal has a reward and a discount too.
+        """
+        goal = sum(each.size for each in env.entries if each.key == "desired_goal")
+        goals = self.n_sampled_goal * (goal + 2) if self.her else 0
+        return 2 * self.observation_bytes(env) + 4 * (env.action_size + 3 + goals)
 
     def saved_buffer(self, env: EnvFacts, steps: int | None) -> HostBuffer:
         rows = min(self.replay_capacity, steps or self.replay_capacity)
@@ -96,6 +117,24 @@ class ReplayParams(TargetNetworkParams, StackableParams):
             )
         if self.compile == "torch":
             yield Refusal(("compile",), f"{self.algorithm} has no form for compile: torch")
+        if self.her:
+            yield from self._hindsight_refusals(env)
+
+    def _hindsight_refusals(self, env: EnvFacts | None) -> Iterator[Refusal]:
+        if self.n_step > 1:
+            yield Refusal(
+                ("n_step", "her"),
+                f"her needs n_step 1, and not {self.n_step}: the steps that follow a relabelled "
+                "one were taken for another goal",
+            )
+        if env and not env.goals:
+            yield Refusal(
+                ("her",),
+                "her needs a Gymnasium env whose observation, outside all wrappers, is a Dict with "
+                "achieved_goal and desired_goal",
+            )
+        elif env and env.goals and env.goals.fault:
+            yield Refusal(("her",), f"her cannot relabel this env's steps: {env.goals.fault}")
 
 
 class TwinCriticParams(CriticParams, ReplayParams):

@@ -6,8 +6,8 @@ and a checkpoint lists the parts that it needs.
 
 import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class SavedBuffer:
 
     `read(start)` gives copies that cover the rows from `start` on. Where the buffer is a trainer's,
     call it before the next iteration. `parts` names its files, where it is a folder's.
+    `unsettled` is plain data about any later rows, which may still change; the checkpoint itself holds it.
     """
 
     first: int
@@ -45,6 +46,7 @@ class SavedBuffer:
     row_bytes: int
     read: Callable[[int], Iterator[Rows]]
     parts: Sequence[str] = ()
+    unsettled: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -80,7 +82,8 @@ class BufferFiles:
             part = f"{rows.first}-{rows.last}-{checksum(content)}.pickle"
             new[part] = sealed_pickle(content, self._folder.sweep_id, self._key)
         sizes = {"first": buffer.first, "last": buffer.last, "row_bytes": buffer.row_bytes}
-        return BufferUpdate(sizes | {"parts": [*kept, *new]}, new)
+        unsettled = {"unsettled": buffer.unsettled} if buffer.unsettled else {}
+        return BufferUpdate({**sizes, **unsettled, "parts": [*kept, *new]}, new)
 
     def write(self, update: BufferUpdate, checkpoint: bytes) -> None:
         """Write the new parts and then the checkpoint, so that a kill leaves it no part short."""
@@ -107,7 +110,9 @@ class BufferFiles:
             raise Damaged(name, "it is not the part that its name says")
         return content
 
-    def opened(self, first: int, last: int, row_bytes: int) -> SavedBuffer:
+    def opened(
+        self, first: int, last: int, row_bytes: int, unsettled: Mapping[str, Any] | None = None
+    ) -> SavedBuffer:
         """Verify the parts, and give a buffer that reads them one at a time. Raises Damaged."""
 
         def read(start: int) -> Iterator[Rows]:
@@ -117,7 +122,7 @@ class BufferFiles:
 
         for part in self._parts:
             self._verified(part)
-        return SavedBuffer(first, last, row_bytes, read, self._parts)
+        return SavedBuffer(first, last, row_bytes, read, self._parts, unsettled or {})
 
     def damaged(self) -> Iterator[Damaged]:
         """Verify all the parts in the folder, whether or not a checkpoint lists them."""

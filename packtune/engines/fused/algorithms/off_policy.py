@@ -20,7 +20,8 @@ from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_ho
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.replay.buffers import Replay, Transitions
+from packtune.engines.fused.replay.buffers import Ends, Replay, Transitions
+from packtune.engines.fused.replay.registry import replay_for
 from packtune.engines.fused.replay.transitions import SingleSteps, transitions
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.precision import DTYPES
@@ -54,8 +55,6 @@ class OffPolicy(FusedAlgorithm[R]):
     def __init__(self, stack: Sequence[R], setup: StackSetup) -> None:
         super().__init__(stack, setup)
         params, env = self.params, setup.env
-        if params.action_mask:
-            self.info_defaults = {MASK: np.ones(env.action_size, bool)}
         self.own_loss = OwnLosses(params, "loss", setup)
         self.statistics = (*self.statistics, *self.own_loss.statistics)
         self.backend = choose_backend(self.workload(self.head_layout(env)))
@@ -66,7 +65,9 @@ class OffPolicy(FusedAlgorithm[R]):
         no_steps = (torch.from_numpy(each)[None, :0] for each in self._blank_steps(1, 1))
         blank, _ = transitions(SingleSteps(*no_steps), torch.ones(1, 1), 1)
         empty = (x.new_empty(len(stack), *x.shape[1:], device=setup.device) for x in blank)
-        self.replay = Replay(params.replay_capacity, Transitions(*empty))
+        self.replay = replay_for(params, setup, Transitions(*empty))
+        masks = {MASK: np.ones(env.action_size, bool)} if params.action_mask else {}
+        self.info_defaults = {**masks, **self.replay.info_defaults}
 
     def workload(self, heads: HeadLayout) -> Workload:
         """The kernels take whole steps, so any loss of the user's leaves the step to torch."""
@@ -189,6 +190,14 @@ class OffPolicy(FusedAlgorithm[R]):
                 kept.copy_(joined[:, 1 - params.n_step :])
         whole, real = transitions(steps, numbers.gamma, params.n_step)
         self.replay.add(members, whole, real.cpu().numpy())
+        if self.replay.follows_episodes:
+            names = self.replay.info_defaults
+            infos = (rollout.info[name][:, 1:] for name in names)
+            is_real, terminated, ended, *values = to_host(
+                steps.real, steps.terminated, steps.ended, *infos
+            )
+            ends = Ends(is_real, terminated, ended, dict(zip(names, values, strict=True)))
+            self.replay.follow(members, ends, numbers)
 
     def _move_due_targets(
         self, members: Sequence[Member], state: Tensors, stored_before: Sequence[int]
@@ -238,9 +247,8 @@ class OffPolicy(FusedAlgorithm[R]):
             return None
         self._has_learnt = True
         moves = [self.moves_actor(members[0].round * count + each) for each in range(count)]
-        round_ = Round(
-            self.replay.stored, self.replay.spans(members), drawn, noise, learning, moves
-        )
+        spans, goals = self.replay.spans(members), self.replay.goals_to_sample(members)
+        round_ = Round(self.replay.stored, spans, drawn, noise, learning, moves, goals)
         return self.updates.take(state, round_, numbers)
 
     def report(
@@ -268,4 +276,4 @@ class OffPolicy(FusedAlgorithm[R]):
 
     def close(self) -> None:
         super().close()
-        self.replay.stored = Transitions(*(each[:, :0].clone() for each in self.replay.stored))
+        self.replay.close()

@@ -11,7 +11,7 @@ from torch import Tensor
 from packtune.engines.fused.device.capture import Graphs
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.replay.buffers import Transitions
+from packtune.engines.fused.replay.buffers import OtherGoals, Transitions
 from packtune.engines.fused.state import Tensors
 
 
@@ -24,11 +24,22 @@ class Round(NamedTuple):
     noise: Tensor  # [runs, updates, k, size], standard normal
     learning: np.ndarray  # [runs]
     moves_actor: Sequence[bool]  # [updates]
+    goals: OtherGoals | None = None
 
     def picks(self) -> Tensor:
         """Turn `drawn` into each minibatch's rows of `stored`, counted over all runs."""
         firsts, sizes = to_device(self.spans.T[:, :, None, None].copy(), self.drawn.device)
         return self.drawn.remainder(sizes).add_(firsts)
+
+    def goal_picks(self) -> Tensor:
+        """Which of its row's other `goals` each sample takes, or -1 for the real one."""
+        assert self.goals
+        spans = np.hstack([self.spans, self.goals.waiting]).T[:, :, None, None].copy()
+        _, sizes, first_waiting, waiting = to_device(spans, self.drawn.device)
+        is_waiting = (self.drawn - first_waiting).remainder_(sizes) < waiting
+        # The high bits, since the low ones have picked the row.
+        picks = (self.drawn >> 32).remainder_(self.goals.stored.shape[2] + 1).sub_(1)
+        return picks.masked_fill_(is_waiting, -1)
 
 
 class Minibatch(NamedTuple):
@@ -54,7 +65,8 @@ class Updates:
 
     def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
         """Returns the statistics of the last update."""
-        picks = round_.picks()
+        picks, goals = round_.picks(), round_.goals
+        goal_picks = round_.goal_picks() if goals else picks
         idle = to_device(np.flatnonzero(~round_.learning), picks.device)
         kept = {name: tensor[idle] for name, tensor in state.items()} if len(idle) else {}
         observations, table = (each.flatten(0, 1) for each in round_.stored)
@@ -62,11 +74,24 @@ class Updates:
             rows = picks[:, index]
             pair = observations[rows].permute(2, 0, 1, 3).contiguous()
             batch = Minibatch(pair[0], pair[1], table[rows].mT.contiguous(), round_.noise[:, index])
+            if goals:
+                _take_goals(batch, goals, rows, goal_picks[:, index])
             step = functools.partial(self._step, state, moves_actor)
             statistics = self._graphs.of(step, state, "the update", moves_actor)(batch, numbers)
         for name, rows in kept.items():
             state[name][idle] = rows
         return statistics
+
+
+def _take_goals(batch: Minibatch, goals: OtherGoals, rows: Tensor, picks: Tensor) -> None:
+    """Write other goals into a minibatch, with their rewards and discounts."""
+    other, is_real = goals.stored.flatten(0, 1)[rows, picks], (picks < 0)[..., None]
+    size, table = other.shape[2] - 2, batch.table.mT
+    shown = (each.narrow(2, goals.first, size) for each in (batch.seen, batch.next_seen))
+    for own in shown:
+        own.copy_(torch.where(is_real, own, other[..., :size]))
+    own = table.narrow(2, goals.reward_column, 2)
+    own.copy_(torch.where(is_real, own, other[..., size:]))
 
 
 def move_target(target: Tensor, weights: Tensor, tau: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The replay buffers of a stack's runs, in tensors that grow as they fill."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from packtune.engines.fused.device.transfers import to_device
 from packtune.engines.fused.members import Member
+from packtune.engines.fused.numbers import Numbers
 from packtune.store.runs.buffers import PART_BYTES, Rows, SavedBuffer
 
 _FIRST_ROWS = 1024
@@ -25,12 +26,35 @@ class Transitions(NamedTuple):
     table: Tensor  # [..., columns]
 
 
+class Ends(NamedTuple):
+    """Where episodes ended among the steps of a round, as [runs, steps, envs, ...] on the host."""
+
+    real: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray
+    info: Mapping[str, np.ndarray]
+
+
+class OtherGoals(NamedTuple):
+    """Goals that a sample may take in place of its own, which begins at the feature `first`."""
+
+    stored: Tensor  # [runs, rows, k, goal + reward + discount]
+    first: int
+    reward_column: int  # Of the table
+    waiting: np.ndarray  # [runs, 2]: the first row that has none yet, and how many follow from it
+
+
 class Replay:
     """A ring buffer of `capacity` transitions for each run. `stored` is [runs, rows, ...].
 
     A member's `slot` is its run's place here, also once others have left the stack. Its step number
-    i lies in row i % capacity, and `Member.stored` counts its steps.
+    i lies in row i % capacity, and `Member.stored` counts its steps. A subclass may keep further
+    `tensors` for each row, and fill them as it `follow`s the episodes.
     """
+
+    follows_episodes: ClassVar[bool] = False
+    info_defaults: Mapping[str, np.ndarray] = {}
+    """The keys of the env's `info` that `follow` needs, as in `FusedAlgorithm`."""
 
     def __init__(self, capacity: int, blank: Transitions) -> None:
         """`blank` has the tensors' dtypes and device, with leading axes [runs, 0]."""
@@ -40,6 +64,14 @@ class Replay:
     @property
     def rows(self) -> int:
         return self.stored.table.shape[1]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """All that it stores, each as [runs, rows, ...], by its name in a saved buffer."""
+        return self.stored._asdict()
+
+    def _hold(self, tensors: dict[str, Tensor]) -> None:
+        self.stored = Transitions(**tensors)
 
     def make_room(self, steps: int) -> None:
         """Grow to hold this many steps of each run. Sizes double, up to exactly `capacity`."""
@@ -54,7 +86,7 @@ class Replay:
             new[:, : old.shape[1]] = old
             return new
 
-        self.stored = Transitions(*map(grown, self.stored))
+        self._hold({name: grown(each) for name, each in self.tensors.items()})
 
     def size(self, member: Member) -> int:
         return min(member.stored, self.capacity)
@@ -81,6 +113,16 @@ class Replay:
         for kept, new in zip(self.stored, steps, strict=True):
             kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1)[taken])
 
+    def follow(self, members: Sequence[Member], ends: Ends, numbers: Numbers) -> None:
+        """Called once a round's steps are stored, if it `follows_episodes`."""
+
+    def settled(self, member: Member) -> int:
+        """The number of a run's steps whose rows will not change any more."""
+        return member.stored
+
+    def goals_to_sample(self, members: Sequence[Member]) -> OtherGoals | None:
+        return None
+
     def spans(self, members: Sequence[Member]) -> np.ndarray:
         """Where to sample: each run's first row, counted over all runs, and its size. [runs, 2]."""
         rows = self.rows
@@ -88,27 +130,37 @@ class Replay:
 
     def saved(self, member: Member) -> SavedBuffer:
         """A run's buffer for its checkpoint. Its rows are copied only as they are read."""
-        last, slot = member.stored, member.slot
-        row_bytes = sum(each.shape[2:].numel() * each.element_size() for each in self.stored)
+        last, tensors = self.settled(member), self.tensors.values()
+        row_bytes = sum(each.shape[2:].numel() * each.element_size() for each in tensors)
 
         def read(start: int) -> Iterator[Rows]:
             for first in range(start, last, length := max(PART_BYTES // row_bytes, 1)):
-                end = min(first + length, last)
-                places, named = self._places(first, end), self.stored._asdict()
-                yield Rows(
-                    first, end, {n: each[slot, places].cpu().numpy() for n, each in named.items()}
-                )
+                yield self._rows(member, first, min(first + length, last))
 
-        return SavedBuffer(max(last - self.capacity, 0), last, row_bytes, read)
+        return SavedBuffer(max(member.stored - self.capacity, 0), last, row_bytes, read)
 
     def restore(self, member: Member, saved: SavedBuffer) -> None:
         member.stored = saved.last
         self.make_room(saved.last)
         for first, last, arrays in saved.read(saved.first):
             start = max(first, saved.first)
-            for name, kept in self.stored._asdict().items():
-                rows = torch.tensor(arrays[name][start - first :], device=self._device)
-                kept[member.slot, self._places(start, last)] = rows
+            self._put(member, start, last, {n: each[start - first :] for n, each in arrays.items()})
+
+    def _rows(self, member: Member, first: int, last: int) -> Rows:
+        at = member.slot, self._places(first, last)
+        return Rows(first, last, {n: each[at].cpu().numpy() for n, each in self.tensors.items()})
+
+    def _put(self, member: Member, first: int, last: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Write saved rows back, as the latest of their run."""
+        member.stored = last
+        self.make_room(last)
+        at = member.slot, self._places(first, last)
+        for name, kept in self.tensors.items():
+            kept[at] = torch.tensor(arrays[name], device=self._device)
 
     def _places(self, first: int, last: int) -> Tensor:
         return torch.arange(first, last, device=self._device) % self.capacity
+
+    def close(self) -> None:
+        """Free its memory."""
+        self._hold({name: each[:, :0].clone() for name, each in self.tensors.items()})

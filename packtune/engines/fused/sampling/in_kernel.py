@@ -3,7 +3,7 @@
 For a small net, the torch calls of a step would cost far more than its arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,14 @@ from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.replay.buffers import Ends
 from packtune.engines.fused.sampling.in_torch import StepSampler
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import MOMENTS, Tensors
 from packtune.envs.spaces.actions import axes_of
 from packtune.envs.spaces.masks import MASK
-from packtune.envs.stepping.run_envs import FINAL
+from packtune.envs.stepping.run_envs import FINAL, StepArrays
 
 
 def _kernel_can_act(algorithm: FusedAlgorithm[Any], source: EnvSource) -> bool:
@@ -86,6 +87,33 @@ class KernelSampler(StepSampler):
         return self._finish(state, seen, **batch)
 
 
+class _EndsOfRound:
+    """Notes where episodes end in each round, for a replay that `follows_episodes`.
+
+    `latest` is where the envs write each step, and `done` is the kernel's flag of the last one.
+    """
+
+    def __init__(
+        self, latest: StepArrays, done: Tensor, steps: int, info_names: Iterable[str]
+    ) -> None:
+        self._done, sources = done.numpy(), {name: latest.info[name] for name in info_names}
+
+        def for_each_step(each: np.ndarray) -> np.ndarray:
+            return np.empty((len(each), steps, *each.shape[1:]), each.dtype)
+
+        real, terminated, ended = (for_each_step(self._done) for _ in range(3))
+        self.ends = Ends(real, terminated, ended, {n: for_each_step(x) for n, x in sources.items()})
+        self._copies = [(terminated, latest.outcomes["terminated"]), (ended, self._done)]
+        self._copies += [(self.ends.info[name], each) for name, each in sources.items()]
+        self._is_real = ~self._done
+
+    def note(self, step: int) -> None:
+        """Called once the kernel has stored a step."""
+        self.ends.real[:, step], self._is_real = self._is_real, ~self._done
+        for kept, source in self._copies:
+            kept[:, step] = source
+
+
 class ReplayKernelSampler(StepSampler):
     """Explores and fills the replay buffers of an off-policy algorithm, in backends/c/collecting.h.
 
@@ -110,6 +138,9 @@ class ReplayKernelSampler(StepSampler):
         stored = np.array([member.stored for member in members], np.int64)
         replay.make_room(int(stored.max()) + params.rollout_length * seen.shape[1])
         env_actions = np.empty((*seen.shape[:2], net.choices + net.axes), np.float32)
+        done, trail = state["done"].clone(), None
+        if replay.follows_episodes:
+            trail = _EndsOfRound(envs.latest, done, length, replay.info_defaults)
         collecting = struct(
             "Collecting",
             algorithm=backend.algorithm_number,
@@ -131,7 +162,7 @@ class ReplayKernelSampler(StepSampler):
             outcomes=envs.latest.outcomes.view(np.uint8),
             slots=np.array([member.slot for member in members], np.int64),
             stored=stored,
-            done=state["done"].clone(),
+            done=done,
             acted_on=torch.empty_like(seen),
             actions=np.empty_like(env_actions),
             env_actions=env_actions,
@@ -149,8 +180,12 @@ class ReplayKernelSampler(StepSampler):
                 backend.kernel.explore(collecting, step)
                 envs.advance(number * length + step, env_actions)
                 backend.kernel.store(collecting)
+                if trail:
+                    trail.note(step)
             for member, count in zip(members, stored.tolist(), strict=True):
                 member.stored = count
+            if trail:
+                replay.follow(members, trail.ends, numbers)
             clock.ended("sample")
             statistics = algorithm.learn(members, state, stored_before, numbers)
             clock.ended("learn")

@@ -22,15 +22,17 @@ typedef struct {
     float target_entropy, target_noise, target_noise_clip;
 } ReplayNumbers;
 
-/* As `Round` in updates.py. `policy` is the net that acts, and DQN has no other. */
+/* As `Round` in updates.py. `policy` is the net that acts, and DQN has no other. A row has
+   `goal_count` other goals, as in `OtherGoals`; without hindsight replay that is 0. */
 typedef struct {
     int64_t algorithm, tune_alpha, double_q, dueling, huber, moves_targets;
     int64_t runs, updates, size, columns, noises, entry, in_bfloat16;
+    int64_t goal_count, goal_size, goal_first;
     const Net *policy_net, *critic_net;
     Trained policy, critics, alpha;
     const void *observations;
-    const float *table, *noise;
-    const int64_t *spans, *drawn;
+    const float *table, *noise, *other_goals;
+    const int64_t *spans, *drawn, *waiting;
     const uint8_t *learning, *moves_actor;
     const ReplayNumbers *numbers;
     Row *scratch;
@@ -42,17 +44,18 @@ typedef struct {
     const Round *round;
     const ReplayNumbers *numbers;
     Trained policy, critics;
-    const int64_t *span, *whole;
+    const int64_t *span, *whole, *waiting;
     const float *noise;
     float alpha;
     Work acting, critic[2];
-    Row *table, *drawn, *weight, *wanted, *log_prob, *flat;
+    Row *table, *drawn, *weight, *wanted, *log_prob, *flat, *is_other, *other;
     int64_t count, vectors, picks[BLOCK];
     vec sums[STATISTICS];
 } Update;
 
 int64_t round_scratch_bytes(const Round *r) {
     int64_t rows = work_rows(r->policy_net) + 2 * work_rows(r->critic_net);
+    rows += 1 + r->goal_size + 2;
     return (rows + r->columns + r->noises + 3 + r->policy_net->axes) * sizeof(Row);
 }
 
@@ -61,6 +64,30 @@ static void take_seen(const Update *u, const Net *net, Work *work, int next) {
     int64_t features = u->round->policy_net->features;
     Matrix pairs = {u->round->observations, u->round->entry, 2 * features};
     take_in(net, work, moved_on(pairs, next * features), features, u->picks, u->count);
+    for (int64_t k = 0; k < u->round->goal_size; k++) {
+        int64_t feature = u->round->goal_first + k;
+        float scale = net->scales ? net->scales[feature] : 1;
+        for (int v = 0; v < u->vectors; v++)
+            work->input[feature][v] = choose((*u->is_other)[v] > 0, u->other[k][v] * scale, work->input[feature][v]);
+    }
+}
+
+/* Choose each sample's goal as `Round.goal_picks` does, and put its reward and discount in the table. */
+static void pick_goals(Update *u, int64_t start) {
+    const Round *r = u->round;
+    int64_t picks[BLOCK], width = r->goal_size + 2, reward = r->policy_net->choices + r->policy_net->axes;
+    float *is_other = (float *)u->is_other;
+    for (int s = 0; s < u->count; s++) {
+        int64_t since = u->picks[s] - u->span[0] - u->waiting[0];
+        uint32_t goal = (uint32_t)(u->whole[start + s] >> 32) % (uint32_t)(r->goal_count + 1);
+        is_other[s] = goal && since + (since < 0 ? u->span[1] : 0) >= u->waiting[1];
+        picks[s] = u->picks[s] * r->goal_count + (goal ? goal - 1 : 0);
+    }
+    for (int s = u->count; s < u->vectors * LANES; s++) is_other[s] = 0;
+    gather(u->other, (Matrix){r->other_goals, 4, width}, width, picks, u->count);
+    for (int k = 0; k < 2; k++)
+        for (int v = 0; v < u->vectors; v++)
+            u->table[reward + k][v] = choose((*u->is_other)[v] > 0, u->other[r->goal_size + k][v], u->table[reward + k][v]);
 }
 
 /* Load the block that begins at `start`, but for its observations. -> whether there is one. */
@@ -71,6 +98,7 @@ static int begin_block(Update *u, int64_t start) {
     for (int s = 0; s < u->count; s++) u->picks[s] = u->span[0] + u->whole[start + s] % u->span[1];
     u->vectors = (u->count + LANES - 1) / LANES;
     gather(u->table, (Matrix){r->table, 4, r->columns}, r->columns, u->picks, u->count);
+    if (r->goal_count) pick_goals(u, start);
     for (int s = 0; s < u->vectors * LANES; s++) ((float *)u->weight)[s] = s < u->count ? 1.0f / r->size : 0;
     for (int64_t k = 0; k < r->noises; k++) {
         u->drawn[k][u->vectors - 1] = splat(0);
@@ -302,14 +330,14 @@ static void take_update(const Round *r, int64_t run, int64_t index) {
     int64_t policy_size = r->policy_net->size, critics_size = r->critic_net->size;
     Trained alpha = of_run(r->alpha, run, ALPHA_SIZE);
     Update u = {r, r->numbers + run, of_run(r->policy, run, policy_size), of_run(r->critics, run, critics_size),
-                r->spans + 2 * run, r->drawn + number * r->size, r->noise + number * r->noises * r->size,
-                alpha.weights ? expf(*alpha.weights) : 0};
+                r->spans + 2 * run, r->drawn + number * r->size, r->goal_count ? r->waiting + 2 * run : 0,
+                r->noise + number * r->noises * r->size, alpha.weights ? expf(*alpha.weights) : 0};
     u.acting = work_in(r->policy_net, r->scratch, r->in_bfloat16);
     u.critic[0] = work_in(r->critic_net, u.acting.end, r->in_bfloat16);
     u.critic[1] = work_in(r->critic_net, u.critic[0].end, r->in_bfloat16);
     u.table = u.critic[1].end, u.drawn = u.table + r->columns;
     u.weight = u.drawn + r->noises, u.wanted = u.weight + 1, u.log_prob = u.wanted + 1;
-    u.flat = u.log_prob + 1;
+    u.flat = u.log_prob + 1, u.is_other = u.flat + r->policy_net->axes, u.other = u.is_other + 1;
 
     if (r->algorithm == DQN) train_q(&u);
     else train_critics(&u);

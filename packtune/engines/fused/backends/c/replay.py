@@ -57,6 +57,10 @@ class KernelUpdates(Updates):
             getattr(numbers, n, torch.zeros(runs, 1)) for n in struct_type("ReplayNumbers").names
         ]
         self._bound_to, self._statistics = numbers, torch.zeros(runs, _STATISTICS)
+        goals = {}
+        if other := round_.goals:
+            count, width = other.stored.shape[2:]
+            goals = {"goal_count": count, "goal_size": width - 2, "goal_first": other.first}
         self._struct = struct(
             "Round",
             algorithm=backend.algorithm_number,
@@ -76,6 +80,7 @@ class KernelUpdates(Updates):
                 net: struct("Trained", **{name: state.get(prefix + name) for name in names})
                 for net, prefix in _PREFIXES.items()
             },
+            **goals,
             numbers=torch.cat(own, dim=1),
             gradient=torch.empty(max(backend.net.size, backend.critic_net.size)),
             statistics=self._statistics,
@@ -92,5 +97,7 @@ class KernelUpdates(Updates):
         bound.noise, bound.drawn = address(round_.noise), address(round_.drawn, torch.int64)
         bound.learning, bound.moves_actor = round_.learning.ctypes.data, moves_actor.ctypes.data
         bound.spans = round_.spans.ctypes.data
+        if goals := round_.goals:
+            bound.other_goals, bound.waiting = address(goals.stored), goals.waiting.ctypes.data
         self._backend.kernel.take_round(bound)
         return self._statistics
