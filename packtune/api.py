@@ -28,7 +28,7 @@ def tune(
     *,
     seconds: float,
     out: Location | None = None,
-    algorithm: str | type = "PPO",
+    algorithm: str | type | None = None,
     wrappers: Iterable[Any] = (),
     overrides: Iterable[str] = (),
     cpus: int | None = None,
@@ -37,8 +37,9 @@ def tune(
 
     It writes its spec to `out`/spec.yaml, and the winner's spec and policy to `out`/best. By
     default `out` is results/ and the env's name. The same call goes on where it stopped, and one
-    with more seconds searches further. `env`, `algorithm` and `wrappers` are as in a spec. The
-    other arguments and the errors are those of `run`; too short a time to learn is `BadInput`.
+    with more seconds searches further. `env`, `algorithm` and `wrappers` are as in a spec; by
+    default the algorithm is PPO, but SAC or DQN for a goal env. The other arguments and the errors
+    are those of `run`; too short a time to learn is `BadInput`.
     """
     with interruptible():
         from packtune.analysis.sweep import Sweep

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, YAMLError
 
 from packtune.analysis.display import plural
+from packtune.cli.goal_envs import goal_params, hindsight_algorithm, success_search
 from packtune.envs.inspection.catalog import env_of, examine
 from packtune.envs.inspection.needs import needed_count, needed_wrapper, outcome_metrics
 from packtune.errors import BadInput, flow_yaml, not_one_of, short_repr
@@ -24,6 +25,7 @@ from packtune.user_code import trying_user_code
 Row = tuple[str, str]
 """A line of the spec, and its comment."""
 GAME_COMMENT = "scored against the opponent; ranked by a tournament"
+USUAL_ALGORITHM = "PPO"
 COUNT = "num_envs_per_env_runner"
 # A replay buffer of images, and the room on disk for the checkpoints that hold such buffers.
 FRAMES_IN_A_BUFFER, DISK_FOR_FRAMES = 50_000, "64GiB"
@@ -57,12 +59,14 @@ def wrapper_entry(given: Any) -> Any:
 class Needs(NamedTuple):
     """What an env needs before it trains: further `wrappers`, each with why, and `params`.
 
-    `keys` are other entries of the spec, such as a game's `self_play`.
+    `keys` are other entries of the spec, such as a game's `self_play`, and `search` those of
+    that section.
     """
 
     wrappers: list[tuple[Any, str]]
     params: dict[str, Any]
     keys: dict[str, Any]
+    search: dict[str, Any]
 
 
 def needs_of(spec: Spec) -> Needs:
@@ -75,7 +79,14 @@ def needs_of(spec: Spec) -> Needs:
     is_contest = facts.is_contest or facts.is_zero_sum
     is_game = is_contest and not (spec.self_play or spec.search.objective)
     keys = {"self_play": SelfPlay()._asdict()} if is_game else {}
-    return Needs(wrappers, {COUNT: count} if count else {}, keys)
+    params = ({COUNT: count} if count else {}) | goal_params(spec, facts)
+    return Needs(wrappers, params, keys, success_search(spec, replace(env, facts=facts)))
+
+
+def algorithm_for(spec: Spec) -> str:
+    """The algorithm for a spec's env, where the user has named none."""
+    facts = _facts_if_any(env_of(spec, spec.env_config), spec.recovery.stall_seconds)
+    return hindsight_algorithm(facts) or USUAL_ALGORITHM
 
 
 def _facts_if_any(env: RunEnv, stall_seconds: float) -> EnvFacts:

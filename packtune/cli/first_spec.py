@@ -11,7 +11,9 @@ from packtune.cli.drafting import (
     DISK_FOR_FRAMES,
     FRAMES_IN_A_BUFFER,
     GAME_COMMENT,
+    USUAL_ALGORITHM,
     Row,
+    algorithm_for,
     commented,
     metrics_of,
     needs_of,
@@ -21,6 +23,7 @@ from packtune.cli.drafting import (
     wrapper_entry,
     wrapper_rows,
 )
+from packtune.cli.goal_envs import HER_COMMENT, SHORT_HORIZONS, SUCCESS_COMMENT
 from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.agents import AgentParams
@@ -50,14 +53,19 @@ _VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
 _LONG_SWEEP = 1800
 
 
-def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
+def first_spec(env: str, algorithm: str | None, wrappers: Sequence[str] = ()) -> str:
     """Try an env, and write a commented spec that suits it, as YAML.
 
     Each of `wrappers` is a reference, or a mapping as a spec would have it. Raises BadInput where
     the env is faulty, or the algorithm cannot train it.
     """
-    algorithm, given = with_fast_preset(algorithm), list(map(wrapper_entry, wrappers))
-    head = {"env": env, "algorithm": algorithm, "preset": "fast", "stop": {"steps": 1}}
+    named, given = (
+        with_fast_preset(algorithm or USUAL_ALGORITHM),
+        list(map(wrapper_entry, wrappers)),
+    )
+    head = {"env": env, "algorithm": named, "preset": "fast", "stop": {"steps": 1}}
+    if not algorithm:
+        head["algorithm"] = named = algorithm_for(SpecReader(head | {"wrappers": given}, ()).spec)
     spec = SpecReader(head | {"wrappers": given}, ()).spec
     needs = needs_of(spec)
     wrapping = [(each, "") for each in given] + needs.wrappers
@@ -71,13 +79,15 @@ def first_spec(env: str, algorithm: str, wrappers: Sequence[str] = ()) -> str:
     if game := needs.keys.get("self_play"):
         rows.append((f"self_play: {flow_yaml(game)}", GAME_COMMENT))
     rows += [
-        (f"algorithm: {scalar(algorithm)}", ""),
+        (f"algorithm: {scalar(named)}", ""),
         ("preset: fast", "sets all that is not under params"),
         ("params:", "a grid tries each value; a plain value is fixed"),
         *((f"  {text}", comment) for text, comment in _params(config, count)),
         ("seeds: 3", "runs of each config; they train together"),
         _stop(base, tried.facts),
     ]
+    if needs.search:
+        rows.append((f"search: {flow_yaml(needs.search)}", SUCCESS_COMMENT))
     if tried.facts.has_frames and base == "DQN":
         disk = f"recovery: {{checkpoint_disk: {DISK_FOR_FRAMES}}}"
         rows.append((disk, "each run saves its replay buffer"))
@@ -111,6 +121,9 @@ def _params(config: Config, count: int | None) -> list[Row]:
     if facts.has_frames:
         searched = _FOR_IMAGES.get(algorithm, searched)
     rows = [(line, "") for line in searched]
+    if getattr(config.params, "her", False):
+        rows = [(SHORT_HORIZONS if line.startswith("gamma") else line, "") for line in searched]
+        rows.append(("her: true", HER_COMMENT))
     if model == "mlp" and any(image.uint8 for image in facts.images):
         rows.append(("model: mlp", "" if facts.has_frames else "no built-in CNN is for this size"))
     if count:

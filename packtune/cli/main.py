@@ -75,7 +75,7 @@ def _options(
 def tune(
     env: Env,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long it may take, in all.")],
-    algorithm: Algorithm = "PPO",
+    algorithm: Algorithm = None,
     out: Annotated[
         str | None,
         typer.Option(metavar="DIR", help="The sweep folder. Default: results/ and the env's name."),
@@ -97,7 +97,7 @@ def tune(
 
 
 @app.command()
-def init(env: Env, algorithm: Algorithm = "PPO", wrappers: Wrappers = None) -> None:
+def init(env: Env, algorithm: Algorithm = None, wrappers: Wrappers = None) -> None:
     """Print a commented spec that suits an env, ready to run."""
     from packtune.cli.first_spec import first_spec
 

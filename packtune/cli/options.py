@@ -12,7 +12,11 @@ SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, in Y
 SweepFolder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep folder.")]
 Env = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")]
 Algorithm = Annotated[
-    str, typer.Option(help="PPO, DQN, SAC, TD3, or your subclass as file.py:Class.")
+    str | None,
+    typer.Option(
+        help="PPO, DQN, SAC, TD3, or your subclass as file.py:Class. Default: PPO, but SAC or DQN "
+        "for a goal env."
+    ),
 ]
 Wrappers = Annotated[
     list[str] | None,

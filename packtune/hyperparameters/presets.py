@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.hyperparameters.parameter import SELF_PLAY_PREFIX
 
 Values = dict[str, Any]
+_STEPS_OF_A_BATCHED_ENV = 16
 
 
 class Task(NamedTuple):
@@ -34,6 +36,14 @@ class Task(NamedTuple):
     @property
     def has_box_actions(self) -> bool:
         return bool(self.env.axes) or any(agent.facts.axes for agent in self.env.agents)
+
+    @property
+    def is_self_play(self) -> bool:
+        return any(name.startswith(SELF_PLAY_PREFIX) for name in self.given)
+
+    @property
+    def has_hindsight(self) -> bool:
+        return bool(self.given.get("her"))
 
     def rewards_for_frames(self, elsewhere: Values) -> Values:
         """The reward settings for an env with images: clipping on Atari, and else `elsewhere`.
@@ -103,7 +113,7 @@ def _fast_ppo(task: Task) -> Values:
     """The settings that won benchmarks/fast_preset.py. It had no images, which get CleanRL's."""
     if task.has_frames:
         return _cleanrl_ppo(task) | {"bootstrap_truncated": True}
-    return _usual_ppo(task) | {
+    values = _usual_ppo(task) | {
         "num_envs_per_env_runner": 8,
         "train_batch_size": 2048,
         "minibatch_size": min(256, task.given.get("train_batch_size", 256)),
@@ -114,6 +124,19 @@ def _fast_ppo(task: Task) -> Values:
         "normalize_observations": True,
         "normalize_rewards": True,
     }
+    return values | (_for_agents(task) if task.env.agents else {})
+
+
+def _for_agents(task: Task) -> Values:
+    """More envs, since a step of several agents costs much the same for few envs as for many.
+
+    In self-play an entropy bonus keeps a run meeting positions that it would not choose itself.
+    """
+    batch = task.given.get("train_batch_size", 2048)
+    envs = max(batch // _STEPS_OF_A_BATCHED_ENV, 1) if task.env.is_vector else min(32, batch)
+    return {"num_envs_per_env_runner": envs} | (
+        {"entropy_coeff": 0.03} if task.is_self_play else {}
+    )
 
 
 _PLAIN_DQN = {"double_q": False, "dueling": False, "fcnet_activation": "relu"}
@@ -176,7 +199,7 @@ def _fast_dqn(task: Task) -> Values:
         "final_epsilon": 0.02,
         "grad_clip": 10.0,
         "lr": 2e-3,
-        "n_step": 5,
+        "n_step": 1 if task.has_hindsight else 5,
         "fcnet_hiddens": [64, 64],
         "train_batch_size": 128,
         "num_envs_per_env_runner": 4,
@@ -202,12 +225,25 @@ def _fixed(learning_starts: int, **values: Any) -> Callable[[Task], Values]:
     return lambda task: {"fcnet_activation": "relu"} | start | values
 
 
+# Sparse goals are near, and differ little beside the size of the unnormalised observations.
+_FOR_HINDSIGHT: Values = {"gamma": 0.95, "layer_norm": True}
+
+
+def _fast_twin_critics(usual: Values, with_hindsight: Values) -> Callable[[Task], Values]:
+    plain = _fixed(1000, **_FAST_TWIN_CRITICS, **usual)
+    return lambda task: (
+        plain(task) | (_FOR_HINDSIGHT | with_hindsight if task.has_hindsight else {})
+    )
+
+
 PRESETS: dict[str, dict[str, Callable[[Task], Values]]] = {
     "fast": {
         "PPO": _fast_ppo,
         "DQN": _fast_dqn,
-        "SAC": _fixed(1000, **_FAST_TWIN_CRITICS, initial_alpha=0.2, alpha_lr=1e-3),
-        "TD3": _fixed(1000, **_FAST_TWIN_CRITICS, exploration_noise=0.1),
+        "SAC": _fast_twin_critics(
+            {"initial_alpha": 0.2, "alpha_lr": 1e-3}, {"initial_alpha": 0.02}
+        ),
+        "TD3": _fast_twin_critics({"exploration_noise": 0.1}, {"exploration_noise": 0.3}),
     },
     "sb3": {
         "PPO": _sb3_ppo,

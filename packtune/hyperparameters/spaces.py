@@ -55,10 +55,9 @@ def _ppg(task: Task) -> Values:
 
 
 def _dqn(task: Task) -> Values:
-    shared: Values = {
-        "final_epsilon": {"loguniform": [0.005, 0.2]},
-        "n_step": {"choice": [1, 3, 5, 10]},
-    }
+    shared: Values = {"final_epsilon": {"loguniform": [0.005, 0.2]}}
+    if not task.has_hindsight:
+        shared["n_step"] = {"choice": [1, 3, 5, 10]}
     if task.steps:
         shared["epsilon_steps"] = {"logint": [math.ceil(task.steps / n) for n in (50, 2)]}
     if task.has_frames:

@@ -280,7 +280,9 @@ class AlgorithmPart(Part):
             for_env |= {ACTION_MASK: True}
         beside = kind.defaults_beside(for_env | self._inherited | given)
         defaults = {**kind.defaults(), **for_env, **beside}
-        preset = self._preset(env, for_env | self._inherited | given) | beside
+        preset = (
+            self._preset(env, self._passed_through | for_env | self._inherited | given) | beside
+        )
         return _Unset(defaults, defaults | preset | self._inherited | self._passed_through)
 
     def _params(self, unset: _Unset, given: Values) -> AlgorithmParams:

@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from ruamel.yaml import YAML
 
 from packtune.analysis.display import plural, printable
 from packtune.analysis.results.loading import Results, load_results
-from packtune.cli.drafting import with_fast_preset, wrapper_entry
+from packtune.cli.drafting import USUAL_ALGORITHM, with_fast_preset, wrapper_entry
 from packtune.cli.frontend import TERMINAL
-from packtune.cli.tuning.tuned_spec import TunedSpec, tuned_spec
+from packtune.cli.tuning.tuned_spec import TunedSpec, algorithm_to_tune, tuned_spec
 from packtune.cluster.connection import Cluster, RayOptions
 from packtune.errors import BadInput
 from packtune.interop.export.exporting import export_winner
@@ -53,7 +53,7 @@ def default_folder(env: Any, algorithm: Any) -> str:
         raise BadInput("the env has no name to call its folder by; give out")
     suffix = (
         ""
-        if (algorithm := with_fast_preset(algorithm)) == "PPO"
+        if not algorithm or (algorithm := with_fast_preset(algorithm)) == USUAL_ALGORITHM
         else f"-{_name_of(algorithm) or 'own'}"
     )
     return str(Path("results", name + suffix))
@@ -74,10 +74,14 @@ def tune_env(
         raise BadInput(f"--seconds: expected a number above 0; found {seconds:g}")
     seconds = int(seconds) if seconds % 1 == 0 else seconds
     head = {"env": env, "wrappers": list(map(wrapper_entry, wrappers))}
-    head |= {"algorithm": with_fast_preset(algorithm)}
+    head |= {"algorithm": with_fast_preset(algorithm or USUAL_ALGORITHM)}
     folder, ray_options, given = Folder(out), RayOptions(cpus), read_document(head)
     arguments = digest([given.data, sorted(overrides)])
-    if not (text := _stored_spec(folder, arguments, seconds, given.objects)):
+    # A folder for which another algorithm was chosen is not one of `--algorithm PPO`.
+    accepted = [arguments] if algorithm else [arguments, digest([arguments, "chosen"])]
+    if not (text := _stored_spec(folder, accepted, seconds, given.objects)):
+        if not algorithm and (chosen := algorithm_to_tune(head, overrides)) != USUAL_ALGORITHM:
+            head["algorithm"], arguments = chosen, accepted[1]
         with contextlib.ExitStack() as lifetime:
             nodes = Cluster(ray_options, Spec(), lifetime).nodes()
         tuned = tuned_spec({"name": _name_of(env) or "tuned"} | head, seconds, overrides, nodes)
@@ -108,9 +112,9 @@ def _reader(folder: Folder, text: str, objects: dict[str, Any]) -> SpecReader:
 
 
 def _stored_spec(
-    folder: Folder, arguments: str, seconds: float, objects: dict[str, Any]
+    folder: Folder, arguments: Collection[str], seconds: float, objects: dict[str, Any]
 ) -> str | None:
-    """The spec of an earlier call with these arguments, with the new seconds. None if it is new.
+    """The spec of an earlier call with any of these hashes, with the new seconds, or else None.
 
     Its steps stay, since the env's timing differs from one call to the next.
     """
@@ -127,7 +131,7 @@ def _stored_spec(
     is_unedited = hashes[2] == digest(text.replace(hashes[0], ""))
     if is_unedited and not (manifest and folder.storage.sizes("runs")):
         return None
-    if hashes[1] != arguments:
+    if hashes[1] not in arguments:
         raise BadInput(f"{where} was tuned with other arguments; choose another --out")
     if not is_own(folder, manifest):
         advice = f"read its {SPEC}, which may name code, and give that to packtune run"

@@ -11,7 +11,9 @@ from packtune.cli.drafting import (
     DISK_FOR_FRAMES,
     FRAMES_IN_A_BUFFER,
     GAME_COMMENT,
+    USUAL_ALGORITHM,
     Row,
+    algorithm_for,
     commented,
     metrics_of,
     needs_of,
@@ -127,6 +129,7 @@ def tuned_spec(
     if needs.wrappers:
         data["wrappers"] = [*data.get("wrappers", []), *(entry for entry, _ in needs.wrappers)]
     data = needs.keys | data | {"params": needs.params | data.get("params", {})}
+    data["search"] = data["search"] | needs.search
     probe = _probe(data, reader)
     facts = probe.configs[0].env.facts
     if facts.has_frames and issubclass(probe.spec.params_class, ReplayParams):
@@ -139,6 +142,13 @@ def tuned_spec(
     data = _sized(data, probe, sizes)
     _prepared(data, reader)
     return TunedSpec(data, facts, sizes)
+
+
+def algorithm_to_tune(head: dict[str, Any], overrides: Sequence[str]) -> str:
+    """Choose by the env as `overrides` leave it. Any fault in them is for `tuned_spec` to find."""
+    spec = SpecReader(head | {"stop": {"steps": _ANY_STEPS}}, overrides).spec
+    is_one_env = len(spec.envs) == 1 and spec.env and len(spec.wrapper_options) == 1
+    return algorithm_for(spec) if is_one_env else USUAL_ALGORITHM
 
 
 def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[str, Any]:

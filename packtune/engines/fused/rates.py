@@ -4,6 +4,7 @@ This foresees, without torch, which back end and sampler a config gets where the
 A user's module is taken to be one that the C kernel can compute.
 """
 
+from packtune.engines.fused.replay.costs import with_hindsight
 from packtune.hyperparameters.algorithms.ppg import PPGParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.agents import AgentParams
@@ -42,7 +43,7 @@ def acts_in_kernel(params: StackableParams, env: EnvFacts) -> bool:
 
 def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
     if not (env.agents and isinstance(params, AgentParams)):
-        return _of_one_policy(params, env)
+        return with_hindsight(_of_one_policy(params, env), params, env)
     groups = params.groups(env)
     rates = _of_one_policy(groups[0].params, groups[0].facts)
     acting = len(groups) * _GROUP_STEP * (2 if _lstm_steps(params) else 1)
