@@ -222,3 +222,41 @@ class Unsavable(Unpicklable):
     def reset(self, seed=None, options=None):
         self.episodes += 1
         return super().reset(seed=None if seed is None else seed + self.episodes)
+
+
+class Faulty(Timed):
+    """Breaks PettingZoo's API in the way that `fault` names, at its second step."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+        if fault == "nobody":
+            del self.possible_agents
+
+    def step(self, actions):
+        seen, rewards, *flags, infos = results = super().step(actions)
+        if self.time < 2:
+            return results
+        if self.fault == "stranger":
+            self.agents, seen["three"] = [*self.agents, "three"], one_hot(0)
+        return {
+            "old": (seen, rewards, flags[0], infos),
+            "flag": (seen, rewards, False, False, infos),
+            "shape": (seen | {"two": np.zeros(3)}, *results[1:]),
+            "unseen": ({"one": seen["one"]}, *results[1:]),
+            "nan": (seen, rewards | {"two": np.nan}, *results[2:]),
+            "text": (seen, rewards | {"two": "1"}, *results[2:]),
+        }.get(self.fault, results)
+
+
+class Undead(Turns):
+    """Never removes the agents that have ended."""
+
+    def _was_dead_step(self, action):
+        pass
+
+
+def vmas_balance(num_envs, max_steps=None):
+    import vmas
+
+    return vmas.make_env("balance", num_envs, max_steps=max_steps, dict_spaces=True)

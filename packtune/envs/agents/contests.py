@@ -16,12 +16,14 @@ class RewardLog:
         self._agents = agents
         self._open = [self._new() for _ in range(envs)]
         self._ended: list[list[list[float]]] = []
+        self.has_rewards = False
 
     def _new(self) -> list[list[float]]:
         return [[0.0] for _ in range(self._agents)]
 
     def note(self, steps: np.ndarray, ended: np.ndarray) -> None:
         """Take in a step's `AGENT_STEP`s, [envs, agents], and which envs ended an episode."""
+        self.has_rewards |= bool(steps["reward"].any())
         for env, agents in enumerate(steps.tolist()):
             for earned, (reward, *_) in zip(self._open[env], agents, strict=True):
                 earned[-1] += reward

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import pickle
 import secrets
 from collections.abc import Callable, Sequence
@@ -36,8 +37,8 @@ class _Log:
     def __init__(self, seed: int, episode: int = 0) -> None:
         self.seed, self.episode = seed, episode
         self.actions: list[bytes] = []
-        self.seen = b""
-        """What the due agents observed last, by which a replay is checked."""
+        self.seen: tuple[list[bool], np.ndarray] = [], np.empty(0)
+        """Which agents are due, and the row of observations. A replay is checked by these."""
 
     @property
     def episode_seed(self) -> int:
@@ -93,9 +94,10 @@ class GameCopies:
         self._viewer = viewer
 
     def reset(self, seed: int | None, out: StepArrays) -> None:
+        steps = [self._step() for _ in self.games]
         for index, position in enumerate(self._positions):
-            self._begin(index, None if seed is None else seed + position, step := self._step(), out)
-            self.rows.write(step, out, index)
+            self._begin(index, None if seed is None else seed + position, steps[index], out)
+        self.rows.write(steps, out, slice(None))
 
     def _step(self) -> Happened:
         return Happened(self._agents)
@@ -117,38 +119,36 @@ class GameCopies:
         except EnvMistake as mistake:
             raise mistake.by(game.env, "reset") from None
         if self._replays:
-            self._logs[index].seen = self._seen(step, out, index)
+            self._logs[index].seen = step.due, out.observations[index].copy()
 
-    def _seen(self, step: Happened, out: StepArrays, index: int) -> bytes:
-        row, parts = (
-            out.observations[index],
-            zip(self.rows.layout.observations, step.due, strict=True),
-        )
-        return b"".join([row[columns].tobytes() for columns, is_due in parts if is_due])
+    def _digest(self, log: _Log) -> bytes:
+        due, row = log.seen
+        parts = itertools.compress(self.rows.layout.observations, due)
+        return hashlib.sha256(b"".join(row[each].tobytes() for each in parts)).digest()[:8]
 
     def step(self, actions: np.ndarray, out: StepArrays) -> None:
         self.play(actions, self.rows.decoded(actions), 0, out)
 
     def play(self, actions: np.ndarray, chosen: Sequence[Any], first: int, out: StepArrays) -> None:
         """Step with decoded actions. `chosen` is a whole stack's; ours begin at `first`."""
-        for index, is_playing in enumerate(actions[:, 0].tolist()):
-            if not is_playing:
-                continue
-            game, step = self.games[index], self._step()
-            try:
+        playing = [index for index, flag in enumerate(actions[:, 0].tolist()) if flag]
+        steps, flat = [self._step() for _ in playing], np.asarray(actions, np.float32)
+        try:
+            for index, step in zip(playing, steps, strict=True):
+                game = self.games[index]
                 game.play(chosen, first + index, step, out, index)
                 if self._viewer:
                     self._viewer(game.env.render())
-                step.is_over = not game.due
+                step.is_over, self.infos = not game.due, step.infos
                 if step.is_over:
                     self._begin(index, None, step, out)
                 elif self._replays and len((log := self._logs[index]).actions) < MAX_LOGGED_STEPS:
-                    log.actions.append(actions[index].astype(np.float32).tobytes())
-                    log.seen = self._seen(step, out, index)
-                self.rows.write(step, out, index)
-            except EnvMistake as mistake:
-                raise mistake.by(game.env, "step") from None
-            self.infos = step.infos
+                    log.actions.append(flat[index].tobytes())
+                    log.seen = step.due, out.observations[index].copy()
+            if playing:
+                self.rows.write(steps, out, playing if len(playing) < len(flat) else slice(None))
+        except EnvMistake as mistake:
+            raise mistake.by(self.games[0].env, "step") from None
 
     def save(self) -> list[SavedEnvs] | None:
         """A log is plain data, so it also loads from a folder that is not trusted."""
@@ -158,7 +158,7 @@ class GameCopies:
             ):
                 logs = (self._logs[index] for index in range(len(self.games)))
                 content = pickle.dumps(
-                    [(e.seed, e.episode, b"".join(e.actions), _digest(e.seen)) for e in logs]
+                    [(e.seed, e.episode, b"".join(e.actions), self._digest(e)) for e in logs]
                 )
             elif self._env.facts.saving == "pickle" and not self.worker.is_taken:
                 content = self.pickled()
@@ -194,8 +194,11 @@ class GameCopies:
         for row in range(len(actions)):
             if game.due:
                 game.play(chosen, row, step := self._step(), out, 0)
-        own.actions, own.seen = [each.tobytes() for each in actions], self._seen(step, out, 0)
-        if _digest(own.seen) != seen:
+        own.actions, own.seen = (
+            [each.tobytes() for each in actions],
+            (step.due, out.observations[0]),
+        )
+        if self._digest(own) != seen:
             raise EnvMistake("an episode, played again with its seed and actions, went otherwise")
 
     def close(self) -> None:
@@ -204,7 +207,3 @@ class GameCopies:
             closing.callback(self.worker.close)
             while self.games:
                 closing.callback(self.games.pop().env.close)
-
-
-def _digest(seen: bytes) -> bytes:
-    return hashlib.sha256(seen).digest()[:8]

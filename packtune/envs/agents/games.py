@@ -18,6 +18,7 @@ _RESULTS = {
     "step": ("observations", "rewards", "terminations", "truncations", "infos"),
 }
 _NO_INFO: Info = {}
+_NUMBERS, _MAPPINGS, _SEQUENCES = (float, int, np.generic), (dict, Mapping), (tuple, list)
 
 
 class Game(ABC):
@@ -64,7 +65,7 @@ class Game(ABC):
 
 
 def _reward(value: Any, agent: Any) -> float:
-    if isinstance(value, float | int | np.generic):
+    if isinstance(value, _NUMBERS):
         return float(value)
     try:
         return float(single_number(value, "reward"))
@@ -74,13 +75,13 @@ def _reward(value: Any, agent: Any) -> float:
 
 def _checked(call: str, results: Any) -> Any:
     names = _RESULTS[call]
-    if not isinstance(results, tuple | list) or len(results) != len(names):
+    if not isinstance(results, _SEQUENCES) or len(results) != len(names):
         found = f"{len(results)} values" if isinstance(results, tuple) else short_repr(results)
         raise EnvMistake(
             f"{call} returned {found}; it should return {len(names)} dicts: ({', '.join(names)})"
         )
     for name, each in zip(names, results, strict=True):
-        if not isinstance(each, dict | Mapping):
+        if not isinstance(each, _MAPPINGS):
             raise EnvMistake(
                 f"{call} returned {short_repr(each)} as its {name}; it should be a dict, with an "
                 "entry for each agent"
@@ -89,7 +90,7 @@ def _checked(call: str, results: Any) -> Any:
 
 
 def _info(value: Any, agent: Any) -> Info:
-    if not isinstance(value, dict | Mapping):
+    if not isinstance(value, _MAPPINGS):
         raise EnvMistake(f"the env gave {short_repr(value)} as {agent}'s info; it should be a dict")
     return value
 
@@ -170,8 +171,9 @@ class TurnGame(Game):
             present = env.agents
             for agent in [each for each in self.alive if each not in present]:
                 self._vanish(agent, step, out, at)
-            if not present or (agent := env.agent_selection) in retired:
-                break
+            if not present:
+                return
+            agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
             step.rewards[place := self._place(agent)] += _reward(reward, agent)
             step.infos.append(_info(info, agent))
@@ -183,14 +185,14 @@ class TurnGame(Game):
                 if STATE in out.info:
                     self._write_state(out.info[STATE][at])
                 return
+            if agent in retired:
+                raise EnvMistake(
+                    f"{agent} has ended, and step(None) left it as the agent_selection; it should "
+                    "remove such an agent, as self._was_dead_step(action) does"
+                )
             self._end(agent, None if terminated else [observation], step, out, at)
             retired.add(agent)
             env.step(None)
-        if present:
-            raise EnvMistake(
-                f"{agent} has ended, and step(None) left it as the agent_selection; it should "
-                "remove such an agent, as self._was_dead_step(action) does"
-            )
 
     def _vanish(self, agent: Any, step: Happened, out: StepArrays, at: int) -> None:
         """End an agent that was taken out of `agents` with no last turn."""

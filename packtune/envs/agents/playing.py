@@ -40,11 +40,8 @@ class AgentPlayer:
     def __init__(self, envs: AgentEnvs, wanted: EnvsWanted, spaces: Sequence[Spaces]) -> None:
         self.envs, self.out, self._random = envs, wanted.blank(), np.random.default_rng(0)
         self._axes = [axes_of(actions) for _, actions in spaces]
-        self._times: list[StepTime] = []
-
-    @property
-    def step_time(self) -> StepTime:
-        return min(self._times, default=StepTime())
+        self.step_time = StepTime()
+        """That of its quickest step."""
 
     @property
     def ended(self) -> np.ndarray:
@@ -85,7 +82,8 @@ class AgentPlayer:
         """Take one random step. Returns its actions."""
         actions, began, cpu = self.action(), time.perf_counter(), time.process_time()
         self.envs.step(actions, self.out)
-        self._times.append(StepTime(time.perf_counter() - began, time.process_time() - cpu))
+        taken = StepTime(time.perf_counter() - began, time.process_time() - cpu)
+        self.step_time = min(self.step_time, taken) if self.step_time.seconds else taken
         return actions
 
     def seen(self) -> bytes:

@@ -27,7 +27,8 @@ class Happened:
 
     def __init__(self, agents: int) -> None:
         self.rewards = [0.0] * agents
-        self.due, self.terminated, self.truncated = ([False] * agents for _ in range(3))
+        self.due = [False] * agents
+        self.terminated, self.truncated = [False] * agents, [False] * agents
         self.infos: list[Info] = []
         self.is_over = False
 
@@ -55,14 +56,16 @@ class AgentRows:
         self._writers = [observation_writer(observations) for observations, _ in spaces]
         self._decoders = [ActionDecoder(actions) for _, actions in spaces]
         self._has_choices = [bool(agent.facts.choices) for agent in env.facts.agents]
-        self._of_info = [each for each in env.metrics if not each.agents]
         self.mask_sources: dict[int, MaskSource] = {}
         """Where each agent has been seen to have a mask, by its place."""
 
     def decoded(self, actions: np.ndarray) -> list[Any]:
         """From rows of actions, each agent's actions as its env takes them: [agents][rows]."""
         parts = zip(self._decoders, self.layout.actions, strict=True)
-        return [decoder.each(actions[:, columns]) for decoder, columns in parts]
+        chosen = (decoder.each(actions[:, columns]) for decoder, columns in parts)
+        # PettingZoo's wrappers check and compute far faster with Python's ints than with numpy's.
+        pairs = zip(chosen, self.facts.agents, strict=True)
+        return [own.tolist() if each.facts.actions == "discrete" else own for own, each in pairs]
 
     def observe(self, place: int, observation: Any, row: np.ndarray) -> None:
         """Write an agent's observation into its part of a row that has all agents'."""
@@ -93,15 +96,20 @@ class AgentRows:
             )
         row[...] = state
 
-    def write(self, step: Happened, out: StepArrays, env: int) -> None:
-        """Write a step's rewards, flags and metrics."""
-        total, is_cut = sum(step.rewards), step.is_over and True in step.truncated
-        out.outcomes[env] = total, total, step.is_over and not is_cut, is_cut
-        each = zip(step.rewards, step.due, step.terminated, step.truncated, strict=True)
-        out.info[AGENTS][env] = list(each)
-        if METRICS in out.info:
-            given = iter(mean_metrics(self._of_info, step.infos) if self._of_info else ())
-            out.info[METRICS][env] = [
-                sum([step.rewards[at] for at in metric.agents]) if metric.agents else next(given)
-                for metric in self._metrics
-            ]
+    def write(self, steps: Sequence[Happened], out: StepArrays, envs: slice | list[int]) -> None:
+        """Write the rewards, flags and metrics of these envs' steps."""
+        agents, outcomes = out.info[AGENTS], out.outcomes
+        agents["reward"][envs] = rewards = np.array([step.rewards for step in steps])
+        agents["due"][envs] = [step.due for step in steps]
+        agents["terminated"][envs] = [step.terminated for step in steps]
+        agents["truncated"][envs] = [step.truncated for step in steps]
+        outcomes["reward"][envs] = outcomes["score"][envs] = [sum(step.rewards) for step in steps]
+        outcomes["truncated"][envs] = [s.is_over and True in s.truncated for s in steps]
+        outcomes["terminated"][envs] = [s.is_over and True not in s.truncated for s in steps]
+        if (metrics := out.info.get(METRICS)) is None:
+            return
+        for column, metric in enumerate(self._metrics):
+            if metric.agents:
+                metrics[envs, column] = sum(rewards[:, place] for place in metric.agents)
+            else:
+                metrics[envs, column] = [mean_metrics([metric], step.infos)[0] for step in steps]

@@ -1,6 +1,8 @@
 """Finds the class, function or Gymnasium entry that a spec names, and applies its wrappers."""
 
 import copy
+import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from packtune import user_code
 from packtune.envs.building.ids import registered_env
-from packtune.errors import BadInput, place_of_definition
+from packtune.errors import BadInput, close_name, place_of_definition
 from packtune.search_spaces.configs import RunEnv
 from packtune.secret_values import Mask, resolved
 
@@ -31,7 +33,22 @@ def load_code(env: RunEnv, reference: str) -> Any:
         raise BadInput(
             f"{reference} was passed to packtune.run as an object; only that program has it"
         )
-    return user_code.load_attribute(reference, env.folder)
+    try:
+        return user_code.load_attribute(reference, env.folder)
+    except BadInput as error:
+        if hint := _close_module(error.__cause__, reference):
+            raise BadInput(f"{error}; {hint}") from error.__cause__
+        raise
+
+
+def _close_module(error: BaseException | None, reference: str) -> str | None:
+    """A hint if a package lacks the module named. PettingZoo's hold a version, and get replaced."""
+    module = reference.rpartition(":")[0]
+    package = module.rpartition(".")[0]
+    if not isinstance(error, ModuleNotFoundError) or error.name != module:
+        return None
+    folders = getattr(sys.modules.get(package), "__path__", [])
+    return close_name(module, [each.name for each in pkgutil.iter_modules(folders, f"{package}.")])
 
 
 def maker_of(env: RunEnv) -> Maker:

@@ -27,7 +27,9 @@ from packtune.hyperparameters.env_facts import Agent, EnvFacts, EnvTiming, MaskS
 from packtune.user_code import trying_user_code
 
 # Lengths of play, in rounds: a round is a step, or in a turn-based env a step for each agent.
-_ROUNDS, _ROUNDS_FOR_STATE, _COMPARED_ROUNDS, _SLOW_ROUNDS = 512, 128, 30, 3
+_ROUNDS_FOR_MASKS, _ROUNDS_FOR_STATE, _COMPARED_ROUNDS, _SLOW_ROUNDS = 64, 128, 30, 3
+# The further play that shows a contest. It lasts longer in a game that has paid nothing so far.
+_ROUNDS, _IF_NO_REWARD, _MORE_SECONDS = 448, 4, 2.0
 _SLOW_STEP, _TIMED_SECONDS, _STALL_SECONDS = 0.1, 0.1, 30
 _FAILURES = Exception, SystemExit, Stalled
 
@@ -108,19 +110,30 @@ class AgentKind(EnvKind):
     def _played(self, stall_seconds: float) -> EnvFacts:
         """Add to the facts what random play shows: the masks, and whether it is a contest."""
         facts, count = self.env.facts, self.sample_size
-        log, steps = RewardLog(count, len(facts.agents)), self._steps(_ROUNDS // count)
+        log = RewardLog(count, len(facts.agents))
         with time_limit(stall_seconds) as watch, self.player(count) as player:
-            player.reset()
-            for step in range(steps + 1):
-                _check_finite(facts, player, "step" if step else "reset")
+
+            def note(call: str) -> None:
+                _check_finite(facts, player, call)
                 log.note(player.out.info[AGENTS], player.ended)
-                if step == steps or (
-                    step >= _SLOW_ROUNDS and player.step_time.seconds > _SLOW_STEP
-                ):
-                    break
                 watch.begin("")
-                player.step()
+
+            player.reset()
+            note("reset")
+            for step in range(self._steps(_ROUNDS_FOR_MASKS // count)):
+                if step < _SLOW_ROUNDS or player.step_time.seconds < _SLOW_STEP:
+                    player.step()
+                    note("step")
+            # Ids depend on the masks, and how far a slow env plays on depends on the machine.
             sources = _mask_sources(player.envs.rows.mask_sources, self.agent_spaces())
+            usual = self._steps(_ROUNDS // count)
+            for step in range(usual * _IF_NO_REWARD):
+                # By its quickest step, so that a busy machine does not shorten the play.
+                is_long = step * player.step_time.seconds > _MORE_SECONDS
+                if is_long or (step >= usual and log.has_rewards):
+                    break
+                player.step()
+                note("step")
         agents = tuple(
             Agent(name, replace(own, mask_source=source))
             for (name, own), source in zip(facts.agents, sources, strict=True)

@@ -1,6 +1,7 @@
 """The fixed opponent against which a self-play run is scored."""
 
 import contextlib
+import itertools
 import math
 import random
 import sys
@@ -60,7 +61,7 @@ class RandomOpponent:
     ) -> np.ndarray:
         generator, ends, axes = np.random.default_rng(seed), self._ends[agent], self._axes[agent]
         scores = generator.random(len(mask)) + mask
-        action = [scores[first:last].argmax() for first, last in zip(ends, ends[1:], strict=False)]
+        action = [scores[first:last].argmax() for first, last in itertools.pairwise(ends)]
         if len(axes.centre):
             drawn = axes.centre + axes.radius * generator.uniform(-1, 1, len(axes.centre))
             action += drawn.clip(axes.low, axes.high).tolist()
