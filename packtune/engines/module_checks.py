@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from packtune.engines.encoders import Encoder, UserCode, keywords_of, plain_tensors, seeded
+from packtune.engines.half_inputs import call_in
 from packtune.engines.precision import DTYPES
 from packtune.errors import BadInput, describe_error, suggestion
 from packtune.hyperparameters.env_facts import EnvFacts
@@ -126,16 +127,9 @@ def _require_same_constants(
 
 def _require_precision(encoder: Encoder, seen: Tensor, precision: str) -> None:
     """Parameters and buffers are converted, and a plain attribute keeps its dtype."""
-    names = [f"'{n}'" for _, n, each in plain_tensors(encoder) if each.is_floating_point()]
-    if not names:
-        return
-    tensors = {
-        name: each.to(DTYPES[precision]) if each.is_floating_point() else each
-        for name, each in _tensors(encoder).items()
-    }
     try:
         with seeded(0):
-            found = functional_call(encoder, tensors, (seen.clone(),))
+            found = call_in(DTYPES[precision], encoder, seen, _tensors(encoder))
     except NotImplementedError:
         return  # A GPU may have the operator that the CPU lacks.
     except RuntimeError as error:
@@ -144,7 +138,8 @@ def _require_precision(encoder: Encoder, seen: Tensor, precision: str) -> None:
         if found.dtype == DTYPES[precision]:
             return
         fault = f"returned {found.dtype}"
-    raise BadInput(
-        f"in {precision} it {fault}. A plain attribute keeps its dtype, so use register_buffer for "
-        + ", ".join(dict.fromkeys(names))
-    )
+    remedy = "Its weights have that precision, so write .to(weight.dtype) in place of .float()"
+    if names := [f"'{n}'" for _, n, each in plain_tensors(encoder) if each.is_floating_point()]:
+        listed = ", ".join(dict.fromkeys(names))
+        remedy = f"A plain attribute keeps its dtype, so use register_buffer for {listed}"
+    raise BadInput(f"in {precision} it {fault}. {remedy}")

@@ -31,6 +31,16 @@ class Habit(nn.Module):
         return self.layer(x / 10).tanh()
 
 
+class Widening(Habit):
+    def forward(self, x):
+        return self.layer((x / 10).float()).tanh().float()
+
+
+class WideningByHand(Habit):
+    def forward(self, x):
+        return functional.linear(x.float(), self.layer.weight)
+
+
 class Dividing(Habit):
     def forward(self, x):
         x /= 10
@@ -163,6 +173,7 @@ def trained(*given, **keys):
         (Overwriting, {}, "modified by an inplace operation"),
         (Unseeded, {}, "other results when it was built again"),
         (Fourier, HALF, "in bf16-mixed it raised .* register_buffer for 'waves'"),
+        (WideningByHand, HALF, r"in bf16-mixed it raised .* in place of \.float"),
         (Fourier, {"inference_precision": "bf16"}, "register_buffer for 'waves'"),
     ],
 )
@@ -241,6 +252,15 @@ def test_it_trains_as_the_plain_form_does(habit, plain, keys, mode):
     found, wanted = (trained(each, {"compile": mode}, **keys) for each in (habit, plain))
     assert found[0] == wanted[0]
     torch.testing.assert_close(found[1], wanted[1], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "params", [HALF, HALF | {"compile": "eager"}, {"inference_precision": "bf16"}]
+)
+def test_a_module_that_calls_float_trains_in_half_precision_as_the_plain_form_does(params):
+    found, wanted = (trained(each, params) for each in (Widening, Habit))
+    assert found[0] == wanted[0]
+    assert torch.equal(found[1], wanted[1])
 
 
 def test_an_observation_survives_a_change_that_depends_on_its_values():
