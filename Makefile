@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
-IN_PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 QUICK := -m 'not (ray or own_ray or slow or long)' --ignore tests/on_ray
 # Chooses the slice of the long tests that `make test` runs.

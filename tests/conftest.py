@@ -1,5 +1,10 @@
-"""Marks tests by their folders, and starts the shared Ray. pyproject.toml explains the marks."""
+"""Marks and orders the tests, keeps them apart, and starts the shared Ray.
 
+`pytest --markers` explains the marks.
+"""
+
+import contextlib
+import gc
 import inspect
 import os
 import sys
@@ -22,8 +27,10 @@ from hypothesis import settings
 
 from packtune.cluster.embedded.start import embedded_ray
 from packtune.hyperparameters.values import GIB
+from packtune.process_state import importing
 from packtune.resources.machines.nodes import Node
-from tests.long_slice import SLICES, slice_for
+from tests.isolation import users_code_forgotten, variables_restored
+from tests.long_slice import SLICES, mark_long_cases, slice_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -31,6 +38,11 @@ settings.load_profile("seeded")
 # Tests in these folders start Rays of their own, in other processes.
 OWN_RAY = ("commands", "on_cluster")
 LONG_TIMEOUT_SECONDS = 1800
+MARKS = (
+    "very_long: a long test of over half a minute, which no slice holds; `make long` runs it",
+    "long_except(*ids): all cases of this test are long, but for those with these ids",
+)
+_shared_ray = None
 
 
 def pytest_addoption(parser):
@@ -41,14 +53,24 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_collection_modifyitems(config, items):
-    if (commit := config.getoption("long_slice")) is None:
-        return
-    long = [item for item in items if item.get_closest_marker("long")]
-    chosen = slice_for(commit, long)
-    config.hook.pytest_deselected(items=[item for item in long if item not in chosen])
-    # They go first, so that no worker is still in a drill when the other has finished.
-    items[:] = [*chosen, *(item for item in items if not item.get_closest_marker("long"))]
+def pytest_configure(config):
+    for mark in MARKS:
+        config.addinivalue_line("markers", mark)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Among so many libraries, the garbage collector would take an eighth of the tests' time."""
+    gc.set_threshold(20_000)
+    with importing():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    if isinstance(cases := (yield), list) and cases:
+        mark_long_cases(cases)
+    return cases
 
 
 def pytest_itemcollected(item):
@@ -56,24 +78,89 @@ def pytest_itemcollected(item):
         item.add_marker("own_ray")
     elif item.path.parent.name == "on_ray":
         item.add_marker("ray")
-    # A group runs in one process, so each Ray that tests share is started once.
+    if item.get_closest_marker("very_long"):
+        item.add_marker("long")
+    if is_long := item.get_closest_marker("long"):
+        item.add_marker(pytest.mark.timeout(LONG_TIMEOUT_SECONDS))
+    # A group runs in one process, so each Ray and each file's fixtures are made once.
     if item.get_closest_marker("ray"):
         item.add_marker(pytest.mark.xdist_group("ray"))
     elif item.path.parent.name == "on_cluster":
         item.add_marker(pytest.mark.xdist_group("cluster"))
-    if item.get_closest_marker("long"):
-        item.add_marker(pytest.mark.timeout(LONG_TIMEOUT_SECONDS))
+    elif not is_long:
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
-@pytest.fixture(scope="session")
-def shared_ray():
-    """One Ray in this process for all tests: 12 logical CPUs and one logical GPU."""
+def pytest_collection_modifyitems(config, items):
+    if (commit := config.getoption("long_slice")) is not None:
+        long = [item for item in items if item.get_closest_marker("long")]
+        chosen = slice_for(commit, long)
+        config.hook.pytest_deselected(items=[item for item in long if item not in chosen])
+        # They go first, so that no worker is still in a drill when the other has finished.
+        items[:] = [*chosen, *(item for item in items if not item.get_closest_marker("long"))]
+    if on_ray := [item for item in items if item.get_closest_marker("ray")]:
+        first = items.index(on_ray[0])
+        items[first:] = on_ray + [x for x in items[first:] if not x.get_closest_marker("ray")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_and_tidy_process(tmp_path_factory):
+    """Libraries leave temporary files behind. No test loses power, so none waits for the disk."""
+    tmp_path_factory.getbasetemp()  # It outlasts the session, so it must not lie in the one below.
+    # Sockets lie there too, and they need a short path.
+    folder = tempfile.TemporaryDirectory(prefix="pt-", ignore_cleanup_errors=True)
+    with folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder.name)
+        patch.setattr(tempfile, "tempdir", folder.name)
+        patch.setattr(os, "fsync", lambda _: None)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # The first trial would, for all later tests.
+        yield
+        _end_shared_ray()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_a_files_code(tmp_path_factory):
+    with users_code_forgotten(tmp_path_factory.getbasetemp()):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _apart_from_other_tests(request, tmp_path_factory):
+    if request.node.get_closest_marker("ray") and not _shared_ray:
+        _start_shared_ray()
+    with variables_restored(), users_code_forgotten(tmp_path_factory.getbasetemp()):
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    """A test without the mark would otherwise plan for the shared Ray, and inherit its settings."""
+    try:
+        return (yield)
+    finally:
+        if not (nextitem and nextitem.get_closest_marker("ray")):
+            _end_shared_ray()
+
+
+def _start_shared_ray():
+    """One Ray in this process for the tests marked `ray`: 12 logical CPUs and one logical GPU."""
     from packtune.engines.registry import ENGINES
 
+    global _shared_ray
     machine = Node("tests", cpus=12, gpus=1, memory=16 * GIB, simulated=True)
     modules = [module for engine in ENGINES.values() for module in engine.trial_imports]
-    with embedded_ray(machine, trial_imports=modules), _quick_connectors():
-        yield
+    with contextlib.ExitStack() as started:
+        started.enter_context(embedded_ray(machine, trial_imports=modules))
+        started.enter_context(_quick_connectors())
+        _shared_ray = started.pop_all()
+
+
+def _end_shared_ray():
+    global _shared_ray
+    running, _shared_ray = _shared_ray, None
+    if running:
+        running.close()
 
 
 def _quick_connectors():
@@ -87,10 +174,10 @@ def _quick_connectors():
     return mock.patch("ray.rllib.connectors.connector_v2.inspect", quick)
 
 
-@pytest.fixture(autouse=True)
-def _shared_ray_where_marked(request):
-    if request.node.get_closest_marker("ray"):
-        request.getfixturevalue("shared_ray")
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """For a library that writes to the working folder, as MuJoCo does with its warnings."""
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -128,15 +215,3 @@ def _run_trials(dispatcher):
         if has_ended := training.done:
             dispatcher.ended(trial_id, None)
         training.close(save=not has_ended)
-
-
-@pytest.fixture(autouse=True)
-def _forget_a_tests_own_modules(tmp_path_factory):
-    """A worker is a new process. This one would count an earlier test's files as a run's code."""
-    path, known = list(sys.path), set(sys.modules)
-    yield
-    temporary = str(tmp_path_factory.getbasetemp())
-    for name in sys.modules.keys() - known:
-        if str(vars(sys.modules[name]).get("__file__")).startswith(temporary):
-            del sys.modules[name]
-    sys.path[:] = [place for place in sys.path if place in path or not place.startswith(temporary)]

@@ -215,5 +215,5 @@ def test_a_finished_sweep_gains_a_second_objective_without_training(tmp_path):
         sweep = packtune.run(spec, out, overrides=[f"search.objective=[score,{second}]"])
         assert sweep.runs["seconds"].equals(before.runs["seconds"])
         assert front_of(sweep) == ([1] if second == "cost" else [1, 2])
-    packtune.export(out, tmp_path / "best", config_id=sweep.configs["config_id"][0])
+    packtune.export(out, tmp_path / "best", config_id=sweep.configs["config_id"][0], onnx=False)
     assert prepare(tmp_path / "best" / "spec.yaml").spec.second_objective == "evaluation.cost"

@@ -135,6 +135,7 @@ def lines(page):
     )
 
 
+@pytest.mark.long_except("phone")
 def test_the_answer_leads_and_a_row_opens_to_a_spec_of_that_config(page, sweep, tmp_path):
     assert page.inner_text("h1") == HOSTILE
     assert page.inner_text("h1 + p").startswith(
@@ -154,6 +155,7 @@ def test_the_answer_leads_and_a_row_opens_to_a_spec_of_that_config(page, sweep, 
     assert not page.locator("td.opened").count()
 
 
+@pytest.mark.long_except("desktop")
 def test_any_config_is_drawn_by_seed_column_and_clock(page):
     assert [each[2] for each in lines(page)] == [30.52, 30.02, 29.52, 29.02, 28.52]
     page.get_by_role("button", name="Clear").click()
@@ -175,6 +177,7 @@ def test_any_config_is_drawn_by_seed_column_and_clock(page):
     assert (lines(page), page.get_by_label("Draw rank 17").is_checked()) == ([], False)
 
 
+@pytest.mark.long_except("desktop")
 def test_filters_and_sorting_lead_to_the_run_that_diverged(page):
     assert ranks(page) == list(range(1, 51))
     page.click("#more")

@@ -197,6 +197,7 @@ def simulated(spec, truth, count, seed, seeds=1):
 
 
 @pytest.mark.parametrize(("count", "seeds"), [(12, 1), (48, 1), (16, 5)])
+@pytest.mark.long_except("12-1")
 def test_noise_rarely_matters(unit_spec, count, seeds):
     sweeps = [simulated(unit_spec, lambda _: 0, count, n, seeds).values() for n in range(25)]
     assert sum(any(each.matters == "yes" for each in own) for own in sweeps) <= 3

@@ -68,6 +68,9 @@ def test_json_is_strict(hostile):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("state", ["skipped", "diverged", [None], "nothing"])
+@pytest.mark.long_except(
+    "diverged-table", "diverged-html", "diverged-json", "state2-table", "state2-markdown"
+)
 def test_a_sweep_with_no_scores_still_reports(tmp_path, format, state):
     params = {"precision": {"grid": ["fp32", "bf16-mixed"]}}
     spec = tiny(params, seeds=2, stop={"steps": 1, "reward": 1}, checks={"reward": 1, "reruns": 1})

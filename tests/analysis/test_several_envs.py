@@ -147,7 +147,9 @@ def test_one_sweep_compares_two_algorithms_over_envs_and_exports_its_winner(tmp_
     )
     assert render(sweep, "svg").count(b"Acrobot-v1") == 1
     for config_id in sweep.configs.drop_duplicates("algorithm")["config_id"]:
-        packtune.export(tmp_path / "out", tmp_path / config_id, config_id=config_id, env=ENVS[1])
+        packtune.export(
+            tmp_path / "out", tmp_path / config_id, config_id=config_id, env=ENVS[1], onnx=False
+        )
         again = packtune.run(tmp_path / config_id / "spec.yaml", tmp_path / f"{config_id} again")
         assert fingerprints(again).items() < fingerprints(sweep).items()
         weights = packtune.store.runs.policies.read_exported_policy(tmp_path / config_id).weights
@@ -156,6 +158,7 @@ def test_one_sweep_compares_two_algorithms_over_envs_and_exports_its_winner(tmp_
 
 @pytest.mark.usefixtures("without_ray")
 @pytest.mark.slow
+@pytest.mark.long
 def test_optuna_chooses_the_algorithm_and_compares_batches_on_one_scale(tmp_path, monkeypatch):
     from packtune.sweeps.searches import studies
 

@@ -55,6 +55,7 @@ def test_plan_for_a_described_cluster():
         (["--out", "/dev/null/out"], "/dev/null/out"),
     ],
 )
+@pytest.mark.long_except("options0-did you mean 'gamma'")
 def test_bad_input_exits_2_and_starts_nothing(tmp_path, options, message):
     no_cards = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = packtune(

@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.very_long
 
 
 def drill(name, *options):

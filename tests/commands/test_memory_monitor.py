@@ -9,7 +9,7 @@ import analysis
 from tests.helpers import packtune, tiny
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_an_eviction_ends_a_trial_and_not_the_sweep(tmp_path):
     """At every look of the monitor, the node is over its threshold."""
     monitor = {"RAY_memory_usage_threshold": "0.0001", "RAY_min_memory_free_bytes": "-1"}

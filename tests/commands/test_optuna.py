@@ -7,7 +7,7 @@ import analysis
 from tests.helpers import PACKTUNE, packtune, tiny, wait_for
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_a_seeded_search_is_the_same_on_1_and_2_cores_and_after_a_kill(tmp_path):
     space = {"lr": {"loguniform": [1e-4, 1e-1]}, "lambda": {"one_minus_loguniform": [0.5, 0.99]}}
     search = {"method": "optuna", "samples": 12, "batch": 4}

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("processes", [0, 2])
+@pytest.mark.very_long
 def test_a_hopper_run_that_is_killed_and_resumed_ends_in_the_same_bits(tmp_path, processes):
     params = {"normalize_observations": True, "normalize_rewards": True}
     spec = tiny(params, env="Hopper-v5", seeds=2, stop={"iterations": 400})

@@ -68,7 +68,6 @@ def test_no_process_of_a_script_outlives_a_killed_driver(tmp_path):
     wait_for(lambda: all(map(is_gone, pids())), 15)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "rate", "after_the_kill"),
     [
@@ -77,6 +76,7 @@ def test_no_process_of_a_script_outlives_a_killed_driver(tmp_path):
         ("two_policies", "lr", "resumed inexactly"),
     ],
 )
+@pytest.mark.very_long
 def test_an_example_ranks_at_a_quarter_share_and_survives_a_kill(
     tmp_path, name, rate, after_the_kill
 ):

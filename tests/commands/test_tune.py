@@ -191,8 +191,8 @@ def test_its_folder_goes_on_as_any_sweep(tmp_path):
     assert all(verdict.passed for verdict in packtune.check(longer))
 
 
-@pytest.mark.long
 @pytest.mark.own_ray
+@pytest.mark.very_long
 def test_a_search_is_the_same_on_one_core_and_on_two_after_a_kill(tmp_path):
     spec = {"env": "CartPole-v1", "stop": {"steps": 12_000}, "loggers": []}
     spec |= {"search": {"space": "builtin", "samples": 22}, "checks": {"confirm_seeds": 3}}
@@ -229,8 +229,8 @@ def test_a_script_is_searched_and_its_duds_are_pruned(tmp_path):
     assert all(verdict.passed for verdict in packtune.check(sweep))
 
 
-@pytest.mark.long
 @pytest.mark.own_ray
+@pytest.mark.very_long
 def test_the_same_actors_train_stacks_of_every_size(tmp_path):
     """With these buffers, one run needs a step of memory less than two."""
     spec = {"env": "InvertedPendulum-v5", "algorithm": "SAC", "stop": {"steps": 2000}}
@@ -242,9 +242,9 @@ def test_the_same_actors_train_stacks_of_every_size(tmp_path):
     assert runs["process"].nunique() == 2
 
 
-@pytest.mark.long
 @pytest.mark.own_ray
 @pytest.mark.parametrize(("env", "steps"), [("Patience", 200_000), ("Precision", 50_000)])
+@pytest.mark.very_long
 def test_it_finds_what_the_preset_lacks(tmp_path, env, steps):
     fixed = ["--set", f"stop.steps={steps}", "--set", "search.samples=14", "--seconds", 600]
     fixed += ["--set", "checks={confirm_seeds: 5, finalists: 1}"]

@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import EXAMPLES, ROOT, packtune
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_the_tutorial_ends_with_a_boat_at_the_dock(tmp_path):
     page, printed = (ROOT / "docs" / "index.md").read_text(), []
     _install, env, spec, *steps = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)

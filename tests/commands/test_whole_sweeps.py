@@ -9,7 +9,7 @@ import pytest
 import analysis
 from tests.helpers import PACKTUNE, fingerprints, packtune, tiny_replay, train, wait_for
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.very_long
 
 
 def test_the_spec_that_init_prints_learns_unedited(tmp_path):

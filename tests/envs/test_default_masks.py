@@ -64,7 +64,7 @@ def test_a_setting_whose_condition_fails_leaves_the_default():
 
 def test_a_policy_that_was_trained_without_masks_goes_on_with_them(tmp_path):
     train(tiny({"action_mask": False}, env=MASKED), tmp_path / "first")
-    packtune.export(tmp_path / "first", tmp_path / "best")
+    packtune.export(tmp_path / "first", tmp_path / "best", onnx=False)
     spec = tiny(env=MASKED, start_from=str(tmp_path / "best"))
     assert prepare(spec).configs[0].params.action_mask
     assert not prepare(spec, ["action_mask=false"]).configs[0].params.action_mask

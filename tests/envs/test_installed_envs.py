@@ -170,6 +170,7 @@ def test_minigrids_mission_is_kept_only_where_it_varies(initialised, env, given,
 
 @long
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda each: each.module)
+@pytest.mark.usefixtures("in_tmp_path")
 def test_a_familys_pattern_covers_the_ids_that_it_registers(family):
     program = (
         f"import gymnasium as gym; before = set(gym.registry); import {family.module} as module\n"
@@ -181,6 +182,7 @@ def test_a_familys_pattern_covers_the_ids_that_it_registers(family):
 
 
 @long
+@pytest.mark.usefixtures("in_tmp_path")
 def test_dm_controls_pixels_are_refused_with_a_cure_where_there_is_no_display(monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)
@@ -189,6 +191,7 @@ def test_dm_controls_pixels_are_refused_with_a_cure_where_there_is_no_display(mo
 
 
 @long
+@pytest.mark.usefixtures("in_tmp_path")
 def test_a_run_of_dm_control_records_the_versions_of_its_simulator():
     env = prepare(tiny(env="dm_control/cartpole-balance-v0")).runs[0].env
     assert env_packages(env).keys() >= {"shimmy", "dm_control", "mujoco"}

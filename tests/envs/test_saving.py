@@ -88,6 +88,7 @@ MUJOCO = ["HalfCheetah", "Walker2d", "Swimmer", "Humanoid", "Reacher", "Pusher",
 @pytest.mark.parametrize(
     "name", ["Ant", "Hopper", *(pytest.param(each, marks=pytest.mark.long) for each in MUJOCO)]
 )
+@pytest.mark.usefixtures("in_tmp_path")
 def test_a_mujoco_env_goes_on_bit_for_bit_from_its_state(name):
     def play(env, actions):
         for action in actions:

@@ -53,7 +53,7 @@ def test_it_learns_resumes_exactly_and_exports(tmp_path):
     resumed = packtune.run(SPEC, tmp_path / "cut", cpus=1)
     assert set(resumed.runs.query("rerun == 0")["resumed"]) == {"exactly"}
     assert fingerprints(resumed) == fingerprints(whole)
-    packtune.export(tmp_path / "cut", tmp_path / "best")
+    packtune.export(tmp_path / "cut", tmp_path / "best", onnx=False)
     env = SimpleNamespace(observation_space=Walk.spaces[0], action_space=Walk.spaces[1])
     act = packtune.load_policy(tmp_path / "best", env)
     assert [act(np.float32([place])) for place in (-0.8, 0.8)] == [1, 0]

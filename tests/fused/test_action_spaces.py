@@ -131,7 +131,7 @@ def test_no_illegal_action_is_taken_in_training_evaluation_or_after_export(tmp_p
     assert sweep.runs["status"].item() == "finished", sweep.runs["error"].item()
     courses = spec["env_config"].get("courses", 1)
     assert sweep.history["entropy"].max() <= courses * np.log(2) + 1e-3, "the loss sees the mask"
-    packtune.export(tmp_path, tmp_path / "best")
+    packtune.export(tmp_path, tmp_path / "best", onnx=False)
     env = Menu(**spec["env_config"])
     policy, (seen, _) = packtune.load_policy(tmp_path / "best", env), env.reset(seed=0)
     for _ in range(30):

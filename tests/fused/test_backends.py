@@ -72,14 +72,19 @@ def takes(backend, algorithm):
     return backend is not Backend and issubclass(implementation, PolicyGradient)
 
 
-def each_pair(long):
-    """Each back end with each algorithm that it takes. `long` names the back ends that are."""
+def each_pair(very_long, but=None):
+    """Each back end with each algorithm that it takes.
+
+    `very_long` names the back ends that are, and `but` one pair of theirs that is only long.
+    """
+
+    def mark(*pair):
+        if pair[0] not in very_long:
+            return pytest.mark.slow
+        return pytest.mark.long if pair == but else pytest.mark.very_long
+
     return [
-        pytest.param(
-            backend.name,
-            algorithm,
-            marks=pytest.mark.long if backend.name in long else pytest.mark.slow,
-        )
+        pytest.param(backend.name, algorithm, marks=mark(backend.name, algorithm))
         for backend in BACKENDS
         for algorithm in FUSED_ALGORITHMS
         if takes(backend, algorithm)
@@ -122,7 +127,7 @@ def assert_like_eager(spec, backend):
         torch.testing.assert_close(ours.state[name], tensor, **allowed, msg=f"{name}: {{}}".format)
 
 
-@pytest.mark.parametrize(("backend", "algorithm"), each_pair(long=["torch"]))
+@pytest.mark.parametrize(("backend", "algorithm"), each_pair(["torch"], but=("torch", "PPO")))
 def test_a_back_end_trains_as_eager_torch_does(backend, algorithm):
     params = {} if algorithm in OFF_POLICY else BUSY | (BRIEF if backend == "triton" else {})
     assert_like_eager(small_spec(algorithm, params), backend)
@@ -168,12 +173,15 @@ def assert_every_number_is_honoured(backend, algorithm, env):
     torch.testing.assert_close(found, expected, **allowed)
 
 
-@pytest.mark.parametrize(("backend", "algorithm"), each_pair(long=["torch", "triton"]))
+@pytest.mark.parametrize(("backend", "algorithm"), each_pair(["torch", "triton"]))
 def test_a_back_end_honours_every_number_that_the_algorithm_declares(backend, algorithm):
     assert_every_number_is_honoured(backend, algorithm, "packtune/Pendulum-v1")
 
 
-@pytest.mark.parametrize("backend", SELECTED_BY)
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param(x, marks=() if x == "kernel" else pytest.mark.very_long) for x in SELECTED_BY],
+)
 @pytest.mark.long
 def test_it_honours_those_of_ppo_with_discrete_actions_too(backend):
     assert_every_number_is_honoured(backend, "PPO", "packtune/Acrobot-v1")
@@ -277,8 +285,8 @@ def test_the_replay_kernel_follows_the_eager_path(algorithm, data):
     assert_like_eager(tiny_replay(algorithm, params, env=env, seeds=2), "kernel")
 
 
-@pytest.mark.parametrize("part", range(15))  # All at once would be too much for CI's slice.
-@pytest.mark.long
+@pytest.mark.parametrize("part", range(15))
+@pytest.mark.very_long
 def test_triton_follows_the_eager_path(part):
     @hypothesis.seed(part)
     @settings(max_examples=3)
@@ -361,7 +369,7 @@ def test_a_run_that_goes_on_in_another_mode_is_marked_inexact(tmp_path):
     assert (runs["compiled"].item(), runs["resumed"].item()) == ("eager", "inexactly")
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks(tmp_path):
     from torch._dynamo.utils import counters
 
@@ -372,6 +380,7 @@ def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks
     nine = train(spec, tmp_path / "nine", ["seeds=9"])
     assert counters["stats"]["unique_graphs"] - before == 2, "the loss, and Adam"
     assert set(nine.runs["compiled"]) == {"torch"}
+    assert not any(name.endswith(".so") for code in nine.runs["code"] for name in code)
     alone = train(spec, tmp_path / "alone", ["seeds=[9]"])
     ninth = learnt(nine)[nine.history["run_id"] == alone.runs["run_id"].item()]
     assert ninth.reset_index(drop=True).equals(learnt(alone))

@@ -98,6 +98,7 @@ CNN = {"model": "impala_cnn", "cnn_channels": [4], "cnn_hidden": 8, "max_minibat
     ids=["whole rollout", "half precision", "step by step", "PPG"],
 )
 @pytest.mark.slow
+@pytest.mark.long_except("step by step", "whole rollout", "half precision")
 def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
     overrides = ["seeds=2", "stop.iterations=5"]
     eager = train(spec, tmp_path / "eager", overrides)
@@ -117,6 +118,7 @@ def test_captured_and_eager_results_are_equal(tmp_path, spec, replays):
     ids=["DQN", "SAC", "TD3", "PPO's variants"],
 )
 @pytest.mark.slow
+@pytest.mark.long_except("DQN", "SAC")
 def test_other_updates_are_captured_too(tmp_path, spec):
     overrides = ["seeds=2", "stop.iterations=4", "compile=eager"]
     eager = train(spec, tmp_path / "eager", overrides)

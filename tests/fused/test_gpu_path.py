@@ -172,6 +172,7 @@ def test_atari_steps_in_halves_whose_actions_are_chosen_a_turn_early(monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_atari_in_halves_resumes_exactly(tmp_path):
     train(PONG, tmp_path / "resumed", ["stop.iterations=2"])
     resumed, whole = (train(PONG, tmp_path / name) for name in ("resumed", "whole"))

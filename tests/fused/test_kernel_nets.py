@@ -259,7 +259,7 @@ def sanitised(tmp_path, *arguments):
 @pytest.mark.parametrize(
     "which", ["follows_torch and not term", "term or products or bfloat16_trains"]
 )
-@pytest.mark.long
+@pytest.mark.very_long
 def test_the_kernels_pass_under_addresssanitizer(tmp_path, which):
     chosen = "-k", f"({which}) and not sanitizer and not same_bits", "-m", "not long"
     result = sanitised(

@@ -91,7 +91,7 @@ def test_it_remembers_a_cue_also_when_exported_and_an_mlp_stays_at_chance(tmp_pa
     without = spec | {"params": tiny(LEARNS)["params"], "stop": {"steps": 20_000, "window": 1000}}
     assert train(without, tmp_path / "mlp").runs["score"].item() == pytest.approx(0.5, abs=0.06)
 
-    packtune.export(tmp_path / "lstm", tmp_path / "best")
+    packtune.export(tmp_path / "lstm", tmp_path / "best", onnx=False)
     policy = packtune.load_policy(tmp_path / "best", env := Cue())
     for seed in range(10):
         policy.reset()

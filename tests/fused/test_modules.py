@@ -193,12 +193,15 @@ JUDGE = {"critic": f"{MODELS}:Judge"}
                 without_mlp(tiny_replay("DQN", ODD | own("Attending"))),
                 without_mlp(tiny_replay("TD3", ODD | own("OfThree"))),
                 without_mlp(tiny_replay("TD3", ODD | own("Branching", width=5))),
-                without_mlp(tiny(own("Normed", width=7) | {"compile": "torch"})),
                 tiny_replay("SAC", ODD | JUDGE),
                 tiny_replay("TD3", ODD | NORMED_MLP),
                 tiny(NORMED_MLP | {"use_lstm": True, "lstm_cell_size": 5}),
                 tiny(NORMED_MLP | {"compile": "eager", "precision": "bf16-mixed"}),
             )
+        ),
+        pytest.param(
+            without_mlp(tiny(own("Normed", width=7) | {"compile": "torch"})),
+            marks=pytest.mark.very_long,
         ),
     ],
 )
@@ -283,6 +286,7 @@ def test_a_module_that_observes_one_image_gets_it_as_an_image():
 
 @pytest.mark.parametrize("params", [NORMED_MLP | {"free_log_std": True}, own("SeesHand", width=8)])
 @pytest.mark.slow
+@pytest.mark.long_except("params1")
 def test_an_exported_policy_acts_as_trained_without_its_critic(tmp_path, params):
     (critic := tmp_path / "critic.py").write_text("from tests.probe_models import Judge\n")
     spec = tiny(params | {"critic": f"{critic}:Judge"}, env=written("Cards"))
@@ -291,7 +295,7 @@ def test_an_exported_policy_acts_as_trained_without_its_critic(tmp_path, params)
     trainer = trainer_for(spec)
     for _ in range(3):
         trainer.iterate()
-    packtune.export(tmp_path / "out", tmp_path / "best")
+    packtune.export(tmp_path / "out", tmp_path / "best", onnx=False)
     critic.unlink()
     policy = packtune.load_policy(tmp_path / "best", env := Cards(True), model=params.get("model"))
     seen, _ = env.reset(seed=0)

@@ -31,6 +31,15 @@ def weights_after(runs, iterations=4, saved=None):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("params", [{}, AWKWARD, AWKWARD | EAGER, AWKWARD | HALF, BFLOAT])
 @pytest.mark.slow
+@pytest.mark.long_except(
+    "params0-DQN",
+    "params0-SAC",
+    "params0-TD3",
+    "params1-TD3",
+    "params2-SAC",
+    "params3-DQN",
+    "params4-DQN",
+)
 def test_a_run_has_the_same_bits_alone_and_in_any_stack(algorithm, params):
     runs = prepare(tiny_replay(algorithm, params, seeds=17)).runs
     together = weights_after(runs)
@@ -54,6 +63,7 @@ def test_a_run_that_learns_and_one_that_has_just_begun_share_a_stack(algorithm, 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("params", [{"n_step": 2}, HALF])
 @pytest.mark.slow
+@pytest.mark.long_except("params0-DQN", "params0-SAC", "params1-TD3")
 def test_a_sweep_extends_bit_for_bit_from_any_iteration(tmp_path, algorithm, params):
     evaluated = {"evaluation_interval": 5, "evaluation_duration": 1, "restore_best": True}
     spec = tiny_replay(algorithm, params | evaluated, seeds=2, stop={"iterations": 6})
@@ -69,6 +79,7 @@ def test_a_sweep_extends_bit_for_bit_from_any_iteration(tmp_path, algorithm, par
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("params", [{}, EAGER])
 @pytest.mark.slow
+@pytest.mark.long_except("params0-DQN", "params0-SAC", "params0-TD3")
 def test_every_number_changes_its_own_run_and_no_other(algorithm, params):
     runs = replay_runs_that_each_change_a_number(algorithm, params)
     together = dict(zip(runs, weights_after(list(runs.values())), strict=True))

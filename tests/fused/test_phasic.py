@@ -271,6 +271,7 @@ def test_the_weights_that_played_best_are_the_finished_runs_policy(tmp_path):
     ids=["MLP", "CNN"],
 )
 @pytest.mark.slow
+@pytest.mark.long_except("MLP")
 def test_a_checkpoint_taken_mid_buffer_resumes_exactly(tmp_path, spec):
     stateful = [f"{name}=true" for name in ("normalize_rewards", "adaptive_gamma", "restore_best")]
     stateful += ["lr_schedule=exponential", "train_batch_size=256"]

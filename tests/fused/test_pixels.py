@@ -26,7 +26,7 @@ SOLVED = {"steps": 12_000, "reward": 1.9}
     ],
     ids=["PPO, Nature", "PPG, IMPALA", "a user's module"],
 )
-@pytest.mark.long
+@pytest.mark.very_long
 def test_a_pixel_task_is_solved(tmp_path, spec):
     sweep = train(spec | {"stop": SOLVED}, tmp_path)
     assert sweep.history["score"].iloc[0] < 1

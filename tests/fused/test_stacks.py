@@ -30,6 +30,14 @@ NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
 )
 @pytest.mark.parametrize("mode", ["auto", "eager"])
 @pytest.mark.slow
+@pytest.mark.long_except(
+    "auto-CartPole-v1-params0",
+    "auto-packtune/Pendulum-v1-params3",
+    "auto-Pendulum-v1-params4",
+    "auto-CartPole-v1-params6",
+    "eager-Acrobot-v1-params1",
+    "eager-CartPole-v1-params7",
+)
 def test_equal_alone_and_anywhere_in_stacks_of_2_5_and_16(tmp_path, env, params, mode):
     def stack(seeds):
         spec = tiny(params | {"compile": mode}, env=env, seeds=seeds)
@@ -57,6 +65,7 @@ def weights_after_training(runs):
     ],
     ids=["kernel", "eager", "PPG"],
 )
+@pytest.mark.long_except("kernel", "eager")
 def test_every_declared_number_changes_its_own_run_and_no_other(spec):
     runs = runs_that_each_change_a_number(spec)
     assert len({run.shape for run in runs.values()}) == 1

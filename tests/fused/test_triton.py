@@ -137,6 +137,6 @@ def test_without_triton_a_cpu_trains_as_usual_and_a_gpu_says_so():
     assert printed.endswith("\nkernel\n")
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_every_form_compiles_for_an_a100_and_an_h100_and_the_reference_does_not_spill():
     subprocess.run([sys.executable, ROOT / "benchmarks" / "compile_kernels.py"], check=True)

@@ -127,17 +127,10 @@ def arguments_seen(folder, macro):
     return arguments
 
 
-@pytest.mark.parametrize(
-    "macro",
-    [
-        "args",
-        "args_no_boolean_flags",
-        "args_no_equals",
-        pytest.param("args_json", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.parametrize("macro", ["args", "args_no_boolean_flags", "args_no_equals", "args_json"])
 @pytest.mark.usefixtures("without_ray")
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_imported_wandb_sweep_gives_its_script_the_agents_own_arguments(tmp_path, macro):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 

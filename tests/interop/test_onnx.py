@@ -77,6 +77,7 @@ CASES = {
         *(pytest.param(name, marks=[LONG, pytest.mark.ray]) for name in list(CASES)[-2:]),
     ],
 )
+@pytest.mark.long_except("masked", "recurrent")
 def test_onnxruntime_takes_the_actions_of_load_policy(tmp_path, case):
     spec, kind, settings = CASES[case]
     train(spec | {"env": f"{__file__}:{kind.__name__}", "env_config": settings}, tmp_path / "out")

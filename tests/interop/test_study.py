@@ -18,7 +18,7 @@ for steps in (500, 1000):
 
 def exported(folder, costs, **keys):
     sweep(function(folder, COSTS, params={"cost": costs}, **keys))
-    packtune.export(folder / "out", folder / "best")
+    packtune.export(folder / "out", folder / "best", onnx=False)
     study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/best/study.db")
     return study, {int(trial.params["cost"]): trial for trial in study.trials}
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from packtune.cluster.embedded.start import PRIVATE
+from packtune.engines.compilers import cache_folder
 from tests.helpers import bare_environment, wait_for
 
 # Started through `ray.init`, a head posts no usage report; `ray start` would.
@@ -72,6 +73,7 @@ class LoopbackCluster:
         self.env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"} | PRIVATE
         self.env |= {
             "HOME": str(home),
+            "XDG_CACHE_HOME": str(cache_folder().parent),  # so that the kernel is built once
             "PATH": f"{self._python.parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),

@@ -12,7 +12,7 @@ import analysis
 from tests.helpers import PACKTUNE, packtune, probe, tiny, wait_for
 from tests.on_cluster.autoscaled import AutoscaledCluster
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.very_long
 
 
 @contextlib.contextmanager

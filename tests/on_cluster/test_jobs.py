@@ -48,7 +48,7 @@ def one_line(done):
     return done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_a_job_outlives_its_client_a_stop_and_a_node(tmp_path, cluster, client, request):
     """Each env waits while the gate is missing, so that the test chooses the moments."""
     gate = tmp_path / "gate"
@@ -125,7 +125,7 @@ def test_wait_shows_the_output_and_exits_as_the_sweep_does(tmp_path, client):
     assert analysis.load(tmp_path / "out").history["extra_loss"][0] == pytest.approx(1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_the_first_releases_program_runs(tmp_path, cluster):
     command = [
         sys.executable,
@@ -139,7 +139,7 @@ def test_the_first_releases_program_runs(tmp_path, cluster):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_requirements_and_variables_arrive(tmp_path, client):
     with zipfile.ZipFile(wheel := tmp_path / "extra-1-py3-none-any.whl", "w") as archive:
         archive.writestr("extra.py", "")
@@ -203,6 +203,7 @@ def test_a_runtime_env_that_cannot_be_built_shows_rays_reason(tmp_path, client):
 
 
 @pytest.mark.parametrize("variable", ["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"])
+@pytest.mark.long_except("RAY_ADDRESS")
 def test_the_address_option_outranks_rays_variables(client, variable):
     elsewhere = {variable: f"http://127.0.0.1:{free_port()}"}
     assert "has no job nobody" in one_line(client("status", "nobody", **elsewhere))
@@ -216,6 +217,7 @@ def test_the_address_of_run_outranks_rays_variables(tmp_path, cluster):
     assert "there are cards of A10, H100" in one_line(packtune("run", path, *options, env=env))
 
 
+@pytest.mark.long
 def test_a_path_that_the_nodes_do_not_share_is_refused_with_the_remedy(tmp_path, cluster):
     """/proc/self/cwd is another folder in each process, as a local disk is on each node."""
     options = ["--out", "/proc/self/cwd/out", "--address", cluster.address, "--simulate-gpus", 4]
@@ -235,6 +237,7 @@ def test_an_env_that_the_nodes_cannot_import_is_refused(tmp_path, client):
 
 
 @pytest.mark.parametrize("command", ["submit", "run"])
+@pytest.mark.long_except("submit")
 def test_a_wrong_token_and_an_unreachable_address(tmp_path, cluster, client, command):
     arguments = command, project(tmp_path, tiny()), "--out", tmp_path / "out", "--address"
     right, closed = cluster.address, f"127.0.0.1:{free_port()}"
@@ -269,6 +272,7 @@ def test_a_version_mismatch(tmp_path, client):
         (["--out", "/shared", "--env", "NOT_SET_ANYWHERE"], "is not set here"),
     ],
 )
+@pytest.mark.long_except("options1-may hold no credentials")
 def test_what_submit_refuses_at_once(tmp_path, client, options, message):
     refused = one_line(client("submit", project(tmp_path, tiny()), *options))
     assert message in refused
@@ -276,6 +280,7 @@ def test_what_submit_refuses_at_once(tmp_path, client, options, message):
 
 
 @pytest.mark.parametrize("command", [["status"], ["logs", "--follow"]])
+@pytest.mark.long
 def test_an_unknown_job(client, command):
     assert "has no job nobody" in one_line(client(*command, "nobody"))
 
@@ -294,7 +299,7 @@ def test_the_cluster_listens_on_loopback_alone(cluster):
     assert cluster.listening_addresses() == {"127.0.0.1"}
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_a_submitted_script_resumes_from_its_files_in_an_object_store(tmp_path, cluster, client):
     body = """
     saved = pathlib.Path("state/steps")

@@ -69,6 +69,7 @@ def test_a_faulty_one_says_why(spec, message):
 
 
 @pytest.mark.parametrize("method", ["grid", "auto", "optuna"])
+@pytest.mark.long_except("grid")
 def test_searched_schedules_are_ranked_reported_and_exported(tmp_path, method):
     form, budget = ("grid", {}) if method == "grid" else ("choice", {"samples": 8})
     params = {"schedules.lr": {form: OPTIONS}}

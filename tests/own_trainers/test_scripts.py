@@ -132,6 +132,7 @@ def test_a_tensorboard_tag_is_the_score_and_a_late_one_is_a_metric(tmp_path):
     assert run["iterations"] < 2000
 
 
+@pytest.mark.long
 def test_a_score_that_never_comes_is_an_error_that_lists_the_tags(tmp_path):
     error = only_run(script(tmp_path, LOGS_EPISODES, score="charts/episode_return"))["error"]
     assert "it wrote charts/episodic_return, eval/success; did you mean 'charts/episodic" in error

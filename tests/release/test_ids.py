@@ -24,6 +24,7 @@ from tests.release.samples import pinned
 @pytest.mark.parametrize(
     ("example", "runs"), pinned("example-ids").items(), ids=pinned("example-ids")
 )
+@pytest.mark.usefixtures("in_tmp_path")
 def test_an_examples_ids(example, runs):
     found = prepare(EXAMPLES / example).runs
     assert [[r.config.config_id, r.config.engine.name, r.seed, r.run_id] for r in found] == runs

@@ -24,7 +24,7 @@ def test_the_pinned_program_runs(tmp_path, part):
     assert list(tmp_path.glob("*/policy.safetensors"))
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_fresh_fingerprints_are_the_releases():
     if subprocess.run(["git", "-C", ROOT, "cat-file", "-e", RELEASE_1]).returncode:
         pytest.skip("needs a clone with its history")

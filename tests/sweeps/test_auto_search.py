@@ -178,6 +178,7 @@ def test_it_finds_the_one_parameter_that_ends_a_flat_failure(tmp_path):
         assert play(spec, tmp_path / str(seed), needs_patience)[0].best["gamma"] >= 0.999
 
 
+@pytest.mark.long
 def test_while_most_runs_score_nothing_it_looks_all_over_the_space(tmp_path):
     wide = {name: {"uniform": [0.01, 1]} for name in ("lambda", "clip_param", "vf_loss_coeff")}
 
@@ -269,6 +270,7 @@ def test_broken_configs_are_avoided_and_never_repeated(tmp_path):
     assert np.mean([job.run.params.lr > 0.01 for job in jobs[16:]]) < 0.5
 
 
+@pytest.mark.long
 def test_of_equally_good_shapes_it_tries_the_cheap_ones(tmp_path):
     params = {"lr": SPACE["lr"], "num_epochs": {"choice": [3, 30, 300]}}
     params |= {"fcnet_hiddens": [256, 256]}

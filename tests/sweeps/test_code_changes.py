@@ -13,7 +13,7 @@ import packtune
 from packtune import user_code
 from packtune.envs.inspection import packages
 from packtune.provenance import versions as provenance
-from packtune.provenance.code_hashes import users_modules
+from packtune.provenance.code_hashes import UserCode, users_modules
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, probe, render, tiny, train
 from tests.release.samples import copy_of
@@ -129,6 +129,34 @@ def test_hashing_loads_no_lazy_module(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "lazy", module)
         assert users_modules()["lazy"].name == "lazy.py"
+
+
+KEY = "c5sspmwh7w3m6emxubuqmjfrmdrvaxmiumwzm7kw6tix6yohzuh7"
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "counts"),
+    [
+        (f"{KEY}.kernel", f"5s/{KEY}.main.so", False),
+        ("cuda_utils", "cuda_utils.cpython-311-x86_64-linux-gnu.so", False),
+        ("cuda_utils", "cuda_utils.py", True),
+        ("physics", "physics.cpython-311-x86_64-linux-gnu.so", True),
+    ],
+)
+def test_what_a_compiler_has_cached_is_not_the_users(tmp_path, monkeypatch, name, file, counts):
+    (path := tmp_path / file).parent.mkdir(exist_ok=True)
+    path.touch()
+    monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
+    module.__file__ = str(path)
+    assert (name in users_modules()) == counts
+
+
+def test_a_stored_run_that_lists_a_cached_kernel_goes_on_exactly(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(UserCode, "imported", lambda _: {f"5s/{KEY}.main.so": "65bb5e835deb"})
+        assert len(packtune.run(tiny(), tmp_path).runs["code"].item()) == 1
+    longer = packtune.run(tiny(stop={"iterations": 4}), tmp_path)
+    assert longer.runs["resumed"].item() == "exactly"
 
 
 def test_a_file_that_no_run_imported_may_change_and_the_project_may_move(project, tmp_path):

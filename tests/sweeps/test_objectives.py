@@ -55,7 +55,7 @@ def test_searched_wrappers_are_configs(tmp_path):
     sweep = packtune.run(spec | {"search": {"objective": "metrics.cost"}}, tmp_path / "out")
     assert list(packtune.compare(sweep, "wrappers")["score_change"]) == [0, 6]
     chosen = sweep.configs.set_index("score")["config_id"][9]
-    packtune.export(tmp_path / "out", tmp_path / "best", config_id=chosen)
+    packtune.export(tmp_path / "out", tmp_path / "best", config_id=chosen, onnx=False)
     assert packtune.expand(tmp_path / "best" / "spec.yaml")["config_id"][0] == chosen
     with pytest.raises(packtune.BadInput, match="to search extra, give each list"):
         packtune.expand(tiny(env=TOLLS, wrappers=[paid | {"extra": {"grid": [1, 2]}}]))
@@ -63,6 +63,7 @@ def test_searched_wrappers_are_configs(tmp_path):
 
 @pytest.mark.parametrize("objective", ["metrics.cost", "evaluation.cost"])
 @pytest.mark.parametrize(("direction", "pick"), [("min", min), ("max", max)])
+@pytest.mark.long_except("min-min-evaluation.cost", "max-max-metrics.cost")
 def test_an_objective_prunes_confirms_checks_and_exports(tmp_path, objective, direction, pick):
     search = {"method": "optuna", "samples": 4, "halving": {"factor": 2}}
     search |= {"objective": objective, "direction": direction}
@@ -79,7 +80,7 @@ def test_an_objective_prunes_confirms_checks_and_exports(tmp_path, objective, di
     verdicts = {each.check: each.passed for each in packtune.check(sweep)}
     assert verdicts == {"runs": True, "objective": direction == "min", "reruns": True}
     assert f"{objective} is {3 * pick(tolls):.4g} on 1 held-out".encode() in render(sweep, "table")
-    packtune.export(tmp_path / "out", tmp_path / "best")
+    packtune.export(tmp_path / "out", tmp_path / "best", onnx=False)
     assert packtune.expand(tmp_path / "best" / "spec.yaml")["env_config.toll"][0] == pick(tolls)
 
 

@@ -43,6 +43,7 @@ def exchanges(out):
     ids=["PPO", "DQN", "evaluated", "two envs"],
 )
 @pytest.mark.slow
+@pytest.mark.long_except("PPO")
 def test_rows_checkpoints_and_a_replay_from_the_start_give_the_same_bits(
     tmp_path, monkeypatch, spec
 ):
@@ -80,6 +81,9 @@ def test_a_copy_has_its_parents_past_and_then_trains_with_its_new_values(tmp_pat
 
 @pytest.mark.parametrize("name", ["gamma", "entropy_coeff", "weight_decay", "clip_param"])
 @pytest.mark.parametrize("mode", ["auto", "eager"])
+@pytest.mark.long_except(
+    "auto-gamma", "auto-entropy_coeff", "auto-weight_decay", "eager-clip_param"
+)
 def test_any_value_alone_takes_effect_after_a_copy(tmp_path, name, mode):
     params = {name: {"choice": [0.001 if name == "clip_param" else 0, 0.9]}, "compile": mode}
     spec = tiny(params | {"lr": 0.02}, search=SEARCH | {"population": 2, "interval": 512})
@@ -124,7 +128,9 @@ def test_the_report_has_the_ancestry_and_confirmation_replays_the_schedule(tmp_p
     assert all(
         f"{c['values']['lr']:.6g}" in table and (c["parent"] or "") in table for c in changes
     )
-    assert "schedule.yaml" in " ".join(packtune.export(tmp_path / "a", tmp_path / "best"))
+    assert "schedule.yaml" in " ".join(
+        packtune.export(tmp_path / "a", tmp_path / "best", onnx=False)
+    )
     assert packtune.extend(tmp_path / "a", top=1, steps=1500).configs["steps"][0] >= 1500
     with pytest.raises(packtune.BadInput, match="it is fixed under pbt"):
         packtune.run(PPO | {"seeds": 3}, tmp_path / "a")

@@ -58,6 +58,9 @@ def first(out, pattern):
         *product(["runs/*", "checkpoints/*", "policies/*"], ["flipped", "deleted"]),
     ],
 )
+@pytest.mark.long_except(
+    "checkpoints/*-flipped", "policies/*-deleted", "runs/*-flipped", "sweep.json-cut"
+)
 def test_a_damaged_file_is_named_and_run_repairs_it(tmp_path, pattern, how):
     whole = packtune.run(SPEC, tmp_path)
     path, name = first(tmp_path, pattern)

@@ -44,6 +44,7 @@ def timed(out, seconds, params=SAMPLED, **keys):
 @pytest.mark.parametrize(
     "search", [{}, {"samples": 99}, {"method": "optuna", "halving": {"factor": 2}}]
 )
+@pytest.mark.long_except("search0")
 def test_it_ends_in_time_with_a_ranking_and_more_time_goes_on_from_there(tmp_path, clock, search):
     first = timed(tmp_path / "a", 10, search=search)
     assert (clock.now, first.complete, packtune.check(first)[0].passed) == (10, True, True)
@@ -167,7 +168,7 @@ def test_an_extension_that_would_do_nothing_is_refused(tmp_path, overrides, top,
 def best(tmp_path):
     net = {"fcnet_hiddens": [5], "fcnet_activation": "relu", "normalize_observations": True}
     packtune.run(tiny(net), tmp_path / "first")
-    packtune.export(tmp_path / "first", tmp_path / "best")
+    packtune.export(tmp_path / "first", tmp_path / "best", onnx=False)
     return tmp_path / "best"
 
 
@@ -193,11 +194,11 @@ def test_fine_tuning_takes_the_policys_net_and_outlives_the_export(tmp_path, bes
         == sweep.configs["config_id"][0]
     )
     assert len(packtune.run(spec | {"seeds": 2}, tmp_path / "out").runs) == 4
-    packtune.export(tmp_path / "out", best)
+    packtune.export(tmp_path / "out", best, onnx=False)
     assert packtune.expand(best / "spec.yaml")["config_id"][0] == sweep.configs["config_id"][0]
     packtune.run(tuning(moved, lr=0.1), tmp_path / "other")
     shutil.rmtree(best)
-    packtune.export(tmp_path / "other", best)
+    packtune.export(tmp_path / "other", best, onnx=False)
     with pytest.raises(packtune.BadInput, match="the weights of start_from are part"):
         packtune.run(spec | {"seeds": 2}, tmp_path / "out")
 
@@ -269,7 +270,7 @@ def test_a_winner_that_breaks_in_its_extension_keeps_its_result_and_that_is_said
     assert sorted(sweep.runs["status"]) == ["diverged", "finished"]
     assert list(sweep.configs["objective"]) == list(before.configs["objective"]) == [9, 3]
     assert b"1 run broke when extended" in render(sweep, "table")
-    packtune.export(tmp_path / "out", tmp_path / "best")
+    packtune.export(tmp_path / "out", tmp_path / "best", onnx=False)
     assert read_exported_policy(tmp_path / "best").fingerprint in set(before.runs["fingerprint"])
 
 

@@ -116,6 +116,7 @@ def test_someone_elses_spec_is_trained_only_with_consent(received, mark, argumen
 
 
 @pytest.mark.parametrize("key", ["algorithm", "critic"])
+@pytest.mark.long_except("algorithm")
 def test_an_algorithm_or_a_critic_runs_only_to_train_with_consent(tmp_path, mark, change_user, key):
     named = f"{key}={tmp_path}/theirs.py:{'Net' if key == 'critic' else 'PPO'}"
     packtune.run(tiny(stop=SHORT), out := tmp_path / "out", overrides=[named])

@@ -130,6 +130,7 @@ def test_a_scripts_secrets_stay_in_and_its_export_runs(tmp_path, monkeypatch):
     assert holders(tmp_path) == []
 
 
+@pytest.mark.long
 def test_searched_secrets_stay_apart_and_their_search_goes_on(tmp_path):
     tokens = {"env_config.api_token": {"choice": ["made-up-first", "made-up-second"]}}
     spec = tiny(tokens | {"lr": {"uniform": [1e-4, 1e-3]}}, env=f"{LICENSED}:Licensed")

@@ -33,6 +33,7 @@ STATEFUL |= {"lr_schedule": "linear", "schedule_steps": 1000, "evaluation_interv
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", probe("Drift")])
 @pytest.mark.slow
+@pytest.mark.long_except("CartPole-v1")
 def test_a_resumed_run_equals_an_uninterrupted_one_in_another_stack_and_folder(tmp_path, env):
     whole = train(tiny(STATEFUL, env=env, seeds=3, stop={"iterations": 7}), tmp_path / "whole")
     train(tiny(STATEFUL, env=env, seeds=[3, 1], stop={"iterations": 3}), tmp_path / "first")
