@@ -11,7 +11,6 @@ from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import SELF_PLAY_PREFIX
 
 Values = dict[str, Any]
-_STEPS_OF_A_BATCHED_ENV = 16
 
 
 class Task(NamedTuple):
@@ -132,11 +131,11 @@ def _for_agents(task: Task) -> Values:
 
     In self-play an entropy bonus keeps a run meeting positions that it would not choose itself.
     """
-    batch = task.given.get("train_batch_size", 2048)
-    envs = max(batch // _STEPS_OF_A_BATCHED_ENV, 1) if task.env.is_vector else min(32, batch)
-    return {"num_envs_per_env_runner": envs} | (
-        {"entropy_coeff": 0.03} if task.is_self_play else {}
-    )
+    envs, batch, minibatch = (128, 4096, 512) if task.env.is_vector else (32, 2048, 256)
+    batch = task.given.get("train_batch_size", batch)
+    sizes = {"num_envs_per_env_runner": min(envs, batch), "minibatch_size": min(minibatch, batch)}
+    own = {"entropy_coeff": 0.03} if task.is_self_play else {"lr": 1.5e-3}
+    return sizes | own | {"train_batch_size": batch}
 
 
 _PLAIN_DQN = {"double_q": False, "dueling": False, "fcnet_activation": "relu"}
@@ -225,8 +224,13 @@ def _fixed(learning_starts: int, **values: Any) -> Callable[[Task], Values]:
     return lambda task: {"fcnet_activation": "relu"} | start | values
 
 
-# Sparse goals are near, and differ little beside the size of the unnormalised observations.
-_FOR_HINDSIGHT: Values = {"gamma": 0.95, "layer_norm": True}
+# Without `layer_norm`, reaching takes far longer: goals in metres differ little beside their size.
+_FOR_HINDSIGHT: Values = {
+    "gamma": 0.95,
+    "layer_norm": True,
+    "train_batch_size": 128,
+    "num_envs_per_env_runner": 1,
+}
 
 
 def _fast_twin_critics(usual: Values, with_hindsight: Values) -> Callable[[Task], Values]:

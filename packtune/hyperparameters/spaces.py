@@ -32,6 +32,8 @@ def _ppo(task: Task) -> Values:
             "entropy_coeff": {"loguniform": [1e-3, 5e-2]},
             "num_epochs": {"choice": [2, 3, 4, 8]},
         }
+    is_batched = bool(task.env.agents) and task.env.is_vector
+    batches = (2048, 4096, 16384) if is_batched else (512, 2048, 4096)
     return {
         "lr": {"loguniform": [1e-4, 2e-2]},
         "gamma": _GAMMA,
@@ -39,7 +41,7 @@ def _ppo(task: Task) -> Values:
         "clip_param": {"loguniform": [0.05, 0.6]},
         "entropy_coeff": {"choice": [0.0, 0.001, 0.003, 0.01, 0.03, 0.1]},
         "num_epochs": {"choice": [3, 5, 10, 20]},
-    } | _batch_sizes(task, 512, 2048, 4096)
+    } | _batch_sizes(task, *batches)
 
 
 def _ppg(task: Task) -> Values:
