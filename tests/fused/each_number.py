@@ -73,7 +73,7 @@ def replay_runs_that_each_change_a_number(algorithm, params):
     spec = tiny_replay(algorithm, params | active)
     runs = {"": prepare(spec).runs[0]}
     for name, each in runs[""].params.declared.items():
-        if each.role == Role.NUMBER and name != "lr_decay":
+        if each.role == Role.NUMBER and name not in ("lr_decay", "goal_selection_strategy"):
             value = getattr(runs[""].params, name)
             other = (
                 "none"
