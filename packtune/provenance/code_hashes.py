@@ -39,6 +39,8 @@ class _File(NamedTuple):
 
 
 _examined: dict[str, tuple[Any, _File | None]] = {}
+# A trial asks often, and there are thousands of modules: all of them then, and the user's.
+_latest: tuple[dict[str, Any], dict[str, _File]] = {}, {}
 
 
 @functools.cache
@@ -86,13 +88,16 @@ def _users_file(name: str, module: Any) -> _File | None:
 
 def users_modules() -> dict[str, _File]:
     """The user's modules in this process. Each is hashed when it is first seen, and never again."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if name not in _examined or _examined[name][0] is not module:
-            _examined[name] = module, _users_file(name, module)
-        if file := _examined[name][1]:
-            found[name] = file
-    return found
+    global _latest
+    if (modules := sys.modules.copy()) != _latest[0]:
+        found = {}
+        for name, module in modules.items():
+            if name not in _examined or _examined[name][0] is not module:
+                _examined[name] = module, _users_file(name, module)
+            if file := _examined[name][1]:
+                found[name] = file
+        _latest = modules, found
+    return dict(_latest[1])
 
 
 @dataclass(frozen=True)
