@@ -4,7 +4,7 @@ Both have the same settings, seeds and steps, and each trained policy plays the 
 greedy episodes. packtune trains its seeds as a stack, and Stable-Baselines3 one after another. The
 two take turns, since a shared machine changes its speed. Start-up and evaluation are not timed.
 
-It fails if packtune's mean is below the 95% interval of the other's, or it is under 3 times as fast.
+It fails if packtune's mean is below the other's 95% interval, or it is under 3 times as fast.
 FetchReach-v4 needs a gymnasium-robotics that can read this MuJoCo; see docs/guides/envs.md.
 """
 
@@ -29,14 +29,16 @@ gym.register_envs(gymnasium_robotics)
 
 
 class Task(NamedTuple):
-    env_config: dict
+    """An episode succeeds if `info[success]` holds at its `last` step, or at any (`max`)."""
+
     success: str
+    reduce: str
     steps: int
 
 
 TASKS = {
-    "PointMaze_Open-v3": Task({"continuing_task": False}, "success", 6000),
-    "FetchReach-v4": Task({}, "is_success", 12_000),
+    "PointMaze_Open-v3": Task("success", "max", 12_000),
+    "FetchReach-v4": Task("is_success", "last", 12_000),
 }
 # The Zoo's for FetchReach, but for its normalising wrapper, with one update for each step.
 RATE, GAMMA, HIDDENS, BATCH, WARM_UP, CAPACITY, GOALS = 1e-3, 0.95, [64, 64], 256, 1000, 10**6, 4
@@ -59,7 +61,7 @@ def peer(name: str, task: Task, seed: int) -> SAC:
     """Its buffer is only as large as the run, since each of its updates scans all of it."""
     return SAC(
         "MultiInputPolicy",
-        gym.make(name, disable_env_checker=True, **task.env_config),
+        gym.make(name, disable_env_checker=True),
         learning_rate=RATE,
         gamma=GAMMA,
         policy_kwargs={"net_arch": HIDDENS},
@@ -74,15 +76,16 @@ def peer(name: str, task: Task, seed: int) -> SAC:
 
 
 def peers_success(model: SAC, name: str, task: Task, seed: int) -> float:
-    env, successes = gym.make(name, disable_env_checker=True, **task.env_config), []
+    env, successes = gym.make(name, disable_env_checker=True), []
     env.reset(seed=10_000 + seed)
     for _ in range(EPISODES):
-        (observation, info), is_over = env.reset(), False
+        observation, flags, is_over = env.reset()[0], [], False
         while not is_over:
             action, _ = model.predict(observation, deterministic=True)
             observation, _, terminated, truncated, info = env.step(action)
             is_over = terminated or truncated
-        successes.append(info[task.success])
+            flags.append(info[task.success])
+        successes.append(max(flags) if task.reduce == "max" else flags[-1])
     return float(np.mean(successes))
 
 
@@ -106,9 +109,9 @@ def main() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     print(machine())
 
-    keys = {"algorithm": "SAC", "preset": "sb3", "metrics": [task.success]}
+    keys = {"algorithm": "SAC", "preset": "sb3", "metrics": [{task.success: task.reduce}]}
     with Contenders() as each:
-        iterate = each.packtune(name, PARAMS, len(seeds), keys=keys, **task.env_config)
+        iterate = each.packtune(name, PARAMS, len(seeds), keys=keys)
         models = [peer(name, task, seed) for seed in seeds]
         steps, seconds = np.zeros(2), np.zeros(2)
         for goal in range(TURN, task.steps + 1, TURN):

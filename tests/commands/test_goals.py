@@ -9,7 +9,7 @@ import pytest
 import analysis
 from tests.helpers import EXAMPLES, PACKTUNE, fingerprints, packtune, tiny_replay, train, wait_for
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.very_long
 
 
 def test_a_hindsight_sweep_that_is_killed_ends_in_the_same_bits(tmp_path):

@@ -178,7 +178,7 @@ def test_init_says_why_it_cannot(capsys):
     assert "no hindsight replay, as its compute_reward gives" in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.very_long
 def test_it_solves_15_bits_and_plain_dqn_does_not(tmp_path):
     spec, successes = EXAMPLES / "goals" / "bit_flipping.yaml", {}
     for her in ("true", "false"):
