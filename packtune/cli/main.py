@@ -52,7 +52,7 @@ ComparisonFormat = StrEnum("ComparisonFormat", "table markdown latex csv svg pdf
 Direction = StrEnum("Direction", "max min")
 Output = Annotated[Path | None, typer.Option(help="Write here, not to standard output.")]
 Across = StrEnum("Across", "steps seconds")
-Frame = StrEnum("Frame", "configs runs history")
+Frame = StrEnum("Frame", "configs runs history matches")
 
 
 def _show_version(wanted: bool) -> None:

@@ -7,8 +7,6 @@ from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.agents import AGENTS, AgentParams
 from packtune.hyperparameters.groups.groupings import (
-    EACH,
-    SHARED,
     listed,
     members_of,
     usual_grouping,
@@ -22,8 +20,18 @@ _OF_SUMMED_RETURNS = ("score", "auc", "steps_to_target", EVALUATION_SCORE)
 
 
 def info_metrics(spec: Spec, env: RunEnv) -> tuple[Metric, ...]:
-    """Those of an env's metrics that its `info` must give: all but any that names a group."""
-    groups = _possible_groups(spec, env.facts) - {each.name for each in spec.metrics}
+    """Those of an env's metrics that its `info` must give: all but any that may name a group.
+
+    A policy of `start_from` brings its own groups, which may have any name.
+    """
+    if spec.start_from and env.facts.agents:
+        return _without(spec, env, {each.name for each in env.metrics})
+    return _without(spec, env, _possible_groups(spec, env.facts))
+
+
+def _without(spec: Spec, env: RunEnv, groups: set[str]) -> tuple[Metric, ...]:
+    """A metric that the spec lists is a key of `info`, whatever its name."""
+    groups -= {each.name for each in spec.metrics}
     return tuple(each for each in env.metrics if each.name not in groups)
 
 
@@ -35,7 +43,6 @@ def _possible_groups(spec: Spec, env: EnvFacts) -> set[str]:
     axes = [spec.params[entry] for entry in entries]
     groupings = [value for axis in axes for value in axis.values]
     groupings += [spec.changed_defaults(each).get(AGENTS) for each in spec.algorithms]
-    groupings += [EACH, SHARED] if spec.start_from else []
     return {name for each in groupings for name in members_of(each or usual_grouping(env), env)}
 
 
@@ -43,9 +50,10 @@ def with_group_metrics(spec: Spec, params: AlgorithmParams, env: RunEnv) -> RunE
     """The env of a config, with a metric for the return of each of its groups."""
     if not env.facts.agents or not isinstance(params, AgentParams):
         return env
-    members = params.members(env.facts).items()
-    returns = (Metric(name, "sum", may_be_flag=False, agents=places) for name, places in members)
-    return replace(env, metrics=(*info_metrics(spec, env), *returns))
+    members = params.members(env.facts)
+    returns = (Metric(name, "sum", may_be_flag=False, agents=members[name]) for name in members)
+    of_info = _without(spec, env, {*members, *_possible_groups(spec, env.facts)})
+    return replace(env, metrics=(*of_info, *returns))
 
 
 def agent_refusals(spec: Spec, params: AlgorithmParams, env: RunEnv) -> Iterator[Refusal]:

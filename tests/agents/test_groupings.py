@@ -93,6 +93,12 @@ def test_a_refusal_names_its_cause(values, message):
     assert message in "".join(reasons(env, **values))
 
 
+def test_a_minibatch_counts_the_samples_of_all_agents_of_a_group():
+    env = env_of(a_0=VECTOR, a_1=VECTOR)
+    assert not reasons(env, train_batch_size=100, minibatch_size=200)
+    assert "above the 200 samples" in reasons(env, train_batch_size=100, minibatch_size=201)[0]
+
+
 def test_self_play_needs_two_sides():
     assert "two sides" in reasons(env_of(only=VECTOR), **{"self_play.pool": 4})[0]
     assert not reasons(env_of(a_0=VECTOR, a_1=VECTOR), **{"self_play.pool": 4})

@@ -193,7 +193,8 @@ class AgentParams(PolicyGradientParams):
             groups = [group for group, own in found.items() if refusal in own]
             suits_one = any(all(r.keys != refusal.keys for r in own) for own in found.values())
             one_is_enough = refusal.is_harmless or refusal.keys == (ACTION_MASK,)
-            if refusal.keys[0] in _NOT_WITH_AGENTS or (suits_one and one_is_enough):
+            has_own_rule = refusal.keys[0] in (*_NOT_WITH_AGENTS, "minibatch_size")
+            if has_own_rule or (suits_one and one_is_enough):
                 continue
             whose = "" if len(groups) == len(found) else f"for the group {groups[0]}, "
             yield replace(refusal, reason=whose + refusal.reason)
@@ -202,6 +203,13 @@ class AgentParams(PolicyGradientParams):
         for name in _NOT_WITH_AGENTS:
             if getattr(self, name) is True:
                 yield Refusal((name,), f"{name}: true is not available with several agents")
+        samples = max(group.params.train_batch_size for group in self.groups(env))
+        if (getattr(self, "minibatch_size", None) or 0) > max(samples, self.train_batch_size):
+            yield Refusal(
+                ("minibatch_size", "train_batch_size"),
+                f"minibatch_size is above the {samples} samples that train_batch_size "
+                f"{self.train_batch_size} gives the largest group",
+            )
         if self.central_value and self.vf_share_layers:
             yield Refusal(
                 ("vf_share_layers", "central_value"),

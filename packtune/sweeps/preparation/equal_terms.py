@@ -38,8 +38,9 @@ def _reward_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
         return
     as_check = f"move the reward from stop to checks: {{reward: {reward:g}}}"
     if spec.objective in ("score", EVALUATION_SCORE):
+        named = next(iter(spec.search.objectives), spec.objective)
         message = (
-            f"runs that stop at a reward all end near it, so {spec.objective} would rank their "
+            f"runs that stop at a reward all end near it, so {named} would rank their "
             f"overshoot. Leave out the objective to rank by the steps to it, or {as_check}"
         )
         yield ("search", "objective"), message
@@ -79,7 +80,7 @@ def _budget_faults(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
             f"in size; in its place write stop: {{steps: {ends[1]}}}"
         )
         yield ("stop", "iterations"), message
-    elif steps and spec.needs_evaluation:
+    elif steps and (spec.needs_evaluation or spec.ranks_by_tournament):
         yield from _overshoot_faults(steps, configs)
 
 

@@ -32,8 +32,8 @@ def with_builtin_space(spec: Spec, envs: CheckedEnvs, document: Document, faulty
     given = replace(spec, params={n: a for n, a in spec.params.items() if n not in spec.builtin})
     added = {}
     for part in given.algorithm_parts:
-        her = {"her": any(part.params["her"].values)} if "her" in part.params else {}
-        task = Task(envs.catalog(part).first or UNEXAMINED, her, spec.stop.steps)
+        flags = {n: True for n, axis in part.params.items() if any(v is True for v in axis.values)}
+        task = Task(envs.catalog(part).first or UNEXAMINED, flags, spec.stop.steps)
         prefix = spec.prefix_of(part.algorithm) if spec.algorithms[1:] else ""
         for name, written in SPACES[spec.base_of(part.algorithm)](task).items():
             if name not in part.params and name not in faulty:

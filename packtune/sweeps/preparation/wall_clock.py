@@ -19,13 +19,11 @@ from packtune.search_spaces.configs import Run
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.searches.base import ExpectedRuns
 from packtune.sweeps.searches.registry import SEARCH_METHODS
-from packtune.sweeps.tournament.schedule import steps_of_a_run
+from packtune.sweeps.tournament.timing import expected_matches, seconds_of_a_match
 
 # On the reference machine: imports and Ray; the ranking; and the handling of a trial and of a run.
 _START, _END, _TRIAL, _RUN = 5.0, 1.0, 0.3, 0.02
 _TRIP_TO_A_PROCESS = 50e-6
-# In a tournament: a policy's move, and the games that a batched env plays as one.
-_A_MOVE, _GAMES_AT_ONCE = 150e-6, 16
 # A search's further batches are taken to be like its first few.
 _PLANNED_BATCHES = 8
 _UNITS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
@@ -91,23 +89,16 @@ class _Estimator:
         configs = (each for each in self.prepared.configs if each.config_id in finalists)
         held_out = [run for config in configs for run in config.runs(spec.held_out_seeds)]
         seconds += self._together(held_out)
-        if spec.ranks_by_tournament:
-            players = sum(each.runs * each.times for each in expected) + 2 * len(held_out)
-            seconds += players * self._of_a_player / sum(node.cpus for node in self.planner.nodes)
+        if spec.self_play:
+            entrants = sum(each.runs * each.times for each in expected)
+            matches = expected_matches(entrants, len(held_out), len(spec.envs))
+            cores = sum(node.cpus for node in self.planner.nodes)
+            seconds += matches * seconds_of_a_match(runs[0].config) / cores
         if checks.reruns:
             trained = math.ceil(sum(each.runs * each.part * each.times for each in expected))
             again = [*itertools.islice(itertools.cycle(runs), trained), *held_out]
             seconds += start + self._together(again * checks.reruns)
         return seconds
-
-    @cached_property
-    def _of_a_player(self) -> float:
-        """The seconds of one run's games in the tournament."""
-        config = self._runs[0].config
-        model, facts = TimeModel.measured(config), config.env.facts
-        moves = 1 if facts.takes_turns else len(facts.agents)
-        in_env = model.timing.seconds / (_GAMES_AT_ONCE if facts.is_vector else 1)
-        return steps_of_a_run(config) * (in_env + moves * _A_MOVE * model.slowness.python)
 
     def overhead(self, plan: Plan) -> float:
         return (_START + _END) * slowness_here().python + max(map(self._start, plan.trials))
