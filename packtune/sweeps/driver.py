@@ -51,9 +51,9 @@ from packtune.sweeps.search_clock import SearchClock, has_run_out, seconds_of_co
 from packtune.sweeps.searches.registry import SEARCH_METHODS, search_for
 from packtune.sweeps.stages import Stages
 from packtune.sweeps.timetable import Timetable
-from packtune.sweeps.tournament.dispatch import MatchDispatcher
+from packtune.sweeps.tournament.dispatch import MatchDispatcher, cores_for_matches
 from packtune.sweeps.tournament.organiser import Organiser
-from packtune.sweeps.tournament.schedule import steps_of_a_run
+from packtune.sweeps.tournament.timing import seconds_of_a_match
 from packtune.user_code import load_attribute, load_module
 from packtune.worker.jobs import Job, JobSource, once
 
@@ -253,7 +253,8 @@ def run_sweep(
         kind = Timetable if SEARCH_METHODS[spec.search.method].ends_between_runs else SearchClock
         clock = kind(spec, ledger, manifest.launches, began)
         if spec.self_play and spec.search.seconds:
-            clock.tournament_steps = steps_of_a_run(launch.prepared.configs[0])
+            a_match = seconds_of_a_match(launch.prepared.configs[0])
+            clock.seconds_of_a_match = a_match / cores_for_matches(launch)
         stages = Stages(launch.prepared, ledger, clock)
         manifest.first_guess = stages.first_guess._asdict() if stages.first_guess else None
         manifest.launches[-1]["repairs"] += stages.repairs

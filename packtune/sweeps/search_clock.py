@@ -13,6 +13,7 @@ from packtune.output import owns_process
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.spec import Spec
 from packtune.sweeps.resume.ledger import Ledger
+from packtune.sweeps.tournament.timing import expected_matches
 
 _SPENT, _RAN_OUT = "search_seconds", "ran_out_at"
 # Stopping the search's trials and starting others.
@@ -46,8 +47,8 @@ class SearchClock:
             self._before = launch.get(_RAN_OUT) or self._before + launch[_SPENT]
         self._has_run_out = self.is_closed = False
         """`is_closed` says that the search may start no further trial."""
-        self.tournament_steps = 0.0
-        """The env steps that a tournament will take for each of the search's finished runs."""
+        self.seconds_of_a_match = 0.0
+        """What each match of a tournament adds to the sweep's time, while all cores play."""
         if spec.search.seconds:
             self._entry[_SPENT] = None
 
@@ -89,8 +90,11 @@ class SearchClock:
         to_rerun = checks.reruns * (sum(finished) + to_confirm)
         to_rerun -= sum(each.steps for each in records if each.rerun)
         speed = sum(each.steps for each in records) / self._spent
-        to_play = self.tournament_steps * (len(finished) + 2 * confirming)
-        self._reserve = HANDOVER_SECONDS + (to_confirm + to_play + max(to_rerun, 0)) / speed
+        self._reserve = HANDOVER_SECONDS + (to_confirm + max(to_rerun, 0)) / speed
+        self._reserve += self._tournament(len(finished), confirming)
+
+    def _tournament(self, entrants: int, held_out: int) -> float:
+        return self.seconds_of_a_match * expected_matches(entrants, held_out, len(self._spec.envs))
 
     def stop(self) -> None:
         """Enter this launch's seconds, as the search ends or is interrupted. Repeats do nothing."""

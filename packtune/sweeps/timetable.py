@@ -70,7 +70,7 @@ class Timetable(SearchClock):
             slack = HANDOVER_SECONDS + _SLACK * self._budget
             # Once the search is closed, the baseline's held-out seeds are under way.
             configs = min(self._spec.checks.finalists + 1, len(self._finished)) - self.is_closed
-            self._reserve = self._confirmation(configs) + self._tournament() - slack
+            self._reserve = self._confirmation(configs) + self._games() - slack
 
     def _confirmation(self, configs: int) -> float:
         """The seconds in which all cores train so many configs on the held-out seeds."""
@@ -82,16 +82,15 @@ class Timetable(SearchClock):
         )
         return statistics.median(self._ratios) * times[len(times) * 2 // 3]
 
-    def _tournament(self) -> float:
-        """The seconds of a tournament, if its steps take as long as those of training have."""
-        spec, records = self._spec, self._ledger.records.values()
-        if not self.tournament_steps or not (steps := sum(each.steps for each in records)):
+    def _games(self, further: int = 0) -> float:
+        """The seconds of the tournament, if the search's runs so far and some `further` finish."""
+        if not self.seconds_of_a_match:
             return 0
+        spec, records = self._spec, self._ledger.records.values()
+        finished = sum(each.status == "finished" and each.seed in spec.seeds for each in records)
+        entrants = finished + sum(len(each.runs) for each in self._running) + further
         held_out = (spec.checks.finalists + 1) * spec.checks.confirm_seeds * len(spec.envs)
-        runs = sum(each.status != "pruned" for each in records) + 2 * held_out
-        a_step = sum(each.trial_seconds for each in records) / steps
-        starts = HANDOVER_SECONDS * (2 if held_out else 1)
-        return starts + runs * self.tournament_steps * a_step / self._slots
+        return HANDOVER_SECONDS + self._tournament(entrants, held_out)
 
     def _on_one_core(self, run: Run, count: int) -> float:
         most = (self._spec.planned_packing.max_stack or count) if run.config.stacks else 1
@@ -119,4 +118,4 @@ class Timetable(SearchClock):
         seconds = max(after_the_last, sum(left) / self._slots + confirming)
         again = (self._trained + sum(left)) / self._slots + confirming
         reruns = HANDOVER_SECONDS + checks.reruns * again if checks.reruns else 0
-        return now + seconds + self._tournament() + reruns + _END_SECONDS
+        return now + seconds + self._games(len(added.runs)) + reruns + _END_SECONDS

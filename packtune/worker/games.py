@@ -5,6 +5,7 @@ moves, and from the same seed. Whatever luck that gives to one seat, each player
 """
 
 import math
+import random
 from collections.abc import Generator, Sequence
 from typing import Protocol
 
@@ -123,6 +124,9 @@ class Arena:
         agents, actions = step.info[AGENTS], np.zeros((count, self._layout.entries), np.float32)
         returns, lengths, is_on = np.zeros(agents.shape), np.zeros(count), np.ones(count, bool)
         assert self._envs
+        # For an env that draws from the global generators.
+        random.seed(seed)
+        np.random.seed(seed)
         self._envs.reset(seed, step)
         for place, player in enumerate(
             [self._opener, self._filler, *(player for player, _ in seated)]

@@ -9,7 +9,7 @@ from packtune.analysis.ranking.configs import Ranking, rank
 from packtune.analysis.ranking.front import is_sound, trade_offs
 from packtune.analysis.ranking.no_winner import why_no_winner
 from packtune.analysis.results.frames import build_frames
-from packtune.analysis.results.rated import match_frame, unrated
+from packtune.analysis.results.rated import match_frame, unrated, with_ratings
 from packtune.errors import BadInput
 from packtune.search_spaces.configs import digest, run_key
 from packtune.store.files.checksums import Damaged
@@ -65,7 +65,8 @@ class Results:
 
     @cached_property
     def matches(self) -> pd.DataFrame:
-        return match_frame(self._tournament, self.runs)
+        runs = self.runs if self.spec.self_play else with_ratings(self.runs[:0], {})
+        return match_frame(self._tournament, runs)
 
     @cached_property
     def tournament_fault(self) -> str | None:

@@ -47,7 +47,7 @@ def unrated(runs: pd.DataFrame) -> int:
 
 def match_frame(tournament: Tournament, runs: pd.DataFrame) -> pd.DataFrame:
     """A row for each match between players that `runs` has a rating for."""
-    rated = runs[runs["rating"].notna()] if "rating" in runs else runs[:0].assign(rating=0.0)
+    rated = runs[runs["rating"].notna()]
     players = rated.set_axis(_finished_players(rated))
     known = {*players.index, RANDOM}
     columns = ["game", "first", "second", "wins", "draws", "losses"]

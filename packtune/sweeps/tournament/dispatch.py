@@ -10,18 +10,22 @@ from packtune.engines.trainer import Allocation
 from packtune.errors import SweepError
 from packtune.resources.bundles import MEMORY_STEP, ONE, Bundle, engine_footprint
 from packtune.resources.machines.nodes import with_accelerator
-from packtune.resources.run_time import TimeModel
 from packtune.store.files.locking import LeaseLost
 from packtune.store.tournament import Pairing
 from packtune.sweeps.launch import Launch
 from packtune.sweeps.scheduling.actor_reuse import IdleActors
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
 from packtune.sweeps.tournament.organiser import Organiser
-from packtune.sweeps.tournament.schedule import steps_of_a_match
+from packtune.sweeps.tournament.timing import seconds_of_a_match
 from packtune.worker.jobs import MatchesWanted, TrialFault, TrialSpec
 
 # A trial takes about this long to start, so one with less to do would not pay.
 _LEAST_SECONDS = 1.0
+
+
+def cores_for_matches(launch: Launch) -> int:
+    cores = max(sum(int(node.cpus) for node in launch.cluster.nodes()), 1)
+    return min(cores, launch.prepared.spec.packing.max_trials or cores)
 
 
 class MatchDispatcher:
@@ -50,12 +54,10 @@ class MatchDispatcher:
         return self.halted or self._queue.idle
 
     def _next_round(self) -> None:
-        cores = sum(int(node.cpus) for node in self._nodes)
-        cores = min(cores, self._spec.packing.max_trials or cores)
+        cores = cores_for_matches(self._launch)
         for wanted in self._organiser.next_matches():
             pairings, run = wanted.pairings, wanted.runs[wanted.pairings[0].first]
-            seconds = steps_of_a_match(run.config) * TimeModel.measured(run.config).timing.seconds
-            worthwhile = int(len(pairings) * seconds / _LEAST_SECONDS)
+            worthwhile = int(len(pairings) * seconds_of_a_match(run.config) / _LEAST_SECONDS)
             size = math.ceil(len(pairings) / max(min(cores, worthwhile), 1))
             for first in range(0, len(pairings), size):
                 self._queue.add(self._request(wanted.only(pairings[first : first + size])))
