@@ -111,8 +111,8 @@ def test_a_wrapper_may_change_how_the_agents_act():
         ("classic/connect_four_v3", True, True, True, "replay"),
         ("classic/rps_v2", False, True, True, "replay"),
         ("mpe2.simple_spread_v4:parallel_env", False, False, False, "replay"),
-        ("mpe/simple_tag_v4", False, True, False, "replay"),
         ("Unsavable", False, False, False, None),
+        ("mpe/simple_tag_v4", False, True, False, "replay"),
         pytest.param("mpe2.simple_tag_v4:env", True, True, False, "replay", marks=long),
         pytest.param("mpe/simple_adversary_v3", False, True, False, "replay", marks=long),
         pytest.param("classic/go_v6", True, True, True, "replay", marks=long),
@@ -148,7 +148,7 @@ def copy_of(out, wanted):
     return copy
 
 
-@pytest.mark.parametrize("name", ["Unlike", "Unpicklable"])
+@pytest.mark.parametrize("name", [pytest.param("Unlike", marks=long), "Unpicklable"])
 def test_envs_go_on_from_a_save_also_in_other_processes_and_a_held_one_stays(name):
     env = examined(name)
     wanted = wanted_for_play(env.facts, 3, state=True)

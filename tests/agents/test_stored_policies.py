@@ -132,6 +132,7 @@ def highest(observation, agent, action_mask):
     return np.flatnonzero(action_mask)[-1]
 
 
+@pytest.mark.long
 def test_a_run_loses_more_often_to_a_better_function(tmp_path):
     def score(opponent, out):
         spec = tiny({"lr": 1e-9}, env=DUEL, self_play={"opponent": opponent}, seeds=1)

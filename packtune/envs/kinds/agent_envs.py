@@ -97,7 +97,7 @@ class AgentKind(EnvKind):
         try:
             facts = self._knowing(facts)._played(stall_seconds)
         except _FAILURES as error:
-            return replace(facts, **fault_of(error))
+            return replace(_with_masks(facts, {}, self.agent_spaces()), **fault_of(error))
         with contextlib.suppress(*_FAILURES), time_limit(stall_seconds):
             facts = self._knowing(facts)._with_own_state()
         return self._knowing(facts)._with_way_of_saving(stall_seconds)
@@ -125,7 +125,7 @@ class AgentKind(EnvKind):
                     player.step()
                     note("step")
             # Ids depend on the masks, and how far a slow env plays on depends on the machine.
-            sources = _mask_sources(player.envs.rows.mask_sources, self.agent_spaces())
+            masked = _with_masks(facts, player.envs.rows.mask_sources, self.agent_spaces())
             usual = self._steps(_ROUNDS // count)
             for step in range(usual * _IF_NO_REWARD):
                 # By its quickest step, so that a busy machine does not shorten the play.
@@ -134,14 +134,8 @@ class AgentKind(EnvKind):
                     break
                 player.step()
                 note("step")
-        agents = tuple(
-            Agent(name, replace(own, mask_source=source))
-            for (name, own), source in zip(facts.agents, sources, strict=True)
-        )
         return replace(
-            facts,
-            agents=agents,
-            mask_source=next(filter(None, sources), None),
+            masked,
             is_contest=log.is_contest(),
             is_zero_sum=log.is_zero_sum(),
             step_time=player.step_time,
@@ -254,13 +248,15 @@ def _check_finite(facts: EnvFacts, player: AgentPlayer, call: str) -> None:
                 )
 
 
-def _mask_sources(
-    seen: dict[int, MaskSource], spaces: dict[str, Spaces]
-) -> list[MaskSource | None]:
+def _with_masks(
+    facts: EnvFacts, seen: dict[int, MaskSource], spaces: dict[str, Spaces]
+) -> EnvFacts:
     """An agent that showed no mask, perhaps as it never acted, is taken to be like its equals."""
-    each, sources = list(spaces.values()), list[MaskSource | None]()
-    for place, own in enumerate(each):
+    each, agents = list(spaces.values()), []
+    for place, (own, agent) in enumerate(zip(each, facts.agents, strict=True)):
         source = seen.get(place) or next((seen[at] for at in sorted(seen) if each[at] == own), None)
-        is_declared = isinstance(own[0], gym.spaces.Dict) and MASK in own[0].spaces
-        sources.append(source or ("observation" if is_declared else None))
-    return sources
+        if not source and isinstance(own[0], gym.spaces.Dict) and MASK in own[0].spaces:
+            source = "observation"
+        agents.append(Agent(agent.name, replace(agent.facts, mask_source=source)))
+    sources = (agent.facts.mask_source for agent in agents)
+    return replace(facts, agents=tuple(agents), mask_source=next(filter(None, sources), None))
