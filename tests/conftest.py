@@ -29,7 +29,7 @@ from packtune.cluster.embedded.start import embedded_ray
 from packtune.hyperparameters.values import GIB
 from packtune.process_state import importing
 from packtune.resources.machines.nodes import Node
-from tests.isolation import users_code_forgotten, variables_restored
+from tests.isolation import disown_test_files, users_code_forgotten, variables_restored
 from tests.long_slice import SLICES, mark_long_cases, slice_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -113,6 +113,7 @@ def _quick_and_tidy_process(tmp_path_factory):
         patch.setenv("TMPDIR", folder.name)
         patch.setattr(tempfile, "tempdir", folder.name)
         patch.setattr(os, "fsync", lambda _: None)
+        disown_test_files()
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # The first trial would, for all later tests.
         yield

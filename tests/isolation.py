@@ -14,6 +14,17 @@ from packtune.provenance import code_hashes
 TESTS = Path(__file__).parent
 
 
+def disown_test_files():
+    """Keep the test files out of each run's `code`, which would depend on those collected.
+
+    Every sweep would also hash them all, and list the libraries that they import as its env's.
+    """
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tests.") and name.rpartition(".")[2].startswith("test_"):
+            code_hashes._examined[name] = module, None
+    code_hashes._latest = {}, {}
+
+
 @contextlib.contextmanager
 def variables_restored():
     """It sets only those that differ, since Ray's threads may read the others meanwhile."""

@@ -38,6 +38,10 @@ def test_so_is_a_module_that_lies_outside_the_temporary_folder(tmp_path):
     assert "elsewhere" not in users_modules()
 
 
+def test_a_test_file_is_no_runs_code_and_a_helper_is():
+    assert users_modules().keys() & {__name__, "tests.isolation"} == {"tests.isolation"}
+
+
 def test_variables_are_put_back():
     os.environ.update(CHANGED="1", DELETED="1")
     before = dict(os.environ)
