@@ -12,7 +12,7 @@ from packtune.engines.precision import DTYPES
 from packtune.hyperparameters.base import AlgorithmParams
 
 # These raise unless their input has the dtype of their weights.
-_STRICT = (nn.Linear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention)
+_STRICT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, nn.MultiheadAttention)
 
 
 def call_in(
