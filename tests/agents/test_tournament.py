@@ -26,7 +26,7 @@ from packtune.worker.games import Arena, RandomPlayer
 from packtune.worker.jobs import GameRules, TrialFault
 from packtune.worker.matches import Matches, PolicyPlayer
 from tests.agents.made_up_games import Race, race, rated_sweep
-from tests.helpers import PACKTUNE, fingerprints, wait_for
+from tests.helpers import MODELS, PACKTUNE, fingerprints, wait_for
 from tests.helpers import packtune as command
 
 pytestmark = pytest.mark.slow
@@ -271,6 +271,7 @@ def test_a_time_budget_leaves_room_for_the_tournament(tmp_path):
         pytest.param(
             {}, {"env": "vmas/simple_tag", "env_config": {"max_steps": 6}}, marks=pytest.mark.long
         ),
+        pytest.param({"model": f"{MODELS}:Small"}, {}, marks=pytest.mark.long),
         pytest.param({}, {"env": "classic/rps_v2"}, marks=pytest.mark.long),
     ],
 )

@@ -51,7 +51,7 @@ class ConfigSpecs:
         return (
             self._base
             | scheduled
-            | ({"self_play": self._base["self_play"] | played} if played else {})
+            | ({"self_play": played} if played else {})
             | {
                 "algorithm": algorithm,
                 "engine": engine if self._count == 1 else self._base["engine"],

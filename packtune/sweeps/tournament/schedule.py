@@ -10,10 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from packtune.analysis.ratings import fit_ratings
-from packtune.resources.run_time import TimeModel
-from packtune.search_spaces.configs import Config, digest
+from packtune.search_spaces.configs import digest
 from packtune.store.tournament import RANDOM, Match, Pairing, run_of
-from packtune.worker.games import pairs_of_games
 
 OPPONENTS = 12
 FINAL_PLAYERS = 10
@@ -33,17 +31,6 @@ class Standings(NamedTuple):
     ratings: dict[str, float]
     matches: list[Match]
     due: list[Pairing]
-
-
-def steps_of_a_match(config: Config) -> float:
-    """Estimate the env steps of a match on a config's env. This times the env, once."""
-    length = TimeModel.measured(config).timing.episode_steps
-    return 2 * pairs_of_games(length) * length
-
-
-def steps_of_a_run(config: Config) -> float:
-    """Estimate the env steps that the tournament takes for each run. A held-out one takes twice."""
-    return (OPPONENTS / 2 + 1) * steps_of_a_match(config)
 
 
 def first_round(game: str, players: Sequence[str]) -> set[Pairing]:

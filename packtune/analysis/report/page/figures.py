@@ -140,14 +140,15 @@ def _who_beats_whom(results: Results) -> Iterator[Figure]:
         return places | {"showgrid": False} | more
 
     cells = [[table.cell(row, column) for column in columns] for row in rows]
-    trace = {
+    trace: Figure = {
         "type": "heatmap",
         "z": table.results,
         "text": [["" if each == "-" else each for each in row] for row in cells],
         "texttemplate": "%{text}",
         "hovertext": [[hint(row, column) for column in columns] for row in rows],
         "hoverinfo": "text",
-        "colorscale": [[0, _colour(1)], [0.5, "rgb(244, 246, 249)"], [1, _colour(0)]],
+        "colorscale": [[0, "#e89a5c"], [0.5, "#f4f6f9"], [1, "#62abd6"]],
+        "textfont": {"color": "#1c2430"},
     }
     trace |= {"zmin": -1, "zmax": 1, "xgap": 2, "ygap": 2, "showscale": False, "hoverongaps": False}
     ranks = [*(str(row + 1) for row in table.rows), RANDOM]
