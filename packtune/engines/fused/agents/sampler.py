@@ -198,7 +198,7 @@ class SelfPlaySampler(AgentSampler):
         return super().start_envs(member) | self._scoring.start_envs(self._new_part(member))
 
     def reopen(self, member: Member, saved: bytes) -> None:
-        training, scoring = halves_of(saved) or ()
+        training, scoring = halves_of(saved) or []
         try:
             self._scoring.envs.host.reopen(self._new_part(member), scoring)
             super().reopen(member, training)
@@ -213,7 +213,7 @@ class SelfPlaySampler(AgentSampler):
     def iterate(
         self, members: Sequence[Member], state: Tensors, numbers: Numbers, clock: PhaseClock
     ) -> tuple[Update, Outcomes]:
-        update, trained = super().iterate(members, state, numbers, clock)
+        """As for a single agent, an iteration's episodes are those of the policy that samples."""
         parts = [member.parts[0] for member in members]
         for member, part in zip(members, parts, strict=True):
             part.iterations = member.iterations
@@ -222,4 +222,5 @@ class SelfPlaySampler(AgentSampler):
         clock.ended("scoring")
         for member, part in zip(members, parts, strict=True):
             member.failure = member.failure or part.failure
+        update, trained = super().iterate(members, state, numbers, clock)
         return update, games.outcomes(self._facts)._replace(steps=trained.real.sum(dim=(1, 2)))

@@ -61,7 +61,7 @@ class Team(Learner[AgentParams]):
         self.size, self.features = self._weights[-1].stop, self._features[-1].stop
 
     def initial_state(self, params: AgentParams, generator: np.random.Generator) -> Arrays:
-        state, weights, groups = {}, [], params.groups(self.setup.env)
+        state, weights, groups = Arrays(), [], params.groups(self.setup.env)
         for index, (algorithm, group) in enumerate(zip(self.algorithms, groups, strict=True)):
             own = algorithm.initial_state(group.params, generator)
             weights.append(own.pop("weights"))
@@ -129,9 +129,10 @@ class Team(Learner[AgentParams]):
             own = under(f"{index}/", state) | memory | {"weights": weights.contiguous()}
             update = algorithm.update(members, own, rollout, numbers, clock)
             assert update
-            updates.append(update.statistics)
+            updates.append(update)
             weights.copy_(own["weights"])
-        return Update(update.names, sum(updates[1:], updates[0]) / len(updates))
+        total = functools.reduce(torch.add, (each.statistics for each in updates))
+        return Update(updates[0].names, total / len(updates))
 
     def _of_group(self, state: Tensors, index: int) -> Tensors:
         """Views of a group's policy, without the moments of what only its value net sees."""

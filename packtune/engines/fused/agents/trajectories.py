@@ -79,9 +79,9 @@ class Trajectories:
     def rollout(self, waiting: Acted, device: torch.device) -> Rollout:
         """End the rollout. `waiting` is what the columns with no open row would act on now."""
         self._write(~self._is_open, waiting)
-        for name, table in self._table.items():
+        for name, values in self._table.items():
             self._carried[name][...] = 0
-            self._carried[name][self._is_open] = table[self._at(self._is_open)]
+            self._carried[name][self._is_open] = values[self._at(self._is_open)]
 
         def moved(array: np.ndarray) -> torch.Tensor:
             return to_device(np.ascontiguousarray(array), device)
