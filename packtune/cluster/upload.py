@@ -87,7 +87,8 @@ def _policies(spec: Spec) -> list[Path]:
     """
     start = spec.start_from and spec.start_from.removesuffix(EXPORTED_POLICY)
     names = [] if start is None or "://" in start else [os.path.join(start, EXPORTED_POLICY)]
-    names += filter(None, [spec.self_play and spec.self_play.as_params.policy_file])
+    if spec.self_play and (opponent := spec.self_play.as_params.policy_file):
+        names.append(opponent)
     relative = (name for name in names if not os.path.isabs(os.path.expanduser(name)))
     return list(filter(Path.exists, (Path(os.path.normpath(spec.folder / n)) for n in relative)))
 

@@ -164,7 +164,7 @@ class TimeModel(NamedTuple):
     def _play(self, call: float, envs: int) -> Phases:
         """One step of this many envs a run, where asking the policy takes `call` seconds."""
         params, (python, arithmetic) = self.config.params, self.slowness
-        products = sum(
+        products: float = sum(
             own.net_size(facts).products * own.num_envs_per_env_runner
             for own, facts in params.policies(self.config.env.facts)
         )
