@@ -3,8 +3,7 @@ name: simple-spread
 env: mpe2.simple_spread_v4:parallel_env
 preset: fast
 params:
-  agents: shared
+  gamma: {grid: [0.9, 0.95]}
   central_value: {grid: [false, true]}
-  lr: {grid: [5e-4, 1.5e-3]}
 seeds: 3
-stop: {steps: 300_000}
+stop: {steps: 100_000}

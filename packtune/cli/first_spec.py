@@ -48,6 +48,7 @@ _FOR_IMAGES = {
     "PPO": ["lr: {grid: [1e-4, 2.5e-4]}"],
     "DQN": ["lr: {grid: [5e-5, 1e-4]}", f"replay_capacity: {FRAMES_IN_A_BUFFER:_}"],
 }
+_FOR_TEAMS = ["lr: {grid: [1e-3, 3e-3]}", "gamma: {grid: [0.9, 0.99]}"]
 # From this many seconds a step, the usual budget would take hours. It is then cut to a fifth.
 _VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
 _LONG_SWEEP = 1800
@@ -120,6 +121,8 @@ def _params(config: Config, count: int | None) -> list[Row]:
     searched = _STARTS[algorithm][0]
     if facts.has_frames:
         searched = _FOR_IMAGES.get(algorithm, searched)
+    elif facts.agents and isinstance(config.params, AgentParams) and not config.params.self_play:
+        searched = _FOR_TEAMS
     rows = [(line, "") for line in searched]
     if getattr(config.params, "her", False):
         rows = [(SHORT_HORIZONS if line.startswith("gamma") else line, "") for line in searched]

@@ -130,11 +130,13 @@ def _for_agents(task: Task) -> Values:
     """More envs, since a step of several agents costs much the same for few envs as for many.
 
     In self-play an entropy bonus keeps a run meeting positions that it would not choose itself.
+    A team gets a short horizon, over which less of its return is the other agents' noise.
     """
     envs, batch, minibatch = (128, 4096, 512) if task.env.is_vector else (32, 2048, 256)
     batch = task.given.get("train_batch_size", batch)
     sizes = {"num_envs_per_env_runner": min(envs, batch), "minibatch_size": min(minibatch, batch)}
-    own = {"entropy_coeff": 0.03} if task.is_self_play else {"lr": 1.5e-3}
+    team = {"lr": 1.5e-3} | ({} if task.env.is_vector else {"gamma": 0.95})
+    own = {"entropy_coeff": 0.03} if task.is_self_play else team
     return sizes | own | {"train_batch_size": batch}
 
 
