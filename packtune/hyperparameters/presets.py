@@ -136,7 +136,7 @@ def _for_agents(task: Task) -> Values:
     batch = task.given.get("train_batch_size", batch)
     sizes = {"num_envs_per_env_runner": min(envs, batch), "minibatch_size": min(minibatch, batch)}
     team = {"lr": 1.5e-3} | ({} if task.env.is_vector else {"gamma": 0.95})
-    own = {"entropy_coeff": 0.03} if task.is_self_play else team
+    own = {"entropy_coeff": 0.12} if task.is_self_play else team
     return sizes | own | {"train_batch_size": batch}
 
 

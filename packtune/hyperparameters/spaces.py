@@ -12,6 +12,8 @@ from packtune.hyperparameters.presets import Task, Values
 # A run ends with a whole iteration, so a larger batch would give its config many extra steps.
 _FEWEST_ITERATIONS = 5
 _GAMMA = {"one_minus_loguniform": [0.8, 0.9997]}
+_ENTROPY = {"choice": [0.0, 0.001, 0.003, 0.01, 0.03, 0.1]}
+_ENTROPY_FOR_GAMES = {"loguniform": [0.01, 0.4]}
 _GAMMA_FOR_FRAMES = {"one_minus_loguniform": [0.95, 0.999]}
 
 
@@ -39,7 +41,7 @@ def _ppo(task: Task) -> Values:
         "gamma": _GAMMA,
         "lambda_": {"one_minus_loguniform": [0.6, 0.998]},
         "clip_param": {"loguniform": [0.05, 0.6]},
-        "entropy_coeff": {"choice": [0.0, 0.001, 0.003, 0.01, 0.03, 0.1]},
+        "entropy_coeff": _ENTROPY_FOR_GAMES if task.is_self_play else _ENTROPY,
         "num_epochs": {"choice": [3, 5, 10, 20]},
     } | _batch_sizes(task, *batches)
 

@@ -168,6 +168,12 @@ def test_tune_writes_self_play_and_finds_an_opponent_from_its_own_folder(tmp_pat
     tuned = tuned_spec({"env": DUEL, "algorithm": "PPO"}, 3600, (), [this_machine(2)])
     (path := tmp_path / "spec.yaml").write_text(tuned.as_yaml())
     assert load_spec(path).ranks_by_tournament
+    usual = config_of(DUEL, preset="fast", self_play=True).params.entropy_coeff
+    searched = prepare(
+        spec_of(DUEL, self_play=True, search={"space": "builtin", "samples": 1})
+    ).spec
+    assert usual > 0.1
+    assert all(each.params["entropy_coeff"].holds(usual) for each in (load_spec(path), searched))
     for given, moved in [("best", "../best"), ("a.py:f", "../a.py:f"), ("random", "random")]:
         tuned.data["self_play"]["opponent"] = given
         assert tuned.moved_to(tmp_path / "out").data["self_play"]["opponent"] == moved

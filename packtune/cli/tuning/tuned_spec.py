@@ -154,7 +154,8 @@ def algorithm_to_tune(head: dict[str, Any], overrides: Sequence[str]) -> str:
 def _sized(given: dict[str, Any], probe: PreparedSweep, sizes: Sizes) -> dict[str, Any]:
     """Add the ranges, written out, and all that follows from the env and the sizes."""
     spec, config = probe.spec, probe.configs[0]
-    ranges = SPACES[spec.base_of(spec.algorithm)](Task(config.env.facts, {}, sizes.steps))
+    task = Task(config.env.facts, config.params.as_dict(), sizes.steps)
+    ranges = SPACES[spec.base_of(spec.algorithm)](task)
     ranges = {name: each for name, each in ranges.items() if name in spec.builtin}
     usual: dict[str, Any] = {"metrics": metrics_of(config.env, spec), "seeds": len(spec.seeds)}
     search = {key: each for key, each in given["search"].items() if key != "space"}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from packtune.errors import flow_yaml, short_repr, suggestion
+from packtune.hyperparameters.parameter import SELF_PLAY_PREFIX
 from packtune.hyperparameters.presets import Task
 from packtune.hyperparameters.spaces import SPACES
 from packtune.search_spaces.configs import UNEXAMINED
@@ -33,7 +34,8 @@ def with_builtin_space(spec: Spec, envs: CheckedEnvs, document: Document, faulty
     added = {}
     for part in given.algorithm_parts:
         flags = {n: True for n, axis in part.params.items() if any(v is True for v in axis.values)}
-        task = Task(envs.catalog(part).first or UNEXAMINED, flags, spec.stop.steps)
+        game = {SELF_PLAY_PREFIX + key: value for key, value in spec.self_play or ()}
+        task = Task(envs.catalog(part).first or UNEXAMINED, flags | game, spec.stop.steps)
         prefix = spec.prefix_of(part.algorithm) if spec.algorithms[1:] else ""
         for name, written in SPACES[spec.base_of(part.algorithm)](task).items():
             if name not in part.params and name not in faulty:
