@@ -278,8 +278,10 @@ def _add_metrics(
     """As `Scoreboard.add_metrics`, with a note for each run whose mean leaves out episodes."""
     declared = next(iter(runs.values())).job.run.env.metrics
     columns = board.add_metrics(metrics, bounds, steps, [m.name for m in declared if m.may_be_flag])
+    # In a game, a group has a return only where it was the run's own side.
+    returns = {each.name for each in declared if each.agents}
     for row, name in board.metrics_with_gaps():
-        if row in runs:
+        if row in runs and name not in returns:
             runs[row].record.add_notes(
                 f"some episodes gave no '{name}', and are left out of its mean; to count them, "
                 "give the metric a default"

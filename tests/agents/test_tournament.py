@@ -280,6 +280,7 @@ def test_any_kind_of_env_and_policy_can_play(played, tmp_path, params, keys):
     sweep = packtune.run(race(params, seeds=seeds, stop={"steps": 128}, **keys), tmp_path)
     assert (len(sweep.matches), sweep.runs["rating"].count()) == (3, 2)
     assert sweep.matches[["wins", "losses"]].to_numpy().any()
+    assert "gave no" not in str(list(sweep.runs["notes"]))
 
 
 @pytest.mark.long

@@ -92,7 +92,8 @@ def rank(spec: Spec, runs: pd.DataFrame, reference: pd.DataFrame) -> Ranking:
     if not has_own_cost(spec):
         configs["cost"] = configs["config_id"].map(_costs(runs[~runs["held_out"]])).astype(float)
     configs = configs.join(added.add_prefix("confirmed_"), on="config_id")
-    configs = configs.join(described, on="config_id")
+    # The copy joins the many single columns, or pandas warns at the next new one.
+    configs = configs.join(described, on="config_id").copy()
     for flag in _DEMOTIONS:
         configs[flag] |= configs.pop(f"confirmed_{flag}").eq(True)
     held_out_rank = configs["config_id"].map({name: row for row, name in enumerate(added.index)})
