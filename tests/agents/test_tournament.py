@@ -306,13 +306,12 @@ def test_a_search_goes_by_the_score_and_ends_in_a_tournament(played, tmp_path, s
 @pytest.mark.very_long
 @pytest.mark.own_ray
 def test_a_sweep_that_is_killed_twice_ends_as_an_undisturbed_one(tmp_path):
-    spec = race({"lr": {"grid": [1e-7, 0.01]}}, seeds=8, stop={"steps": 3000})
-    spec |= {
-        "recovery": {"checkpoint_seconds": 0.3},
-        "checks": {"confirm_seeds": 2, "finalists": 1},
-    }
+    checks, recovery = {"confirm_seeds": 1, "finalists": 1}, {"checkpoint_seconds": 0.1}
+    spec = SPEC | {"seeds": 7, "stop": {"steps": 2048}, "checks": checks, "recovery": recovery}
+    # The tournament's games are slowed, so that there is time to kill it.
+    spec["final_evaluation"] = {"episodes": 1, "env_config": {"pause": 3e-4}}
     path, out = tmp_path / "race.json", tmp_path / "killed"
-    path.write_text(json.dumps(spec | {"env_config": {"pause": 2e-4}}))
+    path.write_text(json.dumps(spec))
 
     def is_playing():
         return (out / "tournament.json").exists() and stored(out).uncounted
