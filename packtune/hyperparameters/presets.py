@@ -135,8 +135,9 @@ def _for_agents(task: Task) -> Values:
     envs, batch, minibatch = (128, 4096, 512) if task.env.is_vector else (32, 2048, 256)
     batch = task.given.get("train_batch_size", batch)
     sizes = {"num_envs_per_env_runner": min(envs, batch), "minibatch_size": min(minibatch, batch)}
-    team = {"lr": 1.5e-3} | ({} if task.env.is_vector else {"gamma": 0.95})
-    own = {"entropy_coeff": 0.12} if task.is_self_play else team
+    team: Values = {"lr": 1.5e-3} | ({} if task.env.is_vector else {"gamma": 0.95})
+    game: Values = {"entropy_coeff": 0.12, "fcnet_hiddens": [128, 128], "fcnet_activation": "relu"}
+    own = game if task.is_self_play else team
     return sizes | own | {"train_batch_size": batch}
 
 

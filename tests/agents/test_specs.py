@@ -6,6 +6,7 @@ import pytest
 
 import packtune
 from packtune.cli.first_spec import first_spec
+from packtune.cli.tuning.command import default_folder
 from packtune.cli.tuning.tuned_spec import tuned_spec
 from packtune.cluster.upload import user_files
 from packtune.envs.inspection import catalog
@@ -161,6 +162,11 @@ def test_init_writes_a_spec_that_plans(tmp_path, env, is_game):
     (path := tmp_path / "spec.yaml").write_text(first_spec(env, "PPO"))
     assert load_spec(path).ranks_by_tournament == is_game
     assert not packtune.plan(path, cpus=2).skipped
+
+
+def test_tune_names_its_folder_after_a_pettingzoo_envs_module():
+    assert default_folder("mpe2.simple_spread_v4:parallel_env", None) == "results/simple_spread_v4"
+    assert default_folder("pettingzoo.classic.go_v5:env", None) == "results/go_v5"
 
 
 def test_tune_writes_self_play_and_finds_an_opponent_from_its_own_folder(tmp_path, monkeypatch):

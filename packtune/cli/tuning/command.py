@@ -38,10 +38,14 @@ BEST = "best"
 """The folder within the sweep's that gets the winner's spec and policy."""
 _HEADER = "# Written by packtune tune. Its arguments and this text had the hashes {} and {}.\n"
 _HASHES = re.compile(re.escape(_HEADER.strip()).replace(r"\{\}", r"(\w+)") + r"\r?\n")
+# All of PettingZoo's envs have these makers, so their modules name them.
+_PETTINGZOO_MAKER = re.compile(r"(\w+_v\d+):(parallel_|raw_)?env$")
 
 
 def _name_of(env: Any) -> str | None:
     name = env if isinstance(env, str) else getattr(env, "__name__", "<")
+    if module := _PETTINGZOO_MAKER.search(name):
+        return module[1]
     return (
         None if "<" in name else re.sub(r"[^\w.-]+", "-", name.rpartition(":")[2]).strip(".-")[:80]
     )
