@@ -111,6 +111,8 @@ NOT_RAYS |= {"_copies", "_remove_borrowed", "_allow_val_change"}
 NOT_RAYS |= {"_C", "_cdata", "_schema", "_python_dispatch", "_force_original_view_tracking"}
 NOT_RAYS |= {"_functorch", "_add_batch_dim", "_remove_batch_dim"}
 NOT_RAYS |= {"_vmap_increment_nesting", "_vmap_decrement_nesting"}
+NOT_RAYS |= {"_hold", "_make", "_played", "_spaces", "_resumes_exactly"}
+NOT_RAYS |= {"_with_own_state", "_with_way_of_saving"}
 LISTED = [(owner, name) for owner, names in PRIVATE_NAMES.items() for name in names]
 
 

@@ -72,7 +72,7 @@ def test_a_grid_that_is_done_early_ends_and_a_population_goes_on(tmp_path, clock
         tmp_path / "grid", 99, {"lr": {"grid": [0.1, 0.2, 0.3]}}, search={"method": "grid"}
     )
     assert (clock.now, set(grid.configs["status"]), len(grid.configs)) == (8, {"finished"}, 3)
-    pbt = {"method": "pbt", "population": 3, "interval": 128, "batch": 8}
+    pbt = {"method": "pbt", "population": 3, "interval": 128, "batch": None}
     assert set(timed(tmp_path / "a", 2, search=pbt).configs["status"]) == {"paused"}
     assert learnt(timed(tmp_path / "a", 99, search=pbt)).equals(
         learnt(timed(tmp_path / "b", 99, search=pbt))
