@@ -39,7 +39,7 @@ settings.load_profile("seeded")
 OWN_RAY = ("commands", "on_cluster")
 LONG_TIMEOUT_SECONDS = 1800
 MARKS = (
-    "very_long: a long test of over half a minute, which no slice holds; `make long` runs it",
+    "very_long: a test of about a minute or more, which no slice holds; `make long` runs it",
     "long_except(*ids): all cases of this test are long, but for those with these ids",
 )
 _shared_ray = None
