@@ -115,24 +115,19 @@ class HindsightReplay(Replay):
         return OtherGoals(self.other_goals, *columns, np.array(waiting, np.int64))
 
     def follow(self, members: Sequence[Member], ends: Ends, numbers: Numbers) -> None:
-        flags = zip(*(each.tolist() for each in ends[:3]), strict=True)
-        for row, (member, own) in enumerate(zip(members, flags, strict=True)):
+        for row, member in enumerate(members):
             if not member.active or member.failure:
                 self._progress.pop(member.slot, None)
-            elif (finished := self._finished(member, *own, ends, row)).steps:
+            elif (finished := self._finished(member, ends, row)).steps:
                 gamma, scale = (x[row] for x in to_host(numbers.gamma, numbers.reward_scale))
                 try:
                     self._relabel(member, finished, gamma, scale)
                 except EnvFailure as failure:
                     member.failure = str(failure)
 
-    def _finished(
-        self, member: Member, real: Any, terminated: Any, ended: Any, ends: Ends, row: int
-    ) -> _Finished:
-        """Add a run's new steps to its envs' episodes, and take out those that are over.
-
-        The flags are lists of [steps, envs].
-        """
+    def _finished(self, member: Member, ends: Ends, row: int) -> _Finished:
+        """Add a run's new steps to its envs' episodes, and take out those that are over."""
+        real, ended = ends.real[row].tolist(), ends.ended[row].tolist()
         finished, episodes = _Finished([], [], []), self._progress[member.slot].episodes
         number, oldest = member.stored - sum(map(sum, real)), member.stored - self.capacity
         for step, are_real in enumerate(real):
@@ -146,7 +141,7 @@ class HindsightReplay(Replay):
                         finished.steps.extend(kept)
                         finished.is_last.extend([False] * (len(kept) - 1) + [True])
                         finished.terminated.extend([False] * len(kept))
-                        finished.terminated[-1] = terminated[step][env]
+                        finished.terminated[-1] = bool(ends.terminated[row, step, env])
                     episodes[env] = []
         return finished
 
