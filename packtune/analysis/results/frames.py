@@ -46,10 +46,12 @@ class _Mapping(dict[str, Any]):
 
 
 def hashable(value: Any) -> Any:
-    """Turn lists into tuples, and make mappings hashable, so that frames can be grouped by them."""
-    if isinstance(value, dict):
-        return _Mapping(value)
+    """Turn lists into tuples, so that frames can be grouped by them."""
     return tuple(map(hashable, value)) if isinstance(value, list) else value
+
+
+def _cells(settings: dict[str, Any]) -> dict[str, Any]:
+    return {n: _Mapping(v) if isinstance(v, dict) else hashable(v) for n, v in settings.items()}
 
 
 def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
@@ -60,7 +62,7 @@ def config_frame(configs: Iterable[Config]) -> pd.DataFrame:
             "engine": config.engine.name,
             "skipped": config.refusals[0].reason if config.refusals else None,
         }
-        | {name: hashable(value) for name, value in config.as_dict().items()}
+        | _cells(config.as_dict())
         for config in configs
     )
 
@@ -104,7 +106,7 @@ def build_frames(
         row = {column: hashable(getattr(record, name)) for column, name in RUN_COLUMNS.items()}
         row |= {"env": env, "algorithm": algorithm, "held_out": record.seed not in seeds}
         values = record.params | record.choices
-        rows.append(row | {name: hashable(value) for name, value in values.items()})
+        rows.append(row | _cells(values))
         if env not in settings[record.config_id]:
             usual = spec.class_of(algorithm).defaults()
             own = {n: each for n, each in values.items() if n not in usual or usual[n] != each}
