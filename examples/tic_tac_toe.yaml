@@ -4,6 +4,7 @@ env: pettingzoo.classic.tictactoe_v3:env
 self_play: {opponent: random, pool: 16}
 preset: fast
 params:
-  lr: {grid: [1e-7, 1.5e-3, 4e-3]}
+  lr: {grid: [1e-7, 1e-3, 4e-3]}
+  lr_schedule: linear
 seeds: 3
-stop: {steps: 100_000}
+stop: {steps: 120_000}
