@@ -18,7 +18,7 @@ OLDEST_TESTS := tests/analysis tests/envs/test_arcade.py tests/release/test_fold
 	tests/on_ray/test_export.py::test_a_pixel_policy_is_exported_with_its_video \
 	tests/commands/test_cli.py::test_run_check_and_report
 
-.PHONY: demo quick test pytest long oldest lint docs install
+.PHONY: demo quick test long oldest lint docs install
 
 demo: install
 	$(BIN)/packtune run examples/cartpole.yaml --out results/demo
@@ -26,10 +26,9 @@ demo: install
 quick: install
 	$(PYTEST) $(QUICK)
 
-test: lint pytest
-
-pytest: install
-	$(PYTEST) --long-slice $(COMMIT)
+# mypy needs a core for a minute, and takes what the tests leave idle.
+test: install
+	nice -n 19 $(MAKE) lint & $(PYTEST) --long-slice $(COMMIT); tested=$$?; wait $$! && exit $$tested
 
 long: install oldest
 	$(PYTEST) -m long
