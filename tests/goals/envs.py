@@ -151,3 +151,23 @@ class Pictures(Line):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return (achieved_goal == desired_goal).all(axis=(-3, -2, -1)) - 1.0
+
+
+class Unmoved(Line):
+    """Its reward is dense, but what it achieves moves only from one episode to the next."""
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.clock, self.places = 0, self.np_random.uniform(-1, 1, (3, 1)).astype(np.float32)
+        return self.observe(), {}
+
+    def observe(self):
+        return dict(zip(KEYS, self.places, strict=True))
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.abs(achieved_goal - desired_goal).sum(axis=-1)
+
+
+class ReadsItsEpisode(Unmoved):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.places[0, 0] * super().compute_reward(achieved_goal, desired_goal, info)

@@ -1,6 +1,7 @@
 """Recognises a goal env, and finds out by playing it how its steps can be relabelled."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from packtune.errors import error_and_place, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts, Goals, InfoKey
 
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 8, 200, 2.0
+# Episodes are cut short, to see many goals: random play may never move what it is to move.
+_EPISODE_STEPS = (2, 2, 4, 8, 16, 48)
 _OWN_METHOD = f"remove it, or give it a {REWARD} of its own"
 
 
@@ -110,15 +113,18 @@ def _random_play(env: Any, facts: EnvFacts) -> Iterator[_Step]:
             raise _Unsuited(f"its wrapper {type(wrapper).__name__} changes rewards; {_OWN_METHOD}")
         wrapper.env = _Recorder(wrapper.env)
     outer, until = _Recorder(env), time.monotonic() + _SECONDS
-    player = Player(outer, facts)
-    player.reset()
+    # No episode has the seed 0, with which the env is reset for judging.
+    episodes, left = enumerate(itertools.cycle(_EPISODE_STEPS), start=1), 0
     for number in range(_MOST_STEPS):
         if number >= _FEWEST_STEPS and time.monotonic() > until:
             return
-        if player.is_done:
+        if not left:
+            seed, left = next(episodes)
+            player = Player(outer, facts, seed)
             player.reset()
         before = outer.goal(DESIRED)
         player.step()
+        left = 0 if player.is_done else left - 1
         if wrappers and (changed := _difference(outer, wrappers[-1].env)):
             name = next(type(each).__name__ for each in wrappers if _difference(outer, each.env))
             raise _Unsuited(f"its wrapper {name} changes {changed}; {_OWN_METHOD}")
