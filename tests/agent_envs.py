@@ -94,6 +94,21 @@ class Duel(Turns):
         return {"a": result, "b": -result}
 
 
+class Handicapped(Duel):
+    """`a` gets 5 from `b` whatever they do. An agent's info says whether it named the higher."""
+
+    def payment(self, action):
+        paid = super().payment(action)
+        self.infos = {agent: {"won": each > 0} for agent, each in paid.items()}
+        return {"a": paid["a"] + 5 * self.time, "b": paid["b"] - 5 * self.time}
+
+
+class WithEmptySeats(Duel):
+    def __init__(self):
+        super().__init__()
+        self.possible_agents = list("abcdef")
+
+
 class Lives(_Plain, ParallelEnv):
     """`steady` earns 1 a step until the time limit of 4, and `mortal` 10 until it dies at 2.
 

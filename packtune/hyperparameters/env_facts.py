@@ -108,6 +108,8 @@ class EnvFacts:
     """Whether what one of its agents gains, another loses, so that their sum says little."""
     is_zero_sum: bool = False
     """Whether it is a contest in which that sum was the same in every episode."""
+    steps_a_turn: int = 1
+    """If it takes turns: the steps for each turn of the busiest agent in random play, rounded."""
     state_size: int = 0
     """The size of what a central value function sees of an env with `agents`."""
     has_state: bool = False

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from packtune.envs.agents.layout import AGENTS, AgentLayout
+from packtune.envs.agents.results import leads, results, seats_of
 from packtune.envs.spaces.actions import axes_of, choices_of
 from packtune.envs.spaces.facts import Spaces
 from packtune.envs.spaces.masks import MASK
@@ -79,16 +80,16 @@ class Arena:
         self._envs: RunEnvs | None = None
 
     def prepare(self) -> Generator[None, None, None]:
-        """Play a few random games, to see how long the game is.
+        """Play a few random games, to see how long the game is and which sides take part.
 
         That decides how many games a match has, how long their openings are, and when a game is
         cut off and judged by the returns so far.
         """
         self._open(_FEWEST_PAIRS)
-        _, lengths = yield from self._play([], np.full(_FEWEST_PAIRS, self._limit), 0)
-        length, agents = lengths.mean(), range(len(self._env.agents))
+        _, took_part, lengths = yield from self._play([], np.full(_FEWEST_PAIRS, self._limit), 0)
+        length, sides = lengths.mean(), seats_of(self._sides, len(self._env.agents))
         self._limit = min(self._limit, max(int(_LONGER_THAN_RANDOM * length), _LEAST_LIMIT))
-        sides = np.array([np.isin(agents, side) for side in self._sides])
+        sides = sides[(sides & took_part.any(axis=0)).any(axis=1)]
         pairs = len(sides) * math.ceil(pairs_of_games(length) / len(sides))
         self._seats = np.tile(sides, (pairs // len(sides), 1))
         # One pair has no opening. The others' are up to a third of a random game.
@@ -105,24 +106,25 @@ class Arena:
         self, first: Player, second: Player, seed: int
     ) -> Generator[None, None, tuple[int, int, int]]:
         """The first player's wins, draws and losses. It holds one side, and then all the others."""
-        leads = []
+        by_seat = []
         for own in (self._seats, ~self._seats):
-            returns, _ = yield from self._play([(first, own), (second, ~own)], self._openings, seed)
-            ours, theirs = (returns.mean(axis=1, where=each) for each in (own, ~own))
-            leads += np.where(np.isclose(ours, theirs, 1e-9, 1e-12), 0, ours - theirs).tolist()
-        wins, losses = sum(lead > 0 for lead in leads), sum(lead < 0 for lead in leads)
-        return wins, len(leads) - wins - losses, losses
+            seated = [(first, own), (second, ~own)]
+            returns, took_part, _ = yield from self._play(seated, self._openings, seed)
+            by_seat.append(leads(returns, own, took_part))
+        found = results(np.column_stack(by_seat))
+        return int((found > 0).sum()), int((found == 0).sum()), int((found < 0).sum())
 
     def _play(
         self, seated: Sequence[tuple[Player, np.ndarray]], openings: np.ndarray, seed: int
-    ) -> Generator[None, None, tuple[np.ndarray, np.ndarray]]:
-        """Play a game in each env. Returns the agents' returns, and the games' lengths.
+    ) -> Generator[None, None, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Play a game in each env. Returns the agents' returns, which took part, and the lengths.
 
         Each player comes with the agents that it plays, [envs, agents].
         """
         step, count = self._step, len(openings)
         agents, actions = step.info[AGENTS], np.zeros((count, self._layout.entries), np.float32)
         returns, lengths, is_on = np.zeros(agents.shape), np.zeros(count), np.ones(count, bool)
+        took_part = np.zeros(agents.shape, bool)
         assert self._envs
         # For an env that draws from the global generators.
         random.seed(seed)
@@ -134,6 +136,7 @@ class Arena:
             player.begin(count, seed + place)
         while is_on.any() and (steps := lengths.max()) < self._limit:
             due = agents["due"] & is_on[:, None]
+            took_part |= due
             # A policy also sees the opening, since it may have a memory.
             for player, own in seated:
                 self._act(player, due & own, actions)
@@ -148,7 +151,7 @@ class Arena:
                 player.forget(agents["terminated"] | agents["truncated"])
             is_on &= ~(step.outcomes["terminated"] | step.outcomes["truncated"])
             yield
-        return returns, lengths
+        return returns, took_part | (returns != 0), lengths
 
     def _act(self, player: Player, due: np.ndarray, actions: np.ndarray) -> None:
         layout, step = self._layout, self._step

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.engines.fused.agents.greedy import game_results
 from packtune.engines.fused.agents.pool import places
+from packtune.envs.agents.results import leads, results
 from packtune.search_spaces.schema.sections import FinalEvaluation
 from tests.helpers import tiny, trainer_for
 
@@ -21,23 +21,52 @@ def lowest(observation):
     return 0
 
 
-def duel(params=None, **self_play):
-    spec = tiny(DUEL | (params or {}), env="tests.agent_envs:Duel", self_play=self_play or True)
+def duel(params=None, env="tests.agent_envs:Duel", metrics=(), **self_play):
+    keys = {"self_play": self_play or True, "metrics": list(metrics)}
+    spec = tiny(DUEL | (params or {}), env=env, **keys)
     return closing(trainer_for(spec))
 
 
 def always_names(stack, weights, number):
     """Make each group's policy in these flat weights name this number, where it may."""
-    for algorithm, own in zip(stack.algorithm.algorithms, weights.chunk(2, dim=-1), strict=True):
+    for algorithm, own in zip(
+        stack.algorithm.algorithms,
+        weights.chunk(len(stack.algorithm.algorithms), dim=-1),
+        strict=True,
+    ):
         own.zero_()
         algorithm.net.split(own.view(1, -1), 0)[0][-1][1][0, :, 0] = (
             -50 * (torch.arange(3) - number).abs()
         )
 
 
-def test_a_result_compares_the_sides_mean_returns():
-    returns = np.array([[3.0, 3, 4], [5, 4, 4], [0.1 + 0.2, 0.3, 0.3]])
-    assert game_results(returns, np.array([[True, True, False]] * 3)).tolist() == [-1, 1, 0]
+def test_a_lead_compares_the_mean_returns_of_the_agents_that_took_part():
+    returns = np.array([[3.0, 3, 4], [5, 0, 4], [0.1 + 0.2, 0.3, 0.3], [1, -1, 0]])
+    took_part = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1], [1, 1, 0]], bool)
+    found = leads(returns, np.array([[True, True, False]] * 4), took_part)
+    assert np.array_equal(found, [-1, 1, 0, np.nan], equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("by_seat", "expected"),
+    [
+        ([2, -2], [1, -1]),
+        ([2, 0], [1, 0]),
+        ([-3, np.nan], [-1, 0]),
+        ([50, -48], [1, 1]),
+        ([48, -50], [-1, -1]),
+        ([3, -1.5, -1.5], [0, 0, 0]),
+    ],
+)
+def test_leads_of_different_sizes_are_judged_together(by_seat, expected):
+    assert results(np.array(by_seat, float)).tolist() == expected
+
+
+@given(st.lists(st.integers(-3, 3), min_size=2, max_size=4))
+def test_one_players_results_are_the_others_negated_and_agree_with_its_total(by_seat):
+    found = results(np.array(by_seat, float))
+    assert np.array_equal(results(-np.array(by_seat, float)), -found)
+    assert np.sign(found.sum()) == np.sign(sum(by_seat))
 
 
 @given(st.integers(0, 2**31), st.integers(1, 20))
@@ -106,6 +135,33 @@ def test_a_function_is_the_opponent():
         always_names(stack, stack.state["weights"], 1)
         (result,) = stack.iterate().values()
     assert set(result.episodes["return"]) == {1}
+
+
+@pytest.mark.parametrize(("number", "result", "won"), [(1, 1, 1), (0, 0, 0)])
+def test_a_seat_that_always_earns_more_hides_no_skill_and_metrics_are_the_runs_own(
+    number, result, won
+):
+    keys = {
+        "env": "tests.agent_envs:Handicapped",
+        "metrics": ["won"],
+        "opponent": f"{__file__}:lowest",
+    }
+    with duel({"lr": 1e-12}, **keys) as stack:
+        always_names(stack, stack.state["weights"], number)
+        ((key, trained),) = stack.iterate().items()
+        final = stack.evaluate([key], FinalEvaluation(episodes=10))[key]
+    assert (trained.episodes["return"].mean(), final.score) == (result, result)
+    assert set(trained.metrics["won"]) == set(final.metrics["won"]) == {won}
+
+
+def test_agents_that_never_appear_shrink_no_batch_and_play_no_game():
+    with duel(
+        {"lr": 1e-12}, env="tests.agent_envs:WithEmptySeats", opponent=f"{__file__}:lowest"
+    ) as stack:
+        always_names(stack, stack.state["weights"], 1)
+        ((key, trained),) = stack.iterate().items()
+        final = stack.evaluate([key], FinalEvaluation(episodes=10))[key]
+    assert (trained.steps, set(trained.episodes["return"]), final.score) == (64, {1}, 1)
 
 
 def test_self_play_learns_the_game():

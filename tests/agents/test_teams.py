@@ -108,7 +108,12 @@ def test_so_it_has_on_the_path_of_a_gpu(env, params, keys):
 
 @pytest.mark.parametrize(
     "params",
-    [{}, {"compile": "eager", "weight_init": "orthogonal"}, LSTM, {"critic": f"{MODELS}:TwoLayers"}],
+    [
+        {},
+        {"compile": "eager", "weight_init": "orthogonal"},
+        LSTM,
+        {"critic": f"{MODELS}:TwoLayers"},
+    ],
 )
 def test_the_state_reaches_the_value_and_not_the_policy(params):
     spec = spec_of(own("Timed"), CENTRAL | NORMALISED | {"agents": "shared"} | params)

@@ -332,3 +332,13 @@ def test_a_sweep_that_is_killed_twice_ends_as_an_undisturbed_one(tmp_path):
     assert fingerprints(resumed) == fingerprints(calm)
     assert stored(out) == stored(tmp_path / "calm")
     assert list(resumed.configs["lr"]) == [0.01, 1e-7]
+
+
+def test_the_better_player_wins_a_game_in_which_one_seat_always_earns_more():
+    spec = race({"agents": "each"}, env="tests.agent_envs:Handicapped")
+    assert match(Scripted(lambda _: 1), Scripted(lambda _: 0), spec) == (32, 0, 0)
+
+
+def test_no_game_is_played_for_a_side_that_never_appears():
+    spec = race({"agents": "each"}, env="tests.agent_envs:WithEmptySeats")
+    assert match(Scripted(lambda _: 1), Scripted(lambda _: 0), spec) == (32, 0, 0)

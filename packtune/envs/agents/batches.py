@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from vmas.simulator.environment import Environment
 
-from packtune.envs.agents.layout import AGENTS, FINAL_STATE, STATE
+from packtune.envs.agents.layout import AGENT_METRICS, AGENTS, FINAL_STATE, STATE
 from packtune.envs.agents.rows import AgentRows, Info
 from packtune.envs.failures import EnvMistake
 from packtune.envs.spaces.actions import leaves, part_at
@@ -130,6 +131,8 @@ class Batch:
             out.info[STATE][...] = out.observations
         if METRICS in out.info:
             self._write_metrics(agents["reward"], out.info[METRICS])
+        if AGENT_METRICS in out.info:
+            self._write_agents_metrics(out.info[AGENT_METRICS])
 
     def _restart(self, done: np.ndarray) -> Any:
         if done.all():
@@ -150,6 +153,13 @@ class Batch:
                     "metric should be one number or a flag"
                 )
             out[:, column] = np.mean(given, axis=0, dtype=float) if given else np.nan
+
+    def _write_agents_metrics(self, out: np.ndarray) -> None:
+        for (place, info), (column, metric) in itertools.product(
+            enumerate(self._infos), enumerate(self._metrics)
+        ):
+            is_given = metric.name in info and not metric.agents
+            out[:, place, column] = np.ravel(info[metric.name]) if is_given else np.nan
 
     def save(self) -> list[SavedEnvs] | None:
         with contextlib.suppress(Exception):

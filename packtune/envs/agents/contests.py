@@ -16,6 +16,7 @@ class RewardLog:
         self._agents = agents
         self._open = [self._new() for _ in range(envs)]
         self._ended: list[list[list[float]]] = []
+        self._steps, self._turns = 0, np.zeros(agents, int)
         self.has_rewards = False
 
     def _new(self) -> list[list[float]]:
@@ -24,6 +25,7 @@ class RewardLog:
     def note(self, steps: np.ndarray, ended: np.ndarray) -> None:
         """Take in a step's `AGENT_STEP`s, [envs, agents], and which envs ended an episode."""
         self.has_rewards |= bool(steps["reward"].any())
+        self._steps, self._turns = self._steps + len(steps), self._turns + steps["due"].sum(axis=0)
         for env, agents in enumerate(steps.tolist()):
             for earned, (reward, *_) in zip(self._open[env], agents, strict=True):
                 earned[-1] += reward
@@ -32,6 +34,9 @@ class RewardLog:
                 self._open[env] = self._new()
             for earned, (_, is_due, *_) in zip(self._open[env], agents, strict=True):
                 earned += [0.0] * is_due
+
+    def steps_a_turn(self) -> int:
+        return round(self._steps / int(self._turns.max()))
 
     @property
     def _returns(self) -> np.ndarray:

@@ -139,7 +139,7 @@ class GameCopies:
                 game.play(chosen, first + index, step, out, index)
                 if self._viewer:
                     self._viewer(game.env.render())
-                step.is_over, self.infos = not game.due, step.infos
+                step.is_over, self.infos = not game.due, list(step.infos.values())
                 if step.is_over:
                     self._begin(index, None, step, out)
                 elif self._replays and len((log := self._logs[index]).actions) < MAX_LOGGED_STEPS:

@@ -124,7 +124,7 @@ class ParallelGame(Game):
         present = acted if due == acted else list(dict.fromkeys(acted + due))
         for agent in present:
             step.rewards[self._place(agent)] = _reward(rewards.get(agent, 0.0), agent)
-            step.infos.append(_info(infos.get(agent, _NO_INFO), agent))
+            step.infos[places[agent]] = _info(infos.get(agent, _NO_INFO), agent)
         if due != acted:
             ended = [agent for agent in acted if agent not in due]
             cut = [each for each in ended if truncations.get(each) and not terminations.get(each)]
@@ -176,7 +176,7 @@ class TurnGame(Game):
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
             step.rewards[place := self._place(agent)] += _reward(reward, agent)
-            step.infos.append(_info(info, agent))
+            step.infos[place] = _info(info, agent)
             if not (terminated or truncated):
                 step.due[place], self.due = True, [agent]
                 if agent not in self.alive:
@@ -199,7 +199,7 @@ class TurnGame(Game):
         env = self.env
         earned = getattr(env, "_cumulative_rewards", {}).get(agent, 0.0)
         step.rewards[self._places[agent]] += _reward(earned, agent)
-        step.infos.append(_info(env.infos.get(agent, _NO_INFO), agent))
+        step.infos[self._places[agent]] = _info(env.infos.get(agent, _NO_INFO), agent)
         is_cut = env.truncations.get(agent) and not env.terminations.get(agent)
         self._end(agent, [env.observe(agent)] if is_cut else None, step, out, at)
 

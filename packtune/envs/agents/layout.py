@@ -9,6 +9,7 @@ Each env is one row, in which its agents lie side by side in the order of `EnvFa
     info[MASK]     [envs, options]    where it is wanted; all true for an agent that has none
     info[STATE]    [envs, state]      where it is wanted; the env's state as the due agents act
     info[FINAL_STATE]                 with it; the state in a step that truncates an agent
+    info[AGENT_METRICS]  [envs, agents, metrics]   where it is wanted; what each one's info gives
 
 An env resets within its episode's last step. That step ends every agent that was alive, holds the
 old episode's rewards, and has the new one's first agents `due`. Some agent is always due.
@@ -28,6 +29,7 @@ from packtune.envs.stepping.run_envs import FINAL
 from packtune.hyperparameters.env_facts import EnvFacts
 
 AGENTS, STATE, FINAL_STATE = "agents", "state", "final_state"
+AGENT_METRICS = "agent_metrics"
 AGENT_STEP = np.dtype([("reward", "f8"), ("due", "?"), ("terminated", "?"), ("truncated", "?")])
 """`reward` is what the agent has earned and no earlier step has given. It may come in any step up
 to the one in which the agent is next `due` or ends. `terminated` and `truncated` are true only in

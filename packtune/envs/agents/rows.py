@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from packtune.envs.agents.layout import AGENTS, STATE, AgentLayout
+from packtune.envs.agents.layout import AGENT_METRICS, AGENTS, STATE, AgentLayout
 from packtune.envs.failures import EnvMistake
 from packtune.envs.spaces.actions import ActionDecoder
 from packtune.envs.spaces.facts import Spaces
@@ -29,7 +29,7 @@ class Happened:
         self.rewards = [0.0] * agents
         self.due = [False] * agents
         self.terminated, self.truncated = [False] * agents, [False] * agents
-        self.infos: list[Info] = []
+        self.infos: dict[int, Info] = {}
         self.is_over = False
 
 
@@ -112,4 +112,14 @@ class AgentRows:
             if metric.agents:
                 metrics[envs, column] = sum(rewards[:, place] for place in metric.agents)
             else:
-                metrics[envs, column] = [mean_metrics([metric], step.infos)[0] for step in steps]
+                infos = (list(step.infos.values()) for step in steps)
+                metrics[envs, column] = [mean_metrics([metric], each)[0] for each in infos]
+        if AGENT_METRICS in out.info:
+            out.info[AGENT_METRICS][envs] = list(map(self._of_each_agent, steps))
+
+    def _of_each_agent(self, step: Happened) -> list[list[float]]:
+        infos = (step.infos.get(place, {}) for place in range(len(step.due)))
+        return [
+            [math.nan if m.agents else read_metrics([m], info)[0] for m in self._metrics]
+            for info in infos
+        ]

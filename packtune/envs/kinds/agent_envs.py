@@ -124,8 +124,9 @@ class AgentKind(EnvKind):
                 if step < _SLOW_ROUNDS or player.step_time.seconds < _SLOW_STEP:
                     player.step()
                     note("step")
-            # Ids depend on the masks, and how far a slow env plays on depends on the machine.
+            # Ids and bits depend on these two, and the further play on the machine's speed.
             masked = _with_masks(facts, player.envs.rows.mask_sources, self.agent_spaces())
+            masked = replace(masked, steps_a_turn=log.steps_a_turn() if facts.takes_turns else 1)
             usual = self._steps(_ROUNDS // count)
             for step in range(usual * _IF_NO_REWARD):
                 # By its quickest step, so that a busy machine does not shorten the play.

@@ -141,7 +141,7 @@ class AgentParams(PolicyGradientParams):
 
     def actions_an_iteration(self, env: EnvFacts) -> int:
         """The most actions that one agent of one env takes in an iteration."""
-        return math.ceil(self.rollout_length / (len(env.agents) if env.takes_turns else 1))
+        return math.ceil(self.rollout_length / env.steps_a_turn)
 
     def _group(self, name: str, places: tuple[int, ...], env: EnvFacts) -> Group:
         own = env.agents[places[0]].facts

@@ -38,7 +38,7 @@ class SavedBuffer:
 
     `read(start)` gives copies that cover the rows from `start` on. Where the buffer is a trainer's,
     call it before the next iteration. `parts` names its files, where it is a folder's.
-    `unsettled` is plain data about any later rows, which may still change; the checkpoint itself holds it.
+    `unsettled` is plain data about any later rows, which may still change. The checkpoint holds it.
     """
 
     first: int

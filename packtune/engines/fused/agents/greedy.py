@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from packtune.engines.fused.agents.opponents import fixed_opponent
 from packtune.engines.fused.agents.playing import AgentEnvs, on_host
@@ -17,24 +16,16 @@ from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import Stream, generator
+from packtune.envs.agents.layout import AGENT_METRICS
+from packtune.envs.agents.results import leads, mean_where, results, seats_of
 from packtune.envs.failures import EnvFailure
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.metrics import METRICS
 from packtune.envs.stepping.stalls import Stalled
 from packtune.errors import place_of
 
-_RETURNS, _MEMORY = "agent_returns", "opponent_memory"
-
-
-def seats_of(sides: Sequence[Sequence[int]], agents: int) -> np.ndarray:
-    """Whether each agent belongs to each side, [sides, agents]."""
-    return np.array([np.isin(np.arange(agents), side) for side in sides])
-
-
-def game_results(returns: np.ndarray, is_own: np.ndarray) -> np.ndarray:
-    """1, 0 or -1: whether a side's agents earned more on average than the rest, [..., agents]."""
-    own, others = (returns.mean(axis=-1, where=each) for each in (is_own, ~is_own))
-    return np.where(np.isclose(own, others, rtol=1e-9, atol=1e-12), 0.0, np.sign(own - others))
+_RETURNS, _TOOK_PART, _LEADS = "agent_returns", "took_part", "leads"
+_MEMORY = "opponent_memory"
 
 
 class GreedyAgents:
@@ -71,8 +62,8 @@ class GreedyAgents:
 class GreedyGames(GreedyAgents):
     """The `GreedyPlay` of self-play. Each env gives the team one side after another.
 
-    A game's only reward is its result, in its last step. A group's metric counts just the agents
-    that the team played.
+    A game's only reward is its result, in its last step. It is judged beside the env's latest games
+    in the other seats. A metric counts just the agents that the team played.
     """
 
     @staticmethod
@@ -87,7 +78,12 @@ class GreedyGames(GreedyAgents):
     def start_envs(self, member: Member) -> Arrays:
         shape = self.envs.count, self._seats.shape[1]
         memory = np.zeros((*shape, self._opponent.memory_size), np.float32)
-        return self.envs.start(member) | {_RETURNS: np.zeros(shape), _MEMORY: memory}
+        return self.envs.start(member) | {
+            _RETURNS: np.zeros(shape),
+            _TOOK_PART: np.zeros(shape, bool),
+            _LEADS: np.full((self.envs.count, len(self._seats)), np.nan),
+            _MEMORY: memory,
+        }
 
     def play(
         self,
@@ -97,26 +93,43 @@ class GreedyGames(GreedyAgents):
         steps: int,
         film: Film | None = None,
     ) -> Steps:
-        envs, bound, results, earned = self.envs, self._team.policies(policies), [], []
+        envs, bound, scored, metrics = self.envs, self._team.policies(policies), [], []
         seeds = np.stack([self._seeds(member, steps) for member in members], axis=1)
-        own_state = {name: state[name] for name in (_RETURNS, _MEMORY)}
+        own_state = {name: state[name] for name in (_RETURNS, _TOOK_PART, _LEADS, _MEMORY)}
         with envs.playing(members, state), on_host(own_state) as kept:
             for step in range(steps):
                 games, due = envs.games.copy(), envs.due & envs.working[:, :, None]
-                is_own = self._seats[(np.arange(envs.count) + games) % len(self._seats)]
+                sides = (np.arange(envs.count) + games) % len(self._seats)
+                is_own = self._seats[sides]
                 for group, policy in enumerate(bound):
                     envs.act(group, policy, due & is_own)
                 self._answer(members, due & ~is_own, kept[_MEMORY], seeds[step])
                 rewards = envs.step(envs.working)["reward"]
                 kept[_RETURNS] += rewards
-                has_ended = envs.games > games
-                results.append(np.where(has_ended, game_results(kept[_RETURNS], is_own), 0.0))
-                kept[_RETURNS][has_ended] = 0
-                earned.append((rewards, is_own))
-        played = envs.steps()
-        scores = to_device(np.stack(results, axis=1), played.rewards.device)
-        self._credit_groups(played, *(np.stack(each, axis=1) for each in zip(*earned, strict=True)))
-        return played._replace(rewards=scores, scores=scores)
+                kept[_TOOK_PART] |= due | (rewards != 0)
+                metrics.append(self._own_metrics(rewards, is_own))
+                scored.append(self._judged(kept, sides, envs.games > games))
+        played, device = envs.steps(), self._team.setup.device
+        found = to_device(np.stack(scored, axis=1), device)
+        scores, is_judged = found.nan_to_num(), ~found.isnan()
+        info = {METRICS: to_device(np.stack(metrics, axis=1), device)}
+        ends = played.terminated & is_judged, played.truncated & is_judged
+        return Steps(scores, scores, *ends, played.is_reset, info)
+
+    def _judged(self, kept: Arrays, sides: np.ndarray, has_ended: np.ndarray) -> np.ndarray:
+        """The result of each game that has ended, if both players were in it. NaN elsewhere."""
+        if not has_ended.any():
+            return np.full(has_ended.shape, np.nan)
+        lead = leads(kept[_RETURNS], self._seats[sides], kept[_TOOK_PART])
+        counts = has_ended & ~np.isnan(lead)
+        kept[_RETURNS][has_ended], kept[_TOOK_PART][has_ended] = 0, False
+        latest = kept[_LEADS]
+        latest[(*counts.nonzero(), sides[counts])] = lead[counts]
+        # For a seat that an env has not had yet, the nearest env that has stands in.
+        for _ in range(latest.shape[2] - 1):
+            latest = np.where(np.isnan(latest), np.roll(latest, 1, axis=1), latest)
+        own = np.take_along_axis(results(latest), sides[:, :, None], axis=2)[:, :, 0]
+        return np.where(counts, own, np.nan)
 
     def _seeds(self, member: Member, steps: int) -> np.ndarray:
         drawn = generator(
@@ -147,9 +160,14 @@ class GreedyGames(GreedyAgents):
             finally:
                 self._watch.end()
 
-    def _credit_groups(self, played: Steps, rewards: np.ndarray, is_own: np.ndarray) -> None:
+    def _own_metrics(self, rewards: np.ndarray, is_own: np.ndarray) -> np.ndarray:
+        """The latest step's metrics, of the team's own agents: [runs, envs, metrics]."""
+        columns = []
         for column, metric in enumerate(self.envs.metrics):
             if metric.agents:
                 own = is_own & np.isin(np.arange(is_own.shape[-1]), metric.agents)
-                earned = np.where(own.any(axis=-1), rewards.sum(axis=-1, where=own), np.nan)
-                played.info[METRICS][..., column] = torch.from_numpy(earned)
+                columns.append(np.where(own.any(axis=-1), rewards.sum(axis=-1, where=own), np.nan))
+            else:
+                given = self.envs.latest.info[AGENT_METRICS][..., column]
+                columns.append(mean_where(given, is_own & ~np.isnan(given)))
+        return np.stack(columns, axis=-1)

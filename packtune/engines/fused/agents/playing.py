@@ -19,7 +19,7 @@ from packtune.engines.fused.normalisers import add_to_moments, normalised_observ
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import PolicyInput, Steps
 from packtune.engines.fused.state import Arrays, Tensors, under, with_prefix
-from packtune.envs.agents.layout import AGENTS, FINAL_STATE, STATE, AgentLayout
+from packtune.envs.agents.layout import AGENT_METRICS, AGENTS, FINAL_STATE, STATE, AgentLayout
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.metrics import METRICS, wanted_info
 from packtune.envs.stepping.run_envs import FINAL
@@ -59,6 +59,8 @@ class AgentEnvs:
         # A fixed opponent keeps to the mask even where the policy does not.
         masks = params.action_mask or bool(params.self_play and source.facts.mask_source)
         info = self.layout.info(masks, params.central_value and learns) | wanted_info(self.metrics)
+        if params.self_play and not all(each.agents for each in self.metrics):
+            info[AGENT_METRICS] = np.full((self._agents, len(self.metrics)), np.nan)
         self.host = source.rows(count, self.layout.features, info)
         self._kept_info = [name for name in (MASK, STATE, METRICS) if name in info]
         self.computed_in: torch.dtype | None = None

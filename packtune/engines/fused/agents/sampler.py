@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.agents.greedy import GreedyGames, seats_of
+from packtune.engines.fused.agents.greedy import GreedyGames
 from packtune.engines.fused.agents.playing import Acted, AgentEnvs, on_host
 from packtune.engines.fused.agents.pool import empty_pool, next_opponents
 from packtune.engines.fused.agents.team import GroupPolicy, Team
@@ -23,6 +23,7 @@ from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, under, with_prefix
 from packtune.engines.seeding import Stream
+from packtune.envs.agents.results import seats_of
 from packtune.envs.failures import EnvFailure
 
 _OPEN = "open/"
