@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ import packtune
 from packtune.cluster.embedded.start import embedded_ray
 from packtune.resources.machines.nodes import this_machine
 
-SPREAD, STEPS, RLLIB_SEEDS, LAST_EPISODES = "mpe2.simple_spread_v4:parallel_env", 100_000, 4, 400
+SPREAD, STEPS, SEEDS, LAST_EPISODES = "mpe2.simple_spread_v4:parallel_env", 60_000, 4, 240
 SAME = {
     "num_envs_per_env_runner": 8,
     "train_batch_size": 2000,
@@ -101,9 +103,9 @@ def speed() -> None:
 
 def _our_returns(params: dict, keys: dict | None = None) -> list[float]:
     with Contenders() as ours:
-        ours.packtune(SPREAD, params, keys=keys)
+        ours.packtune(SPREAD, params, SEEDS, keys=keys)
         steps, episodes = 0, {}
-        while steps < STEPS:
+        while steps < STEPS - SAME["train_batch_size"] / 2:
             for key, result in ours.trainer.iterate().items():
                 episodes.setdefault(key, []).extend(result.episodes["return"])
             steps += result.steps
@@ -121,9 +123,12 @@ def _their_return(seed: int) -> float:
 
 
 def returns() -> None:
-    found = {"packtune": _our_returns(SAME), "`preset: fast`": _our_returns({}, {"preset": "fast"})}
-    with embedded_ray(this_machine()):
-        found["RLlib"] = [_their_return(seed) for seed in range(RLLIB_SEEDS)]
+    """Nothing is timed here, so the two sides train at once."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as beside:
+        ours = beside.map(_our_returns, [SAME, {}], [None, {"preset": "fast"}])
+        with embedded_ray(this_machine()):
+            theirs = [_their_return(seed) for seed in range(SEEDS)]
+        found = dict(zip(["packtune", "`preset: fast`", "RLlib"], [*ours, theirs], strict=True))
     rows = []
     for name, each in found.items():
         low, high = stats.t.interval(0.95, len(each) - 1, np.mean(each), stats.sem(each))
@@ -143,7 +148,7 @@ def results_against_random(policy, seat: str) -> np.ndarray:
                 results += [reward] if agent == seat else []
                 env.step(None)
             elif agent == seat:
-                env.step(policy.act(observation, agent=agent))
+                env.step(policy(observation, agent=agent))
             else:
                 env.step(generator.choice(np.flatnonzero(observation["action_mask"])))
     return np.array(results)

@@ -7,4 +7,4 @@ params:
   lr: {grid: [1e-7, 1e-3, 4e-3]}
   lr_schedule: linear
 seeds: 3
-stop: {steps: 120_000}
+stop: {steps: 100_000}
