@@ -275,3 +275,28 @@ def vmas_balance(num_envs, max_steps=None):
     import vmas
 
     return vmas.make_env("balance", num_envs, max_steps=max_steps, dict_spaces=True)
+
+
+class Pictures(Timed):
+    """Each agent earns 1 for saying which half of its own image is lit."""
+
+    def __init__(self, side):
+        super().__init__()
+        self.side, self.random = side, np.random.default_rng()
+
+    def observation_space(self, agent):
+        return Box(0, 255, (self.side, self.side, 1), np.uint8)
+
+    def _shown(self):
+        self.lit = dict(zip(self.possible_agents, self.random.integers(2, size=2), strict=True))
+        is_lower = np.indices((self.side, self.side, 1))[0] > self.side // 2
+        return {agent: np.uint8(255) * (is_lower == each) for agent, each in self.lit.items()}
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        return self._shown(), super().reset()[1]
+
+    def step(self, actions):
+        rewards = {agent: float(each == self.lit[agent]) for agent, each in actions.items()}
+        return self._shown(), rewards, *super().step(actions)[2:]
