@@ -125,8 +125,8 @@ class Driver:
             try:
                 # Other processes cannot import the file by name, so Ray must send its code.
                 ray.cloudpickle.register_pickle_by_value(load_module(spec.setup, spec.folder))
-                # Held until the end, since an actor lives only as long as a handle to it.
-                self._set_up = load_attribute(spec.setup, spec.folder)()
+                # An actor lives as long as a handle to it: to the end, and not into a next sweep.
+                self._lifetime.callback([load_attribute(spec.setup, spec.folder)()].clear)
             except Exception as error:
                 raise SweepError(f"setup {spec.setup} raised {describe_error(error)}") from error
 

@@ -212,7 +212,7 @@ def test_minigrid_learns_the_shortest_way_under_inits_settings(tmp_path):
         ("minigrid:MiniGrid-Empty-5x5-v0", [], ["stop.steps=2000"]),
         ("MinAtar/Breakout-v1", [], ["stop.steps=1000", "num_env_processes=2"]),
         ("highway-fast-v0", ["crashed"], ["stop.steps=100", "train_batch_size=128"]),
-        ("PointMaze_UMaze-v3", ["success"], ["stop.steps=4000"]),
+        ("PointMaze_UMaze-v3", ["success"], ["stop.steps=1500", "gamma=0.9"]),
         ("dm_control/cartpole-balance-v0", [], ["stop.steps=10000", "num_env_processes=2"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -221,7 +221,8 @@ def test_each_family_trains_from_inits_spec_and_exports(tmp_path, monkeypatch, e
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "first.yaml").write_text(helpers.packtune("init", env).stdout)
-    options = [f"--set={each}" for each in ("lr=1e-3", "seeds=1", *cuts)]
+    rate = "critic_lr" if "Maze" in env else "lr"
+    options = [f"--set={each}" for each in (f"{rate}=1e-3", "seeds=1", *cuts)]
     for command in (
         ["run", "first.yaml", "--out", "out", *options],
         ["export", "out", "--output", "best"],

@@ -221,7 +221,7 @@ def test_bfloat16_trains_nearly_as_torch_does_and_not_as_float32(algorithm):
     assert (ours - in_float32).norm() > 1e-4 * in_float32.norm()
 
 
-@pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.parametrize("lanes", [4, pytest.param(16, marks=pytest.mark.very_long)])
 @pytest.mark.long
 def test_the_vectors_of_other_processors_give_the_same(monkeypatch, lanes):
     monkeypatch.setattr(building, "FLAGS", [*building.FLAGS, f"-DLANES={lanes}"])

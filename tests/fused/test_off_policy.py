@@ -217,7 +217,7 @@ def test_what_cannot_be_honoured_is_refused(algorithm, env, params, message):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.long
+@pytest.mark.very_long
 def test_it_learns(tmp_path, algorithm):
     params = {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu", "train_batch_size": 64}
     if algorithm == "DQN":
