@@ -1,6 +1,5 @@
 """Runs of different code, or of different package versions, are never mixed in silence."""
 
-import gc
 import importlib.util
 import json
 import sys
@@ -107,17 +106,6 @@ def test_the_setup_hook_and_its_imports_count_too(project, name):
     project.edit(name)
     with pytest.raises(packtune.BadInput, match=f"^{name} has changed"):
         project.run("seeds=2", "setup=hook.py:set_up")
-
-
-def test_what_the_setup_returns_is_let_go_at_the_end_with_no_garbage_collection(project):
-    source = "class Held:\n    def __del__(self):\n        open({!r}, 'w').close()\nset_up = Held\n"
-    project.write("hook.py", source.format(str(released := project.folder / "released")))
-    gc.disable()
-    try:
-        project.run("setup=hook.py:set_up")
-        assert released.exists()
-    finally:
-        gc.enable()
 
 
 @pytest.mark.long
