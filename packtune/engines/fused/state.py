@@ -17,13 +17,9 @@ Arrays = dict[str, np.ndarray]
 MOMENTS = "observation_moments"
 
 
-def with_prefix(prefix: str, entries: Mapping[str, T]) -> dict[str, T]:
+def prefixed(prefix: str, entries: Mapping[str, T]) -> dict[str, T]:
+    """Name some entries so that `with_prefix` finds them again."""
     return {prefix + name: each for name, each in entries.items()}
-
-
-def under(prefix: str, state: Mapping[str, T]) -> dict[str, T]:
-    """The entries that `with_prefix` named so, under their own names."""
-    return {n.removeprefix(prefix): each for n, each in state.items() if n.startswith(prefix)}
 
 
 def policy_names(state: Tensors | Arrays) -> list[str]:

@@ -36,7 +36,7 @@ to the one in which the agent is next `due` or ends. `terminated` and `truncated
 the step in which its life ends."""
 
 
-def _side_by_side(sizes: Iterable[int], first: int = 0) -> list[slice]:
+def side_by_side(sizes: Iterable[int], first: int = 0) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=first))]
 
 
@@ -45,9 +45,9 @@ class AgentLayout:
 
     def __init__(self, env: EnvFacts) -> None:
         each = [agent.facts for agent in env.agents]
-        self.observations = _side_by_side(own.observation_size for own in each)
-        self.masks = _side_by_side(sum(own.choices) for own in each)
-        self.actions = _side_by_side((len(own.choices) + own.axes for own in each), first=1)
+        self.observations = side_by_side(own.observation_size for own in each)
+        self.masks = side_by_side(sum(own.choices) for own in each)
+        self.actions = side_by_side((len(own.choices) + own.axes for own in each), first=1)
         self.features, self.entries = self.observations[-1].stop, self.actions[-1].stop
         self._state_size = env.state_size
 

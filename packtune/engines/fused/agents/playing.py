@@ -18,11 +18,12 @@ from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import PolicyInput, Steps
-from packtune.engines.fused.state import Arrays, Tensors, under, with_prefix
+from packtune.engines.fused.state import Arrays, Tensors, prefixed
 from packtune.envs.agents.layout import AGENT_METRICS, AGENTS, FINAL_STATE, STATE, AgentLayout
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.metrics import METRICS, wanted_info
 from packtune.envs.stepping.run_envs import FINAL
+from packtune.hyperparameters.parameter import with_prefix
 
 
 @contextlib.contextmanager
@@ -74,11 +75,11 @@ class AgentEnvs:
         }
         for index, group in enumerate(self._team.groups):
             memory = self._team.algorithms[index].initial_memory(self.count * len(group.agents))
-            state |= with_prefix(f"memory/{index}/", memory)
-        return with_prefix(self._prefix, state)
+            state |= prefixed(f"memory/{index}/", memory)
+        return prefixed(self._prefix, state)
 
     def memory(self, state: Tensors, group: int) -> Tensors:
-        return under(f"{self._prefix}memory/{group}/", state)
+        return with_prefix(state, f"{self._prefix}memory/{group}/")
 
     @contextlib.contextmanager
     def playing(self, members: Sequence[Member], state: Tensors) -> Iterator[None]:

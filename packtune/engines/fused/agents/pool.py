@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.state import Arrays, Tensors, policy_names, with_prefix
+from packtune.engines.fused.state import Arrays, Tensors, policy_names, prefixed
 from packtune.engines.seeding import Stream, generator
 
 _POOL = "pool/"
@@ -18,7 +18,7 @@ _POOL = "pool/"
 
 def empty_pool(size: int, policy: Arrays) -> Arrays:
     """One run's entries of the state, for policies whose entries have these shapes."""
-    return with_prefix(_POOL, {n: np.zeros((size, *x.shape), x.dtype) for n, x in policy.items()})
+    return prefixed(_POOL, {n: np.zeros((size, *x.shape), x.dtype) for n, x in policy.items()})
 
 
 def places(seed: int, iteration: int, size: int) -> tuple[int | None, int]:

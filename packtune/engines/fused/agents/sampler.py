@@ -21,10 +21,11 @@ from packtune.engines.fused.sampling.base import StackSampler
 from packtune.engines.fused.sampling.saved_envs import halves_of, joined_halves
 from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.sampling.steps import Outcomes
-from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, under, with_prefix
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, prefixed
 from packtune.engines.seeding import Stream
 from packtune.envs.agents.results import seats_of
 from packtune.envs.failures import EnvFailure
+from packtune.hyperparameters.parameter import with_prefix
 
 _OPEN = "open/"
 
@@ -65,7 +66,7 @@ class AgentSampler(StackSampler):
         self._rows = team.params.actions_an_iteration(source.facts)
         self._nothing_open: Arrays = {}
         for group, like in enumerate(team.blank_steps()):
-            self._nothing_open |= with_prefix(f"{_OPEN}{group}/", nothing_open(Acted(*like)))
+            self._nothing_open |= prefixed(f"{_OPEN}{group}/", nothing_open(Acted(*like)))
 
     def initial_state(self) -> Arrays:
         normalises = self._team.params.normalize_observations
@@ -108,9 +109,11 @@ class AgentSampler(StackSampler):
         team, envs = self._team, self.envs
         players = team.policies(state), self.opponents(members, state)
         noises = [each.permute(0, 3, 1, 2) for each in team.draw_noise(members)]
-        with envs.playing(members, state), on_host(under(_OPEN, state)) as carried:
+        with envs.playing(members, state), on_host(with_prefix(state, _OPEN)) as carried:
             groups = [
-                _Gathering(index, Trajectories(self._rows, under(f"{index}/", carried)), noise)
+                _Gathering(
+                    index, Trajectories(self._rows, with_prefix(carried, f"{index}/")), noise
+                )
                 for index, noise in enumerate(noises)
             ]
             moves, taken = envs.working, 0

@@ -1,7 +1,6 @@
 """The `Learner` of several agents: a single agent's algorithm for each group."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,10 +22,12 @@ from packtune.engines.fused.device.transfers import PhaseClock, to_device
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.steps import PolicyInput
-from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, under, with_prefix
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, prefixed
 from packtune.engines.precision import DTYPES
+from packtune.envs.agents.layout import side_by_side
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.agents import AgentParams, weight_name, weights_of_group
+from packtune.hyperparameters.parameter import with_prefix
 
 
 class GroupPolicy(NamedTuple):
@@ -56,8 +57,8 @@ class Team(Learner[AgentParams]):
             own = replace(setup, env=group.facts, action_space=actions, agent_spaces=())
             self.algorithms.append(algorithm([each.params for each in in_each_run], own))
         self.backend = self.algorithms[0].backend
-        self._weights = _in_turn(each.backend.net.size for each in self.algorithms)
-        self._features = _in_turn(group.facts.observation_size for group in self.groups)
+        self._weights = side_by_side(each.backend.net.size for each in self.algorithms)
+        self._features = side_by_side(group.facts.observation_size for group in self.groups)
         self.size, self.features = self._weights[-1].stop, self._features[-1].stop
 
     def initial_state(self, params: AgentParams, generator: np.random.Generator) -> Arrays:
@@ -65,7 +66,7 @@ class Team(Learner[AgentParams]):
         for index, (algorithm, group) in enumerate(zip(self.algorithms, groups, strict=True)):
             own = algorithm.initial_state(group.params, generator)
             weights.append(own.pop("weights"))
-            state |= with_prefix(f"{index}/", own)
+            state |= prefixed(f"{index}/", own)
         return state | {"weights": np.concatenate(weights)}
 
     def policies(self, state: Tensors) -> list[GroupPolicy]:
@@ -126,7 +127,7 @@ class Team(Learner[AgentParams]):
         updates = []
         for index, algorithm in self._in_rounds(members):
             (rollout, memory), weights = rollouts[index], state["weights"][:, self._weights[index]]
-            own = under(f"{index}/", state) | memory | {"weights": weights.contiguous()}
+            own = with_prefix(state, f"{index}/") | memory | {"weights": weights.contiguous()}
             update = algorithm.update(members, own, rollout, numbers, clock)
             assert update
             updates.append(update)
@@ -166,10 +167,6 @@ class Team(Learner[AgentParams]):
     def close(self) -> None:
         for algorithm in self.algorithms:
             algorithm.close()
-
-
-def _in_turn(sizes: Iterator[int]) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def learner_for(algorithm: type[FusedAlgorithm[Any]], env: EnvFacts) -> MakeLearner:
