@@ -12,9 +12,9 @@ from packtune.engines.base import start_trainer
 from packtune.engines.fused.algorithms.ppg import PPG
 from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.engines.fused.backends.base import StackSetup
+from packtune.engines.fused.envs.registry import choose_env_source
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.in_torch import DeviceSampler
-from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.precision import allow_tf32
 from packtune.engines.trainer import Allocation
 from packtune.envs import granted_gpu
@@ -68,7 +68,7 @@ def test_rollout_and_update_run_on_the_meta_device(spec, precision):
     prepared, state = prepare(spec), trainer_for(spec).state
     state = {name: tensor.to(META) for name, tensor in state.items()}
     run, members = prepared.runs[0], [Member(run) for run in prepared.runs]
-    envs = EnvSource(run, 2, StallWatch(60))
+    envs = choose_env_source(run, 2, StallWatch(60))
     setup = StackSetup(envs.facts, envs.action_space, run.env.folder, META, on_gpu_path=True)
     algorithm = {"PPO": PPO, "PPG": PPG}[run.params.algorithm]([run.params] * 2, setup)
 

@@ -10,11 +10,11 @@ from scipy import stats
 from packtune.engines.fused.algorithms.base import Rollout
 from packtune.engines.fused.device import cpu_or_gpu
 from packtune.engines.fused.draws import CountedDraws, split_mix
+from packtune.engines.fused.envs.host_envs import HostEnvs
 from packtune.engines.fused.episodes.summaries import Summariser
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.reductions import IN_TORCH
 from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
-from packtune.engines.fused.sampling.host_envs import HostEnvs
 from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
 from packtune.engines.rllib.envs import EpisodeTally
 from packtune.engines.seeding import Stream

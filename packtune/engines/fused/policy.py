@@ -11,8 +11,8 @@ from torch import Tensor
 from packtune.engines.base import require_same_weights
 from packtune.engines.fused.algorithms.base import FusedAlgorithm
 from packtune.engines.fused.backends.base import StackSetup
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.normalisers import initial_moments, normalised_observations
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS
 from packtune.engines.precision import DTYPES
 from packtune.engines.trainer import PolicyWeights

@@ -13,14 +13,14 @@ from packtune.engines.fused.algorithms.base import MakeLearner, Update
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.device.cpu_or_gpu import GpuDevice, StackDevice
 from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.envs.registry import choose_env_source
+from packtune.engines.fused.envs.saved_envs import require_plain_envs
 from packtune.engines.fused.episodes.evaluations import Evaluations
 from packtune.engines.fused.episodes.hooks import HOOKS
 from packtune.engines.fused.episodes.summaries import Summariser, Summary
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.registry import choose_sampler
-from packtune.engines.fused.sampling.saved_envs import require_plain_envs
-from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.state import Arrays, Tensors, policy_names
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
@@ -66,7 +66,7 @@ class Stack:
         self._process = set_up_device(allocation.share, allocation.simulated, *modes)
         allow_tf32(params.precision)
         self._device = GpuDevice() if self._process.on_gpu_path else StackDevice()
-        self._source = EnvSource(runs[0], len(runs), watch)
+        self._source = choose_env_source(runs[0], len(runs), watch)
         self.inexact: dict[str, str | None] = {}
         try:
             self._choose_parts(algorithm, max(allocation.padded_size - len(runs), 0))

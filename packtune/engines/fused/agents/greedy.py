@@ -10,10 +10,10 @@ from packtune.engines.fused.agents.playing import AgentEnvs, on_host
 from packtune.engines.fused.agents.team import Team
 from packtune.engines.fused.algorithms.base import Learner
 from packtune.engines.fused.device.transfers import to_device
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.steps import Steps
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.greedy import Film
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import Stream, generator
 from packtune.envs.agents.layout import AGENT_METRICS

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from packtune.engines.fused.agents.team import GroupPolicy, Team
 from packtune.engines.fused.device.transfers import to_device, to_host
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.host_envs import HostSource
+from packtune.engines.fused.envs.steps import PolicyInput, Steps
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import PolicyInput, Steps
 from packtune.engines.fused.state import Arrays, Tensors, prefixed
 from packtune.envs.agents.layout import AGENT_METRICS, AGENTS, FINAL_STATE, STATE, AgentLayout
 from packtune.envs.spaces.masks import MASK
@@ -62,6 +63,7 @@ class AgentEnvs:
         info = self.layout.info(masks, params.central_value and learns) | wanted_info(self.metrics)
         if params.self_play and not all(each.agents for each in self.metrics):
             info[AGENT_METRICS] = np.full((self._agents, len(self.metrics)), np.nan)
+        assert isinstance(source, HostSource)
         self.host = source.rows(count, self.layout.features, info)
         self._kept_info = [name for name in (MASK, STATE, METRICS) if name in info]
         self.computed_in: torch.dtype | None = None

@@ -14,13 +14,13 @@ from packtune.engines.fused.agents.team import GroupPolicy, Team
 from packtune.engines.fused.agents.trajectories import Trajectories, nothing_open
 from packtune.engines.fused.algorithms.base import Rollout, Update
 from packtune.engines.fused.device.transfers import PhaseClock, to_device
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.saved_envs import halves_of, joined_halves
+from packtune.engines.fused.envs.steps import Outcomes
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.sampling.base import StackSampler
-from packtune.engines.fused.sampling.saved_envs import halves_of, joined_halves
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, prefixed
 from packtune.engines.seeding import Stream
 from packtune.envs.agents.results import seats_of

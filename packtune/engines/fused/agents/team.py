@@ -19,9 +19,9 @@ from packtune.engines.fused.algorithms.base import (
 )
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.device.transfers import PhaseClock, to_device
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, prefixed
 from packtune.engines.precision import DTYPES
 from packtune.envs.agents.layout import side_by_side

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_map
 from packtune.engines.fused.backends.base import Backend, StackSetup, Workload
 from packtune.engines.fused.device.capture import Graphs
 from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.envs.steps import Outcomes, PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Replay
-from packtune.engines.fused.sampling.steps import Outcomes, PolicyInput
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS
 from packtune.hyperparameters.groups.stackable import StackableParams

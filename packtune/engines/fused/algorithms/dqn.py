@@ -14,11 +14,11 @@ from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.nets.distributions import legal
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import Stream
 from packtune.envs.spaces.masks import MASK

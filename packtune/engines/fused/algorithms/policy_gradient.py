@@ -24,12 +24,12 @@ from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout, Heads
 from packtune.engines.fused.nets.distributions import ILLEGAL, distribution_for
 from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.precision import DTYPES
 from packtune.engines.seeding import Stream

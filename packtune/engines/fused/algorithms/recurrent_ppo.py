@@ -10,11 +10,11 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision, Rollout
 from packtune.engines.fused.algorithms.ppo import PPO
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.nets.lstm import StackedLstm
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import Stream
 from packtune.envs.stepping.run_envs import FINAL

@@ -15,10 +15,10 @@ from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLoss
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.distributions import DiagonalGaussian
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import Stream
 from packtune.envs.spaces.actions import axes_of

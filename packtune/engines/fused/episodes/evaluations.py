@@ -11,10 +11,10 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import Learner
 from packtune.engines.fused.device.transfers import to_device, to_host
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.steps import Steps
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.registry import choose_greedy_play
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import Steps
 from packtune.engines.fused.state import Tensors
 from packtune.engines.seeding import Stream
 from packtune.engines.trainer import Evaluated, RunFailure

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.device.transfers import Download, to_host
+from packtune.engines.fused.envs.steps import Outcomes
 from packtune.engines.fused.reductions import Reductions
-from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS, episode_values, new_totals, wanted_info
 from packtune.search_spaces.schema.metrics import Metric

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
 from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.steps import InfoDefaults, Outcomes, PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments, normalised_observations
 from packtune.engines.fused.numbers import Numbers
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import InfoDefaults, Outcomes, PolicyInput
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.envs.stepping.metrics import wanted_info
 from packtune.envs.stepping.run_envs import FINAL

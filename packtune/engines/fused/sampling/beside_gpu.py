@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout
 from packtune.engines.fused.device.transfers import Download, to_device, to_host
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.saved_envs import halves_of, joined_halves
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.base import Sampler
 from packtune.engines.fused.sampling.in_kernel import KernelSampler
 from packtune.engines.fused.sampling.in_torch import StepSampler
-from packtune.engines.fused.sampling.saved_envs import halves_of, joined_halves
-from packtune.engines.fused.sampling.stack_envs import EnvSource
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.seeding import Stream
 from packtune.envs.failures import EnvFailure

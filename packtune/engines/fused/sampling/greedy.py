@@ -6,11 +6,11 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Learner
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.steps import Steps
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import normalised_observations
 from packtune.engines.fused.sampling.base import PolicyEnvs
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import Steps
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.engines.precision import DTYPES
 

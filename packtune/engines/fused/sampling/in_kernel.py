@@ -18,13 +18,13 @@ from packtune.engines.fused.backends.c.nets import KernelNet
 from packtune.engines.fused.backends.c.replay import CReplayBackend
 from packtune.engines.fused.backends.c.structs import address, struct
 from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.steps import Outcomes
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.module import ModuleNet
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Ends
 from packtune.engines.fused.sampling.in_torch import StepSampler
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import Outcomes
 from packtune.engines.fused.state import MOMENTS, Tensors
 from packtune.envs.spaces.actions import axes_of
 from packtune.envs.spaces.masks import MASK

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision, FusedAlgorithm, Rollout
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.host_envs import HostEnvs
+from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
 from packtune.engines.fused.sampling.base import Sampler
-from packtune.engines.fused.sampling.host_envs import HostEnvs
-from packtune.engines.fused.sampling.stack_envs import EnvSource
-from packtune.engines.fused.sampling.steps import PolicyInput
 from packtune.engines.fused.state import MOMENTS, Tensors
 from packtune.engines.precision import DTYPES
 

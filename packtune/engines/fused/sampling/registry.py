@@ -5,12 +5,12 @@ from typing import Any
 from packtune.engines.fused.agents.greedy import GreedyAgents, GreedyGames
 from packtune.engines.fused.agents.sampler import AgentSampler, SelfPlaySampler
 from packtune.engines.fused.algorithms.base import Learner
+from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.sampling.base import StackSampler
 from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
 from packtune.engines.fused.sampling.greedy import GreedyAgent, GreedyPlay
 from packtune.engines.fused.sampling.in_kernel import KernelSampler, ReplayKernelSampler
 from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
-from packtune.engines.fused.sampling.stack_envs import EnvSource
 
 SAMPLERS: list[type[StackSampler]] = [
     SelfPlaySampler,

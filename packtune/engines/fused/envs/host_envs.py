@@ -10,17 +10,26 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.device.transfers import to_device
+from packtune.engines.fused.draws import Draws
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.saved_envs import joined_parts, parts_of
+from packtune.engines.fused.envs.steps import InfoDefaults, Steps
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.sampling.saved_envs import joined_parts, parts_of
-from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
 from packtune.engines.seeding import derived_seed
-from packtune.envs.failures import EnvFailure
-from packtune.envs.stepping.hosts import EnvHost, Playing
+from packtune.envs.building.builder import mask_of
+from packtune.envs.failures import EnvFailure, call_env
+from packtune.envs.kinds.registry import kind_of
+from packtune.envs.processes.host import EnvProcesses
+from packtune.envs.spaces.facts import facts_of
+from packtune.envs.stepping.hosts import EnvHost, InProcess, Playing
 from packtune.envs.stepping.joining import joined
 from packtune.envs.stepping.run_envs import FINAL, OUTCOME, EnvsWanted
+from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.resources.bundles import env_processes
+from packtune.search_spaces.configs import Run
 from packtune.store.files.unpickling import unpickled
 
 
@@ -153,3 +162,33 @@ class HostEnvs:
         )
         info = {name: by_run(each) for name, each in self._info.items()}
         return Steps.following(state, rewards, scores, terminated, truncated, info)
+
+
+class HostSource(EnvSource):
+    """The source of envs that step in numpy, in this process or in env processes."""
+
+    @staticmethod
+    def suits(run: Run) -> bool:
+        return True
+
+    def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
+        super().__init__(run, runs, watch)
+        kind, mask = kind_of(run.env), mask_of(run.env)
+        self._host: EnvHost = InProcess(run.env, watch)
+        self.agent_spaces = list(call_env(watch, "", kind.agent_spaces, mask=mask).values())
+        # Read again, since the driver only guesses the spaces of an env that it cannot build.
+        observations, actions = call_env(watch, "", kind.spaces, mask=mask)
+        self.action_space, self.facts = actions, facts_of(observations, actions, run.env.facts)
+        if processes := env_processes(run, runs):
+            self._host = EnvProcesses(replace(run.env, facts=self.facts), processes, watch.seconds)
+
+    def envs(self, count: int, info: InfoDefaults, draws: Draws) -> HostEnvs:
+        return HostEnvs(self._host, self.facts, self.run.params, count, info, draws.device)
+
+    def rows(self, count: int, features: int, info: InfoDefaults) -> HostEnvs:
+        """`count` envs whose observations are `features` floats, whatever the net."""
+        facts = self.facts.seeing((features,))
+        return HostEnvs(self._host, facts, self.run.params, count, info, torch.device("cpu"))
+
+    def close(self) -> None:
+        self._host.close()

@@ -8,15 +8,22 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.draws import Draws
+from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.envs.steps import InfoDefaults, Steps
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.sampling.steps import InfoDefaults, Steps
 from packtune.engines.fused.state import Arrays, Tensors
+from packtune.envs.building.builder import mask_of
 from packtune.envs.failures import call_env
+from packtune.envs.granted_gpu import granted_device
+from packtune.envs.kinds.base import EnvKind
+from packtune.envs.kinds.registry import kind_of
+from packtune.envs.spaces.facts import facts_of
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.envs.stepping.torch_batch import Rows, start_rows, step_rows
 from packtune.envs.torch_env import TorchEnv
 from packtune.hyperparameters.base import AlgorithmParams
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.search_spaces.configs import Run
 
 
 class DeviceEnvs:
@@ -100,3 +107,23 @@ class DeviceEnvs:
     def _observe(self, rows: Rows) -> Tensor:
         observations = self._env.observe(rows.state).to(self._dtype)
         return observations.reshape(len(observations) // self._count, self._count, -1)
+
+
+class TorchEnvSource(EnvSource):
+    """The source of a `TorchEnv`."""
+
+    on_device = True
+
+    @staticmethod
+    def suits(run: Run) -> bool:
+        return type(kind_of(run.env)).torch_env is not EnvKind.torch_env
+
+    def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
+        super().__init__(run, runs, watch)
+        self._env = env = call_env(watch, "", kind_of(run.env).torch_env, mask=mask_of(run.env))
+        granted_device(env.needs_gpu)
+        self.action_space, self.metrics = env.action_space, ()
+        self.facts = facts_of(env.observation_space, env.action_space)
+
+    def envs(self, count: int, info: InfoDefaults, draws: Draws) -> DeviceEnvs:
+        return DeviceEnvs(self._env, self.facts, self.run.params, count, info, draws, self.watch)

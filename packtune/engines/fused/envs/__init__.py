@@ -1,0 +1,1 @@
+"""A stack's envs: where they step, and how their steps become tensors."""
