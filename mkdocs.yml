@@ -16,6 +16,7 @@ nav:
   - Guides:
       - guides/envs.md
       - guides/algorithms.md
+      - guides/simulators.md
       - guides/agents.md
       - guides/games.md
       - guides/goals.md
