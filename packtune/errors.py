@@ -29,6 +29,9 @@ _OUT_OF_MEMORY = re.compile(
             r"(?i:cuda).{0,20}out of memory|_ERROR_OUT_OF_MEMORY|failed to allocate pinned",
             # cuBLAS, cuDNN and their kin.
             r"_ALLOC(ATION)?_FAILED|Not enough memory for workspace",
+            # XLA, for JAX: on a card or the host, and while it compiles.
+            r"Out of memory (while trying to allocate|allocating)",
+            r"RESOURCE_EXHAUSTED: .{0,80}(Out of memory|[Ff]ailed to allocate)",
             # NCCL.
             r"Failed to (CUDA (calloc|malloc|host alloc)|malloc)",
             # Ray's memory monitor and its object store.

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from packtune.errors import BadInput, error_and_place, suggestion
+from packtune.jax_process import jax_on_cpu
 from packtune.output import current, redirected
 from packtune.process_state import environment
 from packtune.ray_compat import set_auto_init
@@ -36,13 +37,15 @@ def trying_user_code() -> Iterator[None]:
     """Guard a block that runs a user's code outside a trial, to validate or inspect it.
 
     What it prints goes to standard error, since standard output may be a command's data. A Ray call
-    raises where no Ray runs; otherwise it would start a default Ray, which is not private.
+    raises where no Ray runs; otherwise it would start a default Ray, which is not private. JAX
+    computes on the CPU, since the cards are the trials'.
     """
     with contextlib.ExitStack() as undo:
         undo.enter_context(redirected("stdout", current("stderr")))
         undo.enter_context(environment({"RAY_ENABLE_AUTO_CONNECT": "0"}))
         undo.callback(set_auto_init, _RAY_STARTS_IMPLICITLY)
         set_auto_init(False)
+        undo.enter_context(jax_on_cpu())
         yield
 
 

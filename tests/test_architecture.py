@@ -19,8 +19,8 @@ PACKAGE = ROOT / "packtune"
 LAYERS = [
     *("__main__", "api", "cli", "interop", "sweeps", "cluster", "worker", "engines", "envs"),
     *("analysis", "store", "resources", "search_spaces", "hyperparameters"),
-    *("provenance", "user_code", "output", "child_processes", "process_state", "ray_compat"),
-    *("secret_values", "errors"),
+    *("provenance", "user_code", "jax_process", "output", "child_processes", "process_state"),
+    *("ray_compat", "secret_values", "errors"),
 ]
 WITHOUT_RAY_OR_TORCH = ("analysis", "store", "resources", "search_spaces", "hyperparameters")
 # A user's own modules may have these names, so nothing inside may import them.

@@ -7,6 +7,7 @@ from packtune.cluster.connection import Cluster
 from packtune.cluster.live_nodes import on_each
 from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, SweepError, describe_error
+from packtune.jax_process import jax_on_cpu
 from packtune.resources.machines.nodes import Node
 from packtune.search_spaces.configs import RunEnv
 from packtune.secret_values import FROM_ENV, resolved
@@ -59,7 +60,8 @@ def _try_node(
         storage.delete(own)
         resolved(variables)
         for env in [env for env in envs if env.trainer_code is None]:
-            kind_of(env).maker()
+            with jax_on_cpu():
+                kind_of(env).maker()
     except (BadInput, SweepError) as error:
         return str(error)
     return None

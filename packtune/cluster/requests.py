@@ -1,6 +1,6 @@
 """The interface between the driver and Tune's loop: trial requests, and who supplies them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from packtune.resources.bundles import Bundles
@@ -14,6 +14,26 @@ class TrialRequest:
     trial_spec: TrialSpec
     bundles: Bundles
     accelerator: str | None = None
+
+    @property
+    def jax_share(self) -> int:
+        """The share of a real card in which the main process's JAX has a part, or 0."""
+        allocation, jobs = self.trial_spec.allocation, self.trial_spec.jobs
+        has_card = self.bundles[0].gpus and not allocation.simulated
+        in_processes = any(job.run.params.num_env_processes for job in jobs[:1])
+        return allocation.share if has_card and not in_processes else 0
+
+    def for_ray(self) -> list[dict[str, float]]:
+        """The bundles as a placement group takes them.
+
+        JAX keeps its first limit and its memory as long as its process lives, and Tune hands an
+        actor on to any trial with equal bundles. So a JAX trial's share shows in its bundles, as a
+        few bytes less.
+        """
+        main, *others = self.bundles
+        if any(job.run.env.facts.uses_jax for job in self.trial_spec.jobs[:1]):
+            main = replace(main, memory=main.memory - self.jax_share)
+        return [bundle.for_ray(self.accelerator) for bundle in (main, *others)]
 
 
 class TrialSource(Protocol):

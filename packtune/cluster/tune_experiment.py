@@ -57,9 +57,8 @@ class _Searcher(_WithDispatcher, Searcher):
             return None
         return {
             "trial_spec": cloudpickle.dumps(request.trial_spec),
-            "bundles": pickle.dumps(
-                [bundle.for_ray(request.accelerator) for bundle in request.bundles]
-            ),
+            "bundles": pickle.dumps(request.for_ray()),
+            "jax_share": request.jax_share,
         }
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:

@@ -120,6 +120,8 @@ class EnvFacts:
     kind: "type[Any] | None" = field(default=None, compare=False, repr=False)
     """The subclass of `EnvKind` that builds and steps it. None until it has been examined."""
     needs_gpu: bool = False
+    uses_jax: bool = False
+    """Whether JAX computes for it, and so takes a part of its trial's GPU share."""
     lives: bool = False
     """Whether its info counts lives, as Atari's does."""
     is_atari: bool = False

@@ -9,9 +9,9 @@ from pathlib import Path
 from packtune import ray_compat
 from packtune.child_processes import hash_seed_variables
 from packtune.engines.trainer import Allocation
-from packtune.resources.bundles import ONE, memory_cap
-from packtune.resources.machines.cards import visible_cards, weakest
-from packtune.resources.machines.nodes import NOMINAL_CARD
+from packtune.resources.bundles import ONE
+from packtune.resources.jax_share import FRACTION, OVERRULED, card_fraction, users_variables
+from packtune.resources.machines.cards import visible_cards
 
 STARTUP = Path(__file__).parent / "startup"
 _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
@@ -27,21 +27,18 @@ def trainer_variables(
 ) -> dict[str, str]:
     """Build a trainer's environment: this process's, with its GPU, memory cap and threads set."""
     threads = str(max(math.floor(cpus), 1))
-    variables = dict(os.environ) | {f"{name}_NUM_THREADS": threads for name in _THREAD_COUNTS}
+    variables = users_variables() | {f"{name}_NUM_THREADS": threads for name in _THREAD_COUNTS}
     variables |= {"TF_NUM_INTRAOP_THREADS": threads, "TF_NUM_INTEROP_THREADS": threads}
     variables |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     variables |= hash_seed_variables(seed)
     folders = [*map(str, import_folders), *filter(None, [os.environ.get("PYTHONPATH")])]
     if allocation.share:
-        cards = visible_cards()
         # A logical GPU's number must not lead to a real card.
-        if not (allocation.simulated and cards):
+        if not (allocation.simulated and visible_cards()):
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray_compat.granted_gpu_ids()))
         if allocation.share < ONE:
-            memory = weakest(cards).memory or NOMINAL_CARD
-            fraction = f"{max(memory_cap(allocation.share, memory), 0) / memory:.4f}"
-            variables.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
-            variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fraction
-            variables["PACKTUNE_GPU_FRACTION"] = fraction
+            fraction = f"{card_fraction(allocation.share):.4f}"
+            variables = {name: each for name, each in variables.items() if name not in OVERRULED}
+            variables |= {FRACTION: fraction, "PACKTUNE_GPU_FRACTION": fraction}
             folders.insert(0, str(STARTUP))
     return variables | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(folders))}
