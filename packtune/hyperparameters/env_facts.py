@@ -128,6 +128,10 @@ class EnvFacts:
     threaded: bool = False
     """Whether it steps on threads of its own."""
     is_torch: bool = False
+    is_jax: bool = False
+    """Whether it is pure functions in JAX, as gymnax's and Brax's envs are."""
+    info_keys: tuple[str, ...] | None = None
+    """The numbers that every step's `info` holds, where that is known without playing."""
     is_vector: bool = False
     """Whether a run's envs are one vector env, and not copies of a plain one."""
     steps_jointly: bool = False
@@ -151,6 +155,8 @@ class EnvFacts:
     trouble: str | None = None
     """A warning if trying the env failed in a way that may not recur where it trains."""
     step_time: StepTime = field(default=StepTime(), compare=False, repr=False)
+    start_seconds: float = field(default=0, compare=False, repr=False)
+    """About how long a new process takes before the env's first step, where that is long."""
     timings: list[EnvTiming] = field(default_factory=list, compare=False, repr=False)
     """Keeps the result of `EnvKind.timing` for all configs that share these facts."""
 
