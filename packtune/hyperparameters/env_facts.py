@@ -114,6 +114,8 @@ class EnvFacts:
     """The size of what a central value function sees of an env with `agents`."""
     has_state: bool = False
     """Whether that is the env's own `state()`, and not its agents' observations side by side."""
+    why_apart: str | None = None
+    """Why each run needs a VMAS simulator of its own. None where a stack can share one."""
     without_state: "EnvFacts | None" = None
     """What the policy sees, where an observation ends in a state that is for the value net."""
 

@@ -16,16 +16,22 @@ from packtune.envs.agents.playing import AgentEnvs
 from packtune.envs.building.builder import Maker, constructor_of
 from packtune.envs.building.constructors import EnvContext, construct
 from packtune.envs.building.keywords import parameters_of
+from packtune.envs.inspection.random_play import time_limit
 from packtune.envs.kinds.agent_envs import AgentKind, facts_of_agents
 from packtune.envs.spaces.facts import Spaces
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
+from packtune.envs.stepping.stalls import Stalled
 from packtune.errors import BadInput, place_of_definition, suggestion
 from packtune.hyperparameters.env_facts import EnvFacts
 
 VMAS = "vmas/"
 MAX_STEPS = 100
 """The time limit of a scenario, unless `env_config` has `max_steps`. Most never end without one."""
-_RESERVED = {"num_envs": "is set by num_envs_per_env_runner, under params"} | dict.fromkeys(
+_ALWAYS_RESERVED = {
+    "num_envs": "is set by num_envs_per_env_runner, under params",
+    "device": "is the device that trains, which num_gpus sets under params",
+}
+_RESERVED = _ALWAYS_RESERVED | dict.fromkeys(
     ("seed", "wrapper", "grad_enabled"), "is set by packtune"
 )
 
@@ -56,7 +62,7 @@ class VmasKind(AgentKind):
 
     @staticmethod
     def agents_of(built: Any) -> dict[str, Spaces]:
-        from packtune.envs.agents.batches import spaces_of_agents
+        from packtune.envs.vmas.steps import spaces_of_agents
 
         names = [agent.name for agent in built.agents]
         if len(set(names)) < len(names):
@@ -74,17 +80,23 @@ class VmasKind(AgentKind):
     def libraries(self) -> set[str]:
         return {"vmas"} if self.owns_name(self.env.reference) else set()
 
-    def build(self, count: int) -> Any:
+    @property
+    def takes_device(self) -> bool:
+        """Whether it can be built on a GPU. A function must take the keyword `device` for that."""
+        maker = constructor_of(self.maker())
+        return _is_scenario(maker) or "device" in parameters_of(maker)
+
+    def build(self, count: int, device: str = "cpu") -> Any:
         maker, context = constructor_of(self.maker()), EnvContext(self.env.settings)
         for name in sorted(_RESERVED.keys() & context.keys()):
-            if name == "num_envs" or _is_scenario(maker):
+            if name in _ALWAYS_RESERVED or _is_scenario(maker):
                 raise BadInput(f"env_config.{name} {_RESERVED[name]}")
         if not _is_scenario(maker) and "num_envs" not in parameters_of(maker):
             raise BadInput(
                 "it gives a VMAS env, so it must take the keyword num_envs"
                 + place_of_definition(maker)
             )
-        context["num_envs"] = count
+        context.update({"num_envs": count} | ({"device": device} if self.takes_device else {}))
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "Scenario kwargs")
             if _is_scenario(maker):
@@ -100,18 +112,34 @@ class VmasKind(AgentKind):
             raise BadInput(f"it was asked for {count} envs, and has {env.num_envs}")
         if env.max_steps is None:
             raise BadInput("a VMAS env needs a time limit, since most never end; set max_steps")
-        if env.device.type != "cpu" or env.grad_enabled:
-            raise BadInput("a VMAS env is stepped on the CPU, and without grad_enabled")
+        if env.device.type != device.partition(":")[0]:
+            raise BadInput(
+                f"it was built on {env.device}, and not on {device}; it should take the keyword "
+                "device, and pass that to VMAS" + place_of_definition(maker)
+            )
+        if env.grad_enabled:
+            raise BadInput("a VMAS env is stepped without grad_enabled")
         env.terminated_truncated, env.dict_spaces = True, False
         return env
 
     def first_facts(self) -> tuple[EnvFacts, dict[str, Spaces]]:
         self.maker()  # Says so, if VMAS is missing.
-        from packtune.envs.agents.batches import drawing_from, new_generators
+        from packtune.envs.vmas.simulator import built
 
-        with drawing_from(new_generators()):
-            spaces = self.agents_of(self.build(2))
+        spaces = self.agents_of(built(self.build, 2))
         return replace(facts_of_agents(spaces), is_vector=True), spaces
+
+    def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
+        facts = super().examine(stall_seconds, ask_lives)
+        from packtune.envs.vmas.sharing import why_not_shared
+
+        reason: str | None = "it could not be tried"
+        if not (facts.mistake or facts.trouble):
+            with contextlib.suppress(Stalled), time_limit(stall_seconds):
+                reason = why_not_shared(self.build)
+        if reason:
+            return replace(facts, why_apart=reason)
+        return replace(facts, steps_jointly=True)
 
     def ways_of_saving(self) -> Iterator[str]:
         yield "state"

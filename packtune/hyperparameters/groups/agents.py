@@ -21,7 +21,7 @@ from packtune.hyperparameters.values import LARGE_CNNS, Flag
 from packtune.user_code import POLICY_FILE
 
 AGENTS, RANDOM_OPPONENT = "agents", "random"
-_NOT_WITH_AGENTS = ("terminal_on_life_loss", "evaluation_video", "cuda_graphs")
+_NOT_WITH_AGENTS = ("terminal_on_life_loss", "evaluation_video")
 # What holds for a whole env, and so for each of its agents.
 _OF_THE_ENV = ("mistake", "trouble", "threaded", "is_torch", "needs_gpu", "mask_source")
 
@@ -134,6 +134,10 @@ class AgentParams(PolicyGradientParams):
     def scoring_envs(self) -> int:
         return max(2, self.num_envs_per_env_runner // 4) if self.self_play else 0
 
+    def plays_in_lockstep(self, env: EnvFacts) -> bool:
+        """Whether its agents step together on the training device, as VMAS's do in a team."""
+        return bool(env.agents) and env.is_vector and not self.self_play
+
     def sides(self, env: EnvFacts) -> list[tuple[int, ...]]:
         """The agents that win or lose a game together: each group, or each agent of a lone one."""
         groups = list(self.members(env).values())
@@ -157,7 +161,6 @@ class AgentParams(PolicyGradientParams):
             minibatch_size=minibatch and min(minibatch, rows),
             action_mask=self.action_mask and bool(own.choices),
             free_log_std=self.free_log_std and bool(own.axes),
-            cuda_graphs=False,
         )
         return Group(name, places, facts, params)
 
@@ -203,6 +206,12 @@ class AgentParams(PolicyGradientParams):
         for name in _NOT_WITH_AGENTS:
             if getattr(self, name) is True:
                 yield Refusal((name,), f"{name}: true is not available with several agents")
+        if self.num_env_processes and self.plays_in_lockstep(env):
+            yield Refusal(
+                ("num_env_processes",),
+                "a VMAS env steps in the process that trains, and on its device: leave "
+                "num_env_processes out, and more runs or trials use more cores",
+            )
         samples = max(group.params.train_batch_size for group in self.groups(env))
         if (getattr(self, "minibatch_size", None) or 0) > max(samples, self.train_batch_size):
             yield Refusal(

@@ -18,13 +18,12 @@ from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.envs.host_envs import HostSource
 from packtune.engines.fused.envs.steps import PolicyInput, Steps
 from packtune.engines.fused.members import Member
-from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
+from packtune.engines.fused.normalisers import add_to_moments
 from packtune.engines.fused.state import Arrays, Tensors, prefixed
 from packtune.envs.agents.layout import AGENT_METRICS, AGENTS, FINAL_STATE, STATE, AgentLayout
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.metrics import METRICS, wanted_info
 from packtune.envs.stepping.run_envs import FINAL
-from packtune.hyperparameters.parameter import with_prefix
 
 
 @contextlib.contextmanager
@@ -75,13 +74,10 @@ class AgentEnvs:
             "is_new": np.ones((self.count, self._agents), bool),
             "games": np.zeros(self.count, np.int64),
         }
-        for index, group in enumerate(self._team.groups):
-            memory = self._team.algorithms[index].initial_memory(self.count * len(group.agents))
-            state |= prefixed(f"memory/{index}/", memory)
-        return prefixed(self._prefix, state)
+        return prefixed(self._prefix, state | self._team.initial_memories(self.count))
 
     def memory(self, state: Tensors, group: int) -> Tensors:
-        return with_prefix(state, f"{self._prefix}memory/{group}/")
+        return self._team.memory(state, group, self._prefix)
 
     @contextlib.contextmanager
     def playing(self, members: Sequence[Member], state: Tensors) -> Iterator[None]:
@@ -133,7 +129,7 @@ class AgentEnvs:
 
     def final_observations(self, group: int, policy: GroupPolicy, which: np.ndarray) -> np.ndarray:
         """The last observations of the columns `which`, whose agents have just been truncated."""
-        return to_host(_normalised(policy, self._observed(group, which, final=True)))[0]
+        return to_host(policy.normalised(self._observed(group, which, final=True)))[0]
 
     def act(
         self,
@@ -173,7 +169,7 @@ class AgentEnvs:
     def _decide(
         self, group: int, policy: GroupPolicy, seen: Tensor, noise: Tensor | None
     ) -> tuple[Acted, np.ndarray, Tensors]:
-        algorithm, seen = self._team.algorithms[group], _normalised(policy, seen)
+        algorithm, seen = self._team.algorithms[group], policy.normalised(seen)
         signals = {"done": self.columns(group, self.is_new)}
         if algorithm.params.action_mask:
             masks = self._parts(group, self.latest.info[MASK], self.layout.masks)
@@ -216,7 +212,3 @@ class AgentEnvs:
         )
         info = {METRICS: to_device(metrics[0], self._device)} if metrics else {}
         return Steps(rewards, scores, terminated, truncated, is_held, info)
-
-
-def _normalised(policy: GroupPolicy, seen: Tensor) -> Tensor:
-    return seen if policy.moments is None else normalised_observations(policy.moments, seen)

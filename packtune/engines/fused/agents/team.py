@@ -21,6 +21,7 @@ from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.device.transfers import PhaseClock, to_device
 from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
+from packtune.engines.fused.normalisers import normalised_observations
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, prefixed
 from packtune.engines.precision import DTYPES
@@ -36,6 +37,9 @@ class GroupPolicy(NamedTuple):
     net: ActingNet
     moments: Tensor | None
 
+    def normalised(self, seen: Tensor) -> Tensor:
+        return seen if self.moments is None else normalised_observations(self.moments, seen)
+
 
 class Team(Learner[AgentParams]):
     """Trains the `groups` of an env's agents, each with an instance of the same `algorithm`.
@@ -47,7 +51,7 @@ class Team(Learner[AgentParams]):
     def __init__(
         self, algorithm: type[FusedAlgorithm[Any]], stack: Sequence[AgentParams], setup: StackSetup
     ) -> None:
-        super().__init__([each.replace(cuda_graphs=False) for each in stack], setup)
+        super().__init__(stack, setup)
         by_run = [params.groups(setup.env) for params in stack]
         self.groups, self.sides = by_run[0], self.params.sides(setup.env)
         self.algorithms: list[FusedAlgorithm[Any]] = []
@@ -60,6 +64,7 @@ class Team(Learner[AgentParams]):
         self._weights = side_by_side(each.backend.net.size for each in self.algorithms)
         self._features = side_by_side(group.facts.observation_size for group in self.groups)
         self.size, self.features = self._weights[-1].stop, self._features[-1].stop
+        self._learning: dict[int, Tensor] = {}
 
     def initial_state(self, params: AgentParams, generator: np.random.Generator) -> Arrays:
         state, weights, groups = Arrays(), [], params.groups(self.setup.env)
@@ -68,6 +73,18 @@ class Team(Learner[AgentParams]):
             weights.append(own.pop("weights"))
             state |= prefixed(f"{index}/", own)
         return state | {"weights": np.concatenate(weights)}
+
+    def initial_memories(self, envs: int) -> Arrays:
+        """One run's recurrent state for the agents of this many new envs."""
+        state = Arrays()
+        for index, (algorithm, group) in enumerate(zip(self.algorithms, self.groups, strict=True)):
+            state |= prefixed(
+                f"memory/{index}/", algorithm.initial_memory(envs * len(group.agents))
+            )
+        return state
+
+    def memory(self, state: Tensors, group: int, prefix: str = "") -> Tensors:
+        return with_prefix(state, f"{prefix}memory/{group}/")
 
     def policies(self, state: Tensors) -> list[GroupPolicy]:
         """Bind each group's policy to these entries of `policy_names`."""
@@ -127,13 +144,21 @@ class Team(Learner[AgentParams]):
         updates = []
         for index, algorithm in self._in_rounds(members):
             (rollout, memory), weights = rollouts[index], state["weights"][:, self._weights[index]]
-            own = with_prefix(state, f"{index}/") | memory | {"weights": weights.contiguous()}
+            own = (
+                with_prefix(state, f"{index}/") | memory | {"weights": self._copied(index, weights)}
+            )
             update = algorithm.update(members, own, rollout, numbers, clock)
             assert update
             updates.append(update)
             weights.copy_(own["weights"])
         total = functools.reduce(torch.add, (each.statistics for each in updates))
         return Update(updates[0].names, total / len(updates))
+
+    def _copied(self, group: int, weights: Tensor) -> Tensor:
+        """A group's weights as a matrix of their own. A CUDA graph needs it at one address."""
+        if group not in self._learning or self._learning[group].shape != weights.shape:
+            self._learning[group] = weights.new_empty(weights.shape)
+        return self._learning[group].copy_(weights)
 
     def _of_group(self, state: Tensors, index: int) -> Tensors:
         """Views of a group's policy, without the moments of what only its value net sees."""
@@ -165,6 +190,8 @@ class Team(Learner[AgentParams]):
         return self.algorithms[0].learner_dtype
 
     def close(self) -> None:
+        super().close()
+        self._learning.clear()
         for algorithm in self.algorithms:
             algorithm.close()
 

@@ -1,5 +1,6 @@
 """The sources of a stack's envs, and the choice among them."""
 
+from packtune.engines.fused.agents.simulators import VmasSource
 from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.envs.host_envs import HostSource
 from packtune.engines.fused.envs.torch_envs import TorchEnvSource
@@ -7,6 +8,7 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run
 
 ENV_SOURCES: list[type[EnvSource]] = [
+    VmasSource,
     TorchEnvSource,
     HostSource,
 ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from packtune.engines.fused.agents.greedy import GreedyAgents, GreedyGames
+from packtune.engines.fused.agents.lockstep import GreedyLockstep, LockstepSampler
 from packtune.engines.fused.agents.sampler import AgentSampler, SelfPlaySampler
 from packtune.engines.fused.algorithms.base import Learner
 from packtune.engines.fused.envs.base import EnvSource
@@ -13,6 +14,7 @@ from packtune.engines.fused.sampling.in_kernel import KernelSampler, ReplayKerne
 from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
 
 SAMPLERS: list[type[StackSampler]] = [
+    LockstepSampler,
     SelfPlaySampler,
     AgentSampler,
     DeviceSampler,
@@ -23,7 +25,7 @@ SAMPLERS: list[type[StackSampler]] = [
     StepSampler,
 ]
 """A stack takes the first that suits it."""
-GREEDY_PLAYS: list[type[GreedyPlay]] = [GreedyGames, GreedyAgents, GreedyAgent]
+GREEDY_PLAYS: list[type[GreedyPlay]] = [GreedyLockstep, GreedyGames, GreedyAgents, GreedyAgent]
 """An evaluation takes the first that suits it."""
 
 
