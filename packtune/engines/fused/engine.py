@@ -26,7 +26,7 @@ from packtune.store.runs.checkpoints import EngineState
 if TYPE_CHECKING:
     from packtune.engines.fused.algorithms.base import FusedAlgorithm
 
-_PROCESS_BYTES = 384 * MIB
+_PROCESS_BYTES, _JAX_BYTES = 384 * MIB, 512 * MIB
 # One process samples and learns, a batch at a time.
 UNSUPPORTED_PARAMETERS = (
     "num_env_runners",
@@ -93,7 +93,8 @@ class FusedEngine(Engine):
         # A captured graph keeps its inputs and its intermediate tensors for good.
         tensors = sum(own.tensor_bytes(facts) for own, facts in params.policies(env))
         tensors *= 2 if params.cuda_graphs is True else 1
-        return Footprint(_PROCESS_BYTES, tensors + params.replay_bytes(env))
+        process = _PROCESS_BYTES + (_JAX_BYTES if env.uses_jax else 0)
+        return Footprint(process, tensors + params.replay_bytes(env))
 
     def rates(self, params: AlgorithmParams, env: EnvFacts) -> Rates:
         assert isinstance(params, StackableParams)
