@@ -85,7 +85,7 @@ def each_pair(very_long, but=None):
 
     return [
         pytest.param(backend.name, algorithm, marks=mark(backend.name, algorithm))
-        for backend in BACKENDS
+        for backend in {each.name: each for each in BACKENDS}.values()
         for algorithm in FUSED_ALGORITHMS
         if takes(backend, algorithm)
     ]
