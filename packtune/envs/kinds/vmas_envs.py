@@ -137,9 +137,7 @@ class VmasKind(AgentKind):
         if not (facts.mistake or facts.trouble):
             with contextlib.suppress(Stalled), time_limit(stall_seconds):
                 reason = why_not_shared(self.build)
-        if reason:
-            return replace(facts, why_apart=reason)
-        return replace(facts, steps_jointly=True)
+        return replace(facts, why_apart=reason)
 
     def ways_of_saving(self) -> Iterator[str]:
         yield "state"
