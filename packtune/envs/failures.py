@@ -74,3 +74,15 @@ def call_env(
         failure = EnvFailure(mask.text(f"the env raised {error_and_place(error)}"))
         raise failure from (None if mask else error)
     return result
+
+
+def call_unwatched(
+    watch: StallWatch, call: Callable[..., Result], *args: Any, mask: Mask = _NO_MASK
+) -> Result:
+    """As `call_env`, for a call that compiles, and so may take any time."""
+
+    def unwatched() -> Result:
+        watch.end()
+        return call(*args)
+
+    return call_env(watch, "", unwatched, mask=mask)

@@ -70,6 +70,21 @@ class Goals(NamedTuple):
     """Whether the reward says only if the goal is reached, and not how near it is."""
 
 
+class Simulation(NamedTuple):
+    """What only a simulator has. See envs/simulators/."""
+
+    spaces: tuple[Any, Any]
+    """Those of one env's actions and of what its policy sees, as `Spaces`."""
+    critic_size: int = 0
+    libraries: frozenset[str] = frozenset()
+    mode: Any = None
+    """Gymnasium's `AutoresetMode`."""
+    lacks_finals: bool = False
+    """Whether it cuts episodes short, and does not give their last observations."""
+    pooled: frozenset[str] = frozenset()
+    """The keys of `info` that have one number for all its envs."""
+
+
 class Agent(NamedTuple):
     """One of an env's possible agents. Its `facts` are those of its own spaces and mask."""
 
@@ -121,6 +136,8 @@ class EnvFacts:
 
     kind: "type[Any] | None" = field(default=None, compare=False, repr=False)
     """The subclass of `EnvKind` that builds and steps it. None until it has been examined."""
+    simulation: Simulation | None = field(default=None, compare=False, repr=False)
+    """Set if it is a simulator: one vector env on a device, which all runs of a stack share."""
     needs_gpu: bool = False
     uses_jax: bool = False
     """Whether JAX computes for it, and so takes a part of its trial's GPU share."""
@@ -132,6 +149,8 @@ class EnvFacts:
     is_torch: bool = False
     is_jax: bool = False
     """Whether it is pure functions in JAX, as gymnax's and Brax's envs are."""
+    state_bytes: int = 0
+    """What one such env takes: its state, and its latest step."""
     info_keys: tuple[str, ...] | None = None
     """The numbers that every step's `info` holds, where that is known without playing."""
     is_vector: bool = False

@@ -3,12 +3,17 @@
 from packtune.engines.fused.agents.simulators import VmasSource
 from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.envs.host_envs import HostSource
+from packtune.engines.fused.envs.jax_sources import DeviceJaxSource, JaxSource
+from packtune.engines.fused.envs.simulators import SimulatorSource
 from packtune.engines.fused.envs.torch_envs import TorchEnvSource
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.search_spaces.configs import Run
 
 ENV_SOURCES: list[type[EnvSource]] = [
     VmasSource,
+    SimulatorSource,
+    DeviceJaxSource,
+    JaxSource,
     TorchEnvSource,
     HostSource,
 ]

@@ -9,14 +9,18 @@ from packtune.engines.fused.algorithms.base import Learner
 from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.sampling.base import StackSampler
 from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
+from packtune.engines.fused.sampling.beside_jax import JaxSampler
 from packtune.engines.fused.sampling.greedy import GreedyAgent, GreedyPlay
 from packtune.engines.fused.sampling.in_kernel import KernelSampler, ReplayKernelSampler
 from packtune.engines.fused.sampling.in_torch import DeviceSampler, StepSampler
+from packtune.engines.fused.sampling.simulators import SimulatorSampler
 
 SAMPLERS: list[type[StackSampler]] = [
     LockstepSampler,
     SelfPlaySampler,
     AgentSampler,
+    SimulatorSampler,
+    JaxSampler,
     DeviceSampler,
     CpuSampler,
     HalvedSampler,

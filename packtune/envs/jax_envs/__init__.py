@@ -1,0 +1,1 @@
+"""Envs that are pure functions in JAX. Importing any module here imports JAX."""
