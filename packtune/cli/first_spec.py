@@ -52,6 +52,8 @@ _FOR_TEAMS = ["lr: {grid: [1e-3, 3e-3]}", "gamma: {grid: [0.9, 0.99]}"]
 # From this many seconds a step, the usual budget would take hours. It is then cut to a fifth.
 _VERY_SLOW_STEP, _CUT, _FEWEST_STEPS = 0.005, 5, 20_000
 _LONG_SWEEP = 1800
+# PPO's steps on a JAX env, where they cost little: for vectors, and for a game such as MinAtar's.
+_JAX_STEPS, _JAX_GAME_STEPS = 200_000, 500_000
 
 
 def first_spec(env: str, algorithm: str | None, wrappers: Sequence[str] = ()) -> str:
@@ -115,6 +117,11 @@ def _is_very_slow(facts: EnvFacts) -> bool:
     return facts.step_time.seconds > _VERY_SLOW_STEP and not facts.is_vector
 
 
+def _steps_in_the_trial(facts: EnvFacts) -> bool:
+    """Whether it has no use for env processes."""
+    return facts.threaded or facts.is_torch or bool(facts.agents and facts.is_vector)
+
+
 def _params(config: Config, count: int | None) -> list[Row]:
     model, facts = config.params.model, config.env.facts
     algorithm = built_in_name(type(config.params))
@@ -137,7 +144,7 @@ def _params(config: Config, count: int | None) -> list[Row]:
         rows.append(("action_mask: true", f"the env has a mask, in its {masked[0].mask_source}"))
     if _is_very_slow(facts) and algorithm == "PPO" and not facts.has_frames:
         rows.append(("train_batch_size: 512", "more updates from few steps"))
-    if facts.step_time.seconds > SLOW_STEP and not (facts.threaded or facts.is_torch):
+    if facts.step_time.seconds > SLOW_STEP and not _steps_in_the_trial(facts):
         off = "" if _is_very_slow(facts) else "# "
         advice = "the env is slow: give it the cores that you have"
         rows.append((f"{off}num_env_processes: 8", advice))
@@ -154,6 +161,8 @@ def _agent_params(params: AgentParams) -> list[Row]:
 def _stop(algorithm: str, facts: EnvFacts) -> Row:
     _, for_vectors, for_images = _STARTS[algorithm]
     steps, comment = for_images if facts.has_frames else for_vectors, "for each run"
+    if facts.is_jax and algorithm == "PPO" and not facts.has_frames:
+        steps = _JAX_GAME_STEPS if facts.has_grids else _JAX_STEPS
     if _is_very_slow(facts):
         steps = max(steps // _CUT, _FEWEST_STEPS)
         minutes = steps * facts.step_time.seconds / 60

@@ -123,7 +123,18 @@ def _fast_ppo(task: Task) -> Values:
         "normalize_observations": True,
         "normalize_rewards": True,
     }
+    if task.env.is_jax:
+        return values | _for_jax(task)
     return values | (_for_agents(task) if task.env.agents else {})
+
+
+def _for_jax(task: Task) -> Values:
+    """More envs, since one call steps them all. Games on a grid also get an entropy bonus."""
+    envs, batch, minibatch = (64, 4096, 512) if task.env.has_grids else (32, 2048, 256)
+    batch = task.given.get("train_batch_size", batch)
+    sizes = {"num_envs_per_env_runner": min(envs, batch), "minibatch_size": min(minibatch, batch)}
+    game = {"entropy_coeff": 0.01, "num_epochs": 3, "normalize_observations": False}
+    return sizes | {"train_batch_size": batch} | (game if task.env.has_grids else {})
 
 
 def _for_agents(task: Task) -> Values:

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
+from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.resources.machines.speed import Slowness, slowness_here
 from packtune.search_spaces.configs import Config, Rates
 from packtune.search_spaces.schema.sections import FinalEvaluation, Stop
@@ -18,6 +19,11 @@ _TORCH_CALL, _TORCH_ROW = 3e-6, 30e-9
 # The guesses of an env's step, where no clock may be read.
 _PLAIN_ENV, _VECTOR_CALL, _EMULATOR, _DRAWING_ENV = 40e-6, 66e-6, 100e-6, 600e-6
 _VECTOR_ROW, _PLAIN_AGENT, _BATCHED_AGENT = 0.1e-6, 100e-6, 1e-3
+# A step of a stack's JAX envs: the call, and the guesses of each env for a byte of its state.
+_JAX_CALL, _JAX_GAME_BYTE, _JAX_PHYSICS_BYTE = 90e-6, 1e-9, 20e-9
+_JAX_ROW = 0.4e-6
+# The calls of a VMAS step, which a stack shares, take as long as this many envs add to them.
+_VMAS_CALLS = 1000
 # Choosing random actions between the timed steps slows them a little.
 _OF_TIMED = 0.93
 _FINAL_EVALUATION_ENVS = 10
@@ -173,19 +179,28 @@ class TimeModel(NamedTuple):
         return Phases(acting, self._env_step(envs), RunTime(0, 0))
 
     def _env_step(self, envs: int) -> RunTime:
-        facts, seconds = self.config.env.facts, self.timing.seconds
+        params, facts, seconds = self.config.params, self.config.env.facts, self.timing.seconds
         if facts.is_torch:
             an_operation = RunTime(_TORCH_CALL, envs * _TORCH_ROW)
             return an_operation.times(facts.torch_calls * self.slowness.python)
+        if facts.is_jax:
+            return RunTime(_JAX_CALL * self.slowness.python, envs * seconds)
+        is_team = isinstance(params, AgentParams) and params.plays_in_lockstep(facts)
+        if is_team and not facts.why_apart:
+            an_env = seconds / (_VMAS_CALLS + params.num_envs_per_env_runner)
+            return RunTime(_VMAS_CALLS * an_env, envs * an_env)
         if facts.steps_jointly:
             return RunTime(seconds, envs * _VECTOR_ROW)
         if facts.is_vector and not facts.threaded:
             # It was timed as a whole, with as many envs as it trains with.
-            return RunTime(0, seconds * envs / self.config.params.num_envs_per_env_runner)
+            return RunTime(0, seconds * envs / params.num_envs_per_env_runner)
         return RunTime(0, seconds * envs)
 
 
 def _guessed_step(facts: EnvFacts) -> float:
+    if facts.is_jax:
+        a_byte = _JAX_PHYSICS_BYTE if facts.axes and not facts.images else _JAX_GAME_BYTE
+        return _JAX_ROW + facts.state_bytes * a_byte
     if facts.has_frames:
         return _DRAWING_ENV
     if facts.threaded:

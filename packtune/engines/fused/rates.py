@@ -20,6 +20,7 @@ _TORCH_UPDATE, _TWIN_UPDATE, _LSTM_UPDATE_A_STEP = 1.6e-3, 2.7e-3, 0.4e-3
 _USERS_LOSS = 1.5e-3
 # With several agents: a step's bookkeeping, one group's acting in it, and each agent's part.
 _AGENTS_STEP, _GROUP_STEP, _AGENT_SAMPLE = 200e-6, 500e-6, 3e-6
+_LOCKSTEP_SAMPLE = 0.8e-6
 _IMPORTS, _TORCH_COMPILING = 3.5, 20.0
 
 
@@ -52,11 +53,12 @@ def fused_rates(params: StackableParams, env: EnvFacts) -> Rates:
         # The scoring games take as many steps, and an opponent from the pool acts on its own.
         step += greedy_step + (acting if game.pool else 0)
     shared, each = rates.iteration
+    an_agent = _LOCKSTEP_SAMPLE if params.plays_in_lockstep(env) else _AGENT_SAMPLE
     return rates._replace(
         iteration=(len(groups) * shared, len(groups) * each),
         step=step,
         greedy_step=greedy_step,
-        sample=len(env.agents) * _AGENT_SAMPLE,
+        sample=len(env.agents) * an_agent,
     )
 
 
@@ -64,7 +66,7 @@ def _of_one_policy(params: StackableParams, env: EnvFacts) -> Rates:
     in_kernel, lstm_steps = acts_in_kernel(params, env), _lstm_steps(params)
     torch_step = _TORCH_STEP * (2 if lstm_steps else 1)
     rates = Rates(
-        start=_IMPORTS + (_TORCH_COMPILING if params.compile == "torch" else 0),
+        start=_IMPORTS + env.start_seconds + (_TORCH_COMPILING if params.compile == "torch" else 0),
         iteration=(2.8e-3, 0.4e-3),
         round=_KERNEL_ROUND if in_kernel else _TORCH_ROUND,
         step=_KERNEL_STEP if in_kernel else torch_step,

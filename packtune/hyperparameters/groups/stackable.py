@@ -196,7 +196,8 @@ class StackableParams(AlgorithmParams):
             )
         elif self.model == "small_cnn":
             yield from self._small_cnn_refusals(env)
-        if self.num_env_processes and (env.threaded or env.is_torch or env.is_jax or env.simulation):
+        is_on_device = env.is_torch or env.is_jax or env.simulation
+        if self.num_env_processes and (env.threaded or is_on_device):
             instead = "set num_env_threads" if env.threaded else "it steps on the training device"
             yield Refusal(("num_env_processes",), f"this env needs no processes: {instead}")
         if self.evaluation_video and not env.image:
