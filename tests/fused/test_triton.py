@@ -1,5 +1,7 @@
 """The Triton back end in Triton's interpreter. test_backends.py holds it to torch's results."""
 
+import os
+import re
 import subprocess
 import sys
 
@@ -114,6 +116,81 @@ def test_a_kernel_that_poisons_its_process_is_not_tried_by_the_next(monkeypatch)
     with pytest.raises(RuntimeError, match="shared memory"):
         trainer_for(brief())
     assert "have crashed on this card" in trainer_for(brief()).notes[0]
+
+
+@pytest.fixture
+def hopper(monkeypatch, _unverified):
+    """A card on which the forms in the returned set differ from torch."""
+    wrong = set()
+    monkeypatch.setattr(backend, "_capability", lambda workload: (9, 0))
+    monkeypatch.setattr(
+        backend, "largest_differences", lambda form, loss: {"a sum": float(form.wgmma in wrong)}
+    )
+    return wrong
+
+
+@pytest.mark.parametrize(
+    ("wrong", "compiler", "note"),
+    [
+        (set(), r"Triton [\d.]+", None),
+        ({True}, r"Triton [\d.]+ without wgmma", "without wgmma, which is slower: Triton and"),
+        ({True, False}, "None", "it ran on torch's kernels, which is slower: Triton and"),
+    ],
+)
+def test_a_hopper_tries_without_its_matrix_instructions_before_torch(hopper, wrong, compiler, note):
+    hopper |= wrong
+    trainer = trainer_for(brief())
+    assert re.fullmatch(compiler, str(trainer.computed_in()["compiler"]))
+    assert [note in each for each in trainer.notes] == [True] * bool(note)
+
+
+def test_a_crash_with_wgmma_leaves_the_next_process_the_other_form(hopper, monkeypatch):
+    with monkeypatch.context() as crashing:
+        crashing.setattr(backend, "largest_differences", does_not_fit(None))
+        crashing.setattr(backend, "is_poisoned", lambda: True)
+        with pytest.raises(RuntimeError, match="shared memory"):
+            trainer_for(brief())
+    assert trainer_for(brief()).computed_in()["compiler"].endswith("without wgmma")
+
+
+def test_a_record_names_the_form_that_tritons_own_variable_asks_for(hopper, monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    trainer = trainer_for(brief())
+    assert trainer.computed_in()["compiler"].endswith("without wgmma")
+    assert trainer.notes == []
+
+
+def test_each_form_is_launched_under_its_own_variable_and_key(hopper, monkeypatch):
+    """Triton's cache in memory goes by a launch's arguments, and its compiler by the variable."""
+    from packtune.engines.fused.backends.triton import layers, ppo
+
+    launches = set()
+
+    def launch(*given, **keywords):
+        launches.add((keywords["WGMMA"], os.environ.get("DISABLE_MMA_V3")))
+
+    for kernel in (layers.evaluate, ppo.descend):
+        monkeypatch.setattr(kernel, "run", launch)
+    for wrong in (set(), {True}):
+        hopper |= wrong
+        TritonBackend._agreed.clear()
+        algorithm = trainer_for(brief()).algorithm
+        largest_differences(algorithm.backend, algorithm.loss)
+    assert launches == {(True, None), (False, "1")}
+    assert "DISABLE_MMA_V3" not in os.environ
+
+
+@pytest.mark.slow
+def test_the_second_form_has_no_wgmma_on_an_h100_though_the_first_is_in_the_cache(tmp_path):
+    program = (
+        "from compile_kernels import layers, usage\n"
+        "net = {'ACTIVATION': 'relu', 'PRECISION': 'bf16', 'SAMPLES': 16}\n"
+        "print(*(usage(layers.evaluate, net, 'fp32', 90, each)[-1] for each in (True, False)))"
+    )
+    variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", program]
+    first, second = subprocess.check_output(command, cwd=ROOT / "benchmarks", env=variables).split()
+    assert int(first) > int(second) == 0
 
 
 @pytest.mark.usefixtures("_unverified")

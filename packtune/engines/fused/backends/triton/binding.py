@@ -1,7 +1,9 @@
 """The net, descent and sums that hand their work to the kernels. Importing this imports Triton."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +17,7 @@ from packtune.engines.fused.backends.triton.shapes import (
     BLOCKS,
     CHUNK,
     LAUNCH,
+    NO_WGMMA,
     PRODUCTS,
     net_table,
     scratch_rows,
@@ -23,19 +26,32 @@ from packtune.engines.fused.nets.mlp import StackedMlp
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.fused.state import Tensors
+from packtune.process_state import environment
 
 COMPILER = f"Triton {triton.__version__}"
 # The most programs that share one run's forward pass. Each needs scratch memory of its own.
 _LANES = 4
 
 
+@contextlib.contextmanager
+def form(wgmma: bool) -> Iterator[dict[str, Any]]:
+    """Gives the keywords for a launch in this block, which may use Hopper's `wgmma` or not.
+
+    Triton reads its variable whenever it compiles, which any launch may do. Its cache in memory
+    ignores variables, so the kernels also take the form as a constant, which they never read.
+    """
+    with environment({} if wgmma else {NO_WGMMA: "1"}):
+        yield LAUNCH | {"WGMMA": wgmma}
+
+
 class TritonMlp(StackedMlp):
     """A `StackedMlp` that acts and finds values in a kernel. Its weights' layout is the same."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, wgmma: bool) -> None:
         params, features = workload.params, workload.setup.env.observation_size
         super().__init__(features, params.fcnet_hiddens, params.fcnet_activation, workload.heads)
         self.activation, self.precision = params.fcnet_activation, params.precision
+        self.wgmma = wgmma
         self.is_gaussian = workload.setup.env.actions == "continuous"
         self.table = torch.tensor(net_table(self), dtype=torch.int32, device=workload.setup.device)
         self.scratch_size = scratch_rows(self) * CHUNK
@@ -54,11 +70,12 @@ class TritonMlp(StackedMlp):
         lanes = min(triton.cdiv(samples, block), _LANES)
         out = weights.new_empty(runs, last - first, samples)
         scratch = weights.new_empty(runs, lanes, self.scratch_size)
-        layers.evaluate[runs, lanes](
-            *(self.table, weights, seen.contiguous(), out, scratch, samples, tower, first, last),
-            *(self.activation, self.product(dtype), block),
-            **LAUNCH,
-        )
+        with form(self.wgmma) as launch:
+            layers.evaluate[runs, lanes](
+                *(self.table, weights, seen.contiguous(), out, scratch),
+                *(samples, tower, first, last, self.activation, self.product(dtype), block),
+                **launch,
+            )
         return out.to(dtype)
 
     def policy(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
@@ -85,14 +102,15 @@ class TritonDescent(GradientDescent):
         own = torch.cat([getattr(numbers, name) for name in ppo.NUMBERS], dim=1)
         statistics = weights.new_empty(runs, ppo.STATISTICS.value)
         self.computed_in = self.dtype
-        ppo.descend[(runs,)](
-            *(net.table, weights, *(state[name] for name in Adam._fields)),
-            *(torch.zeros_like(weights), weights.new_zeros(runs, 2, net.scratch_size)),
-            *(observations.contiguous(), observations.shape[1]),
-            *(table.contiguous(), *table.shape[1:], order.contiguous(), minibatches, size),
-            *(own, statistics, net.activation, net.product(self.dtype), net.is_gaussian),
-            **LAUNCH,
-        )
+        with form(net.wgmma) as launch:
+            ppo.descend[(runs,)](
+                *(net.table, weights, *(state[name] for name in Adam._fields)),
+                *(torch.zeros_like(weights), weights.new_zeros(runs, 2, net.scratch_size)),
+                *(observations.contiguous(), observations.shape[1]),
+                *(table.contiguous(), *table.shape[1:], order.contiguous(), minibatches, size),
+                *(own, statistics, net.activation, net.product(self.dtype), net.is_gaussian),
+                **launch,
+            )
         return statistics
 
 

@@ -234,11 +234,12 @@ def first_head_row(Net):
 @triton.jit(do_not_specialize=["samples", "tower", "first_head", "heads"])
 def evaluate(
     Net, Weights, Observations, Out, Scratch, samples, tower, first_head, heads,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, SAMPLES: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, SAMPLES: tl.constexpr, WGMMA: tl.constexpr,
 ):  # fmt: skip
     """Out [runs, heads - first_head, samples] gets those heads of one tower.
 
-    The grid is (runs, lanes). A run's lanes take turns at its blocks of `SAMPLES`.
+    The grid is (runs, lanes). A run's lanes take turns at its blocks of `SAMPLES`. `WGMMA` is as in
+    `binding.form`.
     """
     run, lane, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     Weights += (run * tl.load(Net + TOWERS) + tower) * aligned(tl.load(Net + TOWER_SIZE))

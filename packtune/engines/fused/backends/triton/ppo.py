@@ -248,10 +248,12 @@ def descend(
     Observations, seen_rows, Table, table_rows, columns, Order, minibatches, size,
     Numbers, Statistics,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, IS_GAUSSIAN: tl.constexpr,
+    WGMMA: tl.constexpr,
 ):  # fmt: skip
     """For the run of each program: a step for each minibatch of Order [runs, minibatches, size].
 
-    `Gradient` must start as zeros. `Statistics` gets those of the last minibatch.
+    `Gradient` must start as zeros. `Statistics` gets those of the last minibatch. `WGMMA` is as in
+    `binding.form`.
     """
     run = tl.program_id(0).to(tl.int64)
     length = tl.load(Net + TOWERS) * aligned(tl.load(Net + TOWER_SIZE))

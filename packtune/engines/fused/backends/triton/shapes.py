@@ -18,6 +18,8 @@ LAUNCH = {
     "ptx_options": "--register-usage-level=2",
 }
 """Fixed, since a choice by timing could change a run's bits from one launch to the next."""
+NO_WGMMA = "DISABLE_MMA_V3"
+"""Set to 1, this variable has Triton compile for Hopper with Ampere's matrix instructions."""
 PRODUCTS = {"fp32": "tf32x3", "tf32": "tf32", "bf16-mixed": "bf16", "bf16": "bf16"}
 """How each precision multiplies. 'tf32x3' has float32's accuracy, from three TF32 products."""
 
