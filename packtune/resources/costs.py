@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.values import MIB
 from packtune.resources.bundles import engine_footprint
+from packtune.resources.jax_share import JAX_PART, shares_with_jax
 from packtune.search_spaces.configs import Run
 
 START_SECONDS = {"cpu": 5.0, "gpu": 20.0}
 """A trial's time until its first iteration. A GPU must also set up CUDA, kernels and graphs."""
+TIMED_ITERATIONS = 2
+"""The fewest that a measurement times, so that one may still compile."""
+LOAD_LAG_SECONDS, LOAD_SECONDS = 2.0, 1.0
+"""A card's load is read for the second of these, once the first has passed. NVML reports its last
+finished sample, and one takes up to a second."""
 # A stack is sized to this fraction of its memory cap, since the allocator fragments.
 _USABLE_FRACTION = 0.8
 # What torch's matrix libraries take from the allocator before any run does.
@@ -22,6 +28,9 @@ _CARD_SECONDS_A_STEP, _CARD_SECONDS_AN_UPDATE = 100e-6, 300e-6
 _HOST_SECONDS_A_RUN = 30e-6
 _ENV_SECONDS, _EMULATOR_SECONDS = 2e-6, 300e-6
 _TYPICAL_STACK = 16
+# JAX's memory is a guess too: scratch for its compiler, and for an env's step so much for each
+# number of an observation. A physics engine works with far more than it shows.
+_JAX_WORKSPACES, _JAX_PHYSICS_BYTES, _JAX_GAME_BYTES = 256 * MIB, 2048, 64
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,8 @@ class Measurement:
 class TrialCost:
     """A linear model of a trial's time per iteration and its GPU memory, by stack size.
 
-    `load` is the part of the time that one trial keeps the card busy, and `steps` are those of one
-    run in an iteration. Both are 0 where unknown.
+    `load` is the part of the time that one trial keeps the card busy: 0 with no card, and 1 where
+    it is unknown. `steps` are those of one run in an iteration, or 0 where unknown.
     """
 
     memory: float
@@ -101,4 +110,17 @@ def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
     stack = _TYPICAL_STACK if run.config.stacks else 1
     busy = card + stack * card_per_run
     load = busy / (busy + host + stack * host_per_run)
-    return TrialCost(_WORKSPACES, tensors, host + card, host_per_run + card_per_run, load)
+    return TrialCost(*_memory(run, tensors), host + card, host_per_run + card_per_run, load)
+
+
+def _memory(run: Run, tensors: int) -> tuple[float, float]:
+    """What a share must allow for a trial and for each run, if torch needs `tensors` for each."""
+    if not shares_with_jax(run):
+        return _WORKSPACES, tensors
+    params, env = run.params, run.env.facts
+    for_a_number = _JAX_PHYSICS_BYTES if env.axes else _JAX_GAME_BYTES
+    # It may also hold a batch's observations, before and after each step.
+    of_jax = env.observation_size * (
+        params.num_envs_per_env_runner * for_a_number + 2 * 4 * params.batch_rows
+    )
+    return _JAX_WORKSPACES / JAX_PART, max(of_jax / JAX_PART, tensors / (1 - JAX_PART))

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from packtune.hyperparameters.parameter import Role
 from packtune.resources.bundles import Bundles
-from packtune.resources.costs import START_SECONDS
+from packtune.resources.costs import LOAD_LAG_SECONDS, LOAD_SECONDS, START_SECONDS, TIMED_ITERATIONS
 from packtune.resources.feasibility import placement_refusal
 from packtune.resources.machines.nodes import has_real_gpus
 from packtune.resources.planner import Planner, is_auto
@@ -22,9 +22,9 @@ from packtune.search_spaces.schema.spec import Spec
 MEASURED_STACKS = {"gpu": 256, "cpu": 8}
 """A card takes about as long for a few runs as for one, so its cost a run shows only in many."""
 MEASURING_PART = 0.1
-"""The most of a sweep's predicted time that may go on measuring."""
-# Two to warm up and one that is timed, for a lone run and then for a stack.
-_MEASURED_ITERATIONS = 3
+"""The most of a sweep's predicted time that may go on measuring. Compiling is not counted."""
+# Two to warm up and those that are timed, for a lone run and then for a stack.
+_MEASURED_ITERATIONS = 2 + TIMED_ITERATIONS
 # Both kinds of device are used only if that takes at most this part of the better one's time.
 _WORTH_MIXING = 0.9
 # The seeds are divided in steps of one part in this many.
@@ -101,6 +101,7 @@ class DeviceSplitter:
                 seconds = START_SECONDS[kind] + _MEASURED_ITERATIONS * sum(
                     map(cost.iteration_seconds, {1, len(stack)})
                 )
+                seconds += LOAD_LAG_SECONDS + LOAD_SECONDS if kind == "gpu" else 0
                 if max(seconds, spent[kind] + seconds / cards) > self.measuring_seconds:
                     break
                 spent[kind] += seconds / cards

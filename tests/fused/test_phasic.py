@@ -19,7 +19,7 @@ from packtune.hyperparameters.algorithms.ppg import PPGParams
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.worker.jobs import Job, TrialSpec
-from packtune.worker.measuring import measure
+from packtune.worker.measuring import Measuring
 from tests.fused.each_number import numbers_of
 from tests.helpers import fingerprints, learnt, probe, tiny, tiny_ppg, train, trainer_for
 
@@ -161,7 +161,9 @@ def test_measuring_a_shape_includes_its_auxiliary_phase(monkeypatch):
     monkeypatch.setattr(PPG, "_retune", lambda *given: phases.append(1) or retune(*given))
     prepared = prepare(tiny_ppg({"n_pi": 16}))
     job = Job(prepared.runs[0], prepared.spec.stop)
-    measure(TrialSpec((job,), Allocation(), "", prepared.spec.recovery, 0))
+    measuring = Measuring(TrialSpec((job,), Allocation(), "", prepared.spec.recovery, 0))
+    while not measuring.done:
+        measuring.advance(0)
     assert len(phases) == 2
 
 

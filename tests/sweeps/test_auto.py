@@ -34,6 +34,7 @@ class Machine:
                 self.train(trial_spec, trial_id)
             elif self.costs[kind] is None:
                 hanging.append(trial_id)
+                self.hanging = trial_id
                 self.wait_in_vain(dispatcher)
                 continue
             elif self.costs[kind] != "fails":
@@ -133,3 +134,24 @@ def test_it_stops_waiting_for_a_measurement_after_a_tenth_of_the_time(
     machine.wait_in_vain = wait_in_vain
     assert cpu_seeds(tmp_path / "out") == []
     assert now == [12.1]
+
+
+@pytest.mark.parametrize(("compiles_for", "waits_until"), [(23, 35), (10_000, 612)])
+def test_the_time_that_a_measurement_compiles_is_not_counted_unless_it_hangs(
+    machine, tmp_path, monkeypatch, compiles_for, waits_until
+):
+    """As above, measuring may take 12 s."""
+    machine.costs, now = CARD_WINS | {"cpu": None}, [0.0]
+    monkeypatch.setattr(auto, "monotonic", lambda: now[0])
+
+    def wait_in_vain(dispatcher):
+        dispatcher.reported(machine.hanging, {"compiling": True})
+        while not dispatcher._queue.has_waiting:
+            now[0] += 1
+            if now[0] == compiles_for:
+                dispatcher.reported(machine.hanging, {"compiling": False})
+            dispatcher.tick()
+
+    machine.wait_in_vain = wait_in_vain
+    assert cpu_seeds(tmp_path / "out") == []
+    assert now[0] == pytest.approx(waits_until, abs=1)

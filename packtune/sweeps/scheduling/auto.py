@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from time import monotonic
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -23,6 +24,11 @@ from packtune.sweeps.launch import Launch
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.worker.jobs import Job
 
+# A trial that says that it compiles for longer than this is taken to hang.
+_LONGEST_COMPILE_SECONDS = 600.0
+# Raised when the way of measuring changes, so that no cost from before is recalled.
+_METHOD = 2
+
 
 class CostCache:
     """Keeps measured costs for later sweeps with the same shape, code, libraries and nodes."""
@@ -32,7 +38,7 @@ class CostCache:
         kinds = {
             (node.accelerator or "", node.gpu_memory, node.simulated) for node in nodes if node.gpus
         }
-        self._machine = [sorted(kinds), processor(), versions()]
+        self._machine = [sorted(kinds), processor(), versions(), _METHOD]
 
     def _name(self, run: Run) -> str:
         code = [code_hash(each, run.env.folder) for each in run.code_references]
@@ -49,6 +55,33 @@ class CostCache:
             self._storage.write(self._name(run), json.dumps(asdict(cost)).encode())
 
 
+class _MeasuringClock:
+    """Counts the time that measuring takes. It stands still while any trial compiles.
+
+    The trials that train would have to compile too, and mostly find the result in a cache.
+    """
+
+    def __init__(self) -> None:
+        self._counted, self._until = 0.0, monotonic()
+        self._compiling_until: dict[str, float] = {}
+
+    @property
+    def _goes_on_at(self) -> float:
+        return max([self._until, *self._compiling_until.values()])
+
+    @property
+    def is_stopped(self) -> bool:
+        return monotonic() < self._goes_on_at
+
+    @property
+    def seconds(self) -> float:
+        return self._counted + max(monotonic() - self._goes_on_at, 0)
+
+    def note(self, shape: str, is_compiling: bool) -> None:
+        self._counted, self._until = self.seconds, monotonic()
+        self._compiling_until[shape] = self._until + is_compiling * _LONGEST_COMPILE_SECONDS
+
+
 class AutoPlacement:
     """Puts runs with `num_gpus: auto` on the CPUs or the cards, after timing each new shape.
 
@@ -61,8 +94,8 @@ class AutoPlacement:
         self._measuring: set[str] = set()
         self._recalled: set[str] = set()
         self._tried: set[str] = set()
-        self._began = 0.0
-        self._deadline: float | None = None
+        self._clock = _MeasuringClock()
+        self._allowed: float | None = None
 
     def hold(self, jobs: list[Job], builder: RequestBuilder) -> list[TrialRequest]:
         """Take new jobs. Returns the measuring trials that should run before they do."""
@@ -82,25 +115,34 @@ class AutoPlacement:
         ]
         requests = [each for stack in stacks for each in builder.for_measuring(stack)]
         if requests and not self._measuring:
-            self._began, self._deadline = monotonic(), None
+            self._clock, self._allowed = _MeasuringClock(), None
         self._measuring |= {request.trial_spec.jobs[0].run.shape for request in requests}
         self._tried |= self._measuring
         return requests
+
+    def reported(self, run: Run, report: dict[str, Any]) -> None:
+        """Take a report of `Measuring`."""
+        self._clock.note(run.shape, report.get("compiling", False))
+        if "cost" in report:
+            self.measured(run, report["cost"])
 
     def measured(self, run: Run, cost: TrialCost) -> None:
         """Take a shape's measured cost. It also tells how long further measuring is worth."""
         self._launch.costs[run.shape] = cost
         self._cache.remember(run, cost)
         if run.shape in self._measuring:
-            self._deadline = self._began + self._open().measuring_seconds
+            self._allowed = self._open().measuring_seconds
 
     def ended(self, run: Run) -> None:
         """Note that a measuring trial has ended. If it gave no cost, the estimate stands."""
         self._measuring.discard(run.shape)
+        self._clock.note(run.shape, is_compiling=False)
 
     @property
     def is_overdue(self) -> bool:
-        return bool(self.held and self._deadline and monotonic() > self._deadline)
+        if not self.held or self._allowed is None:
+            return False
+        return not self._clock.is_stopped and self._clock.seconds > self._allowed
 
     def release(self) -> list[Job]:
         """The jobs that were held, each on its kind of device. Empty while measuring goes on."""
