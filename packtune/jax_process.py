@@ -18,8 +18,11 @@ from packtune.process_state import environment
 PLATFORMS = "JAX_PLATFORMS"
 ON_CPU = {PLATFORMS: "cpu"}
 """The variables that keep a new process's JAX off the cards."""
+ONE_CORE = {"PJRT_NPROC": "1", "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false"}
+"""Those that hold it to one core. With more, XLA would divide its sums by the machine's cores."""
 
 _events = 0
+_users_of_jax: set[str] = set()
 
 
 def started_jax() -> Any:
@@ -34,6 +37,12 @@ def set_platforms(platforms: str | None) -> None:
         jax.config.update("jax_platforms", platforms)
 
 
+def dispatch_in_line() -> None:
+    """What `ONE_CORE` asks of a JAX that is imported."""
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 @contextlib.contextmanager
 def jax_on_cpu() -> Iterator[None]:
     """Have JAX compute on the CPU in this block, and take nothing of a card.
@@ -43,7 +52,10 @@ def jax_on_cpu() -> Iterator[None]:
     """
     with contextlib.ExitStack() as undo:
         if not (jax := started_jax()):
-            if not owns_process():
+            if owns_process():
+                undo.enter_context(environment(ONE_CORE))
+                dispatch_in_line()
+            else:
                 jax = sys.modules.get("jax")
                 users = jax.config.jax_platforms if jax else os.environ.get(PLATFORMS)
                 undo.callback(_give_back, users)
@@ -64,16 +76,22 @@ def _give_back(platforms: str | None) -> None:
         backend.register_backend_factory("cpu", lambda: cpu, priority=0, fail_quietly=False)
 
 
-def watch_jax() -> Callable[[], bool]:
-    """Returns a function that says whether JAX has traced or compiled anything since this call.
+def watch_jax(name: str = "") -> Callable[[], bool]:
+    """Returns a function that says whether the code that has run since this call uses JAX.
 
-    That JAX is imported says nothing, since a user's program may have done that for itself.
+    That JAX is imported says nothing, since a user's program may have done that for itself. The
+    sign is that JAX starts, traces or compiles. It does so only once, so the code's `name` is kept.
     """
-    if not (jax := started_jax()):
-        return lambda: bool(started_jax())
-    _count_events_of(jax)
-    before = _events
-    return lambda: _events > before
+    if jax := started_jax():
+        _count_events_of(jax)
+    before = bool(jax), _events
+
+    def has_been_used() -> bool:
+        is_used = (bool(started_jax()), _events) != before or name in _users_of_jax
+        _users_of_jax.update([name] if is_used and name else [])
+        return is_used
+
+    return has_been_used
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.resources.bundles import ONE, env_processes
 from packtune.resources.machines.nodes import most_cpus
@@ -63,6 +64,7 @@ def _process_hint(planner: Planner, plan: Plan) -> str | None:
         seconds < SLOW_STEP
         or not run.config.engine.has_env_processes
         or run.params.num_env_processes
+        or _steps_on_the_device(run.env.facts)
     ):
         return None
     envs = len(trial.runs) * (1 if run.env.facts.is_vector else run.params.num_envs_per_env_runner)
@@ -76,6 +78,11 @@ def _process_hint(planner: Planner, plan: Plan) -> str | None:
         f"a step of the env takes {seconds * 1000:.2g} ms: set num_env_processes {processes} to "
         f"step that many envs at once{share}"
     )
+
+
+def _steps_on_the_device(env: EnvFacts) -> bool:
+    """Whether it is a batched simulator, which takes no env processes."""
+    return bool(env.is_jax or env.simulator or (env.agents and env.is_vector))
 
 
 def warnings(planner: Planner, plan: Plan) -> list[str]:

@@ -5,10 +5,18 @@ the part is a fixed one, and is set before any of the user's code is loaded.
 """
 
 import os
+from collections.abc import Sequence
 
-from packtune.jax_process import ON_CPU, PLATFORMS, set_platforms, started_jax
+from packtune.jax_process import (
+    ON_CPU,
+    ONE_CORE,
+    PLATFORMS,
+    dispatch_in_line,
+    set_platforms,
+    started_jax,
+)
 from packtune.resources.bundles import memory_cap
-from packtune.resources.machines.cards import visible_cards, weakest
+from packtune.resources.machines.cards import Card, visible_cards, weakest
 from packtune.resources.machines.nodes import NOMINAL_CARD
 from packtune.search_spaces.configs import Run
 
@@ -33,15 +41,15 @@ def shares_with_jax(run: Run) -> bool:
     return run.env.facts.uses_jax and not run.params.num_env_processes
 
 
-def card_fraction(share: int) -> float:
-    """The part of this process's card that a share may allocate. It does not start CUDA."""
-    memory = weakest(visible_cards()).memory or NOMINAL_CARD
+def card_fraction(share: int, cards: Sequence[Card]) -> float:
+    """The part of any of these cards that a share may allocate."""
+    memory = weakest(cards).memory or NOMINAL_CARD
     return max(memory_cap(share, memory), 0) / memory
 
 
 def limit_jax(share: int) -> None:
     """Hold this process's JAX to its part of a share of a real card; with 0, to the CPU."""
-    for name in (PLATFORMS, FRACTION, PREALLOCATE, FLAGS, *OVERRULED):
+    for name in (PLATFORMS, FRACTION, PREALLOCATE, FLAGS, *OVERRULED, *ONE_CORE):
         _users.setdefault(name, os.environ.get(name))
     variables = _users | ON_CPU
     if share:
@@ -49,14 +57,15 @@ def limit_jax(share: int) -> None:
         flags = [*map("=".join, _REPEATABLE.items()), _users[FLAGS] or ""]
         variables = _users | dict.fromkeys(OVERRULED)
         variables |= {PREALLOCATE: "false", FLAGS: " ".join(flags).strip()}
-        variables[FRACTION] = f"{card_fraction(share) * JAX_PART:.6f}"
-    for name, value in variables.items():
+        variables[FRACTION] = f"{card_fraction(share, visible_cards()) * JAX_PART:.6f}"
+    for name, value in (variables | ONE_CORE).items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
     if not started_jax():
         set_platforms(variables[PLATFORMS])
+        dispatch_in_line()
 
 
 def jax_is_limited() -> bool:

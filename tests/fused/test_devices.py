@@ -1,5 +1,4 @@
 import os
-import time
 import warnings
 from unittest import mock
 
@@ -21,9 +20,9 @@ from packtune.envs import granted_gpu
 from packtune.envs.granted_gpu import DeviceError
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.hyperparameters.values import GIB
+from packtune.resources import jax_share
+from packtune.resources.machines.cards import card_load
 from packtune.sweeps.preparation.preparing import prepare
-from packtune.worker import measuring
-from packtune.worker.jobs import Job, TrialSpec
 from tests.fused.each_number import numbers_of
 from tests.helpers import probe, tiny, tiny_ppg, train, trainer_for
 from tests.resources import nvml
@@ -113,12 +112,14 @@ def test_forward_passes_use_the_dtypes_that_are_recorded(
 def card(monkeypatch):
     """A granted card of 16 GiB. Gives the calls that torch gets about it."""
     calls = mock.Mock()
-    calls.is_available.return_value = True
+    calls.is_available.return_value, calls.max_memory_reserved.return_value = True, GIB
     calls.get_device_properties.return_value = mock.Mock(major=9, minor=0, total_memory=16 * GIB)
     for name in (
         "is_available",
         "get_device_properties",
         "empty_cache",
+        "get_device_name",
+        "max_memory_reserved",
         "reset_peak_memory_stats",
         "set_per_process_memory_fraction",
     ):
@@ -126,10 +127,12 @@ def card(monkeypatch):
     monkeypatch.setattr(torch, "use_deterministic_algorithms", calls.use_deterministic_algorithms)
 
     monkeypatch.setattr(granted_gpu, "granted_ids", lambda: [3])
+    monkeypatch.setattr("packtune.ray_compat.held_gpu_positions", lambda: [3])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "")
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     monkeypatch.setattr(devices, "_unrepeatable", set())
+    monkeypatch.setattr(devices, "jax_is_limited", lambda: True)
     yield calls
     allow_tf32()
 
@@ -157,21 +160,61 @@ def test_each_engine_asks_for_the_cap_of_its_trials_share(card, engine):
     card.set_per_process_memory_fraction.assert_called_once_with((8192 - 768) / (16 * 1024))
 
 
-def test_a_measurement_reads_the_load_of_the_card_that_torch_computes_on(card, monkeypatch):
+def test_a_process_names_its_card_as_nvml_does(card, monkeypatch):
     """Ray calls it card 3, and NVML has it first."""
     nvml.install(monkeypatch, [nvml.Device(f"GPU-{n}", load=90 - 20 * n) for n in range(4)])
     card.get_device_properties.return_value.uuid = "0"
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: GIB)
-    monkeypatch.setattr("packtune.ray_compat.held_gpu_positions", lambda: [3])
-    facts = devices.set_up_device(2500, False).facts("main")
-    trainer = mock.Mock(warm_up_iterations=0, actors=lambda: [facts])
-    trainer.iterate = lambda: time.sleep(0.3) or {"run": mock.Mock()}
-    monkeypatch.setattr(measuring, "start_trainer", lambda *given: trainer)
-    prepared = prepare(tiny())
-    jobs, recovery = (Job(prepared.runs[0], prepared.spec.stop),), prepared.spec.recovery
-    trial_spec = TrialSpec(jobs, Allocation(2500), "", recovery, GIB, tensorboard=False)
-    assert measuring.measure(trial_spec).load == pytest.approx(0.9)
+    assert card_load(devices.set_up_device(2500, False).facts("main")["card_uuid"]) == 0.9
+
+
+@pytest.mark.parametrize("engine", ["fused", pytest.param("rllib", marks=pytest.mark.slow)])
+def test_no_engine_lets_deterministic_mode_fill_new_tensors(card, monkeypatch, engine):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    card.set_per_process_memory_fraction.side_effect = InterruptedError
+    with pytest.raises(InterruptedError):
+        start_trainer(prepare(tiny(engine=engine)).runs, Allocation(5000), {}, StallWatch(60))
+    assert not torch._C._get_deterministic_fill_uninitialized_memory()
+
+
+def start_jax(monkeypatch, limit):
+    jax = mock.Mock(default_backend=lambda: "gpu" if limit else "cpu")
+    memory = {"bytes_limit": limit, "peak_pool_bytes": GIB // 4}
+    jax.local_devices.return_value = [mock.Mock(memory_stats=lambda: memory)]
+    for module in (devices, jax_share):
+        monkeypatch.setattr(module, "started_jax", lambda: jax)
+
+
+@pytest.mark.parametrize("limit", [GIB, 0], ids=["on the card", "on the CPU"])
+def test_torch_gets_what_jax_leaves_of_the_share(card, monkeypatch, limit):
+    process = devices.set_up_device(2500, False)
+    start_jax(monkeypatch, limit)
+    process.confirm(mock.Mock(device=process.device))
+    card.set_per_process_memory_fraction.assert_called_with((3.25 * GIB - limit) / (16 * GIB))
+    facts = process.facts("main")
+    assert (facts["jax"], facts["peak_gpu_memory"]) == (
+        ("gpu", 1.25 * GIB) if limit else ("cpu", GIB)
+    )
+
+
+def test_a_jax_whose_limit_the_env_has_raised_beyond_the_share_is_an_error(card, monkeypatch):
+    process = devices.set_up_device(2500, False)
+    start_jax(monkeypatch, 12 * GIB)
+    with pytest.raises(DeviceError, match="JAX may take 12"):
+        process.facts("main")
+
+
+@pytest.mark.parametrize(
+    ("users", "repeats"),
+    [("", True), ("--xla_dump_to=x", True), ("--xla_gpu_autotune_level=4", False)],
+)
+def test_jax_on_a_card_repeats_unless_the_users_flags_overrule_ours(
+    card, monkeypatch, users, repeats
+):
+    monkeypatch.setenv("XLA_FLAGS", users)
+    monkeypatch.setattr(jax_share, "_users", {})
+    start_jax(monkeypatch, GIB)
+    jax_share.limit_jax(2500)
+    assert ("unrepeatable" not in devices.set_up_device(2500, False).facts("main")) == repeats
 
 
 def test_a_process_never_falls_back_to_another_device(monkeypatch):

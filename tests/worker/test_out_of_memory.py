@@ -81,6 +81,8 @@ MESSAGES = [
     "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
     "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
     "Not enough memory for workspace!",
+    "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 16777716 bytes.",
+    "RESOURCE_EXHAUSTED: Failed to allocate request for 528.00MiB on device ordinal 0",
     NCCL + "Last error:\nCuda failure 2 'out of memory'",
     NCCL + "Last error:\nCuda failure 'out of memory'",
     NCCL + "Last error:\nFailed to CUDA calloc async 608 bytes",

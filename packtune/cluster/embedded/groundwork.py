@@ -32,8 +32,9 @@ _WORKER_VARIABLES = {
 }
 # On macOS, a process that has loaded the system's libraries cannot safely fork.
 CAN_FORK = sys.platform == "linux"
-# Gymnasium, threadpoolctl and Ray set these as they are imported.
+# Gymnasium, threadpoolctl, Ray and JAX set these as they are imported.
 _SET_BY_LIBRARIES = {"PYGAME_HIDE_SUPPORT_PROMPT", "KMP_DUPLICATE_LIB_OK", "RAY_CLIENT_MODE"}
+_SET_BY_LIBRARIES |= {"TPU_SKIP_MDS_QUERY", "TF_CPP_MIN_LOG_LEVEL"}
 
 
 def ray_variables() -> dict[str, str]:

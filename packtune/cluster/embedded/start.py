@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import socket
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from packtune.resources.machines.nodes import Node, has_real_gpus
 _FORK_CLIENT, _DORMANT = (
     str(Path(__file__).absolute().with_name(name)) for name in ("fork_client.py", "dormant.py")
 )
+_JAX_AT_A_FORK = r"os\.fork\(\) was called"
 
 
 @contextlib.contextmanager
@@ -65,6 +67,8 @@ def embedded_ray(
         lifetime.enter_context(private_start())
         stand_ins = lifetime.enter_context(_stand_ins(base.forks)) if base.forks else None
         lifetime.callback(ray.shutdown)
+        # Ray's children run a new program at once, so JAX's threads cannot block them.
+        warnings.filterwarnings("ignore", _JAX_AT_A_FORK, RuntimeWarning, "subprocess")
         ray_compat.start_local_ray(
             machine.memory,
             base.ray_folder,

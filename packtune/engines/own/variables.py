@@ -10,7 +10,13 @@ from packtune import ray_compat
 from packtune.child_processes import hash_seed_variables
 from packtune.engines.trainer import Allocation
 from packtune.resources.bundles import ONE
-from packtune.resources.jax_share import FRACTION, OVERRULED, card_fraction, users_variables
+from packtune.resources.jax_share import (
+    FRACTION,
+    OVERRULED,
+    PREALLOCATE,
+    card_fraction,
+    users_variables,
+)
 from packtune.resources.machines.cards import visible_cards
 
 STARTUP = Path(__file__).parent / "startup"
@@ -33,12 +39,14 @@ def trainer_variables(
     variables |= hash_seed_variables(seed)
     folders = [*map(str, import_folders), *filter(None, [os.environ.get("PYTHONPATH")])]
     if allocation.share:
+        cards = visible_cards()
         # A logical GPU's number must not lead to a real card.
-        if not (allocation.simulated and visible_cards()):
+        if not (allocation.simulated and cards):
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray_compat.granted_gpu_ids()))
         if allocation.share < ONE:
-            fraction = f"{card_fraction(allocation.share):.4f}"
+            fraction = f"{card_fraction(allocation.share, cards):.4f}"
             variables = {name: each for name, each in variables.items() if name not in OVERRULED}
             variables |= {FRACTION: fraction, "PACKTUNE_GPU_FRACTION": fraction}
+            variables.setdefault(PREALLOCATE, "false")  # Or it would leave torch nothing.
             folders.insert(0, str(STARTUP))
     return variables | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(folders))}

@@ -17,7 +17,7 @@ import numpy as np
 from packtune.child_processes import end_child, hash_seed_variables, start_module
 from packtune.envs.processes.shared_arrays import IDLE, STATUS, mapped, shared_file
 from packtune.envs.stepping.stalls import stall_reason, tick_seconds
-from packtune.jax_process import ON_CPU
+from packtune.jax_process import ON_CPU, ONE_CORE
 
 EXIT_SECONDS = 5.0
 _MAIN = "packtune.envs.processes.main"
@@ -123,7 +123,7 @@ class ForkServer:
                 path,
                 *descriptors,
                 # On a card, each process would take a CUDA context and a pool beside the share.
-                variables=_ENVIRONMENT | ON_CPU | hash_seed_variables(),
+                variables=_ENVIRONMENT | ON_CPU | ONE_CORE | hash_seed_variables(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
             )

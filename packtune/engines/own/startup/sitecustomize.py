@@ -1,8 +1,8 @@
 """Prepares a Python process of a trainer that knows nothing of packtune.
 
-It caps torch's GPU memory. In a script it also starts the modules beside this one. Any version of
-Python may run them, so they import nothing of packtune. Nor do they import torch or wandb: they
-wait until the program does.
+It holds torch and JAX to the GPU share. In a script it also starts the modules beside this one.
+Any version of Python may run them, so they import nothing of packtune. Nor do they import torch,
+JAX or wandb: they wait until the program does.
 """
 
 from __future__ import annotations
@@ -45,12 +45,41 @@ def _after_import(name: str, then: Callable[[Any], None]) -> None:
     sys.meta_path.insert(0, _AfterImport(name, then))
 
 
-def _cap_at_first_use(fraction: float, torch: Any) -> None:
-    def cap() -> None:
-        for card in range(torch.cuda.device_count()):
-            torch.cuda.set_per_process_memory_fraction(fraction, card)
+class _Share:
+    """Gives a fraction of the card to torch or JAX, and half to each once both have started on it.
 
-    torch.cuda._lazy_call(cap)
+    JAX's limit is fixed when it starts. So if it comes first, only torch's is halved.
+    """
+
+    def __init__(self, fraction: float) -> None:
+        self._fraction, self._has_jax = fraction, False
+        self._cuda: Any = None
+
+    def _cap_torch(self) -> None:
+        fraction = self._fraction / 2 if self._has_jax else self._fraction
+        for card in range(self._cuda.device_count()):
+            self._cuda.set_per_process_memory_fraction(fraction, card)
+
+    def await_torch(self, torch: Any) -> None:
+        def cap() -> None:
+            self._cuda = torch.cuda
+            self._cap_torch()
+
+        torch.cuda._lazy_call(cap)
+
+    def await_jax(self, xla_client: Any) -> None:
+        """JAX's CUDA plugin asks this module for its options as it starts."""
+
+        def options_within_the_share() -> Any:
+            options = usual()
+            self._has_jax = not os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
+            if self._cuda:
+                options["memory_fraction"] = self._fraction / 2
+                self._cap_torch()
+            return options
+
+        if usual := getattr(xla_client, "generate_pjrt_gpu_plugin_options", None):
+            xla_client.generate_pjrt_gpu_plugin_options = options_within_the_share
 
 
 def _serve_script(scratch: str) -> None:
@@ -84,7 +113,9 @@ def _run_the_hidden_sitecustomize() -> None:
 def _start() -> None:
     fraction, scratch = map(os.environ.get, ("PACKTUNE_GPU_FRACTION", "PACKTUNE_SCRATCH"))
     if fraction:
-        _after_import("torch", functools.partial(_cap_at_first_use, float(fraction)))
+        share = _Share(float(fraction))
+        _after_import("torch", share.await_torch)
+        _after_import("jaxlib.xla_client", share.await_jax)
     if scratch and os.path.exists(os.path.join(scratch, "request.json")):
         _serve_script(scratch)
     _run_the_hidden_sitecustomize()
