@@ -164,7 +164,7 @@ def test_measuring_a_shape_includes_its_auxiliary_phase(monkeypatch):
     measuring = Measuring(TrialSpec((job,), Allocation(), "", prepared.spec.recovery, 0))
     while not measuring.done:
         measuring.advance(0)
-    assert len(phases) == 2
+    assert len(phases) == 3
 
 
 def test_minibatches_of_whole_rollouts_and_their_accumulation():
