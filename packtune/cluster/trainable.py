@@ -12,6 +12,7 @@ import ray
 from packtune.engines.process_facts import is_poisoned
 from packtune.errors import EVICTED, ProcessKilled, SweepError, describe_error, out_of_memory_cause
 from packtune.process_state import collection_paused, importing
+from packtune.resources.jax_share import limit_jax
 from packtune.worker.jobs import FaultKind, TrialFault, TrialSpec, describe_shortage
 
 # A new actor imports Tune here, which is a fifth of its start-up.
@@ -38,6 +39,8 @@ class SweepTrial(tune.Trainable):
         return tune.PlacementGroupFactory(pickle.loads(config["bundles"]), strategy="PACK")
 
     def setup(self, config: dict[str, Any]) -> None:
+        # First, since the user's code may start JAX as the trial is unpickled.
+        limit_jax(config.pop("jax_share"))
         # Taken out, because Tune sends the config back with every result.
         with importing():
             self._trial_spec: TrialSpec = pickle.loads(config.pop("trial_spec"))
@@ -73,12 +76,8 @@ class SweepTrial(tune.Trainable):
 
     def _advance(self) -> dict[str, Any]:
         with importing():
-            from packtune.worker.measuring import measure
             from packtune.worker.work import start_work
 
-        if self._trial_spec.measure:
-            self._over = True
-            return {"over": True, "report": pickle.dumps({"cost": measure(self._trial_spec)})}
         # The first step only starts, so that the driver soon learns which cards the trial got.
         seconds = STEP_SECONDS if self._training else 0
         self._training = self._training or start_work(self._trial_spec, self.trial_id)

@@ -79,15 +79,19 @@ def _marks_raw_rewards(layer: Any) -> bool:
     return isinstance(layer, _CHANGING) or type(layer).__name__ in _RECORDING
 
 
+def reward_marks(env: Any) -> list[Any]:
+    """The wrappers that change or record an env's rewards, from the outside in."""
+    return [layer for layer in layers_of(env)[:-1] if _marks_raw_rewards(layer)]
+
+
 def has_reward_wrappers(env: Any) -> bool:
     """Whether the rewards that come out of the env may differ from its raw ones."""
-    return any(map(_marks_raw_rewards, layers_of(env)[:-1]))
+    return bool(reward_marks(env))
 
 
 def reward_tap(env: Any) -> RewardTap | VectorRewardTap | None:
     """The tap beneath the innermost wrapper that changes or records rewards. Inserts it if new."""
-    marked = [layer for layer in layers_of(env)[:-1] if _marks_raw_rewards(layer)]
-    if not marked:
+    if not (marked := reward_marks(env)):
         return None
     inner = marked[-1].env
     if not isinstance(inner, RewardTap | VectorRewardTap):

@@ -16,6 +16,13 @@ from packtune.engines.registry import ENGINES
 from packtune.envs.failures import EnvMistake
 from packtune.envs.kinds.agent_envs import facts_of_agents
 from packtune.envs.kinds.registry import owner_of_object
+from packtune.envs.simulators.groups import (
+    for_policy,
+    has_policy_group,
+    is_on_device,
+    policy_space,
+    single_spaces,
+)
 from packtune.envs.spaces.actions import ActionDecoder, choices_of
 from packtune.envs.spaces.facts import Spaces, spaces_of
 from packtune.envs.spaces.masks import MASK, mask_reader, write_mask
@@ -89,8 +96,9 @@ class Policy:
 
     def __init__(self, stored: StoredPolicy, env: Any) -> None:
         self._actors: dict[str | None, _Actor] = {}
+        self._groups: gym.Space[Any] | None = None
         if not (owner := owner_of_object(env)):
-            self._actors[None] = _Actor(loaded_policy(stored, *spaces_of(env)), *spaces_of(env))
+            self._actors[None] = self._lone_actor(stored, env)
             return
         spaces = owner.agents_of(env)
         # Where the agents' choices differ, only some of them need have had a mask.
@@ -99,6 +107,19 @@ class Policy:
             for name in (list(spaces)[place] for place in places):
                 self._actors[name] = _Actor(copy.copy(loaded), *spaces[name], are_alike)
         self.reset()
+
+    def _lone_actor(self, stored: StoredPolicy, env: Any) -> "_Actor":
+        """A simulator may look like any other env, so it counts as one if the policy fits it so."""
+        usual, single = spaces_of(env), single_spaces(env)
+        if single and single[0] != usual[0] and not has_policy_group(single[0]):
+            with contextlib.suppress(BadInput):  # A wrapper may have made it a single env.
+                return _Actor(loaded_policy(stored, *usual), *usual)
+        if single:
+            with contextlib.suppress(BadInput):
+                seen = policy_space(single[0]), single[1]
+                actor, self._groups = _Actor(loaded_policy(stored, *seen), *seen), single[0]
+                return actor
+        return _Actor(loaded_policy(stored, *usual), *usual)
 
     def reset(self) -> None:
         """Call this as an episode begins. A policy with an LSTM then forgets the last one."""
@@ -110,6 +131,8 @@ class Policy:
 
         In an env of several agents, `agent` says whose observation it is. Each has its own memory.
         """
+        if self._groups is not None:
+            observation = _on_host(for_policy(self._groups, observation))
         if actor := self._actors.get(None if agent is None else str(agent)):
             return actor.act(observation, action_mask)
         if None in self._actors:
@@ -117,6 +140,15 @@ class Policy:
         if agent is None:
             raise BadInput("this policy is that of several agents: call it with agent=...")
         raise BadInput(f"agent: {not_one_of(str(agent), list(map(str, self._actors)))}")
+
+
+def _on_host(observation: Any) -> Any:
+    """One env's part of a simulator's observation, as numpy's arrays."""
+    from torch.utils._pytree import tree_map
+
+    from packtune.envs.simulators.arrays import as_tensor
+
+    return tree_map(lambda x: as_tensor(x).cpu().numpy() if is_on_device(x) else x, observation)
 
 
 class _Actor:

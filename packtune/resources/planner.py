@@ -22,6 +22,8 @@ from packtune.search_spaces.schema.sections import Packing
 CPU_STACK, GPU_STACK = 32, 1024
 # Processes take turns on a card, so beyond a few, more add CUDA contexts but no throughput.
 MAX_AUTO_TRIALS_PER_CARD = 8
+# A simulator's memory cannot be estimated, so its stack stays near the sizes that are usual for one.
+SIMULATED_ENVS = 8192
 
 
 @dataclass(frozen=True)
@@ -138,11 +140,15 @@ class Planner:
         def largest_stack(share: int) -> int:
             on_card = share and real
             usual = self.packing.max_stack or (GPU_STACK if on_card else CPU_STACK)
+            if run.env.facts.simulation and not self.packing.max_stack:
+                usual = min(usual, max(SIMULATED_ENVS // params.num_envs_per_env_runner, 1))
             limit = padded_size or (usual if run.config.stacks else 1)
             return min(limit, cost.stack_within(memory_cap(share, card))) if on_card else limit
 
         if params.gpu_memory:
             share = math.ceil((parse_size(params.gpu_memory) + CUDA_CONTEXT) * ONE / card)
+        elif _is_left_open(run, nodes) and (facts := run.env.facts).simulation:
+            share = ONE if facts.needs_gpu or facts.uses_jax else 0
         elif not is_auto(run, nodes):
             share = units(params.fixed_share or 0)
         elif params.num_learners > 1 or any(node.exclusive for node in nodes):
@@ -167,17 +173,20 @@ class Planner:
 
     def _groups(self, runs: Sequence[Run]) -> tuple[list[_Group], list[tuple[Run, Refusal]]]:
         """Group the runs by shape, in as few trials as memory allows. Also returns the skipped."""
-        by_shape: dict[str, list[Run]] = {}
+        by_shape: dict[tuple[object, ...], list[Run]] = {}
         skipped = [(run, run.config.refusals[0]) for run in runs if run.config.refusals]
         for run in runs:
             if not run.config.refusals:
-                by_shape.setdefault(run.shape, []).append(run)
+                prescribed = (run.stack, run.rerun) if run.stack else ()
+                by_shape.setdefault((run.shape, *prescribed), []).append(run)
         groups, empty = [], self.occupancy()
         total = sum(len(members) for members in by_shape.values() if not members[0].on_cpu)
         for members in by_shape.values():
             first = members[0]
             share, max_stack = self.sizing(first, total)
-            stack = min(max_stack, len(members))
+            stack = len(members) if first.stack else min(max_stack, len(members))
+            if first.stack:
+                members.sort(key=lambda run: run.stack.index(run.run_id))
             if refusal := placement_refusal(first, share, self._bundles(first, share, 1), empty):
                 skipped += [(run, refusal) for run in members]
                 continue
@@ -196,6 +205,7 @@ class Planner:
         A wave is as many trials as run at once, beside the first wave of `others`.
         """
         taken = list(self._first_wave(others)[0].values())
+        may_split = [index for index, group in enumerate(groups) if not group.runs[0].stack]
         while groups:
             trials = self._trials(groups)
             placements, occupancy = self._first_wave(trials, taken)
@@ -203,7 +213,7 @@ class Planner:
                 return
             several_waves = len(placements) < len(trials)
             free_in_last_wave = -len(trials) % len(placements) if several_waves else math.inf
-            heap = [(-group.stack, index) for index, group in enumerate(groups)]
+            heap = [(-groups[index].stack, index) for index in may_split]
             heapq.heapify(heap)
             added = 0
             while heap and added < free_in_last_wave:
@@ -264,7 +274,14 @@ class Planner:
 
 
 def is_auto(run: Run, nodes: Sequence[Node]) -> bool:
-    """Whether packtune has yet to choose the learner's share on these nodes."""
+    """Whether packtune has yet to choose the learner's share on these nodes.
+
+    A simulator gets a whole card or none, since torch cannot measure what memory it takes.
+    """
+    return _is_left_open(run, nodes) and not run.env.facts.simulation
+
+
+def _is_left_open(run: Run, nodes: Sequence[Node]) -> bool:
     left_open = run.params.fixed_share is None and not run.params.gpu_memory and not run.on_cpu
     return left_open and any(node.gpus for node in nodes)
 

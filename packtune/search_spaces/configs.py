@@ -178,8 +178,12 @@ class Config:
     def stacks(self) -> bool:
         """Whether its runs can be stacked: trained together in one trial, as a batched model.
 
-        A user's module on large images is taken to keep a core busy alone, as a large CNN does.
+        A user's module on large images is taken to keep a core busy alone, as a large CNN does. A
+        metric that a simulator gives for all its envs at once would mix the runs.
         """
+        simulation = self.env.facts.simulation
+        if simulation and any(each.name in simulation.pooled for each in self.env.metrics):
+            return False
         is_large = self.env.facts.has_frames and "model" in self.params.own_modules
         return self.engine.stacks(self.params) and not is_large
 
@@ -202,6 +206,7 @@ class Run:
 
     `rerun` is 0 for the original, and counts from 1 for the repeats that check its reproducibility.
     `on_cpu` is set once `num_gpus: auto` has chosen the CPUs for it, though there are cards.
+    `stack` has the ids of the runs that its trial must train, in order, if that is prescribed.
     """
 
     config: Config
@@ -209,6 +214,7 @@ class Run:
     seed: int
     rerun: int = 0
     on_cpu: bool = False
+    stack: tuple[str, ...] = ()
 
     @property
     def params(self) -> AlgorithmParams:

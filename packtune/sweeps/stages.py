@@ -2,11 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Literal
 
-from packtune.analysis.checks.verdicts import not_comparable
+from packtune.analysis.checks.verdicts import neighbours_of, not_comparable, why_stack_is_gone
 from packtune.analysis.measures import BROKEN
 from packtune.search_spaces.configs import Run
 from packtune.search_spaces.schema.sections import Stop
@@ -154,14 +154,39 @@ class Stages:
 
     def reruns(self, runs: Iterable[Run], numbers: Sequence[int]) -> list[Job]:
         """The missing reruns of these runs. Each takes as many iterations as its original took."""
-        jobs = []
+        jobs, stacks = [], dict[tuple[str, ...], Run]()
         for run in runs:
             original = self._ledger.records.get(run.key)
             if not original or original.status != "finished":
                 continue
-            if not not_comparable(run.params.algorithm, original.conditions, original.resumed):
-                stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
-                padded_size = original.conditions.get("stack_size") or 0
-                again = (replace(run, rerun=number) for number in numbers)
-                jobs += [self._ledger.job(r, stop=stop, padded_size=padded_size) for r in again]
-        return self._ledger.missing(jobs)
+            if not_comparable(run.params.algorithm, original.conditions, original.resumed):
+                continue
+            if run.env.facts.simulation:
+                stacks[neighbours_of(original.conditions) or (run.run_id,)] = run
+            else:
+                jobs += [self._rerun(run, number) for number in numbers]
+        return self._ledger.missing(jobs + self._reruns_of_stacks(stacks, numbers))
+
+    def _rerun(self, run: Run, number: int) -> Job:
+        original = self._ledger.records[run.key]
+        stop = Stop(iterations=original.iterations, window=self._spec.stop.window)
+        padded_size = original.conditions.get("stack_size") or 0
+        return self._ledger.job(replace(run, rerun=number), stop=stop, padded_size=padded_size)
+
+    def _reruns_of_stacks(
+        self, stacks: Mapping[tuple[str, ...], Run], numbers: Sequence[int]
+    ) -> list[Job]:
+        """Runs that shared a simulator repeat only together. `stacks` has one run of each stack."""
+        ledger, jobs = self._ledger, list[Job]()
+        runs = {run.run_id: run for run in self.stored_runs if run.key in ledger.records}
+        records = {run_id: ledger.records[run.key] for run_id, run in runs.items()}
+        known = {run_id: (r.status, r.resumed, r.conditions) for run_id, r in records.items()}
+        for (stack, run), number in itertools.product(stacks.items(), numbers):
+            if why_stack_is_gone(ledger.records[run.key].conditions, known):
+                continue
+            again = [self._rerun(replace(runs[each], stack=stack), number) for each in stack]
+            if stack[1:] and not all(map(ledger.is_done, again)):
+                for job in again:
+                    ledger.forget(job.run.key)
+            jobs += again
+        return jobs

@@ -25,6 +25,8 @@ _AFFECTS_ARITHMETIC = (
     "compiled",
     "compiler",
     "streams",
+    "jax",
+    "neighbours",
 )
 
 
@@ -34,6 +36,7 @@ class TrialConditions:
     def __init__(self, run: Run, driver_code: Mapping[str, str]) -> None:
         self._code = UserCode(run.code_references, run.env.folder, driver_code)
         self.actors: list[dict[str, Any]] = []
+        self._uses_jax = run.env.facts.uses_jax
         self._loads: list[float] = []
         self._machine: dict[str, Any] = versions() | {
             "arithmetic": ARITHMETIC,
@@ -74,6 +77,15 @@ class TrialConditions:
         if streams := computed_in.pop("streams", None):
             conditions["streams"] = streams
         notes, code = list(trainer.notes), self._code.imported() | computed_in.pop("code", {})
+        if neighbours := computed_in.pop("neighbours", None):
+            conditions["neighbours"] = neighbours
+            notes.append("it shared a simulator with other runs, on which its exact results depend")
+        if holder["card"] and self._uses_jax:
+            conditions["jax"] = "gpu" if any(a.get("jax") == "gpu" for a in self.actors) else "cpu"
+            if conditions["jax"] == "cpu":
+                notes.append(
+                    "JAX computed on the CPU, as it does in env processes or without its CUDA plugin"
+                )
         if kernels := sorted({each for a in self.actors for each in a.get("unrepeatable", ())}):
             conditions["unrepeatable"] = ", ".join(kernels)
             notes.append(f"it does not repeat: a GPU has no repeatable {', '.join(kernels)}")

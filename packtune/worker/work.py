@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from packtune.worker.jobs import TrialSpec
+from packtune.worker.measuring import Measuring
 from packtune.worker.training import Training
 
 
@@ -22,6 +23,8 @@ class Work(Protocol):
 
 
 def start_work(trial_spec: TrialSpec, trial_id: str) -> Work:
+    if trial_spec.measure:
+        return Measuring(trial_spec)
     if not trial_spec.matches:
         return Training(trial_spec, trial_id)
     from packtune.worker.matches import (

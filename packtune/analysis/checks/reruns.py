@@ -1,13 +1,18 @@
 """The reproducibility check: whether reruns match their originals, and where they first differ."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from packtune.analysis.checks.verdicts import Verdict, not_comparable
+from packtune.analysis.checks.verdicts import (
+    Verdict,
+    neighbours_of,
+    not_comparable,
+    why_stack_is_gone,
+)
 from packtune.analysis.display import plural
 from packtune.search_spaces.schema.metrics import METRICS_PREFIX
 
@@ -61,17 +66,28 @@ def _likely_cause(original: dict[str, Any], rerun: dict[str, Any]) -> str:
     return "versions and hardware are the same, so look for unseeded randomness in the env"
 
 
-def judge_reruns(runs: pd.DataFrame, history: pd.DataFrame, numbers: Sequence[int]) -> Verdict:
-    """The verdict on reproducibility: each finished run needs a matching rerun of each number."""
+def judge_reruns(
+    runs: pd.DataFrame,
+    history: pd.DataFrame,
+    numbers: Sequence[int],
+    only: Collection[str] | None = None,
+) -> Verdict:
+    """The verdict on reproducibility: each finished run needs a matching rerun of each number.
+
+    With `only`, just the runs with those ids do.
+    """
     rows = history.groupby(["run_id", "rerun"]).indices
     by_key = {(run.run_id, run.rerun): run for run in runs.itertuples()}
     originals = [run for run in by_key.values() if run.rerun == 0 and run.status == "finished"]
+    originals = [run for run in originals if only is None or run.run_id in only]
+    known = {r.run_id: (r.status, r.resumed, r.replay) for r in by_key.values() if r.rerun == 0}
     matched, mismatches = 0, []
     missing: Counter[str] = Counter()
     for original in originals:
         for number in numbers:
             rerun = by_key.get((original.run_id, number))
             reason = not_comparable(original.algorithm, original.replay, original.resumed)
+            reason = reason or why_stack_is_gone(original.replay, known)
             if reason := reason or _why_unusable(original, rerun):
                 missing[reason] += 1
                 continue
@@ -105,4 +121,6 @@ def _why_unusable(original: Any, rerun: Any) -> str | None:
         return "not rerun since it was extended"
     if rerun.status in ("failed", "skipped"):
         return f"the rerun {'failed' if rerun.status == 'failed' else 'was skipped'}: {rerun.error}"
+    if neighbours_of(rerun.replay) != neighbours_of(original.replay):
+        return "the rerun shared its simulator with other runs than the original did"
     return "rerun in the original's process" if rerun.process == original.process else None

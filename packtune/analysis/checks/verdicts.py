@@ -31,3 +31,23 @@ def not_comparable(algorithm: str, conditions: Mapping[str, Any], resumed: Any) 
     if kernels := conditions.get("unrepeatable"):
         return f"a GPU has no repeatable {kernels}"
     return "resumed inexactly" if resumed == "inexactly" else None
+
+
+def neighbours_of(conditions: Mapping[str, Any]) -> tuple[str, ...]:
+    """The ids of all runs of a run's stack, in order, if they shared a simulator."""
+    return tuple(conditions.get("neighbours", "").split())
+
+
+def why_stack_is_gone(
+    conditions: Mapping[str, Any], originals: Mapping[str, tuple[str, Any, Mapping[str, Any]]]
+) -> str | None:
+    """Why the runs that shared a simulator with this one cannot do so again in the same way.
+
+    `originals` has each run's status, `resumed` and conditions, by its id.
+    """
+    for run_id in (stack := neighbours_of(conditions)):
+        status, resumed, own = originals.get(run_id, ("lost", None, {}))
+        is_whole = status in ("finished", "pruned", "paused") and not isinstance(resumed, str)
+        if not is_whole or neighbours_of(own) != stack:
+            return "shared a simulator with a run that broke or was resumed"
+    return None

@@ -21,7 +21,7 @@ from packtune.engines.fused.episodes.summaries import Summariser, Summary
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import as_tensors, current_numbers
 from packtune.engines.fused.sampling.registry import choose_sampler
-from packtune.engines.fused.state import Arrays, Tensors, policy_names
+from packtune.engines.fused.state import MOMENTS, Arrays, Tensors, policy_names
 from packtune.engines.precision import allow_tf32, dtype_name
 from packtune.engines.seeding import Stream, generator
 from packtune.engines.table import IterationTable
@@ -67,7 +67,9 @@ class Stack:
         allow_tf32(params.precision)
         self._device = GpuDevice() if self._process.on_gpu_path else StackDevice()
         self._source = choose_env_source(runs[0], len(runs), watch)
+        self._source.meet(runs)
         self.inexact: dict[str, str | None] = {}
+        self.state: Tensors = {}
         try:
             self._choose_parts(algorithm, max(allocation.padded_size - len(runs), 0))
             self._fill_state(saved)
@@ -98,7 +100,8 @@ class Stack:
         envs = self.sampler.counted_envs
         self._summariser = Summariser(self.algorithm.backend.reductions, source.metrics, envs)
         self._evaluations = Evaluations(self.algorithm, source)
-        if self.algorithm.backend.needs_one_size:
+        self._needs_one_size = self.algorithm.backend.needs_one_size or source.needs_one_size
+        if self._needs_one_size:
             self.members += [Member(run, active=False) for _ in range(padding)]
         self.notes, self._first_size = setup.notes, len(self.members)
         self.warm_up_iterations = 2 if self.algorithm.graphs.enabled else 1
@@ -136,7 +139,13 @@ class Stack:
         return arrays
 
     def _new_episodes(self, member: Member) -> Arrays:
-        return self.sampler.start_envs(member) | self._summariser.initial_state()
+        """Envs that a stack shares cannot start anew for one run, so a copied run takes them on."""
+        if self.state and self._source.neighbours:
+            row = self._device.settled_row(self.state, self._rows[member.run.key])
+            return {name: row[name] for name in self._episode_names}
+        arrays = self.sampler.start_envs(member) | self._summariser.initial_state()
+        self._episode_names = list(arrays)
+        return arrays
 
     def _restored(self, member: Member, saved: EngineState) -> Arrays:
         """Load a checkpoint. If its envs do not load, begin new episodes and note the resume."""
@@ -223,8 +232,14 @@ class Stack:
             state = hook.final_policy(self.members[row], state)
         return {name: state[name][row] for name in policy_names(state)}
 
+    def _as_seen(self, state: Tensors) -> Tensors:
+        """The state without the moments of what only a value net sees."""
+        if MOMENTS not in state or not (seen := self._source.facts.without_state):
+            return state
+        return state | {MOMENTS: state[MOMENTS][..., : seen.observation_size]}
+
     def policy(self, key: str) -> PolicyWeights:
-        tensors = self.algorithm.named_policy(self._final_policy(self._rows[key]))
+        tensors = self.algorithm.named_policy(self._as_seen(self._final_policy(self._rows[key])))
         return {name: np.ascontiguousarray(each.detach().cpu()) for name, each in tensors.items()}
 
     def evaluate(
@@ -249,7 +264,7 @@ class Stack:
     def start_from_policy(self, key: str, weights: PolicyWeights) -> None:
         require_same_weights(weights, self.policy(key))
         row, tensors = self._rows[key], {n: torch.tensor(each) for n, each in weights.items()}
-        self.algorithm.set_named_policy(self.state, row, tensors)
+        self.algorithm.set_named_policy(self._as_seen(self.state), row, tensors)
         self.algorithm.adopt_policy(self.state, row)
 
     def save(self, key: str) -> EngineState:
@@ -276,7 +291,7 @@ class Stack:
     def drop(self, keys: Collection[str]) -> None:
         for key in self._rows.keys() & keys:
             self.members[self._rows.pop(key)].close()
-        if keys and not (self._device.keeps_rows or self.algorithm.backend.needs_one_size):
+        if keys and not (self._device.keeps_rows or self._needs_one_size):
             kept = list(self._rows.values())
             self.members = [self.members[row] for row in kept]
             self.state = {name: tensor[kept] for name, tensor in self.state.items()}
@@ -295,7 +310,8 @@ class Stack:
         return {name: dtype_name(dtype) for name, dtype in dtypes.items() if dtype} | {
             "device": str(self._process.device),
             "stack_size": self._first_size,
-            "needs_one_size": backend.needs_one_size,
+            "needs_one_size": self._needs_one_size,
+            "neighbours": " ".join(self._source.neighbours) or None,
             "streams": self._device.streams,
             "compiled": backend.name,
             "compiler": "; ".join(compilers) or None,

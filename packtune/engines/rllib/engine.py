@@ -78,7 +78,9 @@ class RLlibEngine(Engine):
         if env and env.agents:
             yield Unsupported("env", "an env of several agents")
             return
-        if env and env.resets_at_once:
+        if env and env.simulation:
+            yield Unsupported("env", "a simulator (a vector env that gives tensors)")
+        elif env and env.resets_at_once:
             yield Unsupported("env", "a vector env whose autoreset mode is not next-step")
         for name, value in untranslated(params).items():
             if name not in added_by_packtune(type(params)):

@@ -10,13 +10,17 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from packtune.envs.building.builder import mask_of
+from packtune.envs.inspection.contract import GIVES_TENSORS
 from packtune.envs.inspection.examining import EnvDoesNotBuild, building
 from packtune.envs.kinds.base import EnvKind, UnknownEnv
 from packtune.envs.kinds.registry import kind_of, owner_of_name, owner_of_object
+from packtune.envs.kinds.simulators import SimulatorKind
+from packtune.envs.kinds.vectors import BatchedEnv, GymnasiumVectorKind
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
 from packtune.hyperparameters.presets import PRESETS, Task
+from packtune.jax_process import watch_jax
 from packtune.search_spaces.configs import UNEXAMINED, RunEnv, digest
 from packtune.search_spaces.schema.axes import RANGES, WHOLE_RANGES
 from packtune.search_spaces.schema.spec import Spec
@@ -52,16 +56,17 @@ def examine(env: RunEnv, stall_seconds: float, ask_lives: bool = False) -> EnvFa
 
     Raises BadInput where the env cannot be found or built. What goes wrong later is in its facts.
     """
-    mask = mask_of(env)
+    mask, used_jax = mask_of(env), watch_jax()
     try:
         with warnings.catch_warnings(action="ignore"):
             with building():
-                kind = kind_of(env)
+                kind = kind_of(env, stall_seconds)
             facts = _facts_by(kind, stall_seconds, ask_lives)
     except BadInput as error:
         raise type(error)(*map(mask.text, error.problems)) from (None if mask else error.__cause__)
     return replace(
         facts,
+        uses_jax=facts.uses_jax or used_jax(),
         mistake=facts.mistake and mask.text(facts.mistake),
         trouble=facts.trouble and mask.text(facts.trouble),
         why_unsaved=facts.why_unsaved and mask.text(facts.why_unsaved),
@@ -74,14 +79,26 @@ def _facts_by(kind: EnvKind, stall_seconds: float, ask_lives: bool) -> EnvFacts:
         raise BadInput("it steps as a whole batch, so it takes no wrappers")
     try:
         facts = kind.examine(stall_seconds, ask_lives)
-        return replace(facts, kind=facts.kind or type(kind))
+        if not _may_yet_be_simulator(kind) or GIVES_TENSORS not in (facts.mistake or ""):
+            return replace(facts, kind=facts.kind or type(kind))
+        owner: type[EnvKind] | None = SimulatorKind
+    except BatchedEnv:
+        if not _may_yet_be_simulator(kind):
+            raise
+        owner = SimulatorKind
     except EnvDoesNotBuild as error:
         cause = error.__cause__
         if not isinstance(cause, UnknownEnv) or not (owner := owner_of_object(cause.built)):
             raise
         with contextlib.suppress(Exception):
             cause.built.close()
+    assert owner
     return _facts_by(owner(kind.env), stall_seconds, ask_lives)
+
+
+def _may_yet_be_simulator(kind: EnvKind) -> bool:
+    """One whose source did not show that it is has been built here, as a vector env."""
+    return isinstance(kind, GymnasiumVectorKind)
 
 
 class EnvCatalog:

@@ -12,6 +12,7 @@ from gymnasium.vector.utils import iterate
 
 from packtune.envs.building.keywords import parameters_of
 from packtune.envs.failures import EnvMistake
+from packtune.envs.simulators.groups import first_array, is_on_device
 from packtune.envs.spaces.facts import spaces_of
 from packtune.envs.spaces.observations import observation_writer
 from packtune.envs.stepping.copies import single_number
@@ -19,6 +20,10 @@ from packtune.envs.stepping.vectors import one_for_each
 from packtune.envs.wrappers import layers_of
 from packtune.errors import short_repr
 
+GIVES_TENSORS = (
+    "it gives tensors for several envs at once, so it must be built by a class or function that "
+    "takes the keyword num_envs"
+)
 _RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
@@ -72,7 +77,12 @@ def _checked_call(
             f"{name} returned {short_repr(results[-1])} as its info; it should be a dict"
         )
     if is_outer:
-        _check_values(layer, name, dict(zip(names, results, strict=True)))
+        try:
+            _check_values(layer, name, dict(zip(names, results, strict=True)))
+        except Exception:
+            if isinstance(layer, VectorEnv) and is_on_device(first_array(results)):
+                raise EnvMistake(GIVES_TENSORS) from None
+            raise
     return results
 
 

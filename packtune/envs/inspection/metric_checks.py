@@ -10,7 +10,7 @@ from packtune.envs.failures import EnvMistake
 from packtune.envs.inspection.random_play import Player, time_limit
 from packtune.envs.kinds.registry import kind_of
 from packtune.envs.stepping.stalls import Stalled
-from packtune.errors import close_name
+from packtune.errors import close_name, suggestion
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.schema.metrics import Metric
 from packtune.store.runs.scores import are_flags
@@ -36,6 +36,10 @@ def metric_faults(env: RunEnv, stall_seconds: float, objectives: list[str]) -> I
     """
     if reason := kind_of(env).why_no_info:
         yield reason
+        return
+    if (known := env.facts.info_keys) is not None:
+        unknown = (each.name for each in env.metrics if each.name not in known)
+        yield from (f"the env's info has no '{n}'; {suggestion(n, known)}" for n in unknown)
         return
     seen = _MetricsSeen(env.metrics)
     try:

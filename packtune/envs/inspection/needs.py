@@ -56,7 +56,7 @@ def needed_count(env: RunEnv, stall_seconds: float) -> int | None:
     for count in range(env.count, env.count + _MORE_ENVS):
         may_help = False
         with _trying(stall_seconds):
-            kind = kind_of(replace(env, count=count))
+            kind = kind_of(replace(env, count=count), stall_seconds)
             if may_help := not kind.takes_any_count:
                 kind.sample().close()
             return None if count == env.count else count
@@ -97,6 +97,8 @@ def _for_missions(env: Any) -> NeededWrapper:
 def outcome_metrics(env: RunEnv, stall_seconds: float) -> list[Metric]:
     """Find flags such as `is_success` in an examined env's `info`, by playing it at random."""
     if kind_of(env).why_no_info or env.facts.threaded:
+        return []
+    if (keys := env.facts.info_keys) is not None and not any(m.name in keys for m in _OUTCOMES):
         return []
     seen: dict[Metric, list[float]] = {each: [] for each in _OUTCOMES}
     with _trying(stall_seconds), kind_of(env).player() as player:

@@ -73,6 +73,10 @@ class EnvKind(ABC):
         """The spaces of each agent of an env that it `owns_object`, by the agent's name."""
         return {}
 
+    def claims(self, stall_seconds: float) -> bool:
+        """Whether the env is of this kind, where that must be known before its code is imported."""
+        return False
+
     def recognises(self, maker: Maker) -> bool:
         """Whether this class, function or Gymnasium entry builds an env of this kind."""
         return False

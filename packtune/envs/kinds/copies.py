@@ -14,6 +14,7 @@ from packtune.envs.building.builder import Maker, constructor_of, registered_key
 from packtune.envs.building.constructors import EnvContext, WorkerIndex, construct
 from packtune.envs.inspection.examining import building, facts_from_play
 from packtune.envs.kinds.base import EnvKind, StepOneRun, UnknownEnv
+from packtune.envs.simulators.groups import attribute, single_spaces
 from packtune.envs.stepping.copies import Copies
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
 from packtune.errors import BadInput, place_of_definition
@@ -34,7 +35,8 @@ class CopiesKind(EnvKind):
             built = construct(constructor_of(maker), context, make, registered_keywords(maker))
             return wrapped(self.env, built)
         built = construct(maker, context)
-        if isinstance(built, VectorEnv):
+        is_batched = single_spaces(built) and (attribute(built, "num_envs") or 1) > 1
+        if isinstance(built, VectorEnv) or (is_batched and not self.env.wrappers):
             built.close()
             raise BadInput(
                 "it gives a vector env, so it must take the keyword num_envs"

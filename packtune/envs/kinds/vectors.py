@@ -17,10 +17,15 @@ from packtune.envs.building.keywords import parameters_of
 from packtune.envs.inspection.examining import building, facts_from_play
 from packtune.envs.kinds.base import EnvKind, UnknownEnv
 from packtune.envs.kinds.copies import CopiesKind
+from packtune.envs.simulators.groups import attribute, single_spaces
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
 from packtune.envs.stepping.vectors import Vector, VectorGroups, autoreset_mode
 from packtune.errors import BadInput, is_out_of_memory
 from packtune.hyperparameters.env_facts import EnvFacts
+
+
+class BatchedEnv(BadInput):
+    """A `gymnasium.Env` holds several envs, as Isaac Lab's does. It may be a simulator."""
 
 
 class VectorKind(EnvKind):
@@ -90,7 +95,13 @@ class GymnasiumVectorKind(VectorKind):
         if not isinstance(envs, gym.Env | VectorEnv):
             raise UnknownEnv(envs, maker)
         if not isinstance(envs, VectorEnv):
+            is_batched = count > 1 and single_spaces(envs) and attribute(envs, "num_envs") == count
             envs.close()
+            if is_batched:
+                raise BatchedEnv(
+                    "it is a gymnasium.Env that steps several envs at once, which only one that "
+                    "gives tensors may be; derive it from gymnasium.vector.VectorEnv"
+                )
             return None
         if "num_envs" in self.env.settings:
             envs.close()

@@ -151,7 +151,7 @@ class AgentParams(PolicyGradientParams):
         own = env.agents[places[0]].facts
         facts = replace(own, resets_at_once=True)
         if self.central_value:
-            facts = _with_state(facts, env.state_size)
+            facts = with_state(facts, env.state_size)
         columns = self.num_envs_per_env_runner * len(places)
         rows = columns * self.actions_an_iteration(env)
         minibatch = getattr(self, "minibatch_size", None)
@@ -241,7 +241,7 @@ class AgentParams(PolicyGradientParams):
             yield Refusal(("self_play",), "self_play needs two sides, and the env has one agent")
 
 
-def _with_state(own: EnvFacts, size: int) -> EnvFacts:
+def with_state(own: EnvFacts, size: int) -> EnvFacts:
     """An agent's facts, with the env's state as one more entry of its observation."""
     first = own.observation_size
     return replace(

@@ -51,7 +51,7 @@ class CheckedEnvs:
                 add_problem(path, str(error))
             return
         env, prefix = catalog.first_env, f"on {part.env}, " if path[1:] else ""
-        for key, doubt in _doubtful_settings(part):
+        for key, doubt in _doubtful_settings(part, env.facts):
             if doubt.is_certain:
                 add_problem(key, prefix + doubt.message)
             else:
@@ -103,9 +103,9 @@ def _spaces(facts: EnvFacts) -> object:
     return facts.shape, facts.choices, facts.axes, agents, facts.takes_turns
 
 
-def _doubtful_settings(part: Spec) -> Iterator[tuple[KeyPath, Doubt]]:
+def _doubtful_settings(part: Spec, facts: EnvFacts) -> Iterator[tuple[KeyPath, Doubt]]:
     """Yield the settings that the constructor of the env, or of a wrapper, may not accept."""
-    env = env_of(part, {})
+    env = replace(env_of(part, {}), facts=facts)
     with trying_user_code():
         maker = constructor_of(kind_of(env).maker())
         wrappers = [(load_code(env, each.use), each.settings) for each in part.wrappers]

@@ -42,6 +42,13 @@ def spec_warnings(prepared: PreparedSweep) -> Iterator[Remark]:
 def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
     if trouble := next(filter(None, (config.env.facts.trouble for config in configs)), None):
         yield ("env",), f"when it was tried on this machine, {trouble}"
+    simulations = filter(None, (config.env.facts.simulation for config in configs))
+    if any(each.lacks_finals for each in simulations):
+        yield (
+            ("env",),
+            "it resets at a time limit without giving the last observation in info['final_obs'], "
+            "so the one before it stands in; see docs/guides/simulators.md",
+        )
     opposed = (summed_returns(spec, config.params, config.env.facts) for config in configs)
     if not spec.search.objective and (advice_on_games := next(filter(None, opposed), None)):
         yield ("env",), advice_on_games

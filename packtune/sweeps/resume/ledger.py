@@ -138,6 +138,10 @@ class Ledger:
             if record := self.records.get(job.run.key):
                 padded_size = job.padded_size or record.conditions.get("stack_size") or 0
                 job = replace(job, padded_size=padded_size, new_envs=record.failed_in_env)
+                facts, was_alone = job.run.env.facts, "neighbours" not in record.conditions
+                if facts.simulation and facts.saving and record.iterations and was_alone:
+                    # Its checkpoint holds a whole simulator, which it cannot share.
+                    job = replace(job, run=replace(job.run, stack=(job.run.run_id,)))
             missing.append(job)
         return missing
 

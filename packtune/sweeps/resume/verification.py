@@ -67,5 +67,4 @@ def verify_sweep(
             ledger.forget(run_key(run_id, number))
         driver.train(once(stages.reruns([known[run_id] for run_id in chosen], [number])))
     sweep = load_results(location)
-    runs = sweep.runs[sweep.runs["run_id"].isin(chosen)]
-    return judge_reruns(runs, sweep.history, [number])
+    return judge_reruns(sweep.runs, sweep.history, [number], set(chosen))

@@ -3,6 +3,7 @@
 Tune hands an actor on only to a trial that already waits for one, with equal bundles.
 """
 
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,6 +42,26 @@ class EqualBundles:
             return replace(bundle, memory=fitting[-1])
         sizes.append(bundle.memory + MEMORY_STEP * (bundle.memory + MEMORY_STEP <= most))
         return replace(bundle, memory=sizes[-1])
+
+
+def needs_own_actor(request: TrialRequest) -> bool:
+    """Whether it builds a simulator, which may be possible only once in a process."""
+    return any(job.run.env.facts.simulation for job in request.trial_spec.jobs[:1])
+
+
+class OwnActors:
+    """Gives each trial that `needs_own_actor` bundles that no other has, by a few bytes less."""
+
+    def __init__(self) -> None:
+        # In steps of more than a share, by which a JAX trial's bundles differ too.
+        self._bytes = itertools.count(2 * ONE, 2 * ONE)
+
+    def for_trial(self, request: TrialRequest) -> TrialRequest:
+        if not needs_own_actor(request):
+            return request
+        main, *others = request.bundles
+        less = next(self._bytes) % (MEMORY_STEP // 2)
+        return replace(request, bundles=(replace(main, memory=main.memory - less), *others))
 
 
 class IdleActors:

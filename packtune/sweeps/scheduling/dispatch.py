@@ -14,7 +14,12 @@ from packtune.resources.planner import Planner
 from packtune.store.files.checksums import Damaged
 from packtune.store.files.locking import LeaseLost
 from packtune.sweeps.launch import Launch
-from packtune.sweeps.scheduling.actor_reuse import EqualBundles, IdleActors
+from packtune.sweeps.scheduling.actor_reuse import (
+    EqualBundles,
+    IdleActors,
+    OwnActors,
+    needs_own_actor,
+)
 from packtune.sweeps.scheduling.auto import AutoPlacement
 from packtune.sweeps.scheduling.requests import RequestBuilder
 from packtune.sweeps.scheduling.trial_queue import TrialQueue
@@ -57,7 +62,7 @@ class Dispatcher:
         self._asked_to_divide: set[str] = set()
         self._dividing: str | None = None
         self._auto = AutoPlacement(launch)
-        self._idle, self._equal = IdleActors(), EqualBundles()
+        self._idle, self._equal, self._own = IdleActors(), EqualBundles(), OwnActors()
         self.error: SweepError | None = None
         self._accept(jobs)
 
@@ -161,7 +166,7 @@ class Dispatcher:
             mask=folder.mask,
             is_trusted=folder.is_trusted,
         )
-        return replace(request, trial_spec=trial_spec)
+        return self._own.for_trial(replace(request, trial_spec=trial_spec))
 
     def _is_too_late(self, request: TrialRequest) -> bool:
         if not self._deadline or request.trial_spec.measure:
@@ -175,9 +180,9 @@ class Dispatcher:
     def reported(self, trial_id: str, report: dict[str, Any]) -> None:
         if trial_id not in self._queue.admitted:
             return  # Tune shows a trial's last result once more.
-        if "cost" in report:
+        if self._queue.admitted[trial_id].trial_spec.measure:
             run = self._queue.admitted[trial_id].trial_spec.jobs[0].run
-            self._auto.measured(run, report["cost"])
+            self._auto.reported(run, report)
         else:
             self._queue.correct(trial_id, report["actors"])
             self._launch.progress.update(self._launch.ledger.folder.mask.data(report["runs"]))
@@ -216,7 +221,7 @@ class Dispatcher:
         if fault:
             self._launch.raise_if_ray_died()
             self._refresh_nodes()
-        else:
+        elif not needs_own_actor(request):
             self._idle.add(trial_id, request.bundles)
         with self._halting_on_error():
             if request.trial_spec.measure:

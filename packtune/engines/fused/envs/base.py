@@ -26,6 +26,10 @@ class EnvSource(ABC):
     facts: EnvFacts
     action_space: gym.Space[Any]
     agent_spaces: Sequence[Spaces] = ()
+    needs_one_size = False
+    """Whether its bits depend on the stack's size, which must then be padded and stay fixed."""
+    neighbours: Sequence[str] = ()
+    """The ids of the stack's runs, if they share envs so that each one's bits depend on all."""
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
         self.run, self.runs, self.watch, self.metrics = run, runs, watch, run.env.metrics
@@ -38,6 +42,13 @@ class EnvSource(ABC):
     @abstractmethod
     def envs(self, count: int, info: InfoDefaults, draws: Draws) -> StackEnvs:
         """`count` envs for each run, on the device of `draws`. `info` joins the stack's state."""
+
+    def meet(self, runs: Sequence[Run]) -> None:  # noqa: B027
+        """Called with all the stack's runs, before any envs are asked for."""
+
+    def for_evaluation(self, run: Run) -> Self:
+        """The source of an evaluation in this run's env. The caller closes one that is new."""
+        return self if run.env.settings == self.run.env.settings else self.like(run)
 
     def like(self, run: Run) -> Self:
         """A second source for the same stack, which builds this run's env instead."""

@@ -76,7 +76,7 @@ class Evaluator:
         evaluation env fails is marked as failed.
         """
         members = [
-            Member(member.run, active=wanted, env_stream=self._stream)
+            Member(member.run, active=wanted, env_stream=self._stream, slot=member.slot)
             for member, wanted in zip(trained, due, strict=True)
         ]
         try:
@@ -154,9 +154,9 @@ class Evaluations:
         self._algorithm, self._source, params = algorithm, source, algorithm.params
         self._periodic: Evaluator | None = None
         self._final: Evaluator | None = None
-        self._final_source: EnvSource | None = None
+        self._own_sources: list[EnvSource] = []
         if params.evaluation_interval:
-            self._periodic = Evaluator(algorithm, source, None)
+            self._periodic = Evaluator(algorithm, self._envs_for({}), None)
 
     def periodic(
         self, members: Sequence[Member], state: Tensors
@@ -179,7 +179,8 @@ class Evaluations:
         """Evaluate the `policies` of these rows. `settings` must be the same in each call."""
         try:
             if not self._final:
-                self._final = Evaluator(self._algorithm, self._envs_for(settings), settings)
+                source = self._envs_for(settings.env_config)
+                self._final = Evaluator(self._algorithm, source, settings)
             due = [row in rows for row in range(len(members))]
             results = self._final.evaluate(members, due, policies)
         except EnvFailure as failure:
@@ -191,13 +192,13 @@ class Evaluations:
             for row in rows
         }
 
-    def _envs_for(self, settings: FinalEvaluation) -> EnvSource:
+    def _envs_for(self, changes: Mapping[str, Any]) -> EnvSource:
         run = self._source.run
-        if (env := run.env.with_settings(settings.env_config)).settings == run.env.settings:
-            return self._source
-        self._final_source = self._source.like(replace(run, env=env))
-        return self._final_source
+        source = self._source.for_evaluation(replace(run, env=run.env.with_settings(changes)))
+        if source is not self._source:
+            self._own_sources.append(source)
+        return source
 
     def close(self) -> None:
-        if self._final_source:
-            self._final_source.close()
+        for source in self._own_sources:
+            source.close()

@@ -7,6 +7,11 @@ from packtune.engines.fused.agents.lockstep import GreedyLockstep, LockstepSampl
 from packtune.engines.fused.agents.sampler import AgentSampler, SelfPlaySampler
 from packtune.engines.fused.algorithms.base import Learner
 from packtune.engines.fused.envs.base import EnvSource
+from packtune.engines.fused.rounds.samplers import (
+    CpuRoundSampler,
+    HalvedRoundSampler,
+    RoundSampler,
+)
 from packtune.engines.fused.sampling.base import StackSampler
 from packtune.engines.fused.sampling.beside_gpu import CpuSampler, HalvedSampler
 from packtune.engines.fused.sampling.beside_jax import JaxSampler
@@ -19,6 +24,9 @@ SAMPLERS: list[type[StackSampler]] = [
     LockstepSampler,
     SelfPlaySampler,
     AgentSampler,
+    CpuRoundSampler,
+    HalvedRoundSampler,
+    RoundSampler,
     SimulatorSampler,
     JaxSampler,
     DeviceSampler,

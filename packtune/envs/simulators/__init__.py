@@ -1,0 +1,1 @@
+"""Simulators: stateful vector envs whose arrays lie on a device, of which a process holds one."""
