@@ -56,7 +56,7 @@ def examine(env: RunEnv, stall_seconds: float, ask_lives: bool = False) -> EnvFa
 
     Raises BadInput where the env cannot be found or built. What goes wrong later is in its facts.
     """
-    mask, used_jax = mask_of(env), watch_jax()
+    mask, used_jax = mask_of(env), watch_jax(env.reference)
     try:
         with warnings.catch_warnings(action="ignore"):
             with building():
