@@ -3,17 +3,16 @@
 import contextlib
 import inspect
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from packtune.engines.half_inputs import convert_where_needed
+from packtune.engines.seeding import seeded
 from packtune.errors import BadInput, suggestion
 from packtune.hyperparameters.env_facts import NATURE_LAYERS, SMALL_KERNEL, EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams
@@ -30,21 +29,6 @@ class UserCode(NamedTuple):
 
     def load(self, reference: str) -> Any:
         return load_attribute(reference, self.folder, self.objects)
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators of torch, numpy and Python, and put them back afterwards."""
-    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
-            yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
 
 
 def plain_tensors(net: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from packtune.engines.encoders import Encoder, UserCode, keywords_of, plain_tensors, seeded
+from packtune.engines.encoders import Encoder, UserCode, keywords_of, plain_tensors
 from packtune.engines.half_inputs import call_in
 from packtune.engines.precision import DTYPES
+from packtune.engines.seeding import seeded
 from packtune.errors import BadInput, describe_error, suggestion
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams

@@ -1,5 +1,9 @@
 """Every random stream of a run, derived from its seed so that no two overlap."""
 
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -38,3 +42,24 @@ def derived_seed(seed: int, stream: Stream, *path: int) -> int:
     land far apart. It stays below 2^31, the most that many simulators accept.
     """
     return int(generator(seed, stream, *path).integers(2**31 - 2**21))
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, numpy and torch, and put them back afterwards.
+
+    torch's is its CPU's, and only if torch has been imported.
+    """
+    of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    before = random.getstate(), np.random.get_state(legacy=False), of_torch and of_torch.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if of_torch:
+        of_torch.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        if of_torch:
+            of_torch.set_state(before[2])

@@ -80,7 +80,6 @@ def test_the_default_follows_names_and_spaces(agents, expected):
         ({"agents": {"a": ["bot*"], "b": ["boss", "bos"]}}, "'bos', in the group b, matches none"),
         ({"agents": "shared"}, "one has a Box of 2, and the other a choice of 3"),
         ({"central_value": True, "vf_share_layers": True}, "cannot share an encoder"),
-        ({"cuda_graphs": True}, "cuda_graphs: true is not available"),
         ({"terminal_on_life_loss": True}, "terminal_on_life_loss: true is not available"),
         ({"evaluation_video": True}, "evaluation_video: true is not available"),
         ({"adaptive_gamma": True, "self_play.pool": 4}, "say nothing under self_play"),

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from packtune.envs.agents.layout import AGENTS, AgentLayout
+from packtune.envs.agents.layout import AGENTS, AgentLayout, side_by_side
 from packtune.envs.agents.rows import AgentRows, Info, mean_metrics
-from packtune.envs.spaces.actions import axes_of
+from packtune.envs.spaces.actions import axes_of, choices_of
 from packtune.envs.spaces.facts import Spaces
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.run_envs import EnvsWanted, OpenEnvs
@@ -34,12 +34,30 @@ def wanted_for_play(facts: EnvFacts, count: int, state: bool = False) -> EnvsWan
     return EnvsWanted(count, layout.features, info=layout.info(True, state))
 
 
+class RandomActions:
+    """Takes each legal action equally often. `spaces` are those of the env's agents."""
+
+    def __init__(self, spaces: Sequence[Spaces]) -> None:
+        self._choices = [side_by_side(choices_of(actions)) for _, actions in spaces]
+        self._axes = [axes_of(actions) for _, actions in spaces]
+
+    def draw(self, agent: int, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """The flat actions of the agent at this place, from its masks [envs, options]."""
+        scores, (low, high, centre, radius) = (
+            generator.random(masks.shape) + masks,
+            self._axes[agent],
+        )
+        chosen = [scores[:, options].argmax(axis=1) for options in self._choices[agent]]
+        drawn = centre + radius * generator.uniform(-1, 1, (len(masks), len(centre)))
+        return np.column_stack([*chosen, drawn.clip(low, high)]).astype(np.float32)
+
+
 class AgentPlayer:
     """Plays seeded random legal actions. For the checks of metrics it is like a `Player`."""
 
     def __init__(self, envs: AgentEnvs, wanted: EnvsWanted, spaces: Sequence[Spaces]) -> None:
         self.envs, self.out, self._random = envs, wanted.blank(), np.random.default_rng(0)
-        self._axes = [axes_of(actions) for _, actions in spaces]
+        self._actions = RandomActions(spaces)
         self.step_time = StepTime()
         """That of its quickest step."""
 
@@ -62,20 +80,11 @@ class AgentPlayer:
         self.envs.reset(seed, self.out)
 
     def action(self) -> np.ndarray:
-        rows, legal = self.envs.rows, self.out.info[MASK]
-        actions = np.ones((len(legal), rows.layout.entries), np.float32)
-        scores = self._random.random(legal.shape) + legal
-        for place in np.flatnonzero(self.out.info[AGENTS]["due"].any(0)):
-            column, first = rows.layout.actions[place].start, rows.layout.masks[place].start
-            for options in rows.facts.agents[place].facts.choices:
-                actions[:, column] = scores[:, first : first + options].argmax(1)
-                column, first = column + 1, first + options
-            low, high, centre, radius = self._axes[place]
-            if len(low):
-                spread = self._random.uniform(-1, 1, (len(legal), len(low)))
-                actions[:, column : column + len(low)] = np.clip(
-                    centre + radius * spread, low, high
-                )
+        layout, legal = self.envs.rows.layout, self.out.info[MASK]
+        actions = np.ones((len(legal), layout.entries), np.float32)
+        for place in np.flatnonzero(self.out.info[AGENTS]["due"].any(0)).tolist():
+            masks = legal[:, layout.masks[place]]
+            actions[:, layout.actions[place]] = self._actions.draw(place, masks, self._random)
         return actions
 
     def step(self) -> np.ndarray:

@@ -140,7 +140,7 @@ class RowSimulator:
                 raise EnvMistake(f"{dotted(field.name)} has changed its dtype to {tensor.dtype}")
             flat = tensor.reshape(-1)
             flat = flat.int() if field.dtype.itemsize < 4 else flat.contiguous().view(torch.int32)
-            parts.append(flat.view(len(tensor), field.words))
+            parts.append(flat.view(self.env.num_envs, field.words))
         return torch.cat(parts, dim=1)
 
     def write(self, rows: Tensor) -> None:

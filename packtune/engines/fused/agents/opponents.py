@@ -1,10 +1,6 @@
 """The fixed opponent against which a self-play run is scored."""
 
-import contextlib
-import itertools
 import math
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -13,13 +9,15 @@ import numpy as np
 
 from packtune.engines.agent_policies import agent_policies
 from packtune.engines.base import Engine, LoadedPolicy
+from packtune.engines.seeding import seeded
 from packtune.envs.agents.layout import AGENTS, AgentLayout
+from packtune.envs.agents.playing import RandomActions
 from packtune.envs.building.builder import load_code, mask_of
 from packtune.envs.building.keywords import parameters_of
 from packtune.envs.failures import EnvFailure
 from packtune.envs.inspection.random_play import time_limit
 from packtune.envs.kinds.registry import kind_of
-from packtune.envs.spaces.actions import axes_of, choices_of, flat_action
+from packtune.envs.spaces.actions import choices_of, flat_action
 from packtune.envs.spaces.facts import Spaces
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.stalls import Stalled
@@ -53,19 +51,12 @@ class RandomOpponent:
     memory_size = 0
 
     def __init__(self, spaces: Sequence[Spaces]) -> None:
-        self._ends = [np.cumsum([0, *choices_of(actions)]).tolist() for _, actions in spaces]
-        self._axes = [axes_of(actions) for _, actions in spaces]
+        self._actions = RandomActions(spaces)
 
     def act(
         self, agent: int, observation: np.ndarray, mask: np.ndarray, memory: np.ndarray, seed: int
     ) -> np.ndarray:
-        generator, ends, axes = np.random.default_rng(seed), self._ends[agent], self._axes[agent]
-        scores = generator.random(len(mask)) + mask
-        action = [scores[first:last].argmax() for first, last in itertools.pairwise(ends)]
-        if len(axes.centre):
-            drawn = axes.centre + axes.radius * generator.uniform(-1, 1, len(axes.centre))
-            action += drawn.clip(axes.low, axes.high).tolist()
-        return np.array(action, np.float32)
+        return self._actions.draw(agent, mask[None], np.random.default_rng(seed))[0]
 
 
 class FunctionOpponent:
@@ -89,7 +80,7 @@ class FunctionOpponent:
         seen = gym.spaces.unflatten(observations, observation.copy())
         offered = {"agent": name, MASK: mask.astype(np.int8) if len(mask) else None}
         try:
-            with _global_generators_seeded(seed):
+            with seeded(int(seed)):
                 action = self._function(seen, **{key: offered[key] for key in self._keywords})
         except (Exception, SystemExit) as error:
             raise EnvFailure(f"for {name}, the opponent raised {error_and_place(error)}") from error
@@ -104,24 +95,6 @@ class FunctionOpponent:
                     f"{fault}, which the mask forbids; it gets that if it takes the keyword {MASK}"
                 )
         return flat
-
-
-@contextlib.contextmanager
-def _global_generators_seeded(seed: int) -> Iterator[None]:
-    """Seed those of Python, numpy and torch for this block. They then go on where they were."""
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)
-    before = random.getstate(), np.random.get_state(), torch and torch.get_state()
-    random.seed(int(seed))
-    np.random.seed(int(seed) % 2**32)
-    if torch:
-        torch.manual_seed(int(seed))
-    try:
-        yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        if torch:
-            torch.set_state(before[2])
 
 
 class PolicyOpponent:
