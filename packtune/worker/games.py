@@ -12,8 +12,8 @@ from typing import Protocol
 import numpy as np
 
 from packtune.envs.agents.layout import AGENTS, AgentLayout
+from packtune.envs.agents.playing import RandomActions
 from packtune.envs.agents.results import leads, results, seats_of
-from packtune.envs.spaces.actions import axes_of, choices_of
 from packtune.envs.spaces.facts import Spaces
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.hosts import EnvHost
@@ -49,17 +49,13 @@ class RandomPlayer:
     """Takes each legal action equally often. `spaces` are those of the env's agents."""
 
     def __init__(self, spaces: Sequence[Spaces]) -> None:
-        self._actions = [(choices_of(actions), axes_of(actions)) for _, actions in spaces]
+        self._actions = RandomActions(spaces)
 
     def begin(self, envs: int, seed: int) -> None:
         self._generator = np.random.default_rng(seed)
 
     def act(self, agent: int, envs: np.ndarray, seen: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        (choices, axes), draw = self._actions[agent], self._generator.random
-        scores = np.split(draw(masks.shape) + masks, np.cumsum(choices, dtype=int), axis=1)[:-1]
-        drawn = axes.centre + axes.radius * (2 * draw((len(envs), len(axes.centre))) - 1)
-        chosen = [each.argmax(axis=1) for each in scores]
-        return np.column_stack([*chosen, drawn.clip(axes.low, axes.high)])
+        return self._actions.draw(agent, masks, self._generator)
 
     def forget(self, lives: np.ndarray) -> None:
         """It has no memory."""
