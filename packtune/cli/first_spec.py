@@ -24,6 +24,7 @@ from packtune.cli.drafting import (
     wrapper_rows,
 )
 from packtune.cli.goal_envs import HER_COMMENT, SHORT_HORIZONS, SUCCESS_COMMENT
+from packtune.cli.simulator_specs import simulator_rows, simulator_steps
 from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.agents import AgentParams
@@ -119,7 +120,8 @@ def _is_very_slow(facts: EnvFacts) -> bool:
 
 def _steps_in_the_trial(facts: EnvFacts) -> bool:
     """Whether it has no use for env processes."""
-    return facts.threaded or facts.is_torch or bool(facts.agents and facts.is_vector)
+    is_vmas = facts.agents and facts.is_vector
+    return bool(facts.threaded or facts.is_torch or facts.simulation or is_vmas)
 
 
 def _params(config: Config, count: int | None) -> list[Row]:
@@ -130,7 +132,7 @@ def _params(config: Config, count: int | None) -> list[Row]:
         searched = _FOR_IMAGES.get(algorithm, searched)
     elif facts.agents and isinstance(config.params, AgentParams) and not config.params.self_play:
         searched = _FOR_TEAMS
-    rows = [(line, "") for line in searched]
+    rows = simulator_rows(algorithm, facts) or [(line, "") for line in searched]
     if getattr(config.params, "her", False):
         rows = [(SHORT_HORIZONS if line.startswith("gamma") else line, "") for line in searched]
         rows.append(("her: true", HER_COMMENT))
@@ -163,6 +165,7 @@ def _stop(algorithm: str, facts: EnvFacts) -> Row:
     steps, comment = for_images if facts.has_frames else for_vectors, "for each run"
     if facts.is_jax and algorithm == "PPO" and not facts.has_frames:
         steps = _JAX_GAME_STEPS if facts.has_grids else _JAX_STEPS
+    steps = simulator_steps(algorithm, facts) or steps
     if _is_very_slow(facts):
         steps = max(steps // _CUT, _FEWEST_STEPS)
         minutes = steps * facts.step_time.seconds / 60

@@ -19,6 +19,9 @@ _LARGEST_TILE = 32
 # Stacks of up to so many envs, or bytes of them, share one compiled program.
 _USUAL_ENVS, _USUAL_BYTES = 2048, 32 * 2**20
 _CACHE_BYTES = 2**30
+# XLA's older way of writing loops compiles Brax in under half the time, and to faster code. A
+# version that no longer has it would refuse the option.
+_FOR_A_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 @functools.cache
@@ -73,7 +76,8 @@ def _tiled_program(env: RowEnv, tile: int, room: int) -> Any:
 
     keep_compiled_code()
     actions, orders = np.zeros((room, env.entries), np.float32), np.zeros(2, np.int32)
-    return jax.jit(advance, donate_argnums=0).lower(_like(env, room), actions, orders).compile()
+    lowered = jax.jit(advance, donate_argnums=0).lower(_like(env, room), actions, orders)
+    return lowered.compile(_FOR_A_CPU)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
