@@ -82,7 +82,7 @@ def _process_hint(planner: Planner, plan: Plan) -> str | None:
 
 def _steps_on_the_device(env: EnvFacts) -> bool:
     """Whether it is a batched simulator, which takes no env processes."""
-    return bool(env.is_jax or env.simulator or (env.agents and env.is_vector))
+    return bool(env.is_jax or env.simulation or (env.agents and env.is_vector))
 
 
 def warnings(planner: Planner, plan: Plan) -> list[str]:
