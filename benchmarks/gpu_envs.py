@@ -41,6 +41,15 @@ class OutOfBounds(GpuCartPole):
         return super().step(state[rows], action, noise)
 
 
+class Unfilled(GpuCartPole):
+    """Fails if torch fills the tensors that it has only been asked to allocate."""
+
+    def step(self, state, action, noise):
+        is_on = torch.are_deterministic_algorithms_enabled()
+        assert not (is_on and torch.utils.deterministic.fill_uninitialized_memory), "it fills them"
+        return super().step(state, action, noise)
+
+
 def pooling(shape: tuple[int, ...]) -> nn.Module:
     """CUDA has no repeatable backward pass for this pooling."""
     return nn.Sequential(nn.Conv2d(shape[0], 4, 2), nn.AdaptiveAvgPool2d(3), nn.Flatten())

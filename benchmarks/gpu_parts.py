@@ -1,83 +1,20 @@
 """The parts of gpu_check.py. Each raises if it fails, and may return facts for the result."""
 
-import importlib.util
 import json
+import os
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import pandas as pd
+import gpu_graphs as graphs
+import gpu_simulators as simulators
+from gpu_bench import BRIEF, EXAMPLES, FAULTS, PROBES, STAND_IN, TORCH_ENV, Bench, notes, speeds
 
-import packtune
-
-HERE = Path(__file__).parent
-EXAMPLES, PROBES = HERE.parent / "examples", HERE.parent / "tests" / "probe_envs.py"
-FAULTS, TORCH_ENV = HERE / "gpu_envs.py", "packtune/GpuCartPole-v0"
-PARAMS = {
-    "lr": 3e-3,
-    "num_gpus": 0.25,
-    "num_envs_per_env_runner": 64,
-    "train_batch_size": 4096,
-    "minibatch_size": 512,
-    "num_epochs": 6,
-    "vf_loss_coeff": 0.01,
-    "fcnet_hiddens": [64, 64],
-}
-BRIEF = {"num_envs_per_env_runner": 8, "train_batch_size": 16, "minibatch_size": 16}
-BRIEF |= {"num_epochs": 1, "fcnet_hiddens": [16]}
 LEARNS = {"stop": {"steps": 100_000, "reward": 100}}
 LEARNS["checks"] = {"reward": {"target": 100, "configs": "all"}, "reruns": 1}
 # Learner's share, env runners with 0.1 each, and the published trials at once on one card.
 PACKINGS = [(0.5, 0, 2), (0.3, 0, 3), (0.25, 0, 4), (0.2, 1, 3), (0.2, 2, 2), (0.4, 2, 1)]
-
-
-class Missing(Exception):
-    """The part needs a package that is not installed."""
-
-
-class Bench:
-    """Runs a part's sweeps in its own folder, on the card or on a logical one."""
-
-    def __init__(self, scratch: Path, is_real: bool) -> None:
-        self.scratch, self.is_real = scratch, is_real
-
-    def run(self, name: str, spec: dict | Path, *overrides: str, cpus: int = 4):
-        gpus = int(not self.is_real)
-        out = self.scratch / name
-        return packtune.run(spec, out, overrides=overrides, cpus=cpus, simulate_gpus=gpus)
-
-    def spec(self, params: dict, **keys) -> dict:
-        """Triton's interpreter is too slow for any but the parts that ask for the kernels."""
-        slow = {} if self.is_real or params.get("num_env_runners") else {"compile": "eager"}
-        spec = {"env": TORCH_ENV, "params": PARAMS | slow | params, "stop": {"iterations": 3}}
-        return spec | keys
-
-    def passing(self, sweep) -> pd.DataFrame:
-        assert set(sweep.runs["status"]) == {"finished"}, sweep.runs["error"].tolist()
-        assert all(verdict.passed for verdict in packtune.check(sweep)), packtune.check(sweep)
-        return sweep.runs
-
-    def sweep(self, name: str, params: dict, cpus: int = 4, **keys) -> pd.DataFrame:
-        runs = self.passing(self.run(name, self.spec(params, **keys), cpus=cpus))
-        assert set(runs["device"]) == {"cuda:0" if self.is_real else "cpu"}
-        return runs
-
-    def on_triton(self, name: str, params: dict, **keys) -> pd.DataFrame:
-        """A note would say that a kernel or a graph gave way to something slower."""
-        params = {"compile": "auto"} | params | ({} if self.is_real else BRIEF)
-        runs = self.sweep(name, params, **keys)
-        assert (set(runs["compiled"]), notes(runs)) == ({"triton"}, []), notes(runs)
-        return runs
-
-
-def notes(runs: pd.DataFrame) -> list[str]:
-    return sorted({note for each in runs["notes"] for note in each})
-
-
-def speeds(runs: pd.DataFrame, by: str) -> dict:
-    return runs.groupby(by)["steps_per_second"].mean().round().to_dict()
 
 
 def every_precision_learns_and_repeats(bench: Bench) -> dict:
@@ -92,6 +29,20 @@ def triton_agrees_with_torch(bench: Bench, env: str, params: dict) -> dict:
     modes = ["fp32", "bf16-mixed"] + ["tf32"] * bench.is_real
     runs = bench.on_triton("modes", params | {"precision": {"grid": modes}}, env=env)
     return {"steps_per_second": speeds(runs, "precision")}
+
+
+def the_kernels_work_without_wgmma(bench: Bench) -> dict:
+    """The form that a Hopper falls back on. Triton's own variable asks for it."""
+    os.environ["DISABLE_MMA_V3"] = "1"
+    keys = LEARNS | {"seeds": 2} if bench.is_real else {"stop": {"iterations": 1}}
+    runs = bench.on_triton("second form", {"num_gpus": 1}, **keys)
+    assert all(each["compiler"].endswith("without wgmma") for each in runs["replay"])
+    return {"steps_per_second": runs["steps_per_second"].mean()}
+
+
+def no_engine_fills_new_tensors(bench: Bench) -> None:
+    for engine in ("fused", "rllib"):
+        bench.sweep(engine, BRIEF, env=f"{FAULTS}:Unfilled", engine=engine)
 
 
 def the_same_bits_alone_stacked_and_resumed(bench: Bench, env: str) -> None:
@@ -167,7 +118,8 @@ def a_layer_that_does_not_repeat_trains_and_says_so(bench: Bench) -> dict:
 
 
 def auto_measures_and_remembers(bench: Bench) -> dict:
-    """The budget is long enough to measure for. The runs end early, at their reward."""
+    """The budget is long enough to measure for, from a cold cache. The runs end at their reward."""
+    os.environ["TRITON_CACHE_DIR"] = str(bench.scratch / "triton")
     keys = {"seeds": 256 if bench.is_real else 4, "stop": {"steps": 10**9, "reward": 30}}
     spec, launches = bench.spec({"num_gpus": "auto"}, env="packtune/CartPole-v1", **keys), []
     for name in ("first", "second"):
@@ -175,6 +127,8 @@ def auto_measures_and_remembers(bench: Bench) -> dict:
         launches += json.loads((bench.scratch / name / "sweep.json").read_text())["launches"]
     assert len(launches[0]["measured"]) == (2 if bench.is_real else 1)
     assert launches[1]["measured"] == launches[0]["measured"]
+    loads = sorted(each["load"] for each in launches[0]["measured"].values())
+    assert 0 < loads[-1] <= 1 if bench.is_real else loads == [0], loads
     columns = ["gpu_share", "stack_size", "peak_gpu_memory"]
     return {"costs": launches[0]["measured"]} | runs[columns].dropna(axis=1).mean().to_dict()
 
@@ -211,8 +165,7 @@ def ppg_repeats(bench: Bench) -> None:
 
 def a_recipe_repeats(bench: Bench, package: str, name: str, *overrides: str) -> dict:
     """At its published sizes on a GPU, and reduced on a CPU. Eager and captured must agree."""
-    if not importlib.util.find_spec(package):
-        raise Missing(package)
+    bench.require(package)
     example = EXAMPLES / f"{name}{'' if bench.is_real else '-reduced'}.yaml"
     overrides += ("stop={iterations: 3}", "seeds=1", "checks.reruns=1", "schedule_steps=1e6")
     overrides += ("num_gpus=0.5",)
@@ -235,28 +188,55 @@ _EVALUATED = "evaluation_interval=3", "evaluation_max_steps=200"
 _SHORT_PHASES = "skips=1", "n_pi=2", "retune_epochs=1"
 _WIDEST = {"fcnet_hiddens": [256, 256], "fcnet_activation": "silu", "grad_clip": 0.5}
 _HALF = {"precision": "fp16-mixed"}
+_JAX_LEARNS = simulators.a_jax_env_learns_and_resumes
+_TASK = simulators.a_librarys_task_trains
+_JAX_DQN = graphs.OFF_POLICY | {"steps_per_iteration": 256}
 PARTS = dict(
     [
-        # The longest first.
-        _named(a_recipe_repeats, "Procgen", "envpool", "procgen/miner", *_SHORT_PHASES),
-        _named(a_recipe_repeats, "Atari", "ale_py", "atari/pong", *_EVALUATED),
-        _named(torch_compile_learns_and_repeats),
-        _named(every_precision_learns_and_repeats),
-        _named(the_same_bits_alone_stacked_and_resumed, "torch env", TORCH_ENV),
-        _named(the_same_bits_alone_stacked_and_resumed, "host env", "Pendulum-v1"),
-        _named(auto_measures_and_remembers),
+        # The most telling first: what every sweep on a card rests on, and has never run on one.
         _named(triton_agrees_with_torch, "discrete", TORCH_ENV, {}),
         _named(triton_agrees_with_torch, "continuous, widest", "packtune/Pendulum-v1", _WIDEST),
-        _named(a_padded_stack_resumes_exactly),
-        _named(rllib_holds_shares_in_half_precision_and_repeats),
-        _named(ppg_repeats),
-        _named(a_greedy_run_keeps_its_progress_and_gets_a_larger_share),
-        _named(a_poisoned_actor_is_replaced),
-        *(_named(packs_as_published, f"{a} + {b} x 0.1", a, b, c) for a, b, c in PACKINGS),
+        _named(the_kernels_work_without_wgmma),
+        _named(the_same_bits_alone_stacked_and_resumed, "torch env", TORCH_ENV),
         _named(graphs_give_the_eager_results, "rollout", TORCH_ENV, {}),
+        _named(graphs.a_long_rollout_is_recorded_in_bounded_pieces),
+        _named(graphs.a_failed_recording_gives_its_memory_back),
+        _named(graphs.a_round_is_a_few_replays, "SAC", "SAC"),
+        _named(graphs.recorded_rounds_give_the_eager_results, "SAC", "SAC", "packtune/Pendulum-v1"),
+        _named(auto_measures_and_remembers),
+        _named(a_greedy_run_keeps_its_progress_and_gets_a_larger_share),
+        _named(simulators.a_tensor_simulator_learns_and_repeats, "PPO", "PPO"),
+        _named(simulators.no_step_copies_to_the_host, "tensor simulator", STAND_IN),
+        _named(simulators.torch_and_jax_keep_to_one_share),
+        _named(_JAX_LEARNS, "gymnax", "gymnax/CartPole-v1", "PPO", {}, 100_000, 100),
+        _named(_JAX_LEARNS, "Brax", "brax/inverted_pendulum", "PPO", {}, 60_000, 25),
+        _named(simulators.no_step_copies_to_the_host, "gymnax", "gymnax/CartPole-v1", "gymnax"),
+        _named(simulators.vmas_learns_and_resumes_in_one_simulator),
+        # Then their other forms, and the faults.
+        _named(every_precision_learns_and_repeats),
+        _named(the_same_bits_alone_stacked_and_resumed, "host env", "Pendulum-v1"),
+        _named(graphs.a_round_is_a_few_replays, "DQN", "DQN"),
+        _named(graphs.a_round_is_a_few_replays, "TD3", "TD3"),
+        _named(graphs.recorded_rounds_give_the_eager_results, "DQN", "DQN", "CartPole-v1"),
+        _named(graphs.recorded_rounds_give_the_eager_results, "TD3", "TD3", "packtune/Pendulum-v1"),
+        _named(_JAX_LEARNS, "gymnax, DQN", "gymnax/CartPole-v1", "DQN", _JAX_DQN, 1280, None),
+        _named(simulators.a_tensor_simulator_learns_and_repeats, "SAC", "SAC"),
+        _named(_TASK, "ManiSkill", "mani_skill", "maniskill/PickCube-v1"),
+        _named(_TASK, "Isaac Lab", "isaaclab", "isaaclab/Isaac-Cartpole"),
+        _named(simulators.vmas_repeats_where_a_step_draws),
         _named(graphs_give_the_eager_results, "step", "CartPole-v1", {"fcnet_hiddens": [256, 256]}),
         _named(graphs_give_the_eager_results, "fp16", "packtune/Pendulum-v1", _HALF),
+        _named(no_engine_fills_new_tensors),
+        _named(a_poisoned_actor_is_replaced),
         _named(an_env_that_cannot_be_captured_runs_eagerly),
         _named(a_layer_that_does_not_repeat_trains_and_says_so),
+        _named(ppg_repeats),
+        _named(a_recipe_repeats, "Procgen", "envpool", "procgen/miner", *_SHORT_PHASES),
+        *(_named(packs_as_published, f"{a} + {b} x 0.1", a, b, c) for a, b, c in PACKINGS),
+        # Last, what an earlier version has passed on an H100.
+        _named(a_recipe_repeats, "Atari", "ale_py", "atari/pong", *_EVALUATED),
+        _named(torch_compile_learns_and_repeats),
+        _named(a_padded_stack_resumes_exactly),
+        _named(rllib_holds_shares_in_half_precision_and_repeats),
     ]
 )
