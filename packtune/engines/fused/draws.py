@@ -14,7 +14,7 @@ from packtune.engines.seeding import Stream
 from packtune.store.runs.fingerprints import SPLIT_MIX_ROUNDS, SPLIT_MIX_STEP
 
 # Room in a counter for the numbers of `Stream`, and for a run's iterations.
-_STREAMS, _ITERATIONS = 64, 2**32
+_STREAMS, ROUND_TURNS = 64, 2**32
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,16 @@ class CountedDraws(Draws):
     """
 
     def _bits(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        turns = [each.iterations + each.round * _ITERATIONS for each in members]
+        turns = [each.iterations + each.round * ROUND_TURNS for each in members]
         places = [each.stream_key for each in members], turns
         keys, counters = to_device(np.array(places, np.int64), self.device)
-        starts = split_mix(keys, counters * _STREAMS + int(stream))
-        positions = torch.arange(math.prod(shape), device=self.device)
-        return split_mix(starts[:, None], positions).view(len(members), *shape)
+        return _bits_at(keys, counters, stream, shape)
 
     def uniform(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        return _shifted(self._bits(members, stream, *shape), 40).float().mul_(2.0**-24)
+        return _uniform(self._bits(members, stream, *shape))
 
     def normal(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
-        """Standard normal numbers, by the Box-Muller transform."""
-        first, second = self.uniform(members, stream, 2, *shape).unbind(1)
-        return (1 - first).log_().mul_(-2).sqrt_() * (second * math.tau).cos_()
+        return _box_muller(*self.uniform(members, stream, 2, *shape).unbind(1))
 
     def whole(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
         return _shifted(self._bits(members, stream, *shape), 1)
@@ -78,6 +74,42 @@ class CountedDraws(Draws):
     def shuffled(self, members: Sequence[Member], stream: Stream, count: int, rows: int) -> Tensor:
         keys = (self._bits(members, stream, count, rows) >> 32).int()
         return keys.argsort(dim=2, stable=True).int()
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedDraws(CountedDraws):
+    """The same numbers, from `keys` [runs, 1] and `turns` [runs, rounds] that lie on the device.
+
+    It ignores the members, so a CUDA graph can draw. The rounds' draws are joined along the first
+    axis of `shape`.
+    """
+
+    keys: Tensor
+    turns: Tensor
+
+    def _bits(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        return _bits_at(self.keys, self.turns, stream, shape).flatten(1, 2)
+
+    def normal(self, members: Sequence[Member], stream: Stream, *shape: int) -> Tensor:
+        if not math.prod(shape):
+            return torch.empty(*self.turns.shape, *shape, device=self.device).flatten(1, 2)
+        pairs = _uniform(_bits_at(self.keys, self.turns, stream, (2, *shape)))
+        return _box_muller(*pairs.unbind(2)).flatten(1, 2)
+
+
+def _bits_at(keys: Tensor, turns: Tensor, stream: Stream, shape: Sequence[int]) -> Tensor:
+    starts = split_mix(keys, turns * _STREAMS + int(stream))
+    positions = torch.arange(math.prod(shape), device=keys.device)
+    return split_mix(starts[..., None], positions).view(*starts.shape, *shape)
+
+
+def _uniform(bits: Tensor) -> Tensor:
+    return _shifted(bits, 40).float().mul_(2.0**-24)
+
+
+def _box_muller(first: Tensor, second: Tensor) -> Tensor:
+    """Standard normal numbers, from twice as many uniform ones."""
+    return (1 - first).log_().mul_(-2).sqrt_() * (second * math.tau).cos_()
 
 
 def split_mix(seeds: Tensor, positions: Tensor) -> Tensor:

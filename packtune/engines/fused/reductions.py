@@ -15,8 +15,13 @@ class Reductions:
 
         `backwards` takes out[t + 1] instead. All are [runs, T, columns].
         """
-        order = slice(None, None, -1 if backwards else 1)
-        totals, total = [], torch.zeros_like(values[:, 0])
+        return self.accumulate_from(torch.zeros_like(values[:, 0]), values, decays, backwards)
+
+    def accumulate_from(
+        self, total: Tensor, values: Tensor, decays: Tensor, backwards: bool
+    ) -> Tensor:
+        """As `accumulate`, going on from the `total` [runs, columns] of the steps before these."""
+        order, totals = slice(None, None, -1 if backwards else 1), []
         for value, decay in zip(values.unbind(1)[order], decays.unbind(1)[order], strict=True):
             total = value + decay * total
             totals.append(total)

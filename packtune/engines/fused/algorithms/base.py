@@ -20,6 +20,7 @@ from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.replay.buffers import Replay
 from packtune.engines.fused.state import MOMENTS, Arrays, Tensors
 from packtune.envs.stepping.metrics import METRICS
+from packtune.envs.stepping.run_envs import FINAL
 from packtune.hyperparameters.groups.stackable import StackableParams
 
 P = TypeVar("P", bound=StackableParams)
@@ -65,6 +66,22 @@ class Rollout(NamedTuple):
             return tree_map(lambda *each: torch.cat(each, dim=axis), *fields)
 
         return Rollout(*(join(n, 3 if n in ("outputs", "actions") else 2) for n in Rollout._fields))
+
+    @staticmethod
+    def chained(parts: Sequence["Rollout"]) -> "Rollout":
+        """Join rollouts of the same envs, one after another in time."""
+
+        def overlapping(*each: Tensor) -> Tensor:
+            return torch.cat([*(part[:, :-1] for part in each[:-1]), each[-1]], dim=1)
+
+        def chain(name: str) -> Any:
+            fields = [getattr(part, name) for part in parts]
+            if name in ("observations", "info"):
+                return tree_map(overlapping, *fields)
+            return torch.cat(fields, dim=2 if name in ("outputs", "actions") else 1)
+
+        assert FINAL not in parts[0].info, "its first step is only a filler"
+        return Rollout(*map(chain, Rollout._fields)) if parts[1:] else parts[0]
 
 
 class Update(NamedTuple):
@@ -130,7 +147,7 @@ class Learner(ABC, Generic[P]):
 
     def close(self) -> None:
         """Free the device memory that it holds."""
-        self.graphs.captured.clear()
+        self.graphs.close()
 
 
 MakeLearner = Callable[[Sequence[Any], StackSetup], Learner[Any]]

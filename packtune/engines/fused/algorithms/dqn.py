@@ -14,6 +14,7 @@ from packtune.engines.fused.algorithms.base import ActingNet, Decision
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
+from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
@@ -32,12 +33,17 @@ def huber(error: Tensor) -> Tensor:
     return within * (error - 0.5 * within)
 
 
+def _ranks(drawn: Tensor, epsilons: Tensor) -> Tensor:
+    return torch.where(drawn[:, :, :1] < epsilons.view(-1, 1, 1, 1), drawn[:, :, 1:], -1.0)
+
+
 class DQN(OffPolicy[DQNParams]):
     """Epsilon-greedy Q-learning. If dueling, the net's outputs are the advantages, and not Q."""
 
     statistics = ("critic_loss", "mean_q")
     losses = frozenset({"dqn"})
     targets = ("",)
+    round_setting_names = ("tau", "initial_epsilon", "final_epsilon", "epsilon_steps")
 
     def head_layout(self, env: EnvFacts) -> HeadLayout:
         return HeadLayout(env.action_size, shared=True)
@@ -54,10 +60,18 @@ class DQN(OffPolicy[DQNParams]):
 
     def draw_noise(self, members: Sequence[Member], steps: int) -> Tensor:
         """With chance epsilon a random rank for each action, else -1: [runs, steps, actions, N]."""
-        shape = steps, 1 + self.setup.env.action_size, self.params.num_envs_per_env_runner
-        drawn = self.setup.draws.uniform(members, Stream.ACTIONS, *shape)
         epsilons = to_device(self._epsilons(members).astype(np.float32), self.setup.device)
-        return torch.where(drawn[:, :, :1] < epsilons[:, None, None, None], drawn[:, :, 1:], -1.0)
+        return _ranks(self.draw_exploration(self.setup.draws, members, steps), epsilons)
+
+    def draw_exploration(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
+        shape = steps, 1 + self.setup.env.action_size, self.params.num_envs_per_env_runner
+        return draws.uniform(members, Stream.ACTIONS, *shape)
+
+    def exploration(self, drawn: Tensor, stored: Tensor, settings: Tensors) -> Tensor:
+        """It follows `DQNParams.epsilon`, operation by operation."""
+        first, last = settings["initial_epsilon"], settings["final_epsilon"]
+        scheduled = first + (last - first) * (stored / settings["epsilon_steps"]).clamp_(max=1)
+        return _ranks(drawn, torch.where(stored >= self.learning_starts, scheduled, 1.0).float())
 
     def act(
         self, net: ActingNet, step: PolicyInput, memory: Tensors, noise: Tensor | None

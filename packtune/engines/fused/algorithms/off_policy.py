@@ -17,6 +17,7 @@ from packtune.engines.fused.backends.optimiser import AdamGroup, Optimiser
 from packtune.engines.fused.backends.registry import choose_backend
 from packtune.engines.fused.backends.updates import Minibatch, Round, move_target
 from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_host
+from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import HeadLayout
 from packtune.engines.fused.numbers import Numbers
@@ -50,6 +51,8 @@ class OffPolicy(FusedAlgorithm[R]):
     """The prefixes of the nets that have a target."""
     update_noise = 0
     """How many normal numbers `step` needs for each sample."""
+    round_setting_names: ClassVar[Sequence[str]] = ("tau",)
+    """The parameters that a round on a GPU reads there in float64, as the host would."""
     replay: Replay
 
     def __init__(self, stack: Sequence[R], setup: StackSetup) -> None:
@@ -58,6 +61,7 @@ class OffPolicy(FusedAlgorithm[R]):
         self.own_loss = OwnLosses(params, "loss", setup)
         self.statistics = (*self.statistics, *self.own_loss.statistics)
         self.backend = choose_backend(self.workload(self.head_layout(env)))
+        self.backend.record_in(self.graphs)
         self.net, self.dtype = self.backend.net, DTYPES[params.precision]
         self._clips = any(each.grad_clip for each in stack)
         self.updates = self.backend.updates(self.step, self.graphs)
@@ -82,6 +86,26 @@ class OffPolicy(FusedAlgorithm[R]):
     @abstractmethod
     def step(self, state: Tensors, moves_actor: bool, batch: Minibatch, numbers: Numbers) -> Tensor:
         """Take one gradient step on a minibatch from the buffer. See `Step`."""
+
+    def draw_exploration(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
+        """The part of `draw_noise` that does not depend on how many steps a run has stored."""
+        raise NotImplementedError
+
+    def exploration(self, drawn: Tensor, stored: Tensor, settings: Tensors) -> Tensor:
+        """The rest of it, on the device. `stored` and the `round_settings` are [runs, 1]."""
+        raise NotImplementedError
+
+    def round_settings(self, member: Member) -> list[float]:
+        return [getattr(member.params, name) for name in self.round_setting_names]
+
+    def has_usual_rounds(self) -> bool:
+        """Whether a subclass leaves in force all that rounds/ does in its own way."""
+
+        def maker(name: str) -> type:
+            return next(each for each in type(self).__mro__ if name in vars(each))
+
+        is_kept = all(maker(name) is OffPolicy for name in ("update", "learn", "is_learning"))
+        return is_kept and issubclass(maker("exploration"), maker("draw_noise"))
 
     def params_of(self, member: Member) -> R:
         return cast(R, member.params)
@@ -145,15 +169,19 @@ class OffPolicy(FusedAlgorithm[R]):
     def follow(self, state: Tensors, numbers: Numbers) -> None:
         """Polyak-average the target nets after a step, unless they move at an interval."""
         if not self.params.target_network_update_freq:
-            self._move_targets(state, numbers.tau)
+            self.move_targets(state, numbers.tau)
 
-    def _move_targets(self, state: Tensors, tau: Tensor) -> None:
+    def move_targets(self, state: Tensors, tau: Tensor) -> None:
         for prefix in self.targets:
             move_target(state[f"{prefix}target"], state[f"{prefix}weights"], tau)
 
+    @property
+    def learning_starts(self) -> int:
+        return max(self.params.num_steps_sampled_before_learning_starts, 1)
+
     def is_learning(self, members: Sequence[Member]) -> np.ndarray:
         """Which runs have stored enough steps to learn. The others take random actions."""
-        start = max(self.params.num_steps_sampled_before_learning_starts, 1)
+        start = self.learning_starts
         return np.array([member.stored >= start for member in members])
 
     def _blank_steps(self, envs: int, count: int) -> list[np.ndarray]:
@@ -175,9 +203,10 @@ class OffPolicy(FusedAlgorithm[R]):
         )
         return {_WAITING + name: each for name, each in named} if self.params.n_step > 1 else {}
 
-    def _store(
-        self, members: Sequence[Member], state: Tensors, rollout: Rollout, numbers: Numbers
-    ) -> None:
+    def whole_steps(
+        self, state: Tensors, rollout: Rollout, numbers: Numbers
+    ) -> tuple[SingleSteps, Transitions, Tensor]:
+        """The waiting steps and the rollout's, then their `transitions`. The last n - 1 now wait."""
         params = self.params
         rewards = scaled_rewards(signed_rewards(params, rollout), numbers)
         steps = SingleSteps.of(rollout, rewards, params.action_mask)
@@ -188,16 +217,33 @@ class OffPolicy(FusedAlgorithm[R]):
             )
             for kept, joined in zip(waiting, steps, strict=True):
                 kept.copy_(joined[:, 1 - params.n_step :])
-        whole, real = transitions(steps, numbers.gamma, params.n_step)
+        return steps, *transitions(steps, numbers.gamma, params.n_step)
+
+    def ends_of(self, steps: SingleSteps, rollout: Rollout) -> list[Tensor]:
+        """The fields of `Ends`, with each key of its `info` as one."""
+        infos = (rollout.info[name][:, 1:] for name in self.replay.info_defaults)
+        return [steps.real, steps.terminated, steps.ended, *infos]
+
+    def follow_episodes(
+        self, members: Sequence[Member], ends: Sequence[np.ndarray], numbers: Numbers
+    ) -> None:
+        """Show the replay where a round's episodes ended. `ends` are as from `ends_of`."""
+        info = dict(zip(self.replay.info_defaults, ends[3:], strict=True))
+        self.replay.follow(members, Ends(ends[0], ends[1], ends[2], info), numbers)
+
+    def _store(
+        self, members: Sequence[Member], state: Tensors, rollout: Rollout, numbers: Numbers
+    ) -> None:
+        steps, whole, real = self.whole_steps(state, rollout, numbers)
         self.replay.add(members, whole, real.cpu().numpy())
         if self.replay.follows_episodes:
-            names = self.replay.info_defaults
-            infos = (rollout.info[name][:, 1:] for name in names)
-            is_real, terminated, ended, *values = to_host(
-                steps.real, steps.terminated, steps.ended, *infos
-            )
-            ends = Ends(is_real, terminated, ended, dict(zip(names, values, strict=True)))
-            self.replay.follow(members, ends, numbers)
+            self.follow_episodes(members, to_host(*self.ends_of(steps, rollout)), numbers)
+
+    def draw_samples(self, draws: Draws, members: Sequence[Member]) -> tuple[Tensor, Tensor]:
+        """The `drawn` and the `noise` of a `Round`."""
+        count, size = self.params.gradient_steps, self.params.train_batch_size
+        drawn = draws.whole(members, Stream.SHUFFLE, count, size)
+        return drawn, draws.normal(members, Stream.UPDATES, count, self.update_noise, size)
 
     def _move_due_targets(
         self, members: Sequence[Member], state: Tensors, stored_before: Sequence[int]
@@ -209,7 +255,7 @@ class OffPolicy(FusedAlgorithm[R]):
             for member, before in zip(members, stored_before, strict=True)
         ]
         if any(taus):
-            self._move_targets(
+            self.move_targets(
                 state, to_device(np.array(taus, np.float32)[:, None], self.setup.device)
             )
 
@@ -236,16 +282,15 @@ class OffPolicy(FusedAlgorithm[R]):
         numbers: Numbers,
     ) -> Tensor | None:
         """Take a round's updates. Returns the last one's statistics, if any run learns."""
-        params, draws = self.params, self.setup.draws
-        if params.target_network_update_freq:
+        if self.params.target_network_update_freq:
             self._move_due_targets(members, state, stored_before)
         # Drawn also where no run learns, or a run's streams would depend on the others.
-        count, size = params.gradient_steps, params.train_batch_size
-        drawn = draws.whole(members, Stream.SHUFFLE, count, size)
-        noise = draws.normal(members, Stream.UPDATES, count, self.update_noise, size)
+        (drawn, noise), count = (
+            self.draw_samples(self.setup.draws, members),
+            self.params.gradient_steps,
+        )
         if not (learning := self.is_learning(members)).any():
             return None
-        self._has_learnt = True
         moves = [self.moves_actor(members[0].round * count + each) for each in range(count)]
         spans, goals = self.replay.spans(members), self.replay.goals_to_sample(members)
         round_ = Round(self.replay.stored, spans, drawn, noise, learning, moves, goals)
@@ -260,6 +305,7 @@ class OffPolicy(FusedAlgorithm[R]):
             rows = to_host(statistics)[0].tolist()
             for row in np.flatnonzero(self.is_learning(members)).tolist():
                 losses[row] = dict(zip(self.statistics, rows[row], strict=False))
+        self._has_learnt |= bool(losses)
         columns = self.columns(members)
         table = to_device(np.array([*columns.values()], np.float64).T, self.setup.device)
         if self.dtype == torch.float16:

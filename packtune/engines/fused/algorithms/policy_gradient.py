@@ -3,8 +3,8 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -103,6 +103,7 @@ class PolicyGradient(FusedAlgorithm[G]):
             self.info_defaults = {**self.info_defaults, MASK: np.ones(sum(setup.env.choices), bool)}
         self.distribution = distribution_for(setup.action_space, setup.device)
         self.backend = choose_backend(self.workload(heads), self.loss)
+        self.backend.record_in(self.graphs)
         # The back end has now been checked against torch's sums, so its own can take over.
         self.distribution = distribution_for(
             setup.action_space, setup.device, self.backend.reductions, params.scale_actions
@@ -132,8 +133,11 @@ class PolicyGradient(FusedAlgorithm[G]):
         dtype = DTYPES[precision]
         optimiser = Optimiser(groups, prefix, dtype == torch.float16, self._clips, self._decays)
         if loss != self.loss and isinstance(self.backend, KernelBackend):
-            return Backend.descent(self.backend, loss, optimiser, dtype)
-        return self.backend.descent(loss, optimiser, dtype)
+            descent = Backend.descent(self.backend, loss, optimiser, dtype)
+        else:
+            descent = self.backend.descent(loss, optimiser, dtype)
+        descent.graphs = self.graphs
+        return descent
 
     @abstractmethod
     def loss(self, heads: Heads, table: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:
@@ -205,8 +209,13 @@ class PolicyGradient(FusedAlgorithm[G]):
     def learn_all(
         self, members: Sequence[Member], state: Tensors, rollout: Rollout, numbers: Numbers
     ) -> tuple[Tensor, ...]:
-        """Shuffle, and call `learn` for all runs, in tiles or as a CUDA graph."""
-        learn = self.graphs.of(functools.partial(self._learn_tiles, state), state, "the update")
+        """Shuffle, and call `learn` for all runs, in tiles.
+
+        It is one CUDA graph where one kernel takes all minibatches. Else its loops record a piece.
+        """
+        learn: Callable[..., Any] = functools.partial(self._learn_tiles, state)
+        if not self.descent.loops_on_host:
+            learn = self.graphs.of(learn, state, "the update")
         return learn(rollout, self.shuffled_rows(members), numbers)
 
     def with_loss_scale(self, state: Tensors, statistics: Tensor) -> Update:

@@ -14,6 +14,7 @@ from packtune.engines.fused.algorithms.policy_gradient import capped_squared_err
 from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.optimiser import AdamGroup
+from packtune.engines.fused.device.held import copy_all
 from packtune.engines.fused.device.transfers import PhaseClock, to_device, to_host
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.base import Heads
@@ -142,11 +143,19 @@ class PPG(PPO[PPGParams]):
         for tile in self.backend.tiling.tiles(rows):
             with tile.borrowed(state) as part:
                 own = tree_map(tile.of, numbers)
-                means = self._retune([members[row] for row in tile.rows], part, own).tolist()
+                retune = self._retune_in_place if self.graphs.enabled else self._retune
+                means = retune([members[row] for row in tile.rows], part, own).tolist()
             for row, values in zip(tile.rows, means, strict=False):
                 statistics[row] = dict(zip(_AUXILIARY_STATISTICS, values, strict=True))
                 members[row].buffer.clear()
         return statistics
+
+    def _retune_in_place(self, members: list[Member], state: Tensors, numbers: Numbers) -> Tensor:
+        """As `_retune`, on tensors that lie where its graphs read them. A tile's are new ones."""
+        held, own = self.graphs.held(self).put("tile", (state, numbers))
+        means = self._retune(members, held, own)
+        copy_all(held, into=state)
+        return means
 
     def _retune(self, members: list[Member], state: Tensors, numbers: Numbers) -> Tensor:
         """The auxiliary epochs of one tile of runs. Returns the last one's mean statistics."""
@@ -155,6 +164,9 @@ class PPG(PPO[PPGParams]):
 
         def stacked(arrays: list[np.ndarray]) -> Tensor:
             return to_device(np.stack(arrays + arrays[:1] * padding), self.setup.device)
+
+        def step(seen: Tensor, columns: Tensor) -> Tensor:
+            return descent.step(state, seen, columns, numbers, piece)
 
         outputs = []
         with torch.no_grad():
@@ -176,7 +188,8 @@ class PPG(PPO[PPGParams]):
                     [self._observations(*each) for each in zip(members, picks, strict=True)]
                 )
                 index = stacked(list(picks))[:, None].expand(-1, table.shape[1], -1)
-                statistics.append(descent.step(state, seen, table.gather(2, index), numbers, piece))
+                graph = self.graphs.of(step, state, "the auxiliary phase", seen.shape)
+                statistics.append(graph(seen, table.gather(2, index)))
         return functools.reduce(torch.add, statistics) / len(statistics)
 
     def auxiliary_minibatches(self, member: Member) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ from packtune.engines.fused.algorithms.own_losses.calling import Fields, OwnLoss
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.backends.updates import Minibatch
 from packtune.engines.fused.device.transfers import to_device
+from packtune.engines.fused.draws import Draws
 from packtune.engines.fused.envs.steps import PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.nets.distributions import DiagonalGaussian
@@ -36,6 +37,11 @@ def squashed(x: Tensor) -> tuple[Tensor, Tensor]:
     growth = (2 * x.clamp(-20, 20)).exp()
     gap = 2 / (growth + 1)
     return 1 - gap, gap * growth * gap
+
+
+def _uniform_of(normal: Tensor) -> Tensor:
+    """Turn standard normal numbers into uniform ones within [-1, 1]."""
+    return (normal / math.sqrt(2)).erf()
 
 
 class TwinCritics(OffPolicy[T]):
@@ -71,13 +77,25 @@ class TwinCritics(OffPolicy[T]):
         A run that learns has NaN for the second half. Once all do, that half is left out, unless a
         CUDA graph depends on the shape.
         """
-        shape = steps, self.axes, self.params.num_envs_per_env_runner
-        normal = self.setup.draws.normal(members, Stream.ACTIONS, *shape)
+        normal = self._normal(self.setup.draws, members, steps)
         noise, learning = self.scaled_noise(members, normal), self.is_learning(members)
         if learning.all() and not self.graphs.enabled:
             return noise
-        randoms = (normal / math.sqrt(2)).erf() * self.by_run(np.where(learning, np.nan, 1))
+        randoms = _uniform_of(normal) * self.by_run(np.where(learning, np.nan, 1))
         return torch.cat([noise, randoms], dim=2)
+
+    def _normal(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
+        shape = steps, self.axes, self.params.num_envs_per_env_runner
+        return draws.normal(members, Stream.ACTIONS, *shape)
+
+    def draw_exploration(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
+        normal = self._normal(draws, members, steps)
+        return torch.cat([self.scaled_noise(members, normal), _uniform_of(normal)], dim=2)
+
+    def exploration(self, drawn: Tensor, stored: Tensor, settings: Tensors) -> Tensor:
+        noise, randoms = drawn.chunk(2, dim=2)
+        is_learning = (stored >= self.learning_starts)[..., None, None]
+        return torch.cat([noise, torch.where(is_learning, math.nan, randoms)], dim=2)
 
     def by_run(self, factors: Sequence[float] | np.ndarray) -> Tensor:
         return to_device(np.array(factors, np.float32)[:, None, None, None], self.setup.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -15,6 +15,7 @@ from packtune.engines.fused.backends.optimiser import Optimiser
 from packtune.engines.fused.backends.tiling import Tiling
 from packtune.engines.fused.backends.updates import Step, Updates
 from packtune.engines.fused.device.capture import Graphs
+from packtune.engines.fused.device.running_sums import RecordedReductions
 from packtune.engines.fused.draws import CountedDraws, Draws
 from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Net
 from packtune.engines.fused.nets.lstm import StackedLstm
@@ -96,6 +97,7 @@ class Backend:
     """Whether it starts fast enough that moving runs to another trial can pay."""
     compiler: str | None = None
     reductions: Reductions = IN_TORCH
+    _graphs = Graphs(False, [])
 
     @classmethod
     def suits(cls, workload: Workload) -> bool:
@@ -116,6 +118,12 @@ class Backend:
 
     def verify(self, loss: Loss) -> None:
         """Called before first use. Raise NoCompiler if this machine computes `loss` wrongly."""
+
+    def record_in(self, graphs: Graphs) -> None:
+        """Called after `verify`. Its loops over a whole batch then replay a graph for each piece."""
+        self._graphs = graphs
+        if graphs.enabled and self.reductions is IN_TORCH:
+            self.reductions = RecordedReductions(graphs)
 
     def make_net(self) -> Net:
         params, setup, heads = self.workload.params, self.workload.setup, self.workload.heads
@@ -148,9 +156,16 @@ class Backend:
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         """The values of a whole batch, [runs, samples], within the memory of a minibatch."""
         size = max(self.workload.params.piece_rows, _SMALLEST_VALUE_PASS)
-        return torch.cat(
-            [self.net.values(weights, piece) for piece in observations.split(size, 1)], dim=1
-        )
+        pieces, graphs = observations.split(size, 1), self._graphs
+        if self.needs_one_size:  # Laid out as a graph's inputs are, for the same bits without one.
+            pieces = map(Tensor.contiguous, pieces)  # type: ignore[assignment]
+        if graphs.records:
+            weights = graphs.held(self).put((weights.shape, weights.dtype), weights)
+        of_piece, found = partial(self.net.values, weights), []
+        for piece in pieces:
+            variant = piece.shape, piece.dtype, weights.dtype
+            found.append(graphs.of(of_piece, {}, "finding values", variant)(piece))
+        return torch.cat(found, dim=1)
 
     def optimiser(self, plain: Optimiser) -> Optimiser:
         """The form of an optimiser with one Adam for all weights that this back end computes."""

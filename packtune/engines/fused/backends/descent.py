@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.backends.optimiser import Optimiser
+from packtune.engines.fused.device.capture import Graphs
 from packtune.engines.fused.nets.base import Heads, Net
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.state import Tensors
@@ -60,6 +61,9 @@ class GradientDescent:
     `piece` is the most samples that `steps` passes through the net at once.
     """
 
+    graphs = Graphs(False, [])
+    """Where `steps` records its step on one minibatch."""
+
     def __init__(
         self, net: Net, loss: Loss, optimiser: Optimiser, dtype: torch.dtype, piece: int
     ) -> None:
@@ -67,7 +71,13 @@ class GradientDescent:
         self._net, self._loss, self._piece = net, loss, piece
         self._evaluate: Any = self._forward
         self._move: Any = optimiser.step
+        self._usual: Tensors = {}
         self.computed_in: torch.dtype | None = None
+
+    @property
+    def loops_on_host(self) -> bool:
+        """Whether `steps` launches kernels for each minibatch, and not one for all."""
+        return type(self).steps is GradientDescent.steps
 
     def compile_with(self, compiler: Callable[[Any], Any]) -> None:
         self._evaluate, self._move = compiler(self._evaluate), compiler(self._move)
@@ -80,9 +90,33 @@ class GradientDescent:
         `observations` and `table` are [runs, rows, columns]. `order` picks the rows of each
         minibatch, and is [runs, minibatches, size].
         """
+        if self.graphs.records and self._is_usual(state):
+            return self._recorded_steps(state, (observations, table, numbers), order)
         for _, seen, columns in minibatches(observations, table, order):
             statistics = self.step(state, seen, columns, numbers, self._piece)
         return statistics
+
+    def _is_usual(self, state: Tensors) -> bool:
+        """Whether these are the tensors of the first call, whose addresses a graph would hold."""
+        self._usual = self._usual or dict(state)
+        return all(self._usual.get(name) is each for name, each in state.items())
+
+    def _recorded_steps(
+        self, state: Tensors, inputs: tuple[Tensor, Tensor, Numbers], order: Tensor
+    ) -> Tensor:
+        """Replay one graph for each minibatch. One for all could hold a million kernels."""
+        variant = self, inputs[0].shape, inputs[1].shape, order.shape[2]
+        held = self.graphs.held(variant)
+        observations, table, numbers = held.put("inputs", inputs)
+
+        def step(rows: Tensor) -> None:
+            _, seen, columns = next(minibatches(observations, table, rows))
+            held.put("statistics", self.step(state, seen, columns, numbers, self._piece))
+
+        graph = self.graphs.of(step, state, "the update", variant)
+        for rows in order.split(1, dim=1):
+            graph(rows)
+        return held["statistics"].clone()
 
     def steps_on_picked(
         self, state: Tensors, observations: Tensor, table: Tensor, order: Tensor, numbers: Numbers

@@ -1,8 +1,8 @@
 """The gradient steps that an off-policy algorithm takes on samples of its replay buffer."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ class Round(NamedTuple):
     """The inputs of the updates that follow one rollout. Only runs that are `learning` change."""
 
     stored: Transitions
-    spans: np.ndarray  # As from `Replay.spans`
+    spans: Any  # As from `Replay.spans`. Like `goals.waiting`, it may lie on the device.
     drawn: Tensor  # [runs, updates, size], random whole numbers
     noise: Tensor  # [runs, updates, k, size], standard normal
     learning: np.ndarray  # [runs]
@@ -28,18 +28,34 @@ class Round(NamedTuple):
 
     def picks(self) -> Tensor:
         """Turn `drawn` into each minibatch's rows of `stored`, counted over all runs."""
-        firsts, sizes = to_device(self.spans.T[:, :, None, None].copy(), self.drawn.device)
+        firsts, sizes = self._columns(self.spans)
         return self.drawn.remainder(sizes).add_(firsts)
 
     def goal_picks(self) -> Tensor:
         """Which of its row's other `goals` each sample takes, or -1 for the real one."""
         assert self.goals
-        spans = np.hstack([self.spans, self.goals.waiting]).T[:, :, None, None].copy()
-        _, sizes, first_waiting, waiting = to_device(spans, self.drawn.device)
+        (_, sizes), (first_waiting, waiting) = map(self._columns, (self.spans, self.goals.waiting))
         is_waiting = (self.drawn - first_waiting).remainder_(sizes) < waiting
         # The high bits, since the low ones have picked the row.
         picks = (self.drawn >> 32).remainder_(self.goals.stored.shape[2] + 1).sub_(1)
         return picks.masked_fill_(is_waiting, -1)
+
+    def _columns(self, table: np.ndarray | Tensor) -> Tensor:
+        if isinstance(table, Tensor):
+            return table.T[:, :, None, None]
+        return to_device(table.T[:, :, None, None].copy(), self.drawn.device)
+
+    def minibatches(self) -> Iterator["Minibatch"]:
+        picks = self.picks()
+        goal_picks = self.goal_picks() if self.goals else picks
+        observations, table = (each.flatten(0, 1) for each in self.stored)
+        for index in range(picks.shape[1]):
+            rows = picks[:, index]
+            pair = observations[rows].permute(2, 0, 1, 3).contiguous()
+            batch = Minibatch(pair[0], pair[1], table[rows].mT.contiguous(), self.noise[:, index])
+            if self.goals:
+                _take_goals(batch, self.goals, rows, goal_picks[:, index])
+            yield batch
 
 
 class Minibatch(NamedTuple):
@@ -58,6 +74,7 @@ class Updates:
     """Takes a round's updates in torch: it calls an algorithm's step on each minibatch.
 
     The step may be a CUDA graph. The buffer moves as it grows, so minibatches are picked outside.
+    On a GPU, rounds/ takes its place unless a subclass of the algorithm has rounds of its own.
     """
 
     def __init__(self, step: Step, graphs: Graphs) -> None:
@@ -65,17 +82,9 @@ class Updates:
 
     def take(self, state: Tensors, round_: Round, numbers: Numbers) -> Tensor:
         """Returns the statistics of the last update."""
-        picks, goals = round_.picks(), round_.goals
-        goal_picks = round_.goal_picks() if goals else picks
-        idle = to_device(np.flatnonzero(~round_.learning), picks.device)
+        idle = to_device(np.flatnonzero(~round_.learning), round_.drawn.device)
         kept = {name: tensor[idle] for name, tensor in state.items()} if len(idle) else {}
-        observations, table = (each.flatten(0, 1) for each in round_.stored)
-        for index, moves_actor in enumerate(round_.moves_actor):
-            rows = picks[:, index]
-            pair = observations[rows].permute(2, 0, 1, 3).contiguous()
-            batch = Minibatch(pair[0], pair[1], table[rows].mT.contiguous(), round_.noise[:, index])
-            if goals:
-                _take_goals(batch, goals, rows, goal_picks[:, index])
+        for moves_actor, batch in zip(round_.moves_actor, round_.minibatches(), strict=True):
             step = functools.partial(self._step, state, moves_actor)
             statistics = self._graphs.of(step, state, "the update", moves_actor)(batch, numbers)
         for name, rows in kept.items():

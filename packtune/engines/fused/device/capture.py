@@ -1,17 +1,22 @@
 """CUDA graphs: a function's kernels are recorded once, and then launched as one."""
 
 import contextlib
-import gc
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
-from packtune.engines.fused.state import Tensors
-from packtune.errors import describe_error, is_out_of_memory
+from packtune.engines.fused.device.held import Held, cloned, copy_all
+from packtune.engines.fused.device.recording import NotRecorded, record, release
+
+MOST_KERNELS = 10_000
+"""The most that one graph holds. The driver keeps each in memory that no cap of torch's covers."""
+PIECE_STEPS = 32
+"""The most steps of a rollout, or of a loop over one, that a graph takes at a time."""
 
 
 class CapturedGraph:
@@ -21,11 +26,17 @@ class CapturedGraph:
     libraries' lazy allocations are over. The second also runs as usual, and is then recorded and
     replayed. Unless that gives the same bits, the function stays eager and `notes` says why.
 
-    The function may change `state` in place. Its tensors must stay at the same addresses.
+    The function may change the tensors of the tree `state` in place. They must stay at the same
+    addresses. Whatever else it writes, it must be harmless to write twice.
     """
 
+    kernels = 0
+    """About how many the first call launched."""
+    is_preparing = False
+    """Whether one of the first two calls is under way."""
+
     def __init__(
-        self, function: Callable[..., Any], state: Tensors, what: str, notes: list[str]
+        self, function: Callable[..., Any], state: Any, what: str, notes: list[str]
     ) -> None:
         self._function, self._state, self._what, self._notes = function, state, what, notes
         self._inputs: tuple[Any, ...] | None = None
@@ -36,46 +47,62 @@ class CapturedGraph:
     def __call__(self, *inputs: Any) -> Any:
         if self._stays_eager:
             return self._function(*inputs)
-        if self._inputs is None:
-            self._inputs = held = _cloned(inputs)
-            return _cloned(self._function(*held))
-        _copy(inputs, into=self._inputs)
-        if self._graph is None:
-            return self._call_and_record(self._inputs)
-        self._graph.replay()
-        return _cloned(self._outputs)
+        if inputs and self._inputs:
+            copy_all(inputs, into=self._inputs)
+        if self._graph is not None:
+            self._graph.replay()
+            return None if self._outputs is None else cloned(self._outputs)
+        self.is_preparing = True
+        try:
+            is_first = self._inputs is None
+            return self._call_and_count(inputs) if is_first else self._call_and_record()
+        finally:
+            self.is_preparing = False
 
-    def _call_and_record(self, inputs: tuple[Any, ...]) -> Any:
-        before = _cloned(self._state)
-        with _noting_waits(tree_leaves(inputs)[0].is_cuda) as waits:
-            outputs = _cloned(self._function(*inputs))
-        after = _cloned(self._state)
-        _copy(before, into=self._state)
-        fault = "it makes the host wait for the GPU" if waits else self._record(inputs)
-        if not fault and not _are_equal((outputs, after), (self._outputs, self._state)):
-            fault = "a replay gives other results, as when it keeps state or draws in Python"
-        _copy(after, into=self._state)
-        if fault:
-            self._stays_eager, self._graph, self._inputs, self._outputs = True, None, None, None
-            self._notes.append(f"{self._what} ran without a CUDA graph, which is slower: {fault}")
+    def _call_and_count(self, inputs: tuple[Any, ...]) -> Any:
+        self._inputs = cloned(inputs)
+        before = _allocations()
+        outputs = self._function(*self._inputs)
+        self.kernels = _allocations() - before
+        return cloned(outputs)
+
+    def _call_and_record(self) -> Any:
+        call = functools.partial(self._function, *self._inputs or ())
+        if self.kernels > MOST_KERNELS:
+            self._give_up(f"it has about {self.kernels:,} kernels, too many for the memory cap")
+            return call()
+        before = cloned(self._state)
+        with _noting_waits(tree_leaves((self._inputs, before))[0].is_cuda) as waits:
+            outputs = cloned(call())
+        if waits:
+            self._give_up("it makes the host wait for the GPU")
+            return outputs
+        after = cloned(self._state)
+        copy_all(before, into=self._state)
+        del before
+        try:
+            self._graph, self._outputs = record(call)
+            self._graph.replay()
+            if not _are_equal((outputs, after), (self._outputs, self._state)):
+                self._give_up(
+                    "a replay gives other results, as when it keeps state or draws in Python"
+                )
+        except NotRecorded as fault:
+            self._give_up(str(fault))
+        copy_all(after, into=self._state)
         return outputs
 
-    def _record(self, inputs: tuple[Any, ...]) -> str | None:
-        """Record the graph and replay it once. Returns what went wrong, if anything."""
-        gc.collect()  # Freeing an earlier trial's graph would break the recording.
-        self._graph = torch.cuda.CUDAGraph()
-        # A recording that fails does not switch back to the stream on which it began.
-        stream = torch.cuda.current_stream() if tree_leaves(inputs)[0].is_cuda else None
-        try:
-            # Other threads, such as the one that reads the card's load, are not being recorded.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._outputs = self._function(*inputs)
-        except Exception as error:
-            if stream is not None:
-                torch.cuda.set_stream(stream)
-            return "too little GPU memory" if is_out_of_memory(error) else describe_error(error)
-        self._graph.replay()
-        return None
+    def _give_up(self, fault: str) -> None:
+        self.close()
+        note = f"{self._what} ran without a CUDA graph, which is slower: {fault}"
+        self._notes += [] if note in self._notes else [note]
+
+    def close(self) -> None:
+        """Free its memory, as `release` does. It runs as usual from now on."""
+        graph, self._graph, self._inputs, self._outputs = self._graph, None, None, None
+        self._stays_eager = True
+        if graph is not None:
+            release(graph)
 
 
 class Graphs:
@@ -84,14 +111,40 @@ class Graphs:
     def __init__(self, enabled: bool, notes: list[str]) -> None:
         self.enabled, self._notes = enabled, notes
         self.captured: dict[tuple[str, object], CapturedGraph] = {}
+        self._held: dict[Hashable, Held] = {}
+
+    @property
+    def records(self) -> bool:
+        """Whether `of` gives a graph. Within another graph's function it does not."""
+        return self.enabled and not any(each.is_preparing for each in self.captured.values())
 
     def of(
-        self, function: Callable[..., Any], state: Tensors, what: str, variant: object = None
+        self, function: Callable[..., Any], state: Any, what: str, variant: object = None
     ) -> Callable[..., Any]:
-        """The graph of the first `function` given with this `what` and `variant`, if `enabled`."""
-        if self.enabled and (what, variant) not in self.captured:
+        """The graph of the first `function` with this `what` and `variant`, if it `records`."""
+        if not self.records:
+            return function
+        if (what, variant) not in self.captured:
             self.captured[what, variant] = CapturedGraph(function, state, what, self._notes)
-        return self.captured.get((what, variant), function)
+        return self.captured[what, variant]
+
+    def held(self, owner: Hashable) -> Held:
+        """A place for the tensors that some of its graphs read, which ends with them."""
+        return self._held.setdefault(owner, Held())
+
+    def close(self) -> None:
+        for graph in self.captured.values():
+            # After some errors of CUDA's, every call fails. The process then ends anyway.
+            with contextlib.suppress(RuntimeError):
+                graph.close()
+        for held in self._held.values():
+            held.trees.clear()
+        self.captured.clear()
+
+
+def _allocations() -> int:
+    """How many tensors the GPU has been asked for so far. Nearly every kernel makes one."""
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
 
 
 @contextlib.contextmanager
@@ -115,16 +168,8 @@ def _noting_waits(on_gpu: bool) -> Iterator[list[str]]:
         yield waits
 
 
-def _cloned(tensors: Any) -> Any:
-    return tree_map(torch.clone, tensors)
-
-
-def _copy(tensors: Any, into: Any) -> None:
-    for target, source in zip(tree_leaves(into), tree_leaves(tensors), strict=True):
-        target.copy_(source)
-
-
 def _are_equal(first: Any, second: Any) -> bool:
     """Compare two trees of tensors. NaN equals NaN, since a diverged run has it in both."""
-    pairs: Iterator[tuple[Tensor, Tensor]] = zip(*map(tree_leaves, (first, second)), strict=True)
-    return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)
+    pairs = zip(*map(tree_leaves, (first, second)), strict=True)
+    tensors = (pair for pair in pairs if isinstance(pair[0], Tensor))
+    return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in tensors)

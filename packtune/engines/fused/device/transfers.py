@@ -18,6 +18,12 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.to(device)
 
 
+def upload(array: np.ndarray, into: Tensor) -> Tensor:
+    """Copy an array into a tensor of the device's, without waiting. Returns that tensor."""
+    tensor = torch.from_numpy(array)
+    return into.copy_(tensor.pin_memory() if into.is_cuda else tensor, non_blocking=True)
+
+
 class Download:
     """Starts copying tensors to the host. `wait` waits for that copy, and not for later work."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.draws import Draws
+from packtune.engines.fused.draws import CountedDraws, Draws
 from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.envs.steps import InfoDefaults, Steps
 from packtune.engines.fused.members import Member
@@ -48,7 +48,7 @@ class DeviceEnvs:
 
     def open(self, member: Member) -> Arrays:
         # Always drawn on the host: a GPU's `CountedDraws` would repeat it in the first step.
-        noise = self._noise(Draws(self._draws.device), [member], 1)[0]
+        noise = self.noise_from(Draws(self._draws.device), [member], 1)[0]
         rows = call_env(self._watch, "", start_rows, self._env, noise)
         observation = call_env(self._watch, "", self._observe, rows)[0]
         state = {"observation": observation, "env_state": rows.state, "env_age": rows.age}
@@ -67,9 +67,9 @@ class DeviceEnvs:
 
     def noise(self, members: Sequence[Member], steps: int) -> Tensor:
         """Draw the envs' noise from each run's own stream, as [steps, runs x envs, noise_size]."""
-        return self._noise(self._draws, members, steps)
+        return self.noise_from(self._draws, members, steps)
 
-    def _noise(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
+    def noise_from(self, draws: Draws, members: Sequence[Member], steps: int) -> Tensor:
         shape = steps, self._count, self._env.noise_size
         return draws.uniform(members, members[0].env_stream, *shape).transpose(0, 1).flatten(1, 2)
 
@@ -102,7 +102,11 @@ class DeviceEnvs:
             actions = actions + int(space.start)
         self._rows, reward, terminated = step_rows(self._env, self._rows, actions, noise)
         self._outcomes.append((reward, terminated, self._rows.done))
-        return self._observe(self._rows)
+        if not isinstance(self._draws, CountedDraws):
+            return self._observe(self._rows)
+        # Laid out as in the stack's state, so that the bits do not show where a piece began.
+        self._rows = self._rows._replace(state=self._rows.state.contiguous())
+        return self._observe(self._rows).contiguous()
 
     def _observe(self, rows: Rows) -> Tensor:
         observations = self._env.observe(rows.state).to(self._dtype)

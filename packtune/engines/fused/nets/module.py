@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal, plain_tensors, seeded
+from packtune.engines.encoders import Encoder, UserCode, mlp, orthogonal, plain_tensors
 from packtune.engines.fused.nets.base import TWIN_HEADS, HeadLayout, Heads
 from packtune.engines.fused.nets.batching import Batch, run_by_run
 from packtune.engines.fused.nets.mlp import VECTOR
 from packtune.engines.fused.nets.tracing import Untraceable
+from packtune.engines.seeding import seeded
 from packtune.errors import describe_error
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.stackable import StackableParams

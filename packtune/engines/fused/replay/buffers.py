@@ -1,7 +1,7 @@
 """The replay buffers of a stack's runs, in tensors that grow as they fill."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class OtherGoals(NamedTuple):
     stored: Tensor  # [runs, rows, k, goal + reward + discount]
     first: int
     reward_column: int  # Of the table
-    waiting: np.ndarray  # [runs, 2]: the first row that has none yet, and how many follow from it
+    waiting: Any  # [runs, 2]: the first row that has none yet, and how many follow from it
 
 
 class Replay:
@@ -112,6 +112,29 @@ class Replay:
         )
         for kept, new in zip(self.stored, steps, strict=True):
             kept.flatten(0, 1).index_copy_(0, into, new.flatten(0, 1)[taken])
+
+    def add_on_device(
+        self, slots: Tensor, stored: Tensor, steps: Transitions, real: Tensor
+    ) -> None:
+        """As `add`, without reading a value back. `slots` and `stored` [runs, 1] stand for the
+        members', and `stored` moves on. All of `capacity` must have its room.
+
+        The shapes may not depend on `real`, so the rows that follow the new ones are written too,
+        with what they hold.
+        """
+        so_far = real.cumsum(dim=1)
+        ranks = torch.arange(min(real.shape[1], self.capacity), device=self._device)
+        ranks = ranks + (so_far[:, -1:] - self.capacity).clamp_(min=0)
+        is_new = (ranks < so_far[:, -1:]).flatten()
+        runs = torch.arange(len(real), device=self._device)[:, None]
+        taken = torch.searchsorted(so_far, ranks, right=True).clamp_(max=real.shape[1] - 1)
+        taken = (taken + runs * real.shape[1]).flatten()
+        into = ((stored + ranks) % self.capacity + slots * self.rows).flatten()
+        for kept, new in zip(self.stored, steps, strict=True):
+            rows, chosen = kept.flatten(0, 1), new.flatten(0, 1).index_select(0, taken)
+            keeps = is_new.view(-1, *[1] * (rows.dim() - 1))
+            rows.index_copy_(0, into, torch.where(keeps, chosen, rows.index_select(0, into)))
+        stored.add_(so_far[:, -1:])
 
     def follow(self, members: Sequence[Member], ends: Ends, numbers: Numbers) -> None:
         """Called once a round's steps are stored, if it `follows_episodes`."""

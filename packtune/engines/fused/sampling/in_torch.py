@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from packtune.engines.fused.algorithms.base import ActingNet, Decision, FusedAlgorithm, Rollout
+from packtune.engines.fused.device.capture import MOST_KERNELS, PIECE_STEPS
 from packtune.engines.fused.envs.base import EnvSource
 from packtune.engines.fused.envs.host_envs import HostEnvs
 from packtune.engines.fused.envs.steps import PolicyInput
+from packtune.engines.fused.envs.torch_envs import TorchEnvSource
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import add_to_moments, normalised_observations
 from packtune.engines.fused.sampling.base import Sampler
@@ -90,20 +92,40 @@ class StepSampler(_TorchSampler):
 
 
 class DeviceSampler(_TorchSampler):
-    """Samples from a `TorchEnv`. On a GPU, the whole rollout is one CUDA graph."""
+    """Samples from a `TorchEnv`. On a GPU, one CUDA graph takes a piece of the rollout at a time.
+
+    The pieces are of one length, which has no effect on the bits.
+    """
 
     keeps_envs_in_state = True
+    _longest_piece = PIECE_STEPS
 
     @classmethod
     def suits(cls, algorithm: FusedAlgorithm[Any], source: EnvSource) -> bool:
-        return source.on_device
+        return isinstance(source, TorchEnvSource)
 
     def play(self, members: Sequence[Member], state: Tensors, noise: Tensor) -> Rollout:
         def rollout(*noises: Tensor) -> Rollout:
             return _to_the_end(self._steps(members, state, self._policy(state), *noises))
 
-        env_noise = self.envs.noise(members, noise.shape[1])
-        return self.algorithm.graphs.of(rollout, state, "sampling")(noise, env_noise)
+        graphs, steps = self.algorithm.graphs, noise.shape[1]
+        env_noise = self.envs.noise(members, steps)
+        if not graphs.enabled:
+            return rollout(noise, env_noise)
+        parts, first, length = [], 0, _largest_divisor(steps, self._longest_piece)
+        while first < steps:
+            graph, last = graphs.of(rollout, state, "sampling", length), first + length
+            parts.append(graph(noise[:, first:last], env_noise[first:last]))
+            first, kernels = last, graphs.captured["sampling", length].kernels
+            if kernels > MOST_KERNELS and length > 1:
+                del graphs.captured["sampling", length]  # It has not been recorded yet.
+                length = _largest_divisor(length, length * MOST_KERNELS // kernels)
+                self._longest_piece = length
+        return Rollout.chained(parts)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next(each for each in range(max(limit, 1), 0, -1) if not number % each)
 
 
 def _to_the_end(stepping: Stepping) -> Rollout:
