@@ -6,6 +6,7 @@ from packtune.hyperparameters.groups.stackable import StackableParams
 from packtune.hyperparameters.values import MIB
 from packtune.resources.bundles import engine_footprint
 from packtune.resources.jax_share import JAX_PART, shares_with_jax
+from packtune.resources.run_time import TimeModel
 from packtune.search_spaces.configs import Run
 
 START_SECONDS = {"cpu": 5.0, "gpu": 20.0}
@@ -28,9 +29,9 @@ _CARD_SECONDS_A_STEP, _CARD_SECONDS_AN_UPDATE = 100e-6, 300e-6
 _HOST_SECONDS_A_RUN = 30e-6
 _ENV_SECONDS, _EMULATOR_SECONDS = 2e-6, 300e-6
 _TYPICAL_STACK = 16
-# JAX's memory is a guess too: scratch for its compiler, and for an env's step so much for each
-# number of an observation. A physics engine works with far more than it shows.
-_JAX_WORKSPACES, _JAX_PHYSICS_BYTES, _JAX_GAME_BYTES = 256 * MIB, 2048, 64
+# JAX's memory is a guess too: its libraries' scratch, and so many copies of each env's state for a
+# step's intermediate arrays. A state that is hidden in an env counts as so many observations.
+_JAX_WORKSPACES, _STATES_A_STEP, _OBSERVATIONS_A_STATE = 256 * MIB, 16, 32
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,8 @@ def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
         own.net_size(facts).products * (own.batch_rows + 3 * own.updates * own.minibatch_rows)
         for own, facts in policies
     )
-    env_step = _EMULATOR_SECONDS / params.num_env_threads if env.threaded else _ENV_SECONDS
     host = steps * overhead.step
-    host_per_run = samples * (overhead.sample + (0 if env.is_torch else env_step))
+    host_per_run = samples * (overhead.sample + _host_env_seconds(run, on_gpu))
     host_per_run += updates * overhead.update + _HOST_SECONDS_A_RUN
     tensors = engine_footprint(run).tensors
     if not on_gpu:
@@ -113,14 +113,24 @@ def estimated_cost(run: Run, on_gpu: bool) -> TrialCost:
     return TrialCost(*_memory(run, tensors), host + card, host_per_run + card_per_run, load)
 
 
+def _host_env_seconds(run: Run, on_gpu: bool) -> float:
+    """The host's time for a step of one env. A batched one takes none where a card steps it."""
+    env = run.env.facts
+    if env.is_torch or (on_gpu and (env.is_jax or env.simulation)):
+        return 0
+    if env.is_jax:
+        return TimeModel.guessed(run.config).timing.seconds
+    return _EMULATOR_SECONDS / run.params.num_env_threads if env.threaded else _ENV_SECONDS
+
+
 def _memory(run: Run, tensors: int) -> tuple[float, float]:
     """What a share must allow for a trial and for each run, if torch needs `tensors` for each."""
     if not shares_with_jax(run):
         return _WORKSPACES, tensors
     params, env = run.params, run.env.facts
-    for_a_number = _JAX_PHYSICS_BYTES if env.axes else _JAX_GAME_BYTES
+    observation = 4 * env.observation_size
+    state = env.state_bytes or _OBSERVATIONS_A_STATE * observation
     # It may also hold a batch's observations, before and after each step.
-    of_jax = env.observation_size * (
-        params.num_envs_per_env_runner * for_a_number + 2 * 4 * params.batch_rows
-    )
+    of_jax = _STATES_A_STEP * state * params.num_envs_per_env_runner
+    of_jax += 2 * observation * params.batch_rows
     return _JAX_WORKSPACES / JAX_PART, max(of_jax / JAX_PART, tensors / (1 - JAX_PART))

@@ -1,5 +1,6 @@
 """Measures the time and GPU memory that a stack takes, so that `num_gpus: auto` can size it."""
 
+import gc
 import itertools
 import statistics
 import threading
@@ -71,7 +72,8 @@ def _steps(trial_spec: TrialSpec) -> Generator[dict[str, Any], None, None]:
                 trainer.iterate()
             yield {"compiling": False}
             timed.append(_timed(trainer, stack, reads_load=stack == len(runs)))
-        del trainer  # Or its memory would count in the next stack's.
+        del trainer
+        gc.collect()  # Or its memory would count in the next stack's.
     yield {"cost": TrialCost.fit(timed[0][0], *timed[-1])}
 
 
@@ -79,6 +81,8 @@ def _timed(trainer: Trainer, stack: int, reads_load: bool) -> tuple[Measurement,
     """Time a trainer's usual iteration. Also returns its card's load, or 0 if it has no card."""
     cards = [actor["card_uuid"] for actor in trainer.actors() if actor["card"]]
     card = cards[0] if cards and reads_load and card_load(cards[0]) is not None else None
+    if trainer.works_ahead:
+        trainer.iterate()  # The card has done this one while the trial reported.
     ends, steps = [time.perf_counter()], 0
     with _load_readings(card) as readings:
         while True:

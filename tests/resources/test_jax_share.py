@@ -14,6 +14,7 @@ from packtune.engines.trainer import Allocation
 from packtune.errors import is_out_of_memory
 from packtune.hyperparameters.values import GIB
 from packtune.resources import jax_share
+from packtune.resources.costs import estimated_cost
 from packtune.resources.machines.nodes import Node
 from packtune.resources.planner import Planner
 from packtune.sweeps.preparation.preparing import prepare
@@ -151,9 +152,9 @@ def test_jaxs_own_error_is_a_lack_of_memory():
     assert is_out_of_memory(raised.value)
 
 
-def runs_of(uses_jax, **params):
+def runs_of(uses_jax, facts=None, **params):
     runs = prepare(tiny(params, seeds=2)).runs
-    env = replace(runs[0].env, facts=replace(runs[0].env.facts, uses_jax=uses_jax))
+    env = replace(runs[0].env, facts=replace(runs[0].env.facts, uses_jax=uses_jax, **facts or {}))
     return [replace(run, env=env, config=replace(run.config, env=env)) for run in runs]
 
 
@@ -187,3 +188,11 @@ def test_the_planner_stacks_fewer_runs_and_reserves_more_where_jax_shares_the_ca
     plain, with_jax = (runs_of(each, num_gpus=0.25, train_batch_size=2**16) for each in (0, 1))
     assert planner.sizing(with_jax[0], 1)[1] < planner.sizing(plain[0], 1)[1] / 2
     assert request_for(with_jax, 0).bundles[0].memory > request_for(plain, 0).bundles[0].memory
+
+
+def test_a_jax_envs_state_counts_in_a_cards_memory_and_in_a_cpus_time():
+    small, large = (runs_of(True, {"is_jax": True, "state_bytes": n})[0] for n in (16, 2**20))
+    on_card, on_cpu = ([estimated_cost(run, each) for run in (small, large)] for each in (1, 0))
+    assert on_card[1].memory_per_run > on_card[0].memory_per_run + 2**20
+    assert on_card[1].seconds_per_run == on_card[0].seconds_per_run
+    assert on_cpu[1].seconds_per_run > 10 * on_cpu[0].seconds_per_run

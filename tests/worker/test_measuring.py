@@ -20,7 +20,7 @@ class Card:
     As NVML does at its slowest, the card reports its load in the last whole second that has ended.
     """
 
-    warm_up_iterations = 2
+    warm_up_iterations, works_ahead = 2, False
 
     def __init__(self):
         self.now, self.load, self.compiles = 0.5, 0.8, {1: 23.0}
@@ -101,6 +101,11 @@ def test_an_iteration_that_compiles_late_is_in_neither_the_time_nor_the_load(car
     card.compiles[late] = 9.0
     measured = cost()
     assert (measured.load, measured.seconds) == pytest.approx((0.8, 0.1))
+
+
+def test_an_iteration_that_the_card_had_done_ahead_is_not_timed(card):
+    card.works_ahead, card.load, card.compiles[3] = True, None, 0.001
+    assert cost().seconds == pytest.approx(0.1)
 
 
 def test_it_ends_though_iterations_keep_compiling(card):
