@@ -2,7 +2,8 @@
 
 Every fenced block of the manual and the README is checked by its language:
 
-- YAML is a whole spec, which must plan and skip no run.
+- YAML is a whole spec, which must plan and skip no run. One for Isaac Lab or ManiSkill must have no
+  fault but that library's absence.
 - Python is executed, with a tiny budget for any sweep that it starts.
 - In `sh` and `console`, each `packtune` command must parse. A `console` block's `packtune plan` is
   run too, and must print the lines that the block shows.
@@ -82,6 +83,10 @@ def check_spec(block):
     path = block.save(Path.cwd())
     if not path:
         (path := Path("spec.yaml")).write_text(block.text)
+    if re.search("^env: (isaaclab|maniskill)/", block.text, re.MULTILINE):
+        with pytest.raises(packtune.BadInput, match=r"^[^\n]* is not installed[^\n]*$"):
+            packtune.plan(path, gpus=2, cpus=8)
+        return
     plan = packtune.plan(path, gpus=2, cpus=8)
     assert plan.runs
     assert not plan.skipped

@@ -56,6 +56,8 @@ def _rule_2(params: AlgorithmParams, env: EnvFacts | None) -> str:
 
 def _rule_3(params: AlgorithmParams, env: EnvFacts | None) -> str:
     """As rule 2, except that DQN and SAC are fused unless they need RLlib."""
+    if env and env.simulation and ENGINES["fused"].trains(params.algorithm):
+        return "fused"  # No released rule has met a simulator, and RLlib cannot step one.
     if params.algorithm not in ("DQN", "SAC"):
         return _rule_2(params, env)
     has_other_actions = params.algorithm == "SAC" and env and not env.has_bounded_box

@@ -22,7 +22,7 @@ from packtune.search_spaces.schema.sections import Packing
 CPU_STACK, GPU_STACK = 32, 1024
 # Processes take turns on a card, so beyond a few, more add CUDA contexts but no throughput.
 MAX_AUTO_TRIALS_PER_CARD = 8
-# A simulator's memory cannot be estimated, so its stack stays near the sizes that are usual for one.
+# A simulator's memory cannot be estimated, so a stack keeps to a size that is usual for one.
 SIMULATED_ENVS = 8192
 
 

@@ -84,7 +84,7 @@ class TrialConditions:
             conditions["jax"] = "gpu" if any(a.get("jax") == "gpu" for a in self.actors) else "cpu"
             if conditions["jax"] == "cpu":
                 notes.append(
-                    "JAX computed on the CPU, as it does in env processes or without its CUDA plugin"
+                    "JAX computed on the CPU, as in env processes or without its CUDA plugin"
                 )
         if kernels := sorted({each for a in self.actors for each in a.get("unrepeatable", ())}):
             conditions["unrepeatable"] = ", ".join(kernels)

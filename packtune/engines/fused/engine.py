@@ -58,7 +58,8 @@ class FusedEngine(Engine):
         if env and env.is_torch and env.actions == "other" and not env.agents:
             yield Unsupported("env", "a TorchEnv whose actions are not Discrete or floats in a Box")
         if env and isinstance(params, SACParams) and not env.has_bounded_box:
-            yield Unsupported("env", "SAC on actions other than a bounded Box")
+            what = "a simulator with" if env.simulation else "SAC on"
+            yield Unsupported("env", f"{what} actions other than a bounded Box")
         for name in UNSUPPORTED_PARAMETERS:
             if value := getattr(params, name):
                 yield Unsupported(name, f"{name}={value}")

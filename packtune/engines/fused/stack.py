@@ -155,6 +155,8 @@ class Stack:
         arrays = self._summariser.restored(saved["arrays"], saved.get("metrics", []))
         reason = self._source.facts.why_unsaved
         fault = reason and f"it began new episodes when it was resumed, since {reason}"
+        if self.state and self._source.neighbours:
+            fault = "it went on in its own envs when it copied another run's state"
         if saved["envs"] is not None:
             try:
                 if saved.get(UNTRUSTED):

@@ -87,6 +87,8 @@ class SimulatorKind(EnvKind):
     def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
         self.maker()
         if report := report_on(self.env, stall_seconds):
+            if report.facts.mistake:  # It may be mended by the time that it is next examined.
+                del _reports_on(self.env)[digest(dict(self.env.settings))]
             return replace(report.facts, timings=[])
         if library_of(self.env.reference):
             raise BadInput("its wrappers must leave its arrays on their device")

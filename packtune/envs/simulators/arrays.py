@@ -46,12 +46,12 @@ def maker_of_arrays(like: Any) -> Callable[[Tensor], Any]:
 
     A library that has no `from_dlpack` gets the tensor itself.
     """
-    device = as_tensor(like).device
+    device, home = as_tensor(like).device, type(like).__module__
+    modules = [sys.modules.get(name) for name in (home.partition(".")[0], home)]
     if hasattr(like, "__array_namespace__"):
-        library = like.__array_namespace__()
-    else:
-        library = sys.modules.get(type(like).__module__.partition(".")[0])
-    convert = None if isinstance(like, Tensor) else getattr(library, "from_dlpack", None)
+        modules.insert(0, like.__array_namespace__())
+    found = (each.from_dlpack for each in modules if each and hasattr(each, "from_dlpack"))
+    convert = None if isinstance(like, Tensor) else next(found, None)
     return lambda tensor: convert(tensor.to(device).contiguous()) if convert else tensor.to(device)
 
 
@@ -136,7 +136,9 @@ class Observations:
 class Actions:
     """Turns flat actions [envs, entries] into a simulator's. See envs/spaces/actions.py."""
 
-    def __init__(self, space: gym.Space[Any], device: torch.device) -> None:
+    def __init__(self, space: gym.Space[Any], device: torch.device, columns: bool = False) -> None:
+        """With `columns`, a Discrete's actions are [envs, 1], as Isaac Lab has them."""
+        self._of_discrete = (1,) if columns else ()
         self._space, self._choices, axes = space, choices_of(space), axes_of(space)
         low = [0] * len(self._choices) + [-LARGEST_ACTION if np.isinf(x) else x for x in axes.low]
         high = [n - 1 for n in self._choices]
@@ -157,7 +159,8 @@ class Actions:
                 return tuple(map(of, space))
             first = starts[is_box := isinstance(space, Box)]
             starts[is_box] = last = first + math.prod(space.shape)
-            part = within[:, first:last].reshape(len(flat), *space.shape)
+            shape = self._of_discrete if isinstance(space, Discrete) else space.shape
+            part = within[:, first:last].reshape(len(flat), *shape)
             if is_box:
                 return make(part.round().long() if holds_whole_numbers(space) else part)
             start = getattr(space, "start", 0)

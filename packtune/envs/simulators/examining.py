@@ -20,6 +20,7 @@ from packtune.envs.saving.pickles import offers_state
 from packtune.envs.simulators.arrays import as_tensor
 from packtune.envs.simulators.building import built
 from packtune.envs.simulators.groups import (
+    CRITIC,
     attribute,
     critic_space,
     first_array,
@@ -45,7 +46,7 @@ from packtune.envs.spaces.facts import facts_of
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.wrappers import has_reward_wrappers, layers_of
 from packtune.errors import BadInput, describe_error
-from packtune.hyperparameters.env_facts import EnvFacts, Goals, Simulation, StepTime
+from packtune.hyperparameters.env_facts import EnvFacts, Goals, MaskSource, Simulation, StepTime
 from packtune.jax_process import started_jax
 from packtune.search_spaces.configs import RunEnv
 
@@ -72,22 +73,22 @@ class Examiner:
         if not (is_batched or isinstance(envs, VectorEnv)) or hasattr(envs, "agents"):
             return None
         with building():
-            observation = envs.reset(seed=0)
-            if not is_on_device(array := first_array(observation)):
+            if not is_on_device(array := first_array(first := envs.reset(seed=0))):
                 return None
             if not (spaces := single_spaces(envs)):
                 raise BadInput(
                     "it gives tensors for several envs at once, so it needs the attributes "
                     "single_observation_space and single_action_space, as a vector env has"
                 )
-            facts = self._first_facts(*spaces, array)
+            facts = self._first_facts(*spaces, first)
         if "num_envs" in self._env.settings:
             raise BadInput("env_config.num_envs is set by num_envs_per_env_runner, under params")
         self._facts, self._played = facts, list[Played]()
         try:
-            facts = self._with_play(facts, observation)
+            facts = self._with_play(facts)
         except (Exception, SystemExit) as error:
-            return Report(replace(facts, **fault_of(error)), [])
+            # Any fault refuses it, since how it resets is then not known.
+            return Report(replace(facts, mistake=next(iter(fault_of(error).values()))), [])
         assert facts.simulation
         # Gymnasium's usual vector env is stepped through numpy wherever its arrays allow that.
         is_usual = facts.simulation.mode == AutoresetMode.NEXT_STEP and isinstance(envs, VectorEnv)
@@ -96,14 +97,17 @@ class Examiner:
         return Report(facts, self._played)
 
     def _has_numpy_rewards(self) -> bool:
-        return not isinstance(self._reward, Tensor) and hasattr(self._reward, "__array__")
+        rewards = self._simulator.results[1]
+        return not isinstance(rewards, Tensor) and hasattr(rewards, "__array__")
 
-    def _first_facts(self, observations: Any, actions: Any, array: Any) -> EnvFacts:
+    def _first_facts(self, observations: Any, actions: Any, first: Any) -> EnvFacts:
+        """A task of Isaac Lab may declare a critic's group, and not give it."""
         spaces, critic = (policy_space(observations), actions), critic_space(observations)
+        gives_critic = critic is not None and hasattr(first[0], "keys") and CRITIC in first[0]
         known = ARRAY_LIBRARIES | {name for each in LIBRARIES.values() for name in each.packages}
         simulation = Simulation(
             spaces,
-            critic_size=0 if critic is None else gym.spaces.flatdim(critic),
+            critic_size=gym.spaces.flatdim(critic) if gives_critic else 0,
             libraries=frozenset(known & sys.modules.keys()),
         )
         facts = facts_of(*spaces)
@@ -115,24 +119,27 @@ class Examiner:
             is_vector=True,
             steps_jointly=True,
             resets_at_once=True,
-            needs_gpu=as_tensor(array).is_cuda or bool(attribute(self._envs, "needs_gpu")),
+            needs_gpu=as_tensor(first_array(first)).is_cuda
+            or bool(attribute(self._envs, "needs_gpu")),
             uses_jax=bool(started_jax()),
             wraps_rewards=has_reward_wrappers(self._envs),
             saving=None,
             why_unsaved="its simulator cannot be saved",
         )
 
-    def _with_play(self, facts: EnvFacts, first: Any) -> EnvFacts:
+    def _with_play(self, facts: EnvFacts) -> EnvFacts:
         declared = (attribute(self._envs, "metadata") or {}).get("autoreset_mode")
         if not declared and not isinstance(self._envs, VectorEnv):
             declared = AutoresetMode.SAME_STEP
-        wanted = Wanted(self._env.count, 0, self._device, with_critic=True)
-        wanted = wanted._replace(mode=AutoresetMode(declared or wanted.mode))
-        self._simulator = simulator = Simulator(self._env, wanted, _Watched(self._envs))
+        assert facts.simulation
+        mode = AutoresetMode(declared or AutoresetMode.SAME_STEP)
+        wanted = Wanted(self._env.count, 0, self._device, mode, bool(facts.simulation.critic_size))
+        self._simulator = simulator = Simulator(self._env, wanted, self._envs)
         simulator.reset(0)
-        self._facts = facts = replace(facts, mask_source=self._mask_source(facts, first[0]))
+        flags = self._env.count * sum(facts.choices)
+        fitting = (name for name, mask in self._masks().items() if as_tensor(mask).numel() == flags)
+        self._facts = facts = replace(facts, mask_source=next(fitting, None))
         steps, times, gives_final, pooled = self._play(has_clock=bool(declared))
-        self._reward, simulator.envs = simulator.envs.reward, self._envs
         rewards, ends, cuts = (np.array(each) for each in zip(*steps, strict=True))
         mode = wanted.mode if declared or gives_final else _mode_shown_by(rewards, ends)
         if mode == AutoresetMode.SAME_STEP:
@@ -149,17 +156,17 @@ class Examiner:
             simulation=simulation,
             resets_at_once=mode != AutoresetMode.NEXT_STEP,
             step_time=min(times),
-            lives="lives" in simulator.raw_info,
+            lives="lives" in simulator.results[-1],
         )
 
-    def _mask_source(self, facts: EnvFacts, observation: Any) -> Any:
+    def _masks(self) -> dict[MaskSource, Any]:
+        """The latest step's action masks, by their source."""
+        observation, *_, info = self._simulator.results
         seen = for_policy(self._simulator.space, observation)
-        sources = {"observation": seen, "info": self._simulator.raw_info}
-        for source, entries_ in sources.items():
-            if facts.choices and isinstance(entries_, Mapping) and MASK in entries_:
-                if as_tensor(entries_[MASK]).numel() == self._env.count * sum(facts.choices):
-                    return source
-        return None
+        given: dict[MaskSource, Any] = {"observation": seen, "info": info}
+        return {
+            n: each[MASK] for n, each in given.items() if hasattr(each, "keys") and MASK in each
+        }
 
     def _action(self, random: np.random.Generator) -> Tensor:
         count, choices = self._env.count, self._facts.choices
@@ -167,9 +174,7 @@ class Examiner:
         *_, centre, radius = axes_of(self._facts.simulation.spaces[1])
         draws = random.random((count, sum(choices)))
         if source := self._facts.mask_source:
-            seen = for_policy(self._simulator.space, self._simulator.envs.observation)
-            mask = (seen if source == "observation" else self._simulator.raw_info).get(MASK, 1)
-            draws += as_tensor(mask).cpu().numpy().reshape(count, -1)
+            draws += as_tensor(self._masks()[source]).cpu().numpy().reshape(count, -1)
         picks = [each.argmax(1) for each in np.split(draws, np.cumsum(choices, dtype=int), 1)[:-1]]
         axes = centre + radius * random.uniform(-1, 1, (count, len(centre)))
         return torch.tensor(np.column_stack([*picks, axes]), device=self._device)
@@ -185,7 +190,7 @@ class Examiner:
             rewards, cuts = step.rewards.cpu().numpy(), step.truncated.cpu().numpy()
             times.append(StepTime(time.perf_counter() - began, time.process_time() - cpu))
             _require_finite(step)
-            ends, info = cuts | step.terminated.cpu().numpy(), self._simulator.raw_info
+            ends, info = cuts | step.terminated.cpu().numpy(), self._simulator.results[-1]
             steps.append((rewards, ends, cuts & ~step.terminated.cpu().numpy()))
             gives_final |= any(info.get(key) is not None for key in FINAL_KEYS)
             self._played.append(Played(ends[:_ENVS_RECORDED], self._numbers(info, ends, pooled)))
@@ -210,7 +215,7 @@ class Examiner:
         return found
 
     def way_of_saving(self) -> dict[str, Any]:
-        """The facts that say how it can be saved, or why not. A way must replay an episode's end."""
+        """The facts of how it can be saved, or why not. A way must replay an episode's end."""
         is_plain = len(layers_of(self._envs)) == 1 and offers_state(self._envs)
         reason = "its simulator neither pickles nor has get_state and set_state"
         for way in ("state", "pickle") if is_plain else ("pickle",):
@@ -225,12 +230,13 @@ class Examiner:
 
     def _goes_on_alike(self, way: str) -> bool:
         simulator, random = self._simulator, np.random.default_rng(1)
-        self._facts = replace(self._facts, mask_source=None)
         simulator.reset(1)
         simulator.step(self._action(random))
         saved = simulator.save(way)
-        actions = [self._action(random) for _ in self._played]
-        first = [simulator.step(each) for each in actions]
+        actions, first = [], []
+        for _ in self._played:
+            actions.append(self._action(random))
+            first.append(simulator.step(actions[-1]))
         simulator.reset(2)
         simulator.restore(way, saved)
         second = [simulator.step(each) for each in actions]
@@ -241,26 +247,6 @@ class Examiner:
     def close(self) -> None:
         with contextlib.suppress(Exception, SystemExit):
             (self._simulator.envs if hasattr(self, "_simulator") else self._envs).close()
-
-
-class _Watched:
-    """Stands for a simulator, and keeps its latest observation and reward as it gave them."""
-
-    def __init__(self, envs: Any) -> None:
-        self._envs = envs
-
-    def __getattr__(self, name: str) -> Any:
-        return attribute(self._envs, name)
-
-    def reset(self, **keywords: Any) -> Any:
-        results = self._envs.reset(**keywords)
-        self.observation = results[0] if isinstance(results, tuple) else None
-        return results
-
-    def step(self, actions: Any) -> Any:
-        if isinstance(results := self._envs.step(actions), tuple):
-            self.observation, self.reward, *_ = results
-        return results
 
 
 def _require_finite(step: Step) -> None:

@@ -65,6 +65,11 @@ def _isaac_lab(
     return wrap(env)
 
 
+def is_of_isaac_lab(env: Any) -> bool:
+    bases = type(layers_of(env)[-1]).__mro__
+    return any(each.__module__.startswith("isaaclab") for each in bases)
+
+
 def _set_path(config: Any, path: str, value: Any) -> None:
     """Set a field such as `rewards.alive.weight`. A mapping sets each of the fields within."""
     for name in path.split("."):

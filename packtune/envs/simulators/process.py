@@ -59,11 +59,12 @@ class SimulatorProcess:
 
     def _ask(self, message: Any, seconds: float | None) -> Any:
         try:
+            self._is_idle = False
             self._connection.send_bytes(cloudpickle.dumps(message))
             if not self._connection.poll(seconds):
                 end_child(self._child)
                 raise EnvFailure(stall_reason(self._stall_seconds))
-            answer = pickle.loads(self._connection.recv_bytes())
+            answer, self._is_idle = pickle.loads(self._connection.recv_bytes()), True
         except (EOFError, OSError):
             answer = EnvFailure(self._last_words())
         if isinstance(answer, EnvFailure):
@@ -82,7 +83,8 @@ class SimulatorProcess:
 
     def close(self) -> None:
         with contextlib.suppress(EnvFailure, BadInput):
-            self._ask(("close", ()), _EXIT_SECONDS)
+            if self._is_idle:
+                self._ask(("close", ()), _EXIT_SECONDS)
         self._end()
 
     def _end(self) -> None:

@@ -31,6 +31,7 @@ from packtune.envs.simulators.groups import (
     policy_space,
     single_spaces,
 )
+from packtune.envs.simulators.libraries import is_of_isaac_lab
 from packtune.envs.spaces.masks import MASK
 from packtune.envs.stepping.metrics import METRICS
 from packtune.envs.stepping.run_envs import FINAL
@@ -90,14 +91,15 @@ class Simulator:
             raise EnvMistake("its spaces are not those that it had when it was examined")
         dtype = torch.uint8 if wanted.uint8 else torch.float32
         self._observations = Observations(self.space, count, wanted.with_critic, dtype, device)
-        self._actions = Actions(actions, device)
+        self._actions = Actions(actions, device, is_of_isaac_lab(self.envs))
         self._defaults = {
             name: torch.tensor(each, device=device).expand(count, *each.shape)
             for name, each in wanted.info.items()
         }
         config = attribute(self.envs, "cfg")
         self._has_finite_horizon = getattr(config, "is_finite_horizon", False) is True
-        self.raw_info: Mapping[str, Any] = {}
+        self.results: Any = ()
+        """What its latest `reset` or `step` returned, as it was."""
 
     def _adopt(self, envs: Any) -> None:
         """Take a simulator, and put a tap beneath any wrappers that change its rewards."""
@@ -110,10 +112,10 @@ class Simulator:
     def reset(self, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
         """Begin new episodes in all envs. Returns their observations and `info`."""
         with seeded(seed):
-            observation, self.raw_info = _checked(self.envs.reset(seed=seed), "reset", 2)
+            observation, info = self.results = _checked(self.envs.reset(seed=seed), "reset", 2)
         self._latest = self._observations.rows(self._observations.parts(observation))
         self._make_array = maker_of_arrays(first_array(observation))
-        return self._latest, self._signals(observation, self.raw_info)
+        return self._latest, self._signals(observation, info)
 
     def step(self, actions: Tensor) -> Step:
         count, device = self.wanted.count, self.wanted.device
@@ -121,7 +123,7 @@ class Simulator:
             self._tap.total = 0.0
         results = self.envs.step(self._actions.decoded(actions, self._make_array))
         observation, reward, *ends, info = _checked(results, "step", 5)
-        self.raw_info, before = info, self._latest
+        self.results, before = results, self._latest
         rewards = one_for_each(reward, "reward", count).to(device, torch.float32, copy=True)
         scores = self._tap.total.to(device).reshape(count) if self._tap else rewards
         terminated, truncated = (

@@ -102,7 +102,7 @@ class Summariser:
         return finish
 
     def _metric_values(self, state: Tensors, played: Outcomes) -> dict[str, np.ndarray]:
-        """Each metric's value for each finished episode. Only envs on the host have metrics."""
+        """Each metric's value for each finished episode. This waits for the device."""
         given = state[_METRIC_TOTALS], played.metrics[METRICS], played.done, played.real
         totals, *steps = to_host(*given)
         found = episode_values(self._metrics, totals, *steps)
