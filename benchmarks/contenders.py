@@ -64,8 +64,9 @@ def peer(script: str, spec: dict, python: str = sys.executable, env: dict | None
 def peer_python(name: str) -> str:
     """A peer that needs JAX gets an environment of its own."""
     venv, requirements = HERE.parent / f".venv-{name}", HERE / "peers" / f"{name}-requirements.txt"
-    if not (venv / "installed").exists():
+    installed, wanted = venv / "installed", requirements.read_text()
+    if not installed.exists() or installed.read_text() != wanted:
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run([venv / "bin/pip", "install", "--quiet", "-r", requirements], check=True)
-        (venv / "installed").touch()
+        installed.write_text(wanted)
     return str(venv / "bin/python")

@@ -2,7 +2,8 @@
 
 Usage: rejax_ppo.py SPEC.json, in an environment with rejax-requirements.txt. The last line printed
 is JSON, with an entry for each run. Rejax keeps no training returns, so a score is the mean of
-its own evaluation: 128 episodes of the final policy. `core_seconds` leave out compiling and that.
+its own evaluation: 128 episodes of the final policy, or the greedy ones of the spec's
+`final_evaluation`. `core_seconds` leave out compiling and that.
 """
 
 import json
@@ -19,13 +20,19 @@ params = spec["params"]
 
 def train(core: int, runs: list[tuple[float, int]]) -> list[dict]:
     os.sched_setaffinity(0, {core})
+    import gymnax
     import jax
+    from gymnax.wrappers.compat import LegacyStepAPIWrapper
     from rejax import PPO
+    from rejax.evaluate import evaluate
 
+    # Rejax expects the step of gymnax 0.x.
+    name = spec["env"].removeprefix("gymnax/")
+    gymnax.register("legacy", lambda: LegacyStepAPIWrapper(gymnax.make(name)[0]))
     batch, envs = params["train_batch_size"], params["num_envs_per_env_runner"]
     iterations = math.ceil(spec["stop"]["steps"] / batch)
     algorithm = PPO.create(
-        env=spec["env"],
+        env="legacy",
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": params["fcnet_hiddens"]},
         num_envs=envs,
         num_steps=batch // envs,
@@ -43,7 +50,18 @@ def train(core: int, runs: list[tuple[float, int]]) -> list[dict]:
         state = jax.lax.fori_loop(0, iterations, lambda _, each: own.train_iteration(each), state)
         return state.actor_ts.params
 
+    def greedy_score(weights):
+        def act(observation, key):
+            chances = algorithm.actor.apply(weights, observation[None], method="_action_dist")
+            return chances.mode()[0]
+
+        env, own, key = algorithm.env, algorithm.env_params, jax.random.PRNGKey(0)
+        episodes = spec["final_evaluation"]["episodes"]
+        return evaluate(act, key, env, own, episodes, own.max_steps_in_episode)[1].mean()
+
     def score(weights):
+        if "final_evaluation" in spec:
+            return greedy_score(weights)
         state = algorithm.init_state(jax.random.PRNGKey(0))
         state = state.replace(actor_ts=state.actor_ts.replace(params=weights))
         return algorithm.eval_callback(algorithm, state, state.rng)[1].mean()

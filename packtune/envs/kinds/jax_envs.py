@@ -25,6 +25,7 @@ from packtune.envs.spaces.masks import MASK
 from packtune.errors import BadInput, suggestion
 from packtune.hyperparameters.env_facts import EnvFacts, EnvTiming
 from packtune.jax_process import jax_on_cpu
+from packtune.output import owns_process
 from packtune.search_spaces.configs import digest
 from packtune.user_code import trying_user_code
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 # A process imports the library, and then lowers the env and loads its code, for which it takes
 # about this many times as long as the tracing.
 _IMPORT_SECONDS, _START_BY_TRACING = 3.0, 2.5
+_LONG_START = 7.0
 _BRAX_BASES = ("brax.envs.base.Env", "mujoco_playground._src.mjx_env.MjxEnv")
 
 
@@ -135,6 +137,8 @@ class JaxKind(VectorKind):
 
         facts = self.env.facts
         if not facts.timings:
+            if owns_process() and facts.start_seconds > _LONG_START:
+                print(f"compiling {self.env.reference}, in order to time it", file=sys.stderr)
             timing = EnvTiming()
             with contextlib.suppress(Exception), trying_user_code():
                 timing = timing_of(self.traced(), self.tile())
