@@ -29,7 +29,7 @@ MAX_STEPS = 100
 """The time limit of a scenario, unless `env_config` has `max_steps`. Most never end without one."""
 _ALWAYS_RESERVED = {
     "num_envs": "is set by num_envs_per_env_runner, under params",
-    "device": "is the device that trains, which num_gpus sets under params",
+    "device": "is the device that trains, which num_gpus sets; a function needs a default for it",
 }
 _RESERVED = _ALWAYS_RESERVED | dict.fromkeys(
     ("seed", "wrapper", "grad_enabled"), "is set by packtune"

@@ -39,12 +39,14 @@ def _contents(value: Any) -> Any:
 def parts_of(env: Any) -> Iterator[tuple[Name, tuple[Any, ...], Any]]:
     """Each value within an env, with its name and the keys that lead to it.
 
-    An object that has been met before is given as its first name.
+    An object that has been met before is given as its first name. The world comes first, so that a
+    body's name does not change with what else refers to it.
     """
-    met: dict[int, Name] = {id(env): ()}
-    waiting: deque[tuple[Name, tuple[Any, ...], Any]] = deque([((), (), env)])
-    while waiting:
-        name, keys, holder = waiting.popleft()
+    met: dict[int, Name] = {id(env): (), id(env.world): ("world",)}
+    roots: list[Any] = [((), (), env), (("world",), ("world",), env.world)]
+    waiting: deque[tuple[Name, tuple[Any, ...], Any]] = deque()
+    while waiting or roots:
+        name, keys, holder = waiting.popleft() if waiting else roots.pop()
         contents = _contents(holder)
         items = contents.items() if isinstance(contents, dict) else enumerate(contents)
         for position, (key, value) in enumerate(items):

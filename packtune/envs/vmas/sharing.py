@@ -105,6 +105,7 @@ def _reset_faults(plain: RowSimulator, constants: dict[Name, Any], blank: Tensor
     yield from differences(torch.where(dealer.is_dealt, starts.rows, played), rows)
     if not _are_same(starts.observations, seen):
         yield "an episode's first observation depends on the episode before"
+    played, _ = after_reset(played, 0)  # A count of such resets now differs too.
     (fresh, _), (rows, _) = after_reset(starts.rows, 0), after_reset(played, 0)
     yield from _changes("a reset", constants, plain.env)
     yield from differences(torch.where(dealer.is_dealt, fresh, played)[:1], rows[:1])
