@@ -100,7 +100,8 @@ def test_a_rollout_is_what_gymnax_itself_gives_under_the_spec_s_params():
     step = jax.jit(jax.vmap(env.step_env, (None, 0, 0, None)))
     seen, _, _, ended, _ = step(None, state, actions, params.replace(gravity=20.0))
     assert np.allclose(seen, finals.numpy(), atol=1e-5)
-    assert ended.tolist() == rollout.terminated.flatten().tolist() and ended.any()
+    assert ended.tolist() == rollout.terminated.flatten().tolist()
+    assert ended.any()
     assert not np.allclose(step(None, state, actions, params)[0], finals.numpy(), atol=1e-5)
 
 
@@ -128,11 +129,37 @@ def test_a_time_limit_is_no_termination_and_each_episode_starts_anew(
     rollout = rollout_of(spec)
     ages, starts = rollout.observations[..., -2:].unbind(3)
     final_ages, final_starts = rollout.info[FINAL][:, 1:, :, -2:].unbind(3)
-    assert (ages == (torch.arange(9) % length)[:, None]).all() and rollout.real.all()
+    assert (ages == (torch.arange(9) % length)[:, None]).all()
+    assert rollout.real.all()
     assert (rollout.done == (ages[:, 1:] == 0)).all()
     assert (rollout.terminated == (rollout.done & falls)).all()
-    assert (final_ages[rollout.done] == length).all() and (final_starts == starts[:, :-1]).all()
+    assert (final_ages[rollout.done] == length).all()
+    assert (final_starts == starts[:, :-1]).all()
     assert len(starts.unique()) == (ages == 0).sum()
+
+
+@pytest.mark.parametrize("falls_at", [100, 2])
+@pytest.mark.long_except("100")
+def test_a_replay_buffer_holds_the_last_observation_and_bootstraps_at_a_time_limit(falls_at):
+    settings = {"falls_at": falls_at} if falls_at < 3 else {}
+    spec = tiny_replay("DQN", {"num_envs_per_env_runner": 4}, env=own("Clock"), env_config=settings)
+    stack = trainer_for(spec)
+    stack.iterate()
+    observations, table = (each[0, :24] for each in stack.algorithm.replay.stored)
+    (age, start), (next_age, next_start) = observations[..., -2:].permute(1, 2, 0)
+    assert (next_age == age + 1).all()
+    assert (next_start == start).all()
+    assert next_age.max() == min(falls_at, 3)
+    assert ((table[:, 2] == 0) == (next_age == falls_at)).all()
+
+
+@pytest.mark.long
+def test_an_export_has_a_video_and_an_onnx_graph(tmp_path, without_ray):
+    spec = tiny(env="gymnax/Breakout-MinAtar")
+    del spec["params"]["fcnet_hiddens"]
+    config = packtune.run(spec, out=tmp_path / "out").configs["config_id"][0]
+    packtune.export(tmp_path / "out", tmp_path / "best", config)
+    assert {".gif", ".onnx"} <= {each.suffix for each in (tmp_path / "best").iterdir()}
 
 
 @pytest.mark.long
@@ -158,11 +185,14 @@ def test_masks_metrics_and_evaluations(tmp_path, monkeypatch, algorithm, path):
 
 @pytest.mark.long
 def test_a_final_evaluation_has_its_own_params_and_the_policy_exports(tmp_path, without_ray):
+    from tests.simulators.pure_envs import Clock
+
     spec = tiny({"action_mask": True}, env=own("Clock"))
     spec["final_evaluation"] = {"episodes": 2, "env_config": {"pay": 2}}
     sweep = packtune.run(spec, out=tmp_path / "out")
     assert sweep.runs[["score", "evaluation.score"]].values.tolist() == [[3, 6]]
-    policy = packtune.load_policy(tmp_path / "out")
+    packtune.export(tmp_path / "out", tmp_path / "best", sweep.configs["config_id"][0], onnx=False)
+    policy = packtune.load_policy(tmp_path / "best", Clock())
     for legal in (0, 1):
         assert policy({"clock": np.zeros(2), "action_mask": np.eye(2)[legal]}) == legal
 
@@ -189,7 +219,8 @@ def test_on_a_gpu_s_path_no_step_goes_through_the_host(gpu_path, monkeypatch):
         envs.begin(stack.members, stack.state, envs.noise(stack.members, 1))
         envs.step(0, torch.zeros(2, 4, dtype=torch.int64))
         steps = envs.finish(stack.state)
-    assert shared == [True] * 4 and steps.rewards.sum() == 8
+    assert shared == [True] * 4
+    assert steps.rewards.sum() == 8
 
 
 @pytest.mark.long

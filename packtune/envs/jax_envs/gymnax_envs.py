@@ -40,7 +40,7 @@ def _like(default: Any, name: str, value: Any) -> Any:
     if usual.dtype.kind not in "biuf":
         return value
     given = np.asarray(value, object)
-    kinds = {"b": (bool,), "f": (int, float)}.get(usual.dtype.kind, (int, float))
+    kinds = (bool,) if usual.dtype == bool else (int, float)
     if not given.size or given.ndim != usual.ndim or any(type(x) not in kinds for x in given.flat):
         raise BadInput(
             f"env_config.{name} is {short_repr(value)}; it should be like its default, "
@@ -82,9 +82,12 @@ class GymnaxEnv(JaxEnv):
         if not self._may_end_at_limit:
             return step
         # Envs written for gymnax 0.x report the time limit as a termination. A true one would also
-        # happen under a later limit. XLA computes only once what the two steps share.
-        later = dataclasses.replace(self._params, **{_LIMIT: getattr(self._params, _LIMIT) + 1})
-        is_true = self._step(key, state, action, later).terminated
+        # happen under a later limit. XLA can merge what the two steps share.
+        try:
+            later = dataclasses.replace(self._params, **{_LIMIT: getattr(self._params, _LIMIT) + 1})
+            is_true = self._step(key, state, action, later).terminated
+        except (TypeError, ValueError):  # The limit sets the shape of its state.
+            return step
         is_cut = jnp.logical_and(step.truncated, jnp.logical_not(is_true))
         return step._replace(terminated=jnp.logical_and(step.terminated, ~is_cut))
 

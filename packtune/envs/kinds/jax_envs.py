@@ -72,8 +72,18 @@ class JaxKind(VectorKind):
     def registered() -> dict[str, Any]:
         """Import the library, and return its envs' classes by name."""
 
+    @staticmethod
+    @abstractmethod
+    def adapted(built: Any) -> "JaxEnv":
+        """Take an env that it `owns_object`."""
+
     @abstractmethod
     def build(self) -> "JaxEnv": ...
+
+    @classmethod
+    def spaces_of(cls, built: Any) -> Spaces:
+        env = cls.adapted(built)
+        return env.observation_space, env.action_space
 
     def maker(self) -> Maker:
         if not self.owns_name(reference := self.env.reference):
@@ -168,13 +178,20 @@ class GymnaxKind(JaxKind):
     def recognises(self, maker: Maker) -> bool:
         return isinstance(maker, type) and self.owns_object(maker)
 
+    @staticmethod
+    def adapted(built: Any) -> "JaxEnv":
+        from packtune.envs.jax_envs.gymnax_envs import GymnaxEnv
+
+        return GymnaxEnv(built)
+
     def build(self) -> "JaxEnv":
         maker, context = constructor_of(self.maker()), EnvContext(self.env.settings)
-        from packtune.envs.jax_envs.gymnax_envs import GymnaxEnv, with_settings
+        from packtune.envs.jax_envs.gymnax_envs import with_settings
 
-        if isinstance(maker, type):
-            return GymnaxEnv(with_settings(maker, context))
-        return GymnaxEnv(construct(maker, context))
+        is_class = isinstance(maker, type)
+        return self.adapted(
+            with_settings(maker, context) if is_class else construct(maker, context)
+        )
 
 
 class BraxKind(JaxKind):
@@ -198,12 +215,19 @@ class BraxKind(JaxKind):
     def libraries(self) -> set[str]:
         return (names := super().libraries()) and names | {"mujoco"}
 
+    @staticmethod
+    def adapted(built: Any) -> "JaxEnv":
+        from packtune.envs.jax_envs.brax_envs import BraxEnv
+
+        return BraxEnv(built)
+
     def build(self) -> "JaxEnv":
         maker, context = constructor_of(self.maker()), EnvContext(self.env.settings)
-        from packtune.envs.jax_envs.brax_envs import BraxEnv, with_settings
+        from packtune.envs.jax_envs.brax_envs import mend_model_check, with_settings
 
+        mend_model_check()  # A constructor may already use the physics.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Brax System")  # It recommends MJX, at each build.
             if isinstance(maker, type):
                 return with_settings(maker, context)
-            return BraxEnv(construct(maker, context))
+            return self.adapted(construct(maker, context))
