@@ -1,4 +1,4 @@
-"""Several agents beside the env alone and RLlib's PPO, and a self-play sweep on tic-tac-toe."""
+"""Several agents beside the env alone and RLlib's PPO, VMAS's stacks, and a self-play sweep."""
 
 import argparse
 import contextlib
@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import numpy as np
 import torch
@@ -101,6 +102,19 @@ def speed() -> None:
         report("simple_spread, one core", rates(contenders, rounds=5), "the env alone", "RLlib")
 
 
+def vmas() -> None:
+    """The first iterations are not timed, since no episode ends in them."""
+    fast = {"preset": "fast"}
+    for env in ("vmas/balance", "vmas/navigation", "vmas/simple_spread"):
+        with Contenders() as ours:
+            with mock.patch("packtune.envs.vmas.sharing.why_not_shared", lambda _: "to compare"):
+                contenders = {"a simulator each": ours.packtune(env, {}, keys=fast)}
+            contenders["one simulator"] = ours.packtune(env, {}, keys=fast)
+            for train in 2 * list(contenders.values()):
+                train()
+            report(f"{env}, {STACK} runs on one core", rates(contenders), "a simulator each")
+
+
 def _our_returns(params: dict, keys: dict | None = None) -> list[float]:
     with Contenders() as ours:
         ours.packtune(SPREAD, params, SEEDS, keys=keys)
@@ -174,13 +188,13 @@ def game() -> None:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (game, returns, speed)}
+    parts = {each.__name__: each for each in (game, returns, speed, vmas)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     chosen = parser.parse_args().only
     print(machine())
     torch.set_num_threads(1)
     for name in (each for each in parts if each in chosen):
-        if name == "speed":
+        if name in ("speed", "vmas"):
             os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         parts[name]()

@@ -57,8 +57,8 @@ def _faults(build: Build) -> Iterator[str]:
     blank, actions = plain.read(), _random_actions(plain)
     with generators.in_use():
         plain.reader.reset()
-    first, played = plain.read(), []
     yield from _changes("a reset", constants, env)
+    first, played = plain.read(), []
     for each in actions:
         before = pickle.dumps(generators.states[1:])
         with generators.in_use(), _Watch() as watch:
@@ -90,6 +90,8 @@ def _reset_faults(plain: RowSimulator, constants: dict[Name, Any], blank: Tensor
         plain.write(rows)
         with Generators(2).in_use():
             seen = plain.env.reset() if index is None else plain.env.reset_at(index)
+        if fault := next(_changes("a reset", constants, plain.env), None):
+            raise EnvMistake(fault)
         return plain.read(), plain.reader.joined(seen)
 
     def differences(first: Tensor, second: Tensor) -> Iterator[str]:
@@ -107,7 +109,6 @@ def _reset_faults(plain: RowSimulator, constants: dict[Name, Any], blank: Tensor
         yield "an episode's first observation depends on the episode before"
     played, _ = after_reset(played, 0)  # A count of such resets now differs too.
     (fresh, _), (rows, _) = after_reset(starts.rows, 0), after_reset(played, 0)
-    yield from _changes("a reset", constants, plain.env)
     yield from differences(torch.where(dealer.is_dealt, fresh, played)[:1], rows[:1])
 
 
