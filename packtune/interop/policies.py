@@ -15,6 +15,7 @@ from packtune.engines.base import Engine, LoadedPolicy
 from packtune.engines.registry import ENGINES
 from packtune.envs.failures import EnvMistake
 from packtune.envs.kinds.agent_envs import facts_of_agents
+from packtune.envs.kinds.jax_envs import JaxKind
 from packtune.envs.kinds.registry import owner_of_object
 from packtune.envs.simulators.groups import (
     for_policy,
@@ -99,6 +100,10 @@ class Policy:
         self._groups: gym.Space[Any] | None = None
         if not (owner := owner_of_object(env)):
             self._actors[None] = self._lone_actor(stored, env)
+            return
+        if issubclass(owner, JaxKind):
+            own = owner.spaces_of(env)
+            self._actors[None] = _Actor(loaded_policy(stored, *own), *own)
             return
         spaces = owner.agents_of(env)
         # Where the agents' choices differ, only some of them need have had a mask.

@@ -459,9 +459,9 @@ def test_a_simulator_is_suspected_without_running_its_code(tmp_path, text, is_su
     assert sources_of(env).may_be_simulator == is_suspected
 
 
-@pytest.mark.parametrize("name", ["IsaacLike(n, 'cpu')", "ManiSkillLike(n)"])
+@pytest.mark.parametrize("name", ["IsaacLike(num_envs, 'cpu')", "ManiSkillLike(num_envs)"])
 def test_one_whose_source_shows_nothing_is_found_by_what_it_gives(tmp_path, name):
-    text = f"from tests.simulators.stand_ins import *\ndef make(num_envs):\n n = num_envs\n return {name}"
+    text = f"from tests.simulators.stand_ins import *\ndef make(num_envs):\n return {name}"
     (tmp_path / "hidden.py").write_text(text)
     spec = tiny(env=f"{tmp_path}/hidden.py:make")
     assert not sources_of(env_of(SpecReader(spec, ()).spec, {})).may_be_simulator

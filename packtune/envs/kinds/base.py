@@ -37,7 +37,7 @@ class UnknownEnv(TypeError):
         root = type(built).__mro__[-2:][0]
         super().__init__(
             "expected a gymnasium.Env, a gymnasium.vector.VectorEnv, a TorchEnv, or an env of "
-            f"PettingZoo or VMAS; got a {type(built).__name__}, which derives from "
+            f"gymnax, Brax, PettingZoo or VMAS; got a {type(built).__name__}, which derives from "
             f"{root.__module__}.{root.__name__}{place_of_definition(maker)}"
         )
         self.built = built

@@ -150,9 +150,13 @@ class HostEnvs:
         known["done"] = outcomes["terminated"] | outcomes["truncated"]
         return {name: to_device(known[name], self._device) for name in names}
 
-    def finish(self, state: Tensors) -> Steps:
+    def end(self) -> None:
+        """End a rollout whose results the sampler has read from `latest`."""
         if self._joined:
             self._joined.part()
+
+    def finish(self, state: Tensors) -> Steps:
+        self.end()
 
         def by_run(array: np.ndarray) -> Tensor:
             return to_device(array.swapaxes(0, 1).copy(), self._device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.envs.base import EnvSource
-from packtune.engines.fused.envs.steps import InfoDefaults, Outcomes, PolicyInput
+from packtune.engines.fused.envs.steps import InfoDefaults, Outcomes, PolicyInput, Steps
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.normalisers import initial_moments, normalised_observations
 from packtune.engines.fused.numbers import Numbers
@@ -166,11 +166,19 @@ class Sampler(PolicyEnvs, StackSampler):
             return normalised_observations(state[MOMENTS], seen.flatten(1, -2)).view(seen.shape)
 
         observations[:, -1] = normalised(state["observation"].copy_(last))
-        first_info = {name: state[name][:, None].clone() for name in self._info_names}
+        first = {name: state[name][:, None].clone() for name in self._info_names}
         steps = self.envs.finish(state)
-        info = {n: torch.cat([first, steps.info[n]], dim=1) for n, first in first_info.items()}
         if FINAL in steps.info:
-            info[FINAL] = torch.cat([observations[:, :1], normalised(steps.info[FINAL])], dim=1)
+            steps = steps._replace(info=steps.info | {FINAL: normalised(steps.info[FINAL])})
+        return self._rollout(first, steps, observations, outputs, actions)
+
+    def _rollout(
+        self, first: Tensors, steps: Steps, observations: Tensor, outputs: Tensor, actions: Tensor
+    ) -> Rollout:
+        """Join the envs' `steps` and the policy's. `first` is the `info` before them."""
+        info = {name: torch.cat([each, steps.info[name]], dim=1) for name, each in first.items()}
+        if FINAL in steps.info:
+            info[FINAL] = torch.cat([observations[:, :1], steps.info[FINAL]], dim=1)
         terminated = steps.terminated
         if self._params.terminal_on_life_loss:
             terminated = terminated | (info[_LIVES][:, 1:] < info[_LIVES][:, :-1])
