@@ -22,7 +22,7 @@ from timing import machine, print_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from packtune.engines.fused.backends.c.binding import CBackend, KernelDescent, KernelReductions
-from packtune.engines.fused.device.capture import CapturedGraph
+from packtune.engines.fused.device import capture
 from packtune.engines.fused.reductions import Reductions
 from packtune.engines.process_facts import GPU_PATH
 from packtune.engines.trainer import Allocation
@@ -66,9 +66,9 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def record(graph: CapturedGraph, inputs: tuple) -> None:
+def record(function):
     """A replay leaves the recorded results, whose short episodes give the host the most to do."""
-    graph._outputs, graph._graph = graph._function(*inputs), mock.Mock()
+    return mock.Mock(), function()
 
 
 def accumulate(*arguments, real=Reductions.accumulate, **options):
@@ -104,7 +104,7 @@ def measure(runs: int, on_gpu_path: bool) -> list[float]:
             mock.patch.dict(os.environ, {GPU_PATH: str(int(on_gpu_path))}),
             mock.patch.object(CBackend, "suits", return_value=True),
             mock.patch.object(KernelDescent, "steps", first_step),
-            mock.patch.object(CapturedGraph, "_record", record),
+            mock.patch.object(capture, "record", record),
             mock.patch.object(KernelReductions, "accumulate", accumulate),
         ]:
             scope.enter_context(patch)

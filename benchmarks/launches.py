@@ -16,11 +16,14 @@ from packtune.envs.stepping.stalls import StallWatch
 from packtune.sweeps.preparation.preparing import prepare
 
 _PPO = {"train_batch_size": 1024, "num_envs_per_env_runner": 8, "num_epochs": 4}
-_REPLAY = {"steps_per_iteration": 100, "num_steps_sampled_before_learning_starts": 50}
+_REPLAY = {"steps_per_iteration": 100, "num_steps_sampled_before_learning_starts": 0}
 _PHASES = {"updates_per_batch": 4, "skips": 0, "n_pi": 1, "retune_epochs": 1}
 ALGORITHMS = {
     "PPO": ("PPO", _PPO | {"minibatch_size": 256}),
-    "PPO with an LSTM": ("PPO", _PPO | {"minibatch_size": 256, "use_lstm": True}),
+    "PPO with an LSTM": (
+        "PPO",
+        _PPO | {"minibatch_size": 256, "use_lstm": True, "lstm_cell_size": 8},
+    ),
     "PPG": ("PPG", _PPO | _PHASES | {"aux_minibatch_size": 256}),
     "DQN": ("DQN", _REPLAY),
     "SAC": ("SAC", _REPLAY),
@@ -74,7 +77,7 @@ def main() -> None:
         for on_host in (False, True):
             rows.append([name, "on the host" if on_host else "a TorchEnv"])
             for graphs in (True, False):
-                with Card().in_place() as card:
+                with Card(only_counts=True).in_place() as card:
                     counts = for_a_step(card, spec_of(name, on_host, graphs))
                 rows[-1] += [f"{counts.launches:,.1f}"]
                 rows[-1] += [f"{counts.waits:.2f}", f"{card.largest_graph:,}"] * graphs

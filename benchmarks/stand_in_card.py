@@ -22,6 +22,8 @@ NO_KERNEL = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, at
 # The host must wait for these, to learn a value or a shape.
 READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
 INDEXING = {aten.index, aten.index_put, aten.index_put_}
+# By then, graphs that hand counters on to each other have all been recorded and checked.
+FIRST_REPLAYS = 50
 DEFAULT_STREAM = SimpleNamespace(device="cpu")
 
 
@@ -30,19 +32,22 @@ class Graph:
 
     def __init__(self, card):
         self.card, self.kernels, self.undo = card, [], []
-        self.pool, self.is_spoilt, self.has_ended = None, False, False
+        self.pool, self.is_spoilt, self.has_ended, self.replays = None, False, False, 0
 
     @torch.no_grad()
     def replay(self):
         self.card.require(self.has_ended and not self.card.recording, "no graph to replay now")
         self.card.replays += 1
         self.card.launches += 1
+        self.replays += 1
+        if self.card.only_counts and self.replays > 1 and self.card.replays > FIRST_REPLAYS:
+            return
         with _disable_current_modes():
-            for operation, args, kwargs, result in self.kernels:
+            for operation, args, kwargs, results in self.kernels:
                 fresh = operation(*args, **kwargs)
-                for held, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
-                    if held is not None and held.data_ptr() != new.data_ptr():
-                        held.data.copy_(new)
+                for held, new in zip(results, _listed(fresh), strict=False):
+                    if held is not None:
+                        held.copy_(new)
 
     def reset(self):
         if self.pool and (self.has_ended or self.card.version > (2, 13)):
@@ -56,12 +61,13 @@ class Card(TorchDispatchMode):
     only while it is `counting`, which is slow.
 
     `launches` are kernels, copies and replays. `largest_graph` is in kernels, and `pools` holds the
-    number of users of each pool of memory. `version` is torch's.
+    number of users of each pool of memory. `version` is torch's. If it `only_counts`, it skips
+    the arithmetic of later replays.
     """
 
-    def __init__(self, version=(2, 13)):
+    def __init__(self, version=(2, 13), only_counts=False):
         super().__init__()
-        self.version, self._is_counting = version, False
+        self.version, self.only_counts, self._is_counting = version, only_counts, False
         self.launches = self.replays = self.waits = self.allocations = self.largest_graph = 0
         self.recording, self.stream, self._uploaded = None, DEFAULT_STREAM, None
         self.pools, self.filling, self.generator_records = Counter(), set(), False
@@ -95,7 +101,8 @@ class Card(TorchDispatchMode):
         if not graph:
             self.launches += count * self._is_counting
         elif count:
-            graph.kernels.append((operation, args, kwargs, result))
+            results = [] if written else [x if x is None else x.data for x in _listed(result)]
+            graph.kernels.append((operation, args, kwargs, results))
         self.allocations += not written
         return result
 
@@ -195,6 +202,10 @@ class Card(TorchDispatchMode):
                 for name, stand_in in names.items():
                     scope.enter_context(mock.patch.object(owner, name, stand_in, create=True))
             yield self
+
+
+def _listed(result):
+    return result if isinstance(result, list | tuple) else [result]
 
 
 def _has_mask(indices):

@@ -167,6 +167,7 @@ def trained(spec, graphs):
     ],
     ids=["PPO", "LSTM", "PPG"],
 )
+@pytest.mark.slow
 @pytest.mark.long_except("PPO")
 @pytest.mark.usefixtures("gpu_path")
 def test_a_longer_batch_makes_no_graph_larger_and_its_pieces_give_the_same_bits(card, spec):

@@ -12,8 +12,8 @@ envs = pytest.mark.parametrize("on_host", [False, True], ids=["TorchEnv", "host"
 
 
 def counted(name, on_host, graphs):
-    with Card().in_place() as card:
-        return for_a_step(card, spec_of(name, on_host, graphs), warm_up=1 + graphs)
+    with Card(only_counts=True).in_place() as card:
+        return for_a_step(card, spec_of(name, on_host, graphs), warm_up=2 * graphs)
 
 
 @envs

@@ -25,6 +25,7 @@ CROWDED = {"replay_capacity": 5, "num_envs_per_env_runner": 8, "steps_per_iterat
 ATARI = {"num_envs_per_env_runner": 3, "cnn_channels": [2, 2, 2], "cnn_hidden": 4}
 PONG = tiny_replay("DQN", ATARI | {"train_batch_size": 4}, env="ALE/Pong-v5")
 del PONG["params"]["fcnet_hiddens"]
+TOLLS = {"env": "tests.metric_envs:tolls", "env_config": {"mode": "SameStep"}, "metrics": ["cost"]}
 CASES = {
     "DQN": (tiny_replay("DQN", DECAYING | {"n_step": 3}, env=CARTPOLE), RoundSampler),
     "TD3 on the host": (tiny_replay("TD3", {"gradient_steps": 3}), RoundSampler),
@@ -35,6 +36,8 @@ CASES = {
         tiny_replay("DQN", {"terminal_on_life_loss": True}, env=probe("TwoLives")),
         RoundSampler,
     ),
+    "masks": (tiny_replay("DQN", {"action_mask": True, "n_step": 2}, env="Taxi-v3"), RoundSampler),
+    "finals and metrics": (tiny_replay("DQN", {"n_step": 2}, **TOLLS), RoundSampler),
     "long rounds": (tiny_replay("SAC", {"train_frequency": 16}), CpuRoundSampler),
     "long, hindsight": (
         tiny_replay("DQN", {"her": True, "train_frequency": 16}, env=BITS),
@@ -57,6 +60,7 @@ def results(trainer, iterations=4):
         table = trainer.iterate()
         columns = {n: x for n, x in table.statistics.items() if not n.endswith("_seconds")}
         found.append([table.steps, table.episodes["return"].copy(), columns, table.occasional])
+        found[-1].append(table.metrics)
     counts, replay = [each.stored for each in trainer.members], trainer.algorithm.replay
     rows = [x[run, :count] for x in replay.tensors.values() for run, count in enumerate(counts)]
     found += [dict(trainer.state), counts, rows]
@@ -120,6 +124,29 @@ def test_a_run_in_its_warm_up_and_one_that_learns_leave_each_other_alone():
         assert_same(
             *({n: x[r] for n, x in t.state.items()} for t, r in [(mixed, row), (trainer, 0)])
         )
+
+
+def test_graphs_outlive_a_failed_env_a_dropped_run_and_a_copied_one(monkeypatch):
+    monkeypatch.setattr("packtune.hyperparameters.groups.stackable._SMALL_STEP", 0)
+    faulty = {
+        "env": probe("Faulty"),
+        "env_config": {"fault": "raises", "at": 20, "victim": 3},
+        "seeds": 3,
+    }
+
+    def survivors(graphs):
+        trainer = trainer_for(tiny_replay("DQN", {"cuda_graphs": graphs}, **faulty))
+        first, second, victim = (each.run for each in trainer.members)
+        assert [list(trainer.iterate().failures) for _ in range(2)] == [[], [2]]
+        trainer.drop([victim.key])
+        trainer.copy_run(first.key, second)
+        for _ in range(2):
+            trainer.iterate()
+        return {name: each[:2] for name, each in trainer.state.items()}
+
+    recorded = survivors(graphs=True)
+    monkeypatch.setattr(DQN, "has_usual_rounds", lambda _: False)
+    assert_same(recorded, survivors(graphs=False))
 
 
 @pytest.mark.parametrize("name", ["DQN", "TD3 on the host", "hindsight"])

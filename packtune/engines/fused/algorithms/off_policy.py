@@ -206,7 +206,7 @@ class OffPolicy(FusedAlgorithm[R]):
     def whole_steps(
         self, state: Tensors, rollout: Rollout, numbers: Numbers
     ) -> tuple[SingleSteps, Transitions, Tensor]:
-        """The waiting steps and the rollout's, then their `transitions`. The last n - 1 now wait."""
+        """The waiting steps and the rollout's, and their `transitions`. The last n - 1 wait."""
         params = self.params
         rewards = scaled_rewards(signed_rewards(params, rollout), numbers)
         steps = SingleSteps.of(rollout, rewards, params.action_mask)

@@ -120,7 +120,7 @@ class Backend:
         """Called before first use. Raise NoCompiler if this machine computes `loss` wrongly."""
 
     def record_in(self, graphs: Graphs) -> None:
-        """Called after `verify`. Its loops over a whole batch then replay a graph for each piece."""
+        """Called after `verify`. Its loops over a batch then replay a graph for each piece."""
         self._graphs = graphs
         if graphs.enabled and self.reductions is IN_TORCH:
             self.reductions = RecordedReductions(graphs)

@@ -15,6 +15,7 @@ from packtune.engines.fused.device.transfers import to_host
 from packtune.engines.fused.draws import ROUND_TURNS, PlacedDraws
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
+from packtune.engines.fused.replay.buffers import OtherGoals
 from packtune.engines.fused.state import Tensors
 
 
@@ -40,6 +41,7 @@ class RoundLearning:
     def __init__(self, algorithm: OffPolicy[Any]) -> None:
         self._algorithm, self._params, self._replay = algorithm, algorithm.params, algorithm.replay
         self.held = algorithm.graphs.held(self)
+        self._goals: OtherGoals | None = None
         # A graph holds the buffer's address. The plan has counted all of it from the start.
         self._replay.make_room(self._replay.capacity)
 
@@ -110,8 +112,6 @@ class RoundLearning:
         if goals := self._replay.goals_to_sample(self._members):
             waiting = self.held.upload("waiting", goals.waiting, self._algorithm.setup.device)
             self._goals = goals._replace(waiting=waiting)
-
-    _goals: Any = None
 
     def learn(self, number: int) -> None:
         """Take the updates of the round with this number, once its steps are stored."""

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtune.engines.fused.algorithms.base import FusedAlgorithm, Rollout, Update
+from packtune.engines.fused.algorithms.base import FusedAlgorithm, Update
 from packtune.engines.fused.algorithms.off_policy import OffPolicy
 from packtune.engines.fused.device.transfers import PhaseClock
 from packtune.engines.fused.envs.base import EnvSource
-from packtune.engines.fused.envs.steps import Outcomes, PolicyInput, Steps
+from packtune.engines.fused.envs.steps import Outcomes, PolicyInput
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.numbers import Numbers
 from packtune.engines.fused.rounds.learning import RoundLearning
@@ -21,7 +21,6 @@ from packtune.engines.fused.sampling.in_torch import StepSampler
 from packtune.engines.fused.state import Tensors
 from packtune.engines.precision import DTYPES
 from packtune.envs.stepping.metrics import METRICS
-from packtune.envs.stepping.run_envs import FINAL
 
 _LONG_ROUND = 16
 
@@ -97,20 +96,6 @@ class RoundSampler(StepSampler):
         self._learning.store(rollout, ends_round)
         *columns, metrics, _ = rollout.outcomes
         return torch.stack([each.double() for each in columns]), metrics
-
-    def _rollout(
-        self, first: Tensors, steps: Steps, observations: Tensor, outputs: Tensor, actions: Tensor
-    ) -> Rollout:
-        info = {n: torch.cat([each, steps.info[n]], dim=1) for n, each in first.items()}
-        if FINAL in steps.info:
-            info[FINAL] = torch.cat([observations[:, :1], steps.info[FINAL]], dim=1)
-        terminated = steps.terminated
-        if self._params.terminal_on_life_loss:
-            terminated = terminated | (info["lives"][:, 1:] < info["lives"][:, :-1])
-        rewards, done, real, scores, *_ = steps.outcomes(self.envs.facts)
-        return Rollout(
-            observations, outputs, actions, rewards, terminated, done, real, info, scores
-        )
 
 
 def _unpacked(played: Sequence[tuple[Tensor, Tensors]]) -> Outcomes:

@@ -46,7 +46,7 @@ class Stepping:
 
 
 class RecordedStepping(Stepping):
-    """Steps a `TorchEnv` in a graph. It is one of its own, so that a fault there spoils no other."""
+    """Steps a `TorchEnv` in a graph of its own, so that a fault there spoils no other."""
 
     _envs: DeviceEnvs
 
@@ -88,9 +88,7 @@ class HostStepping(Stepping):
         return self._held["observation"], steps
 
     def finish(self) -> float | None:
-        # The state is up to date already, so the envs get a copy of what they would write.
-        state, names = self._learning.state, ("done", *self._envs.latest.info)
-        self._envs.finish({name: state[name].clone() for name in names if name in state})
+        self._envs.end()
         return self._envs.seconds
 
 
