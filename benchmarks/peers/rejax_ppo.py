@@ -26,9 +26,14 @@ def train(core: int, runs: list[tuple[float, int]]) -> list[dict]:
     from rejax import PPO
     from rejax.evaluate import evaluate
 
-    # Rejax expects the step of gymnax 0.x.
+    class WithOldStep(LegacyStepAPIWrapper):
+        """Rejax expects the step of gymnax 0.x. It copies its env, which this wrapper fails at."""
+
+        def __deepcopy__(self, memo):
+            return self
+
     name = spec["env"].removeprefix("gymnax/")
-    gymnax.register("legacy", lambda: LegacyStepAPIWrapper(gymnax.make(name)[0]))
+    gymnax.register("legacy", lambda: WithOldStep(gymnax.make(name)[0]))
     batch, envs = params["train_batch_size"], params["num_envs_per_env_runner"]
     iterations = math.ceil(spec["stop"]["steps"] / batch)
     algorithm = PPO.create(

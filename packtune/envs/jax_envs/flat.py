@@ -46,6 +46,7 @@ class StateWords:
     """
 
     def __init__(self, like: Any) -> None:
+        self._tree: Any
         named, self._tree = jax.tree.flatten_with_path(like)
         self._names = [jax.tree_util.keystr(path) for path, _ in named]
         self._leaves = [leaf for _, leaf in named]
