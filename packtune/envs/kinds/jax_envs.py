@@ -64,7 +64,7 @@ class JaxKind(VectorKind):
     library: ClassVar[str]
 
     @classmethod
-    def owns_name(cls, reference: str) -> bool:  # type: ignore[override]
+    def owns_name(cls, reference: str) -> bool:
         return bool(re.fullmatch(rf"{cls.library}/[\w.-]+", reference))
 
     @staticmethod

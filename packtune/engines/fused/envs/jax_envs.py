@@ -108,7 +108,9 @@ class CpuJaxEnvs(_JaxEnvs):
 
     def __init__(self, source: EnvSource, env: RowEnv, count: int, info: InfoDefaults) -> None:
         super().__init__(source, env, count, info)
-        self._tile = tile_for(source.run.env.count)
+        # An evaluation shares the code that trains, unless that would step mostly spare envs.
+        tile = tile_for(source.run.env.count)
+        self._tile = tile if tile <= 2 * count else count
         self._padded = in_whole_tiles(count, self._tile)
         self._tiles = self._compiling(TiledEnvs, env, self._tile, source.runs * self._padded)
         self._wanted = EnvsWanted(count, self.facts.observation_size, self._uint8)
