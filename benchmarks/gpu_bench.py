@@ -123,7 +123,7 @@ class Bench:
     @contextlib.contextmanager
     def trainer(self, params: dict, **keys) -> Iterator[Trainer]:
         """A stack in this process, after the iterations that compile and record."""
-        spec = self.spec(params | ({} if self.is_real else {"cuda_graphs": True}), **keys)
+        spec = self.spec(({} if self.is_real else {"cuda_graphs": True}) | params, **keys)
         allocation = Allocation(ONE if self.is_real else 0)
         limit_jax(allocation.share)  # JAX reads its settings as the env is examined.
         runs = prepare(spec).runs

@@ -187,6 +187,8 @@ def _call(function: Callable, arguments: tuple, bench: Bench) -> dict | None:
 _EVALUATED = "evaluation_interval=3", "evaluation_max_steps=200"
 _SHORT_PHASES = "skips=1", "n_pi=2", "retune_epochs=1"
 _WIDEST = {"fcnet_hiddens": [256, 256], "fcnet_activation": "silu", "grad_clip": 0.5}
+_IN_PIECES = {"num_envs_per_env_runner": 2, "train_batch_size": 256, "minibatch_size": 64}
+_IN_PIECES |= {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 8}
 _HALF = {"precision": "fp16-mixed"}
 _JAX_LEARNS = simulators.a_jax_env_learns_and_resumes
 _TASK = simulators.a_librarys_task_trains
@@ -211,6 +213,7 @@ PARTS = dict(
         _named(_JAX_LEARNS, "gymnax", "gymnax/CartPole-v1", "PPO", {}, 100_000, 100),
         _named(_JAX_LEARNS, "Brax", "brax/inverted_pendulum", "PPO", {}, 60_000, 25),
         _named(simulators.no_step_copies_to_the_host, "gymnax", "gymnax/CartPole-v1", "gymnax"),
+        _named(simulators.jax_and_torch_wait_for_each_other),
         _named(simulators.vmas_learns_and_resumes_in_one_simulator),
         # Then their other forms, and the faults.
         _named(every_precision_learns_and_repeats),
@@ -226,6 +229,7 @@ PARTS = dict(
         _named(simulators.vmas_repeats_where_a_step_draws),
         _named(graphs_give_the_eager_results, "step", "CartPole-v1", {"fcnet_hiddens": [256, 256]}),
         _named(graphs_give_the_eager_results, "fp16", "packtune/Pendulum-v1", _HALF),
+        _named(graphs_give_the_eager_results, "pieces, LSTM", TORCH_ENV, _IN_PIECES),
         _named(no_engine_fills_new_tensors),
         _named(a_poisoned_actor_is_replaced),
         _named(an_env_that_cannot_be_captured_runs_eagerly),

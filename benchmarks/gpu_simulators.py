@@ -1,5 +1,9 @@
 """The parts of gpu_check.py on batched simulators, and on the share that JAX and torch have."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import pandas as pd
 from gpu_bench import BRIEF, HERE, STAND_IN, Bench, notes
 from gpu_graphs import OFF_POLICY
@@ -83,6 +87,29 @@ def no_step_copies_to_the_host(bench: Bench, env: str, *packages: str) -> dict:
         work = bench.host_work(trainer)
     assert work.downloads < steps / 4, work
     return {"downloads_an_iteration": work.downloads, "launches_a_step": work.launches / steps}
+
+
+def jax_and_torch_wait_for_each_other(bench: Bench) -> None:
+    """Each has streams of its own. Making the host wait around each step must change nothing."""
+    bench.require("gymnax")
+    import torch
+
+    def waiting(step: Callable, *given: Any) -> Any:
+        wait()
+        result = step(*given)
+        wait()
+        return result
+
+    wait, weights = torch.cuda.synchronize if bench.is_real else lambda: None, []
+    params = {"cuda_graphs": False} | ({} if bench.is_real else BRIEF)
+    for waits in (False, True):
+        with bench.trainer(params, env="gymnax/CartPole-v1", seeds=8) as trainer:
+            if waits:
+                trainer.sampler.envs.step = partial(waiting, trainer.sampler.envs.step)
+            for _ in range(5):
+                trainer.iterate()
+            weights.append(trainer.state["weights"].clone())
+    assert torch.equal(*weights)
 
 
 def vmas_learns_and_resumes_in_one_simulator(bench: Bench) -> dict:

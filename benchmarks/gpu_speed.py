@@ -36,6 +36,7 @@ PLAIN, RATE = "32 runs, plain Tune + RLlib", "steps_a_second_in_a_trial"
 _MANY_ENVS = {"num_envs_per_env_runner": 1024, "train_batch_size": 32768, "minibatch_size": 8192}
 _OFF_POLICY = {"num_envs_per_env_runner": 1, "train_frequency": 1, "fcnet_hiddens": [256, 256]}
 _OFF_POLICY |= {"num_steps_sampled_before_learning_starts": 256, "steps_per_iteration": 1000}
+_OFF_POLICY |= {"replay_capacity": 10_000}
 
 
 class Figure(NamedTuple):
@@ -62,6 +63,12 @@ class Race:
         for algorithm, env in OFF_POLICY_ENVS.items():
             spec = {"env": env, "algorithm": algorithm, "params": _OFF_POLICY}
             yield Figure(f"32 runs of {algorithm}", 60, partial(self.steady, spec))
+        for name, env, runs in [
+            ("1 run of SAC", "packtune/Pendulum-v1", 1),
+            ("32 runs of SAC, host env", "Pendulum-v1", 32),
+        ]:
+            spec = {"env": env, "algorithm": "SAC", "params": _OFF_POLICY, "seeds": runs}
+            yield Figure(name, 60, partial(self.steady, spec))
         yield Figure("1024 runs, gymnax", 150, partial(self.reference, 1024, *_GYMNAX))
         for name, env, packages in [
             ("a tensor simulator", STAND_IN, ()),
@@ -77,7 +84,9 @@ class Race:
 
     @property
     def _reference(self) -> dict:
-        return REFERENCE if self.is_real else REFERENCE | {"seeds": [1], "stop": {"steps": 8000}}
+        params = REFERENCE["params"] | {"train_batch_size": 512, "num_epochs": 1}
+        brief = {"params": params, "seeds": [1], "stop": {"steps": 1000}}
+        return REFERENCE if self.is_real else REFERENCE | brief
 
     def reference(self, runs: int, env: str, share: float | str, *packages: str) -> dict:
         require(*packages, is_real=self.is_real)
@@ -87,7 +96,7 @@ class Race:
     def steady(self, spec: dict, *packages: str) -> dict:
         """One stack on the whole card, for a few iterations beyond those that compile."""
         require(*packages, is_real=self.is_real)
-        spec = spec | {"seeds": 32, "stop": {"iterations": 8}}
+        spec = {"seeds": 32, "stop": {"iterations": 8}} | spec
         if not self.is_real:
             small = {name: min(spec["params"].get(name, 0), each) for name, each in _SMALL.items()}
             params = spec["params"] | {name: each for name, each in small.items() if each}
@@ -111,7 +120,7 @@ class Race:
         }
 
     def plain(self, share: float) -> dict:
-        spec = self._reference | {"params": REFERENCE["params"] | {"num_gpus": share}}
+        spec = self._reference | {"params": self._reference["params"] | {"num_gpus": share}}
         return {"seconds": round(peer("tune_rllib.py", spec).timing.seconds, 1)}
 
 
