@@ -2,7 +2,8 @@
 
 It is as strict as CUDA is. A recording leaves no trace, and may neither read a value nor take one
 from the host. A replay runs the same operations on the same memory, and none of the Python that was
-around them. Pools and failed recordings follow aten/src/ATen/cuda/CUDAGraph.cpp of each version.
+around them. It fails if that memory has been freed since. Pools and failed recordings follow
+aten/src/ATen/cuda/CUDAGraph.cpp of each version.
 """
 
 import contextlib
@@ -12,8 +13,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packtune.engines.fused.device.transfers import Download
 
@@ -33,10 +35,32 @@ class Graph:
     def __init__(self, card):
         self.card, self.kernels, self.undo = card, [], []
         self.pool, self.is_spoilt, self.has_ended, self.replays = None, False, False, 0
+        self.own, self.borrowed = {}, {}
+
+    def add(self, operation, args, kwargs, results):
+        args, kwargs = tree_map_only(torch.Tensor, self._by_address, (args, kwargs))
+        self.kernels.append((operation, args, kwargs, results))
+
+    def keep(self, tensors):
+        """Tensors that are made in a recording lie in its pool."""
+        self.own |= {x.untyped_storage().data_ptr(): x for x in tensors if x is not None}
+
+    def _by_address(self, tensor):
+        """A graph does not keep alive what was made outside it."""
+        storage = tensor.untyped_storage()
+        if not tensor.numel() or (address := storage.data_ptr()) in self.own:
+            return tensor
+        self.borrowed[address] = StorageWeakRef(storage)
+        memory = torch._C._construct_storage_from_data_pointer(
+            address, tensor.device, storage.nbytes()
+        )
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype).set_(memory, *layout)
 
     @torch.no_grad()
     def replay(self):
         self.card.require(self.has_ended and not self.card.recording, "no graph to replay now")
+        assert not any(each.expired() for each in self.borrowed.values()), "it uses freed memory"
         self.card.replays += 1
         self.card.launches += 1
         self.replays += 1
@@ -53,7 +77,7 @@ class Graph:
         if self.pool and (self.has_ended or self.card.version > (2, 13)):
             self.card.release_pool(0, self.pool)
             self.pool = None
-        self.kernels, self.has_ended = [], False
+        self.kernels, self.own, self.has_ended = [], {}, False
 
 
 class Card(TorchDispatchMode):
@@ -85,6 +109,8 @@ class Card(TorchDispatchMode):
             self._forbid("a copy from the host")
             self._uploaded = args[0]
             self.launches += self._is_counting
+        elif kind is aten.lift_fresh and self.recording:
+            self.recording.keep(args)  # A kernel takes a lone number by its value.
         if operation.is_view or kind is aten.lift_fresh:
             return operation(*args, **kwargs)
         written = tree_leaves(args[0]) if operation._schema.is_mutable else []
@@ -100,11 +126,29 @@ class Card(TorchDispatchMode):
         result = operation(*args, **kwargs)
         if not graph:
             self.launches += count * self._is_counting
-        elif count:
+        else:
             results = [] if written else [x if x is None else x.data for x in _listed(result)]
-            graph.kernels.append((operation, args, kwargs, results))
+            if count:
+                graph.add(operation, args, kwargs, results)
+            graph.keep(results if count or operation is not aten._unsafe_view.default else [])
         self.allocations += not written
         return result
+
+    @contextlib.contextmanager
+    def with_triton(self):
+        """Also see the kernels that Triton's interpreter runs, each as one launch."""
+        from triton.runtime.interpreter import GridExecutor
+
+        def interpret(*args, real=GridExecutor.__call__, **kwargs):
+            with mock.patch.multiple(self, recording=None, _is_counting=False):
+                real(*args, **kwargs)
+
+        def launch(*args, **kwargs):
+            with _disable_current_modes():
+                self.launch(interpret, args, kwargs, list(filter(torch.is_tensor, args)))
+
+        with mock.patch.object(GridExecutor, "__call__", launch):
+            yield
 
     @contextlib.contextmanager
     def counting(self):

@@ -248,3 +248,25 @@ def test_torch_declares_the_private_calls_that_release_a_pool():
     declared = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
     for name in ("beginAllocateToPool", "endAllocateToPool", "releasePool"):
         assert f"def _cuda_{name}(device: _int, mempool_id: " in declared
+
+
+def test_the_stand_in_refuses_a_replay_on_memory_that_has_been_freed():
+    table = {"factor": torch.ones(1)}
+    graph = CapturedGraph(lambda x: x * table["factor"], {}, "it", [])
+    assert [graph(torch.ones(1)).item() for _ in range(3)] == [1] * 3
+    table["factor"] = torch.ones(1)
+    with pytest.raises(AssertionError, match="freed memory"):
+        graph(torch.ones(1))
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("gpu_path")
+def test_an_update_in_tritons_kernels_is_one_graph(card):
+    brief = {"train_batch_size": 16, "minibatch_size": 8, "num_epochs": 1, "vf_share_layers": True}
+    spec = tiny(brief | {"num_envs_per_env_runner": 8}, env="packtune/CartPole-v1")
+    plain, recorded = (trainer_for(spec, [f"cuda_graphs={flag}"]) for flag in (False, True))
+    with card.with_triton():
+        for _ in range(3):
+            plain.iterate(), recorded.iterate()
+    assert (recorded.algorithm.backend.name, recorded.notes, card.replays) == ("triton", [], 2 * 2)
+    torch.testing.assert_close(recorded.state, plain.state, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """A GPU's rounds of DQN, SAC and TD3, held to the bits of the rounds that the host counts."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,15 @@ from hypothesis import strategies as st
 from benchmarks.stand_in_card import Card
 from packtune.engines.base import start_trainer
 from packtune.engines.fused.algorithms.dqn import DQN
+from packtune.engines.fused.device.transfers import PhaseClock
+from packtune.engines.fused.envs.registry import choose_env_source
 from packtune.engines.fused.replay.buffers import Replay, Transitions
+from packtune.engines.fused.rounds.learning import RoundLearning
 from packtune.engines.fused.rounds.samplers import CpuRoundSampler, HalvedRoundSampler, RoundSampler
 from packtune.engines.trainer import Allocation
 from packtune.envs.stepping.stalls import StallWatch
 from packtune.sweeps.preparation.preparing import prepare
+from tests.fused.each_number import numbers_of
 from tests.helpers import EXAMPLES, learnt, probe, tiny_replay, train, trainer_for
 
 pytestmark = pytest.mark.usefixtures("gpu_path")
@@ -172,3 +177,22 @@ def test_a_subclass_with_rounds_of_its_own_is_obeyed(monkeypatch, method):
     monkeypatch.setattr(engine, lambda *_: subclass)
     trainer_for(tiny_replay("DQN", env=CARTPOLE)).iterate()
     assert len(calls) == 4
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("DQN", CARTPOLE), ("TD3", PENDULUM)])
+@pytest.mark.slow
+@pytest.mark.long_except(f"DQN-{CARTPOLE}")
+def test_rounds_run_on_the_meta_device(monkeypatch, algorithm, env):
+    """A meta tensor holds no data: reading one raises, and so does mixing it with a CPU tensor."""
+    brief = {"train_frequency": 2, "steps_per_iteration": 4, "n_step": 2}
+    spec = tiny_replay(algorithm, brief | {"num_steps_sampled_before_learning_starts": 0}, env=env)
+    on_cpu, meta = trainer_for(spec), torch.device("meta")
+    learner = type(on_cpu.algorithm)(
+        [on_cpu.algorithm.params], replace(on_cpu.algorithm.setup, device=meta)
+    )
+    source = choose_env_source(on_cpu.members[0].run, 1, StallWatch(60))
+    state = {name: each.to(meta) for name, each in on_cpu.state.items()}
+    monkeypatch.setattr(RoundLearning, "finish", lambda self: self._statistics)
+    given = on_cpu.members, state, numbers_of(on_cpu.members, meta), PhaseClock(meta)
+    statistics, outcomes = RoundSampler(learner, source).iterate(*given)
+    assert (statistics.device, outcomes.rewards.device) == (meta, meta)

@@ -156,15 +156,15 @@ class Backend:
     def values(self, weights: Tensor, observations: Tensor) -> Tensor:
         """The values of a whole batch, [runs, samples], within the memory of a minibatch."""
         size = max(self.workload.params.piece_rows, _SMALLEST_VALUE_PASS)
-        pieces, graphs = observations.split(size, 1), self._graphs
-        if self.needs_one_size:  # Laid out as a graph's inputs are, for the same bits without one.
-            pieces = map(Tensor.contiguous, pieces)  # type: ignore[assignment]
+        graphs, found = self._graphs, []
         if graphs.records:
             weights = graphs.held(self).put((weights.shape, weights.dtype), weights)
-        of_piece, found = partial(self.net.values, weights), []
-        for piece in pieces:
+        of_piece = partial(self.net.values, weights)
+        for piece in observations.split(size, 1):
             variant = piece.shape, piece.dtype, weights.dtype
-            found.append(graphs.of(of_piece, {}, "finding values", variant)(piece))
+            graph = graphs.of(of_piece, {}, "finding values", variant)
+            # Laid out as a graph's inputs are, for the same bits without one.
+            found.append(graph(piece.contiguous() if self.needs_one_size else piece))
         return torch.cat(found, dim=1)
 
     def optimiser(self, plain: Optimiser) -> Optimiser:

@@ -53,6 +53,7 @@ def copy_all(tensors: Any, into: Any) -> None:
         groups[source.dtype, source.stride() == target.stride()].append((target, source))
     for (target, source), *others in groups.values():
         if others:
-            torch._foreach_copy_(*zip((target, source), *others, strict=True))
+            targets, sources = zip((target, source), *others, strict=True)
+            torch._foreach_copy_(targets, sources)
         else:
             target.copy_(source)

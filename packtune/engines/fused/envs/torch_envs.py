@@ -124,7 +124,9 @@ class TorchEnvSource(EnvSource):
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
         super().__init__(run, runs, watch)
-        self._env = env = call_env(watch, "", kind_of(run.env).torch_env, mask=mask_of(run.env))
+        env = call_env(watch, "", kind_of(run.env).torch_env, mask=mask_of(run.env))
+        assert env is not None
+        self._env = env
         granted_device(env.needs_gpu)
         self.action_space, self.metrics = env.action_space, ()
         self.facts = facts_of(env.observation_space, env.action_space)
