@@ -158,7 +158,7 @@ def test_an_export_has_a_video_and_an_onnx_graph(tmp_path, without_ray):
     spec = tiny(env="gymnax/Breakout-MinAtar")
     del spec["params"]["fcnet_hiddens"]
     config = packtune.run(spec, out=tmp_path / "out").configs["config_id"][0]
-    packtune.export(tmp_path / "out", tmp_path / "best", config)
+    packtune.export(tmp_path / "out", tmp_path / "best", config_id=config)
     assert {".gif", ".onnx"} <= {each.suffix for each in (tmp_path / "best").iterdir()}
 
 
@@ -191,7 +191,8 @@ def test_a_final_evaluation_has_its_own_params_and_the_policy_exports(tmp_path, 
     spec["final_evaluation"] = {"episodes": 2, "env_config": {"pay": 2}}
     sweep = packtune.run(spec, out=tmp_path / "out")
     assert sweep.runs[["score", "evaluation.score"]].values.tolist() == [[3, 6]]
-    packtune.export(tmp_path / "out", tmp_path / "best", sweep.configs["config_id"][0], onnx=False)
+    config = sweep.configs["config_id"][0]
+    packtune.export(tmp_path / "out", tmp_path / "best", config_id=config, onnx=False)
     policy = packtune.load_policy(tmp_path / "best", Clock())
     for legal in (0, 1):
         assert policy({"clock": np.zeros(2), "action_mask": np.eye(2)[legal]}) == legal
@@ -296,3 +297,13 @@ def test_the_spec_that_init_prints_learns(tmp_path, env, target):
     assert (done.returncode, "os.fork" in done.stderr) == (0, False), done.stderr
     assert packtune.load(tmp_path / "results" / "s").configs["score"].max() > target
     assert any((tmp_path / "cache" / "packtune" / "jax").rglob("jit_advance*"))
+
+
+@pytest.mark.long
+def test_a_population_trains_and_its_runs_repeat(tmp_path, without_ray):
+    search = {"method": "pbt", "population": 4, "interval": 256}
+    spec = tiny({"lr": {"loguniform": [1e-4, 1e-2]}}, env=CARTPOLE, search=search)
+    spec |= {"stop": {"steps": 768}, "checks": {"reruns": 1}}
+    runs = packtune.run(spec, out=tmp_path).runs
+    assert set(runs["rerun"]) == {0, 1}
+    assert (runs.groupby("run_id")["fingerprint"].nunique() == 1).all()
