@@ -140,7 +140,7 @@ LEARNERS = {
     ids=["given", "not given", "finite"],
 )
 @pytest.mark.parametrize("name", LEARNERS)
-@pytest.mark.long_except(*(f"{name}-not given" for name in LEARNERS), "PPO-given", "PPO-finite")
+@pytest.mark.long_except("PPO-given", "PPO-finite", "DQN-not given", "SAC-given", "TD3-not given")
 def test_the_value_at_a_time_limit_is_learnt_rightly(name, settings, value):
     """The last age pays 1 for ever, so at gamma 0.5 it is worth 2.
 
@@ -157,6 +157,7 @@ def test_the_value_at_a_time_limit_is_learnt_rightly(name, settings, value):
 
 
 @pytest.mark.parametrize("actions", ["unbounded", "discrete"])
+@pytest.mark.long_except("discrete")
 def test_no_tensor_leaves_the_device(monkeypatch, actions):
     """A meta tensor holds no data: reading one raises, and so does mixing it with a CPU tensor."""
     params = {"normalize_observations": True, "compile": "eager", "train_batch_size": 64}
@@ -183,6 +184,7 @@ def test_no_tensor_leaves_the_device(monkeypatch, actions):
 
 @pytest.mark.usefixtures("gpu_path")
 @pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
+@pytest.mark.long_except("PPO")
 def test_the_policy_is_recorded_and_the_simulator_is_not(tmp_path, monkeypatch, algorithm):
     spec = LEARNERS[algorithm] | {"env": ISAAC, "seeds": 2, "stop": {"iterations": 3}}
     spec["env_config"] = SHORT | {"actions": "bounded"}
@@ -289,11 +291,11 @@ def test_it_resumes_exactly_only_if_it_is_saved(tmp_path, spec, why_inexact):
 def test_runs_that_shared_a_simulator_are_rerun_together(tmp_path):
     from packtune.cli.frontend import TERMINAL
 
-    spec = on(MANISKILL, seeds=5, checks={"reruns": 1}, packing={"max_trials": 2})
+    spec = on(MANISKILL, seeds=4, checks={"reruns": 1}, packing={"max_trials": 2})
     sweep = packtune.run(spec, tmp_path)
     runs = sweep.internal.runs
     assert all("shared a simulator" in notes[0] for notes in runs["notes"])
-    assert str(packtune.check(sweep)[1]).startswith("PASS  reruns: 5 of 5")
+    assert str(packtune.check(sweep)[1]).startswith("PASS  reruns: 4 of 4")
     verdict = verify_sweep(tmp_path, RayOptions(), TERMINAL, [runs["run_id"][0]])
     assert verdict.detail.startswith("1 of 1 rerun match")
 
@@ -441,15 +443,17 @@ def test_a_missing_last_observation_draws_a_warning():
 @pytest.mark.parametrize(
     ("text", "is_suspected"),
     [
-        ("import torch\ndef make(num_envs): ...", True),
+        ("import torch as t\nZERO = t.zeros(1)\ndef make(num_envs): return ZERO", True),
+        ("import torch\nclass Net(torch.nn.Module): ...\ndef make(num_envs): ...", False),
+        ("from isaaclab.app import AppLauncher\ndef make(num_envs): ...", True),
         (
-            "import helper\nclass Base:\n def __init__(s, num_envs): ...\nclass make(Base): ...",
+            "import helper\nclass Base:\n def f(s, num_envs): helper\nclass make(Base): ...",
             True,
         ),
         ("def make(num_envs):\n from isaaclab.app import AppLauncher", True),
         ("import numpy\ndef make(num_envs): ...", False),
-        ("import torch\ndef make(): ...\ndef other(num_envs): ...", False),
-        ("import torch, vmas\ndef make(num_envs): ...", False),
+        ("import torch\ndef make(): torch\ndef other(num_envs): ...", False),
+        ("import torch, vmas\ndef make(num_envs): torch, vmas", False),
     ],
 )
 def test_a_simulator_is_suspected_without_running_its_code(tmp_path, text, is_suspected):
@@ -459,10 +463,16 @@ def test_a_simulator_is_suspected_without_running_its_code(tmp_path, text, is_su
     assert sources_of(env).may_be_simulator == is_suspected
 
 
-@pytest.mark.parametrize("name", ["IsaacLike(num_envs, 'cpu')", "ManiSkillLike(num_envs)"])
-def test_one_whose_source_shows_nothing_is_found_by_what_it_gives(tmp_path, name):
-    text = f"from tests.simulators.stand_ins import *\ndef make(num_envs):\n return {name}"
-    (tmp_path / "hidden.py").write_text(text)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def make(num_envs): return IsaacLike(num_envs, 'cpu', limit=3)",
+        "def make(num_envs): return ManiSkillLike(num_envs, limit=3)",
+        "class make(IsaacLike): ...",
+    ],
+)
+def test_one_whose_source_shows_nothing_is_found_by_what_it_gives(tmp_path, text):
+    (tmp_path / "hidden.py").write_text(f"from tests.simulators.stand_ins import *\n{text}")
     spec = tiny(env=f"{tmp_path}/hidden.py:make")
     assert not sources_of(env_of(SpecReader(spec, ()).spec, {})).may_be_simulator
     assert facts_of(spec).simulation

@@ -9,13 +9,15 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from packtune.envs.building.builder import mask_of
+from packtune.envs.building.builder import constructor_of, mask_of
+from packtune.envs.building.keywords import parameters_of
 from packtune.envs.inspection.contract import GIVES_TENSORS
 from packtune.envs.inspection.examining import EnvDoesNotBuild, building
 from packtune.envs.kinds.base import EnvKind, UnknownEnv
+from packtune.envs.kinds.copies import CopiesKind
 from packtune.envs.kinds.registry import kind_of, owner_of_name, owner_of_object
-from packtune.envs.kinds.simulators import SimulatorKind
-from packtune.envs.kinds.vectors import BatchedEnv, GymnasiumVectorKind
+from packtune.envs.kinds.simulators import SimulatorKind, report_on
+from packtune.envs.kinds.vectors import BatchedEnv
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
@@ -77,28 +79,30 @@ def _facts_by(kind: EnvKind, stall_seconds: float, ask_lives: bool) -> EnvFacts:
     """Only a call shows what a function builds. If another kind owns that, it takes over."""
     if kind.env.wrappers and not kind.takes_wrappers:
         raise BadInput("it steps as a whole batch, so it takes no wrappers")
+    owner: type[EnvKind] | None = SimulatorKind
     try:
         facts = kind.examine(stall_seconds, ask_lives)
-        if not _may_yet_be_simulator(kind) or GIVES_TENSORS not in (facts.mistake or ""):
+        if GIVES_TENSORS not in (facts.mistake or "") or not _is_simulator(kind, stall_seconds):
             return replace(facts, kind=facts.kind or type(kind))
-        owner: type[EnvKind] | None = SimulatorKind
-    except BatchedEnv:
-        if not _may_yet_be_simulator(kind):
-            raise
-        owner = SimulatorKind
-    except EnvDoesNotBuild as error:
+    except BadInput as error:
         cause = error.__cause__
-        if not isinstance(cause, UnknownEnv) or not (owner := owner_of_object(cause.built)):
+        may_be_batched = isinstance(error, BatchedEnv) or isinstance(kind, CopiesKind)
+        if isinstance(cause, UnknownEnv) and owner_of_object(cause.built):
+            owner = owner_of_object(cause.built)
+            with contextlib.suppress(Exception):
+                cause.built.close()
+        elif not may_be_batched or not _is_simulator(kind, stall_seconds):
             raise
-        with contextlib.suppress(Exception):
-            cause.built.close()
     assert owner
     return _facts_by(owner(kind.env), stall_seconds, ask_lives)
 
 
-def _may_yet_be_simulator(kind: EnvKind) -> bool:
-    """One whose source did not show that it is has been built here, as a vector env."""
-    return isinstance(kind, GymnasiumVectorKind)
+def _is_simulator(kind: EnvKind, stall_seconds: float) -> bool:
+    """Whether an env that has failed as another kind is one, though its source did not show it."""
+    with contextlib.suppress(BadInput):
+        takes_count = "num_envs" in parameters_of(constructor_of(kind.maker()))
+        return takes_count and bool(report_on(kind.env, stall_seconds))
+    return False
 
 
 class EnvCatalog:

@@ -68,8 +68,8 @@ class SimulatorKind(EnvKind):
     def claims(self, stall_seconds: float) -> bool:
         """One that does not build apart may need what only the driver has, such as its Ray."""
         sources = sources_of(self.env)
-        if sources.has_app or any(_reports_on(self.env).values()):
-            return True
+        if sources.has_app or (known := _reports_on(self.env)):
+            return sources.has_app or any(known.values())
         with contextlib.suppress(BadInput):
             return sources.may_be_simulator and bool(report_on(self.env, stall_seconds))
         return False

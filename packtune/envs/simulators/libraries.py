@@ -4,7 +4,8 @@ import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -21,7 +22,7 @@ Wrap = Callable[[Any], Any]
 """Puts an env into the spec's wrappers."""
 
 
-def _require_task(task: str, library: str, tasks: Sequence[str]) -> None:
+def _require_task(task: str, library: str, tasks: Collection[str]) -> None:
     if task not in tasks:
         raise BadInput(f"{library} has no task '{task}'; {suggestion(task, tasks)}")
 
@@ -36,15 +37,13 @@ def _isaac_lab(
     **settings: Any,
 ) -> Any:
     """`physics`, `renderer` and `presets` select as on its command line. Other keys are paths."""
-    import isaaclab.app
-
-    if not hasattr(isaaclab.app, "launch_simulation"):
+    app = importlib.import_module("isaaclab.app")
+    if not hasattr(app, "launch_simulation"):
         raise BadInput(
             "isaaclab/NAME needs Isaac Lab 3; for an earlier one, name a function that builds the "
             "env, as docs/guides/simulators.md shows"
         )
-    from isaaclab_tasks.utils import parse_env_cfg
-
+    parse_env_cfg = importlib.import_module("isaaclab_tasks.utils").parse_env_cfg
     tasks = [name for name, each in gym.registry.items() if "env_cfg_entry_point" in each.kwargs]
     _require_task(task, "Isaac Lab", tasks)
     selectors = [name for name in ("physics", "renderer", "presets") if name in settings]
@@ -54,7 +53,7 @@ def _isaac_lab(
     for path, value in settings.items():
         _set_path(config, path, value)
     del sys.argv[1:]  # Isaac Sim would read Ray's arguments.
-    _OPEN_APPS.enter_context(isaaclab.app.launch_simulation(config, {"device": device}))
+    _OPEN_APPS.enter_context(app.launch_simulation(config, {"device": device}))
     env: Any = gym.make(task, cfg=config)
     if hasattr(env.unwrapped, "possible_agents"):
         env.close()
@@ -97,9 +96,7 @@ def _mani_skill(
     ignore_terminations: bool = True,
     **settings: Any,
 ) -> Any:
-    from mani_skill.utils.registration import REGISTERED_ENVS
-
-    _require_task(task, "ManiSkill", list(REGISTERED_ENVS))
+    _require_task(task, "ManiSkill", resolve_name("mani_skill.utils.registration:REGISTERED_ENVS"))
     backend = settings.pop("sim_backend", "physx_cpu" if device == "cpu" else "physx_cuda")
 
     def make(count: int) -> Any:
@@ -118,9 +115,8 @@ def with_resets(env: Any, ignore_terminations: bool = True) -> Any:
     library = sys.modules.get("mani_skill.envs.sapien_env")
     if not library or not isinstance(layers_of(env)[-1], library.BaseEnv):
         return env
-    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
-
-    return ManiSkillVectorEnv(env, ignore_terminations=ignore_terminations)
+    vector_env = resolve_name("mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv")
+    return vector_env(env, ignore_terminations=ignore_terminations)
 
 
 class _SideBySide(VectorEnv[Any, Any, Any]):

@@ -50,9 +50,9 @@ def sources_of(env: RunEnv) -> Sources:
         return Sources()
     folders = user_code.import_folders(maker, env.folder)
     file = user_code.code_file(maker, env.folder) or _file_of(where, [*folders, *sys.path])
-    if not file or not _takes_count(_parsed(file), name):
+    if not file or not _takes_count(tree := _parsed(file), name):
         return Sources()
-    return _with_imports([file], folders, env)
+    return _with_imports(file, _part_for(tree, name), folders, env)
 
 
 def _of_object(maker: Any, env: RunEnv) -> Sources:
@@ -60,16 +60,18 @@ def _of_object(maker: Any, env: RunEnv) -> Sources:
     module = inspect.getmodule(getattr(maker, "func", maker))
     if not module or _COUNT not in parameters_of(maker) or module.__name__.startswith("gymnasium."):
         return Sources()
-    file = getattr(module, "__file__", None)
-    found = _with_imports([Path(file)] if file else [], [env.folder], env)
+    if file := getattr(module, "__file__", None):
+        tree = _part_for(_parsed(Path(file)), getattr(maker, "__qualname__", ""))
+        return _with_imports(Path(file), tree, [env.folder], env)
     held = (each.__name__ for each in vars(module).values() if inspect.ismodule(each))
-    return found._replace(imports=found.imports | {name.partition(".")[0] for name in held})
+    return Sources((), frozenset(name.partition(".")[0] for name in held))
 
 
-def _with_imports(files: list[Path], folders: Sequence[Path], env: RunEnv) -> Sources:
+def _with_imports(first: Path, tree: ast.Module, folders: Sequence[Path], env: RunEnv) -> Sources:
+    files = [first]
     names = {"torch" for wrapper in env.wrappers if wrapper.use.endswith("ToTorch")}
     for file in files:  # It grows meanwhile.
-        for name, level in _imports(_parsed(file)):
+        for name, level in _imports(tree if file is first else _parsed(file)):
             places = file.parents[level - 1 : level] if level else folders
             if not level:
                 names.add(name.partition(".")[0])
@@ -104,8 +106,37 @@ def _imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
         if isinstance(node, ast.Import):
             yield from ((each.name, 0) for each in node.names)
         elif isinstance(node, ast.ImportFrom):
-            names = [node.module] if node.module else [each.name for each in node.names]
-            yield from ((name, node.level) for name in names)
+            within = (f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names)
+            yield from ((name, node.level) for name in filter(None, [node.module, *within]))
+
+
+def _part_for(tree: ast.Module, name: str) -> ast.Module:
+    """The statements of a file that a class or function may depend on, and any import of an app.
+
+    A file may import torch only for a model, beside an env that is written in numpy.
+    """
+    needed, kept, rest = {name, "*", *_APPS}, list[ast.stmt](), list(tree.body)
+    if not any(name in _bound_by(each) for each in rest):
+        return tree
+    while found := [each for each in rest if needed & _bound_by(each)]:
+        kept, rest = kept + found, [each for each in rest if each not in found]
+        needed |= {x.id for each in found for x in ast.walk(each) if isinstance(x, ast.Name)}
+    return ast.Module(kept, [])
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    """The global names that a statement sets, and the packages that it imports from."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.alias):
+            names |= {node.asname or "", node.name.partition(".")[0]}
+        elif isinstance(node, ast.ImportFrom):
+            names.add((node.module or "").partition(".")[0])
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    return names - {""}
 
 
 def _takes_count(tree: ast.Module, name: str) -> bool:
