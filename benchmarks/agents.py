@@ -107,7 +107,7 @@ def vmas() -> None:
     fast = {"preset": "fast"}
     for env in ("vmas/balance", "vmas/navigation", "vmas/simple_spread"):
         with Contenders() as ours:
-            with mock.patch("packtune.envs.vmas.sharing.why_not_shared", lambda _: "to compare"):
+            with mock.patch("packtune.envs.vmas.sharing.why_not_shared", return_value="asked"):
                 contenders = {"a simulator each": ours.packtune(env, {}, keys=fast)}
             contenders["one simulator"] = ours.packtune(env, {}, keys=fast)
             for train in 2 * list(contenders.values()):

@@ -4,6 +4,7 @@ import functools
 import pickle
 import sys
 
+import numpy as np
 import pytest
 import torch
 import vmas
@@ -14,6 +15,7 @@ from benchmarks.stand_in_card import Card
 from packtune.cli.first_spec import first_spec
 from packtune.engines.fused.agents.sampler import AgentSampler
 from packtune.engines.fused.agents.simulators import SeparateEnvs, SharedEnvs
+from packtune.engines.fused.device.transfers import Download
 from packtune.envs.stepping.metrics import METRICS
 from packtune.envs.stepping.run_envs import FINAL
 from packtune.envs.vmas.rows import PROBED, RowSimulator, fields_of, settled
@@ -98,7 +100,7 @@ def test_so_it_has_on_the_path_of_a_gpu():
 
 
 @pytest.mark.parametrize(
-    "params", [CENTRAL | LSTM, long({"agents": "each", "normalize_rewards": True})]
+    "params", [long(CENTRAL | LSTM), long({"agents": "each", "normalize_rewards": True})]
 )
 def test_a_team_learns_as_it_does_from_the_same_envs_on_the_host(monkeypatch, params):
     (run,) = prepare(drift(params, "noise", metrics={"age": "max"})).runs
@@ -164,6 +166,34 @@ def test_the_host_learns_only_where_episodes_have_ended(habit, read):
             stack.sampler.collect(stack.members, stack.state)
         assert [member.failure for member in stack.members] == [None, None]
     assert reads.found == read
+
+
+def test_an_iteration_copies_back_only_its_episodes_and_each_groups_returns_add_up(monkeypatch):
+    runs, axes, download = prepare(drift(seeds=2)).runs, set(), Download.__init__
+
+    def noted(self, *tensors):
+        axes.update(each.dim() for each in tensors)
+        download(self, *tensors)
+
+    with started(runs) as stack:
+        monkeypatch.setattr(Download, "__init__", noted)
+        results = [stack.iterate()[runs[1].key] for _ in range(3)]
+    assert axes == {1, 2}, "whatever has an axis for the steps has three"
+    for each in results:
+        assert len(each.episodes) > 2
+        assert each.metrics["left"] + each.metrics["boss"] == pytest.approx(each.episodes["return"])
+
+
+@pytest.mark.long
+def test_an_episode_that_began_under_other_metrics_gives_no_groups_return():
+    (before,), (after,) = (prepare(drift(metrics={name: "max"})).runs for name in ("age", "total"))
+    with started([before]) as stack:
+        stack.iterate()
+        saved = stack.save(before.key)
+    with started([after], {after.key: saved}) as stack:
+        first, second = (stack.iterate()[after.key].metrics["boss"] for _ in range(2))
+    assert np.isnan(first).sum() == 3
+    assert np.isfinite(second).all()
 
 
 def test_the_simulator_is_built_on_the_training_device():
@@ -235,6 +265,7 @@ def test_a_step_of_the_policies_is_one_replay_and_a_few_copies(agents, groups):
     assert 0 < (launches(11) - launches(3)) / 8 <= 6 + 3 * groups
 
 
+@pytest.mark.long
 def test_a_policy_keeps_to_the_mask_in_its_observation():
     (run,) = prepare(drift({"agents": "shared"}, "mask", {"continuous_actions": False})).runs
     with started([run]) as stack:
@@ -255,6 +286,7 @@ def test_a_shared_simulator_is_saved_as_data_and_only_for_the_same_state():
         assert stack.iterate()[first.key].steps == 21
 
 
+@pytest.mark.long
 def test_a_run_with_its_own_simulator_fails_alone_and_the_record_says_why_it_has_one():
     first, second = runs = two_runs("fails")
     with started(runs) as stack:
@@ -265,6 +297,14 @@ def test_a_run_with_its_own_simulator_fails_alone_and_the_record_says_why_it_has
     assert results[second.key].steps == 21
 
 
+@pytest.mark.long
+def test_an_error_in_a_shared_simulator_fails_all_its_runs(tmp_path):
+    runs = train(drift(habit="asserts", seeds=2, stop={"iterations": 3}), tmp_path).runs
+    assert runs["status"].tolist() == ["failed"] * 2
+    assert runs["error"].str.contains("AssertionError: too old").all()
+
+
+@pytest.mark.long
 def test_an_evaluation_with_other_settings_is_tried_anew():
     settings, scores = FinalEvaluation(episodes=3, env_config={"habit": "noise"}), []
     for runs in (two_runs(), two_runs()[1:]):
@@ -276,9 +316,9 @@ def test_an_evaluation_with_other_settings_is_tried_anew():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        (drift({"num_env_processes": 2}), "steps in the process that trains"),
+        long(drift({"num_env_processes": 2}), "steps in the process that trains"),
         (drift(settings={"device": "cuda"}), "env_config.device is the device that trains"),
-        (spec_of(f"{SCENARIOS}:elsewhere", {}), "built on meta, and not on cpu"),
+        long(spec_of(f"{SCENARIOS}:elsewhere", {}), "built on meta, and not on cpu"),
     ],
 )
 def test_what_would_move_the_simulator_is_refused(spec, message):
@@ -289,7 +329,9 @@ def test_what_would_move_the_simulator_is_refused(spec, message):
 @pytest.mark.long
 @pytest.mark.usefixtures("gpu_path")
 def test_a_function_without_a_device_steps_on_the_cpu_and_says_so():
-    with started(prepare(spec_of(f"{SCENARIOS}:without_device", {"compile": "eager"})).runs) as stack:
+    with started(
+        prepare(spec_of(f"{SCENARIOS}:without_device", {"compile": "eager"})).runs
+    ) as stack:
         assert "the env stepped on the CPU, as its function takes no device" in stack.notes
 
 

@@ -44,6 +44,8 @@ class Drift(BaseScenario):
         self.calls += self.habit == "counts in Python"
         if self.habit == "fails" and (self.total > 1000).any():
             raise ValueError("too old")
+        if self.habit == "asserts":
+            assert (self.total < 12).all(), "too old"
 
     def reward(self, agent):
         earned = agent.state.pos[:, 0].clone()

@@ -168,8 +168,8 @@ class SharedEnvs(LockstepEnvs):
         self._call(None, self._prepare)
 
     def _prepare(self) -> None:
-        self._fields = fields_of(settled(self._build, PROBED))
-        self._dealer = Dealer(RowSimulator(settled(self._build, self.count), self._fields))
+        self._state_parts = fields_of(settled(self._build, PROBED))
+        self._dealer = Dealer(RowSimulator(settled(self._build, self.count), self._state_parts))
         self._absent = self._opened(0)
 
     def _deal(self, seed: int, number: int) -> Starts:
@@ -185,7 +185,7 @@ class SharedEnvs(LockstepEnvs):
         if not isinstance(own := member.envs, _RunRows):
             return None
         arrays = [each.copy() for each in to_host(own.rows, own.observations, own.has_used)]
-        content = pickle.dumps((repr(self._fields), own.seed, own.deals, arrays))
+        content = pickle.dumps((repr(self._state_parts), own.seed, own.deals, arrays))
         return joined_parts([SavedEnvs("pickle", 0, self.count, content)])
 
     def reopen(self, member: Member, saved: bytes) -> None:
@@ -193,7 +193,7 @@ class SharedEnvs(LockstepEnvs):
         if part.kind != "pickle":
             raise EnvFailure(_OTHER_WAY)
         fields, seed, deals, arrays = unpickled(part.content, DATA)
-        if fields != repr(self._fields):
+        if fields != repr(self._state_parts):
             raise EnvFailure("the scenario's state now has other parts")
         rows, seen, has_used = (torch.tensor(each, device=self._own_device) for each in arrays)
         dealt = self._call(member, self._deal, seed, deals)
@@ -211,7 +211,7 @@ class SharedEnvs(LockstepEnvs):
         self._padding = -size % BLOCK
         if not self._simulator or self._simulator.env.num_envs != size + self._padding:
             env = self._call(None, settled, self._build, size + self._padding)
-            self._simulator = RowSimulator(env, self._fields, self._metrics)
+            self._simulator = RowSimulator(env, self._state_parts, self._metrics)
         return self._observations.to(self.device)
 
     def _padded(self, by_run: Tensor) -> Tensor:

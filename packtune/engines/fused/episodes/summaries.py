@@ -19,6 +19,8 @@ from packtune.store.runs.scores import EPISODE
 _RETURNS, _LENGTHS, _METRIC_TOTALS = "episode_returns", "episode_lengths", "metric_totals"
 # The episodes for each run that are copied back before anything is known of their number.
 _FIRST_GUESS = 256
+# The count of steps of an episode that began before counting did. It stays negative to its end.
+_NOT_KNOWN = -(2.0**52)
 
 
 class Summary(NamedTuple):
@@ -70,13 +72,13 @@ class Summariser:
         done = played.done
         returns = self._running_totals(state[_RETURNS], played.scores, done)
         lengths = self._running_totals(state[_LENGTHS], played.real, done)
-        ends_so_far = done.flatten().cumsum(0)
+        ends_so_far, of_groups = done.flatten().cumsum(0), self._group_returns(state, played)
 
-        def first_episodes(count: int) -> tuple[Tensor, Tensor]:
+        def first_episodes(count: int) -> list[Tensor]:
             """Their returns and lengths, by run, time and env. Picking by a mask would wait."""
             numbers = torch.arange(1, count + 1, device=done.device)
             ends = torch.searchsorted(ends_so_far, numbers).clamp_(max=done.numel() - 1)
-            return returns.take(ends), lengths.take(ends)
+            return [each.take(ends) for each in (returns, lengths, *of_groups.values())]
 
         both = played.rewards if played.scores is played.rewards else played.rewards + played.scores
         download = Download(
@@ -87,14 +89,16 @@ class Summariser:
             ends_so_far.view(len(done), -1)[:, -1].contiguous(),
             *first_episodes(min(self._room or _FIRST_GUESS * len(done), done.numel())),
         )
-        metrics = self._metric_values(state, played) if self._metrics else {}
+        of_info = self._metric_values(state, played)
 
         def finish() -> Summary:
             table, flat, steps, is_finite, ends, *found = download.wait()
             if (total := int(ends[-1])) > len(found[0]):
                 found = to_host(*first_episodes(total))
             self._room, ended = 2 * total + len(ends), np.empty(total, EPISODE)
-            ended["return"], ended["length"] = (each[:total] for each in found)
+            ended["return"], ended["length"], *more = (each[:total].copy() for each in found)
+            named = of_info | dict(zip(of_groups, more, strict=True))
+            metrics = {each.name: named[each.name] for each in self._metrics}
             bounds = np.concatenate([[0], ends])
             # Copied, since the trial keeps it for a while, and pinned memory is scarce.
             return Summary(table.copy(), flat, steps, is_finite, ended, bounds, metrics)
@@ -102,11 +106,28 @@ class Summariser:
         return finish
 
     def _metric_values(self, state: Tensors, played: Outcomes) -> dict[str, np.ndarray]:
-        """Each metric's value for each finished episode. This waits for the device."""
-        given = state[_METRIC_TOTALS], played.metrics[METRICS], played.done, played.real
+        """Each finished episode's value of each metric from `info`. This waits for the device."""
+        if not (columns := [at for at, each in enumerate(self._metrics) if not each.agents]):
+            return {}
+        kept = state[_METRIC_TOTALS]
+        given = kept[:, :, columns], played.metrics[METRICS][..., columns], played.done, played.real
         totals, *steps = to_host(*given)
-        found = episode_values(self._metrics, totals, *steps)
-        state[_METRIC_TOTALS].copy_(torch.from_numpy(totals))
+        found = episode_values([self._metrics[at] for at in columns], totals, *steps)
+        kept[:, :, columns] = torch.from_numpy(totals).to(kept.device)
+        return found
+
+    def _group_returns(self, state: Tensors, played: Outcomes) -> Tensors:
+        """What each group of agents has earned so far at each step, or NaN if it took no part."""
+        found, done = {}, played.done & played.real
+        for column, metric in enumerate(self._metrics):
+            if metric.agents:
+                total, count = state[_METRIC_TOTALS][:, :, column].unbind(2)
+                count.masked_fill_(total.isnan(), _NOT_KNOWN)
+                rewards = played.metrics[METRICS][..., column]
+                is_given = rewards.isfinite() & played.real
+                totals = self._running_totals(total.nan_to_num_(), rewards.where(is_given, 0), done)
+                counts = self._running_totals(count, is_given, done)
+                found[metric.name] = totals.where(counts > 0, torch.nan)
         return found
 
     def _running_totals(self, carried: Tensor, amounts: Tensor, done: Tensor) -> Tensor:
