@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from packtune.cli.first_spec import first_spec
+from packtune.envs.simulators.sources import Sources
 from packtune.errors import BadInput
 from packtune.sweeps.preparation.preparing import prepare
 from tests.helpers import fingerprints, learnt, tiny, train, trainer_for, written
@@ -12,6 +13,12 @@ from tests.written_envs import batch_of
 
 AT_ONCE = ["SAME_STEP", "DISABLED"]
 MODES = ["NEXT_STEP", *AT_ONCE]
+
+
+@pytest.fixture(autouse=True)
+def _unsuspected(monkeypatch):
+    """These envs can reach torch, so each would first be tried in a child process, for seconds."""
+    monkeypatch.setattr(Sources, "may_be_simulator", False)
 
 
 def batch(mode, kind="Short", params=None, **keys):

@@ -38,7 +38,7 @@ from packtune.search_spaces.reading.validation import SpecReader
 from packtune.sweeps.preparation.preparing import prepare
 from packtune.sweeps.resume.verification import verify_sweep
 from packtune.sweeps.scheduling.actor_reuse import OwnActors
-from tests.helpers import fingerprints, learnt, tiny, tiny_replay, train, trainer_for
+from tests.helpers import fingerprints, learnt, tiny, tiny_replay, train, trainer_for, written
 from tests.simulators import stand_ins
 
 ISAAC, MANISKILL, FOREIGN = (
@@ -476,6 +476,12 @@ def test_one_whose_source_shows_nothing_is_found_by_what_it_gives(tmp_path, text
     spec = tiny(env=f"{tmp_path}/hidden.py:make")
     assert not sources_of(env_of(SpecReader(spec, ()).spec, {})).may_be_simulator
     assert facts_of(spec).simulation
+
+
+def test_a_suspect_that_gives_numpys_arrays_stays_on_the_host():
+    spec = tiny(env=written("batch_of"), env_config={"mode": "SAME_STEP"})
+    assert sources_of(prepare(spec).configs[0].env).may_be_simulator
+    assert (facts_of(spec).simulation, facts_of(spec).is_vector) == (None, True)
 
 
 def test_any_space_is_laid_out_as_on_the_host():

@@ -8,7 +8,7 @@ import ast
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,9 +50,9 @@ def sources_of(env: RunEnv) -> Sources:
         return Sources()
     folders = user_code.import_folders(maker, env.folder)
     file = user_code.code_file(maker, env.folder) or _file_of(where, [*folders, *sys.path])
-    if not file or not _takes_count(tree := _parsed(file), name):
+    if not file or not _takes_count(_parsed(file), name):
         return Sources()
-    return _with_imports(file, _part_for(tree, name), folders, env)
+    return _with_imports(file, [name], folders, env)
 
 
 def _of_object(maker: Any, env: RunEnv) -> Sources:
@@ -61,25 +61,29 @@ def _of_object(maker: Any, env: RunEnv) -> Sources:
     if not module or _COUNT not in parameters_of(maker) or module.__name__.startswith("gymnasium."):
         return Sources()
     if file := getattr(module, "__file__", None):
-        tree = _part_for(_parsed(Path(file)), getattr(maker, "__qualname__", ""))
-        return _with_imports(Path(file), tree, [env.folder], env)
+        code = getattr(maker, "__code__", None)
+        is_lambda = code and code.co_name == "<lambda>"
+        outermost = getattr(maker, "__qualname__", "").partition(".")[0]
+        names = code.co_names if code and is_lambda else [outermost]
+        return _with_imports(Path(file), names, [env.folder], env)
     held = (each.__name__ for each in vars(module).values() if inspect.ismodule(each))
     return Sources((), frozenset(name.partition(".")[0] for name in held))
 
 
-def _with_imports(first: Path, tree: ast.Module, folders: Sequence[Path], env: RunEnv) -> Sources:
-    files = [first]
-    names = {"torch" for wrapper in env.wrappers if wrapper.use.endswith("ToTorch")}
-    for file in files:  # It grows meanwhile.
-        for name, level in _imports(tree if file is first else _parsed(file)):
+def _with_imports(
+    first: Path, names: Collection[str], folders: Sequence[Path], env: RunEnv
+) -> Sources:
+    """Follow these names of a file through the user's modules. With no names, all of it counts."""
+    packages = {"torch" for wrapper in env.wrappers if wrapper.use.endswith("ToTorch")}
+    parts = [(first, frozenset(names))]
+    for file, wanted in parts:  # It grows meanwhile.
+        for module, level, imported in _imports(_part_for(_parsed(file), wanted)):
+            packages |= set() if level else {module.partition(".")[0]}
             places = file.parents[level - 1 : level] if level else folders
-            if not level:
-                names.add(name.partition(".")[0])
-            if name.startswith("packtune") or len(files) == _MOST_FILES:
-                continue
-            if (found := _file_of(name, places)) and found not in files:
-                files.append(found)
-    return Sources(tuple(files), frozenset(names))
+            found = None if module.startswith("packtune") else _file_of(module, places)
+            if found and (found, imported) not in parts and len(parts) < _MOST_FILES:
+                parts.append((found, imported))
+    return Sources(tuple(dict.fromkeys(file for file, _ in parts)), frozenset(packages))
 
 
 def _parsed(file: Path) -> ast.Module:
@@ -100,23 +104,24 @@ def _file_of(module: str, folders: Sequence[Path | str]) -> Path | None:
     return Path(origin) if origin and origin.endswith(".py") else None
 
 
-def _imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
-    """Each module that a file may import, with the number of dots before its name."""
+def _imports(tree: ast.Module) -> Iterator[tuple[str, int, frozenset[str]]]:
+    """Each module that a file may import, the dots before it, and the names taken from it."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from ((each.name, 0) for each in node.names)
+            yield from ((each.name, 0, frozenset()) for each in node.names)
         elif isinstance(node, ast.ImportFrom):
-            within = (f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names)
-            yield from ((name, node.level) for name in filter(None, [node.module, *within]))
+            module, names = node.module or "", frozenset(each.name for each in node.names)
+            yield module, node.level, names
+            yield from ((f"{module}.{n}".lstrip("."), node.level, frozenset()) for n in names)
 
 
-def _part_for(tree: ast.Module, name: str) -> ast.Module:
-    """The statements of a file that a class or function may depend on, and any import of an app.
+def _part_for(tree: ast.Module, names: frozenset[str]) -> ast.Module:
+    """The statements of a file that these names may depend on, and any import of an app.
 
     A file may import torch only for a model, beside an env that is written in numpy.
     """
-    needed, kept, rest = {name, "*", *_APPS}, list[ast.stmt](), list(tree.body)
-    if not any(name in _bound_by(each) for each in rest):
+    needed, kept, rest = {*names, "*", *_APPS}, list[ast.stmt](), list(tree.body)
+    if "*" in names or not any(names & _bound_by(each) for each in rest):
         return tree
     while found := [each for each in rest if needed & _bound_by(each)]:
         kept, rest = kept + found, [each for each in rest if each not in found]
