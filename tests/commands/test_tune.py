@@ -41,17 +41,24 @@ def written(seconds, env="Pendulum-v1", overrides=(), cpus=2, algorithm="PPO", *
 def test_more_time_gives_longer_runs_more_of_them_and_more_held_out_seeds(steady):
     minute, ten, hour = (written(seconds).sizes for seconds in (60, 600, 3600))
     assert 50_000 < minute.steps < ten.steps < hour.steps
-    assert 17 <= minute.runs < ten.runs < hour.runs
-    assert (minute.finalists, minute.confirm_seeds, minute.doubt) == (1, 4, None)
+    assert 14 <= minute.runs < ten.runs < hour.runs
+    assert (minute.finalists, minute.doubt) == (1, None)
     assert hour.finalists == 3
     assert hour.confirm_seeds > 4
     assert 0.7 < ten.runs * ten.steps * 50e-6 / (2 * 600) < 1
 
 
+def test_a_large_task_in_little_time_gets_fewer_and_longer_runs(steady):
+    small, large = (written(120, env).sizes for env in ("Pendulum-v1", "LunarLander-v3"))
+    assert large.steps > 1.5 * small.steps
+    assert (large.runs, large.confirm_seeds) == (14, 3)
+    assert small.runs > 18
+
+
 def test_more_cores_get_larger_rounds(steady):
     tuned = written(120, cpus=32)
     assert tuned.data["search"]["batch"] == 32
-    assert tuned.sizes.runs >= 5 * 32
+    assert tuned.sizes.runs >= 4 * 32
 
 
 def test_too_short_a_time_is_refused_and_a_doubtful_one_is_announced(steady, tmp_path):

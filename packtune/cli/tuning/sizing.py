@@ -18,9 +18,11 @@ from packtune.sweeps.preparation.wall_clock import duration, estimate_wall_clock
 _STEPS = {"PPO": (100_000, 10_240), "DQN": (50_000, 5000), "SAC": (10_000, 3000)}
 _STEPS["TD3"] = _STEPS["SAC"]
 _FOR_FRAMES = 10
-# A task is taken to need more steps for each so many observations, up to this many times.
-_SMALL_TASK, _LARGE_TASK = 4, 4
+# Beyond this many observations, a task's steps are taken to grow with their square, up to so many
+# times: PPO then has 400,000 for LunarLander, and the usual million for MuJoCo's walkers.
+_SMALL_TASK, _LARGE_TASK = 4, 10
 # How many runs a sweep should have, held-out ones included, and the fewest that tell anything.
+# It goes below the midpoint of the two only where its runs would be too short for a small task.
 _RUNS, _FEWEST_RUNS, _FEWEST_SEARCHED = 18, 11, 5
 # The same for each core, since a search must see some results before it can use them.
 _WAVES, _FEWEST_WAVES = 5, 3
@@ -52,14 +54,15 @@ def sizes_for(
 ) -> Sizes:
     """`typical` is a sweep of typical runs. `steps` and `checks` are the user's.
 
-    Time beyond what `_RUNS` runs need goes in equal parts to longer runs and to more of them.
+    It aims at `_RUNS` runs in which the task is learnt. Time that is left over, or lacking, changes
+    their length and their number in equal parts: runs that end too soon rank by who starts fastest.
     Raises BadInput if the time is too short for anything.
     """
     clock, facts = _Clock(typical, nodes, 1 + checks.reruns), typical.configs[0].env.facts
     usual, fewest = (
         each * _scale(facts) for each in _STEPS[typical.spec.base_of(typical.spec.algorithm)]
     )
-    wanted = usual * min(max(facts.observation_size / _SMALL_TASK, 1), _LARGE_TASK)
+    wanted = usual * min(max(facts.observation_size / _SMALL_TASK, 1) ** 2, _LARGE_TASK)
     wanted = usual if facts.has_frames else wanted
     runs, least = max(_RUNS, _WAVES * clock.slots), max(_FEWEST_RUNS, _FEWEST_WAVES * clock.slots)
     if checks.confirm_seeds:
@@ -74,10 +77,9 @@ def sizes_for(
         )
     doubt = None
     if not steps:
-        steps = clock.steps_within(seconds, runs)
-        if steps > wanted:
-            steps = _rounded(math.sqrt(steps * wanted))
-        elif steps < usual / 2:
+        steps = _rounded(math.sqrt(clock.steps_within(seconds, runs) * wanted))
+        steps = min(steps, clock.steps_within(seconds, (runs + least) // 2))
+        if steps < usual / 2:
             steps = max(min(clock.steps_within(seconds, least), usual // 2), fewest)
         if steps < usual / 2:
             doubt = (
