@@ -25,10 +25,10 @@ def a_long_rollout_is_recorded_in_bounded_pieces(bench: Bench) -> dict:
     steps = 2048 if bench.is_real else 256
     params = BRIEF | {"train_batch_size": 8 * steps, "minibatch_size": 8 * steps}
     with bench.trainer(params, env="packtune/CartPole-v1") as trainer:
+        uncapped = _memory_beside_torchs() if bench.is_real else None  # Tracing would add to it.
         work = bench.host_work(trainer)
         largest = max(each.kernels for each in trainer.algorithm.graphs.captured.values())
         assert trainer.notes == [], trainer.notes
-        uncapped = _memory_beside_torchs() if bench.is_real else None
     assert (uncapped or 0) <= CUDA_CONTEXT, uncapped
     largest = largest if bench.is_real else bench.stand_in.largest_graph
     assert 0 < largest <= MOST_KERNELS, largest

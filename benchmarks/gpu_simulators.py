@@ -45,7 +45,7 @@ def torch_and_jax_keep_to_one_share(bench: Bench) -> dict:
     With no share it must find no card, or it would take twice the card.
     """
     bench.require("jax")
-    marker = str(bench.scratch / "raised")
+    marker = None if bench.is_real else str(bench.scratch / "raised")
     keys = {"env": HOARDER, "env_config": {"part": 0.08, "marker": marker}}
     run = bench.sweep("greedy", BRIEF | {"num_gpus": 0.125}, **keys).iloc[0]
     assert run["gpu_share"] == 0.25, run["notes"]
