@@ -1,4 +1,4 @@
-"""Context managers that temporarily change process-wide state, such as signal handlers."""
+"""Process-wide state: the cache folder, and temporary changes to signal handlers and the like."""
 
 import contextlib
 import gc
@@ -7,11 +7,16 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from packtune.errors import SweepError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtune")
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
-"""Finds the machine's compilers, and the folder that caches their output. Imports no torch."""
+"""Finds the machine's compilers. Imports no torch."""
 
 import os
 import shlex
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
+
+from packtune.process_state import cache_folder as cache_folder
 
 
 class NoCompiler(Exception):
@@ -26,7 +27,3 @@ def c_compiler(variable: str = "CC", default: str = "cc") -> Compiler:
             f"there is no compiler '{command[0]}' (install gcc, or set {variable})"
         ) from error
     return Compiler(command, answer.stdout.partition("\n")[0])
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtune")

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from packtune.cluster.embedded.start import PRIVATE
-from packtune.engines.compilers import cache_folder
+from packtune.process_state import cache_folder
 from tests.helpers import bare_environment, wait_for
 
 # Started through `ray.init`, a head posts no usage report; `ray start` would.

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from packtune.engines.compilers import cache_folder
 from packtune.envs.jax_envs.rows import KEY_WORDS, RowEnv, Rows
+from packtune.process_state import cache_folder
 from packtune.provenance.versions import processor
 
 _LARGEST_TILE = 32

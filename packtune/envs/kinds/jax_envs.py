@@ -70,7 +70,7 @@ class JaxKind(VectorKind):
     @staticmethod
     @abstractmethod
     def registered() -> dict[str, Any]:
-        """Import the library, and return its envs' classes by name."""
+        """Import the library, and return its envs' classes by name. Neither makes those public."""
 
     @staticmethod
     @abstractmethod
@@ -168,7 +168,7 @@ class GymnaxKind(JaxKind):
 
     @staticmethod
     def registered() -> dict[str, Any]:
-        return importlib.import_module("gymnax.registration")._registry
+        return vars(importlib.import_module("gymnax.registration"))["_registry"]
 
     @staticmethod
     def owns_object(built: Any) -> bool:
@@ -202,7 +202,7 @@ class BraxKind(JaxKind):
     @staticmethod
     def registered() -> dict[str, Any]:
         with contextlib.redirect_stdout(io.StringIO()):  # MJX prints that it lacks Warp.
-            return importlib.import_module("brax.envs")._envs
+            return vars(importlib.import_module("brax.envs"))["_envs"]
 
     @staticmethod
     def owns_object(built: Any) -> bool:

@@ -7,8 +7,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from packtune.engines.compilers import Compiler, NoCompiler, cache_folder
+from packtune.engines.compilers import Compiler, NoCompiler
 from packtune.engines.fused.backends.c.structs import SOURCE, declare_functions
+from packtune.process_state import cache_folder
 from packtune.provenance.versions import processor
 
 _HERE = Path(__file__).parent
