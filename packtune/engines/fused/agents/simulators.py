@@ -112,7 +112,8 @@ class SeparateEnvs(LockstepEnvs):
         self._blank = VmasStep(
             zeros(count, AgentLayout(facts).features),
             zeros(count, len(facts.agents), dtype=torch.float64),
-            *zeros(2, count, dtype=torch.bool),
+            zeros(count, dtype=torch.bool),
+            zeros(count, dtype=torch.bool),
             zeros(count, len(self._metrics), dtype=torch.float64),
         )
         return self._observations()
