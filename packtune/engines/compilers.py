@@ -5,8 +5,6 @@ import shlex
 import subprocess
 from typing import NamedTuple
 
-from packtune.process_state import cache_folder as cache_folder
-
 
 class NoCompiler(Exception):
     """Nothing can be compiled here: no compiler works, or its output cannot be stored."""

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from packtune.analysis.display import plural
 from packtune.cluster.requests import TrialRequest
-from packtune.engines.compilers import cache_folder
 from packtune.errors import SweepError
+from packtune.process_state import cache_folder
 from packtune.provenance.versions import code_hash, processor, versions
 from packtune.resources.costs import TrialCost
 from packtune.resources.device_split import DeviceSplitter, on_cpu

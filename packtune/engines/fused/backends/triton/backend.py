@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from packtune.engines.compilers import NoCompiler, cache_folder
+from packtune.engines.compilers import NoCompiler
 from packtune.engines.fused.backends.base import KernelBackend, Workload
 from packtune.engines.fused.backends.descent import GradientDescent, Loss
 from packtune.engines.fused.backends.optimiser import Optimiser
@@ -21,6 +21,7 @@ from packtune.engines.fused.backends.triton.shapes import (
 from packtune.engines.fused.nets.base import Net
 from packtune.engines.process_facts import is_poisoned
 from packtune.errors import describe_error, is_out_of_memory
+from packtune.process_state import cache_folder
 
 # How far the kernels may be from float32 torch, relative to the size of what is compared.
 TOLERANCES = {"fp32": 2e-3, "tf32": 0.05, "bf16-mixed": 0.2, "bf16": 0.2}
