@@ -314,6 +314,38 @@ def test_runs_that_shared_a_simulator_are_rerun_together(tmp_path):
     assert judged(rerun_alone).outcome == "not compared"
 
 
+@pytest.mark.long
+@pytest.mark.usefixtures("without_ray")
+@pytest.mark.parametrize(
+    "search",
+    [{"method": "pbt", "population": 4, "interval": 128}, {"method": "auto", "samples": 4}],
+    ids=["pbt", "auto"],
+)
+def test_a_search_trains_on_it_and_exports_its_winner(tmp_path, search):
+    spec = on(ISAAC, params={"lr": {"loguniform": [1e-4, 1e-2]}}, search=search)
+    sweep = packtune.run(spec | {"stop": {"steps": 512}}, tmp_path / "sweep")
+    assert set(sweep.runs["status"]) <= {"finished", "pruned"}
+    packtune.export(tmp_path / "sweep", tmp_path / "best")
+    assert (tmp_path / "best" / "policy.onnx").exists()
+
+
+class Camera(stand_ins.ManiSkillLike):
+    def __init__(self, num_envs):
+        super().__init__(num_envs, limit=3)
+        self.single_observation_space = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        self.world.observe = lambda: self.world.age.byte()[:, None, None, None].expand(-1, 8, 8, 3)
+
+
+@pytest.mark.long
+def test_images_stay_bytes_and_an_evaluation_films_them():
+    params = {"evaluation_interval": 1, "evaluation_video": True, "model": "small_cnn"}
+    spec = tiny(params, env=f"{HERE}:Camera")
+    del spec["params"]["fcnet_hiddens"]
+    stack = trainer_for(spec)
+    assert stack.state["observation"].dtype == torch.uint8
+    assert [frame.max() for frame in stack.iterate().frames[0]] == [0, 1, 2]
+
+
 def test_a_copied_run_takes_on_the_envs_of_the_one_that_it_replaces():
     stack = trainer_for(on(ISAAC, {"limit": 5}, seeds=2))
     stack.iterate()
@@ -451,6 +483,8 @@ def test_a_missing_last_observation_draws_a_warning():
             True,
         ),
         ("def make(num_envs):\n from isaaclab.app import AppLauncher", True),
+        ("import torch, unfound\ndef make(num_envs): unfound", True),
+        ("from tests.simulators.stand_ins import IsaacLike\ndef make(num_envs): IsaacLike", True),
         ("import numpy\ndef make(num_envs): ...", False),
         ("import torch\ndef make(): torch\ndef other(num_envs): ...", False),
         ("import torch, vmas\ndef make(num_envs): torch, vmas", False),
@@ -468,11 +502,14 @@ def test_a_simulator_is_suspected_without_running_its_code(tmp_path, text, is_su
     [
         "def make(num_envs): return IsaacLike(num_envs, 'cpu', limit=3)",
         "def make(num_envs): return ManiSkillLike(num_envs, limit=3)",
+        "def make(num_envs, device): return IsaacLike(num_envs, device, limit=3)",
         "class make(IsaacLike): ...",
     ],
 )
 def test_one_whose_source_shows_nothing_is_found_by_what_it_gives(tmp_path, text):
-    (tmp_path / "hidden.py").write_text(f"from tests.simulators.stand_ins import *\n{text}")
+    module = f"__import__('sys').modules['{stand_ins.__name__}']"
+    unseen = f"IsaacLike, ManiSkillLike = {module}.IsaacLike, {module}.ManiSkillLike"
+    (tmp_path / "hidden.py").write_text(f"{unseen}\n{text}")
     spec = tiny(env=f"{tmp_path}/hidden.py:make")
     assert not sources_of(env_of(SpecReader(spec, ()).spec, {})).may_be_simulator
     assert facts_of(spec).simulation
@@ -536,6 +573,7 @@ def isaac_lab(monkeypatch):
 
     @contextlib.contextmanager
     def launch_simulation(cfg, launcher_args=None):
+        assert sys.argv == ["worker.py"]
         launched.append(cfg)
         yield
 
@@ -554,7 +592,7 @@ def isaac_lab(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
     entry = gym.envs.registration.EnvSpec("Isaac-Reach", make, disable_env_checker=True)
     monkeypatch.setitem(gym.registry, entry.id, replace(entry, kwargs={"env_cfg_entry_point": ""}))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "argv", ["worker.py", "--node-ip-address"])
     return launched
 
 

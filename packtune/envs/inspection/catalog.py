@@ -17,7 +17,7 @@ from packtune.envs.kinds.base import EnvKind, UnknownEnv
 from packtune.envs.kinds.copies import CopiesKind
 from packtune.envs.kinds.registry import kind_of, owner_of_name, owner_of_object
 from packtune.envs.kinds.simulators import SimulatorKind, report_on
-from packtune.envs.kinds.vectors import BatchedEnv
+from packtune.envs.kinds.vectors import GymnasiumVectorKind
 from packtune.errors import BadInput, short_repr
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.parameter import ENV_PREFIX, with_prefix
@@ -86,7 +86,8 @@ def _facts_by(kind: EnvKind, stall_seconds: float, ask_lives: bool) -> EnvFacts:
             return replace(facts, kind=facts.kind or type(kind))
     except BadInput as error:
         cause = error.__cause__
-        may_be_batched = isinstance(error, BatchedEnv) or isinstance(kind, CopiesKind)
+        # A simulator's maker may need `device` or `seed`, which no other kind passes.
+        may_be_batched = not isinstance(error, EnvDoesNotBuild) or isinstance(kind, CopiesKind)
         if isinstance(cause, UnknownEnv) and owner_of_object(cause.built):
             owner = owner_of_object(cause.built)
             with contextlib.suppress(Exception):
@@ -99,6 +100,8 @@ def _facts_by(kind: EnvKind, stall_seconds: float, ask_lives: bool) -> EnvFacts:
 
 def _is_simulator(kind: EnvKind, stall_seconds: float) -> bool:
     """Whether an env that has failed as another kind is one, though its source did not show it."""
+    if not isinstance(kind, CopiesKind | GymnasiumVectorKind):
+        return False
     with contextlib.suppress(BadInput):
         takes_count = "num_envs" in parameters_of(constructor_of(kind.maker()))
         return takes_count and bool(report_on(kind.env, stall_seconds))

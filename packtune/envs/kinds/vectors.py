@@ -24,10 +24,6 @@ from packtune.errors import BadInput, is_out_of_memory
 from packtune.hyperparameters.env_facts import EnvFacts
 
 
-class BatchedEnv(BadInput):
-    """A `gymnasium.Env` holds several envs, as Isaac Lab's does. It may be a simulator."""
-
-
 class VectorKind(EnvKind):
     """The base of all kinds that can give a run's envs as one Gymnasium vector env.
 
@@ -98,7 +94,7 @@ class GymnasiumVectorKind(VectorKind):
             is_batched = count > 1 and single_spaces(envs) and attribute(envs, "num_envs") == count
             envs.close()
             if is_batched:
-                raise BatchedEnv(
+                raise BadInput(
                     "it is a gymnasium.Env that steps several envs at once, which only one that "
                     "gives tensors may be; derive it from gymnasium.vector.VectorEnv"
                 )

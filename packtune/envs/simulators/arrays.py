@@ -141,7 +141,7 @@ class Actions:
         self._of_discrete = (1,) if columns else ()
         self._space, self._choices, axes = space, choices_of(space), axes_of(space)
         low = [0] * len(self._choices) + [-LARGEST_ACTION if np.isinf(x) else x for x in axes.low]
-        high = [n - 1 for n in self._choices]
+        high = [n - 1.0 for n in self._choices]
         high += [LARGEST_ACTION if np.isinf(x) else x for x in axes.high]
         self._low, self._high = (
             torch.tensor(each, dtype=torch.float32, device=device) for each in (low, high)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,17 @@ from packtune.envs.simulators.libraries import library_of, named_maker, with_res
 from packtune.search_spaces.configs import RunEnv
 
 
+@contextlib.contextmanager
+def _without_arguments() -> Iterator[None]:
+    """Isaac Sim's app reads the command line, which here is that of Ray's worker."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
+@_without_arguments()
 def built(env: RunEnv, count: int, seed: int, device: torch.device) -> Any:
     """Build `count` envs in their wrappers.
 

@@ -52,7 +52,6 @@ def _isaac_lab(
     config.seed, config.compute_final_obs = seed, True
     for path, value in settings.items():
         _set_path(config, path, value)
-    del sys.argv[1:]  # Isaac Sim would read Ray's arguments.
     _OPEN_APPS.enter_context(app.launch_simulation(config, {"device": device}))
     env: Any = gym.make(task, cfg=config)
     if hasattr(env.unwrapped, "possible_agents"):

@@ -95,7 +95,6 @@ class SimulatorProcess:
 
 def _serve(connection: Connection) -> None:
     end_with_parent()
-    del sys.argv[1:]
     sys.path[:], name = connection.recv()
     held = resolve_name(name)
     connection.send(None)

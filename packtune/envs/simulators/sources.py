@@ -6,8 +6,10 @@ So whatever might be one is first built in a process of its own.
 
 import ast
 import contextlib
+import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -21,6 +23,8 @@ from packtune.search_spaces.configs import RunEnv
 _APPS = {"isaaclab", "isaaclab_tasks", "isaacsim", "isaacgym", "omni"}
 ARRAY_LIBRARIES = {"torch", "jax", "warp", "cupy", "mani_skill", "genesis", *_APPS}
 _OF_AGENTS = {"vmas", "pettingzoo"}
+_KNOWN = {"gymnasium", "numpy", "packtune", "scipy", *sys.stdlib_module_names}
+_KNOWN |= ARRAY_LIBRARIES | _OF_AGENTS
 _COUNT, _MOST_FILES = "num_envs", 50
 
 
@@ -73,24 +77,37 @@ def _of_object(maker: Any, env: RunEnv) -> Sources:
 def _with_imports(
     first: Path, names: Collection[str], folders: Sequence[Path], env: RunEnv
 ) -> Sources:
-    """Follow these names of a file through the user's modules. With no names, all of it counts."""
+    """Follow these names of a file through what they import. With no names, all of it counts.
+
+    So it does if they need a package that cannot be found, since that may be the simulator.
+    """
     packages = {"torch" for wrapper in env.wrappers if wrapper.use.endswith("ToTorch")}
-    parts = [(first, frozenset(names))]
+    parts, roots = [(first, frozenset(names))], [*folders, *sys.path]
     for file, wanted in parts:  # It grows meanwhile.
         for module, level, imported in _imports(_part_for(_parsed(file), wanted)):
-            packages |= set() if level else {module.partition(".")[0]}
-            places = file.parents[level - 1 : level] if level else folders
-            found = None if module.startswith("packtune") else _file_of(module, places)
-            if found and (found, imported) not in parts and len(parts) < _MOST_FILES:
-                parts.append((found, imported))
+            package = "" if level else module.partition(".")[0]
+            packages.add(package)
+            if package in _KNOWN or len(parts) == _MOST_FILES:
+                continue
+            found = _file_of(module, file.parents[level - 1 : level] if level else roots)
+            part = (found, imported) if found else (first, frozenset[str]())
+            is_lost = file == first and package and not _file_of(package, roots)
+            if (found or is_lost) and part not in parts:
+                parts.append(part)
     return Sources(tuple(dict.fromkeys(file for file, _ in parts)), frozenset(packages))
 
 
 def _parsed(file: Path) -> ast.Module:
     """An empty module if the file is faulty, since importing it will say why."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
-        return ast.parse(file.read_bytes())
+        return _tree_of(file.read_bytes())
     return ast.Module([], [])
+
+
+@functools.lru_cache(_MOST_FILES)
+def _tree_of(source: bytes) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
 
 
 def _file_of(module: str, folders: Sequence[Path | str]) -> Path | None:
