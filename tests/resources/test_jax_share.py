@@ -68,7 +68,9 @@ def test_checking_an_env_takes_no_card_and_a_program_keeps_its_own_jax(starts, f
 @pytest.mark.slow
 def test_an_env_is_known_to_use_jax_also_once_all_that_it_needs_is_compiled(monkeypatch):
     monkeypatch.setattr("packtune.jax_process.owns_process", lambda: True)
-    spec = tiny({"env_config.limit": {"grid": [5, 6]}}, env=INNER_JAX)
+    spec = tiny(
+        {"env_config.limit": {"grid": [5, 6]}}, env=INNER_JAX, search={"objective": "score"}
+    )
     assert [run.env.facts.uses_jax for run in prepare(spec).runs] == [True, True]
 
 
