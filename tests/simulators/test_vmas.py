@@ -156,7 +156,7 @@ class HostReads(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("habit", "read"),
-    [(None, {(torch.bool, 1)}), ("noise", {(torch.int64, 1)})],
+    [(None, {(torch.bool, 1)}), long("noise", {(torch.int64, 1)})],
 )
 def test_the_host_learns_only_where_episodes_have_ended(habit, read):
     """A tensor that was made without its device would be on `meta`, and fail."""
@@ -221,12 +221,13 @@ def test_a_gpus_generator_is_seeded_for_each_call_from_the_runs_own(monkeypatch)
     assert (len(seeds), len(set(seeds)), seeds[2]) == (4, 3, seeds[3])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "spec",
     [
         drift(NORMALISED | CENTRAL | {"compile": "eager"}),
-        long(drift(LSTM | {"compile": "eager", "agents": "shared"})),
-        long(spec_of(own("Unlike"), {"compile": "eager"})),
+        drift(LSTM | {"compile": "eager", "agents": "shared"}),
+        spec_of(own("Unlike"), {"compile": "eager"}),
     ],
     ids=["VMAS", "LSTM", "PettingZoo"],
 )
