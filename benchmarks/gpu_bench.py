@@ -82,7 +82,8 @@ class Bench:
         """Triton's interpreter is too slow for any but the parts that ask for the kernels."""
         on_rllib = params.get("num_env_runners") or keys.get("engine") == "rllib"
         slow = {} if self.is_real or on_rllib else {"compile": "eager"}
-        usual = PARAMS if keys.get("algorithm", "PPO") == "PPO" else {"num_gpus": 0.25}
+        has_own = "preset" in keys or keys.get("algorithm", "PPO") != "PPO"
+        usual = {"num_gpus": 0.25} if has_own else PARAMS
         spec = {"env": TORCH_ENV, "params": usual | slow | params, "stop": {"iterations": 3}}
         return spec | keys
 

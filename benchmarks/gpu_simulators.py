@@ -114,7 +114,8 @@ def jax_and_torch_wait_for_each_other(bench: Bench) -> None:
 
 def vmas_learns_and_resumes_in_one_simulator(bench: Bench) -> dict:
     bench.require("vmas")
-    keys = {"env": "vmas/balance", "stop": {"steps": 100_000 if bench.is_real else 16_384}}
+    learns = {"preset": "fast", "stop": {"steps": 100_000}}
+    keys = {"env": "vmas/balance"} | (learns if bench.is_real else {})
     params = {"num_gpus": 1, "agents": "shared", "lr": 1e-3}
     runs = _learns_and_resumes(bench, params, 10 if bench.is_real else None, **keys)
     assert notes(runs) == [], notes(runs)
