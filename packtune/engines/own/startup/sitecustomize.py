@@ -78,7 +78,8 @@ class _Share:
                 self._cap_torch()
             return options
 
-        if usual := getattr(xla_client, "generate_pjrt_gpu_plugin_options", None):
+        if hasattr(xla_client, "generate_pjrt_gpu_plugin_options"):
+            usual: Callable[[], Any] = xla_client.generate_pjrt_gpu_plugin_options
             xla_client.generate_pjrt_gpu_plugin_options = options_within_the_share
 
 
