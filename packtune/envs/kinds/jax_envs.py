@@ -157,8 +157,8 @@ class JaxKind(VectorKind):
 
 
 def _of_jax(facts: EnvFacts, **more: Any) -> EnvFacts:
-    batched = dict.fromkeys(("is_jax", "uses_jax", "is_vector", "steps_jointly"), True)
-    return replace(facts, resets_at_once=True, saving="state", **batched, **more)
+    facts = replace(facts, is_jax=True, uses_jax=True, is_vector=True, steps_jointly=True)
+    return replace(facts, resets_at_once=True, saving="state", **more)
 
 
 class GymnaxKind(JaxKind):
