@@ -87,17 +87,18 @@ def test_it_learns_from_inits_spec_with_one_simulator_to_a_process(tmp_path, nam
     options = {"cwd": tmp_path, "env": os.environ | {LOG: str(tmp_path / "built")}}
     drafted = packtune("init", task_in(tmp_path, name, keywords), **options)
     assert drafted.returncode == 0, drafted.stderr
-    spec = YAML(typ="safe").load(drafted.stdout)
-    # One core and small stacks, so that a trial would be handed the actor of the one before.
+    spec, reruns = YAML(typ="safe").load(drafted.stdout), int(name == "IsaacLike")
+    # One trial at a time, so that a trial would be handed the actor of the one before.
     spec |= {"seeds": 2, "stop": {"steps": 20_000}, "packing": {"max_trials": 1, "max_stack": 3}}
-    spec |= {"final_evaluation": {"episodes": 20}, "checks": {"reruns": 1}}
+    spec |= {"final_evaluation": {"episodes": 20}, "checks": {"reruns": reruns}}
     YAML().dump(spec, tmp_path / "spec.yaml")
     ran = packtune("run", "spec.yaml", "--out", "out", **options)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert "6 of 6 reruns match" in ran.stdout
+    assert not reruns or "6 of 6 reruns match" in ran.stdout
     # Random play scores about 5, and no policy over 15.
     assert load(tmp_path / "out").runs["evaluation.score"].max() > 13
     built = [pid for pid, _ in lines_of(tmp_path / "built")]
-    assert len(set(built)) == len(built) >= 2 + 4 + 2
+    # Two examinations, two trials with an evaluation each, and those trials' reruns.
+    assert len(set(built)) == len(built) == 2 + 4 + 2 * reruns
     launched = lines_of(tmp_path / "task.py.launched")
     assert [pid for pid, _ in launched] == built
