@@ -21,7 +21,8 @@ _USUAL_ENVS, _USUAL_BYTES = 2048, 32 * 2**20
 _CACHE_BYTES = 2**30
 # XLA's older way of writing loops compiles Brax in under half the time, and to faster code. A
 # version that no longer has it would refuse the option.
-_FOR_A_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OLDER_LOOPS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+_FOR_A_CPU = _OLDER_LOOPS if jax.__version_info__ < (0, 11) else {}
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def keep_compiled_code() -> None:
 
     That may have several threads, for which XLA compiles other code under the same key.
     """
-    if jax.config.jax_compilation_cache_dir or os.environ.get("PJRT_NPROC") != "1":
+    if jax.config.values["jax_compilation_cache_dir"] or os.environ.get("PJRT_NPROC") != "1":
         return
     instructions = hashlib.sha256(processor("flags").encode()).hexdigest()[:12]
     jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax" / instructions))
@@ -68,7 +69,8 @@ def _tiled_program(env: RowEnv, tile: int, room: int) -> Any:
                 lambda x: lax.dynamic_slice_in_dim(x, start, tile), (rows, actions)
             )
             # The barriers keep XLA from merging a tile's code with that of the arrays around it.
-            own = env.advanced(*lax.optimization_barrier(given), orders[1] > 0, may_branch=True)
+            before, own_actions = lax.optimization_barrier(given)
+            own = env.advanced(before, own_actions, orders[1] > 0, may_branch=True)
             put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
             return jax.tree.map(put, rows, lax.optimization_barrier(own))
 
