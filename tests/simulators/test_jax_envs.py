@@ -307,3 +307,14 @@ def test_a_population_trains_and_its_runs_repeat(tmp_path, without_ray):
     runs = packtune.run(spec, out=tmp_path).runs
     assert set(runs["rerun"]) == {0, 1}
     assert (runs.groupby("run_id")["fingerprint"].nunique() == 1).all()
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
+@pytest.mark.long
+def test_a_gpu_s_path_takes_actions_of_one_axis_and_resumes_exactly(gpu_path, algorithm):
+    eager = {"compile": "eager"}
+    spec = tiny(eager) if algorithm == "PPO" else tiny_replay(algorithm, eager)
+    runs = prepare(spec | {"env": PENDULUM, "seeds": 2}).runs
+    half, _ = weights_after(runs, 2)
+    saved = {run.key: half.save(run.key) for run in runs}
+    assert weights_after(runs, 2, saved)[1] == weights_after(runs, 4)[1]

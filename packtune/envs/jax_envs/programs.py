@@ -126,12 +126,17 @@ class TiledEnvs:
 
 @functools.lru_cache(maxsize=8)
 def batch_program(env: RowEnv, count: int, is_first: bool) -> Any:
-    """Compile (words, actions) -> `Rows` for `count` envs. It never waits for the device."""
+    """Compile (words, actions) -> `Rows` for `count` envs. It never waits for the device.
+
+    Both come flattened: an axis of one entry may have any stride, which XLA reads as a layout.
+    """
 
     def advance(words: Array, actions: Array) -> Rows:
+        words, actions = words.reshape(count, -1), actions.reshape(count, -1)
         blank = Rows(words, *(jnp.zeros(each.shape, each.dtype) for each in like[1:]))
         return env.advanced(blank, actions, is_first, may_branch=False)
 
     keep_compiled_code()
-    like, actions = _like(env, count), jax.ShapeDtypeStruct((count, env.entries), np.float32)
-    return jax.jit(advance, keep_unused=True).lower(like.words, actions).compile()
+    like, actions = _like(env, count), jax.ShapeDtypeStruct((count * env.entries,), np.float32)
+    words = jax.ShapeDtypeStruct((like.words.size,), like.words.dtype)
+    return jax.jit(advance, keep_unused=True).lower(words, actions).compile()

@@ -206,10 +206,8 @@ class DeviceJaxEnvs(_JaxEnvs):
         program = self._compiling(batch_program, self._env, len(words), is_first)
 
         def exchange() -> Rows:
-            given = (
-                jax.dlpack.from_dlpack(x.to(self._jax_device).contiguous())
-                for x in (words, actions)
-            )
+            flat = (each.to(self._jax_device).reshape(-1).contiguous() for each in (words, actions))
+            given = map(jax.dlpack.from_dlpack, flat)
             return Rows(*map(torch.from_dlpack, program(*given)))
 
         return self._calling(exchange)
