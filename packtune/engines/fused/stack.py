@@ -70,6 +70,7 @@ class Stack:
         self._source.meet(runs)
         self.inexact: dict[str, str | None] = {}
         self.state: Tensors = {}
+        self._episode_names: list[str] = []
         try:
             self._choose_parts(algorithm, max(allocation.padded_size - len(runs), 0))
             self._fill_state(saved)

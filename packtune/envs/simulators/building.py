@@ -53,8 +53,8 @@ def built(env: RunEnv, count: int, seed: int, device: torch.device) -> Any:
             make = functools.partial(gym.make_vec, replace(maker), context.pop("num_envs"))
             envs = with_keywords(constructor, context, make, preset | {"num_envs": count})
         else:
-            make = functools.partial(gym.make, maker, disable_env_checker=True)
-            envs = construct(constructor, context, make, preset)
+            make_one = functools.partial(gym.make, maker, disable_env_checker=True)
+            envs = construct(constructor, context, make_one, preset)
         return with_resets(wrapped(env, envs))
 
 

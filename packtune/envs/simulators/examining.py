@@ -103,11 +103,11 @@ class Examiner:
     def _first_facts(self, observations: Any, actions: Any, first: Any) -> EnvFacts:
         """A task of Isaac Lab may declare a critic's group, and not give it."""
         spaces, critic = (policy_space(observations), actions), critic_space(observations)
-        gives_critic = critic is not None and hasattr(first[0], "keys") and CRITIC in first[0]
+        gives_critic = hasattr(first[0], "keys") and CRITIC in first[0]
         known = ARRAY_LIBRARIES | {name for each in LIBRARIES.values() for name in each.packages}
         simulation = Simulation(
             spaces,
-            critic_size=gym.spaces.flatdim(critic) if gives_critic else 0,
+            critic_size=0 if critic is None or not gives_critic else gym.spaces.flatdim(critic),
             libraries=frozenset(known & sys.modules.keys()),
         )
         facts = facts_of(*spaces)
@@ -182,7 +182,7 @@ class Examiner:
     def _play(self, has_clock: bool) -> tuple[list[Any], list[StepTime], bool, set[str]]:
         """Play until each env has ended two episodes, or has played on after a long one."""
         random, until = np.random.default_rng(0), time.monotonic() + _SECONDS
-        steps, times, pooled, gives_final = [], [], set[str](), False
+        steps, times, pooled, gives_final = list[Any](), [], set[str](), False
         episodes = np.zeros(self._env.count, int)
         while len(steps) < _STEPS and not (has_clock and steps and time.monotonic() > until):
             action, began, cpu = self._action(random), time.perf_counter(), time.process_time()

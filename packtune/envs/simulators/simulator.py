@@ -49,7 +49,7 @@ _LOGS = "log", "episode"
 class Wanted(NamedTuple):
     """What is asked of a simulator: its size, its seed, and the form of its steps."""
 
-    count: int
+    envs: int
     seed: int
     device: torch.device
     mode: AutoresetMode = AutoresetMode.SAME_STEP
@@ -118,7 +118,7 @@ class Simulator:
         return self._latest, self._signals(observation, info)
 
     def step(self, actions: Tensor) -> Step:
-        count, device = self.wanted.count, self.wanted.device
+        count, device = self.wanted.envs, self.wanted.device
         if self._tap:
             self._tap.total = 0.0
         results = self.envs.step(self._actions.decoded(actions, self._make_array))
@@ -184,7 +184,7 @@ class Simulator:
             return missing
         if isinstance(value, int | float):
             return torch.full_like(missing, value)
-        if not is_number_for_each(value, self.wanted.count):
+        if not is_number_for_each(value, self.wanted.envs):
             raise EnvMistake(
                 f"the env's info has {short_repr(value)} under '{name}'; a metric should be one "
                 "number or flag for each env"

@@ -82,7 +82,7 @@ def _with_imports(
     So it does if they need a package that cannot be found, since that may be the simulator.
     """
     packages = {"torch" for wrapper in env.wrappers if wrapper.use.endswith("ToTorch")}
-    parts, roots = [(first, frozenset(names))], [*folders, *sys.path]
+    parts, roots = [(first, frozenset(names))], [*map(str, folders), *sys.path]
     for file, wanted in parts:  # It grows meanwhile.
         for module, level, imported in _imports(_part_for(_parsed(file), wanted)):
             package = "" if level else module.partition(".")[0]

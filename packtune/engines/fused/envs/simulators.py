@@ -43,7 +43,7 @@ class SimulatorEnvs:
 
     def __init__(self, source: "SimulatorSource", wanted: Wanted) -> None:
         self.facts, self._source, self._wanted = source.facts, source, wanted
-        self._count, self._runs = wanted.count // source.runs, source.runs
+        self._count, self._runs = wanted.envs // source.runs, source.runs
         self._simulator: Any = None
         self._first: Arrays | None = None
         self._places: tuple[list[int], list[int]] = [], []
@@ -64,7 +64,7 @@ class SimulatorEnvs:
             observations, info = self._call("reset", seed)
             found = info | {"observation": observations}
             self._first = {name: each.cpu().numpy() for name, each in found.items()}
-            self._first["done"] = np.zeros(self._wanted.count, bool)
+            self._first["done"] = np.zeros(self._wanted.envs, bool)
             self._masks = info.get(MASK)
         first = min(member.slot, self._runs - 1) * self._count
         return {name: each[first : first + self._count] for name, each in self._first.items()}
