@@ -131,6 +131,8 @@ class EnvFacts:
     """Whether that is the env's own `state()`, and not its agents' observations side by side."""
     why_apart: str | None = None
     """Why each run needs a VMAS simulator of its own. None where a stack can share one."""
+    tried_settings: str = field(default="", compare=False, repr=False)
+    """The digest of the `env_config` under which that was found."""
     without_state: "EnvFacts | None" = None
     """What the policy sees, where an observation ends in a state that is for the value net."""
 

@@ -93,6 +93,14 @@ def test_a_run_has_the_same_bits_alone_stacked_and_resumed(params, habit):
     assert_same_alone_stacked_and_resumed(drift(params, habit, metrics={"age": "max"}))
 
 
+def test_a_setting_from_a_range_is_tried_at_its_own_value():
+    params = {"compile": "eager", "env_config.noise": {"uniform": [0.0, 1.0]}}
+    run, *_ = prepare(drift(params, "no noise", search={"samples": 2})).runs
+    assert run.env.settings["noise"] > 0
+    with started([run]) as stack:
+        assert isinstance(stack.sampler.envs, SeparateEnvs)
+
+
 @pytest.mark.long
 @pytest.mark.usefixtures("gpu_path")
 def test_so_it_has_on_the_path_of_a_gpu():

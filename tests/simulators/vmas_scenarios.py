@@ -15,8 +15,8 @@ class Drift(BaseScenario):
     Each sees its place and the steps of its episode. `total` counts those of all its env's.
     """
 
-    def make_world(self, batch_dim, device, habit=None):
-        world, self.habit, self.calls = World(batch_dim, device), habit, 0
+    def make_world(self, batch_dim, device, habit=None, noise=0.0):
+        world, self.habit, self.calls, self.noise = World(batch_dim, device), habit, 0, noise
         for name in ("left_0", "boss", "left_1"):
             world.add_agent(Agent(name, collide=False, u_multiplier=4))
         self.age, self.level = (torch.zeros(batch_dim, device=device) for _ in range(2))
@@ -52,7 +52,7 @@ class Drift(BaseScenario):
         if self.habit == "noise":
             earned += torch.randn_like(earned)
         elif self.habit == "no noise":
-            earned += torch.empty_like(earned).uniform_(-0.0, 0.0)
+            earned += torch.empty_like(earned).uniform_(-self.noise, self.noise)
         elif self.habit == "rare draw":
             earned[earned > 9] = torch.rand_like(earned[earned > 9])
         elif self.habit == "Python's draw":

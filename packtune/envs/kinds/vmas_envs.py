@@ -23,6 +23,7 @@ from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs
 from packtune.envs.stepping.stalls import Stalled
 from packtune.errors import BadInput, place_of_definition, suggestion
 from packtune.hyperparameters.env_facts import EnvFacts
+from packtune.search_spaces.configs import digest
 
 VMAS = "vmas/"
 MAX_STEPS = 100
@@ -137,7 +138,7 @@ class VmasKind(AgentKind):
         if not (facts.mistake or facts.trouble):
             with contextlib.suppress(Stalled), time_limit(stall_seconds):
                 reason = why_not_shared(self.build)
-        return replace(facts, why_apart=reason)
+        return replace(facts, why_apart=reason, tried_settings=digest(dict(self.env.settings)))
 
     def ways_of_saving(self) -> Iterator[str]:
         yield "state"

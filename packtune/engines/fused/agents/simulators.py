@@ -5,7 +5,7 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from packtune.envs.vmas.sharing import why_not_shared
 from packtune.envs.vmas.simulator import Simulator, built
 from packtune.envs.vmas.steps import VmasStep
 from packtune.hyperparameters.groups.agents import AgentParams
-from packtune.search_spaces.configs import Run
+from packtune.search_spaces.configs import Run, digest
 from packtune.store.files.unpickling import DATA, unpickled
 
 _OTHER_WAY = "the env is now saved in another way"
@@ -266,8 +266,12 @@ class VmasSource(EnvSource):
 
     def __init__(self, run: Run, runs: int, watch: StallWatch) -> None:
         super().__init__(run, runs, watch)
-        self.kind, self.facts = VmasKind(run.env), run.env.facts
-        spaces = call_env(watch, "", self.kind.agent_spaces, mask=mask_of(run.env))
+        self.kind, self.facts, mask = VmasKind(run.env), run.env.facts, mask_of(run.env)
+        # An evaluation's settings, or one drawn from a range, may add noise, for one.
+        if digest(dict(run.env.settings)) != self.facts.tried_settings:
+            reason = call_env(watch, "", why_not_shared, self.kind.build, mask=mask)
+            self.facts = replace(self.facts, why_apart=reason)
+        spaces = call_env(watch, "", self.kind.agent_spaces, mask=mask)
         self.agent_spaces = list(spaces.values())
         self.action_space = self.agent_spaces[0][1]
 
@@ -276,10 +280,3 @@ class VmasSource(EnvSource):
 
     def lockstep_envs(self, count: int, device: torch.device) -> LockstepEnvs:
         return (SeparateEnvs if self.facts.why_apart else SharedEnvs)(self, count, device)
-
-    def like(self, run: Run) -> Self:
-        """Other settings need a trial of their own: they may add noise, for one."""
-        build, mask = VmasKind(run.env).build, mask_of(run.env)
-        reason = call_env(self.watch, "", why_not_shared, build, mask=mask)
-        env = replace(run.env, facts=replace(run.env.facts, why_apart=reason))
-        return super().like(replace(run, env=env))
