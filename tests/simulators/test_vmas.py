@@ -95,8 +95,9 @@ def test_a_run_has_the_same_bits_alone_stacked_and_resumed(params, habit):
 
 def test_a_setting_from_a_range_is_tried_at_its_own_value():
     params = {"compile": "eager", "env_config.noise": {"uniform": [0.0, 1.0]}}
-    run, *_ = prepare(drift(params, "no noise", search={"samples": 2})).runs
-    assert run.env.settings["noise"] > 0
+    keys = {"search": {"samples": 2, "objective": "metrics.age"}, "metrics": {"age": "max"}}
+    run, *_ = prepare(drift(params, "no noise", **keys)).runs
+    assert (run.env.settings["noise"] > 0, run.env.facts.why_apart) == (True, None)
     with started([run]) as stack:
         assert isinstance(stack.sampler.envs, SeparateEnvs)
 
