@@ -10,7 +10,7 @@ from brax.envs.wrappers import training
 from flax import struct
 from gymnax.environments import environment, spaces
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
-from gymnax.wrappers.purerl import StickyActionWrapper
+from gymnax.wrappers.purerl import GymnaxWrapper, StickyActionWrapper
 
 
 @struct.dataclass
@@ -90,6 +90,22 @@ def old_api(falls_at=100):
 def sticky():
     env, params = gymnax.make("CartPole-v1")
     return StickyActionWrapper(env, 0.25), params
+
+
+class Doubled(GymnaxWrapper):
+    def __init__(self, env, with_final):
+        super().__init__(env)
+        self._with_final = with_final
+
+    def step(self, key, state, action, params=None):
+        seen, *rest, info = self._env.step(key, state, action, params)
+        final = info["final_observation"] * (2 if self._with_final else 1)
+        return 2 * seen, *rest, info | {"final_observation": final}
+
+
+def doubled(with_final):
+    env, params = gymnax.make("CartPole-v1")
+    return StickyActionWrapper(Doubled(env, with_final), 0.25), params
 
 
 class BraxClock(base.Env):

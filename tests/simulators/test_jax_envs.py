@@ -138,6 +138,13 @@ def test_a_time_limit_is_no_termination_and_each_episode_starts_anew(
     assert len(starts.unique()) == (ages == 0).sum()
 
 
+def test_a_wrapper_that_leaves_the_last_observation_unchanged_is_refused():
+    assert prepare(tiny(env=own("doubled"), env_config={"with_final": True})).runs
+    with pytest.raises(BadInput, match="a wrapper must change both alike"):
+        prepare(tiny(env=own("doubled"), env_config={"with_final": False}))
+    assert not kind_of(prepare(tiny(env=own("sticky"))).runs[0].env).traced().env.has_own_step
+
+
 @pytest.mark.parametrize("falls_at", [100, 2])
 @pytest.mark.long_except("100")
 def test_a_replay_buffer_holds_the_last_observation_and_bootstraps_at_a_time_limit(falls_at):

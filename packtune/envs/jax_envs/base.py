@@ -25,6 +25,8 @@ class JaxEnv(ABC):
 
     resets_itself: ClassVar[bool]
     """Whether `step` begins the next episode. If not, its caller does that with `reset`."""
+    has_own_step = False
+    """Whether a user's code lies between the library's `final` observation and `observation`."""
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     time_limit: int | None

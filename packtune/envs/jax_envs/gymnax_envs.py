@@ -56,6 +56,10 @@ def _gymnasium_space(space: Any) -> gym.Space[Any]:
     return space if isinstance(space, gym.Space) else gymnax_space_to_gym_space(space)
 
 
+def _is_of_gymnax(env: Any, method: str) -> bool:
+    return getattr(getattr(env, method, None), "__module__", "").startswith("gymnax.")
+
+
 class GymnaxEnv(JaxEnv):
     """Calls the env's public `step`, so that gymnax's wrappers and overrides of it apply."""
 
@@ -68,10 +72,10 @@ class GymnaxEnv(JaxEnv):
         self.observation_space = _gymnasium_space(env.observation_space(params))
         self.action_space = _gymnasium_space(env.action_space(params))
         self.time_limit = int(getattr(params, _LIMIT, 0)) or None
-        is_of_gymnax = getattr(getattr(env, "step_env", None), "__module__", "").startswith(
-            "gymnax."
-        )
-        self._may_end_at_limit = self.time_limit and not is_of_gymnax
+        self._may_end_at_limit = self.time_limit and not _is_of_gymnax(env, "step_env")
+        while _is_of_gymnax(env, "step") and "_env" in vars(env):  # One of its wrappers.
+            env = env._env
+        self.has_own_step = not _is_of_gymnax(env, "step")
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         observation, state = self._env.reset(key, self._params)

@@ -74,6 +74,21 @@ class RowEnv:
     def row_bytes(self) -> int:
         return sum(each.size * each.dtype.itemsize for each in self.like)
 
+    def require_like_finals(self) -> None:
+        """Raises EnvMistake if a wrapper has changed only one of a step's two observations.
+
+        This compiles one env's step.
+        """
+        words, _ = self._reset_one(np.zeros(self.like.words.shape, np.int32))
+        rows = self._step_one(words, np.zeros(self.entries, np.float32))
+        are_alike = np.allclose(rows.observations, rows.finals, atol=1e-5, equal_nan=True)
+        if not (are_alike or rows.outcomes[TERMINATED:INFO].any()):
+            raise EnvMistake(
+                "step gave an info['final_observation'] that is not its observation, though the "
+                "episode went on; a wrapper must change both alike, since a time limit "
+                "bootstraps from the former"
+            )
+
     def advanced(self, rows: Rows, actions: Array, is_first: Any, may_branch: bool) -> Rows:
         """Step all envs; or with `is_first`, reset them, for which `rows` need hold only keys.
 

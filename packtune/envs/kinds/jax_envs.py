@@ -123,6 +123,8 @@ class JaxKind(VectorKind):
     def examine(self, stall_seconds: float, ask_lives: bool) -> EnvFacts:
         try:
             env, seconds = _traced(self._recipe())
+            if env.env.has_own_step:
+                env.require_like_finals()
         except Exception as error:
             # Building it again shows whether that failed, or else the tracing.
             with building():
