@@ -19,11 +19,14 @@ from packtune.analysis.checks.reruns import judge_reruns
 from packtune.cli.simulator_specs import simulator_rows, simulator_steps
 from packtune.cluster.connection import RayOptions
 from packtune.cluster.requests import TrialRequest
+from packtune.engines.base import start_trainer
 from packtune.engines.fused.algorithms.ppo import PPO
 from packtune.engines.fused.backends.base import StackSetup
 from packtune.engines.fused.envs.registry import choose_env_source
+from packtune.engines.fused.envs.simulators import SimulatorSource
 from packtune.engines.fused.members import Member
 from packtune.engines.fused.sampling.registry import choose_sampler
+from packtune.engines.trainer import Allocation
 from packtune.envs.inspection.catalog import env_of
 from packtune.envs.kinds import simulators as kind
 from packtune.envs.simulators.arrays import LARGEST_ACTION, Actions, Observations
@@ -287,6 +290,21 @@ def test_it_resumes_exactly_only_if_it_is_saved(tmp_path, spec, why_inexact):
     assert not why_inexact or why_inexact in " ".join(resumed.runs["notes"][0])
 
 
+def test_the_padding_of_a_resumed_run_leaves_its_simulator_as_it_was_saved(monkeypatch):
+    monkeypatch.setattr(SimulatorSource, "needs_one_size", True)
+    (run,) = prepare(on(MANISKILL, {"limit": 5})).runs
+
+    def trained(iterations, saved):
+        stack = start_trainer([run], Allocation(padded_size=2), saved, StallWatch(60))
+        for _ in range(iterations):
+            stack.iterate()
+        assert (len(stack.members), stack.inexact) == (2, {})
+        return stack.save(run.key)
+
+    resumed, whole = trained(1, {run.key: trained(1, {})}), trained(2, {})
+    assert np.array_equal(resumed["arrays"]["weights"], whole["arrays"]["weights"])
+
+
 @pytest.mark.usefixtures("without_ray")
 def test_runs_that_shared_a_simulator_are_rerun_together(tmp_path):
     from packtune.cli.frontend import TERMINAL
@@ -381,6 +399,18 @@ class Tenfold(gym.RewardWrapper):
 def test_the_score_is_of_the_rewards_beneath_a_wrapper():
     rollout = rollout_of(on(ISAAC, {"task": "clock"}, wrappers=[f"{HERE}:Tenfold"]))
     assert (rollout.rewards.max(), rollout.scores.max()) == (10, 1)
+
+
+class Doubled(gym.ObservationWrapper):
+    def observation(self, observation):
+        return {name: 2 * each for name, each in observation.items()}
+
+
+def test_a_last_observation_that_has_missed_a_wrapper_is_not_used():
+    spec = on(ISAAC, {"task": "clock"}, wrappers=[f"{HERE}:Doubled"])
+    rollout = rollout_of(spec)
+    assert rollout.info[FINAL][:, 1:][rollout.done].amax(1).unique().tolist() == [2]
+    assert "info['final_obs']" in prepare(spec).warnings[0]
 
 
 class Late(stand_ins.ManiSkillLike):
@@ -519,6 +549,35 @@ def test_a_suspect_that_gives_numpys_arrays_stays_on_the_host():
     spec = tiny(env=written("batch_of"), env_config={"mode": "SAME_STEP"})
     assert sources_of(prepare(spec).configs[0].env).may_be_simulator
     assert (facts_of(spec).simulation, facts_of(spec).is_vector) == (None, True)
+
+
+class InJax(gym.vector.VectorWrapper):
+    """Gymnasium's own conventions, with JAX's arrays. No step pays, so play shows no mode."""
+
+    def __init__(self, num_envs, mode=None):
+        makers = [lambda: gym.make("CartPole-v1", max_episode_steps=3)] * num_envs
+        super().__init__(gym.vector.SyncVectorEnv(makers, autoreset_mode=mode or "NextStep"))
+        self.metadata = self.env.metadata if mode else {}
+        self.env.metadata = self.metadata
+
+    def reset(self, **keywords):
+        import jax.numpy as jnp
+
+        observations, info = super().reset(**keywords)
+        return jnp.asarray(observations), info
+
+    def step(self, actions):
+        import jax.numpy as jnp
+
+        observations, rewards, *ends, info = super().step(np.asarray(actions))
+        return *map(jnp.asarray, (observations, 0 * rewards, *ends)), info
+
+
+@pytest.mark.parametrize("mode", [None, "SameStep"])
+def test_a_vector_env_of_jax_arrays_that_is_no_simulator_stays_on_the_host(mode):
+    spec = tiny(env=f"{HERE}:InJax", env_config={"mode": mode})
+    assert (facts_of(spec).simulation, facts_of(spec).resets_at_once) == (None, bool(mode))
+    assert rollout_of(spec).done.any()
 
 
 def test_any_space_is_laid_out_as_on_the_host():

@@ -87,6 +87,9 @@ class Examiner:
         try:
             facts = self._with_play(facts)
         except (Exception, SystemExit) as error:
+            is_like_numpy = hasattr(array, "__array__") and not isinstance(array, Tensor)
+            if is_like_numpy and isinstance(envs, VectorEnv):
+                return None  # It may keep to Gymnasium's conventions instead.
             # Any fault refuses it, since how it resets is then not known.
             return Report(replace(facts, mistake=next(iter(fault_of(error).values()))), [])
         assert facts.simulation
@@ -145,10 +148,11 @@ class Examiner:
         if mode == AutoresetMode.SAME_STEP:
             _require_resets(ends, cuts)
         simulator.wanted = wanted._replace(mode=mode)
+        has_finals = gives_final and simulator.uses_finals
         assert facts.simulation
         simulation = facts.simulation._replace(
             mode=mode,
-            lacks_finals=mode == AutoresetMode.SAME_STEP and bool(cuts.any()) and not gives_final,
+            lacks_finals=mode == AutoresetMode.SAME_STEP and bool(cuts.any()) and not has_finals,
             pooled=frozenset(pooled),
         )
         return replace(

@@ -44,6 +44,8 @@ FINAL_KEYS = FINAL, "final_observation", "terminal_observation"
 FINAL_INFO = "final_info"
 # Isaac Lab and ManiSkill keep an episode's figures in these entries of `info`.
 _LOGS = "log", "episode"
+# These change a step's observation, and leave the last one in `info` as it was.
+_OBSERVING = gym.ObservationWrapper, gym.vector.VectorObservationWrapper
 
 
 class Wanted(NamedTuple):
@@ -104,6 +106,7 @@ class Simulator:
     def _adopt(self, envs: Any) -> None:
         """Take a simulator, and put a tap beneath any wrappers that change its rewards."""
         self.envs, self._tap = envs, None
+        self.uses_finals = not any(isinstance(each, _OBSERVING) for each in layers_of(envs))
         if marked := reward_marks(envs):
             if not isinstance(inner := marked[-1].env, _Tap | _VectorTap):
                 marked[-1].env = (_VectorTap if isinstance(inner, VectorEnv) else _Tap)(inner)
@@ -143,7 +146,8 @@ class Simulator:
 
     def _finals(self, info: Any, parts: list[Tensor], done: Tensor, before: Tensor) -> Tensor:
         """Isaac Lab leaves an earlier step's in `info`, so they count only where `done`."""
-        if not (key := next((each for each in FINAL_KEYS if info.get(each) is not None), None)):
+        key = next((each for each in FINAL_KEYS if info.get(each) is not None), None)
+        if not (key and self.uses_finals):
             return before
         given = self._observations.parts(info[key], f"info['{key}']")
         return torch.where(

@@ -47,7 +47,8 @@ def _env_warnings(spec: Spec, configs: Sequence[Config]) -> Iterator[Remark]:
         yield (
             ("env",),
             "it resets at a time limit without giving the last observation in info['final_obs'], "
-            "so the one before it stands in; see docs/guides/simulators.md",
+            "or a wrapper changes only the others, so the one before it stands in; see "
+            "docs/guides/simulators.md",
         )
     opposed = (summed_returns(spec, config.params, config.env.facts) for config in configs)
     if not spec.search.objective and (advice_on_games := next(filter(None, opposed), None)):

@@ -74,8 +74,9 @@ class SimulatorEnvs:
         if part.kind != way:
             raise EnvFailure(self.facts.why_unsaved or "the env is now saved in another way")
         self.open(member)
-        self._first = None
+        first, self._first = self._first, None
         self._call("restore", way, part.content)
+        self._first = first  # The stack's padding opens next, and must not reset it.
 
     def save(self, member: Member) -> bytes | None:
         with contextlib.suppress(EnvFailure):
