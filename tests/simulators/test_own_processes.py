@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import time
 
 import psutil
@@ -59,6 +60,9 @@ class Faulty:
         print("PhysX has no memory left", flush=True)
         os._exit(3)
 
+    def start_a_helper(self):
+        return subprocess.Popen(["sleep", "60"]).pid
+
     def hang(self):
         time.sleep(60)
 
@@ -72,8 +76,11 @@ def test_a_crash_or_a_hang_of_its_process_is_the_envs_failure(tmp_path, method, 
     process = SimulatorProcess(
         "tests.simulators.test_own_processes:Faulty", RunEnv("", tmp_path), 3
     )
+    helper = psutil.Process(process.call("start_a_helper"))
     with contextlib.closing(process), pytest.raises(EnvFailure, match=message):
         process.call(method)
+    psutil.wait_procs([helper], 5)
+    assert not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.own_ray

@@ -406,8 +406,36 @@ class Doubled(gym.ObservationWrapper):
         return {name: 2 * each for name, each in observation.items()}
 
 
-def test_a_last_observation_that_has_missed_a_wrapper_is_not_used():
-    spec = on(ISAAC, {"task": "clock"}, wrappers=[f"{HERE}:Doubled"])
+class DoubledInPlace(gym.Wrapper):
+    def reset(self, **keywords):
+        return self.doubled(self.env.reset(**keywords))
+
+    def step(self, actions):
+        return self.doubled(self.env.step(actions))
+
+    def doubled(self, results):
+        results[0]["policy"] *= 2
+        return results
+
+
+class DoubledWithTheLast(DoubledInPlace):
+    def doubled(self, results):
+        *others, info = super().doubled(results)
+        last = {name: 2 * each for name, each in info.get("final_obs", {}).items()}
+        return *others, info | ({"final_obs": last} if last else {})
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "unit"), [("gymnasium:Wrapper", 1), (f"{HERE}:DoubledWithTheLast", 2)]
+)
+def test_a_last_observation_that_is_like_the_others_is_used_beneath_a_wrapper(wrapper, unit):
+    rollout = rollout_of(on(ISAAC, {"task": "clock", "limit": 2}, wrappers=[wrapper]))
+    assert rollout.info[FINAL][:, 1:][rollout.done].unique(dim=0).tolist() == [[0, 0, unit, 0]]
+
+
+@pytest.mark.parametrize("wrapper", ["Doubled", "DoubledInPlace"])
+def test_a_last_observation_that_has_missed_a_wrapper_is_not_used(wrapper):
+    spec = on(ISAAC, {"task": "clock"}, wrappers=[f"{HERE}:{wrapper}"])
     rollout = rollout_of(spec)
     assert rollout.info[FINAL][:, 1:][rollout.done].amax(1).unique().tolist() == [2]
     assert "info['final_obs']" in prepare(spec).warnings[0]

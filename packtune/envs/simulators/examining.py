@@ -19,6 +19,7 @@ from packtune.envs.inspection.examining import building, fault_of
 from packtune.envs.saving.pickles import offers_state
 from packtune.envs.simulators.arrays import as_tensor
 from packtune.envs.simulators.building import built
+from packtune.envs.simulators.finals import FINAL_KEYS, key_of_finals
 from packtune.envs.simulators.groups import (
     CRITIC,
     attribute,
@@ -33,7 +34,6 @@ from packtune.envs.simulators.libraries import LIBRARIES
 from packtune.envs.simulators.reports import Played, Report
 from packtune.envs.simulators.simulator import (
     FINAL_INFO,
-    FINAL_KEYS,
     Simulator,
     Step,
     Wanted,
@@ -196,7 +196,7 @@ class Examiner:
             _require_finite(step)
             ends, info = cuts | step.terminated.cpu().numpy(), self._simulator.results[-1]
             steps.append((rewards, ends, cuts & ~step.terminated.cpu().numpy()))
-            gives_final |= any(info.get(key) is not None for key in FINAL_KEYS)
+            gives_final |= bool(key_of_finals(info))
             self._played.append(Played(ends[:_ENVS_RECORDED], self._numbers(info, ends, pooled)))
             if (episodes := episodes + ends).min() >= 2 and len(steps) > _ENOUGH_ENDS:
                 break

@@ -16,7 +16,13 @@ from typing import Any
 
 import cloudpickle
 
-from packtune.child_processes import end_child, end_with_parent, hash_seed_variables, start_module
+from packtune.child_processes import (
+    end_child,
+    end_with_parent,
+    hash_seed_variables,
+    kill_group,
+    start_module,
+)
 from packtune.envs.building.builder import mask_of
 from packtune.envs.failures import EnvFailure, EnvMistake
 from packtune.envs.stepping.stalls import stall_reason
@@ -76,6 +82,7 @@ class SimulatorProcess:
     def _last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_SECONDS)
+            kill_group(self._child.pid)  # Whatever it has started.
         self._output.seek(0)
         said = " ".join(self._mask.text(self._output.read().decode(errors="replace")).split())
         ended = f"the simulator's process exited with {self._child.returncode}"

@@ -24,6 +24,7 @@ from packtune.envs.simulators.building import (
     seeded,
     set_generator_states,
 )
+from packtune.envs.simulators.finals import key_of_finals, step_through_wrappers
 from packtune.envs.simulators.groups import (
     attribute,
     first_array,
@@ -40,12 +41,9 @@ from packtune.errors import short_repr
 from packtune.search_spaces.configs import RunEnv
 from packtune.store.files.unpickling import unpickled
 
-FINAL_KEYS = FINAL, "final_observation", "terminal_observation"
 FINAL_INFO = "final_info"
 # Isaac Lab and ManiSkill keep an episode's figures in these entries of `info`.
 _LOGS = "log", "episode"
-# These change a step's observation, and leave the last one in `info` as it was.
-_OBSERVING = gym.ObservationWrapper, gym.vector.VectorObservationWrapper
 
 
 class Wanted(NamedTuple):
@@ -102,11 +100,12 @@ class Simulator:
         self._has_finite_horizon = getattr(config, "is_finite_horizon", False) is True
         self.results: Any = ()
         """What its latest `reset` or `step` returned, as it was."""
+        self.uses_finals = True
+        """False if the last observations in its latest step's `info` have missed a wrapper."""
 
     def _adopt(self, envs: Any) -> None:
         """Take a simulator, and put a tap beneath any wrappers that change its rewards."""
         self.envs, self._tap = envs, None
-        self.uses_finals = not any(isinstance(each, _OBSERVING) for each in layers_of(envs))
         if marked := reward_marks(envs):
             if not isinstance(inner := marked[-1].env, _Tap | _VectorTap):
                 marked[-1].env = (_VectorTap if isinstance(inner, VectorEnv) else _Tap)(inner)
@@ -124,7 +123,9 @@ class Simulator:
         count, device = self.wanted.envs, self.wanted.device
         if self._tap:
             self._tap.total = 0.0
-        results = self.envs.step(self._actions.decoded(actions, self._make_array))
+        decoded = self._actions.decoded(actions, self._make_array)
+        results, have_missed_a_wrapper = step_through_wrappers(self.envs, decoded)
+        self.uses_finals = not have_missed_a_wrapper
         observation, reward, *ends, info = _checked(results, "step", 5)
         self.results, before = results, self._latest
         rewards = one_for_each(reward, "reward", count).to(device, torch.float32, copy=True)
@@ -146,8 +147,7 @@ class Simulator:
 
     def _finals(self, info: Any, parts: list[Tensor], done: Tensor, before: Tensor) -> Tensor:
         """Isaac Lab leaves an earlier step's in `info`, so they count only where `done`."""
-        key = next((each for each in FINAL_KEYS if info.get(each) is not None), None)
-        if not (key and self.uses_finals):
+        if not (self.uses_finals and (key := key_of_finals(info))):
             return before
         given = self._observations.parts(info[key], f"info['{key}']")
         return torch.where(
