@@ -113,6 +113,8 @@ NOT_RAYS |= {"_functorch", "_add_batch_dim", "_remove_batch_dim"}
 NOT_RAYS |= {"_vmap_increment_nesting", "_vmap_decrement_nesting"}
 NOT_RAYS |= {"_hold", "_make", "_played", "_spaces", "_resumes_exactly"}
 NOT_RAYS |= {"_with_own_state", "_with_way_of_saving"}
+NOT_RAYS |= {"_cuda_beginAllocateToPool", "_cuda_endAllocateToPool", "_cuda_releasePool"}
+NOT_RAYS |= {"_env", "_foreach_copy_", "_generators", "_kind"}
 LISTED = [(owner, name) for owner, names in PRIVATE_NAMES.items() for name in names]
 
 

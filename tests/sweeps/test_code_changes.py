@@ -162,7 +162,8 @@ def test_a_stored_run_that_lists_a_cached_kernel_goes_on_exactly(tmp_path, monke
 def test_a_file_that_no_run_imported_may_change_and_the_project_may_move(project, tmp_path):
     code = project.run().runs["code"][0]
     assert {"my_env.py", "physics/__init__.py", "physics/rewards.py", "late.py"} <= code.keys()
-    assert all(name.startswith("tests/") or name in FILES for name in code if "test" not in name)
+    of_this_process = "tests/", "benchmarks/"
+    assert all(n.startswith(of_this_process) or n in FILES for n in code if "test" not in n)
     project.folder = project.folder.rename(tmp_path / "moved")
     project.out = project.folder / "out"
     project.edit("unused.py")

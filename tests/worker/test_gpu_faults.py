@@ -89,7 +89,7 @@ def actor_for(out):
     trial_spec = replace(training_for(SPEC, out)._trial_spec, tensorboard=False)
     actor = trainable.SweepTrial.__new__(trainable.SweepTrial)
     actor._trial_info = None
-    actor.setup({"trial_spec": pickle.dumps(trial_spec)})
+    actor.setup({"trial_spec": pickle.dumps(trial_spec), "jax_share": 0})
     return actor
 
 

@@ -135,7 +135,7 @@ def test_an_env_is_not_blamed_for_it():
 @pytest.mark.parametrize("wrap", [lambda error: error, from_a_task], ids=["here", "remote"])
 def test_a_trial_reports_it_behind_another_error(wrap):
     trial = SweepTrial.__new__(SweepTrial)
-    trial.setup({"trial_spec": pickle.dumps(SimpleNamespace(gpus=0))})
+    trial.setup({"trial_spec": pickle.dumps(SimpleNamespace(gpus=0)), "jax_share": 0})
     trial._advance = mock.Mock(side_effect=wrap(OUT_OF_MEMORY["a failed capture"]()))
     fault = raised_by(trial.step)
     assert fault.kind == "memory"
