@@ -12,14 +12,18 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from packtune.cluster.connection import Cluster, RayOptions
+from packtune.cluster.embedded.groundwork import early_fork_server
 from packtune.cluster.embedded.watchdog import watching_ray
 from packtune.cluster.preflight import check_nodes
+from packtune.engines.registry import ENGINES
 from packtune.engines.routing import ROUTING_RULES
+from packtune.envs.kinds.registry import owner_of_name
 from packtune.errors import BadInput, SweepError, describe_error
 from packtune.output import output_to, owns_process
 from packtune.process_state import interruptible
 from packtune.provenance.code_hashes import UserCode
 from packtune.provenance.versions import versions
+from packtune.resources.machines.cards import visible_cards
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
 from packtune.secret_values import Mask
@@ -133,8 +137,9 @@ class Driver:
     def _start_embedded_ray(self) -> None:
         launch = self.launch
         launch.ray_watch = watch = self._lifetime.enter_context(watching_ray(self._give_up))
-        engines = (each.engine for one in launch.prepared.configs for each in one.on_each_env)
-        modules = {module for engine in engines for module in engine.trial_imports}
+        configs = [each for one in launch.prepared.configs for each in one.on_each_env]
+        parts = {part for each in configs for part in (each.engine, each.env.facts.kind) if part}
+        modules = {module for part in parts for module in part.trial_imports}
         try:
             launch.cluster.start(self._lifetime, sorted(modules))
         finally:
@@ -221,6 +226,13 @@ def _stored_records(folder: Folder, spec: Spec) -> Iterator[RunRecord]:
         yield from Inventory(folder, manifest).records()
 
 
+def _import_for_trials_meanwhile(reader: SpecReader) -> None:
+    """Examining an env with slow imports takes seconds, in which the fork server would idle."""
+    kind = isinstance(env := reader.document.data.get("env"), str) and owner_of_name(env)
+    if kind and kind.trial_imports and (forks := early_fork_server()) and not visible_cards():
+        forks.import_meanwhile([*ENGINES["fused"].trial_imports, *kind.trial_imports])
+
+
 def run_sweep(
     reader: SpecReader,
     out: Location | Folder,
@@ -239,6 +251,7 @@ def run_sweep(
     """
     folder = out if isinstance(out, Folder) else Folder(out)
     began = began or time.monotonic() - seconds_of_command()
+    _import_for_trials_meanwhile(reader)
     prepared = _prepared_for(folder, reader, prefers_copy=extension is not None)
     spec = prepared.spec
     with open_driver(prepared, folder, ray_options, frontend, retry_failed, trust) as driver:

@@ -70,3 +70,15 @@ def test_without_a_server_the_client_becomes_the_script(tmp_path, fate):
                 wait_for(lambda: client.net_connections("unix"), 30)
                 base.forks.close()
             assert client.communicate(timeout=30)[0].split() == [str(client.pid), "1", "--a=b"]
+
+
+def test_the_fork_server_imports_early_what_it_is_told_and_still_waits(tmp_path, monkeypatch):
+    for name in ("early", "late"):
+        (tmp_path / f"{name}.py").write_text(f"open({str(tmp_path / name)!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with contextlib.closing(Groundwork()) as base:
+        base.start_forks(ray_variables())
+        base.forks.import_meanwhile(["early"])
+        wait_for((tmp_path / "early").exists)
+        base.forks.serve(["late"])
+        wait_for((tmp_path / "late").exists)

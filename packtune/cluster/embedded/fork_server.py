@@ -1,6 +1,6 @@
 """Imports a trial's libraries once, and forks each of the embedded Ray's workers from that.
 
-It starts before Ray does. It imports what every trial needs, reads a line with the engines' modules
+It starts before Ray does. It imports what every trial needs, reads lines with further modules
 from its standard input, imports those, and then serves `fork_client.py`. It ends when that input
 closes, and its forks end with it. It never connects to Ray.
 """
@@ -22,10 +22,12 @@ from collections.abc import Iterable, Mapping
 
 from packtune import ray_compat
 from packtune.child_processes import end_with_parent
+from packtune.jax_process import started_jax
 from packtune.process_state import STOP_SIGNALS
 
 # These keep it busy until the driver has read the spec.
 _FIRST = ("packtune.worker.training", "packtune.worker.measuring", "pandas")
+_MORE_FOLLOWS = "+ "
 # After torch, whose import looks at every module that is loaded.
 _LAST = ("packtune.cluster.trainable", *ray_compat.IMPORTED_BY_TRIALS)
 
@@ -86,10 +88,12 @@ def main(listener: socket.socket, import_path: list[str]) -> None:
     _import(["ray"])
     sys.path[:0] = import_path  # As in any worker, once Ray has been imported.
     _import(_FIRST)
-    if not (line := sys.stdin.readline()):
+    while (line := sys.stdin.readline()).startswith(_MORE_FOLLOWS):
+        _import(line.split()[1:])
+    if not line:
         os._exit(0)
     _import([*line.split(), *_LAST])
-    if threading.active_count() > 1:
+    if threading.active_count() > 1 or started_jax():
         os._exit(1)  # A fork would lack that thread, so each worker starts on its own.
     gc.freeze()
     gc.enable()

@@ -83,9 +83,16 @@ class ForkServer:
 
     def serve(self, modules: Iterable[str]) -> None:
         """Have it import these too, and then fork. If it has died, each worker starts anew."""
+        self._say(modules)
+
+    def import_meanwhile(self, modules: Iterable[str]) -> None:
+        """Have it import these now, and then wait for `serve`."""
+        self._say(["+", *modules])
+
+    def _say(self, words: Iterable[str]) -> None:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(f"{' '.join(modules)}\n".encode())
+            self._process.stdin.write(f"{' '.join(words)}\n".encode())
 
     def stop_forking(self) -> None:
         """Let each further worker start on its own. The forks so far live on."""
@@ -144,6 +151,11 @@ def head_start(is_wanted: bool = True) -> Iterator[None]:
             yield
         finally:
             _laid_early.clear()
+
+
+def early_fork_server() -> ForkServer | None:
+    """That of `head_start`, until a Ray takes it."""
+    return _laid_early[-1].forks if _laid_early else None
 
 
 def groundwork() -> Groundwork:

@@ -54,6 +54,8 @@ class EnvKind(ABC):
     takes_wrappers: ClassVar[bool] = True
     why_no_info: ClassVar[str | None] = None
     """What to tell a user who asks for metrics, if its steps give no `info`."""
+    trial_imports: ClassVar[tuple[str, ...]] = ()
+    """Slow modules that its trials need, and that a process may import before it forks them."""
 
     def __init__(self, env: RunEnv) -> None:
         self.env = env

@@ -61,6 +61,7 @@ class JaxKind(VectorKind):
     """`LIBRARY/NAME`, a class in that library's form, or a function that gives such an env."""
 
     takes_wrappers = False
+    trial_imports: ClassVar[tuple[str, ...]] = ("jax",)
     library: ClassVar[str]
 
     @classmethod
@@ -167,6 +168,8 @@ class GymnaxKind(JaxKind):
     """A class's `env_config` holds its params and its constructor's keywords."""
 
     library = "gymnax"
+    # These are most of gymnax's import. That itself starts JAX's threads, which a fork would lack.
+    trial_imports = ("jax", "flax.struct", "matplotlib.pyplot", "seaborn")
 
     @staticmethod
     def registered() -> dict[str, Any]:
