@@ -1,5 +1,6 @@
 """`packtune tune`: the spec that it writes, its refusals, and what it finds."""
 
+import itertools
 import json
 import subprocess
 import time
@@ -10,7 +11,7 @@ import gymnasium as gym
 import pytest
 
 import packtune
-from packtune.cli.tuning import command
+from packtune.cli.tuning import command, sizing
 from packtune.cli.tuning.tuned_spec import tuned_spec
 from packtune.errors import BadInput
 from packtune.hyperparameters.env_facts import EnvTiming
@@ -29,6 +30,7 @@ def steady(monkeypatch):
     """The reference machine, on which a step of any env takes 50 microseconds."""
     timing = EnvTiming(50e-6, 50e-6, 200)
     monkeypatch.setattr("packtune.envs.kinds.base.timing_from_play", lambda *_: timing)
+    monkeypatch.setattr(sizing, "_LONGEST_TIMING", 0.01)
     for module in (run_time, wall_clock):
         monkeypatch.setattr(module, "slowness_here", Slowness)
 
@@ -53,6 +55,15 @@ def test_a_large_task_in_little_time_gets_fewer_and_longer_runs(steady):
     assert large.steps > 1.5 * small.steps
     assert (large.runs, large.confirm_seeds) == (14, 3)
     assert small.runs > 18
+
+
+def test_a_slow_moment_of_the_machine_does_not_shorten_the_runs(steady, monkeypatch):
+    usual, seconds = written(60).sizes, itertools.chain([1e-4] * 3, itertools.repeat(50e-6))
+    monkeypatch.setattr(sizing, "_LONGEST_TIMING", 0.5)
+    monkeypatch.setattr(
+        "packtune.envs.kinds.base.timing_from_play", lambda *_: EnvTiming(*[next(seconds)] * 2)
+    )
+    assert written(60).sizes == usual
 
 
 def test_more_cores_get_larger_rounds(steady):
