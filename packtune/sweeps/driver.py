@@ -15,7 +15,6 @@ from packtune.cluster.connection import Cluster, RayOptions
 from packtune.cluster.embedded.groundwork import early_fork_server
 from packtune.cluster.embedded.watchdog import watching_ray
 from packtune.cluster.preflight import check_nodes
-from packtune.engines.registry import ENGINES
 from packtune.engines.routing import ROUTING_RULES
 from packtune.envs.kinds.registry import owner_of_name
 from packtune.errors import BadInput, SweepError, describe_error
@@ -230,7 +229,7 @@ def _import_for_trials_meanwhile(reader: SpecReader) -> None:
     """Examining an env with slow imports takes seconds, in which the fork server would idle."""
     kind = isinstance(env := reader.document.data.get("env"), str) and owner_of_name(env)
     if kind and kind.trial_imports and (forks := early_fork_server()) and not visible_cards():
-        forks.import_meanwhile([*ENGINES["fused"].trial_imports, *kind.trial_imports])
+        forks.import_meanwhile(["torch", *kind.trial_imports])
 
 
 def run_sweep(

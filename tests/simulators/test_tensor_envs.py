@@ -401,6 +401,11 @@ def test_the_score_is_of_the_rewards_beneath_a_wrapper():
     assert (rollout.rewards.max(), rollout.scores.max()) == (10, 1)
 
 
+def test_a_mode_that_another_vector_env_has_left_in_gymnasium_is_ignored(monkeypatch):
+    monkeypatch.setitem(gym.Env.metadata, "autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
+    assert facts_of(on(ISAAC)).resets_at_once
+
+
 class Doubled(gym.ObservationWrapper):
     def observation(self, observation):
         return {name: 2 * each for name, each in observation.items()}

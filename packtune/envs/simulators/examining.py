@@ -131,7 +131,9 @@ class Examiner:
         )
 
     def _with_play(self, facts: EnvFacts) -> EnvFacts:
-        declared = (attribute(self._envs, "metadata") or {}).get("autoreset_mode")
+        metadata = attribute(self._envs, "metadata") or {}
+        # Gymnasium's vector envs write their own mode into the dict that all plain envs inherit.
+        declared = metadata is not gym.Env.metadata and metadata.get("autoreset_mode")
         if not declared and not isinstance(self._envs, VectorEnv):
             declared = AutoresetMode.SAME_STEP
         assert facts.simulation
