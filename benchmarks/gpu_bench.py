@@ -122,17 +122,23 @@ class Bench:
                 yield
 
     @contextlib.contextmanager
-    def trainer(self, params: dict, **keys) -> Iterator[Trainer]:
-        """A stack in this process, after the iterations that compile and record."""
-        spec = self.spec(({} if self.is_real else {"cuda_graphs": True}) | params, **keys)
+    def stack(self, spec: dict, saved: dict) -> Iterator[tuple[Trainer, list[str]]]:
+        """A spec's runs as one stack in this process, and their keys."""
         allocation = Allocation(ONE if self.is_real else 0)
         limit_jax(allocation.share)  # JAX reads its settings as the env is examined.
         runs = prepare(spec).runs
         with (
             self.card(),
             contextlib.closing(StallWatch(600)) as watch,
-            contextlib.closing(start_trainer(runs, allocation, {}, watch)) as trainer,
+            contextlib.closing(start_trainer(runs, allocation, saved, watch)) as trainer,
         ):
+            yield trainer, [run.key for run in runs]
+
+    @contextlib.contextmanager
+    def trainer(self, params: dict, **keys) -> Iterator[Trainer]:
+        """A stack in this process, after the iterations that compile and record."""
+        spec = self.spec(({} if self.is_real else {"cuda_graphs": True}) | params, **keys)
+        with self.stack(spec, {}) as (trainer, _):
             for _ in range(trainer.warm_up_iterations + 1):
                 trainer.iterate()
             yield trainer

@@ -41,7 +41,7 @@ def run_here(name: str, scratch: Path, is_real: bool) -> dict:
     except Missing as lack:
         return {"outcome": NOT_RUN, "reason": str(lack)}
     except Exception:
-        return {"outcome": "fail", "reason": traceback.format_exc(-3)}
+        return {"outcome": "fail", "reason": traceback.format_exc(-12)}
     return {"outcome": "pass" if is_real else "simulated"} | (facts or {})
 
 
@@ -69,7 +69,7 @@ def run_apart(name: str, is_real: bool, deadline: float) -> dict:
             result = json.loads(answer.read_text())
         if result["outcome"] == "fail":
             logs = [log, *Path(scratch).rglob("ray.log")]
-            result["output"] = [each.read_text(errors="replace")[-3000:] for each in logs]
+            result["output"] = [each.read_text(errors="replace")[-8000:] for each in logs]
     return result | {"seconds": round(time.monotonic() - began)}
 
 
@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("--simulate", action="store_true")
     parser.add_argument("--only", nargs="+", default=[""], help="the parts whose names hold these")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="at once")
+    parser.add_argument("--seconds", type=float, default=DEADLINE_SECONDS, help="for all parts")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--part", help=argparse.SUPPRESS)
     options, began = parser.parse_args(), time.monotonic()
@@ -102,7 +103,7 @@ def main() -> None:
         parser.error(f"no part's name holds '{unknown}'")
     if is_real and not first_product_name():
         parser.error("there is no GPU; --simulate checks this script without one")
-    deadline = began + DEADLINE_SECONDS if is_real else math.inf
+    deadline = began + options.seconds if is_real else math.inf
     parts = {name: {"outcome": NOT_RUN, "reason": "the check was cut off"} for name in names}
     whole = {"card": first_product_name() if is_real else "none: simulated", "machine": machine()}
     with ThreadPoolExecutor(options.jobs) as pool:

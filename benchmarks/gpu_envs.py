@@ -1,4 +1,4 @@
-"""Envs and a model that provoke a card's faults, for gpu_check.py."""
+"""Envs, a model and a trainer that provoke a card's faults, for gpu_check.py."""
 
 from pathlib import Path
 
@@ -53,3 +53,15 @@ class Unfilled(GpuCartPole):
 def pooling(shape: tuple[int, ...]) -> nn.Module:
     """CUDA has no repeatable backward pass for this pooling."""
     return nn.Sequential(nn.Conv2d(shape[0], 4, 2), nn.AdaptiveAvgPool2d(3), nn.Flatten())
+
+
+def hoard(params: dict, run) -> None:
+    """A trainer that takes `part` of the card. With no card it raises as `Hoarder` does."""
+    if run.device == "cuda":
+        size = torch.cuda.get_device_properties(0).total_memory
+        torch.empty(int(params["part"] * size), dtype=torch.uint8, device=run.device)
+    elif not Path(params["marker"]).exists():
+        Path(params["marker"]).touch()
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    for steps in (1, 2):
+        run.report(steps=steps, score=steps)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import gpu_forms as forms
 import gpu_graphs as graphs
 import gpu_simulators as simulators
 from gpu_bench import BRIEF, EXAMPLES, FAULTS, PROBES, STAND_IN, TORCH_ENV, Bench, notes, speeds
@@ -190,6 +191,7 @@ _WIDEST = {"fcnet_hiddens": [256, 256], "fcnet_activation": "silu", "grad_clip":
 _IN_PIECES = {"num_envs_per_env_runner": 2, "train_batch_size": 256, "minibatch_size": 64}
 _IN_PIECES |= {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 8}
 _HALF = {"precision": "fp16-mixed"}
+_EACH_FORM = forms.each_form_repeats_with_graphs_and_a_resume
 _JAX_LEARNS = simulators.a_jax_env_learns_and_resumes
 _TASK = simulators.a_librarys_task_trains
 _JAX_DQN = graphs.OFF_POLICY | {"steps_per_iteration": 256}
@@ -216,6 +218,10 @@ PARTS = dict(
         _named(simulators.jax_and_torch_wait_for_each_other),
         _named(simulators.vmas_learns_and_resumes_in_one_simulator),
         # Then their other forms, and the faults.
+        *(_named(_EACH_FORM, group, group) for group in forms.FORMS),
+        _named(forms.a_population_trains_and_its_winner_plays_on_a_cpu),
+        _named(forms.a_tournament_rates_runs_from_the_card),
+        _named(forms.an_own_trainer_is_held_to_its_share),
         _named(every_precision_learns_and_repeats),
         _named(the_same_bits_alone_stacked_and_resumed, "host env", "Pendulum-v1"),
         _named(graphs.a_round_is_a_few_replays, "DQN", "DQN"),
