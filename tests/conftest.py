@@ -29,6 +29,7 @@ from packtune.cluster.embedded.start import embedded_ray
 from packtune.hyperparameters.values import GIB
 from packtune.process_state import importing
 from packtune.resources.machines.nodes import Node
+from tests.compilers.builds import BUILDS
 from tests.isolation import disown_test_files, users_code_forgotten, variables_restored
 from tests.long_slice import SLICES, mark_long_cases, slice_for
 
@@ -50,6 +51,11 @@ def pytest_addoption(parser):
         "--long-slice",
         metavar="COMMIT",
         help=f"of the long tests, run only the one in {SLICES} that this hash chooses",
+    )
+    parser.addoption(
+        "--kernels",
+        choices=BUILDS,
+        help="build the C kernels in this way, and not with `cc`; those for Arm run under qemu",
     )
 
 
@@ -118,6 +124,13 @@ def _quick_and_tidy_process(tmp_path_factory):
             torch.set_num_threads(1)  # The first trial would, for all later tests.
         yield
         _end_shared_ray()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_as_asked(pytestconfig):
+    name = pytestconfig.getoption("kernels")
+    with BUILDS[name].in_use() if name else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -99,8 +99,11 @@ class TrialConditions:
         facts = {name: value for name, value in facts.items() if value is not None}
         host_memory = sum(actor["host_memory"] for actor in self.actors)
         gpu_memory = sum(actor["peak_gpu_memory"] or 0 for actor in self.actors)
+        # Compilers and matrix libraries choose their code by the processor, and torch's
+        # `instructions` do not even tell an Arm from an older x86.
+        compared = (*_AFFECTS_ARITHMETIC, *(() if main["card"] else ("processor",)))
         for record in records:
-            changes = (record.conditions.get(k) != conditions.get(k) for k in _AFFECTS_ARITHMETIC)
+            changes = (record.conditions.get(k) != conditions.get(k) for k in compared)
             if (first and record.iterations and any(changes)) or (kernels and record.resumed):
                 record.resumed = "inexactly"
             for name, version in code.items():

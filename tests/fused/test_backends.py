@@ -369,6 +369,13 @@ def test_a_run_that_goes_on_in_another_mode_is_marked_inexact(tmp_path):
     assert (runs["compiled"].item(), runs["resumed"].item()) == ("eager", "inexactly")
 
 
+def test_so_is_one_that_goes_on_on_another_processor(tmp_path, monkeypatch):
+    train(tiny(), tmp_path)
+    assert train(tiny(), tmp_path, ["stop.iterations=4"]).runs["resumed"].item() == "exactly"
+    monkeypatch.setattr("packtune.worker.conditions.processor", lambda: "Apple M3")
+    assert train(tiny(), tmp_path, ["stop.iterations=5"]).runs["resumed"].item() == "inexactly"
+
+
 @pytest.mark.very_long
 def test_torchs_compiler_keeps_the_promises_and_compiles_once_as_a_stack_shrinks(tmp_path):
     from torch._dynamo.utils import counters

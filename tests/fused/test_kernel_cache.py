@@ -2,12 +2,14 @@
 
 import platform
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from packtune.engines.compilers import Compiler
+from packtune.engines import compilers
+from packtune.engines.compilers import Compiler, NoCompiler
 from packtune.engines.fused.backends.c import building
 from packtune.provenance import versions as provenance
 
@@ -85,3 +87,49 @@ def test_an_x86_processor_goes_by_its_own_fields(become):
     assert provenance.processor() == "Intel(R) Xeon(R) CPU @ 2.00GHz"
     assert provenance.processor("flags") == "fpu sse2 avx2 avx512f"
     assert provenance.processor("no such field") == "x86_64"
+
+
+@pytest.mark.parametrize(
+    ("machine", "bfloat16", "flags"),
+    [
+        (("x86_64", XEON), True, ["-march=native"]),
+        (("aarch64", arm("0xd0c")), True, []),
+        (("aarch64", arm("0xd4f", features="fp asimd svebf16 bf16")), False, []),
+        (("aarch64", arm("0xd4f", features="fp asimd bf16")), True, ["-march=armv8.2-a+bf16"]),
+        (("ppc64le", "cpu\t\t: POWER9\n"), True, []),
+    ],
+)
+def test_a_compiler_gets_only_flags_that_it_takes_for_the_target(become, machine, bfloat16, flags):
+    become(*machine)
+    assert building.processor_flags(bfloat16) == flags
+
+
+def write_program(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(("chip", "has_bf16"), [("Apple M1", 0), ("Apple M3 Pro", 1)])
+def test_a_mac_goes_by_what_sysctl_says(become, tmp_path, monkeypatch, chip, has_bf16):
+    answer = f"machdep.cpu.brand_string: {chip}\nhw.optional.arm.FEAT_BF16: {has_bf16}\n"
+    answer += "hw.optional.neon: 1\nhw.optional.watchpoint: 14"
+    monkeypatch.setattr(provenance, "_SYSCTL", write_program(tmp_path / "s", f"echo '{answer}'"))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    become("arm64", "")
+    assert provenance.processor() == chip
+    assert provenance.processor("flags") == ("bf16 neon" if has_bf16 else "neon")
+    assert bool(building.processor_flags(bfloat16=True)) == has_bf16
+
+
+def test_a_mac_without_developer_tools_never_calls_the_stub_that_offers_them(tmp_path, monkeypatch):
+    stub = write_program(tmp_path / "cc", f": >{tmp_path}/called; echo Apple clang")
+    monkeypatch.setenv("CC", str(stub))
+    monkeypatch.setattr(compilers, "_APPLES_STUBS", str(tmp_path))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    write_program(tmp_path / "xcode-select", "exit 2")
+    with pytest.raises(NoCompiler, match="xcode-select --install"):
+        compilers.c_compiler()
+    assert not (tmp_path / "called").exists()
+    write_program(tmp_path / "xcode-select", "exit 0")
+    assert compilers.c_compiler().version == "Apple clang"

@@ -7,7 +7,7 @@ import shutil
 import torch
 
 from packtune.engines.compilers import c_compiler
-from packtune.provenance.versions import ARITHMETIC, versions
+from packtune.provenance.versions import ARITHMETIC, processor, versions
 from packtune.store.files.pickle_seal import sealed_pickle
 from packtune.store.migrations import FIRST_WITH_CHECKSUMS
 from tests.helpers import DATA
@@ -32,6 +32,7 @@ def copy_of(name, tmp_path, keeps_revision=False):
     manifest = json.loads((out / "sweep.json").read_text())
     (out / "spec.json").write_text(json.dumps(manifest["spec"]))
     here = versions() | {"instructions": torch.backends.cpu.get_cpu_capability()}
+    here["processor"] = processor()
     here |= {} if keeps_revision else {"arithmetic": ARITHMETIC}
     for path in out.glob("checkpoints/*.pickle"):
         checkpoint = pickle.loads(path.read_bytes())

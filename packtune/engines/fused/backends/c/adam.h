@@ -10,9 +10,17 @@ static unsigned flush_denormals(void) {
     return before;
 }
 static void restore_denormals(unsigned mode) { _mm_setcsr(mode); }
+#elif defined(__aarch64__)
+static void restore_denormals(unsigned mode) { __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)mode) : "memory"); }
+static unsigned flush_denormals(void) {
+    uint64_t before;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(before));
+    restore_denormals(before | 1 << 24);
+    return before;
+}
 #else
 static unsigned flush_denormals(void) { return 0; }
-static void restore_denormals(unsigned mode) {}
+static void restore_denormals(unsigned mode) { (void)mode; }
 #endif
 
 #define BETA1 0.9

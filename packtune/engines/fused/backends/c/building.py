@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import platform
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,14 +14,30 @@ from packtune.process_state import cache_folder
 from packtune.provenance.versions import processor
 
 _HERE = Path(__file__).parent
-FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
+FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
+
+
+def processor_flags(bfloat16: bool) -> list[str]:
+    """The flags that let a kernel use this processor's vector instructions.
+
+    Every 64-bit Arm has NEON, and compilers there differ on how to say `native`, if they can.
+    """
+    if platform.machine() == "x86_64":
+        return ["-march=native"]
+    has_bfdot = platform.machine() in ("aarch64", "arm64") and "bf16" in processor("flags").split()
+    return ["-march=armv8.2-a+bf16"] if bfloat16 and has_bfdot else []
+
+
+def build_command(compiler: Compiler, bfloat16: bool, sparse: bool) -> list[str]:
+    switches = [f"-DBFLOAT16={bfloat16:d}", f"-DSPARSE={sparse:d}"]
+    return [*compiler.command, *processor_flags(bfloat16), *FLAGS, *switches]
 
 
 def load_kernel(
     name: str, compiler: Compiler, bfloat16: bool = False, sparse: bool = False
 ) -> ctypes.CDLL:
     """Load NAME.c, and build it first if the cache lacks it. Raises NoCompiler if it cannot."""
-    command = [*compiler.command, *FLAGS, f"-DBFLOAT16={bfloat16:d}", f"-DSPARSE={sparse:d}"]
+    command = build_command(compiler, bfloat16, sparse)
     # Nodes with different processors may share a home folder.
     identity = command, compiler.version, processor(), processor("flags"), SOURCE
     library = (

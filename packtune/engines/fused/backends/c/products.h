@@ -149,6 +149,10 @@ INLINE int64_t list_open_rows(const Product *p, Panel panel, const int wide) {
     return count;
 }
 
+#ifdef NEON
+#include "neon.h"
+#endif
+
 /* Entries `row` to `end` of the `rows` of a panel, in tiles that stay in registers. */
 INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, int64_t end, const int rows,
                            const int wide, const int pairs) {
@@ -169,6 +173,10 @@ INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, in
         }
         const int32_t *step = panel->steps;
         for (const vec *entry = panel->entries; entry < last; entry += wide, at += depth_stride) {
+#ifdef NEON
+            if (SPARSE) at = *step++;
+            add_by_lanes(sums, left, at, entry, rows, wide, pairs);
+#else
             held_vec right[WIDE];
             UNROLLED for (int c = 0; c < wide; c++) right[c] = held(entry[c]);
             if (SPARSE) at = *step++;
@@ -177,6 +185,7 @@ INLINE void multiply_tiles(const Product *p, const Panel *panel, int64_t row, in
                 UNROLLED for (int c = 0; c < wide; c++)
                     sums[r][c] = pairs ? plus_pairs(sums[r][c], factor, right[c]) : plus_product(sums[r][c], factor, right[c]);
             }
+#endif
         }
         UNROLLED for (int r = 0; r < rows; r++) {
             vec *out = (vec *)(first + (places ? places[own[r]] : own[r]) * out_stride);
@@ -242,7 +251,7 @@ INLINE void multiply_thin(const Product p, int64_t first) {
             UNROLLED for (int c = 0; c < THIN; c++) sums[c] += factor * right[c];
         }
         vec *out = (vec *)(p.out + (p.places ? p.places[row] : row) * p.out_stride) + first;
-        UNROLLED for (int c = 0; p.adds && c < THIN; c++) sums[c] += out[c];
+        for (int c = 0; p.adds && c < THIN; c++) sums[c] += out[c];
         UNROLLED for (int c = 0; c < THIN; c++) out[c] = sums[c];
     }
 }

@@ -16,16 +16,25 @@
 #define LANES 4
 #endif
 
+#if defined(__aarch64__) && LANES == 4
+#define NEON
+#include <arm_neon.h>
+#endif
+
+/* AVX-512 and NEON have 32 registers, and the others 16. */
+#if LANES == 16 || defined(NEON)
+#define WIDE 4
+#else
+#define WIDE 2
+#endif
+
 #define FOUR_LANES(f, i, odd) f(i, odd), f((i + 1), odd), f((i + 2), odd), f((i + 3), odd)
 #if LANES == 16
-#define WIDE 4
 #define EACH_LANE(f, odd) \
     FOUR_LANES(f, 0, odd), FOUR_LANES(f, 4, odd), FOUR_LANES(f, 8, odd), FOUR_LANES(f, 12, odd)
 #elif LANES == 8
-#define WIDE 2
 #define EACH_LANE(f, odd) FOUR_LANES(f, 0, odd), FOUR_LANES(f, 4, odd)
 #else
-#define WIDE 2
 #define EACH_LANE(f, odd) FOUR_LANES(f, 0, odd)
 #endif
 
@@ -33,7 +42,12 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline))
+/* Given a count, an older Clang unrolls a loop before inlining shows its length, and never again. */
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float held_vec __attribute__((vector_size(4 * LANES))); /* For one that is not in memory */
@@ -59,6 +73,8 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE held_vec held(held_vec x) {
 #if defined(__AVX512F__) || (defined(__AVX2__) && LANES <= 8) || (defined(__SSE2__) && LANES == 4)
     __asm__ volatile("" : "+v"(x));
+#elif defined(NEON)
+    __asm__ volatile("" : "+w"(x));
 #endif
     return x;
 }
@@ -81,6 +97,8 @@ INLINE int any_bit(words x) {
     uint16_t lanes;
     __asm__("vptestmd %1, %1, %0" : "=k"(lanes) : "v"(x));
     return lanes != 0;
+#elif defined(NEON)
+    return vmaxvq_u32((uint32x4_t)x) != 0;
 #else
     uint32_t any = 0;
     UNROLLED for (int i = 0; i < LANES; i++) any |= x[i];
@@ -96,6 +114,9 @@ INLINE vec choose(bits where, vec yes, vec no) {
 #if defined(__AVX2__) && LANES == 8
 INLINE vec at_most(vec x, vec limit) { return __builtin_ia32_minps256(limit, x); }
 INLINE vec at_least(vec x, vec limit) { return __builtin_ia32_maxps256(limit, x); }
+#elif defined(NEON)
+INLINE vec at_most(vec x, vec limit) { return vminq_f32(x, limit); }
+INLINE vec at_least(vec x, vec limit) { return vmaxq_f32(x, limit); }
 #else
 INLINE vec at_most(vec x, vec limit) { return choose(x > limit, limit, x); }
 INLINE vec at_least(vec x, vec limit) { return choose(x < limit, limit, x); }
