@@ -50,6 +50,19 @@ def test_their_number_changes_no_id_and_no_bit_even_at_a_resume(tmp_path, env, s
     assert learnt(changing).equals(learnt(sweep(tmp_path / "none", 0, 3)))
 
 
+@pytest.mark.slow
+def test_a_new_process_finds_the_classes_of_a_saved_env_and_its_wrapper(tmp_path):
+    (tmp_path / "pole.py").write_text(
+        "from gymnasium.envs.classic_control import CartPoleEnv\nclass Pole(CartPoleEnv): ..."
+    )
+    (tmp_path / "coat.py").write_text("import gymnasium\nclass Coat(gymnasium.Wrapper): ...")
+    spec = tiny({"num_env_processes": 1}, env=f"{tmp_path}/pole.py:Pole")
+    spec["wrappers"] = [f"{tmp_path}/coat.py:Coat"]
+    for iterations in (1, 2):
+        runs = train(spec | {"stop": {"iterations": iterations}}, tmp_path / "out").runs
+    assert set(runs["resumed"]) == {"exactly"}, runs["notes"][0]
+
+
 @pytest.mark.parametrize(
     ("fault", "error"),
     [

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from packtune.envs.building.builder import mask_of
+from packtune.envs.building.builder import load_code, mask_of
 from packtune.envs.failures import EnvFailure, call_env
 from packtune.envs.kinds.registry import kind_of
 from packtune.envs.stepping.run_envs import EnvsWanted, OpenEnvs, RunEnvs, SavedEnvs, StepArrays
@@ -68,9 +68,17 @@ class InProcess:
         saved: Sequence[SavedEnvs] | None = None,
         positions: range | None = None,
     ) -> WatchedEnvs:
+        if saved:
+            call_env(self._watch, owner, self._load_code, mask=self._mask)
         arguments = wanted, saved, positions or range(wanted.count)
         envs = call_env(self._watch, owner, self._kind.open, *arguments, mask=self._mask)
         return WatchedEnvs(envs, self._watch, owner, self._mask)
+
+    def _load_code(self) -> None:
+        """Saved envs name their classes by modules that only loading the user's files makes."""
+        self._kind.maker()
+        for wrapper in self._kind.env.wrappers:
+            load_code(self._kind.env, wrapper.use)
 
     def step(self, playing: Sequence[Playing], actions: np.ndarray) -> dict[int, EnvFailure]:
         if not playing:
