@@ -10,6 +10,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,20 @@ HASH_SEED_IS_OURS = "PACKTUNE_SET_HASH_SEED"
 """Tells a process that the hash seed which it has inherited is not the user's."""
 IMPORT_ROOT = Path(__file__).absolute().parent.parent
 """The folder that this packtune was imported from. On a cluster it may be an upload."""
+IS_INSTALLED = IMPORT_ROOT.name in ("site-packages", "dist-packages")
 _PR_SET_PDEATHSIG = 1
+_PARENT_SECONDS = 0.25
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
     """The command that runs a module of ours, with the working folder off its import path."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def import_variables() -> dict[str, str]:
+    """The variables under which a new Python imports this same packtune."""
+    folders = [None if IS_INSTALLED else str(IMPORT_ROOT), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def start_module(
@@ -35,9 +45,7 @@ def start_module(
     `variables` are added to this process's, and `options` go to `subprocess.Popen`. With
     `process_group=0` it gets only a group of its own, and stays in this session.
     """
-    is_installed = IMPORT_ROOT.name in ("site-packages", "dist-packages")
-    folders = [None if is_installed else str(IMPORT_ROOT), os.environ.get("PYTHONPATH")]
-    env = {**os.environ, **(variables or {}), "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    env = {**os.environ, **(variables or {}), **import_variables()}
     command = module_command(module, *arguments)
     return subprocess.Popen(
         command, env=env, start_new_session="process_group" not in options, **options
@@ -58,9 +66,20 @@ def end_child(child: "subprocess.Popen[Any]") -> None:
 
 
 def end_with_parent() -> None:
-    """Have Linux kill this process when its parent dies, even while it hangs in native code."""
+    """Have this process killed when its parent dies.
+
+    Linux does so even while it hangs in native code. Elsewhere a thread does, which needs the GIL.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_die_after, args=(os.getppid(),), daemon=True).start()
+
+
+def _die_after(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_PARENT_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def users_hash_seed(variables: Mapping[str, str] = os.environ) -> dict[str, str]:

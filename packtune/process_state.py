@@ -19,6 +19,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtune")
 
 
+def in_slurm_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
 @contextlib.contextmanager
 def environment(settings: Mapping[str, str]) -> Iterator[None]:
     """Set environment variables, and restore their earlier values on exit."""
@@ -64,7 +68,8 @@ class Interruption:
     """Whether Ctrl-C or SIGTERM has asked a sweep to stop. `interruptible` gives one.
 
     The first signal only sets `requested`, so that the sweep stops where it safely can. A second
-    one does not wait, and raises KeyboardInterrupt.
+    one does not wait, and raises KeyboardInterrupt. Slurm's SIGTERM is never a second one, since it
+    repeats that signal, and ends the job by SIGKILL.
     """
 
     def __init__(self) -> None:
@@ -84,8 +89,9 @@ class Interruption:
         finally:
             self._is_immediate = False
 
-    def __call__(self, *_: Any) -> None:
-        is_second, self.requested = self.requested, True
+    def __call__(self, number: int = signal.SIGINT, *_: Any) -> None:
+        is_slurms = number == signal.SIGTERM and in_slurm_job()
+        is_second, self.requested = self.requested and not is_slurms, True
         if is_second or self._is_immediate:
             raise KeyboardInterrupt
 
@@ -113,3 +119,16 @@ def interruptible() -> Iterator[Interruption]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+_terminations: list[int] = []
+
+
+def outlive_sigterm() -> None:
+    """Only note SIGTERM from now on. Programs that this one starts still end on it."""
+    signal.signal(signal.SIGTERM, lambda number, _: _terminations.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def has_outlived_sigterm() -> bool:
+    return bool(_terminations)

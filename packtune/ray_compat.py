@@ -11,6 +11,7 @@ import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -131,23 +132,18 @@ def _announce_agents(node: Any, runtime_env_port: int) -> None:
         _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
 
 
-def start_local_ray(
-    memory: int | None,
-    scratch: str,
-    import_path: list[str],
-    meanwhile: Callable[[], object],
-    stand_ins: StandIns | None,
-    **public_options: Any,
-) -> None:
-    """`ray.init` for a new local Ray, whose workers search `import_path` for modules.
+@contextlib.contextmanager
+def _starting_a_node(
+    stand_ins: StandIns | None, outlives_sigterm: bool, meanwhile: Callable[[], object]
+) -> Iterator[None]:
+    """Changes how a node that is made in this block starts its processes.
 
-    `ray.init` starts the node's processes and then looks once a second whether they are up. This
-    calls `meanwhile` in that gap, and then looks more often.
+    Ray starts them, and then looks once a second whether they are up. This calls `meanwhile` in
+    that gap, and then looks more often.
 
-    Ray's processes get process groups of their own. A signal to the driver's group, as `timeout`
-    sends, then leaves the trials alive until they have saved.
+    They get process groups of their own. A signal to the driver's group, as `timeout` sends, then
+    leaves the trials alive until they have saved. With `outlives_sigterm`, so does one to each.
     """
-    import ray
     from ray._private import services
     from ray._private.node import Node
 
@@ -155,7 +151,14 @@ def start_local_ray(
 
     def in_own_group(command: list[str], **options: Any) -> Any:
         command = _with_stand_ins(command, stand_ins) if stand_ins else command
-        return popen(command, process_group=0, **options)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * outlives_sigterm)
+        try:
+            process = popen(command, process_group=0, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if outlives_sigterm:
+            process.terminate = process.kill
+        return process
 
     def start_and_wait(node: Node) -> None:
         if stand_ins:
@@ -166,16 +169,84 @@ def start_local_ray(
         while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    # Each entry is put in front of those before it.
-    job = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
     with (
         mock.patch.object(Node, "start_ray_processes", start_and_wait),
         mock.patch.object(services, "ConsolePopen", in_own_group),
-        # Ray would store the command line, which may hold a secret or bytes that are not UTF-8.
-        mock.patch("ray._private.utils.get_entrypoint_name", return_value="packtune"),
         without_rays_signal_handlers(),
     ):
-        ray.init("local", job_config=job, _memory=memory, _temp_dir=scratch, **public_options)
+        yield
+
+
+class NodeSetup(NamedTuple):
+    """What a node of packtune's own has, and how it starts. `host` is None for loopback."""
+
+    cpus: int
+    gpus: int
+    memory: int | None
+    object_store_memory: int
+    folder: str
+    host: str | None
+    stand_ins: StandIns | None
+    outlives_sigterm: bool
+
+
+def start_local_ray(
+    setup: NodeSetup, import_path: list[str], meanwhile: Callable[[], object]
+) -> None:
+    """`ray.init` for a new Ray with its head here. Its workers search `import_path` for modules."""
+    import ray
+
+    # Each entry is put in front of those before it.
+    job = ray.job_config.JobConfig(_py_driver_sys_path=import_path[::-1])
+    with (
+        _starting_a_node(setup.stand_ins, setup.outlives_sigterm, meanwhile),
+        # Ray would store the command line, which may hold a secret or bytes that are not UTF-8.
+        mock.patch("ray._private.utils.get_entrypoint_name", return_value="packtune"),
+    ):
+        ray.init(
+            "local",
+            job_config=job,
+            num_cpus=setup.cpus,
+            num_gpus=setup.gpus,
+            object_store_memory=setup.object_store_memory,
+            include_dashboard=False,
+            _memory=setup.memory,
+            _temp_dir=setup.folder,
+            _node_ip_address=setup.host,
+        )
+
+
+@contextlib.contextmanager
+def joining_node(setup: NodeSetup, head: str) -> Iterator[str]:
+    """Run a further node of the Ray at `head`, on ports that the system picks. Yields its id."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    params = RayParams(
+        gcs_address=head,
+        node_ip_address=setup.host,
+        num_cpus=setup.cpus,
+        num_gpus=setup.gpus,
+        memory=setup.memory,
+        object_store_memory=setup.object_store_memory,
+        temp_dir=setup.folder,
+        min_worker_port=0,
+        max_worker_port=0,
+    )
+    with _starting_a_node(setup.stand_ins, setup.outlives_sigterm, lambda: None):
+        node = Node(params, head=False, shutdown_at_exit=False)
+    try:
+        yield node.node_id
+    finally:
+        node.kill_all_processes(check_alive=False)
+
+
+def forget_token() -> None:
+    """Have Ray read its token and its settings again, which it keeps for the life of a process."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
+    read_settings_again()
 
 
 def trials_without_runtime_env() -> contextlib.AbstractContextManager[Any]:

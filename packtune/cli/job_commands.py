@@ -74,7 +74,8 @@ def submit(
         str | None,
         typer.Option(
             metavar="DIR",
-            help="The sweep folder: a path that all nodes share, or a URI such as s3://bucket/dir.",
+            help="The sweep folder: a path that all nodes share, or a URI such as s3://bucket/dir. "
+            "Under Slurm the default is results/ and the file's name.",
         ),
     ] = None,
     overrides: Overrides = None,
@@ -96,7 +97,7 @@ def submit(
     accept_code_change: AcceptCodeChange = False,
     trust: Trust = False,
 ) -> None:
-    """Run a sweep as a Ray Job, which goes on without this machine. Prints the job's id."""
+    """Run a sweep as a Ray Job or a Slurm job, which goes on by itself. Prints the job's id."""
     from packtune.cluster.connection import RayOptions
     from packtune.cluster.launchers.base import Submission, job_variables
     from packtune.sweeps.preparation.preparing import prepare

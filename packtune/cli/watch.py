@@ -8,17 +8,22 @@ from rich.console import Console, Group
 
 from packtune.analysis.display import printable
 from packtune.cli.board import PLAIN_SECONDS, Board, RunState, live_display, picture
+from packtune.cluster.launchers.registry import job_on
+from packtune.store.files.layout import MANIFEST
 from packtune.store.files.locking import has_live_driver
 from packtune.store.files.storage import Location
 from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
 
 # A trial writes its records no more often.
-_LOOK_SECONDS = 2.0
+_LOOK_SECONDS, _QUEUE_SECONDS = 2.0, 20.0
 
 
 class Watcher:
-    """Keeps a `Board` up to date from a sweep folder. `is_live` says if a driver is running."""
+    """Keeps a `Board` up to date from a sweep folder. `is_live` says if a driver is running.
+
+    While none is, `job` is a submitted job that waits for its turn on the folder.
+    """
 
     def __init__(self, location: Location, console: Console) -> None:
         self._folder, self._console = Folder(location), console
@@ -26,12 +31,14 @@ class Watcher:
         self._board = Board(self._manifest.read_spec())
         self._follower = RecordFollower(self._folder)
         self.is_live = True
+        self.job: str | None = None
 
     def look(self) -> Group:
         """Read the records that have changed, and return the picture to print."""
         # Asked first, so that the last picture has all that the driver wrote.
         self.is_live, board = has_live_driver(self._folder.storage), self._board
         if not self.is_live:
+            self.job = job_on(self._folder.location)
             self._manifest = self._folder.require_manifest()
         for record in self._follower.changed():
             board.runs[record.key] = state = RunState.of(record)
@@ -50,25 +57,39 @@ class Watcher:
         return picture(board, self._console, *lines)
 
     def _last_word(self) -> str:
+        if self.job and not self._manifest.complete:
+            return _waits(self.job)
         if not self._manifest.complete:
             return "No driver is at work on this sweep. To resume it, run or submit it again."
         command = shlex.join(["packtune", "report", self._folder.location])
         return printable(f"The sweep has ended. For its ranking: {command}")
 
 
+def _waits(job: str) -> str:
+    return f"{job} has this sweep, and its driver is not at work yet. See `packtune status {job}`."
+
+
 def watch(location: Location, once: bool) -> None:
     """Show a sweep's progress until its driver ends. Reading takes at most a tenth of the time."""
     console = Console(soft_wrap=True)
+    storage = Folder(location).storage
+    if not storage.exists(MANIFEST) and (job := job_on(storage.location)):
+        console.print(_waits(job))
+        if once:
+            return
+        while not storage.exists(MANIFEST) and job_on(storage.location):
+            time.sleep(_QUEUE_SECONDS)
     watcher, live, printed = Watcher(location, console), live_display(console), -PLAIN_SECONDS
     with live or contextlib.nullcontext():
         while True:
             began, shown = time.monotonic(), watcher.look()
-            if once or not watcher.is_live:
+            if once or not (watcher.is_live or watcher.job):
                 break
             if live:
                 live.update(shown, refresh=True)
             elif began >= printed + PLAIN_SECONDS:
                 console.print(shown, "", sep="\n")
                 printed = began
-            time.sleep(max(_LOOK_SECONDS, 9 * (time.monotonic() - began)))
+            pause = _LOOK_SECONDS if watcher.is_live else _QUEUE_SECONDS
+            time.sleep(max(pause, 9 * (time.monotonic() - began)))
     console.print(shown)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from packtune.child_processes import hash_seed_variables, users_hash_seed
-from packtune.cluster.embedded.groundwork import ForkServer
-from packtune.cluster.embedded.start import embedded_ray
+from packtune.cluster.embedded.own_ray import OnThisMachine, OwnRay
+from packtune.cluster.embedded.watchdog import RayWatch
 from packtune.cluster.live_nodes import LiveNodes, NodeType, type_of
+from packtune.cluster.slurm.allocation import OnAllocation, reaches_beyond_this_machine
 from packtune.cluster.upload import staged
 from packtune.errors import BadInput
 from packtune.output import output_to
@@ -69,9 +70,8 @@ class Cluster:
     def __init__(self, ray_options: RayOptions, spec: Spec, lifetime: contextlib.ExitStack) -> None:
         self._kinds: dict[NodeType, Node] = {}
         self._live = LiveNodes(ray_options.simulate_gpus > 0)
-        self._machine: Node | None = None
+        self._own: OwnRay | None = None
         self._shipped: Path | None = None
-        self._forks: ForkServer | None = None
         # The report of a sweep with several seeds has statistics.
         self._needed_later = ["scipy.optimize"] if len(spec.seeds) > 1 else []
         self.attached = bool(ray_options.address) and not ray_is_running()
@@ -79,8 +79,10 @@ class Cluster:
             if ray_options.cpus:
                 raise BadInput("cpus sizes packtune's own Ray, and this program already runs one")
             return
-        if not ray_options.address:
-            self._machine = this_machine(ray_options.cpus, ray_options.simulate_gpus)
+        if not (ray_options.address or ray_options.cpus) and reaches_beyond_this_machine():
+            self._own = OnAllocation(ray_options.simulate_gpus, lifetime)
+        elif not ray_options.address:
+            self._own = OnThisMachine(this_machine(ray_options.cpus, ray_options.simulate_gpus))
         elif ray_options.origin:
             lifetime.enter_context(_attached(ray_options.address, None))
         else:
@@ -89,14 +91,21 @@ class Cluster:
 
     @property
     def embedded(self) -> bool:
-        return self._machine is not None
+        return self._own is not None
 
-    def start(self, lifetime: contextlib.ExitStack, trial_imports: Sequence[str] = ()) -> None:
+    @property
+    def is_this_machine(self) -> bool:
+        return isinstance(self._own, OnThisMachine)
+
+    def start(
+        self,
+        lifetime: contextlib.ExitStack,
+        trial_imports: Sequence[str] = (),
+        watch: RayWatch | None = None,
+    ) -> None:
         """Get ready for trials, until `lifetime` closes. This starts the embedded Ray."""
-        if self._machine:
-            ray = embedded_ray(self._machine, self._needed_later, trial_imports)
-            self._forks = lifetime.enter_context(ray).forks
-            self._machine = replace(self._machine, name=sys.modules["ray"].nodes()[0]["NodeID"])
+        if self._own:
+            self._own.start(lifetime, self._needed_later, trial_imports, watch or RayWatch())
         else:
             lifetime.enter_context(trials_with_literal_variables())
             of_job = sys.modules["ray"].get_runtime_context().runtime_env.env_vars()
@@ -107,12 +116,12 @@ class Cluster:
         """Fork no further worker. Forks have their objects at like addresses, which a set's order
         may follow, so a rerun in one could repeat by luck.
         """
-        if self._forks:
-            self._forks.stop_forking()
+        if self._own:
+            self._own.stop_forking()
 
     def nodes(self) -> list[Node]:
         """The nodes to plan for: those alive, and those that an autoscaler may bring back."""
-        nodes = [self._machine] if self._machine else self._live.nodes()
+        nodes = list(self._own.nodes) if self._own else self._live.nodes()
         self._kinds |= {type_of(node): node for node in nodes}
         return nodes
 

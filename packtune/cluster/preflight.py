@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 
-from packtune.cluster.connection import Cluster
+from packtune.cluster.connection import Cluster, ray_is_running
 from packtune.cluster.live_nodes import on_each
 from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput, SweepError, describe_error
@@ -17,9 +17,12 @@ from packtune.worker.saving import not_shared
 
 
 def check_nodes(cluster: Cluster, folder: Folder, envs: Sequence[RunEnv]) -> None:
-    """Raise BadInput unless each node has the folder, the env's code and the spec's variables."""
+    """Raise BadInput unless each node has the folder, the env's code and the spec's variables.
+
+    Before Ray has started, only this process's variables are checked.
+    """
     variables = [{FROM_ENV: name} for name in folder.mask.variables]
-    if cluster.embedded:
+    if cluster.is_this_machine or not ray_is_running():
         resolved(variables)
         return
     import ray

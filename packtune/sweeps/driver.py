@@ -23,6 +23,7 @@ from packtune.process_state import interruptible
 from packtune.provenance.code_hashes import UserCode
 from packtune.provenance.versions import versions
 from packtune.resources.machines.cards import visible_cards
+from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.search_spaces.schema.spec import LATEST_DEFAULTS, Spec
 from packtune.secret_values import Mask
@@ -140,10 +141,11 @@ class Driver:
         parts = {part for each in configs for part in (each.engine, each.env.facts.kind) if part}
         modules = {module for part in parts for module in part.trial_imports}
         try:
-            launch.cluster.start(self._lifetime, sorted(modules))
+            launch.cluster.start(self._lifetime, sorted(modules), watch)
         finally:
             watch.find_processes()
             self._lifetime.callback(watch.shutting_down)
+        check_nodes(launch.cluster, launch.ledger.folder, _envs_of(launch.prepared))
 
     def _give_up(self, cause: str) -> None:
         """End the command, from the watchdog's thread, when the driver hangs on a dead Ray."""
@@ -184,7 +186,7 @@ def open_driver(
         screen = lifetime.enter_context(output_to(log, cluster.embedded or cluster.attached))
         progress = frontend.open_progress(screen, spec)
         lifetime.callback(progress.close)
-        check_nodes(cluster, folder, [each.env for each in prepared.configs[0].on_each_env])
+        check_nodes(cluster, folder, _envs_of(prepared))
         for warning in prepared.warnings + packing_warnings(prepared, planner, plan):
             progress.say(f"warning: {warning}")
         if hint := preset_hint(prepared):
@@ -211,6 +213,10 @@ def open_driver(
                 start=prepared.start,
             )
         yield driver
+
+
+def _envs_of(prepared: PreparedSweep) -> list[RunEnv]:
+    return [each.env for each in prepared.configs[0].on_each_env]
 
 
 def as_last_launched(ray_options: RayOptions, manifest: Manifest) -> RayOptions:

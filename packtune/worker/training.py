@@ -11,10 +11,11 @@ from typing import Any
 
 from packtune.engines.base import start_trainer
 from packtune.engines.process_facts import is_poisoned
-from packtune.engines.trainer import RunFailure, Trainer
+from packtune.engines.trainer import RunEnd, RunFailure, Trainer
 from packtune.envs.failures import EnvFailure, EnvNotFinite, EnvsLost
 from packtune.envs.stepping.stalls import StallWatch
-from packtune.errors import BadInput, is_out_of_memory
+from packtune.errors import BadInput, ProcessKilled, is_out_of_memory
+from packtune.process_state import has_outlived_sigterm
 from packtune.resources.bundles import ONE
 from packtune.store.runs.checkpoints import EngineState
 from packtune.store.runs.policies import read_exported_policy
@@ -40,6 +41,12 @@ def _name_this_process() -> None:
 
 # The embedded Ray's workers are forks of a process that has imported this.
 os.register_at_fork(after_in_child=_name_this_process)
+
+
+def _blame_a_signal() -> None:
+    """Slurm's SIGTERM also reaches a run's script or simulator, whose end is then no result."""
+    if has_outlived_sigterm():
+        raise ProcessKilled("a run's own process ended on the SIGTERM that its whole job got")
 
 
 class Training:
@@ -103,10 +110,12 @@ class Training:
                 if time.monotonic() >= until:
                     break
         except EnvsLost as loss:
+            _blame_a_signal()
             self._go_back(loss)
             if self._active:
                 self.advance(seconds)
         except EnvFailure as error:
+            _blame_a_signal()
             if is_poisoned():
                 raise  # CUDA reports an error late, so the env may not be at fault.
             # From a remote runner it comes wrapped in Ray's traceback.
@@ -184,6 +193,10 @@ class Training:
             if is_out_of_memory(error):
                 self._keep_progress(trainer)
             raise
+        if has_outlived_sigterm() and any(
+            isinstance(each, RunFailure | RunEnd) for each in outcomes.values()
+        ):
+            _blame_a_signal()
         seconds = time.perf_counter() - began
         self._working_since = began + (seconds if outcomes else 0) if trainer.works_ahead else None
         ended = self._books.add(outcomes, seconds)

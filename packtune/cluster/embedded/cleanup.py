@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import shutil
+import signal
 import sys
 import time
 
@@ -33,6 +34,9 @@ def _ray_processes(driver: psutil.Process, scratch: str) -> set[psutil.Process]:
 
 def main(scratch: str) -> None:
     """Track Ray's processes until the driver has gone; then kill them and remove `scratch`."""
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # A scheduler sends it to all of a job's processes.
     driver, began = psutil.Process().parent(), time.monotonic()
     known: set[psutil.Process] = set()
     while driver:

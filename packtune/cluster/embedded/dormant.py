@@ -1,6 +1,6 @@
 """Stands in front of one of Ray's agents, and starts it only once something calls its port.
 
-    python dormant.py PORT SCRIPT ARGUMENT ...
+    python dormant.py HOST:PORT SCRIPT ARGUMENT ...
 
 A raylet must have both of its agents, and each takes a second to start. A sweep never calls the
 dashboard's, which gets the port 0. It calls the other only if the user's code asks for a runtime
@@ -13,9 +13,9 @@ import socket
 import sys
 
 
-def main(port: str, *command: str) -> None:
-    raylet = os.getppid()
-    listeners = [socket.create_server(("127.0.0.1", int(port)))] if int(port) else []
+def main(address: str, *command: str) -> None:
+    raylet, (host, _, port) = os.getppid(), address.rpartition(":")
+    listeners = [socket.create_server((host, int(port)))] if int(port) else []
     while not select.select(listeners, [], [], 1)[0]:
         if os.getppid() != raylet:
             return

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 
 from packtune.child_processes import end_child, hash_seed_variables, start_module
+from packtune.process_state import in_slurm_job
 
 PRIVATE = {
     # Despite its name, this makes a node's address 127.0.0.1 on every system.
@@ -35,13 +36,21 @@ CAN_FORK = sys.platform == "linux"
 # Gymnasium, threadpoolctl, Ray and JAX set these as they are imported.
 _SET_BY_LIBRARIES = {"PYGAME_HIDE_SUPPORT_PROMPT", "KMP_DUPLICATE_LIB_OK", "RAY_CLIENT_MODE"}
 _SET_BY_LIBRARIES |= {"TPU_SKIP_MDS_QUERY", "TF_CPP_MIN_LOG_LEVEL"}
+_TOKEN = os.urandom(32).hex()
 
 
 def ray_variables() -> dict[str, str]:
     """The variables that the embedded Ray's processes get, beside this process's."""
     # A fork is made in a moment, so none need wait for work.
     on_demand = {"RAY_prestart_worker_first_driver": "0"} if CAN_FORK else {}
-    return PRIVATE | _WORKER_VARIABLES | on_demand | hash_seed_variables()
+    return PRIVATE | _WORKER_VARIABLES | on_demand | hash_seed_variables() | _of_a_slurm_job()
+
+
+def _of_a_slurm_job() -> dict[str, str]:
+    """Its nodes are shared, so it always asks for a token, and ignores the node's free memory."""
+    token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    return variables | {"RAY_memory_monitor_refresh_ms": "0"} if in_slurm_job() else {}
 
 
 def own_import_path() -> list[str]:

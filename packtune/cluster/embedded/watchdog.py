@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -26,6 +27,7 @@ class RayWatch:
     def __init__(self) -> None:
         self._others = set(psutil.Process().children())
         self._pids: dict[str, int] = {}
+        self._further: dict[str, int] = {}
         self._is_shutting_down = False
         self.cause: str | None = None
 
@@ -36,13 +38,17 @@ class RayWatch:
                     if child.name() in _VITAL:
                         self._pids[child.name()] = child.pid
 
+    def also_watch(self, name: str, pid: int) -> None:
+        """Count the end of this child process as Ray's death too."""
+        self._further[name] = pid
+
     def shutting_down(self) -> None:
         """Call this before Ray is shut down, so that the end of its processes is no fault."""
         self.poll()
         self._is_shutting_down = True
 
     def poll(self) -> None:
-        for name, pid in list(self._pids.items()):
+        for name, pid in (self._pids | self._further).items():
             if (how := _how_it_ended(pid)) and not (self.cause or self._is_shutting_down):
                 self.cause = (
                     f"Ray's {name} {how}. Finished runs and checkpoints are intact: run the same "
@@ -60,8 +66,10 @@ def _how_it_ended(pid: int) -> str | None:
     try:
         if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
             return None
+        if sys.platform == "darwin":  # Its Python has no waitid.
+            return "has ended"
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except (psutil.Error, ChildProcessError, AttributeError):
+    except (psutil.Error, ChildProcessError):
         return "has ended"
     if ended is None:
         return None  # Its other threads are still ending.

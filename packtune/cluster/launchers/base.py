@@ -11,11 +11,17 @@ from typing import Any, ClassVar
 
 from packtune.errors import BadInput
 from packtune.resources.machines.nodes import Node
+from packtune.resources.planner import Plan, Planner
 from packtune.search_spaces.schema.spec import Spec
 from packtune.store.files.ownership import FolderKey
 
 JOB_MODULE, REQUEST = "packtune.cli.job_main", "request.json"
-"""The program that is a job's driver, and the file in its working folder that it reads."""
+"""The program that is a job's driver, and the file in its working folder that it reads.
+
+Its arguments may name another folder, and then `REQUEUED`.
+"""
+REQUEUED = "requeued"
+"""Says that the job has trained before, so that the user's consents for its first start lapse."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Submission:
     """A validated sweep, and what `packtune submit` was told about running it."""
 
     spec: Spec
-    plan: Callable[[list[Node]], object]
+    plan: Callable[[list[Node]], tuple[Planner, Plan]]
     """Plans the sweep for these nodes. Raises BadInput if it cannot run on them."""
     out: str
     run_options: Mapping[str, Any]
@@ -94,6 +100,17 @@ class Launcher(ABC):
     @abstractmethod
     def stop(self, job: str) -> None:
         """Stop a job as Ctrl-C would, and wait until it has saved its runs and ended."""
+
+    @classmethod
+    def job_on(cls, out: str) -> str | None:
+        """A job that works on this sweep folder or waits to, where that is known."""
+        return None
+
+
+def latest_progress(log: str) -> str:
+    """A job's output from its last line of progress on. Empty before the first."""
+    starts = [found.start() for found in re.finditer(r"(?m)^\[ *\d+ s\]", log)]
+    return log[starts[-1] :] if starts else ""
 
 
 def job_variables(settings: Sequence[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from packtune.child_processes import users_hash_seed
 from packtune.cluster.connection import WRONG_TOKEN
-from packtune.cluster.launchers.base import JOB_MODULE, Launcher, Submission
+from packtune.cluster.launchers.base import JOB_MODULE, Launcher, Submission, latest_progress
 from packtune.cluster.upload import staged
 from packtune.errors import BadInput, describe_error, short_repr
 from packtune.process_state import environment
@@ -24,7 +24,6 @@ from packtune.store.files.storage import Storage
 
 # Ray would otherwise kill a stopped job after three seconds, before its runs are saved.
 _CLEAN_STOP = {"RAY_JOB_STOP_SIGNAL": "SIGINT", "RAY_JOB_STOP_WAIT_TIME_S": "120"}
-_PROGRESS = re.compile(r"^\[ *\d+ s\]", re.MULTILINE)
 # Enough of a followed log to hold Ray's reason for a failure.
 _KEPT_CHUNKS = 1000
 
@@ -161,8 +160,7 @@ class RayJobs(Launcher):
         """Progress is read from the log, because the sweep folder may be out of reach."""
         info, log = self._ask("get_job_info", job), self.logs(job)
         about = f"{info.metadata.get('name')} -> {info.metadata.get('out')}"
-        starts = [found.start() for found in _PROGRESS.finditer(log)]
-        latest = log[starts[-1] :] if starts else info.message or ""
+        latest = latest_progress(log) or info.message or ""
         return f"{job}: {str(info.status).lower()}; {about}\n{latest}".rstrip()
 
     def stop(self, job: str) -> None:

@@ -13,10 +13,13 @@ from packtune.errors import BadInput, suggestion
 from packtune.hyperparameters.values import GIB, parse_size
 from packtune.resources.machines.cards import first_product_name, mps_runs, visible_cards, weakest
 from packtune.resources.machines.cgroups import cpu_limits, memory_limits
+from packtune.resources.machines.slurm_limits import slurm_limits
 
 # The size of a simulated card, and of one whose size is neither described nor reported.
 NOMINAL_CARD = 16 * GIB
 MAX_NODES, MAX_CARDS, MAX_CPUS = 1024, 64, 4096
+FOR_TRIALS = 0.9
+"""The part of a machine's memory that trials may reserve. The rest is Ray's and the driver's."""
 
 
 @dataclass(frozen=True)
@@ -101,19 +104,20 @@ def with_local_cards(node: Node) -> Node:
 
 
 def this_machine(cpus: int | None = None, simulate_gpus: int = 0) -> Node:
-    """Describe this machine as a node, within its cgroup limits.
+    """Describe this machine as a node, within the limits of its cgroups and of a Slurm job.
 
-    A tenth of the memory is left to Ray and the driver.
+    Of the GPUs that Slurm has granted, all are simulated or none.
     """
-    memory = min([psutil.virtual_memory().total, *memory_limits()])
+    job = slurm_limits()
+    memory = min(filter(None, [psutil.virtual_memory().total, job.memory, *memory_limits()]))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(cores or 1, math.ceil(min(cpu_limits(), default=MAX_CPUS)))
-    real_gpus = 0 if simulate_gpus else len(visible_cards())
+    cores = min(cores or 1, job.cpus or MAX_CPUS, math.ceil(min(cpu_limits(), default=MAX_CPUS)))
+    real_gpus = 0 if simulate_gpus else len(visible_cards()[: job.gpus])
     node = Node(
         name="this machine",
         cpus=cpus or cores,
-        gpus=simulate_gpus or real_gpus,
-        memory=int(memory * 0.9),
+        gpus=(job.gpus or simulate_gpus) if simulate_gpus else real_gpus,
+        memory=int(memory * FOR_TRIALS),
         simulated=simulate_gpus > 0,
         # Ray labels a node by its first card, even a hidden one, and places trials by that label.
         accelerator=accelerator_type(first_product_name() or "") if real_gpus else None,

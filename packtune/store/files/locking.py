@@ -145,10 +145,23 @@ def _flock(storage: Storage) -> Iterator[bool]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _in_use(storage, storage.read(LOCK_HOLDER)) from None
+            has_flock = False
+            _refuse_if_held_here(storage)
         except OSError:
             has_flock = False
         yield has_flock
+
+
+def _refuse_if_held_here(storage: Storage) -> None:
+    """Another process has the `flock`. On this machine that proves that it lives.
+
+    A network file system may keep the lock of a dead node for long, so there the lease decides.
+    """
+    if not (lease := storage.read(LOCK_HOLDER)):
+        time.sleep(RENEW_SECONDS)  # Its holder may be about to write one.
+        lease = storage.read(LOCK_HOLDER)
+    if _is_on_this_machine(holder := _holder_in(lease)) and holder.get("flock", True):
+        raise _in_use(storage, lease)
 
 
 def _wait_until_free(storage: Storage, has_flock: bool) -> bool:
