@@ -26,6 +26,7 @@ nav:
       - guides/ranking.md
       - guides/resuming.md
       - guides/gpus.md
+      - guides/slurm.md
       - guides/clusters.md
   - Reference:
       - reference/spec.md

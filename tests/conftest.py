@@ -60,6 +60,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tests that are started within a Slurm job must not plan for it.
+    for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_"))]:
+        del os.environ[name]
     for mark in MARKS:
         config.addinivalue_line("markers", mark)
 

@@ -17,7 +17,7 @@ from tests.test_architecture import SOURCES
 
 # What ray_compat.py uses, by the module, class or function that has it.
 PRIVATE_NAMES = {
-    "ray:init": ("_memory", "_temp_dir"),
+    "ray:init": ("_memory", "_temp_dir", "_node_ip_address"),
     "ray.job_config:JobConfig": ("_py_driver_sys_path",),
     "ray._private.auto_init_hook": ("enable_auto_connect",),
     "ray._private.node:Node": (
@@ -25,17 +25,19 @@ PRIVATE_NAMES = {
         "start_monitor",
         "start_ray_processes",
         "get_gcs_client",
+        "kill_all_processes",
         "get_session_dir_path",
         "node_id",
         "_ray_params",
     ),
-    "ray._private.parameter:RayParams": ("runtime_env_agent_port",),
+    "ray._private.parameter:RayParams": ("runtime_env_agent_port", "min_worker_port", "temp_dir"),
     "ray._raylet": (
         "persist_port",
         "METRICS_AGENT_PORT_NAME",
         "METRICS_EXPORT_PORT_NAME",
         "DASHBOARD_AGENT_LISTEN_PORT_NAME",
     ),
+    "ray._raylet:AuthenticationTokenLoader": ("instance", "reset_cache"),
     "ray._raylet:Config": ("initialize",),
     "ray._raylet:InnerGcsClient": ("get_all_node_info", "get_cluster_status", "internal_kv_get"),
     "ray._private.ray_constants": (

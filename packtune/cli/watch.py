@@ -38,8 +38,8 @@ class Watcher:
         # Asked first, so that the last picture has all that the driver wrote.
         self.is_live, board = has_live_driver(self._folder.storage), self._board
         if not self.is_live:
-            self.job = job_on(self._folder.location)
             self._manifest = self._folder.require_manifest()
+            self.job = None if self._manifest.complete else job_on(self._folder.location)
         for record in self._follower.changed():
             board.runs[record.key] = state = RunState.of(record)
             settings = {"algorithm": record.algorithm} | record.params | record.choices
@@ -57,7 +57,7 @@ class Watcher:
         return picture(board, self._console, *lines)
 
     def _last_word(self) -> str:
-        if self.job and not self._manifest.complete:
+        if self.job:
             return _waits(self.job)
         if not self._manifest.complete:
             return "No driver is at work on this sweep. To resume it, run or submit it again."

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import packtune
-from tests.helpers import fingerprints, tiny, wait_for
+from tests.helpers import ROOT, fingerprints, tiny, wait_for
 from tests.helpers import packtune as command
 from tests.on_slurm.site import ADDRESSES
 
@@ -91,6 +91,12 @@ def scratch():
 def assert_nothing_is_left(site, scratch):
     wait_for(lambda: not site.processes(), 10)
     assert not list(scratch.glob("ray-*"))
+
+
+def test_the_guides_three_commands_lead_to_a_report(site, tmp_path):
+    commands = re.search("```sh\n(.*?)```", (ROOT / "docs/guides/slurm.md").read_text(), re.S)[1]
+    assert len(commands.splitlines()) == 3
+    assert "PASS  runs" in site.output("bash", "-ec", commands, cwd=tmp_path)
 
 
 def test_a_sweep_on_two_nodes_meets_its_time_limit_and_goes_on_exactly(site, tmp_path, scratch):
@@ -314,6 +320,13 @@ def test_a_plain_command_plans_with_the_allocation(site, tmp_path, line, nodes):
     waits = ["--wait", "--output", tmp_path / "shown"] * line.startswith("sbatch")
     shown = site.output(*line.split(), *waits, script)
     assert ((tmp_path / "shown").read_text().strip() if waits else shown) == str(nodes)
+
+
+def test_a_job_that_is_submitted_from_another_inherits_nothing_of_it(site, tmp_path):
+    sweep, within = Sweep(site, tmp_path), ("srun", "-G1", "--mem=100", "--time=5")
+    arguments = *sweep.arguments, "--slurm", "--", *TWO_NODES, "--mem-per-cpu=2G"
+    sweep.job = site.output(*within, "packtune", "submit", *arguments)
+    assert len({each["node"] for each in sweep.wait_until_it_trains().records()}) == 2
 
 
 def test_a_plain_run_in_sallocs_shell_trains_on_the_node(site, tmp_path):

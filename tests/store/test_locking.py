@@ -61,6 +61,20 @@ def test_flock_vouches_only_for_a_holder_that_had_it_on_this_machine(tmp_path, h
         assert any(call.args[0] for call in sleep.call_args_list) == waits
 
 
+@pytest.mark.parametrize("holder", [{"host": "other"}, {"flock": False}, None])
+def test_a_flock_that_a_file_server_still_holds_gives_way_once_its_lease_ends(
+    tmp_path, monkeypatch, holder
+):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=BlockingIOError))
+    if holder:
+        leave_lease(tmp_path, **holder)
+    with locked(Folder(tmp_path)), pytest.raises(BadInput, match="in use"):
+        locked(Folder(tmp_path)).__enter__()
+    leave_lease(tmp_path)  # On this machine it is proof of life, as of a driver that is paused.
+    with pytest.raises(BadInput, match="in use"):
+        locked(Folder(tmp_path)).__enter__()
+
+
 def test_a_lease_shows_a_live_driver_only_while_it_is_fresh_and_its_process_lives(tmp_path):
     storage, ended = Folder(tmp_path).storage, subprocess.Popen([sys.executable, "-S", "-c", ""])
     ended.wait()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from packtune.cluster.launchers.base import Launcher, Submission, latest_progress
 from packtune.cluster.slurm.commands import (
+    NoAnswer,
     QueuedJob,
     on_cluster,
     partition_nodes,
@@ -23,9 +24,9 @@ from packtune.cluster.slurm.options import JobOptions, read_options
 from packtune.cluster.slurm.records import (
     JOB_PREFIX,
     JobRecord,
+    latest_record,
     read_record,
     state_folder,
-    unended_records,
 )
 from packtune.cluster.slurm.script import NAME_PREFIX, batch_script
 from packtune.cluster.slurm.sizing import describe, size_job
@@ -109,9 +110,10 @@ class Slurm(Launcher):
 
     @classmethod
     def job_on(cls, out: str) -> str | None:
-        for record in unended_records(out) if shutil.which("squeue") else ():
-            if (queued := queued_job(record.number, record.cluster)) and not queued.has_ended:
-                return record.job
+        with contextlib.suppress(BadInput):  # This machine may have no Slurm, or no answer.
+            record = latest_record(out)
+            queued = record and queued_job(record.number, record.cluster)
+            return record.job if record and queued and not queued.has_ended else None
         return None
 
     def _record(self, job: str) -> JobRecord | None:
@@ -122,7 +124,7 @@ class Slurm(Launcher):
     def _queued(self, job: str) -> QueuedJob | None:
         """The job while it waits or runs. A printed script's has no record until it starts."""
         record = self._record(job)
-        queued = queued_job(job.removeprefix(JOB_PREFIX), record and record.cluster)
+        queued = queued_job(job.removeprefix(JOB_PREFIX), record.cluster if record else None)
         if not (record or (queued and queued.name.startswith(NAME_PREFIX))):
             raise BadInput(f"you have no sweep's job {job}")
         return queued
@@ -161,12 +163,14 @@ class Slurm(Launcher):
 
     def follow(self, job: str, show: Callable[[str], None]) -> None:
         decoder, shown, due = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0.0
+        self._queued(job)
         has_ended = False
         while not has_ended:
             record = self._record(job)
             if time.monotonic() >= due or (record and record.exit_status is not None):
-                queued, due = self._queued(job), time.monotonic() + _QUEUE_SECONDS
-                has_ended = not queued or queued.has_ended
+                due = time.monotonic() + _QUEUE_SECONDS
+                with contextlib.suppress(NoAnswer):
+                    has_ended = not (queued := self._queued(job)) or queued.has_ended
             output = self._output_from(job, shown)
             shown += len(output)
             show(decoder.decode(output))
@@ -180,7 +184,7 @@ class Slurm(Launcher):
     def stop(self, job: str) -> None:
         """A running job is only signalled, since scancel itself leaves it little time to save."""
         record, number = self._record(job), job.removeprefix(JOB_PREFIX)
-        variables = on_cluster(record and record.cluster)
+        variables = on_cluster(record.cluster if record else None)
         while (queued := self._queued(job)) and not queued.has_ended:
             options = ["--batch", "--signal=INT"] if queued.state == "RUNNING" else []
             with contextlib.suppress(BadInput):  # It may just have ended.

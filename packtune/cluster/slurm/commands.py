@@ -9,19 +9,28 @@ from typing import NamedTuple
 
 from packtune.errors import BadInput
 from packtune.hyperparameters.values import MIB
+from packtune.process_state import in_slurm_job
 from packtune.resources.machines.nodes import Node
 
 _ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED |= {"DEADLINE", "OUT_OF_MEMORY"}
 # With these a user changes what squeue and sinfo list, or which jobs scancel takes.
 _USERS_FILTERS = ("SQUEUE_", "SINFO_", "SCANCEL_")
+# Within a job, the variables that describe it. A job that is submitted there must not inherit them.
+_OF_THIS_JOB = re.compile(r"SLURMD?_(?!CONF|CLUSTERS$|JWT$)\w+|SRUN_\w+|CUDA_VISIBLE_DEVICES")
+
+
+class NoAnswer(BadInput):
+    """One of Slurm's commands has failed: it refuses, or cannot reach the controller."""
 
 
 def slurm(*command: str, given: str = "", variables: Mapping[str, str] | None = None) -> str:
-    """Run a command, and return its output. Raises BadInput with what it says if it fails."""
+    """Run a command, and return its output. Raises NoAnswer with what it says if it fails."""
     if not shutil.which(command[0]):
         raise BadInput(f"Slurm's {command[0]} is not on the PATH; use the cluster's login node")
     env = {name: each for name, each in os.environ.items() if not name.startswith(_USERS_FILTERS)}
+    if in_slurm_job():
+        env = {name: each for name, each in env.items() if not _OF_THIS_JOB.fullmatch(name)}
     done = subprocess.run(
         command,
         input=given,
@@ -31,7 +40,7 @@ def slurm(*command: str, given: str = "", variables: Mapping[str, str] | None = 
         env=env | dict(variables or {}),
     )
     if done.returncode:
-        raise BadInput(done.stderr.strip() or f"{command[0]} ended with status {done.returncode}")
+        raise NoAnswer(done.stderr.strip() or f"{command[0]} ended with status {done.returncode}")
     return done.stdout
 
 

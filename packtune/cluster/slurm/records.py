@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -54,9 +53,10 @@ def read_record(folder: Path, number: str) -> JobRecord | None:
         return None
 
 
-def unended_records(out: str) -> Iterator[JobRecord]:
-    """The jobs on this sweep folder that have not said that they have ended."""
-    for path in state_folder().glob(f"{JOB_PREFIX}*.json"):
+def latest_record(out: str) -> JobRecord | None:
+    """Of the jobs on this sweep folder, the one that was last submitted, started or ended."""
+    for path in sorted(state_folder().glob(f"{JOB_PREFIX}*.json"), key=os.path.getmtime)[::-1]:
         record = read_record(path.parent, path.stem.removeprefix(JOB_PREFIX))
-        if record and record.out == out and record.exit_status is None:
-            yield record
+        if record and record.out == out:
+            return record
+    return None

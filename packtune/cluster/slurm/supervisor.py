@@ -29,7 +29,7 @@ from packtune.store.inventory import Inventory
 
 MOST_IDLE_STARTS = 3
 TIME_LIMIT, PREEMPTED, FAILED = "it met its time limit", "it was pre-empted", "its driver failed"
-BY_SLURM, _STOPPED = "Slurm has done that", 130
+BY_SLURM, _STOPPED = "Slurm was asked for that", 130
 _AGAIN = "To go on, submit the same sweep again."
 
 
@@ -90,14 +90,16 @@ class Supervisor:
 
     def _conclude(self, status: int | None) -> int | None:
         """Given the driver's exit status, return the job's, or requeue the job and return None."""
-        record, (progress, is_complete) = self._record, state_of(self._record.out)
-        if status in (0, 2) or (status == 1 and is_complete):
+        record, cause = self._record, self._cause(status)
+        if status in (0, 2) or (status == 1 and state_of(record.out)[1]):
             return status
-        has_progressed, cause = progress > record.progress, self._cause(status)
-        if has_progressed:
-            record.progress, record.idle_starts, record.has_trained = progress, 0, True
-        elif cause == TIME_LIMIT:
-            record.idle_starts += 1
+        if cause in (PREEMPTED, BY_SLURM):
+            # First of all, since reading a large folder may take longer than Slurm leaves.
+            is_requeued = self._requeue(cause)
+            self._note_progress()
+            return None if is_requeued else _STOPPED
+        has_progressed = self._note_progress()
+        record.idle_starts += cause == TIME_LIMIT and not has_progressed
         if not cause:
             say(f"Stopped. {_AGAIN}")
             return _STOPPED
@@ -111,6 +113,13 @@ class Supervisor:
             say(f"Not requeued: {record.idle_starts} starts in a row have added nothing. {advice}")
             return 1
         return None if self._requeue(cause) else _STOPPED
+
+    def _note_progress(self) -> bool:
+        """Returns whether the folder holds more work than it ever has."""
+        record, progress = self._record, state_of(self._record.out)[0]
+        if has_progressed := progress > record.progress:
+            record.progress, record.idle_starts, record.has_trained = progress, 0, True
+        return has_progressed
 
     def _cause(self, status: int | None) -> str | None:
         """Why an unfinished sweep has stopped. None if someone has asked for that."""
