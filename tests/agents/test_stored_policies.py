@@ -77,6 +77,15 @@ def test_each_groups_onnx_file_acts_as_the_policy_does(echoing, tmp_path):
     np.testing.assert_allclose(action[0], policy(seen[0], agent="pusher"), atol=1e-5)
 
 
+@pytest.mark.long
+def test_groups_that_differ_only_in_case_get_files_that_a_mac_keeps_apart(tmp_path):
+    first, *others = Unlike().possible_agents
+    groups = {"Red": [first], "red": others[:1], "blue": others[1:]}
+    train(tiny({"agents": groups}, env=UNLIKE), tmp_path / "sweep")
+    packtune.export(tmp_path / "sweep", tmp_path)
+    assert len({each.name.lower() for each in tmp_path.glob("policy.*.onnx")}) == 3
+
+
 def test_a_policy_that_does_not_suit_the_call_or_the_env_is_refused(echoing, duellist, tmp_path):
     policy = packtune.load_policy(duellist, Duel())
     for agent, message in [(None, "call it with agent="), ("c", "agent: ")]:

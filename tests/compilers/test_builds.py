@@ -20,14 +20,15 @@ SOURCES = Path(building.__file__).parent
 ON_ARM = [name for name, build in BUILDS.items() if build.cpu]
 SUITE = [f"tests/fused/test_{name}.py" for name in ("backends", "kernel_nets", "stacks")]
 SUITE += ["tests/goals/test_hindsight_runs.py"]
-# These are of other back ends, or choose their own flags.
-NOT_OF_THE_BUILD = "triton torch- torchs_compiler [torch] narrower other_processors uses_its sanit"
+# These are of other back ends, or use GCC's own tools.
+NOT_OF_THE_BUILD = ["triton", "torch-", "uses_its_instruction", "sanitizer"]
+OF_X86 = ["narrower_vectors", "other_processors"]
 # Where a processor has BF16, only the kernels for that precision are built differently.
 OF_BFLOAT16 = "bfloat16 or products"
 
 
 def chosen_for(name):
-    others = " or ".join(NOT_OF_THE_BUILD.split())
+    others = " or ".join(NOT_OF_THE_BUILD + (OF_X86 if name in ON_ARM else []))
     return f"not ({others})" + (f" and ({OF_BFLOAT16})" if name.endswith("bf16") else "")
 
 

@@ -80,7 +80,7 @@ class ProcessGroup:
         self._log, self._streams = log, selectors.DefaultSelector()
         self.last_output = time.monotonic()
         self._guard = subprocess.Popen(
-            [sys.executable, "-IS", guard.__file__, scratch],
+            [sys.executable, "-IS", guard.__file__, scratch, Path(psutil.__file__).parents[1]],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -35,6 +35,7 @@ def trainer_variables(
     threads = str(max(math.floor(cpus), 1))
     variables = users_variables() | {f"{name}_NUM_THREADS": threads for name in _THREAD_COUNTS}
     variables |= {"TF_NUM_INTRAOP_THREADS": threads, "TF_NUM_INTEROP_THREADS": threads}
+    variables["VECLIB_MAXIMUM_THREADS"] = threads  # Apple's Accelerate
     variables |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     variables |= hash_seed_variables(seed)
     folders = [*map(str, import_folders), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -26,7 +26,8 @@ def onnx_files_of_groups(policy: StoredPolicy, env: RunEnv) -> dict[str, bytes]:
     spaces, files = kind_of(env).agent_spaces(), {}
     for group, (places, loaded) in loaded_groups(policy, spaces).items():
         name = re.sub(r"[^\w-]", "_", group)
-        while f"policy.{name}.onnx" in files:
+        # A Mac's disk takes names that differ only in case for one.
+        while f"policy.{name}.onnx".casefold() in map(str.casefold, files):
             name += "_"
         files[f"policy.{name}.onnx"] = as_onnx(loaded, *list(spaces.values())[places[0]])
     return files

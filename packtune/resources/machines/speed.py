@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +27,12 @@ class Slowness(NamedTuple):
 
 @functools.cache
 def slowness_here() -> Slowness:
-    return Slowness(_seconds(_small_calls) / _CALLS_THERE, _seconds(_products) / _PRODUCTS_THERE)
+    python, arithmetic = (
+        _seconds(_small_calls) / _CALLS_THERE,
+        _seconds(_products) / _PRODUCTS_THERE,
+    )
+    # On a Mac, numpy's products use a matrix unit that the C kernel does not.
+    return Slowness(python, max(arithmetic, 1) if sys.platform == "darwin" else arithmetic)
 
 
 def _seconds(work: Callable[[], None]) -> float:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SOURCE = "".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.[ch]")))
+# On a foreign disk, a Mac keeps a binary ._NAME beside a file.
+_FILES = sorted(Path(__file__).parent.glob("[a-z]*.[ch]"))
+SOURCE = "".join(path.read_text("utf-8") for path in _FILES)
 _CODE = re.sub(r"(?s)/\*.*?\*/|const ", "", SOURCE)
 _CONSTANTS = dict(re.findall(r"#define (\w+) (\d+)\n", _CODE))
 _BODIES = {name: body for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", _CODE)}
