@@ -24,6 +24,7 @@ PRIVATE = {
 }
 _WORKER_VARIABLES = {
     "OMP_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     # No dashboard reads these, and gathering them takes time from the trials.
@@ -150,7 +151,7 @@ _laid_early: list[Groundwork] = []
 @contextlib.contextmanager
 def head_start(is_wanted: bool = True) -> Iterator[None]:
     """Lay the groundwork now, for an embedded Ray that this block may start."""
-    if not (is_wanted and CAN_FORK and len(os.sched_getaffinity(0)) > 1):
+    if sys.platform != "linux" or not (is_wanted and CAN_FORK and len(os.sched_getaffinity(0)) > 1):
         yield
         return
     with contextlib.closing(Groundwork()) as early:
