@@ -151,7 +151,7 @@ _laid_early: list[Groundwork] = []
 @contextlib.contextmanager
 def head_start(is_wanted: bool = True) -> Iterator[None]:
     """Lay the groundwork now, for an embedded Ray that this block may start."""
-    if sys.platform != "linux" or not (is_wanted and CAN_FORK and len(os.sched_getaffinity(0)) > 1):
+    if sys.platform != "linux" or not is_wanted or len(os.sched_getaffinity(0)) == 1:
         yield
         return
     with contextlib.closing(Groundwork()) as early:

@@ -17,12 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from packtune.child_processes import end_with_parent, kill_group
+from packtune.child_processes import end_with_parent, kill_group, module_command
 from packtune.envs.failures import EnvFailure
 from packtune.envs.processes.shared_arrays import IDLE, STATUS, Layout, mapped, step_arrays
 from packtune.envs.stepping.hosts import InProcess, WatchedEnvs
 from packtune.envs.stepping.run_envs import EnvsWanted, SavedEnvs, StepArrays
 from packtune.envs.stepping.stalls import StallWatch
+from packtune.process_state import in_slurm_job, outlive_sigterm
+
+_ANEW = "--anew"
 
 
 class _Parts:
@@ -87,6 +90,8 @@ def serve(connection: Connection, status: np.void) -> None:
 def fork_and_wait(status_path: str, descriptors: list[int]) -> None:
     """Fork an env process for each connection. When one ends, kill all that it has started."""
     end_with_parent()
+    if in_slurm_job():
+        outlive_sigterm()  # A trial needs its envs to save them.
     (statuses,) = mapped(status_path, [((len(descriptors),), STATUS)])
     gc.freeze()  # The collector would copy every shared page.
     children = {}
@@ -97,6 +102,10 @@ def fork_and_wait(status_path: str, descriptors: list[int]) -> None:
         if not pid:
             for later in descriptors[index + 1 :]:
                 os.close(later)
+            if sys.platform != "linux":
+                # On macOS, a fork crashes in the system's libraries that its parent has loaded.
+                place = _ANEW, status_path, index, descriptor
+                os.execv(sys.executable, module_command(__spec__.name, *place))
             return serve(Connection(descriptor), status)
         os.close(descriptor)
         status["pid"], children[pid] = pid, status
@@ -108,5 +117,13 @@ def fork_and_wait(status_path: str, descriptors: list[int]) -> None:
     return None
 
 
+def serve_anew(status_path: str, index: int, descriptor: int) -> None:
+    (statuses,) = mapped(status_path, [((index + 1,), STATUS)])
+    serve(Connection(descriptor), statuses[index])
+
+
 if __name__ == "__main__":
-    fork_and_wait(sys.argv[1], [int(each) for each in sys.argv[2:]])
+    if sys.argv[1] == _ANEW:
+        serve_anew(sys.argv[2], *map(int, sys.argv[3:]))
+    else:
+        fork_and_wait(sys.argv[1], [int(each) for each in sys.argv[2:]])

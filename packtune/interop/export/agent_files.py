@@ -23,7 +23,7 @@ def onnx_files_of_groups(policy: StoredPolicy, env: RunEnv) -> dict[str, bytes]:
     """`policy.GROUP.onnx` for each group. `env` has been examined."""
     from packtune.interop.export.onnx_graph import as_onnx
 
-    spaces, files = kind_of(env).agent_spaces(), {}
+    spaces, files = kind_of(env).agent_spaces(), dict[str, bytes]()
     for group, (places, loaded) in loaded_groups(policy, spaces).items():
         name = re.sub(r"[^\w-]", "_", group)
         # A Mac's disk takes names that differ only in case for one.
