@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from packtune.envs.kinds.registry import kind_of
 from packtune.errors import BadInput
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.resources.machines.nodes import Node
-from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.schema.sections import Checks
 from packtune.sweeps.preparation.prepared import PreparedSweep
 from packtune.sweeps.preparation.wall_clock import duration, estimate_wall_clock, overhead_seconds
@@ -63,7 +61,7 @@ def sizes_for(
     their length and their number in equal parts: runs that end too soon rank by who starts fastest.
     Raises BadInput if the time is too short for anything.
     """
-    _time_at_its_best(typical.configs[0].env, min(_FOR_TIMING * seconds, _LONGEST_TIMING))
+    kind_of(typical.configs[0].env).time_at_its_best(min(_FOR_TIMING * seconds, _LONGEST_TIMING))
     clock, facts = _Clock(typical, nodes, 1 + checks.reruns), typical.configs[0].env.facts
     usual, fewest = (
         each * _scale(facts) for each in _STEPS[typical.spec.base_of(typical.spec.algorithm)]
@@ -97,20 +95,6 @@ def sizes_for(
     finalists = min(1 + runs // for_a_finalist, _MOST_FINALISTS)
     seeds = max(int(_HELD_OUT * runs / (finalists + 1)), 4 if runs >= _RUNS - 2 else 3)
     return Sizes(steps, runs, finalists, min(seeds, _MOST_HELD_OUT), doubt)
-
-
-def _time_at_its_best(env: RunEnv, seconds: float) -> None:
-    """Time the env again and again, and keep the fastest result.
-
-    A shared machine may run at half its speed for seconds on end. Runs that are sized then stay too
-    short for good, while runs that prove slower than planned only become fewer.
-    """
-    kind, found, until = kind_of(env), env.facts.timings, time.monotonic() + seconds
-    best, took = kind.timing(), 0.0
-    while found and (began := time.monotonic()) + took < until:
-        found.clear()
-        found[:] = [best := min(best, kind.timing())]
-        took = time.monotonic() - began
 
 
 def _scale(facts: EnvFacts) -> int:

@@ -1,17 +1,16 @@
 """Turns one env's state, observation and action into flat rows and back, inside JAX."""
 
-import math
 from typing import Any
 
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Discrete
 from jax import Array, lax
 
 from packtune.envs.failures import EnvMistake
-from packtune.envs.spaces.actions import as_keys, choices_of, holds_whole_numbers, leaves, part_at
+from packtune.envs.spaces.actions import as_keys, by_parts, holds_whole_numbers, leaves, part_at
 from packtune.errors import BadInput
 
 _WORD = np.dtype(np.int32)
@@ -111,21 +110,13 @@ def flat_observation(space: gym.Space[Any], observation: Any, dtype: np.dtype[An
 
 def action_of(space: gym.Space[Any], flat: Array) -> Any:
     """The action that a flat one stands for; envs/spaces/actions.py has the layout."""
-    choices = len(choices_of(space))
-    taken = {False: 0, True: choices}
 
-    def next_part(part: Any) -> Any:
-        if isinstance(part, Dict):
-            return {key: next_part(each) for key, each in part.items()}
-        if isinstance(part, Tuple):
-            return tuple(map(next_part, part))
-        first = taken[is_box := isinstance(part, Box)]
-        taken[is_box] = last = first + math.prod(part.shape)
-        values = flat[first:last].reshape(part.shape)
-        if not is_box:
+    def of_leaf(part: Any, entries: slice) -> Array:
+        values = flat[entries].reshape(part.shape)
+        if not isinstance(part, Box):
             return values.astype(np.int32) + int(part.start)
         if holds_whole_numbers(part):
             values = jnp.round(values).clip(part.low, part.high)
         return values.astype(jax.dtypes.canonicalize_dtype(part.dtype))
 
-    return next_part(space)
+    return by_parts(space, of_leaf)

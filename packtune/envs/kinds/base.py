@@ -1,5 +1,6 @@
 """The contract of a kind of env: how packtune recognises, examines, steps and saves it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -123,6 +124,19 @@ class EnvKind(ABC):
         if not facts.timings:
             facts.timings.append(timing_from_play(self.sample, facts))
         return facts.timings[0]
+
+    def time_at_its_best(self, seconds: float) -> None:
+        """Time it again and again for about this long, and keep the fastest result as its `timing`.
+
+        A shared machine may run at half its speed for seconds on end. Runs that are sized then stay
+        too short for good, while runs that prove slower than planned only become fewer.
+        """
+        found, until = self.env.facts.timings, time.monotonic() + seconds
+        best, took = self.timing(), 0.0
+        while found and (began := time.monotonic()) + took < until:
+            found.clear()
+            found[:] = [best := min(best, self.timing())]
+            took = time.monotonic() - began
 
     def spaces(self) -> Spaces:
         """The observation and action space of one env."""

@@ -1,6 +1,5 @@
 """Turns a simulator's arrays into flat tensors and back, without copying any to the host."""
 
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor
 
 from packtune.envs.failures import EnvMistake
@@ -23,6 +22,7 @@ from packtune.envs.spaces.actions import (
     Path,
     as_keys,
     axes_of,
+    by_parts,
     choices_of,
     holds_whole_numbers,
     leaves,
@@ -150,22 +150,15 @@ class Actions:
     def decoded(self, flat: Tensor, make: Callable[[Tensor], Any]) -> Any:
         """The result shares no memory with `flat`. NaN becomes 0, or the bound nearest to that."""
         within = flat.float().nan_to_num().clamp(self._low, self._high)
-        starts = {False: 0, True: len(self._choices)}
 
-        def of(space: Any) -> Any:
-            if isinstance(space, Dict):
-                return {key: of(part) for key, part in space.items()}
-            if isinstance(space, Tuple):
-                return tuple(map(of, space))
-            first = starts[is_box := isinstance(space, Box)]
-            starts[is_box] = last = first + math.prod(space.shape)
+        def of_leaf(space: Any, entries: slice) -> Any:
             shape = self._of_discrete if isinstance(space, Discrete) else space.shape
-            part = within[:, first:last].reshape(len(flat), *shape)
-            if is_box:
+            part = within[:, entries].reshape(len(flat), *shape)
+            if isinstance(space, Box):
                 return make(part.round().long() if holds_whole_numbers(space) else part)
             start = getattr(space, "start", 0)
             return make(
                 part.long() + part.new_tensor(start).long() if np.any(start) else part.long()
             )
 
-        return of(self._space)
+        return by_parts(self._space, of_leaf)

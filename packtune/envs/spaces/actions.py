@@ -7,6 +7,7 @@ each entry. Dict and Tuple join those of their parts.
 
 import math
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -103,6 +104,25 @@ def flat_action(space: gym.Space[Any], action: Any) -> np.ndarray | None:
     return np.array(choices + axes, np.float32)
 
 
+def by_parts(space: gym.Space[Any], make: Callable[[Any, slice], Any]) -> Any:
+    """`make(leaf, entries)` for each plain space, nested as the space is.
+
+    `entries` says where that leaf lies in a flat action.
+    """
+    starts = {False: 0, True: len(choices_of(space))}
+
+    def of(part: Any) -> Any:
+        if isinstance(part, Dict):
+            return {key: of(each) for key, each in part.items()}
+        if isinstance(part, Tuple):
+            return tuple(map(of, part))
+        first = starts[is_box := isinstance(part, Box)]
+        starts[is_box] = last = first + math.prod(part.shape)
+        return make(part, slice(first, last))
+
+    return of(space)
+
+
 class ActionDecoder:
     """Turns the flat actions of several envs, [envs, entries], into actions of their space.
 
@@ -111,31 +131,26 @@ class ActionDecoder:
     """
 
     def __init__(self, space: gym.Space[Any]) -> None:
-        self._space, self._next = space, {False: 0, True: len(choices_of(space))}
-        self.batch: Callable[[np.ndarray], Any] = self._decoder(space)
-        """Gives the actions as a vector env takes them. They share no memory with the flat ones."""
         self._is_nested = isinstance(space, Dict | Tuple)
+        self._parts = by_parts(space, _part_decoder) if self._is_nested else None
+        self.batch: Callable[[np.ndarray], Any]
+        self.batch = self._nested if self._is_nested else _leaf_decoder(space)
+        """Gives the actions as a vector env takes them. They share no memory with the flat ones."""
 
     def each(self, flat: np.ndarray) -> Any:
         """The actions as a sequence, with one for each env."""
         batch = self.batch(flat)
         if not self._is_nested:
             return batch
-        return [_row_of(batch, index) for index in range(len(flat))]
+        return [_mapped(itemgetter(index), batch) for index in range(len(flat))]
 
-    def _decoder(self, space: Any) -> Callable[[np.ndarray], Any]:
-        if isinstance(space, Dict):
-            named = {key: self._decoder(part) for key, part in space.items()}
-            return lambda flat: {key: decode(flat) for key, decode in named.items()}
-        if isinstance(space, Tuple):
-            parts = [self._decoder(part) for part in space]
-            return lambda flat: tuple(decode(flat) for decode in parts)
-        decode, is_box = _leaf_decoder(space), isinstance(space, Box)
-        if space is self._space:
-            return decode
-        first = self._next[is_box]
-        self._next[is_box] = last = first + math.prod(space.shape)
-        return lambda flat: decode(flat[:, first:last])
+    def _nested(self, flat: np.ndarray) -> Any:
+        return _mapped(lambda decode: decode(flat), self._parts)
+
+
+def _part_decoder(space: Any, entries: slice) -> Callable[[np.ndarray], np.ndarray]:
+    decode = _leaf_decoder(space)
+    return lambda flat: decode(flat[:, entries])
 
 
 def _leaf_decoder(space: Any) -> Callable[[np.ndarray], np.ndarray]:
@@ -160,9 +175,9 @@ def _leaf_decoder(space: Any) -> Callable[[np.ndarray], np.ndarray]:
     return converted if dtype == np.float32 else clipped
 
 
-def _row_of(batch: Any, index: int) -> Any:
-    if isinstance(batch, dict):
-        return {key: _row_of(part, index) for key, part in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(_row_of(part, index) for part in batch)
-    return batch[index]
+def _mapped(change: Callable[[Any], Any], nested: Any) -> Any:
+    if isinstance(nested, dict):
+        return {key: _mapped(change, part) for key, part in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(_mapped(change, part) for part in nested)
+    return change(nested)
