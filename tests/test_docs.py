@@ -32,6 +32,7 @@ import typer
 import packtune
 from packtune.cli.first_spec import first_spec
 from packtune.cli.main import app
+from packtune.cluster.launchers.registry import LAUNCHERS
 from packtune.search_spaces.schema.sections import Section
 from packtune.search_spaces.schema.spec import KEYS
 from packtune.sweeps.searches.registry import SEARCH_METHODS
@@ -196,6 +197,8 @@ def test_the_commands_in_the_text_exist_with_their_options():
     assert {name for name, _ in named} == set(COMMANDS)
     for name, rest in named:
         options = {option for parameter in COMMANDS[name].params for option in parameter.opts}
+        for launcher, kind in LAUNCHERS.items() if name == "submit" else ():
+            options |= {f"--{launcher}", *kind.flags}
         assert set(re.findall(r"--[\w-]+", rest)) <= options, name
 
 

@@ -13,7 +13,11 @@ from packtune.child_processes import hash_seed_variables, users_hash_seed
 from packtune.cluster.embedded.own_ray import OnThisMachine, OwnRay
 from packtune.cluster.embedded.watchdog import RayWatch
 from packtune.cluster.live_nodes import LiveNodes, NodeType, type_of
-from packtune.cluster.slurm.allocation import OnAllocation, reaches_beyond_this_machine
+from packtune.cluster.slurm.allocation import (
+    OnAllocation,
+    reaches_beyond_this_machine,
+    within_the_job,
+)
 from packtune.cluster.upload import staged
 from packtune.errors import BadInput
 from packtune.output import output_to
@@ -82,7 +86,8 @@ class Cluster:
         if not (ray_options.address or ray_options.cpus) and reaches_beyond_this_machine():
             self._own = OnAllocation(ray_options.simulate_gpus, lifetime)
         elif not ray_options.address:
-            self._own = OnThisMachine(this_machine(ray_options.cpus, ray_options.simulate_gpus))
+            machine = this_machine(ray_options.cpus, ray_options.simulate_gpus)
+            self._own = OnThisMachine(within_the_job(machine))
         elif ray_options.origin:
             lifetime.enter_context(_attached(ray_options.address, None))
         else:

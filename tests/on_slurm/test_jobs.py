@@ -1,13 +1,14 @@
 """Sweeps on a real Slurm: its time limits, pre-emptions and cancellations, and shared nodes."""
 
+import contextlib
 import fcntl
 import json
 import re
-import signal
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 import packtune
@@ -218,10 +219,10 @@ def test_the_lock_of_a_killed_job_does_not_keep_out_a_job_on_another_node(site, 
     """This process stands in for a file server that has not noticed the node's death."""
     sweep = Sweep(site, tmp_path, recovery={"checkpoint_seconds": 0}).submit(*ONE_NODE, "-wn1")
     wait_for(lambda: len(list(sweep.out.glob("checkpoints/*.pickle"))) == 2)
-    for process in site.processes():
-        if "slurmstepd" not in process.name():
-            process.send_signal(signal.SIGSTOP)
-    site.output("scancel", "--full", "--signal=KILL", sweep.number)
+    for process in sorted(site.processes(), key=lambda each: each.create_time()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "slurmstepd" not in process.name():
+                process.kill()
     sweep.wait_for_its_end()
     with (sweep.out / "driver.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -278,7 +279,7 @@ def test_bad_input_is_refused_before_any_job_or_training(site, tmp_path):
         (("--", "-p", "nowhere"), "invalid partition"),
         (("--", "--tme=3"), "unrecognized option"),
         (("--set", "num_gpus=4"), "GPU"),
-        (("--", "--mem=100"), "memory"),
+        (("--", "--mem=100"), "free on each node: 90 MiB"),
     ]:
         done = site.run("packtune", "submit", *sweep.arguments, "--slurm", *arguments)
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr

@@ -10,14 +10,14 @@ import os
 import select
 import socket
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from packtune.cluster.embedded.start import further_node
 from packtune.cluster.embedded.watchdog import RayWatch
 from packtune.output import own_process
 from packtune.process_state import has_outlived_sigterm, outlive_sigterm
-from packtune.resources.machines.nodes import FOR_TRIALS, this_machine
+from packtune.resources.machines.nodes import this_machine, with_memory_up_to
 
 MESSAGE = "packtune-node "
 """Begins each of its lines. A site's prolog may print others."""
@@ -58,9 +58,7 @@ class _Orders:
 def main(simulate_gpus: int, memory: int) -> None:
     outlive_sigterm()
     own_process()
-    machine, orders = this_machine(None, simulate_gpus), _Orders()
-    if memory and machine.memory:
-        machine = replace(machine, memory=min(machine.memory, int(FOR_TRIALS * memory)))
+    machine, orders = with_memory_up_to(this_machine(None, simulate_gpus), memory), _Orders()
     _say({"machine": asdict(machine), "driver": os.environ["SLURM_LAUNCH_NODE_IPADDR"]})
     if not (order := orders.next()):
         return

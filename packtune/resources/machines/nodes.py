@@ -103,6 +103,13 @@ def with_local_cards(node: Node) -> Node:
     )
 
 
+def with_memory_up_to(node: Node, limit: int | None) -> Node:
+    """`node` for a job that may use `limit` bytes there in all."""
+    if not (limit and node.memory):
+        return node
+    return replace(node, memory=min(node.memory, int(FOR_TRIALS * limit)))
+
+
 def this_machine(cpus: int | None = None, simulate_gpus: int = 0) -> Node:
     """Describe this machine as a node, within the limits of its cgroups and of a Slurm job.
 
