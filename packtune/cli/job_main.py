@@ -22,7 +22,7 @@ def main(place: str = "", *remarks: str) -> int:
     """
     request = json.loads(Path(place, REQUEST).read_text())
     if REQUEUED in remarks:
-        request |= {"retry_failed": False, "accept_code_change": False, "trust": False}
+        request |= {"accept_code_change": False, "trust": False}
     # Relative in a Ray Job, since each node unpacks the upload in a place of its own.
     reader = SpecReader(request["spec"], folder=Path(request["folder"]))
     ray_options = RayOptions(

@@ -275,6 +275,8 @@ class Training:
 
     def _retire(self, ended: Ended, has_checkpoint: bool = False) -> None:
         """Save these runs and stop training them."""
+        if any(ended.values()):
+            _blame_a_signal()
         sound = [self._active[key] for key, failure in ended.items() if not failure]
         sound = [each for each in sound if not each.pruned_at]
         unevaluated = self._evaluate(sound, self._trainer) if self._trainer else {}
@@ -299,6 +301,7 @@ class Training:
                     self._saver.checkpoint(record, active.scores, self._trainer)
                 # After the checkpoint, so that a retry has only the evaluation to do.
                 if failure := unevaluated.get(key):
+                    _blame_a_signal()
                     record.status, record.error = failure.status, failure.error
             self._saver.record(record)
             del self._active[key]

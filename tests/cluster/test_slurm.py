@@ -15,19 +15,20 @@ from typer.testing import CliRunner
 from packtune import process_state
 from packtune.cli.main import app
 from packtune.cluster.launchers.base import REQUEST
-from packtune.cluster.slurm import supervisor
+from packtune.cluster.slurm import commands, supervisor
 from packtune.cluster.slurm.allocation import reaches_beyond_this_machine
 from packtune.cluster.slurm.commands import QueuedJob, gpu_count
 from packtune.cluster.slurm.options import read_options, seconds_of
 from packtune.cluster.slurm.script import batch_script
 from packtune.cluster.slurm.sizing import size_job
+from packtune.engines.trainer import RunFailure
 from packtune.errors import BadInput, ProcessKilled
 from packtune.hyperparameters.values import GIB, MIB
 from packtune.resources.machines import nodes
 from packtune.resources.machines.cards import Card
 from packtune.resources.machines.nodes import Node, this_machine
 from packtune.sweeps.preparation.preparing import prepare
-from tests.helpers import probe, tiny, training_for
+from tests.helpers import ROOT, probe, tiny, train, training_for
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,8 @@ def test_sbatchs_variables_count_unless_an_option_outranks_them(monkeypatch):
         (["-N1", ":", "-N1"], "cannot be an option"),
         (["-N99999"], "--nodes: expected 0 to 1024"),
         (["--mem=lots"], "a size such as 16G"),
+        (["-W"], "put --wait before"),
+        (["--exclusive", str(ROOT / ".ci/run")], "sbatch would run"),
         (["-c"], "expected one argument"),
     ],
 )
@@ -103,10 +106,10 @@ def test_a_job_asks_for_what_the_sweep_can_use_and_the_partition_has():
 
 
 def test_a_job_gets_the_gpus_that_one_trial_needs():
-    assert "gres" not in str(sized(params={"num_gpus": "auto"}))
+    assert "gpus" not in str(sized(params={"num_gpus": "auto"}))
     for share in (0.25, {"grid": [0, 0.25]}):
-        assert sized(sizes=[SMALL, LARGE], params={"num_gpus": share})[0] == "--gres=gpu:1"
-    assert "gres" not in str(sized("-G2", params={"num_gpus": 0.25}))
+        assert sized(sizes=[SMALL, LARGE], params={"num_gpus": share})[0] == "--gpus-per-node=1"
+    assert "gpus" not in str(sized("-G2", params={"num_gpus": 0.25}))
     for line, sizes in [("", [SMALL]), ("--gpus=0", [LARGE])]:
         with pytest.raises(BadInput, match="GPU"):
             sized(line, sizes, {"num_gpus": 0.25})
@@ -211,6 +214,35 @@ def test_an_env_that_fails_after_the_jobs_sigterm_does_not_fail_its_run(tmp_path
         training.advance(1e-9)
     training.close(save=False)
     assert [each["status"] for each in training.report()["runs"].values()] == ["running"]
+
+
+def test_an_evaluation_that_fails_after_the_jobs_sigterm_is_made_again(tmp_path, monkeypatch):
+    spec = tiny(final_evaluation={"episodes": 2})
+    with monkeypatch.context() as patch:
+        patch.setattr(process_state, "_terminations", [signal.SIGTERM])
+        training = training_for(spec, tmp_path)
+        training.advance(0)
+        training._trainer.evaluate = lambda keys, _: dict.fromkeys(keys, RunFailure("failed", "x"))
+        with pytest.raises(ProcessKilled):
+            training.advance(60)
+        training.close(save=False)
+    runs = train(spec, tmp_path).runs
+    assert (runs["status"].item(), runs["evaluation.score"].item() > 0) == ("finished", True)
+
+
+def test_a_busy_controller_is_asked_again_but_not_for_a_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "_PAUSE_SECONDS", 0)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("scontrol", "sbatch"):
+        script = '[ -e "$0.asked" ] && echo done && exit; : >"$0.asked"; echo "$1" >&2; exit 1'
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    assert commands.slurm("scontrol", "Socket timed out on send/recv operation") == "done\n"
+    with pytest.raises(commands.NoAnswer):
+        commands.slurm("sbatch", "Socket timed out on send/recv operation")
+    (tmp_path / "scontrol.asked").unlink()
+    with pytest.raises(BadInput, match="Access denied"):
+        commands.slurm("scontrol", "Access denied")
 
 
 RUNNING, ENDING = (QueuedJob(state, "None", False, 0, "") for state in ("RUNNING", "COMPLETING"))

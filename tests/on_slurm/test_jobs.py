@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -49,9 +50,11 @@ class Sweep:
 
     def wait_until_it_trains(self, runs=2):
         def trains():
-            assert self.state() in ("PENDING", "RUNNING"), self.ask("logs")
+            is_in_time = time.monotonic() < began + 200
+            assert is_in_time and self.state() in ("PENDING", "RUNNING"), self.ask("status")
             return sum(each["steps"] > 0 for each in self.records()) == runs
 
+        began = time.monotonic()
         wait_for(trains)
         return self
 
@@ -141,13 +144,21 @@ def test_a_cancelled_sweep_saves_leaves_nothing_and_resumes(
 
 
 @pytest.mark.parametrize(
-    ("partition", "nodes"), [("main", ONE_NODE), ("cancelling", TWO_NODES), ("graceful", TWO_NODES)]
+    ("partition", "nodes"),
+    [
+        ("main", ONE_NODE),
+        ("cancelling", TWO_NODES),
+        ("graceful", TWO_NODES),
+        ("graceful", ONE_NODE),
+    ],
 )
 def test_a_preempted_sweep_saves_and_comes_back(site, tmp_path, partition, nodes):
     sweep = Sweep(site, tmp_path).submit(*nodes, "-p", partition).wait_until_it_trains()
     site.output("sbatch", "-p", "urgent", "-N2", "--exclusive", "--wrap=true")
     sweep.wait_for_a_requeue()
     assert "Requeued, as it was pre-empted" in sweep.ask("logs")
+    has_met_the_end = "DUE TO PREEMPTION" in sweep.ask("logs")
+    assert has_met_the_end == (partition != "graceful")
     sweep.assert_it_ends_as_if_undisturbed()
 
 
@@ -178,6 +189,26 @@ def test_a_script_that_ends_well_on_slurms_signal_has_not_finished(site, tmp_pat
     sweep.wait_for_its_end()
     assert [each["status"] for each in sweep.records()] == ["running"]
     assert sweep.submit().finish().runs["score"].tolist() == [2]
+
+
+def test_a_suspended_job_has_not_stalled(site, tmp_path):
+    patient = {"recovery": {"stall_seconds": 12}}
+    script = own_trainer(site, tmp_path / "script")
+    script.arguments += ("--set", "recovery.stall_seconds=25")
+    in_processes = {"num_env_processes": 1, "num_cpus_per_env_process": 0.1}
+    sweeps = [
+        Sweep(site, tmp_path / name, params, seeds=1, **patient).submit("-c2")
+        for name, params in {"here": {}, "in processes": in_processes}.items()
+    ]
+    for sweep in sweeps:
+        sweep.wait_until_it_trains(runs=1)
+    sweeps.append(script.submit().wait_until_it_trains(runs=1))
+    site.output("scontrol", "suspend", numbers := ",".join(each.number for each in sweeps))
+    time.sleep(35)
+    site.output("scontrol", "resume", numbers)
+    time.sleep(3)
+    script.brake.unlink()
+    assert [each.finish().runs["status"].item() for each in sweeps] == ["finished"] * 3
 
 
 def test_a_sweep_that_gets_no_further_is_not_requeued_for_ever(site, tmp_path):
@@ -284,6 +315,10 @@ def test_bad_input_is_refused_before_any_job_or_training(site, tmp_path):
         done = site.run("packtune", "submit", *sweep.arguments, "--slurm", *arguments)
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
         assert not site.output("squeue", "--noheader")
+    sweep.submit("--hold", "-p", "main", env={"SBATCH_PARTITION": "urgent"})
+    assert site.fact(sweep.job, "Partition") == "main"
+    sweep.ask("stop")
+    assert sweep.ask("status").startswith(f"{sweep.job}: cancelled")
     other = site.output("sbatch", "--parsable", "--hold", "--wrap=true")
     assert "no sweep's job" in site.run("packtune", "stop", f"slurm-{other}").stderr
     sweep.out.mkdir()

@@ -96,9 +96,13 @@ class Slurm(Launcher):
             sys.stdout.write(script)
             return None
         try:
-            said = slurm("sbatch", "--parsable", given=script, variables=submission.variables)
+            # On the command line too, since sbatch's variables outrank a script's options.
+            command = "sbatch", "--parsable", *submission.arguments
+            said = slurm(*command, given=script, variables=submission.variables)
             if not (found := re.search(r"(?m)^(\d+)(?:;(\S+))?$", said)):
                 raise BadInput(f"sbatch has started no job{said and f': {said.strip()}'}")
+        except NoAnswer as silence:
+            raise BadInput(f"{silence}\nSee whether `squeue --me` lists the job anyway.") from None
         except BadInput:
             shutil.rmtree(folder)
             raise

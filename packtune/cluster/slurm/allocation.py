@@ -5,7 +5,6 @@ import ipaddress
 import json
 import os
 import queue
-import re
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from packtune.cluster.embedded.groundwork import own_import_path, ray_variables
 from packtune.cluster.embedded.start import embedded_ray
 from packtune.cluster.embedded.watchdog import RayWatch
 from packtune.cluster.slurm import node_main
-from packtune.cluster.slurm.commands import allocated_nodes
+from packtune.cluster.slurm.commands import ONE_TASK, allocated_nodes, step_variables
 from packtune.errors import BadInput, SweepError
 from packtune.hyperparameters.values import GIB
 from packtune.process_state import in_slurm_job
@@ -30,12 +29,6 @@ from packtune.resources.machines.slurm_limits import slurm_limits
 
 # The step in which salloc may open its shell, in place of the login node.
 _INTERACTIVE_STEP = "4294967290"
-# srun would read these as options, and give the step only one task's part of its node.
-_OF_A_TASK = re.compile(
-    r"SRUN_CPUS_PER_TASK|SLURM_(NPROCS|NTASKS\w*|CPUS_PER_\w+|GPUS\w*|GPU_BIND|TRES_\w+|MEM_PER_\w+"
-    r"|DISTRIBUTION|CPU_BIND\w*|EXACT|EXCLUSIVE|HOSTFILE|LABELIO|UNBUFFEREDIO|STD\w+MODE)"
-    r"|CUDA_VISIBLE_DEVICES"
-)
 # A first import from a network file system can take minutes.
 _ANSWER_SECONDS, _END_SECONDS = 900, 8
 _ONLY_HERE = "To train on this machine alone, pass --cpus"
@@ -66,13 +59,11 @@ class _Step:
 
     def __init__(self, node: Node, simulate_gpus: int) -> None:
         self.name = node.name
-        command = ["srun", "--nodes=1", "--ntasks=1", f"--nodelist={node.name}", "--overlap"]
-        command += ["--whole", "--mem=0", "--mpi=none", "--export=ALL", "--job-name=packtune-ray"]
+        command = [*ONE_TASK, f"--nodelist={node.name}", "--whole", "--job-name=packtune-ray"]
         command += [f"--gpus={node.gpus}"] * bool(node.gpus)
-        env = {name: each for name, each in os.environ.items() if not _OF_A_TASK.fullmatch(name)}
         self.process = subprocess.Popen(
             command + module_command(node_main.__name__, simulate_gpus, node.memory or 0),
-            env=env | ray_variables() | import_variables() | {"SLURM_CPU_BIND": "quiet,none"},
+            env=step_variables() | ray_variables() | import_variables(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,10 +1,12 @@
 """Calls Slurm's own commands, and reads what they say of jobs and nodes."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from packtune.errors import BadInput
@@ -18,14 +20,35 @@ _ENDED |= {"DEADLINE", "OUT_OF_MEMORY"}
 _USERS_FILTERS = ("SQUEUE_", "SINFO_", "SCANCEL_")
 # Within a job, the variables that describe it. A job that is submitted there must not inherit them.
 _OF_THIS_JOB = re.compile(r"SLURMD?_(?!CONF|CLUSTERS$|JWT$)\w+|SRUN_\w+|CUDA_VISIBLE_DEVICES")
+# srun would read these as options, and give the step only one task's part of its node.
+_OF_A_TASK = re.compile(
+    r"SRUN_CPUS_PER_TASK|SLURM_(NPROCS|NTASKS\w*|CPUS_PER_\w+|GPUS\w*|GPU_BIND|TRES_\w+|MEM_PER_\w+"
+    r"|DISTRIBUTION|CPU_BIND\w*|EXACT|EXCLUSIVE|HOSTFILE|LABELIO|UNBUFFEREDIO|STD\w+MODE)"
+    r"|CUDA_VISIBLE_DEVICES"
+)
+ONE_TASK = ("srun", "--nodes=1", "--ntasks=1", "--overlap", "--mem=0", "--mpi=none", "--export=ALL")
+"""Starts a step beside the job's others. Use it with `step_variables`."""
+_BUSY = re.compile("timed out|Unable to contact|Connection re|temporarily unavailable|Zero Bytes")
+_TRIES, _PAUSE_SECONDS = 4, 2
 
 
 class NoAnswer(BadInput):
-    """One of Slurm's commands has failed: it refuses, or cannot reach the controller."""
+    """Slurm's controller has not answered. It may still have done what it was asked."""
 
 
 def slurm(*command: str, given: str = "", variables: Mapping[str, str] | None = None) -> str:
-    """Run a command, and return its output. Raises NoAnswer with what it says if it fails."""
+    """Run a command, and return its output. Raises BadInput with what it says if it fails.
+
+    A busy controller is asked again, though not for a job, of which there could then be two.
+    """
+    for _ in range(0 if command[0] == "sbatch" else _TRIES - 1):
+        with contextlib.suppress(NoAnswer):
+            return _output_of(command, given, variables or {})
+        time.sleep(_PAUSE_SECONDS)
+    return _output_of(command, given, variables or {})
+
+
+def _output_of(command: Sequence[str], given: str, variables: Mapping[str, str]) -> str:
     if not shutil.which(command[0]):
         raise BadInput(f"Slurm's {command[0]} is not on the PATH; use the cluster's login node")
     env = {name: each for name, each in os.environ.items() if not name.startswith(_USERS_FILTERS)}
@@ -37,10 +60,11 @@ def slurm(*command: str, given: str = "", variables: Mapping[str, str] | None = 
         capture_output=True,
         encoding="utf-8",
         errors="surrogateescape",
-        env=env | dict(variables or {}),
+        env=env | dict(variables),
     )
     if done.returncode:
-        raise NoAnswer(done.stderr.strip() or f"{command[0]} ended with status {done.returncode}")
+        kind = NoAnswer if _BUSY.search(done.stderr) else BadInput
+        raise kind(done.stderr.strip() or f"{command[0]} ended with status {done.returncode}")
     return done.stdout
 
 
@@ -109,3 +133,9 @@ def gpu_count(resources: str) -> int:
         for entry in entries
         if entry[0].removeprefix("gres/") == "gpu"
     )
+
+
+def step_variables() -> dict[str, str]:
+    """This process's variables, for an srun whose step is not to be like the job's tasks."""
+    kept = {name: each for name, each in os.environ.items() if not _OF_A_TASK.fullmatch(name)}
+    return kept | {"SLURM_CPU_BIND": "quiet,none"}

@@ -1,6 +1,7 @@
 """Reads a user's options of sbatch, as far as they decide what a job gets."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
@@ -67,11 +68,16 @@ def read_options(arguments: Sequence[str]) -> JobOptions:
     for argument in arguments:
         if not argument.isprintable() or argument in (":", "hetjob"):
             raise BadInput(f"{short_repr(argument)} cannot be an option of a sweep's job")
+        if _is_a_script(argument):
+            raise BadInput(f"sbatch would run {argument} for the sweep: {_REFUSED['wrap']}")
     parser = _Parser(add_help=False)
     for name, (letter, _) in _READ.items():
         parser.add_argument(f"--{name}", *([f"-{letter}"] if letter else []), dest=name)
     parser.add_argument("--exclusive", nargs="?", const="job")
+    parser.add_argument("--wait", "-W", action="store_true")
     typed = vars(parser.parse_known_args(arguments)[0])
+    if typed["wait"]:
+        raise BadInput("sbatch's --wait is refused: put --wait before the --, to follow the job")
     given = {
         name: typed[name] or (variable and os.environ.get(f"SBATCH_{variable}")) or ""
         for name, (_, variable) in _READ.items()
@@ -110,6 +116,12 @@ def read_options(arguments: Sequence[str]) -> JobOptions:
         seconds=seconds_of(given["time"]),
         passes_variables=(given["export"] or "ALL").partition(",")[0].upper() == "ALL",
     )
+
+
+def _is_a_script(word: str) -> bool:
+    with contextlib.suppress(OSError), open(word if os.path.isfile(word) else "", "rb") as file:
+        return file.read(2) == b"#!"
+    return False
 
 
 def _size(name: str, text: str) -> int | None:

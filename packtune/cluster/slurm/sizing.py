@@ -76,7 +76,7 @@ def size_job(
     cpus, gpus = min(found, key=lambda each: len(found[each].plan.skipped), default=choices[-1])
     memory = memory_for(cpus, gpus)
     used_cpus, used_memory = _most_on_a_node(planned(cpus, gpus, memory).plan, asked.nodes)
-    options = [f"--gres=gpu:{gpus}"] if gpus and asked.gpus is None else []
+    options = [f"--gpus-per-node={gpus}"] if gpus and asked.gpus is None else []
     if asked.cpus is None:
         cpus = min(cpus, used_cpus)
         options.append(f"--cpus-per-task={cpus}")

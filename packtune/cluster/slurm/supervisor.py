@@ -16,17 +16,19 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from packtune.child_processes import module_command
 from packtune.cluster.launchers.base import JOB_MODULE, REQUEST, REQUEUED
-from packtune.cluster.slurm.commands import queued_job, slurm
+from packtune.cluster.slurm.commands import ONE_TASK, queued_job, slurm, step_variables
 from packtune.cluster.slurm.records import JobRecord, read_record
 from packtune.errors import BadInput
 from packtune.store.files.layout import TOURNAMENT
 from packtune.store.folder import Folder
 from packtune.store.inventory import Inventory
 
+Process = subprocess.Popen[bytes]
 MOST_IDLE_STARTS = 3
 TIME_LIMIT, PREEMPTED, FAILED = "it met its time limit", "it was pre-empted", "its driver failed"
 BY_SLURM, _STOPPED = "Slurm was asked for that", 130
@@ -46,6 +48,24 @@ def state_of(out: str) -> tuple[int, bool]:
         return work + folder.storage.sizes("").get(TOURNAMENT, 0), manifest.complete
     except BadInput:
         return 0, False
+
+
+@contextlib.contextmanager
+def _lookout() -> Iterator[Process]:
+    """An idle step. As a pre-emption's grace time begins, Slurm signals only a job's steps."""
+    step = subprocess.Popen(
+        [*ONE_TASK, "--gres=none", "--job-name=packtune-lookout", "cat"],
+        env=step_variables(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        yield step
+    finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            step.communicate(timeout=2)
+        step.kill()
 
 
 class Supervisor:
@@ -73,16 +93,21 @@ class Supervisor:
         record.write()
         say(f"{record.job} starts on {os.environ['SLURM_JOB_NODELIST']}; start {record.starts}")
         command = module_command(JOB_MODULE, self._folder, *[REQUEUED] * record.has_trained)
-        with subprocess.Popen(command, stderr=subprocess.STDOUT) as driver:
-            self._wait(driver)
+        with _lookout() as lookout, subprocess.Popen(command, stderr=subprocess.STDOUT) as driver:
+            self._wait(driver, lookout)
             # After SIGTERM this does not wait for the driver, since SIGKILL may come first.
             record.exit_status = self._conclude(driver.poll())
             record.write()
         return _STOPPED if record.exit_status is None else record.exit_status
 
-    def _wait(self, driver: "subprocess.Popen[bytes]") -> None:
+    def _wait(self, driver: Process, lookout: Process) -> None:
         """Wait for the driver's end, or for SIGTERM. The first signal has the driver save."""
+        has_asked = False
         while driver.poll() is None and not self._signals:
+            if not has_asked and lookout.poll() is not None:
+                has_asked = True
+                if self._cause(None) == PREEMPTED:
+                    break
             time.sleep(0.1)
         driver.terminate()
         while driver.poll() is None and signal.SIGTERM not in self._signals:
@@ -99,6 +124,7 @@ class Supervisor:
             self._note_progress()
             return None if is_requeued else _STOPPED
         has_progressed = self._note_progress()
+        cause = cause and self._cause(status)  # The user may have cancelled it meanwhile.
         record.idle_starts += cause == TIME_LIMIT and not has_progressed
         if not cause:
             say(f"Stopped. {_AGAIN}")

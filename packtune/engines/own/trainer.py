@@ -16,6 +16,7 @@ from packtune.engines.own.processes import Chunk, Launch, OutputLog, ProcessGrou
 from packtune.engines.own.reports import WITHDRAWN, BadReport, Origin, Report, ReportLog, Rows
 from packtune.engines.process_facts import process_facts
 from packtune.engines.trainer import Allocation, Outcome, Restart, RunEnd, RunFailure
+from packtune.envs.stepping.stalls import AwakeTimer
 from packtune.errors import BadInput, ProcessKilled, says_out_of_memory
 from packtune.hyperparameters.own_trainers import OwnParams
 from packtune.search_spaces.configs import Run
@@ -72,6 +73,7 @@ class ProcessTrainer(OpaqueTrainer):
         self._earlier, self._origin = self._reports.read(), self._reports.origin()
         self._early: list[Report] = []
         self._began = self._launched = self._last_report = time.monotonic()
+        self._silence, self._age = AwakeTimer(), AwakeTimer()
         self._memory = self._kept = 0
         self._unscored_until: int | None = None
         """The steps of the latest score that was not finite, with no finite one before it."""
@@ -140,10 +142,11 @@ class ProcessTrainer(OpaqueTrainer):
     def _follow(self, group: ProcessGroup) -> None:
         status = group.status
         self._take(group.read(_WAIT_SECONDS) if status is None else group.end(), status is not None)
-        now = time.monotonic()
+        silence = self._silence.since(max(self._last_report, group.last_output))
+        age = self._age.since(self._began)
         if status is not None:
             self._conclude(status)
-        elif now - max(self._last_report, group.last_output) > self._stall_seconds:
+        elif silence > self._stall_seconds:
             self._give_up(f"was silent for {self._stall_seconds:g} s (recovery.stall_seconds)")
         elif self._spent_at:
             allowed = max(_OVERRUN_SECONDS, _OVERRUN_PART * (self._spent_at - self._began))
@@ -156,7 +159,7 @@ class ProcessTrainer(OpaqueTrainer):
         elif not self._has_scored and self._unscored_until is not None:
             if self._unscored_until > (self.allocation.steps or math.inf):
                 self._conclude(0)
-        elif not self._has_scored and now - self._began > self._stall_seconds:  # noqa: SIM102
+        elif not self._has_scored and age > self._stall_seconds:  # noqa: SIM102
             if self.is_reporting_other_names():
                 waited = f"within {self._stall_seconds:g} s (recovery.stall_seconds)"
                 self._fail(f"{waited}, {self.never_reported(None)}")

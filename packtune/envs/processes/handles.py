@@ -16,7 +16,7 @@ import numpy as np
 
 from packtune.child_processes import end_child, hash_seed_variables, start_module
 from packtune.envs.processes.shared_arrays import IDLE, STATUS, mapped, shared_file
-from packtune.envs.stepping.stalls import stall_reason, tick_seconds
+from packtune.envs.stepping.stalls import AwakeTimer, stall_reason, tick_seconds
 from packtune.jax_process import ON_CPU, ONE_CORE
 
 EXIT_SECONDS = 5.0
@@ -66,9 +66,13 @@ class EnvProcess:
     def receive(self) -> list[Any]:
         """Wait for the answers to `send`. Raises `Ended` if the process dies, or hangs for good."""
         patience = self._stall_seconds + 2 * tick_seconds(self._stall_seconds) + 1
+        timer = AwakeTimer(1)
         with contextlib.suppress(EOFError, OSError):
             while not self._answered.poll(_CHECK_MILLISECONDS):
-                if self._exit_code() is not None or self._call_seconds() > patience:
+                is_hung = (
+                    self._call_seconds() and timer.since(float(self._status["since"])) > patience
+                )
+                if self._exit_code() is not None or is_hung:
                     break
             else:
                 return self._connection.recv()

@@ -1,5 +1,6 @@
 """Turns an env call that never returns into an exception."""
 
+import math
 import os
 import signal
 import sys
@@ -23,6 +24,25 @@ def stall_reason(seconds: float) -> str:
 def tick_seconds(seconds: float) -> float:
     """How often a `StallWatch` with this limit checks the running call."""
     return min(seconds / 4, 5)
+
+
+class AwakeTimer:
+    """Times a wait without the time in which this process was suspended, as a scheduler may do.
+
+    It must be read at least every `tick` seconds. Of a longer gap, only a little more counts.
+    """
+
+    def __init__(self, tick: float = 5) -> None:
+        self._longest_gap, self._start = tick + 1, math.nan
+        self._read = self._seconds = 0.0
+
+    def since(self, start: float) -> float:
+        """The seconds since this monotonic time. Another `start` begins another wait."""
+        if start != self._start:
+            self._start, self._read, self._seconds = start, start, 0.0
+        now = time.monotonic()
+        self._seconds, self._read = self._seconds + min(now - self._read, self._longest_gap), now
+        return self._seconds
 
 
 _open: set["StallWatch"] = set()
@@ -79,15 +99,16 @@ class StallWatch:
             raise Stalled(self._reason)
 
     def _watch(self) -> None:
-        while not self._closed.wait(tick_seconds(self.seconds)):
+        timer = AwakeTimer(tick := tick_seconds(self.seconds))
+        while not self._closed.wait(tick):
             call = self.call
-            if call is None or time.monotonic() - call[1] < self.seconds:
+            if call is None or timer.since(call[1]) < self.seconds:
                 continue
             if call is not self._overdue:
                 self._overdue = call
                 if self._interrupts:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-            elif self._ends_process and time.monotonic() - call[1] > 2 * self.seconds + 1:
+            elif self._ends_process and timer.since(call[1]) > 2 * self.seconds + 1:
                 print(self._reason, file=sys.stderr, flush=True)
                 if self._before_exit:
                     self._before_exit(call[0], self._reason)
