@@ -43,8 +43,9 @@ def check_nodes(cluster: Cluster, folder: Folder, envs: Sequence[RunEnv]) -> Non
     finally:
         folder.storage.delete(marker)
     by_fault: dict[str, list[str]] = {}
+    hosts = {each["NodeID"]: each["NodeManagerHostname"] for each in ray.nodes()}
     for name, fault in faults.items():
-        by_fault.setdefault(fault, []).append(name[:8])
+        by_fault.setdefault(fault, []).append(f"{name[:8]} on {hosts[name]}")
     if problems := [
         f"node {', '.join(names)}: {fault}" for fault, names in by_fault.items() if fault
     ]:

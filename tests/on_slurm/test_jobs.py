@@ -17,7 +17,7 @@ from tests.helpers import ROOT, fingerprints, tiny, wait_for
 from tests.helpers import packtune as command
 from tests.on_slurm.site import ADDRESSES
 
-pytestmark = [pytest.mark.very_long, pytest.mark.own_ray, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.very_long, pytest.mark.own_ray]
 ENVS = Path(__file__).with_name("envs.py")
 ONE_NODE, TWO_NODES = ("--nodes=1", "-c2"), ("--nodes=2", "-c1")
 
@@ -50,8 +50,8 @@ class Sweep:
 
     def wait_until_it_trains(self, runs=2):
         def trains():
-            is_in_time = time.monotonic() < began + 200
-            assert is_in_time and self.state() in ("PENDING", "RUNNING"), self.ask("status")
+            assert time.monotonic() < began + 200, self.ask("status")
+            assert self.state() in ("PENDING", "RUNNING"), self.ask("status")
             return sum(each["steps"] > 0 for each in self.records()) == runs
 
         began = time.monotonic()
@@ -328,7 +328,7 @@ def test_bad_input_is_refused_before_any_job_or_training(site, tmp_path):
         done = site.run("packtune", "submit", *arguments)
     finally:
         site.output("umount", sweep.out, on="n2")
-    assert (done.returncode, "share" in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, "on n2: does not see" in done.stderr) == (2, True), done.stderr
 
 
 SHOW_NODES = """

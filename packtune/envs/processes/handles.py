@@ -69,10 +69,8 @@ class EnvProcess:
         timer = AwakeTimer(1)
         with contextlib.suppress(EOFError, OSError):
             while not self._answered.poll(_CHECK_MILLISECONDS):
-                is_hung = (
-                    self._call_seconds() and timer.since(float(self._status["since"])) > patience
-                )
-                if self._exit_code() is not None or is_hung:
+                waited = self._call_seconds() and timer.since(float(self._status["since"]))
+                if self._exit_code() is not None or waited > patience:
                     break
             else:
                 return self._connection.recv()
