@@ -125,7 +125,8 @@ _terminations: list[int] = []
 
 
 def outlive_sigterm() -> None:
-    """Only note SIGTERM from now on. Programs that this one starts still end on it."""
+    """Only note SIGTERM from now on. Its children, forks too, still end on it."""
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     signal.signal(signal.SIGTERM, lambda number, _: _terminations.append(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -203,6 +204,26 @@ def test_slurms_repeated_sigterm_does_not_cut_saving_short(monkeypatch):
     interruption(signal.SIGTERM)
     with pytest.raises(KeyboardInterrupt):
         interruption(signal.SIGINT)
+
+
+OUTLIVES = """
+import multiprocessing, os, signal, subprocess, time
+from packtune.process_state import has_outlived_sigterm, outlive_sigterm
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+outlive_sigterm()
+assert not has_outlived_sigterm()
+os.kill(os.getpid(), signal.SIGTERM)
+forks = multiprocessing.get_context("fork")
+is_up, program = forks.Event(), subprocess.Popen(["sleep", "20"])
+(fork := forks.Process(target=lambda: (is_up.set(), time.sleep(20)))).start()
+is_up.wait(), fork.terminate(), program.terminate(), fork.join()
+print(has_outlived_sigterm(), fork.exitcode, program.wait())
+"""
+
+
+def test_a_process_that_outlives_sigterm_can_still_end_its_children_with_it():
+    said = subprocess.check_output([sys.executable, "-c", OUTLIVES], text=True)
+    assert said == "True -15 -15\n"
 
 
 def test_an_env_that_fails_after_the_jobs_sigterm_does_not_fail_its_run(tmp_path, monkeypatch):

@@ -68,6 +68,8 @@ class _Parts:
 def serve(connection: Connection, status: np.void) -> None:
     """Answer calls until the trial closes the connection."""
     end_with_parent()
+    if in_slurm_job():
+        outlive_sigterm()
     os.setsid()
     # For an env that draws from numpy's global generator, which a fork leaves the same in all.
     np.random.seed()
