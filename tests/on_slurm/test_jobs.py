@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -227,6 +228,31 @@ def test_a_sweep_goes_on_after_a_nodes_ray_has_died(site, tmp_path):
     sweep.wait_for_a_requeue()
     assert "Ray's node on n2 ended" in sweep.ask("logs")
     sweep.assert_it_ends_as_if_undisturbed()
+
+
+def test_a_sweep_goes_on_after_slurm_has_found_a_node_down(site, tmp_path):
+    sweep = Sweep(site, tmp_path, recovery={"checkpoint_seconds": 0}).submit(*TWO_NODES)
+    wait_for(lambda: len(list(sweep.out.glob("checkpoints/*.pickle"))) == 2)
+    site.output("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+    try:
+        wait_for(lambda: sweep.state() == "PENDING")
+        for process in site.processes(["n2"]):  # As its reboot would.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    finally:
+        site.run("scontrol", "update", "nodename=n2", "state=resume")  # Unless it is back already.
+    sweep.assert_it_ends_as_if_undisturbed()
+
+
+def test_an_edit_ends_a_requeued_job_even_if_an_earlier_one_was_accepted(site, tmp_path):
+    code = Path(shutil.copy(ENVS, tmp_path))
+    sweep = Sweep(site, tmp_path, env=f"{code}:Braked").submit(own=["--accept-code-change"])
+    sweep.wait_until_it_trains()
+    site.output("scancel", "--batch", "--signal=USR1", sweep.number)
+    sweep.wait_for_a_requeue()
+    code.write_text(code.read_text().replace("0.02", "0.03"))
+    assert "--accept-code-change" in sweep.wait_for_its_end()
+    assert sweep.ask("status").startswith(f"{sweep.job}: failed; started 2 times")
 
 
 def test_two_jobs_share_nodes_and_the_end_of_a_third_harms_neither(site, tmp_path):

@@ -77,12 +77,10 @@ class Slurm(Launcher):
             Storage.check_uri(out)
         else:
             out = Storage(out).location
-        is_printing, simulated = (
-            "--print" in submission.flags,
-            submission.run_options["simulate_gpus"],
-        )
+        is_printing = "--print" in submission.flags
         if not is_printing and (job := self.job_on(out)):
             raise BadInput(f"{job} already has the sweep in {out}; `packtune stop {job}` ends it")
+        simulated = submission.run_options["simulate_gpus"]
         accelerator = submission.spec.packing.accelerator
         like = Node("", 0, simulated, simulated=simulated > 0, accelerator=accelerator)
         sizes = partition_nodes(asked.partition)
