@@ -58,12 +58,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/python -m compileall -q packtune
 	touch $@
 
-# Hydra needs a release of antlr that has no wheel.
+# VMAS, its gym, and the release of antlr that Hydra needs have no wheels.
 $(OLDEST)/installed: pyproject.toml tests/lower_bounds.py
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet uv
 	$(OLDEST)/bin/python tests/lower_bounds.py > $(OLDEST)/pins.txt
 	$(OLDEST)/bin/python -m uv pip install --quiet --python $(OLDEST) --only-binary :all: \
-		--no-binary antlr4-python3-runtime \
+		--no-binary antlr4-python3-runtime --no-binary vmas --no-binary gym \
 		--constraint $(OLDEST)/pins.txt --requirement pyproject.toml --all-extras
 	touch $@

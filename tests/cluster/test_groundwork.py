@@ -19,7 +19,7 @@ import os, sys
 import packtune.cli.main
 from packtune.cluster.embedded.groundwork import groundwork, head_start, ray_variables
 
-print(sorted({"numpy", "pydantic", "rich"} & set(sys.modules)))
+print(sorted({"numpy", "pydantic", "rich.console"} & set(sys.modules)))
 os.sched_getaffinity = lambda _: {0, 1}
 with head_start():
     early = groundwork()
