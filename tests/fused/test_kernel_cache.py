@@ -15,6 +15,7 @@ from packtune.provenance import versions as provenance
 
 XEON = """\
 processor\t: 0
+vendor_id\t: GenuineIntel
 cpu family\t: 6
 model\t\t: 85
 model name\t: Intel(R) Xeon(R) CPU @ 2.00GHz
@@ -92,7 +93,10 @@ def test_an_x86_processor_goes_by_its_own_fields(become):
 @pytest.mark.parametrize(
     ("machine", "bfloat16", "flags"),
     [
-        (("x86_64", XEON), True, ["-march=native"]),
+        (("x86_64", XEON), False, ["-march=native"]),
+        (("x86_64", XEON), True, ["-march=native", "-U__AVX512BF16__"]),
+        (("x86_64", XEON.replace("GenuineIntel", "AuthenticAMD")), True, ["-march=native"]),
+        (("aarch64", arm("0x033", implementer="0x61", features="fp asimd bf16")), True, []),
         (("aarch64", arm("0xd0c")), True, []),
         (("aarch64", arm("0xd4f", features="fp asimd svebf16 bf16")), False, []),
         (("aarch64", arm("0xd4f", features="fp asimd bf16")), True, ["-march=armv8.2-a+bf16"]),
@@ -119,7 +123,7 @@ def test_a_mac_goes_by_what_sysctl_says(become, tmp_path, monkeypatch, chip, has
     become("arm64", "")
     assert provenance.processor() == chip
     assert provenance.processor("flags") == ("bf16 neon" if has_bf16 else "neon")
-    assert bool(building.processor_flags(bfloat16=True)) == has_bf16
+    assert building.processor_flags(bfloat16=True) == []
 
 
 def test_a_mac_without_developer_tools_never_calls_the_stub_that_offers_them(tmp_path, monkeypatch):

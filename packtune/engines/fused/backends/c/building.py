@@ -21,11 +21,14 @@ def processor_flags(bfloat16: bool) -> list[str]:
     """The flags that let a kernel use this processor's vector instructions.
 
     Every 64-bit Arm has NEON, and compilers there differ on how to say `native`, if they can.
+    Intel's and Apple's products of bfloat16 have half of float32's rate, and so are not used.
     """
     if platform.machine() == "x86_64":
-        return ["-march=native"]
-    has_bfdot = platform.machine() in ("aarch64", "arm64") and "bf16" in processor("flags").split()
-    return ["-march=armv8.2-a+bf16"] if bfloat16 and has_bfdot else []
+        is_intels = processor("vendor_id") == "GenuineIntel"
+        return ["-march=native", *(["-U__AVX512BF16__"] if bfloat16 and is_intels else [])]
+    has_bfdot = platform.machine() == "aarch64" and "bf16" in processor("flags").split()
+    is_apples = "CPU implementer 0x61" in processor()
+    return ["-march=armv8.2-a+bf16"] if bfloat16 and has_bfdot and not is_apples else []
 
 
 def build_command(compiler: Compiler, bfloat16: bool, sparse: bool) -> list[str]:
