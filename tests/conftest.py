@@ -55,7 +55,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--kernels",
         choices=BUILDS,
-        help="build the C kernels in this way, and not with `cc`; those for Arm run under qemu",
+        help="build the C kernels in this way, and not with `cc`; other processors are emulated",
     )
 
 

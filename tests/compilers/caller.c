@@ -1,4 +1,4 @@
-/* Calls a kernel's functions for emulation.py, whose memory their arguments point into.
+/* Calls a kernel's functions for qemu.py, whose memory their arguments point into.
 
        caller LIBRARY DESCRIPTOR
 

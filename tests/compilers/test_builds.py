@@ -1,4 +1,4 @@
-"""The C kernels under Clang and on Arm: their results, their warnings and their inner loops."""
+"""The C kernels under Clang, on Arm and with AVX-512: their results, warnings and inner loops."""
 
 import os
 import re
@@ -14,21 +14,24 @@ from packtune.engines.compilers import c_compiler
 from packtune.engines.fused.backends.c import building
 from tests.compilers.builds import BUILDS, Build
 from tests.fused.test_backends import BUSY, assert_like_eager
+from tests.fused.test_kernel_nets import CASES, assert_products_are_right
 from tests.helpers import ROOT, tiny, train, trainer_for
 
 SOURCES = Path(building.__file__).parent
-ON_ARM = [name for name, build in BUILDS.items() if build.cpu]
+ON_ARM = [name for name in BUILDS if name.startswith("arm")]
+WITH_AVX512 = [name for name in BUILDS if name.startswith("avx512")]
 SUITE = [f"tests/fused/test_{name}.py" for name in ("backends", "kernel_nets", "stacks")]
 SUITE += ["tests/goals/test_hindsight_runs.py"]
 # These are of other back ends, or use GCC's own tools.
-NOT_OF_THE_BUILD = ["triton", "torch-", "uses_its_instruction", "sanitizer"]
-OF_X86 = ["narrower_vectors", "other_processors"]
+NOT_OF_THE_BUILD = ["triton", "torch-", "sanitizer"]
+# These set the width of the vectors, and the last ones would take minutes.
+NOT_EMULATED = ["narrower_vectors", "other_processors", "(same_bits and (wide or convolving))"]
 # Where a processor has BF16, only the kernels for that precision are built differently.
 OF_BFLOAT16 = "bfloat16 or products"
 
 
 def chosen_for(name):
-    others = " or ".join(NOT_OF_THE_BUILD + (OF_X86 if name in ON_ARM else []))
+    others = " or ".join(NOT_OF_THE_BUILD + (NOT_EMULATED if BUILDS[name].emulated else []))
     return f"not ({others})" + (f" and ({OF_BFLOAT16})" if name.endswith("bf16") else "")
 
 
@@ -69,24 +72,40 @@ def test_a_run_goes_on_exactly_only_under_the_same_compiler(tmp_path, build, res
     assert (runs["compiled"].item(), runs["resumed"].item()) == ("kernel", resumed)
 
 
+def check_an_mlp():
+    assert_like_eager(tiny(BUSY), "kernel")
+
+
+def check_zeros():
+    assert_like_eager(CASES["small_cnn, PPO, shared"], "kernel")
+
+
+def check_bfloat16():
+    assert_products_are_right([33], 40, torch.bfloat16)
+
+
 @pytest.mark.parametrize(
-    ("name", "file", "right", "wrong"),
+    ("name", "file", "right", "wrong", "check"),
     [
-        ("clang", "vectors.h", "shufflevector(a, b,", "shufflevector(b, a,"),
-        ("arm-gcc", "neon.h", '"fmla ', '"fmls '),
-        ("arm-clang", "vectors.h", "return vminq_f32", "return vmaxq_f32"),
+        ("clang", "vectors.h", "shufflevector(a, b,", "shufflevector(b, a,", check_an_mlp),
+        ("arm-gcc", "neon.h", '"fmla ', '"fmls ', check_an_mlp),
+        ("arm-clang", "vectors.h", "return vminq_f32", "return vmaxq_f32", check_an_mlp),
+        ("avx512-gcc", "vectors.h", "LANES(f, 12, odd)", "LANES(f, 8, odd)", check_an_mlp),
+        ("avx512-clang", "vectors.h", "vptestmd", "vptestnmd", check_zeros),
+        ("avx512-gcc-bf16", "products.h", "bf16ps %2, %1", "bf16ps %1, %1", check_bfloat16),
     ],
 )
 @pytest.mark.long
 def test_a_fault_in_code_that_only_it_compiles_is_found(
-    tmp_path, monkeypatch, name, file, right, wrong
+    tmp_path, monkeypatch, name, file, right, wrong, check
 ):
     copy = shutil.copytree(SOURCES, tmp_path / "sources")
     (copy / file).write_text((copy / file).read_text().replace(right, wrong))
     monkeypatch.setattr(building, "_HERE", copy)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with BUILDS[name].in_use(), pytest.raises(AssertionError, match=r"approx|not close"):
-        assert_like_eager(tiny(BUSY), "kernel")
+    with BUILDS[name].in_use(), pytest.raises(AssertionError) as raised:
+        check()
+    assert "emulated" not in str(raised.value)
 
 
 def compiled(build, kernel, bfloat16, sparse, *flags):
@@ -125,6 +144,22 @@ def test_on_arm_the_24_sums_of_a_tile_stay_in_registers(name, sparse):
     products = {tuple(re.findall(r"(fmla|bfdot)\s+v\d+\.4s", loop)) for loop in loops}
     assert products == {(each,) * 24 for each in ["fmla", "bfdot"][: 1 + has_bfdot]}
     assert not any(re.search(r"\b(sp|x29|st[rp1])\b|mov\s+v", loop) for loop in loops)
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_AVX512 if name.endswith("bf16")])
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.long
+def test_with_avx512_the_24_sums_of_a_tile_stay_in_registers(name, sparse):
+    loops = innermost_loops(compiled(BUILDS[name], "ppo", True, sparse)[0], "tiles_6_4")
+    products = {tuple(re.findall(r"(vfmadd231ps|vdpbf16ps)\s+%zmm", loop)) for loop in loops}
+    assert products == {("vfmadd231ps",) * 24, ("vdpbf16ps",) * 24}
+    assert not any(re.search(r"vmov\w+\s+%zmm|\(%rsp\), %zmm", loop) for loop in loops)
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_AVX512 if name.endswith("bf16")])
+@pytest.mark.long
+def test_the_flag_that_intels_processors_get_leaves_the_slow_instruction_out(name):
+    assert "vdpbf16ps" not in compiled(BUILDS[name], "ppo", True, False, "-U__AVX512BF16__")[0]
 
 
 @pytest.mark.parametrize("build", [Build("cc"), *BUILDS.values()], ids=["cc", *BUILDS])

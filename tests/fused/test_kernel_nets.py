@@ -231,15 +231,6 @@ def test_the_vectors_of_other_processors_give_the_same(monkeypatch, lanes):
         assert_like_eager(CASES[name], "kernel")
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="x86 flags")
-@pytest.mark.long
-def test_a_build_for_a_processor_with_bfloat16_uses_its_instruction():
-    source = Path(building.__file__).with_name("ppo.c")
-    flags = [*building.FLAGS, "-march=cooperlake", "-DBFLOAT16=1", "-DSPARSE=1"]
-    command = [*c_compiler().command, *flags, "-c", "-Wa,-al", source, "-o", os.devnull]
-    assert "vdpbf16ps" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
 def sanitised(tmp_path, *arguments):
     """Run Python with the kernels under AddressSanitizer, which also guards torch's arrays."""
     compiler = " ".join(c_compiler().command)

@@ -1,12 +1,14 @@
 """Stands in for `ctypes.CDLL` on a library that was built for aarch64: qemu runs its functions."""
 
 import contextlib
-import ctypes
 import os
 import struct
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
+
+from tests.compilers.libraries import EmulatedLibrary
 
 CROSS_GCC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 _ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
@@ -46,7 +48,7 @@ class Emulator(contextlib.ExitStack):
     def load(self, library):
         if library not in self._processes:
             self._processes[library] = self.enter_context(self._start(library))
-        return _Library(self._processes[library])
+        return EmulatedLibrary(partial(_call, self._processes[library]))
 
     def _start(self, library):
         """Each start gets other addresses, and most lie far from this process's."""
@@ -71,20 +73,6 @@ def _answer(process):
     return _RESULT.unpack(answer)[0]
 
 
-class _Library:
-    def __init__(self, process):
-        self._process = process
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            assert len(arguments) == len(call.argtypes)
-            words = [
-                ctypes.addressof(each) if isinstance(each, ctypes.Structure) else each or 0
-                for each in arguments
-            ]
-            self._process.stdin.write(_CALL.pack(name.encode(), *words, *[0] * (8 - len(words))))
-            result = _answer(self._process)
-            return result if call.restype else None
-
-        setattr(self, name, call)
-        return call
+def _call(process, name, words):
+    process.stdin.write(_CALL.pack(name.encode(), *words, *[0] * (8 - len(words))))
+    return _answer(process)
