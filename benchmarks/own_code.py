@@ -5,6 +5,10 @@ packtune trains a stack of 8 on one core. The contenders take turns, as in env_s
 
 import argparse
 import os
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,6 +18,7 @@ from researcher import NormedMlp
 from timing import machine, print_table
 from torch import nn
 
+from packtune.engines.fused.backends.c import building
 from packtune.provenance.versions import processor
 
 CODE, BREAKOUT = HERE / "researcher.py", "MinAtar/Breakout-v1"
@@ -114,6 +119,25 @@ def small_cnn() -> None:
 def bfloat16() -> None:
     has = "has" if "avx512_bf16" in processor("flags").split() else "lacks"
     print(f"\nThis processor {has} AVX-512's instructions for bfloat16.")
+    both_precisions("bf16-mixed")
+
+
+def bfloat16_estimate() -> None:
+    """What `bfloat16` would show if a product of pairs cost one float32 multiply-add.
+
+    A copy of the kernel has that in the instruction's place. Its sums are wrong, so it is built
+    in a cache of its own.
+    """
+    head = "INLINE held_vec plus_pairs(held_vec sum, held_vec a, held_vec b) {"
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = shutil.copytree(Path(building.__file__).parent, Path(scratch, "sources"))
+        before, after = (sources / "products.h").read_text().split(head)
+        (sources / "products.h").write_text(f"{before}{head}return plus_product(sum, a, b);{after}")
+        with mock.patch.multiple(building, _HERE=sources, cache_folder=lambda: Path(scratch)):
+            both_precisions("bf16-mixed, estimated")
+
+
+def both_precisions(name: str) -> None:
     brief = {"steps_per_iteration": 20, "num_steps_sampled_before_learning_starts": 10}
     for title, env, params, keys in [
         ("PPO", "CartPole-v1", CARTPOLE | WIDE, None),
@@ -121,10 +145,10 @@ def bfloat16() -> None:
     ]:
         with Contenders() as each:
             contenders = {
-                "bf16-mixed": each.packtune(env, params | HALF, keys=keys),
+                name: each.packtune(env, params | HALF, keys=keys),
                 "fp32": each.packtune(env, params, keys=keys),
             }
-            report(f"{title}, 256x256", rates(contenders, rounds=5), "fp32")
+            report(f"{title}, 256x256", rates(contenders, rounds=9), "fp32")
 
 
 def bfloat16_scores() -> None:
@@ -152,7 +176,10 @@ def bfloat16_scores() -> None:
     print_table(["score, with its 95% interval", "fp32", "bf16-mixed"], rows)
 
 
-PARTS = {each.__name__: each for each in (nets, losses, layer_norm, small_cnn, bfloat16)}
+PARTS = {
+    each.__name__: each
+    for each in (nets, losses, layer_norm, small_cnn, bfloat16, bfloat16_estimate)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
