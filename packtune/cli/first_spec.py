@@ -25,13 +25,13 @@ from packtune.cli.drafting import (
 )
 from packtune.cli.goal_envs import HER_COMMENT, SHORT_HORIZONS, SUCCESS_COMMENT
 from packtune.cli.simulator_specs import simulator_rows, simulator_steps
+from packtune.cluster.slurm.granted import granted_machine
 from packtune.errors import BadInput, flow_yaml
 from packtune.hyperparameters.env_facts import EnvFacts
 from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.hyperparameters.registry import built_in_name
 from packtune.hyperparameters.values import LARGE_CNNS
 from packtune.resources.advice import SLOW_STEP
-from packtune.resources.machines.nodes import this_machine
 from packtune.search_spaces.configs import Config
 from packtune.search_spaces.reading.validation import SpecReader
 from packtune.sweeps.preparation.preparing import prepare
@@ -101,7 +101,7 @@ def first_spec(env: str, algorithm: str | None, wrappers: Sequence[str] = ()) ->
 
 def _how_long(written: str) -> str:
     """The spec's last line. For a long sweep it also warns, since the spec may go to a file."""
-    machine = this_machine()
+    machine = granted_machine()
     try:
         prepared = prepare(YAML(typ="safe", pure=True).load(written))
         seconds, sentence = estimate_wall_clock(prepared, *prepared.plan([machine]))

@@ -9,6 +9,7 @@ from typing import Any
 from packtune.analysis.display import plural, printable
 from packtune.analysis.report.side_effects import side_effects
 from packtune.cluster.connection import Cluster, RayOptions
+from packtune.cluster.slurm.granted import granted_machine
 from packtune.errors import BadInput
 from packtune.hyperparameters.groups.agents import AgentParams
 from packtune.hyperparameters.groups.groupings import listed, named_members
@@ -84,7 +85,7 @@ def plan_sweep(
         raise BadInput("describe a cluster, or pass --simulate-gpus or --address; not both")
     described, prepared = describe_nodes(list(descriptions)), prepare(spec, overrides)
     if not described and ray_options.cpus:
-        described = [this_machine(ray_options.cpus, ray_options.simulate_gpus)]
+        described = [granted_machine(ray_options.cpus, ray_options.simulate_gpus)]
     with contextlib.ExitStack() as lifetime:
         nodes = described or Cluster(ray_options, prepared.spec, lifetime).nodes()
         return summarise_plan(prepared, *prepared.plan(nodes))

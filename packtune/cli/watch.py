@@ -8,6 +8,7 @@ from rich.console import Console, Group
 
 from packtune.analysis.display import printable
 from packtune.cli.board import PLAIN_SECONDS, Board, RunState, live_display, picture
+from packtune.cluster.launchers.base import QUEUE_SECONDS
 from packtune.cluster.launchers.registry import job_on
 from packtune.store.files.layout import MANIFEST
 from packtune.store.files.locking import has_live_driver
@@ -16,7 +17,7 @@ from packtune.store.folder import Folder
 from packtune.store.following import RecordFollower
 
 # A trial writes its records no more often.
-_LOOK_SECONDS, _QUEUE_SECONDS = 2.0, 20.0
+_LOOK_SECONDS = 2.0
 
 
 class Watcher:
@@ -25,8 +26,8 @@ class Watcher:
     While none is, `job` is a submitted job that waits for its turn on the folder.
     """
 
-    def __init__(self, location: Location, console: Console) -> None:
-        self._folder, self._console = Folder(location), console
+    def __init__(self, folder: Folder, console: Console) -> None:
+        self._folder, self._console = folder, console
         self._manifest = self._folder.require_manifest()
         self._board = Board(self._manifest.read_spec())
         self._follower = RecordFollower(self._folder)
@@ -72,14 +73,14 @@ def _waits(job: str) -> str:
 def watch(location: Location, once: bool) -> None:
     """Show a sweep's progress until its driver ends. Reading takes at most a tenth of the time."""
     console = Console(soft_wrap=True)
-    storage = Folder(location).storage
+    storage = (folder := Folder(location)).storage
     if not storage.exists(MANIFEST) and (job := job_on(storage.location)):
         console.print(_waits(job))
         if once:
             return
         while not storage.exists(MANIFEST) and job_on(storage.location):
-            time.sleep(_QUEUE_SECONDS)
-    watcher, live, printed = Watcher(location, console), live_display(console), -PLAIN_SECONDS
+            time.sleep(QUEUE_SECONDS)
+    watcher, live, printed = Watcher(folder, console), live_display(console), -PLAIN_SECONDS
     with live or contextlib.nullcontext():
         while True:
             began, shown = time.monotonic(), watcher.look()
@@ -90,6 +91,6 @@ def watch(location: Location, once: bool) -> None:
             elif began >= printed + PLAIN_SECONDS:
                 console.print(shown, "", sep="\n")
                 printed = began
-            pause = _LOOK_SECONDS if watcher.is_live else _QUEUE_SECONDS
+            pause = _LOOK_SECONDS if watcher.is_live else QUEUE_SECONDS
             time.sleep(max(pause, 9 * (time.monotonic() - began)))
     console.print(shown)

@@ -13,11 +13,8 @@ from packtune.child_processes import hash_seed_variables, users_hash_seed
 from packtune.cluster.embedded.own_ray import OnThisMachine, OwnRay
 from packtune.cluster.embedded.watchdog import RayWatch
 from packtune.cluster.live_nodes import LiveNodes, NodeType, type_of
-from packtune.cluster.slurm.allocation import (
-    OnAllocation,
-    reaches_beyond_this_machine,
-    within_the_job,
-)
+from packtune.cluster.slurm.allocation import OnAllocation, reaches_beyond_this_machine
+from packtune.cluster.slurm.granted import granted_machine
 from packtune.cluster.upload import staged
 from packtune.errors import BadInput
 from packtune.output import output_to
@@ -26,7 +23,7 @@ from packtune.ray_compat import (
     trials_with_variables,
     without_rays_signal_handlers,
 )
-from packtune.resources.machines.nodes import MAX_CARDS, MAX_CPUS, Node, this_machine
+from packtune.resources.machines.nodes import MAX_CARDS, MAX_CPUS, Node
 from packtune.search_spaces.configs import RunEnv
 from packtune.search_spaces.schema.spec import Spec
 
@@ -86,8 +83,7 @@ class Cluster:
         if not (ray_options.address or ray_options.cpus) and reaches_beyond_this_machine():
             self._own = OnAllocation(ray_options.simulate_gpus, lifetime)
         elif not ray_options.address:
-            machine = this_machine(ray_options.cpus, ray_options.simulate_gpus)
-            self._own = OnThisMachine(within_the_job(machine))
+            self._own = OnThisMachine(granted_machine(ray_options.cpus, ray_options.simulate_gpus))
         elif ray_options.origin:
             lifetime.enter_context(_attached(ray_options.address, None))
         else:
@@ -103,19 +99,18 @@ class Cluster:
         return isinstance(self._own, OnThisMachine)
 
     def start(
-        self,
-        lifetime: contextlib.ExitStack,
-        trial_imports: Sequence[str] = (),
-        watch: RayWatch | None = None,
+        self, lifetime: contextlib.ExitStack, trial_imports: Sequence[str], watch: RayWatch
     ) -> None:
-        """Get ready for trials, until `lifetime` closes. This starts the embedded Ray."""
-        if self._own:
-            self._own.start(lifetime, self._needed_later, trial_imports, watch or RayWatch())
-        else:
-            lifetime.enter_context(trials_with_literal_variables())
-            of_job = sys.modules["ray"].get_runtime_context().runtime_env.env_vars()
-            hash_seed = users_hash_seed(of_job) or hash_seed_variables()
-            lifetime.enter_context(trials_with_variables(hash_seed))
+        """Start the embedded Ray. It runs until `lifetime` closes."""
+        assert self._own
+        self._own.start(lifetime, self._needed_later, trial_imports, watch)
+
+    def prepare_running_ray(self, lifetime: contextlib.ExitStack) -> None:
+        """Get a Ray that packtune has not started ready for trials, until `lifetime` closes."""
+        lifetime.enter_context(trials_with_literal_variables())
+        of_job = sys.modules["ray"].get_runtime_context().runtime_env.env_vars()
+        hash_seed = users_hash_seed(of_job) or hash_seed_variables()
+        lifetime.enter_context(trials_with_variables(hash_seed))
 
     def start_workers_anew(self) -> None:
         """Fork no further worker. Forks have their objects at like addresses, which a set's order

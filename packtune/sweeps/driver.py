@@ -121,7 +121,7 @@ class Driver:
         if self.launch.cluster.embedded:
             self._start_embedded_ray()
         else:
-            self.launch.cluster.start(self._lifetime)
+            self.launch.cluster.prepare_running_ray(self._lifetime)
         self.launch.interruption.raise_if_requested()
         if spec.setup:
             import ray.cloudpickle

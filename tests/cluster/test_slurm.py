@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from packtune import process_state
 from packtune.cli.main import app
 from packtune.cluster.launchers.base import REQUEST
-from packtune.cluster.slurm import commands, supervisor
+from packtune.cluster.slurm import commands, granted, supervisor
 from packtune.cluster.slurm.allocation import reaches_beyond_this_machine
 from packtune.cluster.slurm.commands import QueuedJob, gpu_count
 from packtune.cluster.slurm.options import read_options, seconds_of
@@ -179,6 +179,19 @@ def test_a_machine_is_what_slurm_has_granted_of_it(monkeypatch, variables, expec
     assert (machine.cpus, machine.gpus, machine.memory) == (cpus, gpus, memory)
 
 
+@pytest.mark.parametrize("options", [[], ["--cpus", "2"]])
+def test_a_plan_under_srun_alone_keeps_to_the_jobs_memory(tmp_path, monkeypatch, options):
+    (tmp_path / "spec.json").write_text(json.dumps(tiny()))
+    command = ["plan", str(tmp_path / "spec.json"), *options]
+    os.environ.update(SLURM_JOB_ID="7", SLURMD_NODENAME="n2", SLURM_STEP_ID="0")
+    held = [Node("n1", 0, memory=64 * GIB), Node("n2", 0, memory=8 * GIB)]
+    monkeypatch.setattr(granted, "allocated_nodes", lambda _: held)
+    assert CliRunner().invoke(app, command).exit_code == 0
+    held[1] = Node("n2", 0, memory=50 * MIB)
+    with pytest.raises(BadInput, match="free on each node: 45 MiB"):
+        CliRunner().invoke(app, command, catch_exceptions=False)
+
+
 @pytest.mark.parametrize(
     ("variables", "reaches"),
     [
@@ -296,7 +309,8 @@ def test_a_job_requeues_only_a_sweep_that_should_go_on(
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(supervisor, "queued_job", lambda _: job)
-    monkeypatch.setattr(supervisor, "state_of", lambda _: work)
+    monkeypatch.setattr(supervisor, "work_in", lambda _: work[0])
+    monkeypatch.setattr(supervisor, "is_complete", lambda _: work[1])
     monkeypatch.setattr(supervisor, "slurm", lambda *command: called.append(command))
     start = supervisor.Supervisor(tmp_path / "submission")
     start._signals = signals

@@ -59,7 +59,7 @@ class Machine:
 def machine(without_ray, monkeypatch, tmp_path):
     machine, node = Machine(), Node("node", 9, 1, gpu_memory=80 * GIB)
     monkeypatch.setattr("packtune.cluster.tune_experiment.run_trials", machine.run_trials)
-    monkeypatch.setattr("packtune.cluster.connection.this_machine", lambda *_: node)
+    monkeypatch.setattr("packtune.cluster.connection.granted_machine", lambda *_: node)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return machine
 

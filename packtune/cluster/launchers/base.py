@@ -22,6 +22,8 @@ Its arguments may name another folder, and then `REQUEUED`.
 """
 REQUEUED = "requeued"
 """Says that the job has trained before, so that the user's consents for its first start lapse."""
+QUEUE_SECONDS = 20.0
+"""The pause between two questions about a job, since one controller serves a whole site."""
 
 
 @dataclass(frozen=True)

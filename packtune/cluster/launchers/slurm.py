@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from packtune.cluster.launchers.base import Launcher, Submission, latest_progress
+from packtune.cluster.launchers.base import QUEUE_SECONDS, Launcher, Submission, latest_progress
 from packtune.cluster.slurm.commands import (
     NoAnswer,
     QueuedJob,
@@ -34,8 +34,7 @@ from packtune.errors import BadInput, short_repr
 from packtune.resources.machines.nodes import Node
 from packtune.store.files.storage import Storage
 
-# Slurm's controller serves a whole site, so it is asked seldom.
-_QUEUE_SECONDS, _LOOK_SECONDS = 20.0, 1.0
+_LOOK_SECONDS = 1.0
 _OUTCOMES = {0: "succeeded", 130: "stopped"}
 
 
@@ -170,7 +169,7 @@ class Slurm(Launcher):
         while not has_ended:
             record = self._record(job)
             if time.monotonic() >= due or (record and record.exit_status is not None):
-                due = time.monotonic() + _QUEUE_SECONDS
+                due = time.monotonic() + QUEUE_SECONDS
                 with contextlib.suppress(NoAnswer):
                     has_ended = not (queued := self._queued(job)) or queued.has_ended
             output = self._output_from(job, shown)

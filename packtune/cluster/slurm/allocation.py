@@ -24,8 +24,7 @@ from packtune.cluster.slurm.commands import ONE_TASK, allocated_nodes, step_vari
 from packtune.errors import BadInput, SweepError
 from packtune.hyperparameters.values import GIB
 from packtune.process_state import in_slurm_job
-from packtune.resources.machines.nodes import Node, with_memory_up_to
-from packtune.resources.machines.slurm_limits import slurm_limits
+from packtune.resources.machines.nodes import Node
 
 # The step in which salloc may open its shell, in place of the login node.
 _INTERACTIVE_STEP = "4294967290"
@@ -42,16 +41,6 @@ def reaches_beyond_this_machine() -> bool:
     is_task = os.environ.get("SLURM_STEP_ID", _INTERACTIVE_STEP) != _INTERACTIVE_STEP
     is_whole_job = "SLURMD_NODENAME" in os.environ and os.environ.get("SLURM_JOB_NUM_NODES") == "1"
     return in_slurm_job() and "SLURM_JOB_NUM_NODES" in os.environ and not (is_task or is_whole_job)
-
-
-def within_the_job(machine: Node) -> Node:
-    """This machine, with no more memory than a Slurm job holds here. srun alone does not tell."""
-    if "SLURMD_NODENAME" in os.environ and in_slurm_job() and not slurm_limits().memory:
-        with contextlib.suppress(BadInput):  # A container may lack Slurm's commands.
-            for node in allocated_nodes(os.environ["SLURM_JOB_ID"]):
-                if node.name == os.environ["SLURMD_NODENAME"]:
-                    return with_memory_up_to(machine, node.memory)
-    return machine
 
 
 class _Step:

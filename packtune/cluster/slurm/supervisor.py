@@ -39,15 +39,21 @@ def say(message: str) -> None:
     print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}", flush=True)
 
 
-def state_of(out: str) -> tuple[int, bool]:
-    """A number that grows with any work that a sweep folder gains, and whether it is complete."""
+def is_complete(out: str) -> bool:
+    with contextlib.suppress(BadInput):
+        return Folder(out).require_manifest().complete
+    return False
+
+
+def work_in(out: str) -> int:
+    """A number that grows with any work that a sweep folder gains."""
     try:
         manifest = (folder := Folder(out)).require_manifest()
         records = Inventory(folder, manifest).records()
         work = sum(each.steps + (each.status != "running") for each in records)
-        return work + folder.storage.sizes("").get(TOURNAMENT, 0), manifest.complete
+        return work + folder.storage.sizes("").get(TOURNAMENT, 0)
     except BadInput:
-        return 0, False
+        return 0
 
 
 @contextlib.contextmanager
@@ -88,7 +94,7 @@ class Supervisor:
         record = self._record
         record.log, record.exit_status = os.path.realpath("/dev/stdout"), None
         if not record.starts:
-            record.progress = state_of(record.out)[0]
+            record.progress = work_in(record.out)
         record.starts += 1
         record.write()
         say(f"{record.job} starts on {os.environ['SLURM_JOB_NODELIST']}; start {record.starts}")
@@ -115,10 +121,10 @@ class Supervisor:
 
     def _conclude(self, status: int | None) -> int | None:
         """Given the driver's exit status, return the job's, or requeue the job and return None."""
-        record, cause = self._record, self._cause(status)
-        if status in (0, 2) or (status == 1 and state_of(record.out)[1]):
+        record = self._record
+        if status in (0, 2) or (status == 1 and is_complete(record.out)):
             return status
-        if cause in (PREEMPTED, BY_SLURM):
+        if (cause := self._cause(status)) in (PREEMPTED, BY_SLURM):
             # First of all, since reading a large folder may take longer than Slurm leaves.
             is_requeued = self._requeue(cause)
             self._note_progress()
@@ -142,7 +148,7 @@ class Supervisor:
 
     def _note_progress(self) -> bool:
         """Returns whether the folder holds more work than it ever has."""
-        record, progress = self._record, state_of(self._record.out)[0]
+        record, progress = self._record, work_in(self._record.out)
         if has_progressed := progress > record.progress:
             record.progress, record.idle_starts, record.has_trained = progress, 0, True
         return has_progressed
