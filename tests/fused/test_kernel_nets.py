@@ -231,12 +231,12 @@ def test_the_vectors_of_other_processors_give_the_same(monkeypatch, lanes):
         assert_like_eager(CASES[name], "kernel")
 
 
-def sanitised(tmp_path, *arguments):
+def sanitised(tmp_path, *arguments, flags=""):
     """Run Python with the kernels under AddressSanitizer, which also guards torch's arrays."""
     compiler = " ".join(c_compiler().command)
     asked = [*compiler.split(), "-print-file-name=libasan.so"]
     variables = {
-        "CC": f"{compiler} -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "CC": f"{compiler} {flags} -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": subprocess.check_output(asked, text=True).strip(),
         "ASAN_OPTIONS": "detect_leaks=0",
         "XDG_CACHE_HOME": str(tmp_path),
@@ -248,13 +248,19 @@ def sanitised(tmp_path, *arguments):
 
 
 @pytest.mark.parametrize(
-    "which", ["follows_torch and not term", "term or products or bfloat16_trains"]
+    ("which", "flags"),
+    [
+        ("follows_torch and not term", ""),
+        ("term or products or bfloat16_trains", ""),
+        # AVX-512's vectors reach further past the end of an array.
+        ("products or (follows_torch and (shared or zeros or one or residual))", "-DLANES=16"),
+    ],
 )
 @pytest.mark.very_long
-def test_the_kernels_pass_under_addresssanitizer(tmp_path, which):
+def test_the_kernels_pass_under_addresssanitizer(tmp_path, which, flags):
     chosen = "-k", f"({which}) and not sanitizer and not same_bits", "-m", "not long"
     result = sanitised(
-        tmp_path, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", __file__, *chosen
+        tmp_path, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", __file__, *chosen, flags=flags
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
