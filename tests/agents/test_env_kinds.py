@@ -126,7 +126,7 @@ def test_a_wrapper_may_change_how_the_agents_act():
     ],
 )
 def test_the_facts_of_the_usual_envs(name, takes_turns, is_contest, is_zero_sum, saving):
-    if not name.startswith(("vmas", "Unsavable")):
+    if not name.startswith(("mpe2.", "vmas", "Unsavable")):
         pytest.importorskip("pettingzoo", "1.27", "earlier ones have no registry, and other envs")
     facts = examined(name).facts
     assert (facts.mistake, facts.trouble) == (None, None)

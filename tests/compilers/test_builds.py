@@ -24,14 +24,16 @@ SUITE = [f"tests/fused/test_{name}.py" for name in ("backends", "kernel_nets", "
 SUITE += ["tests/goals/test_hindsight_runs.py"]
 # These are of other back ends, or use GCC's own tools.
 NOT_OF_THE_BUILD = ["triton", "torch-", "sanitizer"]
-# These set the width of the vectors, and the last ones would take minutes.
-NOT_EMULATED = ["narrower_vectors", "other_processors", "(same_bits and (wide or convolving))"]
+# These set the width of the vectors.
+NOT_EMULATED = ["narrower_vectors", "other_processors"]
+TOO_SLOW_IN_BOCHS = ["(same_bits and (wide or convolving))"]
 # Where a processor has BF16, only the kernels for that precision are built differently.
 OF_BFLOAT16 = "bfloat16 or products"
 
 
 def chosen_for(name):
-    others = " or ".join(NOT_OF_THE_BUILD + (NOT_EMULATED if BUILDS[name].emulated else []))
+    left_out = NOT_OF_THE_BUILD + (NOT_EMULATED if BUILDS[name].emulated else [])
+    others = " or ".join(left_out + (TOO_SLOW_IN_BOCHS if name in WITH_AVX512 else []))
     return f"not ({others})" + (f" and ({OF_BFLOAT16})" if name.endswith("bf16") else "")
 
 
@@ -103,9 +105,9 @@ def test_a_fault_in_code_that_only_it_compiles_is_found(
     (copy / file).write_text((copy / file).read_text().replace(right, wrong))
     monkeypatch.setattr(building, "_HERE", copy)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with BUILDS[name].in_use(), pytest.raises(AssertionError) as raised:
+    mismatch = "< 2e-05" if check is check_bfloat16 else r"approx|not close"
+    with BUILDS[name].in_use(), pytest.raises(AssertionError, match=mismatch):
         check()
-    assert "emulated" not in str(raised.value)
 
 
 def compiled(build, kernel, bfloat16, sparse, *flags):
